@@ -1,0 +1,134 @@
+//! What a device must provide to run any model.
+
+use std::io;
+
+use crate::{Batch, MatrixSource, WeightFormat};
+
+/// The number of positions in a KV page.
+pub const PAGE_TOKENS: usize = 32;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ComputeError {
+    #[error("out of memory: could not reserve {} MiB ({cause})", bytes.div_ceil(1 << 20))]
+    OutOfMemory { bytes: usize, cause: io::Error },
+    #[error("could not start a compute thread ({0})")]
+    Thread(io::Error),
+    #[error(transparent)]
+    Source(io::Error),
+}
+
+/// The shape of one layer's attention. A row of activations holds the query heads, then the keys, then the values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    /// A multiple of `kv`.
+    pub query: usize,
+    pub kv: usize,
+    /// Even.
+    pub size: usize,
+    /// A token sees only this many positions, its own included.
+    pub window: Option<usize>,
+}
+
+impl Heads {
+    pub fn query_width(&self) -> usize {
+        self.query * self.size
+    }
+
+    pub fn kv_width(&self) -> usize {
+        self.kv * self.size
+    }
+
+    pub fn qkv_width(&self) -> usize {
+        self.query_width() + 2 * self.kv_width()
+    }
+
+    /// The number of query heads that share one KV head.
+    pub(crate) fn group(&self) -> usize {
+        self.query / self.kv
+    }
+
+    /// The positions that the token at `position` attends to.
+    pub(crate) fn visible(&self, position: usize) -> std::ops::Range<usize> {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    }
+}
+
+/// Root-mean-square normalization.
+pub struct Norm<V> {
+    pub gain: V,
+    pub epsilon: f32,
+}
+
+/// Norms applied to each query head and each key head.
+pub struct HeadNorms<V> {
+    pub query: Norm<V>,
+    pub key: Norm<V>,
+}
+
+/// A device. Operations write into buffers made beforehand, and give their output as many rows as their input has.
+///
+/// Shapes that do not fit together are a bug in the caller, and panic.
+pub trait Backend: Send {
+    /// Weights, one row for each output.
+    type Matrix: Send;
+    type Vector: Send;
+    /// Activations, one row for each token.
+    type Buffer: Send;
+    /// Pages of 16-bit keys and values for every layer.
+    type KvPool: Send;
+
+    fn load_matrix(&mut self, source: &dyn MatrixSource, format: WeightFormat) -> Result<Self::Matrix, ComputeError>;
+
+    fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, ComputeError>;
+
+    fn buffer(&mut self, max_rows: usize, width: usize) -> Result<Self::Buffer, ComputeError>;
+
+    /// The memory that one page of a pool for these layers takes.
+    fn page_bytes(&self, layers: &[Heads]) -> usize;
+
+    fn kv_pool(&mut self, layers: &[Heads], pages: usize) -> Result<Self::KvPool, ComputeError>;
+
+    fn copy_page(&mut self, pool: &mut Self::KvPool, from: u32, to: u32);
+
+    /// Looks up rows of a table.
+    fn embed(&mut self, table: &Self::Matrix, rows: &[u32], out: &mut Self::Buffer);
+
+    /// Selects rows of a buffer.
+    fn gather(&mut self, x: &Self::Buffer, rows: &[u32], out: &mut Self::Buffer);
+
+    /// Adds `delta` to `residual`, and normalizes the sum into `out`.
+    fn add_norm(
+        &mut self,
+        residual: &mut Self::Buffer,
+        delta: Option<&Self::Buffer>,
+        norm: &Norm<Self::Vector>,
+        out: &mut Self::Buffer,
+    );
+
+    /// `out = x · weightsᵀ + bias`.
+    fn matmul(&mut self, x: &Self::Buffer, weights: &Self::Matrix, bias: Option<&Self::Vector>, out: &mut Self::Buffer);
+
+    /// `out = silu(gate) * up`, where a row of `gate_up` holds the gates and then the values.
+    fn gated_silu(&mut self, gate_up: &Self::Buffer, out: &mut Self::Buffer);
+
+    /// Gives each token of the batch the cosines, then the sines, of its position times each frequency.
+    fn rotations(&mut self, batch: &Batch, frequencies: &Self::Vector, out: &mut Self::Buffer);
+
+    /// Normalizes and rotates queries and keys in place, and stores keys and values in their pages. Element `i` of a
+    /// head pairs with element `i + size / 2`. Stored values saturate at the 16-bit range.
+    fn rotate_and_store(
+        &mut self,
+        batch: &Batch,
+        qkv: &mut Self::Buffer,
+        norms: Option<&HeadNorms<Self::Vector>>,
+        rotations: &Self::Buffer,
+        pool: &mut Self::KvPool,
+        layer: usize,
+    );
+
+    /// Causal attention of the queries in `qkv` over the pages, with scores scaled by `1 / sqrt(size)`.
+    fn attend(&mut self, batch: &Batch, qkv: &Self::Buffer, pool: &Self::KvPool, layer: usize, out: &mut Self::Buffer);
+
+    /// Waits for the device and returns one row. A failure of any earlier operation surfaces here.
+    fn read<'a>(&'a mut self, buffer: &'a Self::Buffer, row: usize) -> Result<&'a [f32], ComputeError>;
+}

@@ -1,0 +1,219 @@
+//! Paged flash attention.
+//!
+//! Keys are cut into segments at fixed absolute positions. Each segment gives a partial result that depends on nothing
+//! else, and partials are folded from left to right. So a token's output has the same bits whether one thread walks its
+//! segments or several share them, and whichever other tokens are in its tile.
+
+mod partial;
+mod segment;
+
+use std::cmp::Reverse;
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use self::partial::Partial;
+use self::segment::{Query, SEGMENT_TOKENS, Segment};
+use super::buffer::Buffer;
+use super::kv_pool::{self, Reader};
+use super::simd::InstructionSet;
+use super::workers::{Disjoint, Workers};
+use crate::{Batch, Heads};
+
+/// About this many queries share each pass over a KV head.
+const TILE_QUERIES: usize = 24;
+
+/// With fewer tiles than this for each thread, threads share the segments of a tile.
+const TASKS_PER_THREAD: usize = 4;
+
+/// Some consecutive tokens of one sequence, with the query heads that read one KV head.
+struct Tile {
+    sequence: usize,
+    rows: Range<usize>,
+    kv_head: usize,
+    segments: Range<usize>,
+}
+
+/// Some segments of a tile, and where their partials go.
+struct Piece {
+    tile: usize,
+    segments: Range<usize>,
+    partials: Range<usize>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct WorkerScratch {
+    queries: Vec<Query>,
+    query_values: Vec<f32>,
+    partials: Vec<f32>,
+    totals: Vec<f32>,
+}
+
+/// The memory that attention reuses from step to step.
+#[derive(Default)]
+pub(super) struct Scratch {
+    tiles: Vec<Tile>,
+    pieces: Vec<Piece>,
+    partials: Vec<f32>,
+    workers: Vec<Mutex<WorkerScratch>>,
+}
+
+struct Attention<'a> {
+    isa: InstructionSet,
+    batch: &'a Batch,
+    qkv: &'a Buffer,
+    kv: Reader<'a>,
+    heads: Heads,
+    scratch: &'a [Mutex<WorkerScratch>],
+    out: Disjoint<'a, f32>,
+    out_stride: usize,
+}
+
+pub(super) fn attend(
+    isa: InstructionSet,
+    workers: &mut Workers,
+    scratch: &mut Scratch,
+    batch: &Batch,
+    qkv: &Buffer,
+    kv: Reader<'_>,
+    out: &mut Buffer,
+) {
+    let heads = kv.layout.heads;
+    assert!(qkv.width() == heads.qkv_width() && out.width() == heads.query_width());
+    scratch.workers.resize_with(workers.threads(), Mutex::default);
+    plan_tiles(batch, &heads, &mut scratch.tiles);
+    let (out_stride, out) = (out.stride(), Disjoint::new(out.padded_mut(batch.rows())));
+    let attention = Attention { isa, batch, qkv, kv, heads, scratch: &scratch.workers, out, out_stride };
+
+    let tiles = &scratch.tiles[..];
+    let wanted_tasks = TASKS_PER_THREAD * workers.threads();
+    let segments: usize = tiles.iter().map(|tile| tile.segments.len()).sum();
+    if tiles.len() >= wanted_tasks || segments == tiles.len() {
+        workers.run(tiles.len(), |task, worker| attention.whole_tile(&tiles[task], worker));
+    } else {
+        attention.plan_pieces(tiles, segments.div_ceil(wanted_tasks), &mut scratch.pieces);
+        attention.tiles_in_pieces(workers, tiles, &scratch.pieces, &mut scratch.partials);
+    }
+}
+
+fn plan_tiles(batch: &Batch, heads: &Heads, tiles: &mut Vec<Tile>) {
+    let tile_rows = TILE_QUERIES.div_ceil(heads.group());
+    tiles.clear();
+    for (index, sequence) in batch.sequences().iter().enumerate() {
+        for first in sequence.rows.clone().step_by(tile_rows) {
+            let rows = first..sequence.rows.end.min(first + tile_rows);
+            let keys = heads.visible(batch.position(first)).start..batch.position(rows.end - 1) + 1;
+            let segments = keys.start / SEGMENT_TOKENS..keys.end.div_ceil(SEGMENT_TOKENS);
+            let tile = |kv_head| Tile { sequence: index, rows: rows.clone(), kv_head, segments: segments.clone() };
+            tiles.extend((0..heads.kv).map(tile));
+        }
+    }
+    // Neighbours read the same keys, which keeps them in the cache; small tiles come last and even out the threads.
+    tiles.sort_unstable_by_key(|tile| (tile.kv_head, Reverse(tile.rows.len() * tile.segments.len())));
+}
+
+impl Attention<'_> {
+    fn whole_tile(&self, tile: &Tile, worker: usize) {
+        let scratch = &mut *self.scratch(worker);
+        self.load_queries(tile, scratch);
+        self.start_totals(tile, &mut scratch.totals);
+        scratch.partials.resize(self.partials_len(tile), 0.0);
+        for index in tile.segments.clone() {
+            self.segment(tile, index).attend(self.isa, &scratch.queries, &scratch.query_values, &mut scratch.partials);
+            self.fold(&mut scratch.totals, &scratch.partials);
+        }
+        self.write_output(tile, &mut scratch.totals);
+    }
+
+    fn plan_pieces(&self, tiles: &[Tile], piece_segments: usize, pieces: &mut Vec<Piece>) {
+        pieces.clear();
+        for (index, tile) in tiles.iter().enumerate() {
+            for first in tile.segments.clone().step_by(piece_segments) {
+                let segments = first..tile.segments.end.min(first + piece_segments);
+                let start = pieces.last().map_or(0, |piece| piece.partials.end);
+                let partials = start..start + segments.len() * self.partials_len(tile);
+                pieces.push(Piece { tile: index, segments, partials });
+            }
+        }
+    }
+
+    fn tiles_in_pieces(&self, workers: &mut Workers, tiles: &[Tile], pieces: &[Piece], partials: &mut Vec<f32>) {
+        partials.resize(pieces.last().map_or(0, |piece| piece.partials.end), 0.0);
+        let shared = Disjoint::new(partials);
+        workers.run(pieces.len(), |task, worker| {
+            let (piece, scratch) = (&pieces[task], &mut *self.scratch(worker));
+            let tile = &tiles[piece.tile];
+            self.load_queries(tile, scratch);
+            // SAFETY: `plan_pieces` lays the pieces' ranges end to end, and each piece is one task.
+            let partials = unsafe { shared.slice(piece.partials.clone()) };
+            for (index, out) in piece.segments.clone().zip(partials.chunks_exact_mut(self.partials_len(tile))) {
+                self.segment(tile, index).attend(self.isa, &scratch.queries, &scratch.query_values, out);
+            }
+        });
+        workers.run(tiles.len(), |task, worker| {
+            let (tile, totals) = (&tiles[task], &mut self.scratch(worker).totals);
+            self.start_totals(tile, totals);
+            for piece in pieces.iter().filter(|piece| piece.tile == task) {
+                let segments = partials[piece.partials.clone()].chunks_exact(self.partials_len(tile));
+                segments.for_each(|segment| self.fold(totals, segment));
+            }
+            self.write_output(tile, totals);
+        });
+    }
+
+    fn scratch(&self, worker: usize) -> MutexGuard<'_, WorkerScratch> {
+        self.scratch[worker].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn segment(&self, tile: &Tile, index: usize) -> Segment<'_> {
+        let pages = self.batch.page_table(&self.batch.sequences()[tile.sequence]);
+        Segment { kv: &self.kv, head: tile.kv_head, pages, index }
+    }
+
+    /// The row and the first column of each of a tile's queries, which are also those of its output.
+    fn places(&self, tile: &Tile) -> impl Iterator<Item = (usize, usize)> {
+        let (group, size) = (self.heads.group(), self.heads.size);
+        tile.rows.clone().flat_map(move |row| (0..group).map(move |head| (row, (tile.kv_head * group + head) * size)))
+    }
+
+    fn load_queries(&self, tile: &Tile, scratch: &mut WorkerScratch) {
+        // Scores come out in powers of two, which saves the softmax a multiplication.
+        let scale = LOG2_E / (self.heads.size as f32).sqrt();
+        scratch.queries.clear();
+        scratch.query_values.clear();
+        for (row, column) in self.places(tile) {
+            scratch.queries.push(Query { visible: self.heads.visible(self.batch.position(row)) });
+            scratch.query_values.extend(self.qkv.row(row)[column..][..self.heads.size].iter().map(|x| x * scale));
+        }
+    }
+
+    fn partial_len(&self) -> usize {
+        Partial::len(kv_pool::padded_size(&self.heads))
+    }
+
+    /// The room that one segment's partials take for all of a tile's queries.
+    fn partials_len(&self, tile: &Tile) -> usize {
+        tile.rows.len() * self.heads.group() * self.partial_len()
+    }
+
+    fn start_totals(&self, tile: &Tile, totals: &mut Vec<f32>) {
+        totals.resize(self.partials_len(tile), 0.0);
+        totals.chunks_exact_mut(self.partial_len()).for_each(|total| Partial::view(total).clear());
+    }
+
+    fn fold(&self, totals: &mut [f32], partials: &[f32]) {
+        let len = self.partial_len();
+        for (total, partial) in totals.chunks_exact_mut(len).zip(partials.chunks_exact(len)) {
+            Partial::view(total).absorb(partial);
+        }
+    }
+
+    fn write_output(&self, tile: &Tile, totals: &mut [f32]) {
+        for ((row, column), total) in self.places(tile).zip(totals.chunks_exact_mut(self.partial_len())) {
+            let start = row * self.out_stride + column;
+            // SAFETY: each head of each row belongs to one tile, whose output one task writes.
+            Partial::view(total).finish(unsafe { self.out.slice(start..start + self.heads.size) });
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Attention over one segment of keys: two small matrix products with a softmax between them.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use super::partial::Partial;
+use crate::PAGE_TOKENS;
+use crate::cpu::kv_pool::{self, LINE, Line, Reader};
+use crate::cpu::simd::{InstructionSet, Kernel, LANES, Simd};
+
+const SEGMENT_PAGES: usize = 8;
+
+/// Part of the numerics: changing it changes the low bits of every result.
+pub(super) const SEGMENT_TOKENS: usize = SEGMENT_PAGES * PAGE_TOKENS;
+
+/// Six queries by two vectors, or three by four, fill AVX2's registers.
+const REGISTER_QUERIES: usize = 6;
+
+pub(super) struct Query {
+    pub(super) visible: Range<usize>,
+}
+
+pub(super) struct Segment<'a> {
+    pub(super) kv: &'a Reader<'a>,
+    pub(super) head: usize,
+    /// The sequence's whole page table.
+    pub(super) pages: &'a [u32],
+    pub(super) index: usize,
+}
+
+impl Segment<'_> {
+    /// Writes one partial for each query. Queries are in order of position, with their scaled elements in `values`.
+    pub(super) fn attend(&self, isa: InstructionSet, queries: &[Query], values: &[f32], partials: &mut [f32]) {
+        let values = values.chunks(REGISTER_QUERIES * values.len() / queries.len());
+        let partials = partials.chunks_mut(REGISTER_QUERIES * partials.len() / queries.len());
+        for ((queries, values), partials) in queries.chunks(REGISTER_QUERIES).zip(values).zip(partials) {
+            let operands = Operands { segment: self, queries, values, partials };
+            match queries.len() {
+                1 => isa.run(Pass::<1, 4>(operands)),
+                2 => isa.run(Pass::<2, 4>(operands)),
+                3 => isa.run(Pass::<3, 4>(operands)),
+                4 => isa.run(Pass::<4, 2>(operands)),
+                5 => isa.run(Pass::<5, 2>(operands)),
+                _ => isa.run(Pass::<REGISTER_QUERIES, 2>(operands)),
+            }
+        }
+    }
+
+    /// The part of `positions` that lies in this segment, counted from its start.
+    fn clip(&self, positions: &Range<usize>) -> Range<usize> {
+        let clip = |position: usize| position.saturating_sub(self.index * SEGMENT_TOKENS).min(SEGMENT_TOKENS);
+        clip(positions.start)..clip(positions.end)
+    }
+
+    /// A page, counted from the segment's start. Past the sequence's end it is the last one, for prefetches to aim at.
+    #[inline(always)]
+    fn page(&self, index: usize) -> u32 {
+        self.pages[(self.index * SEGMENT_PAGES + index).min(self.pages.len() - 1)]
+    }
+}
+
+struct Operands<'a> {
+    segment: &'a Segment<'a>,
+    queries: &'a [Query],
+    values: &'a [f32],
+    partials: &'a mut [f32],
+}
+
+/// Attends with `Q` queries, keeping `V` vectors of sums in registers for each.
+struct Pass<'a, const Q: usize, const V: usize>(Operands<'a>);
+
+#[repr(align(64))]
+struct Scores<const Q: usize>([[f32; SEGMENT_TOKENS]; Q]);
+
+impl<const Q: usize, const V: usize> Kernel for Pass<'_, Q, V> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Operands { segment, queries, values, partials } = self.0;
+        let (kv, head, heads) = (segment.kv, segment.head, &segment.kv.layout.heads);
+        let partial_len = partials.len() / Q;
+        let keys = segment.clip(&(queries[0].visible.start..queries[Q - 1].visible.end));
+        let pages = keys.start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS);
+        let Scores(scores) = &mut Scores([[0.0; SEGMENT_TOKENS]; Q]);
+
+        // While the keys are read the values are fetched, and while those are read, the next segment's keys.
+        let elements: [&[f32]; Q] = from_fn(|query| &values[query * heads.size..][..heads.size]);
+        for page in pages.clone() {
+            let id = segment.page(page);
+            for lane in (0..LINE).step_by(V * LANES) {
+                let mut sums = [[simd.splat(0.0); V]; Q];
+                accumulate(simd, elements, kv.keys(id, head), lane, kv.values(id, head, 0), &mut sums);
+                for (scores, sums) in scores.iter_mut().zip(sums) {
+                    store(simd, sums, &mut scores[page * PAGE_TOKENS + lane..]);
+                }
+            }
+        }
+
+        for ((query, scores), partial) in queries.iter().zip(&mut *scores).zip(partials.chunks_exact_mut(partial_len)) {
+            let scored = pages.start * PAGE_TOKENS..pages.end * PAGE_TOKENS;
+            let partial = Partial::view(partial);
+            (*partial.highest, *partial.weight) = softmax(simd, scores, scored, segment.clip(&query.visible));
+        }
+
+        for element in (0..kv_pool::padded_size(heads)).step_by(V * LANES) {
+            let (first, lane) = (element / LINE * LINE, element % LINE);
+            let mut sums = [[simd.splat(0.0); V]; Q];
+            for page in pages.clone() {
+                let weights: [&[f32]; Q] = from_fn(|query| &scores[query][page * PAGE_TOKENS..][..PAGE_TOKENS]);
+                let upcoming = &kv.keys(segment.page(page + SEGMENT_PAGES), head)[first..];
+                accumulate(simd, weights, kv.values(segment.page(page), head, first), lane, upcoming, &mut sums);
+            }
+            for (partial, sums) in partials.chunks_exact_mut(partial_len).zip(sums) {
+                store(simd, sums, &mut Partial::view(partial).values[element..]);
+            }
+        }
+    }
+}
+
+/// Adds `factors[query][i] * lines[i][lane..]` to `sums[query]` for each line, and prefetches as many `upcoming` lines.
+#[inline(always)]
+fn accumulate<S: Simd, const Q: usize, const V: usize>(
+    simd: S,
+    factors: [&[f32]; Q],
+    lines: &[Line],
+    lane: usize,
+    upcoming: &[Line],
+    sums: &mut [[S::F32s; V]; Q],
+) {
+    let factors = factors.map(|factors| &factors[..lines.len()]);
+    assert!(lane <= LINE - V * LANES);
+    for (index, line) in lines.iter().enumerate() {
+        simd.prefetch(upcoming.as_ptr().wrapping_add(index));
+        let halves = line[lane..][..V * LANES].as_chunks().0;
+        let mut vectors = [simd.splat(0.0); V];
+        for (vector, halves) in vectors.iter_mut().zip(halves) {
+            *vector = simd.load_f16(halves);
+        }
+        for (sums, factors) in sums.iter_mut().zip(factors) {
+            let factor = simd.splat(factors[index]);
+            for (sum, vector) in sums.iter_mut().zip(vectors) {
+                *sum = simd.mul_add(vector, factor, *sum);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn store<S: Simd, const V: usize>(simd: S, vectors: [S::F32s; V], out: &mut [f32]) {
+    for (out, vector) in out[..V * LANES].as_chunks_mut().0.iter_mut().zip(vectors) {
+        *out = simd.to_array(vector);
+    }
+}
+
+/// Turns the `scored` scores into weights, exactly zero outside `visible`. Returns the highest score and their total.
+#[inline(always)]
+fn softmax<S: Simd>(simd: S, scores: &mut [f32], scored: Range<usize>, visible: Range<usize>) -> (f32, f32) {
+    if visible.is_empty() {
+        scores.fill(0.0);
+        return (f32::NEG_INFINITY, 0.0);
+    }
+    scores[scored.start..visible.start].fill(f32::NEG_INFINITY);
+    scores[visible.end..scored.end].fill(f32::NEG_INFINITY);
+    let vectors = scores[scored].as_chunks_mut::<LANES>().0;
+
+    let mut highest = simd.splat(f32::NEG_INFINITY);
+    for vector in &*vectors {
+        highest = simd.max(highest, simd.load(vector));
+    }
+    let highest = simd.to_array(highest).into_iter().fold(f32::NEG_INFINITY, f32::max);
+
+    let mut total = simd.splat(0.0);
+    for vector in vectors {
+        let weights = simd.exp2(simd.sub(simd.load(vector), simd.splat(highest)));
+        total = simd.add(total, weights);
+        *vector = simd.to_array(weights);
+    }
+    (highest, simd.sum(total))
+}

@@ -1,0 +1,76 @@
+//! Zeroed, aligned memory on huge pages. The system commits it only as it is first touched.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::ComputeError;
+
+/// Small allocations share mappings of this size, or they would get no huge pages.
+const MAPPING_BYTES: usize = 32 << 20;
+const CACHE_LINE: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Arena {
+    /// The newest shared mapping, and how much of it has been handed out.
+    current: Option<(Arc<MmapRaw>, usize)>,
+}
+
+impl Arena {
+    pub(super) fn allocate<T: Pod>(&mut self, len: usize) -> Result<Slab<T>, ComputeError> {
+        const { assert!(align_of::<T>() <= CACHE_LINE) };
+        let bytes = len.saturating_mul(size_of::<T>());
+        let (mapping, offset) = match &mut self.current {
+            _ if bytes > MAPPING_BYTES / 4 => (map(bytes)?, 0),
+            Some((mapping, used)) if *used + bytes <= MAPPING_BYTES => {
+                let offset = *used;
+                *used += bytes.next_multiple_of(CACHE_LINE);
+                (Arc::clone(mapping), offset)
+            }
+            _ => {
+                self.current = Some((map(MAPPING_BYTES)?, 0));
+                return self.allocate(len);
+            }
+        };
+        Ok(Slab { start: mapping.as_mut_ptr().wrapping_add(offset).cast(), len, _mapping: mapping })
+    }
+}
+
+fn map(bytes: usize) -> Result<Arc<MmapRaw>, ComputeError> {
+    let mapping = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
+    let mapping = mapping.map_err(|cause| ComputeError::OutOfMemory { bytes, cause })?;
+    // Only a hint: without huge pages everything works, a little more slowly.
+    #[cfg(target_os = "linux")]
+    mapping.advise(memmap2::Advice::HugePage).ok();
+    Ok(Arc::new(mapping.into()))
+}
+
+/// A slice that has a part of a mapping to itself.
+pub(super) struct Slab<T> {
+    start: *mut T,
+    len: usize,
+    _mapping: Arc<MmapRaw>,
+}
+
+// SAFETY: a slab owns its elements, as a `Box<[T]>` does.
+unsafe impl<T: Send> Send for Slab<T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for Slab<T> {}
+
+impl<T> Deref for Slab<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the range is aligned, lies in a live mapping, is no other slab's, and is valid as `Pod` data.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    }
+}
+
+impl<T> DerefMut for Slab<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    }
+}

@@ -1,0 +1,87 @@
+//! [`Simd`] on AVX2, FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::{Kernel, LANES, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Avx2(());
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
+            .then_some(Self(()))
+    }
+
+    pub(super) fn run(self, kernel: impl Kernel) {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn run_with_features(avx2: Avx2, kernel: impl Kernel) {
+            kernel.run(avx2);
+        }
+        // SAFETY: only `detect` makes an `Avx2`, so the CPU has these features.
+        unsafe { run_with_features(self, kernel) }
+    }
+}
+
+/// Defines methods whose bodies are intrinsics that dereference nothing.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $output {
+            // SAFETY: `self` proves that the CPU has the instructions, which is all that they require.
+            unsafe { $body }
+        }
+    )*};
+}
+
+impl Simd for Avx2 {
+    type F32s = __m256;
+    type I32s = __m256i;
+    type I16s = __m256i;
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> __m256 {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn to_array(self, a: __m256) -> [f32; LANES] {
+        cast(a)
+    }
+
+    #[inline(always)]
+    fn prefetch<T>(self, address: *const T) {
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn load_f16(values: &[f16; LANES]) -> __m256 { _mm256_cvtph_ps(cast(*values)) }
+        fn load_bf16(values: &[bf16; 2 * LANES]) -> [__m256; 2] {
+            let pairs: __m256i = cast(*values);
+            [cast(_mm256_slli_epi32::<16>(pairs)), cast(_mm256_and_si256(pairs, _mm256_set1_epi32(-1 << 16)))]
+        }
+
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn low_bits_to_exponent(a: __m256) -> __m256 { cast(_mm256_slli_epi32::<23>(cast(a))) }
+
+        fn load_i8(values: &[i8; 2 * LANES]) -> __m256i { _mm256_cvtepi8_epi16(cast(*values)) }
+        fn load_nibble(values: &[u16; 2 * LANES], nibble: usize) -> __m256i {
+            _mm256_srai_epi16::<12>(_mm256_sll_epi16(cast(*values), _mm_cvtsi32_si128(12 - 4 * nibble as i32)))
+        }
+        fn splat_pair(pair: &[i16; 2]) -> __m256i { _mm256_set1_epi32(cast(*pair)) }
+        fn zero_i32s() -> __m256i { _mm256_setzero_si256() }
+        fn dot_pairs(a: __m256i, b: __m256i, sums: __m256i) -> __m256i { _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)) }
+        fn to_f32s(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+    }
+}

@@ -1,0 +1,147 @@
+//! The vector operations that kernels are written in, and the choice of instructions at run time.
+//!
+//! Everything between [`InstructionSet::run`] and an intrinsic must be `#[inline(always)]`, because only code inlined
+//! into the entry point is compiled with its CPU features. For that reason hot code uses loops, not closures.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod portable;
+
+use std::f32::consts::LN_2;
+use std::fmt;
+
+use half::{bf16, f16};
+
+/// The number of floats in a vector.
+pub(super) const LANES: usize = 8;
+
+/// Adding this to a float of smaller magnitude rounds it, and leaves the integer in the sum's low bits.
+pub(super) const ROUNDER: f32 = (3 << 22) as f32;
+
+/// A value of an implementing type is proof that this CPU has its instructions.
+pub(super) trait Simd: Copy {
+    type F32s: Copy;
+    type I32s: Copy;
+    type I16s: Copy;
+
+    fn splat(self, value: f32) -> Self::F32s;
+    fn load(self, values: &[f32; LANES]) -> Self::F32s;
+    /// The values must be finite.
+    fn load_f16(self, values: &[f16; LANES]) -> Self::F32s;
+    /// Returns the values at even indices, then those at odd ones.
+    fn load_bf16(self, values: &[bf16; 2 * LANES]) -> [Self::F32s; 2];
+    fn to_array(self, a: Self::F32s) -> [f32; LANES];
+
+    fn add(self, a: Self::F32s, b: Self::F32s) -> Self::F32s;
+    fn sub(self, a: Self::F32s, b: Self::F32s) -> Self::F32s;
+    fn mul(self, a: Self::F32s, b: Self::F32s) -> Self::F32s;
+    fn div(self, a: Self::F32s, b: Self::F32s) -> Self::F32s;
+    fn min(self, a: Self::F32s, b: Self::F32s) -> Self::F32s;
+    fn max(self, a: Self::F32s, b: Self::F32s) -> Self::F32s;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::F32s, b: Self::F32s, c: Self::F32s) -> Self::F32s;
+    /// Shifts each float's low nine bits into its sign and exponent.
+    fn low_bits_to_exponent(self, a: Self::F32s) -> Self::F32s;
+
+    fn load_i8(self, values: &[i8; 2 * LANES]) -> Self::I16s;
+    /// Sign-extends one of the four nibbles of each value, counting from the lowest.
+    fn load_nibble(self, values: &[u16; 2 * LANES], nibble: usize) -> Self::I16s;
+    fn splat_pair(self, pair: &[i16; 2]) -> Self::I16s;
+    fn zero_i32s(self) -> Self::I32s;
+    /// Multiplies `a` by `b` and adds each adjacent pair of products to `sums`.
+    fn dot_pairs(self, a: Self::I16s, b: Self::I16s, sums: Self::I32s) -> Self::I32s;
+    fn to_f32s(self, a: Self::I32s) -> Self::F32s;
+
+    /// Hints that an address will be read soon. It need not be valid.
+    fn prefetch<T>(self, address: *const T);
+
+    /// `2^x` within 3e-7 of its value. At and below -127 it is exactly zero; `x` must be at most 127.
+    #[inline(always)]
+    fn exp2(self, x: Self::F32s) -> Self::F32s {
+        const EXPONENT_BIAS: f32 = 127.0;
+        let x = self.max(x, self.splat(-EXPONENT_BIAS));
+        let rounder = self.splat(ROUNDER + EXPONENT_BIAS);
+        let rounded = self.add(x, rounder);
+        let fraction = self.sub(x, self.sub(rounded, rounder));
+        let mut power = self.splat(EXP2_SERIES[6]);
+        for term in (0..6).rev() {
+            power = self.mul_add(power, fraction, self.splat(EXP2_SERIES[term]));
+        }
+        self.mul(power, self.low_bits_to_exponent(rounded))
+    }
+
+    /// Loads up to a vector's worth of values, and zeros after them.
+    #[inline(always)]
+    fn load_padded(self, values: &[f32]) -> Self::F32s {
+        if let Some(whole) = values.first_chunk() {
+            return self.load(whole);
+        }
+        let mut padded = [0.0; LANES];
+        padded[..values.len()].copy_from_slice(values);
+        self.load(&padded)
+    }
+
+    #[inline(always)]
+    fn sum(self, a: Self::F32s) -> f32 {
+        let [a, b, c, d, e, f, g, h] = self.to_array(a);
+        ((a + e) + (c + g)) + ((b + f) + (d + h))
+    }
+}
+
+/// The Taylor series of `2^x`.
+const EXP2_SERIES: [f32; 7] = {
+    let mut series = [1.0; 7];
+    let mut term = 1;
+    while term < series.len() {
+        series[term] = series[term - 1] * LN_2 / term as f32;
+        term += 1;
+    }
+    series
+};
+
+/// A piece of work that can run with any instruction set. `run` must be `#[inline(always)]`.
+pub(super) trait Kernel {
+    fn run<S: Simd>(self, simd: S);
+}
+
+/// Vector instructions that this CPU has.
+#[derive(Clone, Copy, Debug)]
+pub struct InstructionSet(Choice);
+
+#[derive(Clone, Copy, Debug)]
+enum Choice {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+}
+
+impl InstructionSet {
+    /// Whatever the build's target always has: SSE2 on x86-64, NEON on AArch64.
+    pub const PORTABLE: Self = Self(Choice::Portable);
+
+    pub fn best() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(avx2) = avx2::Avx2::detect() {
+            return Self(Choice::Avx2(avx2));
+        }
+        Self::PORTABLE
+    }
+
+    pub(super) fn run(self, kernel: impl Kernel) {
+        match self.0 {
+            Choice::Portable => kernel.run(portable::Portable),
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx2(avx2) => avx2.run(kernel),
+        }
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self.0 {
+            Choice::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx2(_) => "AVX2",
+        })
+    }
+}

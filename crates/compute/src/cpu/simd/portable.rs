@@ -1,0 +1,61 @@
+//! [`Simd`] on the vector instructions that every CPU of the build's target has.
+
+use bytemuck::cast;
+use half::{bf16, f16};
+use wide::{f32x8, i16x16, i32x8, u32x8};
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub(super) struct Portable;
+
+/// Defines methods that are always inlined.
+macro_rules! inlined {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $output $body
+    )*};
+}
+
+impl Simd for Portable {
+    type F32s = f32x8;
+    type I32s = i32x8;
+    type I16s = i16x16;
+
+    #[inline(always)]
+    fn prefetch<T>(self, _address: *const T) {}
+
+    inlined! {
+        fn splat(value: f32) -> f32x8 { f32x8::splat(value) }
+        fn load(values: &[f32; LANES]) -> f32x8 { cast(*values) }
+        fn load_f16(values: &[f16; LANES]) -> f32x8 {
+            // Move the fields into place, then let a multiplication correct the exponent's bias and any subnormal.
+            const REBIAS: f32 = (1u128 << 112) as f32;
+            let bits = i32x8::from_i16x8(cast(*values)) << 13_u32;
+            cast::<_, f32x8>(bits & i32x8::splat(0x8fff_e000_u32.cast_signed())) * f32x8::splat(REBIAS)
+        }
+        fn load_bf16(values: &[bf16; 2 * LANES]) -> [f32x8; 2] {
+            let pairs: u32x8 = cast(*values);
+            [cast(pairs << 16_u32), cast(pairs & u32x8::splat(0xffff_0000))]
+        }
+        fn to_array(a: f32x8) -> [f32; LANES] { cast(a) }
+
+        fn add(a: f32x8, b: f32x8) -> f32x8 { a + b }
+        fn sub(a: f32x8, b: f32x8) -> f32x8 { a - b }
+        fn mul(a: f32x8, b: f32x8) -> f32x8 { a * b }
+        fn div(a: f32x8, b: f32x8) -> f32x8 { a / b }
+        fn min(a: f32x8, b: f32x8) -> f32x8 { a.fast_min(b) }
+        fn max(a: f32x8, b: f32x8) -> f32x8 { a.fast_max(b) }
+        fn mul_add(a: f32x8, b: f32x8, c: f32x8) -> f32x8 { a.mul_add(b, c) }
+        fn low_bits_to_exponent(a: f32x8) -> f32x8 { cast(cast::<_, u32x8>(a) << 23_u32) }
+
+        fn load_i8(values: &[i8; 2 * LANES]) -> i16x16 { i16x16::from_i8x16(cast(*values)) }
+        fn load_nibble(values: &[u16; 2 * LANES], nibble: usize) -> i16x16 {
+            (cast::<_, i16x16>(*values) << (12 - 4 * nibble as u32)) >> 12_u32
+        }
+        fn splat_pair(pair: &[i16; 2]) -> i16x16 { cast(i32x8::splat(cast(*pair))) }
+        fn zero_i32s() -> i32x8 { i32x8::splat(0) }
+        fn dot_pairs(a: i16x16, b: i16x16, sums: i32x8) -> i32x8 { sums + a.dot(b) }
+        fn to_f32s(a: i32x8) -> f32x8 { a.round_float() }
+    }
+}

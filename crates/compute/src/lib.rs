@@ -1,0 +1,16 @@
+//! The operations that a model is made of, and their CPU kernels. This crate knows no requests or architectures.
+//!
+//! Internal to reflexd. Its interface may change in any release.
+
+mod backend;
+mod batch;
+#[allow(unsafe_code)]
+mod cpu;
+mod reference;
+mod weights;
+
+pub use backend::{Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS};
+pub use batch::{Batch, Sequence};
+pub use cpu::{Cpu, InstructionSet};
+pub use reference::Reference;
+pub use weights::{MatrixSource, WeightFormat};

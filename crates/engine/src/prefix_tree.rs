@@ -1,0 +1,318 @@
+//! The radix tree of cached prefixes, which is also the page allocator. It never touches a page's bytes.
+//!
+//! Each node is one page, and its key is the tokens computed into it. Full pages are shared and never change. A page
+//! that is not full is a leaf, and at most one lease holds it and appends to it.
+
+use std::collections::BTreeMap;
+
+use reflexd_step::{PageCopy, PageId, Token};
+
+/// A hold on a path of pages from the root. They stay in place until it is given back with [`PrefixTree::release`].
+#[derive(Debug, Default)]
+#[must_use]
+pub(crate) struct Lease {
+    /// The pages with tokens in them, then any that are reserved for the coming step.
+    pages: Vec<PageId>,
+    len: usize,
+}
+
+impl Lease {
+    pub(crate) fn pages(&self) -> &[PageId] {
+        &self.pages
+    }
+
+    /// The number of tokens whose keys and values the pages hold.
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+/// The longest cached prefix of some tokens. Good until the tree next changes.
+pub(crate) struct Match {
+    /// Pages whose tokens all match.
+    whole: Vec<PageId>,
+    /// A further page, and how many of its first tokens match.
+    part: Option<(PageId, usize)>,
+    len: usize,
+}
+
+impl Match {
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+#[derive(Default)]
+struct Page {
+    tokens: Vec<Token>,
+    parent: Option<PageId>,
+    children: Vec<PageId>,
+    leases: usize,
+    /// Its key in `PrefixTree::idle`, while it has no lease.
+    idle_since: u64,
+}
+
+pub(crate) struct PrefixTree {
+    page_tokens: usize,
+    capacity: usize,
+    /// Grows on demand, so that the executor's memory is touched only as far as it is needed.
+    pages: Vec<Page>,
+    roots: Vec<PageId>,
+    free: Vec<PageId>,
+    /// Cached pages without a lease, least recently used first. A page always sorts before its parent.
+    idle: BTreeMap<u64, PageId>,
+    clock: u64,
+}
+
+impl PrefixTree {
+    pub(crate) fn new(capacity: usize, page_tokens: usize) -> Self {
+        let (pages, roots, free) = (Vec::new(), Vec::new(), Vec::new());
+        Self { page_tokens, capacity, pages, roots, free, idle: BTreeMap::new(), clock: 0 }
+    }
+
+    pub(crate) fn pages_for(&self, tokens: usize) -> usize {
+        tokens.div_ceil(self.page_tokens)
+    }
+
+    /// Pages that are free or can be evicted.
+    pub(crate) fn available(&self) -> usize {
+        self.capacity - self.pages.len() + self.free.len() + self.idle.len()
+    }
+
+    pub(crate) fn find(&self, tokens: &[Token]) -> Match {
+        let mut found = Match { whole: Vec::new(), part: None, len: 0 };
+        for chunk in tokens.chunks(self.page_tokens) {
+            let children = self.children(found.whole.last().copied()).iter();
+            let best = children
+                .map(|&id| (id, common_prefix(&self.page(id).tokens, chunk)))
+                .filter(|&(_, shared)| shared > 0)
+                // Among equals, a page that can be continued in place saves a copy.
+                .max_by_key(|&(id, shared)| (shared, self.can_lease_whole(id, shared)));
+            let Some((id, shared)) = best else { break };
+            found.len += shared;
+            if self.can_lease_whole(id, shared) {
+                found.whole.push(id);
+            } else {
+                found.part = Some((id, shared));
+            }
+            if shared < self.page_tokens {
+                break;
+            }
+        }
+        found
+    }
+
+    /// How far `available` would fall if `found` were leased and grown to `tokens` tokens.
+    pub(crate) fn cost(&self, found: &Match, tokens: usize) -> usize {
+        let already_leased = found.whole.iter().filter(|&&id| self.page(id).leases > 0).count();
+        self.pages_for(tokens) - already_leased
+    }
+
+    /// Leases a match. A page that matches only in part needs the returned copy before the lease is used.
+    pub(crate) fn lease(&mut self, found: Match) -> (Lease, Option<PageCopy>) {
+        let mut lease = Lease { pages: found.whole, len: found.len };
+        for &id in &lease.pages {
+            self.hold(id);
+        }
+        let Some((from, shared)) = found.part else { return (lease, None) };
+        let tokens = self.page(from).tokens[..shared].to_vec();
+        self.touch(from);
+        // With nothing else to evict this returns `from` itself, whose bytes are then in place already.
+        let to = self.allocate();
+        self.pages[to.index()].tokens = tokens;
+        self.link(to, lease.pages.last().copied());
+        lease.pages.push(to);
+        (lease, (from != to).then_some(PageCopy { from, to }))
+    }
+
+    /// Adds pages until the lease has room for `tokens` tokens. The caller has checked `available`.
+    pub(crate) fn reserve(&mut self, lease: &mut Lease, tokens: usize) {
+        while lease.pages.len() < self.pages_for(tokens) {
+            lease.pages.push(self.allocate());
+        }
+    }
+
+    /// Records that the lease's pages now hold all of `tokens`, which lets other requests find them.
+    pub(crate) fn publish(&mut self, lease: &mut Lease, tokens: &[Token]) {
+        while lease.len < tokens.len() {
+            let index = lease.len / self.page_tokens;
+            let id = lease.pages[index];
+            if lease.len.is_multiple_of(self.page_tokens) {
+                self.link(id, index.checked_sub(1).map(|before| lease.pages[before]));
+            }
+            let end = tokens.len().min((index + 1) * self.page_tokens);
+            self.pages[id.index()].tokens.extend_from_slice(&tokens[lease.len..end]);
+            lease.len = end;
+            if self.is_full(id) {
+                lease.pages[index] = self.merge_with_twin(id);
+            }
+        }
+    }
+
+    /// Ends a lease. What it computed stays cached until it is evicted.
+    pub(crate) fn release(&mut self, mut lease: Lease) {
+        for unused in lease.pages.split_off(self.pages_for(lease.len)) {
+            self.recycle(unused);
+        }
+        if let Some(&last) = lease.pages.last().filter(|&&last| !self.is_full(last)) {
+            if let Some(covering) = self.sibling_covering(last) {
+                self.touch(covering);
+                self.remove_leaf(last);
+                lease.pages.pop();
+            } else {
+                self.remove_siblings_covered_by(last);
+            }
+        }
+        // Deepest first, which keeps every page older than its parent.
+        for &id in lease.pages.iter().rev() {
+            self.let_go(id);
+        }
+    }
+
+    /// Moves the hold on a page that has just filled to an equal page, if two requests computed the same thing.
+    fn merge_with_twin(&mut self, id: PageId) -> PageId {
+        let Some(twin) = self.sibling_covering(id) else {
+            self.remove_siblings_covered_by(id);
+            return id;
+        };
+        self.remove_leaf(id);
+        self.hold(twin);
+        twin
+    }
+
+    fn sibling_covering(&self, id: PageId) -> Option<PageId> {
+        self.siblings(id).find(|&other| self.page(other).tokens.starts_with(&self.page(id).tokens))
+    }
+
+    fn remove_siblings_covered_by(&mut self, id: PageId) {
+        let covered = |other: &Page| other.leases == 0 && self.page(id).tokens.starts_with(&other.tokens);
+        let redundant: Vec<PageId> = self.siblings(id).filter(|&other| covered(self.page(other))).collect();
+        for other in redundant {
+            self.hold(other);
+            self.remove_leaf(other);
+        }
+    }
+
+    /// Takes a page for one lease, evicting the least recently used one if none is free.
+    fn allocate(&mut self) -> PageId {
+        if self.free.is_empty() {
+            if self.pages.len() < self.capacity {
+                self.free.push(PageId(self.pages.len() as u32));
+                self.pages.push(Page::default());
+            } else if let Some((_, oldest)) = self.idle.pop_first() {
+                self.remove_leaf(oldest);
+            }
+        }
+        let id = self.free.pop().expect("the scheduler allocates only pages that are available");
+        self.pages[id.index()].leases = 1;
+        id
+    }
+
+    /// Counts as a use of a page. Its parent must be leased, and will then be let go later than it.
+    fn touch(&mut self, id: PageId) {
+        self.hold(id);
+        self.let_go(id);
+    }
+
+    fn hold(&mut self, id: PageId) {
+        let page = &mut self.pages[id.index()];
+        if page.leases == 0 {
+            self.idle.remove(&page.idle_since);
+        }
+        page.leases += 1;
+    }
+
+    fn let_go(&mut self, id: PageId) {
+        let page = &mut self.pages[id.index()];
+        page.leases -= 1;
+        if page.leases == 0 {
+            self.clock += 1;
+            page.idle_since = self.clock;
+            self.idle.insert(self.clock, id);
+        }
+    }
+
+    fn link(&mut self, id: PageId, parent: Option<PageId>) {
+        self.pages[id.index()].parent = parent;
+        self.children_mut(parent).push(id);
+    }
+
+    fn remove_leaf(&mut self, id: PageId) {
+        debug_assert!(self.page(id).children.is_empty());
+        self.children_mut(self.page(id).parent).retain(|&child| child != id);
+        self.recycle(id);
+    }
+
+    fn recycle(&mut self, id: PageId) {
+        self.pages[id.index()] = Page::default();
+        self.free.push(id);
+    }
+
+    /// Whether a lease that matches `shared` tokens of a page can use the page itself rather than a copy.
+    fn can_lease_whole(&self, id: PageId, shared: usize) -> bool {
+        let page = self.page(id);
+        shared == page.tokens.len() && (self.is_full(id) || page.leases == 0)
+    }
+
+    fn is_full(&self, id: PageId) -> bool {
+        self.page(id).tokens.len() == self.page_tokens
+    }
+
+    fn page(&self, id: PageId) -> &Page {
+        &self.pages[id.index()]
+    }
+
+    fn siblings(&self, id: PageId) -> impl Iterator<Item = PageId> {
+        self.children(self.page(id).parent).iter().copied().filter(move |&other| other != id)
+    }
+
+    fn children(&self, parent: Option<PageId>) -> &[PageId] {
+        parent.map_or(&self.roots, |id| &self.page(id).children)
+    }
+
+    fn children_mut(&mut self, parent: Option<PageId>) -> &mut Vec<PageId> {
+        parent.map_or(&mut self.roots, |id| &mut self.pages[id.index()].children)
+    }
+}
+
+pub(crate) fn common_prefix(a: &[Token], b: &[Token]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+#[cfg(test)]
+impl PrefixTree {
+    /// Panics unless every page is in exactly one place and the tree agrees with `leases`, each given with its tokens.
+    pub(crate) fn assert_consistent<'a>(&self, leases: impl Iterator<Item = (&'a Lease, &'a [Token])>) {
+        let mut holds = vec![0; self.pages.len()];
+        for (lease, tokens) in leases {
+            let held: Vec<Token> = lease.pages.iter().flat_map(|&id| self.page(id).tokens.clone()).collect();
+            assert_eq!(held, tokens[..lease.len]);
+            lease.pages.iter().for_each(|id| holds[id.index()] += 1);
+        }
+        let mut accounted = self.free.clone();
+        let mut idle = 0;
+        let mut unvisited: Vec<_> = self.roots.iter().map(|&id| (id, None)).collect();
+        while let Some((id, parent)) = unvisited.pop() {
+            let page = self.page(id);
+            assert_eq!((page.parent, page.leases), (parent, holds[id.index()]));
+            assert!(!page.tokens.is_empty());
+            if self.is_full(id) {
+                assert_eq!(self.sibling_covering(id), None, "a full page is stored twice");
+            } else {
+                assert!(page.children.is_empty() && page.leases <= 1);
+            }
+            if page.leases == 0 {
+                assert_eq!(self.idle.get(&page.idle_since), Some(&id));
+                let mut children = page.children.iter().map(|&child| self.page(child));
+                assert!(children.all(|child| child.leases == 0 && child.idle_since < page.idle_since));
+                idle += 1;
+            }
+            accounted.push(id);
+            unvisited.extend(page.children.iter().map(|&child| (child, Some(id))));
+        }
+        assert_eq!(idle, self.idle.len());
+        assert!(self.pages.len() <= self.capacity);
+        accounted.sort();
+        assert!(accounted.iter().map(|id| id.index()).eq(0..self.pages.len()), "a page leaked or is in two places");
+    }
+}

@@ -1,0 +1,161 @@
+//! The state machine that plans a step, has it run and commits the result.
+
+use std::collections::VecDeque;
+
+use reflexd_step::{Capacity, Executor, PageCopy, Request, StepError, StepOutput, StepPlan};
+
+use crate::budget;
+use crate::prefix_tree::{PrefixTree, common_prefix};
+use crate::sequence::{Ending, Listener, Sequence, Update};
+
+pub struct Scheduler {
+    capacity: Capacity,
+    tree: PrefixTree,
+    /// Sequences that hold pages, oldest first.
+    running: Vec<Sequence>,
+    waiting: VecDeque<Sequence>,
+}
+
+impl Scheduler {
+    pub fn new(capacity: Capacity) -> Self {
+        let tree = PrefixTree::new(capacity.pages, capacity.page_tokens);
+        Self { capacity, tree, running: Vec::new(), waiting: VecDeque::new() }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn submit(&mut self, request: Request, mut listener: Box<dyn Listener>) {
+        let (len, max_len) = (request.prompt.len(), self.capacity.tokens());
+        if (1..=max_len).contains(&len) {
+            self.waiting.push_back(Sequence::new(request, max_len, listener));
+        } else {
+            let error = StepError(format!("a prompt must have from 1 to {max_len} tokens, and this one has {len}"));
+            listener.send(Update::Ended(Ending::Failed(error)));
+        }
+    }
+
+    /// Runs one step, if there is anything to do.
+    pub fn step(&mut self, executor: &mut dyn Executor) {
+        self.cancel_abandoned();
+        self.preempt_until_pages_suffice();
+        let copies = self.admit();
+        if self.running.is_empty() {
+            return;
+        }
+        let grants = self.grant_tokens();
+        let granted = self.running.iter().zip(&grants).filter(|(_, count)| **count > 0);
+        let spans = granted.map(|(sequence, &count)| sequence.span(count)).collect();
+        match executor.run(&StepPlan { copies: &copies, spans }) {
+            Ok(output) => self.commit(&grants, output),
+            Err(error) => self.fail_running(&error),
+        }
+    }
+
+    fn cancel_abandoned(&mut self) {
+        let mut abandoned: Vec<Sequence> = self.running.extract_if(.., |sequence| sequence.is_abandoned()).collect();
+        while let Some(index) = self.waiting.iter().position(Sequence::is_abandoned) {
+            abandoned.extend(self.waiting.remove(index));
+        }
+        for sequence in abandoned {
+            self.tree.release(sequence.end(Ending::Cancelled));
+        }
+    }
+
+    /// The pages that running sequences still need for the tokens they know. Future tokens reserve nothing.
+    fn pages_owed(&self) -> usize {
+        let owed = |sequence: &Sequence| self.tree.pages_for(sequence.tokens.len()) - sequence.lease.pages().len();
+        self.running.iter().map(owed).sum()
+    }
+
+    /// Sends the youngest back to wait. Their pages stay cached, so they lose only what is evicted meanwhile.
+    fn preempt_until_pages_suffice(&mut self) {
+        while self.pages_owed() > self.tree.available()
+            && let Some(mut youngest) = self.running.pop()
+        {
+            self.tree.release(std::mem::take(&mut youngest.lease));
+            self.waiting.push_front(youngest);
+        }
+    }
+
+    /// Starts waiting sequences in order of arrival, and returns the page copies that their leases need.
+    fn admit(&mut self) -> Vec<PageCopy> {
+        let mut copies = Vec::new();
+        let mut index = 0;
+        while self.running.len() < self.capacity.step_tokens
+            && let Some(candidate) = self.waiting.get(index)
+        {
+            if self.is_being_computed(candidate) {
+                index += 1;
+                continue;
+            }
+            let found = self.tree.find(candidate.reusable());
+            // A spare page for each running sequence, or the newcomer would be preempted at the next page boundary.
+            let spare = self.running.len();
+            if self.tree.cost(&found, candidate.tokens.len()) + self.pages_owed() + spare > self.tree.available() {
+                break;
+            }
+            let Some(mut sequence) = self.waiting.remove(index) else { break };
+            let (lease, copy) = self.tree.lease(found);
+            copies.extend(copy);
+            sequence.start(lease);
+            self.running.push(sequence);
+        }
+        copies
+    }
+
+    /// Whether a running sequence is about to compute tokens that `candidate` could then reuse.
+    fn is_being_computed(&self, candidate: &Sequence) -> bool {
+        let wanted = candidate.reusable();
+        self.running.iter().any(|leader| {
+            let next = leader.lease.len();
+            // Comparing one token first spares most pairs a walk over their whole common trunk.
+            wanted.get(next) == Some(&leader.tokens[next])
+                && common_prefix(wanted, &leader.tokens) > next
+                && self.tree.find(wanted).len() <= next
+        })
+    }
+
+    /// Decides how many tokens each running sequence computes, and reserves their pages.
+    fn grant_tokens(&mut self) -> Vec<usize> {
+        let gaps: Vec<usize> = self.running.iter().map(Sequence::gap).collect();
+        let grants = budget::share(&gaps, self.capacity.step_tokens);
+        for (sequence, count) in self.running.iter_mut().zip(&grants) {
+            let end = sequence.lease.len() + count;
+            self.tree.reserve(&mut sequence.lease, end);
+        }
+        grants
+    }
+
+    fn commit(&mut self, grants: &[usize], output: StepOutput) {
+        let mut picks = output.picks.into_iter();
+        for (mut sequence, count) in std::mem::take(&mut self.running).into_iter().zip(grants) {
+            let end = sequence.lease.len() + count;
+            self.tree.publish(&mut sequence.lease, &sequence.tokens[..end]);
+            match sequence.advance(&mut picks) {
+                Some(ending) => self.tree.release(sequence.end(ending)),
+                None => self.running.push(sequence),
+            }
+        }
+    }
+
+    /// After a failed step no page can be trusted, so the cache starts afresh.
+    fn fail_running(&mut self, error: &StepError) {
+        for sequence in self.running.drain(..) {
+            self.tree.release(sequence.end(Ending::Failed(error.clone())));
+        }
+        self.tree = PrefixTree::new(self.capacity.pages, self.capacity.page_tokens);
+    }
+}
+
+#[cfg(test)]
+impl Scheduler {
+    pub(crate) fn assert_consistent(&self) {
+        self.tree.assert_consistent(self.running.iter().map(|sequence| (&sequence.lease, &sequence.tokens[..])));
+        assert!(self.waiting.iter().all(|sequence| sequence.lease.pages().is_empty()));
+        if self.running.is_empty() {
+            assert_eq!(self.tree.available(), self.capacity.pages);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! A request inside the engine, and the updates that its client receives.
+
+use std::ops::Range;
+
+use reflexd_step::{Pick, Request, Sampling, Span, StepError, Token};
+
+use crate::prefix_tree::Lease;
+
+/// The client's end of a request. It is called on the engine's thread, so it must never block.
+pub trait Listener: Send {
+    fn send(&mut self, update: Update);
+
+    /// Checked before every step. Once it is true the request is cancelled.
+    fn is_gone(&self) -> bool;
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Update {
+    /// Sent once, before any token.
+    Started { cached_tokens: usize },
+    /// The next prompt token of a request that scores its prompt.
+    Scored(Pick),
+    /// The next token of the reply, which may be an end token.
+    Generated(Pick),
+    /// The last update of every request.
+    Ended(Ending),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ending {
+    EndToken,
+    Length,
+    Cancelled,
+    Failed(StepError),
+}
+
+pub(crate) struct Sequence {
+    /// The prompt, then what has been generated.
+    pub(crate) tokens: Vec<Token>,
+    /// Covers the tokens computed so far. Empty while the sequence waits.
+    pub(crate) lease: Lease,
+    prompt_len: usize,
+    max_len: usize,
+    /// The first position that still has to yield a pick, and so cannot come from the cache.
+    next_pick: usize,
+    end_tokens: Vec<Token>,
+    sampling: Sampling,
+    started: bool,
+    listener: Box<dyn Listener>,
+}
+
+impl Sequence {
+    /// The prompt must hold between one and `max_len` tokens.
+    pub(crate) fn new(request: Request, max_len: usize, listener: Box<dyn Listener>) -> Self {
+        let prompt_len = request.prompt.len();
+        Self {
+            tokens: request.prompt,
+            lease: Lease::default(),
+            prompt_len,
+            max_len: prompt_len.saturating_add(request.max_tokens).min(max_len),
+            next_pick: if request.score_prompt { 0 } else { prompt_len - 1 },
+            end_tokens: request.end_tokens,
+            sampling: request.sampling,
+            started: false,
+            listener,
+        }
+    }
+
+    /// The number of tokens known but not yet computed.
+    pub(crate) fn gap(&self) -> usize {
+        self.tokens.len() - self.lease.len()
+    }
+
+    /// The tokens that the cache may supply.
+    pub(crate) fn reusable(&self) -> &[Token] {
+        &self.tokens[..self.next_pick]
+    }
+
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.listener.is_gone()
+    }
+
+    /// Starts, or resumes after a preemption.
+    pub(crate) fn start(&mut self, lease: Lease) {
+        if !std::mem::replace(&mut self.started, true) {
+            self.listener.send(Update::Started { cached_tokens: lease.len() });
+        }
+        self.lease = lease;
+    }
+
+    /// The work of computing the next `count` tokens.
+    pub(crate) fn span(&self, count: usize) -> Span<'_> {
+        let positions = self.lease.len()..self.lease.len() + count;
+        Span {
+            tokens: &self.tokens,
+            prompt_len: self.prompt_len,
+            picks: self.picks_until(positions.end),
+            positions,
+            pages: self.lease.pages(),
+            sampling: &self.sampling,
+        }
+    }
+
+    fn picks_until(&self, end: usize) -> Range<usize> {
+        let end = end.min(self.max_len - 1);
+        self.next_pick.min(end)..end
+    }
+
+    /// Takes this sequence's share of a step's picks, once its lease covers the step.
+    pub(crate) fn advance(&mut self, picks: &mut impl Iterator<Item = Result<Pick, StepError>>) -> Option<Ending> {
+        let mut ending = None;
+        for pick in picks.take(self.picks_until(self.lease.len()).len()) {
+            // Even after an ending the rest must be drained, or the next sequence would take them.
+            ending = ending.or_else(|| self.accept(pick));
+        }
+        let is_complete = self.gap() == 0 || (self.tokens.len() == self.max_len && self.max_len > self.prompt_len);
+        ending.or(is_complete.then_some(Ending::Length))
+    }
+
+    fn accept(&mut self, pick: Result<Pick, StepError>) -> Option<Ending> {
+        let pick = match pick {
+            Ok(pick) => pick,
+            Err(error) => return Some(Ending::Failed(error)),
+        };
+        self.next_pick += 1;
+        if self.next_pick < self.prompt_len {
+            self.listener.send(Update::Scored(pick));
+            return None;
+        }
+        let ending = self.end_tokens.contains(&pick.token).then_some(Ending::EndToken);
+        self.tokens.push(pick.token);
+        self.listener.send(Update::Generated(pick));
+        ending
+    }
+
+    /// Consumes the sequence, so that it ends exactly once.
+    pub(crate) fn end(mut self, ending: Ending) -> Lease {
+        self.listener.send(Update::Ended(ending));
+        self.lease
+    }
+}

@@ -1,0 +1,183 @@
+//! A model without tensors, and a rig that drives the scheduler with it.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use reflexd_step::{Capacity, Executor, Pick, Request, StepError, StepOutput, StepPlan, Token};
+
+use crate::{Ending, Listener, Scheduler, Update};
+
+/// Small, so that sequences often agree by chance.
+pub(super) const VOCABULARY: u32 = 5;
+
+fn mix(state: u64, value: u64) -> u64 {
+    (state ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+}
+
+fn draw(slots: impl Iterator<Item = u64>, seed: u64) -> Token {
+    Token((slots.fold(seed, mix) % u64::from(VOCABULARY)) as u32)
+}
+
+/// The hash of each prefix of `tokens`, which is what the slots of their pages must hold.
+fn running_hashes(tokens: &[Token]) -> impl Iterator<Item = u64> {
+    tokens.iter().scan(0, |hash, token| {
+        *hash = mix(*hash, token.0.into());
+        Some(*hash)
+    })
+}
+
+/// The reply that a request must get, worked out with no pages or scheduler.
+pub(super) fn expected_reply(request: &Request, max_len: usize) -> (Vec<Token>, Ending) {
+    let mut tokens = request.prompt.clone();
+    let mut ending = Ending::Length;
+    while ending == Ending::Length && tokens.len() < max_len.min(request.prompt.len() + request.max_tokens) {
+        let token = draw(running_hashes(&tokens), request.sampling.seed);
+        tokens.push(token);
+        if request.end_tokens.contains(&token) {
+            ending = Ending::EndToken;
+        }
+    }
+    (tokens.split_off(request.prompt.len()), ending)
+}
+
+/// Stores a running hash in each slot, and draws by reading all of them back through the page table.
+pub(super) struct FakeModel {
+    capacity: Capacity,
+    slots: Vec<u64>,
+    pub(super) computed: usize,
+    pub(super) copies: usize,
+    pub(super) fail_next_step: bool,
+    /// Requests with this seed get an error in place of each pick.
+    pub(super) poisoned_seed: Option<u64>,
+}
+
+impl Executor for FakeModel {
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {
+        if std::mem::take(&mut self.fail_next_step) {
+            self.slots.fill(0xdead);
+            return Err(StepError("the device is on fire".into()));
+        }
+        let size = self.capacity.page_tokens;
+        for copy in plan.copies {
+            self.slots.copy_within(copy.from.index() * size..(copy.from.index() + 1) * size, copy.to.index() * size);
+        }
+        self.copies += plan.copies.len();
+
+        let mut written = Vec::new();
+        let mut picks = Vec::new();
+        for span in &plan.spans {
+            let slot = |position: usize| span.pages[position / size].index() * size + position % size;
+            for position in span.positions.clone() {
+                assert!(!written.contains(&slot(position)), "two spans write one slot");
+                written.push(slot(position));
+                let before = position.checked_sub(1).map_or(0, |before| self.slots[slot(before)]);
+                self.slots[slot(position)] = mix(before, span.tokens[position].0.into());
+            }
+            let read = |end: usize| (0..end).map(|position| self.slots[slot(position)]);
+            let end = span.positions.end;
+            assert!(read(end).eq(running_hashes(&span.tokens[..end])), "a page holds another sequence");
+            for position in span.picks.clone() {
+                assert!(span.positions.contains(&position));
+                let known = span.tokens.get(position + 1).copied();
+                let token = known.unwrap_or_else(|| draw(read(position + 1), span.sampling.seed));
+                picks.push(match self.poisoned_seed == Some(span.sampling.seed) {
+                    true => Err(StepError("not a number".into())),
+                    false => Ok(Pick { token, logprobs: None }),
+                });
+            }
+        }
+        assert!((1..=self.capacity.step_tokens).contains(&written.len()));
+        self.computed += written.len();
+        Ok(StepOutput { picks })
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Client {
+    updates: Arc<Mutex<Vec<Update>>>,
+    gone: Arc<AtomicBool>,
+}
+
+impl Listener for Client {
+    fn send(&mut self, update: Update) {
+        assert_eq!(self.ending(), None, "an update came after the ending");
+        self.updates.lock().unwrap().push(update);
+    }
+
+    fn is_gone(&self) -> bool {
+        self.gone.load(Ordering::Relaxed)
+    }
+}
+
+impl Client {
+    pub(super) fn leave(&self) {
+        self.gone.store(true, Ordering::Relaxed);
+    }
+
+    fn select<T>(&self, select: impl Fn(&Update) -> Option<T>) -> Vec<T> {
+        self.updates.lock().unwrap().iter().filter_map(select).collect()
+    }
+
+    pub(super) fn reply(&self) -> Vec<Token> {
+        self.select(|update| if let Update::Generated(pick) = update { Some(pick.token) } else { None })
+    }
+
+    pub(super) fn scored(&self) -> Vec<Token> {
+        self.select(|update| if let Update::Scored(pick) = update { Some(pick.token) } else { None })
+    }
+
+    pub(super) fn ending(&self) -> Option<Ending> {
+        self.select(|update| if let Update::Ended(ending) = update { Some(ending.clone()) } else { None }).pop()
+    }
+
+    pub(super) fn cached_tokens(&self) -> Option<usize> {
+        let mut starts = self
+            .select(|update| if let Update::Started { cached_tokens } = update { Some(*cached_tokens) } else { None });
+        assert!(starts.len() <= 1, "a request started twice");
+        starts.pop()
+    }
+}
+
+pub(super) struct Rig {
+    pub(super) scheduler: Scheduler,
+    pub(super) model: FakeModel,
+}
+
+impl Rig {
+    pub(super) fn new(capacity: Capacity) -> Self {
+        let slots = vec![0xdead; capacity.tokens()];
+        let model = FakeModel { capacity, slots, computed: 0, copies: 0, fail_next_step: false, poisoned_seed: None };
+        Self { scheduler: Scheduler::new(capacity), model }
+    }
+
+    pub(super) fn submit(&mut self, request: &Request) -> Client {
+        let client = Client::default();
+        self.scheduler.submit(request.clone(), Box::new(client.clone()));
+        client
+    }
+
+    pub(super) fn step(&mut self) {
+        self.scheduler.step(&mut self.model);
+        self.scheduler.assert_consistent();
+    }
+
+    pub(super) fn finish(&mut self) {
+        for _ in 0..20_000 {
+            self.step();
+            if self.scheduler.is_idle() {
+                return;
+            }
+        }
+        panic!("the scheduler makes no progress");
+    }
+
+    pub(super) fn complete(&mut self, request: &Request) -> Client {
+        let client = self.submit(request);
+        self.finish();
+        client
+    }
+}

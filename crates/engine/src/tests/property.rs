@@ -1,0 +1,110 @@
+//! Random arrivals, cancellations and failures against a cache so small that it evicts and preempts all the time.
+
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+use reflexd_step::{Capacity, Request, Sampling, Token};
+
+use super::fake::{Client, Rig, VOCABULARY, expected_reply};
+use crate::{Ending, Listener};
+
+#[derive(Clone, Debug)]
+enum Action {
+    /// A request whose prompt starts with `keep` tokens of an earlier conversation.
+    Arrive {
+        parent: Index,
+        keep: usize,
+        request: Request,
+    },
+    Leave(Index),
+    Step,
+    FailStep,
+}
+
+fn request() -> impl Strategy<Value = Request> {
+    let token = || (0..VOCABULARY).prop_map(Token);
+    let tokens = |len| prop::collection::vec(token(), len);
+    (tokens(0..12), 0..24usize, tokens(0..2), prop::bool::weighted(0.1), 0..3u64).prop_map(
+        |(prompt, max_tokens, end_tokens, score_prompt, seed)| Request {
+            prompt,
+            max_tokens,
+            end_tokens,
+            score_prompt,
+            sampling: Sampling { seed, ..Sampling::default() },
+        },
+    )
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    prop_oneof![
+        30 => (any::<Index>(), 0..60usize, request()).prop_map(|(parent, keep, request)| Action::Arrive { parent, keep, request }),
+        6 => any::<Index>().prop_map(Action::Leave),
+        90 => Just(Action::Step),
+        1 => Just(Action::FailStep),
+    ]
+}
+
+fn capacity() -> impl Strategy<Value = Capacity> {
+    (2..40usize, 1..7usize, 1..24usize).prop_map(|(pages, page_tokens, step_tokens)| Capacity {
+        pages,
+        page_tokens,
+        step_tokens,
+    })
+}
+
+/// What a client has received so far must be the start of the right answer, and all of it once it has ended well.
+fn check(request: &Request, client: &Client, max_len: usize, any_step_failed: bool) {
+    let (reply, ending) = expected_reply(request, max_len);
+    let scored = if request.score_prompt { &request.prompt[1..] } else { &[] };
+    assert!(reply.starts_with(&client.reply()) && scored.starts_with(&client.scored()));
+    assert!(client.cached_tokens().is_none_or(|cached| cached < request.prompt.len()));
+    match client.ending() {
+        None => assert!(!client.is_gone(), "a client left and its request outlived a step"),
+        Some(Ending::Cancelled) => assert!(client.is_gone()),
+        Some(Ending::Failed(_)) => assert!(any_step_failed),
+        Some(actual) => assert_eq!((client.reply(), &client.scored()[..], actual), (reply, scored, ending)),
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 400,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    /// Every `Rig::step` also checks that no page has leaked or is held twice.
+    #[test]
+    fn every_request_gets_its_own_reply(capacity in capacity(), actions in prop::collection::vec(action(), 1..150)) {
+        let mut rig = Rig::new(capacity);
+        let mut clients: Vec<(Request, Client)> = Vec::new();
+        let mut any_step_failed = false;
+        for action in actions {
+            match action {
+                Action::Arrive { parent, keep, mut request } => {
+                    if !clients.is_empty() {
+                        let (earlier, client) = parent.get(&clients);
+                        let history = earlier.prompt.iter().copied().chain(client.reply());
+                        request.prompt.splice(0..0, history.take(keep));
+                    }
+                    request.prompt.resize(request.prompt.len().clamp(1, capacity.tokens()), Token(0));
+                    let client = rig.submit(&request);
+                    clients.push((request, client));
+                }
+                Action::Leave(_) if clients.is_empty() => {}
+                Action::Leave(which) => which.get(&clients).1.leave(),
+                Action::FailStep => (rig.model.fail_next_step, any_step_failed) = (true, true),
+                Action::Step => {
+                    rig.step();
+                    clients.iter().for_each(|(request, client)| check(request, client, capacity.tokens(), any_step_failed));
+                }
+            }
+        }
+        rig.finish();
+        for (request, client) in &clients {
+            prop_assert!(client.ending().is_some());
+            check(request, client, capacity.tokens(), any_step_failed);
+        }
+    }
+}

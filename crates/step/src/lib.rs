@@ -1,0 +1,9 @@
+//! The contract between the scheduler and a model: plain integers in, plain integers out.
+//!
+//! Internal to reflexd. Its interface may change in any release.
+
+mod plan;
+mod request;
+
+pub use plan::{Capacity, Executor, Logprobs, PageCopy, PageId, Pick, Span, StepError, StepOutput, StepPlan};
+pub use request::{Request, Sampling, Token};

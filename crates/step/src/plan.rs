@@ -1,0 +1,92 @@
+//! One step of work, and what comes of it.
+
+use std::ops::Range;
+
+use crate::{Sampling, Token};
+
+/// Runs steps. It owns the bytes of the KV pages; the scheduler decides what each page is for.
+pub trait Executor {
+    fn capacity(&self) -> Capacity;
+
+    /// After an error the contents of all pages are unknown.
+    fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError>;
+}
+
+/// What an executor has room for.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub pages: usize,
+    pub page_tokens: usize,
+    /// The most tokens that one step may compute.
+    pub step_tokens: usize,
+}
+
+impl Capacity {
+    /// The number of tokens that fit in all pages together.
+    pub fn tokens(&self) -> usize {
+        self.pages * self.page_tokens
+    }
+}
+
+/// A page of keys and values, across all layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PageId(pub u32);
+
+impl PageId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PageCopy {
+    pub from: PageId,
+    pub to: PageId,
+}
+
+#[derive(Debug)]
+pub struct StepPlan<'a> {
+    /// Made in order, before any span is computed.
+    pub copies: &'a [PageCopy],
+    pub spans: Vec<Span<'a>>,
+}
+
+/// Consecutive tokens of one sequence to compute. A prefill chunk and a decode step differ only in length.
+#[derive(Debug)]
+pub struct Span<'a> {
+    /// Every known token of the sequence.
+    pub tokens: &'a [Token],
+    pub prompt_len: usize,
+    /// The positions to compute. All earlier ones are in `pages` already.
+    pub positions: Range<usize>,
+    /// The positions, among those computed, that each yield a [`Pick`] for the position after. Where that token is
+    /// known it is scored; otherwise it is drawn.
+    pub picks: Range<usize>,
+    /// Position `p` lives in `pages[p / page_tokens]`.
+    pub pages: &'a [PageId],
+    pub sampling: &'a Sampling,
+}
+
+#[derive(Debug)]
+pub struct StepOutput {
+    /// One for each position in each span's `picks`, in order. An error ends that request alone.
+    pub picks: Vec<Result<Pick, StepError>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pick {
+    pub token: Token,
+    pub logprobs: Option<Logprobs>,
+}
+
+/// Log-probabilities as the model gave them, before bias, penalties and temperature.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    pub picked: f32,
+    /// Likeliest first.
+    pub top: Vec<(Token, f32)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct StepError(pub String);

@@ -1,0 +1,65 @@
+//! What a client asks of the engine, once its text has become tokens.
+
+/// An index into the model's vocabulary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Token(pub u32);
+
+impl Token {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// One continuation of one prompt.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub prompt: Vec<Token>,
+    /// The most tokens to generate. Zero only computes the prompt.
+    pub max_tokens: usize,
+    /// Drawing one of these ends the request.
+    pub end_tokens: Vec<Token>,
+    /// Report each prompt token after the first as if it had been drawn. Such a prompt is computed in full.
+    pub score_prompt: bool,
+    pub sampling: Sampling,
+}
+
+/// How a token is drawn from a row of logits.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampling {
+    /// Zero is greedy.
+    pub temperature: f32,
+    /// Zero keeps every token.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// Taken once from the logit of each token generated so far.
+    pub presence_penalty: f32,
+    /// Taken from a token's logit for each time it was generated.
+    pub frequency_penalty: f32,
+    /// Scales the logits of tokens in the prompt or the reply towards unlikely. One does nothing.
+    pub repetition_penalty: f32,
+    /// Added to logits. Negative infinity bans a token.
+    pub logit_bias: Vec<(Token, f32)>,
+    /// A draw depends on this and on its position alone.
+    pub seed: u64,
+    /// Report log-probabilities, with this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+}
+
+impl Default for Sampling {
+    /// The model's own distribution, unaltered.
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            logit_bias: Vec::new(),
+            seed: 0,
+            logprobs: None,
+        }
+    }
+}
