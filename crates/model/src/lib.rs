@@ -1,1 +1,23 @@
+//! Checkpoints, architectures and sampling. This crate knows no scheduling and no particular device.
+//!
+//! Internal to reflexd. Its interface may change in any release.
 
+mod checkpoint;
+mod config;
+mod decoder;
+mod error;
+mod executor;
+pub mod files;
+mod generation;
+mod layers;
+mod loader;
+mod rope;
+mod sampler;
+mod tensors;
+
+pub use checkpoint::Checkpoint;
+pub use config::Config;
+pub use error::LoadError;
+pub use executor::{Model, ModelOptions};
+pub use generation::GenerationDefaults;
+pub use loader::Quantization;

@@ -1,0 +1,97 @@
+//! A loaded model, which turns a step's plan into a batch and its logits into picks.
+
+use reflexd_compute::{Backend, Batch, PAGE_TOKENS};
+use reflexd_step::{Capacity, Executor, StepError, StepOutput, StepPlan};
+
+use crate::decoder::Decoder;
+use crate::layers::Activations;
+use crate::loader::Loader;
+use crate::sampler::Sampler;
+use crate::{Checkpoint, LoadError, Quantization};
+
+/// Rows of logits are large, so they are computed this many at a time.
+const LOGIT_ROWS: usize = 24;
+
+#[derive(Clone, Copy, Debug)]
+pub struct ModelOptions {
+    pub quantization: Quantization,
+    pub kv_pages: usize,
+    /// The most tokens that one step may compute.
+    pub step_tokens: usize,
+}
+
+pub struct Model<B: Backend> {
+    backend: B,
+    decoder: Decoder<B>,
+    pool: B::KvPool,
+    capacity: Capacity,
+    activations: Activations<B>,
+    picked_hidden: B::Buffer,
+    logits: B::Buffer,
+    sampler: Sampler,
+    batch: Batch,
+    tokens: Vec<u32>,
+    /// The rows of the batch that yield a pick.
+    picked_rows: Vec<u32>,
+}
+
+impl<B: Backend> Model<B> {
+    pub fn load(mut backend: B, checkpoint: &Checkpoint, options: ModelOptions) -> Result<Self, LoadError> {
+        let ModelOptions { quantization, kv_pages, step_tokens } = options;
+        let config = &checkpoint.config;
+        Ok(Self {
+            decoder: Decoder::load(&mut Loader { backend: &mut backend, checkpoint, quantization })?,
+            pool: backend.kv_pool(&config.layers, kv_pages)?,
+            capacity: Capacity { pages: kv_pages, page_tokens: PAGE_TOKENS, step_tokens },
+            activations: Activations::new(&mut backend, config, step_tokens)?,
+            picked_hidden: backend.buffer(LOGIT_ROWS, config.hidden)?,
+            logits: backend.buffer(LOGIT_ROWS, config.vocabulary)?,
+            sampler: Sampler::default(),
+            batch: Batch::default(),
+            tokens: Vec::new(),
+            picked_rows: Vec::new(),
+            backend,
+        })
+    }
+
+    fn lay_out(&mut self, plan: &StepPlan<'_>) {
+        self.batch.clear();
+        self.tokens.clear();
+        self.picked_rows.clear();
+        for span in &plan.spans {
+            let first_row = self.batch.rows();
+            self.picked_rows
+                .extend(span.picks.clone().map(|position| (first_row + position - span.positions.start) as u32));
+            self.tokens.extend(span.tokens[span.positions.clone()].iter().map(|token| token.0));
+            self.batch.push(span.positions.clone(), span.pages.iter().map(|page| page.0));
+        }
+    }
+}
+
+/// Every token in a plan must be in the model's vocabulary.
+impl<B: Backend> Executor for Model<B> {
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {
+        self.lay_out(plan);
+        let backend = &mut self.backend;
+        for copy in plan.copies {
+            backend.copy_page(&mut self.pool, copy.from.0, copy.to.0);
+        }
+        self.decoder.forward(backend, &self.tokens, &self.batch, &mut self.pool, &mut self.activations);
+
+        let mut wanted = plan.spans.iter().flat_map(|span| span.picks.clone().map(move |position| (span, position)));
+        let mut picks = Vec::with_capacity(self.picked_rows.len());
+        for rows in self.picked_rows.chunks(LOGIT_ROWS) {
+            backend.gather(&self.activations.normed, rows, &mut self.picked_hidden);
+            self.decoder.logits(backend, &self.picked_hidden, &mut self.logits);
+            for (row, (span, position)) in wanted.by_ref().take(rows.len()).enumerate() {
+                let logits = backend.read(&self.logits, row).map_err(|error| StepError(error.to_string()))?;
+                picks.push(self.sampler.pick(logits, span, position));
+            }
+        }
+        Ok(StepOutput { picks })
+    }
+}
