@@ -1,7 +1,6 @@
 //! Moves named tensors onto a back end, fusing and quantizing them on the way.
 
 use std::io;
-use std::str::FromStr;
 
 use reflexd_compute::{Backend, ComputeError, MatrixSource, Norm, WeightFormat};
 
@@ -19,19 +18,6 @@ pub enum Quantization {
     None,
     Q8_0,
     Q4_0,
-}
-
-impl FromStr for Quantization {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name.to_ascii_lowercase().as_str() {
-            "none" => Ok(Self::None),
-            "q8_0" => Ok(Self::Q8_0),
-            "q4_0" => Ok(Self::Q4_0),
-            _ => Err("expected none, q8_0 or q4_0"),
-        }
-    }
 }
 
 impl Quantization {

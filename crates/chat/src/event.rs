@@ -1,0 +1,89 @@
+//! The stream of events that answers a query. An unstreamed reply is a fold of the same events.
+
+use reflexd_step::Token;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// More of one choice. Text may lag behind its tokens, while it could be the start of a character or a stop string.
+    Output {
+        choice: usize,
+        text: String,
+        tokens: Vec<ScoredToken>,
+    },
+    Finished {
+        choice: usize,
+        reason: Finish,
+    },
+    /// The last event, after every choice has finished.
+    Usage(Usage),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// An end token or a stop string.
+    Stop,
+    Length,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    /// The part of `prompt_tokens` that the cache supplied.
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ScoredToken {
+    pub text: TokenText,
+    /// Where it starts in the choice's text, in characters.
+    pub offset: usize,
+    /// Absent for the first token of an echoed prompt, which nothing predicts.
+    pub score: Option<Score>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Score {
+    pub logprob: f32,
+    /// Likeliest first.
+    pub top: Vec<(TokenText, f32)>,
+}
+
+/// A token's bytes, which need not be whole characters.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenText {
+    pub token: Token,
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Reply {
+    pub choices: Vec<Choice>,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Choice {
+    pub text: String,
+    pub tokens: Vec<ScoredToken>,
+    pub finish: Option<Finish>,
+}
+
+impl Reply {
+    pub fn absorb(&mut self, event: Event) {
+        match event {
+            Event::Output { choice, text, tokens } => {
+                let choice = self.choice(choice);
+                choice.text.push_str(&text);
+                choice.tokens.extend(tokens);
+            }
+            Event::Finished { choice, reason } => self.choice(choice).finish = Some(reason),
+            Event::Usage(usage) => self.usage = usage,
+        }
+    }
+
+    fn choice(&mut self, index: usize) -> &mut Choice {
+        self.choices.resize_with(self.choices.len().max(index + 1), Choice::default);
+        &mut self.choices[index]
+    }
+}

@@ -1,0 +1,94 @@
+//! Chat templates, in the Jinja dialect of `transformers`.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, context};
+
+use crate::Role;
+
+const NAME: &str = "chat template";
+
+pub(crate) struct Template(Environment<'static>);
+
+impl Template {
+    /// `variables` are the likes of `bos_token`.
+    pub(crate) fn new<'a>(source: &str, variables: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self, Error> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", crate::to_json::to_json);
+        environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
+        environment.add_function("strftime_now", |format: &str| {
+            jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(|error| failure(error.to_string()))
+        });
+        for (name, value) in variables {
+            environment.add_global(name.to_owned(), value);
+        }
+        // Jinja reads every kind of line break as `\n`.
+        environment.add_template_owned(NAME, neutralize_generation_tags(&source.replace("\r\n", "\n")))?;
+        Ok(Self(environment))
+    }
+
+    /// Renders the messages and the opening of the assistant's reply.
+    pub(crate) fn render(&self, messages: impl Iterator<Item = (Role, String)>) -> Result<String, Error> {
+        let messages: Vec<Value> = messages.map(|(role, content)| context! { role => role.name(), content }).collect();
+        self.0
+            .get_template(NAME)?
+            .render(context! { messages, add_generation_prompt => true, tools => (), documents => () })
+    }
+}
+
+fn failure(message: String) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message)
+}
+
+/// `{% generation %}` only marks text for training. It becomes a block that does nothing, and trims whitespace alike.
+fn neutralize_generation_tags(source: &str) -> String {
+    let pieces = source.split_inclusive("{%").map(|piece| {
+        let tag =
+            piece.split_once("%}").map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || "+-".contains(c)));
+        match tag {
+            Some("generation") => piece.replacen("generation", "with", 1),
+            Some("endgeneration") => piece.replacen("endgeneration", "endwith", 1),
+            _ => piece.to_owned(),
+        }
+    });
+    pieces.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Template;
+    use crate::Role;
+
+    fn render(source: &str) -> Result<String, minijinja::Error> {
+        Template::new(source, [("eos_token", "</s>")].into_iter())?.render([(Role::User, " é<b> ".into())].into_iter())
+    }
+
+    /// Each expected text is what `transformers` renders.
+    #[test]
+    fn speaks_the_dialect_of_transformers() {
+        for (source, expected) in [
+            (
+                "{% for m in messages %}\r\n  {% if true %}\r\n{{ m.content.strip() }}\r\n{% endif %}{% endfor %}",
+                "é<b>\n",
+            ),
+            ("a {%- generation -%} b {% endgeneration %}{{ eos_token }}", "ab </s>"),
+            ("{{ messages | tojson }}", r#"[{"role": "user", "content": " é<b> "}]"#),
+            ("{{ messages[0].content | tojson(ensure_ascii=true) }}", r#"" \u00e9<b> ""#),
+            ("{{ {'b': [1], 'a': {}} | tojson(indent=1, sort_keys=true) }}", "{\n \"a\": {},\n \"b\": [\n  1\n ]\n}"),
+            ("{{ {'b': [1, none]} | tojson(separators=(',', ':')) }}", r#"{"b":[1,null]}"#),
+            ("{{ strftime_now('%Y') | length }} {{ 1 if tools is none }}", "4 1"),
+        ] {
+            assert_eq!(render(source).unwrap(), expected, "{source}");
+        }
+    }
+
+    #[test]
+    fn a_raised_exception_keeps_its_message() {
+        assert_eq!(
+            render("{{ raise_exception('roles must alternate') }}").unwrap_err().detail(),
+            Some("roles must alternate")
+        );
+    }
+}

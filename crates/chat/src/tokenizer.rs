@@ -1,0 +1,115 @@
+//! Text to tokens and back.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use reflexd_step::Token;
+use tokenizers::{Model, OffsetType, PreTokenizer};
+
+use crate::files::{self, LoadError};
+use crate::shield::{self, Shield};
+use crate::token_bytes::Spelling;
+use crate::{PromptError, TokenText};
+
+/// Ids index a table, so a file must not be able to make it arbitrarily large.
+const MAX_VOCABULARY: usize = 1 << 24;
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    spelling: Spelling,
+    bytes: Vec<Vec<u8>>,
+    longest_token: usize,
+    control: HashSet<Token>,
+    shield: Shield,
+}
+
+impl Tokenizer {
+    /// `named` are added tokens that count as control tokens even if the file does not mark them as special.
+    pub(crate) fn load(path: &Path, named: &[&str]) -> Result<Self, LoadError> {
+        Self::parse(&files::read_text(path)?, named).map_err(|error| LoadError::new(path, error))
+    }
+
+    fn parse(json: &str, named: &[&str]) -> tokenizers::Result<Self> {
+        let mut inner: tokenizers::Tokenizer = json.parse()?;
+        // Some files keep these from training, and a prompt must never be cut silently.
+        inner.with_padding(None).with_truncation(None)?;
+        let spelling = Spelling::of(&serde_json::to_value(inner.get_decoder())?);
+
+        let mut added = inner.get_added_tokens_decoder();
+        let mut bytes = Vec::new();
+        for (entry, id) in inner.get_vocab(true) {
+            if id as usize >= MAX_VOCABULARY {
+                return Err(format!("the token id {id} is too large").into());
+            }
+            bytes.resize(bytes.len().max(id as usize + 1), Vec::new());
+            let is_verbatim = spelling == Spelling::ByteLevel && added.contains_key(&id);
+            bytes[id as usize] = if is_verbatim { entry.into_bytes() } else { spelling.bytes(&entry) };
+        }
+        added.retain(|_, token| token.special || named.contains(&token.content.as_str()));
+        Ok(Self {
+            inner,
+            spelling,
+            longest_token: bytes.iter().map(Vec::len).max().unwrap_or(0).max(1),
+            bytes,
+            control: added.keys().copied().map(Token).collect(),
+            shield: Shield::new(added.values().map(|token| token.content.as_str()))?,
+        })
+    }
+
+    pub(crate) fn find(&self, entry: &str) -> Option<Token> {
+        self.inner.token_to_id(entry).map(Token)
+    }
+
+    /// A model may have more rows than its tokenizer has tokens. Those have no bytes.
+    pub fn bytes(&self, token: Token) -> &[u8] {
+        self.bytes.get(token.index()).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn text(&self, token: Token) -> TokenText {
+        TokenText { token, bytes: self.bytes(token).to_vec() }
+    }
+
+    /// What a token adds to a reply: nothing, if it is a control token.
+    pub fn visible_bytes(&self, token: Token) -> &[u8] {
+        if self.control.contains(&token) { &[] } else { self.bytes(token) }
+    }
+
+    /// Whether a text's first token carries a space that is not part of the text.
+    pub fn adds_leading_space(&self) -> bool {
+        self.spelling == Spelling::Pieces { leading_space: true }
+    }
+
+    /// A lower bound on the tokens in a text, which takes no time or memory to find.
+    pub(crate) fn fewest_tokens(&self, text: &str) -> usize {
+        text.len() / self.longest_token
+    }
+
+    /// Encodes with the tokenizer's own opening tokens. Control tokens in the text are taken as such.
+    pub(crate) fn encode(&self, text: &str) -> Result<Vec<Token>, PromptError> {
+        let encoding = self.inner.encode_fast(text, true).map_err(|error| PromptError::Tokenizer(error.to_string()))?;
+        Ok(encoding.get_ids().iter().copied().map(Token).collect())
+    }
+
+    /// Marks users' text so that `encode_rendered` finds no control token in it.
+    pub(crate) fn protect(&self, text: &str) -> String {
+        self.shield.protect(text)
+    }
+
+    /// Encodes a template's output as it is, but for the marks of `protect`.
+    pub(crate) fn encode_rendered(&self, text: &str) -> Result<Vec<Token>, PromptError> {
+        let encode = || {
+            let mut pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+            if text.contains(shield::ESCAPE) {
+                pieces
+                    .normalize(|piece| shield::UNDO.into_iter().try_for_each(|(from, to)| piece.replace(from, to)))?;
+            }
+            if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+                pre_tokenizer.pre_tokenize(&mut pieces)?;
+            }
+            pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
+            pieces.into_encoding(None, 0, OffsetType::None)
+        };
+        let encoding = encode().map_err(|error| PromptError::Tokenizer(error.to_string()))?;
+        Ok(encoding.get_ids().iter().copied().map(Token).collect())
+    }
+}

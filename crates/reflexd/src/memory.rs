@@ -1,0 +1,106 @@
+//! Divides the machine's memory between the weights and the KV cache, before either is allocated.
+
+use anyhow::{Context, ensure};
+use bytesize::ByteSize;
+use reflexd_compute::PAGE_TOKENS;
+use sysinfo::System;
+
+/// Room for the tokenizer, activations and requests.
+const OVERHEAD: usize = 200 << 20;
+
+pub(crate) struct Needs {
+    pub(crate) weight_bytes: usize,
+    pub(crate) page_bytes: usize,
+    pub(crate) trained_context: usize,
+    /// From `--context`.
+    pub(crate) context: Option<usize>,
+    /// From `--kv-memory`.
+    pub(crate) kv_bytes: Option<usize>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Plan {
+    pub(crate) kv_pages: usize,
+    pub(crate) context: usize,
+}
+
+/// What this process could use without swapping, within its container's limit if it has one.
+pub(crate) fn available() -> anyhow::Result<usize> {
+    let mut system = System::new().context("cannot tell how much memory is free")?;
+    system.refresh_memory();
+    // A container's "free" figure counts reclaimable file cache as used, so go by what is resident.
+    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    Ok(system.available_memory().min(container).try_into().unwrap_or(usize::MAX))
+}
+
+pub(crate) fn size(bytes: usize) -> ByteSize {
+    ByteSize(bytes as u64)
+}
+
+pub(crate) fn plan(needs: &Needs, available: usize) -> anyhow::Result<Plan> {
+    let bytes_for = |tokens: usize| tokens.div_ceil(PAGE_TOKENS).saturating_mul(needs.page_bytes);
+    let spare = available.saturating_sub(needs.weight_bytes + OVERHEAD);
+    ensure!(
+        spare >= needs.page_bytes,
+        "too little memory: the model needs {} and {} is available; try --quant q8_0, --quant q4_0 or a smaller model",
+        size(needs.weight_bytes + OVERHEAD + needs.page_bytes),
+        size(available),
+    );
+    let kv_bytes = needs.kv_bytes.unwrap_or_else(|| {
+        let for_context = needs.context.map_or(bytes_for(needs.trained_context).min(spare / 4 * 3), bytes_for);
+        for_context.max(spare / 4).clamp(needs.page_bytes, spare)
+    });
+    ensure!(
+        kv_bytes <= spare,
+        "too little memory: --kv-memory is {}, and only {} is available beside the model",
+        size(kv_bytes),
+        size(spare),
+    );
+
+    let kv_pages = (kv_bytes / needs.page_bytes).min(u32::MAX as usize);
+    let capacity = kv_pages * PAGE_TOKENS;
+    let required = needs.context.unwrap_or(PAGE_TOKENS);
+    ensure!(
+        capacity >= required,
+        "too little memory: a context of {required} tokens needs {} of KV cache, and there is {}; raise --kv-memory{}",
+        size(bytes_for(required)),
+        size(kv_bytes),
+        if needs.context.is_some() { " or lower --context" } else { "" },
+    );
+    Ok(Plan { kv_pages, context: needs.context.unwrap_or(needs.trained_context.min(capacity)) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Needs, OVERHEAD, Plan, plan};
+
+    const MIB: usize = 1 << 20;
+
+    /// A model whose trained context takes 100 pages of a mebibyte each.
+    fn plan_with(spare_mib: usize, context: Option<usize>, kv_mib: Option<usize>) -> Result<Plan, String> {
+        let kv_bytes = kv_mib.map(|kv| kv * MIB);
+        let needs = Needs { weight_bytes: 500 * MIB, page_bytes: MIB, trained_context: 3200, context, kv_bytes };
+        plan(&needs, OVERHEAD + (500 + spare_mib) * MIB).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_cache_takes_a_quarter_or_what_one_context_needs() {
+        assert_eq!(plan_with(1000, None, None), Ok(Plan { kv_pages: 250, context: 3200 }));
+        assert_eq!(plan_with(200, None, None), Ok(Plan { kv_pages: 100, context: 3200 }));
+        assert_eq!(plan_with(200, Some(6400), None), Ok(Plan { kv_pages: 200, context: 6400 }));
+    }
+
+    #[test]
+    fn the_default_context_shrinks_to_the_cache() {
+        assert_eq!(plan_with(40, None, None), Ok(Plan { kv_pages: 30, context: 960 }));
+        assert_eq!(plan_with(1000, None, Some(2)), Ok(Plan { kv_pages: 2, context: 64 }));
+    }
+
+    #[test]
+    fn what_cannot_fit_is_refused_with_its_cure() {
+        assert!(plan_with(0, None, None).unwrap_err().contains("--quant"));
+        assert!(plan_with(10, None, Some(11)).unwrap_err().contains("--kv-memory is 11.0 MiB"));
+        assert!(plan_with(10, Some(3200), None).unwrap_err().contains("lower --context"));
+        assert!(plan_with(10, None, Some(0)).unwrap_err().contains("raise --kv-memory"));
+    }
+}

@@ -1,0 +1,105 @@
+//! Reads JSON values so that every error names its field.
+
+use std::ops::RangeInclusive;
+
+use serde_json::Value;
+
+use crate::ApiError;
+
+/// A value that is not null, and the path that leads to it.
+#[derive(Clone)]
+pub(crate) struct Field<'a> {
+    pub(crate) value: &'a Value,
+    path: String,
+}
+
+pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
+    match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
+        Ok(object @ Value::Object(_)) => Ok(object),
+        Ok(_) => Err(ApiError::new(400, "The request body must be a JSON object.")),
+        Err(error) => Err(ApiError::new(400, format!("The request body is not valid JSON: {error}."))),
+    }
+}
+
+impl<'a> Field<'a> {
+    pub(crate) fn root(value: &'a Value) -> Self {
+        Self { value, path: String::new() }
+    }
+
+    /// An error saying that this field `problem`, as in "must be a string".
+    pub(crate) fn error(&self, problem: &str) -> ApiError {
+        ApiError::invalid(&self.path, format!("`{}` {problem}.", self.path))
+    }
+
+    pub(crate) fn unsupported(&self, why: &str) -> ApiError {
+        ApiError { code: Some("unsupported_parameter"), ..self.error(&format!("is not supported: {why}")) }
+    }
+
+    fn child(&self, name: &str, value: &'a Value) -> Self {
+        Self { value, path: if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) } }
+    }
+
+    /// A member of this object. Null counts as absent.
+    pub(crate) fn get(&self, name: &str) -> Option<Self> {
+        self.value.get(name).filter(|value| !value.is_null()).map(|value| self.child(name, value))
+    }
+
+    pub(crate) fn require(&self, name: &str) -> Result<Self, ApiError> {
+        self.object()?.get(name).ok_or_else(|| self.child(name, &Value::Null).error("is required"))
+    }
+
+    /// Reads a member with `read`, if it is there.
+    pub(crate) fn optional<T>(
+        &self,
+        name: &str,
+        read: impl FnOnce(&Self) -> Result<T, ApiError>,
+    ) -> Result<Option<T>, ApiError> {
+        self.object()?.get(name).as_ref().map(read).transpose()
+    }
+
+    /// A boolean member that is false when absent.
+    pub(crate) fn flag(&self, name: &str) -> Result<bool, ApiError> {
+        let read = |field: &Self| field.value.as_bool().ok_or_else(|| field.error("must be true or false"));
+        Ok(self.optional(name, read)?.unwrap_or(false))
+    }
+
+    fn object(&self) -> Result<&Self, ApiError> {
+        if self.value.is_object() { Ok(self) } else { Err(self.error("must be an object")) }
+    }
+
+    pub(crate) fn members(&self) -> Result<impl Iterator<Item = (&'a str, Self)>, ApiError> {
+        let members = self.object()?.value.as_object().into_iter().flatten();
+        Ok(members.map(|(name, value)| (name.as_str(), self.child(name, value))))
+    }
+
+    pub(crate) fn items(&self) -> Result<impl Iterator<Item = Self>, ApiError> {
+        let items = self.value.as_array().ok_or_else(|| self.error("must be an array"))?;
+        Ok(items.iter().enumerate().map(|(index, value)| Self { value, path: format!("{}[{index}]", self.path) }))
+    }
+
+    pub(crate) fn string(&self) -> Result<&'a str, ApiError> {
+        self.value.as_str().ok_or_else(|| self.error("must be a string"))
+    }
+
+    pub(crate) fn number(&self, range: RangeInclusive<f32>) -> Result<f32, ApiError> {
+        let number = self.value.as_f64().map(|number| number as f32).filter(|number| range.contains(number));
+        number.ok_or_else(|| self.error(&format!("must be a number from {} to {}", range.start(), range.end())))
+    }
+
+    /// `3.0` counts as an integer, and anything beyond `i64` as its nearest end.
+    pub(crate) fn integer(&self, range: RangeInclusive<i64>) -> Result<i64, ApiError> {
+        let whole = || self.value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64);
+        self.value.as_i64().or_else(whole).filter(|integer| range.contains(integer)).ok_or_else(|| {
+            self.error(&match range.into_inner() {
+                (i64::MIN, i64::MAX) => "must be an integer".to_owned(),
+                (min, i64::MAX) => format!("must be an integer of at least {min}"),
+                (min, max) => format!("must be an integer from {min} to {max}"),
+            })
+        })
+    }
+
+    /// An integer in a range that starts at or above zero.
+    pub(crate) fn count(&self, range: RangeInclusive<i64>) -> Result<usize, ApiError> {
+        Ok(self.integer(range)?.try_into().unwrap_or(usize::MAX))
+    }
+}

@@ -1,0 +1,64 @@
+//! `POST /v1/completions`.
+
+use reflexd_chat::{Prompt, Query, ScoredToken};
+use reflexd_step::{Sampling, Token};
+use serde_json::{Map, Value, json};
+
+use super::options::{self, MAX_TOP_LOGPROBS};
+use super::reply::label;
+use crate::ApiError;
+use crate::field::Field;
+
+/// OpenAI's default for this endpoint.
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+pub(super) fn decode(request: &Field<'_>, defaults: Sampling) -> Result<Query, ApiError> {
+    let mut query = options::query(request, prompts(&request.require("prompt")?)?, defaults)?;
+    if let Some(suffix) = request.get("suffix").filter(|suffix| suffix.value != "") {
+        return Err(suffix.unsupported("this server only continues a prompt"));
+    }
+    if let Some(best_of) = request.get("best_of")
+        && best_of.count(0..=i64::MAX)? > query.choices
+    {
+        return Err(best_of.unsupported("ask for `n` replies with `logprobs`, and rank them"));
+    }
+    query.max_tokens = request.optional("max_tokens", |field| field.count(0..=i64::MAX))?.or(Some(DEFAULT_MAX_TOKENS));
+    query.sampling.logprobs = request.optional("logprobs", |field| field.count(0..=MAX_TOP_LOGPROBS))?;
+    query.echo = request.flag("echo")?;
+    Ok(query)
+}
+
+fn prompts(field: &Field<'_>) -> Result<Vec<Prompt>, ApiError> {
+    match field.value.get(0) {
+        Some(Value::String(_) | Value::Array(_)) => field.items()?.map(|item| prompt(&item)).collect(),
+        _ => Ok(vec![prompt(field)?]),
+    }
+}
+
+fn prompt(field: &Field<'_>) -> Result<Prompt, ApiError> {
+    if let Ok(text) = field.string() {
+        return Ok(Prompt::Text(text.to_owned()));
+    }
+    let ids = field.items().map_err(|_| field.error("must be a string or an array of token ids"))?;
+    ids.map(|id| Ok(Token(id.integer(0..=u32::MAX.into())? as u32))).collect::<Result<_, _>>().map(Prompt::Tokens)
+}
+
+pub(super) fn logprobs(tokens: &[ScoredToken]) -> Value {
+    // The picked token is listed even when it is not among the likeliest.
+    let top = |token: &ScoredToken| {
+        let score = token.score.as_ref()?;
+        let mut top = Map::new();
+        for (text, logprob) in
+            score.top.iter().map(|(text, logprob)| (text, *logprob)).chain([(&token.text, score.logprob)])
+        {
+            top.entry(label(text)).or_insert(logprob.into());
+        }
+        Some(top)
+    };
+    json!({
+        "tokens": tokens.iter().map(|token| label(&token.text)).collect::<Value>(),
+        "token_logprobs": tokens.iter().map(|token| token.score.as_ref().map(|score| score.logprob)).collect::<Value>(),
+        "top_logprobs": tokens.iter().map(top).collect::<Value>(),
+        "text_offset": tokens.iter().map(|token| token.offset).collect::<Value>(),
+    })
+}

@@ -1,0 +1,84 @@
+//! The request fields that chat and text completions share.
+
+use reflexd_chat::{Prompt, Query};
+use reflexd_step::{Sampling, Token};
+
+use super::Delivery;
+use crate::ApiError;
+use crate::field::Field;
+
+/// The most replies that one request may ask for, over all its prompts.
+const MAX_CHOICES: usize = 128;
+const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+pub(super) const MAX_TOP_LOGPROBS: i64 = 20;
+
+/// Leaves the length limit, log-probabilities and echo unset, since the two endpoints spell those differently.
+pub(super) fn query(request: &Field<'_>, prompts: Vec<Prompt>, defaults: Sampling) -> Result<Query, ApiError> {
+    request.optional("model", Field::string)?;
+    let choices = request.optional("n", |n| n.count(1..=MAX_CHOICES as i64))?.unwrap_or(1);
+    if choices * prompts.len() > MAX_CHOICES {
+        let message = format!("A request may ask for {MAX_CHOICES} replies, counting `n` for each item of `prompt`.");
+        return Err(ApiError::invalid("prompt", message));
+    }
+    Ok(Query {
+        prompts,
+        choices,
+        max_tokens: None,
+        sampling: sampling(request, defaults)?,
+        stop: request.optional("stop", stop_strings)?.unwrap_or_default(),
+        ignore_end: request.flag("ignore_eos")?,
+        echo: false,
+    })
+}
+
+pub(super) fn delivery(request: &Field<'_>) -> Result<Delivery, ApiError> {
+    let include_usage = request.optional("stream_options", |options| options.flag("include_usage"))?.unwrap_or(false);
+    Ok(if request.flag("stream")? { Delivery::Streamed { include_usage } } else { Delivery::Whole })
+}
+
+fn sampling(request: &Field<'_>, defaults: Sampling) -> Result<Sampling, ApiError> {
+    let number = |name, range, default| Ok(request.optional(name, |field| field.number(range))?.unwrap_or(default));
+    // Clients of other servers send -1 for "off".
+    let top_k = |field: &Field<'_>| Ok(field.integer(-1..=i64::MAX)?.try_into().unwrap_or(0));
+    let seed = |field: &Field<'_>| match field.value.as_u64() {
+        Some(seed) => Ok(seed),
+        None => field.integer(i64::MIN..=i64::MAX).map(i64::cast_unsigned),
+    };
+    Ok(Sampling {
+        temperature: number("temperature", 0.0..=2.0, defaults.temperature)?,
+        top_k: request.optional("top_k", top_k)?.unwrap_or(defaults.top_k),
+        top_p: number("top_p", 0.0..=1.0, defaults.top_p)?,
+        min_p: number("min_p", 0.0..=1.0, defaults.min_p)?,
+        presence_penalty: number("presence_penalty", -2.0..=2.0, defaults.presence_penalty)?,
+        frequency_penalty: number("frequency_penalty", -2.0..=2.0, defaults.frequency_penalty)?,
+        repetition_penalty: number("repetition_penalty", 0.01..=100.0, defaults.repetition_penalty)?,
+        logit_bias: request.optional("logit_bias", logit_bias)?.unwrap_or_default(),
+        seed: request.optional("seed", seed)?.unwrap_or_else(|| fastrand::u64(..)),
+        logprobs: None,
+    })
+}
+
+fn logit_bias(field: &Field<'_>) -> Result<Vec<(Token, f32)>, ApiError> {
+    let entry = |(key, bias): (&str, Field<'_>)| {
+        let token = key.parse().map_err(|_| field.error("must have token ids as its keys"))?;
+        Ok((Token(token), bias.number(-100.0..=100.0)?))
+    };
+    field.members()?.map(entry).collect()
+}
+
+fn stop_strings(field: &Field<'_>) -> Result<Vec<String>, ApiError> {
+    let items: Vec<Field<'_>> = match field.items() {
+        Ok(items) => items.take(MAX_STOP_STRINGS + 1).collect(),
+        Err(_) if field.value.is_string() => vec![field.clone()],
+        Err(_) => return Err(field.error("must be a string or an array of strings")),
+    };
+    if items.len() > MAX_STOP_STRINGS {
+        return Err(field.error(&format!("may hold at most {MAX_STOP_STRINGS} strings")));
+    }
+    let stop = |item: &Field<'_>| match item.string()? {
+        text if text.len() > MAX_STOP_BYTES => Err(item.error(&format!("may have at most {MAX_STOP_BYTES} bytes"))),
+        text => Ok(text.to_owned()),
+    };
+    items.iter().map(stop).collect()
+}

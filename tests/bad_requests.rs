@@ -1,0 +1,108 @@
+//! Bad input gets OpenAI's error shape with the field and the cause, and the server carries on.
+
+use serde_json::{Value, json};
+
+use crate::support::{Server, with};
+
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+
+fn user(content: Value) -> Value {
+    json!({"messages": [{"role": "user", "content": content}]})
+}
+
+#[track_caller]
+fn assert_error((status, body): (u16, Value), expected_status: u16, field: Option<&str>, cause: &str) -> Value {
+    let error = &body["error"];
+    assert_eq!((status, error["param"].as_str()), (expected_status, field), "{body}");
+    assert!(error["type"] == "invalid_request_error" && error["message"].as_str().unwrap().contains(cause), "{body}");
+    error.clone()
+}
+
+#[test]
+fn a_bad_field_is_named_with_its_cause() {
+    let server = Server::tiny("mistral", &[]);
+    let chat = [
+        (json!({"messages": null}), "messages", "is required"),
+        (json!({"messages": []}), "messages", "at least one"),
+        (json!({"messages": "hi"}), "messages", "must be an array"),
+        (json!({"messages": ["hi"]}), "messages[0]", "must be an object"),
+        (json!({"messages": [{"role": "king", "content": ""}]}), "messages[0].role", "must be system"),
+        (json!({"messages": [{"role": "assistant", "tool_calls": [{}]}]}), "messages[0].tool_calls", "not supported"),
+        (
+            json!({"messages": [{"role": "user", "content": ""}, {"role": "user", "content": ""}]}),
+            "messages",
+            "two turns in a row",
+        ),
+        (user(json!(null)), "messages[0].content", "is required"),
+        (user(json!(7)), "messages[0].content", "a string or an array"),
+        (user(json!([{"type": "text"}])), "messages[0].content[0].text", "is required"),
+        (user(json!([{"type": "image_url"}])), "messages[0].content[0]", "only parts of type text"),
+        (json!({"model": 3}), "model", "must be a string"),
+        (json!({"temperature": -1}), "temperature", "from 0 to 2"),
+        (json!({"temperature": "hot"}), "temperature", "must be a number"),
+        (json!({"top_p": 1e300}), "top_p", "from 0 to 1"),
+        (json!({"top_k": -2}), "top_k", "at least -1"),
+        (json!({"repetition_penalty": 0}), "repetition_penalty", "from 0.01"),
+        (json!({"max_tokens": 0}), "max_tokens", "at least 1"),
+        (json!({"max_completion_tokens": 1.5}), "max_completion_tokens", "integer"),
+        (json!({"n": 1000}), "n", "from 1 to 128"),
+        (json!({"seed": "x"}), "seed", "integer"),
+        (json!({"stop": [1]}), "stop[0]", "must be a string"),
+        (json!({"stop": vec!["a"; 65]}), "stop", "at most 64"),
+        (json!({"stream": "yes"}), "stream", "true or false"),
+        (json!({"stream_options": []}), "stream_options", "must be an object"),
+        (json!({"logit_bias": {"cat": 1}}), "logit_bias", "token ids"),
+        (json!({"logit_bias": {"5": 101}}), "logit_bias.5", "from -100 to 100"),
+        (json!({"logit_bias": {"421": 1}}), "logit_bias", "ids end at 420"),
+        (json!({"top_logprobs": 3}), "top_logprobs", "needs `logprobs`"),
+        (json!({"logprobs": true, "top_logprobs": 21}), "top_logprobs", "from 0 to 20"),
+        (json!({"tools": [{"type": "function"}]}), "tools", "not supported"),
+        (json!({"response_format": {"type": "json_object"}}), "response_format", "not supported"),
+    ];
+    for (fields, field, cause) in chat {
+        assert_error(server.post(CHAT, with(user(json!("hi")), fields)), 400, Some(field), cause);
+    }
+    let completions = [
+        (json!({}), "prompt", "is required"),
+        (json!({"prompt": []}), "prompt", "at least one token"),
+        (json!({"prompt": {}}), "prompt", "a string or an array"),
+        (json!({"prompt": [1, -1]}), "prompt[1]", "integer from 0"),
+        (json!({"prompt": [[1], [421]]}), "prompt", "token id 421"),
+        (json!({"prompt": ["a", "b"], "n": 65}), "prompt", "128 replies"),
+        (json!({"prompt": "a", "suffix": "b"}), "suffix", "not supported"),
+        (json!({"prompt": "a", "best_of": 2}), "best_of", "not supported"),
+    ];
+    for (body, field, cause) in completions {
+        assert_error(server.post(COMPLETIONS, body), 400, Some(field), cause);
+    }
+    assert_eq!(server.complete(json!({"prompt": "a", "max_tokens": 1}))["usage"]["completion_tokens"], 1);
+}
+
+#[test]
+fn a_bad_body_or_route_has_the_same_shape() {
+    let server = Server::tiny("llama", &[]);
+    for body in ["", "{\"messages\": [", &"[".repeat(100_000), r#"{"prompt": "\ud83d"}"#] {
+        assert_error(server.post(CHAT, body), 400, None, "not valid JSON");
+    }
+    assert_error(server.post(CHAT, "[]"), 400, None, "must be a JSON object");
+    assert_error(server.post(CHAT, " ".repeat((32 << 20) + 1)), 413, None, "over 32 MiB");
+    assert_error(server.get("/chat/completions"), 404, None, "under /v1");
+    assert_error(server.get(CHAT), 405, None, "does not take GET");
+}
+
+#[test]
+fn overflow_is_the_400_that_makes_harnesses_compact() {
+    let server = Server::tiny("llama", &["--context", "64"]);
+    let overflows = [
+        (COMPLETIONS, "prompt", json!({"prompt": vec![5; 64]}), "has 64 tokens"),
+        (COMPLETIONS, "prompt", json!({"prompt": vec![5; 65], "max_tokens": 0}), "has 65 tokens"),
+        (CHAT, "messages", with(user(json!("~".repeat(100))), json!({"stream": true})), "has 1"),
+        (CHAT, "messages", user(json!("~".repeat(1_000_000))), "has at least"),
+    ];
+    for (path, field, body, count) in overflows {
+        let error = assert_error(server.post(path, body), 400, Some(field), count);
+        assert_eq!(error["code"], "context_length_exceeded");
+        assert!(error["message"].as_str().unwrap().starts_with("This model's maximum context length is 64 tokens."));
+    }
+}

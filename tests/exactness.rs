@@ -1,0 +1,70 @@
+//! On the CPU, what a request gets depends on its own tokens and seed, and on nothing else.
+
+use std::num::NonZeroUsize;
+
+use reflexd_compute::{Cpu, InstructionSet};
+use reflexd_engine::Update;
+use reflexd_model::{ModelOptions, Quantization};
+
+use crate::support::{ARCHITECTURES, Expected, InProcess, picks, scoring};
+
+const PROMPT: usize = 500;
+const REPLY: usize = 70;
+
+/// Each sampled token, with the bits of every log-probability at its position.
+fn bits(updates: Vec<Update>) -> Vec<(u32, Vec<(u32, u32)>)> {
+    let picks = picks(updates).into_iter().map(|pick| {
+        let all = pick.logprobs.unwrap().top.into_iter().map(|(token, logprob)| (token.0, logprob.to_bits()));
+        (pick.token.0, all.collect())
+    });
+    picks.collect()
+}
+
+fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
+    let engine = |threads, kv_pages, step_tokens| {
+        let cpu = Cpu::new(NonZeroUsize::new(threads).unwrap(), isa).unwrap();
+        InProcess::new(cpu, architecture, ModelOptions { quantization, kv_pages, step_tokens })
+    };
+    let tokens = Expected::of(architecture).tokens;
+    let request = [scoring(&tokens[..PROMPT], REPLY)];
+    let mut plain = engine(1, 100, 512);
+    let cold = bits(plain.run(&request).0);
+    assert_eq!(cold.len(), REPLY);
+    let assert_same = |case: &str, (updates, computed): (Vec<Update>, usize)| {
+        assert!(bits(updates) == cold, "{architecture}, {quantization:?}, {isa}: {case} differs from cold");
+        computed
+    };
+
+    assert_eq!(assert_same("cached", plain.run(&request)), REPLY);
+    let mut branched = engine(1, 100, 512);
+    branched.run(&[scoring(&[&tokens[..275], &[9; 40]].concat(), 1)]);
+    assert_eq!(assert_same("cached to inside a page", branched.run(&request)), PROMPT - 275 + REPLY - 1);
+    for (threads, step_tokens) in [(1, 1), (1, 37), (2, 512), (5, 7)] {
+        assert_same(
+            &format!("{threads} threads by {step_tokens} tokens"),
+            engine(threads, 100, step_tokens).run(&request),
+        );
+    }
+
+    let crowd = [scoring(&tokens[50..60], 200), scoring(&tokens[100..130], 200), request[0].clone()];
+    let unhindered = assert_same("batched", engine(2, 100, 512).run(&crowd));
+    let hindered = assert_same("preempted", engine(2, 21, 512).run(&crowd));
+    assert!(hindered > unhindered, "nothing was preempted");
+}
+
+#[test]
+fn every_architecture_is_bit_identical_however_it_is_run() {
+    ARCHITECTURES.into_iter().for_each(|architecture| check(architecture, Quantization::None, InstructionSet::best()));
+}
+
+#[test]
+fn so_are_quantized_models() {
+    check("llama", Quantization::Q8_0, InstructionSet::best());
+    check("qwen3", Quantization::Q4_0, InstructionSet::best());
+}
+
+#[test]
+fn so_are_the_portable_kernels() {
+    check("mistral", Quantization::None, InstructionSet::PORTABLE);
+    check("qwen2", Quantization::Q8_0, InstructionSet::PORTABLE);
+}

@@ -1,0 +1,127 @@
+//! Settings, model folders, and the one clear line with which a start fails.
+
+use std::fs;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::support::{Server, copy_of, edit_json, failure, reflexd, serve, tiny};
+
+#[track_caller]
+fn assert_says(line: &str, cause: &str) {
+    assert!(line.contains(cause), "expected {cause:?} in: {line}");
+}
+
+#[test]
+fn a_flag_beats_a_variable_which_beats_the_file() {
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("reflexd.toml");
+    let settings = "context = 100\nkv_memory = \"1MiB\"\nquant = \"q8_0\"\ndevice = \"cpu\"";
+    fs::write(&file, format!("\u{feff}model = {:?}\r\n{settings}", tiny("llama"))).unwrap();
+    let mut command = reflexd();
+    let context = |command: &mut _| Server::start(command).get("/v1/models/local").1["max_model_len"].clone();
+    assert_eq!(context(command.arg("--config").arg(&file)), 100);
+    assert_eq!(context(command.env("REFLEXD_CONTEXT", "200")), 200);
+    assert_eq!(context(command.args(["--context", "300"])), 300);
+
+    fs::write(&file, "threads = 1\ncontxt = 5").unwrap();
+    assert_says(&failure(&mut command), "reflexd.toml: line 2: unknown field `contxt`");
+}
+
+#[test]
+fn a_bare_folder_serves_completions_and_takes_a_template_file() {
+    let folder = copy_of("llama");
+    for name in ["tokenizer_config.json", "generation_config.json"] {
+        fs::remove_file(folder.path().join(name)).unwrap();
+    }
+    let chat = json!({"messages": [{"role": "user", "content": "Work"}], "max_tokens": 3, "temperature": 0});
+    let bare = Server::start(&mut serve(folder.path(), &[]));
+    let completed = bare.complete(json!({"prompt": "user: Work", "max_tokens": 3, "temperature": 0}));
+    assert_says(&bare.post("/v1/chat/completions", &chat).1.to_string(), "no chat template");
+
+    let template = folder.path().join("mine.jinja");
+    fs::write(&template, "{{ messages[0].role }}: {{ messages[0].content }}\n").unwrap();
+    let mut command = serve(folder.path(), &["--chat-template", template.to_str().unwrap()]);
+    assert_eq!(
+        Server::start(&mut command).chat(chat)["choices"][0]["message"]["content"],
+        completed["choices"][0]["text"]
+    );
+    fs::write(&template, "{% if %}").unwrap();
+    assert_says(&failure(&mut command), "mine.jinja: syntax error");
+}
+
+#[test]
+fn a_config_that_cannot_be_served_is_refused_by_name() {
+    for (changes, cause) in [
+        (json!({"model_type": "gpt2", "hidden_size": null}), "the architecture \"gpt2\" is not supported"),
+        (json!({"architectures": ["LlamaForSequenceClassification"]}), "does not generate text"),
+        (json!({"quantization_config": {}}), "already quantized"),
+        (json!({"rope_scaling": {"type": "yarn"}}), "\"yarn\" is not supported"),
+        (json!({"rope_scaling": {"rope_type": "llama3"}}), "needs a positive"),
+        (json!({"hidden_act": "gelu"}), "\"gelu\" is not supported"),
+        (json!({"num_attention_heads": 0}), "`num_attention_heads` cannot be 0"),
+        (json!({"num_key_value_heads": 4}), "cannot share"),
+        (json!({"hidden_size": "wide"}), "hidden_size: invalid type"),
+        (json!({"vocab_size": u64::MAX}), "`vocab_size` cannot be"),
+        (json!({"intermediate_size": 99}), "has the shape [100], but config.json implies [99]"),
+        (json!({"tie_word_embeddings": false}), "no tensor lm_head.weight"),
+    ] {
+        let folder = copy_of("llama");
+        edit_json(&folder.path().join("config.json"), changes);
+        assert_says(&failure(&mut serve(folder.path(), &[])), cause);
+    }
+}
+
+#[test]
+fn damaged_files_are_named() {
+    const SHARD: &str = "model-00002-of-00006.safetensors";
+    type Damage = fn(&mut Vec<u8>);
+    let cases: [(&str, Damage, &str); 8] = [
+        (SHARD, |bytes| bytes.truncate(bytes.len() - 1), "is cut off"),
+        (SHARD, |bytes| bytes.truncate(20), "is cut off"),
+        (SHARD, Vec::clear, "is cut off"),
+        (SHARD, |bytes| bytes[9] = 0, "header is damaged"),
+        (SHARD, |bytes| *bytes = b"version 1 of a pointer".into(), "git lfs pull"),
+        (SHARD, |bytes| *bytes.last_mut().unwrap() = 0x7f, "holds a NaN"),
+        ("tokenizer.json", |bytes| bytes.truncate(100), "EOF"),
+        ("config.json", Vec::clear, "EOF"),
+    ];
+    for (name, damage, cause) in cases {
+        let folder = copy_of("mistral");
+        let path = folder.path().join(name);
+        let mut bytes = fs::read(&path).unwrap();
+        damage(&mut bytes);
+        fs::write(&path, bytes).unwrap();
+        let line = failure(&mut serve(folder.path(), &[]));
+        assert_says(&line, name);
+        assert_says(&line, cause);
+        fs::remove_file(&path).unwrap();
+        assert_says(&failure(&mut serve(folder.path(), &[])), name);
+    }
+}
+
+#[test]
+fn a_model_that_is_no_folder_is_refused() {
+    assert_says(&failure(&mut serve("./no/such/folder", &[])), "neither a folder nor a hub id");
+    assert_says(&failure(&mut serve(tiny("llama").join("config.json"), &[])), "give the folder");
+}
+
+#[test]
+fn a_taken_port_is_named() {
+    let first = Server::tiny("llama", &[]);
+    let port = first.address.rsplit(':').next().unwrap();
+    assert_says(
+        &failure(&mut serve(tiny("llama"), &["--port", port])),
+        &format!("port {port} on 127.0.0.1 is already in use"),
+    );
+}
+
+#[test]
+fn too_little_memory_is_refused_or_shrinks_the_context() {
+    let refused: [&[&str]; 3] =
+        [&["--kv-memory", "1KiB"], &["--kv-memory", "900TB"], &["--kv-memory", "1MB", "--context", "9000"]];
+    for arguments in refused {
+        assert_says(&failure(&mut serve(tiny("llama"), arguments)), "too little memory");
+    }
+    assert_says(&Server::tiny("llama", &["--kv-memory", "40KiB"]).log, "limits the context to 96");
+}

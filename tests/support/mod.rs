@@ -1,0 +1,58 @@
+//! The tiny checkpoints, and two ways to run them.
+
+mod in_process;
+mod server;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) use self::in_process::{InProcess, picks, scoring};
+pub(crate) use self::server::{Server, failure, reflexd, serve};
+
+pub(crate) const ARCHITECTURES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
+
+pub(crate) fn tiny(architecture: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/tiny").join(architecture)
+}
+
+/// A copy of a tiny checkpoint that a test may damage.
+pub(crate) fn copy_of(architecture: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for entry in fs::read_dir(tiny(architecture)).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    folder
+}
+
+/// Adds the members of `more` to `object`.
+pub(crate) fn with(mut object: Value, more: Value) -> Value {
+    object.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    object
+}
+
+pub(crate) fn edit_json(path: &Path, changes: Value) {
+    let edited = with(serde_json::from_slice(&fs::read(path).unwrap()).unwrap(), changes);
+    fs::write(path, edited.to_string()).unwrap();
+}
+
+/// What `transformers` computes for a checkpoint; see `models/make_references.py`.
+#[derive(Deserialize)]
+pub(crate) struct Expected {
+    pub(crate) messages: Value,
+    pub(crate) prompt: Vec<u32>,
+    pub(crate) reply: Vec<u32>,
+    pub(crate) reply_text: String,
+    pub(crate) tokens: Vec<u32>,
+    /// For each of `tokens`, the five likeliest to follow it.
+    pub(crate) top: Vec<Vec<(u32, f32)>>,
+}
+
+impl Expected {
+    pub(crate) fn of(architecture: &str) -> Self {
+        serde_json::from_slice(&fs::read(tiny(architecture).join("expected.json")).unwrap()).unwrap()
+    }
+}

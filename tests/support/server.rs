@@ -1,0 +1,116 @@
+//! The real binary, on a free loopback port.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use reqwest::blocking::{Client, RequestBuilder};
+use serde_json::{Value, json};
+
+use super::{tiny, with};
+
+/// `reflexd serve`, out of reach of the developer's own settings and of the real hub.
+pub(crate) fn reflexd() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_reflexd"));
+    command.env_clear().env("HF_HUB_OFFLINE", "1").env("REFLEXD_PORT", "0").arg("serve").stderr(Stdio::piped());
+    command
+}
+
+pub(crate) fn serve(model: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
+    let mut command = reflexd();
+    command.arg(model).args(arguments);
+    command
+}
+
+/// The one line with which a server refuses to start.
+#[track_caller]
+pub(crate) fn failure(command: &mut Command) -> String {
+    let Err((code, log)) = Server::try_start(command) else { panic!("the server started") };
+    assert!(code == Some(1) && log.starts_with("error: ") && log.lines().count() == 1, "exit code {code:?}: {log}");
+    log
+}
+
+pub(crate) struct Server {
+    child: Child,
+    client: Client,
+    pub(crate) address: String,
+    /// What it logged while starting.
+    pub(crate) log: String,
+}
+
+impl Server {
+    pub(crate) fn tiny(architecture: &str, arguments: &[&str]) -> Self {
+        Self::start(&mut serve(tiny(architecture), arguments))
+    }
+
+    #[track_caller]
+    pub(crate) fn start(command: &mut Command) -> Self {
+        Self::try_start(command).unwrap()
+    }
+
+    fn try_start(command: &mut Command) -> Result<Self, (Option<i32>, String)> {
+        let client = Client::builder().no_proxy().build().unwrap();
+        let mut server = Self { child: command.spawn().unwrap(), client, address: String::new(), log: String::new() };
+        let mut lines = BufReader::new(server.child.stderr.take().unwrap()).lines().map_while(Result::ok);
+        while let Some(line) = lines.next() {
+            if let Some((_, address)) = line.split_once("listening on http://") {
+                server.address = address.to_owned();
+                std::thread::spawn(move || lines.for_each(|line| eprintln!("{line}")));
+                return Ok(server);
+            }
+            server.log += &(line + "\n");
+        }
+        Err((server.child.wait().unwrap().code(), server.log.clone()))
+    }
+
+    pub(crate) fn process_id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(crate) fn get(&self, path: &str) -> (u16, Value) {
+        send(self.client.get(format!("http://{}{path}", self.address)))
+    }
+
+    pub(crate) fn post(&self, path: &str, body: impl ToString) -> (u16, Value) {
+        send(self.client.post(format!("http://{}{path}", self.address)).body(body.to_string()))
+    }
+
+    #[track_caller]
+    pub(crate) fn chat(&self, body: Value) -> Value {
+        succeeded(self.post("/v1/chat/completions", body))
+    }
+
+    #[track_caller]
+    pub(crate) fn complete(&self, body: Value) -> Value {
+        succeeded(self.post("/v1/completions", body))
+    }
+
+    /// The chunks of a stream, which must end with `[DONE]`.
+    pub(crate) fn stream(&self, path: &str, body: Value) -> Vec<Value> {
+        let request = self.client.post(format!("http://{}{path}", self.address));
+        let response = request.json(&with(body, json!({"stream": true}))).send().unwrap();
+        assert_eq!(response.headers()["content-type"], "text/event-stream");
+        let text = response.text().unwrap();
+        let data =
+            text.strip_suffix("data: [DONE]\n\n").unwrap().lines().filter_map(|line| line.strip_prefix("data: "));
+        data.map(|chunk| serde_json::from_str(chunk).unwrap()).collect()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}
+
+fn send(request: RequestBuilder) -> (u16, Value) {
+    let response = request.send().unwrap();
+    (response.status().as_u16(), response.json().unwrap())
+}
+
+#[track_caller]
+fn succeeded((status, body): (u16, Value)) -> Value {
+    assert_eq!(status, 200, "{body}");
+    body
+}
