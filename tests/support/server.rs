@@ -11,7 +11,11 @@ use super::{tiny, with};
 
 /// `reflexd serve`, out of reach of the developer's own settings and of the real hub.
 pub(crate) fn reflexd() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_reflexd"));
+    // A binary for another processor needs an emulator in front; see `.ci/aarch64`.
+    let runner = std::env::var("REFLEXD_TEST_RUNNER").unwrap_or_default();
+    let words: Vec<&str> = runner.split_whitespace().chain([env!("CARGO_BIN_EXE_reflexd")]).collect();
+    let mut command = Command::new(words[0]);
+    command.args(&words[1..]);
     command.env_clear().env("HF_HUB_OFFLINE", "1").env("REFLEXD_PORT", "0").arg("serve").stderr(Stdio::piped());
     command
 }

@@ -17,6 +17,8 @@ impl Template {
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", crate::to_json::to_json);
+        // minijinja's own test accepts `none`, which templates guard against with this one.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
         environment.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(|error| failure(error.to_string()))
@@ -78,7 +80,7 @@ mod tests {
             ("{{ messages[0].content | tojson(ensure_ascii=true) }}", r#"" \u00e9<b> ""#),
             ("{{ {'b': [1], 'a': {}} | tojson(indent=1, sort_keys=true) }}", "{\n \"a\": {},\n \"b\": [\n  1\n ]\n}"),
             ("{{ {'b': [1, none]} | tojson(separators=(',', ':')) }}", r#"{"b":[1,null]}"#),
-            ("{{ strftime_now('%Y') | length }} {{ 1 if tools is none }}", "4 1"),
+            ("{{ strftime_now('%Y') | length }} {{ 1 if tools is none and tools is not iterable }}", "4 1"),
         ] {
             assert_eq!(render(source).unwrap(), expected, "{source}");
         }

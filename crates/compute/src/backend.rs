@@ -115,7 +115,7 @@ pub trait Backend: Send {
     fn rotations(&mut self, batch: &Batch, frequencies: &Self::Vector, out: &mut Self::Buffer);
 
     /// Normalizes and rotates queries and keys in place, and stores keys and values in their pages. Element `i` of a
-    /// head pairs with element `i + size / 2`. Stored values saturate at the 16-bit range.
+    /// head pairs with element `i + size / 2`. What is stored saturates at the range of `f16`.
     fn rotate_and_store(
         &mut self,
         batch: &Batch,

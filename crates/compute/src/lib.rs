@@ -6,6 +6,7 @@ mod backend;
 mod batch;
 #[allow(unsafe_code)]
 mod cpu;
+mod key_format;
 mod reference;
 mod weights;
 

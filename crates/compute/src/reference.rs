@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::key_format::{KEY_LEVELS, quantize_key};
 use crate::weights::{BLOCK, to_finite_f16};
 use crate::{Backend, Batch, ComputeError, HeadNorms, Heads, MatrixSource, Norm, PAGE_TOKENS, WeightFormat};
 
@@ -127,7 +128,11 @@ impl Backend for Reference {
                     (head[i], head[half + i]) = (x * cos - y * sin, y * cos + x * sin);
                 }
             }
-            let stored = qkv[heads.query_width()..].iter().map(|&value| to_finite_f16(value).to_f32()).collect();
+            let (keys, values) = qkv[heads.query_width()..].split_at(heads.kv_width());
+            let keys = keys.chunks(heads.size).map(quantize_key);
+            let keys = keys
+                .flat_map(|(range, levels)| levels.map(move |level| f32::from(level) * range.to_f32() / KEY_LEVELS));
+            let stored = keys.chain(values.iter().map(|&value| to_finite_f16(value).to_f32())).collect();
             pool.pages[batch.page(row) as usize].insert((layer, batch.position(row) % PAGE_TOKENS), stored);
         }
     }

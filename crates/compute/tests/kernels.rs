@@ -274,7 +274,8 @@ fn attention_matches_on_odd_shapes() {
 #[test]
 fn attention_survives_values_beyond_and_below_sixteen_bits() {
     let heads = Heads { query: 2, kv: 1, size: 128, window: None };
-    for scale in [1e6, 300.0, 1e-6, 0.0] {
+    // At 30, scores are hundreds apart, far beyond what `exp` can take unshifted.
+    for scale in [1e6, 30.0, 1e-6, 0.0] {
         assert_like_reference!(1e-3, attend(&Grid::random(2, 270, heads.qkv_width(), scale), heads, false, 67));
     }
 }

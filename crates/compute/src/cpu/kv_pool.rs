@@ -1,21 +1,22 @@
 //! The layout of KV pages.
 //!
-//! A page is one run of memory: for each layer and KV head, the keys and then the values, in 64-byte lines. A key line
-//! holds one element for all 32 positions, and a value line 32 elements of one position. Both halves of attention are
-//! then the same loop: scale a line by one number and add it up.
+//! A page is one run of 64-byte lines: for each layer and KV head, the keys, a line with their ranges, and the values.
+//! A key line holds one element for all 32 positions, and a value line 32 elements of one position. Both halves of
+//! attention are then the same loop: scale a line by one number and add it up.
 
 use half::f16;
 
 use super::memory::{Arena, Slab};
 use super::workers::Disjoint;
+use crate::key_format::quantize_key;
 use crate::weights::to_finite_f16;
 use crate::{ComputeError, Heads, PAGE_TOKENS};
 
 pub(super) const LINE: usize = PAGE_TOKENS;
 
-pub(super) type Line = [f16; LINE];
+pub(super) type Line<T = f16> = [T; LINE];
 
-/// Every value in it is finite, stale ones included, so attention can mask a position by giving it no weight.
+/// Every `f16` in it is finite, stale ones included, so attention can mask a position by giving it no weight.
 pub struct KvPool {
     lines: Slab<Line>,
     layers: Vec<LayerLayout>,
@@ -34,7 +35,7 @@ pub(super) fn padded_size(heads: &Heads) -> usize {
 }
 
 fn head_lines(heads: &Heads) -> usize {
-    heads.size + padded_size(heads)
+    heads.size + 1 + padded_size(heads)
 }
 
 pub(super) fn page_lines(layers: &[Heads]) -> usize {
@@ -80,14 +81,19 @@ pub(super) struct Reader<'a> {
 impl Reader<'_> {
     /// One line for each element of the head.
     #[inline(always)]
-    pub(super) fn keys(&self, page: u32, head: usize) -> &[Line] {
-        &self.lines[self.layout.first_line(page, head)..][..self.layout.heads.size]
+    pub(super) fn keys(&self, page: u32, head: usize) -> &[Line<i16>] {
+        bytemuck::cast_slice(&self.lines[self.layout.first_line(page, head)..][..self.layout.heads.size])
+    }
+
+    #[inline(always)]
+    pub(super) fn key_ranges(&self, page: u32, head: usize) -> &Line {
+        &self.lines[self.layout.first_line(page, head) + self.layout.heads.size]
     }
 
     /// One line for each position, holding elements `first..first + LINE` of the head.
     #[inline(always)]
     pub(super) fn values(&self, page: u32, head: usize, first: usize) -> &[Line] {
-        &self.lines[self.layout.first_line(page, head) + self.layout.heads.size + first..][..PAGE_TOKENS]
+        &self.lines[self.layout.first_line(page, head) + self.layout.heads.size + 1 + first..][..PAGE_TOKENS]
     }
 }
 
@@ -106,13 +112,14 @@ impl Writer<'_> {
         let (keys, values) = keys_and_values.split_at(self.layout.heads.kv_width());
         for (head, (key, value)) in keys.chunks_exact(size).zip(values.chunks_exact(size)).enumerate() {
             let first_line = self.layout.first_line(page, head);
-            for (element, &key) in key.iter().enumerate() {
-                let at = (first_line + element) * LINE + slot;
+            let (range, levels) = quantize_key(key);
+            for (line, bits) in levels.map(bytemuck::cast).chain([range]).enumerate() {
+                let at = (first_line + line) * LINE + slot;
                 // SAFETY: this element belongs to `slot` alone.
-                unsafe { self.values.slice(at..at + 1)[0] = to_finite_f16(key) };
+                unsafe { self.values.slice(at..at + 1)[0] = bits };
             }
             for (part, value) in value.chunks(LINE).enumerate() {
-                let at = (first_line + size + part * PAGE_TOKENS + slot) * LINE;
+                let at = (first_line + size + 1 + part * PAGE_TOKENS + slot) * LINE;
                 // SAFETY: this line belongs to `slot` alone.
                 let line = unsafe { self.values.slice(at..at + LINE) };
                 line.iter_mut().zip(value).for_each(|(stored, &value)| *stored = to_finite_f16(value));

@@ -3,6 +3,8 @@
 use std::array::from_fn;
 use std::ops::Range;
 
+use half::f16;
+
 use super::partial::Partial;
 use crate::PAGE_TOKENS;
 use crate::cpu::kv_pool::{self, LINE, Line, Reader};
@@ -89,7 +91,11 @@ impl<const Q: usize, const V: usize> Kernel for Pass<'_, Q, V> {
             for lane in (0..LINE).step_by(V * LANES) {
                 let mut sums = [[simd.splat(0.0); V]; Q];
                 accumulate(simd, elements, kv.keys(id, head), lane, kv.values(id, head, 0), &mut sums);
-                for (scores, sums) in scores.iter_mut().zip(sums) {
+                let ranges = load::<S, _, V>(simd, kv.key_ranges(id, head), lane);
+                for (scores, mut sums) in scores.iter_mut().zip(sums) {
+                    for (sum, range) in sums.iter_mut().zip(ranges) {
+                        *sum = simd.mul(*sum, range);
+                    }
                     store(simd, sums, &mut scores[page * PAGE_TOKENS + lane..]);
                 }
             }
@@ -118,23 +124,19 @@ impl<const Q: usize, const V: usize> Kernel for Pass<'_, Q, V> {
 
 /// Adds `factors[query][i] * lines[i][lane..]` to `sums[query]` for each line, and prefetches as many `upcoming` lines.
 #[inline(always)]
-fn accumulate<S: Simd, const Q: usize, const V: usize>(
+fn accumulate<S: Simd, T: Element, const Q: usize, const V: usize>(
     simd: S,
     factors: [&[f32]; Q],
-    lines: &[Line],
+    lines: &[Line<T>],
     lane: usize,
-    upcoming: &[Line],
+    upcoming: &[Line<impl Element>],
     sums: &mut [[S::F32s; V]; Q],
 ) {
     let factors = factors.map(|factors| &factors[..lines.len()]);
     assert!(lane <= LINE - V * LANES);
     for (index, line) in lines.iter().enumerate() {
         simd.prefetch(upcoming.as_ptr().wrapping_add(index));
-        let halves = line[lane..][..V * LANES].as_chunks().0;
-        let mut vectors = [simd.splat(0.0); V];
-        for (vector, halves) in vectors.iter_mut().zip(halves) {
-            *vector = simd.load_f16(halves);
-        }
+        let vectors = load::<S, T, V>(simd, line, lane);
         for (sums, factors) in sums.iter_mut().zip(factors) {
             let factor = simd.splat(factors[index]);
             for (sum, vector) in sums.iter_mut().zip(vectors) {
@@ -142,6 +144,34 @@ fn accumulate<S: Simd, const Q: usize, const V: usize>(
             }
         }
     }
+}
+
+/// What a line holds.
+trait Element: Sized {
+    fn load<S: Simd>(simd: S, elements: &[Self; LANES]) -> S::F32s;
+}
+
+impl Element for i16 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, elements: &[i16; LANES]) -> S::F32s {
+        simd.load_i16(elements)
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, elements: &[f16; LANES]) -> S::F32s {
+        simd.load_f16(elements)
+    }
+}
+
+#[inline(always)]
+fn load<S: Simd, T: Element, const V: usize>(simd: S, line: &Line<T>, lane: usize) -> [S::F32s; V] {
+    let mut vectors = [simd.splat(0.0); V];
+    for (vector, elements) in vectors.iter_mut().zip(line[lane..][..V * LANES].as_chunks().0) {
+        *vector = T::load(simd, elements);
+    }
+    vectors
 }
 
 #[inline(always)]

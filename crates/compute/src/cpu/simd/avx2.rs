@@ -61,6 +61,7 @@ impl Simd for Avx2 {
     intrinsics! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn load_f16(values: &[f16; LANES]) -> __m256 { _mm256_cvtph_ps(cast(*values)) }
+        fn load_i16(values: &[i16; LANES]) -> __m256 { _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(cast(*values))) }
         fn load_bf16(values: &[bf16; 2 * LANES]) -> [__m256; 2] {
             let pairs: __m256i = cast(*values);
             [cast(_mm256_slli_epi32::<16>(pairs)), cast(_mm256_and_si256(pairs, _mm256_set1_epi32(-1 << 16)))]

@@ -28,6 +28,7 @@ pub(super) trait Simd: Copy {
     fn load(self, values: &[f32; LANES]) -> Self::F32s;
     /// The values must be finite.
     fn load_f16(self, values: &[f16; LANES]) -> Self::F32s;
+    fn load_i16(self, values: &[i16; LANES]) -> Self::F32s;
     /// Returns the values at even indices, then those at odd ones.
     fn load_bf16(self, values: &[bf16; 2 * LANES]) -> [Self::F32s; 2];
     fn to_array(self, a: Self::F32s) -> [f32; LANES];

@@ -34,6 +34,7 @@ impl Simd for Portable {
             let bits = i32x8::from_i16x8(cast(*values)) << 13_u32;
             cast::<_, f32x8>(bits & i32x8::splat(0x8fff_e000_u32.cast_signed())) * f32x8::splat(REBIAS)
         }
+        fn load_i16(values: &[i16; LANES]) -> f32x8 { i32x8::from_i16x8(cast(*values)).round_float() }
         fn load_bf16(values: &[bf16; 2 * LANES]) -> [f32x8; 2] {
             let pairs: u32x8 = cast(*values);
             [cast(pairs << 16_u32), cast(pairs & u32x8::splat(0xffff_0000))]

@@ -1,0 +1,192 @@
+"""Measure reflexd beside llama.cpp on SmolLM2-135M-Instruct. Linux only. Prints one JSON object for each result.
+
+    versus_llama_cpp.py --peer DIR speed
+    versus_llama_cpp.py --peer DIR replay path/to/replay.py
+    versus_llama_cpp.py --peer DIR perplexity TEXT_FILE
+
+DIR holds llama.cpp's bin/ folder and the model as 135M-f16.gguf, 135M-q8_0.gguf and 135M-q4_0.gguf.
+"""
+
+import argparse
+import json
+import math
+import random
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PREFILL_TOKENS = 512
+DECODE_TOKENS = 128
+PERPLEXITY_WINDOW = 2048
+PERPLEXITY_WINDOWS = 2
+START_TIMEOUT_S = 120
+
+Figures = dict[str, float]
+
+
+@dataclass
+class Server:
+    port: int
+    pid: int
+
+    def complete(self, **body: Any) -> Any:
+        url = f"http://127.0.0.1:{self.port}/v1/completions"
+        request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)
+
+    def seconds_to_complete(self, prompt: list[int], max_tokens: int) -> float:
+        start = time.perf_counter()
+        self.complete(prompt=prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True)
+        return time.perf_counter() - start
+
+    def is_healthy(self) -> bool:
+        try:
+            urllib.request.urlopen(f"http://127.0.0.1:{self.port}/health").close()
+        except OSError:
+            return False
+        return True
+
+    def peak_memory_mb(self) -> float:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
+
+
+@contextmanager
+def running(*command: object) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [*map(str, command), "--port", str(port)]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            server, deadline = Server(port, process.pid), time.monotonic() + START_TIMEOUT_S
+            while not server.is_healthy():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(f"this did not start: {' '.join(arguments)}")
+                time.sleep(0.2)
+            yield server
+        finally:
+            process.kill()
+
+
+def output_of(*command: object) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+
+
+@dataclass
+class Bench:
+    binary: Path
+    peer: Path
+    threads: int
+    runs: int
+
+    def reflexd(self, quant: str) -> AbstractContextManager[Server]:
+        return running(self.binary, "serve", MODEL, "--quant", quant, "--threads", self.threads)
+
+    def llama(self, program: str, quant: str) -> list[object]:
+        weights = self.peer / f"135M-{'f16' if quant == 'none' else quant}.gguf"
+        return [self.peer / "bin" / program, "-m", weights, "-t", self.threads]
+
+    def alternate(self, name: str, theirs: Callable[[], Figures], ours: Callable[[], Figures]) -> None:
+        """Prints the median of each figure, and of the ratios within each pair of runs."""
+        pairs = [(theirs(), ours()) for _ in range(self.runs)]
+        for figure in pairs[0][0]:
+            result = {
+                "workload": name,
+                "figure": figure,
+                "llama.cpp": round(statistics.median(peer[figure] for peer, _ in pairs), 1),
+                "reflexd": round(statistics.median(own[figure] for _, own in pairs), 1),
+                "reflexd/llama.cpp": round(statistics.median(own[figure] / peer[figure] for peer, own in pairs), 3),
+                "runs": [[round(peer[figure], 1), round(own[figure], 1)] for peer, own in pairs],
+            }
+            print(json.dumps(result), flush=True)
+
+    def speed(self, quant: str, depth: int) -> None:
+        def theirs() -> Figures:
+            """Its own benchmark, with no HTTP or sampling, at the better attention setting for each figure."""
+            shape = ["-p", PREFILL_TOKENS, "-n", DECODE_TOKENS, "-d", depth, "-fa", "0,1", "-r", 1, "-o", "json"]
+            rows = json.loads(output_of(*self.llama("llama-bench", quant), *shape).stdout)
+            return {
+                "prefill tokens/s": max(row["avg_ts"] for row in rows if row["n_prompt"]),
+                "decode tokens/s": max(row["avg_ts"] for row in rows if row["n_gen"]),
+            }
+
+        def ours() -> Figures:
+            """Whole HTTP requests, after one that warms the server up and caches `depth` tokens."""
+            trunk = random.choices(range(1000, 40000), k=depth)
+            prompt = random.choices(range(1000, 40000), k=PREFILL_TOKENS - 1)
+            with self.reflexd(quant) as server:
+                server.seconds_to_complete([*trunk, 100], 8)
+                prefill_s = server.seconds_to_complete([*trunk, 101, *prompt], 1)
+                decode_s = server.seconds_to_complete([*trunk, 102], DECODE_TOKENS)
+            return {"prefill tokens/s": PREFILL_TOKENS / prefill_s, "decode tokens/s": DECODE_TOKENS / decode_s}
+
+        self.alternate(f"{quant} at depth {depth}", theirs, ours)
+
+    def replay(self, script: Path, peer_flags: list[str]) -> None:
+        def measure(starting: AbstractContextManager[Server]) -> Figures:
+            with starting as server:
+                command = [sys.executable, script, "--port", server.port, "--agents", 8, "--turns", 4]
+                result = json.loads(output_of(*command).stdout)
+                figures = {name: result[name] for name in ["wall_s", "prompt_tokens", "computed_prompt_tokens"]}
+                return {**figures, "peak_memory_mb": server.peak_memory_mb()}
+
+        peer = [*self.llama("llama-server", "q8_0"), *peer_flags]
+        self.alternate("8 agents, 4 turns", lambda: measure(running(*peer)), lambda: measure(self.reflexd("q8_0")))
+
+    def perplexity(self, quant: str, text: Path) -> None:
+        """Scores the second half of each window, as llama-perplexity does."""
+        shape = ["-f", text, "--no-escape", "-c", PERPLEXITY_WINDOW, "--chunks", PERPLEXITY_WINDOWS]
+        report = output_of(*self.llama("llama-perplexity", quant), *shape)
+        theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", report.stdout + report.stderr)[0])
+        tokenize = [self.peer / "bin/llama-tokenize", "-m", self.peer / "135M-f16.gguf", "--no-escape", "--ids"]
+        tokens = json.loads(output_of(*tokenize, "-f", text).stdout)
+        logprobs: list[float] = []
+        with self.reflexd(quant) as server:
+            for start in range(0, PERPLEXITY_WINDOWS * PERPLEXITY_WINDOW, PERPLEXITY_WINDOW):
+                window = tokens[start : start + PERPLEXITY_WINDOW]
+                reply = server.complete(prompt=window, max_tokens=0, echo=True, logprobs=0)
+                logprobs += reply["choices"][0]["logprobs"]["token_logprobs"][PERPLEXITY_WINDOW // 2 + 1 :]
+        ours = math.exp(-statistics.fmean(logprobs))
+        result = {"quant": quant, "llama.cpp": theirs, "reflexd": round(ours, 4), "ratio": round(ours / theirs, 4)}
+        print(json.dumps(result), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--peer", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--binary", type=Path, default=Path("target/release/reflexd"))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=3)
+    modes = parser.add_subparsers(dest="mode", required=True)
+    speed = modes.add_parser("speed")
+    speed.add_argument("--quant", default="q8_0", choices=["none", "q8_0", "q4_0"])
+    speed.add_argument("--depth", type=int, default=0, help="tokens already in the context")
+    replay = modes.add_parser("replay")
+    replay.add_argument("script", type=Path)
+    replay.add_argument("--peer-flags", default="-np 1 -c 8192")
+    modes.add_parser("perplexity").add_argument("text", type=Path)
+    args = parser.parse_args()
+
+    bench = Bench(args.binary, args.peer, args.threads, args.runs)
+    if args.mode == "speed":
+        bench.speed(args.quant, args.depth)
+    elif args.mode == "replay":
+        bench.replay(args.script, args.peer_flags.split())
+    else:
+        for quant in ["none", "q8_0", "q4_0"]:
+            bench.perplexity(quant, args.text)
+
+
+if __name__ == "__main__":
+    main()
