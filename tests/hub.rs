@@ -12,6 +12,7 @@ use tempfile::TempDir;
 use crate::support::{Server, failure, serve, tiny};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const NEWER_COMMIT: &str = "fedcba9876543210fedcba9876543210fedcba98";
 const TOKEN: &str = "hf_test_token";
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -20,13 +21,20 @@ enum Mood {
     Healthy,
     Gated,
     CutsOffWeights,
+    /// Confirms that the weights are there, and then sends an error page for them.
+    RefusesWeights,
+    /// Has a newer commit, whose weights it cuts off.
+    FailsAnUpdate,
+    Updated,
     Down,
+    Silent,
 }
 
 #[derive(Default)]
 struct State {
     mood: Mood,
     requests: Vec<String>,
+    unanswered: Vec<TcpStream>,
 }
 
 /// Serves `tiny/<architecture>`, and gives the client a cache of its own.
@@ -40,7 +48,7 @@ impl Hub {
     fn start(mood: Mood) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let state = Arc::new(Mutex::new(State { mood, requests: Vec::new() }));
+        let state = Arc::new(Mutex::new(State { mood, ..State::default() }));
         let shared = Arc::clone(&state);
         std::thread::spawn(move || listener.incoming().for_each(|stream| answer(stream.unwrap(), &shared)));
         Self { url, state, home: TempDir::new().unwrap() }
@@ -54,7 +62,7 @@ impl Hub {
 
     /// Changes the mood, and returns the requests since the last change.
     fn turn(&self, mood: Mood) -> Vec<String> {
-        std::mem::replace(&mut *self.state.lock().unwrap(), State { mood, requests: Vec::new() }).requests
+        std::mem::replace(&mut *self.state.lock().unwrap(), State { mood, ..State::default() }).requests
     }
 }
 
@@ -66,19 +74,25 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) {
     let [method, _, _, model, "resolve", _, name, ..] = head[0].split([' ', '/']).collect::<Vec<_>>()[..] else {
         panic!("unexpected request {}", head[0]);
     };
+    if state.mood == Mood::Silent {
+        return state.unanswered.push(stream);
+    }
+    let commit = if matches!(state.mood, Mood::FailsAnUpdate | Mood::Updated) { NEWER_COMMIT } else { COMMIT };
+    let sends_weights = method == "GET" && name.ends_with(".safetensors");
     let is_authorized = head.iter().any(|line| line.ends_with(&format!("Bearer {TOKEN}")));
     let (status, mut body) = match fs::read(tiny(model).join(name)) {
         _ if state.mood == Mood::Down => ("503 Unavailable", Vec::new()),
         _ if !tiny(model).exists() => ("401 Unauthorized\r\nX-Error-Code: RepoNotFound", Vec::new()),
         _ if state.mood == Mood::Gated && !is_authorized => ("401 Unauthorized\r\nX-Error-Code: GatedRepo", Vec::new()),
+        _ if state.mood == Mood::RefusesWeights && sends_weights => ("403 Forbidden", b"Expired".to_vec()),
         Err(_) => ("404 Not Found", Vec::new()),
         Ok(file) => ("200 OK", file),
     };
-    let headers =
-        format!("Content-Length: {}\r\nETag: \"{name}\"\r\nX-Repo-Commit: {COMMIT}\r\nConnection: close", body.len());
+    let version = format!("ETag: \"{commit}-{name}\"\r\nX-Repo-Commit: {commit}");
+    let headers = format!("Content-Length: {}\r\n{version}\r\nConnection: close", body.len());
     if method == "HEAD" {
         body.clear();
-    } else if state.mood == Mood::CutsOffWeights && name.ends_with(".safetensors") {
+    } else if matches!(state.mood, Mood::CutsOffWeights | Mood::FailsAnUpdate) && sends_weights {
         body.truncate(body.len() / 2);
     }
     stream.write_all(&[format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n").into_bytes(), body].concat()).unwrap();
@@ -103,7 +117,24 @@ fn a_sharded_model_downloads_once_and_then_works_without_the_hub() {
 
     assert_chats(hub.serve("tiny/mistral").env("HF_HUB_OFFLINE", "1"));
     assert_eq!(hub.turn(Mood::Down), [""; 0]);
-    assert!(assert_chats(&mut hub.serve("tiny/mistral")).log.contains("using the cached copy"));
+    for mood in [Mood::Down, Mood::Silent] {
+        hub.turn(mood);
+        assert!(assert_chats(&mut hub.serve("tiny/mistral")).log.contains("using the cached copy"));
+    }
+}
+
+#[test]
+fn the_cached_version_is_kept_until_a_newer_one_is_whole() {
+    let hub = Hub::start(Mood::Healthy);
+    let cached = || fs::read_to_string(hub.home.path().join("hub/models--tiny--llama/refs/main")).unwrap();
+    assert_chats(&mut hub.serve("tiny/llama"));
+    hub.turn(Mood::FailsAnUpdate);
+    assert!(assert_chats(&mut hub.serve("tiny/llama")).log.contains("using the cached copy"));
+    assert_chats(hub.serve("tiny/llama").env("HF_HUB_OFFLINE", "1"));
+    assert_eq!(cached(), COMMIT);
+    hub.turn(Mood::Updated);
+    assert_chats(&mut hub.serve("tiny/llama"));
+    assert_eq!(cached(), NEWER_COMMIT);
 }
 
 #[test]
@@ -115,10 +146,12 @@ fn a_gated_model_needs_a_token() {
 
 #[test]
 fn a_cut_off_download_fails_and_the_next_run_recovers() {
-    let hub = Hub::start(Mood::CutsOffWeights);
-    assert!(failure(&mut hub.serve("tiny/llama")).contains("model.safetensors of tiny/llama was cut off"));
-    hub.turn(Mood::Healthy);
-    assert_chats(&mut hub.serve("tiny/llama"));
+    for mood in [Mood::CutsOffWeights, Mood::RefusesWeights] {
+        let hub = Hub::start(mood);
+        assert!(failure(&mut hub.serve("tiny/llama")).contains("model.safetensors of tiny/llama was cut off"));
+        hub.turn(Mood::Healthy);
+        assert_chats(&mut hub.serve("tiny/llama"));
+    }
 }
 
 #[test]
