@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use reflexd_step::{Capacity, Executor, PageCopy, Request, StepError, StepOutput, StepPlan};
 
-use crate::budget;
+use crate::budget::{self, Claim};
 use crate::prefix_tree::{PrefixTree, common_prefix};
 use crate::sequence::{Ending, Listener, Sequence, Update};
 
@@ -40,11 +40,11 @@ impl Scheduler {
     pub fn step(&mut self, executor: &mut dyn Executor) {
         self.cancel_abandoned();
         self.preempt_until_pages_suffice();
-        let copies = self.admit();
+        let (copies, claims) = self.admit();
         if self.running.is_empty() {
             return;
         }
-        let grants = self.grant_tokens();
+        let grants = self.grant_tokens(&claims);
         let granted = self.running.iter().zip(&grants).filter(|(_, count)| **count > 0);
         let spans = granted.map(|(sequence, &count)| sequence.span(count)).collect();
         match executor.run(&StepPlan { copies: &copies, spans }) {
@@ -79,14 +79,16 @@ impl Scheduler {
         }
     }
 
-    /// Starts waiting sequences in order of arrival, and returns the page copies that their leases need.
-    fn admit(&mut self) -> Vec<PageCopy> {
-        let mut copies = Vec::new();
+    /// Starts waiting sequences in order of arrival. Returns the page copies that their leases need, and the claims of
+    /// those that wait for a running one.
+    fn admit(&mut self) -> (Vec<PageCopy>, Vec<Claim>) {
+        let (mut copies, mut claims) = (Vec::new(), Vec::new());
         let mut index = 0;
         while self.running.len() < self.capacity.step_tokens
             && let Some(candidate) = self.waiting.get(index)
         {
-            if self.is_being_computed(candidate) {
+            if let Some(claim) = self.claim_on_a_leader(candidate) {
+                claims.push(claim);
                 index += 1;
                 continue;
             }
@@ -102,25 +104,28 @@ impl Scheduler {
             sequence.start(lease);
             self.running.push(sequence);
         }
-        copies
+        (copies, claims)
     }
 
-    /// Whether a running sequence is about to compute tokens that `candidate` could then reuse.
-    fn is_being_computed(&self, candidate: &Sequence) -> bool {
+    /// The tokens that a running sequence is about to compute, and that `candidate` could then reuse.
+    fn claim_on_a_leader(&self, candidate: &Sequence) -> Option<Claim> {
         let wanted = candidate.reusable();
-        self.running.iter().any(|leader| {
+        self.running.iter().enumerate().find_map(|(sequence, leader)| {
             let next = leader.lease.len();
             // Comparing one token first spares most pairs a walk over their whole common trunk.
-            wanted.get(next) == Some(&leader.tokens[next])
-                && common_prefix(wanted, &leader.tokens) > next
-                && self.tree.find(wanted).len() <= next
+            if wanted.get(next) != Some(&leader.tokens[next]) {
+                return None;
+            }
+            let tokens = common_prefix(wanted, &leader.tokens).saturating_sub(next);
+            let claim = Claim { sequence, tokens, tokens_to_reply: candidate.tokens.len() - next };
+            (tokens > 0 && self.tree.find(wanted).len() <= next).then_some(claim)
         })
     }
 
     /// Decides how many tokens each running sequence computes, and reserves their pages.
-    fn grant_tokens(&mut self) -> Vec<usize> {
+    fn grant_tokens(&mut self, claims: &[Claim]) -> Vec<usize> {
         let gaps: Vec<usize> = self.running.iter().map(Sequence::gap).collect();
-        let grants = budget::share(&gaps, self.capacity.step_tokens);
+        let grants = budget::share(&gaps, claims, self.capacity.step_tokens);
         for (sequence, count) in self.running.iter_mut().zip(&grants) {
             let end = sequence.lease.len() + count;
             self.tree.reserve(&mut sequence.lease, end);

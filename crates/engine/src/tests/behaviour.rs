@@ -87,6 +87,18 @@ fn a_follower_takes_over_when_its_leader_leaves() {
 }
 
 #[test]
+fn a_short_request_hurries_the_leader_that_it_waits_for() {
+    let mut rig = rig(512);
+    // The last of these is neither the oldest nor the shortest, so by itself it would get no tokens yet.
+    for ids in [1000..1400, 2000..2300, 3000..3500] {
+        rig.submit(&counting(ids, 1));
+    }
+    let short = rig.submit(&request([3000..3010, 0..2], 1));
+    (0..2).for_each(|_| rig.step());
+    assert_eq!((short.cached_tokens(), short.ending()), (Some(10), Some(Ending::Length)));
+}
+
+#[test]
 fn a_long_prompt_does_not_stall_a_stream() {
     let mut rig = rig(128);
     let stream = rig.submit(&counting(0..3, 50));
