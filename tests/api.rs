@@ -68,6 +68,11 @@ fn a_seed_repeats_and_choices_differ() {
     assert_eq!((&forks["usage"]["prompt_tokens"], outcome(&forks).1), (&single["usage"]["prompt_tokens"], 80));
     let unseeded = || content(&server.chat(hello(json!({"seed": null, "ignore_eos": true})))).to_owned();
     assert_ne!(unseeded(), unseeded());
+    let twins = |seed: Value| {
+        let reply = server.complete(json!({"prompt": ["a", "a"], "seed": seed, "ignore_eos": true}));
+        reply["choices"][0]["text"] == reply["choices"][1]["text"]
+    };
+    assert_eq!((twins(json!(1)), twins(json!(null))), (true, false));
 }
 
 #[test]
@@ -115,6 +120,14 @@ fn a_stop_string_is_cut_even_across_tokens() {
         chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["content"].as_str()).collect::<String>(),
         " t"
     );
+}
+
+#[test]
+fn a_control_token_can_be_a_stop_string() {
+    let server = Server::tiny("llama", &[]);
+    let body = hello(json!({"logit_bias": {"1": 100}}));
+    assert_eq!(outcome(&server.chat(body.clone())), ("length", 20));
+    assert_eq!(outcome(&server.chat(with(body, json!({"stop": "<|im_start|>"})))), ("stop", 1));
 }
 
 #[test]

@@ -58,6 +58,8 @@ fn a_bad_field_is_named_with_its_cause() {
         (json!({"top_logprobs": 3}), "top_logprobs", "needs `logprobs`"),
         (json!({"logprobs": true, "top_logprobs": 21}), "top_logprobs", "from 0 to 20"),
         (json!({"tools": [{"type": "function"}]}), "tools", "not supported"),
+        (json!({"tool_choice": "required"}), "tool_choice", "not supported"),
+        (json!({"function_call": {"name": "f"}}), "function_call", "not supported"),
         (json!({"response_format": {"type": "json_object"}}), "response_format", "not supported"),
     ];
     for (fields, field, cause) in chat {
@@ -87,6 +89,7 @@ fn a_bad_body_or_route_has_the_same_shape() {
     }
     assert_error(server.post(CHAT, "[]"), 400, None, "must be a JSON object");
     assert_error(server.post(CHAT, " ".repeat((32 << 20) + 1)), 413, None, "over 32 MiB");
+    assert_error(server.post(COMPLETIONS, format!(r#"{{"x": [{}0]}}"#, "0,".repeat(2_000_000))), 413, None, "commas");
     assert_error(server.get("/chat/completions"), 404, None, "under /v1");
     assert_error(server.get(CHAT), 405, None, "does not take GET");
 }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
+use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 
 pub const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -53,6 +54,17 @@ impl TokenizerConfig {
     pub(crate) fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
         let named = self.fields.iter().filter(|(name, _)| name.ends_with("_token"));
         named.filter_map(|(name, token)| Some((name.as_str(), token.as_str().or(token["content"].as_str())?)))
+    }
+
+    /// Where the `LlamaTokenizer` of `transformers` puts a leading space, if that is the checkpoint's class.
+    pub(crate) fn llama_prepend_scheme(&self) -> Option<PrependScheme> {
+        let flag = |name: &str| self.fields.get(name).and_then(Value::as_bool);
+        let scheme = match (flag("add_prefix_space"), flag("legacy")) {
+            (Some(false), _) => PrependScheme::Never,
+            (_, Some(true)) => PrependScheme::Always,
+            _ => PrependScheme::First,
+        };
+        self.fields.get("tokenizer_class")?.as_str()?.starts_with("LlamaTokenizer").then_some(scheme)
     }
 
     /// The checkpoint's chat template, and the file that it is in.

@@ -39,8 +39,7 @@ impl Prompter {
                 Template::new(&source, config.named_tokens()).map_err(|error| LoadError::new(&path, error))
             })
             .transpose()?;
-        let named: Vec<&str> = config.named_tokens().map(|(_, text)| text).collect();
-        let tokenizer = Tokenizer::load(&folder.join(files::TOKENIZER), &named)?;
+        let tokenizer = Tokenizer::load(&folder.join(files::TOKENIZER), &config)?;
         let end_token =
             config.named_tokens().find(|(name, _)| *name == "eos_token").and_then(|(_, text)| tokenizer.find(text));
         Ok(Self { tokenizer, template, end_token })

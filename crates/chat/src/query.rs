@@ -8,8 +8,9 @@ pub struct Query {
     /// The number of replies to each prompt.
     pub choices: usize,
     pub max_tokens: Option<usize>,
-    /// Its seed is that of each prompt's first reply.
     pub sampling: Sampling,
+    /// The seed of each prompt's first reply. Without one, every prompt gets its own.
+    pub seed: Option<u64>,
     pub stop: Vec<String>,
     /// Never draw an end token.
     pub ignore_end: bool,

@@ -4,9 +4,11 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use reflexd_step::Token;
-use tokenizers::{Model, OffsetType, PreTokenizer};
+use serde_json::Value;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{Model, NormalizerWrapper, OffsetType, PreTokenizer};
 
-use crate::files::{self, LoadError};
+use crate::files::{self, LoadError, TokenizerConfig};
 use crate::shield::{self, Shield};
 use crate::token_bytes::Spelling;
 use crate::{PromptError, TokenText};
@@ -24,16 +26,24 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// `named` are added tokens that count as control tokens even if the file does not mark them as special.
-    pub(crate) fn load(path: &Path, named: &[&str]) -> Result<Self, LoadError> {
-        Self::parse(&files::read_text(path)?, named).map_err(|error| LoadError::new(path, error))
+    pub(crate) fn load(path: &Path, config: &TokenizerConfig) -> Result<Self, LoadError> {
+        Self::parse(&files::read_text(path)?, config).map_err(|error| LoadError::new(path, error))
     }
 
-    fn parse(json: &str, named: &[&str]) -> tokenizers::Result<Self> {
+    fn parse(json: &str, config: &TokenizerConfig) -> tokenizers::Result<Self> {
         let mut inner: tokenizers::Tokenizer = json.parse()?;
         // Some files keep these from training, and a prompt must never be cut silently.
         inner.with_padding(None).with_truncation(None)?;
-        let spelling = Spelling::of(&serde_json::to_value(inner.get_decoder())?);
+        let mut spelling = Spelling::of(&serde_json::to_value(inner.get_decoder())?);
+        if let Some(scheme) = config.llama_prepend_scheme()
+            && prepends_to_every_piece(&serde_json::to_value(inner.get_normalizer())?)
+        {
+            inner.with_normalizer(None::<NormalizerWrapper>)?;
+            inner.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+            spelling = Spelling::Pieces { leading_space: scheme != PrependScheme::Never };
+        }
+        // Some faults of a file show only when it is used.
+        inner.encode_fast("a", true)?;
 
         let mut added = inner.get_added_tokens_decoder();
         let mut bytes = Vec::new();
@@ -45,7 +55,7 @@ impl Tokenizer {
             let is_verbatim = spelling == Spelling::ByteLevel && added.contains_key(&id);
             bytes[id as usize] = if is_verbatim { entry.into_bytes() } else { spelling.bytes(&entry) };
         }
-        added.retain(|_, token| token.special || named.contains(&token.content.as_str()));
+        added.retain(|_, token| token.special || config.named_tokens().any(|(_, text)| text == token.content));
         Ok(Self {
             inner,
             spelling,
@@ -58,6 +68,10 @@ impl Tokenizer {
 
     pub(crate) fn find(&self, entry: &str) -> Option<Token> {
         self.inner.token_to_id(entry).map(Token)
+    }
+
+    pub fn control_token(&self, text: &str) -> Option<Token> {
+        self.find(text).filter(|token| self.control.contains(token))
     }
 
     /// A model may have more rows than its tokenizer has tokens. Those have no bytes.
@@ -112,4 +126,9 @@ impl Tokenizer {
         let encoding = encode().map_err(|error| PromptError::Tokenizer(error.to_string()))?;
         Ok(encoding.get_ids().iter().copied().map(Token).collect())
     }
+}
+
+/// Files from the time of Llama 2 put a space after every control token. `transformers` overrides that, and so do we.
+fn prepends_to_every_piece(normalizer: &Value) -> bool {
+    normalizer["normalizers"].as_array().is_some_and(|steps| steps.iter().any(|step| step["type"] == "Prepend"))
 }

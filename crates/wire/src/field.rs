@@ -6,6 +6,9 @@ use serde_json::Value;
 
 use crate::ApiError;
 
+/// Each value takes about a hundred bytes once parsed, so the body's length alone does not bound its memory.
+const MAX_VALUES: usize = 2_000_000;
+
 /// A value that is not null, and the path that leads to it.
 #[derive(Clone)]
 pub(crate) struct Field<'a> {
@@ -14,6 +17,10 @@ pub(crate) struct Field<'a> {
 }
 
 pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
+    // Every value but the outermost follows one of these. A text with so many fits no model's context either.
+    if body.iter().filter(|byte| b",[{".contains(byte)).count() > MAX_VALUES {
+        return Err(ApiError::new(413, format!("The request body has over {MAX_VALUES} commas and brackets.")));
+    }
     match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(ApiError::new(400, "The request body must be a JSON object.")),

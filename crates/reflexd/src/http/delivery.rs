@@ -3,13 +3,13 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use axum::Json;
 use axum::body::Body;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CONTENT_TYPE, HeaderName};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use reflexd_chat::Reply;
+use reflexd_wire::ApiError;
 use reflexd_wire::openai::{self, Encoder};
 use tokio::time::timeout;
 
@@ -19,12 +19,14 @@ use crate::local::Events;
 /// The longest that a client hears nothing.
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
+const JSON: [(HeaderName, &str); 1] = [(CONTENT_TYPE, "application/json")];
+
 pub(super) fn streamed(events: Events, encoder: Encoder) -> Response {
     let opening = stream::iter(encoder.opening());
     let chunks = events.filter_map(move |event| {
-        std::future::ready(event.map_or_else(|error| Some(openai::error_body(&error)), |event| encoder.chunk(&event)))
+        std::future::ready(event.map_or_else(|error| Some(error_text(&error)), |event| encoder.chunk(&event)))
     });
-    let lines = opening.chain(chunks).map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
+    let lines = opening.chain(chunks).chain(stream::iter(["[DONE]".to_owned()]));
     let messages = lines.map(|line| Ok::<_, Infallible>(sse::Event::default().data(line)));
     Sse::new(messages).keep_alive(KeepAlive::new().interval(KEEP_ALIVE).text("keep-alive")).into_response()
 }
@@ -35,19 +37,28 @@ pub(super) async fn whole(events: Events, encoder: Encoder) -> Result<Response, 
         reply.absorb(event);
         Ok(reply)
     });
-    let mut body = Box::pin(async move { fold.await.map(|reply| encoder.whole(&reply)) });
+    let mut body = Box::pin(async move {
+        let reply = fold.await?;
+        // With log-probabilities this can take seconds, which would hold up other clients' streams.
+        let encoded = tokio::task::spawn_blocking(move || encoder.whole(&reply)).await;
+        encoded.map_err(|_| ApiError::new(500, "The reply could not be encoded."))
+    });
     if let Ok(body) = timeout(KEEP_ALIVE, &mut body).await {
-        return Ok(Json(body?).into_response());
+        return Ok((JSON, body?).into_response());
     }
     let pieces = stream::unfold(Some(body), async |pending| {
         let mut pending = pending?;
         Some(match timeout(KEEP_ALIVE, &mut pending).await {
-            Ok(body) => (body.unwrap_or_else(|error| openai::error_body(&error)).to_string(), None),
+            Ok(body) => (body.unwrap_or_else(|error| error_text(&error)), None),
             Err(_) => ("\n".to_owned(), Some(pending)),
         })
     });
     let pieces = stream::iter(["\n".to_owned()]).chain(pieces).map(Ok::<_, Infallible>);
-    Ok(([(CONTENT_TYPE, "application/json")], Body::from_stream(pieces)).into_response())
+    Ok((JSON, Body::from_stream(pieces)).into_response())
+}
+
+fn error_text(error: &ApiError) -> String {
+    openai::error_body(error).to_string()
 }
 
 #[cfg(test)]

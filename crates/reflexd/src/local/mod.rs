@@ -92,14 +92,16 @@ impl LocalModel {
         }
         self.check_vocabulary(tokens.iter(), field)?;
 
-        let mut sampling = query.sampling.clone();
+        let mut sampling = Sampling { seed: query.seed.unwrap_or_else(|| fastrand::u64(..)), ..query.sampling.clone() };
         if query.ignore_end {
             sampling.logit_bias.extend(self.end_tokens.iter().map(|&token| (token, f32::NEG_INFINITY)));
         }
+        // Control tokens never reach the reply's text, where stop strings are looked for.
+        let stop_tokens = query.stop.iter().filter_map(|stop| self.prompter.tokenizer().control_token(stop));
         Ok(Request {
             max_tokens: wanted.min(context - tokens.len()),
             prompt: tokens,
-            end_tokens: self.end_tokens.clone(),
+            end_tokens: self.end_tokens.iter().copied().chain(stop_tokens).collect(),
             score_prompt: query.echo && sampling.logprobs.is_some(),
             sampling,
         })

@@ -2,10 +2,11 @@
 
 use reflexd_chat::{Conversation, Message, Prompt, Query, Role, ScoredToken, TokenText};
 use reflexd_step::Sampling;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::options::{self, MAX_TOP_LOGPROBS};
-use super::reply::label;
+use super::reply::{EachToken, label};
 use crate::ApiError;
 use crate::field::Field;
 
@@ -36,6 +37,9 @@ fn refuse_unsupported(request: &Field<'_>) -> Result<(), ApiError> {
             && tools.items()?.next().is_some()
         {
             return Err(tools.unsupported(NO_TOOLS));
+        }
+        if let Some(choice) = request.get(choice).filter(|choice| choice.value != "none" && choice.value != "auto") {
+            return Err(choice.unsupported(NO_TOOLS));
         }
     }
     match request.get("response_format") {
@@ -79,13 +83,22 @@ fn content(field: &Field<'_>) -> Result<String, ApiError> {
     Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
 }
 
-pub(super) fn logprobs(tokens: &[ScoredToken]) -> Value {
+#[derive(Serialize)]
+pub(super) struct Logprobs<'a> {
+    content: EachToken<'a>,
+    refusal: (),
+}
+
+impl<'a> Logprobs<'a> {
+    pub(super) fn new(tokens: &'a [ScoredToken]) -> Self {
+        Self { content: EachToken(tokens, scored), refusal: () }
+    }
+}
+
+fn scored(token: &ScoredToken) -> Value {
     let entry = |text: &TokenText, logprob: f32| json!({"token": label(text), "logprob": logprob, "bytes": text.bytes});
-    let content = tokens.iter().filter_map(|token| {
-        let score = token.score.as_ref()?;
-        let mut picked = entry(&token.text, score.logprob);
-        picked["top_logprobs"] = score.top.iter().map(|(text, logprob)| entry(text, *logprob)).collect();
-        Some(picked)
-    });
-    json!({"content": content.collect::<Value>(), "refusal": null})
+    let Some(score) = &token.score else { return Value::Null };
+    let mut picked = entry(&token.text, score.logprob);
+    picked["top_logprobs"] = score.top.iter().map(|(text, logprob)| entry(text, *logprob)).collect();
+    picked
 }

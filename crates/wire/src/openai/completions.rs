@@ -2,10 +2,11 @@
 
 use reflexd_chat::{Prompt, Query, ScoredToken};
 use reflexd_step::{Sampling, Token};
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::{Map, Value};
 
 use super::options::{self, MAX_TOP_LOGPROBS};
-use super::reply::label;
+use super::reply::{EachToken, label};
 use crate::ApiError;
 use crate::field::Field;
 
@@ -43,22 +44,33 @@ fn prompt(field: &Field<'_>) -> Result<Prompt, ApiError> {
     ids.map(|id| Ok(Token(id.integer(0..=u32::MAX.into())? as u32))).collect::<Result<_, _>>().map(Prompt::Tokens)
 }
 
-pub(super) fn logprobs(tokens: &[ScoredToken]) -> Value {
-    // The picked token is listed even when it is not among the likeliest.
-    let top = |token: &ScoredToken| {
-        let score = token.score.as_ref()?;
-        let mut top = Map::new();
-        for (text, logprob) in
-            score.top.iter().map(|(text, logprob)| (text, *logprob)).chain([(&token.text, score.logprob)])
-        {
-            top.entry(label(text)).or_insert(logprob.into());
+#[derive(Serialize)]
+pub(super) struct Logprobs<'a> {
+    tokens: EachToken<'a>,
+    token_logprobs: EachToken<'a>,
+    top_logprobs: EachToken<'a>,
+    text_offset: EachToken<'a>,
+}
+
+impl<'a> Logprobs<'a> {
+    pub(super) fn new(tokens: &'a [ScoredToken]) -> Self {
+        Self {
+            tokens: EachToken(tokens, |token| label(&token.text).into()),
+            token_logprobs: EachToken(tokens, |token| token.score.as_ref().map(|score| score.logprob).into()),
+            top_logprobs: EachToken(tokens, likeliest),
+            text_offset: EachToken(tokens, |token| token.offset.into()),
         }
-        Some(top)
-    };
-    json!({
-        "tokens": tokens.iter().map(|token| label(&token.text)).collect::<Value>(),
-        "token_logprobs": tokens.iter().map(|token| token.score.as_ref().map(|score| score.logprob)).collect::<Value>(),
-        "top_logprobs": tokens.iter().map(top).collect::<Value>(),
-        "text_offset": tokens.iter().map(|token| token.offset).collect::<Value>(),
-    })
+    }
+}
+
+/// The picked token is listed even when it is not among the likeliest.
+fn likeliest(token: &ScoredToken) -> Value {
+    let Some(score) = &token.score else { return Value::Null };
+    let mut top = Map::new();
+    for (text, logprob) in
+        score.top.iter().map(|(text, logprob)| (text, *logprob)).chain([(&token.text, score.logprob)])
+    {
+        top.entry(label(text)).or_insert(logprob.into());
+    }
+    top.into()
 }

@@ -26,6 +26,7 @@ pub(super) fn query(request: &Field<'_>, prompts: Vec<Prompt>, defaults: Samplin
         choices,
         max_tokens: None,
         sampling: sampling(request, defaults)?,
+        seed: request.optional("seed", seed)?,
         stop: request.optional("stop", stop_strings)?.unwrap_or_default(),
         ignore_end: request.flag("ignore_eos")?,
         echo: false,
@@ -41,10 +42,6 @@ fn sampling(request: &Field<'_>, defaults: Sampling) -> Result<Sampling, ApiErro
     let number = |name, range, default| Ok(request.optional(name, |field| field.number(range))?.unwrap_or(default));
     // Clients of other servers send -1 for "off".
     let top_k = |field: &Field<'_>| Ok(field.integer(-1..=i64::MAX)?.try_into().unwrap_or(0));
-    let seed = |field: &Field<'_>| match field.value.as_u64() {
-        Some(seed) => Ok(seed),
-        None => field.integer(i64::MIN..=i64::MAX).map(i64::cast_unsigned),
-    };
     Ok(Sampling {
         temperature: number("temperature", 0.0..=2.0, defaults.temperature)?,
         top_k: request.optional("top_k", top_k)?.unwrap_or(defaults.top_k),
@@ -54,9 +51,12 @@ fn sampling(request: &Field<'_>, defaults: Sampling) -> Result<Sampling, ApiErro
         frequency_penalty: number("frequency_penalty", -2.0..=2.0, defaults.frequency_penalty)?,
         repetition_penalty: number("repetition_penalty", 0.01..=100.0, defaults.repetition_penalty)?,
         logit_bias: request.optional("logit_bias", logit_bias)?.unwrap_or_default(),
-        seed: request.optional("seed", seed)?.unwrap_or_else(|| fastrand::u64(..)),
-        logprobs: None,
+        ..defaults
     })
+}
+
+fn seed(field: &Field<'_>) -> Result<u64, ApiError> {
+    field.value.as_u64().map_or_else(|| field.integer(i64::MIN..=i64::MAX).map(i64::cast_unsigned), Ok)
 }
 
 fn logit_bias(field: &Field<'_>) -> Result<Vec<(Token, f32)>, ApiError> {

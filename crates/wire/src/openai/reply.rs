@@ -1,11 +1,48 @@
 //! Replies and stream chunks, which the two endpoints wrap alike.
 
 use reflexd_chat::{Event, Finish, Query, Reply, ScoredToken, TokenText, Usage};
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::{Delivery, Endpoint, chat, completions};
 
-/// Encodes the answer to one request.
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    object: &'a str,
+    created: u64,
+    model: &'a str,
+    choices: Vec<Choice<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    content: Value,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<&'a str>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Logprobs<'a> {
+    Chat(chat::Logprobs<'a>),
+    Completions(completions::Logprobs<'a>),
+}
+
+/// An array whose items are made as they are written. As one `Value` it would take twenty times its text's memory.
+pub(super) struct EachToken<'a>(pub(super) &'a [ScoredToken], pub(super) fn(&ScoredToken) -> Value);
+
+impl Serialize for EachToken<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.iter().map(self.1))
+    }
+}
+
+/// Encodes the answer to one request as JSON text.
 pub struct Encoder {
     endpoint: Endpoint,
     delivery: Delivery,
@@ -31,29 +68,29 @@ impl Encoder {
         }
     }
 
-    pub fn whole(&self, reply: &Reply) -> Value {
+    pub fn whole(&self, reply: &Reply) -> String {
         let choices = reply.choices.iter().enumerate().map(|(index, choice)| {
-            let message = || ("message", json!({"role": "assistant", "content": choice.text, "refusal": null}));
+            let message = || json!({"message": {"role": "assistant", "content": choice.text, "refusal": null}});
             self.choice(index, message, &choice.text, self.logprobs.then_some(&choice.tokens), choice.finish)
         });
         self.envelope(choices.collect(), Some(reply.usage))
     }
 
     /// The chunks that open a stream.
-    pub fn opening(&self) -> Vec<Value> {
-        let role = || ("delta", json!({"role": "assistant", "content": ""}));
+    pub fn opening(&self) -> Vec<String> {
+        let role = || json!({"delta": {"role": "assistant", "content": ""}});
         let choices = if self.endpoint == Endpoint::Chat { self.choices } else { 0 };
         (0..choices).map(|index| self.envelope(vec![self.choice(index, role, "", None, None)], None)).collect()
     }
 
-    pub fn chunk(&self, event: &Event) -> Option<Value> {
+    pub fn chunk(&self, event: &Event) -> Option<String> {
         let choice = match event {
             Event::Output { choice, text, tokens } => {
-                let delta = || ("delta", json!({"content": text}));
+                let delta = || json!({"delta": {"content": text}});
                 self.choice(*choice, delta, text, self.logprobs.then_some(tokens), None)
             }
             Event::Finished { choice, reason } => {
-                self.choice(*choice, || ("delta", json!({})), "", None, Some(*reason))
+                self.choice(*choice, || json!({"delta": {}}), "", None, Some(*reason))
             }
             Event::Usage(usage) => return self.includes_usage().then(|| self.envelope(Vec::new(), Some(*usage))),
         };
@@ -65,37 +102,36 @@ impl Encoder {
     }
 
     /// A chat choice holds the member that `chat_member` gives, and a text choice holds `text`.
-    fn choice(
+    fn choice<'a>(
         &self,
         index: usize,
-        chat_member: impl FnOnce() -> (&'static str, Value),
+        chat_member: impl FnOnce() -> Value,
         text: &str,
-        tokens: Option<&[ScoredToken]>,
+        tokens: Option<&'a [ScoredToken]>,
         finish: Option<Finish>,
-    ) -> Value {
-        let ((key, content), logprobs) = match self.endpoint {
-            Endpoint::Chat => (chat_member(), tokens.map(chat::logprobs)),
-            Endpoint::Completions => (("text", text.into()), tokens.map(completions::logprobs)),
+    ) -> Choice<'a> {
+        let (content, logprobs) = match self.endpoint {
+            Endpoint::Chat => (chat_member(), tokens.map(chat::Logprobs::new).map(Logprobs::Chat)),
+            Endpoint::Completions => {
+                (json!({"text": text}), tokens.map(completions::Logprobs::new).map(Logprobs::Completions))
+            }
         };
-        let finish = finish.map(|finish| match finish {
+        let finish_reason = finish.map(|finish| match finish {
             Finish::Stop => "stop",
             Finish::Length => "length",
         });
-        json!({"index": index, key: content, "logprobs": logprobs, "finish_reason": finish})
+        Choice { index, content, logprobs, finish_reason }
     }
 
-    fn envelope(&self, choices: Vec<Value>, usage: Option<Usage>) -> Value {
+    fn envelope(&self, choices: Vec<Choice<'_>>, usage: Option<Usage>) -> String {
         let object = match (self.endpoint, self.delivery) {
             (Endpoint::Chat, Delivery::Whole) => "chat.completion",
             (Endpoint::Chat, Delivery::Streamed { .. }) => "chat.completion.chunk",
             (Endpoint::Completions, _) => "text_completion",
         };
-        let mut body = json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
-        body["choices"] = choices.into();
-        if self.includes_usage() {
-            body["usage"] = usage.map(usage_body).into();
-        }
-        body
+        let usage = self.includes_usage().then(|| usage.map(usage_body).into());
+        let envelope = Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage };
+        serde_json::to_string(&envelope).expect("all keys are strings")
     }
 }
 
