@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::support::{Server, copy_of, edit_json, failure, reflexd, serve, tiny};
+use crate::support::{Expected, Server, copy_of, edit_json, failure, reflexd, serve, tiny};
 
 #[track_caller]
 fn assert_says(line: &str, cause: &str) {
@@ -98,6 +98,28 @@ fn damaged_files_are_named() {
         fs::remove_file(&path).unwrap();
         assert_says(&failure(&mut serve(folder.path(), &[])), name);
     }
+}
+
+#[test]
+fn a_tokenizer_that_parses_but_cannot_work_is_refused() {
+    let opening = json!([{"SpecialToken": {"id": "<unknown>", "type_id": 0}}]);
+    for changes in [
+        json!({"normalizer": {"type": "Precompiled", "precompiled_charsmap": null}}),
+        json!({"post_processor": {"type": "TemplateProcessing", "single": opening, "pair": [], "special_tokens": {}}}),
+    ] {
+        let folder = copy_of("mistral");
+        edit_json(&folder.path().join("tokenizer.json"), changes);
+        assert_says(&failure(&mut serve(folder.path(), &[])), "tokenizer.json: ");
+    }
+}
+
+#[test]
+fn an_output_table_of_its_own_is_used_even_if_the_config_calls_it_tied() {
+    let folder = copy_of("qwen3");
+    edit_json(&folder.path().join("config.json"), json!({"tie_word_embeddings": true}));
+    let expected = Expected::of("qwen3");
+    let body = json!({"prompt": expected.prompt, "temperature": 0, "max_tokens": 24});
+    assert_eq!(Server::start(&mut serve(folder.path(), &[])).complete(body)["choices"][0]["text"], expected.reply_text);
 }
 
 #[test]

@@ -14,11 +14,13 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self, LoadError> {
-        Ok(Self {
-            config: Config::read(folder)?,
-            generation: GenerationDefaults::read(folder)?,
-            tensors: Tensors::open(folder)?,
-        })
+        let mut config = Config::read(folder)?;
+        let (generation, tensors) = (GenerationDefaults::read(folder)?, Tensors::open(folder)?);
+        // Some fine-tunes train their own output table and leave the flag set. Like `transformers`, trust the weights.
+        if config.tied_embeddings && tensors.differ(loader::INPUT_TABLE, loader::OUTPUT_TABLE)? {
+            config.tied_embeddings = false;
+        }
+        Ok(Self { config, generation, tensors })
     }
 
     /// The memory that the weights will take once loaded.

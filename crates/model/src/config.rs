@@ -44,7 +44,7 @@ struct Identity {
     quantization_config: Option<IgnoredAny>,
 }
 
-/// Fields that may be absent have the defaults of `transformers`.
+/// Absent fields have the defaults of `transformers`, except that every head then has keys of its own.
 #[derive(Deserialize)]
 struct Fields {
     vocab_size: usize,

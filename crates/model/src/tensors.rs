@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use reflexd_compute::WeightFormat;
+use reflexd_compute::{ComputeError, WeightFormat};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
@@ -54,6 +54,24 @@ impl Tensors {
         self.by_name.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
 
+    /// Whether both tensors are there, and have different values.
+    pub(crate) fn differ(&self, first: &str, second: &str) -> Result<bool, LoadError> {
+        const CHUNK: usize = 1 << 16;
+        let Some(first) = self.by_name.get(first).filter(|_| self.contains(second)) else { return Ok(false) };
+        let pair = [self.get(&first.name, &first.shape)?, self.get(second, &first.shape)?];
+        let len: usize = first.shape.iter().product();
+        for start in (0..len).step_by(CHUNK) {
+            let [first, second] = pair.map(|tensor| {
+                let mut values = vec![0.0; CHUNK.min(len - start)];
+                tensor.read(start, &mut values).map(|()| values).map_err(ComputeError::Source)
+            });
+            if first? != second? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     pub(crate) fn contains(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
     }
@@ -82,8 +100,11 @@ fn open_shard(path: &Path) -> io::Result<Vec<Tensor>> {
     })?;
     let file_bytes = file.metadata()?.len();
     let cut_off = |needed: u64| {
+        // In the hub's cache the path is a link, and deleting only that would bring the same bytes back.
+        let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         io::Error::other(format!(
-            "the file is cut off at {file_bytes} of {needed} bytes; delete it and download it again"
+            "the file is cut off at {file_bytes} of {needed} bytes; delete {} and download it again",
+            target.display()
         ))
     };
     let mut prefix = [0; 8];

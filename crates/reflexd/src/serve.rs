@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::num::NonZeroUsize;
+use std::panic;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -31,7 +32,7 @@ const MAX_THREADS: usize = 1024;
 
 pub(crate) fn serve(settings: Settings) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(HTTP_THREADS).enable_all().build()?;
-    runtime.block_on(async {
+    let outcome = runtime.block_on(async {
         // Bind first, so that a taken port is reported before a long download. Early clients wait in the backlog.
         let listener = bind(settings.address()).await?;
         let folder = hub::locate(settings.model()).await?;
@@ -45,7 +46,10 @@ pub(crate) fn serve(settings: Settings) -> anyhow::Result<()> {
             served = axum::serve(listener, http::router(Arc::new(model))) => Ok(served?),
             _ = engine_stopped => bail!("the engine stopped unexpectedly"),
         }
-    })
+    });
+    // Dropping the runtime would wait for blocking work, such as a name look-up that never returns.
+    runtime.shutdown_background();
+    outcome
 }
 
 async fn bind((host, port): (&str, u16)) -> anyhow::Result<TcpListener> {
@@ -58,7 +62,7 @@ async fn bind((host, port): (&str, u16)) -> anyhow::Result<TcpListener> {
 /// Also returns a receiver that wakes if the engine's thread ends.
 fn load(settings: &Settings, folder: &Path) -> anyhow::Result<(LocalModel, oneshot::Receiver<()>)> {
     let checkpoint = Checkpoint::open(folder)?;
-    let prompter = Prompter::load(folder, settings.chat_template.as_deref())?;
+    let prompter = load_prompter(folder, settings.chat_template.as_deref())?;
     let (threads, isa) = (threads(settings)?, InstructionSet::best());
     let backend = Cpu::new(threads, isa)?;
 
@@ -82,6 +86,16 @@ fn load(settings: &Settings, folder: &Path) -> anyhow::Result<(LocalModel, onesh
         max_output_tokens: settings.max_output_tokens.map_or(usize::MAX, NonZeroUsize::get),
     };
     Ok((LocalModel::new(settings.model(), engine, prompter, checkpoint.generation, limits), stopped))
+}
+
+/// `tokenizers` panics on some malformed files, which deserve the same one line as any other.
+fn load_prompter(folder: &Path, template: Option<&Path>) -> anyhow::Result<Prompter> {
+    let report_panic = panic::take_hook();
+    panic::set_hook(Box::new(|_| {}));
+    let loaded = panic::catch_unwind(|| Prompter::load(folder, template));
+    panic::set_hook(report_panic);
+    let path = folder.join(reflexd_chat::files::TOKENIZER);
+    Ok(loaded.map_err(|_| anyhow!("{}: the tokenizer that it describes does not work", path.display()))??)
 }
 
 /// Two threads on one core would only share its vector units.

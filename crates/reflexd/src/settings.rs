@@ -51,7 +51,8 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_QUANT", ignore_case = true)]
     quant: Option<Quant>,
 
-    /// The size of the KV cache, as in 512MiB or 8GB [default: a quarter of the free memory]
+    /// The size of the KV cache, as in 512MiB or 8GB [default: a quarter of the free memory, or up to three quarters
+    /// if one full context needs it]
     #[arg(long, env = "REFLEXD_KV_MEMORY", value_name = "SIZE")]
     pub(crate) kv_memory: Option<ByteSize>,
 

@@ -16,7 +16,7 @@ pub(super) const LINE: usize = PAGE_TOKENS;
 
 pub(super) type Line<T = f16> = [T; LINE];
 
-/// Every `f16` in it is finite, stale ones included, so attention can mask a position by giving it no weight.
+/// Its values and ranges are finite, stale ones included, so attention can mask a position by giving it no weight.
 pub struct KvPool {
     lines: Slab<Line>,
     layers: Vec<LayerLayout>,
