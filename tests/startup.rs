@@ -26,6 +26,7 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
 
     fs::write(&file, "threads = 1\ncontxt = 5").unwrap();
     assert_says(&failure(&mut command), "reflexd.toml: line 2: unknown field `contxt`");
+    assert_says(&failure(reflexd().env("REFLEXD_LOG", "wran")), "REFLEXD_LOG must be");
 }
 
 #[test]
@@ -48,6 +49,8 @@ fn a_bare_folder_serves_completions_and_takes_a_template_file() {
     );
     fs::write(&template, "{% if %}").unwrap();
     assert_says(&failure(&mut command), "mine.jinja: syntax error");
+    fs::write(&template, "\n").unwrap();
+    assert_says(&failure(&mut command), "mine.jinja: the chat template is empty");
 }
 
 #[test]
@@ -64,6 +67,7 @@ fn a_config_that_cannot_be_served_is_refused_by_name() {
         (json!({"hidden_size": "wide"}), "hidden_size: invalid type"),
         (json!({"vocab_size": u64::MAX}), "`vocab_size` cannot be"),
         (json!({"intermediate_size": 99}), "has the shape [100], but config.json implies [99]"),
+        (json!({"num_hidden_layers": 1}), "more layers than"),
         (json!({"tie_word_embeddings": false}), "no tensor lm_head.weight"),
     ] {
         let folder = copy_of("llama");

@@ -12,7 +12,7 @@ use crate::{Conversation, Prompt, Tokenizer};
 pub enum PromptError {
     #[error("This model has no chat template. Use /v1/completions, or start the server with --chat-template FILE.")]
     NoTemplate,
-    #[error("The model's chat template refused these messages: {0}")]
+    #[error("The model's chat template failed on these messages: {0}")]
     Template(String),
     #[error("The text could not be tokenized: {0}")]
     Tokenizer(String),
@@ -36,6 +36,9 @@ impl Prompter {
         };
         let template = source
             .map(|(source, path)| {
+                if source.trim().is_empty() {
+                    return Err(LoadError::new(&path, "the chat template is empty"));
+                }
                 Template::new(&source, config.named_tokens()).map_err(|error| LoadError::new(&path, error))
             })
             .transpose()?;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::loader::{self, Quantization};
 use crate::tensors::Tensors;
-use crate::{Config, GenerationDefaults, LoadError};
+use crate::{Config, GenerationDefaults, LoadError, files};
 
 pub struct Checkpoint {
     pub config: Config,
@@ -16,6 +16,11 @@ impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self, LoadError> {
         let mut config = Config::read(folder)?;
         let (generation, tensors) = (GenerationDefaults::read(folder)?, Tensors::open(folder)?);
+        let next_layer = format!("model.layers.{}.", config.layers.len());
+        if tensors.iter().any(|(name, _)| name.starts_with(&next_layer)) {
+            let problem = format!("the weights have more layers than its `num_hidden_layers`, {}", config.layers.len());
+            return Err(LoadError::file(&folder.join(files::CONFIG), problem));
+        }
         // Some fine-tunes train their own output table and leave the flag set. Like `transformers`, trust the weights.
         if config.tied_embeddings && tensors.differ(loader::INPUT_TABLE, loader::OUTPUT_TABLE)? {
             config.tied_embeddings = false;

@@ -93,9 +93,10 @@ impl Tensors {
 
 fn open_shard(path: &Path) -> io::Result<Vec<Tensor>> {
     let mut file = File::open(path).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => {
+        io::ErrorKind::NotFound if path.ends_with(files::WEIGHTS) => {
             io::Error::other("the file is missing; reflexd reads weights from safetensors files")
         }
+        io::ErrorKind::NotFound => io::Error::other("this shard is missing; download the model again"),
         _ => error,
     })?;
     let file_bytes = file.metadata()?.len();
@@ -103,7 +104,7 @@ fn open_shard(path: &Path) -> io::Result<Vec<Tensor>> {
         // In the hub's cache the path is a link, and deleting only that would bring the same bytes back.
         let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         io::Error::other(format!(
-            "the file is cut off at {file_bytes} of {needed} bytes; delete {} and download it again",
+            "the file is cut off at {file_bytes} of at least {needed} bytes; delete {} and download it again",
             target.display()
         ))
     };

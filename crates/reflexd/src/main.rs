@@ -10,8 +10,11 @@ mod settings;
 use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
 
+use anyhow::anyhow;
 use clap::Parser;
-use tracing_subscriber::EnvFilter;
+use tracing::Level;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 /// An inference server for agent harnesses that computes each prefix once.
 #[derive(Parser)]
@@ -23,11 +26,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let Command::Serve(settings) = Command::parse();
-    let filter = EnvFilter::try_from_env("REFLEXD_LOG").unwrap_or_else(|_| EnvFilter::new("reflexd=info"));
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    log.with_writer(stderr).with_ansi(stderr().is_terminal()).init();
-
-    match settings.with_config_file().and_then(serve::serve) {
+    match start_log().and_then(|()| settings.with_config_file()).and_then(serve::serve) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             // Causes can quote files and remote servers, whose text must not break the line or steer the terminal.
@@ -35,4 +34,18 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn start_log() -> anyhow::Result<()> {
+    let level = match std::env::var("REFLEXD_LOG").unwrap_or_default().as_str() {
+        "" => LevelFilter::from(Level::INFO),
+        name => {
+            name.parse().map_err(|_| anyhow!("REFLEXD_LOG must be off, error, warn, info or debug, not {name:?}"))?
+        }
+    };
+    // Libraries are heard only when debugging.
+    let filter = Targets::new().with_target(if level >= Level::DEBUG { "" } else { "reflexd" }, level);
+    let log = tracing_subscriber::fmt::layer().with_target(false).with_writer(stderr).with_ansi(stderr().is_terminal());
+    tracing_subscriber::registry().with(log).with(filter).init();
+    Ok(())
 }

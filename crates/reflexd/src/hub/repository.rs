@@ -93,7 +93,9 @@ impl<'a> Repository<'a> {
     async fn require(&self, name: &str, source: Source<'_>) -> anyhow::Result<PathBuf> {
         let id = self.id;
         self.download(name, source).await?.ok_or_else(|| match source {
-            Source::Cache => anyhow!("{name} of {id} is not in the cache, and HF_HUB_OFFLINE is set; unset it once"),
+            Source::Cache => {
+                anyhow!("{id} is not a folder, its {name} is not in the cache, and HF_HUB_OFFLINE forbids a download")
+            }
             Source::Hub { .. } => anyhow!("{id} has no {name}; reflexd needs safetensors weights and a tokenizer.json"),
         })
     }
