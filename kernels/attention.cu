@@ -1,0 +1,287 @@
+// Paged flash attention on tensor cores.
+//
+// A block takes one KV head and one tile of queries, and streams pages through shared memory, fetching the next while
+// it computes. The query heads that share the KV head are rows of the same tile, so a page is read once for all of
+// them. Prefill has large tiles. Decode has one warp for a tile, and fills the chip by splitting the pages among many
+// blocks.
+#include "attention_partial.cuh"
+#include "kv_layout.cuh"
+#include "reduce.cuh"
+
+// The queries of one KV head are numbered row * group + head within the group. A tile's are from one sequence.
+struct alignas(16) Tile {
+  int first_query;
+  // Zero in the tiles that only pad the grid.
+  int queries;
+  // The index of the sequence's first page in the page tables.
+  int page_table;
+  // A row's position is row + position_offset.
+  int position_offset;
+  // The block takes this one of `splits` equal shares of the visible pages.
+  int split;
+  int splits;
+  // With several splits, a row's partial results start at row * splits + partial_offset.
+  int partial_offset;
+};
+
+struct AttentionShape {
+  int query_heads;
+  int kv_heads;
+  int head_size;
+  int window;
+};
+
+// A warp holds BANDS bands of 16 queries. In each, a lane has two rows, and two columns out of every eight.
+template <int PADDED_HEAD, int WARPS, int BANDS>
+class Attention {
+  static constexpr int THREADS = WARPS * WARP;
+  static constexpr int QUERIES = WARPS * BANDS * 16;
+  static constexpr int HEAD_CHUNKS = PADDED_HEAD / CHUNK;
+  static constexpr int KEY_GROUPS = PAGE_TOKENS / 8;
+  // Keys, then values.
+  static constexpr int PAGE_CHUNKS = 2 * PAGE_TOKENS * HEAD_CHUNKS;
+
+  using Scores = float[BANDS][KEY_GROUPS][4];
+
+ public:
+  DEVICE Attention(const Tile& tile, AttentionShape shape) : tile(tile), shape(shape) {
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) highest[band][0] = highest[band][1] = NO_SCORE;
+  }
+
+  DEVICE void run(Rows qkv, const uint4* layer, const int* page_tables, Rows out, float* partials) {
+    const int* pages = page_tables + tile.page_table;
+    const int first_visible = max(0, position_of(0) - shape.window + 1) / PAGE_TOKENS;
+    const int visible = last_position / PAGE_TOKENS + 1 - first_visible;
+    const int begin = first_visible + visible * tile.split / tile.splits;
+    const int end = first_visible + visible * (tile.split + 1) / tile.splits;
+
+    if (begin < end) fetch(layer, pages[begin], begin);
+    // Page ids are read a turn early, so that no fetch waits for one.
+    int next_page = begin + 1 < end ? pages[begin + 1] : 0;
+    load_queries(qkv);
+    for (int index = begin; index < end; ++index) {
+      wait_for_copies();
+      // Now the whole page is there, and every warp is done with the stage that the next one replaces.
+      __syncthreads();
+      if (index + 1 < end) fetch(layer, next_page, index + 1);
+      if (index + 2 < end) next_page = pages[index + 2];
+
+      Scores scores = {};
+      score(stage(index), scores);
+      mask(index * PAGE_TOKENS, scores);
+      weigh(scores);
+      mix(stage(index) + PAGE_TOKENS * HEAD_CHUNKS, scores);
+    }
+    if (tile.splits == 1) {
+      write_outputs(out);
+    } else {
+      write_partials(partials);
+    }
+  }
+
+ private:
+  const Tile tile;
+  const AttentionShape shape;
+  const int group = shape.query_heads / shape.kv_heads;
+  const int lane = threadIdx.x % WARP;
+  const int first_of_warp = threadIdx.x / WARP * BANDS * 16;
+  const int last_position = position_of(tile.queries - 1);
+  // Folds the change to base two into the usual scale.
+  const float scale = rsqrtf(shape.head_size) * 1.44269504f;
+
+  float sums[BANDS][HEAD_CHUNKS][4] = {};
+  // Unscaled.
+  float highest[BANDS][2];
+  // Of this lane's columns only.
+  float total[BANDS][2] = {};
+
+  DEVICE int row_of(int query) const { return (tile.first_query + query) / group; }
+  DEVICE int head_of(int query) const { return blockIdx.x * group + (tile.first_query + query) % group; }
+  DEVICE int position_of(int query) const { return row_of(query) + tile.position_offset; }
+  DEVICE int own_query(int band, int half) const { return first_of_warp + band * 16 + half * 8 + lane / 4; }
+
+  // Shared memory holds the queries, and then two stages of one page each.
+  DEVICE static uint4* queries() { return dynamic_shared_memory(); }
+  DEVICE static uint4* stage(int index) { return queries() + QUERIES * HEAD_CHUNKS + index % 2 * PAGE_CHUNKS; }
+
+  // Spreads a column of chunks over all banks, so that matrix loads have no conflicts.
+  DEVICE static int swizzled(int row, int chunk) { return row * HEAD_CHUNKS + (chunk ^ (row % 8)); }
+
+  // Slots beyond the tile's last position may never have been written, so they become zeros.
+  DEVICE void fetch(const uint4* layer, int page, int index) const {
+    const uint4* from = layer + head_of_page(page, blockIdx.x, shape.kv_heads, HEAD_CHUNKS);
+    const int last_token = last_position - index * PAGE_TOKENS;
+#pragma unroll 8
+    for (int turn = 0; turn < PAGE_CHUNKS / THREADS; ++turn) {
+      const u32 at = turn * THREADS + threadIdx.x;
+      const int row = at / HEAD_CHUNKS;
+      start_copy(stage(index) + swizzled(row, at % HEAD_CHUNKS), from + at, row % PAGE_TOKENS <= last_token);
+    }
+  }
+
+  DEVICE void load_queries(Rows qkv) const {
+#pragma unroll 2
+    for (int at = threadIdx.x; at < QUERIES * HEAD_CHUNKS; at += THREADS) {
+      const int query = at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS;
+      const Slice slice = slice_of_head(chunk, HEAD_CHUNKS, shape.head_size);
+      Chunk values = {};
+      if (query < tile.queries) {
+        values = load(qkv, row_of(query), head_of(query) * shape.head_size + slice.first, slice.count);
+      }
+      queries()[swizzled(query, chunk)] = to_finite_f16(values);
+    }
+  }
+
+  DEVICE void score(const uint4* keys, Scores& scores) const {
+#pragma unroll
+    for (int chunk = 0; chunk < HEAD_CHUNKS; chunk += 2) {
+      uint4 q[BANDS];
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) {
+        q[band] = load_matrices(queries() + swizzled(first_of_warp + band * 16 + lane % 16, chunk + lane / 16));
+      }
+#pragma unroll
+      for (int key = 0; key < KEY_GROUPS; key += 2) {
+        const uint4 k = load_matrices(keys + swizzled((key + lane / 16) * 8 + lane % 8, chunk + lane / 8 % 2));
+#pragma unroll
+        for (int band = 0; band < BANDS; ++band) {
+          mma_f16(scores[band][key], q[band], k.x, k.y);
+          mma_f16(scores[band][key + 1], q[band], k.z, k.w);
+        }
+      }
+    }
+  }
+
+  DEVICE void mask(int first_key, Scores& scores) const {
+    const bool all_see_all = first_key + PAGE_TOKENS - 1 <= position_of(0) && last_position - first_key < shape.window;
+    if (all_see_all) return;
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int age_of_first = position_of(own_query(band, i / 2)) - (first_key + lane % 4 * 2 + i % 2);
+#pragma unroll
+        for (int key = 0; key < KEY_GROUPS; ++key) {
+          const int age = age_of_first - key * 8;
+          if (age < 0 || age >= shape.window) scores[band][key][i] = 2 * NO_SCORE;
+        }
+      }
+    }
+  }
+
+  // The online softmax: turns scores into weights, and shrinks what was summed under a lower maximum.
+  DEVICE void weigh(Scores& scores) {
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float top = highest[band][half];
+#pragma unroll
+        for (int i = 0; i < 2 * KEY_GROUPS; ++i) top = fmaxf(top, scores[band][i / 2][2 * half + i % 2]);
+        top = reduce_lanes<Max>(top, 4);
+        // Deep into a context a new maximum is rare.
+        if (__any_sync(ALL_LANES, top > highest[band][half])) {
+          const float shrink = fast_exp2((highest[band][half] - top) * scale);
+          highest[band][half] = top;
+          total[band][half] *= shrink;
+#pragma unroll
+          for (int i = 0; i < 2 * HEAD_CHUNKS; ++i) sums[band][i / 2][2 * half + i % 2] *= shrink;
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * KEY_GROUPS; ++i) {
+          float& weight = scores[band][i / 2][2 * half + i % 2];
+          weight = fast_exp2((weight - top) * scale);
+          total[band][half] += weight;
+        }
+      }
+    }
+  }
+
+  DEVICE void mix(const uint4* values, const Scores& weights) {
+#pragma unroll
+    for (int key = 0; key < KEY_GROUPS; key += 2) {
+      // Two results side by side are laid out as the left operand of the next product.
+      uint4 p[BANDS];
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) {
+        const float *a = weights[band][key], *b = weights[band][key + 1];
+        p[band] = {pack_f16(a[0], a[1]), pack_f16(a[2], a[3]), pack_f16(b[0], b[1]), pack_f16(b[2], b[3])};
+      }
+#pragma unroll
+      for (int chunk = 0; chunk < HEAD_CHUNKS; chunk += 2) {
+        const uint4 v = load_matrices_transposed(values + swizzled(key * 8 + lane % 16, chunk + lane / 16));
+#pragma unroll
+        for (int band = 0; band < BANDS; ++band) {
+          mma_f16(sums[band][chunk], p[band], v.x, v.y);
+          mma_f16(sums[band][chunk + 1], p[band], v.z, v.w);
+        }
+      }
+    }
+  }
+
+  // The results pass through the warp's own queries in shared memory, to leave in whole chunks.
+  DEVICE void write_outputs(Rows out) const {
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float inverse = 1.0f / reduce_lanes<Sum>(total[band][half], 4);
+#pragma unroll
+        for (int chunk = 0; chunk < HEAD_CHUNKS; ++chunk) {
+          const float* pair = &sums[band][chunk][2 * half];
+          u32* words = reinterpret_cast<u32*>(queries() + swizzled(own_query(band, half), chunk));
+          words[lane % 4] = pack_bf16(pair[0] * inverse, pair[1] * inverse);
+        }
+      }
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int at = lane; at < BANDS * 16 * HEAD_CHUNKS; at += WARP) {
+      const int query = first_of_warp + at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS;
+      if (query >= tile.queries) break;
+      const Slice slice = slice_of_head(chunk, HEAD_CHUNKS, shape.head_size);
+      const Chunk values = from_bf16(queries()[swizzled(query, chunk)]);
+      store(out, row_of(query), head_of(query) * shape.head_size + slice.first, values, slice.count);
+    }
+  }
+
+  DEVICE void write_partials(float* partials) const {
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Weighting weighting = {highest[band][half] * scale, reduce_lanes<Sum>(total[band][half], 4)};
+        const int query = own_query(band, half);
+        if (query >= tile.queries) continue;
+        const int split_row = row_of(query) * tile.splits + tile.partial_offset + tile.split;
+        float* partial = partials + partial_index(split_row, head_of(query), shape.query_heads, PADDED_HEAD);
+#pragma unroll
+        for (int chunk = 0; chunk < HEAD_CHUNKS; ++chunk) {
+          const float* pair = &sums[band][chunk][2 * half];
+          reinterpret_cast<float2*>(partial + chunk * CHUNK)[lane % 4] = {pair[0], pair[1]};
+        }
+        if (lane % 4 == 0) *reinterpret_cast<Weighting*>(partial + PADDED_HEAD) = weighting;
+      }
+    }
+  }
+};
+
+// The grid is (KV heads, tiles). crates/cuda/src/attention/plan.rs knows each kernel's queries and shared memory.
+#define ATTENTION_KERNEL(name, padded_head, warps, bands)                                                           \
+  KERNEL((warps) * WARP)                                                                                            \
+  void name(Rows qkv, const uint4* layer, const Tile* tiles, const int* page_tables, int query_heads, int kv_heads, \
+            int head_size, int window, Rows out, float* partials) {                                                 \
+    const Tile tile = tiles[blockIdx.y];                                                                            \
+    if (tile.queries == 0) return;                                                                                  \
+    Attention<padded_head, warps, bands> attention(tile, {query_heads, kv_heads, head_size, window});               \
+    attention.run(qkv, layer, page_tables, out, partials);                                                          \
+  }
+
+ATTENTION_KERNEL(attend_decode_64, 64, 1, 1)
+ATTENTION_KERNEL(attend_decode_128, 128, 1, 1)
+ATTENTION_KERNEL(attend_decode_256, 256, 1, 1)
+ATTENTION_KERNEL(attend_prefill_64, 64, 4, 2)
+ATTENTION_KERNEL(attend_prefill_128, 128, 4, 2)
+// A second band of this width would not fit in registers.
+ATTENTION_KERNEL(attend_prefill_256, 256, 4, 1)

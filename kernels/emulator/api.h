@@ -1,0 +1,68 @@
+// What every entry point of the emulated libraries shares: results, refusals, settings and the lock.
+#pragma once
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <string>
+
+namespace emulator {
+
+// The values of CUresult.
+enum Result : int {
+  SUCCESS = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  NO_DEVICE = 100,
+  INVALID_DEVICE = 101,
+  INVALID_CONTEXT = 201,
+  INVALID_PTX = 218,
+  ILLEGAL_STATE = 401,
+  NOT_FOUND = 500,
+  ILLEGAL_ADDRESS = 700,
+  LAUNCH_FAILED = 719,
+  CAPTURE_UNSUPPORTED = 900,
+  CAPTURE_INVALIDATED = 901,
+};
+
+// Thrown for a call that a real driver would refuse, or that would go wrong on a real GPU.
+struct Refusal {
+  Result result;
+  std::string reason;
+};
+
+inline void require(bool condition, Result result, const std::string& reason) {
+  if (!condition) throw Refusal{result, reason};
+}
+
+// The variable REFLEXD_EMULATOR_<name>.
+inline std::string setting(const std::string& name, const char* fallback = "") {
+  const char* value = std::getenv(("REFLEXD_EMULATOR_" + name).c_str());
+  return value ? value : fallback;
+}
+
+inline long long number_setting(const std::string& name, const char* fallback) {
+  return std::atoll(setting(name, fallback).c_str());
+}
+
+std::mutex& global_lock();
+
+// Runs the body of an entry point. `bytes` is the size of a copy, for the trace.
+template <class Body>
+Result call(const char* name, Body body, size_t bytes = 0) {
+  const std::lock_guard lock(global_lock());
+  static FILE* const trace = std::fopen(setting("TRACE").c_str(), "a");
+  if (trace) {
+    std::fprintf(trace, "%s %zu\n", name, bytes);
+    std::fflush(trace);
+  }
+  try {
+    body();
+    return SUCCESS;
+  } catch (const Refusal& refusal) {
+    // A refusal with no reason is the machine's doing, and not a bug to explain.
+    if (!refusal.reason.empty()) std::fprintf(stderr, "emulator: %s: %s\n", name, refusal.reason.c_str());
+    return refusal.result;
+  }
+}
+
+}  // namespace emulator

@@ -1,0 +1,33 @@
+// The two 16-bit floating-point formats, rounding to nearest even.
+#pragma once
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+namespace emulator {
+
+inline float from_bf16(uint16_t bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits) << 16); }
+
+inline uint16_t to_bf16(float value) {
+  const uint32_t bits = std::bit_cast<uint32_t>(value);
+  return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline float from_f16(uint16_t bits) {
+  const uint32_t sign = static_cast<uint32_t>(bits >> 15) << 31, magnitude = bits & 0x7fff;
+  if (magnitude >= 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | magnitude << 13);
+  const float value = magnitude < 0x400 ? magnitude * 0x1p-24f : std::bit_cast<float>((magnitude << 13) + (112 << 23));
+  return sign ? -value : value;
+}
+
+inline uint16_t to_f16(float value) {
+  const uint16_t sign = std::signbit(value) << 15;
+  const float magnitude = std::fabs(value);
+  if (std::isnan(value)) return 0x7fff;
+  if (magnitude >= 65520.0f) return sign | 0x7c00;
+  if (magnitude < 0x1p-14f) return sign | static_cast<uint16_t>(std::nearbyint(magnitude * 0x1p24f));
+  const uint32_t bits = std::bit_cast<uint32_t>(magnitude) - (112 << 23);
+  return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+}  // namespace emulator

@@ -1,0 +1,139 @@
+#include "intrinsics.h"
+
+#include <cstring>
+
+#include "api.h"
+#include "half.h"
+
+using namespace emulator;
+
+uint4* emulator::dynamic_shared;
+
+namespace {
+
+bool is_skipped(const char* file, int line) {
+  static const std::string site = setting("SKIP");
+  return !site.empty() && (std::string(file) + ":" + std::to_string(line)).ends_with("/" + site);
+}
+
+template <class Operands>
+Operands& of(void* const* lanes, int lane) {
+  return *static_cast<Operands*>(lanes[lane]);
+}
+
+struct Product {
+  float* c;
+  u32 a[4];
+  u32 b[2];
+};
+
+// Gathers the fragments into plain matrices, by the layout that ../ptx.cuh gives.
+template <float (*decode)(uint16_t)>
+void multiply_fragments(void* const* lanes) {
+  float a[16][16], b[16][8], product[16][8] = {};
+  for (int lane = 0; lane < WARP; ++lane) {
+    const Product& own = of<Product>(lanes, lane);
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane / 4, column = lane % 4 * 2 + half;
+      for (int i = 0; i < 4; ++i) a[row + i % 2 * 8][column + i / 2 * 8] = decode(own.a[i] >> 16 * half);
+      for (int i = 0; i < 2; ++i) b[column + i * 8][row] = decode(own.b[i] >> 16 * half);
+    }
+  }
+  for (int row = 0; row < 16; ++row) {
+    for (int k = 0; k < 16; ++k) {
+#pragma omp simd
+      for (int column = 0; column < 8; ++column) product[row][column] += a[row][k] * b[k][column];
+    }
+  }
+  for (int lane = 0; lane < WARP; ++lane) {
+    for (int i = 0; i < 4; ++i) of<Product>(lanes, lane).c[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+  }
+}
+
+template <float (*decode)(uint16_t)>
+void mma(float* c, uint4 a, u32 b_low, u32 b_high) {
+  Product own = {c, {a.x, a.y, a.z, a.w}, {b_low, b_high}};
+  converge(multiply_fragments<decode>, &own);
+}
+
+struct MatrixLoad {
+  uint16_t row[8];
+  uint16_t received[4][2];
+};
+
+template <bool TRANSPOSED>
+void distribute_matrices(void* const* lanes) {
+  for (int lane = 0; lane < WARP; ++lane) {
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      for (int half = 0; half < 2; ++half) {
+        int row = lane / 4, column = lane % 4 * 2 + half;
+        if (TRANSPOSED) std::swap(row, column);
+        of<MatrixLoad>(lanes, lane).received[matrix][half] = of<MatrixLoad>(lanes, matrix * 8 + row).row[column];
+      }
+    }
+  }
+}
+
+void trap_unless_aligned(const void* pointer) {
+  if (reinterpret_cast<uintptr_t>(pointer) % sizeof(uint4) != 0) __builtin_trap();
+}
+
+template <bool TRANSPOSED>
+uint4 ldmatrix(const uint4* row) {
+  trap_unless_aligned(row);
+  MatrixLoad own;
+  std::memcpy(own.row, row, sizeof own.row);
+  converge(distribute_matrices<TRANSPOSED>, &own);
+  return std::bit_cast<uint4>(own.received);
+}
+
+}  // namespace
+
+u32 __byte_perm(u32 low, u32 high, u32 selector) {
+  const u64 bytes = static_cast<u64>(high) << 32 | low;
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+void __syncthreads(const char* file, int line) {
+  if (!is_skipped(file, line)) wait_for_block(line);
+}
+
+void __syncwarp(const char* file, int line) {
+  if (!is_skipped(file, line)) converge([](void* const*) {}, nullptr);
+}
+
+void wait_for_copies(const char* file, int line) {
+  if (!is_skipped(file, line)) complete_copies();
+}
+
+bool __any_sync(u32 /* mask */, bool predicate) {
+  const auto vote = [](void* const* lanes) {
+    bool any = false;
+    for (int lane = 0; lane < WARP; ++lane) any |= of<bool>(lanes, lane);
+    for (int lane = 0; lane < WARP; ++lane) of<bool>(lanes, lane) = any;
+  };
+  converge(vote, &predicate);
+  return predicate;
+}
+
+u32 pack_bf16(float first, float second) { return to_bf16(first) | static_cast<u32>(to_bf16(second)) << 16; }
+u32 pack_f16(float first, float second) { return to_f16(first) | static_cast<u32>(to_f16(second)) << 16; }
+float2 unpack_f16(u32 pair) { return {from_f16(pair), from_f16(pair >> 16)}; }
+
+u32 fma_bf16(u32 a, u32 b, u32 c) {
+  const auto at = [&](int shift) { return from_bf16(a >> shift) * from_bf16(b >> shift) + from_bf16(c >> shift); };
+  return pack_bf16(at(0), at(16));
+}
+
+void mma_f16(float (&c)[4], uint4 a, u32 b_low, u32 b_high) { mma<from_f16>(c, a, b_low, b_high); }
+void mma_bf16(float (&c)[4], uint4 a, u32 b_low, u32 b_high) { mma<from_bf16>(c, a, b_low, b_high); }
+uint4 load_matrices(const uint4* row) { return ldmatrix<false>(row); }
+uint4 load_matrices_transposed(const uint4* row) { return ldmatrix<true>(row); }
+
+void start_copy(uint4* shared, const uint4* global, bool is_valid) {
+  trap_unless_aligned(shared);
+  trap_unless_aligned(global);
+  defer_copy(shared, is_valid ? global : nullptr);
+}

@@ -1,0 +1,40 @@
+// Device memory, and pinned host memory.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+
+namespace emulator {
+
+// The host crashes if it follows one.
+using DeviceAddress = uint64_t;
+
+// Memory that starts as NaNs in every format, and ends at a page that cannot be touched.
+class GuardedMemory {
+ public:
+  explicit GuardedMemory(size_t bytes);
+  GuardedMemory(const GuardedMemory&) = delete;
+  ~GuardedMemory();
+
+  char* data() const { return first; }
+  size_t size() const { return bytes; }
+
+ private:
+  size_t bytes;
+  size_t mapped_bytes;
+  char* mapping;
+  char* first;
+};
+
+size_t total_device_bytes();
+size_t free_device_bytes();
+DeviceAddress allocate_device(size_t bytes);
+void free_device(DeviceAddress address);
+
+// Refuses a range that is not inside one allocation.
+void* device_bytes(DeviceAddress address, size_t bytes);
+
+void* allocate_pinned(size_t bytes);
+void free_pinned(void* pointer);
+void require_pinned(const void* pointer, size_t bytes);
+
+}  // namespace emulator

@@ -1,0 +1,119 @@
+#include "module.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "intrinsics.h"
+#include "memory.h"
+
+namespace emulator {
+namespace {
+
+// A block gets more only by asking.
+constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10;
+constexpr unsigned MAX_GRID_X = 0x7fffffff;
+constexpr unsigned MAX_GRID_Y_AND_Z = 65535;
+
+// The lines that begin with a directive, without it.
+std::vector<std::string> directives(std::string_view ptx, std::string_view directive) {
+  std::vector<std::string> found;
+  while (!ptx.empty()) {
+    std::string_view line = ptx.substr(0, ptx.find('\n'));
+    ptx.remove_prefix(std::min(line.size() + 1, ptx.size()));
+    line.remove_prefix(std::min(line.find_first_not_of(" \t"), line.size()));
+    if (line.starts_with(directive)) found.emplace_back(line.substr(directive.size()));
+  }
+  return found;
+}
+
+// Reads ".u64 name" or ".align 8 .b8 name[16]".
+Parameter parse_declaration(const std::string& text) {
+  size_t alignment, size;
+  if (std::sscanf(text.c_str(), " .align %zu .b8 %*[^[][%zu]", &alignment, &size) == 2) return {"b8", size, alignment};
+  char kind;
+  require(std::sscanf(text.c_str(), " .%c%zu", &kind, &size) == 2, INVALID_PTX, "cannot read" + text);
+  return {kind + std::to_string(size), size / 8, size / 8};
+}
+
+size_t shared_bytes(std::string_view ptx) {
+  size_t bytes = 0;
+  for (const std::string& array : directives(ptx, ".shared")) bytes += parse_declaration(array).size;
+  return bytes;
+}
+
+void run_grid(const std::function<void()>& kernel, const Launch& launch, Order order) {
+  const GuardedMemory shared(launch.dynamic_shared_bytes);
+  dynamic_shared = reinterpret_cast<uint4*>(shared.data());
+  gridDim = launch.grid;
+  const size_t blocks = size_t{gridDim.x} * gridDim.y * gridDim.z;
+  for (size_t turn = 0; turn < blocks; ++turn) {
+    const size_t index = order == Order::FORWARD ? turn : blocks - 1 - turn, line = index / gridDim.x;
+    blockIdx = {unsigned(index % gridDim.x), unsigned(line % gridDim.y), unsigned(line / gridDim.y)};
+    std::memset(shared.data(), 0xff, shared.size());
+    run_block(kernel, launch.block.x, order);
+  }
+}
+
+}  // namespace
+
+Function::Function(const Twin& twin, std::string_view entry, size_t module_shared_bytes)
+    : twin(twin), static_shared_bytes(shared_bytes(entry) + module_shared_bytes) {
+  std::vector<Parameter> parameters;
+  for (const std::string& declaration : directives(entry.substr(0, entry.find(')')), ".param")) {
+    const Parameter& parameter = parameters.emplace_back(parse_declaration(declaration));
+    offsets.push_back((argument_bytes + parameter.alignment - 1) / parameter.alignment * parameter.alignment);
+    argument_bytes = offsets.back() + parameter.size;
+  }
+  require(parameters == twin.parameters, INVALID_PTX, twin.name + " has other parameters in the PTX; regenerate it");
+  require(static_shared_bytes <= DEFAULT_SHARED_BYTES, INVALID_PTX, twin.name + " has too much static shared memory");
+  max_dynamic_shared_bytes = DEFAULT_SHARED_BYTES - static_shared_bytes;
+  const std::vector<std::string> bounds = directives(entry, ".maxntid");
+  max_threads = std::min(MAX_THREADS, bounds.empty() ? MAX_THREADS : std::stoi(bounds.front()));
+}
+
+void Function::allow_dynamic_shared(size_t bytes) {
+  require(static_shared_bytes + bytes <= MAX_SHARED_BYTES, INVALID_VALUE, "some GPUs lack so much shared memory");
+  max_dynamic_shared_bytes = bytes;
+}
+
+Work Function::prepare(Launch launch, Order order) const {
+  const auto check = [&](bool holds, const char* problem) { require(holds, INVALID_VALUE, twin.name + problem); };
+  const auto [x, y, z] = launch.grid;
+  check(x > 0 && y > 0 && z > 0, " has an empty grid");
+  check(x <= MAX_GRID_X && y <= MAX_GRID_Y_AND_Z && z <= MAX_GRID_Y_AND_Z, " has too large a grid");
+  const dim3 block = launch.block;
+  check(block.x > 0 && block.x % LANES == 0 && block.y == 1 && block.z == 1,
+        " has a block that is not a line of warps");
+  check(block.x <= max_threads, " has too many threads in a block");
+  check(launch.dynamic_shared_bytes <= max_dynamic_shared_bytes, " asks for more shared memory than it was allowed");
+  check(launch.arguments.size() == argument_bytes, " has arguments that do not fit its signature in the PTX");
+  return [this, launch = std::move(launch), order] {
+    std::vector<const char*> arguments;
+    for (const size_t offset : offsets) arguments.push_back(launch.arguments.data() + offset);
+    try {
+      require(twin.name != setting("BREAK"), ILLEGAL_ADDRESS, "it was told to fail");
+      run_grid(twin.bind(arguments), launch, order);
+    } catch (const Refusal& refusal) {
+      throw Refusal{refusal.result, twin.name + ": " + refusal.reason};
+    }
+  };
+}
+
+Module::Module(std::string_view ptx) {
+  // Arrays that several kernels use are declared before them all. They count against each, to be safe.
+  const size_t module_shared_bytes = shared_bytes(ptx.substr(0, ptx.find(".entry ")));
+  for (const Twin& twin : twins()) {
+    const size_t start = ptx.find(".entry " + twin.name + "(");
+    if (start == ptx.npos) continue;
+    const std::string_view entry = ptx.substr(start, ptx.find(".entry ", start + 1) - start);
+    functions.try_emplace(twin.name, twin, entry, module_shared_bytes);
+  }
+}
+
+Function& Module::function(const std::string& name) {
+  const auto found = functions.find(name);
+  require(found != functions.end(), NOT_FOUND, name + " is not in both the sources and the PTX; regenerate it");
+  return found->second;
+}
+
+}  // namespace emulator

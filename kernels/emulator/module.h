@@ -1,0 +1,52 @@
+// Kernels as the PTX declares them. A launch is checked against that, and then runs the C++ twin.
+#pragma once
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "stream.h"
+#include "twins.h"
+
+namespace emulator {
+
+// The least that any supported GPU gives a block (sm_86).
+constexpr size_t MAX_SHARED_BYTES = 99 << 10;
+
+struct Launch {
+  dim3 grid;
+  dim3 block;
+  unsigned dynamic_shared_bytes;
+  // Packed as a struct of the parameters would be.
+  std::string arguments;
+};
+
+class Function {
+ public:
+  // `entry` is the PTX from the kernel's name to its end.
+  Function(const Twin& twin, std::string_view entry, size_t module_shared_bytes);
+
+  void allow_dynamic_shared(size_t bytes);
+
+  // Refuses what a GPU would, and arguments that do not fit the signature.
+  Work prepare(Launch launch, Order order) const;
+
+ private:
+  const Twin& twin;
+  std::vector<size_t> offsets;
+  size_t argument_bytes = 0;
+  size_t max_threads;
+  size_t static_shared_bytes;
+  size_t max_dynamic_shared_bytes;
+};
+
+class Module {
+ public:
+  explicit Module(std::string_view ptx);
+
+  Function& function(const std::string& name);
+
+ private:
+  std::map<std::string, Function> functions;
+};
+
+}  // namespace emulator

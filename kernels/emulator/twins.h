@@ -1,0 +1,28 @@
+// The kernels as the C++ compiler built them.
+#pragma once
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace emulator {
+
+struct Parameter {
+  // As PTX spells it: u32, u64, f32, or b8 for a struct.
+  std::string type;
+  size_t size;
+  size_t alignment;
+
+  bool operator==(const Parameter&) const = default;
+};
+
+struct Twin {
+  std::string name;
+  std::vector<Parameter> parameters;
+  // Takes the address of each argument, and returns what one thread runs. Refuses pointers that are not the device's.
+  std::function<void()> (*bind)(const std::vector<const char*>& arguments);
+};
+
+const std::vector<Twin>& twins();
+
+}  // namespace emulator

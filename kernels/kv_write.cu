@@ -1,0 +1,69 @@
+// The kernels that fill KV pages.
+#include "kv_layout.cuh"
+#include "reduce.cuh"
+
+constexpr int WRITE_THREADS = 128;
+
+// Where a row of the batch belongs. A row that only pads the batch has a negative page.
+struct Slot {
+  int position;
+  int page;
+};
+
+// A row of `out` gets `pairs` cosines, and then as many sines. One block for each row.
+KERNEL(WRITE_THREADS)
+void rotations(const Slot* slots, const float* frequencies, int pairs, Rows out) {
+  for (int pair = threadIdx.x; pair < pairs; pair += WRITE_THREADS) {
+    Chunk sine = {}, cosine = {};
+    sincosf(slots[blockIdx.x].position * frequencies[pair], &sine.at[0], &cosine.at[0]);
+    store(out, blockIdx.x, pair, cosine, 1);
+    store(out, blockIdx.x, pairs + pair, sine, 1);
+  }
+}
+
+// Normalizes (if there are gains) and rotates queries in place, and keys into their page. Copies values there too.
+// A thread has one chunk from each half of one head. The grid is (threads of a row / threads, rows).
+KERNEL(WRITE_THREADS)
+void rotate_and_store(Rows qkv, Rows rotations, const Slot* slots, Rows query_gain, float query_epsilon, Rows key_gain,
+                      float key_epsilon, uint4* layer, int query_heads, int kv_heads, int head_size, int head_chunks) {
+  const int row = blockIdx.y, thread = blockIdx.x * WRITE_THREADS + threadIdx.x;
+  const Slot slot = slots[row];
+  if (slot.page < 0) return;
+  const int half_chunks = head_chunks / 2, head = thread / half_chunks, chunk = thread % half_chunks;
+  const bool is_query = head < query_heads, is_value = head >= query_heads + kv_heads;
+  const bool exists = head < query_heads + 2 * kv_heads;
+
+  const Slice slice = slice_of_head(chunk, head_chunks, head_size);
+  const int low = slice.first, high = low + head_size / 2, count = exists ? slice.count : 0, start = head * head_size;
+  Chunk x = load(qkv, row, start + low, count), y = load(qkv, row, start + high, count);
+  const float squares = reduce_lanes<Sum>(sum_of_squares(x) + sum_of_squares(y), half_chunks);
+  if (!exists) return;
+
+  if (!is_value) {
+    if (const Rows gain = is_query ? query_gain : key_gain; gain.data) {
+      const float scale = rsqrtf(squares / head_size + (is_query ? query_epsilon : key_epsilon));
+      x = x * scale * load(gain, 0, low, count);
+      y = y * scale * load(gain, 0, high, count);
+    }
+    const Chunk cosine = load(rotations, row, low, count), sine = load(rotations, row, high, count);
+    const Chunk rotated_x = x * cosine + y * sine * -1.0f;
+    y = y * cosine + x * sine;
+    x = rotated_x;
+  }
+  if (is_query) {
+    store(qkv, row, start + low, x, count);
+    store(qkv, row, start + high, y, count);
+    return;
+  }
+  uint4* keys = layer + head_of_page(slot.page, (head - query_heads) % kv_heads, kv_heads, head_chunks);
+  uint4* token = keys + ((is_value ? PAGE_TOKENS : 0) + slot.position % PAGE_TOKENS) * head_chunks;
+  token[chunk] = to_finite_f16(x);
+  token[half_chunks + chunk] = to_finite_f16(y);
+}
+
+// Copies a page in consecutive layers of one shape. The grid is (chunks of a page / threads, layers).
+KERNEL(WRITE_THREADS)
+void copy_page(uint4* layers, int pages, int page_chunks, int from, int to) {
+  uint4* chunk = layers + static_cast<u64>(blockIdx.y) * pages * page_chunks + blockIdx.x * WRITE_THREADS + threadIdx.x;
+  chunk[static_cast<u64>(to) * page_chunks] = chunk[static_cast<u64>(from) * page_chunks];
+}

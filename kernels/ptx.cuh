@@ -1,0 +1,94 @@
+// The only inline PTX. The emulator has a C++ twin of each function in emulator/intrinsics.h.
+#pragma once
+#include "types.cuh"
+
+#ifndef EMULATED
+
+DEVICE uint4* dynamic_shared_memory() {
+  extern __shared__ uint4 memory[];
+  return memory;
+}
+
+// Two 16-bit numbers in one word, the first in its low half.
+DEVICE u32 pack_bf16(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+DEVICE u32 pack_f16(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+DEVICE float2 unpack_f16(u32 pair) {
+  float2 values;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
+}
+
+// a * b + c on pairs of bf16.
+DEVICE u32 fma_bf16(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+DEVICE float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+// c += a · b for a warp, where a is 16×16 and b is 16×8. With row = lane / 4 and pair = 2 * (lane % 4), a lane holds
+//   a[row][pair..], a[row + 8][pair..], a[row][pair + 8..], a[row + 8][pair + 8..],
+//   b[pair..][row], b[pair + 8..][row], and
+//   c[row][pair], c[row][pair + 1], c[row + 8][pair], c[row + 8][pair + 1].
+#define DEFINE_MMA(type)                                                             \
+  DEVICE void mma_##type(float (&c)[4], uint4 a, u32 b_low, u32 b_high) {            \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type            \
+                 ".f32 "                                                             \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                    \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high)); \
+  }
+DEFINE_MMA(f16)
+DEFINE_MMA(bf16)
+
+DEVICE u32 shared_address(const uint4* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Loads four 8×8 matrices from shared memory. Lane 8m + r gives row r of matrix m, and gets [row][pair..] of each.
+DEVICE uint4 load_matrices(const uint4* row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return words;
+}
+
+// Likewise, but a lane gets [pair..][row] of each.
+DEVICE uint4 load_matrices_transposed(const uint4* row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return words;
+}
+
+// Starts a copy to shared memory. Unless `is_valid`, it reads nothing and writes zeros.
+DEVICE void start_copy(uint4* shared, const uint4* global, bool is_valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(is_valid ? 16 : 0)
+               : "memory");
+}
+
+// Waits for this thread's copies only.
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" : : : "memory"); }
+
+#endif

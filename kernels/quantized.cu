@@ -1,0 +1,103 @@
+// Products with quantized weights for a few tokens, and their expansion for lookups and for cuBLAS.
+#include "quantized_tiles.cuh"
+
+constexpr int QUANTIZED_WARPS = 8;
+constexpr int QUANTIZED_THREADS = QUANTIZED_WARPS * WARP;
+
+// Row i of `out` becomes row `rows[i]` of the weights, or row i if `rows` is null.
+// Four threads take one row of a tile. The grid is (tiles of a row * 4 / threads, rows).
+template <class Tile>
+DEVICE void expand(const Tile* weights, int row_tiles, const int* rows, Rows out) {
+  const int thread = blockIdx.x * QUANTIZED_THREADS + threadIdx.x, tile = thread / 4;
+  if (tile >= row_tiles) return;
+  const int row = rows ? rows[blockIdx.y] : blockIdx.y;
+  const auto share = weights[static_cast<u64>(row / TILE_ROWS) * row_tiles + tile].share(row % 8 * 4 + thread % 4);
+#pragma unroll
+  for (int index = 0; index < 2; ++index) {
+    const BlockShare block = share.block(index);
+    const bool is_lower = row % TILE_ROWS >= 8;
+    const Chunk values = from_bf16(is_lower ? block.lower : block.upper) * (is_lower ? block.scales.y : block.scales.x);
+    store(out, blockIdx.y, tile * TILE_COLUMNS + index * BLOCK_COLUMNS + thread % 4 * CHUNK, values);
+  }
+}
+
+// A product may visit its columns in any order that both operands share. So a lane's eight consecutive columns serve
+// as its operands of two instructions, and nothing needs shuffling.
+DEVICE void multiply_block(const BlockShare& weights, uint4 x, float (&sums)[4]) {
+  const uint4 upper = weights.upper, lower = weights.lower;
+  float unscaled[4] = {};
+  mma_bf16(unscaled, {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+  mma_bf16(unscaled, {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] += unscaled[i] * (i < 2 ? weights.scales.x : weights.scales.y);
+}
+
+// out = x · weightsᵀ, for bf16 `x`. A block takes BANDS bands of 16 outputs and GROUPS groups of 8 tokens, and its
+// warps share the columns. Blocks with the same outputs are neighbours in the grid, so the weights leave memory once.
+template <class Tile, int BANDS, int GROUPS>
+DEVICE void multiply(const Tile* weights, int row_tiles, Rows x, int tokens, Rows out) {
+  constexpr int OUTPUTS = BANDS * TILE_ROWS, TOKENS = GROUPS * 8, OUTPUT_CHUNKS = OUTPUTS / CHUNK;
+  __shared__ Chunk of_warp[QUANTIZED_WARPS][TOKENS][OUTPUT_CHUNKS];
+  const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+  const int token_blocks = (tokens + TOKENS - 1) / TOKENS;
+  const int first_band = blockIdx.x / token_blocks * BANDS, first_token = blockIdx.x % token_blocks * TOKENS;
+  weights += static_cast<u64>(first_band) * row_tiles;
+
+  float sums[BANDS][GROUPS][4] = {};
+  typename Tile::Share next[BANDS];
+  const auto prefetch = [&](int tile) {
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      if (tile < row_tiles) next[band] = weights[band * row_tiles + tile].share(lane);
+    }
+  };
+  prefetch(warp);
+  for (int tile = warp; tile < row_tiles; tile += QUANTIZED_WARPS) {
+    typename Tile::Share shares[BANDS];
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) shares[band] = next[band];
+    prefetch(tile + QUANTIZED_WARPS);
+#pragma unroll
+    for (int index = 0; index < 2; ++index) {
+      const int chunk = (tile * TILE_COLUMNS + index * BLOCK_COLUMNS) / CHUNK + lane % 4;
+#pragma unroll
+      for (int group = 0; group < GROUPS; ++group) {
+        const int token = min(first_token + group * 8 + lane / 4, tokens - 1);
+        const uint4 inputs = static_cast<const uint4*>(x.data)[token * (x.stride / CHUNK) + chunk];
+#pragma unroll
+        for (int band = 0; band < BANDS; ++band) multiply_block(shares[band].block(index), inputs, sums[band][group]);
+      }
+    }
+  }
+
+#pragma unroll
+  for (int at = 0; at < BANDS * GROUPS * 4; ++at) {
+    const int band = at / (GROUPS * 4), group = at / 4 % GROUPS, i = at % 4;
+    of_warp[warp][group * 8 + lane % 4 * 2 + i % 2][band * 2 + i / 2].at[lane / 4] = sums[band][group][i];
+  }
+  __syncthreads();
+  const int token = threadIdx.x / OUTPUT_CHUNKS, chunk = threadIdx.x % OUTPUT_CHUNKS;
+  if (token >= TOKENS || first_token + token >= tokens) return;
+  Chunk total = {};
+#pragma unroll
+  for (int other = 0; other < QUANTIZED_WARPS; ++other) total = total + of_warp[other][token][chunk];
+  store(out, first_token + token, first_band * TILE_ROWS + chunk * CHUNK, total);
+}
+
+// A product is named for its tokens per block.
+#define QUANTIZED_KERNELS(format, Tile)                                                              \
+  KERNEL(QUANTIZED_THREADS)                                                                          \
+  void expand_##format(const Tile* weights, int row_tiles, const int* rows, Rows out) {              \
+    expand(weights, row_tiles, rows, out);                                                           \
+  }                                                                                                  \
+  KERNEL(QUANTIZED_THREADS)                                                                          \
+  void multiply_##format##_by_8(const Tile* weights, int row_tiles, Rows x, int tokens, Rows out) {  \
+    multiply<Tile, 1, 1>(weights, row_tiles, x, tokens, out);                                        \
+  }                                                                                                  \
+  KERNEL(QUANTIZED_THREADS)                                                                          \
+  void multiply_##format##_by_32(const Tile* weights, int row_tiles, Rows x, int tokens, Rows out) { \
+    multiply<Tile, 2, 4>(weights, row_tiles, x, tokens, out);                                        \
+  }
+
+QUANTIZED_KERNELS(q8, Q8Tile)
+QUANTIZED_KERNELS(q4, Q4Tile)

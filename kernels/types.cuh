@@ -1,0 +1,20 @@
+// Names that all kernels use. No CUDA header is included anywhere, so NVRTC alone can compile them.
+#pragma once
+
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// The host reads the size of a block from the PTX.
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+#define DEVICE __device__ __forceinline__
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffff;
+
+// A matrix of activations or dense weights. Rows start on 16 bytes, and the columns that pad them are finite.
+struct Rows {
+  void* data;
+  int stride;
+  // f32 if set, and bf16 if not.
+  int is_full;
+};
