@@ -4,7 +4,7 @@
 
 use divan::Bencher;
 use divan::counter::ItemsCount;
-use reflexd_compute::{Backend, Batch, Cpu, Heads, InstructionSet, MatrixSource, PAGE_TOKENS, WeightFormat};
+use reflexd_compute::{Backend, Batch, Cpu, Heads, InstructionSet, MatrixSource, PAGE_TOKENS, Precision, WeightFormat};
 
 /// Each benchmark runs this many layers, so that its data come from memory as a real step's do.
 const LAYERS: usize = 30;
@@ -35,7 +35,7 @@ fn cpu() -> Cpu {
 
 fn noise(cpu: &mut Cpu, rows: usize, columns: usize) -> <Cpu as Backend>::Buffer {
     let table = cpu.load_matrix(&Noise { rows, columns }, WeightFormat::F32).unwrap();
-    let mut buffer = cpu.buffer(rows, columns).unwrap();
+    let mut buffer = cpu.buffer(rows, columns, Precision::Half).unwrap();
     cpu.embed(&table, &(0..rows as u32).collect::<Vec<_>>(), &mut buffer);
     buffer
 }

@@ -183,8 +183,18 @@ def respell_as_transformers_4(path: Path) -> None:
     path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
-def load(source: Path | str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+def load(source: Path | str, dtype: torch.dtype = torch.float32) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, attn_implementation="eager")
+
+
+def bf16_error(source: Path | str, tokens: list[int]) -> float:
+    """The most that running in bf16 moves the log-probability of any position's five likeliest tokens."""
+    exact, rounded = (
+        load(source, dtype)(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+        for dtype in [torch.float32, torch.bfloat16]
+    )
+    best = exact.topk(5)
+    return round(float((rounded.gather(-1, best.indices) - best.values).abs().max()), 4)
 
 
 def top_five(model: Any, tokens: list[int]) -> list[list[tuple[int, float]]]:
@@ -216,7 +226,8 @@ def write_tiny(tiny: Tiny) -> None:
     write_checkpoint(tiny, folder)
     model, tokenizer = load(folder), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     tokens = tokenizer(TEXT[200:2600])["input_ids"][:TINY_TOKENS]
-    write_json(folder / "expected.json", {**chat(model, tokenizer), "tokens": tokens, "top": top_five(model, tokens)})
+    scores = {"tokens": tokens, "top": top_five(model, tokens), "bf16_error": bf16_error(folder, tokens)}
+    write_json(folder / "expected.json", {**chat(model, tokenizer), **scores})
 
 
 def write_smollm2() -> None:

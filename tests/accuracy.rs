@@ -40,7 +40,7 @@ fn logprobs_match_transformers() {
     for architecture in ARCHITECTURES {
         let expected: Vec<f32> =
             Expected::of(architecture).top.into_iter().flatten().map(|(_, logprob)| logprob).collect();
-        assert_within(0.02, &logprobs(Reference, architecture, Quantization::None), &expected, architecture);
+        assert_within(0.02, &logprobs(Reference::default(), architecture, Quantization::None), &expected, architecture);
         for isa in [InstructionSet::best(), InstructionSet::PORTABLE] {
             let actual = logprobs(cpu(isa), architecture, Quantization::None);
             assert_within(0.02, &actual, &expected, &format!("{architecture} on {isa}"));
@@ -50,9 +50,9 @@ fn logprobs_match_transformers() {
 
 #[test]
 fn quantized_models_match_the_reference_back_end_and_differ_from_the_original() {
-    let original = logprobs(Reference, "qwen3", Quantization::None);
+    let original = logprobs(Reference::default(), "qwen3", Quantization::None);
     for quantization in [Quantization::Q8_0, Quantization::Q4_0] {
-        let expected = logprobs(Reference, "qwen3", quantization);
+        let expected = logprobs(Reference::default(), "qwen3", quantization);
         let actual = logprobs(cpu(InstructionSet::best()), "qwen3", quantization);
         assert_within(0.01, &actual, &expected, &format!("{quantization:?}"));
         assert_ne!(expected, original);

@@ -4,6 +4,8 @@ mod accuracy;
 mod api;
 mod bad_requests;
 mod cache;
+mod cuda;
+mod cuda_startup;
 mod exactness;
 mod hub;
 mod startup;

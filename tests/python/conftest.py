@@ -9,8 +9,9 @@ import pytest
 
 
 @contextmanager
-def running(*arguments):
-    command = [os.environ["REFLEXD_BINARY"], "serve", "--port", "0", *map(str, arguments)]
+def running(*arguments, launcher=(), device="cpu"):
+    options = ["--port", "0", "--device", device]
+    command = [*launcher, os.environ["REFLEXD_BINARY"], "serve", *options, *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             log = ""

@@ -24,3 +24,13 @@ def test_a_conversation_has_the_same_tokens_and_reply(client):
     assert reply.choices[0].message.content == EXPECTED["reply_text"]
     assert reply.usage.prompt_tokens == len(EXPECTED["prompt"])
     assert reply.usage.completion_tokens == len(EXPECTED["reply"])
+
+
+def test_the_emulated_gpu_completes_a_prompt_as_the_cpu_does(client, serve):
+    def complete(api):
+        reply = api.completions.create(model="local", prompt="The capital of France is", max_tokens=12, temperature=0)
+        return reply.choices[0].text
+
+    emulator = Path(__file__).parents[2] / "kernels/emulator/run"
+    with serve("HuggingFaceTB/SmolLM2-135M-Instruct", launcher=[emulator], device="cuda") as gpu:
+        assert complete(gpu) == complete(client)

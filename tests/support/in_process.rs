@@ -55,7 +55,7 @@ impl<B: Backend> InProcess<B> {
         };
         let mut receivers: Vec<_> = requests.iter().map(submit).collect();
         while !self.scheduler.is_idle() {
-            self.scheduler.step(&mut self.executor);
+            self.scheduler.step(&mut self.executor).unwrap();
         }
         (receivers.pop().unwrap().try_iter().collect(), std::mem::take(&mut self.executor.computed))
     }

@@ -1,5 +1,6 @@
 //! The tiny checkpoints, and two ways to run them.
 
+mod emulator;
 mod in_process;
 mod server;
 
@@ -10,13 +11,15 @@ use serde::Deserialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use self::emulator::repository;
+pub(crate) use self::emulator::{emulator, has_real_gpu};
 pub(crate) use self::in_process::{InProcess, picks, scoring};
-pub(crate) use self::server::{Server, failure, reflexd, serve};
+pub(crate) use self::server::{Server, binary, failure, reflexd, serve};
 
 pub(crate) const ARCHITECTURES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
 
 pub(crate) fn tiny(architecture: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/tiny").join(architecture)
+    repository().join("models/tiny").join(architecture)
 }
 
 /// A copy of a tiny checkpoint that a test may damage.
@@ -46,6 +49,8 @@ pub(crate) struct Expected {
     pub(crate) prompt: Vec<u32>,
     pub(crate) reply: Vec<u32>,
     pub(crate) reply_text: String,
+    /// How far a run of `transformers` in bf16 is from `top`.
+    pub(crate) bf16_error: f64,
     pub(crate) tokens: Vec<u32>,
     /// For each of `tokens`, the five likeliest to follow it.
     pub(crate) top: Vec<Vec<(u32, f32)>>,

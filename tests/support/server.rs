@@ -9,14 +9,22 @@ use serde_json::{Value, json};
 
 use super::{tiny, with};
 
-/// `reflexd serve`, out of reach of the developer's own settings and of the real hub.
-pub(crate) fn reflexd() -> Command {
+/// `reflexd`, out of reach of the developer's own settings.
+pub(crate) fn binary() -> Command {
     // A binary for another processor needs an emulator in front; see `.ci/aarch64`.
     let runner = std::env::var("REFLEXD_TEST_RUNNER").unwrap_or_default();
-    let words: Vec<&str> = runner.split_whitespace().chain([env!("CARGO_BIN_EXE_reflexd")]).collect();
+    let binary = std::env::var("REFLEXD_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_reflexd").to_owned());
+    let words: Vec<&str> = runner.split_whitespace().chain([&*binary]).collect();
     let mut command = Command::new(words[0]);
-    command.args(&words[1..]);
-    command.env_clear().env("HF_HUB_OFFLINE", "1").env("REFLEXD_PORT", "0").arg("serve").stderr(Stdio::piped());
+    command.args(&words[1..]).env_clear();
+    command
+}
+
+/// `reflexd serve` on the CPU, and out of reach of the real hub.
+pub(crate) fn reflexd() -> Command {
+    let mut command = binary();
+    command.envs([("HF_HUB_OFFLINE", "1"), ("REFLEXD_PORT", "0"), ("REFLEXD_DEVICE", "cpu")]);
+    command.arg("serve").stderr(Stdio::piped());
     command
 }
 
@@ -69,6 +77,10 @@ impl Server {
 
     pub(crate) fn process_id(&self) -> u32 {
         self.child.id()
+    }
+
+    pub(crate) fn wait_for_exit(&mut self) -> Option<i32> {
+        self.child.wait().unwrap().code()
     }
 
     pub(crate) fn get(&self, path: &str) -> (u16, Value) {

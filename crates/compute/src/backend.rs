@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::{Batch, MatrixSource, WeightFormat};
+use crate::{Batch, Draw, MatrixSource, WeightFormat};
 
 /// The number of positions in a KV page.
 pub const PAGE_TOKENS: usize = 32;
@@ -11,6 +11,10 @@ pub const PAGE_TOKENS: usize = 32;
 pub enum ComputeError {
     #[error("out of memory: could not reserve {} MiB ({cause})", bytes.div_ceil(1 << 20))]
     OutOfMemory { bytes: usize, cause: io::Error },
+    #[error("out of GPU memory: {} MiB were needed, and {} MiB are free", bytes.div_ceil(1 << 20), free >> 20)]
+    OutOfDeviceMemory { bytes: usize, free: usize },
+    #[error("{0}")]
+    Device(String),
     #[error("could not start a compute thread ({0})")]
     Thread(io::Error),
     #[error(transparent)]
@@ -43,14 +47,22 @@ impl Heads {
     }
 
     /// The number of query heads that share one KV head.
-    pub(crate) fn group(&self) -> usize {
+    pub fn group(&self) -> usize {
         self.query / self.kv
     }
 
     /// The positions that the token at `position` attends to.
-    pub(crate) fn visible(&self, position: usize) -> std::ops::Range<usize> {
+    pub fn visible(&self, position: usize) -> std::ops::Range<usize> {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
     }
+}
+
+/// How exactly a buffer must keep its numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    Full,
+    /// A back end may round them to bf16. The input of `matmul` and the output of `attend` must allow that.
+    Half,
 }
 
 /// Root-mean-square normalization.
@@ -67,6 +79,8 @@ pub struct HeadNorms<V> {
 
 /// A device. Operations write into buffers made beforehand, and give their output as many rows as their input has.
 ///
+/// They may be put off until `read` or `finish`, each of which ends a step. All operations of a step take one `Batch`.
+///
 /// Shapes that do not fit together are a bug in the caller, and panic.
 pub trait Backend: Send {
     /// Weights, one row for each output.
@@ -77,11 +91,16 @@ pub trait Backend: Send {
     /// Pages of 16-bit keys and values for every layer.
     type KvPool: Send;
 
+    /// The format in which a matrix is kept when `format` is asked for.
+    fn stored_format(&self, format: WeightFormat) -> WeightFormat {
+        format
+    }
+
     fn load_matrix(&mut self, source: &dyn MatrixSource, format: WeightFormat) -> Result<Self::Matrix, ComputeError>;
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, ComputeError>;
 
-    fn buffer(&mut self, max_rows: usize, width: usize) -> Result<Self::Buffer, ComputeError>;
+    fn buffer(&mut self, max_rows: usize, width: usize, precision: Precision) -> Result<Self::Buffer, ComputeError>;
 
     /// The memory that one page of a pool for these layers takes.
     fn page_bytes(&self, layers: &[Heads]) -> usize;
@@ -114,7 +133,7 @@ pub trait Backend: Send {
     /// Gives each token of the batch the cosines, then the sines, of its position times each frequency.
     fn rotations(&mut self, batch: &Batch, frequencies: &Self::Vector, out: &mut Self::Buffer);
 
-    /// Normalizes and rotates queries and keys in place, and stores keys and values in their pages. Element `i` of a
+    /// Normalizes and rotates queries in place, and keys on their way to their pages. Stores values too. Element `i` of a
     /// head pairs with element `i + size / 2`. What is stored saturates at the range of `f16`.
     fn rotate_and_store(
         &mut self,
@@ -129,6 +148,12 @@ pub trait Backend: Send {
     /// Causal attention of the queries in `qkv` over the pages, with scores scaled by `1 / sqrt(size)`.
     fn attend(&mut self, batch: &Batch, qkv: &Self::Buffer, pool: &Self::KvPool, layer: usize, out: &mut Self::Buffer);
 
+    /// Draws tokens for `finish` to return. The rows that they are drawn from may be changed.
+    fn draw(&mut self, logits: &mut Self::Buffer, draws: &[Draw]);
+
     /// Waits for the device and returns one row. A failure of any earlier operation surfaces here.
     fn read<'a>(&'a mut self, buffer: &'a Self::Buffer, row: usize) -> Result<&'a [f32], ComputeError>;
+
+    /// Waits likewise, and returns the tokens drawn since the last call. A row that was not finite gives `None`.
+    fn finish(&mut self) -> Result<Vec<Option<u32>>, ComputeError>;
 }

@@ -8,10 +8,12 @@ mod batch;
 mod cpu;
 mod key_format;
 mod reference;
+mod sampler;
 mod weights;
 
-pub use backend::{Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS};
+pub use backend::{Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS, Precision};
 pub use batch::{Batch, Sequence};
 pub use cpu::{Cpu, InstructionSet};
 pub use reference::Reference;
-pub use weights::{MatrixSource, WeightFormat};
+pub use sampler::{Adjustment, Draw, Sampler, all_finite};
+pub use weights::{BLOCK, MatrixSource, Quantized, WeightFormat};

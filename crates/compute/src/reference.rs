@@ -4,11 +4,17 @@ use std::collections::HashMap;
 
 use crate::key_format::{KEY_LEVELS, quantize_key};
 use crate::weights::{BLOCK, to_finite_f16};
-use crate::{Backend, Batch, ComputeError, HeadNorms, Heads, MatrixSource, Norm, PAGE_TOKENS, WeightFormat};
+use crate::{
+    Backend, Batch, ComputeError, Draw, HeadNorms, Heads, MatrixSource, Norm, PAGE_TOKENS, Precision, Sampler,
+    WeightFormat,
+};
 
 type Rows = Vec<Vec<f32>>;
 
-pub struct Reference;
+#[derive(Default)]
+pub struct Reference {
+    drawn: Vec<Option<u32>>,
+}
 
 pub struct ReferencePool {
     layers: Vec<Heads>,
@@ -58,7 +64,7 @@ impl Backend for Reference {
         Ok(values.to_vec())
     }
 
-    fn buffer(&mut self, _max_rows: usize, _width: usize) -> Result<Rows, ComputeError> {
+    fn buffer(&mut self, _max_rows: usize, _width: usize, _precision: Precision) -> Result<Rows, ComputeError> {
         Ok(Rows::new())
     }
 
@@ -157,7 +163,15 @@ impl Backend for Reference {
         }
     }
 
+    fn draw(&mut self, logits: &mut Rows, draws: &[Draw]) {
+        self.drawn.extend(draws.iter().map(|draw| Sampler::default().draw(&logits[draw.row], draw)));
+    }
+
     fn read<'a>(&'a mut self, buffer: &'a Rows, row: usize) -> Result<&'a [f32], ComputeError> {
         Ok(&buffer[row])
+    }
+
+    fn finish(&mut self) -> Result<Vec<Option<u32>>, ComputeError> {
+        Ok(std::mem::take(&mut self.drawn))
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use half::{bf16, f16};
 
 /// The number of consecutive weights that share a scale.
-pub(crate) const BLOCK: usize = 32;
+pub const BLOCK: usize = 32;
 
 /// A matrix that can be read a few rows at a time, so that loading needs little more memory than its result.
 pub trait MatrixSource: Sync {
@@ -52,21 +52,21 @@ impl WeightFormat {
 }
 
 /// One block of weights as small integers and their scale.
-pub(crate) struct Quantized {
-    pub(crate) scale: f16,
-    pub(crate) levels: [i8; BLOCK],
+pub struct Quantized {
+    pub scale: f16,
+    pub levels: [i8; BLOCK],
 }
 
 impl Quantized {
     /// Levels from -127 to 127.
-    pub(crate) fn q8_0(block: &[f32; BLOCK]) -> Self {
+    pub fn q8_0(block: &[f32; BLOCK]) -> Self {
         let scale = extreme(block).abs() / 127.0;
         let inverse = reciprocal(scale);
         Self { scale: to_finite_f16(scale), levels: block.map(|value| (value * inverse).round() as i8) }
     }
 
     /// Levels from -8 to 7. The scale's sign puts the largest magnitude on -8, the level that has no opposite.
-    pub(crate) fn q4_0(block: &[f32; BLOCK]) -> Self {
+    pub fn q4_0(block: &[f32; BLOCK]) -> Self {
         let scale = extreme(block) / -8.0;
         let inverse = reciprocal(scale);
         Self { scale: to_finite_f16(scale), levels: block.map(|value| ((value * inverse + 8.5) as i8).min(15) - 8) }

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc;
 
-use reflexd_step::{Executor, Request};
+use reflexd_step::{Executor, Request, StepError};
 
 use crate::{Listener, Scheduler};
 
@@ -29,7 +29,9 @@ impl Engine {
 
 impl Inbox {
     /// Serves requests on this thread, sleeping when there are none, until every [`Engine`] is dropped.
-    pub fn serve(self, executor: &mut dyn Executor) {
+    ///
+    /// A step that fails ends it too, since a GPU that has faulted fails every later one.
+    pub fn serve(self, executor: &mut dyn Executor) -> Result<(), StepError> {
         let mut scheduler = Scheduler::new(executor.capacity());
         while let Ok((request, listener)) = self.0.recv() {
             scheduler.submit(request, listener);
@@ -37,8 +39,9 @@ impl Inbox {
                 for (request, listener) in self.0.try_iter() {
                     scheduler.submit(request, listener);
                 }
-                scheduler.step(executor);
+                scheduler.step(executor)?;
             }
         }
+        Ok(())
     }
 }

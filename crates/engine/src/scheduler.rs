@@ -36,21 +36,21 @@ impl Scheduler {
         }
     }
 
-    /// Runs one step, if there is anything to do.
-    pub fn step(&mut self, executor: &mut dyn Executor) {
+    /// Runs one step, if there is anything to do. An error has already ended the requests that were running.
+    pub fn step(&mut self, executor: &mut dyn Executor) -> Result<(), StepError> {
         self.cancel_abandoned();
         self.preempt_until_pages_suffice();
         let (copies, claims) = self.admit();
         if self.running.is_empty() {
-            return;
+            return Ok(());
         }
         let grants = self.grant_tokens(&claims);
         let granted = self.running.iter().zip(&grants).filter(|(_, count)| **count > 0);
         let spans = granted.map(|(sequence, &count)| sequence.span(count)).collect();
-        match executor.run(&StepPlan { copies: &copies, spans }) {
-            Ok(output) => self.commit(&grants, output),
-            Err(error) => self.fail_running(&error),
-        }
+        let output =
+            executor.run(&StepPlan { copies: &copies, spans }).inspect_err(|error| self.fail_running(error))?;
+        self.commit(&grants, output);
+        Ok(())
     }
 
     fn cancel_abandoned(&mut self) {

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use reflexd_compute::Backend;
+
 use crate::loader::{self, Quantization};
 use crate::tensors::Tensors;
 use crate::{Config, GenerationDefaults, LoadError, files};
@@ -29,9 +31,10 @@ impl Checkpoint {
     }
 
     /// The memory that the weights will take once loaded.
-    pub fn weight_bytes(&self, quantization: Quantization) -> usize {
+    pub fn weight_bytes(&self, backend: &impl Backend, quantization: Quantization) -> usize {
         let is_loaded = |name: &str| !(self.config.tied_embeddings && name == loader::OUTPUT_TABLE);
         let matrices = self.tensors.iter().filter(|(name, tensor)| tensor.shape.len() == 2 && is_loaded(name));
-        matrices.map(|(name, tensor)| quantization.format(name, &[tensor]).bytes(tensor.shape.iter().product())).sum()
+        let format = |name, tensor| backend.stored_format(quantization.format(name, &[tensor]));
+        matrices.map(|(name, tensor)| format(name, tensor).bytes(tensor.shape.iter().product())).sum()
     }
 }

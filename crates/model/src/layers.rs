@@ -1,5 +1,6 @@
 //! The layers that architectures are composed of. Each reads `normed` and leaves its result in `delta`.
 
+use reflexd_compute::Precision::{Full, Half};
 use reflexd_compute::{Backend, Batch, ComputeError, HeadNorms, Heads};
 
 use crate::loader::Loader;
@@ -21,15 +22,16 @@ pub(crate) struct Activations<B: Backend> {
 impl<B: Backend> Activations<B> {
     pub(crate) fn new(backend: &mut B, config: &Config, rows: usize) -> Result<Self, ComputeError> {
         let heads = config.layers[0];
+        // The residual adds up every layer's output, and scores magnify any error in queries and keys.
         Ok(Self {
-            residual: backend.buffer(rows, config.hidden)?,
-            normed: backend.buffer(rows, config.hidden)?,
-            delta: backend.buffer(rows, config.hidden)?,
-            rotations: backend.buffer(rows, heads.size)?,
-            qkv: backend.buffer(rows, heads.qkv_width())?,
-            mixed: backend.buffer(rows, heads.query_width())?,
-            gate_up: backend.buffer(rows, 2 * config.intermediate)?,
-            gated: backend.buffer(rows, config.intermediate)?,
+            residual: backend.buffer(rows, config.hidden, Full)?,
+            normed: backend.buffer(rows, config.hidden, Half)?,
+            delta: backend.buffer(rows, config.hidden, Half)?,
+            rotations: backend.buffer(rows, heads.size, Full)?,
+            qkv: backend.buffer(rows, heads.qkv_width(), Full)?,
+            mixed: backend.buffer(rows, heads.query_width(), Half)?,
+            gate_up: backend.buffer(rows, 2 * config.intermediate, Half)?,
+            gated: backend.buffer(rows, config.intermediate, Half)?,
         })
     }
 }

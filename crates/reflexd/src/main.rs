@@ -1,5 +1,7 @@
 //! The `reflexd` command.
 
+mod device;
+mod doctor;
 mod http;
 mod hub;
 mod local;
@@ -22,11 +24,16 @@ use tracing_subscriber::prelude::*;
 enum Command {
     /// Serve a model behind an OpenAI-compatible API.
     Serve(settings::Settings),
+    /// Report what this machine can serve on, and the cure for each problem.
+    Doctor,
 }
 
 fn main() -> ExitCode {
-    let Command::Serve(settings) = Command::parse();
-    match start_log().and_then(|()| settings.with_config_file()).and_then(serve::serve) {
+    let outcome = match Command::parse() {
+        Command::Serve(settings) => start_log().and_then(|()| settings.with_config_file()).and_then(serve::serve),
+        Command::Doctor => doctor::report(),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             // Causes can quote files and remote servers, whose text must not break the line or steer the terminal.

@@ -1,4 +1,4 @@
-//! Divides the machine's memory between the weights and the KV cache, before either is allocated.
+//! Divides a device's memory between the weights and the KV cache, before either is allocated.
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
@@ -8,6 +8,17 @@ use sysinfo::System;
 /// Room for the tokenizer, activations and requests.
 const OVERHEAD: usize = 200 << 20;
 
+/// Room on a GPU for graphs, and for the kernels that cuBLAS loads as it needs them.
+const GPU_OVERHEAD: usize = 384 << 20;
+
+/// The bytes that are free, and where.
+#[derive(Clone, Copy)]
+pub(crate) enum Free {
+    Host(usize),
+    Gpu(usize),
+}
+
+#[derive(Clone, Copy)]
 pub(crate) struct Needs {
     pub(crate) weight_bytes: usize,
     pub(crate) page_bytes: usize,
@@ -37,22 +48,29 @@ pub(crate) fn size(bytes: usize) -> ByteSize {
     ByteSize(bytes as u64)
 }
 
-pub(crate) fn plan(needs: &Needs, available: usize) -> anyhow::Result<Plan> {
+pub(crate) fn plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
+    let (memory, available, overhead, other_cure) = match free {
+        Free::Host(bytes) => ("memory", bytes, OVERHEAD, ""),
+        Free::Gpu(bytes) => ("GPU memory", bytes, GPU_OVERHEAD, ", --device cpu"),
+    };
     let bytes_for = |tokens: usize| tokens.div_ceil(PAGE_TOKENS).saturating_mul(needs.page_bytes);
-    let spare = available.saturating_sub(needs.weight_bytes + OVERHEAD);
+    let spare = available.saturating_sub(needs.weight_bytes + overhead);
     ensure!(
         spare >= needs.page_bytes,
-        "too little memory: the model needs {} and {} is available; try --quant q8_0, --quant q4_0 or a smaller model",
-        size(needs.weight_bytes + OVERHEAD + needs.page_bytes),
+        "too little {memory}: the model needs {} and {} is available; try --quant q8_0, --quant q4_0{other_cure} or a \
+         smaller model",
+        size(needs.weight_bytes + overhead + needs.page_bytes),
         size(available),
     );
     let kv_bytes = needs.kv_bytes.unwrap_or_else(|| {
         let for_context = needs.context.map_or(bytes_for(needs.trained_context).min(spare / 4 * 3), bytes_for);
-        for_context.max(spare / 4).clamp(needs.page_bytes, spare)
+        // The host has other work to do, and a GPU has not.
+        let share = if matches!(free, Free::Gpu(_)) { spare / 10 * 9 } else { spare / 4 };
+        for_context.max(share).clamp(needs.page_bytes, spare)
     });
     ensure!(
         kv_bytes <= spare,
-        "too little memory: --kv-memory is {}, and only {} is available beside the model",
+        "too little {memory}: --kv-memory is {}, and only {} is available beside the model",
         size(kv_bytes),
         size(spare),
     );
@@ -62,7 +80,7 @@ pub(crate) fn plan(needs: &Needs, available: usize) -> anyhow::Result<Plan> {
     let required = needs.context.unwrap_or(PAGE_TOKENS);
     ensure!(
         capacity >= required,
-        "too little memory: a context of {required} tokens needs {} of KV cache, and there is {}; raise --kv-memory{}",
+        "too little {memory}: a context of {required} tokens needs {} of KV cache, and there is {}; raise --kv-memory{}",
         size(bytes_for(required)),
         size(kv_bytes),
         if needs.context.is_some() { " or lower --context" } else { "" },
@@ -72,7 +90,7 @@ pub(crate) fn plan(needs: &Needs, available: usize) -> anyhow::Result<Plan> {
 
 #[cfg(test)]
 mod tests {
-    use super::{Needs, OVERHEAD, Plan, plan};
+    use super::{Free, GPU_OVERHEAD, Needs, OVERHEAD, Plan, plan};
 
     const MIB: usize = 1 << 20;
 
@@ -80,7 +98,7 @@ mod tests {
     fn plan_with(spare_mib: usize, context: Option<usize>, kv_mib: Option<usize>) -> Result<Plan, String> {
         let kv_bytes = kv_mib.map(|kv| kv * MIB);
         let needs = Needs { weight_bytes: 500 * MIB, page_bytes: MIB, trained_context: 3200, context, kv_bytes };
-        plan(&needs, OVERHEAD + (500 + spare_mib) * MIB).map_err(|error| error.to_string())
+        plan(&needs, Free::Host(OVERHEAD + (500 + spare_mib) * MIB)).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -88,6 +106,12 @@ mod tests {
         assert_eq!(plan_with(1000, None, None), Ok(Plan { kv_pages: 250, context: 3200 }));
         assert_eq!(plan_with(200, None, None), Ok(Plan { kv_pages: 100, context: 3200 }));
         assert_eq!(plan_with(200, Some(6400), None), Ok(Plan { kv_pages: 200, context: 6400 }));
+    }
+
+    #[test]
+    fn on_a_gpu_it_takes_nine_tenths() {
+        let needs = Needs { weight_bytes: 0, page_bytes: MIB, trained_context: 3200, context: None, kv_bytes: None };
+        assert_eq!(plan(&needs, Free::Gpu(GPU_OVERHEAD + 1000 * MIB)).unwrap().kv_pages, 900);
     }
 
     #[test]

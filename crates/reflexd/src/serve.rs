@@ -5,51 +5,59 @@ use std::num::NonZeroUsize;
 use std::panic;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail};
 use axum::serve::ListenerExt;
 use reflexd_chat::Prompter;
-use reflexd_compute::{Backend, Cpu, InstructionSet, PAGE_TOKENS};
+use reflexd_compute::PAGE_TOKENS;
 use reflexd_engine::Engine;
-use reflexd_model::{Checkpoint, Model, ModelOptions};
-use reflexd_step::Executor;
+use reflexd_model::Checkpoint;
+use reflexd_step::{Executor, StepError};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
+use crate::device::{Loaded, Opened};
 use crate::local::{Limits, LocalModel};
-use crate::memory::{self, Needs, Plan, size};
-use crate::settings::{Device, Settings};
+use crate::memory::{Needs, Plan, size};
+use crate::settings::Settings;
 use crate::{http, hub};
-
-/// Enough for the matrix kernels to reach full speed. More would only delay cancellations and newcomers.
-const CPU_STEP_TOKENS: usize = 192;
 
 /// HTTP is light work, and every further thread competes with the kernels for cores.
 const HTTP_THREADS: usize = 2;
 
-const MAX_THREADS: usize = 1024;
+/// After the engine has stopped, the time for its requests to get their errors.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// Wakes however the engine's thread ends.
+type Stopped = oneshot::Receiver<StepError>;
 
 pub(crate) fn serve(settings: Settings) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(HTTP_THREADS).enable_all().build()?;
     let outcome = runtime.block_on(async {
         // Bind first, so that a taken port is reported before a long download. Early clients wait in the backlog.
         let listener = bind(settings.address()).await?;
+        let device = Opened::new(&settings)?;
         let folder = hub::locate(settings.model()).await?;
-        let (model, engine_stopped) = match settings.device() {
-            Device::Auto | Device::Cpu => load(&settings, &folder)?,
-        };
+        let (model, engine_stopped) = load(&settings, device, &folder)?;
         info!("listening on http://{}", listener.local_addr()?);
         // Without this, small stream chunks would wait for acknowledgements.
         let listener = listener.tap_io(|connection| connection.set_nodelay(true).unwrap_or_default());
         tokio::select! {
             served = axum::serve(listener, http::router(Arc::new(model))) => Ok(served?),
-            _ = engine_stopped => bail!("the engine stopped unexpectedly"),
+            cause = last_words(engine_stopped) => bail!("the engine stopped: {cause}"),
         }
     });
     // Dropping the runtime would wait for blocking work, such as a name look-up that never returns.
     runtime.shutdown_background();
     outcome
+}
+
+async fn last_words(stopped: Stopped) -> String {
+    let cause = stopped.await.map_or_else(|_| "it crashed".to_owned(), |error| error.to_string());
+    tokio::time::sleep(FAREWELL).await;
+    cause
 }
 
 async fn bind((host, port): (&str, u16)) -> anyhow::Result<TcpListener> {
@@ -59,26 +67,13 @@ async fn bind((host, port): (&str, u16)) -> anyhow::Result<TcpListener> {
     })
 }
 
-/// Also returns a receiver that wakes if the engine's thread ends.
-fn load(settings: &Settings, folder: &Path) -> anyhow::Result<(LocalModel, oneshot::Receiver<()>)> {
+fn load(settings: &Settings, device: Opened, folder: &Path) -> anyhow::Result<(LocalModel, Stopped)> {
     let checkpoint = Checkpoint::open(folder)?;
     let prompter = load_prompter(folder, settings.chat_template.as_deref())?;
-    let (threads, isa) = (threads(settings)?, InstructionSet::best());
-    let backend = Cpu::new(threads, isa)?;
+    let Loaded { executor, needs, plan, place } = device.load(settings, &checkpoint)?;
+    let (engine, stopped) = spawn_engine(executor)?;
 
-    let quantization = settings.quantization();
-    let needs = Needs {
-        weight_bytes: checkpoint.weight_bytes(quantization),
-        page_bytes: backend.page_bytes(&checkpoint.config.layers),
-        trained_context: checkpoint.config.trained_context,
-        context: settings.context.map(NonZeroUsize::get),
-        kv_bytes: settings.kv_memory.map(|size| size.as_u64().try_into().unwrap_or(usize::MAX)),
-    };
-    let plan = memory::plan(&needs, memory::available()?)?;
-    let options = ModelOptions { quantization, kv_pages: plan.kv_pages, step_tokens: CPU_STEP_TOKENS };
-    let (engine, stopped) = spawn_engine(Model::load(backend, &checkpoint, options)?)?;
-
-    info!("loaded {} on the CPU ({isa}, {threads} threads)", settings.model());
+    info!("loaded {} on {place}", settings.model());
     report(&needs, &plan, &prompter);
     let limits = Limits {
         vocabulary: checkpoint.config.vocabulary,
@@ -98,21 +93,13 @@ fn load_prompter(folder: &Path, template: Option<&Path>) -> anyhow::Result<Promp
     Ok(loaded.map_err(|_| anyhow!("{}: the tokenizer that it describes does not work", path.display()))??)
 }
 
-/// Two threads on one core would only share its vector units.
-fn threads(settings: &Settings) -> anyhow::Result<NonZeroUsize> {
-    let allowed = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-    let cores = sysinfo::System::physical_core_count().ok().and_then(NonZeroUsize::new).unwrap_or(allowed);
-    let threads = settings.threads.unwrap_or(allowed.min(cores));
-    ensure!(threads.get() <= MAX_THREADS, "--threads may be at most {MAX_THREADS}");
-    Ok(threads)
-}
-
-fn spawn_engine(mut model: impl Executor + Send + 'static) -> anyhow::Result<(Engine, oneshot::Receiver<()>)> {
+fn spawn_engine(mut executor: Box<dyn Executor + Send>) -> anyhow::Result<(Engine, Stopped)> {
     let (engine, inbox) = reflexd_engine::channel();
-    let (alive, stopped) = oneshot::channel();
+    let (stop, stopped) = oneshot::channel();
     let run = move || {
-        let _dropped_however_this_ends = alive;
-        inbox.serve(&mut model);
+        if let Err(error) = inbox.serve(&mut *executor) {
+            stop.send(error).ok();
+        }
     };
     std::thread::Builder::new().name("engine".into()).spawn(run).context("could not start the engine's thread")?;
     Ok((engine, stopped))

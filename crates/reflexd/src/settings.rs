@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
@@ -31,7 +32,7 @@ pub(crate) struct Settings {
     #[serde(skip)]
     config: Option<PathBuf>,
 
-    /// Compute threads [default: one for each physical core]
+    /// Compute threads, on the CPU [default: one for each physical core]
     #[arg(long, env = "REFLEXD_THREADS", value_name = "N")]
     pub(crate) threads: Option<NonZeroUsize>,
 
@@ -43,16 +44,16 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_MAX_OUTPUT_TOKENS", value_name = "N")]
     pub(crate) max_output_tokens: Option<NonZeroUsize>,
 
-    /// Where to compute [default: auto]
-    #[arg(long, env = "REFLEXD_DEVICE")]
+    /// Where to compute; auto takes the first GPU if it is usable [default: auto]
+    #[arg(long, env = "REFLEXD_DEVICE", value_name = "auto|cpu|cuda[:N]")]
     device: Option<Device>,
 
     /// Quantize the weights as they are loaded [default: none]
     #[arg(long, env = "REFLEXD_QUANT", ignore_case = true)]
     quant: Option<Quant>,
 
-    /// The size of the KV cache, as in 512MiB or 8GB [default: a quarter of the free memory, or up to three quarters
-    /// if one full context needs it]
+    /// The size of the KV cache, as in 512MiB or 8GB [default: nine tenths of a GPU's free memory; on the CPU a
+    /// quarter, or up to three quarters if one full context needs it]
     #[arg(long, env = "REFLEXD_KV_MEMORY", value_name = "SIZE")]
     pub(crate) kv_memory: Option<ByteSize>,
 
@@ -61,11 +62,36 @@ pub(crate) struct Settings {
     pub(crate) chat_template: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
 pub(crate) enum Device {
     Auto,
     Cpu,
+    Cuda(usize),
+}
+
+impl FromStr for Device {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => {
+                let ordinal = text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
+                ordinal.map(Self::Cuda).ok_or("a device is auto, cpu, cuda, or cuda:N for the GPU numbered N")
+            }
+        }
+    }
+}
+
+impl TryFrom<String> for Device {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
 }
 
 #[derive(Clone, Copy, Deserialize, ValueEnum)]

@@ -20,7 +20,10 @@ use self::matrix::Matrix;
 use self::memory::Arena;
 pub use self::simd::InstructionSet;
 use self::workers::{Disjoint, Workers};
-use crate::{Backend, Batch, ComputeError, HeadNorms, Heads, MatrixSource, Norm, PAGE_TOKENS, WeightFormat};
+use crate::{
+    Backend, Batch, ComputeError, Draw, HeadNorms, Heads, MatrixSource, Norm, PAGE_TOKENS, Precision, Sampler,
+    WeightFormat,
+};
 
 pub struct Cpu {
     isa: InstructionSet,
@@ -28,6 +31,8 @@ pub struct Cpu {
     arena: Arena,
     matmul: matmul::Scratch,
     attention: attention::Scratch,
+    sampler: Sampler,
+    drawn: Vec<Option<u32>>,
 }
 
 impl Cpu {
@@ -38,6 +43,8 @@ impl Cpu {
             arena: Arena::default(),
             matmul: matmul::Scratch::default(),
             attention: attention::Scratch::default(),
+            sampler: Sampler::default(),
+            drawn: Vec::new(),
         })
     }
 }
@@ -56,7 +63,7 @@ impl Backend for Cpu {
         Ok(values.to_vec())
     }
 
-    fn buffer(&mut self, max_rows: usize, width: usize) -> Result<Buffer, ComputeError> {
+    fn buffer(&mut self, max_rows: usize, width: usize, _precision: Precision) -> Result<Buffer, ComputeError> {
         Buffer::new(&mut self.arena, max_rows, width)
     }
 
@@ -131,7 +138,15 @@ impl Backend for Cpu {
         attention::attend(self.isa, &mut self.workers, &mut self.attention, batch, qkv, pool.reader(layer), out);
     }
 
+    fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]) {
+        self.drawn.extend(draws.iter().map(|draw| self.sampler.draw(logits.row(draw.row), draw)));
+    }
+
     fn read<'a>(&'a mut self, buffer: &'a Buffer, row: usize) -> Result<&'a [f32], ComputeError> {
         Ok(buffer.row(row))
+    }
+
+    fn finish(&mut self) -> Result<Vec<Option<u32>>, ComputeError> {
+        Ok(std::mem::take(&mut self.drawn))
     }
 }

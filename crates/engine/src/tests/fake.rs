@@ -161,7 +161,9 @@ impl Rig {
     }
 
     pub(super) fn step(&mut self) {
-        self.scheduler.step(&mut self.model);
+        let is_doomed = self.model.fail_next_step;
+        let outcome = self.scheduler.step(&mut self.model);
+        assert_eq!(outcome.is_err(), is_doomed && !self.model.fail_next_step);
         self.scheduler.assert_consistent();
     }
 

@@ -128,6 +128,10 @@ impl InstructionSet {
         Self::PORTABLE
     }
 
+    pub fn is_tuned(self) -> bool {
+        !matches!(self.0, Choice::Portable)
+    }
+
     pub(super) fn run(self, kernel: impl Kernel) {
         match self.0 {
             Choice::Portable => kernel.run(portable::Portable),

@@ -1,0 +1,136 @@
+//! The operations that depend on where each row sits: rotation, writing pages and attention.
+
+mod plan;
+mod pool;
+
+use bytemuck::{Pod, Zeroable};
+use reflexd_compute::{Batch, HeadNorms, Heads, Norm, Precision};
+
+use self::plan::{Plan, SplitRow, Tile};
+pub(crate) use self::pool::{KvPool, page_bytes};
+use self::pool::{Stack, head_chunks};
+use crate::buffer::Buffer;
+use crate::driver::Address;
+use crate::module::Rows;
+use crate::queue::{Argument, MAX_GRAPH_ROWS, Queue, arguments, padded_rows};
+
+/// As in `kernels/kv_write.cu`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Slot {
+    position: i32,
+    page: i32,
+}
+
+/// Staged records, and their number.
+type Records = (Argument, usize);
+
+#[derive(Clone, Copy)]
+struct StagedPlan {
+    heads: Heads,
+    tiles: [Records; 2],
+    split_rows: Records,
+}
+
+/// A step's batch on the device. It is staged once, however many layers use it.
+pub(crate) struct StagedBatch {
+    rows: usize,
+    slots: Argument,
+    page_tables: Vec<i32>,
+    plans: Vec<StagedPlan>,
+}
+
+impl StagedBatch {
+    pub(crate) fn new(queue: &mut Queue, batch: &Batch) -> Self {
+        let rows = padded_rows(batch.rows());
+        if rows > MAX_GRAPH_ROWS {
+            queue.will_not_recur();
+        }
+        let slot = |row| Slot { position: batch.position(row) as i32, page: batch.page(row) as i32 };
+        let slots: Vec<Slot> = (0..batch.rows()).map(slot).collect();
+        Self {
+            rows,
+            slots: queue.staging.records(&slots, rows, Slot { position: 0, page: -1 }),
+            page_tables: batch
+                .sequences()
+                .iter()
+                .map(|sequence| queue.staging.table(batch.page_table(sequence)))
+                .collect(),
+            plans: Vec::new(),
+        }
+    }
+
+    pub(crate) fn rotations(&self, queue: &mut Queue, frequencies: &Buffer, out: &mut Buffer) {
+        let pairs = frequencies.width;
+        let arguments = arguments![self.slots, frequencies.address, pairs, out.reshape(self.rows, 2 * pairs)];
+        queue.launch("rotations", [self.rows, 1], arguments);
+    }
+
+    pub(crate) fn rotate_and_store(
+        &self,
+        queue: &mut Queue,
+        qkv: &Buffer,
+        norms: Option<&HeadNorms<Buffer>>,
+        rotations: &Buffer,
+        pool: &KvPool,
+        layer: usize,
+    ) {
+        let (stack, pages) = pool.layers[layer];
+        let heads = pool.stacks[stack].heads;
+        assert_eq!((qkv.rows, qkv.width, rotations.width), (self.rows, heads.qkv_width(), heads.size));
+        let parts = |norm: &Norm<Buffer>| (norm.gain.view(), norm.epsilon);
+        let [query, key] = norms.map_or([(Rows::default(), 0.0); 2], |norms| [parts(&norms.query), parts(&norms.key)]);
+        let mut arguments = arguments![qkv.view(), rotations.view(), self.slots, query.0, query.1, key.0, key.1];
+        arguments.extend(arguments![pages, heads.query, heads.kv, heads.size, head_chunks(heads)]);
+        let threads = (heads.query + 2 * heads.kv) * head_chunks(heads) / 2;
+        queue.launch_rows("rotate_and_store", threads, self.rows, arguments);
+    }
+
+    pub(crate) fn attend(
+        &mut self,
+        queue: &mut Queue,
+        batch: &Batch,
+        qkv: &Buffer,
+        (pool, layer): (&KvPool, usize),
+        scratch: Address,
+        out: &mut Buffer,
+    ) {
+        let (stack, pages) = pool.layers[layer];
+        let stack = &pool.stacks[stack];
+        let (heads, plan) = (stack.heads, self.plan(queue, batch, stack));
+        assert_eq!((qkv.rows, qkv.width, out.precision), (self.rows, heads.qkv_width(), Precision::Half));
+        let out = out.reshape(self.rows, heads.query_width());
+        for ((tiles, count), pass) in plan.tiles.into_iter().zip(stack.passes).filter(|((_, count), _)| *count > 0) {
+            let mut arguments =
+                arguments![qkv.view(), pages, tiles, Argument::Tables, heads.query, heads.kv, heads.size];
+            arguments.extend(arguments![heads.window.unwrap_or(usize::MAX), out, scratch]);
+            queue.launch_with_shared_memory(pass.kernel.name, [heads.kv, count], pass.kernel.shared_bytes(), arguments);
+        }
+        if let (rows, count @ 1..) = plan.split_rows {
+            let arguments = arguments![scratch, rows, heads.size, head_chunks(heads), out];
+            queue.launch("merge_attention", [heads.query, count], arguments);
+        }
+    }
+
+    fn plan(&mut self, queue: &mut Queue, batch: &Batch, stack: &Stack) -> StagedPlan {
+        let heads = stack.heads;
+        if let Some(known) = self.plans.iter().find(|known| known.heads == heads) {
+            return *known;
+        }
+        let plan = Plan::new(batch, &self.page_tables, heads, stack.passes);
+        let (mut decode_tiles, mut split_rows) = (plan.decode.len(), plan.split_rows.len());
+        if plan.prefill.is_empty() {
+            // Grids that depend on the number of rows alone let one graph serve every context length.
+            let [decode, _] = stack.passes;
+            decode_tiles = self.rows * heads.group().div_ceil(decode.kernel.queries) + decode.resident_tiles;
+            split_rows = if split_rows > 0 { self.rows } else { 0 };
+        } else {
+            queue.will_not_recur();
+        }
+        let mut stage = |tiles: &[Tile], count| (queue.staging.records(tiles, count, Tile::default()), count);
+        let tiles = [stage(&plan.decode, decode_tiles), stage(&plan.prefill, plan.prefill.len())];
+        let split_rows = (queue.staging.records(&plan.split_rows, split_rows, SplitRow::default()), split_rows);
+        self.plans.push(StagedPlan { heads, tiles, split_rows });
+        StagedPlan { heads, tiles, split_rows }
+    }
+}

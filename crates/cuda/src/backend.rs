@@ -1,0 +1,232 @@
+//! `Backend` for one GPU. Operations only queue commands, and nothing runs until a result is asked for.
+
+use std::sync::Arc;
+
+use bytemuck::cast_slice;
+use half::bf16;
+use reflexd_compute::{
+    Backend, Batch, ComputeError, Draw, HeadNorms, Heads, MatrixSource, Norm, Precision, WeightFormat,
+};
+
+use crate::attention::{self, KvPool, StagedBatch};
+use crate::buffer::{Buffer, number_bytes, stride};
+use crate::cublas::{Cublas, WORKSPACE_BYTES};
+use crate::driver::{Address, DeviceMemory, MemoryInfo, Pinned, Stream, failure};
+use crate::matrix::{self, Matrix};
+use crate::module::{Module, Rows};
+use crate::queue::{Argument, Queue, arguments, padded_rows};
+use crate::{Gpu, Unusable, sample};
+
+/// Enough to draw from the largest vocabulary that a config may have.
+const SCRATCH_BYTES: usize = 64 << 20;
+
+/// Weights are sent in pieces of this size.
+const UPLOAD_BYTES: usize = 32 << 20;
+
+pub struct Cuda {
+    queue: Queue,
+    batch: Option<StagedBatch>,
+    drawn: Vec<u32>,
+    /// For weights on their way in, and rows on their way out.
+    transfer: Pinned,
+    row: Vec<f32>,
+    /// For one operation at a time: partial attention, expanded weights, or candidate tokens.
+    scratch: DeviceMemory,
+    /// Queued commands and graphs hold bare addresses, so nothing is freed before the back end is.
+    allocations: Vec<DeviceMemory>,
+    multiprocessors: usize,
+    stream: Arc<Stream>,
+}
+
+impl Cuda {
+    pub fn new(gpu: &Gpu) -> Result<Self, Unusable> {
+        Self::with_scratch(gpu, SCRATCH_BYTES)
+    }
+
+    /// Less scratch memory makes small shapes take the paths of large ones.
+    pub fn with_scratch(gpu: &Gpu, bytes: usize) -> Result<Self, Unusable> {
+        let too_full = |error| match error {
+            ComputeError::OutOfDeviceMemory { .. } => Unusable::new("the GPU's memory is full", "see nvidia-smi"),
+            other => Unusable::new(other, "check that nvidia-smi works"),
+        };
+        let stream = Stream::open(gpu.device)?;
+        let workspace = DeviceMemory::new(&stream, WORKSPACE_BYTES).map_err(too_full)?;
+        let cublas = Cublas::find(gpu.driver, &stream, &workspace)?;
+        Ok(Self {
+            queue: Queue::new(&stream, Module::load(&stream)?, cublas).map_err(too_full)?,
+            batch: None,
+            drawn: Vec::new(),
+            transfer: Pinned::new(&stream, 1 << 16).map_err(too_full)?,
+            row: Vec::new(),
+            scratch: DeviceMemory::new(&stream, bytes).map_err(too_full)?,
+            allocations: vec![workspace],
+            multiprocessors: gpu.multiprocessors,
+            stream,
+        })
+    }
+
+    pub fn memory(&self) -> Result<MemoryInfo, ComputeError> {
+        self.stream.memory().map_err(failure)
+    }
+
+    /// The version and the file of the cuBLAS in use.
+    pub fn cublas(&self) -> &str {
+        &self.queue.cublas.description
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<&DeviceMemory, ComputeError> {
+        Ok(self.allocations.push_mut(DeviceMemory::new(&self.stream, bytes)?))
+    }
+
+    fn grow_transfer(&mut self, bytes: usize) -> Result<(), ComputeError> {
+        if self.transfer.len() < bytes {
+            self.transfer = Pinned::new(&self.stream, bytes.next_power_of_two())?;
+        }
+        Ok(())
+    }
+
+    /// Returns the staged row numbers and their padded count.
+    fn stage_indices(&mut self, rows: &[u32]) -> (Argument, usize) {
+        let count = padded_rows(rows.len());
+        (self.queue.staging.records(rows, count, 0), count)
+    }
+
+    fn stage(&mut self, batch: &Batch) -> (&mut StagedBatch, &mut Queue) {
+        (self.batch.get_or_insert_with(|| StagedBatch::new(&mut self.queue, batch)), &mut self.queue)
+    }
+}
+
+impl Backend for Cuda {
+    type Matrix = Matrix;
+    type Vector = Buffer;
+    type Buffer = Buffer;
+    type KvPool = KvPool;
+
+    fn stored_format(&self, format: WeightFormat) -> WeightFormat {
+        matrix::stored_format(format)
+    }
+
+    fn load_matrix(&mut self, source: &dyn MatrixSource, format: WeightFormat) -> Result<Matrix, ComputeError> {
+        let (bytes, working_bytes) = (Matrix::bytes(source, format), Matrix::working_bytes(source.columns()));
+        if self.stored_format(format) != WeightFormat::Bf16 && working_bytes > self.scratch.bytes {
+            return Err(ComputeError::Device(format!(
+                "a matrix of {} columns is too wide to quantize",
+                source.columns()
+            )));
+        }
+        let address = self.allocate(bytes)?.address;
+        self.grow_transfer(bytes.min(UPLOAD_BYTES).max(working_bytes))?;
+        Matrix::upload(source, format, &mut self.transfer, address)
+    }
+
+    fn load_vector(&mut self, values: &[f32]) -> Result<Buffer, ComputeError> {
+        let (vector, bytes) = (self.buffer(1, values.len(), Precision::Full)?, size_of_val(values));
+        self.grow_transfer(bytes)?;
+        self.transfer.bytes().map_err(failure)?[..bytes].copy_from_slice(cast_slice(values));
+        self.transfer.start_upload(0..bytes, vector.address).map_err(failure)?;
+        Ok(vector)
+    }
+
+    fn buffer(&mut self, max_rows: usize, width: usize, precision: Precision) -> Result<Buffer, ComputeError> {
+        let memory = self.allocate(Buffer::bytes(max_rows, width, precision))?;
+        memory.start_zeroing().map_err(failure)?;
+        Ok(Buffer::new(memory.address, max_rows, width, precision))
+    }
+
+    fn page_bytes(&self, layers: &[Heads]) -> usize {
+        attention::page_bytes(layers)
+    }
+
+    fn kv_pool(&mut self, layers: &[Heads], pages: usize) -> Result<KvPool, ComputeError> {
+        let address = self.allocate(pages * attention::page_bytes(layers))?.address;
+        KvPool::new(&self.queue, self.multiprocessors, &self.scratch, layers, pages, address)
+    }
+
+    fn copy_page(&mut self, pool: &mut KvPool, from: u32, to: u32) {
+        pool.copy_page(&mut self.queue, from as usize, to as usize);
+    }
+
+    fn embed(&mut self, table: &Matrix, rows: &[u32], out: &mut Buffer) {
+        let (indices, count) = self.stage_indices(rows);
+        table.look_up(&mut self.queue, indices, count, out);
+    }
+
+    fn gather(&mut self, x: &Buffer, rows: &[u32], out: &mut Buffer) {
+        let (indices, count) = self.stage_indices(rows);
+        let arguments = arguments![x.view(), indices, out.reshape(count, x.width), x.width];
+        self.queue.launch_rows("gather_rows", x.chunks(), count, arguments);
+    }
+
+    fn add_norm(&mut self, residual: &mut Buffer, delta: Option<&Buffer>, norm: &Norm<Buffer>, out: &mut Buffer) {
+        let (rows, width) = (residual.rows, residual.width);
+        assert!(norm.gain.width == width && delta.is_none_or(|delta| (delta.rows, delta.width) == (rows, width)));
+        let (delta, out) = (delta.map_or(Rows::default(), Buffer::view), out.reshape(rows, width));
+        self.queue.launch(
+            "add_norm",
+            [rows, 1],
+            arguments![residual.view(), delta, norm.gain.view(), norm.epsilon, out, width],
+        );
+    }
+
+    fn matmul(&mut self, x: &Buffer, weights: &Matrix, bias: Option<&Buffer>, out: &mut Buffer) {
+        weights.multiply(&mut self.queue, &self.scratch, x, out);
+        if let Some(bias) = bias {
+            assert_eq!(bias.width, out.width);
+            self.queue.launch_rows("add_bias", out.chunks(), out.rows, arguments![out.view(), bias.view(), out.width]);
+        }
+    }
+
+    fn gated_silu(&mut self, gate_up: &Buffer, out: &mut Buffer) {
+        let arguments = arguments![gate_up.view(), out.reshape(gate_up.rows, gate_up.width / 2), out.width];
+        self.queue.launch_rows("gated_silu", out.chunks(), out.rows, arguments);
+    }
+
+    fn rotations(&mut self, batch: &Batch, frequencies: &Buffer, out: &mut Buffer) {
+        let (staged, queue) = self.stage(batch);
+        staged.rotations(queue, frequencies, out);
+    }
+
+    fn rotate_and_store(
+        &mut self,
+        batch: &Batch,
+        qkv: &mut Buffer,
+        norms: Option<&HeadNorms<Buffer>>,
+        rotations: &Buffer,
+        pool: &mut KvPool,
+        layer: usize,
+    ) {
+        let (staged, queue) = self.stage(batch);
+        staged.rotate_and_store(queue, qkv, norms, rotations, pool, layer);
+    }
+
+    fn attend(&mut self, batch: &Batch, qkv: &Buffer, pool: &KvPool, layer: usize, out: &mut Buffer) {
+        let scratch = self.scratch.address;
+        let (staged, queue) = self.stage(batch);
+        staged.attend(queue, batch, qkv, (pool, layer), scratch, out);
+    }
+
+    fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]) {
+        sample::draw(&mut self.queue, &self.scratch, logits, draws);
+    }
+
+    fn read<'a>(&'a mut self, buffer: &'a Buffer, row: usize) -> Result<&'a [f32], ComputeError> {
+        assert!(row < buffer.rows);
+        let size = number_bytes(buffer.precision);
+        let (from, bytes) = (buffer.address + (row * stride(buffer.width) * size) as Address, buffer.width * size);
+        self.grow_transfer(bytes)?;
+        self.batch = None;
+        self.queue.run(|| self.transfer.start_download(from, 0..bytes).map_err(failure), &mut self.drawn)?;
+        let numbers = &self.transfer.bytes().map_err(failure)?[..bytes];
+        if buffer.precision == Precision::Full {
+            return Ok(cast_slice(numbers));
+        }
+        self.row = cast_slice::<u8, bf16>(numbers).iter().map(|number| number.to_f32()).collect();
+        Ok(&self.row)
+    }
+
+    fn finish(&mut self) -> Result<Vec<Option<u32>>, ComputeError> {
+        self.batch = None;
+        self.queue.run(|| Ok(()), &mut self.drawn)?;
+        Ok(self.drawn.drain(..).map(|token| Some(token).filter(|&token| token != sample::NO_TOKEN)).collect())
+    }
+}

@@ -1,0 +1,23 @@
+//! The back end for NVIDIA GPUs. It needs no CUDA to build, and finds the driver and cuBLAS at run time. This crate knows
+//! no requests or architectures.
+//!
+//! Internal to reflexd. Its interface may change in any release.
+
+mod attention;
+mod backend;
+mod buffer;
+#[allow(unsafe_code)]
+mod cublas;
+#[allow(unsafe_code)]
+mod driver;
+mod matrix;
+#[allow(unsafe_code)]
+mod module;
+#[allow(unsafe_code)]
+mod probe;
+mod queue;
+mod sample;
+
+pub use backend::Cuda;
+pub use driver::MemoryInfo;
+pub use probe::{Driver, Gpu, Unusable};

@@ -1,0 +1,116 @@
+//! Finds the driver and its GPUs, in an order that never calls into what is missing: `cudarc` would panic.
+
+use std::fmt;
+
+use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+
+use crate::driver::describe;
+
+/// Set by the version of the compiler in `kernels/requirements.txt`.
+const OLDEST_DRIVER: (i32, i32) = (12, 2);
+const OLDEST_CAPABILITY: (i32, i32) = (8, 0);
+
+const INSTALL_DRIVER: &str = "install NVIDIA's driver 535 or later, and give a container the GPU with --gpus all";
+
+/// Why there is no GPU to serve from.
+#[derive(Debug, thiserror::Error)]
+#[error("{problem}; {cure}")]
+pub struct Unusable {
+    pub problem: String,
+    pub cure: String,
+}
+
+impl Unusable {
+    pub(crate) fn new(problem: impl ToString, cure: impl ToString) -> Self {
+        Self { problem: problem.to_string(), cure: cure.to_string() }
+    }
+}
+
+impl From<DriverError> for Unusable {
+    fn from(error: DriverError) -> Self {
+        let cure = match error.0 {
+            CUresult::CUDA_ERROR_NO_DEVICE => "check that nvidia-smi lists a GPU, and CUDA_VISIBLE_DEVICES",
+            CUresult::CUDA_ERROR_STUB_LIBRARY => "take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH",
+            CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => "reboot, so that the kernel module matches the libraries",
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY | CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE => {
+                "stop what nvidia-smi shows on this GPU, or choose another with --device cuda:N"
+            }
+            CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND => "install the driver's libnvidia-ptxjitcompiler",
+            _ => "check that nvidia-smi works",
+        };
+        Self::new(format!("the NVIDIA driver says: {}", describe(error)), cure)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Driver {
+    /// The newest CUDA that it runs.
+    pub(crate) version: (i32, i32),
+    pub gpus: usize,
+}
+
+pub struct Gpu {
+    pub(crate) driver: Driver,
+    pub(crate) device: sys::CUdevice,
+    pub(crate) multiprocessors: usize,
+    name: String,
+    capability: (i32, i32),
+}
+
+impl Driver {
+    pub fn load() -> Result<Self, Unusable> {
+        // SAFETY: this runs the initializers of the system's driver library, which any use of a GPU trusts.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Unusable::new("there is no NVIDIA driver (libcuda.so.1)", INSTALL_DRIVER));
+        }
+        result::init()?;
+        let mut version = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { sys::cuDriverGetVersion(&raw mut version) }.result()?;
+        let driver =
+            Self { version: (version / 1000, version % 1000 / 10), gpus: result::device::get_count()? as usize };
+        if driver.version < OLDEST_DRIVER {
+            return Err(Unusable::new(format!("the NVIDIA driver is too old ({driver})"), INSTALL_DRIVER));
+        }
+        Ok(driver)
+    }
+
+    pub fn gpu(self, ordinal: usize) -> Result<Gpu, Unusable> {
+        if ordinal >= self.gpus {
+            let problem = format!("there is no GPU cuda:{ordinal}, as the driver shows {}", self.gpus);
+            return Err(Unusable::new(problem, "`reflexd doctor` lists them"));
+        }
+        let device = result::device::get(ordinal as i32)?;
+        // SAFETY: the driver has just given this device.
+        let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) };
+        let gpu = Gpu {
+            driver: self,
+            device,
+            name: result::device::get_name(device)?,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            capability: (
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+        };
+        if gpu.capability < OLDEST_CAPABILITY {
+            let cure = "reflexd needs sm_80 (A100, RTX 30) or later, or --device cpu";
+            return Err(Unusable::new(format!("the GPU is too old ({gpu})"), cure));
+        }
+        Ok(gpu)
+    }
+}
+
+impl fmt::Display for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CUDA {}.{}", self.version.0, self.version.1)
+    }
+}
+
+impl fmt::Display for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (major, minor) = self.capability;
+        write!(f, "{}, sm_{major}{minor}, {} multiprocessors", self.name, self.multiprocessors)
+    }
+}

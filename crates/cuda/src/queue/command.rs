@@ -1,0 +1,69 @@
+//! Work for the device, as plain values that can be compared.
+
+use crate::cublas::Product;
+use crate::driver::Address;
+use crate::module::{Rows, Value};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Command {
+    Launch { kernel: &'static str, grid: [usize; 2], shared_bytes: usize, arguments: Vec<Argument> },
+    Multiply(Product),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Argument {
+    Value(Value),
+    /// The address of the step's records from this byte on.
+    Records(usize),
+    /// The address of the step's tables.
+    Tables,
+}
+
+/// Where a step's inputs are on the device.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Placement {
+    pub(super) records: Address,
+    pub(super) tables: Address,
+}
+
+impl Argument {
+    pub(super) fn resolve(self, placement: Placement) -> Value {
+        match self {
+            Self::Value(value) => value,
+            Self::Records(offset) => Value::Address(placement.records + offset as Address),
+            Self::Tables => Value::Address(placement.tables),
+        }
+    }
+}
+
+impl From<Address> for Argument {
+    fn from(address: Address) -> Self {
+        Self::Value(Value::Address(address))
+    }
+}
+
+/// Kernels count in `int`. Only a window can be larger, and the largest `int` means the same for it.
+impl From<usize> for Argument {
+    fn from(count: usize) -> Self {
+        Self::Value(Value::Int(count.try_into().unwrap_or(i32::MAX)))
+    }
+}
+
+impl From<f32> for Argument {
+    fn from(float: f32) -> Self {
+        Self::Value(Value::Float(float))
+    }
+}
+
+impl From<Rows> for Argument {
+    fn from(rows: Rows) -> Self {
+        Self::Value(Value::Rows(rows))
+    }
+}
+
+macro_rules! arguments {
+    ($($argument:expr),* $(,)?) => {
+        vec![$($crate::queue::Argument::from($argument)),*]
+    };
+}
+pub(crate) use arguments;

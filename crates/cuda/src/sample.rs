@@ -1,0 +1,55 @@
+//! Draws tokens on the device, so that logits need not cross the bus.
+
+use bytemuck::{Pod, Zeroable};
+use reflexd_compute::{Draw, Precision};
+
+use crate::buffer::{Buffer, CHUNK};
+use crate::driver::DeviceMemory;
+use crate::queue::{Argument, Queue, arguments, padded_rows};
+
+/// What the kernel draws from a row that is not finite.
+pub(crate) const NO_TOKEN: u32 = u32::MAX;
+
+/// `Draw` in `kernels/sample.cu`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Record {
+    row: i32,
+    adjustment_table: i32,
+    adjustments: i32,
+    temperature: f32,
+    top_k: i32,
+    top_p: f32,
+    min_p: f32,
+    chance: f32,
+}
+
+/// The tokens become results of the step.
+pub(crate) fn draw(queue: &mut Queue, scratch: &DeviceMemory, logits: &Buffer, draws: &[Draw]) {
+    assert_eq!(logits.precision, Precision::Full);
+    let vocabulary = logits.width;
+    let list_words = vocabulary.next_multiple_of(queue.module.threads("sample") * CHUNK);
+    for draws in draws.chunks(scratch.bytes / (list_words * size_of::<u32>())) {
+        let record = |draw: &Draw| {
+            assert!(
+                draw.row < logits.rows && draw.adjustments.iter().all(|change| (change.token as usize) < vocabulary)
+            );
+            Record {
+                row: draw.row as i32,
+                adjustment_table: queue.staging.table(&draw.adjustments),
+                adjustments: draw.adjustments.len() as i32,
+                temperature: draw.temperature,
+                top_k: if draw.top_k < vocabulary { draw.top_k as i32 } else { 0 },
+                top_p: draw.top_p,
+                min_p: draw.min_p,
+                chance: draw.chance as f32,
+            }
+        };
+        let (records, count): (Vec<Record>, _) = (draws.iter().map(record).collect(), padded_rows(draws.len()));
+        let records = queue.staging.records(&records, count, Record { row: -1, ..Record::zeroed() });
+        let tokens = queue.staging.results(draws.len(), count);
+        let arguments =
+            arguments![logits.view(), vocabulary, records, Argument::Tables, scratch.address, list_words, tokens];
+        queue.launch("sample", [count, 1], arguments);
+    }
+}

@@ -1,0 +1,103 @@
+//! Opens the device that the settings ask for, and puts a model on it.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, anyhow, ensure};
+use reflexd_compute::{Backend, ComputeError, Cpu, InstructionSet};
+use reflexd_cuda::{Cuda, Driver, Unusable};
+use reflexd_model::{Checkpoint, LoadError, Model, ModelOptions};
+use reflexd_step::Executor;
+
+use crate::memory::{self, Free, Needs, Plan};
+use crate::settings::{Device, Settings};
+
+/// Enough for the matrix kernels to reach full speed. More would only delay cancellations and newcomers.
+const CPU_STEP_TOKENS: usize = 192;
+const GPU_STEP_TOKENS: usize = 2048;
+
+const MAX_THREADS: usize = 1024;
+
+/// A back end, and what the log calls it.
+pub(crate) enum Opened {
+    Cpu(Box<Cpu>, String),
+    Cuda(Box<Cuda>, String),
+}
+
+pub(crate) struct Loaded {
+    pub(crate) executor: Box<dyn Executor + Send>,
+    pub(crate) needs: Needs,
+    pub(crate) plan: Plan,
+    pub(crate) place: String,
+}
+
+impl Opened {
+    pub(crate) fn new(settings: &Settings) -> anyhow::Result<Self> {
+        match settings.device() {
+            Device::Cpu => Self::cpu(settings),
+            Device::Cuda(ordinal) => Self::cuda(ordinal).with_context(|| format!("cannot use cuda:{ordinal}")),
+            Device::Auto => Self::cuda(0).or_else(|reason| {
+                tracing::info!("not using a GPU: {reason}");
+                Self::cpu(settings)
+            }),
+        }
+    }
+
+    fn cpu(settings: &Settings) -> anyhow::Result<Self> {
+        let (threads, isa) = (settings.threads.unwrap_or_else(default_threads), InstructionSet::best());
+        ensure!(threads.get() <= MAX_THREADS, "--threads may be at most {MAX_THREADS}");
+        Ok(Self::Cpu(Cpu::new(threads, isa)?.into(), format!("the CPU ({isa}, {threads} threads)")))
+    }
+
+    fn cuda(ordinal: usize) -> Result<Self, Unusable> {
+        let gpu = Driver::load()?.gpu(ordinal)?;
+        Ok(Self::Cuda(Cuda::new(&gpu)?.into(), format!("cuda:{ordinal} ({gpu})")))
+    }
+
+    pub(crate) fn load(self, settings: &Settings, checkpoint: &Checkpoint) -> anyhow::Result<Loaded> {
+        let quantization = settings.quantization();
+        match self {
+            Self::Cpu(cpu, place) => {
+                let needs = needs(&*cpu, settings, checkpoint);
+                let plan = memory::plan(&needs, Free::Host(memory::available()?))?;
+                let options = ModelOptions { quantization, kv_pages: plan.kv_pages, step_tokens: CPU_STEP_TOKENS };
+                Ok(Loaded { executor: Box::new(Model::load(*cpu, checkpoint, options)?), needs, plan, place })
+            }
+            Self::Cuda(cuda, place) => {
+                let needs = needs(&*cuda, settings, checkpoint);
+                // A first plan refuses what cannot fit before the long upload. The second knows what is really left.
+                memory::plan(&needs, Free::Gpu(cuda.memory()?.free))?;
+                let options = ModelOptions { quantization, kv_pages: 1, step_tokens: GPU_STEP_TOKENS };
+                let model = Model::load(*cuda, checkpoint, options).map_err(with_cure)?;
+                let plan = memory::plan(&needs, Free::Gpu(model.backend().memory()?.free + needs.weight_bytes))?;
+                let model = model.with_kv_pages(plan.kv_pages).map_err(|error| with_cure(error.into()))?;
+                Ok(Loaded { executor: Box::new(model), needs, plan, place })
+            }
+        }
+    }
+}
+
+/// Two threads on one core would only share its vector units.
+pub(crate) fn default_threads() -> NonZeroUsize {
+    let allowed = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+    let cores = sysinfo::System::physical_core_count().ok().and_then(NonZeroUsize::new);
+    allowed.min(cores.unwrap_or(allowed))
+}
+
+fn needs(backend: &impl Backend, settings: &Settings, checkpoint: &Checkpoint) -> Needs {
+    Needs {
+        weight_bytes: checkpoint.weight_bytes(backend, settings.quantization()),
+        page_bytes: backend.page_bytes(&checkpoint.config.layers),
+        trained_context: checkpoint.config.trained_context,
+        context: settings.context.map(NonZeroUsize::get),
+        kv_bytes: settings.kv_memory.map(|size| size.as_u64().try_into().unwrap_or(usize::MAX)),
+    }
+}
+
+fn with_cure(error: LoadError) -> anyhow::Error {
+    match error {
+        LoadError::Compute(ComputeError::OutOfDeviceMemory { .. }) => {
+            anyhow!("{error}; stop what else nvidia-smi shows, or try --quant, a lower --kv-memory or --device cpu")
+        }
+        other => other.into(),
+    }
+}

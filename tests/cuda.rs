@@ -1,0 +1,131 @@
+//! Each tiny checkpoint on the GPU against the CPU, through the API.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+use crate::support::{Expected, Server, emulator, has_real_gpu, serve, tiny, with};
+
+/// On the emulator, `cuda:1` runs threads backwards.
+fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
+    let mut command = serve(tiny(architecture), arguments);
+    if has_real_gpu() {
+        let is_ours = |name: &str| name.starts_with("REFLEXD_") || name.starts_with("HF_");
+        command.envs(std::env::vars().filter(|(name, _)| !is_ours(name))).args(["--device", "cuda"]);
+    } else {
+        command.env("LD_LIBRARY_PATH", emulator()).args(["--device", device]);
+    }
+    command.args(["--kv-memory", "64MiB"]);
+    command
+}
+
+/// The largest difference between two replies, over the five likeliest tokens of the second at every position.
+fn largest_difference(actual: &Value, expected: &Value) -> f64 {
+    let positions = |reply: &Value| -> Vec<Value> {
+        let lists = reply["choices"].as_array().unwrap().iter().map(|choice| &choice["logprobs"]["top_logprobs"]);
+        lists.flat_map(|list| list.as_array().unwrap().clone()).filter(Value::is_object).collect()
+    };
+    let (actual, expected) = (positions(actual), positions(expected));
+    assert!(actual.len() == expected.len() && !actual.is_empty());
+    let differences = actual.iter().zip(&expected).flat_map(|(actual, expected)| {
+        let best = expected.as_object().unwrap().iter().take(5);
+        best.map(move |(token, logprob)| (actual[token].as_f64().unwrap() - logprob.as_f64().unwrap()).abs())
+    });
+    differences.max_by(f64::total_cmp).unwrap()
+}
+
+fn assert_matches_the_cpu(architecture: &str, device: &str, quant: &str) {
+    let expected = Expected::of(architecture);
+    let (tokens, tolerance) = (&expected.tokens, f64::max(0.1, 2.0 * expected.bf16_error));
+    let cpu = Server::tiny(architecture, &["--quant", quant]);
+    let trace = NamedTempFile::new().unwrap();
+    let gpu =
+        Server::start(on_gpu(architecture, device, &["--quant", quant]).env("REFLEXD_EMULATOR_TRACE", trace.path()));
+    assert!(gpu.log.contains(" on cuda:"), "{}", gpu.log);
+
+    // The bias makes both generate the same tokens, and does not enter the log-probabilities.
+    let decode = json!({"max_tokens": 40, "logit_bias": {"70": 100}});
+    let branch = [&tokens[..300], &tokens[..25]].concat();
+    let cases = [
+        ("prefill", json!({"prompt": tokens, "echo": true, "max_tokens": 0}), 0),
+        ("decode after a hit", with(json!({"prompt": tokens[..550]}), decode.clone()), 549),
+        (
+            "a ragged batch of hits",
+            with(json!({"prompt": [tokens[..20], branch, tokens[..470]]}), decode),
+            19 + 300 + 469,
+        ),
+    ];
+    for (case, body, cached) in cases {
+        let body = with(body, json!({"logprobs": 20}));
+        let reply = gpu.complete(body.clone());
+        let difference = largest_difference(&reply, &cpu.complete(body));
+        println!("{architecture} at {quant}, {case}: largest difference {difference:.4} of {tolerance:.4} allowed");
+        assert!(difference <= tolerance, "{architecture} at {quant} is off by {difference} in {case}");
+        assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], cached);
+    }
+    let replays = fs::read_to_string(trace.path()).unwrap().matches("cuGraphLaunch").count();
+    assert!(replays >= 70 || has_real_gpu(), "only {replays} of about 80 decode steps were graphs");
+}
+
+#[test]
+fn llama_and_mistral_match_the_cpu() {
+    assert_matches_the_cpu("llama", "cuda:0", "none");
+    assert_matches_the_cpu("mistral", "cuda:1", "none");
+}
+
+#[test]
+fn qwen2_and_qwen3_match_the_cpu() {
+    assert_matches_the_cpu("qwen2", "cuda:1", "none");
+    assert_matches_the_cpu("qwen3", "cuda:0", "none");
+}
+
+#[test]
+fn quantized_models_match_the_cpu() {
+    assert_matches_the_cpu("llama", "cuda:1", "q8_0");
+    assert_matches_the_cpu("qwen3", "cuda:1", "q4_0");
+}
+
+/// Asking for log-probabilities moves the draw to the host.
+#[test]
+fn the_device_draws_what_the_host_would() {
+    let server = Server::start(&mut on_gpu("llama", "cuda:0", &[]));
+    let settings = [
+        json!({"temperature": 0, "repetition_penalty": 1.3}),
+        json!({"temperature": 0.8, "top_k": 30, "top_p": 0.9, "frequency_penalty": 0.5, "logit_bias": {"70": 3}}),
+        json!({"min_p": 0.1, "presence_penalty": 1}),
+    ];
+    for settings in settings {
+        let body = with(json!({"prompt": [9], "max_tokens": 16, "seed": 1, "ignore_eos": true}), settings);
+        let text = |body| server.complete(body)["choices"][0]["text"].clone();
+        assert_eq!(text(body.clone()), text(with(body, json!({"logprobs": 0}))));
+    }
+}
+
+#[test]
+fn on_the_emulator_a_decode_step_is_one_upload_one_graph_one_token_and_one_wait() {
+    let trace = NamedTempFile::new().unwrap();
+    let server = Server::start(on_gpu("qwen2", "cuda:0", &[]).env("REFLEXD_EMULATOR_TRACE", trace.path()));
+    // The reply crosses pages, and its attention is split more and more.
+    let body =
+        json!({"prompt": Expected::of("qwen2").tokens[..150], "max_tokens": 70, "ignore_eos": true, "temperature": 0});
+    server.complete(body);
+    let trace = fs::read_to_string(trace.path()).unwrap();
+    let (_, from_the_capture) = trace.split_once("cuGraphLaunch 0\n").unwrap();
+    let calls: Vec<&str> =
+        from_the_capture.lines().filter(|call| !call.starts_with("cuCtxSetCurrent")).skip(2).collect();
+    assert_eq!(calls.len(), 4 * 67);
+    for step in calls.chunks(4) {
+        assert!(step[0].starts_with("cuMemcpyHtoDAsync"), "{step:?}");
+        assert_eq!(step[1..], ["cuGraphLaunch 0", "cuMemcpyDtoHAsync_v2 4", "cuStreamSynchronize 0"]);
+    }
+}
+
+#[test]
+fn on_the_emulator_a_fault_fails_its_request_and_ends_the_server() {
+    let mut server = Server::start(on_gpu("llama", "cuda:0", &[]).env("REFLEXD_EMULATOR_BREAK", "gated_silu"));
+    let (status, body) = server.post("/v1/completions", json!({"prompt": "a"}));
+    assert!(status == 500 && body.to_string().contains("the GPU failed: an illegal memory access"), "{body}");
+    assert_eq!(server.wait_for_exit(), Some(1));
+}
