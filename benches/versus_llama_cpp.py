@@ -12,71 +12,23 @@ import json
 import math
 import random
 import re
-import socket
 import statistics
 import subprocess
 import sys
-import time
-import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from server import Server, running
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 128
 PERPLEXITY_WINDOW = 2048
 PERPLEXITY_WINDOWS = 2
-START_TIMEOUT_S = 120
 
 Figures = dict[str, float]
-
-
-@dataclass
-class Server:
-    port: int
-    pid: int
-
-    def complete(self, **body: Any) -> Any:
-        url = f"http://127.0.0.1:{self.port}/v1/completions"
-        request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request) as response:
-            return json.load(response)
-
-    def seconds_to_complete(self, prompt: list[int], max_tokens: int) -> float:
-        start = time.perf_counter()
-        self.complete(prompt=prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True)
-        return time.perf_counter() - start
-
-    def is_healthy(self) -> bool:
-        try:
-            urllib.request.urlopen(f"http://127.0.0.1:{self.port}/health").close()
-        except OSError:
-            return False
-        return True
-
-    def peak_memory_mb(self) -> float:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
-
-
-@contextmanager
-def running(*command: object) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    arguments = [*map(str, command), "--port", str(port)]
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            server, deadline = Server(port, process.pid), time.monotonic() + START_TIMEOUT_S
-            while not server.is_healthy():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    sys.exit(f"this did not start: {' '.join(arguments)}")
-                time.sleep(0.2)
-            yield server
-        finally:
-            process.kill()
 
 
 def output_of(*command: object) -> subprocess.CompletedProcess[str]:
@@ -91,7 +43,7 @@ class Bench:
     runs: int
 
     def reflexd(self, quant: str) -> AbstractContextManager[Server]:
-        return running(self.binary, "serve", MODEL, "--quant", quant, "--threads", self.threads)
+        return running(self.binary, "serve", MODEL, "--device", "cpu", "--quant", quant, "--threads", self.threads)
 
     def llama(self, program: str, quant: str) -> list[object]:
         weights = self.peer / f"135M-{'f16' if quant == 'none' else quant}.gguf"

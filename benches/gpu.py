@@ -1,0 +1,191 @@
+"""Check and measure reflexd on an NVIDIA GPU.
+
+    benches/gpu.sh build              where there is Rust: put the binaries in target/gpu
+    benches/gpu.sh [--out FOLDER]     on the GPU machine, in a checkout that has target/gpu
+    benches/gpu.sh rehearse           anywhere: all of it at a tiny size on the emulator, which gives no figures
+
+The GPU machine needs no Rust and no network. It needs PyTorch, transformers, compute-sanitizer, 17 GB of temporary
+disk, 40 GB of GPU memory and eight minutes. It writes gpu.json and gpu.log, and exits with 1 if any part failed.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from gpu_workloads import REAL, REHEARSAL, Decode
+from server import Server, running
+
+ROOT = Path(__file__).resolve().parent.parent
+BINARIES = ["reflexd", "cuda_kernels", "end_to_end"]
+MAX_BYTES = 60e6
+TOTAL_S = 460
+SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--target-processes", "all"]
+
+
+def build(folder: Path, profile: str) -> None:
+    command = ["cargo", "test", "--locked", "--workspace", "--no-run", "--profile", profile, "--message-format", "json"]
+    messages = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
+    # The binary is also built as a unit test, under the same name.
+    built = {
+        message["target"]["name"]: message["executable"]
+        for message in messages
+        if message.get("executable") and message["profile"]["test"] == (message["target"]["kind"] == ["test"])
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in BINARIES:
+        subprocess.run(["strip", "-o", folder / name, built[name]], check=True)
+    size = sum((folder / name).stat().st_size for name in BINARIES)
+    print(f"{folder} has {size / 1e6:.0f} MB")
+    if profile == "release" and size > MAX_BYTES:
+        sys.exit(f"that is over {MAX_BYTES / 1e6:.0f} MB")
+
+
+class Run:
+    def __init__(self, binaries: Path, log: IO[str], is_real: bool) -> None:
+        self.binaries, self.log, self.is_real = binaries, log, is_real
+        self.suite = REAL if is_real else REHEARSAL
+        self.launcher = [] if is_real else [ROOT / "kernels/emulator/run"]
+        self.deadline = time.monotonic() + TOTAL_S
+        self.outcomes: dict[str, str] = {}
+        self.ours: dict[str, float] = {}
+        self.theirs: dict[str, Any] = {}
+
+    def attempt(self, name: str, part: Callable[[], None]) -> None:
+        """A part that fails does not stop the others, since time on the GPU is scarce."""
+        start = time.monotonic()
+        print(f"== {name}", file=self.log, flush=True)
+        try:
+            if start > self.deadline:
+                raise TimeoutError("no time was left")
+            part()
+            self.outcomes[name] = "ok"
+        except (Exception, SystemExit) as error:
+            self.outcomes[name] = f"FAILED: {error}"
+        print(f"{name}: {self.outcomes[name]} ({time.monotonic() - start:.0f} s)", flush=True)
+
+    def execute(self, command: list[Any], limit_s: float) -> subprocess.CompletedProcess[str]:
+        # Unlike Python's own, this timeout also ends the servers that a test has started.
+        timeout = ["timeout", "--kill-after", "2", f"{max(1, min(limit_s, self.deadline - time.monotonic())):.0f}"]
+        environment = {**os.environ, "REFLEXD_TEST_GPU": "1", "REFLEXD_BINARY": str(self.binaries / "reflexd")}
+        folder = ROOT / "crates/reflexd"
+        result = subprocess.run(
+            [*timeout, *command], cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=self.log, text=True
+        )
+        print(result.stdout, file=self.log, flush=True)
+        return result
+
+    def check(self, binary: str, tests: str, sanitizer_tool: str | None = None) -> None:
+        sanitizer = [*SANITIZER, "--tool", sanitizer_tool] if sanitizer_tool and self.is_real else []
+        options = [tests, "--skip", "emulator", "--nocapture", "--test-threads", "4"]
+        result = self.execute(
+            [*self.launcher, *sanitizer, self.binaries / binary, *options], 60 if self.is_real else 200
+        )
+        if result.returncode or not re.search(r"ok\. [1-9]\d* passed", result.stdout):
+            raise RuntimeError(f"exit status {result.returncode}; see gpu.log")
+
+    def measure_pytorch(self, checkpoint: Path) -> None:
+        mode = "real" if self.is_real else "rehearsal"
+        result = self.execute([sys.executable, ROOT / "benches/gpu_pytorch.py", checkpoint, mode], 120)
+        for line in re.findall(r"^\{.*\}$", result.stdout, re.MULTILINE):
+            self.theirs |= json.loads(line)
+        if result.returncode:
+            raise RuntimeError(f"exit status {result.returncode}; see gpu.log")
+
+    def measure_reflexd(self, checkpoint: Path, quant: str) -> None:
+        command = [self.binaries / "reflexd", "serve", checkpoint, "--device", "cuda", "--quant", quant]
+        with running(*self.launcher, *command, log=self.log) as server:
+            if quant == "none":
+                tokens = self.suite.prefill_tokens
+                timings = [server.seconds_to_complete(self.prompt(tokens), 1) for _ in range(4)]
+                self.ours["prefill"] = tokens / statistics.median(timings[1:])
+            for work in self.suite.decodes:
+                if work.quant == quant:
+                    self.ours[work.name] = self.decode_rate(server, work)
+
+    def prompt(self, tokens: int) -> list[int]:
+        return random.choices(range(self.suite.shape.vocabulary), k=tokens)
+
+    def decode_rate(self, server: Server, work: Decode) -> float:
+        """Once the prompts are cached, the time that further tokens add to a request."""
+        seconds = partial(server.seconds_to_complete, [self.prompt(work.context) for _ in range(work.batch)])
+        seconds(work.steps)
+        return work.batch * work.steps / statistics.median(seconds(1 + work.steps) - seconds(1) for _ in range(3))
+
+    def figures(self) -> dict[str, Any]:
+        shape, tokens = self.suite.shape, self.suite.prefill_tokens
+        # For each workload, the ceiling that it is held to and how much of that one token takes.
+        costs = {"prefill": ("flop/s", shape.prefill_flops(tokens) / tokens)}
+        costs |= {work.name: ("bytes/s", work.bytes_per_step(shape) / work.batch) for work in self.suite.decodes}
+        figures: dict[str, Any] = {ceiling: self.theirs.get(ceiling) for ceiling in ["bytes/s", "flop/s"]}
+        for name, rate in self.ours.items():
+            (ceiling, cost), peer = costs[name], self.theirs.get(name)
+            figures[name] = {
+                "tokens/s": round(rate, 1),
+                f"share of {ceiling}": figures[ceiling] and round(rate * cost / figures[ceiling], 3),
+                "PyTorch tokens/s": peer and round(peer, 1),
+                "reflexd/PyTorch": peer and round(rate / peer, 2),
+            }
+        return figures if self.is_real else dict.fromkeys(figures)
+
+    def everything(self, with_pytorch: bool) -> dict[str, Any]:
+        machine = self.execute([*self.launcher, self.binaries / "reflexd", "doctor"], 90).stdout
+        if "auto takes cuda:0" not in machine or ("Emulated" in machine) == self.is_real:
+            sys.exit(f"{machine}This needs a usable {'real GPU' if self.is_real else 'emulator'}.")
+        self.attempt("kernels", partial(self.check, "cuda_kernels", ""))
+        self.attempt("models", partial(self.check, "end_to_end", "cuda::"))
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint = Path(folder)
+            self.attempt("checkpoint", partial(self.suite.shape.write_random_checkpoint, checkpoint))
+            for quant in dict.fromkeys(work.quant for work in self.suite.decodes):
+                self.attempt(f"reflexd at --quant {quant}", partial(self.measure_reflexd, checkpoint, quant))
+            if with_pytorch:
+                self.attempt("PyTorch", partial(self.measure_pytorch, checkpoint))
+        # Last, since their time is the hardest to foresee.
+        self.attempt("kernels under racecheck", partial(self.check, "cuda_kernels", "every_barrier", "racecheck"))
+        self.attempt("models under memcheck", partial(self.check, "end_to_end", "cuda::quantized", "memcheck"))
+        self.attempt("kernels under memcheck", partial(self.check, "cuda_kernels", "match", "memcheck"))
+        return {
+            "emulated": not self.is_real,
+            "machine": machine.splitlines(),
+            "peer": self.theirs.get("versions"),
+            "parts": self.outcomes,
+            "figures": self.figures(),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("mode", nargs="?", default="run", choices=["run", "build", "rehearse"])
+    parser.add_argument("--out", type=Path, default=ROOT / "target/gpu-results", metavar="FOLDER")
+    parser.add_argument("--without-pytorch", action="store_true", help="leave out the ceilings and the peer")
+    args = parser.parse_args()
+
+    is_real = args.mode != "rehearse"
+    binaries = ROOT / "target" / ("gpu" if is_real else "gpu-rehearsal")
+    if args.mode != "run":
+        build(binaries, "release" if is_real else "test")
+    if args.mode == "build":
+        return
+    if not all((binaries / name).exists() for name in BINARIES):
+        sys.exit(f"{binaries} lacks the binaries; `benches/gpu.sh build` makes them")
+    args.out.mkdir(parents=True, exist_ok=True)
+    with (args.out / "gpu.log").open("w") as log:
+        results = Run(binaries, log, is_real).everything(with_pytorch=not args.without_pytorch)
+    (args.out / "gpu.json").write_text(json.dumps(results, indent=2) + "\n")
+    print(json.dumps(results["figures"], indent=2))
+    sys.exit(any(outcome != "ok" for outcome in results["parts"].values()))
+
+
+if __name__ == "__main__":
+    main()

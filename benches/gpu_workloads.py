@@ -1,0 +1,124 @@
+"""The model and the workloads that the GPU benchmark runs, and what each must read or multiply at the least."""
+
+import json
+import random
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+TOKENIZER = Path(__file__).resolve().parent.parent / "models/tiny/llama/tokenizer.json"
+BF16_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+
+    @property
+    def kv_width(self) -> int:
+        return self.hidden // self.heads * self.kv_heads
+
+    @property
+    def layer_matrices(self) -> dict[str, list[int]]:
+        return {
+            "self_attn.q_proj": [self.hidden, self.hidden],
+            "self_attn.k_proj": [self.kv_width, self.hidden],
+            "self_attn.v_proj": [self.kv_width, self.hidden],
+            "self_attn.o_proj": [self.hidden, self.hidden],
+            "mlp.gate_proj": [self.intermediate, self.hidden],
+            "mlp.up_proj": [self.intermediate, self.hidden],
+            "mlp.down_proj": [self.hidden, self.intermediate],
+        }
+
+    @property
+    def weights_in_layers(self) -> int:
+        return self.layers * sum(rows * columns for rows, columns in self.layer_matrices.values())
+
+    def prefill_flops(self, tokens: int) -> int:
+        return 2 * tokens * self.weights_in_layers + 2 * tokens * tokens * self.hidden * self.layers
+
+    def write_random_checkpoint(self, folder: Path) -> None:
+        """A Llama whose weights have random signs and mantissas, since a GPU multiplies zeros faster."""
+        table, norm = [self.vocabulary, self.hidden], [self.hidden]
+        shapes = {"model.embed_tokens": table, "lm_head": table, "model.norm": norm}
+        parts = {**self.layer_matrices, "input_layernorm": norm, "post_attention_layernorm": norm}
+        shapes |= {f"model.layers.{n}.{part}": shape for n in range(self.layers) for part, shape in parts.items()}
+        sizes = {name: BF16_BYTES * shape[0] * (shape[1:] or [1])[0] for name, shape in shapes.items()}
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        offset = 0
+        for name, size in sizes.items():
+            header[f"{name}.weight"] = {"dtype": "BF16", "shape": shapes[name], "data_offsets": [offset, offset + size]}
+            offset += size
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+
+        # Magnitudes from 1/128 to 1/32. The length is no multiple of a row's, so rows differ.
+        noise = bytearray(random.Random(0).randbytes(BF16_BYTES * 4_000_037))
+        noise[1::2] = noise[1::2].translate(bytes(byte & 0x80 | 0x3C for byte in range(256)))
+        with (folder / "model.safetensors").open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for name, size in sizes.items():
+                values = memoryview(b"\x80\x3f" * self.hidden if name.endswith("norm") else noise)
+                for done in range(0, size, len(values)):
+                    file.write(values[: size - done])
+        config = {
+            "model_type": "llama",
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "max_position_embeddings": 131_072,
+            "rope_theta": 500_000.0,
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+        shutil.copy(TOKENIZER, folder)
+
+
+@dataclass(frozen=True)
+class Decode:
+    batch: int
+    context: int
+    steps: int
+    quant: str = "none"
+
+    @property
+    def name(self) -> str:
+        weights = "bf16" if self.quant == "none" else self.quant
+        return f"decode {weights}, batch {self.batch}, context {self.context}"
+
+    def bytes_per_step(self, shape: Shape) -> float:
+        layer_bits, output_bits = {"none": (16, 16), "q8_0": (8.5, 8.5), "q4_0": (4.5, 8.5)}[self.quant]
+        weights = (shape.weights_in_layers * layer_bits + shape.vocabulary * shape.hidden * output_bits) / 8
+        tokens = self.batch * (self.context + self.steps / 2)
+        return weights + tokens * shape.layers * 2 * shape.kv_width * BF16_BYTES
+
+
+@dataclass(frozen=True)
+class Suite:
+    shape: Shape
+    prefill_tokens: int
+    decodes: list[Decode]
+
+
+# Llama 3's 8B.
+REAL = Suite(
+    Shape(layers=32, hidden=4096, intermediate=14336, heads=32, kv_heads=8, vocabulary=128_256),
+    prefill_tokens=4096,
+    decodes=[
+        *(Decode(batch, 512, 64) for batch in [1, 8, 64]),
+        Decode(1, 100_000, 32),
+        *(Decode(1, 512, 64, quant) for quant in ["q8_0", "q4_0"]),
+    ],
+)
+REHEARSAL = Suite(
+    Shape(layers=2, hidden=128, intermediate=256, heads=2, kv_heads=1, vocabulary=512),
+    prefill_tokens=100,
+    decodes=[Decode(work.batch, work.context // 250, 8, work.quant) for work in REAL.decodes],
+)

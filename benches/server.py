@@ -1,0 +1,61 @@
+"""Start an OpenAI-compatible server, and time requests to it."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+START_TIMEOUT_S = 120
+
+
+@dataclass
+class Server:
+    port: int
+    pid: int
+
+    def complete(self, **body: Any) -> Any:
+        url = f"http://127.0.0.1:{self.port}/v1/completions"
+        request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)
+
+    def seconds_to_complete(self, prompt: list[int] | list[list[int]], max_tokens: int) -> float:
+        start = time.perf_counter()
+        self.complete(prompt=prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True)
+        return time.perf_counter() - start
+
+    def is_healthy(self) -> bool:
+        try:
+            urllib.request.urlopen(f"http://127.0.0.1:{self.port}/health").close()
+        except OSError:
+            return False
+        return True
+
+    def peak_memory_mb(self) -> float:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
+
+
+@contextmanager
+def running(*command: object, log: IO[str] | int = subprocess.DEVNULL) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [*map(str, command), "--port", str(port)]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=log) as process:
+        try:
+            server, deadline = Server(port, process.pid), time.monotonic() + START_TIMEOUT_S
+            while not server.is_healthy():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(f"this did not start: {' '.join(arguments)}")
+                time.sleep(0.2)
+            yield server
+        finally:
+            process.kill()
