@@ -29,7 +29,7 @@ from server import Server, running
 ROOT = Path(__file__).resolve().parent.parent
 BINARIES = ["reflexd", "cuda_kernels", "end_to_end"]
 MAX_BYTES = 60e6
-TOTAL_S = 460
+TOTAL_S = 470
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--target-processes", "all"]
 
 
@@ -52,8 +52,10 @@ def build(folder: Path, profile: str) -> None:
 
 
 class Run:
-    def __init__(self, binaries: Path, log: IO[str], is_real: bool) -> None:
-        self.binaries, self.log, self.is_real = binaries, log, is_real
+    def __init__(self, binaries: Path, results: Path, log: IO[str], is_real: bool) -> None:
+        self.binaries, self.results, self.log, self.is_real = binaries, results, log, is_real
+        self.machine = ""
+        self.probe: list[float] = []
         self.suite = REAL if is_real else REHEARSAL
         self.launcher = [] if is_real else [ROOT / "kernels/emulator/run"]
         self.deadline = time.monotonic() + TOTAL_S
@@ -73,6 +75,7 @@ class Run:
         except (Exception, SystemExit) as error:
             self.outcomes[name] = f"FAILED: {error}"
         print(f"{name}: {self.outcomes[name]} ({time.monotonic() - start:.0f} s)", flush=True)
+        self.results.write_text(json.dumps(self.summary(), indent=2) + "\n")
 
     def execute(self, command: list[Any], limit_s: float) -> subprocess.CompletedProcess[str]:
         # Unlike Python's own, this timeout also ends the servers that a test has started.
@@ -87,7 +90,14 @@ class Run:
 
     def check(self, binary: str, tests: str, sanitizer_tool: str | None = None) -> None:
         sanitizer = [*SANITIZER, "--tool", sanitizer_tool] if sanitizer_tool and self.is_real else []
-        options = [tests, "--skip", "emulator", "--nocapture", "--test-threads", "4"]
+        options = [
+            tests,
+            "--skip",
+            "emulator",
+            "--nocapture",
+            "--test-threads",
+            "1" if binary == "cuda_kernels" else "4",
+        ]
         result = self.execute(
             [*self.launcher, *sanitizer, self.binaries / binary, *options], 60 if self.is_real else 200
         )
@@ -104,8 +114,12 @@ class Run:
 
     def measure_reflexd(self, checkpoint: Path, quant: str) -> None:
         command = [self.binaries / "reflexd", "serve", checkpoint, "--device", "cuda", "--quant", quant]
-        with running(*self.launcher, *command, log=self.log) as server:
+        with running(
+            *self.launcher, *command, log=self.log, limit_s=min(150, self.deadline - time.monotonic())
+        ) as server:
             if quant == "none":
+                scored = server.complete(prompt=self.suite.probe, echo=True, logprobs=0, max_tokens=0)
+                self.probe = scored["choices"][0]["logprobs"]["token_logprobs"][1:]
                 tokens = self.suite.prefill_tokens
                 timings = [server.seconds_to_complete(self.prompt(tokens), 1) for _ in range(4)]
                 self.ours["prefill"] = tokens / statistics.median(timings[1:])
@@ -113,12 +127,21 @@ class Run:
                 if work.quant == quant:
                     self.ours[work.name] = self.decode_rate(server, work)
 
+    def compare_probes(self) -> None:
+        difference = statistics.fmean(abs(a - b) for a, b in zip(self.probe, self.theirs["probe"], strict=True))
+        spread = statistics.stdev(self.theirs["probe"])
+        print(f"log-probabilities differ by {difference:.4f} on average, and spread over {spread:.4f}", file=self.log)
+        # Unrelated results would differ by about the whole spread.
+        if not difference < spread / 5:
+            raise RuntimeError("the log-probabilities are not PyTorch's, so the figures mean nothing")
+
     def prompt(self, tokens: int) -> list[int]:
         return random.choices(range(self.suite.shape.vocabulary), k=tokens)
 
     def decode_rate(self, server: Server, work: Decode) -> float:
         """Once the prompts are cached, the time that further tokens add to a request."""
-        seconds = partial(server.seconds_to_complete, [self.prompt(work.context) for _ in range(work.batch)])
+        prompts = [self.prompt(work.context) for _ in range(work.batch)]
+        seconds = partial(server.seconds_to_complete, prompts, temperature=work.temperature)
         seconds(work.steps)
         return work.batch * work.steps / statistics.median(seconds(1 + work.steps) - seconds(1) for _ in range(3))
 
@@ -138,8 +161,17 @@ class Run:
             }
         return figures if self.is_real else dict.fromkeys(figures)
 
-    def everything(self, with_pytorch: bool) -> dict[str, Any]:
-        machine = self.execute([*self.launcher, self.binaries / "reflexd", "doctor"], 90).stdout
+    def summary(self) -> dict[str, Any]:
+        return {
+            "emulated": not self.is_real,
+            "machine": self.machine.splitlines(),
+            "peer": self.theirs.get("versions"),
+            "parts": self.outcomes,
+            "figures": self.figures(),
+        }
+
+    def everything(self, with_pytorch: bool) -> None:
+        self.machine = machine = self.execute([*self.launcher, self.binaries / "reflexd", "doctor"], 90).stdout
         if "auto takes cuda:0" not in machine or ("Emulated" in machine) == self.is_real:
             sys.exit(f"{machine}This needs a usable {'real GPU' if self.is_real else 'emulator'}.")
         self.attempt("kernels", partial(self.check, "cuda_kernels", ""))
@@ -151,23 +183,21 @@ class Run:
                 self.attempt(f"reflexd at --quant {quant}", partial(self.measure_reflexd, checkpoint, quant))
             if with_pytorch:
                 self.attempt("PyTorch", partial(self.measure_pytorch, checkpoint))
+                self.attempt("agreement with PyTorch", self.compare_probes)
         # Last, since their time is the hardest to foresee.
         self.attempt("kernels under racecheck", partial(self.check, "cuda_kernels", "every_barrier", "racecheck"))
         self.attempt("models under memcheck", partial(self.check, "end_to_end", "cuda::quantized", "memcheck"))
         self.attempt("kernels under memcheck", partial(self.check, "cuda_kernels", "match", "memcheck"))
-        return {
-            "emulated": not self.is_real,
-            "machine": machine.splitlines(),
-            "peer": self.theirs.get("versions"),
-            "parts": self.outcomes,
-            "figures": self.figures(),
-        }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        "gpu.sh", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("mode", nargs="?", default="run", choices=["run", "build", "rehearse"])
-    parser.add_argument("--out", type=Path, default=ROOT / "target/gpu-results", metavar="FOLDER")
+    parser.add_argument(
+        "--out", type=Path, default=ROOT / "target/gpu-results", metavar="FOLDER", help="for the results"
+    )
     parser.add_argument("--without-pytorch", action="store_true", help="leave out the ceilings and the peer")
     args = parser.parse_args()
 
@@ -181,10 +211,10 @@ def main() -> None:
         sys.exit(f"{binaries} lacks the binaries; `benches/gpu.sh build` makes them")
     args.out.mkdir(parents=True, exist_ok=True)
     with (args.out / "gpu.log").open("w") as log:
-        results = Run(binaries, log, is_real).everything(with_pytorch=not args.without_pytorch)
-    (args.out / "gpu.json").write_text(json.dumps(results, indent=2) + "\n")
-    print(json.dumps(results["figures"], indent=2))
-    sys.exit(any(outcome != "ok" for outcome in results["parts"].values()))
+        run = Run(binaries, args.out / "gpu.json", log, is_real)
+        run.everything(with_pytorch=not args.without_pytorch)
+    print(json.dumps(run.figures(), indent=2))
+    sys.exit(any(outcome != "ok" for outcome in run.outcomes.values()))
 
 
 if __name__ == "__main__":

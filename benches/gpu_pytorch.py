@@ -66,8 +66,12 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.bfloat16).to(DEVICE)
     prompt = tokens(1, SUITE.prefill_tokens)
     report("prefill", SUITE.prefill_tokens / seconds(lambda: model(prompt, logits_to_keep=1), 1))
+    probe = torch.tensor(SUITE.probe, device=DEVICE)
+    report("probe", model(probe[None]).logits[0, :-1].float().log_softmax(-1).gather(1, probe[1:, None])[:, 0].tolist())
+    # cuDNN would plan afresh for each new length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     for work in SUITE.decodes:
-        if work.quant == "none":
+        if work.quant == "none" and work.temperature == 0:
             report(work.name, decode_rate(model, work))
 
 

@@ -3,7 +3,7 @@
 import json
 import random
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 TOKENIZER = Path(__file__).resolve().parent.parent / "models/tiny/llama/tokenizer.json"
@@ -57,13 +57,14 @@ class Shape:
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
 
-        # Magnitudes from 1/128 to 1/32. The length is no multiple of a row's, so rows differ.
+        # Magnitudes from 1/128 to 1/32. Each tensor repeats a different part of it.
         noise = bytearray(random.Random(0).randbytes(BF16_BYTES * 4_000_037))
         noise[1::2] = noise[1::2].translate(bytes(byte & 0x80 | 0x3C for byte in range(256)))
         with (folder / "model.safetensors").open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for name, size in sizes.items():
-                values = memoryview(b"\x80\x3f" * self.hidden if name.endswith("norm") else noise)
+                own_noise = memoryview(noise)[BF16_BYTES * random.Random(name).randrange(1_000_000) :]
+                values = memoryview(b"\x80\x3f" * self.hidden) if name.endswith("norm") else own_noise
                 for done in range(0, size, len(values)):
                     file.write(values[: size - done])
         config = {
@@ -87,11 +88,12 @@ class Decode:
     context: int
     steps: int
     quant: str = "none"
+    temperature: float = 0
 
     @property
     def name(self) -> str:
         weights = "bf16" if self.quant == "none" else self.quant
-        return f"decode {weights}, batch {self.batch}, context {self.context}"
+        return f"decode {weights}, batch {self.batch}, context {self.context}{', sampled' if self.temperature else ''}"
 
     def bytes_per_step(self, shape: Shape) -> float:
         layer_bits, output_bits = {"none": (16, 16), "q8_0": (8.5, 8.5), "q4_0": (4.5, 8.5)}[self.quant]
@@ -106,6 +108,11 @@ class Suite:
     prefill_tokens: int
     decodes: list[Decode]
 
+    @property
+    def probe(self) -> list[int]:
+        """A prompt that both programs score, so that a fast but wrong result is not reported as a figure."""
+        return random.Random(0).choices(range(self.shape.vocabulary), k=self.prefill_tokens // 8)
+
 
 # Llama 3's 8B.
 REAL = Suite(
@@ -114,11 +121,12 @@ REAL = Suite(
     decodes=[
         *(Decode(batch, 512, 64) for batch in [1, 8, 64]),
         Decode(1, 100_000, 32),
-        *(Decode(1, 512, 64, quant) for quant in ["q8_0", "q4_0"]),
+        Decode(1, 512, 64, temperature=1),
+        *(Decode(batch, 512, 64, quant) for quant in ["q8_0", "q4_0"] for batch in [1, 64, 128]),
     ],
 )
 REHEARSAL = Suite(
     Shape(layers=2, hidden=128, intermediate=256, heads=2, kv_heads=1, vocabulary=512),
     prefill_tokens=100,
-    decodes=[Decode(work.batch, work.context // 250, 8, work.quant) for work in REAL.decodes],
+    decodes=[replace(work, context=work.context // 250, steps=3) for work in REAL.decodes],
 )

@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -27,10 +28,16 @@ class Server:
         with urllib.request.urlopen(request) as response:
             return json.load(response)
 
-    def seconds_to_complete(self, prompt: list[int] | list[list[int]], max_tokens: int) -> float:
+    def seconds_to_complete(
+        self, prompt: list[int] | list[list[int]], max_tokens: int, temperature: float = 0
+    ) -> float:
         start = time.perf_counter()
-        self.complete(prompt=prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True)
-        return time.perf_counter() - start
+        reply = self.complete(prompt=prompt, max_tokens=max_tokens, temperature=temperature, ignore_eos=True)
+        seconds = time.perf_counter() - start
+        # A slow request that fails has already sent its 200.
+        if "error" in reply or reply["usage"]["completion_tokens"] != max_tokens * len(reply["choices"]):
+            raise RuntimeError(f"the request did not finish: {str(reply)[:300]}")
+        return seconds
 
     def is_healthy(self) -> bool:
         try:
@@ -45,11 +52,14 @@ class Server:
 
 
 @contextmanager
-def running(*command: object, log: IO[str] | int = subprocess.DEVNULL) -> Iterator[Server]:
+def running(*command: object, log: IO[str] | int = subprocess.DEVNULL, limit_s: float = 3600) -> Iterator[Server]:
+    """The server is ended after `limit_s`, which also ends a request that hangs."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [*map(str, command), "--port", str(port)]
     with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=log) as process:
+        watchdog = threading.Timer(limit_s, process.kill)
+        watchdog.start()
         try:
             server, deadline = Server(port, process.pid), time.monotonic() + START_TIMEOUT_S
             while not server.is_healthy():
@@ -58,4 +68,5 @@ def running(*command: object, log: IO[str] | int = subprocess.DEVNULL) -> Iterat
                 time.sleep(0.2)
             yield server
         finally:
+            watchdog.cancel()
             process.kill()
