@@ -120,16 +120,28 @@ class Attention {
     }
   }
 
+  // Rows beyond the tile's queries repeat its last one.
   DEVICE void load_queries(Rows qkv) const {
-#pragma unroll 2
-    for (int at = threadIdx.x; at < QUERIES * HEAD_CHUNKS; at += THREADS) {
-      const int query = at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS;
-      const Slice slice = slice_of_head(chunk, HEAD_CHUNKS, shape.head_size);
-      Chunk values = {};
-      if (query < tile.queries) {
-        values = load(qkv, row_of(query), head_of(query) * shape.head_size + slice.first, slice.count);
+    const auto load_all = [&](auto load_chunk) {
+#pragma unroll 4
+      for (int turn = 0; turn < QUERIES * HEAD_CHUNKS / THREADS; ++turn) {
+        const u32 at = turn * THREADS + threadIdx.x;
+        const int query = at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS, source = min(query, tile.queries - 1);
+        queries()[swizzled(query, chunk)] =
+            to_finite_f16(load_chunk(row_of(source), head_of(source) * shape.head_size, chunk));
       }
-      queries()[swizzled(query, chunk)] = to_finite_f16(values);
+    };
+    // The usual case has no branches, so that its loads overlap.
+    if (shape.head_size == PADDED_HEAD && qkv.is_full) {
+      load_all([&](int row, int head_start, int chunk) {
+        return load(static_cast<const float*>(qkv.data) + static_cast<u64>(row) * qkv.stride + head_start +
+                    chunk * CHUNK);
+      });
+    } else {
+      load_all([&](int row, int head_start, int chunk) {
+        const Slice slice = slice_of_head(chunk, HEAD_CHUNKS, shape.head_size);
+        return load(qkv, row, head_start + slice.first, slice.count);
+      });
     }
   }
 

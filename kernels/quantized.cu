@@ -33,8 +33,9 @@ DEVICE void multiply_block(const BlockShare& weights, uint4 x, float (&sums)[4])
 }
 
 // out = x · weightsᵀ, for bf16 `x`. A block takes BANDS bands of 16 outputs and GROUPS groups of 8 tokens, and its
-// warps share the columns. Blocks with the same outputs are neighbours in the grid, so the weights leave memory once.
-template <class Tile, int BANDS, int GROUPS>
+// warps share the columns, DEPTH tiles at a time. Blocks with the same outputs are neighbours in the grid, so the
+// weights leave memory once.
+template <class Tile, int BANDS, int GROUPS, int DEPTH>
 DEVICE void multiply(const Tile* weights, int row_tiles, Rows x, int tokens, Rows out) {
   constexpr int OUTPUTS = BANDS * TILE_ROWS, TOKENS = GROUPS * 8, OUTPUT_CHUNKS = OUTPUTS / CHUNK;
   __shared__ Chunk of_warp[QUANTIZED_WARPS][TOKENS][OUTPUT_CHUNKS];
@@ -43,29 +44,30 @@ DEVICE void multiply(const Tile* weights, int row_tiles, Rows x, int tokens, Row
   const int first_band = blockIdx.x / token_blocks * BANDS, first_token = blockIdx.x % token_blocks * TOKENS;
   weights += static_cast<u64>(first_band) * row_tiles;
 
+  const uint4* x_chunks = static_cast<const uint4*>(x.data);
   float sums[BANDS][GROUPS][4] = {};
-  typename Tile::Share next[BANDS];
-  const auto prefetch = [&](int tile) {
+  for (int first = warp; first < row_tiles; first += DEPTH * QUANTIZED_WARPS) {
+    // No branch comes between these loads and their use, so all are in flight together. A tile beyond the end repeats
+    // the last one, and is multiplied by zeros.
+    typename Tile::Share shares[DEPTH][BANDS];
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) {
-      if (tile < row_tiles) next[band] = weights[band * row_tiles + tile].share(lane);
+    for (int at = 0; at < DEPTH * BANDS; ++at) {
+      const int tile = min(first + at / BANDS * QUANTIZED_WARPS, row_tiles - 1);
+      shares[at / BANDS][at % BANDS] = weights[at % BANDS * row_tiles + tile].share(lane);
     }
-  };
-  prefetch(warp);
-  for (int tile = warp; tile < row_tiles; tile += QUANTIZED_WARPS) {
-    typename Tile::Share shares[BANDS];
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) shares[band] = next[band];
-    prefetch(tile + QUANTIZED_WARPS);
-#pragma unroll
-    for (int index = 0; index < 2; ++index) {
-      const int chunk = (tile * TILE_COLUMNS + index * BLOCK_COLUMNS) / CHUNK + lane % 4;
+    for (int block = 0; block < 2 * DEPTH; ++block) {
+      const int tile = first + block / 2 * QUANTIZED_WARPS;
+      const int chunk = (tile * TILE_COLUMNS + block % 2 * BLOCK_COLUMNS) / CHUNK + lane % 4;
 #pragma unroll
       for (int group = 0; group < GROUPS; ++group) {
-        const int token = min(first_token + group * 8 + lane / 4, tokens - 1);
-        const uint4 inputs = static_cast<const uint4*>(x.data)[token * (x.stride / CHUNK) + chunk];
+        const int token = first_token + group * 8 + lane / 4;
+        uint4 inputs = {};
+        if (tile < row_tiles && token < tokens) inputs = x_chunks[token * (x.stride / CHUNK) + chunk];
 #pragma unroll
-        for (int band = 0; band < BANDS; ++band) multiply_block(shares[band].block(index), inputs, sums[band][group]);
+        for (int band = 0; band < BANDS; ++band) {
+          multiply_block(shares[block / 2][band].block(block % 2), inputs, sums[band][group]);
+        }
       }
     }
   }
@@ -92,11 +94,11 @@ DEVICE void multiply(const Tile* weights, int row_tiles, Rows x, int tokens, Row
   }                                                                                                  \
   KERNEL(QUANTIZED_THREADS)                                                                          \
   void multiply_##format##_by_8(const Tile* weights, int row_tiles, Rows x, int tokens, Rows out) {  \
-    multiply<Tile, 1, 1>(weights, row_tiles, x, tokens, out);                                        \
+    multiply<Tile, 1, 1, 4>(weights, row_tiles, x, tokens, out);                                     \
   }                                                                                                  \
   KERNEL(QUANTIZED_THREADS)                                                                          \
   void multiply_##format##_by_32(const Tile* weights, int row_tiles, Rows x, int tokens, Rows out) { \
-    multiply<Tile, 2, 4>(weights, row_tiles, x, tokens, out);                                        \
+    multiply<Tile, 2, 4, 2>(weights, row_tiles, x, tokens, out);                                     \
   }
 
 QUANTIZED_KERNELS(q8, Q8Tile)

@@ -30,88 +30,101 @@ struct Adjustment {
   float bias;
 };
 
-struct Candidate {
+struct alignas(8) Candidate {
   u32 token;
   float weight;
-};
 
-// Keys that put candidates in descending order. Ties go to the lower token.
-struct BestFirst {
-  DEVICE u64 operator()(Candidate c) const { return static_cast<u64>(__float_as_uint(c.weight)) << 32 | ~c.token; }
-};
-
-struct ByToken {
-  DEVICE u64 operator()(Candidate c) const { return ~c.token; }
+  // Larger for a better candidate. Ties go to the lower token.
+  DEVICE u64 rank() const { return static_cast<u64>(__float_as_uint(weight)) << 32 | ~token; }
 };
 
 // The tokens still in the running. Each thread keeps a list of its own, so that filtering needs no coordination.
+// Read one after the other, the lists are in order of token.
 class Candidates {
  public:
-  DEVICE Candidates(const float* logits, float highest, float temperature, u32* lists)
-      : logits(logits), highest(highest), temperature(temperature), list(lists + threadIdx.x) {}
+  DEVICE explicit Candidates(Candidate* lists) : list(lists + threadIdx.x) {}
 
-  DEVICE void add(u32 token) { list[count++ * SAMPLE_THREADS] = token; }
+  DEVICE void add(Candidate candidate) { list[count++ * SAMPLE_THREADS] = candidate; }
 
   template <class Predicate>
   DEVICE void retain(Predicate keep) {
     const int before = count;
     count = 0;
     for (int index = 0; index < before; ++index) {
-      if (const Candidate candidate = at(index); keep(candidate)) add(candidate.token);
+      if (const Candidate candidate = at(index); keep(candidate)) add(candidate);
     }
   }
 
   template <class Operation, class Function>
   DEVICE auto reduce(Function of) const {
-    decltype(of(Candidate())) result = 0;
-    for (int index = 0; index < count; ++index) result = Operation()(result, of(at(index)));
-    return reduce_block<SAMPLE_THREADS, Operation>(result);
-  }
-
-  // The key at which the running total of `measure` passes `limit`, or that of the last candidate if it never does.
-  template <class Key, class Measure>
-  DEVICE u64 first_beyond(Key key, Measure measure, float limit) const {
-    // Both ends are always keys of candidates, so few rounds are spent on the gaps between them.
-    u64 low = ~reduce<Max>([&](Candidate c) { return ~key(c); }), high = reduce<Max>(key);
-    while (low < high) {
-      const u64 middle = high - (high - low) / 2;
-      if (reduce<Sum>([&](Candidate c) { return key(c) >= middle ? measure(c) : 0.0f; }) > limit) {
-        low = ~reduce<Max>([&](Candidate c) { return key(c) >= middle ? ~key(c) : 0; });
-      } else {
-        high = reduce<Max>([&](Candidate c) { return key(c) < middle ? key(c) : 0; });
-      }
-    }
-    return low;
+    return reduce_block<SAMPLE_THREADS, Operation>(reduce_own<Operation>(of));
   }
 
   // Keeps the best, until their `measure` passes `limit`.
   template <class Measure>
   DEVICE void keep_best(Measure measure, float limit) {
-    const u64 last = first_beyond(BestFirst(), measure, limit);
-    retain([&](Candidate c) { return BestFirst()(c) >= last; });
+    // Both ends are always ranks of candidates, so few rounds are spent on the gaps between them.
+    u64 low = ~reduce<Max>([](Candidate c) { return ~c.rank(); }),
+        high = reduce<Max>([](Candidate c) { return c.rank(); });
+    while (low < high) {
+      const u64 middle = high - (high - low) / 2;
+      if (reduce<Sum>([&](Candidate c) { return c.rank() >= middle ? measure(c) : 0.0f; }) > limit) {
+        low = ~reduce<Max>([&](Candidate c) { return c.rank() >= middle ? ~c.rank() : 0; });
+      } else {
+        high = reduce<Max>([&](Candidate c) { return c.rank() < middle ? c.rank() : 0; });
+      }
+    }
+    retain([&](Candidate c) { return c.rank() >= low; });
+  }
+
+  // The token at which the running weight passes `chance` of the total, or the last one if rounding keeps it short.
+  DEVICE u32 draw(float chance) const {
+    const float own = reduce_own<Sum>([](Candidate c) { return c.weight; });
+    const auto weight_before = [&](u32 thread) {
+      return reduce_block<SAMPLE_THREADS, Sum>(threadIdx.x < thread ? own : 0.0f);
+    };
+    const float limit = chance * weight_before(SAMPLE_THREADS);
+    u32 low = 0, high = reduce_block<SAMPLE_THREADS, Max>(count > 0 ? threadIdx.x : 0);
+    while (low < high) {
+      const u32 middle = (low + high) / 2;
+      if (weight_before(middle + 1) > limit) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    float running = weight_before(low);
+    u32 token = 0;
+    for (int index = 0; threadIdx.x == low && index < count && (index == 0 || running <= limit); ++index) {
+      token = at(index).token;
+      running += at(index).weight;
+    }
+    return reduce_block<SAMPLE_THREADS, Max>(token);
   }
 
  private:
-  DEVICE Candidate at(int index) const {
-    const u32 token = list[index * SAMPLE_THREADS];
-    return {token, expf((logits[token] - highest) / temperature)};
+  DEVICE Candidate at(int index) const { return list[index * SAMPLE_THREADS]; }
+
+  template <class Operation, class Function>
+  DEVICE auto reduce_own(Function of) const -> decltype(of(Candidate())) {
+    decltype(of(Candidate())) result = 0;
+    for (int index = 0; index < count; ++index) result = Operation()(result, of(at(index)));
+    return result;
   }
 
-  const float* logits;
-  const float highest;
-  const float temperature;
-  u32* const list;
+  Candidate* const list;
   int count = 0;
 };
 
+// Visits the chunks that start at `begin`, `begin + step` and so on, up to `end`.
 template <class Visitor>
-DEVICE void visit_logits(const float* logits, int vocabulary, Visitor visit) {
+DEVICE void visit_logits(const float* logits, int begin, int end, int step, Visitor visit) {
 #pragma unroll 2
-  for (int first = threadIdx.x * CHUNK; first < vocabulary; first += SAMPLE_THREADS * CHUNK) {
+  for (int first = begin; first < end; first += step) {
     const Chunk chunk = load(logits + first);
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) {
-      if (first + i < vocabulary) visit(first + i, chunk.at[i]);
+      if (first + i < end) visit(first + i, chunk.at[i]);
     }
   }
 }
@@ -136,7 +149,7 @@ DEVICE Best find_best(const float* logits, int vocabulary) {
   float highest = __uint_as_float(0xff800000);
   u32 best = 0;
   int broken = 0;
-  visit_logits(logits, vocabulary, [&](u32 token, float logit) {
+  visit_logits(logits, threadIdx.x * CHUNK, vocabulary, SAMPLE_THREADS * CHUNK, [&](u32 token, float logit) {
     broken |= logit - logit != 0.0f;
     if (logit > highest) highest = logit, best = token;
   });
@@ -145,7 +158,7 @@ DEVICE Best find_best(const float* logits, int vocabulary) {
   return {overall, best, !reduce_block<SAMPLE_THREADS, Max>(broken)};
 }
 
-DEVICE u32 draw_token(float* logits, int vocabulary, Draw draw, const u32* tables, u32* lists) {
+DEVICE u32 draw_token(float* logits, int vocabulary, Draw draw, const u32* tables, Candidate* lists, int list_length) {
   Best best = find_best(logits, vocabulary);
   if (!best.all_finite) return NO_TOKEN;
   if (draw.adjustments > 0) {
@@ -156,25 +169,36 @@ DEVICE u32 draw_token(float* logits, int vocabulary, Draw draw, const u32* table
   // The second is so if every token is banned.
   if (draw.temperature == 0.0f || best.logit - best.logit != 0.0f) return best.token;
 
-  Candidates candidates(logits, best.logit, draw.temperature, lists);
-  visit_logits(logits, vocabulary, [&](u32 token, float logit) {
-    if (logit >= best.logit - NEGLIGIBLE * draw.temperature) candidates.add(token);
+  Candidates candidates(lists);
+  const int first = threadIdx.x * list_length;
+  visit_logits(logits, first, min(first + list_length, vocabulary), CHUNK, [&](u32 token, float logit) {
+    const float below = logit - best.logit;
+    if (below >= -NEGLIGIBLE * draw.temperature) candidates.add({token, expf(below / draw.temperature)});
   });
+  const auto one = [](Candidate) { return 1.0f; };
   const auto weight = [](Candidate c) { return c.weight; };
-  if (draw.top_k > 0) candidates.keep_best([](Candidate) { return 1.0f; }, draw.top_k - 1);
-  if (draw.top_p < 1.0f) candidates.keep_best(weight, draw.top_p * candidates.reduce<Sum>(weight));
+  if (draw.top_k > 0) candidates.keep_best(one, draw.top_k - 1);
+  if (draw.top_p < 1.0f) {
+    // Those under this floor together weigh less than what is cut, so the bisection need not see them.
+    const float total = candidates.reduce<Sum>(weight);
+    const float floor = fminf((1.0f - draw.top_p) * total / candidates.reduce<Sum>(one), 1.0f);
+    candidates.retain([&](Candidate c) { return c.weight >= floor; });
+    candidates.keep_best(weight, draw.top_p * total);
+  }
   // The best token weighs exactly one.
   if (draw.min_p > 0.0f) candidates.retain([&](Candidate c) { return c.weight >= draw.min_p; });
-  return ~static_cast<u32>(candidates.first_beyond(ByToken(), weight, draw.chance * candidates.reduce<Sum>(weight)));
+  return candidates.draw(draw.chance);
 }
 
-// One block for each draw. It adjusts its row of f32 logits in place, and uses `list_words` words of `lists`.
+// One block for each draw. It adjusts its row of f32 logits in place. Each thread takes `list_length` tokens, which are
+// whole chunks, and has room for as many in `lists`.
 KERNEL(SAMPLE_THREADS)
-void sample(Rows logits, int vocabulary, const Draw* draws, const u32* tables, u32* lists, int list_words,
+void sample(Rows logits, int vocabulary, const Draw* draws, const u32* tables, Candidate* lists, int list_length,
             u32* tokens) {
   const Draw draw = draws[blockIdx.x];
   if (draw.row < 0) return;
   float* row = static_cast<float*>(logits.data) + static_cast<u64>(draw.row) * logits.stride;
-  const u32 token = draw_token(row, vocabulary, draw, tables, lists + static_cast<u64>(blockIdx.x) * list_words);
+  lists += static_cast<u64>(blockIdx.x) * SAMPLE_THREADS * list_length;
+  const u32 token = draw_token(row, vocabulary, draw, tables, lists, list_length);
   if (threadIdx.x == 0) tokens[blockIdx.x] = token;
 }

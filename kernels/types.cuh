@@ -4,8 +4,9 @@
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-// The host reads the size of a block from the PTX.
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+// The host reads the size of a block from the PTX. The 1 keeps the assembler from delaying loads, or spilling, to fit
+// more blocks into a multiprocessor.
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define DEVICE __device__ __forceinline__
 
 constexpr int WARP = 32;

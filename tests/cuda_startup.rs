@@ -31,6 +31,7 @@ fn assert_says(text: &str, parts: &[&str]) {
 fn auto_takes_a_usable_gpu_and_sizes_the_cache_from_its_memory() {
     let log = |memory: &str| Server::start(on("auto").env("REFLEXD_EMULATOR_MEMORY_MIB", memory)).log.clone();
     assert_says(&log("1024"), &["on cuda:0 (Emulated device, not a GPU, sm_86", "KV cache up to 48"]);
+    assert_says(&doctor(&[("REFLEXD_EMULATOR_DRIVER", "12020")]), &["libcublas.so.12", "auto takes cuda:0"]);
     assert_says(&log("4096"), &["KV cache up to 3.2 GiB"]);
     assert_says(&doctor(&[]), &["kernels", "CUDA 13.0", "cuda:1", "free of 4.0 GiB", "13.0.0 (", "auto takes cuda:0"]);
 }
@@ -42,6 +43,8 @@ fn an_unusable_gpu_is_explained_and_only_auto_falls_back() {
         (("REFLEXD_EMULATOR_DRIVER", "11080"), "driver is too old (CUDA 11.8)", "driver 535 or later"),
         (("REFLEXD_EMULATOR_CAPABILITY", "75"), "sm_75", "needs sm_80"),
         (("REFLEXD_EMULATOR_MEMORY_MIB", "50"), "memory is full", "nvidia-smi"),
+        (("REFLEXD_EMULATOR_MEMORY_MIB", "400"), "memory is full", "nvidia-smi"),
+        (("REFLEXD_EMULATOR_BREAK", "gather_rows"), "a trial product", "update cuBLAS"),
     ] {
         assert_says(&failure(on("cuda").envs([variable])), &["cannot use cuda:0", problem, cure]);
         let log = Server::start(on("auto").envs([variable])).log.clone();
@@ -76,7 +79,12 @@ fn cublas_is_found_in_a_toolkit_or_among_python_packages() {
     assert_says(&with_driver_and("PATH", &driver), &["`pip install nvidia-cublas`", "auto takes cpu"]);
     // cuBLAS 13 is at hand, and this driver cannot run it.
     assert_says(
-        &doctor(&[("REFLEXD_EMULATOR_DRIVER", "12040"), ("PATH", &driver)]),
+        &doctor(&[
+            ("REFLEXD_EMULATOR_DRIVER", "12040"),
+            ("LD_LIBRARY_PATH", &driver),
+            ("CUDA_HOME", &toolkit),
+            ("PATH", &driver),
+        ]),
         &["`pip install nvidia-cublas-cu12`"],
     );
 }
@@ -84,7 +92,7 @@ fn cublas_is_found_in_a_toolkit_or_among_python_packages() {
 #[test]
 fn what_does_not_fit_on_the_gpu_is_refused_even_by_auto() {
     assert_says(
-        &failure(on("auto").env("REFLEXD_EMULATOR_MEMORY_MIB", "400")),
+        &failure(on("auto").env("REFLEXD_EMULATOR_MEMORY_MIB", "482")),
         &["too little GPU memory", "--device cpu"],
     );
     assert_says(&failure(on("cuda").args(["--kv-memory", "5GiB"])), &["too little GPU memory: --kv-memory is 5.0 GiB"]);

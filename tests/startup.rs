@@ -144,10 +144,14 @@ fn a_taken_port_is_named() {
 
 #[test]
 fn too_little_memory_is_refused_or_shrinks_the_context() {
-    let refused: [&[&str]; 3] =
-        [&["--kv-memory", "1KiB"], &["--kv-memory", "900TB"], &["--kv-memory", "1MB", "--context", "9000"]];
-    for arguments in refused {
-        assert_says(&failure(&mut serve(tiny("llama"), arguments)), "too little memory");
+    let refused: [(&[&str], &str); 4] = [
+        (&["--kv-memory", "1KiB"], "a context of 32 tokens needs"),
+        (&["--kv-memory", "1MB", "--context", "9000"], "a context of 9000 tokens needs"),
+        (&["--kv-memory", "900TB"], "too little memory: --kv-memory"),
+        (&["--context", "900000000000"], "lower --context"),
+    ];
+    for (arguments, cause) in refused {
+        assert_says(&failure(&mut serve(tiny("llama"), arguments)), cause);
     }
     assert_says(&Server::tiny("llama", &["--kv-memory", "40KiB"]).log, "limits the context to 96");
 }

@@ -41,7 +41,10 @@ inline std::string setting(const std::string& name, const char* fallback = "") {
 }
 
 inline long long number_setting(const std::string& name, const char* fallback) {
-  return std::atoll(setting(name, fallback).c_str());
+  const std::string text = setting(name, fallback);
+  const bool is_number = !text.empty() && text.find_first_not_of("0123456789") == text.npos;
+  require(is_number, INVALID_VALUE, "REFLEXD_EMULATOR_" + name + " must be a whole number");
+  return std::atoll(text.c_str());
 }
 
 std::mutex& global_lock();

@@ -1,4 +1,7 @@
 // The entry points of libcuda that reflexd uses, under the names and signatures of cuda.h.
+#include <unistd.h>
+
+#include <algorithm>
 #include <cstring>
 
 #include "memory.h"
@@ -48,7 +51,13 @@ extern "C" {
 
 Result cuInit(unsigned) {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  return call(__func__, [&] { require(!visible || *visible, NO_DEVICE, ""); });
+  return call(__func__, [&] {
+    require(!visible || *visible, NO_DEVICE, "");
+    const std::string broken = setting("BREAK"), trace = setting("TRACE");
+    require(broken.empty() || std::ranges::count(twins(), broken, &Twin::name), INVALID_VALUE,
+            "there is no kernel " + broken);
+    require(trace.empty() || access(trace.c_str(), W_OK) == 0, INVALID_VALUE, "cannot write the trace to " + trace);
+  });
 }
 
 Result cuDriverGetVersion(int* version) {

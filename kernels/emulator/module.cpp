@@ -90,8 +90,8 @@ Work Function::prepare(Launch launch, Order order) const {
   return [this, launch = std::move(launch), order] {
     std::vector<const char*> arguments;
     for (const size_t offset : offsets) arguments.push_back(launch.arguments.data() + offset);
+    require(twin.name != setting("BREAK"), ILLEGAL_ADDRESS, "");
     try {
-      require(twin.name != setting("BREAK"), ILLEGAL_ADDRESS, "it was told to fail");
       run_grid(twin.bind(arguments), launch, order);
     } catch (const Refusal& refusal) {
       throw Refusal{refusal.result, twin.name + ": " + refusal.reason};

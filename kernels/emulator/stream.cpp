@@ -52,7 +52,7 @@ void Stream::drain() {
     try {
       if (context.failure == SUCCESS) work();
     } catch (const Refusal& refusal) {
-      std::fprintf(stderr, "emulator: %s\n", refusal.reason.c_str());
+      if (!refusal.reason.empty()) std::fprintf(stderr, "emulator: %s\n", refusal.reason.c_str());
       context.failure = refusal.result;
     }
   }

@@ -1,4 +1,6 @@
 //! Every CUDA kernel against the reference, in both of the emulator's thread orders or on a real GPU.
+//!
+//! On a real GPU run them one at a time: ending one back end can spoil a capture that another has under way.
 
 mod driver;
 mod faults;
@@ -6,6 +8,7 @@ mod grid;
 mod operations;
 
 use std::ops::Range;
+use std::sync::Once;
 
 use half::bf16;
 use reflexd_compute::Precision::{Full, Half};
@@ -29,7 +32,10 @@ const SCRATCH_BYTES: usize = 4 << 20;
 
 /// The emulator's two devices run threads in opposite orders.
 fn gpus() -> Vec<Cuda> {
+    static KEEP_THE_CONTEXT: Once = Once::new();
     let (driver, count) = (driver::driver(), if driver::has_real_gpu() { 1 } else { 2 });
+    // A real one takes a second to make again.
+    KEEP_THE_CONTEXT.call_once(|| std::mem::forget(Cuda::with_scratch(&driver.gpu(0).unwrap(), SCRATCH_BYTES)));
     (0..count).map(|ordinal| Cuda::with_scratch(&driver.gpu(ordinal).unwrap(), SCRATCH_BYTES).unwrap()).collect()
 }
 

@@ -15,9 +15,9 @@ use crate::driver::{Address, DeviceMemory, MemoryInfo, Pinned, Stream, failure};
 use crate::matrix::{self, Matrix};
 use crate::module::{Module, Rows};
 use crate::queue::{Argument, Queue, arguments, padded_rows};
-use crate::{Gpu, Unusable, sample};
+use crate::{Gpu, Unusable, sample, self_test};
 
-/// Enough to draw from the largest vocabulary that a config may have.
+/// Enough to draw 64 tokens at once from a vocabulary of 128,000.
 const SCRATCH_BYTES: usize = 64 << 20;
 
 /// Weights are sent in pieces of this size.
@@ -40,13 +40,18 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn new(gpu: &Gpu) -> Result<Self, Unusable> {
-        Self::with_scratch(gpu, SCRATCH_BYTES)
+        let mut cuda = Self::with_scratch(gpu, SCRATCH_BYTES)?;
+        self_test::run(&mut cuda).map_err(|error| {
+            let problem = format!("a trial product with cuBLAS {} failed: {error}", cuda.cublas());
+            Unusable::new(problem, "update cuBLAS and the driver")
+        })?;
+        Ok(cuda)
     }
 
     /// Less scratch memory makes small shapes take the paths of large ones.
     pub fn with_scratch(gpu: &Gpu, bytes: usize) -> Result<Self, Unusable> {
         let too_full = |error| match error {
-            ComputeError::OutOfDeviceMemory { .. } => Unusable::new("the GPU's memory is full", "see nvidia-smi"),
+            ComputeError::OutOfDeviceMemory { .. } => Unusable::full(),
             other => Unusable::new(other, "check that nvidia-smi works"),
         };
         let stream = Stream::open(gpu.device)?;
@@ -128,6 +133,11 @@ impl Backend for Cuda {
     }
 
     fn buffer(&mut self, max_rows: usize, width: usize, precision: Precision) -> Result<Buffer, ComputeError> {
+        if sample::scratch_bytes(&self.queue, width) > self.scratch.bytes {
+            return Err(ComputeError::Device(format!(
+                "rows of {width} numbers are too wide for the GPU; use --device cpu"
+            )));
+        }
         let memory = self.allocate(Buffer::bytes(max_rows, width, precision))?;
         memory.start_zeroing().map_err(failure)?;
         Ok(Buffer::new(memory.address, max_rows, width, precision))

@@ -17,6 +17,7 @@ mod module;
 mod probe;
 mod queue;
 mod sample;
+mod self_test;
 
 pub use backend::Cuda;
 pub use driver::MemoryInfo;

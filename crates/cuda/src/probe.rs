@@ -11,6 +11,7 @@ use crate::driver::describe;
 const OLDEST_DRIVER: (i32, i32) = (12, 2);
 const OLDEST_CAPABILITY: (i32, i32) = (8, 0);
 
+const FREE_THE_GPU: &str = "stop what nvidia-smi shows on this GPU, or choose another with --device cuda:N";
 const INSTALL_DRIVER: &str = "install NVIDIA's driver 535 or later, and give a container the GPU with --gpus all";
 
 /// Why there is no GPU to serve from.
@@ -25,6 +26,10 @@ impl Unusable {
     pub(crate) fn new(problem: impl ToString, cure: impl ToString) -> Self {
         Self { problem: problem.to_string(), cure: cure.to_string() }
     }
+
+    pub fn full() -> Self {
+        Self::new("the GPU's memory is full", FREE_THE_GPU)
+    }
 }
 
 impl From<DriverError> for Unusable {
@@ -33,9 +38,7 @@ impl From<DriverError> for Unusable {
             CUresult::CUDA_ERROR_NO_DEVICE => "check that nvidia-smi lists a GPU, and CUDA_VISIBLE_DEVICES",
             CUresult::CUDA_ERROR_STUB_LIBRARY => "take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH",
             CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => "reboot, so that the kernel module matches the libraries",
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY | CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE => {
-                "stop what nvidia-smi shows on this GPU, or choose another with --device cuda:N"
-            }
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY | CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE => FREE_THE_GPU,
             CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND => "install the driver's libnvidia-ptxjitcompiler",
             _ => "check that nvidia-smi works",
         };

@@ -24,12 +24,25 @@ struct Record {
     chance: f32,
 }
 
+/// A token and its weight.
+const CANDIDATE_BYTES: usize = 8;
+
+/// The tokens that each thread takes.
+fn list_length(queue: &Queue, vocabulary: usize) -> usize {
+    vocabulary.div_ceil(queue.module.threads("sample")).next_multiple_of(CHUNK)
+}
+
+/// What one draw needs.
+pub(crate) fn scratch_bytes(queue: &Queue, vocabulary: usize) -> usize {
+    queue.module.threads("sample") * list_length(queue, vocabulary) * CANDIDATE_BYTES
+}
+
 /// The tokens become results of the step.
 pub(crate) fn draw(queue: &mut Queue, scratch: &DeviceMemory, logits: &Buffer, draws: &[Draw]) {
     assert_eq!(logits.precision, Precision::Full);
     let vocabulary = logits.width;
-    let list_words = vocabulary.next_multiple_of(queue.module.threads("sample") * CHUNK);
-    for draws in draws.chunks(scratch.bytes / (list_words * size_of::<u32>())) {
+    let list_length = list_length(queue, vocabulary);
+    for draws in draws.chunks(scratch.bytes / scratch_bytes(queue, vocabulary)) {
         let record = |draw: &Draw| {
             assert!(
                 draw.row < logits.rows && draw.adjustments.iter().all(|change| (change.token as usize) < vocabulary)
@@ -49,7 +62,7 @@ pub(crate) fn draw(queue: &mut Queue, scratch: &DeviceMemory, logits: &Buffer, d
         let records = queue.staging.records(&records, count, Record { row: -1, ..Record::zeroed() });
         let tokens = queue.staging.results(draws.len(), count);
         let arguments =
-            arguments![logits.view(), vocabulary, records, Argument::Tables, scratch.address, list_words, tokens];
+            arguments![logits.view(), vocabulary, records, Argument::Tables, scratch.address, list_length, tokens];
         queue.launch("sample", [count, 1], arguments);
     }
 }

@@ -40,6 +40,8 @@ pub(crate) struct Sequence {
     /// Covers the tokens computed so far. Empty while the sequence waits.
     pub(crate) lease: Lease,
     prompt_len: usize,
+    /// Sorted. Kept from step to step, since a long context is slow to scan.
+    distinct: Vec<Token>,
     max_len: usize,
     /// The first position that still has to yield a pick, and so cannot come from the cache.
     next_pick: usize,
@@ -53,7 +55,11 @@ impl Sequence {
     /// The prompt must hold between one and `max_len` tokens.
     pub(crate) fn new(request: Request, max_len: usize, listener: Box<dyn Listener>) -> Self {
         let prompt_len = request.prompt.len();
+        let mut distinct = if request.sampling.repetition_penalty == 1.0 { Vec::new() } else { request.prompt.clone() };
+        distinct.sort_unstable();
+        distinct.dedup();
         Self {
+            distinct,
             tokens: request.prompt,
             lease: Lease::default(),
             prompt_len,
@@ -94,6 +100,7 @@ impl Sequence {
         Span {
             tokens: &self.tokens,
             prompt_len: self.prompt_len,
+            distinct: &self.distinct,
             picks: self.picks_until(positions.end),
             positions,
             pages: self.lease.pages(),
@@ -129,6 +136,11 @@ impl Sequence {
         }
         let ending = self.end_tokens.contains(&pick.token).then_some(Ending::EndToken);
         self.tokens.push(pick.token);
+        if !self.distinct.is_empty()
+            && let Err(place) = self.distinct.binary_search(&pick.token)
+        {
+            self.distinct.insert(place, pick.token);
+        }
         self.listener.send(Update::Generated(pick));
         ending
     }

@@ -7,11 +7,15 @@ use crate::decoder::Decoder;
 use crate::layers::Activations;
 use crate::loader::Loader;
 use crate::sampler::{Sampler, bare_pick, is_bare_draw};
-use crate::{Checkpoint, LoadError, Quantization};
+use crate::{Checkpoint, Config, LoadError, Quantization};
 
 /// Rows of logits are large, so they are computed for only this fraction of a step at a time, and for so many at most.
 const LOGIT_SHARE: usize = 8;
 const MAX_LOGIT_ROWS: usize = 128;
+
+fn logit_rows(step_tokens: usize) -> usize {
+    step_tokens.div_ceil(LOGIT_SHARE).min(MAX_LOGIT_ROWS)
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct ModelOptions {
@@ -42,7 +46,7 @@ impl<B: Backend> Model<B> {
     pub fn load(mut backend: B, checkpoint: &Checkpoint, options: ModelOptions) -> Result<Self, LoadError> {
         let ModelOptions { quantization, kv_pages, step_tokens } = options;
         let config = &checkpoint.config;
-        let logit_rows = step_tokens.div_ceil(LOGIT_SHARE).min(MAX_LOGIT_ROWS);
+        let logit_rows = logit_rows(step_tokens);
         Ok(Self {
             // First, so that a shape which the back end refuses does not wait for the weights.
             pool: backend.kv_pool(&config.layers, kv_pages)?,
@@ -59,6 +63,12 @@ impl<B: Backend> Model<B> {
             picked_rows: Vec::new(),
             backend,
         })
+    }
+
+    /// About what `load` takes on a GPU besides the weights and the KV pool.
+    pub fn activation_bytes(config: &Config, step_tokens: usize) -> usize {
+        step_tokens * Activations::<B>::row_bytes(config)
+            + logit_rows(step_tokens) * config.vocabulary * size_of::<f32>()
     }
 
     pub fn backend(&self) -> &B {

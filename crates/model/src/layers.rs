@@ -20,6 +20,14 @@ pub(crate) struct Activations<B: Backend> {
 }
 
 impl<B: Backend> Activations<B> {
+    /// For one token, on a back end that uses half precision where it may.
+    pub(crate) fn row_bytes(config: &Config) -> usize {
+        let heads = config.layers[0];
+        let full = config.hidden + heads.size + heads.qkv_width();
+        let half = 2 * config.hidden + heads.query_width() + 3 * config.intermediate;
+        4 * full + 2 * half
+    }
+
     pub(crate) fn new(backend: &mut B, config: &Config, rows: usize) -> Result<Self, ComputeError> {
         let heads = config.layers[0];
         // The residual adds up every layer's output, and scores magnify any error in queries and keys.

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, anyhow, ensure};
 use reflexd_compute::{Backend, ComputeError, Cpu, InstructionSet};
-use reflexd_cuda::{Cuda, Driver, Unusable};
+use reflexd_cuda::{Cuda, Driver, Gpu, Unusable};
 use reflexd_model::{Checkpoint, LoadError, Model, ModelOptions};
 use reflexd_step::Executor;
 
@@ -14,6 +14,12 @@ use crate::settings::{Device, Settings};
 /// Enough for the matrix kernels to reach full speed. More would only delay cancellations and newcomers.
 const CPU_STEP_TOKENS: usize = 192;
 const GPU_STEP_TOKENS: usize = 2048;
+
+/// Room for the tokenizer, activations and requests.
+const CPU_WORKING_BYTES: usize = 200 << 20;
+
+/// Room for graphs, and for the kernels that cuBLAS loads as it needs them.
+const GPU_RESERVE_BYTES: usize = 384 << 20;
 
 const MAX_THREADS: usize = 1024;
 
@@ -50,30 +56,38 @@ impl Opened {
 
     fn cuda(ordinal: usize) -> Result<Self, Unusable> {
         let gpu = Driver::load()?.gpu(ordinal)?;
-        Ok(Self::Cuda(Cuda::new(&gpu)?.into(), format!("cuda:{ordinal} ({gpu})")))
+        Ok(Self::Cuda(open_gpu(&gpu)?.into(), format!("cuda:{ordinal} ({gpu})")))
     }
 
     pub(crate) fn load(self, settings: &Settings, checkpoint: &Checkpoint) -> anyhow::Result<Loaded> {
         let quantization = settings.quantization();
         match self {
             Self::Cpu(cpu, place) => {
-                let needs = needs(&*cpu, settings, checkpoint);
+                let needs = needs(&*cpu, CPU_WORKING_BYTES, settings, checkpoint);
                 let plan = memory::plan(&needs, Free::Host(memory::available()?))?;
                 let options = ModelOptions { quantization, kv_pages: plan.kv_pages, step_tokens: CPU_STEP_TOKENS };
                 Ok(Loaded { executor: Box::new(Model::load(*cpu, checkpoint, options)?), needs, plan, place })
             }
             Self::Cuda(cuda, place) => {
-                let needs = needs(&*cuda, settings, checkpoint);
+                let activation_bytes = Model::<Cuda>::activation_bytes(&checkpoint.config, GPU_STEP_TOKENS);
+                let needs = needs(&*cuda, activation_bytes + GPU_RESERVE_BYTES, settings, checkpoint);
                 // A first plan refuses what cannot fit before the long upload. The second knows what is really left.
                 memory::plan(&needs, Free::Gpu(cuda.memory()?.free))?;
                 let options = ModelOptions { quantization, kv_pages: 1, step_tokens: GPU_STEP_TOKENS };
                 let model = Model::load(*cuda, checkpoint, options).map_err(with_cure)?;
-                let plan = memory::plan(&needs, Free::Gpu(model.backend().memory()?.free + needs.weight_bytes))?;
+                let free = model.backend().memory()?.free + needs.weight_bytes + activation_bytes;
+                let plan = memory::plan(&needs, Free::Gpu(free))?;
                 let model = model.with_kv_pages(plan.kv_pages).map_err(|error| with_cure(error.into()))?;
                 Ok(Loaded { executor: Box::new(model), needs, plan, place })
             }
         }
     }
+}
+
+/// A GPU with no room for any model counts as unusable.
+pub(crate) fn open_gpu(gpu: &Gpu) -> Result<Cuda, Unusable> {
+    let cuda = Cuda::new(gpu)?;
+    if cuda.memory().is_ok_and(|memory| memory.free > GPU_RESERVE_BYTES) { Ok(cuda) } else { Err(Unusable::full()) }
 }
 
 /// Two threads on one core would only share its vector units.
@@ -83,9 +97,10 @@ pub(crate) fn default_threads() -> NonZeroUsize {
     allowed.min(cores.unwrap_or(allowed))
 }
 
-fn needs(backend: &impl Backend, settings: &Settings, checkpoint: &Checkpoint) -> Needs {
+fn needs(backend: &impl Backend, working_bytes: usize, settings: &Settings, checkpoint: &Checkpoint) -> Needs {
     Needs {
         weight_bytes: checkpoint.weight_bytes(backend, settings.quantization()),
+        working_bytes,
         page_bytes: backend.page_bytes(&checkpoint.config.layers),
         trained_context: checkpoint.config.trained_context,
         context: settings.context.map(NonZeroUsize::get),

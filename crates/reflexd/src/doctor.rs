@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 
 use reflexd_compute::InstructionSet;
-use reflexd_cuda::{Cuda, Driver, MemoryInfo, Unusable};
+use reflexd_cuda::{Driver, MemoryInfo, Unusable};
 
-use crate::device::default_threads;
+use crate::device::{default_threads, open_gpu};
 use crate::memory::{self, size};
 
 pub(crate) fn report() -> anyhow::Result<()> {
@@ -35,7 +35,7 @@ pub(crate) fn report() -> anyhow::Result<()> {
 fn report_gpu(driver: Driver, ordinal: usize) -> anyhow::Result<bool> {
     let name = format!("cuda:{ordinal}");
     let (subject, opened) = match driver.gpu(ordinal) {
-        Ok(gpu) => line(&name, &gpu.to_string()).map(|()| ("  problem", Cuda::new(&gpu)))?,
+        Ok(gpu) => line(&name, &gpu.to_string()).map(|()| ("  problem", open_gpu(&gpu)))?,
         Err(unusable) => (&*name, Err(unusable)),
     };
     match &opened {

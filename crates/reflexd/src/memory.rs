@@ -5,12 +5,6 @@ use bytesize::ByteSize;
 use reflexd_compute::PAGE_TOKENS;
 use sysinfo::System;
 
-/// Room for the tokenizer, activations and requests.
-const OVERHEAD: usize = 200 << 20;
-
-/// Room on a GPU for graphs, and for the kernels that cuBLAS loads as it needs them.
-const GPU_OVERHEAD: usize = 384 << 20;
-
 /// The bytes that are free, and where.
 #[derive(Clone, Copy)]
 pub(crate) enum Free {
@@ -21,6 +15,8 @@ pub(crate) enum Free {
 #[derive(Clone, Copy)]
 pub(crate) struct Needs {
     pub(crate) weight_bytes: usize,
+    /// All else that the server needs there.
+    pub(crate) working_bytes: usize,
     pub(crate) page_bytes: usize,
     pub(crate) trained_context: usize,
     /// From `--context`.
@@ -49,18 +45,23 @@ pub(crate) fn size(bytes: usize) -> ByteSize {
 }
 
 pub(crate) fn plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
-    let (memory, available, overhead, other_cure) = match free {
-        Free::Host(bytes) => ("memory", bytes, OVERHEAD, ""),
-        Free::Gpu(bytes) => ("GPU memory", bytes, GPU_OVERHEAD, ", --device cpu"),
+    let (memory, available, cure) = match free {
+        Free::Host(bytes) => ("memory", bytes, "free some, or try a stronger --quant or a smaller model"),
+        Free::Gpu(bytes) => {
+            ("GPU memory", bytes, "free some, or try a stronger --quant, a smaller model or --device cpu")
+        }
     };
     let bytes_for = |tokens: usize| tokens.div_ceil(PAGE_TOKENS).saturating_mul(needs.page_bytes);
-    let spare = available.saturating_sub(needs.weight_bytes + overhead);
+    let required = needs.context.unwrap_or(PAGE_TOKENS);
+    let spare = available.saturating_sub(needs.weight_bytes + needs.working_bytes);
     ensure!(
-        spare >= needs.page_bytes,
-        "too little {memory}: the model needs {} and {} is available; try --quant q8_0, --quant q4_0{other_cure} or a \
-         smaller model",
-        size(needs.weight_bytes + overhead + needs.page_bytes),
+        spare >= bytes_for(required),
+        "too little {memory}: {} is available for {} of weights, {} of working memory and {} of KV cache; {}{cure}",
         size(available),
+        size(needs.weight_bytes),
+        size(needs.working_bytes),
+        size(bytes_for(required)),
+        if needs.context.is_some() { "lower --context, " } else { "" },
     );
     let kv_bytes = needs.kv_bytes.unwrap_or_else(|| {
         let for_context = needs.context.map_or(bytes_for(needs.trained_context).min(spare / 4 * 3), bytes_for);
@@ -68,37 +69,40 @@ pub(crate) fn plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
         let share = if matches!(free, Free::Gpu(_)) { spare / 10 * 9 } else { spare / 4 };
         for_context.max(share).clamp(needs.page_bytes, spare)
     });
+    let (asked, least) = (size(kv_bytes), size(bytes_for(required)));
     ensure!(
         kv_bytes <= spare,
-        "too little {memory}: --kv-memory is {}, and only {} is available beside the model",
-        size(kv_bytes),
-        size(spare),
+        "too little {memory}: --kv-memory is {asked}; lower it to the {} that is left",
+        size(spare)
+    );
+    ensure!(
+        kv_bytes >= bytes_for(required),
+        "--kv-memory is {asked}, and a context of {required} tokens needs {least}"
     );
 
     let kv_pages = (kv_bytes / needs.page_bytes).min(u32::MAX as usize);
     let capacity = kv_pages * PAGE_TOKENS;
-    let required = needs.context.unwrap_or(PAGE_TOKENS);
-    ensure!(
-        capacity >= required,
-        "too little {memory}: a context of {required} tokens needs {} of KV cache, and there is {}; raise --kv-memory{}",
-        size(bytes_for(required)),
-        size(kv_bytes),
-        if needs.context.is_some() { " or lower --context" } else { "" },
-    );
     Ok(Plan { kv_pages, context: needs.context.unwrap_or(needs.trained_context.min(capacity)) })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Free, GPU_OVERHEAD, Needs, OVERHEAD, Plan, plan};
+    use super::{Free, Needs, Plan, plan};
 
     const MIB: usize = 1 << 20;
 
     /// A model whose trained context takes 100 pages of a mebibyte each.
     fn plan_with(spare_mib: usize, context: Option<usize>, kv_mib: Option<usize>) -> Result<Plan, String> {
         let kv_bytes = kv_mib.map(|kv| kv * MIB);
-        let needs = Needs { weight_bytes: 500 * MIB, page_bytes: MIB, trained_context: 3200, context, kv_bytes };
-        plan(&needs, Free::Host(OVERHEAD + (500 + spare_mib) * MIB)).map_err(|error| error.to_string())
+        let needs = Needs {
+            weight_bytes: 400 * MIB,
+            working_bytes: 100 * MIB,
+            page_bytes: MIB,
+            trained_context: 3200,
+            context,
+            kv_bytes,
+        };
+        plan(&needs, Free::Host((500 + spare_mib) * MIB)).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -110,8 +114,15 @@ mod tests {
 
     #[test]
     fn on_a_gpu_it_takes_nine_tenths() {
-        let needs = Needs { weight_bytes: 0, page_bytes: MIB, trained_context: 3200, context: None, kv_bytes: None };
-        assert_eq!(plan(&needs, Free::Gpu(GPU_OVERHEAD + 1000 * MIB)).unwrap().kv_pages, 900);
+        let needs = Needs {
+            weight_bytes: 0,
+            working_bytes: 0,
+            page_bytes: MIB,
+            trained_context: 3200,
+            context: None,
+            kv_bytes: None,
+        };
+        assert_eq!(plan(&needs, Free::Gpu(1000 * MIB)).unwrap().kv_pages, 900);
     }
 
     #[test]
@@ -125,6 +136,6 @@ mod tests {
         assert!(plan_with(0, None, None).unwrap_err().contains("--quant"));
         assert!(plan_with(10, None, Some(11)).unwrap_err().contains("--kv-memory is 11.0 MiB"));
         assert!(plan_with(10, Some(3200), None).unwrap_err().contains("lower --context"));
-        assert!(plan_with(10, None, Some(0)).unwrap_err().contains("raise --kv-memory"));
+        assert!(plan_with(10, None, Some(0)).unwrap_err().starts_with("--kv-memory is 0 B"));
     }
 }

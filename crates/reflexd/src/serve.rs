@@ -117,7 +117,9 @@ fn report(needs: &Needs, plan: &Plan, prompter: &Prompter) {
             "--context is beyond the {trained} tokens that the model was trained for, so long prompts will get poor replies"
         );
     } else if context < trained && needs.context.is_none() {
-        warn!("the KV cache limits the context to {context} of the model's {trained} tokens; --kv-memory raises it");
+        let cure =
+            if needs.kv_bytes.is_some() { "raise --kv-memory" } else { "free memory, or try a stronger --quant" };
+        warn!("the KV cache limits the context to {context} of the model's {trained} tokens; {cure}");
     }
     if !prompter.has_template() {
         warn!("the model has no chat template, so only /v1/completions works; --chat-template supplies one");

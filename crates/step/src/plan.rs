@@ -57,6 +57,8 @@ pub struct Span<'a> {
     /// Every known token of the sequence.
     pub tokens: &'a [Token],
     pub prompt_len: usize,
+    /// Each of `tokens` once, if the request has a repetition penalty.
+    pub distinct: &'a [Token],
     /// The positions to compute. All earlier ones are in `pages` already.
     pub positions: Range<usize>,
     /// The positions, among those computed, that each yield a [`Pick`] for the position after. Where that token is

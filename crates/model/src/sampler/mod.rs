@@ -72,9 +72,7 @@ impl Sampler {
             }
         };
         // This comes first, since only a token's first mention sets its penalty.
-        if sampling.repetition_penalty != 1.0 {
-            span.tokens.iter().for_each(|&token| adjust(token, sampling.repetition_penalty, 0.0));
-        }
+        span.distinct.iter().for_each(|&token| adjust(token, sampling.repetition_penalty, 0.0));
         if sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 {
             span.tokens[span.prompt_len..].clone_into(&mut self.generated);
             self.generated.sort_unstable();

@@ -12,7 +12,15 @@ fn logits() -> [f32; 4] {
 fn pick(logits: &[f32], history: &[u32], sampling: &Sampling) -> Result<Pick, StepError> {
     let tokens: Vec<Token> = history.iter().copied().map(Token).collect();
     let last = tokens.len() - 1..tokens.len();
-    let span = Span { tokens: &tokens, prompt_len: 1, positions: last.clone(), picks: last, pages: &[], sampling };
+    let span = Span {
+        tokens: &tokens,
+        prompt_len: 1,
+        distinct: &tokens,
+        positions: last.clone(),
+        picks: last,
+        pages: &[],
+        sampling,
+    };
     Sampler::default().pick(logits, &span, tokens.len() - 1)
 }
 
