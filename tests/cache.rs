@@ -64,8 +64,8 @@ fn a_client_that_leaves_stops_the_work_and_what_was_done_stays_cached() {
             format!("POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n", body.len());
         connection.write_all((head + &body).as_bytes()).unwrap();
         wait_until_busy_is(true, &server);
-        // This waits for the running request to compute as much, and shows that it does not block others.
-        server.complete(json!({"prompt": vec![token; 50], "max_tokens": 1}));
+        // It blocks nobody, and each step of this request advances it too.
+        server.complete(json!({"prompt": [9], "max_tokens": 80, "ignore_eos": true}));
         drop(connection);
         wait_until_busy_is(false, &server);
         let retry = server.complete(json!({"prompt": vec![token; 60], "max_tokens": 1}));
