@@ -10,12 +10,16 @@ constexpr float NEGLIGIBLE = 25.0f;
 // Drawn from a row that holds a NaN or an infinity.
 constexpr u32 NO_TOKEN = 0xffffffff;
 
+constexpr float LARGEST = 3.40282347e38f;
+
 struct Draw {
   // Negative in the entries that only pad the grid.
   int row;
   // The index of their first word in the tables.
   int adjustment_table;
   int adjustments;
+  // Likewise for a bit for each token, which is set if it may be drawn. Negative if all may.
+  int allowed_table;
   float temperature;
   int top_k;
   float top_p;
@@ -130,12 +134,24 @@ DEVICE void visit_logits(const float* logits, int begin, int end, int step, Visi
 }
 
 DEVICE void adjust(float* logits, const Adjustment* adjustments, int count) {
-  constexpr float LARGEST = 3.40282347e38f;
   for (int index = threadIdx.x; index < count; index += SAMPLE_THREADS) {
     const Adjustment adjustment = adjustments[index];
     const float logit = logits[adjustment.token];
     const float penalized = logit > 0.0f ? logit / adjustment.penalty : logit * adjustment.penalty;
     logits[adjustment.token] = fminf(fmaxf(penalized, -LARGEST), LARGEST) + adjustment.bias;
+  }
+}
+
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+
+// A thread takes the chunks that it then reads in `find_best`. An allowed token that is banned still beats the others.
+DEVICE void mask(Rows logits, int vocabulary, const u32* allowed) {
+  for (int first = threadIdx.x * CHUNK; first < vocabulary; first += SAMPLE_THREADS * CHUNK) {
+    Chunk chunk = load(logits, 0, first);
+    const u32 bits = allowed[first / 32] >> first % 32;
+#pragma unroll
+    for (int i = 0; i < CHUNK; ++i) chunk.at[i] = bits >> i & 1 ? fmaxf(chunk.at[i], -LARGEST) : minus_infinity();
+    store(logits, 0, first, chunk);
   }
 }
 
@@ -146,7 +162,7 @@ struct Best {
 };
 
 DEVICE Best find_best(const float* logits, int vocabulary) {
-  float highest = __uint_as_float(0xff800000);
+  float highest = minus_infinity();
   u32 best = 0;
   int broken = 0;
   visit_logits(logits, threadIdx.x * CHUNK, vocabulary, SAMPLE_THREADS * CHUNK, [&](u32 token, float logit) {
@@ -161,9 +177,10 @@ DEVICE Best find_best(const float* logits, int vocabulary) {
 DEVICE u32 draw_token(float* logits, int vocabulary, Draw draw, const u32* tables, Candidate* lists, int list_length) {
   Best best = find_best(logits, vocabulary);
   if (!best.all_finite) return NO_TOKEN;
-  if (draw.adjustments > 0) {
+  if (draw.adjustments > 0 || draw.allowed_table >= 0) {
     adjust(logits, reinterpret_cast<const Adjustment*>(tables + draw.adjustment_table), draw.adjustments);
     __syncthreads();
+    if (draw.allowed_table >= 0) mask({logits, 0, true}, vocabulary, tables + draw.allowed_table);
     best = find_best(logits, vocabulary);
   }
   // The second is so if every token is banned.

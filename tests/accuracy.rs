@@ -60,8 +60,13 @@ fn quantized_models_match_the_reference_back_end_and_differ_from_the_original() 
 }
 
 fn encode_chat(prompter: &Prompter, messages: impl IntoIterator<Item = (Role, String)>) -> Vec<u32> {
-    let messages = messages.into_iter().map(|(role, text)| Message { role, text }).collect();
-    prompter.encode(&Prompt::Chat(Conversation { messages }), 1000).unwrap().iter().map(|token| token.0).collect()
+    let messages = messages.into_iter().map(|(role, text)| Message::new(role, text)).collect();
+    prompter
+        .encode(&Prompt::Chat(Conversation { messages, ..Conversation::default() }.into()), 1000)
+        .unwrap()
+        .iter()
+        .map(|token| token.0)
+        .collect()
 }
 
 #[test]

@@ -28,11 +28,10 @@ fn a_bad_field_is_named_with_its_cause() {
         (json!({"messages": "hi"}), "messages", "must be an array"),
         (json!({"messages": ["hi"]}), "messages[0]", "must be an object"),
         (json!({"messages": [{"role": "king", "content": ""}]}), "messages[0].role", "must be system"),
-        (json!({"messages": [{"role": "assistant", "tool_calls": [{}]}]}), "messages[0].tool_calls", "not supported"),
         (
-            json!({"messages": [{"role": "user", "content": ""}, {"role": "user", "content": ""}]}),
-            "messages",
-            "two turns in a row",
+            json!({"messages": [{"role": "assistant", "tool_calls": [{}]}]}),
+            "messages[0].tool_calls[0].function",
+            "is required",
         ),
         (user(json!(null)), "messages[0].content", "is required"),
         (user(json!(7)), "messages[0].content", "a string or an array"),
@@ -57,10 +56,20 @@ fn a_bad_field_is_named_with_its_cause() {
         (json!({"logit_bias": {"421": 1}}), "logit_bias", "ids end at 420"),
         (json!({"top_logprobs": 3}), "top_logprobs", "needs `logprobs`"),
         (json!({"logprobs": true, "top_logprobs": 21}), "top_logprobs", "from 0 to 20"),
-        (json!({"tools": [{"type": "function"}]}), "tools", "not supported"),
-        (json!({"tool_choice": "required"}), "tool_choice", "not supported"),
+        (json!({"tools": [{"type": "function"}]}), "tools[0].function", "is required"),
+        (json!({"tools": [{"function": {"name": "a\">"}}]}), "tools[0].function.name", "letters, digits"),
+        (json!({"tools": [{"function": {"name": "a", "parameters": 1}}]}), "tools[0].function.parameters", "an object"),
+        (json!({"tools": [{"function": {"name": "a"}}, {"function": {"name": "a"}}]}), "tools", "two tools named"),
+        (json!({"tool_choice": "required"}), "tool_choice", "no tool to call"),
+        (json!({"tool_choice": {"function": {"name": "a"}}}), "tool_choice", "not among"),
         (json!({"function_call": {"name": "f"}}), "function_call", "not supported"),
-        (json!({"response_format": {"type": "json_object"}}), "response_format", "not supported"),
+        (json!({"response_format": {"type": "xml"}}), "response_format.type", "must be text"),
+        (
+            json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "cat"}}}}),
+            "response_format",
+            "cannot be used",
+        ),
+        (json!({"chat_template_kwargs": []}), "chat_template_kwargs", "must be an object"),
     ];
     for (fields, field, cause) in chat {
         assert_error(server.post(CHAT, with(user(json!("hi")), fields)), 400, Some(field), cause);
@@ -107,5 +116,43 @@ fn overflow_is_the_400_that_makes_harnesses_compact() {
         let error = assert_error(server.post(path, body), 400, Some(field), count);
         assert_eq!(error["code"], "context_length_exceeded");
         assert!(error["message"].as_str().unwrap().starts_with("This model's maximum context length is 64 tokens."));
+    }
+}
+
+#[test]
+fn responses_and_messages_refuse_in_their_own_shapes() {
+    let server = Server::tiny("llama", &["--context", "64"]);
+    let image = json!([{"role": "user", "content": [{"type": "input_image"}]}]);
+    for (body, field, cause) in [
+        (json!({}), "input", "at least one item"),
+        (json!({"input": image}), "input[0].content[0]", "no images, audio or files"),
+        (json!({"input": [{"type": "item_reference"}]}), "input[0]", "send the item itself"),
+        (json!({"input": "a", "previous_response_id": "resp_1"}), "previous_response_id", "no such response"),
+        (json!({"input": "a", "background": true}), "background", "not supported"),
+        (json!({"input": "~".repeat(100), "stream": true}), "input", "maximum context length is 64"),
+    ] {
+        assert_error(server.post("/v1/responses", body), 400, Some(field), cause);
+    }
+    assert_error(server.post("/detokenize", json!({"tokens": [421]})), 400, Some("tokens"), "ids end at 420");
+
+    let result = json!([{"type": "tool_result", "content": [{"type": "image"}]}]);
+    for ((status, body), expected_status, kind, cause) in [
+        (
+            server.post("/v1/messages", user(result)),
+            400,
+            "invalid_request_error",
+            "`messages[0].content[0].content[0]` is not",
+        ),
+        (
+            server.post("/v1/messages", user(json!("~".repeat(100)))),
+            400,
+            "invalid_request_error",
+            "prompt is too long: 1",
+        ),
+        (server.post("/v1/messages/count_tokens", "{"), 400, "invalid_request_error", "The request body is not"),
+        (server.get("/v1/messages/batches"), 404, "not_found_error", "There is no route"),
+    ] {
+        assert_eq!((status, &body["type"], &body["error"]["type"]), (expected_status, &json!("error"), &json!(kind)));
+        assert!(body["error"]["message"].as_str().unwrap().starts_with(cause), "{body}");
     }
 }

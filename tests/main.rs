@@ -10,3 +10,4 @@ mod exactness;
 mod hub;
 mod startup;
 mod support;
+mod tools;

@@ -83,7 +83,7 @@ fn attend_ragged<B: Backend>(backend: &mut B, heads: Heads, spans: &[Range<usize
 }
 
 fn plain_draw(row: usize, temperature: f32, chance: f64) -> Draw {
-    Draw { row, adjustments: Vec::new(), temperature, top_k: 0, top_p: 1.0, min_p: 0.0, chance }
+    Draw { row, adjustments: Vec::new(), allowed: None, temperature, top_k: 0, top_p: 1.0, min_p: 0.0, chance }
 }
 
 /// One row of tokens, in which -1 stands for none.
@@ -220,12 +220,13 @@ fn attention_ignores_a_nan_at_a_later_position() {
 fn draws_match_for_every_setting() {
     let mut rng = fastrand::Rng::with_seed(1);
     // As bf16, many logits are tied. The large vocabulary needs more than the scratch memory.
-    for (rows, vocabulary) in [(24, 5), (24, 421), (9, 151_001)] {
+    for (rows, vocabulary) in [(24, 5), (24, 421), (9, 151_001_usize)] {
         let draw_for = |row| {
             let adjust =
                 |token| Adjustment { token, penalty: 1.5, bias: [-1.0, f32::NEG_INFINITY, 4.0][token as usize % 3] };
             Draw {
                 adjustments: (0..vocabulary as u32).step_by(4).take(row % 2 * 2000).map(adjust).collect(),
+                allowed: (row % 3 == 0).then(|| (0..vocabulary.div_ceil(32)).map(|_| rng.u32(..) | 2).collect()),
                 top_k: [0, 0, 1, 3, 40, usize::MAX][rng.usize(..6)],
                 top_p: [1.0, 1.0, 0.9, 0.3, 0.0][rng.usize(..5)],
                 min_p: [0.0, 0.0, 0.05, 1.0][rng.usize(..4)],

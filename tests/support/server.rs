@@ -101,14 +101,14 @@ impl Server {
         succeeded(self.post("/v1/completions", body))
     }
 
-    /// The chunks of a stream, which must end with `[DONE]`.
+    /// The events of a stream, which must end with `[DONE]` if it is one of completions.
     pub(crate) fn stream(&self, path: &str, body: Value) -> Vec<Value> {
         let request = self.client.post(format!("http://{}{path}", self.address));
         let response = request.json(&with(body, json!({"stream": true}))).send().unwrap();
         assert_eq!(response.headers()["content-type"], "text/event-stream");
-        let text = response.text().unwrap();
-        let data =
-            text.strip_suffix("data: [DONE]\n\n").unwrap().lines().filter_map(|line| line.strip_prefix("data: "));
+        let (text, end) =
+            (response.text().unwrap(), if path.ends_with("completions") { "data: [DONE]\n\n" } else { "\n\n" });
+        let data = text.strip_suffix(end).unwrap().lines().filter_map(|line| line.strip_prefix("data: "));
         data.map(|chunk| serde_json::from_str(chunk).unwrap()).collect()
     }
 }

@@ -2,13 +2,33 @@
 
 use reflexd_step::Token;
 
+use crate::Call;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// More of one choice. Text may lag behind its tokens, while it could be the start of a character or a stop string.
+    /// More of one choice's answer. Text may lag behind its tokens, while it could be the start of a character or a stop string.
     Output {
         choice: usize,
         text: String,
         tokens: Vec<ScoredToken>,
+    },
+    Reasoning {
+        choice: usize,
+        text: String,
+    },
+    CallStarted {
+        choice: usize,
+        id: String,
+        name: String,
+    },
+    /// More of the JSON of the call that started last.
+    Arguments {
+        choice: usize,
+        text: String,
+    },
+    /// Never comes for a call that the length limit cuts off.
+    CallEnded {
+        choice: usize,
     },
     Finished {
         choice: usize,
@@ -18,10 +38,13 @@ pub enum Event {
     Usage(Usage),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finish {
-    /// An end token or a stop string.
+    /// The model ended its answer.
     Stop,
+    StopString(String),
+    /// The model ended its turn, and waits for the results of its calls.
+    Calls,
     Length,
 }
 
@@ -31,6 +54,8 @@ pub struct Usage {
     /// The part of `prompt_tokens` that the cache supplied.
     pub cached_tokens: usize,
     pub generated_tokens: usize,
+    /// The part of `generated_tokens` that is reasoning.
+    pub reasoning_tokens: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -64,7 +89,9 @@ pub struct Reply {
 
 #[derive(Clone, Debug, Default)]
 pub struct Choice {
+    pub reasoning: String,
     pub text: String,
+    pub calls: Vec<Call>,
     pub tokens: Vec<ScoredToken>,
     pub finish: Option<Finish>,
 }
@@ -77,6 +104,16 @@ impl Reply {
                 choice.text.push_str(&text);
                 choice.tokens.extend(tokens);
             }
+            Event::Reasoning { choice, text } => self.choice(choice).reasoning += &text,
+            Event::CallStarted { choice, id, name } => {
+                self.choice(choice).calls.push(Call { id, name, arguments: String::new() })
+            }
+            Event::Arguments { choice, text } => {
+                if let Some(call) = self.choice(choice).calls.last_mut() {
+                    call.arguments += &text;
+                }
+            }
+            Event::CallEnded { .. } => {}
             Event::Finished { choice, reason } => self.choice(choice).finish = Some(reason),
             Event::Usage(usage) => self.usage = usage,
         }

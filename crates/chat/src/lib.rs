@@ -2,20 +2,27 @@
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
+mod conversation;
+mod dialect;
 mod event;
 pub mod files;
+mod grammar;
+mod parser;
 mod prompter;
 mod query;
+mod render;
 mod reply_text;
 mod shield;
-mod template;
-mod to_json;
 mod token_bytes;
 mod tokenizer;
 
+pub use conversation::{Call, CallMode, CallPolicy, Conversation, Message, Role, Tool};
 pub use event::{Choice, Event, Finish, Reply, Score, ScoredToken, TokenText, Usage};
 pub use files::LoadError;
+pub use grammar::{GrammarError, Grammars, Guide, regex_grammar};
+pub use parser::{Parser, Piece};
 pub use prompter::{PromptError, Prompter};
-pub use query::{Conversation, Message, Prompt, Query, Role};
+pub use query::{Prompt, Query};
+pub use render::Template;
 pub use reply_text::ReplyText;
 pub use tokenizer::Tokenizer;

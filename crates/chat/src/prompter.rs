@@ -4,9 +4,10 @@ use std::path::Path;
 
 use reflexd_step::Token;
 
+use crate::dialect::Dialect;
 use crate::files::{self, LoadError, TokenizerConfig};
-use crate::template::Template;
-use crate::{Conversation, Prompt, Tokenizer};
+use crate::render::{Renderer, Template};
+use crate::{Conversation, Parser, Prompt, Tokenizer};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PromptError {
@@ -22,7 +23,10 @@ pub enum PromptError {
 
 pub struct Prompter {
     tokenizer: Tokenizer,
-    template: Option<Template>,
+    renderer: Option<Renderer>,
+    dialect: Dialect,
+    /// The control tokens that are part of the dialect.
+    markup: Vec<Token>,
     end_token: Option<Token>,
 }
 
@@ -34,18 +38,21 @@ impl Prompter {
             Some(path) => Some((files::read_text(path)?, path.to_owned())),
             None => config.template()?,
         };
-        let template = source
+        let renderer = source
             .map(|(source, path)| {
                 if source.trim().is_empty() {
                     return Err(LoadError::new(&path, "the chat template is empty"));
                 }
-                Template::new(&source, config.named_tokens()).map_err(|error| LoadError::new(&path, error))
+                let template =
+                    Template::new(&source, config.named_tokens()).map_err(|error| LoadError::new(&path, error))?;
+                Ok(Renderer::new(template, &source))
             })
             .transpose()?;
         let tokenizer = Tokenizer::load(&folder.join(files::TOKENIZER), &config)?;
         let end_token =
             config.named_tokens().find(|(name, _)| *name == "eos_token").and_then(|(_, text)| tokenizer.find(text));
-        Ok(Self { tokenizer, template, end_token })
+        let dialect = renderer.as_ref().map_or(Dialect::PLAIN, Renderer::dialect);
+        Ok(Self { tokenizer, renderer, dialect, markup: Vec::new(), end_token }.speaking(dialect))
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
@@ -53,7 +60,7 @@ impl Prompter {
     }
 
     pub fn has_template(&self) -> bool {
-        self.template.is_some()
+        self.renderer.is_some()
     }
 
     /// The tokenizer's `eos_token`.
@@ -63,26 +70,58 @@ impl Prompter {
 
     /// Text that could not possibly fit in `context` tokens is refused before it costs time and memory.
     pub fn encode(&self, prompt: &Prompt, context: usize) -> Result<Vec<Token>, PromptError> {
-        let check = |text: &str| match self.tokenizer.fewest_tokens(text) {
-            at_least if at_least > context => Err(PromptError::TooLong { at_least }),
-            _ => Ok(()),
-        };
         match prompt {
             Prompt::Tokens(tokens) => Ok(tokens.clone()),
-            Prompt::Text(text) => check(text).and_then(|()| self.tokenizer.encode(text)),
+            Prompt::Text(text) => self.tokenizer.encode(self.within(text, context)?, true),
             Prompt::Chat(conversation) => {
-                let rendered = self.render(conversation)?;
-                check(&rendered).and_then(|()| self.tokenizer.encode_rendered(&rendered))
+                self.tokenizer.encode_rendered(self.within(&self.render(conversation)?, context)?)
             }
         }
     }
 
+    /// Without the tokenizer's opening tokens.
+    pub fn encode_bare(&self, text: &str, context: usize) -> Result<Vec<Token>, PromptError> {
+        self.tokenizer.encode(self.within(text, context)?, false)
+    }
+
+    fn within<'a>(&self, text: &'a str, context: usize) -> Result<&'a str, PromptError> {
+        match self.tokenizer.fewest_tokens(text) {
+            at_least if at_least > context => Err(PromptError::TooLong { at_least }),
+            _ => Ok(text),
+        }
+    }
+
     fn render(&self, conversation: &Conversation) -> Result<String, PromptError> {
-        let template = self.template.as_ref().ok_or(PromptError::NoTemplate)?;
-        let messages =
-            conversation.messages.iter().map(|message| (message.role, self.tokenizer.protect(&message.text)));
-        template
-            .render(messages)
+        let renderer = self.renderer.as_ref().ok_or(PromptError::NoTemplate)?;
+        renderer
+            .render(conversation, |text| self.tokenizer.protect(text))
             .map_err(|error| PromptError::Template(error.detail().map_or(error.to_string(), str::to_owned)))
+    }
+
+    /// The parser for the reply to a conversation, whose prompt is `tokens`.
+    pub fn parser(&self, conversation: &Conversation, tokens: &[Token]) -> Parser {
+        const TAIL_TOKENS: usize = 32;
+        let tail = self.tokenizer.decode(&tokens[tokens.len().saturating_sub(TAIL_TOKENS)..]);
+        let opens = self.dialect.reasoning.is_some_and(|markup| tail.trim_end().ends_with(markup.open));
+        Parser::new(self.dialect, conversation, opens)
+    }
+
+    /// What a token adds to a chat reply before it is parsed: nothing, if it is a control token and not markup.
+    pub fn visible_bytes(&self, token: Token) -> &[u8] {
+        if self.markup.contains(&token) { self.tokenizer.bytes(token) } else { self.tokenizer.visible_bytes(token) }
+    }
+
+    /// The token that opens a call, if the model has one.
+    pub fn call_token(&self) -> Option<Token> {
+        self.tokenizer.find(self.dialect.calls.markup().open)
+    }
+
+    pub(crate) fn dialect(&self) -> Dialect {
+        self.dialect
+    }
+
+    pub(crate) fn speaking(self, dialect: Dialect) -> Self {
+        let markup = dialect.markers().into_iter().filter_map(|text| self.tokenizer.control_token(text)).collect();
+        Self { dialect, markup, ..self }
     }
 }

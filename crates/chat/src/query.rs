@@ -2,6 +2,8 @@
 
 use reflexd_step::{Sampling, Token};
 
+use crate::Conversation;
+
 #[derive(Clone, Debug)]
 pub struct Query {
     pub prompts: Vec<Prompt>,
@@ -16,43 +18,14 @@ pub struct Query {
     pub ignore_end: bool,
     /// Start each reply with its prompt.
     pub echo: bool,
+    /// What the request asked for and does not get, for the log.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Prompt {
-    Chat(Conversation),
+    Chat(Box<Conversation>),
     /// Its author does the templating, so control tokens in it are taken as such.
     Text(String),
     Tokens(Vec<Token>),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Conversation {
-    pub messages: Vec<Message>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Message {
-    pub role: Role,
-    pub text: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    System,
-    User,
-    Assistant,
-    Tool,
-}
-
-impl Role {
-    /// What chat templates call it.
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::System => "system",
-            Self::User => "user",
-            Self::Assistant => "assistant",
-            Self::Tool => "tool",
-        }
-    }
 }

@@ -1,6 +1,6 @@
 //! Assembles a reply's bytes into text that is safe to send: whole characters, and no part of a stop string.
 
-/// Once `has_stopped`, it must be given no more bytes.
+/// Once it has `stopped_at` a string, it must be given no more bytes.
 #[derive(Default)]
 pub struct ReplyText {
     stop: Vec<String>,
@@ -9,7 +9,7 @@ pub struct ReplyText {
     /// Text that may turn out to be the start of a stop string.
     held: String,
     decoded_characters: usize,
-    stopped: bool,
+    stopped_at: Option<String>,
 }
 
 impl ReplyText {
@@ -26,20 +26,20 @@ impl ReplyText {
 
         let may_start_stop = |&start: &usize| self.stop.iter().any(|stop| stop.starts_with(&self.held[start..]));
         let held_from = self.held.char_indices().map(|(start, _)| start).find(may_start_stop);
-        let end = held_from.filter(|_| !self.stopped).unwrap_or(self.held.len());
+        let end = held_from.filter(|_| self.stopped_at.is_none()).unwrap_or(self.held.len());
         self.held.drain(..end).collect()
     }
 
     /// Returns whatever is still held back, at the end of the reply.
     pub fn finish(&mut self) -> String {
-        if !self.stopped {
+        if self.stopped_at.is_none() {
             self.decode(self.partial.len());
         }
         std::mem::take(&mut self.held)
     }
 
-    pub fn has_stopped(&self) -> bool {
-        self.stopped
+    pub fn stopped_at(&self) -> Option<&str> {
+        self.stopped_at.as_deref()
     }
 
     /// The number of characters so far, sent or not.
@@ -52,9 +52,11 @@ impl ReplyText {
         for character in String::from_utf8_lossy(self.partial.drain(..len).as_slice()).chars() {
             self.held.push(character);
             self.decoded_characters += 1;
-            if let Some(longest) = self.stop.iter().filter(|stop| self.held.ends_with(*stop)).map(String::len).max() {
-                self.held.truncate(self.held.len() - longest);
-                self.stopped = true;
+            if let Some(longest) =
+                self.stop.iter().filter(|stop| self.held.ends_with(*stop)).max_by_key(|stop| stop.len())
+            {
+                self.held.truncate(self.held.len() - longest.len());
+                self.stopped_at = Some(longest.clone());
                 return;
             }
         }
@@ -71,7 +73,7 @@ mod tests {
     fn released(pieces: &[&[u8]], stop: &[&str]) -> Vec<String> {
         let mut text = ReplyText::new(&stop.iter().map(|&stop| stop.into()).collect::<Vec<_>>());
         let mut released: Vec<String> =
-            pieces.iter().map_while(|piece| (!text.has_stopped()).then(|| text.push(piece))).collect();
+            pieces.iter().map_while(|piece| text.stopped_at().is_none().then(|| text.push(piece))).collect();
         released.push(text.finish());
         released
     }

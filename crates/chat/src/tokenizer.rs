@@ -79,6 +79,12 @@ impl Tokenizer {
         self.bytes.get(token.index()).map_or(&[], Vec::as_slice)
     }
 
+    /// Control tokens included.
+    pub fn decode(&self, tokens: &[Token]) -> String {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.bytes(token)).copied().collect();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
     pub fn text(&self, token: Token) -> TokenText {
         TokenText { token, bytes: self.bytes(token).to_vec() }
     }
@@ -98,9 +104,12 @@ impl Tokenizer {
         text.len() / self.longest_token
     }
 
-    /// Encodes with the tokenizer's own opening tokens. Control tokens in the text are taken as such.
-    pub(crate) fn encode(&self, text: &str) -> Result<Vec<Token>, PromptError> {
-        let encoding = self.inner.encode_fast(text, true).map_err(|error| PromptError::Tokenizer(error.to_string()))?;
+    /// Control tokens in the text are taken as such.
+    pub(crate) fn encode(&self, text: &str, with_opening_tokens: bool) -> Result<Vec<Token>, PromptError> {
+        let encoding = self
+            .inner
+            .encode_fast(text, with_opening_tokens)
+            .map_err(|error| PromptError::Tokenizer(error.to_string()))?;
         Ok(encoding.get_ids().iter().copied().map(Token).collect())
     }
 

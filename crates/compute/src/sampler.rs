@@ -1,6 +1,6 @@
 //! Draws a token from a row of logits on the host. It defines what a device's sampler must do.
 //!
-//! The order is adjustments, temperature, top-k, top-p, min-p.
+//! The order is adjustments, the mask, temperature, top-k, top-p, min-p.
 
 use std::cmp::Ordering;
 
@@ -19,6 +19,8 @@ pub struct Draw {
     pub row: usize,
     /// At most one for each token.
     pub adjustments: Vec<Adjustment>,
+    /// If not all tokens may be drawn, token `t` may if bit `t % 32` of word `t / 32` is set.
+    pub allowed: Option<Vec<u32>>,
     /// Zero is greedy.
     pub temperature: f32,
     /// Zero keeps every token.
@@ -62,6 +64,12 @@ impl Sampler {
             let logit = &mut self.adjusted[token as usize];
             let penalized = if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
             *logit = penalized.clamp(f32::MIN, f32::MAX) + bias;
+        }
+        for (logits, word) in self.adjusted.chunks_mut(32).zip(draw.allowed.iter().flatten()) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                // An allowed token that is banned still beats one that is not allowed.
+                *logit = if word >> bit & 1 == 1 { logit.max(f32::MIN) } else { f32::NEG_INFINITY };
+            }
         }
         let highest = highest(&self.adjusted);
         let best = || self.adjusted.iter().position(|&logit| logit == highest).unwrap_or(0) as u32;

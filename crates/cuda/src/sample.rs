@@ -17,6 +17,7 @@ struct Record {
     row: i32,
     adjustment_table: i32,
     adjustments: i32,
+    allowed_table: i32,
     temperature: f32,
     top_k: i32,
     top_p: f32,
@@ -51,6 +52,10 @@ pub(crate) fn draw(queue: &mut Queue, scratch: &DeviceMemory, logits: &Buffer, d
                 row: draw.row as i32,
                 adjustment_table: queue.staging.table(&draw.adjustments),
                 adjustments: draw.adjustments.len() as i32,
+                allowed_table: draw
+                    .allowed
+                    .as_ref()
+                    .map_or(-1, |bits| queue.staging.table(&bits[..vocabulary.div_ceil(32)])),
                 temperature: draw.temperature,
                 top_k: if draw.top_k < vocabulary { draw.top_k as i32 } else { 0 },
                 top_p: draw.top_p,

@@ -29,7 +29,11 @@ impl Scheduler {
     pub fn submit(&mut self, request: Request, mut listener: Box<dyn Listener>) {
         let (len, max_len) = (request.prompt.len(), self.capacity.tokens());
         if (1..=max_len).contains(&len) {
-            self.waiting.push_back(Sequence::new(request, max_len, listener));
+            let mut sequence = Sequence::new(request, max_len, listener);
+            match sequence.ask_what_may_follow(None) {
+                None => self.waiting.push_back(sequence),
+                Some(ending) => self.tree.release(sequence.end(ending)),
+            }
         } else {
             let error = StepError(format!("a prompt must have from 1 to {max_len} tokens, and this one has {len}"));
             listener.send(Update::Ended(Ending::Failed(error)));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use reflexd_step::{Pick, Request, Sampling, Span, StepError, Token};
+use reflexd_step::{Next, Pick, Request, Sampling, Span, StepError, Token};
 
 use crate::prefix_tree::Lease;
 
@@ -12,6 +12,11 @@ pub trait Listener: Send {
 
     /// Checked before every step. Once it is true the request is cancelled.
     fn is_gone(&self) -> bool;
+
+    /// Asked before each draw, with the token of the one before it.
+    fn after(&mut self, _last: Option<Token>) -> Result<Next, StepError> {
+        Ok(Next::Any)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +33,7 @@ pub enum Update {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ending {
+    /// An end token was drawn, or the listener allows nothing more.
     EndToken,
     Length,
     Cancelled,
@@ -47,6 +53,7 @@ pub(crate) struct Sequence {
     next_pick: usize,
     end_tokens: Vec<Token>,
     sampling: Sampling,
+    allowed: Option<Vec<u32>>,
     started: bool,
     listener: Box<dyn Listener>,
 }
@@ -67,6 +74,7 @@ impl Sequence {
             next_pick: if request.score_prompt { 0 } else { prompt_len - 1 },
             end_tokens: request.end_tokens,
             sampling: request.sampling,
+            allowed: None,
             started: false,
             listener,
         }
@@ -105,6 +113,7 @@ impl Sequence {
             positions,
             pages: self.lease.pages(),
             sampling: &self.sampling,
+            allowed: self.allowed.as_deref(),
         }
     }
 
@@ -141,8 +150,19 @@ impl Sequence {
         {
             self.distinct.insert(place, pick.token);
         }
+        let token = pick.token;
         self.listener.send(Update::Generated(pick));
-        ending
+        ending.or_else(|| self.ask_what_may_follow(Some(token)))
+    }
+
+    pub(crate) fn ask_what_may_follow(&mut self, last: Option<Token>) -> Option<Ending> {
+        self.allowed = match self.listener.after(last) {
+            Ok(Next::Any) => None,
+            Ok(Next::Among(tokens)) => Some(tokens),
+            Ok(Next::End) => return Some(Ending::EndToken),
+            Err(error) => return Some(Ending::Failed(error)),
+        };
+        None
     }
 
     /// Consumes the sequence, so that it ends exactly once.

@@ -67,6 +67,8 @@ pub struct Span<'a> {
     /// Position `p` lives in `pages[p / page_tokens]`.
     pub pages: &'a [PageId],
     pub sampling: &'a Sampling,
+    /// The tokens that may be drawn, as in `Next::Among`, if not all.
+    pub allowed: Option<&'a [u32]>,
 }
 
 #[derive(Debug)]

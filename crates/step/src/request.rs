@@ -23,6 +23,16 @@ pub struct Request {
     pub sampling: Sampling,
 }
 
+/// What a reply may go on with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Next {
+    Any,
+    /// Token `t` is allowed if bit `t % 32` of word `t / 32` is set. There is a bit for every token, and one is set.
+    Among(Vec<u32>),
+    /// Nothing: the reply is complete.
+    End,
+}
+
 /// How a token is drawn from a row of logits.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {

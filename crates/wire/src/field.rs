@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use reflexd_step::Token;
 use serde_json::Value;
 
 use crate::ApiError;
@@ -66,11 +67,23 @@ impl<'a> Field<'a> {
 
     /// A boolean member that is false when absent.
     pub(crate) fn flag(&self, name: &str) -> Result<bool, ApiError> {
-        let read = |field: &Self| field.value.as_bool().ok_or_else(|| field.error("must be true or false"));
-        Ok(self.optional(name, read)?.unwrap_or(false))
+        Ok(self.optional(name, Self::boolean)?.unwrap_or(false))
     }
 
-    fn object(&self) -> Result<&Self, ApiError> {
+    /// An array member that is empty when absent.
+    pub(crate) fn list(&self, name: &str) -> Result<Vec<Self>, ApiError> {
+        Ok(self.optional(name, |list| list.items().map(Iterator::collect))?.unwrap_or_default())
+    }
+
+    pub(crate) fn boolean(&self) -> Result<bool, ApiError> {
+        self.value.as_bool().ok_or_else(|| self.error("must be true or false"))
+    }
+
+    pub(crate) fn token(&self) -> Result<Token, ApiError> {
+        Ok(Token(self.integer(0..=u32::MAX.into())? as u32))
+    }
+
+    pub(crate) fn object(&self) -> Result<&Self, ApiError> {
         if self.value.is_object() { Ok(self) } else { Err(self.error("must be an object")) }
     }
 

@@ -50,6 +50,7 @@ impl Sampler {
         Draw {
             row,
             adjustments: self.adjustments(span),
+            allowed: span.allowed.map(<[u32]>::to_vec),
             temperature: sampling.temperature,
             top_k: sampling.top_k,
             top_p: sampling.top_p,

@@ -20,6 +20,7 @@ fn pick(logits: &[f32], history: &[u32], sampling: &Sampling) -> Result<Pick, St
         picks: last,
         pages: &[],
         sampling,
+        allowed: None,
     };
     Sampler::default().pick(logits, &span, tokens.len() - 1)
 }

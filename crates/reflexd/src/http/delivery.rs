@@ -4,84 +4,94 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::header::{CONTENT_TYPE, HeaderName};
-use axum::response::sse::{self, KeepAlive, Sse};
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::{self, StreamExt, TryStreamExt};
-use reflexd_chat::Reply;
-use reflexd_wire::ApiError;
-use reflexd_wire::openai::{self, Encoder};
-use tokio::time::timeout;
+use futures_util::stream::{self, StreamExt};
+use reflexd_wire::{ApiError, Encoder, Protocol};
+use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Failure;
+use super::json_text;
 use crate::local::Events;
 
 /// The longest that a client hears nothing.
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
-const JSON: [(HeaderName, &str); 1] = [(CONTENT_TYPE, "application/json")];
-
-pub(super) fn streamed(events: Events, encoder: Encoder) -> Response {
-    let opening = stream::iter(encoder.opening());
-    let chunks = events.filter_map(move |event| {
-        std::future::ready(event.map_or_else(|error| Some(error_text(&error)), |event| encoder.chunk(&event)))
+pub(super) fn streamed(events: Events, mut encoder: Box<dyn Encoder>) -> Response {
+    let opening = encoder.opening();
+    let rest = stream::unfold(Some((events, encoder)), async |state| {
+        let (mut events, mut encoder) = state?;
+        // Some events show nothing, so the silence counts from the last text.
+        let deadline = Instant::now() + KEEP_ALIVE;
+        loop {
+            let text = match timeout_at(deadline, events.next()).await {
+                Ok(event) => match event? {
+                    Ok(event) => encoder.push(event),
+                    Err(error) => return Some((encoder.fail(&error), None)),
+                },
+                Err(_) => encoder.keep_alive(),
+            };
+            if !text.is_empty() {
+                return Some((text, Some((events, encoder))));
+            }
+        }
     });
-    let lines = opening.chain(chunks).chain(stream::iter(["[DONE]".to_owned()]));
-    let messages = lines.map(|line| Ok::<_, Infallible>(sse::Event::default().data(line)));
-    Sse::new(messages).keep_alive(KeepAlive::new().interval(KEEP_ALIVE).text("keep-alive")).into_response()
+    let texts = stream::iter(Some(opening).filter(|text| !text.is_empty())).chain(rest).map(Ok::<_, Infallible>);
+    ([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], Body::from_stream(texts)).into_response()
 }
 
 /// A slow reply is preceded by line breaks, which JSON allows. Its status is then sent before its outcome is known.
-pub(super) async fn whole(events: Events, encoder: Encoder) -> Result<Response, Failure> {
-    let fold = events.try_fold(Reply::default(), async |mut reply, event| {
-        reply.absorb(event);
-        Ok(reply)
-    });
+pub(super) async fn whole(
+    protocol: Protocol,
+    mut events: Events,
+    mut encoder: Box<dyn Encoder>,
+) -> Result<Response, ApiError> {
     let mut body = Box::pin(async move {
-        let reply = fold.await?;
-        // With log-probabilities this can take seconds, which would hold up other clients' streams.
-        let encoded = tokio::task::spawn_blocking(move || encoder.whole(&reply)).await;
-        encoded.map_err(|_| ApiError::new(500, "The reply could not be encoded."))
+        while let Some(event) = events.next().await {
+            encoder.push(event?);
+        }
+        // With log-probabilities this can take seconds.
+        super::off_the_runtime(move || Ok(encoder.whole())).await
     });
     if let Ok(body) = timeout(KEEP_ALIVE, &mut body).await {
-        return Ok((JSON, body?).into_response());
+        return Ok(json_text(body?));
     }
-    let pieces = stream::unfold(Some(body), async |pending| {
+    let pieces = stream::unfold(Some(body), move |pending| async move {
         let mut pending = pending?;
         Some(match timeout(KEEP_ALIVE, &mut pending).await {
-            Ok(body) => (body.unwrap_or_else(|error| error_text(&error)), None),
+            Ok(body) => (body.unwrap_or_else(|error| protocol.error_body(&error).to_string()), None),
             Err(_) => ("\n".to_owned(), Some(pending)),
         })
     });
-    let pieces = stream::iter(["\n".to_owned()]).chain(pieces).map(Ok::<_, Infallible>);
-    Ok((JSON, Body::from_stream(pieces)).into_response())
-}
-
-fn error_text(error: &ApiError) -> String {
-    openai::error_body(error).to_string()
+    Ok(json_text(Body::from_stream(stream::iter(["\n".to_owned()]).chain(pieces).map(Ok::<_, Infallible>))))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use axum::response::Response;
     use futures_util::stream::{self, StreamExt};
     use reflexd_chat::Event;
     use reflexd_step::Sampling;
-    use reflexd_wire::ApiError;
-    use reflexd_wire::openai::{Encoder, Endpoint};
-    use serde_json::Value;
+    use reflexd_wire::responses::Store;
+    use reflexd_wire::{ApiError, Context, Encoder, Protocol};
+    use serde_json::{Value, json};
 
     use super::{KEEP_ALIVE, streamed, whole};
     use crate::local::Events;
 
     /// A reply whose only event comes after three and a half intervals of virtual time.
-    fn late(event: Result<Event, ApiError>) -> (Events, Encoder) {
-        let (query, delivery) = Endpoint::Completions.decode(br#"{"prompt": "a"}"#, Sampling::default()).unwrap();
+    fn late(protocol: Protocol, stream: bool, event: Result<Event, ApiError>) -> (Events, Box<dyn Encoder>) {
+        let prompt =
+            if protocol == Protocol::Completions { json!("a") } else { json!([{"role": "user", "content": "a"}]) };
+        let body = json!({protocol.prompt_field(): prompt, "stream": stream}).to_string();
+        let context =
+            Context { model: "model", now: 0, sampling: &Sampling::default(), store: &Arc::new(Store::new(0)) };
         let events = stream::once(async {
             tokio::time::sleep(KEEP_ALIVE * 7 / 2).await;
             event
         });
-        (events.boxed(), Encoder::new(Endpoint::Completions, delivery, &query, "model", 0))
+        (events.boxed(), protocol.decode(body.as_bytes(), &context).unwrap().encoder)
     }
 
     async fn text(response: Response) -> String {
@@ -89,19 +99,23 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_silent_stream_sends_comments_and_then_its_error() {
-        let (events, encoder) = late(Err(ApiError::new(500, "It broke.")));
-        let body = text(streamed(events, encoder)).await;
-        assert!(
-            body.starts_with(&(": keep-alive\n\n".repeat(3) + r#"data: {"error":{"message":"It broke.""#)),
-            "{body}"
-        );
+    async fn a_silent_stream_sends_what_its_clients_count_as_life_and_then_its_error() {
+        for (protocol, keep_alive, count, failure) in [
+            (Protocol::Completions, ": keep-alive\n\n", 3, r#"data: {"error":{"message":"It broke.""#),
+            (Protocol::Responses, "event: response.in_progress\n", 4, "event: response.failed\n"),
+            (Protocol::Messages, "event: ping\n", 3, "event: error\n"),
+        ] {
+            let (events, encoder) = late(protocol, true, Err(ApiError::new(500, "It broke.")));
+            let body = text(streamed(events, encoder)).await;
+            assert_eq!(body.split_once(failure).expect(&body).0.matches(keep_alive).count(), count, "{body}");
+        }
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_slow_whole_reply_sends_line_breaks_and_is_still_json() {
-        let (events, encoder) = late(Ok(Event::Output { choice: 0, text: "b".into(), tokens: Vec::new() }));
-        let body = text(whole(events, encoder).await.ok().unwrap()).await;
+        let output = Event::Output { choice: 0, text: "b".into(), tokens: Vec::new() };
+        let (events, encoder) = late(Protocol::Completions, false, Ok(output));
+        let body = text(whole(Protocol::Completions, events, encoder).await.unwrap()).await;
         assert!(body.starts_with("\n\n\n{"), "{body}");
         assert_eq!(serde_json::from_str::<Value>(&body).unwrap()["choices"][0]["text"], "b");
     }

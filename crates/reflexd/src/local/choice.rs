@@ -4,9 +4,11 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt};
-use reflexd_chat::{Event, Finish, Prompt, Prompter, Query, ReplyText, Score, ScoredToken, Usage};
+use reflexd_chat::{
+    Event, Finish, Guide, Parser, Piece, Prompt, Prompter, Query, ReplyText, Score, ScoredToken, Usage,
+};
 use reflexd_engine::{Ending, Engine, Listener, Update};
-use reflexd_step::{Pick, Request, Token};
+use reflexd_step::{Next, Pick, Request, StepError, Token};
 use reflexd_wire::ApiError;
 use tokio::sync::mpsc;
 
@@ -14,22 +16,34 @@ use super::Events;
 use super::echo::Echo;
 
 /// The channel is unbounded so that a slow client never stalls the engine. The context's length bounds it anyway.
-struct Forwarder(mpsc::UnboundedSender<Update>);
+struct Forwarder {
+    updates: mpsc::UnboundedSender<Update>,
+    guide: Option<Guide>,
+}
 
 impl Listener for Forwarder {
     fn send(&mut self, update: Update) {
-        self.0.send(update).ok();
+        self.updates.send(update).ok();
     }
 
     fn is_gone(&self) -> bool {
-        self.0.is_closed()
+        self.updates.is_closed()
+    }
+
+    fn after(&mut self, last: Option<Token>) -> Result<Next, StepError> {
+        self.guide.as_mut().map_or(Ok(Next::Any), |guide| guide.after(last))
     }
 }
 
 pub(super) struct Choice {
     index: usize,
     prompter: Arc<Prompter>,
-    text: ReplyText,
+    is_chat: bool,
+    /// Bytes pass through these three in turn. Only the answer is searched for stop strings.
+    characters: ReplyText,
+    parser: Parser,
+    answer: ReplyText,
+    has_called: bool,
     end_tokens: Vec<Token>,
     /// Whether a space at the start of the next text belongs to the tokenizer and not to the reply.
     drop_leading_space: bool,
@@ -47,13 +61,19 @@ impl Choice {
         query: &Query,
         prompt: &Prompt,
         request: &Request,
+        parser: Parser,
     ) -> Self {
-        let counts_prompt = index.is_multiple_of(query.choices);
+        let (is_chat, counts_prompt) = (matches!(prompt, Prompt::Chat(_)), index.is_multiple_of(query.choices));
+        let is_continued = matches!(prompt, Prompt::Chat(conversation) if !conversation.prefill.is_empty());
         let mut choice = Self {
             index,
-            text: ReplyText::new(&query.stop),
+            is_chat,
+            characters: ReplyText::default(),
+            parser,
+            answer: ReplyText::new(&query.stop),
+            has_called: false,
             end_tokens: request.end_tokens.clone(),
-            drop_leading_space: matches!(prompt, Prompt::Chat(_)) && prompter.tokenizer().adds_leading_space(),
+            drop_leading_space: is_chat && !is_continued && prompter.tokenizer().adds_leading_space(),
             echo: if query.echo { Echo::new(prompt, prompter.tokenizer()) } else { Echo::default() },
             prompter,
             counts_prompt,
@@ -66,9 +86,9 @@ impl Choice {
     }
 
     /// Submits the request. The engine cancels it once the receiver is dropped: at a stop string, or with the stream.
-    pub(super) fn run(self, engine: &Engine, request: Request) -> Events {
+    pub(super) fn run(self, engine: &Engine, request: Request, guide: Option<Guide>) -> Events {
         let (sender, updates) = mpsc::unbounded_channel();
-        engine.submit(request, Box::new(Forwarder(sender)));
+        engine.submit(request, Box::new(Forwarder { updates: sender, guide }));
         let batches = stream::unfold(Some((self, updates)), async |state| {
             let (mut choice, mut updates) = state?;
             let flow = choice.accept(updates.recv().await);
@@ -87,6 +107,7 @@ impl Choice {
                 self.output(String::new(), Some(token));
             }
             Some(Update::Generated(pick)) => return self.generated(pick),
+            Some(Update::Ended(Ending::EndToken)) if self.has_called => return self.finish(Finish::Calls),
             Some(Update::Ended(Ending::EndToken)) => return self.finish(Finish::Stop),
             Some(Update::Ended(Ending::Length)) => return self.finish(Finish::Length),
             Some(Update::Ended(Ending::Failed(error))) => return self.fail(&error.to_string()),
@@ -97,16 +118,51 @@ impl Choice {
 
     fn generated(&mut self, pick: Pick) -> ControlFlow<()> {
         self.usage.generated_tokens += 1;
-        let offset = self.echo.characters() + self.text.characters();
-        let is_end = self.end_tokens.contains(&pick.token);
-        let mut bytes = if is_end { &[] } else { self.prompter.tokenizer().visible_bytes(pick.token) };
+        let offset = self.echo.characters() + self.characters.characters();
+        let mut bytes = match pick.token {
+            token if self.end_tokens.contains(&token) => &[],
+            token if self.is_chat => self.prompter.visible_bytes(token),
+            token => self.prompter.tokenizer().visible_bytes(token),
+        };
         if !bytes.is_empty() && std::mem::take(&mut self.drop_leading_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
-        let text = self.text.push(bytes);
+        let was_reasoning = self.parser.is_reasoning();
+        let pieces = self.parser.push(&self.characters.push(bytes));
+        self.usage.reasoning_tokens += usize::from(was_reasoning || self.parser.is_reasoning());
         let token = pick.logprobs.is_some().then(|| self.scored(pick, offset));
-        self.output(text, token);
-        if self.text.has_stopped() { self.finish(Finish::Stop) } else { Continue(()) }
+        self.emit(pieces, token);
+        self.answer.stopped_at().map(str::to_owned).map_or(Continue(()), |stop| self.end(Finish::StopString(stop)))
+    }
+
+    /// `token` goes with the answer's text, or alone if there is none.
+    fn emit(&mut self, pieces: Vec<Piece>, mut token: Option<ScoredToken>) {
+        let choice = self.index;
+        for piece in pieces {
+            let event = match piece {
+                _ if self.answer.stopped_at().is_some() => break,
+                Piece::Text(text) => {
+                    let text = self.answer.push(text.as_bytes());
+                    self.output(text, token.take());
+                    continue;
+                }
+                Piece::Reasoning(text) => Event::Reasoning { choice, text },
+                Piece::Call(name) => {
+                    self.flush_answer();
+                    self.has_called = true;
+                    Event::CallStarted { choice, id: format!("call_{:024x}", fastrand::u128(..1 << 96)), name }
+                }
+                Piece::Arguments(text) => Event::Arguments { choice, text },
+                Piece::CallEnd => Event::CallEnded { choice },
+            };
+            self.events.push(Ok(event));
+        }
+        self.output(String::new(), token);
+    }
+
+    fn flush_answer(&mut self) {
+        let rest = self.answer.finish();
+        self.output(rest, None);
     }
 
     fn echoed(&mut self, pick: Pick) -> ScoredToken {
@@ -130,8 +186,14 @@ impl Choice {
     }
 
     fn finish(&mut self, reason: Finish) -> ControlFlow<()> {
-        let rest = self.text.finish();
-        self.output(rest, None);
+        let mut pieces = self.parser.push(&self.characters.finish());
+        pieces.extend(self.parser.finish(reason == Finish::Length));
+        self.emit(pieces, None);
+        self.end(self.answer.stopped_at().map_or(reason, |stop| Finish::StopString(stop.to_owned())))
+    }
+
+    fn end(&mut self, reason: Finish) -> ControlFlow<()> {
+        self.flush_answer();
         self.events.extend([Event::Finished { choice: self.index, reason }, Event::Usage(self.usage)].map(Ok));
         Break(())
     }

@@ -15,10 +15,7 @@ impl Echo {
     pub(super) fn new(prompt: &Prompt, tokenizer: &Tokenizer) -> Self {
         let text = match prompt {
             Prompt::Text(text) => text.clone(),
-            Prompt::Tokens(tokens) => {
-                let bytes: Vec<u8> = tokens.iter().flat_map(|&token| tokenizer.bytes(token)).copied().collect();
-                String::from_utf8_lossy(&bytes).into_owned()
-            }
+            Prompt::Tokens(tokens) => tokenizer.decode(tokens),
             Prompt::Chat(_) => String::new(),
         };
         Self { characters: text.chars().count(), text, ..Self::default() }

@@ -2,17 +2,22 @@
 
 mod choice;
 mod echo;
+mod warnings;
 
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use reflexd_chat::{Event, Prompt, PromptError, Prompter, Query, Usage};
+use reflexd_chat::{
+    CallMode, Event, GrammarError, Grammars, Guide, Parser, Prompt, PromptError, Prompter, Query, Usage,
+};
 use reflexd_engine::Engine;
 use reflexd_model::GenerationDefaults;
 use reflexd_step::{Request, Sampling, Token};
-use reflexd_wire::ApiError;
+use reflexd_wire::tokens::Tokenize;
+use reflexd_wire::{ApiError, Protocol};
 
 use self::choice::Choice;
+use self::warnings::Warnings;
 
 /// Ends after the usage or an error. Dropping it cancels the work.
 pub(crate) type Events = BoxStream<'static, Result<Event, ApiError>>;
@@ -32,6 +37,8 @@ pub(crate) struct LocalModel {
     pub(crate) default_sampling: Sampling,
     end_tokens: Vec<Token>,
     prompter: Arc<Prompter>,
+    grammars: Grammars,
+    warnings: Warnings,
     engine: Engine,
 }
 
@@ -44,57 +51,108 @@ impl LocalModel {
         limits: Limits,
     ) -> Self {
         let end_tokens = defaults.end_tokens.into_iter().chain(prompter.end_token());
+        let end_tokens: Vec<Token> = end_tokens.filter(|token| token.index() < limits.vocabulary).collect();
+        let prompter = Arc::new(prompter);
         Self {
             name: name.to_owned(),
-            end_tokens: end_tokens.filter(|token| token.index() < limits.vocabulary).collect(),
+            grammars: Grammars::new(Arc::clone(&prompter), limits.vocabulary, end_tokens.clone()),
+            warnings: Warnings::default(),
+            end_tokens,
             limits,
             default_sampling: defaults.sampling,
-            prompter: Arc::new(prompter),
+            prompter,
             engine,
         }
     }
 
-    /// Starts the work, unless anything is wrong with the query. Errors about prompts name `prompt_field`.
+    /// Starts the work, unless anything is wrong with the query. Errors name the fields of `protocol`.
     ///
-    /// This tokenizes, so it belongs on a thread that may block.
-    pub(crate) fn respond(&self, query: &Query, prompt_field: &str) -> Result<Events, ApiError> {
+    /// This tokenizes and compiles, so it belongs on a thread that may block.
+    pub(crate) fn respond(&self, query: &Query, protocol: Protocol) -> Result<Events, ApiError> {
         self.check_vocabulary(query.sampling.logit_bias.iter().map(|(token, _)| token), "logit_bias")?;
-        let requests = query.prompts.iter().map(|prompt| self.request(query, prompt, prompt_field));
+        let requests = query.prompts.iter().map(|prompt| self.request(query, prompt, protocol.prompt_field()));
         let requests: Vec<Request> = requests.collect::<Result<_, _>>()?;
+        query.warnings.iter().for_each(|warning| self.warnings.log_once(warning));
 
         // Each choice is a request of its own. The engine makes the later ones wait for the first, and share its pages.
         let mut choices = Vec::new();
         for (prompt, request) in query.prompts.iter().zip(requests) {
+            let (parser, guide) = self.readers(prompt, &request, protocol)?;
             for fork in 0..query.choices {
                 let mut request = request.clone();
                 request.sampling.seed = request.sampling.seed.wrapping_add(SEED_STRIDE.wrapping_mul(fork as u64));
-                let choice = Choice::new(choices.len(), Arc::clone(&self.prompter), query, prompt, &request);
-                choices.push(choice.run(&self.engine, request));
+                let choice =
+                    Choice::new(choices.len(), Arc::clone(&self.prompter), query, prompt, &request, parser.clone());
+                choices.push(choice.run(&self.engine, request, guide.as_ref().map(Guide::fork)));
             }
         }
         Ok(merge(choices))
     }
 
-    fn request(&self, query: &Query, prompt: &Prompt, field: &str) -> Result<Request, ApiError> {
-        let context = self.limits.context;
-        let tokens = self.prompter.encode(prompt, context).map_err(|error| match error {
+    /// Counting is how a client learns that a prompt is too long, so this takes more than the context.
+    pub(crate) fn tokenize(&self, input: &Tokenize, field: &str) -> Result<Vec<Token>, ApiError> {
+        let limit = self.limits.context.saturating_mul(2);
+        let tokens = match input {
+            Tokenize::Prompt(prompt) => self.prompter.encode(prompt, limit),
+            Tokenize::Bare(text) => self.prompter.encode_bare(text, limit),
+        };
+        tokens.map_err(|error| self.explain(error, field))
+    }
+
+    pub(crate) fn detokenize(&self, tokens: &[Token]) -> Result<String, ApiError> {
+        self.check_vocabulary(tokens.iter(), "tokens").map(|()| self.prompter.tokenizer().decode(tokens))
+    }
+
+    /// What parses the reply to a prompt, and what constrains it.
+    fn readers(
+        &self,
+        prompt: &Prompt,
+        request: &Request,
+        protocol: Protocol,
+    ) -> Result<(Parser, Option<Guide>), ApiError> {
+        let Prompt::Chat(conversation) = prompt else { return Ok((Parser::plain(), None)) };
+        let parser = self.prompter.parser(conversation, &request.prompt);
+        let guided = self.grammars.guide(conversation, &parser).map_err(|error| match error {
+            GrammarError::Answer(_) => ApiError::invalid(protocol.format_field(), error.to_string()),
+            GrammarError::Tools(_) => ApiError::invalid("tools", error.to_string()),
+        })?;
+        let (guide, loosened) = guided.unzip();
+        for name in loosened.into_iter().flatten() {
+            self.warnings.log_once(&format!(
+                "the tool {name:?} has a schema or grammar that cannot be compiled, so it is not enforced"
+            ));
+        }
+        Ok((parser, guide))
+    }
+
+    fn explain(&self, error: PromptError, field: &str) -> ApiError {
+        match error {
             PromptError::TooLong { at_least } => {
-                ApiError::context_overflow(field, context, &format!("at least {at_least}"))
+                ApiError::context_overflow(field, self.limits.context, at_least, false)
             }
             other => ApiError::invalid(field, other.to_string()),
-        })?;
+        }
+    }
+
+    fn request(&self, query: &Query, prompt: &Prompt, field: &str) -> Result<Request, ApiError> {
+        let context = self.limits.context;
+        let tokens = self.prompter.encode(prompt, context).map_err(|error| self.explain(error, field))?;
         if tokens.is_empty() {
             return Err(ApiError::invalid(field, format!("`{field}` must come to at least one token.")));
         }
         let wanted = query.max_tokens.unwrap_or(usize::MAX).min(self.limits.max_output_tokens);
         if tokens.len() + wanted.min(1) > context {
-            return Err(ApiError::context_overflow(field, context, &tokens.len().to_string()));
+            return Err(ApiError::context_overflow(field, context, tokens.len(), true));
         }
         self.check_vocabulary(tokens.iter(), field)?;
 
         let mut sampling = Sampling { seed: query.seed.unwrap_or_else(|| fastrand::u64(..)), ..query.sampling.clone() };
         if query.ignore_end {
             sampling.logit_bias.extend(self.end_tokens.iter().map(|&token| (token, f32::NEG_INFINITY)));
+        }
+        if matches!(prompt, Prompt::Chat(chat) if chat.calls.mode == CallMode::None && !chat.tools.is_empty()) {
+            let opening = self.prompter.call_token().filter(|token| token.index() < self.limits.vocabulary);
+            sampling.logit_bias.extend(opening.map(|token| (token, f32::NEG_INFINITY)));
         }
         // Control tokens never reach the reply's text, where stop strings are looked for.
         let stop_tokens = query.stop.iter().filter_map(|stop| self.prompter.tokenizer().control_token(stop));
@@ -129,6 +187,7 @@ fn merge(choices: Vec<Events>) -> Events {
                     total.prompt_tokens += usage.prompt_tokens;
                     total.cached_tokens += usage.cached_tokens;
                     total.generated_tokens += usage.generated_tokens;
+                    total.reasoning_tokens += usage.reasoning_tokens;
                 }
                 Some(Ok(event)) => return Some((Ok(event), Some((choices, total)))),
                 Some(Err(error)) => return Some((Err(error), None)),

@@ -1,25 +1,45 @@
 //! `POST /v1/chat/completions`.
 
-use reflexd_chat::{Conversation, Message, Prompt, Query, Role, ScoredToken, TokenText};
+use reflexd_chat::{Call, Conversation, Message, Query, Role, ScoredToken, TokenText};
 use reflexd_step::Sampling;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::options::{self, MAX_TOP_LOGPROBS};
+use super::MAX_TOP_LOGPROBS;
 use super::reply::{EachToken, label};
 use crate::ApiError;
+use crate::conversation::{self, string_or_empty, text};
 use crate::field::Field;
 
-const NO_TOOLS: &str = "this server does not call tools; describe them in the prompt instead";
-
-pub(super) fn decode(request: &Field<'_>, defaults: Sampling) -> Result<Query, ApiError> {
+pub(crate) fn decode(request: &Field<'_>, defaults: &Sampling) -> Result<Query, ApiError> {
     let field = request.require("messages")?;
     let messages: Vec<Message> = field.items()?.map(|item| message(&item)).collect::<Result<_, _>>()?;
     if messages.is_empty() {
         return Err(field.error("must hold at least one message"));
     }
-    refuse_unsupported(request)?;
-    let mut query = options::query(request, vec![Prompt::Chat(Conversation { messages })], defaults)?;
+    if let Some(old) = ["functions", "function_call"]
+        .into_iter()
+        .find_map(|name| request.get(name).filter(|old| *old.value != json!([])))
+    {
+        return Err(old.unsupported("use `tools` and `tool_choice`"));
+    }
+    let (mut conversation, mut warnings) = (Conversation { messages, ..Conversation::default() }, Vec::new());
+    for tool in request.list("tools")? {
+        match tool.optional("type", Field::string)?.unwrap_or("function") {
+            "function" => {
+                conversation.tools.push(conversation::function(&tool.require("function")?, "", "parameters")?)
+            }
+            "custom" => return Err(tool.unsupported("custom tools are served by /v1/responses")),
+            hosted => warnings.push(conversation::skipped_tool(hosted)),
+        }
+    }
+    request.optional("tool_choice", |choice| tool_choice(choice, &mut conversation))?;
+    let schema =
+        request.optional("response_format", |format| conversation::answer_schema(format, Some("json_schema")))?;
+    conversation.answer_schema = schema.flatten();
+    conversation::set_effort(request.get("reasoning_effort"), &mut conversation)?;
+
+    let mut query = Query { warnings, ..conversation::query(request, conversation, defaults)? };
     let limit = |name| request.optional(name, |field| field.count(1..=i64::MAX));
     query.max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
     let top = request.optional("top_logprobs", |field| field.count(0..=MAX_TOP_LOGPROBS))?.unwrap_or(0);
@@ -30,57 +50,48 @@ pub(super) fn decode(request: &Field<'_>, defaults: Sampling) -> Result<Query, A
     Ok(query)
 }
 
-/// Ignoring these would give a reply that looks right and is not what was asked for.
-fn refuse_unsupported(request: &Field<'_>) -> Result<(), ApiError> {
-    for (list, choice) in [("tools", "tool_choice"), ("functions", "function_call")] {
-        if let Some(tools) = request.get(list).filter(|_| request.value[choice] != "none")
-            && tools.items()?.next().is_some()
-        {
-            return Err(tools.unsupported(NO_TOOLS));
-        }
-        if let Some(choice) = request.get(choice).filter(|choice| choice.value != "none" && choice.value != "auto") {
-            return Err(choice.unsupported(NO_TOOLS));
-        }
+fn tool_choice(choice: &Field<'_>, conversation: &mut Conversation) -> Result<(), ApiError> {
+    let name = |tool: &Field<'_>| conversation::tool_name(&tool.require("function")?, "");
+    if !choice.value.is_object() {
+        conversation.calls.mode = conversation::call_mode(choice)?;
+    } else if let Some(allowed) = choice.get("allowed_tools") {
+        conversation.calls.mode = conversation::call_mode(&allowed.require("mode")?)?;
+        conversation.calls.only = Some(allowed.list("tools")?.iter().map(name).collect::<Result<_, _>>()?);
+    } else {
+        conversation::require_call_of(name(choice)?, conversation);
     }
-    match request.get("response_format") {
-        Some(format) if format.require("type")?.string()? != "text" => {
-            Err(format.unsupported("this server gives only text"))
-        }
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 fn message(field: &Field<'_>) -> Result<Message, ApiError> {
-    let role = field.require("role")?;
-    let role = match role.string()? {
-        "system" | "developer" => Role::System,
-        "user" => Role::User,
-        "assistant" => Role::Assistant,
-        "tool" => Role::Tool,
-        _ => return Err(role.error("must be system, developer, user, assistant or tool")),
-    };
-    if let Some(calls) = field.get("tool_calls")
-        && calls.items()?.next().is_some()
-    {
-        return Err(calls.unsupported(NO_TOOLS));
+    let (role, content) = (field.require("role")?, || text(&field.require("content")?));
+    match role.string()? {
+        "system" | "developer" => Ok(Message::new(Role::System, content()?)),
+        "user" => Ok(Message::new(Role::User, content()?)),
+        "tool" => Ok(Message::tool_result(field.optional("tool_call_id", Field::string)?, content()?)),
+        "assistant" => {
+            // Routers rename the first to the second.
+            let reasoning = ["reasoning_content", "reasoning"].into_iter().find_map(|name| field.value[name].as_str());
+            Ok(Message {
+                reasoning: reasoning.unwrap_or_default().to_owned(),
+                calls: field.list("tool_calls")?.iter().map(call).collect::<Result<_, _>>()?,
+                ..Message::new(Role::Assistant, field.optional("content", text)?.unwrap_or_default())
+            })
+        }
+        _ => Err(role.error("must be system, developer, user, assistant or tool")),
     }
-    let text = match role {
-        Role::Assistant => field.optional("content", content)?.unwrap_or_default(),
-        _ => content(&field.require("content")?)?,
-    };
-    Ok(Message { role, text })
 }
 
-fn content(field: &Field<'_>) -> Result<String, ApiError> {
-    if let Ok(text) = field.string() {
-        return Ok(text.to_owned());
-    }
-    let parts = field.items().map_err(|_| field.error("must be a string or an array of parts"))?;
-    let texts = parts.map(|part| match part.require("type")?.string()? {
-        kind @ ("text" | "refusal") => part.require(kind)?.string(),
-        _ => Err(part.unsupported("this server reads only parts of type text")),
-    });
-    Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
+fn call(field: &Field<'_>) -> Result<Call, ApiError> {
+    let function = field.require("function")?;
+    let arguments = function
+        .get("arguments")
+        .map(|field| field.value.as_str().map_or_else(|| field.value.to_string(), str::to_owned));
+    Ok(Call {
+        id: string_or_empty(field, "id")?,
+        name: function.require("name")?.string()?.to_owned(),
+        arguments: arguments.unwrap_or_default(),
+    })
 }
 
 #[derive(Serialize)]

@@ -1,27 +1,22 @@
 //! `POST /v1/completions`.
 
 use reflexd_chat::{Prompt, Query, ScoredToken};
-use reflexd_step::{Sampling, Token};
+use reflexd_step::Sampling;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::options::{self, MAX_TOP_LOGPROBS};
+use super::MAX_TOP_LOGPROBS;
 use super::reply::{EachToken, label};
-use crate::ApiError;
 use crate::field::Field;
+use crate::{ApiError, options};
 
 /// OpenAI's default for this endpoint.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub(super) fn decode(request: &Field<'_>, defaults: Sampling) -> Result<Query, ApiError> {
+pub(super) fn decode(request: &Field<'_>, defaults: &Sampling) -> Result<Query, ApiError> {
     let mut query = options::query(request, prompts(&request.require("prompt")?)?, defaults)?;
     if let Some(suffix) = request.get("suffix").filter(|suffix| suffix.value != "") {
         return Err(suffix.unsupported("this server only continues a prompt"));
-    }
-    if let Some(best_of) = request.get("best_of")
-        && best_of.count(0..=i64::MAX)? > query.choices
-    {
-        return Err(best_of.unsupported("ask for `n` replies with `logprobs`, and rank them"));
     }
     query.max_tokens = request.optional("max_tokens", |field| field.count(0..=i64::MAX))?.or(Some(DEFAULT_MAX_TOKENS));
     query.sampling.logprobs = request.optional("logprobs", |field| field.count(0..=MAX_TOP_LOGPROBS))?;
@@ -41,7 +36,7 @@ fn prompt(field: &Field<'_>) -> Result<Prompt, ApiError> {
         return Ok(Prompt::Text(text.to_owned()));
     }
     let ids = field.items().map_err(|_| field.error("must be a string or an array of token ids"))?;
-    ids.map(|id| Ok(Token(id.integer(0..=u32::MAX.into())? as u32))).collect::<Result<_, _>>().map(Prompt::Tokens)
+    ids.map(|id| id.token()).collect::<Result<_, _>>().map(Prompt::Tokens)
 }
 
 #[derive(Serialize)]

@@ -1,52 +1,46 @@
 //! OpenAI's chat completions, text completions and model list.
 
-mod chat;
+pub(crate) mod chat;
 mod completions;
-mod options;
 mod reply;
 
 use reflexd_chat::Query;
-use reflexd_step::Sampling;
 use serde_json::{Value, json};
 
-pub use self::reply::Encoder;
-use crate::ApiError;
-use crate::field::{Field, parse_object};
+use self::reply::{CompletionEncoder, Delivery};
+use crate::field::Field;
+use crate::{ApiError, Context, Encoder, Protocol, options};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Endpoint {
-    Chat,
-    Completions,
-}
+/// The most replies that one request may ask for, over all its prompts.
+const MAX_CHOICES: usize = 128;
+const MAX_TOP_LOGPROBS: i64 = 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery {
-    Whole,
-    Streamed { include_usage: bool },
-}
-
-impl Endpoint {
-    /// The field that holds a request's prompt.
-    pub fn prompt_field(self) -> &'static str {
-        match self {
-            Self::Chat => "messages",
-            Self::Completions => "prompt",
-        }
+pub(crate) fn decode(
+    protocol: Protocol,
+    request: &Field<'_>,
+    context: &Context<'_>,
+) -> Result<(Query, Box<dyn Encoder>), ApiError> {
+    let is_chat = protocol == Protocol::Chat;
+    let mut query =
+        if is_chat { chat::decode(request, context.sampling) } else { completions::decode(request, context.sampling) }?;
+    query.stop = request.optional("stop", options::stop_strings)?.unwrap_or_default();
+    query.choices = request.optional("n", |n| n.count(1..=MAX_CHOICES as i64))?.unwrap_or(1);
+    if query.choices * query.prompts.len() > MAX_CHOICES {
+        let message = format!("A request may ask for {MAX_CHOICES} replies, counting `n` for each item of `prompt`.");
+        return Err(ApiError::invalid("prompt", message));
     }
-
-    /// Sampling settings that the request leaves out are taken from `defaults`. Unknown fields are ignored.
-    pub fn decode(self, body: &[u8], defaults: Sampling) -> Result<(Query, Delivery), ApiError> {
-        let body = parse_object(body)?;
-        let request = Field::root(&body);
-        let query = match self {
-            Self::Chat => chat::decode(&request, defaults)?,
-            Self::Completions => completions::decode(&request, defaults)?,
-        };
-        Ok((query, options::delivery(&request)?))
+    if let Some(best_of) = request.get("best_of")
+        && best_of.count(0..=i64::MAX)? > query.choices
+    {
+        return Err(best_of.unsupported("ask for `n` replies with `logprobs`, and rank them"));
     }
+    let include_usage = request.optional("stream_options", |options| options.flag("include_usage"))?.unwrap_or(false);
+    let delivery = if request.flag("stream")? { Delivery::Streamed { include_usage } } else { Delivery::Whole };
+    let encoder = CompletionEncoder::new(is_chat, delivery, &query, context);
+    Ok((query, Box::new(encoder)))
 }
 
-pub fn error_body(error: &ApiError) -> Value {
+pub(crate) fn error_body(error: &ApiError) -> Value {
     let kind = if error.status < 500 { "invalid_request_error" } else { "server_error" };
     json!({"error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}})
 }

@@ -4,7 +4,9 @@ use reflexd_chat::{Event, Finish, Query, Reply, ScoredToken, TokenText, Usage};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use super::{Delivery, Endpoint, chat, completions};
+use super::{chat, completions};
+use crate::protocol::random_id;
+use crate::{ApiError, Context, Encoder};
 
 #[derive(Serialize)]
 struct Envelope<'a> {
@@ -42,92 +44,145 @@ impl Serialize for EachToken<'_> {
     }
 }
 
-/// Encodes the answer to one request as JSON text.
-pub struct Encoder {
-    endpoint: Endpoint,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Delivery {
+    Whole,
+    Streamed { include_usage: bool },
+}
+
+pub(super) struct CompletionEncoder {
+    is_chat: bool,
     delivery: Delivery,
     id: String,
     model: String,
     created: u64,
-    choices: usize,
     logprobs: bool,
+    /// For each choice, the calls streamed so far.
+    calls: Vec<usize>,
+    /// Filled only if it is not streamed.
+    reply: Reply,
 }
 
-impl Encoder {
-    /// `created` is in seconds since the Unix epoch.
-    pub fn new(endpoint: Endpoint, delivery: Delivery, query: &Query, model: &str, created: u64) -> Self {
-        let prefix = if endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
-        Self {
-            endpoint,
-            delivery,
-            id: format!("{prefix}-{:032x}", fastrand::u128(..)),
-            model: model.to_owned(),
-            created,
-            choices: query.choices,
-            logprobs: query.sampling.logprobs.is_some(),
+const DONE: &str = "data: [DONE]\n\n";
+
+fn call_body(id: &str, name: &str, arguments: &str) -> Value {
+    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+}
+
+fn message(choice: &reflexd_chat::Choice) -> Value {
+    let content = Some(&choice.text).filter(|text| !text.is_empty() || choice.calls.is_empty());
+    let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+    if !choice.reasoning.is_empty() {
+        message["reasoning_content"] = choice.reasoning.as_str().into();
+    }
+    if !choice.calls.is_empty() {
+        message["tool_calls"] =
+            choice.calls.iter().map(|call| call_body(&call.id, &call.name, &call.arguments)).collect();
+    }
+    message
+}
+
+impl Encoder for CompletionEncoder {
+    fn opening(&mut self) -> String {
+        let choices = if self.is_chat { self.calls.len() } else { 0 };
+        (0..choices).map(|index| self.chunk(index, json!({"role": "assistant", "content": ""}), None, None)).collect()
+    }
+
+    fn push(&mut self, event: Event) -> String {
+        if self.delivery == Delivery::Whole {
+            self.reply.absorb(event);
+            return String::new();
+        }
+        match event {
+            Event::Output { choice, text, tokens } => {
+                self.chunk(choice, json!({"content": text}), self.logprobs.then_some(&tokens), None)
+            }
+            Event::Reasoning { choice, text } => self.chunk(choice, json!({"reasoning_content": text}), None, None),
+            Event::CallStarted { choice, id, name } => {
+                self.calls[choice] += 1;
+                self.call_chunk(choice, call_body(&id, &name, ""))
+            }
+            Event::Arguments { choice, text } => self.call_chunk(choice, json!({"function": {"arguments": text}})),
+            Event::CallEnded { .. } => String::new(),
+            Event::Finished { choice, reason } => self.chunk(choice, json!({}), None, Some(&reason)),
+            Event::Usage(usage) if self.includes_usage() => {
+                format!("data: {}\n\n{DONE}", self.envelope(Vec::new(), Some(usage)))
+            }
+            Event::Usage(_) => DONE.into(),
         }
     }
 
-    pub fn whole(&self, reply: &Reply) -> String {
-        let choices = reply.choices.iter().enumerate().map(|(index, choice)| {
-            let message = || json!({"message": {"role": "assistant", "content": choice.text, "refusal": null}});
-            self.choice(index, message, &choice.text, self.logprobs.then_some(&choice.tokens), choice.finish)
+    fn fail(&mut self, error: &ApiError) -> String {
+        format!("data: {}\n\n{DONE}", super::error_body(error))
+    }
+
+    fn whole(&self) -> String {
+        let choices = self.reply.choices.iter().enumerate().map(|(index, choice)| {
+            self.choice(
+                index,
+                ("message", message(choice)),
+                self.logprobs.then_some(&choice.tokens),
+                choice.finish.as_ref(),
+            )
         });
-        self.envelope(choices.collect(), Some(reply.usage))
+        self.envelope(choices.collect(), Some(self.reply.usage))
+    }
+}
+
+impl CompletionEncoder {
+    pub(super) fn new(is_chat: bool, delivery: Delivery, query: &Query, context: &Context<'_>) -> Self {
+        Self {
+            is_chat,
+            delivery,
+            id: random_id(if is_chat { "chatcmpl-" } else { "cmpl-" }),
+            model: context.model.to_owned(),
+            created: context.now,
+            logprobs: query.sampling.logprobs.is_some(),
+            calls: vec![0; query.choices],
+            reply: Reply::default(),
+        }
     }
 
-    /// The chunks that open a stream.
-    pub fn opening(&self) -> Vec<String> {
-        let role = || json!({"delta": {"role": "assistant", "content": ""}});
-        let choices = if self.endpoint == Endpoint::Chat { self.choices } else { 0 };
-        (0..choices).map(|index| self.envelope(vec![self.choice(index, role, "", None, None)], None)).collect()
+    fn chunk(&self, index: usize, delta: Value, tokens: Option<&[ScoredToken]>, finish: Option<&Finish>) -> String {
+        format!("data: {}\n\n", self.envelope(vec![self.choice(index, ("delta", delta), tokens, finish)], None))
     }
 
-    pub fn chunk(&self, event: &Event) -> Option<String> {
-        let choice = match event {
-            Event::Output { choice, text, tokens } => {
-                let delta = || json!({"delta": {"content": text}});
-                self.choice(*choice, delta, text, self.logprobs.then_some(tokens), None)
-            }
-            Event::Finished { choice, reason } => {
-                self.choice(*choice, || json!({"delta": {}}), "", None, Some(*reason))
-            }
-            Event::Usage(usage) => return self.includes_usage().then(|| self.envelope(Vec::new(), Some(*usage))),
-        };
-        Some(self.envelope(vec![choice], None))
+    fn call_chunk(&self, index: usize, mut call: Value) -> String {
+        call["index"] = (self.calls[index] - 1).into();
+        self.chunk(index, json!({"tool_calls": [call]}), None, None)
     }
 
     fn includes_usage(&self) -> bool {
         self.delivery != Delivery::Streamed { include_usage: false }
     }
 
-    /// A chat choice holds the member that `chat_member` gives, and a text choice holds `text`.
+    /// A chat choice holds `message` under its key, and a text choice only the content of it.
     fn choice<'a>(
         &self,
         index: usize,
-        chat_member: impl FnOnce() -> Value,
-        text: &str,
+        (key, message): (&str, Value),
         tokens: Option<&'a [ScoredToken]>,
-        finish: Option<Finish>,
+        finish: Option<&Finish>,
     ) -> Choice<'a> {
-        let (content, logprobs) = match self.endpoint {
-            Endpoint::Chat => (chat_member(), tokens.map(chat::Logprobs::new).map(Logprobs::Chat)),
-            Endpoint::Completions => {
-                (json!({"text": text}), tokens.map(completions::Logprobs::new).map(Logprobs::Completions))
-            }
+        let (content, logprobs) = if self.is_chat {
+            (json!({key: message}), tokens.map(chat::Logprobs::new).map(Logprobs::Chat))
+        } else {
+            let text = message["content"].as_str().unwrap_or_default();
+            (json!({"text": text}), tokens.map(completions::Logprobs::new).map(Logprobs::Completions))
         };
         let finish_reason = finish.map(|finish| match finish {
-            Finish::Stop => "stop",
+            Finish::Stop | Finish::StopString(_) => "stop",
+            Finish::Calls => "tool_calls",
             Finish::Length => "length",
         });
         Choice { index, content, logprobs, finish_reason }
     }
 
     fn envelope(&self, choices: Vec<Choice<'_>>, usage: Option<Usage>) -> String {
-        let object = match (self.endpoint, self.delivery) {
-            (Endpoint::Chat, Delivery::Whole) => "chat.completion",
-            (Endpoint::Chat, Delivery::Streamed { .. }) => "chat.completion.chunk",
-            (Endpoint::Completions, _) => "text_completion",
+        let object = match (self.is_chat, self.delivery) {
+            (true, Delivery::Whole) => "chat.completion",
+            (true, Delivery::Streamed { .. }) => "chat.completion.chunk",
+            (false, _) => "text_completion",
         };
         let usage = self.includes_usage().then(|| usage.map(usage_body).into());
         let envelope = Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage };
@@ -141,6 +196,7 @@ fn usage_body(usage: Usage) -> Value {
         "completion_tokens": usage.generated_tokens,
         "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     })
 }
 

@@ -1,41 +1,28 @@
-//! The request fields that chat and text completions share.
+//! The settings that every protocol takes.
 
 use reflexd_chat::{Prompt, Query};
 use reflexd_step::{Sampling, Token};
 
-use super::Delivery;
 use crate::ApiError;
 use crate::field::Field;
 
-/// The most replies that one request may ask for, over all its prompts.
-const MAX_CHOICES: usize = 128;
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
-pub(super) const MAX_TOP_LOGPROBS: i64 = 20;
 
-/// Leaves the length limit, log-probabilities and echo unset, since the two endpoints spell those differently.
-pub(super) fn query(request: &Field<'_>, prompts: Vec<Prompt>, defaults: Sampling) -> Result<Query, ApiError> {
+/// Leaves unset what the protocols spell differently.
+pub(crate) fn query(request: &Field<'_>, prompts: Vec<Prompt>, defaults: &Sampling) -> Result<Query, ApiError> {
     request.optional("model", Field::string)?;
-    let choices = request.optional("n", |n| n.count(1..=MAX_CHOICES as i64))?.unwrap_or(1);
-    if choices * prompts.len() > MAX_CHOICES {
-        let message = format!("A request may ask for {MAX_CHOICES} replies, counting `n` for each item of `prompt`.");
-        return Err(ApiError::invalid("prompt", message));
-    }
     Ok(Query {
         prompts,
-        choices,
+        choices: 1,
         max_tokens: None,
-        sampling: sampling(request, defaults)?,
+        sampling: sampling(request, defaults.clone())?,
         seed: request.optional("seed", seed)?,
-        stop: request.optional("stop", stop_strings)?.unwrap_or_default(),
+        stop: Vec::new(),
         ignore_end: request.flag("ignore_eos")?,
         echo: false,
+        warnings: Vec::new(),
     })
-}
-
-pub(super) fn delivery(request: &Field<'_>) -> Result<Delivery, ApiError> {
-    let include_usage = request.optional("stream_options", |options| options.flag("include_usage"))?.unwrap_or(false);
-    Ok(if request.flag("stream")? { Delivery::Streamed { include_usage } } else { Delivery::Whole })
 }
 
 fn sampling(request: &Field<'_>, defaults: Sampling) -> Result<Sampling, ApiError> {
@@ -67,7 +54,7 @@ fn logit_bias(field: &Field<'_>) -> Result<Vec<(Token, f32)>, ApiError> {
     field.members()?.map(entry).collect()
 }
 
-fn stop_strings(field: &Field<'_>) -> Result<Vec<String>, ApiError> {
+pub(crate) fn stop_strings(field: &Field<'_>) -> Result<Vec<String>, ApiError> {
     let items: Vec<Field<'_>> = match field.items() {
         Ok(items) => items.take(MAX_STOP_STRINGS + 1).collect(),
         Err(_) if field.value.is_string() => vec![field.clone()],

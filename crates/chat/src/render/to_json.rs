@@ -34,6 +34,13 @@ pub(crate) fn to_json(value: &minijinja::Value, options: Kwargs) -> Result<Strin
     Ok(json)
 }
 
+/// As the filter writes it by default.
+pub(super) fn on_one_line(value: &Value) -> String {
+    let mut json = String::new();
+    Style { indent: None, item_separator: ", ".into(), key_separator: ": ".into() }.write(value, 0, &mut json);
+    json
+}
+
 impl Style {
     fn write(&self, value: &Value, depth: usize, out: &mut String) {
         let (open, close, entries): (_, _, Vec<_>) = match value {
@@ -41,6 +48,7 @@ impl Style {
             Value::Object(map) if !map.is_empty() => {
                 ('{', '}', map.iter().map(|(key, item)| (Some(key), item)).collect())
             }
+            Value::Number(number) if number.is_f64() => return out.extend(number.as_f64().map(python_float)),
             _ => return out.push_str(&value.to_string()),
         };
         out.push(open);
@@ -63,6 +71,15 @@ impl Style {
             out.push('\n');
             out.extend(std::iter::repeat_n(' ', indent * depth));
         }
+    }
+}
+
+/// Python changes to an exponent at the same sizes as Rust's `Debug`, but gives it a sign and two digits.
+pub(super) fn python_float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
     }
 }
 

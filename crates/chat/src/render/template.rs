@@ -1,22 +1,22 @@
 //! Chat templates, in the Jinja dialect of `transformers`.
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, context};
-
-use crate::Role;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
 const NAME: &str = "chat template";
 
-pub(crate) struct Template(Environment<'static>);
+pub struct Template(Environment<'static>);
 
 impl Template {
     /// `variables` are the likes of `bos_token`.
-    pub(crate) fn new<'a>(source: &str, variables: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self, Error> {
+    pub fn new<'a>(source: &str, variables: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", crate::to_json::to_json);
+        environment.add_filter("tojson", super::to_json::to_json);
+        environment.add_filter("string", python_string);
+        environment.set_formatter(|out, _, value| Ok(out.write_str(&python_string(value))?));
         // minijinja's own test accepts `none`, which templates guard against with this one.
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
@@ -31,13 +31,15 @@ impl Template {
         Ok(Self(environment))
     }
 
-    /// Renders the messages and the opening of the assistant's reply.
-    pub(crate) fn render(&self, messages: impl Iterator<Item = (Role, String)>) -> Result<String, Error> {
-        let messages: Vec<Value> = messages.map(|(role, content)| context! { role => role.name(), content }).collect();
-        self.0
-            .get_template(NAME)?
-            .render(context! { messages, add_generation_prompt => true, tools => (), documents => () })
+    /// `variables` is a JSON object, with `messages` among its members.
+    pub fn render(&self, variables: &serde_json::Value) -> Result<String, Error> {
+        self.0.get_template(NAME)?.render(minijinja::value::Serde(variables))
     }
+}
+
+fn python_string(value: &Value) -> String {
+    let float = f64::try_from(value.clone()).ok().filter(|_| value.is_number() && !value.is_integer());
+    float.map_or_else(|| value.to_string(), super::to_json::python_float)
 }
 
 fn failure(message: String) -> Error {
@@ -61,10 +63,10 @@ fn neutralize_generation_tags(source: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::Template;
-    use crate::Role;
 
     fn render(source: &str) -> Result<String, minijinja::Error> {
-        Template::new(source, [("eos_token", "</s>")].into_iter())?.render([(Role::User, " é<b> ".into())].into_iter())
+        Template::new(source, [("eos_token", "</s>")].into_iter())?
+            .render(&serde_json::json!({"messages": [{"role": "user", "content": " é<b> "}], "tools": null}))
     }
 
     /// Each expected text is what `transformers` renders.
@@ -80,6 +82,7 @@ mod tests {
             ("{{ messages[0].content | tojson(ensure_ascii=true) }}", r#"" \u00e9<b> ""#),
             ("{{ {'b': [1], 'a': {}} | tojson(indent=1, sort_keys=true) }}", "{\n \"a\": {},\n \"b\": [\n  1\n ]\n}"),
             ("{{ {'b': [1, none]} | tojson(separators=(',', ':')) }}", r#"{"b":[1,null]}"#),
+            ("{{ 0.0000001 }} {{ 1e21 | string }} {{ [2.0, 0.0001] | tojson }}", "1e-07 1e+21 [2.0, 0.0001]"),
             ("{{ strftime_now('%Y') | length }} {{ 1 if tools is none and tools is not iterable }}", "4 1"),
         ] {
             assert_eq!(render(source).unwrap(), expected, "{source}");

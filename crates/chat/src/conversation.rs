@@ -1,0 +1,125 @@
+//! A conversation and what its next turn may hold, whichever protocol it came in.
+
+use serde_json::{Map, Value, json};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Conversation {
+    pub messages: Vec<Message>,
+    /// The start of the reply, which the model is to continue.
+    pub prefill: String,
+    pub tools: Vec<Tool>,
+    pub calls: CallPolicy,
+    /// The JSON schema that an answer must follow.
+    pub answer_schema: Option<Value>,
+    /// `None` leaves it to the template.
+    pub thinking: Option<bool>,
+    pub effort: Option<String>,
+    /// Given to the template as they are, over what the fields above imply.
+    pub template_variables: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Message {
+    pub role: Role,
+    pub text: String,
+    pub reasoning: String,
+    pub calls: Vec<Call>,
+    /// The id of the call that a tool's message answers.
+    pub answers: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: Role, text: impl Into<String>) -> Self {
+        Self { role, text: text.into(), reasoning: String::new(), calls: Vec::new(), answers: None }
+    }
+
+    pub fn tool_result(call_id: Option<&str>, text: String) -> Self {
+        Self { answers: call_id.map(str::to_owned), ..Self::new(Role::Tool, text) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+impl Role {
+    /// What chat templates call it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::System => "system",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub id: String,
+    pub name: String,
+    /// Meant to be a JSON object, but a history may hold anything.
+    pub arguments: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tool {
+    pub name: String,
+    pub description: String,
+    pub parameters: Value,
+    /// For a tool that takes one text, the Lark grammar of that text.
+    pub input_grammar: Option<String>,
+}
+
+impl Tool {
+    /// The one parameter of a tool that takes text. Models know only functions, so it is shown as one.
+    pub const INPUT: &str = "input";
+
+    pub fn taking_text(name: String, description: String, input_grammar: Option<String>) -> Self {
+        let input = match &input_grammar {
+            Some(grammar) => json!({"type": "string", "description": format!("Follows this Lark grammar:\n{grammar}")}),
+            None => json!({"type": "string"}),
+        };
+        let parameters = json!({"type": "object", "properties": {Self::INPUT: input}, "required": [Self::INPUT]});
+        Self { name, description, parameters, input_grammar }
+    }
+
+    /// A name must not be able to end the markup around it.
+    pub fn is_valid_name(name: &str) -> bool {
+        (1..=256).contains(&name.len()) && name.chars().all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CallPolicy {
+    pub mode: CallMode,
+    /// The names that may be called, if not all. The prompt shows all tools anyway, which keeps it cached.
+    pub only: Option<Vec<String>>,
+    pub at_most_one: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CallMode {
+    #[default]
+    Auto,
+    None,
+    Required,
+}
+
+impl Conversation {
+    /// The tools that the reply may call.
+    pub(crate) fn callable(&self) -> impl Iterator<Item = &Tool> {
+        let CallPolicy { mode, only, .. } = &self.calls;
+        let is_listed = move |tool: &Tool| only.as_ref().is_none_or(|names| names.contains(&tool.name));
+        self.tools.iter().filter(move |tool| *mode != CallMode::None && is_listed(tool))
+    }
+
+    /// Whether a grammar governs the answer from its first token.
+    pub(crate) fn is_forced(&self) -> bool {
+        self.calls.mode == CallMode::Required || self.answer_schema.is_some()
+    }
+}

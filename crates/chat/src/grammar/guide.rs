@@ -1,0 +1,109 @@
+//! Says which tokens may come next. Reasoning and prose are free, and cost no masks; a grammar takes over after them.
+
+use std::sync::Arc;
+
+use llguidance::Matcher;
+use reflexd_step::{Next, StepError, Token};
+
+use super::Vocabulary;
+use super::escaped::EscapedInput;
+use crate::parser::Phase;
+use crate::{Parser, ReplyText};
+
+pub struct Guide {
+    vocabulary: Arc<Vocabulary>,
+    /// These two follow the reply until the grammar takes over.
+    characters: ReplyText,
+    parser: Parser,
+    matcher: Matcher,
+    inputs: Vec<EscapedInput>,
+    /// Whether the grammar starts with the answer, and not only once a call has opened.
+    is_forced: bool,
+    /// Present while the reply is empty, and may open its reasoning although it is forced.
+    reasoning_token: Option<Token>,
+    is_in_grammar: bool,
+}
+
+fn failure(error: impl ToString) -> StepError {
+    StepError(format!("its grammar could not be followed: {}", error.to_string().lines().next().unwrap_or_default()))
+}
+
+impl Guide {
+    pub(super) fn new(
+        vocabulary: Arc<Vocabulary>,
+        parser: Parser,
+        matcher: Matcher,
+        inputs: Vec<EscapedInput>,
+        is_forced: bool,
+        reasoning_token: Option<Token>,
+    ) -> Self {
+        let may_reason = is_forced && matches!(parser.phase, Phase::Start);
+        let reasoning_token = reasoning_token.filter(|token| may_reason && token.0 < vocabulary.end());
+        let is_in_grammar = is_forced && !parser.is_reasoning();
+        Self {
+            vocabulary,
+            characters: ReplyText::default(),
+            parser,
+            matcher,
+            inputs,
+            is_forced,
+            reasoning_token,
+            is_in_grammar,
+        }
+    }
+
+    /// A guide for one reply, made from one that has not been used.
+    pub fn fork(&self) -> Self {
+        Self {
+            vocabulary: Arc::clone(&self.vocabulary),
+            characters: ReplyText::default(),
+            parser: self.parser.clone(),
+            // A shallow clone would share its lexer's states, which would then grow with every reply until their limit.
+            matcher: self.matcher.deep_clone(),
+            inputs: self.inputs.clone(),
+            ..*self
+        }
+    }
+
+    /// Takes the token that was drawn last, if any, and says what may follow it.
+    pub fn after(&mut self, last: Option<Token>) -> Result<Next, StepError> {
+        if let Some(token) = last {
+            self.accept(token)?;
+        }
+        let vocabulary = &self.vocabulary;
+        if self.is_in_grammar {
+            let mut mask = self.matcher.compute_mask_or_eos().map_err(failure)?;
+            self.inputs.iter_mut().try_for_each(|input| input.narrow(vocabulary, &mut mask)).map_err(failure)?;
+            if mask.is_zero() {
+                return Err(failure("no token fits"));
+            }
+            self.reasoning_token.inspect(|token| mask.allow_token(token.0));
+            return Ok(vocabulary.next(mask));
+        }
+        let rest_of_tag = self.parser.rest_of_tag();
+        if rest_of_tag.is_none() && !self.is_forced {
+            return Ok(Next::Any);
+        }
+        let mut mask = vocabulary.all();
+        rest_of_tag.inspect(|rest| vocabulary.ban_overshoot(rest.as_bytes(), &mut mask));
+        // What is forced is still to come.
+        mask.set(vocabulary.end() as usize, !self.is_forced);
+        Ok(vocabulary.next(mask))
+    }
+
+    fn accept(&mut self, token: Token) -> Result<(), StepError> {
+        let bytes = &self.vocabulary.bytes[token.index()];
+        self.is_in_grammar &= self.reasoning_token.take() != Some(token);
+        if self.is_in_grammar {
+            self.inputs.iter_mut().try_for_each(|input| input.accept(&self.vocabulary, bytes)).map_err(failure)?;
+            return self.matcher.consume_token(token.0).map_err(failure);
+        }
+        self.parser.push(&self.characters.push(bytes));
+        self.is_in_grammar = match self.parser.phase {
+            Phase::Start | Phase::Reasoning => false,
+            Phase::Answer => self.is_forced,
+            Phase::CallHeader | Phase::Arguments(_) | Phase::BetweenCalls => true,
+        };
+        Ok(())
+    }
+}

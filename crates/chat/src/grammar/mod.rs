@@ -1,0 +1,183 @@
+//! Compiles and caches the grammars that keep calls and JSON answers well formed.
+
+mod escaped;
+mod guide;
+mod lark;
+mod mask;
+mod schema;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use reflexd_step::Token;
+use serde_json::json;
+
+use self::escaped::EscapedInput;
+pub use self::guide::Guide;
+use self::lark::Source;
+use crate::dialect::{CallSyntax, Dialect};
+use crate::{Conversation, Parser, Prompter, Tool};
+
+/// A harness has one set of tools, or a few.
+const CACHED_GRAMMARS: usize = 32;
+
+#[derive(Debug, thiserror::Error)]
+pub enum GrammarError {
+    #[error("The schema of the answer cannot be used: {0}")]
+    Answer(String),
+    #[error("These tools cannot be used together: {0}")]
+    Tools(String),
+}
+
+/// The Lark grammar of what a regular expression matches.
+pub fn regex_grammar(regex: &str) -> String {
+    GrammarWithLexer::from_regex(regex).lark_grammar.unwrap_or_default()
+}
+
+/// The model's tokens, as llguidance and the guides need them.
+struct Vocabulary {
+    /// Empty for a control token. One more entry stands for the end of the reply.
+    bytes: Vec<Vec<u8>>,
+    /// Those with a quote, a backslash or a control character, which JSON strings treat specially.
+    needing_escapes: Vec<u32>,
+    end_tokens: Vec<Token>,
+    factory: ParserFactory,
+}
+
+/// A grammar at its start, and the tools that it had to take as untyped.
+#[derive(Clone)]
+struct Compiled {
+    matcher: Matcher,
+    loosened: Vec<String>,
+}
+
+pub struct Grammars {
+    prompter: Arc<Prompter>,
+    size: usize,
+    end_tokens: Vec<Token>,
+    /// Made for the first request that needs it, since it takes time and memory.
+    vocabulary: OnceLock<Result<Arc<Vocabulary>, String>>,
+    /// Most recently used first.
+    cache: Mutex<Vec<(Source, Compiled)>>,
+}
+
+impl Grammars {
+    /// `size` is the model's number of logits.
+    pub fn new(prompter: Arc<Prompter>, size: usize, end_tokens: Vec<Token>) -> Self {
+        Self { prompter, size, end_tokens, vocabulary: OnceLock::new(), cache: Mutex::default() }
+    }
+
+    /// The guide for a reply that `parser` will read, if it needs one, and the names of tools whose arguments it cannot
+    /// hold to their schemas. This may compile, so it belongs on a thread that may block.
+    pub fn guide(
+        &self,
+        conversation: &Conversation,
+        parser: &Parser,
+    ) -> Result<Option<(Guide, Vec<String>)>, GrammarError> {
+        let tools: Vec<Tool> = conversation.callable().cloned().collect();
+        if tools.is_empty() && conversation.answer_schema.is_none() {
+            return Ok(None);
+        }
+        let Dialect { calls: syntax, reasoning } = self.prompter.dialect();
+        let vocabulary = self.vocabulary.get_or_init(|| self.read_vocabulary()).clone().map_err(GrammarError::Tools)?;
+        let source = lark::reply(syntax, conversation, &tools);
+        let Compiled { matcher, mut loosened } = self.cached(&source, || match vocabulary.compile(&source) {
+            Ok(matcher) => Ok(Compiled { matcher, loosened: Vec::new() }),
+            Err(_) => vocabulary.compile_loosened(syntax, conversation, tools.clone()),
+        })?;
+
+        let mut inputs = Vec::new();
+        for tool in tools.iter().filter(|_| matches!(syntax, CallSyntax::JsonInTags | CallSyntax::Llama3)) {
+            let Some(grammar) = &tool.input_grammar else { continue };
+            let source = Source { main: grammar.clone(), inputs: Vec::new() };
+            let compile = || vocabulary.compile(&source).map(|matcher| Compiled { matcher, loosened: Vec::new() });
+            match self.cached(&source, compile) {
+                Ok(compiled) => inputs.push(EscapedInput::new(syntax, &tool.name, compiled.matcher)),
+                Err(_) => loosened.push(tool.name.clone()),
+            }
+        }
+        let reasoning_token = reasoning.and_then(|markup| self.prompter.tokenizer().find(markup.first_token));
+        let guide = Guide::new(vocabulary, parser.clone(), matcher, inputs, conversation.is_forced(), reasoning_token);
+        Ok(Some((guide, loosened)))
+    }
+
+    /// The lock is not held while compiling, so a large grammar delays only its own request.
+    fn cached<E>(&self, source: &Source, compile: impl FnOnce() -> Result<Compiled, E>) -> Result<Compiled, E> {
+        let lock = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = lock();
+        if let Some(index) = cache.iter().position(|(known, _)| known == source) {
+            cache[..=index].rotate_right(1);
+            return Ok(cache[0].1.clone());
+        }
+        drop(cache);
+        let compiled = compile()?;
+        let mut cache = lock();
+        cache.truncate(CACHED_GRAMMARS - 1);
+        cache.insert(0, (source.clone(), compiled.clone()));
+        Ok(compiled)
+    }
+
+    fn read_vocabulary(&self) -> Result<Arc<Vocabulary>, String> {
+        let visible =
+            |token: Token| if self.end_tokens.contains(&token) { &[] } else { self.prompter.visible_bytes(token) };
+        let mut bytes: Vec<Vec<u8>> = (0..self.size as u32).map(|id| visible(Token(id)).to_vec()).collect();
+        let is_special = |byte: &u8| matches!(byte, b'"' | b'\\' | ..b' ');
+        let needing_escapes =
+            (0..).zip(&bytes).filter(|(_, bytes)| bytes.iter().any(is_special)).map(|(id, _)| id).collect();
+        bytes.push([&[TokTrie::SPECIAL_TOKEN_MARKER][..], b"<end>"].concat());
+        let trie = TokTrie::from(&TokRxInfo::new(bytes.len() as u32, self.size as u32), &bytes);
+        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Arc::new(Vocabulary { bytes, needing_escapes, end_tokens: self.end_tokens.clone(), factory }))
+    }
+}
+
+impl Vocabulary {
+    fn compile(&self, source: &Source) -> Result<Matcher, String> {
+        let named = |(index, text): (usize, &String)| GrammarWithLexer {
+            name: Some(format!("input{index}")),
+            ..GrammarWithLexer::from_lark(text.clone())
+        };
+        let mut grammar = TopLevelGrammar::from_lark(source.main.clone());
+        grammar.grammars.extend(source.inputs.iter().enumerate().map(named));
+        let mut matcher = Matcher::new(self.factory.create_parser(grammar));
+        // The first mask is the slowest, and shows a grammar that nothing can match.
+        let first_line =
+            |error: &dyn ToString| error.to_string().lines().next().unwrap_or_default().chars().take(300).collect();
+        matcher.compute_mask_or_eos().map(|_| matcher).map_err(|error| first_line(&error))
+    }
+
+    /// One tool's odd schema must not fail a harness's every request, so such a tool takes any arguments.
+    fn compile_loosened(
+        &self,
+        syntax: CallSyntax,
+        conversation: &Conversation,
+        mut tools: Vec<Tool>,
+    ) -> Result<Compiled, GrammarError> {
+        if conversation.answer_schema.is_some() {
+            let alone = Conversation { answer_schema: conversation.answer_schema.clone(), ..Conversation::default() };
+            self.compile(&lark::reply(syntax, &alone, &[])).map_err(GrammarError::Answer)?;
+        }
+        let mut loosened = Vec::new();
+        for tool in &mut tools {
+            if self.compile(&lark::reply(syntax, &Conversation::default(), std::slice::from_ref(tool))).is_err() {
+                if tool.input_grammar.take().is_none() {
+                    tool.parameters = json!({});
+                }
+                loosened.push(tool.name.clone());
+            }
+        }
+        let matcher = self.compile(&lark::reply(syntax, conversation, &tools)).map_err(GrammarError::Tools)?;
+        Ok(Compiled { matcher, loosened })
+    }
+
+    /// The id that stands for the end of the reply in masks from llguidance.
+    fn end(&self) -> u32 {
+        self.bytes.len() as u32 - 1
+    }
+}

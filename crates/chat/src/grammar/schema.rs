@@ -1,0 +1,83 @@
+//! Prepares a client's JSON schema for llguidance.
+
+use serde_json::{Value, json};
+
+/// Counting further would make the grammar huge, for a limit that no reply comes near.
+const MAX_COUNT: u64 = 4096;
+
+const SCHEMA_MAPS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+const SUBSCHEMAS: [&str; 6] = ["items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"];
+
+/// A Lark expression for arguments, spaced as templates write them so that the next prompt finds the call in the cache.
+pub(super) fn arguments(schema: &Value) -> String {
+    expression(schema, true, json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}))
+}
+
+/// A Lark expression for an answer. Its white space is bounded, since a small model can get lost in it.
+pub(super) fn answer(schema: &Value) -> String {
+    expression(schema, false, json!({"whitespace_pattern": "[ \\n\\t]{1,32}"}))
+}
+
+fn expression(schema: &Value, closes_objects: bool, mut options: Value) -> String {
+    let mut schema = if schema.is_object() { schema.clone() } else { json!({}) };
+    adapt(&mut schema, closes_objects);
+    // Keywords that cannot be enforced are passed over.
+    (options["lenient"], options["coerce_one_of"]) = (true.into(), true.into());
+    schema["x-guidance"] = options;
+    format!("%json {schema}")
+}
+
+/// A tool rarely says that it has no other parameters, and never wants one that the model made up.
+fn adapt(schema: &mut Value, closes_objects: bool) {
+    let members = match schema {
+        Value::Object(members) => members,
+        Value::Array(options) => return options.iter_mut().for_each(|option| adapt(option, closes_objects)),
+        _ => return,
+    };
+    for limit in ["maxLength", "maxItems", "maxProperties"] {
+        if members.get(limit).and_then(Value::as_u64).is_some_and(|count| count > MAX_COUNT) {
+            members.shift_remove(limit);
+        }
+    }
+    // Parts that add up to one object must stay open to each other.
+    let has_properties = members.get("properties").is_some_and(Value::is_object);
+    let has_parts = members.contains_key("allOf")
+        || (has_properties && ["anyOf", "oneOf", "$ref"].iter().any(|key| members.contains_key(*key)));
+    let closes_objects = closes_objects && !has_parts;
+    let is_listed = |name: &Value| name.as_str().is_some_and(|name| members["properties"].get(name).is_some());
+    if closes_objects
+        && has_properties
+        && members.get("required").and_then(Value::as_array).into_iter().flatten().all(is_listed)
+    {
+        members.entry("additionalProperties").or_insert(false.into());
+    }
+    for (key, member) in members {
+        if SCHEMA_MAPS.contains(&key.as_str()) {
+            member.as_object_mut().into_iter().flatten().for_each(|(_, schema)| adapt(schema, closes_objects));
+        } else if SUBSCHEMAS.contains(&key.as_str()) {
+            adapt(member, closes_objects);
+        }
+    }
+}
+
+/// One property's schema, with the definitions that it may refer to.
+pub(super) fn standalone(property: &Value, root: &Value) -> Value {
+    let mut schema = if property.is_object() { property.clone() } else { json!({}) };
+    for key in ["$defs", "definitions"].into_iter().filter(|key| root.get(key).is_some()) {
+        schema[key] = root[key].clone();
+    }
+    schema
+}
+
+/// Each property's name and schema, and whether it is required. `None` if the schema lists none.
+pub(super) fn properties(schema: &Value) -> Option<Vec<(&str, &Value, bool)>> {
+    let is_required =
+        |name: &str| schema["required"].as_array().is_some_and(|names| names.iter().any(|other| other == name));
+    Some(
+        schema["properties"]
+            .as_object()?
+            .iter()
+            .map(|(name, property)| (name.as_str(), property, is_required(name)))
+            .collect(),
+    )
+}

@@ -1,0 +1,97 @@
+//! What the protocols have in common: a body becomes a query, and an encoder for the events that answer it.
+
+use std::sync::Arc;
+
+use reflexd_chat::{Event, Query};
+use reflexd_step::Sampling;
+use serde_json::Value;
+
+use crate::field::{Field, parse_object};
+use crate::responses::Store;
+use crate::{ApiError, messages, openai, responses};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Chat,
+    Completions,
+    Responses,
+    Messages,
+}
+
+/// What a codec needs to know of the server.
+pub struct Context<'a> {
+    pub model: &'a str,
+    /// Seconds since the Unix epoch.
+    pub now: u64,
+    /// For the settings that a request leaves out.
+    pub sampling: &'a Sampling,
+    pub store: &'a Arc<Store>,
+}
+
+pub struct Decoded {
+    pub query: Query,
+    pub is_streamed: bool,
+    pub encoder: Box<dyn Encoder>,
+}
+
+/// Encodes the answer to one request. Each method but `whole` returns server-sent events, which may be none.
+pub trait Encoder: Send {
+    fn opening(&mut self) -> String;
+
+    fn push(&mut self, event: Event) -> String;
+
+    fn keep_alive(&mut self) -> String {
+        ": keep-alive\n\n".into()
+    }
+
+    /// Ends the stream.
+    fn fail(&mut self, error: &ApiError) -> String;
+
+    /// The JSON of an unstreamed reply, once all its events were pushed.
+    fn whole(&self) -> String;
+}
+
+impl Protocol {
+    /// The field that holds a request's prompt.
+    pub fn prompt_field(self) -> &'static str {
+        match self {
+            Self::Chat | Self::Messages => "messages",
+            Self::Completions => "prompt",
+            Self::Responses => "input",
+        }
+    }
+
+    /// The field that holds the schema of the answer.
+    pub fn format_field(self) -> &'static str {
+        match self {
+            Self::Chat | Self::Completions => "response_format",
+            Self::Responses => "text.format",
+            Self::Messages => "output_config.format",
+        }
+    }
+
+    /// Unknown fields are ignored.
+    pub fn decode(self, body: &[u8], context: &Context<'_>) -> Result<Decoded, ApiError> {
+        let body = parse_object(body)?;
+        let request = Field::root(&body);
+        let (query, encoder) = match self {
+            Self::Chat | Self::Completions => openai::decode(self, &request, context)?,
+            Self::Responses => responses::decode(&request, context)?,
+            Self::Messages => messages::decode(&request, context)?,
+        };
+        Ok(Decoded { query, is_streamed: request.flag("stream")?, encoder })
+    }
+
+    pub fn error_body(self, error: &ApiError) -> Value {
+        if self == Self::Messages { messages::error_body(error) } else { openai::error_body(error) }
+    }
+}
+
+pub(crate) fn random_id(prefix: &str) -> String {
+    format!("{prefix}{:032x}", fastrand::u128(..))
+}
+
+/// A server-sent event that is named for its `type`.
+pub(crate) fn named_event(data: &Value) -> String {
+    format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default())
+}
