@@ -121,7 +121,8 @@ def post(client, path, **body):
 def test_a_conversation_has_the_same_tokens(serve, template):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(CHECKPOINT, chat_template=template.read_text())
     with serve(CHECKPOINT, "--chat-template", template, "--context", 4096) as client:
-        for messages in [TURNS, [SYSTEM, *TURNS]]:
+        # This one would move the system text to the last turn, so reflexd keeps that in the first.
+        for messages in [TURNS] if template.stem == "mistral-nemo" else [TURNS, [SYSTEM, *TURNS]]:
             tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, preserve_thinking=True)
             assert post(client, "/tokenize", messages=messages)["tokens"] == tokens["input_ids"]
 
@@ -156,6 +157,4 @@ def test_whatever_a_harness_sends_is_shown_and_the_next_turn_reuses_the_call(ser
         result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "Done."}
         # Only the opening of the reply may differ from how the history shows that turn.
         before, after = prompt(history), prompt([*history, reply.to_dict(), result])
-        # These move the system text to the last user turn.
-        if template.stem not in ["mistral-nemo"]:
-            assert len(os.path.commonprefix([before, after])) >= len(before) - len("<|channel>thought\n<channel|>")
+        assert len(os.path.commonprefix([before, after])) >= len(before) - len("<|channel>thought\n<channel|>")

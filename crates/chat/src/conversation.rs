@@ -119,7 +119,7 @@ impl Conversation {
     }
 
     /// Whether a grammar governs the answer from its first token.
-    pub(crate) fn is_forced(&self) -> bool {
+    pub fn is_forced(&self) -> bool {
         self.calls.mode == CallMode::Required || self.answer_schema.is_some()
     }
 }

@@ -12,6 +12,7 @@ mod prompter;
 mod query;
 mod render;
 mod reply_text;
+mod shape;
 mod shield;
 mod token_bytes;
 mod tokenizer;

@@ -59,8 +59,9 @@ impl Prompter {
         &self.tokenizer
     }
 
-    pub fn has_template(&self) -> bool {
-        self.renderer.is_some()
+    /// How tools are called, for the log. `None` if there is no template.
+    pub fn describe_calls(&self) -> Option<&'static str> {
+        self.renderer.as_ref().map(Renderer::describe_calls)
     }
 
     /// The tokenizer's `eos_token`.

@@ -121,7 +121,8 @@ fn report(needs: &Needs, plan: &Plan, prompter: &Prompter) {
             if needs.kv_bytes.is_some() { "raise --kv-memory" } else { "free memory, or try a stronger --quant" };
         warn!("the KV cache limits the context to {context} of the model's {trained} tokens; {cure}");
     }
-    if !prompter.has_template() {
-        warn!("the model has no chat template, so only /v1/completions works; --chat-template supplies one");
+    match prompter.describe_calls() {
+        Some(syntax) => info!("tool calls use {syntax}"),
+        None => warn!("the model has no chat template, so only /v1/completions works; --chat-template supplies one"),
     }
 }

@@ -20,7 +20,7 @@ pub(crate) fn text_of_part<'a>(part: &Field<'a>) -> Result<&'a str, ApiError> {
     match part.require("type")?.string()? {
         "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.require("text")?.string(),
         "refusal" => part.require("refusal")?.string(),
-        _ => Err(part.unsupported("this server reads only parts of type text, and no images, audio or files")),
+        _ => Err(part.unsupported("this server reads only parts of type text, and so no images, audio or files")),
     }
 }
 
@@ -36,7 +36,7 @@ pub(crate) fn tool_name(tool: &Field<'_>, prefix: &str) -> Result<String, ApiErr
     if Tool::is_valid_name(&name) {
         Ok(name)
     } else {
-        Err(field.error("must be 1 to 256 letters, digits or any of _-.:/"))
+        Err(field.error("must be 1 to 256 letters, digits, spaces or any of _-.:/"))
     }
 }
 
@@ -60,7 +60,7 @@ pub(crate) fn call_mode(field: &Field<'_>) -> Result<CallMode, ApiError> {
         "auto" => Ok(CallMode::Auto),
         "none" => Ok(CallMode::None),
         "required" | "any" => Ok(CallMode::Required),
-        _ => Err(field.error("must be auto, none, required, or name a tool")),
+        _ => Err(field.error("must be auto, none or required")),
     }
 }
 

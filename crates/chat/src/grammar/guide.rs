@@ -6,7 +6,7 @@ use llguidance::Matcher;
 use reflexd_step::{Next, StepError, Token};
 
 use super::Vocabulary;
-use super::escaped::EscapedInput;
+use super::input::ToolInput;
 use crate::parser::Phase;
 use crate::{Parser, ReplyText};
 
@@ -16,7 +16,7 @@ pub struct Guide {
     characters: ReplyText,
     parser: Parser,
     matcher: Matcher,
-    inputs: Vec<EscapedInput>,
+    inputs: Vec<ToolInput>,
     /// Whether the grammar starts with the answer, and not only once a call has opened.
     is_forced: bool,
     /// Present while the reply is empty, and may open its reasoning although it is forced.
@@ -33,7 +33,7 @@ impl Guide {
         vocabulary: Arc<Vocabulary>,
         parser: Parser,
         matcher: Matcher,
-        inputs: Vec<EscapedInput>,
+        inputs: Vec<ToolInput>,
         is_forced: bool,
         reasoning_token: Option<Token>,
     ) -> Self {

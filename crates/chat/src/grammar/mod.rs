@@ -1,7 +1,7 @@
 //! Compiles and caches the grammars that keep calls and JSON answers well formed.
 
-mod escaped;
 mod guide;
+mod input;
 mod lark;
 mod mask;
 mod schema;
@@ -9,6 +9,7 @@ mod schema;
 mod tests;
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread;
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -16,14 +17,21 @@ use llguidance::{Matcher, ParserFactory};
 use reflexd_step::Token;
 use serde_json::json;
 
-use self::escaped::EscapedInput;
 pub use self::guide::Guide;
-use self::lark::Source;
+use self::input::ToolInput;
 use crate::dialect::{CallSyntax, Dialect};
-use crate::{Conversation, Parser, Prompter, Tool};
+use crate::{CallMode, Conversation, Parser, Prompter, Tool};
 
 /// A harness has one set of tools, or a few.
 const CACHED_GRAMMARS: usize = 32;
+
+/// llguidance recurses along chains of rules and references. So a grammar's size is bounded, and it is compiled on a stack
+/// that its longest possible chain cannot overflow. Only what is used of that stack takes memory.
+const MAX_SOURCE_BYTES: usize = 1 << 20;
+const STACK_PER_SOURCE_BYTE: usize = 2 << 10;
+
+/// The alternatives that a grammar may offer at one place.
+const MAX_ALTERNATIVES: usize = 20_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum GrammarError {
@@ -62,7 +70,7 @@ pub struct Grammars {
     /// Made for the first request that needs it, since it takes time and memory.
     vocabulary: OnceLock<Result<Arc<Vocabulary>, String>>,
     /// Most recently used first.
-    cache: Mutex<Vec<(Source, Compiled)>>,
+    cache: Mutex<Vec<(String, Compiled)>>,
 }
 
 impl Grammars {
@@ -83,6 +91,15 @@ impl Grammars {
             return Ok(None);
         }
         let Dialect { calls: syntax, reasoning } = self.prompter.dialect();
+        if syntax == CallSyntax::Llama3
+            && !tools.is_empty()
+            && conversation.answer_schema.is_some()
+            && conversation.calls.mode == CallMode::Auto
+        {
+            return Err(GrammarError::Answer(
+                "this model's calls are bare JSON too, so require a call or allow none".into(),
+            ));
+        }
         let vocabulary = self.vocabulary.get_or_init(|| self.read_vocabulary()).clone().map_err(GrammarError::Tools)?;
         let source = lark::reply(syntax, conversation, &tools);
         let Compiled { matcher, mut loosened } = self.cached(&source, || match vocabulary.compile(&source) {
@@ -91,12 +108,11 @@ impl Grammars {
         })?;
 
         let mut inputs = Vec::new();
-        for tool in tools.iter().filter(|_| matches!(syntax, CallSyntax::JsonInTags | CallSyntax::Llama3)) {
-            let Some(grammar) = &tool.input_grammar else { continue };
-            let source = Source { main: grammar.clone(), inputs: Vec::new() };
-            let compile = || vocabulary.compile(&source).map(|matcher| Compiled { matcher, loosened: Vec::new() });
-            match self.cached(&source, compile) {
-                Ok(compiled) => inputs.push(EscapedInput::new(syntax, &tool.name, compiled.matcher)),
+        for tool in &tools {
+            let Some(source) = &tool.input_grammar else { continue };
+            let compile = || vocabulary.compile(source).map(|matcher| Compiled { matcher, loosened: Vec::new() });
+            match self.cached(source, compile) {
+                Ok(compiled) => inputs.push(ToolInput::new(syntax, &tool.name, compiled.matcher)),
                 Err(_) => loosened.push(tool.name.clone()),
             }
         }
@@ -106,7 +122,7 @@ impl Grammars {
     }
 
     /// The lock is not held while compiling, so a large grammar delays only its own request.
-    fn cached<E>(&self, source: &Source, compile: impl FnOnce() -> Result<Compiled, E>) -> Result<Compiled, E> {
+    fn cached<E>(&self, source: &str, compile: impl FnOnce() -> Result<Compiled, E>) -> Result<Compiled, E> {
         let lock = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         let mut cache = lock();
         if let Some(index) = cache.iter().position(|(known, _)| known == source) {
@@ -117,7 +133,7 @@ impl Grammars {
         let compiled = compile()?;
         let mut cache = lock();
         cache.truncate(CACHED_GRAMMARS - 1);
-        cache.insert(0, (source.clone(), compiled.clone()));
+        cache.insert(0, (source.to_owned(), compiled.clone()));
         Ok(compiled)
     }
 
@@ -132,27 +148,40 @@ impl Grammars {
         let trie = TokTrie::from(&TokRxInfo::new(bytes.len() as u32, self.size as u32), &bytes);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        (limits.verbose_errors, limits.max_items_in_row) = (false, MAX_ALTERNATIVES);
         Ok(Arc::new(Vocabulary { bytes, needing_escapes, end_tokens: self.end_tokens.clone(), factory }))
     }
 }
 
+/// llguidance's message without the place and the excerpt of a grammar, which the client did not write.
+fn cause(message: &str) -> String {
+    let message = message.strip_prefix("at ").and_then(|rest| rest.split_once(": ")).map_or(message, |(_, rest)| rest);
+    let is_excerpt =
+        |line: &str| line.split_once('|').is_some_and(|(margin, _)| margin.trim().chars().all(|c| c.is_ascii_digit()));
+    let lines: Vec<&str> = message.lines().take_while(|line| !is_excerpt(line)).map(str::trim).collect();
+    lines.join(" ").chars().take(400).collect()
+}
+
 impl Vocabulary {
-    fn compile(&self, source: &Source) -> Result<Matcher, String> {
-        let named = |(index, text): (usize, &String)| GrammarWithLexer {
-            name: Some(format!("input{index}")),
-            ..GrammarWithLexer::from_lark(text.clone())
+    fn compile(&self, source: &str) -> Result<Matcher, String> {
+        if source.len() > MAX_SOURCE_BYTES {
+            return Err(format!("the grammar has over {} KiB", MAX_SOURCE_BYTES >> 10));
+        }
+        let compile = || {
+            let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(source.to_owned())));
+            // The first mask is the slowest, and shows a grammar that nothing can match.
+            matcher.compute_mask_or_eos().map(|_| matcher).map_err(|error| cause(&error.to_string()))
         };
-        let mut grammar = TopLevelGrammar::from_lark(source.main.clone());
-        grammar.grammars.extend(source.inputs.iter().enumerate().map(named));
-        let mut matcher = Matcher::new(self.factory.create_parser(grammar));
-        // The first mask is the slowest, and shows a grammar that nothing can match.
-        let first_line =
-            |error: &dyn ToString| error.to_string().lines().next().unwrap_or_default().chars().take(300).collect();
-        matcher.compute_mask_or_eos().map(|_| matcher).map_err(|error| first_line(&error))
+        let builder = thread::Builder::new().stack_size((2 << 20) + source.len() * STACK_PER_SOURCE_BYTE);
+        thread::scope(|scope| {
+            let compiler =
+                builder.spawn_scoped(scope, compile).map_err(|error| format!("no thread could compile it: {error}"))?;
+            compiler.join().unwrap_or_else(|_| Err("the compiler failed".into()))
+        })
     }
 
-    /// One tool's odd schema must not fail a harness's every request, so such a tool takes any arguments.
+    /// One tool's odd schema must not fail a harness's every request, so such a tool is held to less.
     fn compile_loosened(
         &self,
         syntax: CallSyntax,
@@ -164,13 +193,15 @@ impl Vocabulary {
             self.compile(&lark::reply(syntax, &alone, &[])).map_err(GrammarError::Answer)?;
         }
         let mut loosened = Vec::new();
-        for tool in &mut tools {
-            if self.compile(&lark::reply(syntax, &Conversation::default(), std::slice::from_ref(tool))).is_err() {
-                if tool.input_grammar.take().is_none() {
-                    tool.parameters = json!({});
-                }
-                loosened.push(tool.name.clone());
+        let compiles = |tool: &Tool| {
+            self.compile(&lark::reply(syntax, &Conversation::default(), std::slice::from_ref(tool))).is_ok()
+        };
+        for tool in tools.iter_mut().filter(|tool| !compiles(tool)) {
+            schema::drop_patterns(&mut tool.parameters);
+            if !compiles(tool) {
+                tool.parameters = json!({});
             }
+            loosened.push(tool.name.clone());
         }
         let matcher = self.compile(&lark::reply(syntax, conversation, &tools)).map_err(GrammarError::Tools)?;
         Ok(Compiled { matcher, loosened })

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 /// Counting further would make the grammar huge, for a limit that no reply comes near.
 const MAX_COUNT: u64 = 4096;
 
+const ANNOTATIONS: [&str; 4] = ["description", "title", "default", "examples"];
 const SCHEMA_MAPS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
 const SUBSCHEMAS: [&str; 6] = ["items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"];
 
@@ -34,6 +35,7 @@ fn adapt(schema: &mut Value, closes_objects: bool) {
         Value::Array(options) => return options.iter_mut().for_each(|option| adapt(option, closes_objects)),
         _ => return,
     };
+    members.retain(|key, _| !ANNOTATIONS.contains(&key.as_str()));
     for limit in ["maxLength", "maxItems", "maxProperties"] {
         if members.get(limit).and_then(Value::as_u64).is_some_and(|count| count > MAX_COUNT) {
             members.shift_remove(limit);
@@ -63,21 +65,21 @@ fn adapt(schema: &mut Value, closes_objects: bool) {
 /// One property's schema, with the definitions that it may refer to.
 pub(super) fn standalone(property: &Value, root: &Value) -> Value {
     let mut schema = if property.is_object() { property.clone() } else { json!({}) };
-    for key in ["$defs", "definitions"].into_iter().filter(|key| root.get(key).is_some()) {
+    let has_references = property.to_string().contains("$ref");
+    for key in ["$defs", "definitions"].into_iter().filter(|key| has_references && root.get(key).is_some()) {
         schema[key] = root[key].clone();
     }
     schema
 }
 
-/// Each property's name and schema, and whether it is required. `None` if the schema lists none.
-pub(super) fn properties(schema: &Value) -> Option<Vec<(&str, &Value, bool)>> {
-    let is_required =
-        |name: &str| schema["required"].as_array().is_some_and(|names| names.iter().any(|other| other == name));
-    Some(
-        schema["properties"]
-            .as_object()?
-            .iter()
-            .map(|(name, property)| (name.as_str(), property, is_required(name)))
-            .collect(),
-    )
+/// Regular expressions are the usual reason that a schema does not compile.
+pub(super) fn drop_patterns(schema: &mut Value) {
+    match schema {
+        Value::Array(items) => items.iter_mut().for_each(drop_patterns),
+        Value::Object(members) => {
+            members.retain(|key, member| key != "pattern" || !member.is_string());
+            members.values_mut().for_each(drop_patterns);
+        }
+        _ => {}
+    }
 }

@@ -126,6 +126,30 @@ fn required_calls_are_valid() {
 }
 
 #[test]
+fn references_and_alternatives_are_followed_as_pydantic_writes_them() {
+    let node = json!({"type": "object", "required": ["colour", "only", "size"], "properties": {
+        "colour": {"anyOf": [{"$ref": "#/$defs/Colour"}, {"type": "null"}]},
+        "only": {"type": "string", "const": "7"},
+        "size": {"type": ["boolean", "null"]},
+        "next": {"$ref": "#/$defs/Node"},
+    }});
+    let parameters =
+        json!({"$ref": "#/$defs/Node", "$defs": {"Node": node, "Colour": {"type": "string", "enum": ["red"]}}});
+    for rig in CallSyntax::ALL.map(Rig::new) {
+        let conversation = requiring(vec![function("f", parameters.clone())]);
+        let calls: Vec<_> = (0..20).flat_map(|seed| rig.reply(&conversation, "", "", seed).calls).collect();
+        for node in calls.iter().flat_map(|(_, first)| std::iter::successors(Some(first), |node| node.get("next"))) {
+            let is_sized = node["size"].is_boolean() || node.get("size") == Some(&Value::Null);
+            assert!([json!("red"), Value::Null].contains(&node["colour"]) && node["only"] == "7" && is_sized, "{node}");
+        }
+        assert!(
+            calls.iter().any(|(_, node)| node["colour"] == "red")
+                && calls.iter().any(|(_, node)| node.get("next").is_some())
+        );
+    }
+}
+
+#[test]
 fn a_call_that_the_model_opens_is_valid_and_reasoning_opens_none() {
     let conversation = Conversation { tools: vec![paint()], ..Conversation::default() };
     for syntax in CallSyntax::ALL {
@@ -167,6 +191,31 @@ fn a_tools_text_follows_its_own_grammar() {
 }
 
 #[test]
+fn a_text_whose_grammar_could_swallow_its_end_mark_still_ends() {
+    for (rig, regex) in
+        CallSyntax::ALL.into_iter().flat_map(|syntax| ["[a\\n]+", "(?s:.+)"].map(|regex| (Rig::new(syntax), regex)))
+    {
+        let conversation =
+            requiring(vec![Tool::taking_text("say".into(), String::new(), Some(super::regex_grammar(regex)))]);
+        let calls = rig.reply(&conversation, "", "", 1).calls;
+        assert!(calls[0].1["input"].as_str().is_some_and(|text| !text.is_empty()), "{regex} {calls:?}");
+    }
+}
+
+#[test]
+fn long_chains_of_references_and_rules_overflow_no_stack() {
+    let link = |n: usize| (format!("d{n}"), json!({"items": {"items": {"$ref": format!("#/$defs/d{}", n + 1)}}}));
+    let definitions: Value = (0..1500).map(link).chain([("d1500".into(), json!({}))]).collect();
+    let schema = json!({"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": definitions});
+    let rules: String = (0..5000).map(|n| format!("a{n}:a{}\n", n + 1)).collect();
+    let text = Tool::taking_text("text".into(), String::new(), Some(format!("start:a0\n{rules}a5000:\"x\"")));
+    let conversation = requiring(vec![function("f", schema), text]);
+    let rig = Rig::new(CallSyntax::JsonInTags);
+    let (guide, _) = rig.grammars.guide(&conversation, &rig.prompter.parser(&conversation, &[])).unwrap().unwrap();
+    assert!(matches!(guide.fork().after(None), Ok(Next::Among(_))));
+}
+
+#[test]
 fn what_cannot_be_compiled_is_loosened_but_an_answers_schema_is_refused() {
     let rig = Rig::new(CallSyntax::JsonInTags);
     let guide = |conversation: &Conversation| rig.grammars.guide(conversation, &rig.prompter.parser(conversation, &[]));
@@ -177,6 +226,9 @@ fn what_cannot_be_compiled_is_loosened_but_an_answers_schema_is_refused() {
         Tool::taking_text("text".into(), String::new(), Some("start: (".into())),
     ];
     assert_eq!(guide(&requiring(tools)).unwrap().unwrap().1, ["odd", "text"]);
+    let mut picky = paint();
+    picky.parameters["properties"]["name"]["pattern"] = "^(?!x)".into();
+    assert_valid(&rig.reply(&requiring(vec![picky]), "", "", 1).calls);
     let refused = guide(&Conversation { answer_schema: Some(broken), ..Conversation::default() }).err().unwrap();
     assert!(refused.to_string().starts_with("The schema of the answer cannot be used"));
 }

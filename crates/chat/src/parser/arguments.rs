@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::tag_start;
 use crate::dialect::{CallSyntax, GEMMA_QUOTE, XML_AFTER_KEY, XML_AFTER_VALUE, XML_PARAMETER};
+use crate::shape::{Shape, shapes};
 
 #[derive(Clone)]
 pub(crate) enum ArgumentReader {
@@ -20,8 +21,8 @@ impl ArgumentReader {
         match syntax {
             CallSyntax::JsonInTags | CallSyntax::Llama3 => (Self::Json(JsonReader::default()), ""),
             CallSyntax::Xml => {
-                let properties = parameters.map_or(Value::Null, |schema| schema["properties"].clone());
-                (Self::Xml(XmlReader { properties, value: None, has_members: false }), "{")
+                let parameters = parameters.cloned().unwrap_or_default();
+                (Self::Xml(XmlReader { parameters, value: None, has_members: false }), "{")
             }
             CallSyntax::Gemma4 => (Self::Gemma(GemmaReader { depth: 1, in_string: false }), "{"),
         }
@@ -78,61 +79,37 @@ impl JsonReader {
 }
 
 /// XML has no quotes, so only the schema tells the string `1` from the number.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum XmlValue {
-    String,
-    Json,
-    /// JSON if it parses as something other than a string that the schema takes.
-    Either,
-}
-
-pub(crate) fn xml_value(schema: &Value) -> XmlValue {
-    let all_strings = |values: &Vec<Value>| values.iter().all(Value::is_string);
-    match &schema["type"] {
-        Value::String(kind) if kind == "string" => XmlValue::String,
-        Value::String(_) => XmlValue::Json,
-        _ if schema["enum"].as_array().is_some_and(all_strings) => XmlValue::String,
-        _ if schema.get("$ref").is_some() => XmlValue::Either,
-        _ if ["integer", "number", "boolean", "array", "object", "null"].iter().any(|kind| names(schema, kind))
-            && !names(schema, "string") =>
-        {
-            XmlValue::Json
-        }
-        _ => XmlValue::Either,
-    }
-}
-
-/// Whether the schema, or one of its alternatives, has this type.
-fn names(schema: &Value, kind: &str) -> bool {
-    let list = |key: &str| schema[key].as_array().into_iter().flatten();
-    schema["type"] == kind
-        || list("type").any(|other| other == kind)
-        || list("anyOf").chain(list("oneOf")).any(|option| names(option, kind))
-}
-
-fn either_to_json(text: &str, schema: &Value) -> String {
-    let kinds: &[&str] = match serde_json::from_str(text) {
-        Ok(Value::Null) => &["null"],
-        Ok(Value::Bool(_)) => &["boolean"],
-        Ok(Value::Number(number)) if number.is_f64() => &["number"],
-        Ok(Value::Number(_)) => &["number", "integer"],
-        Ok(Value::Array(_)) => &["array"],
-        Ok(Value::Object(_)) => &["object"],
-        Ok(Value::String(_)) | Err(_) => return quoted(text),
-    };
-    let is_taken = kinds.iter().any(|kind| names(schema, kind)) || !names(schema, "string");
-    if is_taken { text.to_owned() } else { quoted(text) }
-}
-
 #[derive(Clone)]
 pub(crate) struct XmlReader {
-    properties: Value,
-    /// The key whose value is being read.
-    value: Option<(String, XmlValue)>,
+    parameters: Value,
+    /// The key whose value is being read, and whether that can only be a string.
+    value: Option<(String, bool)>,
     has_members: bool,
 }
 
 impl XmlReader {
+    fn shapes_of(&self, key: &str) -> Vec<Shape<'_>> {
+        let root = &self.parameters;
+        let property = |object| if let Shape::Typed(_, object) = object { object["properties"].get(key) } else { None };
+        let found: Vec<_> =
+            shapes(root, root).into_iter().filter_map(property).flat_map(|schema| shapes(schema, root)).collect();
+        if found.is_empty() { vec![Shape::Any] } else { found }
+    }
+
+    /// Text that reads as JSON of another type which the schema takes is that, and all else is a string.
+    fn to_json(&self, key: &str, text: &str) -> String {
+        let shapes = self.shapes_of(key);
+        let is_taken = |value: Value| !value.is_string() && shapes.iter().any(|shape| shape.takes(&value));
+        let must_be_json = !shapes.iter().any(|shape| shape.is_string() || shape.takes_any_string());
+        let json = match text {
+            "True" => "true",
+            "False" => "false",
+            "None" if !shapes.contains(&Shape::Exactly(&text.into())) => "null",
+            _ => text,
+        };
+        if must_be_json || serde_json::from_str(json).is_ok_and(is_taken) { json.to_owned() } else { quoted(text) }
+    }
+
     fn push(&mut self, held: &mut String, json: &mut String) -> bool {
         match &self.value {
             None if held == "</function>" => {
@@ -145,20 +122,20 @@ impl XmlReader {
                 else {
                     return false;
                 };
-                let kind = xml_value(&self.properties[key]);
+                let is_string = self.shapes_of(key).into_iter().all(Shape::is_string);
                 let comma = if std::mem::replace(&mut self.has_members, true) { ", " } else { "" };
-                json.extend([comma, &quoted(key), ": ", if kind == XmlValue::String { "\"" } else { "" }]);
-                self.value = Some((key.to_owned(), kind));
+                json.extend([comma, &quoted(key), ": ", if is_string { "\"" } else { "" }]);
+                self.value = Some((key.to_owned(), is_string));
                 held.clear();
             }
-            Some((_, XmlValue::String)) => {
+            Some((_, true)) => {
                 if copy_string(held, XML_AFTER_VALUE, json) {
                     self.value = None;
                 }
             }
-            Some((key, _)) => {
+            Some((key, false)) => {
                 if let Some(text) = held.strip_suffix(XML_AFTER_VALUE) {
-                    *json = either_to_json(text, &self.properties[key]);
+                    *json = self.to_json(key, text);
                     self.value = None;
                     held.clear();
                 }

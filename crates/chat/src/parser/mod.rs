@@ -11,9 +11,11 @@ use std::mem::take;
 use std::sync::Arc;
 
 use self::arguments::ArgumentReader;
-pub(crate) use self::arguments::{XmlValue, xml_value};
 use crate::dialect::Dialect;
 use crate::{Conversation, Tool};
+
+/// No template puts more white space before a tag. Holding all of it would take quadratic time.
+const MAX_HELD_SPACE: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Piece {
@@ -164,7 +166,7 @@ impl Parser {
         let (open, begun) = (self.dialect.reasoning.map_or("", |markup| markup.open), self.held.trim_start());
         if begun == open {
             (self.phase, self.skips_space, self.held) = (Phase::Reasoning, true, String::new());
-        } else if !open.starts_with(begun) {
+        } else if !open.starts_with(begun) || self.held.len() > MAX_HELD_SPACE {
             self.phase = Phase::Answer;
             take(&mut self.held).chars().for_each(|character| self.accept(character));
         }
@@ -202,7 +204,8 @@ impl Parser {
             self.held.clear();
             return (text, true);
         }
-        let end = self.held[..tag_start(&self.held, tag)].trim_end().len();
+        let before = &self.held[..tag_start(&self.held, tag)];
+        let end = before.trim_end().len().max(before.floor_char_boundary(before.len().saturating_sub(MAX_HELD_SPACE)));
         (self.held.drain(..end).collect(), false)
     }
 

@@ -88,6 +88,20 @@ fn text_that_only_resembles_markup_is_kept_whole() {
     }
 }
 
+#[test]
+fn endless_white_space_is_not_held_back() {
+    assert!(matches!(&parser(CallSyntax::Xml).push(&" ".repeat(1000))[..], [Piece::Text(text)] if text.len() > 900));
+}
+
+#[test]
+fn xml_takes_pythons_literals_where_the_schema_allows_them() {
+    let output = "<tool_call>\n<function=run>\n<parameter=line>\nNone\n</parameter>\n<parameter=note>\nNone\n</parameter>\n</function>";
+    assert_eq!(
+        parse(CallSyntax::Xml, [output.as_bytes()], false)[1],
+        Piece::Arguments(r#"{"line": "None", "note": null}"#.into())
+    );
+}
+
 proptest! {
     /// Damage makes sure that this also holds, without a panic, for output that no grammar would allow.
     #[test]

@@ -30,6 +30,16 @@ impl Renderer {
         Dialect { calls: self.traits.calls.unwrap_or(CallSyntax::JsonInTags), reasoning: self.traits.reasoning }
     }
 
+    pub(crate) fn describe_calls(&self) -> &'static str {
+        match self.traits.calls {
+            None => "the built-in rendering",
+            Some(CallSyntax::JsonInTags) => "JSON in tags",
+            Some(CallSyntax::Xml) => "XML parameters",
+            Some(CallSyntax::Llama3) => "Llama 3's bare JSON",
+            Some(CallSyntax::Gemma4) => "Gemma 4's syntax",
+        }
+    }
+
     /// `protect` is applied to all that the client wrote.
     pub(crate) fn render(
         &self,

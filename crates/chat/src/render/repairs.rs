@@ -13,6 +13,7 @@ pub(super) fn fit(conversation: &Conversation, traits: &Traits) -> Vec<Message> 
         message.text = without_billing_header(&message.text);
     }
     merge_neighbours(&mut messages, |index, role| index == 0 && role == Role::System);
+    sort_results(&mut messages);
     if !traits.takes_late_system {
         demote_late_system(&mut messages);
     }
@@ -59,6 +60,16 @@ fn merge_neighbours(messages: &mut Vec<Message>, should: impl Fn(usize, Role) ->
             }
             None => messages.push(message),
         }
+    }
+}
+
+/// Most templates show no ids, so only their order pairs results with calls.
+fn sort_results(messages: &mut [Message]) {
+    for turn in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
+        let [caller, results @ ..] = turn else { continue };
+        results.sort_by_cached_key(|result| {
+            caller.calls.iter().position(|call| Some(&call.id) == result.answers.as_ref())
+        });
     }
 }
 

@@ -57,6 +57,15 @@ fn calls_are_spelled_one_way_and_broken_ones_as_they_are() {
 }
 
 #[test]
+fn results_are_put_in_the_order_of_their_calls() {
+    let mut caller = calling("{}");
+    caller.calls.push(Call { id: "2".into(), ..caller.calls[0].clone() });
+    let [second, first] = ["2", "1"].map(|id| Message::tool_result(Some(id), format!("result {id}")));
+    let text = render(LENIENT, &of([caller, second, first]));
+    assert!(text.find("result 1").unwrap() < text.find("result 2").unwrap());
+}
+
+#[test]
 fn tools_come_first_in_the_clients_order_and_each_turn_extends_the_last() {
     let parameters = json!({"type": "object", "properties": {"z": {}, "<end>": {"description": "<end>"}}});
     let tools = vec![Tool { parameters, ..Tool::taking_text("f".into(), String::new(), None) }];

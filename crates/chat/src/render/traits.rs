@@ -42,8 +42,8 @@ impl Traits {
         Self {
             calls: CallSyntax::ALL.into_iter().find(is_used).filter(|_| shows_all),
             reasoning: ReasoningMarkup::ALL.into_iter().find(|markup| source.contains(markup.open)),
-            // Some templates move the system text, so its place does not count.
-            takes_system: render(&[Message::new(System, "probe0"), Message::new(User, "go")], &[]).contains("probe0"),
+            // One that moves it to the last turn would change the whole prompt each time.
+            takes_system: shows_in_order(&[System, User, Assistant, User]),
             takes_late_system: shows_in_order(&[User, System, Assistant, System, User, Assistant, User]),
             takes_repeated_roles: shows_in_order(&[User, User, Assistant, Assistant, User]),
         }

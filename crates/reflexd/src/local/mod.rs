@@ -119,7 +119,7 @@ impl LocalModel {
         let (guide, loosened) = guided.unzip();
         for name in loosened.into_iter().flatten() {
             self.warnings.log_once(&format!(
-                "the tool {name:?} has a schema or grammar that cannot be compiled, so it is not enforced"
+                "the tool {name:?} has a schema or grammar that cannot be compiled, so it is held to less"
             ));
         }
         Ok((parser, guide))

@@ -45,6 +45,10 @@ pub(crate) fn decode(request: &Field<'_>, context: &Context<'_>) -> Result<(Quer
         conversation.answer_schema = conversation::answer_schema(&format, None)?;
     }
 
+    if !conversation.prefill.is_empty() && conversation.is_forced() {
+        return Err(field.error("cannot end with the assistant's text when a format or a call is required"));
+    }
+
     let mut query = Query { warnings, ..conversation::query(request, conversation, context.sampling)? };
     query.max_tokens = request.optional("max_tokens", |field| field.count(0..=i64::MAX))?;
     query.stop = request.optional("stop_sequences", options::stop_strings)?.unwrap_or_default();

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::Store;
 use super::tools::Origin;
-use crate::blocks::{Blocks, Change, Kind};
+use crate::blocks::{Block, Blocks, Change, Kind};
 use crate::field::Field;
 use crate::protocol::{named_event, random_id};
 use crate::{ApiError, Context, Encoder};
@@ -174,8 +174,18 @@ impl ResponseEncoder {
         self.blocks.finish == Some(Finish::Length)
     }
 
+    /// A client that set no limit takes `response.incomplete` for a broken stream, and would run half of a call.
+    fn expects_a_cut(&self) -> bool {
+        !self.blank["max_output_tokens"].is_null()
+    }
+
     fn output(&self) -> Vec<Value> {
-        (0..self.blocks.list.len()).map(|index| self.item(index, true)).collect()
+        let is_shown =
+            |block: &Block| block.is_complete || self.expects_a_cut() || !matches!(block.kind, Kind::Call { .. });
+        (0..self.blocks.list.len())
+            .filter(|&index| is_shown(&self.blocks.list[index]))
+            .map(|index| self.item(index, true))
+            .collect()
     }
 
     fn response(&self) -> Value {
@@ -201,10 +211,8 @@ impl ResponseEncoder {
             history.extend(self.output());
             self.store.insert(&self.id, &response, history);
         }
-        // A client that set no limit takes `response.incomplete` for a broken stream, and asks again.
-        let expects_a_cut = !self.blank["max_output_tokens"].is_null();
         self.event(
-            if self.was_cut() && expects_a_cut { "incomplete" } else { "completed" },
+            if self.was_cut() && self.expects_a_cut() { "incomplete" } else { "completed" },
             json!({"response": response}),
         )
     }
