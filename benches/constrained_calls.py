@@ -9,7 +9,6 @@ import argparse
 import json
 import statistics
 import time
-import urllib.request
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +33,7 @@ def json_schema(schema: dict[str, Any]) -> dict[str, Any]:
 
 def chat(server: Server, **body: Any) -> tuple[Any, float]:
     start = time.perf_counter()
-    request = urllib.request.Request(f"http://127.0.0.1:{server.port}/v1/chat/completions", json.dumps(body).encode())
-    with urllib.request.urlopen(request) as response:
-        return json.load(response), time.perf_counter() - start
+    return server.post("/v1/chat/completions", **body), time.perf_counter() - start
 
 
 def main() -> None:

@@ -1,10 +1,12 @@
 """Start an OpenAI-compatible server, and time requests to it."""
 
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import urllib.request
@@ -23,7 +25,10 @@ class Server:
     pid: int
 
     def complete(self, **body: Any) -> Any:
-        url = f"http://127.0.0.1:{self.port}/v1/completions"
+        return self.post("/v1/completions", **body)
+
+    def post(self, path: str, **body: Any) -> Any:
+        url = f"http://127.0.0.1:{self.port}{path}"
         request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
         with urllib.request.urlopen(request) as response:
             return json.load(response)
@@ -57,7 +62,13 @@ def running(*command: object, log: IO[str] | int = subprocess.DEVNULL, limit_s: 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [*map(str, command), "--port", str(port)]
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=log) as process:
+    with (
+        # A benchmark's decisions do not belong in its user's ledger.
+        tempfile.TemporaryDirectory() as state,
+        subprocess.Popen(
+            arguments, stdout=subprocess.DEVNULL, stderr=log, env={**os.environ, "REFLEXD_STATE_DIR": state}
+        ) as process,
+    ):
         watchdog = threading.Timer(limit_s, process.kill)
         watchdog.start()
         try:

@@ -36,7 +36,9 @@ fn a_bad_field_is_named_with_its_cause() {
         (user(json!(null)), "messages[0].content", "is required"),
         (user(json!(7)), "messages[0].content", "a string or an array"),
         (user(json!([{"type": "text"}])), "messages[0].content[0].text", "is required"),
-        (user(json!([{"type": "image_url"}])), "messages[0].content[0]", "only parts of type text"),
+        (user(json!([{"type": "input_audio"}])), "messages[0].content[0]", "only parts of type text"),
+        (user(json!([{"type": "image_url"}])), "messages[0].content[0]", "a URL or base64 data"),
+        (user(json!([{"type": "image_url", "image_url": {"url": "data:,"}}])), "messages[0].content[0]", "no images"),
         (json!({"model": 3}), "model", "must be a string"),
         (json!({"temperature": -1}), "temperature", "from 0 to 2"),
         (json!({"temperature": "hot"}), "temperature", "must be a number"),
@@ -122,10 +124,10 @@ fn overflow_is_the_400_that_makes_harnesses_compact() {
 #[test]
 fn responses_and_messages_refuse_in_their_own_shapes() {
     let server = Server::tiny("llama", &["--context", "64"]);
-    let image = json!([{"role": "user", "content": [{"type": "input_image"}]}]);
+    let image = json!([{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]);
     for (body, field, cause) in [
         (json!({}), "input", "at least one item"),
-        (json!({"input": image}), "input[0].content[0]", "no images, audio or files"),
+        (json!({"input": image}), "input[0].content[0]", "no images"),
         (json!({"input": [{"type": "item_reference"}]}), "input[0]", "send the item itself"),
         (json!({"input": "a", "previous_response_id": "resp_1"}), "previous_response_id", "no such response"),
         (json!({"input": "a", "background": true}), "background", "not supported"),

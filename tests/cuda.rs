@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::support::{Expected, Server, emulator, has_real_gpu, serve, tiny, with};
+use crate::support::{Expected, Server, emulator, has_real_gpu, one_question, serve, tiny, with};
 
 /// On the emulator, `cuda:1` runs threads backwards.
 fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
@@ -85,6 +85,17 @@ fn qwen2_and_qwen3_match_the_cpu() {
 fn quantized_models_match_the_cpu() {
     assert_matches_the_cpu("llama", "cuda:1", "q8_0");
     assert_matches_the_cpu("qwen3", "cuda:1", "q4_0");
+}
+
+#[test]
+fn a_judge_beside_the_served_model_decides_as_on_the_cpu() {
+    let gpu = Server::start(&mut on_gpu("llama", "cuda:0", &["--judge-model", tiny("qwen3").to_str().unwrap()]));
+    let stop = |server: &Server| {
+        server.decide(one_question("It failed."))["answers"]["q"]["probabilities"]["stop"].as_f64().unwrap()
+    };
+    assert!((stop(&gpu) - stop(&Server::tiny("qwen3", &[]))).abs() < 0.01);
+    assert_eq!(gpu.log.matches(" on cuda:").count(), 2, "{}", gpu.log);
+    assert_eq!(gpu.complete(json!({"prompt": "a", "max_tokens": 1}))["usage"]["completion_tokens"], 1);
 }
 
 /// Asking for log-probabilities moves the draw to the host.

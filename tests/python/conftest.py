@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tempfile
 from contextlib import contextmanager
 
 import openai
@@ -12,7 +13,10 @@ import pytest
 def running(*arguments, launcher=(), device="cpu"):
     options = ["--port", "0", "--device", device]
     command = [*launcher, os.environ["REFLEXD_BINARY"], "serve", *options, *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with (
+        tempfile.TemporaryDirectory() as state,
+        subprocess.Popen([*command, "--state-dir", state], stderr=subprocess.PIPE, text=True) as server,
+    ):
         try:
             log = ""
             for line in server.stderr:

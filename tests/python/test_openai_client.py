@@ -12,7 +12,7 @@ def ask(client, messages=QUESTION, **options):
 
 def test_models(client):
     ids = [model.id for model in client.models.list()]
-    assert ids == ["HuggingFaceTB/SmolLM2-135M-Instruct", "local"]
+    assert ids == ["HuggingFaceTB/SmolLM2-135M-Instruct", "local", "auto"]
     assert client.models.retrieve(ids[0]).id == ids[0]
 
 

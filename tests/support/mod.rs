@@ -1,8 +1,10 @@
-//! The tiny checkpoints, and two ways to run them.
+//! The tiny checkpoints, two ways to run them, and an upstream for them.
 
+mod cascade;
 mod emulator;
 mod in_process;
 mod server;
+mod upstream;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,10 +13,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use self::emulator::repository;
-pub(crate) use self::emulator::{emulator, has_real_gpu};
+pub(crate) use self::cascade::{Setup, one_question};
+pub(crate) use self::emulator::{emulator, has_real_gpu, repository};
 pub(crate) use self::in_process::{InProcess, picks, scoring};
 pub(crate) use self::server::{Server, binary, failure, reflexd, serve};
+pub(crate) use self::upstream::{CALL_USD, FROM_ABOVE, Says, Upstream, chunk};
 
 pub(crate) const ARCHITECTURES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
 

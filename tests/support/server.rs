@@ -1,11 +1,14 @@
 //! The real binary, on a free loopback port.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 
 use reqwest::blocking::{Client, RequestBuilder};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use super::{tiny, with};
 
@@ -48,6 +51,8 @@ pub(crate) struct Server {
     pub(crate) address: String,
     /// What it logged while starting.
     pub(crate) log: String,
+    /// Is not removed while it runs.
+    pub(super) folder: Option<Arc<TempDir>>,
 }
 
 impl Server {
@@ -62,7 +67,8 @@ impl Server {
 
     fn try_start(command: &mut Command) -> Result<Self, (Option<i32>, String)> {
         let client = Client::builder().no_proxy().build().unwrap();
-        let mut server = Self { child: command.spawn().unwrap(), client, address: String::new(), log: String::new() };
+        let mut server =
+            Self { child: command.spawn().unwrap(), client, address: String::new(), log: String::new(), folder: None };
         let mut lines = BufReader::new(server.child.stderr.take().unwrap()).lines().map_while(Result::ok);
         while let Some(line) = lines.next() {
             if let Some((_, address)) = line.split_once("listening on http://") {
@@ -88,7 +94,29 @@ impl Server {
     }
 
     pub(crate) fn post(&self, path: &str, body: impl ToString) -> (u16, Value) {
-        send(self.client.post(format!("http://{}{path}", self.address)).body(body.to_string()))
+        self.post_with(path, &[], body.to_string().into())
+    }
+
+    pub(crate) fn post_with(&self, path: &str, headers: &[(&str, &str)], body: Vec<u8>) -> (u16, Value) {
+        let request = self.client.post(format!("http://{}{path}", self.address)).body(body);
+        send(headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)))
+    }
+
+    /// Does not wait for the reply. To drop the connection is to leave.
+    pub(crate) fn begin_post(&self, path: &str, body: &Value) -> TcpStream {
+        let (mut connection, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        write!(connection, "POST {path} HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+        connection
+    }
+
+    /// A reply as it was sent.
+    pub(crate) fn text(&self, path: &str, body: Value) -> String {
+        self.client.post(format!("http://{}{path}", self.address)).json(&body).send().unwrap().text().unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn decide(&self, body: Value) -> Value {
+        succeeded(self.post("/v1/systemone", body))
     }
 
     #[track_caller]

@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -22,6 +24,8 @@ pub struct Conversation {
 pub struct Message {
     pub role: Role,
     pub text: String,
+    /// Only an upstream can see these.
+    pub images: Vec<Image>,
     pub reasoning: String,
     pub calls: Vec<Call>,
     /// The id of the call that a tool's message answers.
@@ -30,12 +34,38 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: Role, text: impl Into<String>) -> Self {
-        Self { role, text: text.into(), reasoning: String::new(), calls: Vec::new(), answers: None }
+        Self { role, text: text.into(), images: Vec::new(), reasoning: String::new(), calls: Vec::new(), answers: None }
     }
 
     pub fn tool_result(call_id: Option<&str>, text: String) -> Self {
-        Self { answers: call_id.map(str::to_owned), ..Self::new(Role::Tool, text) }
+        Self::new(Role::Tool, text).answering(call_id)
     }
+
+    pub fn answering(self, call_id: Option<&str>) -> Self {
+        Self { answers: call_id.map(str::to_owned), ..self }
+    }
+
+    /// The text. Claude Code puts a header into its system text, with a hash that changes with each request.
+    pub fn without_billing_header(&self) -> String {
+        let header = self.text.split_once(BILLING_HEADER).filter(|_| self.role == Role::System);
+        let Some((before, mut rest)) = header else { return self.text.clone() };
+        let is_field =
+            |field: &str| field.contains('=') && !field.trim_start_matches(' ').contains(char::is_whitespace);
+        while let Some((_, after)) = rest.split_once(';').filter(|(field, _)| is_field(field)) {
+            rest = after;
+        }
+        [before, rest.trim_start()].concat()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Image {
+    /// A web address, or a `data:` URL.
+    pub url: String,
+    /// The bytes of its message's text that come before it.
+    pub offset: usize,
+    /// Where the request had it, for errors.
+    pub field: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +78,7 @@ pub enum Role {
 
 impl Role {
     /// What chat templates call it.
-    pub(crate) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::System => "system",
             Self::User => "user",
@@ -112,10 +142,14 @@ pub enum CallMode {
 
 impl Conversation {
     /// The tools that the reply may call.
-    pub(crate) fn callable(&self) -> impl Iterator<Item = &Tool> {
+    pub fn callable(&self) -> impl Iterator<Item = &Tool> {
         let CallPolicy { mode, only, .. } = &self.calls;
         let is_listed = move |tool: &Tool| only.as_ref().is_none_or(|names| names.contains(&tool.name));
         self.tools.iter().filter(move |tool| *mode != CallMode::None && is_listed(tool))
+    }
+
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.messages.iter().flat_map(|message| &message.images)
     }
 
     /// Whether a grammar governs the answer from its first token.

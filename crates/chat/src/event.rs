@@ -1,8 +1,10 @@
 //! The stream of events that answers a query. An unstreamed reply is a fold of the same events.
 
+use std::ops::AddAssign;
+
 use reflexd_step::Token;
 
-use crate::Call;
+use crate::{Call, Route};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -34,6 +36,8 @@ pub enum Event {
         choice: usize,
         reason: Finish,
     },
+    /// Who answered, if that was the cascade's to decide. It comes just before `Finished`.
+    Routed(Route),
     /// The last event, after every choice has finished.
     Usage(Usage),
 }
@@ -53,9 +57,21 @@ pub struct Usage {
     pub prompt_tokens: usize,
     /// The part of `prompt_tokens` that the cache supplied.
     pub cached_tokens: usize,
+    /// Another part of `prompt_tokens`, which an upstream charges more for since it cached them.
+    pub cache_write_tokens: usize,
     pub generated_tokens: usize,
     /// The part of `generated_tokens` that is reasoning.
     pub reasoning_tokens: usize,
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, more: Self) {
+        self.prompt_tokens += more.prompt_tokens;
+        self.cached_tokens += more.cached_tokens;
+        self.cache_write_tokens += more.cache_write_tokens;
+        self.generated_tokens += more.generated_tokens;
+        self.reasoning_tokens += more.reasoning_tokens;
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -84,6 +100,7 @@ pub struct TokenText {
 #[derive(Clone, Debug, Default)]
 pub struct Reply {
     pub choices: Vec<Choice>,
+    pub route: Option<Route>,
     pub usage: Usage,
 }
 
@@ -115,6 +132,7 @@ impl Reply {
             }
             Event::CallEnded { .. } => {}
             Event::Finished { choice, reason } => self.choice(choice).finish = Some(reason),
+            Event::Routed(route) => self.route = Some(route),
             Event::Usage(usage) => self.usage = usage,
         }
     }

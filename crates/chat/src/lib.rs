@@ -2,6 +2,7 @@
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
+mod batch;
 mod conversation;
 mod dialect;
 mod event;
@@ -12,12 +13,14 @@ mod prompter;
 mod query;
 mod render;
 mod reply_text;
+mod route;
 mod shape;
 mod shield;
 mod token_bytes;
 mod tokenizer;
 
-pub use conversation::{Call, CallMode, CallPolicy, Conversation, Message, Role, Tool};
+pub use batch::PromptBatch;
+pub use conversation::{Call, CallMode, CallPolicy, Conversation, Image, Message, Role, Tool};
 pub use event::{Choice, Event, Finish, Reply, Score, ScoredToken, TokenText, Usage};
 pub use files::LoadError;
 pub use grammar::{GrammarError, Grammars, Guide, regex_grammar};
@@ -26,4 +29,5 @@ pub use prompter::{PromptError, Prompter};
 pub use query::{Prompt, Query};
 pub use render::Template;
 pub use reply_text::ReplyText;
+pub use route::{LOCAL, Reason, Route};
 pub use tokenizer::Tokenizer;

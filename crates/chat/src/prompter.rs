@@ -7,7 +7,7 @@ use reflexd_step::Token;
 use crate::dialect::Dialect;
 use crate::files::{self, LoadError, TokenizerConfig};
 use crate::render::{Renderer, Template};
-use crate::{Conversation, Parser, Prompt, Tokenizer};
+use crate::{Conversation, Message, Parser, Prompt, Role, Tokenizer};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PromptError {
@@ -17,6 +17,9 @@ pub enum PromptError {
     Template(String),
     #[error("The text could not be tokenized: {0}")]
     Tokenizer(String),
+    /// Holds the field of the first.
+    #[error("`{0}` is not supported: the local model reads no images. An upstream can, with the model `auto`.")]
+    Image(String),
     #[error("The prompt has at least {at_least} tokens.")]
     TooLong { at_least: usize },
 }
@@ -74,10 +77,30 @@ impl Prompter {
         match prompt {
             Prompt::Tokens(tokens) => Ok(tokens.clone()),
             Prompt::Text(text) => self.tokenizer.encode(self.within(text, context)?, true),
-            Prompt::Chat(conversation) => {
-                self.tokenizer.encode_rendered(self.within(&self.render(conversation)?, context)?)
-            }
+            Prompt::Chat(conversation) => self.encode_chat(conversation, context),
         }
+    }
+
+    pub fn encode_chat(&self, conversation: &Conversation, context: usize) -> Result<Vec<Token>, PromptError> {
+        self.tokenizer.encode_rendered(self.within(&self.render(conversation)?, context)?)
+    }
+
+    /// A reply's text as it would follow its prompt. Control tokens in it stay text.
+    pub fn encode_reply(&self, text: &str) -> Result<Vec<Token>, PromptError> {
+        self.tokenizer.encode_rendered(&self.tokenizer.protect(text))
+    }
+
+    /// What ends a reply, and asks `question` in a new turn without thinking.
+    ///
+    /// Appending this keeps all of a prompt and its reply cached. A template that rendered them again might drop their
+    /// reasoning, or change its system text for a turn without thinking.
+    pub fn encode_follow_up(&self, question: &str) -> Result<Vec<Token>, PromptError> {
+        const REPLY: &str = "(the reply)";
+        let messages = [(Role::User, "Hello"), (Role::Assistant, REPLY), (Role::User, question)];
+        let messages = messages.map(|(role, text)| Message::new(role, text)).into();
+        let text = self.render(&Conversation { messages, thinking: Some(false), ..Conversation::default() })?;
+        let (_, rest) = text.split_once(REPLY).ok_or(PromptError::Template("it drops earlier replies".into()))?;
+        self.tokenizer.encode_rendered(rest)
     }
 
     /// Without the tokenizer's opening tokens.
@@ -85,14 +108,18 @@ impl Prompter {
         self.tokenizer.encode(self.within(text, context)?, false)
     }
 
-    fn within<'a>(&self, text: &'a str, context: usize) -> Result<&'a str, PromptError> {
+    /// Refuses a text that cannot fit, without tokenizing it.
+    pub fn within<'a>(&self, text: &'a str, context: usize) -> Result<&'a str, PromptError> {
         match self.tokenizer.fewest_tokens(text) {
             at_least if at_least > context => Err(PromptError::TooLong { at_least }),
             _ => Ok(text),
         }
     }
 
-    fn render(&self, conversation: &Conversation) -> Result<String, PromptError> {
+    pub(crate) fn render(&self, conversation: &Conversation) -> Result<String, PromptError> {
+        if let Some(image) = conversation.images().next() {
+            return Err(PromptError::Image(image.field.clone()));
+        }
         let renderer = self.renderer.as_ref().ok_or(PromptError::NoTemplate)?;
         renderer
             .render(conversation, |text| self.tokenizer.protect(text))

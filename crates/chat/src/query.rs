@@ -1,6 +1,7 @@
 //! What a client asks, whichever protocol it spoke.
 
 use reflexd_step::{Sampling, Token};
+use serde_json::{Map, Value};
 
 use crate::Conversation;
 
@@ -11,6 +12,8 @@ pub struct Query {
     pub choices: usize,
     pub max_tokens: Option<usize>,
     pub sampling: Sampling,
+    /// The sampling settings that the client itself gave, by name. An upstream has its own defaults for the rest.
+    pub stated_sampling: Map<String, Value>,
     /// The seed of each prompt's first reply. Without one, every prompt gets its own.
     pub seed: Option<u64>,
     pub stop: Vec<String>,

@@ -94,6 +94,11 @@ impl Tokenizer {
         if self.control.contains(&token) { &[] } else { self.bytes(token) }
     }
 
+    /// Each token, with what it adds to a reply.
+    pub fn entries(&self) -> impl Iterator<Item = (Token, &[u8])> {
+        (0..self.bytes.len() as u32).map(|id| (Token(id), self.visible_bytes(Token(id))))
+    }
+
     /// Whether a text's first token carries a space that is not part of the text.
     pub fn adds_leading_space(&self) -> bool {
         self.spelling == Spelling::Pieces { leading_space: true }

@@ -8,18 +8,22 @@ use crate::budget::{self, Claim};
 use crate::prefix_tree::{PrefixTree, common_prefix};
 use crate::sequence::{Ending, Listener, Sequence, Update};
 
+/// A request that has waited so many steps is overtaken no more.
+const PATIENCE_STEPS: u64 = 64;
+
 pub struct Scheduler {
     capacity: Capacity,
     tree: PrefixTree,
     /// Sequences that hold pages, oldest first.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
+    steps: u64,
 }
 
 impl Scheduler {
     pub fn new(capacity: Capacity) -> Self {
         let tree = PrefixTree::new(capacity.pages, capacity.page_tokens);
-        Self { capacity, tree, running: Vec::new(), waiting: VecDeque::new() }
+        Self { capacity, tree, running: Vec::new(), waiting: VecDeque::new(), steps: 0 }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -29,9 +33,9 @@ impl Scheduler {
     pub fn submit(&mut self, request: Request, mut listener: Box<dyn Listener>) {
         let (len, max_len) = (request.prompt.len(), self.capacity.tokens());
         if (1..=max_len).contains(&len) {
-            let mut sequence = Sequence::new(request, max_len, listener);
+            let mut sequence = Sequence::new(request, max_len, self.steps, listener);
             match sequence.ask_what_may_follow(None) {
-                None => self.waiting.push_back(sequence),
+                None => self.enqueue(sequence),
                 Some(ending) => self.tree.release(sequence.end(ending)),
             }
         } else {
@@ -40,8 +44,16 @@ impl Scheduler {
         }
     }
 
+    fn enqueue(&mut self, sequence: Sequence) {
+        let stays_ahead =
+            |other: &Sequence| other.priority <= sequence.priority || self.steps - other.arrival >= PATIENCE_STEPS;
+        let place = self.waiting.iter().rposition(stays_ahead).map_or(0, |index| index + 1);
+        self.waiting.insert(place, sequence);
+    }
+
     /// Runs one step, if there is anything to do. An error has already ended the requests that were running.
     pub fn step(&mut self, executor: &mut dyn Executor) -> Result<(), StepError> {
+        self.steps += 1;
         self.cancel_abandoned();
         self.preempt_until_pages_suffice();
         let (copies, claims) = self.admit();
@@ -83,7 +95,7 @@ impl Scheduler {
         }
     }
 
-    /// Starts waiting sequences in order of arrival. Returns the page copies that their leases need, and the claims of
+    /// Starts waiting sequences in the queue's order. Returns the page copies that their leases need, and the claims of
     /// those that wait for a running one.
     fn admit(&mut self) -> (Vec<PageCopy>, Vec<Claim>) {
         let (mut copies, mut claims) = (Vec::new(), Vec::new());
@@ -121,15 +133,16 @@ impl Scheduler {
                 return None;
             }
             let tokens = common_prefix(wanted, &leader.tokens).saturating_sub(next);
-            let claim = Claim { sequence, tokens, tokens_to_reply: candidate.tokens.len() - next };
-            (tokens > 0 && self.tree.find(wanted).len() <= next).then_some(claim)
+            let claim = || Claim { tokens, ..Claim::own(sequence, candidate.tokens.len() - next, candidate.priority) };
+            (tokens > 0 && self.tree.find(wanted).len() <= next).then(claim)
         })
     }
 
     /// Decides how many tokens each running sequence computes, and reserves their pages.
     fn grant_tokens(&mut self, claims: &[Claim]) -> Vec<usize> {
-        let gaps: Vec<usize> = self.running.iter().map(Sequence::gap).collect();
-        let grants = budget::share(&gaps, claims, self.capacity.step_tokens);
+        let own = |(index, sequence): (usize, &Sequence)| Claim::own(index, sequence.gap(), sequence.priority);
+        let own: Vec<Claim> = self.running.iter().enumerate().map(own).collect();
+        let grants = budget::share(&own, claims, self.capacity.step_tokens);
         for (sequence, count) in self.running.iter_mut().zip(&grants) {
             let end = sequence.lease.len() + count;
             self.tree.reserve(&mut sequence.lease, end);

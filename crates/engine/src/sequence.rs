@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use reflexd_step::{Next, Pick, Request, Sampling, Span, StepError, Token};
+use reflexd_step::{Next, Pick, Priority, Request, Sampling, Span, StepError, Token};
 
 use crate::prefix_tree::Lease;
 
@@ -45,6 +45,9 @@ pub(crate) struct Sequence {
     pub(crate) tokens: Vec<Token>,
     /// Covers the tokens computed so far. Empty while the sequence waits.
     pub(crate) lease: Lease,
+    pub(crate) priority: Priority,
+    /// The steps that had run when it was submitted.
+    pub(crate) arrival: u64,
     prompt_len: usize,
     /// Sorted. Kept from step to step, since a long context is slow to scan.
     distinct: Vec<Token>,
@@ -60,7 +63,7 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     /// The prompt must hold between one and `max_len` tokens.
-    pub(crate) fn new(request: Request, max_len: usize, listener: Box<dyn Listener>) -> Self {
+    pub(crate) fn new(request: Request, max_len: usize, arrival: u64, listener: Box<dyn Listener>) -> Self {
         let prompt_len = request.prompt.len();
         let mut distinct = if request.sampling.repetition_penalty == 1.0 { Vec::new() } else { request.prompt.clone() };
         distinct.sort_unstable();
@@ -69,6 +72,8 @@ impl Sequence {
             distinct,
             tokens: request.prompt,
             lease: Lease::default(),
+            priority: request.priority,
+            arrival,
             prompt_len,
             max_len: prompt_len.saturating_add(request.max_tokens).min(max_len),
             next_pick: if request.score_prompt { 0 } else { prompt_len - 1 },

@@ -29,6 +29,14 @@ pub(crate) enum Opened {
     Cuda(Box<Cuda>, String),
 }
 
+/// What a model is loaded for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// `--context`, `--kv-memory` and `--chat-template` are about this one.
+    Serving,
+    Judging,
+}
+
 pub(crate) struct Loaded {
     pub(crate) executor: Box<dyn Executor + Send>,
     pub(crate) needs: Needs,
@@ -59,18 +67,27 @@ impl Opened {
         Ok(Self::Cuda(open_gpu(&gpu)?.into(), format!("cuda:{ordinal} ({gpu})")))
     }
 
-    pub(crate) fn load(self, settings: &Settings, checkpoint: &Checkpoint) -> anyhow::Result<Loaded> {
+    /// Another back end on the same device, for a second model.
+    pub(crate) fn twin(&self, settings: &Settings) -> anyhow::Result<Self> {
+        match (self, settings.device()) {
+            (Self::Cpu(..), _) => Self::cpu(settings),
+            (Self::Cuda(..), Device::Cuda(ordinal)) => Ok(Self::cuda(ordinal)?),
+            (Self::Cuda(..), _) => Ok(Self::cuda(0)?),
+        }
+    }
+
+    pub(crate) fn load(self, settings: &Settings, checkpoint: &Checkpoint, purpose: Purpose) -> anyhow::Result<Loaded> {
         let quantization = settings.quantization();
         match self {
             Self::Cpu(cpu, place) => {
-                let needs = needs(&*cpu, CPU_WORKING_BYTES, settings, checkpoint);
+                let needs = needs(&*cpu, CPU_WORKING_BYTES, settings, checkpoint, purpose);
                 let plan = memory::plan(&needs, Free::Host(memory::available()?))?;
                 let options = ModelOptions { quantization, kv_pages: plan.kv_pages, step_tokens: CPU_STEP_TOKENS };
                 Ok(Loaded { executor: Box::new(Model::load(*cpu, checkpoint, options)?), needs, plan, place })
             }
             Self::Cuda(cuda, place) => {
                 let activation_bytes = Model::<Cuda>::activation_bytes(&checkpoint.config, GPU_STEP_TOKENS);
-                let needs = needs(&*cuda, activation_bytes + GPU_RESERVE_BYTES, settings, checkpoint);
+                let needs = needs(&*cuda, activation_bytes + GPU_RESERVE_BYTES, settings, checkpoint, purpose);
                 // A first plan refuses what cannot fit before the long upload. The second knows what is really left.
                 memory::plan(&needs, Free::Gpu(cuda.memory()?.free))?;
                 let options = ModelOptions { quantization, kv_pages: 1, step_tokens: GPU_STEP_TOKENS };
@@ -97,14 +114,24 @@ pub(crate) fn default_threads() -> NonZeroUsize {
     allowed.min(cores.unwrap_or(allowed))
 }
 
-fn needs(backend: &impl Backend, working_bytes: usize, settings: &Settings, checkpoint: &Checkpoint) -> Needs {
+fn needs(
+    backend: &impl Backend,
+    working_bytes: usize,
+    settings: &Settings,
+    checkpoint: &Checkpoint,
+    purpose: Purpose,
+) -> Needs {
+    let served = Some(settings).filter(|_| purpose == Purpose::Serving);
     Needs {
         weight_bytes: checkpoint.weight_bytes(backend, settings.quantization()),
         working_bytes,
         page_bytes: backend.page_bytes(&checkpoint.config.layers),
         trained_context: checkpoint.config.trained_context,
-        context: settings.context.map(NonZeroUsize::get),
-        kv_bytes: settings.kv_memory.map(|size| size.as_u64().try_into().unwrap_or(usize::MAX)),
+        context: served.and_then(|settings| settings.context).map(NonZeroUsize::get),
+        kv_bytes: served
+            .and_then(|settings| settings.kv_memory)
+            .map(|size| size.as_u64().try_into().unwrap_or(usize::MAX)),
+        is_judge: purpose == Purpose::Judging,
     }
 }
 

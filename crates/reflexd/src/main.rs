@@ -1,9 +1,12 @@
 //! The `reflexd` command.
 
+mod cascade;
 mod device;
 mod doctor;
 mod http;
 mod hub;
+mod journal;
+mod load;
 mod local;
 mod memory;
 mod serve;
@@ -23,15 +26,18 @@ use tracing_subscriber::prelude::*;
 #[command(version)]
 enum Command {
     /// Serve a model behind an OpenAI-compatible API.
-    Serve(settings::Settings),
+    Serve(Box<settings::Settings>),
     /// Report what this machine can serve on, and the cure for each problem.
     Doctor,
+    /// Summarize what the cascade decided and spent, or export it.
+    Journal(journal::Arguments),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve(settings) => start_log().and_then(|()| settings.with_config_file()).and_then(serve::serve),
         Command::Doctor => doctor::report(),
+        Command::Journal(arguments) => journal::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

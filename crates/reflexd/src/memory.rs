@@ -5,6 +5,9 @@ use bytesize::ByteSize;
 use reflexd_compute::PAGE_TOKENS;
 use sysinfo::System;
 
+/// A second model's KV cache gets this fraction of what is free.
+const JUDGE_SHARE: usize = 8;
+
 /// The bytes that are free, and where.
 #[derive(Clone, Copy)]
 pub(crate) enum Free {
@@ -23,6 +26,8 @@ pub(crate) struct Needs {
     pub(crate) context: Option<usize>,
     /// From `--kv-memory`.
     pub(crate) kv_bytes: Option<usize>,
+    /// The served model is loaded after this one, and needs most of the memory.
+    pub(crate) is_judge: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -64,6 +69,9 @@ pub(crate) fn plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
         if needs.context.is_some() { "lower --context, " } else { "" },
     );
     let kv_bytes = needs.kv_bytes.unwrap_or_else(|| {
+        if needs.is_judge {
+            return (spare / JUDGE_SHARE).max(needs.page_bytes);
+        }
         let for_context = needs.context.map_or(bytes_for(needs.trained_context).min(spare / 4 * 3), bytes_for);
         // The host has other work to do, and a GPU has not.
         let share = if matches!(free, Free::Gpu(_)) { spare / 10 * 9 } else { spare / 4 };
@@ -101,6 +109,7 @@ mod tests {
             trained_context: 3200,
             context,
             kv_bytes,
+            is_judge: false,
         };
         plan(&needs, Free::Host((500 + spare_mib) * MIB)).map_err(|error| error.to_string())
     }
@@ -113,7 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn on_a_gpu_it_takes_nine_tenths() {
+    fn on_a_gpu_it_takes_nine_tenths_and_a_judge_an_eighth() {
         let needs = Needs {
             weight_bytes: 0,
             working_bytes: 0,
@@ -121,8 +130,10 @@ mod tests {
             trained_context: 3200,
             context: None,
             kv_bytes: None,
+            is_judge: false,
         };
         assert_eq!(plan(&needs, Free::Gpu(1000 * MIB)).unwrap().kv_pages, 900);
+        assert_eq!(plan(&Needs { is_judge: true, ..needs }, Free::Gpu(1000 * MIB)).unwrap().kv_pages, 125);
     }
 
     #[test]

@@ -7,10 +7,14 @@ use std::str::FromStr;
 use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
+use reflexd_cascade::{OnFailure, TierConfig};
 use reflexd_model::Quantization;
+use reflexd_wire::Policy;
 use serde::Deserialize;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+
+const CASCADE: &str = "Cascade";
 
 #[derive(Args, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -40,7 +44,7 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_CONTEXT", value_name = "TOKENS")]
     pub(crate) context: Option<NonZeroUsize>,
 
-    /// A cap on the length of every reply [default: none]
+    /// A cap on the length of every reply of the served model [default: none]
     #[arg(long, env = "REFLEXD_MAX_OUTPUT_TOKENS", value_name = "N")]
     pub(crate) max_output_tokens: Option<NonZeroUsize>,
 
@@ -60,6 +64,61 @@ pub(crate) struct Settings {
     /// A Jinja file that replaces the model's chat template
     #[arg(long, env = "REFLEXD_CHAT_TEMPLATE", value_name = "FILE")]
     pub(crate) chat_template: Option<PathBuf>,
+
+    /// The folder for the ledger [default: $XDG_STATE_HOME/reflexd, or ~/.local/state/reflexd]
+    #[arg(long, env = "REFLEXD_STATE_DIR", value_name = "DIR")]
+    pub(crate) state_dir: Option<PathBuf>,
+
+    /// A second model, by hub id or folder, that makes the decisions [default: the served model]
+    #[arg(long, env = "REFLEXD_JUDGE_MODEL", value_name = "MODEL", help_heading = CASCADE)]
+    pub(crate) judge_model: Option<String>,
+
+    /// The base URL of an OpenAI-compatible server to escalate to; its key is in REFLEXD_UPSTREAM_API_KEY
+    #[arg(long, env = "REFLEXD_UPSTREAM", hide_env_values = true, value_name = "URL", help_heading = CASCADE)]
+    pub(crate) upstream: Option<String>,
+
+    /// The model to ask that server for
+    #[arg(long, env = "REFLEXD_UPSTREAM_MODEL", value_name = "NAME", help_heading = CASCADE)]
+    pub(crate) upstream_model: Option<String>,
+
+    #[arg(skip)]
+    #[serde(default)]
+    pub(crate) upstreams: Vec<TierConfig>,
+
+    /// How sure a local answer must be: local never escalates; fast 0.7, balanced 0.9, quality 0.99 [default: balanced]
+    #[arg(long, env = "REFLEXD_POLICY", value_name = "local|fast|balanced|quality", help_heading = CASCADE)]
+    pub(crate) policy: Option<Policy>,
+
+    /// A probability from 0 to 1, in place of the policy's own
+    #[arg(long, env = "REFLEXD_THRESHOLD", value_name = "P", help_heading = CASCADE)]
+    pub(crate) threshold: Option<f64>,
+
+    /// The most to spend on upstreams in one UTC day [default: no limit]
+    #[arg(long, env = "REFLEXD_DAILY_BUDGET_USD", value_name = "DOLLARS", help_heading = CASCADE)]
+    pub(crate) daily_budget_usd: Option<f64>,
+
+    /// When no upstream answers: the local answer, marked as degraded, or an error [default: degrade]
+    #[arg(long, env = "REFLEXD_ON_FAILURE", value_name = "degrade|error", help_heading = CASCADE)]
+    pub(crate) on_failure: Option<OnFailure>,
+
+    /// The turns that follow an escalated one upstream without a draft [default: 3]
+    #[arg(long, env = "REFLEXD_STICKY_TURNS", value_name = "N", help_heading = CASCADE)]
+    pub(crate) sticky_turns: Option<usize>,
+
+    /// The longest draft; a longer one is escalated [default: 2048]
+    #[arg(long, env = "REFLEXD_DRAFT_TOKENS", value_name = "N", help_heading = CASCADE)]
+    pub(crate) draft_tokens: Option<NonZeroUsize>,
+
+    /// Keep every request and reply in the ledger, in full [default: false]
+    #[arg(long, env = "REFLEXD_STORE_TRAJECTORIES", value_name = "true|false", help_heading = CASCADE)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
+    pub(crate) store_trajectories: Option<bool>,
+}
+
+/// `None` for a user without a home.
+pub(crate) fn default_state_dir() -> Option<PathBuf> {
+    let folder = |variable| std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(folder("XDG_STATE_HOME").or_else(|| Some(folder("HOME")?.join(".local/state")))?.join("reflexd"))
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -108,7 +167,10 @@ impl Settings {
     /// Fills in what the flags and variables left unset from the file that `--config` names.
     pub(crate) fn with_config_file(self) -> anyhow::Result<Self> {
         let Some(path) = &self.config else { return Ok(self) };
-        let file = Self::read(path).with_context(|| path.display().to_string())?;
+        let file = Self::read(path)?;
+        // A model's name is for the URL beside it, so a URL from a flag takes neither that nor the tiers from the file.
+        let (file_model, upstreams) =
+            if self.upstream.is_some() { (None, Vec::new()) } else { (file.upstream_model, file.upstreams) };
         Ok(Self {
             model: self.model.or(file.model),
             host: self.host.or(file.host),
@@ -121,14 +183,26 @@ impl Settings {
             quant: self.quant.or(file.quant),
             kv_memory: self.kv_memory.or(file.kv_memory),
             chat_template: self.chat_template.or(file.chat_template),
+            state_dir: self.state_dir.or(file.state_dir),
+            judge_model: self.judge_model.or(file.judge_model),
+            upstream: self.upstream.or(file.upstream),
+            upstream_model: self.upstream_model.or(file_model),
+            upstreams,
+            policy: self.policy.or(file.policy),
+            threshold: self.threshold.or(file.threshold),
+            daily_budget_usd: self.daily_budget_usd.or(file.daily_budget_usd),
+            on_failure: self.on_failure.or(file.on_failure),
+            sticky_turns: self.sticky_turns.or(file.sticky_turns),
+            draft_tokens: self.draft_tokens.or(file.draft_tokens),
+            store_trajectories: self.store_trajectories.or(file.store_trajectories),
         })
     }
 
-    fn read(path: &Path) -> anyhow::Result<Self> {
-        let text = std::fs::read_to_string(path)?;
+    pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
+        let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;
         toml::from_str(&text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            anyhow!("line {}: {}", 1 + before.matches('\n').count(), error.message())
+            anyhow!("{}: line {}: {}", path.display(), 1 + before.matches('\n').count(), error.message())
         })
     }
 

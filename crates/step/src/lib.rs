@@ -6,4 +6,4 @@ mod plan;
 mod request;
 
 pub use plan::{Capacity, Executor, Logprobs, PageCopy, PageId, Pick, Span, StepError, StepOutput, StepPlan};
-pub use request::{Next, Request, Sampling, Token};
+pub use request::{Next, Priority, Request, Sampling, Token};

@@ -89,6 +89,8 @@ pub struct Logprobs {
     pub picked: f32,
     /// Likeliest first.
     pub top: Vec<(Token, f32)>,
+    /// One for each of the request's `labels`.
+    pub labels: Vec<f32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -21,6 +21,16 @@ pub struct Request {
     /// Report each prompt token after the first as if it had been drawn. Such a prompt is computed in full.
     pub score_prompt: bool,
     pub sampling: Sampling,
+    pub priority: Priority,
+}
+
+/// Sorts the more urgent first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    /// Other work waits for its answer, so it goes ahead of bulk prompts.
+    Decision,
+    #[default]
+    Bulk,
 }
 
 /// What a reply may go on with.
@@ -54,6 +64,8 @@ pub struct Sampling {
     pub seed: u64,
     /// Report log-probabilities, with this many of the likeliest tokens.
     pub logprobs: Option<usize>,
+    /// Tokens to report beside those, however unlikely they are.
+    pub labels: Vec<Token>,
 }
 
 impl Default for Sampling {
@@ -70,6 +82,7 @@ impl Default for Sampling {
             logit_bias: Vec::new(),
             seed: 0,
             logprobs: None,
+            labels: Vec::new(),
         }
     }
 }

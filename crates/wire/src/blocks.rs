@@ -1,6 +1,6 @@
 //! One reply as a list of blocks that open, grow and close, which is how Responses and Messages both show it.
 
-use reflexd_chat::{Event, Finish, Usage};
+use reflexd_chat::{Event, Finish, Route, Usage};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -29,6 +29,7 @@ pub(crate) enum Change {
 pub(crate) struct Blocks {
     pub(crate) list: Vec<Block>,
     pub(crate) finish: Option<Finish>,
+    pub(crate) route: Option<Route>,
     pub(crate) usage: Usage,
     last_is_open: bool,
 }
@@ -49,6 +50,7 @@ impl Blocks {
                 self.close(reason != Finish::Length, &mut changes);
                 self.finish = Some(reason);
             }
+            Event::Routed(route) => self.route = Some(route),
             Event::Usage(usage) => {
                 self.usage = usage;
                 changes.push(Change::Done);

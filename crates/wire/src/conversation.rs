@@ -7,23 +7,6 @@ use serde_json::{Value, json};
 use crate::field::Field;
 use crate::{ApiError, options};
 
-/// A string, or text parts joined by line breaks.
-pub(crate) fn text(field: &Field<'_>) -> Result<String, ApiError> {
-    if let Ok(text) = field.string() {
-        return Ok(text.to_owned());
-    }
-    let parts = field.items().map_err(|_| field.error("must be a string or an array of parts"))?;
-    Ok(parts.map(|part| text_of_part(&part)).collect::<Result<Vec<_>, _>>()?.join("\n"))
-}
-
-pub(crate) fn text_of_part<'a>(part: &Field<'a>) -> Result<&'a str, ApiError> {
-    match part.require("type")?.string()? {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.require("text")?.string(),
-        "refusal" => part.require("refusal")?.string(),
-        _ => Err(part.unsupported("this server reads only parts of type text, and so no images, audio or files")),
-    }
-}
-
 /// A string member that is empty when absent.
 pub(crate) fn string_or_empty(field: &Field<'_>, name: &str) -> Result<String, ApiError> {
     Ok(field.optional(name, Field::string)?.unwrap_or_default().to_owned())

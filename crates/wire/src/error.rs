@@ -1,11 +1,37 @@
 //! Why a request failed, before any protocol gives it a shape.
 
+use std::fmt::Write;
+
+use reflexd_chat::PromptError;
+
+/// Error codes.
+pub const OVERFLOW: &str = "context_length_exceeded";
+pub const UNSUPPORTED: &str = "unsupported_parameter";
+
+/// A step on the way to a value in a request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Segment {
+    Member(String),
+    Item(usize),
+}
+
+/// A path like `messages[0].role`.
+pub(crate) fn spell(path: &[Segment]) -> String {
+    path.iter().fold(String::new(), |mut text, segment| {
+        match segment {
+            Segment::Member(name) => text.extend([if text.is_empty() { "" } else { "." }, name]),
+            Segment::Item(index) => write!(text, "[{index}]").unwrap_or_default(),
+        }
+        text
+    })
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ApiError {
     pub status: u16,
     pub message: String,
-    /// The request's field that is at fault, as a path like `messages[0].role`.
-    pub field: Option<String>,
+    /// The path to the request's field that is at fault, if one is.
+    pub field: Vec<Segment>,
     pub code: Option<&'static str>,
     /// For a prompt that is too long, its tokens and the context's.
     pub overflow: Option<(usize, usize)>,
@@ -13,11 +39,20 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn new(status: u16, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), field: None, code: None, overflow: None }
+        Self { status, message: message.into(), field: Vec::new(), code: None, overflow: None }
     }
 
     pub fn invalid(field: &str, message: impl Into<String>) -> Self {
-        Self { field: Some(field.to_owned()), ..Self::new(400, message) }
+        Self { field: vec![Segment::Member(field.to_owned())], ..Self::new(400, message) }
+    }
+
+    /// For the local model's refusal of a prompt, which was in `field`.
+    pub fn from_prompt(error: PromptError, field: &str, context: usize) -> Self {
+        match &error {
+            PromptError::TooLong { at_least } => Self::context_overflow(field, context, *at_least, false),
+            PromptError::Image(field) => Self { code: Some(UNSUPPORTED), ..Self::invalid(field, error.to_string()) },
+            _ => Self::invalid(field, error.to_string()),
+        }
     }
 
     /// Harnesses look for this code and this opening sentence, and only then compact their history.
@@ -27,10 +62,6 @@ impl ApiError {
             "This model's maximum context length is {context} tokens. However, the prompt has {prompt_tokens} tokens, \
              which leaves no room for a reply. Please shorten `{field}`."
         );
-        Self {
-            code: Some("context_length_exceeded"),
-            overflow: Some((tokens, context)),
-            ..Self::invalid(field, message)
-        }
+        Self { code: Some(OVERFLOW), overflow: Some((tokens, context)), ..Self::invalid(field, message) }
     }
 }

@@ -1,20 +1,32 @@
 //! Reads JSON values so that every error names its field.
 
 use std::ops::RangeInclusive;
+use std::rc::Rc;
 
 use reflexd_step::Token;
 use serde_json::Value;
 
 use crate::ApiError;
+use crate::error::{Segment, UNSUPPORTED, spell};
 
 /// Each value takes about a hundred bytes once parsed, so the body's length alone does not bound its memory.
 const MAX_VALUES: usize = 2_000_000;
+
+/// The problem of a field that is absent.
+pub(crate) const MISSING: &str = "is required";
 
 /// A value that is not null, and the path that leads to it.
 #[derive(Clone)]
 pub(crate) struct Field<'a> {
     pub(crate) value: &'a Value,
-    path: String,
+    trail: Option<Rc<Trail>>,
+}
+
+/// A path, from its end backwards.
+struct Trail(Segment, Option<Rc<Trail>>);
+
+pub(crate) fn without_bom(body: &[u8]) -> &[u8] {
+    body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
 }
 
 pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
@@ -22,7 +34,7 @@ pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
     if body.iter().filter(|byte| b",[{".contains(byte)).count() > MAX_VALUES {
         return Err(ApiError::new(413, format!("The request body has over {MAX_VALUES} commas and brackets.")));
     }
-    match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
+    match serde_json::from_slice(without_bom(body)) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(ApiError::new(400, "The request body must be a JSON object.")),
         Err(error) => Err(ApiError::new(400, format!("The request body is not valid JSON: {error}."))),
@@ -31,20 +43,31 @@ pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
 
 impl<'a> Field<'a> {
     pub(crate) fn root(value: &'a Value) -> Self {
-        Self { value, path: String::new() }
+        Self { value, trail: None }
+    }
+
+    pub(crate) fn path(&self) -> Vec<Segment> {
+        let backwards = std::iter::successors(self.trail.as_deref(), |trail| trail.1.as_deref());
+        let mut path: Vec<Segment> = backwards.map(|trail| trail.0.clone()).collect();
+        path.reverse();
+        path
     }
 
     /// An error saying that this field `problem`, as in "must be a string".
     pub(crate) fn error(&self, problem: &str) -> ApiError {
-        ApiError::invalid(&self.path, format!("`{}` {problem}.", self.path))
+        ApiError { field: self.path(), ..ApiError::new(400, format!("`{}` {problem}.", spell(&self.path()))) }
     }
 
     pub(crate) fn unsupported(&self, why: &str) -> ApiError {
-        ApiError { code: Some("unsupported_parameter"), ..self.error(&format!("is not supported: {why}")) }
+        ApiError { code: Some(UNSUPPORTED), ..self.error(&format!("is not supported: {why}")) }
     }
 
     fn child(&self, name: &str, value: &'a Value) -> Self {
-        Self { value, path: if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) } }
+        self.step(Segment::Member(name.to_owned()), value)
+    }
+
+    fn step(&self, segment: Segment, value: &'a Value) -> Self {
+        Self { value, trail: Some(Rc::new(Trail(segment, self.trail.clone()))) }
     }
 
     /// A member of this object. Null counts as absent.
@@ -53,7 +76,7 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn require(&self, name: &str) -> Result<Self, ApiError> {
-        self.object()?.get(name).ok_or_else(|| self.child(name, &Value::Null).error("is required"))
+        self.object()?.get(name).ok_or_else(|| self.child(name, &Value::Null).error(MISSING))
     }
 
     /// Reads a member with `read`, if it is there.
@@ -94,7 +117,7 @@ impl<'a> Field<'a> {
 
     pub(crate) fn items(&self) -> Result<impl Iterator<Item = Self>, ApiError> {
         let items = self.value.as_array().ok_or_else(|| self.error("must be an array"))?;
-        Ok(items.iter().enumerate().map(|(index, value)| Self { value, path: format!("{}[{index}]", self.path) }))
+        Ok(items.iter().enumerate().map(|(index, value)| self.step(Segment::Item(index), value)))
     }
 
     pub(crate) fn string(&self) -> Result<&'a str, ApiError> {

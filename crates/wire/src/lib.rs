@@ -3,7 +3,9 @@
 //! Internal to reflexd. Its interface may change in any release.
 
 mod blocks;
+mod content;
 mod conversation;
+pub mod decisions;
 mod error;
 mod field;
 pub mod messages;
@@ -11,7 +13,10 @@ pub mod openai;
 mod options;
 mod protocol;
 pub mod responses;
+mod routing;
 pub mod tokens;
+pub mod upstream;
 
-pub use error::ApiError;
-pub use protocol::{Context, Decoded, Encoder, Protocol};
+pub use error::{ApiError, OVERFLOW, Segment, UNSUPPORTED};
+pub use protocol::{Context, Decoded, Encoder, Protocol, random_id};
+pub use routing::{Policy, Wishes};

@@ -9,14 +9,18 @@ use crate::field::Field;
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
+/// The sampling settings that mean the same to another model.
+const PORTABLE: [&str; 5] = ["temperature", "top_p", "presence_penalty", "frequency_penalty", "seed"];
+
 /// Leaves unset what the protocols spell differently.
 pub(crate) fn query(request: &Field<'_>, prompts: Vec<Prompt>, defaults: &Sampling) -> Result<Query, ApiError> {
-    request.optional("model", Field::string)?;
+    let stated = |name: &str| request.get(name).map(|field| (name.to_owned(), field.value.clone()));
     Ok(Query {
         prompts,
         choices: 1,
         max_tokens: None,
         sampling: sampling(request, defaults.clone())?,
+        stated_sampling: PORTABLE.into_iter().filter_map(stated).collect(),
         seed: request.optional("seed", seed)?,
         stop: Vec::new(),
         ignore_end: request.flag("ignore_eos")?,

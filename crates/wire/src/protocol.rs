@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::field::{Field, parse_object};
 use crate::responses::Store;
-use crate::{ApiError, messages, openai, responses};
+use crate::{ApiError, Wishes, messages, openai, responses};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -19,8 +19,11 @@ pub enum Protocol {
 }
 
 /// What a codec needs to know of the server.
+#[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub model: &'a str,
+    /// The names that do not mean that model. A reply carries the one it was asked by.
+    pub routed_models: &'a [String],
     /// Seconds since the Unix epoch.
     pub now: u64,
     /// For the settings that a request leaves out.
@@ -30,6 +33,7 @@ pub struct Context<'a> {
 
 pub struct Decoded {
     pub query: Query,
+    pub wishes: Wishes,
     pub is_streamed: bool,
     pub encoder: Box<dyn Encoder>,
 }
@@ -44,14 +48,23 @@ pub trait Encoder: Send {
         ": keep-alive\n\n".into()
     }
 
-    /// Ends the stream.
+    /// Ends the reply.
     fn fail(&mut self, error: &ApiError) -> String;
 
-    /// The JSON of an unstreamed reply, once all its events were pushed.
+    /// The reply as one JSON text, once all its events were pushed.
     fn whole(&self) -> String;
 }
 
 impl Protocol {
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Chat => "/v1/chat/completions",
+            Self::Completions => "/v1/completions",
+            Self::Responses => "/v1/responses",
+            Self::Messages => "/v1/messages",
+        }
+    }
+
     /// The field that holds a request's prompt.
     pub fn prompt_field(self) -> &'static str {
         match self {
@@ -74,12 +87,15 @@ impl Protocol {
     pub fn decode(self, body: &[u8], context: &Context<'_>) -> Result<Decoded, ApiError> {
         let body = parse_object(body)?;
         let request = Field::root(&body);
+        let wishes = Wishes::decode(&request)?;
+        let routed = context.routed_models.iter().find(|name| Some(*name) == wishes.model.as_ref());
+        let context = &Context { model: routed.map_or(context.model, String::as_str), ..*context };
         let (query, encoder) = match self {
             Self::Chat | Self::Completions => openai::decode(self, &request, context)?,
             Self::Responses => responses::decode(&request, context)?,
             Self::Messages => messages::decode(&request, context)?,
         };
-        Ok(Decoded { query, is_streamed: request.flag("stream")?, encoder })
+        Ok(Decoded { query, wishes, is_streamed: request.flag("stream")?, encoder })
     }
 
     pub fn error_body(self, error: &ApiError) -> Value {
@@ -87,7 +103,7 @@ impl Protocol {
     }
 }
 
-pub(crate) fn random_id(prefix: &str) -> String {
+pub fn random_id(prefix: &str) -> String {
     format!("{prefix}{:032x}", fastrand::u128(..))
 }
 

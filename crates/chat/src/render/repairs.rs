@@ -5,12 +5,10 @@ use super::traits::Traits;
 use crate::dialect::CallSyntax;
 use crate::{Conversation, Message, Role};
 
-const BILLING_HEADER: &str = "x-anthropic-billing-header:";
-
 pub(super) fn fit(conversation: &Conversation, traits: &Traits) -> Vec<Message> {
     let mut messages = conversation.messages.clone();
     for message in messages.iter_mut().filter(|message| message.role == Role::System) {
-        message.text = without_billing_header(&message.text);
+        message.text = message.without_billing_header();
     }
     merge_neighbours(&mut messages, |index, role| index == 0 && role == Role::System);
     sort_results(&mut messages);
@@ -32,16 +30,6 @@ pub(super) fn fit(conversation: &Conversation, traits: &Traits) -> Vec<Message> 
         merge_neighbours(&mut messages, |_, role| role != Role::Tool);
     }
     messages
-}
-
-/// Claude Code's header has a hash that changes with each request.
-fn without_billing_header(text: &str) -> String {
-    let Some((before, mut rest)) = text.split_once(BILLING_HEADER) else { return text.to_owned() };
-    let is_field = |field: &str| field.contains('=') && !field.trim_start_matches(' ').contains(char::is_whitespace);
-    while let Some((_, after)) = rest.split_once(';').filter(|(field, _)| is_field(field)) {
-        rest = after;
-    }
-    [before, rest.trim_start()].concat()
 }
 
 pub(super) fn append_paragraph(text: &mut String, more: &str) {

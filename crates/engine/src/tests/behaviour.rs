@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use reflexd_step::{Capacity, Request, Token};
+use reflexd_step::{Capacity, Priority, Request, Token};
 
 use super::fake::{Client, Rig, expected_reply};
 use crate::Ending;
@@ -145,6 +145,33 @@ fn a_client_that_leaves_stops_its_work_and_a_retry_resumes() {
         assert_eq!((client.ending(), rig.model.computed), (Some(Ending::Cancelled), done));
         assert_eq!(rig.complete(&request).cached_tokens(), Some(done.min(39)));
     }
+}
+
+fn decision(ids: Range<u32>) -> Request {
+    Request { priority: Priority::Decision, ..counting(ids, 1) }
+}
+
+#[test]
+fn a_decision_goes_ahead_of_prompts_that_wait_for_pages() {
+    let mut rig = rig(12);
+    let (first, second) = (rig.submit(&counting(0..40, 1)), rig.submit(&counting(100..140, 1)));
+    rig.step();
+    let decision = rig.submit(&decision(200..230));
+    while decision.ending().is_none() {
+        rig.step();
+    }
+    assert!(first.ending().is_some() && second.cached_tokens().is_none());
+}
+
+#[test]
+fn endless_decisions_starve_no_prompt() {
+    let (mut rig, request) = (rig(12), counting(0..40, 1));
+    let client = rig.submit(&request);
+    for start in (1..300).map(|n| n * 100) {
+        rig.submit(&decision(start..start + 30));
+        rig.step();
+    }
+    assert_right(&client, &request);
 }
 
 #[test]

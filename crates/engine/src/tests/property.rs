@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
-use reflexd_step::{Capacity, Request, Sampling, Token};
+use reflexd_step::{Capacity, Priority, Request, Sampling, Token};
 
 use super::fake::{Client, Rig, VOCABULARY, expected_reply};
 use crate::{Ending, Listener};
@@ -24,8 +24,10 @@ enum Action {
 fn request() -> impl Strategy<Value = Request> {
     let token = || (0..VOCABULARY).prop_map(Token);
     let tokens = |len| prop::collection::vec(token(), len);
-    (tokens(0..12), 0..24usize, tokens(0..2), prop::bool::weighted(0.1), 0..3u64).prop_map(
-        |(prompt, max_tokens, end_tokens, score_prompt, seed)| Request {
+    let priority = prop_oneof![3 => Just(Priority::Bulk), 1 => Just(Priority::Decision)];
+    (tokens(0..12), 0..24usize, tokens(0..2), prop::bool::weighted(0.1), 0..3u64, priority).prop_map(
+        |(prompt, max_tokens, end_tokens, score_prompt, seed, priority)| Request {
+            priority,
             prompt,
             max_tokens,
             end_tokens,

@@ -39,7 +39,9 @@ impl Sampler {
         })?;
         pick.logprobs = span.sampling.logprobs.map(|count| {
             let (picked, top) = self.host.logprobs(logits, pick.token.0, count);
-            Logprobs { picked, top: top.map(|(token, logprob)| (Token(token), logprob)).collect() }
+            let label = |label: &Token| logits[label.index()] - logits[pick.token.index()] + picked;
+            let labels = span.sampling.labels.iter().map(label).collect();
+            Logprobs { picked, top: top.map(|(token, logprob)| (Token(token), logprob)).collect(), labels }
         });
         Ok(pick)
     }

@@ -7,14 +7,20 @@ use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
+use reflexd_cascade::{Events, off_the_runtime};
 use reflexd_wire::{ApiError, Encoder, Protocol};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::json_text;
-use crate::local::Events;
 
 /// The longest that a client hears nothing.
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
+
+/// Waits a little for the first event, so that work which fails at once can still get its status.
+pub(super) async fn begun(mut events: Events) -> Result<Events, ApiError> {
+    let first = timeout(KEEP_ALIVE, events.next()).await.unwrap_or_default().transpose()?;
+    Ok(stream::iter(first.map(Ok)).chain(events).boxed())
+}
 
 pub(super) fn streamed(events: Events, mut encoder: Box<dyn Encoder>) -> Response {
     let opening = encoder.opening();
@@ -47,10 +53,11 @@ pub(super) async fn whole(
 ) -> Result<Response, ApiError> {
     let mut body = Box::pin(async move {
         while let Some(event) = events.next().await {
-            encoder.push(event?);
+            let event = event.inspect_err(|error| drop(encoder.fail(error)))?;
+            encoder.push(event);
         }
         // With log-probabilities this can take seconds.
-        super::off_the_runtime(move || Ok(encoder.whole())).await
+        off_the_runtime(move || Ok(encoder.whole())).await
     });
     if let Ok(body) = timeout(KEEP_ALIVE, &mut body).await {
         return Ok(json_text(body?));
@@ -71,6 +78,7 @@ mod tests {
 
     use axum::response::Response;
     use futures_util::stream::{self, StreamExt};
+    use reflexd_cascade::Events;
     use reflexd_chat::Event;
     use reflexd_step::Sampling;
     use reflexd_wire::responses::Store;
@@ -78,15 +86,19 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::{KEEP_ALIVE, streamed, whole};
-    use crate::local::Events;
 
     /// A reply whose only event comes after three and a half intervals of virtual time.
     fn late(protocol: Protocol, stream: bool, event: Result<Event, ApiError>) -> (Events, Box<dyn Encoder>) {
         let prompt =
             if protocol == Protocol::Completions { json!("a") } else { json!([{"role": "user", "content": "a"}]) };
         let body = json!({protocol.prompt_field(): prompt, "stream": stream}).to_string();
-        let context =
-            Context { model: "model", now: 0, sampling: &Sampling::default(), store: &Arc::new(Store::new(0)) };
+        let context = Context {
+            model: "model",
+            routed_models: &[],
+            now: 0,
+            sampling: &Sampling::default(),
+            store: &Arc::new(Store::new(0)),
+        };
         let events = stream::once(async {
             tokio::time::sleep(KEEP_ALIVE * 7 / 2).await;
             event

@@ -4,36 +4,16 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt};
+use reflexd_cascade::Events;
 use reflexd_chat::{
     Event, Finish, Guide, Parser, Piece, Prompt, Prompter, Query, ReplyText, Score, ScoredToken, Usage,
 };
-use reflexd_engine::{Ending, Engine, Listener, Update};
-use reflexd_step::{Next, Pick, Request, StepError, Token};
+use reflexd_engine::{Ending, Engine, Update};
+use reflexd_step::{Pick, Request, Token};
 use reflexd_wire::ApiError;
-use tokio::sync::mpsc;
 
-use super::Events;
 use super::echo::Echo;
-
-/// The channel is unbounded so that a slow client never stalls the engine. The context's length bounds it anyway.
-struct Forwarder {
-    updates: mpsc::UnboundedSender<Update>,
-    guide: Option<Guide>,
-}
-
-impl Listener for Forwarder {
-    fn send(&mut self, update: Update) {
-        self.updates.send(update).ok();
-    }
-
-    fn is_gone(&self) -> bool {
-        self.updates.is_closed()
-    }
-
-    fn after(&mut self, last: Option<Token>) -> Result<Next, StepError> {
-        self.guide.as_mut().map_or(Ok(Next::Any), |guide| guide.after(last))
-    }
-}
+use super::updates::{failure, submit};
 
 pub(super) struct Choice {
     index: usize,
@@ -85,10 +65,9 @@ impl Choice {
         choice
     }
 
-    /// Submits the request. The engine cancels it once the receiver is dropped: at a stop string, or with the stream.
+    /// The request is cancelled at a stop string, or when the stream is dropped.
     pub(super) fn run(self, engine: &Engine, request: Request, guide: Option<Guide>) -> Events {
-        let (sender, updates) = mpsc::unbounded_channel();
-        engine.submit(request, Box::new(Forwarder { updates: sender, guide }));
+        let updates = submit(engine, request, guide);
         let batches = stream::unfold(Some((self, updates)), async |state| {
             let (mut choice, mut updates) = state?;
             let flow = choice.accept(updates.recv().await);
@@ -110,8 +89,10 @@ impl Choice {
             Some(Update::Ended(Ending::EndToken)) if self.has_called => return self.finish(Finish::Calls),
             Some(Update::Ended(Ending::EndToken)) => return self.finish(Finish::Stop),
             Some(Update::Ended(Ending::Length)) => return self.finish(Finish::Length),
-            Some(Update::Ended(Ending::Failed(error))) => return self.fail(&error.to_string()),
-            Some(Update::Ended(Ending::Cancelled)) | None => return self.fail("the engine stopped"),
+            Some(Update::Ended(Ending::Failed(_) | Ending::Cancelled)) | None => {
+                self.events.push(Err(failure(update)));
+                return Break(());
+            }
         }
         Continue(())
     }
@@ -195,12 +176,6 @@ impl Choice {
     fn end(&mut self, reason: Finish) -> ControlFlow<()> {
         self.flush_answer();
         self.events.extend([Event::Finished { choice: self.index, reason }, Event::Usage(self.usage)].map(Ok));
-        Break(())
-    }
-
-    fn fail(&mut self, cause: &str) -> ControlFlow<()> {
-        tracing::error!("a request failed: {cause}");
-        self.events.push(Err(ApiError::new(500, format!("The request failed: {cause}."))));
         Break(())
     }
 }

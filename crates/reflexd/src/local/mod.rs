@@ -2,25 +2,24 @@
 
 mod choice;
 mod echo;
+mod updates;
 mod warnings;
 
 use std::sync::Arc;
 
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{self, StreamExt};
+use reflexd_cascade::{Events, LabelScores, Local, Scoring};
 use reflexd_chat::{
     CallMode, Event, GrammarError, Grammars, Guide, Parser, Prompt, PromptError, Prompter, Query, Usage,
 };
-use reflexd_engine::Engine;
+use reflexd_engine::{Engine, Update};
 use reflexd_model::GenerationDefaults;
-use reflexd_step::{Request, Sampling, Token};
+use reflexd_step::{Pick, Priority, Request, Sampling, Token};
 use reflexd_wire::tokens::Tokenize;
 use reflexd_wire::{ApiError, Protocol};
 
 use self::choice::Choice;
 use self::warnings::Warnings;
-
-/// Ends after the usage or an error. Dropping it cancels the work.
-pub(crate) type Events = BoxStream<'static, Result<Event, ApiError>>;
 
 /// Added to the seed for each further choice. It is large so that the choices of seeds 1 and 2 do not overlap.
 const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -32,8 +31,8 @@ pub(crate) struct Limits {
 }
 
 pub(crate) struct LocalModel {
-    pub(crate) name: String,
-    pub(crate) limits: Limits,
+    name: String,
+    limits: Limits,
     pub(crate) default_sampling: Sampling,
     end_tokens: Vec<Token>,
     prompter: Arc<Prompter>,
@@ -63,30 +62,6 @@ impl LocalModel {
             prompter,
             engine,
         }
-    }
-
-    /// Starts the work, unless anything is wrong with the query. Errors name the fields of `protocol`.
-    ///
-    /// This tokenizes and compiles, so it belongs on a thread that may block.
-    pub(crate) fn respond(&self, query: &Query, protocol: Protocol) -> Result<Events, ApiError> {
-        self.check_vocabulary(query.sampling.logit_bias.iter().map(|(token, _)| token), "logit_bias")?;
-        let requests = query.prompts.iter().map(|prompt| self.request(query, prompt, protocol.prompt_field()));
-        let requests: Vec<Request> = requests.collect::<Result<_, _>>()?;
-        query.warnings.iter().for_each(|warning| self.warnings.log_once(warning));
-
-        // Each choice is a request of its own. The engine makes the later ones wait for the first, and share its pages.
-        let mut choices = Vec::new();
-        for (prompt, request) in query.prompts.iter().zip(requests) {
-            let (parser, guide) = self.readers(prompt, &request, protocol)?;
-            for fork in 0..query.choices {
-                let mut request = request.clone();
-                request.sampling.seed = request.sampling.seed.wrapping_add(SEED_STRIDE.wrapping_mul(fork as u64));
-                let choice =
-                    Choice::new(choices.len(), Arc::clone(&self.prompter), query, prompt, &request, parser.clone());
-                choices.push(choice.run(&self.engine, request, guide.as_ref().map(Guide::fork)));
-            }
-        }
-        Ok(merge(choices))
     }
 
     /// Counting is how a client learns that a prompt is too long, so this takes more than the context.
@@ -126,25 +101,14 @@ impl LocalModel {
     }
 
     fn explain(&self, error: PromptError, field: &str) -> ApiError {
-        match error {
-            PromptError::TooLong { at_least } => {
-                ApiError::context_overflow(field, self.limits.context, at_least, false)
-            }
-            other => ApiError::invalid(field, other.to_string()),
-        }
+        ApiError::from_prompt(error, field, self.limits.context)
     }
 
     fn request(&self, query: &Query, prompt: &Prompt, field: &str) -> Result<Request, ApiError> {
         let context = self.limits.context;
         let tokens = self.prompter.encode(prompt, context).map_err(|error| self.explain(error, field))?;
-        if tokens.is_empty() {
-            return Err(ApiError::invalid(field, format!("`{field}` must come to at least one token.")));
-        }
         let wanted = query.max_tokens.unwrap_or(usize::MAX).min(self.limits.max_output_tokens);
-        if tokens.len() + wanted.min(1) > context {
-            return Err(ApiError::context_overflow(field, context, tokens.len(), true));
-        }
-        self.check_vocabulary(tokens.iter(), field)?;
+        self.check_prompt(&tokens, wanted, field)?;
 
         let mut sampling = Sampling { seed: query.seed.unwrap_or_else(|| fastrand::u64(..)), ..query.sampling.clone() };
         if query.ignore_end {
@@ -162,7 +126,18 @@ impl LocalModel {
             end_tokens: self.end_tokens.iter().copied().chain(stop_tokens).collect(),
             score_prompt: query.echo && sampling.logprobs.is_some(),
             sampling,
+            priority: Priority::Bulk,
         })
+    }
+
+    fn check_prompt(&self, tokens: &[Token], max_tokens: usize, field: &str) -> Result<(), ApiError> {
+        if tokens.is_empty() {
+            Err(ApiError::invalid(field, format!("`{field}` must come to at least one token.")))
+        } else if tokens.len() + max_tokens.min(1) > self.limits.context {
+            Err(ApiError::context_overflow(field, self.limits.context, tokens.len(), true))
+        } else {
+            self.check_vocabulary(tokens.iter(), field)
+        }
     }
 
     fn check_vocabulary<'a>(&self, mut tokens: impl Iterator<Item = &'a Token>, field: &str) -> Result<(), ApiError> {
@@ -176,6 +151,58 @@ impl LocalModel {
     }
 }
 
+impl Local for LocalModel {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn prompter(&self) -> &Prompter {
+        &self.prompter
+    }
+
+    fn context(&self) -> usize {
+        self.limits.context
+    }
+
+    fn respond(&self, query: &Query, protocol: Protocol) -> Result<Events, ApiError> {
+        self.check_vocabulary(query.sampling.logit_bias.iter().map(|(token, _)| token), "logit_bias")?;
+        let requests = query.prompts.iter().map(|prompt| self.request(query, prompt, protocol.prompt_field()));
+        let requests: Vec<Request> = requests.collect::<Result<_, _>>()?;
+        query.warnings.iter().for_each(|warning| self.warnings.log_once(warning));
+
+        // Each choice is a request of its own. The engine makes the later ones wait for the first, and share its pages.
+        let mut choices = Vec::new();
+        for (prompt, request) in query.prompts.iter().zip(requests) {
+            let (parser, guide) = self.readers(prompt, &request, protocol)?;
+            for fork in 0..query.choices {
+                let mut request = request.clone();
+                request.sampling.seed = request.sampling.seed.wrapping_add(SEED_STRIDE.wrapping_mul(fork as u64));
+                let choice =
+                    Choice::new(choices.len(), Arc::clone(&self.prompter), query, prompt, &request, parser.clone());
+                choices.push(choice.run(&self.engine, request, guide.as_ref().map(Guide::fork)));
+            }
+        }
+        Ok(merge(choices))
+    }
+
+    fn score(&self, prompt: Vec<Token>, labels: Vec<Token>, field: &str) -> Result<Scoring, ApiError> {
+        self.check_prompt(&prompt, 1, field)?;
+        self.check_vocabulary(labels.iter(), field)?;
+        let sampling = Sampling { temperature: 0.0, logprobs: Some(0), labels, ..Sampling::default() };
+        let request = Request { prompt, max_tokens: 1, sampling, priority: Priority::Decision, ..Request::default() };
+        let mut updates = updates::submit(&self.engine, request, None);
+        Ok(Box::pin(async move {
+            match (updates.recv().await, updates.recv().await) {
+                (
+                    Some(Update::Started { cached_tokens }),
+                    Some(Update::Generated(Pick { logprobs: Some(all), .. })),
+                ) => Ok(LabelScores { logprobs: all.labels, cached_tokens }),
+                (first, second) => Err(updates::failure(second.or(first))),
+            }
+        }))
+    }
+}
+
 /// Interleaves the events of several choices, and adds their usages up into one.
 fn merge(choices: Vec<Events>) -> Events {
     let state = Some((stream::select_all(choices), Usage::default()));
@@ -183,12 +210,7 @@ fn merge(choices: Vec<Events>) -> Events {
         let (mut choices, mut total) = state?;
         loop {
             match choices.next().await {
-                Some(Ok(Event::Usage(usage))) => {
-                    total.prompt_tokens += usage.prompt_tokens;
-                    total.cached_tokens += usage.cached_tokens;
-                    total.generated_tokens += usage.generated_tokens;
-                    total.reasoning_tokens += usage.reasoning_tokens;
-                }
+                Some(Ok(Event::Usage(usage))) => total += usage,
                 Some(Ok(event)) => return Some((Ok(event), Some((choices, total)))),
                 Some(Err(error)) => return Some((Err(error), None)),
                 None => return Some((Ok(Event::Usage(total)), None)),

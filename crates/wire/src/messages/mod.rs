@@ -6,9 +6,13 @@ use reflexd_chat::{Call, Conversation, Message, Query, Role};
 use serde_json::{Value, json};
 
 use self::reply::MessageEncoder;
-use crate::conversation::{self, string_or_empty, text, text_of_part};
+use crate::content::{self, Parts, text};
+use crate::conversation::{self, string_or_empty};
 use crate::field::Field;
 use crate::{ApiError, Context, Encoder, options};
+
+/// The other protocols have no flag for a tool's failure.
+const ERROR_MARK: &str = "Error: ";
 
 pub(crate) fn decode(request: &Field<'_>, context: &Context<'_>) -> Result<(Query, Box<dyn Encoder>), ApiError> {
     let (mut conversation, mut warnings) = (Conversation::default(), Vec::new());
@@ -68,13 +72,17 @@ fn add(field: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), ApiError> {
         messages.push(Message::new(role, text(&content)?));
         return Ok(());
     };
-    let (mut message, mut texts, before) = (Message::new(role, ""), Vec::new(), messages.len());
+    let (mut message, mut parts, before) = (Message::new(role, ""), Parts::new(role), messages.len());
     for block in blocks {
         match (role, block.require("type")?.string()?) {
             (Role::User, "tool_result") => {
-                let result = block.optional("content", text)?.unwrap_or_default();
-                let result = if block.flag("is_error")? { format!("Error: {result}") } else { result };
-                messages.push(Message::tool_result(block.optional("tool_use_id", Field::string)?, result));
+                let result = block.optional("content", |result| content::message(Role::Tool, result))?;
+                let mut result = result.unwrap_or_else(|| Message::new(Role::Tool, ""));
+                if block.flag("is_error")? {
+                    result.text.insert_str(0, ERROR_MARK);
+                    result.images.iter_mut().for_each(|image| image.offset += ERROR_MARK.len());
+                }
+                messages.push(result.answering(block.optional("tool_use_id", Field::string)?));
             }
             (Role::Assistant, "tool_use") => {
                 let (name, arguments) =
@@ -83,19 +91,22 @@ fn add(field: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), ApiError> {
             }
             (Role::Assistant, "thinking") => message.reasoning += block.require("thinking")?.string()?,
             (Role::Assistant, "redacted_thinking") => {}
-            _ => texts.push(text_of_part(&block)?),
+            _ => parts.add(&block)?,
         }
     }
-    if !texts.is_empty() || messages.len() == before {
-        messages.push(Message { text: texts.join("\n"), ..message });
+    if !parts.is_empty() || messages.len() == before {
+        messages.push(Message { reasoning: message.reasoning, calls: message.calls, ..parts.into_message() });
     }
     Ok(())
 }
 
 pub(crate) fn error_body(error: &ApiError) -> Value {
     let kind = match error.status {
+        402 => "billing_error",
+        403 => "permission_error",
         404 => "not_found_error",
         413 => "request_too_large",
+        429 => "rate_limit_error",
         ..500 => "invalid_request_error",
         _ => "api_error",
     };

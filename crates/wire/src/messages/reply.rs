@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::blocks::{Blocks, Change, Kind};
 use crate::protocol::{named_event, random_id};
+use crate::routing::with_route;
 use crate::{ApiError, Encoder};
 
 /// Clients drop thinking that has no signature. Nothing checks it when it comes back.
@@ -47,9 +48,9 @@ impl MessageEncoder {
     fn usage(&self) -> Value {
         let usage = self.blocks.usage;
         json!({
-            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens,
             "cache_read_input_tokens": usage.cached_tokens,
-            "cache_creation_input_tokens": 0,
+            "cache_creation_input_tokens": usage.cache_write_tokens,
             "output_tokens": usage.generated_tokens,
         })
     }
@@ -58,10 +59,11 @@ impl MessageEncoder {
         let (reason, sequence) = self.stop();
         let content: Value =
             self.blocks.list.iter().map(|block| content(&block.kind, &block.text, SIGNATURE)).collect();
-        json!({
+        let message = json!({
             "id": self.id, "type": "message", "role": "assistant", "model": self.model, "content": content,
             "stop_reason": reason, "stop_sequence": sequence, "usage": self.usage(),
-        })
+        });
+        with_route(message, self.blocks.route.as_ref())
     }
 
     fn events(&self, change: Change) -> Vec<Value> {
@@ -84,10 +86,8 @@ impl MessageEncoder {
             Change::Done => {
                 let (reason, sequence) = self.stop();
                 let stop = json!({"stop_reason": reason, "stop_sequence": sequence});
-                vec![
-                    json!({"type": "message_delta", "delta": stop, "usage": self.usage()}),
-                    json!({"type": "message_stop"}),
-                ]
+                let delta = json!({"type": "message_delta", "delta": stop, "usage": self.usage()});
+                vec![with_route(delta, self.blocks.route.as_ref()), json!({"type": "message_stop"})]
             }
         }
     }

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::MAX_TOP_LOGPROBS;
 use super::reply::{EachToken, label};
 use crate::ApiError;
-use crate::conversation::{self, string_or_empty, text};
+use crate::content::{self, text};
+use crate::conversation::{self, string_or_empty};
 use crate::field::Field;
 
 pub(crate) fn decode(request: &Field<'_>, defaults: &Sampling) -> Result<Query, ApiError> {
@@ -64,11 +65,11 @@ fn tool_choice(choice: &Field<'_>, conversation: &mut Conversation) -> Result<()
 }
 
 fn message(field: &Field<'_>) -> Result<Message, ApiError> {
-    let (role, content) = (field.require("role")?, || text(&field.require("content")?));
+    let (role, said) = (field.require("role")?, |role| content::message(role, &field.require("content")?));
     match role.string()? {
-        "system" | "developer" => Ok(Message::new(Role::System, content()?)),
-        "user" => Ok(Message::new(Role::User, content()?)),
-        "tool" => Ok(Message::tool_result(field.optional("tool_call_id", Field::string)?, content()?)),
+        "system" | "developer" => said(Role::System),
+        "user" => said(Role::User),
+        "tool" => Ok(said(Role::Tool)?.answering(field.optional("tool_call_id", Field::string)?)),
         "assistant" => {
             // Routers rename the first to the second.
             let reasoning = ["reasoning_content", "reasoning"].into_iter().find_map(|name| field.value[name].as_str());

@@ -8,6 +8,7 @@ use reflexd_chat::Query;
 use serde_json::{Value, json};
 
 use self::reply::{CompletionEncoder, Delivery};
+use crate::error::spell;
 use crate::field::Field;
 use crate::{ApiError, Context, Encoder, Protocol, options};
 
@@ -42,14 +43,16 @@ pub(crate) fn decode(
 
 pub(crate) fn error_body(error: &ApiError) -> Value {
     let kind = if error.status < 500 { "invalid_request_error" } else { "server_error" };
-    json!({"error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}})
+    let field = (!error.field.is_empty()).then(|| spell(&error.field));
+    json!({"error": {"message": error.message, "type": kind, "param": field, "code": error.code}})
 }
 
 /// `max_model_len` is where vLLM puts the context length, and so where harnesses look for it.
-pub fn model_body(id: &str, created: u64, context: usize) -> Value {
+pub fn model_body(id: &str, created: u64, context: Option<usize>) -> Value {
     json!({"id": id, "object": "model", "created": created, "owned_by": "reflexd", "max_model_len": context})
 }
 
-pub fn list_body(items: Vec<Value>) -> Value {
-    json!({"object": "list", "data": items})
+/// OpenAI's clients read `data`, and TypeSafe's read `models`.
+pub fn list_body(data: Vec<Value>, models: Vec<Value>) -> Value {
+    json!({"object": "list", "data": data, "models": models})
 }

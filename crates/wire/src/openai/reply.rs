@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::{chat, completions};
 use crate::protocol::random_id;
+use crate::routing::route_body;
 use crate::{ApiError, Context, Encoder};
 
 #[derive(Serialize)]
@@ -17,6 +18,8 @@ struct Envelope<'a> {
     choices: Vec<Choice<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reflexd: Option<Value>,
 }
 
 #[derive(Serialize)]
@@ -50,6 +53,12 @@ pub(super) enum Delivery {
     Streamed { include_usage: bool },
 }
 
+impl Delivery {
+    fn includes_usage(self) -> bool {
+        self != Self::Streamed { include_usage: false }
+    }
+}
+
 pub(super) struct CompletionEncoder {
     is_chat: bool,
     delivery: Delivery,
@@ -59,7 +68,6 @@ pub(super) struct CompletionEncoder {
     logprobs: bool,
     /// For each choice, the calls streamed so far.
     calls: Vec<usize>,
-    /// Filled only if it is not streamed.
     reply: Reply,
 }
 
@@ -89,8 +97,8 @@ impl Encoder for CompletionEncoder {
     }
 
     fn push(&mut self, event: Event) -> String {
+        self.reply.absorb(event.clone());
         if self.delivery == Delivery::Whole {
-            self.reply.absorb(event);
             return String::new();
         }
         match event {
@@ -103,10 +111,10 @@ impl Encoder for CompletionEncoder {
                 self.call_chunk(choice, call_body(&id, &name, ""))
             }
             Event::Arguments { choice, text } => self.call_chunk(choice, json!({"function": {"arguments": text}})),
-            Event::CallEnded { .. } => String::new(),
+            Event::CallEnded { .. } | Event::Routed(_) => String::new(),
             Event::Finished { choice, reason } => self.chunk(choice, json!({}), None, Some(&reason)),
-            Event::Usage(usage) if self.includes_usage() => {
-                format!("data: {}\n\n{DONE}", self.envelope(Vec::new(), Some(usage)))
+            Event::Usage(usage) if self.delivery.includes_usage() => {
+                format!("data: {}\n\n{DONE}", self.envelope(self.delivery, Vec::new(), Some(usage)))
             }
             Event::Usage(_) => DONE.into(),
         }
@@ -125,7 +133,7 @@ impl Encoder for CompletionEncoder {
                 choice.finish.as_ref(),
             )
         });
-        self.envelope(choices.collect(), Some(self.reply.usage))
+        self.envelope(Delivery::Whole, choices.collect(), Some(self.reply.usage))
     }
 }
 
@@ -144,16 +152,13 @@ impl CompletionEncoder {
     }
 
     fn chunk(&self, index: usize, delta: Value, tokens: Option<&[ScoredToken]>, finish: Option<&Finish>) -> String {
-        format!("data: {}\n\n", self.envelope(vec![self.choice(index, ("delta", delta), tokens, finish)], None))
+        let choice = self.choice(index, ("delta", delta), tokens, finish);
+        format!("data: {}\n\n", self.envelope(self.delivery, vec![choice], None))
     }
 
     fn call_chunk(&self, index: usize, mut call: Value) -> String {
         call["index"] = (self.calls[index] - 1).into();
         self.chunk(index, json!({"tool_calls": [call]}), None, None)
-    }
-
-    fn includes_usage(&self) -> bool {
-        self.delivery != Delivery::Streamed { include_usage: false }
     }
 
     /// A chat choice holds `message` under its key, and a text choice only the content of it.
@@ -178,14 +183,16 @@ impl CompletionEncoder {
         Choice { index, content, logprobs, finish_reason }
     }
 
-    fn envelope(&self, choices: Vec<Choice<'_>>, usage: Option<Usage>) -> String {
-        let object = match (self.is_chat, self.delivery) {
+    fn envelope(&self, delivery: Delivery, choices: Vec<Choice<'_>>, usage: Option<Usage>) -> String {
+        let object = match (self.is_chat, delivery) {
             (true, Delivery::Whole) => "chat.completion",
             (true, Delivery::Streamed { .. }) => "chat.completion.chunk",
             (false, _) => "text_completion",
         };
-        let usage = self.includes_usage().then(|| usage.map(usage_body).into());
-        let envelope = Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage };
+        let usage = delivery.includes_usage().then(|| usage.map(usage_body).into());
+        let reflexd = self.reply.route.as_ref().map(route_body);
+        let envelope =
+            Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage, reflexd };
         serde_json::to_string(&envelope).expect("all keys are strings")
     }
 }

@@ -5,17 +5,18 @@ use serde_json::json;
 
 use super::tools::prefix;
 use crate::ApiError;
-use crate::conversation::{string_or_empty, text};
+use crate::content::{self, text};
+use crate::conversation::string_or_empty;
 use crate::field::Field;
 
 pub(super) fn add(item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), ApiError> {
     match item.optional("type", Field::string)?.unwrap_or("message") {
         "message" => {
-            let (role, text) = (item.require("role")?, text(&item.require("content")?)?);
+            let (role, said) = (item.require("role")?, item.require("content")?);
             match role.string()? {
-                "system" | "developer" => messages.push(Message::new(Role::System, text)),
-                "user" => messages.push(Message::new(Role::User, text)),
-                "assistant" => turn(messages, |turn| turn.text.is_empty() && turn.calls.is_empty()).text = text,
+                "system" | "developer" => messages.push(content::message(Role::System, &said)?),
+                "user" => messages.push(content::message(Role::User, &said)?),
+                "assistant" => turn(messages, |turn| turn.text.is_empty() && turn.calls.is_empty()).text = text(&said)?,
                 _ => return Err(role.error("must be system, developer, user or assistant")),
             }
         }
@@ -34,8 +35,8 @@ pub(super) fn add(item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), A
             turn(messages, |_| true).calls.push(Call { id: string_or_empty(item, "call_id")?, name, arguments });
         }
         "function_call_output" | "custom_tool_call_output" => {
-            messages
-                .push(Message::tool_result(item.optional("call_id", Field::string)?, text(&item.require("output")?)?));
+            let result = content::message(Role::Tool, &item.require("output")?)?;
+            messages.push(result.answering(item.optional("call_id", Field::string)?));
         }
         // Another provider ran it, and its findings are in the message that follows.
         "web_search_call" => {}

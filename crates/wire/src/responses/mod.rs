@@ -9,6 +9,7 @@ use reflexd_chat::{Conversation, Message, Query, Role};
 use serde_json::{Value, json};
 
 use self::reply::ResponseEncoder;
+pub(crate) use self::reply::usage_body;
 pub use self::store::Store;
 use crate::field::Field;
 use crate::{ApiError, Context, Encoder, conversation};

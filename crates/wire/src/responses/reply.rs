@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use reflexd_chat::{Event, Finish, Query, Tool};
+use reflexd_chat::{Event, Finish, Query, Tool, Usage};
 use serde_json::{Value, json};
 
 use super::Store;
@@ -11,7 +11,8 @@ use super::tools::Origin;
 use crate::blocks::{Block, Blocks, Change, Kind};
 use crate::field::Field;
 use crate::protocol::{named_event, random_id};
-use crate::{ApiError, Context, Encoder};
+use crate::routing::with_route;
+use crate::{ApiError, Context, Encoder, OVERFLOW};
 
 pub(super) struct ResponseEncoder {
     /// As it is before any output.
@@ -30,6 +31,16 @@ fn merged(mut object: Value, more: Value) -> Value {
         object.extend(more);
     }
     object
+}
+
+pub(crate) fn usage_body(usage: Usage) -> Value {
+    json!({
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": usage.cache_write_tokens},
+        "output_tokens": usage.generated_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+    })
 }
 
 impl ResponseEncoder {
@@ -189,20 +200,13 @@ impl ResponseEncoder {
     }
 
     fn response(&self) -> Value {
-        let usage = self.blocks.usage;
         let outcome = json!({
             "status": if self.was_cut() { "incomplete" } else { "completed" },
             "incomplete_details": self.was_cut().then(|| json!({"reason": "max_output_tokens"})),
             "output": self.output(),
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": usage.generated_tokens,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": usage.prompt_tokens + usage.generated_tokens,
-            },
+            "usage": usage_body(self.blocks.usage),
         });
-        merged(self.blank.clone(), outcome)
+        with_route(merged(self.blank.clone(), outcome), self.blocks.route.as_ref())
     }
 
     fn done(&mut self) -> String {
@@ -240,7 +244,9 @@ impl Encoder for ResponseEncoder {
     }
 
     fn fail(&mut self, error: &ApiError) -> String {
-        let failure = json!({"status": "failed", "error": {"code": "server_error", "message": error.message}});
+        // Codex compacts its history on this code, and retries on the other.
+        let code = error.code.filter(|code| *code == OVERFLOW).unwrap_or("server_error");
+        let failure = json!({"status": "failed", "error": {"code": code, "message": error.message}});
         self.event("failed", json!({"response": merged(self.blank.clone(), failure)}))
     }
 

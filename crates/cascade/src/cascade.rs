@@ -1,0 +1,89 @@
+//! The parts that decisions and chat turns share.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use reflexd_chat::LOCAL;
+use reflexd_wire::Policy;
+use serde::Deserialize;
+
+use crate::judge::Judge;
+use crate::turn::Escalations;
+use crate::upstream::Tier;
+use crate::{Ledger, Local};
+
+/// The model name that means the cascade.
+pub const AUTO: &str = "auto";
+
+/// What a client gets when an answer should have come from an upstream, and none gave it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnFailure {
+    /// The best answer so far, marked as degraded.
+    Degrade,
+    Error,
+}
+
+impl FromStr for OnFailure {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "degrade" => Ok(Self::Degrade),
+            "error" => Ok(Self::Error),
+            _ => Err("must be degrade or error"),
+        }
+    }
+}
+
+pub struct Options {
+    pub policy: Policy,
+    /// Replaces the policy's own.
+    pub threshold: Option<f64>,
+    pub on_failure: OnFailure,
+    /// The turns that follow an escalated one upstream without a draft.
+    pub sticky_turns: usize,
+    /// A draft that grows longer counts as truncated.
+    pub draft_tokens: usize,
+}
+
+pub struct Cascade {
+    pub(crate) drafter: Arc<dyn Local>,
+    pub(crate) judge: Judge,
+    /// In the order that they are asked.
+    pub(crate) tiers: Vec<Arc<Tier>>,
+    pub(crate) ledger: Ledger,
+    pub(crate) options: Options,
+    pub(crate) escalations: Escalations,
+}
+
+impl Cascade {
+    /// `judge` may be the same model as `drafter`.
+    pub fn new(
+        drafter: Arc<dyn Local>,
+        judge: Arc<dyn Local>,
+        tiers: Vec<Tier>,
+        ledger: Ledger,
+        options: Options,
+    ) -> Self {
+        let tiers = tiers.into_iter().map(Arc::new).collect();
+        Self { drafter, judge: Judge::new(judge), tiers, ledger, options, escalations: Escalations::default() }
+    }
+
+    /// The model names that the cascade answers chat turns for.
+    pub fn models(&self) -> Vec<String> {
+        std::iter::once(AUTO).chain(self.tiers.iter().map(|tier| tier.name())).map(str::to_owned).collect()
+    }
+
+    /// The model names that it answers decisions for, each with what it does.
+    pub fn deciders(&self) -> Vec<(&str, String)> {
+        let judge = self.judge.model.name();
+        let own = [(AUTO, format!("{judge}, and the upstreams where it is unsure")), (LOCAL, format!("{judge} alone"))];
+        own.into_iter().chain(self.tiers.iter().map(|tier| (tier.name(), "This upstream alone".into()))).collect()
+    }
+
+    /// Whether a chat turn that is too long for the local model can still be served.
+    pub fn escalates_chat(&self) -> bool {
+        self.options.policy != Policy::Local && self.tiers.iter().any(|tier| tier.can_chat())
+    }
+}

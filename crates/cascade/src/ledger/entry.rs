@@ -1,0 +1,130 @@
+//! The ledger's rows.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use reflexd_chat::{LOCAL, Reason, Route, Usage};
+use reflexd_wire::decisions::Question;
+use reflexd_wire::random_id;
+use rusqlite::{Connection, params};
+
+use crate::upstream::Cost;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Outcome {
+    Answered,
+    Failed,
+    /// The client left.
+    Cancelled,
+}
+
+/// One question or one chat turn. It holds none of their text.
+#[derive(Clone)]
+pub(crate) struct Entry {
+    request: String,
+    time: Timestamp,
+    kind: &'static str,
+    question: Option<String>,
+    conversation: Option<String>,
+    pub(crate) outcome: Outcome,
+    pub(crate) route: Route,
+    pub(crate) latency: Duration,
+    pub(crate) local: Usage,
+    pub(crate) upstream: Usage,
+    /// What the last tier would have charged. `None` without one.
+    pub(crate) upstream_only_usd: Option<f64>,
+}
+
+/// A request and its reply, in full.
+#[derive(Default)]
+pub struct Trajectory {
+    pub request: String,
+    pub conversation: String,
+    pub path: &'static str,
+    /// Both are JSON.
+    pub body: String,
+    pub reply: String,
+}
+
+impl Entry {
+    pub(crate) fn of_question(request: &str, question: &Question) -> Self {
+        Self { question: Some(question.id.clone()), ..Self::new(request, question.kind.name()) }
+    }
+
+    pub(crate) fn of_turn(request: &str, conversation: String) -> Self {
+        Self { conversation: Some(conversation), ..Self::new(request, "chat") }
+    }
+
+    /// Whatever is not pinned gets another reason on its way.
+    fn new(request: &str, kind: &'static str) -> Self {
+        let route = Route {
+            id: random_id("dec_"),
+            tier: LOCAL.into(),
+            reason: Reason::Pinned,
+            probability: None,
+            label_mass: None,
+            cost_usd: 0.0,
+            degraded: None,
+        };
+        Self {
+            request: request.to_owned(),
+            time: Timestamp::now(),
+            kind,
+            question: None,
+            conversation: None,
+            outcome: Outcome::Cancelled,
+            route,
+            latency: Duration::ZERO,
+            local: Usage::default(),
+            upstream: Usage::default(),
+            upstream_only_usd: None,
+        }
+    }
+
+    pub(crate) fn charge(&mut self, cost: Cost) {
+        self.route.cost_usd += cost.usd;
+        self.upstream += cost.usage;
+    }
+
+    pub(super) fn insert(&self, connection: &Connection) -> rusqlite::Result<usize> {
+        let outcome = match self.outcome {
+            Outcome::Answered => "answered",
+            Outcome::Failed => "failed",
+            Outcome::Cancelled => "cancelled",
+        };
+        let counts =
+            |usage: Usage| [usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens].map(|n| n as i64);
+        let (route, local, upstream) = (&self.route, counts(self.local), counts(self.upstream));
+        let insert = "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        connection.prepare_cached(insert)?.execute(params![
+            route.id,
+            self.request,
+            self.time.as_millisecond(),
+            self.kind,
+            self.question,
+            self.conversation,
+            outcome,
+            route.tier,
+            route.reason.name(),
+            route.probability,
+            route.degraded,
+            self.latency.as_micros() as f64 / 1000.0,
+            local[0],
+            local[1],
+            local[2],
+            upstream[0],
+            upstream[1],
+            upstream[2],
+            route.cost_usd,
+            self.upstream_only_usd,
+        ])
+    }
+}
+
+impl Trajectory {
+    pub(super) fn insert(&self, connection: &Connection) -> rusqlite::Result<usize> {
+        let Self { request, conversation, path, body, reply } = self;
+        let values = params![request, conversation, Timestamp::now().as_millisecond(), path, body, reply];
+        connection.execute("INSERT INTO trajectories VALUES (?, ?, ?, ?, ?, ?)", values)
+    }
+}

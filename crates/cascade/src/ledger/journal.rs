@@ -1,0 +1,157 @@
+//! Reads a ledger, also while a server writes to it.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use jiff::civil::Date;
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, Row};
+use serde_json::{Map, Value, json};
+
+use super::budget::NANOS_PER_USD;
+use super::file::{self, LedgerError, Problem};
+
+pub struct Journal {
+    connection: Connection,
+    folder: PathBuf,
+    /// The first day that counts. Any text sorts after the empty one.
+    since: String,
+}
+
+/// The entries of one kind that took one route.
+pub struct RouteTotal {
+    pub kind: String,
+    pub tier: String,
+    pub reason: String,
+    pub count: i64,
+    pub degraded: i64,
+    /// Those that failed, or whose client left.
+    pub unanswered: i64,
+    pub mean_latency_ms: f64,
+    pub cost_usd: f64,
+    /// Of those that were answered.
+    pub upstream_only_usd: f64,
+}
+
+pub struct Spending {
+    pub day: String,
+    pub tier: String,
+    pub calls: i64,
+    pub usd: f64,
+}
+
+const IN_RANGE: &str = "date(time / 1000, 'unixepoch') >= ?";
+
+impl Journal {
+    pub fn open(folder: &Path, since: Option<Date>) -> Result<Self, LedgerError> {
+        let connection = file::blame(folder, file::open_to_read(folder))?;
+        Ok(Self { connection, folder: folder.to_owned(), since: since.map(|day| day.to_string()).unwrap_or_default() })
+    }
+
+    pub fn routes(&self) -> Result<Vec<RouteTotal>, LedgerError> {
+        let query = format!(
+            "SELECT iif(kind = 'chat', 'chat', 'decision') AS class, tier, reason, count(*),
+                sum(outcome = 'answered' AND cause NOTNULL), sum(outcome != 'answered'), avg(latency_ms), total(cost_usd),
+                total(iif(outcome = 'answered', upstream_only_usd, 0))
+            FROM decisions WHERE {IN_RANGE} GROUP BY class, tier, reason ORDER BY class, tier != 'local', tier, reason"
+        );
+        self.collect(&query, |row| {
+            let (kind, tier, reason, count, degraded, unanswered, mean_latency_ms, cost_usd, upstream_only_usd) =
+                row.try_into()?;
+            Ok(RouteTotal {
+                kind,
+                tier,
+                reason,
+                count,
+                degraded,
+                unanswered,
+                mean_latency_ms,
+                cost_usd,
+                upstream_only_usd,
+            })
+        })
+    }
+
+    /// Oldest first.
+    pub fn spending(&self) -> Result<Vec<Spending>, LedgerError> {
+        self.collect("SELECT day, tier, calls, nano_usd FROM spending WHERE day >= ? ORDER BY day, tier", |row| {
+            let (day, tier, calls, nanos): (_, _, _, i64) = row.try_into()?;
+            Ok(Spending { day, tier, calls, usd: nanos as f64 / NANOS_PER_USD })
+        })
+    }
+
+    /// Writes a line of JSON for each entry. The inner error is `out`'s.
+    pub fn export_entries(&self, out: &mut impl Write) -> Result<io::Result<()>, LedgerError> {
+        self.export(&format!("SELECT * FROM decisions WHERE {IN_RANGE} ORDER BY rowid"), |entry| {
+            writeln!(out, "{}", Value::Object(entry))
+        })
+    }
+
+    /// Writes a line of JSON for each conversation, a turn at a time, since one can be far larger than memory.
+    pub fn export_trajectories(&self, out: &mut impl Write) -> Result<io::Result<()>, LedgerError> {
+        let query = format!(
+            "SELECT trajectories.* FROM
+                (SELECT conversation AS name, min(rowid) AS start FROM trajectories WHERE {IN_RANGE} GROUP BY name)
+            JOIN trajectories ON conversation = name ORDER BY start, trajectories.rowid"
+        );
+        let mut open = None;
+        let written = self.export(&query, |mut turn| {
+            let conversation = turn.shift_remove("conversation");
+            match (&open, &conversation) {
+                (last, next) if last == next => write!(out, ",")?,
+                (None, next) => write!(out, r#"{{"conversation":{},"turns":["#, json!(next))?,
+                (Some(_), next) => write!(out, "]}}\n{{\"conversation\":{},\"turns\":[", json!(next))?,
+            }
+            open = conversation;
+            for text in ["body", "reply"] {
+                turn[text] =
+                    turn[text].as_str().and_then(|json| serde_json::from_str(json).ok()).unwrap_or(turn[text].take());
+            }
+            write!(out, "{}", Value::Object(turn))
+        })?;
+        Ok(written.and_then(|()| open.map_or(Ok(()), |_| writeln!(out, "]}}"))))
+    }
+
+    fn collect<T>(
+        &self,
+        query: &str,
+        read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>, LedgerError> {
+        let rows = self.connection.prepare(query).and_then(|mut query| query.query_map([&self.since], read)?.collect());
+        file::blame(&self.folder, rows.map_err(Problem::from))
+    }
+
+    fn export(
+        &self,
+        query: &str,
+        mut write: impl FnMut(Map<String, Value>) -> io::Result<()>,
+    ) -> Result<io::Result<()>, LedgerError> {
+        let mut export = || {
+            let mut query = self.connection.prepare(query)?;
+            for row in query.query_map([&self.since], as_json)? {
+                if let Err(error) = write(row?) {
+                    return Ok(Err(error));
+                }
+            }
+            Ok(Ok(()))
+        };
+        file::blame(&self.folder, export())
+    }
+}
+
+fn as_json(row: &Row<'_>) -> rusqlite::Result<Map<String, Value>> {
+    let member = |(index, name): (usize, &str)| {
+        let value = match row.get_ref(index)? {
+            ValueRef::Integer(time) if name == "time" => {
+                json!(Timestamp::from_millisecond(time).ok().map(|time| time.to_string()))
+            }
+            ValueRef::Integer(integer) => integer.into(),
+            ValueRef::Real(real) => real.into(),
+            ValueRef::Text(text) => String::from_utf8_lossy(text).into(),
+            ValueRef::Null | ValueRef::Blob(_) => Value::Null,
+        };
+        Ok((name.to_owned(), value))
+    };
+    row.as_ref().column_names().enumerate().map(member).collect()
+}

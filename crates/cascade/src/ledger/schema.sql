@@ -1,0 +1,45 @@
+-- Format 1. Times are milliseconds since the Unix epoch, and days are UTC dates like 2026-01-31.
+
+-- One row for each question, and for each chat turn that the cascade routed.
+CREATE TABLE decisions (
+    id TEXT NOT NULL,
+    request TEXT NOT NULL,
+    time INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    question TEXT,
+    conversation TEXT,
+    outcome TEXT NOT NULL,
+    tier TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    probability REAL,
+    cause TEXT,
+    latency_ms REAL NOT NULL,
+    local_input_tokens INTEGER NOT NULL,
+    local_cached_tokens INTEGER NOT NULL,
+    local_output_tokens INTEGER NOT NULL,
+    upstream_input_tokens INTEGER NOT NULL,
+    upstream_cached_tokens INTEGER NOT NULL,
+    upstream_output_tokens INTEGER NOT NULL,
+    cost_usd REAL NOT NULL,
+    upstream_only_usd REAL
+) STRICT;
+
+-- Every attempt, also for clients that left. It includes what calls under way have reserved.
+CREATE TABLE spending (
+    day TEXT NOT NULL,
+    tier TEXT NOT NULL,
+    calls INTEGER NOT NULL,
+    nano_usd INTEGER NOT NULL,
+    PRIMARY KEY (day, tier)
+) STRICT;
+
+CREATE TABLE trajectories (
+    request TEXT NOT NULL,
+    conversation TEXT NOT NULL,
+    time INTEGER NOT NULL,
+    path TEXT NOT NULL,
+    body TEXT NOT NULL,
+    reply TEXT NOT NULL
+) STRICT;
+
+CREATE INDEX trajectories_by_conversation ON trajectories (conversation);

@@ -1,0 +1,19 @@
+//! Answers locally where a small model is sure, and pays an upstream for the rest. This crate knows no kernels, and
+//! serves no HTTP.
+//!
+//! Internal to reflexd. Its interface may change in any release.
+
+mod cascade;
+mod decide;
+mod gate;
+mod judge;
+mod ledger;
+mod local;
+mod turn;
+mod upstream;
+
+pub use cascade::{AUTO, Cascade, OnFailure, Options};
+pub use ledger::{Journal, Ledger, LedgerError, RouteTotal, Spending, Trajectory};
+pub use local::{Events, LabelScores, Local, Scoring, off_the_runtime};
+pub use turn::conversation_id;
+pub use upstream::{Tier, TierConfig};

@@ -1,0 +1,128 @@
+//! The local model's reply to a chat turn, and how far it can be trusted.
+
+use std::sync::Arc;
+
+use reflexd_chat::{Choice, Conversation, Event, Finish, PromptError, Reason, Reply};
+use reflexd_step::Token;
+use reflexd_wire::ApiError;
+use reflexd_wire::decisions::{Alternative, Kind, Question};
+use serde_json::json;
+
+use super::{stuck, validity};
+use crate::Cascade;
+use crate::judge::Asked;
+
+const QUESTION: &str = "Is your last reply correct, and the right next step?";
+
+/// Good prose has tokens about this likely, as a geometric mean. A draft is marked down in proportion below it.
+const USUAL_TOKEN_PROBABILITY: f64 = 0.5;
+
+#[derive(Default)]
+pub(super) struct Draft {
+    pub(super) reply: Reply,
+    tokens: Vec<Token>,
+    logprob: f64,
+    /// Its latest tokens repeat themselves.
+    pub(super) is_looping: bool,
+}
+
+impl Draft {
+    /// Takes the log-probabilities, which the client did not ask for. Returns what is left for the client.
+    pub(super) fn absorb(&mut self, mut event: Event) -> Option<Event> {
+        if let Event::Output { text, tokens, .. } = &mut event {
+            for token in tokens.drain(..) {
+                self.tokens.push(token.text.token);
+                self.logprob += token.score.map_or(0.0, |score| score.logprob.into());
+                self.is_looping = stuck::ends_in_a_loop(&self.tokens);
+            }
+            if text.is_empty() {
+                return None;
+            }
+        }
+        self.reply.absorb(event.clone());
+        Some(event)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub(super) fn finish(&self) -> Option<&Finish> {
+        self.choice()?.finish.as_ref()
+    }
+
+    fn choice(&self) -> Option<&Choice> {
+        self.reply.choices.first()
+    }
+
+    /// What rules it out, whatever the judge would say. This may block.
+    pub(super) fn fault(&self, conversation: &Conversation) -> Option<Reason> {
+        match self.choice() {
+            _ if self.is_looping => Some(Reason::Looping),
+            Some(Choice { finish: Some(Finish::Length), .. }) => Some(Reason::Truncated),
+            Some(choice) if stuck::repeats_calls(&conversation.messages, &choice.calls) => Some(Reason::Looping),
+            Some(choice) if validity::is_valid(conversation, choice) => None,
+            _ => Some(Reason::Invalid),
+        }
+    }
+
+    /// The judge's yes, unless the draft's own tokens speak against it.
+    pub(super) fn probability(&self, verdict: f64) -> f64 {
+        let mean = (self.logprob / self.tokens.len().max(1) as f64).exp();
+        verdict.min(mean / USUAL_TOKEN_PROBABILITY)
+    }
+
+    /// Asks the judge in a further turn. If it wrote the draft itself, all before that turn is cached. This may block.
+    pub(super) fn put_to_the_judge(
+        &self,
+        cascade: &Cascade,
+        conversation: &Conversation,
+        field: &str,
+    ) -> Result<Asked, ApiError> {
+        let option = |name: &str| Alternative { name: name.into(), description: String::new() };
+        let options = vec![option("yes"), option("no")];
+        let question = Question {
+            id: String::new(),
+            kind: Kind::YesOrNo,
+            instructions: QUESTION.into(),
+            options,
+            json: String::new(),
+        };
+        let history = self.history(cascade, conversation);
+        let history = history.map_err(|error| ApiError::from_prompt(error, field, cascade.judge.model.context()))?;
+        cascade.judge.ask_after(&history, &question, field)
+    }
+
+    /// The conversation and the draft, in the judge's tokens and without an end token.
+    fn history(&self, cascade: &Cascade, conversation: &Conversation) -> Result<Vec<Token>, PromptError> {
+        let judge = &cascade.judge.model;
+        let (prompter, context) = (judge.prompter(), judge.context());
+        if Arc::ptr_eq(judge, &cascade.drafter) {
+            let end = self.tokens.iter().rposition(|&token| !prompter.visible_bytes(token).is_empty());
+            return Ok([&prompter.encode_chat(conversation, context)?, &self.tokens[..end.map_or(0, |last| last + 1)]]
+                .concat());
+        }
+        let Choice { text, calls, .. } = self.choice().cloned().unwrap_or_default();
+        let calls =
+            calls.iter().map(|call| format!(r#"{{"name": {}, "arguments": {}}}"#, json!(call.name), call.arguments));
+        let lines: Vec<String> = Some(text).filter(|text| !text.is_empty()).into_iter().chain(calls).collect();
+        let prompt = prompter.encode_chat(&Conversation { thinking: Some(false), ..conversation.clone() }, context)?;
+        Ok([prompt, prompter.encode_reply(&lines.join("\n"))?].concat())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use reflexd_step::Token;
+
+    use super::Draft;
+
+    #[test]
+    fn unlikely_tokens_outweigh_a_sure_verdict() {
+        let probability = |each: f64, verdict| {
+            Draft { tokens: vec![Token(0); 10], logprob: 10.0 * each.ln(), ..Draft::default() }.probability(verdict)
+        };
+        assert_eq!([probability(0.6, 0.95), probability(0.99, 0.3)], [0.95, 0.3]);
+        assert!((probability(0.1, 0.95) - 0.2).abs() < 1e-9);
+    }
+}

@@ -1,0 +1,111 @@
+//! What calls cost.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use reflexd_chat::Usage;
+use serde::Deserialize;
+
+use crate::ledger::Reservation;
+
+const TOKENS_PRICED: f64 = 1e6;
+const MAX_PRICE: f64 = 1e6;
+
+/// For estimates. English and code take about so many.
+pub(super) const BYTES_PER_TOKEN: usize = 4;
+
+/// Dollars for a million tokens.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Prices {
+    input: f64,
+    cached_input: Option<f64>,
+    cache_write: Option<f64>,
+    output: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cost {
+    pub(crate) usd: f64,
+    pub(crate) usage: Usage,
+}
+
+/// Adds up the attempts that are made for one answer, failed ones too.
+#[derive(Clone, Default)]
+pub(crate) struct Bill(Arc<Mutex<Cost>>);
+
+/// The cost of one attempt. It is settled when this is dropped, so also when the client leaves.
+pub(super) struct Charge {
+    /// The best that is known so far.
+    pub(super) usage: Usage,
+    prices: Prices,
+    reservation: Reservation,
+    bill: Bill,
+}
+
+impl Prices {
+    pub(super) fn check(&self) -> Result<(), String> {
+        let mut all = [Some(self.input), self.cached_input, self.cache_write, Some(self.output)].into_iter().flatten();
+        let is_valid = all.all(|price| (0.0..=MAX_PRICE).contains(&price));
+        if is_valid {
+            Ok(())
+        } else {
+            Err(format!("its prices must be from 0 to {MAX_PRICE} dollars for a million tokens"))
+        }
+    }
+
+    pub(super) fn of(&self, usage: Usage) -> f64 {
+        let fresh = usage.prompt_tokens.saturating_sub(usage.cached_tokens + usage.cache_write_tokens);
+        let parts = [
+            (fresh, self.input),
+            (usage.cached_tokens, self.cached_input.unwrap_or(self.input)),
+            (usage.cache_write_tokens, self.cache_write.unwrap_or(self.input)),
+            (usage.generated_tokens, self.output),
+        ];
+        parts.into_iter().map(|(tokens, price)| tokens as f64 * price).sum::<f64>() / TOKENS_PRICED
+    }
+
+    /// With every input token at the dearest of its prices.
+    pub(super) fn at_most(&self, input_tokens: usize, output_tokens: usize) -> f64 {
+        let input = [self.cached_input, self.cache_write].into_iter().flatten().fold(self.input, f64::max);
+        (input_tokens as f64 * input + output_tokens as f64 * self.output) / TOKENS_PRICED
+    }
+}
+
+impl Cost {
+    /// Even shares, whose tokens add up exactly.
+    pub(crate) fn split(self, shares: usize) -> impl Iterator<Item = Self> {
+        (0..shares).map(move |index| {
+            let share = |tokens: usize| (tokens + index) / shares;
+            let usage = Usage {
+                prompt_tokens: share(self.usage.prompt_tokens),
+                cached_tokens: share(self.usage.cached_tokens),
+                cache_write_tokens: share(self.usage.cache_write_tokens),
+                generated_tokens: share(self.usage.generated_tokens),
+                reasoning_tokens: share(self.usage.reasoning_tokens),
+            };
+            Self { usd: self.usd / shares as f64, usage }
+        })
+    }
+}
+
+impl Bill {
+    /// Leaves it empty, so that of several who share a call only one pays.
+    pub(crate) fn take(&self) -> Cost {
+        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Charge {
+    pub(super) fn new(prices: Prices, reservation: Reservation, bill: &Bill) -> Self {
+        Self { usage: Usage::default(), prices, reservation, bill: bill.clone() }
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.reservation.spent_usd = self.prices.of(self.usage);
+        let mut total = self.bill.0.lock().unwrap_or_else(PoisonError::into_inner);
+        total.usd += self.reservation.spent_usd;
+        total.usage += self.usage;
+    }
+}

@@ -1,0 +1,81 @@
+//! Why a tier gave no answer, and what a client is told of it.
+
+use std::fmt;
+use std::time::Duration;
+
+use reflexd_wire::{ApiError, OVERFLOW};
+
+use super::Tier;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub(super) kind: Kind,
+    /// Follows the tier's name, as in "answered 500".
+    pub(super) cause: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Another attempt may work: after this long, if the upstream says so.
+    Passing(Option<Duration>),
+    /// It will probably charge for the attempt, so there is no other.
+    Timeout,
+    /// Its key, its URL or its model is wrong.
+    Misconfigured,
+    /// It works, but refuses this request.
+    Refused,
+    /// It works, but its context is too short for this request.
+    Overflow,
+    /// It works, but its answer is of no use.
+    BadAnswer,
+    /// It was not asked.
+    Skipped,
+    BudgetSpent,
+}
+
+/// Each tier that failed one answer, with its name.
+#[derive(Default)]
+pub(crate) struct Failures(Vec<(String, Failure)>);
+
+impl Failure {
+    pub(super) fn new(kind: Kind, cause: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into() }
+    }
+
+    pub(super) fn passing(cause: impl Into<String>) -> Self {
+        Self::new(Kind::Passing(None), cause)
+    }
+}
+
+impl Failures {
+    pub(crate) fn push(&mut self, tier: &Tier, failure: Failure) {
+        self.0.push((tier.name().to_owned(), Failure { cause: tier.printable(&failure.cause), ..failure }));
+    }
+
+    /// `refusal` is the local model's, if it could not answer either.
+    pub(crate) fn error(&self, refusal: Option<ApiError>) -> ApiError {
+        let message = format!("No upstream answered: {}.", self.to_string().trim_end_matches('.'));
+        let all_are = |kinds: &[Kind]| self.0.iter().all(|(_, failure)| kinds.contains(&failure.kind));
+        // A harness that hears of an overflow shortens its history. That helps only where trying again would not.
+        let is_final = all_are(&[Kind::Refused, Kind::Overflow, Kind::BudgetSpent]);
+        let (status, code) = match refusal {
+            Some(refusal) if self.0.is_empty() => return refusal,
+            Some(refusal) if is_final => {
+                return ApiError { message: format!("{} {message}", refusal.message), ..refusal };
+            }
+            _ if all_are(&[Kind::Overflow]) => (400, OVERFLOW),
+            _ if all_are(&[Kind::Refused, Kind::Overflow]) => (400, "upstream_refused"),
+            _ if all_are(&[Kind::BudgetSpent]) => (402, "budget_spent"),
+            _ if all_are(&[Kind::Timeout]) => (504, "upstream_timeout"),
+            _ => (502, "upstream_failed"),
+        };
+        ApiError { code: Some(code), ..ApiError::new(status, message) }
+    }
+}
+
+impl fmt::Display for Failures {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let each: Vec<String> = self.0.iter().map(|(tier, failure)| format!("{tier} {}", failure.cause)).collect();
+        out.write_str(&each.join("; "))
+    }
+}

@@ -1,0 +1,113 @@
+//! Joins identical calls. A call outlives its caller a little, since a client that timed out will ask again.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use blake3::Hash;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+/// Longer than the official clients wait before a retry.
+const GRACE: Duration = Duration::from_secs(10);
+
+type Board<T> = watch::Sender<Option<T>>;
+
+pub(super) struct Flights<T>(Arc<Mutex<HashMap<Hash, Board<T>>>>);
+
+impl<T> Default for Flights<T> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<T: Clone + Send + Sync + 'static> Flights<T> {
+    /// Runs `work`, unless work with this key is under way. `None` if that was given up just as this joined it.
+    pub(super) async fn join(&self, key: Hash, work: impl Future<Output = T> + Send + 'static) -> Option<T> {
+        let mut outcome = {
+            let mut flights = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            flights.get(&key).map(Board::subscribe).unwrap_or_else(|| {
+                let (board, outcome) = watch::channel(None);
+                flights.insert(key, board.clone());
+                tokio::spawn(Landing { flights: Self(Arc::clone(&self.0)), key }.after(work, board));
+                outcome
+            })
+        };
+        outcome.wait_for(Option::is_some).await.ok()?.clone()
+    }
+}
+
+/// Takes a flight off the list however its task ends.
+struct Landing<T> {
+    flights: Flights<T>,
+    key: Hash,
+}
+
+impl<T> Landing<T> {
+    async fn after(self, work: impl Future<Output = T>, board: Board<T>) {
+        let abandoned = async {
+            loop {
+                board.closed().await;
+                sleep(GRACE).await;
+                if board.is_closed() {
+                    break;
+                }
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = work => outcome,
+            () = abandoned => return,
+        };
+        if board.is_closed() {
+            board.send_replace(Some(outcome));
+            sleep(GRACE).await;
+        } else {
+            // First, so that whoever has this outcome and asks again starts a new call.
+            drop(self);
+            board.send_replace(Some(outcome));
+        }
+    }
+}
+
+impl<T> Drop for Landing<T> {
+    fn drop(&mut self) {
+        self.flights.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.key);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::time::{sleep, timeout};
+
+    use super::Flights;
+
+    /// Asks for work that takes `seconds`, and leaves after `patience`.
+    async fn ask(flights: &Flights<u32>, outcome: u32, seconds: u64, patience: u64) -> Option<u32> {
+        let work = async move {
+            sleep(Duration::from_secs(seconds)).await;
+            outcome
+        };
+        timeout(Duration::from_secs(patience), flights.join(blake3::hash(b""), work)).await.ok().flatten()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_retry_gets_the_first_outcome_whether_that_is_under_way_or_just_done() {
+        for seconds in [11, 15] {
+            let flights = Flights::default();
+            assert_eq!(ask(&flights, 1, seconds, 10).await, None);
+            sleep(Duration::from_secs(2)).await;
+            assert_eq!(ask(&flights, 2, seconds, 10).await, Some(1));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_outcome_that_was_heard_is_not_kept_and_work_that_nobody_wants_is_dropped() {
+        let flights = Flights::default();
+        assert_eq!(ask(&flights, 1, 1, 10).await, Some(1));
+        assert_eq!(ask(&flights, 2, 100, 10).await, None);
+        sleep(Duration::from_secs(11)).await;
+        assert_eq!(ask(&flights, 3, 1, 10).await, Some(3));
+    }
+}

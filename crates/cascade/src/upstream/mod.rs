@@ -1,0 +1,194 @@
+//! An upstream tier: calls to it, with their limits, retries and cost.
+
+mod billing;
+mod breaker;
+mod config;
+mod decisions;
+mod failure;
+mod flights;
+mod order;
+mod reply;
+mod transport;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use reflexd_chat::Usage;
+use reqwest::Response;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use self::billing::{BYTES_PER_TOKEN, Charge};
+pub(crate) use self::billing::{Bill, Cost};
+use self::breaker::{Breaker, MAX_WAIT};
+pub use self::config::TierConfig;
+use self::decisions::Decided;
+use self::failure::Kind;
+pub(crate) use self::failure::{Failure, Failures};
+use self::flights::Flights;
+use self::order::{Concessions, Order};
+pub(crate) use self::reply::UpstreamReply;
+use self::transport::Transport;
+use crate::Ledger;
+use crate::ledger::Denial;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_CAUSE_CHARACTERS: usize = 400;
+
+pub struct Tier {
+    config: TierConfig,
+    key: Option<String>,
+    transport: Transport,
+    timeout: Duration,
+    slots: Arc<Semaphore>,
+    ledger: Ledger,
+    breaker: Mutex<Breaker>,
+    concessions: Concessions,
+    flights: Flights<Decided>,
+}
+
+/// What an attempt holds until its reply has been read.
+struct Ticket {
+    charge: Charge,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl Ticket {
+    /// Takes the upstream's own count, and until there is one an estimate.
+    fn count(&mut self, reported: Option<Usage>, generated_bytes: usize) {
+        let estimate = Usage { generated_tokens: generated_bytes.div_ceil(BYTES_PER_TOKEN), ..self.charge.usage };
+        self.charge.usage = reported.unwrap_or(estimate);
+    }
+}
+
+impl Tier {
+    /// An error is what follows the tier's name.
+    pub fn new(config: TierConfig, ledger: Ledger) -> Result<Self, String> {
+        config.check()?;
+        let key = config.key()?;
+        Ok(Self {
+            transport: Transport::new(config.endpoint()?, config.api(), key.as_deref())?,
+            key,
+            timeout: Duration::from_secs_f64(config.timeout_s),
+            slots: Arc::new(Semaphore::new(config.concurrency.get().into())),
+            ledger,
+            breaker: Mutex::default(),
+            concessions: Concessions::default(),
+            flights: Flights::default(),
+            config,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.config.name
+    }
+
+    pub(crate) fn can_chat(&self) -> bool {
+        self.config.api().is_some()
+    }
+
+    pub(crate) fn price(&self, usage: Usage) -> f64 {
+        self.config.prices.unwrap_or_default().of(usage)
+    }
+
+    /// An upstream's words on one short line, without the key that they may quote.
+    fn printable(&self, cause: &str) -> String {
+        let cause = self.key.as_ref().map_or_else(|| cause.to_owned(), |key| cause.replace(key, "[key]"));
+        cause.chars().take(MAX_CAUSE_CHARACTERS).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    }
+
+    fn breaker(&self) -> MutexGuard<'_, Breaker> {
+        self.breaker.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn timed_out(&self) -> Failure {
+        Failure::new(Kind::Timeout, format!("timed out after {} s", self.config.timeout_s))
+    }
+
+    /// Tries until `read` has made something of a reply. It has until the instant that it is given.
+    async fn call<T, Read: Future<Output = Result<T, Failure>>>(
+        &self,
+        mut order: Order,
+        bill: &Bill,
+        read: impl Fn(Response, Ticket, Instant) -> Read,
+    ) -> Result<T, Failure> {
+        self.breaker().admit(Instant::now()).map_err(|cause| Failure::new(Kind::Skipped, cause))?;
+        self.concessions.apply_to(&mut order);
+        let (mut retries, mut conceded) = (0, Vec::new());
+        loop {
+            let failure = match self.attempt(&order, bill, &read).await {
+                Ok(answer) => {
+                    self.concessions.remember(self.name(), conceded);
+                    return Ok(answer);
+                }
+                Err(failure) => failure,
+            };
+            if let Kind::Passing(Some(pause)) = failure.kind {
+                self.breaker().asked_for_pause(Instant::now(), pause);
+            }
+            match failure.kind {
+                Kind::Refused if let Some(concession) = order.concede(&failure.cause) => conceded.push(concession),
+                Kind::Passing(pause) if retries < self.config.retries && pause <= Some(MAX_WAIT) => {
+                    let backoff = FIRST_BACKOFF.mul_f64(2_f64.powi(retries.min(4).into()) * (1.0 + fastrand::f64()));
+                    sleep(backoff).await;
+                    retries += 1;
+                }
+                _ => return Err(self.noting(failure)),
+            }
+        }
+    }
+
+    /// Tells the log and the breaker.
+    fn noting(&self, failure: Failure) -> Failure {
+        match failure.kind {
+            Kind::Skipped | Kind::BudgetSpent => return failure,
+            Kind::Passing(_) | Kind::Timeout | Kind::Misconfigured => self.breaker().failed(Instant::now()),
+            Kind::Refused | Kind::Overflow | Kind::BadAnswer => self.breaker().answered(),
+        }
+        tracing::warn!("the upstream {} {}", self.name(), self.printable(&failure.cause));
+        failure
+    }
+
+    async fn attempt<T, Read: Future<Output = Result<T, Failure>>>(
+        &self,
+        order: &Order,
+        bill: &Bill,
+        read: impl Fn(Response, Ticket, Instant) -> Read,
+    ) -> Result<T, Failure> {
+        let body = order.text();
+        let (input_at_most, expected) = order.size(&body);
+        let mut ticket = self.ticket(input_at_most, order.max_output_tokens, bill).await?;
+        ticket.charge.usage = expected;
+        let deadline = Instant::now() + self.timeout;
+        match timeout_at(deadline, self.transport.post(body)).await.map_err(|_| self.timed_out())? {
+            Ok(response) => read(response, ticket, deadline).await,
+            Err((failure, may_have_worked)) => {
+                ticket.charge.usage = if may_have_worked { expected } else { Usage::default() };
+                Err(failure)
+            }
+        }
+    }
+
+    /// Waits for a free slot, for the end of a pause, and for room in the budget for a call of this size.
+    async fn ticket(&self, input_tokens: usize, output_tokens: usize, bill: &Bill) -> Result<Ticket, Failure> {
+        let skipped = |why: &str| Failure::new(Kind::Skipped, format!("was skipped, as {why}"));
+        let slot = timeout(self.timeout, Arc::clone(&self.slots).acquire_owned()).await.ok().and_then(Result::ok);
+        let _slot = slot.ok_or_else(|| skipped("it stayed at its limit of concurrent calls"))?;
+        let pause = self.breaker().pause(Instant::now());
+        if pause > MAX_WAIT {
+            return Err(skipped(&format!("it asked for a pause of {} s more", pause.as_secs())));
+        } else if !pause.is_zero() {
+            sleep(pause).await;
+        }
+        let prices = self.config.prices.unwrap_or_default();
+        let reserved =
+            timeout(self.timeout, self.ledger.reserve(self.name(), prices.at_most(input_tokens, output_tokens)));
+        match reserved.await.map_err(|_| skipped("other calls held the rest of the daily budget"))? {
+            Ok(reservation) => Ok(Ticket { charge: Charge::new(prices, reservation, bill), _slot }),
+            Err(denial @ Denial::Spent { .. }) => {
+                Err(Failure { kind: Kind::BudgetSpent, ..skipped(&denial.to_string()) })
+            }
+            Err(denial) => Err(skipped(&denial.to_string())),
+        }
+    }
+}

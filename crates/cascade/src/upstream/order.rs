@@ -1,0 +1,125 @@
+//! A request to a tier, and the fields that the tier has been found to refuse.
+
+use std::collections::VecDeque;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use reflexd_chat::Usage;
+use reflexd_wire::upstream::{Api, Concession, Turn};
+use serde_json::Value;
+
+use super::billing::BYTES_PER_TOKEN;
+use super::failure::{Failure, Kind};
+use super::{Tier, TierConfig};
+
+/// Where a limit is needed, and neither the client nor the config gives one.
+const DEFAULT_OUTPUT_TOKENS: usize = 16_384;
+
+/// Room for what a provider adds to a prompt, such as its instructions on tools.
+const ADDED_TOKENS: usize = 1000;
+
+/// What providers count for a large image, and for a usual one.
+const IMAGE_TOKENS_AT_MOST: usize = 8000;
+const IMAGE_TOKENS: usize = 1500;
+
+const REMEMBERED_CONCESSIONS: usize = 64;
+
+/// The model behind a name can change.
+const CONCESSION_LIFE: Duration = Duration::from_secs(3600);
+
+pub(super) struct Order {
+    body: Body,
+    pub(super) max_output_tokens: usize,
+    images: usize,
+    image_bytes: usize,
+}
+
+enum Body {
+    Turn { json: Value, needs_format: bool },
+    Verbatim(String),
+}
+
+#[derive(Default)]
+pub(super) struct Concessions(Mutex<VecDeque<(Concession, Instant)>>);
+
+impl TierConfig {
+    pub(super) fn output_limit(&self, asked: Option<usize>) -> Option<usize> {
+        asked.into_iter().chain(self.max_output_tokens.map(|limit| limit.get() as usize)).min()
+    }
+}
+
+impl Order {
+    /// `turn` needs no model, and its limit is only the client's.
+    pub(super) fn of_turn(tier: &Tier, api: Api, turn: Turn<'_>) -> Result<Self, Failure> {
+        let needs_limit = api == Api::Messages || tier.ledger.has_budget();
+        let max_tokens = tier.config.output_limit(turn.max_tokens).or(needs_limit.then_some(DEFAULT_OUTPUT_TOKENS));
+        let json = api.request(Turn { model: tier.config.model.as_deref(), max_tokens, ..turn });
+        let mut json = json.map_err(|cause| Failure::new(Kind::Refused, cause))?;
+        merge(&mut json, &tier.config.extra_body.clone().into());
+        Ok(Self {
+            // A question says in words what form its answer takes. A client's conversation may not.
+            body: Body::Turn { json, needs_format: turn.is_chat },
+            max_output_tokens: max_tokens.unwrap_or(0),
+            images: turn.conversation.images().count(),
+            image_bytes: turn.conversation.images().map(|image| image.url.len()).sum(),
+        })
+    }
+
+    pub(super) fn verbatim(body: String, max_output_tokens: usize) -> Self {
+        Self { body: Body::Verbatim(body), max_output_tokens, images: 0, image_bytes: 0 }
+    }
+
+    pub(super) fn text(&self) -> String {
+        match &self.body {
+            Body::Turn { json, .. } => json.to_string(),
+            Body::Verbatim(text) => text.clone(),
+        }
+    }
+
+    /// The most input tokens that it can come to, since each takes a byte; and its usage before any reply, as a guess.
+    pub(super) fn size(&self, text: &str) -> (usize, Usage) {
+        let bytes = text.len().saturating_sub(self.image_bytes);
+        let prompt_tokens = bytes / BYTES_PER_TOKEN + self.images * IMAGE_TOKENS;
+        (bytes + self.images * IMAGE_TOKENS_AT_MOST + ADDED_TOKENS, Usage { prompt_tokens, ..Usage::default() })
+    }
+
+    /// Drops what a refusal is about, if the request can do without it.
+    pub(super) fn concede(&mut self, complaint: &str) -> Option<Concession> {
+        let Body::Turn { json, needs_format } = &mut self.body else { return None };
+        let format = || Concession::of_format(json).filter(|_| !*needs_format);
+        Concession::named_in(complaint, json).or_else(format).inspect(|concession| concession.apply(json))
+    }
+}
+
+/// Objects are merged member by member, so that an effort does not displace the format beside it.
+fn merge(body: &mut Value, extra: &Value) {
+    match (body, extra) {
+        (Value::Object(members), Value::Object(more)) => {
+            more.iter().for_each(|(name, value)| merge(members.entry(name).or_insert(Value::Null), value));
+        }
+        (body, extra) => *body = extra.clone(),
+    }
+}
+
+impl Concessions {
+    pub(super) fn apply_to(&self, order: &mut Order) {
+        let Body::Turn { json, needs_format } = &mut order.body else { return };
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        known.retain(|(_, since)| since.elapsed() < CONCESSION_LIFE);
+        for (concession, _) in known.iter().filter(|(concession, _)| !(*needs_format && concession.is_of_format())) {
+            concession.apply(json);
+        }
+    }
+
+    /// For those that led to an answer. Any other refusal was about something else.
+    pub(super) fn remember(&self, tier: &str, conceded: Vec<Concession>) {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        for concession in conceded {
+            if known.iter().all(|(other, _)| other.field() != concession.field()) {
+                tracing::warn!("the upstream {tier} refuses `{}`, so it is asked without", concession.field());
+            }
+            known.push_front((concession, Instant::now()));
+            known.truncate(REMEMBERED_CONCESSIONS);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! A tier's reply to a chat turn, as it streams in.
+
+use std::sync::Arc;
+
+use futures_util::stream::{BoxStream, StreamExt};
+use reflexd_chat::{Conversation, Event, Query};
+use reflexd_wire::upstream::{ReplyDecoder, Turn};
+use reqwest::Response;
+use tokio::time::{Instant, timeout_at};
+
+use super::failure::{Failure, Kind};
+use super::order::Order;
+use super::{Bill, Ticket, Tier, transport};
+
+/// Dropping it ends the call.
+pub(crate) struct UpstreamReply {
+    pub(crate) tier: Arc<Tier>,
+    /// Read, and not yet asked for.
+    ready: Vec<Event>,
+    /// `None` once the reply is complete, which frees its slot and settles its cost.
+    reading: Option<Reading>,
+}
+
+struct Reading {
+    data: BoxStream<'static, Result<String, Failure>>,
+    decoder: ReplyDecoder,
+    ticket: Ticket,
+}
+
+impl Tier {
+    /// Returns once the reply has begun, or if it `is_held` once it is complete. Until then a failure has cost the client
+    /// nothing, and can be made good.
+    pub(crate) async fn chat(
+        self: &Arc<Self>,
+        query: &Query,
+        conversation: &Conversation,
+        is_held: bool,
+        bill: &Bill,
+    ) -> Result<UpstreamReply, Failure> {
+        let api = self.config.api().ok_or_else(|| Failure::new(Kind::Refused, "makes only decisions"))?;
+        let (sampling, stop) = (&query.stated_sampling, &query.stop);
+        let turn = Turn { model: None, conversation, sampling, stop, max_tokens: query.max_tokens, is_chat: true };
+        let read = |response, ticket, deadline| async move {
+            let mut reply = UpstreamReply::open(self, response, api.decoder(turn), ticket, deadline).await?;
+            reply.read_on(deadline).await?;
+            while is_held && reply.reading.is_some() {
+                reply.read_on(Instant::now() + self.timeout).await?;
+            }
+            Ok(reply)
+        };
+        self.call(Order::of_turn(self, api, turn)?, bill, read).await
+    }
+}
+
+impl UpstreamReply {
+    async fn open(
+        tier: &Arc<Tier>,
+        response: Response,
+        mut decoder: ReplyDecoder,
+        ticket: Ticket,
+        deadline: Instant,
+    ) -> Result<Self, Failure> {
+        let data = if transport::is_json(&response) {
+            let body = timeout_at(deadline, transport::read_json(response)).await.map_err(|_| tier.timed_out())??;
+            decoder.push_whole(&body).map_err(Failure::passing)?;
+            futures_util::stream::empty().boxed()
+        } else {
+            transport::read_events(response).boxed()
+        };
+        Ok(Self { tier: Arc::clone(tier), ready: Vec::new(), reading: Some(Reading { data, decoder, ticket }) })
+    }
+
+    /// The next events. The last are `Finished` and `Usage`, and then there are none.
+    pub(crate) async fn next(&mut self) -> Result<Vec<Event>, Failure> {
+        if self.ready.is_empty() {
+            let deadline = Instant::now() + self.tier.timeout;
+            self.read_on(deadline).await.map_err(|failure| self.tier.noting(failure))?;
+        }
+        Ok(std::mem::take(&mut self.ready))
+    }
+
+    /// Reads until there are more events. Keep-alives do not put the deadline off, or a call might never end.
+    async fn read_on(&mut self, mut deadline: Instant) -> Result<(), Failure> {
+        let Some(reading) = &mut self.reading else { return Ok(()) };
+        while !reading.decoder.is_over() {
+            let data = timeout_at(deadline, reading.data.next()).await.map_err(|_| self.tier.timed_out())?;
+            let Some(data) = data.transpose()? else { break };
+            if reading.decoder.push(&data).map_err(Failure::passing)? {
+                deadline = Instant::now() + self.tier.timeout;
+            }
+            reading.count();
+            let events = reading.decoder.take_events();
+            if !events.is_empty() {
+                self.ready.extend(events);
+                self.tier.breaker().began_to_answer();
+                return Ok(());
+            }
+        }
+        reading.count();
+        self.ready.extend(reading.decoder.finish().map_err(Failure::passing)?);
+        self.ready.push(Event::Usage(reading.ticket.charge.usage));
+        self.reading = None;
+        self.tier.breaker().answered();
+        Ok(())
+    }
+}
+
+impl Reading {
+    fn count(&mut self) {
+        self.ticket.count(self.decoder.usage(), self.decoder.generated_bytes());
+    }
+}

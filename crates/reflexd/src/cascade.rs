@@ -1,0 +1,111 @@
+//! Builds the cascade that the settings describe.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, ensure};
+use reflexd_cascade::{Cascade, Ledger, Local, OnFailure, Options, Tier, TierConfig};
+use reflexd_wire::Policy;
+use tracing::{info, warn};
+
+use crate::settings::{Settings, default_state_dir};
+
+const KEY_VARIABLE: &str = "REFLEXD_UPSTREAM_API_KEY";
+
+/// All that needs no model, and so can be refused before a long download.
+pub(crate) struct Prepared {
+    tiers: Vec<Tier>,
+    ledger: Ledger,
+    /// Where the ledger is, or why there is none.
+    folder: anyhow::Result<PathBuf>,
+    stores_trajectories: bool,
+    /// The tiers that a daily budget cannot limit.
+    unpriced: Vec<String>,
+    options: Options,
+}
+
+impl Prepared {
+    pub(crate) fn new(settings: &Settings) -> anyhow::Result<Self> {
+        let (configs, budget) = (tier_configs(settings)?, settings.daily_budget_usd);
+        ensure!(settings.threshold.is_none_or(|p| (0.0..=1.0).contains(&p)), "--threshold must be from 0 to 1");
+        ensure!(budget.is_none_or(|usd| usd >= 0.0 && usd.is_finite()), "--daily-budget-usd must be 0 or more");
+        let unpriced = configs.iter().filter(|tier| budget.is_some() && !tier.has_prices());
+        let unpriced: Vec<String> = unpriced.map(|tier| tier.name.clone()).collect();
+        ensure!(
+            unpriced.is_empty() || unpriced.len() < configs.len(),
+            "--daily-budget-usd can limit nothing, since no upstream has prices; give them in [[upstreams]] in the config file"
+        );
+
+        let stores_trajectories = settings.store_trajectories.unwrap_or(false);
+        let folder = settings.state_dir.clone().or_else(default_state_dir).context("HOME is not set");
+        let (ledger, folder) = match folder.and_then(|folder| Ok((Ledger::open(&folder, budget)?, folder))) {
+            Ok((ledger, folder)) => (ledger, Ok(folder)),
+            // A server that was asked to keep nothing should start on a read-only system too.
+            Err(error) if settings.state_dir.is_none() && budget.is_none() && !stores_trajectories => {
+                (Ledger::default(), Err(error))
+            }
+            Err(error) => return Err(error.context("cannot keep the ledger; check --state-dir")),
+        };
+        let tier = |config: TierConfig| {
+            let name = config.name.clone();
+            Tier::new(config, ledger.clone()).map_err(|problem| anyhow!("the upstream {name:?}: {problem}"))
+        };
+        let tiers = configs.into_iter().map(tier).collect::<anyhow::Result<_>>()?;
+        Ok(Self { tiers, ledger, folder, stores_trajectories, unpriced, options: options(settings) })
+    }
+
+    /// Where requests and replies are to be kept in full, if anywhere.
+    pub(crate) fn trajectories(&self) -> Option<Ledger> {
+        self.stores_trajectories.then(|| self.ledger.clone())
+    }
+
+    pub(crate) fn into_cascade(self, drafter: Arc<dyn Local>, judge: Arc<dyn Local>) -> Cascade {
+        match &self.folder {
+            Ok(folder) if self.stores_trajectories => {
+                info!("the ledger, with every request in full, is in {}", folder.display())
+            }
+            Ok(folder) => info!("the ledger is in {}", folder.display()),
+            Err(error) => warn!("keeping no ledger: {error:#}; --state-dir names a folder for it"),
+        }
+        let names = self.tiers.iter().map(Tier::name).collect::<Vec<_>>().join(", then ");
+        match self.options.policy {
+            _ if names.is_empty() => {}
+            Policy::Local => info!("the policy is local, so nothing goes to {names}"),
+            _ => info!("doubtful answers go to {names}"),
+        }
+        self.unpriced
+            .iter()
+            .for_each(|name| warn!("the upstream {name} has no prices, so the daily budget takes it as free"));
+        Cascade::new(drafter, judge, self.tiers, self.ledger, self.options)
+    }
+}
+
+fn options(settings: &Settings) -> Options {
+    Options {
+        policy: settings.policy.unwrap_or(Policy::Balanced),
+        threshold: settings.threshold,
+        on_failure: settings.on_failure.unwrap_or(OnFailure::Degrade),
+        sticky_turns: settings.sticky_turns.unwrap_or(3),
+        draft_tokens: settings.draft_tokens.map_or(2048, NonZeroUsize::get),
+    }
+}
+
+fn tier_configs(settings: &Settings) -> anyhow::Result<Vec<TierConfig>> {
+    let configs = match &settings.upstream {
+        Some(url) => {
+            ensure!(settings.upstreams.is_empty(), "the config file has both upstream and [[upstreams]]; keep one");
+            let has_key = std::env::var_os(KEY_VARIABLE).is_some_and(|key| !key.is_empty());
+            vec![TierConfig::shorthand(url.clone(), settings.upstream_model.clone(), has_key.then_some(KEY_VARIABLE))]
+        }
+        None => {
+            ensure!(settings.upstream_model.is_none(), "--upstream-model needs --upstream");
+            settings.upstreams.clone()
+        }
+    };
+    for (index, TierConfig { name, .. }) in configs.iter().enumerate() {
+        ensure!(configs[..index].iter().all(|other| other.name != *name), "two upstreams are named {name:?}");
+        ensure!(name != settings.model(), "the upstream {name:?} has the served model's name");
+    }
+    Ok(configs)
+}

@@ -1,0 +1,96 @@
+//! `reflexd journal`: the ledger as a summary, or as JSON lines.
+
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::Args;
+use jiff::civil::Date;
+use reflexd_cascade::{Journal, RouteTotal, Spending};
+use reflexd_chat::LOCAL;
+
+use crate::settings::{Settings, default_state_dir};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// The server's folder for the ledger [default: $XDG_STATE_HOME/reflexd, or ~/.local/state/reflexd]
+    #[arg(long, env = "REFLEXD_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+
+    /// The server's TOML file, which may name that folder
+    #[arg(long, env = "REFLEXD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Leave out what is older than this UTC day
+    #[arg(long, value_name = "YYYY-MM-DD")]
+    since: Option<Date>,
+
+    /// Write a line of JSON for each decision and each routed chat turn
+    #[arg(long)]
+    jsonl: bool,
+
+    /// Write a line of JSON for each stored conversation, with its requests and replies
+    #[arg(long, conflicts_with = "jsonl")]
+    trajectories: bool,
+}
+
+pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let file = arguments.config.as_deref().map(Settings::read).transpose()?;
+    let folder = arguments.state_dir.or(file.and_then(|file| file.state_dir)).or_else(default_state_dir);
+    let journal =
+        Journal::open(&folder.context("HOME is not set; name the ledger's folder with --state-dir")?, arguments.since)?;
+    let mut out = BufWriter::new(io::stdout().lock());
+    let written = if arguments.jsonl {
+        journal.export_entries(&mut out)?
+    } else if arguments.trajectories {
+        journal.export_trajectories(&mut out)?
+    } else {
+        out.write_all(summary(&journal.routes()?, &journal.spending()?).as_bytes())
+    };
+    match written.and_then(|()| out.flush()) {
+        // Whoever reads has seen enough, as `head` does.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the output"),
+    }
+}
+
+fn dollars(usd: f64) -> String {
+    format!("{}${:.4}", if usd <= -0.00005 { "-" } else { "" }, usd.abs())
+}
+
+fn summary(routes: &[RouteTotal], spending: &[Spending]) -> String {
+    let route = |total: &RouteTotal| {
+        let [count, degraded, unanswered] = [total.count, total.degraded, total.unanswered].map(|n| n.to_string());
+        let [cost, upstream_only] = [total.cost_usd, total.upstream_only_usd].map(dollars);
+        let [kind, tier, reason] = [&total.kind, &total.tier, &total.reason].map(String::clone);
+        [kind, tier, reason, count, degraded, unanswered, format!("{:.0}", total.mean_latency_ms), cost, upstream_only]
+    };
+    let header = ["Kind", "Tier", "Reason", "Count", "Degraded", "Unanswered", "Mean ms", "Cost", "Upstream only"];
+    let day = |day: &Spending| [day.day.clone(), day.tier.clone(), day.calls.to_string(), dollars(day.usd)];
+    let answered = |total: &RouteTotal| total.count - total.unanswered;
+    let all: i64 = routes.iter().map(answered).sum();
+    let local: i64 = routes.iter().filter(|total| total.tier == LOCAL).map(answered).sum();
+    let spent: f64 = spending.iter().map(|day| day.usd).sum();
+    let upstream_only: f64 = routes.iter().map(|total| total.upstream_only_usd).sum();
+    format!(
+        "{}{}Answered locally: {local} of {all} ({:.1}%)\nSpent: {}\nThe last upstream alone, estimated: {}\nSaved: {}\n",
+        table(header, 3, routes.iter().map(route)),
+        table(["Day (UTC)", "Upstream", "Calls", "Spent"], 2, spending.iter().map(day)),
+        100.0 * local as f64 / all.max(1) as f64,
+        dollars(spent),
+        dollars(upstream_only),
+        dollars(upstream_only - spent),
+    )
+}
+
+/// The first `names` columns are set to the left, and the figures after them to the right. Empty without rows.
+fn table<const N: usize>(header: [&str; N], names: usize, rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<[String; N]> = std::iter::once(header.map(str::to_owned)).chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max));
+    let cell = |(column, (text, width)): (usize, (&String, usize))| {
+        if column < names { format!("{text:<width$}") } else { format!("{text:>width$}") }
+    };
+    let line = |row: &[String; N]| row.iter().zip(widths).enumerate().map(cell).collect::<Vec<_>>().join("  ") + "\n";
+    if rows.len() == 1 { String::new() } else { rows.iter().map(line).collect::<String>() + "\n" }
+}

@@ -1,0 +1,94 @@
+//! Loads a model, and starts the engine that runs it.
+
+use std::num::NonZeroUsize;
+use std::panic;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, ensure};
+use reflexd_chat::Prompter;
+use reflexd_compute::PAGE_TOKENS;
+use reflexd_engine::Engine;
+use reflexd_model::Checkpoint;
+use reflexd_step::{Executor, StepError};
+use tokio::sync::oneshot;
+use tracing::{info, warn};
+
+use crate::device::{Loaded, Opened, Purpose};
+use crate::local::{Limits, LocalModel};
+use crate::memory::{Needs, Plan, size};
+use crate::settings::Settings;
+
+/// Wakes however the engine's thread ends.
+pub(crate) type Stopped = oneshot::Receiver<StepError>;
+
+pub(crate) fn load(
+    settings: &Settings,
+    device: Opened,
+    name: &str,
+    folder: &Path,
+    purpose: Purpose,
+) -> anyhow::Result<(Arc<LocalModel>, Stopped)> {
+    let checkpoint = Checkpoint::open(folder)?;
+    let prompter = load_prompter(folder, settings.chat_template.as_deref().filter(|_| purpose == Purpose::Serving))?;
+    ensure!(
+        purpose == Purpose::Serving || prompter.describe_calls().is_some(),
+        "{name} has no chat template, which a judge needs"
+    );
+    let Loaded { executor, needs, plan, place } = device.load(settings, &checkpoint, purpose)?;
+    let (engine, stopped) = spawn_engine(executor)?;
+
+    info!("loaded {name}{} on {place}", if purpose == Purpose::Judging { ", the judge," } else { "" });
+    report_memory(&needs, &plan);
+    match prompter.describe_calls() {
+        Some(_) if purpose == Purpose::Judging => {}
+        Some(syntax) => info!("tool calls use {syntax}"),
+        None => warn!("the model has no chat template, so only /v1/completions works; --chat-template supplies one"),
+    }
+    let limits = Limits {
+        vocabulary: checkpoint.config.vocabulary,
+        context: plan.context,
+        max_output_tokens: settings.max_output_tokens.map_or(usize::MAX, NonZeroUsize::get),
+    };
+    Ok((Arc::new(LocalModel::new(name, engine, prompter, checkpoint.generation, limits)), stopped))
+}
+
+/// `tokenizers` panics on some malformed files, which deserve the same one line as any other.
+fn load_prompter(folder: &Path, template: Option<&Path>) -> anyhow::Result<Prompter> {
+    let report_panic = panic::take_hook();
+    panic::set_hook(Box::new(|_| {}));
+    let loaded = panic::catch_unwind(|| Prompter::load(folder, template));
+    panic::set_hook(report_panic);
+    let path = folder.join(reflexd_chat::files::TOKENIZER);
+    Ok(loaded.map_err(|_| anyhow!("{}: the tokenizer that it describes does not work", path.display()))??)
+}
+
+fn spawn_engine(mut executor: Box<dyn Executor + Send>) -> anyhow::Result<(Engine, Stopped)> {
+    let (engine, inbox) = reflexd_engine::channel();
+    let (stop, stopped) = oneshot::channel();
+    let run = move || {
+        if let Err(error) = inbox.serve(&mut *executor) {
+            stop.send(error).ok();
+        }
+    };
+    std::thread::Builder::new().name("engine".into()).spawn(run).context("could not start the engine's thread")?;
+    Ok((engine, stopped))
+}
+
+fn report_memory(needs: &Needs, plan: &Plan) {
+    let (context, trained) = (plan.context, needs.trained_context);
+    let (weights, cache) = (size(needs.weight_bytes), size(plan.kv_pages * needs.page_bytes));
+    info!(
+        "weights {weights}; KV cache up to {cache} ({} tokens); context {context} tokens",
+        plan.kv_pages * PAGE_TOKENS
+    );
+    if context > trained {
+        warn!(
+            "--context is beyond the {trained} tokens that the model was trained for, so long prompts will get poor replies"
+        );
+    } else if context < trained && needs.context.is_none() {
+        let cure =
+            if needs.kv_bytes.is_some() { "raise --kv-memory" } else { "free memory, or try a stronger --quant" };
+        warn!("the KV cache limits the context to {context} of the model's {trained} tokens; {cure}");
+    }
+}

@@ -1,0 +1,44 @@
+//! Carries a request's updates from the engine's thread to the runtime.
+
+use reflexd_chat::Guide;
+use reflexd_engine::{Ending, Engine, Listener, Update};
+use reflexd_step::{Next, Request, StepError, Token};
+use reflexd_wire::ApiError;
+use tokio::sync::mpsc;
+
+/// The channel is unbounded so that a slow client never stalls the engine. The context's length bounds it anyway.
+struct Forwarder {
+    updates: mpsc::UnboundedSender<Update>,
+    guide: Option<Guide>,
+}
+
+impl Listener for Forwarder {
+    fn send(&mut self, update: Update) {
+        self.updates.send(update).ok();
+    }
+
+    fn is_gone(&self) -> bool {
+        self.updates.is_closed()
+    }
+
+    fn after(&mut self, last: Option<Token>) -> Result<Next, StepError> {
+        self.guide.as_mut().map_or(Ok(Next::Any), |guide| guide.after(last))
+    }
+}
+
+/// The engine cancels the request once the receiver is dropped.
+pub(super) fn submit(engine: &Engine, request: Request, guide: Option<Guide>) -> mpsc::UnboundedReceiver<Update> {
+    let (sender, updates) = mpsc::unbounded_channel();
+    engine.submit(request, Box::new(Forwarder { updates: sender, guide }));
+    updates
+}
+
+/// For a request whose last update, if it had one, was not the one it needed.
+pub(super) fn failure(last: Option<Update>) -> ApiError {
+    let cause = match last {
+        Some(Update::Ended(Ending::Failed(error))) => error.to_string(),
+        _ => "the engine stopped".to_owned(),
+    };
+    tracing::error!("a request failed: {cause}");
+    ApiError::new(500, format!("The request failed: {cause}."))
+}

@@ -1,0 +1,154 @@
+//! The ledger, the daily budget, and `reflexd journal`.
+
+use std::os::unix::fs::PermissionsExt;
+use std::sync::mpsc;
+use std::{fs, thread};
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    CALL_USD, FROM_ABOVE, Says, Server, Setup, Upstream, failure, one_question, repository, serve, tiny, with,
+};
+
+fn pinned(messages: Value) -> Value {
+    json!({"model": "frontier", "messages": messages})
+}
+
+fn user(text: &str) -> Value {
+    json!({"role": "user", "content": text})
+}
+
+#[test]
+fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
+    let setup = Setup::new(&Upstream::proper().tier("frontier", ""));
+    let server = setup.start(&[]);
+    let decide = |threshold| server.decide(with(one_question("private"), json!({"reflexd": {"threshold": threshold}})));
+    let routes = [
+        decide(0)["answers"]["q"].take(),
+        decide(1)["answers"]["q"].take(),
+        server.chat(pinned(json!([user("private")]))),
+    ];
+    let entries = setup.export("--jsonl");
+    assert_eq!(entries.len(), 3);
+    for (entry, reply) in entries.iter().zip(&routes) {
+        for name in ["id", "tier", "reason", "probability", "cost_usd"] {
+            assert_eq!(entry[name], reply["reflexd"][name]);
+        }
+        assert!(entry["latency_ms"].as_f64() > Some(0.0) && entry["upstream_only_usd"].as_f64() > Some(0.0), "{entry}");
+    }
+    let upstream = ["upstream_input_tokens", "upstream_cached_tokens", "upstream_output_tokens", "upstream_only_usd"];
+    assert_eq!(json!(upstream.map(|name| &entries[1][name])), json!([1000, 400, 10, CALL_USD]));
+    let summary = setup.journal(&[]).unwrap();
+    assert!(summary.contains("Answered locally: 1 of 3 (33.3%)\nSpent: $0.0138\n"), "{summary}");
+    assert_eq!(setup.journal(&["--jsonl", "--since", "2999-01-01"]), Ok(String::new()));
+
+    for file in fs::read_dir(setup.state_dir()).unwrap().map(|file| file.unwrap().path()) {
+        assert!(!String::from_utf8_lossy(&fs::read(&file).unwrap()).contains("private"));
+        assert!(file.ends_with("reflexd.toml") || file.metadata().unwrap().permissions().mode() & 0o077 == 0);
+    }
+}
+
+#[test]
+fn the_budget_holds_for_calls_side_by_side_and_after_a_restart() {
+    let upstream = Upstream::proper();
+    let setup = Setup::new(&format!(
+        "threshold = 1\ndaily_budget_usd = 0.06\n{}",
+        upstream.tier("frontier", "max_output_tokens = 10")
+    ));
+    let server = setup.start(&[]);
+    let route =
+        |server: &Server, n: usize| server.decide(one_question(&n.to_string()))["answers"]["q"]["reflexd"].take();
+    let routes: Vec<Value> = thread::scope(|scope| {
+        let (server, route) = (&server, &route);
+        std::array::from_fn::<_, 16, _>(|n| scope.spawn(move || route(server, n)))
+            .map(|asked| asked.join().unwrap())
+            .into()
+    });
+    // A call reserves just under two cents, so the seventh finds too little left.
+    assert_eq!([routes.iter().filter(|route| route["degraded"] == false).count(), upstream.heard().len()], [7, 7]);
+    drop(server);
+    let server = setup.start(&[]);
+    assert!(route(&server, 0)["cause"].as_str().unwrap().contains("the daily budget is spent"));
+    let (status, body) = server.post("/v1/chat/completions", pinned(json!([user("Hi")])));
+    assert_eq!((status, &body["error"]["code"], upstream.heard().len()), (402, &json!("budget_spent"), 7));
+    assert_eq!(route(&setup.start(&["--daily-budget-usd", "1"]), 0)["tier"], "frontier");
+}
+
+#[test]
+fn a_call_that_a_crash_interrupts_stays_counted() {
+    let (begun, has_begun) = mpsc::channel();
+    let upstream = Upstream::start(move |_, _| begun.send(()).map_or(Says::Nothing, |()| Says::Nothing));
+    let setup = Setup::new(&format!("daily_budget_usd = 1\n{}", upstream.tier("frontier", "")));
+    let (server, turn) = (setup.start(&[]), pinned(json!([user("Hi")])));
+    let _waiting = server.begin_post("/v1/chat/completions", &turn);
+    has_begun.recv().unwrap();
+    drop(server);
+    assert_eq!(upstream.heard()[0].body["max_completion_tokens"], 16_384);
+    assert_eq!(setup.start(&[]).post("/v1/chat/completions", turn).0, 402);
+}
+
+#[test]
+fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
+    let setup = Setup::new(&Upstream::proper().tier("frontier", ""));
+    let first = pinned(json!([user("One'); DROP TABLE trajectories; --")]));
+    let second = pinned(json!([first["messages"][0], {"role": "assistant", "content": FROM_ABOVE}, user("On.")]));
+    setup.start(&[]).chat(first.clone());
+    assert_eq!(setup.export("--trajectories"), [(); 0].map(Value::from));
+
+    let server = setup.start(&["--store-trajectories"]);
+    let reply = server.chat(first.clone());
+    let verdict = server.decide(with(one_question("x"), json!({"model": "local"})));
+    server.stream("/v1/chat/completions", second.clone());
+    // The ledger writes in order, and a decision waits for its own row.
+    server.decide(one_question("y"));
+    let conversations = setup.export("--trajectories");
+    let (turns, decisions) = (&conversations[0]["turns"], &conversations[1]["turns"]);
+    assert_eq!([&turns[0]["body"], &turns[0]["reply"], &decisions[0]["reply"]], [&first, &reply, &verdict]);
+    assert_eq!(turns[1]["body"]["messages"], second["messages"]);
+    assert_eq!(turns[1]["reply"]["choices"][0]["message"]["content"], FROM_ABOVE);
+    assert_eq!(conversations[0]["conversation"], setup.export("--jsonl")[1]["conversation"]);
+}
+
+#[test]
+fn a_ledger_of_each_format_opens_whole() {
+    let (setup, formats) = (Setup::new(""), repository().join("tests/formats"));
+    let stored = |name: &str| fs::read(formats.join(name)).unwrap();
+    fs::write(setup.state_dir().join("ledger.sqlite"), stored("ledger-1.sqlite")).unwrap();
+    let export = || ["--jsonl", "--trajectories"].map(|flag| setup.journal(&[flag]).unwrap()).concat();
+    assert_eq!(export().as_bytes(), stored("ledger-1.jsonl"));
+    assert!(setup.journal(&[]).unwrap().contains("Spent: $0.0138\n"));
+    let before = setup.export("--jsonl");
+    setup.start(&[]).decide(one_question("x"));
+    assert_eq!(setup.export("--jsonl").split_last().unwrap().1, before);
+}
+
+#[test]
+fn a_file_that_is_not_our_ledger_is_named_and_left_alone() {
+    let setup = Setup::new("");
+    assert!(setup.journal(&[]).unwrap_err().contains("there is no ledger"));
+    let file = setup.state_dir().join("ledger.sqlite");
+    let assert_refused = |cause: &str| {
+        let before = fs::read(&file).unwrap();
+        for line in [failure(&mut setup.command(&[])), setup.journal(&[]).unwrap_err()] {
+            assert!(line.contains("ledger.sqlite: ") && line.contains(cause), "{line}");
+        }
+        assert_eq!(fs::read(&file).unwrap(), before);
+    };
+    drop(setup.start(&[]));
+    let run = |sql| rusqlite::Connection::open(&file).unwrap().execute_batch(sql).unwrap();
+    run("PRAGMA user_version = 99");
+    assert_refused("a newer reflexd wrote it in format 99");
+    run("PRAGMA application_id = 7");
+    assert_refused("another program's database");
+    fs::write(&file, "Some notes. ".repeat(20)).unwrap();
+    assert_refused("not a database");
+}
+
+#[test]
+fn the_ledger_is_in_the_users_state_folder_and_without_one_the_server_says_so() {
+    let home = tempfile::tempdir().unwrap();
+    Server::start(serve(tiny("llama"), &[]).env("HOME", home.path()));
+    assert!(home.path().join(".local/state/reflexd/ledger.sqlite").exists());
+    assert!(Server::tiny("llama", &[]).log.contains("keeping no ledger"));
+    assert!(failure(&mut serve(tiny("llama"), &["--store-trajectories"])).contains("cannot keep the ledger"));
+}

@@ -1,0 +1,61 @@
+//! A config file and a ledger of their own, for servers that escalate.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{Server, binary, serve, tiny};
+
+pub(crate) struct Setup {
+    folder: Arc<TempDir>,
+}
+
+impl Setup {
+    pub(crate) fn new(config: &str) -> Self {
+        let setup = Self { folder: TempDir::new().unwrap().into() };
+        fs::write(setup.config(), format!("state_dir = {:?}\n{config}", setup.state_dir())).unwrap();
+        setup
+    }
+
+    fn config(&self) -> PathBuf {
+        self.folder.path().join("reflexd.toml")
+    }
+
+    pub(crate) fn state_dir(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub(crate) fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = serve(tiny("llama"), arguments);
+        command.env("REFLEXD_CONTEXT", "4096").arg("--config").arg(self.config());
+        command
+    }
+
+    pub(crate) fn start(&self, arguments: &[&str]) -> Server {
+        let mut server = Server::start(&mut self.command(arguments));
+        server.folder = Some(Arc::clone(&self.folder));
+        server
+    }
+
+    /// What `reflexd journal` prints: its output, or its error.
+    pub(crate) fn journal(&self, arguments: &[&str]) -> Result<String, String> {
+        let output = binary().args(["journal", "--config"]).arg(self.config()).args(arguments).output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    }
+
+    /// The lines of `--jsonl` or of `--trajectories`.
+    pub(crate) fn export(&self, flag: &str) -> Vec<Value> {
+        self.journal(&[flag]).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+}
+
+/// A request for one decision, `q`. Its last option is `stop`.
+pub(crate) fn one_question(state: &str) -> Value {
+    let question = json!({"type": "choice", "instructions": "What now?", "criteria": {"retry": null, "stop": null}});
+    json!({"model": "jev-latest", "state": state, "questions": {"q": question}})
+}
