@@ -50,7 +50,8 @@ REQUESTS: dict[str, tuple[Any, dict[str, Question]]] = {
 
 class Judge:
     def __init__(self) -> None:
-        self.model, self.tokenizer = load(SMOLLM2), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+        # AutoTokenizer drops the rule for digits that the checkpoint's tokenizer.json has.
+        self.model, self.tokenizer = load(SMOLLM2), transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM2)
         self.vocabulary: dict[str, int] = self.tokenizer.get_vocab()
         pairs = map("".join, itertools.product(LETTERS, repeat=2))
         self.codes = [code for code in [*LETTERS, *pairs] if code in self.vocabulary]

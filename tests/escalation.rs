@@ -109,7 +109,9 @@ fn under_the_local_policy_nothing_leaves_whatever_a_request_asks() {
             [chat("auto", image.clone()), chat("auto", "~".repeat(5000).into()), chat("frontier", "Hi".into())];
         assert_eq!(refused.map(|(status, _)| status), [400, 400, 403]);
     }
-    assert_eq!(route(&open.decide(with(one_question("x"), json!({"model": "local"})))), ["local", "policy"]);
+    for model in [json!("local"), json!(tiny("llama"))] {
+        assert_eq!(route(&open.decide(with(one_question("x"), json!({"model": model})))), ["local", "policy"]);
+    }
     assert_eq!(upstream.heard().len(), 0);
     assert_eq!(route(&open.decide(one_question("x"))), ["frontier", "doubtful"]);
 }

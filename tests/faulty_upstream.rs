@@ -145,3 +145,36 @@ fn a_key_that_an_upstream_quotes_reaches_no_client() {
     let reply = Server::start(setup.command(&[]).env("KEY", "sk-ours")).chat(turn());
     assert_eq!(reply["reflexd"]["cause"], "frontier answered 401: Incorrect key: [key].");
 }
+
+#[test]
+fn a_refusal_inside_a_stream_is_free_final_and_no_outage() {
+    let failed = json!({"error": {"code": "context_length_exceeded", "message": "Too much."}});
+    let upstream = Upstream::always(Says::Events(vec![json!({"type": "response.failed", "response": failed})]));
+    let setup = Setup::new(&upstream.tier("frontier", "kind = \"responses\""));
+    let server = setup.start(&[]);
+    for calls in 1..=4 {
+        let (status, body) = server.post(CHAT, with(turn(), json!({"model": "frontier"})));
+        assert_eq!((status, &body["error"]["code"], upstream.heard().len()), (400, &failed["error"]["code"], calls));
+    }
+    let entry = &setup.export("--jsonl")[0];
+    assert_eq!(json!([entry["tier"], entry["outcome"], entry["cost_usd"]]), json!(["frontier", "failed", 0.0]));
+}
+
+#[test]
+fn a_slow_failure_keeps_its_status_where_errors_are_wanted_and_a_slow_stream_is_kept_alive() {
+    let upstream = Upstream::always(Says::Nothing);
+    let server = doubting(&upstream.tier("frontier", "timeout_s = 7"), &["--on-failure", "error"]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(server.post(CHAT, turn()).0, 504));
+        let text = server.text(CHAT, with(turn(), json!({"stream": true})));
+        assert!(text.split_once(": keep-alive\n\n").is_some_and(|(_, after)| after.contains("timed out")), "{text}");
+    });
+}
+
+#[test]
+fn a_request_that_an_upstream_echoes_is_not_quoted() {
+    let detail = json!({"detail": [{"loc": ["body", "state"], "msg": "Too odd", "input": "private"}]});
+    let upstream = Upstream::always(Says::Whole(422, String::new(), detail.to_string()));
+    let reply = doubting(&upstream.tier("jev", "kind = \"systemone\""), &[]).decide(one_question("private"));
+    assert_eq!(reply["answers"]["q"]["reflexd"]["cause"], r#"jev answered 422: Too odd at ["body","state"]"#);
+}

@@ -152,3 +152,28 @@ fn the_ledger_is_in_the_users_state_folder_and_without_one_the_server_says_so() 
     assert!(Server::tiny("llama", &[]).log.contains("keeping no ledger"));
     assert!(failure(&mut serve(tiny("llama"), &["--store-trajectories"])).contains("cannot keep the ledger"));
 }
+
+#[test]
+fn a_call_whose_output_is_unknown_keeps_it_reserved() {
+    let started = json!({"type": "message_start", "message": {"usage": {"input_tokens": 1000}}});
+    let upstream = Upstream::always(Says::Cut(vec![started]));
+    let setup = Setup::new(&format!("daily_budget_usd = 1\n{}", upstream.tier("frontier", "kind = \"anthropic\"")));
+    let (status, body) = setup.start(&[]).post("/v1/chat/completions", pinned(json!([user("Hi")])));
+    assert_eq!((status, upstream.heard().len()), (402, 1), "{body}");
+    let summary = setup.journal(&[]).unwrap();
+    assert!(summary.contains("1  $0.0100   $0.8192\n"), "{summary}");
+}
+
+#[test]
+fn a_spent_budget_is_named_where_there_is_no_local_answer() {
+    let server = Setup::new(&format!("daily_budget_usd = 0\n{}", Upstream::proper().tier("frontier", ""))).start(&[]);
+    let image = json!([{"type": "image", "source": {"type": "url", "url": "data:,"}}]);
+    for (content, expected, opening) in
+        [(image, 402, "No upstream"), ("~".repeat(5000).into(), 400, "prompt is too long")]
+    {
+        let (status, body) =
+            server.post("/v1/messages", json!({"model": "auto", "messages": [{"role": "user", "content": content}]}));
+        let message = body["error"]["message"].as_str().unwrap();
+        assert!(status == expected && message.starts_with(opening) && message.contains("budget is spent"), "{body}");
+    }
+}

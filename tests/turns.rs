@@ -263,3 +263,46 @@ fn what_the_cascade_cannot_do_is_refused_by_name() {
         assert_eq!((status, &body["error"]["param"]), (400, &json!(field)));
     }
 }
+
+#[test]
+fn unlikely_tokens_bound_a_drafts_probability() {
+    let (server, body) = (trusting(&Upstream::proper(), &[]), calling(CHAT, json!({})));
+    let scored = server.chat(with(by("local", &body), json!({"logprobs": true})));
+    let tokens = scored["choices"][0]["logprobs"]["content"].as_array().unwrap();
+    let mean = tokens.iter().map(|token| token["logprob"].as_f64().unwrap()).sum::<f64>() / tokens.len() as f64;
+    let probability = server.chat(body)["reflexd"]["probability"].as_f64().unwrap();
+    assert!((probability / (2.0 * mean.exp()) - 1.0).abs() < 1e-4, "{probability}");
+}
+
+#[test]
+fn a_request_for_no_tokens_only_warms_the_cache() {
+    let reply = trusting(&Upstream::proper(), &[]).post(MESSAGES, hello(0)).1;
+    assert_eq!([&reply["reflexd"]["tier"], &reply["stop_reason"]], ["local", "max_tokens"]);
+}
+
+#[test]
+fn a_schema_that_an_upstream_refuses_goes_up_in_words_for_that_turn_alone() {
+    let upstream = Upstream::start(|heard, _| match heard.body["response_format"].to_string().contains("minimum") {
+        true => Says::error(400, "Invalid schema for response_format: 'minimum' is not permitted."),
+        false => Says::properly(heard),
+    });
+    let server = trusting(&upstream, &[]);
+    for schema in [json!({"minimum": 3}), json!({"type": "integer"})] {
+        let format = json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
+        assert_eq!(server.chat(with(by("frontier", &hello(9)), format))["reflexd"]["degraded"], false);
+    }
+    let [_, in_words, other] = &upstream.heard()[..] else { panic!("not three calls") };
+    assert!(in_words.body["messages"][0]["content"].as_str().unwrap().ends_with(r#"{"minimum":3}"#));
+    assert_eq!(other.body["response_format"]["type"], "json_schema");
+}
+
+#[test]
+fn an_upstreams_filter_is_not_taken_for_a_length_limit() {
+    let filtered = Says::Events(vec![json!({"choices": [{"finish_reason": "content_filter"}]})]);
+    let server = trusting(&Upstream::always(filtered), &[]);
+    let [chat, responses, messages] = PATHS.map(|path| server.post(path, by("frontier", &hello(9))).1);
+    assert_eq!(
+        [&chat["choices"][0]["finish_reason"], &responses["incomplete_details"]["reason"], &messages["stop_reason"]],
+        ["content_filter", "content_filter", "refusal"]
+    );
+}

@@ -1,6 +1,7 @@
 """The official TypeSafe and OpenAI clients ask SmolLM2-135M-Instruct for decisions."""
 
 import json
+import math
 from pathlib import Path
 
 import httpx2
@@ -98,3 +99,21 @@ def test_openai_decisions(client):
     assert refund.reflexd["tier"] == "local"
     with pytest.raises(openai.BadRequestError, match="must hold 1 to 400 questions"):
         client.decisions.create(model="auto", input="x", questions=[])
+
+
+def test_a_good_draft_has_the_probability_of_the_judges_yes(client):
+    turns = [{"role": "user", "content": "What is the capital of France?"}]
+    reply = client.chat.completions.create(model="auto", messages=turns, temperature=0)
+
+    def yes(request):
+        question = f"Question: Is your last reply correct, and the right next step?\n\n{request}"
+        messages = [*turns, reply.choices[0].message, {"role": "user", "content": question}]
+        asked = client.chat.completions.create(
+            model="local", messages=messages, max_tokens=1, logprobs=True, top_logprobs=20
+        )
+        top = asked.choices[0].logprobs.content[0].top_logprobs
+        yes, no = (sum(math.exp(t.logprob) for t in top if t.token.strip() == word) for word in ("Yes", "No"))
+        return yes / (yes + no)
+
+    expected = (yes("Answer Yes or No.") + yes("Answer No or Yes.")) / 2
+    assert reply.reflexd["probability"] == pytest.approx(expected, abs=0.002)

@@ -35,8 +35,11 @@ impl Cascade {
         field: &'static str,
     ) -> Result<Verdict, ApiError> {
         let (started, inquiry) = (Instant::now(), Arc::new(inquiry));
-        let gate = Gate::new(&self.options, &inquiry.wishes, &self.tiers, |_| true)?;
-        let blank = inquiry.questions.iter().map(|question| Case::new(Entry::of_question(request, question)));
+        let gate = Gate::new(&self, &inquiry.wishes, |_| true)?;
+        let blank = inquiry
+            .questions
+            .iter()
+            .map(|question| Case::new(Entry::of_question(request, question, gate.first_route())));
         let mut cases: Vec<Case> = blank.collect();
         let model = match &gate {
             Gate::Pinned(tier) => tier.name(),
@@ -73,18 +76,12 @@ impl Cascade {
     ) -> Result<(), ApiError> {
         let (cascade, inquiry) = (Arc::clone(self), Arc::clone(inquiry));
         let asked = off_the_runtime(move || Ok(cascade.judge.ask_all(&inquiry, field))).await?;
-        if let (Gate::Shut(_), Some(Err(refusal))) = (gate, asked.iter().find(|asked| asked.is_err())) {
-            return Err(refusal.clone());
-        }
+        // With nowhere to go, one refusal fails the request, so the other questions are not worth computing.
+        let fatal = asked.iter().find_map(|asked| asked.as_ref().err()).filter(|_| gate.tiers().is_empty()).cloned();
         for (case, asked) in cases.iter_mut().zip(asked) {
-            let route = &mut case.entry.route;
-            match async { asked?.read().await }.await {
-                Ok(Reading { distribution, label_mass, usage }) => {
-                    let top = distribution.top();
-                    (route.reason, route.probability, route.label_mass) = (gate.reason(top), Some(top), label_mass);
-                    (case.entry.local, case.answer, case.is_open) = (usage, Some(distribution), gate.doubts(top));
-                }
-                Err(refusal) => (route.reason, case.refusal) = (reason_for_refusal(&refusal), Some(refusal)),
+            match fatal.clone().map_or(asked, Err) {
+                Ok(asked) => case.hear_the_judge(asked.read().await, gate),
+                Err(refusal) => case.hear_the_judge(Err(refusal), gate),
             }
         }
         Ok(())
@@ -123,18 +120,36 @@ impl Case {
         Self { entry, answer: None, refusal: None, is_open: true, failures: Failures::default(), last_cost: 0.0 }
     }
 
+    fn hear_the_judge(&mut self, reading: Result<Reading, ApiError>, gate: &Gate) {
+        let route = &mut self.entry.route;
+        match reading {
+            Ok(Reading { distribution, label_mass, usage }) => {
+                route.reason = gate.reason(distribution.top());
+                (route.probability, route.label_mass) = (Some(distribution.top()), label_mass);
+                self.entry.local = usage;
+                self.is_open = gate.doubts(distribution.top());
+                self.answer = Some(distribution);
+            }
+            Err(refusal) => {
+                route.reason = reason_for_refusal(&refusal);
+                self.refusal = Some(refusal);
+            }
+        }
+    }
+
     fn hear(&mut self, tier: &Tier, answer: Result<Distribution, Failure>, doubts: impl Fn(&Distribution) -> bool) {
         match answer {
             Ok(answer) => {
                 self.entry.route.tier = tier.name().to_owned();
-                (self.is_open, self.answer) = (doubts(&answer), Some(answer));
+                self.is_open = doubts(&answer);
+                self.answer = Some(answer);
             }
             Err(failure) => self.failures.push(tier, failure),
         }
     }
 
     fn close(&mut self, on_failure: OnFailure) -> Result<Answer, ApiError> {
-        self.entry.route.degraded = self.is_open.then(|| self.failures.to_string());
+        self.entry.route.degraded = Some(self.failures.to_string()).filter(|cause| self.is_open && !cause.is_empty());
         match self.answer.take().filter(|_| !self.is_open || on_failure == OnFailure::Degrade) {
             Some(distribution) => Ok(Answer { distribution, route: self.entry.route.clone() }),
             None => Err(self.failures.error(self.refusal.take())),

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{LOCAL, Reason};
-use reflexd_wire::{ApiError, Policy, Wishes};
+use reflexd_chat::{LOCAL, Reason, Route};
+use reflexd_wire::{ApiError, Policy, Wishes, random_id};
 
-use crate::Options;
+use crate::Cascade;
 use crate::upstream::Tier;
 
 pub(crate) enum Gate {
@@ -19,42 +19,53 @@ pub(crate) enum Gate {
     Pinned(Arc<Tier>),
 }
 
-fn threshold_of(policy: Policy) -> Option<f64> {
+fn threshold_of(policy: Policy) -> f64 {
     match policy {
-        Policy::Local => None,
-        Policy::Fast => Some(0.7),
-        Policy::Balanced => Some(0.9),
-        Policy::Quality => Some(0.99),
+        Policy::Local => 0.0,
+        Policy::Fast => 0.7,
+        Policy::Balanced => 0.9,
+        Policy::Quality => 0.99,
     }
 }
 
 impl Gate {
     /// `is_able` tells the tiers that can answer this kind of request.
-    pub(crate) fn new(
-        options: &Options,
-        wishes: &Wishes,
-        tiers: &[Arc<Tier>],
-        is_able: fn(&Tier) -> bool,
-    ) -> Result<Self, ApiError> {
-        let model = wishes.model.as_deref();
-        let pinned = tiers.iter().find(|tier| Some(tier.name()) == model);
-        let thresholds = threshold_of(options.policy).zip(threshold_of(wishes.policy.unwrap_or(options.policy)));
-        let Some((servers, requests)) = thresholds.filter(|_| model != Some(LOCAL)) else {
-            let message = "`model` names an upstream, but under the policy `local` nothing leaves this machine.";
-            let refusal =
-                ApiError { status: 403, code: Some("policy_is_local"), ..ApiError::invalid("model", message) };
-            return pinned.map_or(Ok(Self::Shut(Reason::Policy)), |_| Err(refusal));
-        };
-        if let Some(tier) = pinned {
-            let refusal = ApiError::invalid("model", "`model` names an upstream that makes only decisions.");
-            return if is_able(tier) { Ok(Self::Pinned(Arc::clone(tier))) } else { Err(refusal) };
+    pub(crate) fn new(cascade: &Cascade, wishes: &Wishes, is_able: fn(&Tier) -> bool) -> Result<Self, ApiError> {
+        let Cascade { options, tiers, drafter, judge, .. } = cascade;
+        let is_named = |name: &str| wishes.model.as_deref() == Some(name);
+        let pinned = tiers.iter().find(|tier| is_named(tier.name()));
+        let is_local = options.policy == Policy::Local
+            || wishes.policy == Some(Policy::Local)
+            || [LOCAL, drafter.name(), judge.model.name()].into_iter().any(is_named);
+        let able: Vec<Arc<Tier>> = tiers.iter().filter(|tier| is_able(tier)).cloned().collect();
+        match pinned {
+            Some(_) if is_local => {
+                let message = "`model` names an upstream, but under the policy `local` nothing leaves this machine.";
+                Err(ApiError { status: 403, code: Some("policy_is_local"), ..ApiError::invalid("model", message) })
+            }
+            Some(tier) if is_able(tier) => Ok(Self::Pinned(Arc::clone(tier))),
+            Some(_) => Err(ApiError::invalid("model", "`model` names an upstream that makes only decisions.")),
+            None if is_local => Ok(Self::Shut(Reason::Policy)),
+            None if able.is_empty() => Ok(Self::Shut(Reason::NoUpstream)),
+            None => {
+                let given = wishes.threshold.or(wishes.policy.map(threshold_of)).or(options.threshold);
+                Ok(Self::Open { threshold: given.unwrap_or(threshold_of(options.policy)), tiers: able })
+            }
         }
-        let named = if wishes.policy.is_some() { requests } else { options.threshold.unwrap_or(servers) };
-        let tiers: Vec<Arc<Tier>> = tiers.iter().filter(|tier| is_able(tier)).cloned().collect();
-        Ok(match tiers.is_empty() {
-            true => Self::Shut(Reason::NoUpstream),
-            false => Self::Open { threshold: wishes.threshold.unwrap_or(named), tiers },
-        })
+    }
+
+    /// The route of an answer that has yet to be judged.
+    pub(crate) fn first_route(&self) -> Route {
+        let tier = if let Self::Pinned(tier) = self { tier.name() } else { LOCAL };
+        Route {
+            id: random_id("dec_"),
+            tier: tier.to_owned(),
+            reason: self.reason(0.0),
+            probability: None,
+            label_mass: None,
+            cost_usd: 0.0,
+            degraded: None,
+        }
     }
 
     pub(crate) fn tiers(&self) -> &[Arc<Tier>] {

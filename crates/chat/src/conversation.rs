@@ -1,5 +1,7 @@
 //! A conversation and what its next turn may hold, whichever protocol it came in.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value, json};
 
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
@@ -128,7 +130,7 @@ impl Tool {
 pub struct CallPolicy {
     pub mode: CallMode,
     /// The names that may be called, if not all. The prompt shows all tools anyway, which keeps it cached.
-    pub only: Option<Vec<String>>,
+    pub only: Option<BTreeSet<String>>,
     pub at_most_one: bool,
 }
 

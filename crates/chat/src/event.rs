@@ -50,6 +50,15 @@ pub enum Finish {
     /// The model ended its turn, and waits for the results of its calls.
     Calls,
     Length,
+    /// An upstream's safety filter ended it.
+    Filtered,
+}
+
+impl Finish {
+    /// Whether the reply may end in the middle of a call.
+    pub fn is_cut(&self) -> bool {
+        matches!(self, Self::Length | Self::Filtered)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

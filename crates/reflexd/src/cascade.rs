@@ -20,7 +20,6 @@ pub(crate) struct Prepared {
     /// Where the ledger is, or why there is none.
     folder: anyhow::Result<PathBuf>,
     stores_trajectories: bool,
-    /// The tiers that a daily budget cannot limit.
     unpriced: Vec<String>,
     options: Options,
 }
@@ -30,10 +29,10 @@ impl Prepared {
         let (configs, budget) = (tier_configs(settings)?, settings.daily_budget_usd);
         ensure!(settings.threshold.is_none_or(|p| (0.0..=1.0).contains(&p)), "--threshold must be from 0 to 1");
         ensure!(budget.is_none_or(|usd| usd >= 0.0 && usd.is_finite()), "--daily-budget-usd must be 0 or more");
-        let unpriced = configs.iter().filter(|tier| budget.is_some() && !tier.has_prices());
+        let unpriced = configs.iter().filter(|tier| !tier.has_prices());
         let unpriced: Vec<String> = unpriced.map(|tier| tier.name.clone()).collect();
         ensure!(
-            unpriced.is_empty() || unpriced.len() < configs.len(),
+            budget.is_none() || configs.is_empty() || unpriced.len() < configs.len(),
             "--daily-budget-usd can limit nothing, since no upstream has prices; give them in [[upstreams]] in the config file"
         );
 
@@ -74,9 +73,7 @@ impl Prepared {
             Policy::Local => info!("the policy is local, so nothing goes to {names}"),
             _ => info!("doubtful answers go to {names}"),
         }
-        self.unpriced
-            .iter()
-            .for_each(|name| warn!("the upstream {name} has no prices, so the daily budget takes it as free"));
+        self.unpriced.iter().for_each(|name| warn!("the upstream {name} has no prices, so its calls count as free"));
         Cascade::new(drafter, judge, self.tiers, self.ledger, self.options)
     }
 }
@@ -105,7 +102,8 @@ fn tier_configs(settings: &Settings) -> anyhow::Result<Vec<TierConfig>> {
     };
     for (index, TierConfig { name, .. }) in configs.iter().enumerate() {
         ensure!(configs[..index].iter().all(|other| other.name != *name), "two upstreams are named {name:?}");
-        ensure!(name != settings.model(), "the upstream {name:?} has the served model's name");
+        let is_taken = name == settings.model() || settings.judge_model.as_ref() == Some(name);
+        ensure!(!is_taken, "the upstream {name:?} has a local model's name");
     }
     Ok(configs)
 }

@@ -21,7 +21,7 @@ pub(crate) struct Arguments {
     #[arg(long, env = "REFLEXD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 
-    /// Leave out what is older than this UTC day
+    /// Leave out rows, and whole conversations, that are older than this UTC day
     #[arg(long, value_name = "YYYY-MM-DD")]
     since: Option<Date>,
 
@@ -66,16 +66,18 @@ fn summary(routes: &[RouteTotal], spending: &[Spending]) -> String {
         [kind, tier, reason, count, degraded, unanswered, format!("{:.0}", total.mean_latency_ms), cost, upstream_only]
     };
     let header = ["Kind", "Tier", "Reason", "Count", "Degraded", "Unanswered", "Mean ms", "Cost", "Upstream only"];
-    let day = |day: &Spending| [day.day.clone(), day.tier.clone(), day.calls.to_string(), dollars(day.usd)];
+    let day = |day: &Spending| {
+        [day.day.clone(), day.tier.clone(), day.calls.to_string(), dollars(day.spent_usd), dollars(day.reserved_usd)]
+    };
     let answered = |total: &RouteTotal| total.count - total.unanswered;
     let all: i64 = routes.iter().map(answered).sum();
     let local: i64 = routes.iter().filter(|total| total.tier == LOCAL).map(answered).sum();
-    let spent: f64 = spending.iter().map(|day| day.usd).sum();
+    let spent: f64 = spending.iter().map(|day| day.spent_usd).sum();
     let upstream_only: f64 = routes.iter().map(|total| total.upstream_only_usd).sum();
     format!(
         "{}{}Answered locally: {local} of {all} ({:.1}%)\nSpent: {}\nThe last upstream alone, estimated: {}\nSaved: {}\n",
         table(header, 3, routes.iter().map(route)),
-        table(["Day (UTC)", "Upstream", "Calls", "Spent"], 2, spending.iter().map(day)),
+        table(["Day (UTC)", "Upstream", "Calls", "Spent", "Reserved"], 2, spending.iter().map(day)),
         100.0 * local as f64 / all.max(1) as f64,
         dollars(spent),
         dollars(upstream_only),

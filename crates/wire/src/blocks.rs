@@ -47,7 +47,7 @@ impl Blocks {
             Event::Arguments { text, .. } => self.write(None, text, &mut changes),
             Event::CallEnded { .. } => self.close(true, &mut changes),
             Event::Finished { reason, .. } => {
-                self.close(reason != Finish::Length, &mut changes);
+                self.close(!reason.is_cut(), &mut changes);
                 self.finish = Some(reason);
             }
             Event::Routed(route) => self.route = Some(route),

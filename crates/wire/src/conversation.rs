@@ -49,7 +49,7 @@ pub(crate) fn call_mode(field: &Field<'_>) -> Result<CallMode, ApiError> {
 
 pub(crate) fn require_call_of(name: String, conversation: &mut Conversation) {
     let calls = &mut conversation.calls;
-    (calls.mode, calls.only, calls.at_most_one) = (CallMode::Required, Some(vec![name]), true);
+    (calls.mode, calls.only, calls.at_most_one) = (CallMode::Required, Some([name].into()), true);
 }
 
 /// `holder` has the `schema` of a format whose type is `json_schema`.
@@ -91,14 +91,14 @@ pub(crate) fn query(
     if let Some([name, _]) = names.array_windows().find(|[a, b]| a == b) {
         return Err(ApiError::invalid("tools", format!("`tools` has two tools named {name:?}.")));
     }
-    let only = conversation.calls.only.as_deref();
+    let only = conversation.calls.only.as_ref();
     if let Some(name) = only.into_iter().flatten().find(|name| names.binary_search(name).is_err()) {
         return Err(ApiError::invalid(
             "tool_choice",
             format!("`tool_choice` names {name:?}, which is not among `tools`."),
         ));
     }
-    if conversation.calls.mode == CallMode::Required && only.map_or(names.len(), <[_]>::len) == 0 {
+    if conversation.calls.mode == CallMode::Required && only.map_or(names.len(), |only| only.len()) == 0 {
         return Err(ApiError::invalid("tool_choice", "`tool_choice` requires a call, but there is no tool to call."));
     }
     options::query(request, vec![Prompt::Chat(conversation.into())], defaults)

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::{Ledger, Writer};
 
-pub(super) const NANOS_PER_USD: f64 = 1e9;
+const NANOS_PER_USD: f64 = 1e9;
 
 /// A billion dollars. Sums stay far from overflow.
 const MAX_NANOS: i64 = 1_000_000_000_000_000_000;
@@ -26,27 +26,49 @@ pub(crate) enum Denial {
     Unrecorded(String),
 }
 
-/// When it is dropped, `spent_usd` takes the place of what it reserved.
+/// When it is dropped, its two public amounts take the place of what it reserved.
 pub(crate) struct Reservation {
     pub(crate) spent_usd: f64,
+    /// What the call may have cost besides, which stays reserved for the day.
+    pub(crate) unknown_usd: f64,
     ledger: Ledger,
     day: String,
     tier: String,
     nanos: i64,
 }
 
+enum Room {
+    Reserved,
+    /// There may be enough once other calls have settled.
+    Held,
+}
+
+/// A change to a row of `spending`.
+#[derive(Default)]
+struct Booking {
+    calls: i64,
+    spent: i64,
+    reserved: i64,
+}
+
 fn nanos(usd: f64) -> i64 {
     ((usd * NANOS_PER_USD).round() as i64).min(MAX_NANOS)
+}
+
+pub(super) fn usd(nanos: i64) -> f64 {
+    nanos as f64 / NANOS_PER_USD
 }
 
 fn today() -> String {
     Timestamp::now().strftime("%Y-%m-%d").to_string()
 }
 
-fn add(connection: &Connection, day: &str, tier: &str, calls: i64, nanos: i64) -> rusqlite::Result<usize> {
-    let upsert = "INSERT INTO spending VALUES (?1, ?2, ?3, ?4)
-        ON CONFLICT DO UPDATE SET calls = calls + ?3, nano_usd = min(nano_usd + ?4, ?5)";
-    connection.prepare_cached(upsert)?.execute(params![day, tier, calls, nanos, MAX_NANOS])
+impl Booking {
+    fn add_to(&self, connection: &Connection, day: &str, tier: &str) -> rusqlite::Result<usize> {
+        let upsert = "INSERT INTO spending VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET calls = calls + ?3,
+            spent_nano_usd = min(spent_nano_usd + ?4, ?6), reserved_nano_usd = reserved_nano_usd + ?5";
+        connection.prepare_cached(upsert)?.execute(params![day, tier, self.calls, self.spent, self.reserved, MAX_NANOS])
+    }
 }
 
 impl Budget {
@@ -54,24 +76,27 @@ impl Budget {
         Self { daily_nanos: nanos(daily_usd), reserved_nanos: watch::Sender::new(0) }
     }
 
-    /// `None` if it may fit once other calls have settled.
-    fn try_to_reserve(&self, writer: &mut Writer, day: &str, tier: &str, needed: i64) -> Result<Option<()>, Denial> {
+    fn try_to_reserve(&self, writer: &mut Writer, day: &str, tier: &str, needed: i64) -> Result<Room, Denial> {
         let reserve = |open: &rusqlite::Transaction<'_>| {
-            let spent = "SELECT coalesce(sum(nano_usd), 0) FROM spending WHERE day = ?";
-            let left = self.daily_nanos - open.query_row(spent, [day], |row| row.get::<_, i64>(0))?;
-            if needed <= left { add(open, day, tier, 0, needed).map(|_| left) } else { Ok(left) }
+            let taken = "SELECT coalesce(sum(spent_nano_usd + reserved_nano_usd), 0) FROM spending WHERE day = ?";
+            let left = self.daily_nanos - open.query_row(taken, [day], |row| row.get::<_, i64>(0))?;
+            if needed <= left {
+                Booking { reserved: needed, ..Booking::default() }.add_to(open, day, tier)?;
+            }
+            Ok(left)
         };
         let left = writer.commit(reserve).map_err(Denial::Unrecorded)?;
         if needed <= left {
+            // Only a settlement is worth waking for.
             self.reserved_nanos.send_if_modified(|reserved| {
                 *reserved += needed;
                 false
             });
-            Ok(Some(()))
+            Ok(Room::Reserved)
         } else if needed <= left + *self.reserved_nanos.borrow() {
-            Ok(None)
+            Ok(Room::Held)
         } else {
-            Err(Denial::Spent { left: left.max(0) as f64 / NANOS_PER_USD, needed: needed as f64 / NANOS_PER_USD })
+            Err(Denial::Spent { left: usd(left.max(0)), needed: usd(needed) })
         }
     }
 }
@@ -79,25 +104,17 @@ impl Budget {
 impl Ledger {
     /// Waits while other calls hold the room that this one needs. A call that is free needs none.
     pub(crate) async fn reserve(&self, tier: &str, at_most_usd: f64) -> Result<Reservation, Denial> {
-        let reservation = |ledger: &Self, day, tier: &str, nanos| Reservation {
-            spent_usd: 0.0,
-            ledger: ledger.clone(),
-            day,
-            tier: tier.to_owned(),
-            nanos,
-        };
         let needed = nanos(at_most_usd);
         let Some(budget) = self.budget.as_ref().filter(|_| needed > 0) else {
-            return Ok(reservation(self, today(), tier, 0));
+            return Ok(Reservation::new(self.clone(), today(), tier.to_owned(), 0));
         };
         let mut settlements = budget.reserved_nanos.subscribe();
         loop {
             let (ledger, budget, tier, day) = (self.clone(), budget.clone(), tier.to_owned(), today());
             // The job makes the reservation itself, so that it is given back even if nobody waits for it any more.
-            let outcome = self.submit(move |writer| {
-                Ok(budget
-                    .try_to_reserve(writer, &day, &tier, needed)?
-                    .map(|()| reservation(&ledger, day, &tier, needed)))
+            let outcome = self.submit(move |writer| match budget.try_to_reserve(writer, &day, &tier, needed)? {
+                Room::Reserved => Ok(Some(Reservation::new(ledger, day, tier, needed))),
+                Room::Held => Ok(None),
             });
             match outcome.await.map_err(|_| Denial::Unrecorded("its thread has stopped".into()))?? {
                 Some(reservation) => return Ok(reservation),
@@ -107,13 +124,20 @@ impl Ledger {
     }
 }
 
+impl Reservation {
+    fn new(ledger: Ledger, day: String, tier: String, nanos: i64) -> Self {
+        Self { spent_usd: 0.0, unknown_usd: 0.0, ledger, day, tier, nanos }
+    }
+}
+
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (day, tier, budget) =
-            (std::mem::take(&mut self.day), std::mem::take(&mut self.tier), self.ledger.budget.clone());
-        let (reserved, spent) = (self.nanos, nanos(self.spent_usd));
+        let (day, tier) = (std::mem::take(&mut self.day), std::mem::take(&mut self.tier));
+        let (budget, reserved) = (self.ledger.budget.clone(), self.nanos);
+        let kept = nanos(self.unknown_usd).min(reserved);
+        let booking = Booking { calls: 1, spent: nanos(self.spent_usd), reserved: kept - reserved };
         drop(self.ledger.submit(move |writer| {
-            writer.commit(|open| add(open, &day, &tier, 1, spent - reserved)).ok();
+            writer.commit(|open| booking.add_to(open, &day, &tier)).ok();
             budget.inspect(|budget| budget.reserved_nanos.send_modify(|total| *total -= reserved));
         }));
     }

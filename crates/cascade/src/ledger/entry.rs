@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use reflexd_chat::{LOCAL, Reason, Route, Usage};
+use reflexd_chat::{Route, Usage};
 use reflexd_wire::decisions::Question;
-use reflexd_wire::random_id;
 use rusqlite::{Connection, params};
 
 use crate::upstream::Cost;
@@ -47,25 +46,15 @@ pub struct Trajectory {
 }
 
 impl Entry {
-    pub(crate) fn of_question(request: &str, question: &Question) -> Self {
-        Self { question: Some(question.id.clone()), ..Self::new(request, question.kind.name()) }
+    pub(crate) fn of_question(request: &str, question: &Question, route: Route) -> Self {
+        Self { question: Some(question.id.clone()), ..Self::new(request, question.kind.name(), route) }
     }
 
-    pub(crate) fn of_turn(request: &str, conversation: String) -> Self {
-        Self { conversation: Some(conversation), ..Self::new(request, "chat") }
+    pub(crate) fn of_turn(request: &str, conversation: String, route: Route) -> Self {
+        Self { conversation: Some(conversation), ..Self::new(request, "chat", route) }
     }
 
-    /// Whatever is not pinned gets another reason on its way.
-    fn new(request: &str, kind: &'static str) -> Self {
-        let route = Route {
-            id: random_id("dec_"),
-            tier: LOCAL.into(),
-            reason: Reason::Pinned,
-            probability: None,
-            label_mass: None,
-            cost_usd: 0.0,
-            degraded: None,
-        };
+    fn new(request: &str, kind: &'static str, route: Route) -> Self {
         Self {
             request: request.to_owned(),
             time: Timestamp::now(),
@@ -95,7 +84,7 @@ impl Entry {
         let counts =
             |usage: Usage| [usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens].map(|n| n as i64);
         let (route, local, upstream) = (&self.route, counts(self.local), counts(self.upstream));
-        let insert = "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        let insert = "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         connection.prepare_cached(insert)?.execute(params![
             route.id,
             self.request,
@@ -107,6 +96,7 @@ impl Entry {
             route.tier,
             route.reason.name(),
             route.probability,
+            route.label_mass,
             route.degraded,
             self.latency.as_micros() as f64 / 1000.0,
             local[0],
@@ -114,6 +104,7 @@ impl Entry {
             local[2],
             upstream[0],
             upstream[1],
+            self.upstream.cache_write_tokens as i64,
             upstream[2],
             route.cost_usd,
             self.upstream_only_usd,

@@ -9,7 +9,7 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Row};
 use serde_json::{Map, Value, json};
 
-use super::budget::NANOS_PER_USD;
+use super::budget::usd;
 use super::file::{self, LedgerError, Problem};
 
 pub struct Journal {
@@ -38,7 +38,9 @@ pub struct Spending {
     pub day: String,
     pub tier: String,
     pub calls: i64,
-    pub usd: f64,
+    pub spent_usd: f64,
+    /// What calls under way, and those whose cost is unknown, take from the budget besides.
+    pub reserved_usd: f64,
 }
 
 const IN_RANGE: &str = "date(time / 1000, 'unixepoch') >= ?";
@@ -75,9 +77,9 @@ impl Journal {
 
     /// Oldest first.
     pub fn spending(&self) -> Result<Vec<Spending>, LedgerError> {
-        self.collect("SELECT day, tier, calls, nano_usd FROM spending WHERE day >= ? ORDER BY day, tier", |row| {
-            let (day, tier, calls, nanos): (_, _, _, i64) = row.try_into()?;
-            Ok(Spending { day, tier, calls, usd: nanos as f64 / NANOS_PER_USD })
+        self.collect("SELECT * FROM spending WHERE day >= ? ORDER BY day, tier", |row| {
+            let (day, tier, calls, spent, reserved) = row.try_into()?;
+            Ok(Spending { day, tier, calls, spent_usd: usd(spent), reserved_usd: usd(reserved) })
         })
     }
 

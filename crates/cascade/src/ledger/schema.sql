@@ -12,6 +12,7 @@ CREATE TABLE decisions (
     tier TEXT NOT NULL,
     reason TEXT NOT NULL,
     probability REAL,
+    label_mass REAL,
     cause TEXT,
     latency_ms REAL NOT NULL,
     local_input_tokens INTEGER NOT NULL,
@@ -19,17 +20,20 @@ CREATE TABLE decisions (
     local_output_tokens INTEGER NOT NULL,
     upstream_input_tokens INTEGER NOT NULL,
     upstream_cached_tokens INTEGER NOT NULL,
+    upstream_cache_write_tokens INTEGER NOT NULL,
     upstream_output_tokens INTEGER NOT NULL,
     cost_usd REAL NOT NULL,
     upstream_only_usd REAL
 ) STRICT;
 
--- Every attempt, also for clients that left. It includes what calls under way have reserved.
+-- Every attempt, also for clients that left. Reserved is what calls may cost that are under way, or that
+-- ended without a count of their tokens.
 CREATE TABLE spending (
     day TEXT NOT NULL,
     tier TEXT NOT NULL,
     calls INTEGER NOT NULL,
-    nano_usd INTEGER NOT NULL,
+    spent_nano_usd INTEGER NOT NULL,
+    reserved_nano_usd INTEGER NOT NULL,
     PRIMARY KEY (day, tier)
 ) STRICT;
 

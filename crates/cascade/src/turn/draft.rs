@@ -66,10 +66,9 @@ impl Draft {
         }
     }
 
-    /// The judge's yes, unless the draft's own tokens speak against it.
-    pub(super) fn probability(&self, verdict: f64) -> f64 {
-        let mean = (self.logprob / self.tokens.len().max(1) as f64).exp();
-        verdict.min(mean / USUAL_TOKEN_PROBABILITY)
+    /// The most probability that its own tokens allow it.
+    pub(super) fn ceiling(&self) -> f64 {
+        (self.logprob / self.tokens.len().max(1) as f64).exp() / USUAL_TOKEN_PROBABILITY
     }
 
     /// Asks the judge in a further turn. If it wrote the draft itself, all before that turn is cached. This may block.
@@ -108,21 +107,5 @@ impl Draft {
         let lines: Vec<String> = Some(text).filter(|text| !text.is_empty()).into_iter().chain(calls).collect();
         let prompt = prompter.encode_chat(&Conversation { thinking: Some(false), ..conversation.clone() }, context)?;
         Ok([prompt, prompter.encode_reply(&lines.join("\n"))?].concat())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use reflexd_step::Token;
-
-    use super::Draft;
-
-    #[test]
-    fn unlikely_tokens_outweigh_a_sure_verdict() {
-        let probability = |each: f64, verdict| {
-            Draft { tokens: vec![Token(0); 10], logprob: 10.0 * each.ln(), ..Draft::default() }.probability(verdict)
-        };
-        assert_eq!([probability(0.6, 0.95), probability(0.99, 0.3)], [0.95, 0.3]);
-        assert!((probability(0.1, 0.95) - 0.2).abs() < 1e-9);
     }
 }

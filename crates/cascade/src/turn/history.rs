@@ -20,7 +20,8 @@ pub(super) fn prompts(conversation: &Conversation) -> Vec<Hash> {
         }
         let said = message.without_billing_header();
         let calls = message.calls.iter().flat_map(|call| [call.name.as_str(), &call.arguments]);
-        for text in [message.role.name(), &said].into_iter().chain(calls) {
+        let images = message.images.iter().map(|image| image.url.as_str());
+        for text in [message.role.name(), &said].into_iter().chain(calls).chain(images) {
             hasher.update(&text.len().to_le_bytes()).update(text.as_bytes());
         }
     }

@@ -19,6 +19,7 @@ pub(crate) use self::history::Escalations;
 pub use self::history::conversation_id;
 use self::outlet::Outlet;
 use crate::gate::{Gate, reason_for_refusal};
+use crate::judge::Asked;
 use crate::ledger::Entry;
 use crate::upstream::{Failures, Tier, UpstreamReply};
 use crate::{Cascade, Events, OnFailure, off_the_runtime};
@@ -41,6 +42,12 @@ enum Fallback {
     Undrafted,
     /// It cannot.
     Refusal(ApiError),
+}
+
+enum Examined {
+    Faulty(Reason),
+    /// The judge has it. Whatever that says, its probability is no more than this.
+    Sound(Asked, f64),
 }
 
 fn unsupported(field: &str, why: &str) -> ApiError {
@@ -66,15 +73,16 @@ impl Cascade {
             [Prompt::Chat(conversation)] => Ok(Conversation::clone(conversation)),
             _ => Err(unsupported("model", "the cascade cannot continue a bare prompt")),
         }?;
-        let (gate, prompts) =
-            (Gate::new(&self.options, wishes, &self.tiers, Tier::can_chat)?, history::prompts(&conversation));
+        let (gate, prompts) = (Gate::new(&self, wishes, Tier::can_chat)?, history::prompts(&conversation));
+        let entry = Entry::of_turn(request, history::id_from(&prompts), gate.first_route());
         let (client, mut events) = mpsc::channel(1);
-        let mut outlet = Outlet::new(Arc::clone(&self), Entry::of_turn(request, history::id_from(&prompts)), client);
+        let mut outlet = Outlet::new(Arc::clone(&self), entry, client);
         let turn = Arc::new(Turn { cascade: self, query, conversation, prompts, protocol, is_streamed, gate });
         let work = stream::once(async move {
             let outcome = turn.answer(&mut outlet).await;
             outlet.close(outcome).await;
         });
+        // The work is polled as part of the stream, and not spawned, so that it is dropped with it.
         Ok(stream::select(work.filter_map(async |()| None), stream::poll_fn(move |context| events.poll_recv(context)))
             .boxed())
     }
@@ -84,8 +92,6 @@ impl Turn {
     async fn answer(self: &Arc<Self>, out: &mut Outlet) -> Result<(), ApiError> {
         let Cascade { options, escalations, .. } = &*self.cascade;
         let last_tier = escalations.tier_within(&self.prompts, options.sticky_turns);
-        // Until the verdict, should the client leave before it.
-        out.entry.route.reason = self.gate.reason(0.0);
         let (reason, fallback) = match &self.gate {
             Gate::Shut(_) => return self.answer_locally(out).await,
             Gate::Pinned(_) => (Reason::Pinned, Fallback::Undrafted),
@@ -146,6 +152,10 @@ impl Turn {
         }
         drop(events);
         out.entry.local += Usage { generated_tokens: draft.len(), ..draft.reply.usage };
+        if asked == 0 {
+            // The client only wanted its prompt cached.
+            return Ok((Reason::Confident, Fallback::Draft(held)));
+        }
         let was_cut_short =
             draft.is_looping || (draft.finish() == Some(&Finish::Length) && draft.len() == most && most < asked);
         let reason = self.judge(draft, out).await.unwrap_or_else(|error| reason_for_refusal(&error));
@@ -155,21 +165,21 @@ impl Turn {
     async fn judge(self: &Arc<Self>, draft: Draft, out: &mut Outlet) -> Result<Reason, ApiError> {
         let turn = Arc::clone(self);
         let examine = move || match draft.fault(&turn.conversation) {
-            Some(fault) => Ok(Err(fault)),
-            None => Ok(Ok((
-                draft.put_to_the_judge(&turn.cascade, &turn.conversation, turn.protocol.prompt_field())?,
-                draft,
-            ))),
+            Some(fault) => Ok(Examined::Faulty(fault)),
+            None => {
+                let asked = draft.put_to_the_judge(&turn.cascade, &turn.conversation, turn.protocol.prompt_field())?;
+                Ok(Examined::Sound(asked, draft.ceiling()))
+            }
         };
-        let (asked, draft) = match off_the_runtime(examine).await? {
-            Ok(sound) => sound,
-            Err(fault) => {
+        let (asked, ceiling) = match off_the_runtime(examine).await? {
+            Examined::Sound(asked, ceiling) => (asked, ceiling),
+            Examined::Faulty(fault) => {
                 out.entry.route.probability = Some(0.0);
                 return Ok(fault);
             }
         };
         let reading = asked.read().await?;
-        let probability = draft.probability(reading.distribution.probabilities()[0]);
+        let probability = reading.distribution.probabilities()[0].min(ceiling);
         out.entry.local += reading.usage;
         (out.entry.route.probability, out.entry.route.label_mass) = (Some(probability), reading.label_mass);
         Ok(self.gate.reason(probability))

@@ -3,8 +3,10 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use reflexd_chat::Usage;
+use reflexd_wire::upstream::ReplyDecoder;
 use serde::Deserialize;
 
+use super::failure::{Failure, Kind};
 use crate::ledger::Reservation;
 
 const TOKENS_PRICED: f64 = 1e6;
@@ -37,6 +39,8 @@ pub(crate) struct Bill(Arc<Mutex<Cost>>);
 pub(super) struct Charge {
     /// The best that is known so far.
     pub(super) usage: Usage,
+    /// Until the upstream has counted its output, there may be this much, since reasoning does not show.
+    output_at_most: Option<usize>,
     prices: Prices,
     reservation: Reservation,
     bill: Bill,
@@ -96,14 +100,44 @@ impl Bill {
 }
 
 impl Charge {
-    pub(super) fn new(prices: Prices, reservation: Reservation, bill: &Bill) -> Self {
-        Self { usage: Usage::default(), prices, reservation, bill: bill.clone() }
+    pub(super) fn new(
+        expected: Usage,
+        output_limit: usize,
+        prices: Prices,
+        reservation: Reservation,
+        bill: &Bill,
+    ) -> Self {
+        Self { usage: expected, output_at_most: Some(output_limit), prices, reservation, bill: bill.clone() }
+    }
+
+    pub(super) fn settle(&mut self, counted: Usage) {
+        (self.usage, self.output_at_most) = (counted, None);
+    }
+
+    /// Takes the upstream's own count, and until there is one an estimate.
+    pub(super) fn follow(&mut self, reply: &ReplyDecoder) {
+        let generated_tokens = reply.generated_bytes().div_ceil(BYTES_PER_TOKEN);
+        match reply.usage() {
+            Some(counted) => self.settle(counted),
+            None => self.usage = Usage { generated_tokens, ..reply.usage_so_far().unwrap_or(self.usage) },
+        }
+    }
+
+    /// For a reply that could not be read. A refusal is free, if nothing came before it.
+    pub(super) fn failure(&mut self, cause: String) -> Failure {
+        let failure = Failure::within_reply(cause);
+        if matches!(failure.kind, Kind::Refused | Kind::Overflow) && self.usage.generated_tokens == 0 {
+            self.settle(Usage::default());
+        }
+        failure
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
         self.reservation.spent_usd = self.prices.of(self.usage);
+        let unseen = self.output_at_most.unwrap_or(0).saturating_sub(self.usage.generated_tokens);
+        self.reservation.unknown_usd = self.prices.at_most(0, unseen);
         let mut total = self.bill.0.lock().unwrap_or_else(PoisonError::into_inner);
         total.usd += self.reservation.spent_usd;
         total.usage += self.usage;

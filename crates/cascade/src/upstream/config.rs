@@ -1,6 +1,7 @@
 //! An upstream tier, as the config file gives it.
 
 use std::num::{NonZeroU16, NonZeroU32};
+use std::time::Duration;
 
 use reflexd_chat::LOCAL;
 use reflexd_wire::upstream::Api;
@@ -12,6 +13,11 @@ use super::billing::Prices;
 use crate::AUTO;
 
 const DAY_SECONDS: f64 = 86_400.0;
+
+const CHAT_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// TypeSafe's clients try for 30 seconds, and should get the local answer before they give up.
+const DECISION_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// reflexd reads the reply, and bounds its cost, by these.
 const OWN_FIELDS: [&str; 10] = [
@@ -37,8 +43,7 @@ pub struct TierConfig {
     pub(super) model: Option<String>,
     api_key_env: Option<String>,
     pub(super) prices: Option<Prices>,
-    #[serde(default = "default_timeout_s")]
-    pub(super) timeout_s: f64,
+    timeout_s: Option<f64>,
     #[serde(default = "default_concurrency")]
     pub(super) concurrency: NonZeroU16,
     #[serde(default = "default_retries")]
@@ -56,10 +61,6 @@ enum Kind {
     Responses,
     Anthropic,
     SystemOne,
-}
-
-fn default_timeout_s() -> f64 {
-    120.0
 }
 
 fn default_concurrency() -> NonZeroU16 {
@@ -80,7 +81,7 @@ impl TierConfig {
             model,
             api_key_env: key_variable.map(str::to_owned),
             prices: None,
-            timeout_s: default_timeout_s(),
+            timeout_s: None,
             concurrency: default_concurrency(),
             retries: default_retries(),
             max_output_tokens: None,
@@ -90,6 +91,14 @@ impl TierConfig {
 
     pub fn has_prices(&self) -> bool {
         self.prices.is_some()
+    }
+
+    pub(super) fn chat_timeout(&self) -> Duration {
+        self.timeout_s.map_or(CHAT_TIMEOUT, Duration::from_secs_f64)
+    }
+
+    pub(super) fn decision_timeout(&self) -> Duration {
+        self.timeout_s.map_or(DECISION_TIMEOUT, Duration::from_secs_f64)
     }
 
     /// `None` for System One.
@@ -106,7 +115,7 @@ impl TierConfig {
         let reserved = OWN_FIELDS.into_iter().find(|name| self.extra_body.contains_key(*name));
         if self.name.is_empty() || self.name.contains(char::is_control) || [LOCAL, AUTO].contains(&&*self.name) {
             Err(format!("its name must be one line of text, and neither {LOCAL} nor {AUTO}"))
-        } else if !(self.timeout_s > 0.0 && self.timeout_s <= DAY_SECONDS) {
+        } else if !self.timeout_s.is_none_or(|seconds| seconds > 0.0 && seconds <= DAY_SECONDS) {
             Err(format!("timeout_s must be above 0 and at most {DAY_SECONDS}"))
         } else if let Some(name) = reserved {
             Err(format!("extra_body cannot set {name}"))

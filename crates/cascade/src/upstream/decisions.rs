@@ -5,8 +5,9 @@ use std::sync::Arc;
 use reflexd_chat::{Conversation, Finish, Message, Reply, Role, Usage};
 use reflexd_wire::decisions::{self, Distribution, Inquiry, Question, system_one};
 use reflexd_wire::upstream::{Api, Turn};
+use reqwest::Response;
 use serde_json::{Map, Value, json};
-use tokio::time::timeout_at;
+use tokio::time::{Instant, timeout_at};
 
 use super::billing::BYTES_PER_TOKEN;
 use super::failure::{Failure, Kind};
@@ -38,8 +39,8 @@ impl Tier {
             };
             (answers, bill)
         };
-        let given_up = || (Err(Failure::new(Kind::Skipped, "had its call given up")), Bill::default());
-        let (answers, bill) = self.flights.join(key, work).await.unwrap_or_else(given_up);
+        let crashed = || (Err(Failure::new(Kind::Skipped, "could not be called")), Bill::default());
+        let (answers, bill) = self.flights.join(key, work).await.unwrap_or_else(crashed);
         (answers.unwrap_or_else(|failure| vec![Err(failure); count]), bill.take())
     }
 
@@ -59,11 +60,12 @@ impl Tier {
         let model = self.config.model.as_deref().unwrap_or(system_one::DEFAULT_MODEL);
         let body = system_one::request_body(model, inquiry, &self.config.extra_body);
         let read = |response, mut ticket: Ticket, deadline| async move {
-            let reply = timeout_at(deadline, transport::read_json(response)).await.map_err(|_| self.timed_out())??;
-            ticket.count(system_one::read_usage(&reply), 0);
+            let reply = self.read_by(deadline, response).await?;
+            ticket.charge.settle(system_one::read_usage(&reply).unwrap_or(ticket.charge.usage));
             if reply["answers"].is_object() { Ok(reply) } else { Err(Failure::passing("sent a reply without answers")) }
         };
-        let order = Order::verbatim(body, TOKENS_PER_ANSWER_AT_MOST * inquiry.questions.len());
+        let order =
+            Order::verbatim(body, TOKENS_PER_ANSWER_AT_MOST * inquiry.questions.len(), self.config.decision_timeout());
         let reply = self.call(order, bill, read).await?;
         Ok(self.validated(inquiry.questions.iter().map(|question| system_one::read_answer(&reply, question))))
     }
@@ -76,11 +78,11 @@ impl Tier {
         let (conversation, sampling) = (&conversation(inquiry), &Map::from_iter([("temperature".into(), 0.into())]));
         let turn = Turn { model: None, conversation, sampling, stop: &[], max_tokens: Some(limit), is_chat: false };
         let read = |response, mut ticket: Ticket, deadline| async move {
-            let body = timeout_at(deadline, transport::read_json(response)).await.map_err(|_| self.timed_out())??;
+            let body = self.read_by(deadline, response).await?;
             let (mut decoder, mut reply) = (api.decoder(turn), Reply::default());
             let events = decoder.push_whole(&body).and_then(|()| decoder.finish());
-            ticket.count(decoder.usage(), decoder.generated_bytes());
-            events.map_err(Failure::passing)?.into_iter().for_each(|event| reply.absorb(event));
+            ticket.charge.follow(&decoder);
+            events.map_err(|cause| ticket.charge.failure(cause))?.into_iter().for_each(|event| reply.absorb(event));
             let choice = reply.choices.pop().unwrap_or_default();
             last_object(&choice.text).ok_or_else(|| match choice.finish {
                 Some(Finish::Length) => {
@@ -95,6 +97,11 @@ impl Tier {
             Ok(Distribution::certain(option.ok_or("answered outside the options")?, question.options.len()))
         };
         Ok(self.validated(inquiry.questions.iter().enumerate().map(answer)))
+    }
+
+    async fn read_by(&self, deadline: Instant, response: Response) -> Result<Value, Failure> {
+        let reply = timeout_at(deadline, transport::read_json(response)).await;
+        reply.map_err(|_| Failure::timed_out(self.config.decision_timeout()))?
     }
 
     /// One bad answer does not spoil the others.

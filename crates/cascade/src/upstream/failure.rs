@@ -7,6 +7,13 @@ use reflexd_wire::{ApiError, OVERFLOW};
 
 use super::Tier;
 
+/// How OpenAI, Anthropic, TypeSafe and llama.cpp say that a prompt is too long.
+const OVERFLOW_MARKS: [&str; 5] =
+    ["context_length_exceeded", "maximum context length", "prompt is too long", "max_tokens_exceeded", "context size"];
+
+/// How they refuse a request after its status has been sent.
+const REFUSAL_MARKS: [&str; 2] = ["invalid_request_error", "invalid_prompt"];
+
 #[derive(Clone, Debug)]
 pub(crate) struct Failure {
     pub(super) kind: Kind,
@@ -45,6 +52,21 @@ impl Failure {
     pub(super) fn passing(cause: impl Into<String>) -> Self {
         Self::new(Kind::Passing(None), cause)
     }
+
+    pub(super) fn refused(cause: String) -> Self {
+        let is_overflow = OVERFLOW_MARKS.iter().any(|mark| cause.contains(mark));
+        Self::new(if is_overflow { Kind::Overflow } else { Kind::Refused }, cause)
+    }
+
+    /// For what is wrong with a reply whose status was 200.
+    pub(super) fn within_reply(cause: String) -> Self {
+        let is_refusal = OVERFLOW_MARKS.iter().chain(&REFUSAL_MARKS).any(|mark| cause.contains(mark));
+        if is_refusal { Self::refused(cause) } else { Self::passing(cause) }
+    }
+
+    pub(super) fn timed_out(after: Duration) -> Self {
+        Self::new(Kind::Timeout, format!("timed out after {} s", after.as_secs_f64()))
+    }
 }
 
 impl Failures {
@@ -60,7 +82,7 @@ impl Failures {
         let is_final = all_are(&[Kind::Refused, Kind::Overflow, Kind::BudgetSpent]);
         let (status, code) = match refusal {
             Some(refusal) if self.0.is_empty() => return refusal,
-            Some(refusal) if is_final => {
+            Some(refusal) if is_final && refusal.overflow.is_some() => {
                 return ApiError { message: format!("{} {message}", refusal.message), ..refusal };
             }
             _ if all_are(&[Kind::Overflow]) => (400, OVERFLOW),

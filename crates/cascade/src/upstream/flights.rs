@@ -1,4 +1,4 @@
-//! Joins identical calls. A call outlives its caller a little, since a client that timed out will ask again.
+//! Joins identical calls. A call runs to its end without its callers: it is paid for, and a client that timed out will ask again.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,7 +8,7 @@ use blake3::Hash;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-/// Longer than the official clients wait before a retry.
+/// How long an outcome that nobody has heard is kept: longer than the official clients wait before a retry.
 const GRACE: Duration = Duration::from_secs(10);
 
 type Board<T> = watch::Sender<Option<T>>;
@@ -22,7 +22,7 @@ impl<T> Default for Flights<T> {
 }
 
 impl<T: Clone + Send + Sync + 'static> Flights<T> {
-    /// Runs `work`, unless work with this key is under way. `None` if that was given up just as this joined it.
+    /// Runs `work`, unless work with this key is under way. `None` if its task died.
     pub(super) async fn join(&self, key: Hash, work: impl Future<Output = T> + Send + 'static) -> Option<T> {
         let mut outcome = {
             let mut flights = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -45,19 +45,7 @@ struct Landing<T> {
 
 impl<T> Landing<T> {
     async fn after(self, work: impl Future<Output = T>, board: Board<T>) {
-        let abandoned = async {
-            loop {
-                board.closed().await;
-                sleep(GRACE).await;
-                if board.is_closed() {
-                    break;
-                }
-            }
-        };
-        let outcome = tokio::select! {
-            outcome = work => outcome,
-            () = abandoned => return,
-        };
+        let outcome = work.await;
         if board.is_closed() {
             board.send_replace(Some(outcome));
             sleep(GRACE).await;
@@ -103,11 +91,11 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_outcome_that_was_heard_is_not_kept_and_work_that_nobody_wants_is_dropped() {
+    async fn an_outcome_is_not_kept_once_heard_nor_for_long() {
         let flights = Flights::default();
         assert_eq!(ask(&flights, 1, 1, 10).await, Some(1));
-        assert_eq!(ask(&flights, 2, 100, 10).await, None);
-        sleep(Duration::from_secs(11)).await;
+        assert_eq!(ask(&flights, 2, 15, 10).await, None);
+        sleep(Duration::from_secs(16)).await;
         assert_eq!(ask(&flights, 3, 1, 10).await, Some(3));
     }
 }

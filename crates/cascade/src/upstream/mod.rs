@@ -18,7 +18,7 @@ use reqwest::Response;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use self::billing::{BYTES_PER_TOKEN, Charge};
+use self::billing::Charge;
 pub(crate) use self::billing::{Bill, Cost};
 use self::breaker::{Breaker, MAX_WAIT};
 pub use self::config::TierConfig;
@@ -28,7 +28,7 @@ pub(crate) use self::failure::{Failure, Failures};
 use self::flights::Flights;
 use self::order::{Concessions, Order};
 pub(crate) use self::reply::UpstreamReply;
-use self::transport::Transport;
+use self::transport::{Transport, Unanswered};
 use crate::Ledger;
 use crate::ledger::Denial;
 
@@ -39,7 +39,6 @@ pub struct Tier {
     config: TierConfig,
     key: Option<String>,
     transport: Transport,
-    timeout: Duration,
     slots: Arc<Semaphore>,
     ledger: Ledger,
     breaker: Mutex<Breaker>,
@@ -53,14 +52,6 @@ struct Ticket {
     _slot: OwnedSemaphorePermit,
 }
 
-impl Ticket {
-    /// Takes the upstream's own count, and until there is one an estimate.
-    fn count(&mut self, reported: Option<Usage>, generated_bytes: usize) {
-        let estimate = Usage { generated_tokens: generated_bytes.div_ceil(BYTES_PER_TOKEN), ..self.charge.usage };
-        self.charge.usage = reported.unwrap_or(estimate);
-    }
-}
-
 impl Tier {
     /// An error is what follows the tier's name.
     pub fn new(config: TierConfig, ledger: Ledger) -> Result<Self, String> {
@@ -69,7 +60,6 @@ impl Tier {
         Ok(Self {
             transport: Transport::new(config.endpoint()?, config.api(), key.as_deref())?,
             key,
-            timeout: Duration::from_secs_f64(config.timeout_s),
             slots: Arc::new(Semaphore::new(config.concurrency.get().into())),
             ledger,
             breaker: Mutex::default(),
@@ -101,10 +91,6 @@ impl Tier {
         self.breaker.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn timed_out(&self) -> Failure {
-        Failure::new(Kind::Timeout, format!("timed out after {} s", self.config.timeout_s))
-    }
-
     /// Tries until `read` has made something of a reply. It has until the instant that it is given.
     async fn call<T, Read: Future<Output = Result<T, Failure>>>(
         &self,
@@ -128,7 +114,12 @@ impl Tier {
             }
             match failure.kind {
                 Kind::Refused if let Some(concession) = order.concede(&failure.cause) => conceded.push(concession),
-                Kind::Passing(pause) if retries < self.config.retries && pause <= Some(MAX_WAIT) => {
+                Kind::Refused if order.put_format_in_words(&failure.cause) => {
+                    tracing::warn!("the upstream {} refuses an answer's schema, so it is asked in words", self.name());
+                }
+                Kind::Passing(pause)
+                    if retries < self.config.retries && pause.is_none_or(|pause| pause <= MAX_WAIT) =>
+                {
                     let backoff = FIRST_BACKOFF.mul_f64(2_f64.powi(retries.min(4).into()) * (1.0 + fastrand::f64()));
                     sleep(backoff).await;
                     retries += 1;
@@ -156,23 +147,23 @@ impl Tier {
         read: impl Fn(Response, Ticket, Instant) -> Read,
     ) -> Result<T, Failure> {
         let body = order.text();
-        let (input_at_most, expected) = order.size(&body);
-        let mut ticket = self.ticket(input_at_most, order.max_output_tokens, bill).await?;
-        ticket.charge.usage = expected;
-        let deadline = Instant::now() + self.timeout;
-        match timeout_at(deadline, self.transport.post(body)).await.map_err(|_| self.timed_out())? {
+        let mut ticket = self.ticket(order, &body, bill).await?;
+        let deadline = Instant::now() + order.timeout;
+        match timeout_at(deadline, self.transport.post(body)).await.map_err(|_| Failure::timed_out(order.timeout))? {
             Ok(response) => read(response, ticket, deadline).await,
-            Err((failure, may_have_worked)) => {
-                ticket.charge.usage = if may_have_worked { expected } else { Usage::default() };
+            Err(Unanswered { failure, may_be_charged }) => {
+                if !may_be_charged {
+                    ticket.charge.settle(Usage::default());
+                }
                 Err(failure)
             }
         }
     }
 
-    /// Waits for a free slot, for the end of a pause, and for room in the budget for a call of this size.
-    async fn ticket(&self, input_tokens: usize, output_tokens: usize, bill: &Bill) -> Result<Ticket, Failure> {
+    /// Waits for a free slot, for the end of a pause, and for room in the budget for this call.
+    async fn ticket(&self, order: &Order, body: &str, bill: &Bill) -> Result<Ticket, Failure> {
         let skipped = |why: &str| Failure::new(Kind::Skipped, format!("was skipped, as {why}"));
-        let slot = timeout(self.timeout, Arc::clone(&self.slots).acquire_owned()).await.ok().and_then(Result::ok);
+        let slot = timeout(order.timeout, Arc::clone(&self.slots).acquire_owned()).await.ok().and_then(Result::ok);
         let _slot = slot.ok_or_else(|| skipped("it stayed at its limit of concurrent calls"))?;
         let pause = self.breaker().pause(Instant::now());
         if pause > MAX_WAIT {
@@ -181,10 +172,13 @@ impl Tier {
             sleep(pause).await;
         }
         let prices = self.config.prices.unwrap_or_default();
+        let ((input_limit, expected), output_limit) = (order.size(body), order.max_output_tokens);
         let reserved =
-            timeout(self.timeout, self.ledger.reserve(self.name(), prices.at_most(input_tokens, output_tokens)));
+            timeout(order.timeout, self.ledger.reserve(self.name(), prices.at_most(input_limit, output_limit)));
         match reserved.await.map_err(|_| skipped("other calls held the rest of the daily budget"))? {
-            Ok(reservation) => Ok(Ticket { charge: Charge::new(prices, reservation, bill), _slot }),
+            Ok(reservation) => {
+                Ok(Ticket { charge: Charge::new(expected, output_limit, prices, reservation, bill), _slot })
+            }
             Err(denial @ Denial::Spent { .. }) => {
                 Err(Failure { kind: Kind::BudgetSpent, ..skipped(&denial.to_string()) })
             }

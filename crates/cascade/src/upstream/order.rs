@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use reflexd_chat::Usage;
+use reflexd_chat::{Conversation, Message, Role, Usage};
 use reflexd_wire::upstream::{Api, Concession, Turn};
 use serde_json::Value;
 
@@ -27,15 +27,25 @@ const REMEMBERED_CONCESSIONS: usize = 64;
 /// The model behind a name can change.
 const CONCESSION_LIFE: Duration = Duration::from_secs(3600);
 
+/// What a refusal of an answer's schema mentions.
+const FORMAT_WORDS: [&str; 2] = ["schema", "format"];
+
 pub(super) struct Order {
     body: Body,
     pub(super) max_output_tokens: usize,
+    pub(super) timeout: Duration,
     images: usize,
     image_bytes: usize,
 }
 
 enum Body {
-    Turn { json: Value, needs_format: bool },
+    /// Its prompt says what form the answer takes, so it can do without structured output.
+    Questions(Value),
+    /// `in_words` has the answer's schema in its prompt. Each provider enforces only some schemas, and refuses the rest.
+    Chat {
+        json: Value,
+        in_words: Option<Value>,
+    },
     Verbatim(String),
 }
 
@@ -53,25 +63,35 @@ impl Order {
     pub(super) fn of_turn(tier: &Tier, api: Api, turn: Turn<'_>) -> Result<Self, Failure> {
         let needs_limit = api == Api::Messages || tier.ledger.has_budget();
         let max_tokens = tier.config.output_limit(turn.max_tokens).or(needs_limit.then_some(DEFAULT_OUTPUT_TOKENS));
-        let json = api.request(Turn { model: tier.config.model.as_deref(), max_tokens, ..turn });
-        let mut json = json.map_err(|cause| Failure::new(Kind::Refused, cause))?;
-        merge(&mut json, &tier.config.extra_body.clone().into());
+        let request = |conversation: &Conversation| {
+            let json = api.request(Turn { model: tier.config.model.as_deref(), max_tokens, conversation, ..turn });
+            let mut json = json.map_err(|cause| Failure::new(Kind::Refused, cause))?;
+            merge(&mut json, &tier.config.extra_body.clone().into());
+            Ok(json)
+        };
+        let json = request(turn.conversation)?;
+        let (body, timeout) = if turn.is_chat {
+            let in_words = with_schema_in_words(turn.conversation).as_ref().map(request).transpose()?;
+            (Body::Chat { json, in_words }, tier.config.chat_timeout())
+        } else {
+            (Body::Questions(json), tier.config.decision_timeout())
+        };
         Ok(Self {
-            // A question says in words what form its answer takes. A client's conversation may not.
-            body: Body::Turn { json, needs_format: turn.is_chat },
+            body,
             max_output_tokens: max_tokens.unwrap_or(0),
+            timeout,
             images: turn.conversation.images().count(),
             image_bytes: turn.conversation.images().map(|image| image.url.len()).sum(),
         })
     }
 
-    pub(super) fn verbatim(body: String, max_output_tokens: usize) -> Self {
-        Self { body: Body::Verbatim(body), max_output_tokens, images: 0, image_bytes: 0 }
+    pub(super) fn verbatim(body: String, max_output_tokens: usize, timeout: Duration) -> Self {
+        Self { body: Body::Verbatim(body), max_output_tokens, timeout, images: 0, image_bytes: 0 }
     }
 
     pub(super) fn text(&self) -> String {
         match &self.body {
-            Body::Turn { json, .. } => json.to_string(),
+            Body::Questions(json) | Body::Chat { json, .. } => json.to_string(),
             Body::Verbatim(text) => text.clone(),
         }
     }
@@ -85,10 +105,39 @@ impl Order {
 
     /// Drops what a refusal is about, if the request can do without it.
     pub(super) fn concede(&mut self, complaint: &str) -> Option<Concession> {
-        let Body::Turn { json, needs_format } = &mut self.body else { return None };
-        let format = || Concession::of_format(json).filter(|_| !*needs_format);
-        Concession::named_in(complaint, json).or_else(format).inspect(|concession| concession.apply(json))
+        let concession = match &self.body {
+            Body::Questions(json) => Concession::named_in(complaint, json).or_else(|| Concession::of_format(json)),
+            Body::Chat { json, .. } => Concession::named_in(complaint, json),
+            Body::Verbatim(_) => None,
+        };
+        concession.inspect(|concession| self.grant(concession))
     }
+
+    fn grant(&mut self, concession: &Concession) {
+        match &mut self.body {
+            Body::Questions(json) => concession.apply(json),
+            Body::Chat { json, in_words } if !concession.is_of_format() => {
+                std::iter::once(json).chain(in_words).for_each(|json| concession.apply(json));
+            }
+            Body::Chat { .. } | Body::Verbatim(_) => {}
+        }
+    }
+
+    /// Returns whether the refusal was about a schema, and the request has changed for it.
+    pub(super) fn put_format_in_words(&mut self, complaint: &str) -> bool {
+        let Body::Chat { json, in_words } = &mut self.body else { return false };
+        let is_about_it = FORMAT_WORDS.iter().any(|word| complaint.contains(word));
+        in_words.take_if(|_| is_about_it).map(|in_words| *json = in_words).is_some()
+    }
+}
+
+fn with_schema_in_words(conversation: &Conversation) -> Option<Conversation> {
+    let request =
+        format!("Answer with JSON that fits this schema, and nothing else: {}", conversation.answer_schema.as_ref()?);
+    let mut conversation = Conversation { answer_schema: None, ..conversation.clone() };
+    let leading = conversation.messages.iter().take_while(|message| message.role == Role::System).count();
+    conversation.messages.insert(leading, Message::new(Role::System, request));
+    Some(conversation)
 }
 
 /// Objects are merged member by member, so that an effort does not displace the format beside it.
@@ -103,12 +152,9 @@ fn merge(body: &mut Value, extra: &Value) {
 
 impl Concessions {
     pub(super) fn apply_to(&self, order: &mut Order) {
-        let Body::Turn { json, needs_format } = &mut order.body else { return };
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         known.retain(|(_, since)| since.elapsed() < CONCESSION_LIFE);
-        for (concession, _) in known.iter().filter(|(concession, _)| !(*needs_format && concession.is_of_format())) {
-            concession.apply(json);
-        }
+        known.iter().for_each(|(concession, _)| order.grant(concession));
     }
 
     /// For those that led to an answer. Any other refusal was about something else.

@@ -44,7 +44,7 @@ impl Tier {
             let mut reply = UpstreamReply::open(self, response, api.decoder(turn), ticket, deadline).await?;
             reply.read_on(deadline).await?;
             while is_held && reply.reading.is_some() {
-                reply.read_on(Instant::now() + self.timeout).await?;
+                reply.read_on(Instant::now() + self.config.chat_timeout()).await?;
             }
             Ok(reply)
         };
@@ -57,12 +57,14 @@ impl UpstreamReply {
         tier: &Arc<Tier>,
         response: Response,
         mut decoder: ReplyDecoder,
-        ticket: Ticket,
+        mut ticket: Ticket,
         deadline: Instant,
     ) -> Result<Self, Failure> {
         let data = if transport::is_json(&response) {
-            let body = timeout_at(deadline, transport::read_json(response)).await.map_err(|_| tier.timed_out())??;
-            decoder.push_whole(&body).map_err(Failure::passing)?;
+            let body = timeout_at(deadline, transport::read_json(response))
+                .await
+                .map_err(|_| Failure::timed_out(tier.config.chat_timeout()))??;
+            decoder.push_whole(&body).map_err(|cause| ticket.charge.failure(cause))?;
             futures_util::stream::empty().boxed()
         } else {
             transport::read_events(response).boxed()
@@ -73,7 +75,7 @@ impl UpstreamReply {
     /// The next events. The last are `Finished` and `Usage`, and then there are none.
     pub(crate) async fn next(&mut self) -> Result<Vec<Event>, Failure> {
         if self.ready.is_empty() {
-            let deadline = Instant::now() + self.tier.timeout;
+            let deadline = Instant::now() + self.tier.config.chat_timeout();
             self.read_on(deadline).await.map_err(|failure| self.tier.noting(failure))?;
         }
         Ok(std::mem::take(&mut self.ready))
@@ -81,32 +83,27 @@ impl UpstreamReply {
 
     /// Reads until there are more events. Keep-alives do not put the deadline off, or a call might never end.
     async fn read_on(&mut self, mut deadline: Instant) -> Result<(), Failure> {
-        let Some(reading) = &mut self.reading else { return Ok(()) };
-        while !reading.decoder.is_over() {
-            let data = timeout_at(deadline, reading.data.next()).await.map_err(|_| self.tier.timed_out())?;
-            let Some(data) = data.transpose()? else { break };
-            if reading.decoder.push(&data).map_err(Failure::passing)? {
-                deadline = Instant::now() + self.tier.timeout;
+        let Some(Reading { data, decoder, ticket: Ticket { charge, .. } }) = &mut self.reading else { return Ok(()) };
+        let timeout = self.tier.config.chat_timeout();
+        while !decoder.is_over() {
+            let next = timeout_at(deadline, data.next()).await.map_err(|_| Failure::timed_out(timeout))?;
+            let Some(next) = next.transpose()? else { break };
+            if decoder.push(&next).map_err(|cause| charge.failure(cause))? {
+                deadline = Instant::now() + timeout;
             }
-            reading.count();
-            let events = reading.decoder.take_events();
+            charge.follow(decoder);
+            let events = decoder.take_events();
             if !events.is_empty() {
                 self.ready.extend(events);
                 self.tier.breaker().began_to_answer();
                 return Ok(());
             }
         }
-        reading.count();
-        self.ready.extend(reading.decoder.finish().map_err(Failure::passing)?);
-        self.ready.push(Event::Usage(reading.ticket.charge.usage));
+        charge.follow(decoder);
+        self.ready.extend(decoder.finish().map_err(Failure::passing)?);
+        self.ready.push(Event::Usage(charge.usage));
         self.reading = None;
         self.tier.breaker().answered();
         Ok(())
-    }
-}
-
-impl Reading {
-    fn count(&mut self) {
-        self.ticket.count(self.decoder.usage(), self.decoder.generated_bytes());
     }
 }

@@ -17,9 +17,11 @@ use super::failure::{Failure, Kind};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY_MIB: usize = 64;
 
-/// How OpenAI, Anthropic, TypeSafe and llama.cpp say that a prompt is too long.
-const OVERFLOW_MARKS: [&str; 5] =
-    ["context_length_exceeded", "maximum context length", "prompt is too long", "max_tokens_exceeded", "context size"];
+pub(super) struct Unanswered {
+    pub(super) failure: Failure,
+    /// The upstream may have done the work all the same.
+    pub(super) may_be_charged: bool,
+}
 
 pub(super) struct Transport {
     client: Client,
@@ -53,15 +55,19 @@ impl Transport {
         Ok(Self { client: client.build().map_err(|error| root_cause(&error))?, endpoint })
     }
 
-    /// With a failure comes whether the upstream may have done the work all the same.
-    pub(super) async fn post(&self, body: String) -> Result<Response, (Failure, bool)> {
+    pub(super) async fn post(&self, body: String) -> Result<Response, Unanswered> {
         let sent = self.client.post(self.endpoint.clone()).body(body).send().await;
         let response = sent.map_err(|error| {
             let was_reached = !error.is_connect();
             let what = if was_reached { "broke the connection" } else { "cannot be reached" };
-            (Failure::passing(format!("{what}: {}", root_cause(&error.without_url()))), was_reached)
+            let failure = Failure::passing(format!("{what}: {}", root_cause(&error.without_url())));
+            Unanswered { failure, may_be_charged: was_reached }
         })?;
-        if response.status().is_success() { Ok(response) } else { Err((refusal(response).await, false)) }
+        if response.status().is_success() {
+            Ok(response)
+        } else {
+            Err(Unanswered { failure: refusal(response).await, may_be_charged: false })
+        }
     }
 }
 
@@ -70,13 +76,12 @@ async fn refusal(response: Response) -> Failure {
     let body = read_all(response).await.unwrap_or_default();
     let said =
         serde_json::from_slice(&body).map_or_else(|_| String::from_utf8_lossy(&body).into(), |body| complaint(&body));
-    let kind = match status {
-        400 | 413 | 422 if OVERFLOW_MARKS.iter().any(|mark| said.contains(mark)) => Kind::Overflow,
-        400 | 413 | 422 => Kind::Refused,
-        408 | 409 | 429 | 500.. => Kind::Passing(pause),
-        _ => Kind::Misconfigured,
-    };
-    Failure::new(kind, format!("answered {status}{}{}", if said.trim().is_empty() { "" } else { ": " }, said.trim()))
+    let cause = format!("answered {status}{}{}", if said.trim().is_empty() { "" } else { ": " }, said.trim());
+    match status {
+        400 | 413 | 422 => Failure::refused(cause),
+        408 | 409 | 429 | 500.. => Failure::new(Kind::Passing(pause), cause),
+        _ => Failure::new(Kind::Misconfigured, cause),
+    }
 }
 
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {

@@ -163,7 +163,7 @@ fn a_call_that_the_model_opens_is_valid_and_reasoning_opens_none() {
 #[test]
 fn a_named_call_comes_once_and_after_the_reasoning() {
     let mut conversation = requiring(vec![function("other", json!({})), paint()]);
-    (conversation.calls.only, conversation.calls.at_most_one) = (Some(vec!["paint".into()]), true);
+    (conversation.calls.only, conversation.calls.at_most_one) = (Some(["paint".into()].into()), true);
     for seed in 0..10 {
         let outcome = Rig::new(CallSyntax::Xml).reply(&conversation, "assistant\n<think>\n", "Hm.\n</think>", seed);
         assert_valid(&outcome.calls);

@@ -45,20 +45,18 @@ pub(super) fn streamed(events: Events, mut encoder: Box<dyn Encoder>) -> Respons
     ([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], Body::from_stream(texts)).into_response()
 }
 
+pub(super) async fn collected(mut events: Events, mut encoder: Box<dyn Encoder>) -> Result<String, ApiError> {
+    while let Some(event) = events.next().await {
+        let event = event.inspect_err(|error| drop(encoder.fail(error)))?;
+        encoder.push(event);
+    }
+    // With log-probabilities this can take seconds.
+    off_the_runtime(move || Ok(encoder.whole())).await
+}
+
 /// A slow reply is preceded by line breaks, which JSON allows. Its status is then sent before its outcome is known.
-pub(super) async fn whole(
-    protocol: Protocol,
-    mut events: Events,
-    mut encoder: Box<dyn Encoder>,
-) -> Result<Response, ApiError> {
-    let mut body = Box::pin(async move {
-        while let Some(event) = events.next().await {
-            let event = event.inspect_err(|error| drop(encoder.fail(error)))?;
-            encoder.push(event);
-        }
-        // With log-probabilities this can take seconds.
-        off_the_runtime(move || Ok(encoder.whole())).await
-    });
+pub(super) async fn whole(protocol: Protocol, events: Events, encoder: Box<dyn Encoder>) -> Result<Response, ApiError> {
+    let mut body = Box::pin(collected(events, encoder));
     if let Ok(body) = timeout(KEEP_ALIVE, &mut body).await {
         return Ok(json_text(body?));
     }

@@ -111,10 +111,10 @@ pub(crate) fn error_body(error: &ApiError) -> Value {
         _ => "api_error",
     };
     // Claude Code looks for these words and numbers, and only then compacts its history.
-    let overflow = error
+    let opening = error
         .overflow
-        .map(|(tokens, context)| format!("prompt is too long: {tokens} tokens > {} maximum", context - 1));
-    json!({"type": "error", "error": {"type": kind, "message": overflow.as_ref().unwrap_or(&error.message)}})
+        .map(|(tokens, context)| format!("prompt is too long: {tokens} tokens > {} maximum. ", context - 1));
+    json!({"type": "error", "error": {"type": kind, "message": opening.unwrap_or_default() + &error.message}})
 }
 
 pub fn count_body(tokens: usize) -> Value {

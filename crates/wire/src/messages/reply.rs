@@ -41,6 +41,7 @@ impl MessageEncoder {
             Some(Finish::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
             Some(Finish::Calls) => (Some("tool_use"), None),
             Some(Finish::Length) => (Some("max_tokens"), None),
+            Some(Finish::Filtered) => (Some("refusal"), None),
         }
     }
 

@@ -179,6 +179,7 @@ impl CompletionEncoder {
             Finish::Stop | Finish::StopString(_) => "stop",
             Finish::Calls => "tool_calls",
             Finish::Length => "length",
+            Finish::Filtered => "content_filter",
         });
         Choice { index, content, logprobs, finish_reason }
     }

@@ -182,7 +182,7 @@ impl ResponseEncoder {
     }
 
     fn was_cut(&self) -> bool {
-        self.blocks.finish == Some(Finish::Length)
+        self.blocks.finish.as_ref().is_some_and(Finish::is_cut)
     }
 
     /// A client that set no limit takes `response.incomplete` for a broken stream, and would run half of a call.
@@ -200,9 +200,10 @@ impl ResponseEncoder {
     }
 
     fn response(&self) -> Value {
+        let reason = if self.blocks.finish == Some(Finish::Filtered) { "content_filter" } else { "max_output_tokens" };
         let outcome = json!({
             "status": if self.was_cut() { "incomplete" } else { "completed" },
-            "incomplete_details": self.was_cut().then(|| json!({"reason": "max_output_tokens"})),
+            "incomplete_details": self.was_cut().then(|| json!({"reason": reason})),
             "output": self.output(),
             "usage": usage_body(self.blocks.usage),
         });

@@ -52,6 +52,11 @@ impl Assembler {
         }
     }
 
+    /// Changes whenever the upstream says something.
+    pub(super) fn progress(&self) -> (usize, usize, bool) {
+        (self.generated_bytes, self.calls.len(), self.finish.is_some())
+    }
+
     pub(super) fn reasoning(&mut self, text: &str) {
         self.generated_bytes += text.len();
         if !text.is_empty() && self.calls.is_empty() && self.answer.stopped_at().is_none() {
@@ -81,7 +86,8 @@ impl Assembler {
             arguments: String::new(),
         };
         self.calls.push(PendingCall { slot: slot.clone(), call, sent: None });
-        self.pass_calls_on(false)
+        self.pass_calls_on(false);
+        Ok(())
     }
 
     pub(super) fn arguments(&mut self, slot: &Value, text: &str) -> Result<(), String> {
@@ -91,7 +97,8 @@ impl Assembler {
             _ if text.trim().is_empty() => {}
             _ => return Err("sent arguments that belong to no call".into()),
         }
-        self.pass_calls_on(false)
+        self.pass_calls_on(false);
+        Ok(())
     }
 
     /// Gives a call's arguments in one piece, unless they came in fragments.
@@ -103,7 +110,15 @@ impl Assembler {
 
     pub(super) fn end(&mut self) -> Result<(), String> {
         let finish = self.finish.clone().ok_or("ended its reply before it was complete")?;
-        self.pass_calls_on(true)?;
+        // A call without arguments has none, unless it is the one that was cut off.
+        let complete = self.calls.len().saturating_sub(finish.is_cut().into());
+        for pending in self.calls[..complete].iter_mut().filter(|pending| pending.call.arguments.trim().is_empty()) {
+            pending.call.arguments += "{}";
+        }
+        self.pass_calls_on(true);
+        if self.current < complete && self.answer.stopped_at().is_none() {
+            return Err("sent a call whose arguments are not a JSON object".into());
+        }
         if self.current == self.calls.len() && !self.late_text.trim().is_empty() {
             let text = std::mem::take(&mut self.late_text);
             self.output(&text);
@@ -136,16 +151,13 @@ impl Assembler {
         }
     }
 
-    /// A harness may run a call as soon as it ends, so one with broken arguments never does.
-    fn pass_calls_on(&mut self, is_last_chance: bool) -> Result<(), String> {
-        let (count, was_cut) = (self.calls.len(), self.finish == Some(Finish::Length));
+    /// A call ends once another has begun after it, or the reply `is_whole`. A harness may run it then, so one with
+    /// broken arguments never ends.
+    fn pass_calls_on(&mut self, is_whole: bool) {
+        let count = self.calls.len();
         while self.answer.stopped_at().is_none()
             && let Some(PendingCall { call, sent, .. }) = self.calls.get_mut(self.current)
         {
-            let has_successor = self.current + 1 < count;
-            if is_last_chance && call.arguments.trim().is_empty() && (has_successor || !was_cut) {
-                call.arguments += "{}";
-            }
             if sent.is_none() {
                 self.events.push(Event::CallStarted { choice: 0, id: call.id.clone(), name: call.name.clone() });
             }
@@ -153,17 +165,11 @@ impl Assembler {
             if !fresh.is_empty() {
                 self.events.push(Event::Arguments { choice: 0, text: fresh.to_owned() });
             }
-            if !((is_last_chance || has_successor) && is_object(&call.arguments)) {
-                let is_broken = is_last_chance && !was_cut;
-                return if is_broken {
-                    Err("sent a call whose arguments are not a JSON object".into())
-                } else {
-                    Ok(())
-                };
+            if !((is_whole || self.current + 1 < count) && is_object(&call.arguments)) {
+                break;
             }
             self.events.push(Event::CallEnded { choice: 0 });
             self.current += 1;
         }
-        Ok(())
     }
 }

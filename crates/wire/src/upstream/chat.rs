@@ -99,7 +99,8 @@ pub(super) fn read(body: &Value, key: &str, reply: &mut Assembler) -> Result<(),
     match text(&choice["finish_reason"]) {
         "" => {}
         "error" => return Err("ended its reply with an error".into()),
-        "length" | "content_filter" => reply.finish = Some(Finish::Length),
+        "length" => reply.finish = Some(Finish::Length),
+        "content_filter" => reply.finish = Some(Finish::Filtered),
         _ => reply.finish = Some(Finish::Stop),
     }
     Ok(())

@@ -153,6 +153,7 @@ fn read_outcome(stop: &Value, usage: &Value, reply: &mut Assembler) {
     reply.finish = stop["stop_reason"].as_str().map(|reason| match reason {
         "end_turn" | "tool_use" => Finish::Stop,
         "stop_sequence" => Finish::StopString(text(&stop["stop_sequence"]).to_owned()),
+        "refusal" => Finish::Filtered,
         // Whatever else stopped it, the reply is incomplete.
         _ => Finish::Length,
     });

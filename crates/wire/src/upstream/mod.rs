@@ -84,12 +84,19 @@ impl ReplyDecoder {
         }
         let event: Value = serde_json::from_str(data).map_err(|_| "sent an event that is not JSON")?;
         fail_on_error(&event)?;
+        let before = self.reply.progress();
         match self.api {
             Api::Chat => chat::read(&event, "delta", &mut self.reply),
             Api::Responses => responses::read_event(&event, &mut self.reply),
             Api::Messages => messages::read_event(&event, &mut self.reply),
         }?;
-        Ok(!matches!(event["type"].as_str(), Some("ping" | "keepalive" | "response.in_progress")))
+        let is_idle = match self.api {
+            Api::Chat => self.reply.progress() == before,
+            Api::Responses | Api::Messages => {
+                matches!(text(&event["type"]), "ping" | "keepalive" | "response.in_progress")
+            }
+        };
+        Ok(!is_idle)
     }
 
     /// Takes a reply that was not streamed.
@@ -118,6 +125,11 @@ impl ReplyDecoder {
         self.reply.usage.filter(|_| self.reply.finish.is_some())
     }
 
+    /// Messages counts the input before it starts to reply.
+    pub fn usage_so_far(&self) -> Option<Usage> {
+        self.reply.usage.filter(|usage| usage.prompt_tokens > 0)
+    }
+
     /// The length of all that the upstream has generated.
     pub fn generated_bytes(&self) -> usize {
         self.reply.generated_bytes
@@ -136,11 +148,18 @@ fn fail_on_error(body: &Value) -> Result<(), String> {
     }
 }
 
-/// The message of any provider's error body, with the field and the code that it names.
+/// The message of any provider's error body, with the field and the code that it names. The rest may echo the request.
 pub fn complaint(body: &Value) -> String {
     let error = ["error", "detail"].into_iter().find_map(|name| body.get(name)).unwrap_or(body);
-    let Some(message) = error.as_str().or(error["message"].as_str()) else { return error.to_string() };
-    let details = ["param", "code", "error_type"].into_iter().filter_map(|name| error[name].as_str());
+    let Some(message) = error.as_str().or(error["message"].as_str()) else {
+        let faults = items(error).iter().map(|fault| match &fault["loc"] {
+            Value::Array(_) => format!("{} at {}", text(&fault["msg"]), fault["loc"]),
+            _ => complaint(fault),
+        });
+        return faults.collect::<Vec<_>>().join("; ");
+    };
+    let kinds = ["param", "code", "error_type", "type"].into_iter().filter_map(|name| error[name].as_str());
+    let details = kinds.filter(|kind| *kind != "error");
     details
         .filter(|detail| !message.contains(detail))
         .fold(message.to_owned(), |text, detail| format!("{text} ({detail})"))

@@ -1,6 +1,6 @@
 //! Fits a conversation to what every provider accepts. Each change looks only backwards, to keep their caches warm.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use reflexd_chat::{CallMode, Conversation, Image, Message, Role};
 use serde_json::{Value, json};
@@ -25,21 +25,21 @@ pub(super) fn fit(original: &Conversation) -> Conversation {
             schema.entry("type").or_insert("object".into());
         }
     }
-    let mut unanswered = VecDeque::new();
+    let (mut made, mut answered) = (VecDeque::new(), HashSet::new());
     for (index, message) in conversation.messages.iter_mut().enumerate() {
         message.text = message.without_billing_header();
         if message.role == Role::Assistant {
-            unanswered.clear();
+            (made, answered) = Default::default();
         }
         for (place, call) in message.calls.iter_mut().enumerate() {
             call.name = plain(&call.name, MAX_NAME_BYTES);
             call.id = if call.id.is_empty() { format!("call_{index}_{place}") } else { plain(&call.id, MAX_ID_BYTES) };
-            unanswered.push_back(call.id.clone());
+            made.push_back(call.id.clone());
         }
         if message.role == Role::Tool {
             let id = message.answers.as_deref().filter(|id| !id.is_empty()).map(|id| plain(id, MAX_ID_BYTES));
-            message.answers = id.or_else(|| unanswered.front().cloned());
-            unanswered.retain(|id| Some(id) != message.answers.as_ref());
+            message.answers = id.or_else(|| std::iter::from_fn(|| made.pop_front()).find(|id| !answered.contains(id)));
+            answered.extend(message.answers.clone());
         }
     }
     conversation
@@ -104,7 +104,8 @@ fn is_closed(schema: &Value) -> bool {
     match schema {
         Value::Array(items) => items.iter().all(is_closed),
         Value::Object(members) => {
-            let is_required = |name: &String| super::items(&schema["required"]).iter().any(|required| required == name);
+            let required: HashSet<&str> = super::items(&schema["required"]).iter().map(super::text).collect();
+            let is_required = |name: &String| required.contains(name.as_str());
             let closes = || {
                 schema["additionalProperties"] == false
                     && schema["properties"].as_object().is_some_and(|properties| properties.keys().all(is_required))

@@ -109,6 +109,10 @@ fn read_call(slot: &Value, item: &Value, reply: &mut Assembler) -> Result<(), St
 }
 
 fn read_outcome(response: &Value, reply: &mut Assembler) {
-    reply.finish = Some(if response["status"] == "incomplete" { Finish::Length } else { Finish::Stop });
+    reply.finish = Some(match (text(&response["status"]), text(&response["incomplete_details"]["reason"])) {
+        ("incomplete", "content_filter") => Finish::Filtered,
+        ("incomplete", _) => Finish::Length,
+        _ => Finish::Stop,
+    });
     (reply.usage, reply.is_over) = (openai_usage(&response["usage"], "input_tokens", "output_tokens"), true);
 }

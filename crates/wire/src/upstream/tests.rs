@@ -79,7 +79,7 @@ fn anthropics_three_counts_of_input_add_up() {
         json!({"type": "message_delta", "delta": {"stop_reason": "refusal"}, "usage": {"output_tokens": 7}}),
     ];
     let Reply { choices, usage, .. } = fold(read_plain(Api::Messages, &stream).unwrap());
-    assert_eq!((&*choices[0].reasoning, &choices[0].finish), ("Hm.", &Some(Finish::Length)));
+    assert_eq!((&*choices[0].reasoning, &choices[0].finish), ("Hm.", &Some(Finish::Filtered)));
     assert_eq!(
         usage,
         Usage {
@@ -98,7 +98,7 @@ fn an_error_in_the_stream_is_a_failure_in_each_protocol() {
         (Api::Chat, json!({"error": {"message": "Busy."}})),
         (Api::Responses, json!({"type": "error", "message": "Busy."})),
         (Api::Responses, json!({"type": "response.failed", "response": {"error": {"message": "Busy."}}})),
-        (Api::Messages, json!({"type": "error", "error": {"type": "overloaded_error", "message": "Busy."}})),
+        (Api::Messages, json!({"type": "error", "error": {"message": "Busy."}})),
     ] {
         assert_eq!(read_plain(api, &[event]), Err("reported an error: Busy.".into()));
     }
@@ -141,4 +141,11 @@ fn a_refusal_drops_only_the_field_and_the_value_that_it_names() {
     body["temperature"] = 1.into();
     temperature.apply(&mut body);
     assert_eq!(body["temperature"], 1);
+}
+
+#[test]
+fn an_empty_chunk_is_only_a_sign_of_life() {
+    let mut decoder = Api::Chat.decoder(turn(&Conversation::default(), &Map::new(), &[]));
+    let said = ["", "a"].map(|text| decoder.push(&json!({"choices": [{"delta": {"content": text}}]}).to_string()));
+    assert_eq!(said, [Ok(false), Ok(true)]);
 }
