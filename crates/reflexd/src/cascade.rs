@@ -73,7 +73,7 @@ impl Prepared {
             Policy::Local => info!("the policy is local, so nothing goes to {names}"),
             _ => info!("doubtful answers go to {names}"),
         }
-        self.unpriced.iter().for_each(|name| warn!("the upstream {name} has no prices, so its calls count as free"));
+        self.unpriced.iter().for_each(|name| warn!("the tier {name} has no prices, so its calls count as free"));
         Cascade::new(drafter, judge, self.tiers, self.ledger, self.options)
     }
 }

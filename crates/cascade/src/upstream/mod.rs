@@ -115,7 +115,7 @@ impl Tier {
             match failure.kind {
                 Kind::Refused if let Some(concession) = order.concede(&failure.cause) => conceded.push(concession),
                 Kind::Refused if order.put_format_in_words(&failure.cause) => {
-                    tracing::warn!("the upstream {} refuses an answer's schema, so it is asked in words", self.name());
+                    tracing::warn!("the tier {} refuses an answer's schema, so it is asked in words", self.name());
                 }
                 Kind::Passing(pause)
                     if retries < self.config.retries && pause.is_none_or(|pause| pause <= MAX_WAIT) =>
@@ -136,7 +136,7 @@ impl Tier {
             Kind::Passing(_) | Kind::Timeout | Kind::Misconfigured => self.breaker().failed(Instant::now()),
             Kind::Refused | Kind::Overflow | Kind::BadAnswer => self.breaker().answered(),
         }
-        tracing::warn!("the upstream {} {}", self.name(), self.printable(&failure.cause));
+        tracing::warn!("the tier {} {}", self.name(), self.printable(&failure.cause));
         failure
     }
 

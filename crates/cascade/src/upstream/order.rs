@@ -162,7 +162,7 @@ impl Concessions {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         for concession in conceded {
             if known.iter().all(|(other, _)| other.field() != concession.field()) {
-                tracing::warn!("the upstream {tier} refuses `{}`, so it is asked without", concession.field());
+                tracing::warn!("the tier {tier} refuses `{}`, so it is asked without", concession.field());
             }
             known.push_front((concession, Instant::now()));
             known.truncate(REMEMBERED_CONCESSIONS);
