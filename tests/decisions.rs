@@ -148,6 +148,12 @@ fn a_bad_request_has_its_protocols_shape() {
         (json!({"questions": {}}), json!(["body", "questions"]), "value_error"),
         (asking(json!({"type": "essay"})), json!(["body", "questions", "q", "type"]), "value_error"),
         (asking(json!({"type": "noul"})), json!(["body", "questions", "q"]), "value_error"),
+        (
+            asking(json!({"type": "noul", "criteria": {"yes": "a"}})),
+            json!(["body", "questions", "q", "criteria", "yes"]),
+            "value_error",
+        ),
+        (asking(json!({"type": "score", "reflexd": {}})), json!(["body", "questions", "q", "reflexd"]), "value_error"),
         (choice_of(0), json!(["body", "questions", "q", "criteria"]), "value_error"),
         (choice_of(256), json!(["body", "questions", "q", "criteria"]), "value_error"),
         (

@@ -109,7 +109,7 @@ fn under_the_local_policy_nothing_leaves_whatever_a_request_asks() {
             [chat("auto", image.clone()), chat("auto", "~".repeat(5000).into()), chat("frontier", "Hi".into())];
         assert_eq!(refused.map(|(status, _)| status), [400, 400, 403]);
     }
-    for model in [json!("local"), json!(tiny("llama"))] {
+    for model in [json!("local"), json!("Local "), json!(tiny("llama"))] {
         assert_eq!(route(&open.decide(with(one_question("x"), json!({"model": model})))), ["local", "policy"]);
     }
     assert_eq!(upstream.heard().len(), 0);
@@ -159,7 +159,7 @@ fn refused_fields_are_dropped_and_stay_dropped() {
     let upstream = Upstream::start(|heard, _| match &heard.body {
         body if !body["temperature"].is_null() => Says::error(400, "'temperature' does not support 0 with this model"),
         body if !body["response_format"].is_null() => Says::error(400, "This model cannot do that."),
-        _ => Says::completion("Let me think {about it}.\n```json\n{\"q1\": \"retry\"}\n```"),
+        _ => Says::completion("Let me think {about it}.\n```json\n{\"q1\": \"Retry\"}\n```"),
     });
     let mut command =
         serve(tiny("llama"), &["--upstream", &upstream.url, "--upstream-model", "big", "--threshold", "1"]);
@@ -188,6 +188,7 @@ fn a_bad_cascade_is_refused_before_the_model_loads() {
         (tier("").replace("http://", "secret@"), "URL must be like"),
         (tier("").replace("/v1", "/v1/chat/completions"), "must end before /chat/completions"),
         (format!("daily_budget_usd = 1\n{}", tier("")), "no upstream has prices"),
+        ("[upstreams]".into(), "a tier starts with [[upstreams]]"),
         ("threshold = 90".into(), "from 0 to 1"),
         ("upstream_model = \"big\"".into(), "needs --upstream"),
         ("judge_model = \"./nowhere\"".into(), "--judge-model: "),

@@ -128,7 +128,11 @@ fn a_dead_tier_is_skipped_after_three_failures() {
     }
     assert_eq!(dead.heard().len(), 3);
     let (status, pinned) = server.post(CHAT, with(turn(), json!({"model": "dead"})));
-    assert!(status == 502 && says(&pinned["error"]["message"], "dead was skipped, after 3 failures"), "{pinned}");
+    assert!(
+        status == 502
+            && says(&pinned["error"]["message"], "dead was skipped, after 3 failures in a row; it last answered 503"),
+        "{pinned}"
+    );
 }
 
 #[test]
@@ -161,12 +165,15 @@ fn a_refusal_inside_a_stream_is_free_final_and_no_outage() {
 }
 
 #[test]
-fn a_slow_failure_keeps_its_status_where_errors_are_wanted_and_a_slow_stream_is_kept_alive() {
-    let upstream = Upstream::always(Says::Nothing);
-    let server = doubting(&upstream.tier("frontier", "timeout_s = 7"), &["--on-failure", "error"]);
+fn a_slow_turn_is_kept_alive_unless_it_may_yet_need_an_errors_status() {
+    let tier = Upstream::always(Says::Nothing).tier("frontier", "timeout_s = 7");
+    let (lenient, strict) = (doubting(&tier, &[]), doubting(&tier, &["--on-failure", "error"]));
+    let too_long = with(turn(), json!({"messages": [{"role": "user", "content": "~".repeat(5000)}]}));
     std::thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(server.post(CHAT, turn()).0, 504));
-        let text = server.text(CHAT, with(turn(), json!({"stream": true})));
+        scope.spawn(|| assert_eq!(strict.post(CHAT, turn()).0, 504));
+        scope.spawn(|| assert_eq!(lenient.post(CHAT, too_long).0, 504));
+        scope.spawn(|| assert!(lenient.text(CHAT, turn()).starts_with('\n')));
+        let text = strict.text(CHAT, with(turn(), json!({"stream": true})));
         assert!(text.split_once(": keep-alive\n\n").is_some_and(|(_, after)| after.contains("timed out")), "{text}");
     });
 }

@@ -39,7 +39,7 @@ fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
     let upstream = ["upstream_input_tokens", "upstream_cached_tokens", "upstream_output_tokens", "upstream_only_usd"];
     assert_eq!(json!(upstream.map(|name| &entries[1][name])), json!([1000, 400, 10, CALL_USD]));
     let summary = setup.journal(&[]).unwrap();
-    assert!(summary.contains("Answered locally: 1 of 3 (33.3%)\nSpent: $0.0138\n"), "{summary}");
+    assert!(summary.contains("Kept local: 1 of 3 (33.3%)\nSpent: $0.0138\n"), "{summary}");
     assert_eq!(setup.journal(&["--jsonl", "--since", "2999-01-01"]), Ok(String::new()));
 
     for file in fs::read_dir(setup.state_dir()).unwrap().map(|file| file.unwrap().path()) {
@@ -68,7 +68,7 @@ fn the_budget_holds_for_calls_side_by_side_and_after_a_restart() {
     assert_eq!([routes.iter().filter(|route| route["degraded"] == false).count(), upstream.heard().len()], [7, 7]);
     drop(server);
     let server = setup.start(&[]);
-    assert!(route(&server, 0)["cause"].as_str().unwrap().contains("the daily budget is spent"));
+    assert!(route(&server, 0)["cause"].as_str().unwrap().contains("the daily budget has $0.0117 left"));
     let (status, body) = server.post("/v1/chat/completions", pinned(json!([user("Hi")])));
     assert_eq!((status, &body["error"]["code"], upstream.heard().len()), (402, &json!("budget_spent"), 7));
     assert_eq!(route(&setup.start(&["--daily-budget-usd", "1"]), 0)["tier"], "frontier");
@@ -116,7 +116,7 @@ fn a_ledger_of_each_format_opens_whole() {
     fs::write(setup.state_dir().join("ledger.sqlite"), stored("ledger-1.sqlite")).unwrap();
     let export = || ["--jsonl", "--trajectories"].map(|flag| setup.journal(&[flag]).unwrap()).concat();
     assert_eq!(export().as_bytes(), stored("ledger-1.jsonl"));
-    assert!(setup.journal(&[]).unwrap().contains("Spent: $0.0138\n"));
+    assert!(setup.journal(&[]).unwrap().contains("Kept local: 1 of 4 (25.0%)\nSpent: $0.0138\n"));
     let before = setup.export("--jsonl");
     setup.start(&[]).decide(one_question("x"));
     assert_eq!(setup.export("--jsonl").split_last().unwrap().1, before);
@@ -154,14 +154,17 @@ fn the_ledger_is_in_the_users_state_folder_and_without_one_the_server_says_so() 
 }
 
 #[test]
-fn a_call_whose_output_is_unknown_keeps_it_reserved() {
+fn a_call_that_timed_out_keeps_its_length_limit_reserved_and_one_that_was_cut_does_not() {
     let started = json!({"type": "message_start", "message": {"usage": {"input_tokens": 1000}}});
-    let upstream = Upstream::always(Says::Cut(vec![started]));
-    let setup = Setup::new(&format!("daily_budget_usd = 1\n{}", upstream.tier("frontier", "kind = \"anthropic\"")));
-    let (status, body) = setup.start(&[]).post("/v1/chat/completions", pinned(json!([user("Hi")])));
-    assert_eq!((status, upstream.heard().len()), (402, 1), "{body}");
+    let upstream = Upstream::start(move |_, before| [Says::Cut, Says::Stalls][before](vec![started.clone()]));
+    let setup = Setup::new(&format!(
+        "daily_budget_usd = 1\n{}",
+        upstream.tier("frontier", "kind = \"anthropic\"\ntimeout_s = 2")
+    ));
+    let server = setup.start(&[]);
+    assert_eq!([(); 2].map(|()| server.post("/v1/chat/completions", pinned(json!([user("Hi")]))).0), [504, 402]);
     let summary = setup.journal(&[]).unwrap();
-    assert!(summary.contains("1  $0.0100   $0.8192\n"), "{summary}");
+    assert!(summary.contains("2  $0.0200   $0.8192\n"), "{summary}");
 }
 
 #[test]
@@ -174,6 +177,6 @@ fn a_spent_budget_is_named_where_there_is_no_local_answer() {
         let (status, body) =
             server.post("/v1/messages", json!({"model": "auto", "messages": [{"role": "user", "content": content}]}));
         let message = body["error"]["message"].as_str().unwrap();
-        assert!(status == expected && message.starts_with(opening) && message.contains("budget is spent"), "{body}");
+        assert!(status == expected && message.starts_with(opening) && message.contains("budget has $0.0000"), "{body}");
     }
 }

@@ -82,11 +82,6 @@ impl Cascade {
         own.into_iter().chain(self.tiers.iter().map(|tier| (tier.name(), "This upstream alone".into()))).collect()
     }
 
-    /// Whether an upstream's failure would end a chat turn for this model in an error, and not in the local reply.
-    pub fn insists_on_upstream(&self, model: &str) -> bool {
-        self.escalates_chat() && (model != AUTO || self.options.on_failure == OnFailure::Error)
-    }
-
     /// Whether a chat turn that is too long for the local model can still be served.
     pub fn escalates_chat(&self) -> bool {
         self.options.policy != Policy::Local && self.tiers.iter().any(|tier| tier.can_chat())

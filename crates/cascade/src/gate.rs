@@ -36,7 +36,8 @@ impl Gate {
         let pinned = tiers.iter().find(|tier| is_named(tier.name()));
         let is_local = options.policy == Policy::Local
             || wishes.policy == Some(Policy::Local)
-            || [LOCAL, drafter.name(), judge.model.name()].into_iter().any(is_named);
+            || wishes.model.as_ref().is_some_and(|name| name.trim().eq_ignore_ascii_case(LOCAL))
+            || [drafter.name(), judge.model.name()].into_iter().any(is_named);
         let able: Vec<Arc<Tier>> = tiers.iter().filter(|tier| is_able(tier)).cloned().collect();
         match pinned {
             Some(_) if is_local => {

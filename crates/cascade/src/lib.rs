@@ -15,5 +15,5 @@ mod upstream;
 pub use cascade::{AUTO, Cascade, OnFailure, Options};
 pub use ledger::{Journal, Ledger, LedgerError, RouteTotal, Spending, Trajectory};
 pub use local::{Events, LabelScores, Local, Scoring, off_the_runtime};
-pub use turn::conversation_id;
+pub use turn::{Assurance, conversation_id};
 pub use upstream::{Tier, TierConfig};

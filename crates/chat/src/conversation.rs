@@ -105,6 +105,8 @@ pub struct Tool {
     pub parameters: Value,
     /// For a tool that takes one text, the Lark grammar of that text.
     pub input_grammar: Option<String>,
+    /// The client asked for its schema to be enforced. Only an upstream needs asking.
+    pub is_strict: bool,
 }
 
 impl Tool {
@@ -117,7 +119,7 @@ impl Tool {
             None => json!({"type": "string"}),
         };
         let parameters = json!({"type": "object", "properties": {Self::INPUT: input}, "required": [Self::INPUT]});
-        Self { name, description, parameters, input_grammar }
+        Self { name, description, parameters, input_grammar, is_strict: false }
     }
 
     /// A name must not be able to end the markup around it.

@@ -18,7 +18,9 @@ pub enum PromptError {
     #[error("The text could not be tokenized: {0}")]
     Tokenizer(String),
     /// Holds the field of the first.
-    #[error("`{0}` is not supported: the local model reads no images. An upstream can, with the model `auto`.")]
+    #[error(
+        "`{0}` is not supported: the local model reads no images. An upstream can, with the model `auto` and a policy other than `local`."
+    )]
     Image(String),
     #[error("The prompt has at least {at_least} tokens.")]
     TooLong { at_least: usize },

@@ -71,11 +71,12 @@ fn summary(routes: &[RouteTotal], spending: &[Spending]) -> String {
     };
     let answered = |total: &RouteTotal| total.count - total.unanswered;
     let all: i64 = routes.iter().map(answered).sum();
-    let local: i64 = routes.iter().filter(|total| total.tier == LOCAL).map(answered).sum();
+    let local: i64 =
+        routes.iter().filter(|total| total.tier == LOCAL).map(|total| answered(total) - total.degraded).sum();
     let spent: f64 = spending.iter().map(|day| day.spent_usd).sum();
     let upstream_only: f64 = routes.iter().map(|total| total.upstream_only_usd).sum();
     format!(
-        "{}{}Answered locally: {local} of {all} ({:.1}%)\nSpent: {}\nThe last upstream alone, estimated: {}\nSaved: {}\n",
+        "{}{}Kept local: {local} of {all} ({:.1}%)\nSpent: {}\nThe last upstream alone, estimated: {}\nSaved: {}\n",
         table(header, 3, routes.iter().map(route)),
         table(["Day (UTC)", "Upstream", "Calls", "Spent", "Reserved"], 2, spending.iter().map(day)),
         100.0 * local as f64 / all.max(1) as f64,

@@ -200,10 +200,22 @@ impl Settings {
 
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
         let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;
-        toml::from_str(&text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            anyhow!("{}: line {}: {}", path.display(), 1 + before.matches('\n').count(), error.message())
-        })
+        let mut settings: Self = toml::from_str(&text).map_err(|error| {
+            let line = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default().matches('\n').count();
+            let header = text.lines().nth(line).unwrap_or_default().trim();
+            let is_misspelt = header.starts_with('[')
+                && header.contains("upstream")
+                && !header.contains("[upstreams.")
+                && !header.contains("[[upstreams]]");
+            let hint = if is_misspelt { "; a tier starts with [[upstreams]]" } else { "" };
+            anyhow!("{}: line {}: {}{hint}", path.display(), line + 1, error.message())
+        })?;
+        // No shell has expanded it, and it would become a folder named `~`.
+        if let Some(Ok(below_home)) = settings.state_dir.as_ref().map(|folder| folder.strip_prefix("~")) {
+            settings.state_dir =
+                Some(std::env::home_dir().context("state_dir starts with ~, but there is no home")?.join(below_home));
+        }
+        Ok(settings)
     }
 
     pub(crate) fn model(&self) -> &str {

@@ -31,6 +31,7 @@ pub(crate) fn function(field: &Field<'_>, prefix: &str, schema: &str) -> Result<
         description: string_or_empty(field, "description")?,
         parameters: parameters.unwrap_or_else(|| json!({"type": "object", "properties": {}})),
         input_grammar: None,
+        is_strict: field.value["strict"] == true,
     })
 }
 

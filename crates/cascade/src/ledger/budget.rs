@@ -1,6 +1,8 @@
 //! The daily budget. A call reserves the most that it can cost before it is made, in the file, so the budget holds for
 //! calls side by side, for servers that share the file, and through a crash.
 
+use std::sync::{Mutex, PoisonError};
+
 use jiff::Timestamp;
 use rusqlite::{Connection, params};
 use tokio::sync::watch;
@@ -16,11 +18,13 @@ pub(super) struct Budget {
     daily_nanos: i64,
     /// What this process's calls have reserved, most of which they will give back.
     reserved_nanos: watch::Sender<i64>,
+    /// The last day on which the log was told of a denial.
+    warned: Mutex<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Denial {
-    #[error("the daily budget is spent: ${left:.4} is left, and the call could cost ${needed:.4}")]
+    #[error("the daily budget has ${left:.4} left, and at its length limit the call could cost ${needed:.4}")]
     Spent { left: f64, needed: f64 },
     #[error("the ledger cannot keep the daily budget: {0}")]
     Unrecorded(String),
@@ -73,7 +77,7 @@ impl Booking {
 
 impl Budget {
     pub(super) fn new(daily_usd: f64) -> Self {
-        Self { daily_nanos: nanos(daily_usd), reserved_nanos: watch::Sender::new(0) }
+        Self { daily_nanos: nanos(daily_usd), reserved_nanos: watch::Sender::new(0), warned: Mutex::default() }
     }
 
     fn try_to_reserve(&self, writer: &mut Writer, day: &str, tier: &str, needed: i64) -> Result<Room, Denial> {
@@ -96,7 +100,11 @@ impl Budget {
         } else if needed <= left + *self.reserved_nanos.borrow() {
             Ok(Room::Held)
         } else {
-            Err(Denial::Spent { left: usd(left.max(0)), needed: usd(needed) })
+            let denial = Denial::Spent { left: usd(left.max(0)), needed: usd(needed) };
+            if std::mem::replace(&mut *self.warned.lock().unwrap_or_else(PoisonError::into_inner), day.into()) != day {
+                tracing::warn!("calls to upstreams are being skipped: {denial}");
+            }
+            Err(denial)
         }
     }
 }

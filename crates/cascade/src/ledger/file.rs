@@ -46,7 +46,10 @@ pub(super) fn blame<T>(folder: &Path, outcome: Result<T, Problem>) -> Result<T, 
 
 /// Creates what is missing, for its owner's eyes only.
 pub(super) fn open_to_write(folder: &Path) -> Result<Connection, Problem> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    created.map_err(
+        |error| if error.kind() == ErrorKind::AlreadyExists { ErrorKind::NotADirectory.into() } else { error },
+    )?;
     match OpenOptions::new().write(true).create_new(true).mode(0o600).open(folder.join(NAME)) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
         _ => {}

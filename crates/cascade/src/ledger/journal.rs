@@ -30,7 +30,7 @@ pub struct RouteTotal {
     pub unanswered: i64,
     pub mean_latency_ms: f64,
     pub cost_usd: f64,
-    /// Of those that were answered.
+    /// Of those that were answered, and not degraded.
     pub upstream_only_usd: f64,
 }
 
@@ -55,7 +55,7 @@ impl Journal {
         let query = format!(
             "SELECT iif(kind = 'chat', 'chat', 'decision') AS class, tier, reason, count(*),
                 sum(outcome = 'answered' AND cause NOTNULL), sum(outcome != 'answered'), avg(latency_ms), total(cost_usd),
-                total(iif(outcome = 'answered', upstream_only_usd, 0))
+                total(iif(outcome = 'answered' AND cause ISNULL, upstream_only_usd, 0))
             FROM decisions WHERE {IN_RANGE} GROUP BY class, tier, reason ORDER BY class, tier != 'local', tier, reason"
         );
         self.collect(&query, |row| {

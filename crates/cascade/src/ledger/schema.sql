@@ -27,7 +27,7 @@ CREATE TABLE decisions (
 ) STRICT;
 
 -- Every attempt, also for clients that left. Reserved is what calls may cost that are under way, or that
--- ended without a count of their tokens.
+-- timed out.
 CREATE TABLE spending (
     day TEXT NOT NULL,
     tier TEXT NOT NULL,

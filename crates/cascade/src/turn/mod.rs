@@ -17,6 +17,7 @@ use tokio::sync::mpsc;
 use self::draft::Draft;
 pub(crate) use self::history::Escalations;
 pub use self::history::conversation_id;
+pub use self::outlet::Assurance;
 use self::outlet::Outlet;
 use crate::gate::{Gate, reason_for_refusal};
 use crate::judge::Asked;
@@ -32,6 +33,7 @@ struct Turn {
     protocol: Protocol,
     is_streamed: bool,
     gate: Gate,
+    assurance: Assurance,
 }
 
 /// What is left to fall back on, should no upstream answer.
@@ -64,6 +66,7 @@ impl Cascade {
         wishes: &Wishes,
         protocol: Protocol,
         is_streamed: bool,
+        assurance: Assurance,
     ) -> Result<Events, ApiError> {
         let conversation = match &query.prompts[..] {
             [Prompt::Chat(_)] if query.choices > 1 => Err(unsupported("n", "the cascade cannot give several replies")),
@@ -77,7 +80,8 @@ impl Cascade {
         let entry = Entry::of_turn(request, history::id_from(&prompts), gate.first_route());
         let (client, mut events) = mpsc::channel(1);
         let mut outlet = Outlet::new(Arc::clone(&self), entry, client);
-        let turn = Arc::new(Turn { cascade: self, query, conversation, prompts, protocol, is_streamed, gate });
+        let turn =
+            Arc::new(Turn { cascade: self, query, conversation, prompts, protocol, is_streamed, gate, assurance });
         let work = stream::once(async move {
             let outcome = turn.answer(&mut outlet).await;
             outlet.close(outcome).await;
@@ -125,7 +129,11 @@ impl Turn {
             query.sampling.logprobs = Some(0);
             turn.cascade.drafter.respond(&query, turn.protocol)
         };
-        off_the_runtime(start).await
+        let events = off_the_runtime(start).await?;
+        if self.gate.tiers().is_empty() || self.cascade.options.on_failure == OnFailure::Degrade {
+            self.assurance.give();
+        }
+        Ok(events)
     }
 
     /// No verdict could replace this reply, so it is released as it is written.

@@ -1,6 +1,7 @@
 //! A chat turn's way out: events to the client, and one entry to the ledger however the turn ends.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use reflexd_chat::{Event, Usage};
@@ -10,6 +11,20 @@ use tokio::sync::mpsc;
 use crate::Cascade;
 use crate::ledger::{Entry, Outcome};
 use crate::upstream::Bill;
+
+/// Says whether a turn is by now sure of a reply, whatever the upstreams do.
+#[derive(Clone, Default)]
+pub struct Assurance(Arc<AtomicBool>);
+
+impl Assurance {
+    pub fn is_given(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn give(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
 
 pub(super) struct Outlet {
     pub(super) entry: Entry,

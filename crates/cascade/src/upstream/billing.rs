@@ -1,6 +1,7 @@
 //! What calls cost.
 
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use reflexd_chat::Usage;
 use reflexd_wire::upstream::ReplyDecoder;
@@ -39,8 +40,7 @@ pub(crate) struct Bill(Arc<Mutex<Cost>>);
 pub(super) struct Charge {
     /// The best that is known so far.
     pub(super) usage: Usage,
-    /// Until the upstream has counted its output, there may be this much, since reasoning does not show.
-    output_at_most: Option<usize>,
+    output_limit: usize,
     prices: Prices,
     reservation: Reservation,
     bill: Bill,
@@ -107,27 +107,32 @@ impl Charge {
         reservation: Reservation,
         bill: &Bill,
     ) -> Self {
-        Self { usage: expected, output_at_most: Some(output_limit), prices, reservation, bill: bill.clone() }
+        Self { usage: expected, output_limit, prices, reservation, bill: bill.clone() }
     }
 
-    pub(super) fn settle(&mut self, counted: Usage) {
-        (self.usage, self.output_at_most) = (counted, None);
+    /// A silent upstream may be reasoning, up to its limit and at our cost.
+    pub(super) fn timed_out(&mut self, after: Duration) -> Failure {
+        self.reservation.unknown_usd =
+            self.prices.at_most(0, self.output_limit.saturating_sub(self.usage.generated_tokens));
+        Failure::new(Kind::Timeout, format!("timed out after {} s", after.as_secs_f64()))
+    }
+
+    /// Takes the upstream's own count, if it gave one.
+    pub(super) fn correct(&mut self, counted: Option<Usage>) {
+        self.usage = counted.unwrap_or(self.usage);
     }
 
     /// Takes the upstream's own count, and until there is one an estimate.
     pub(super) fn follow(&mut self, reply: &ReplyDecoder) {
         let generated_tokens = reply.generated_bytes().div_ceil(BYTES_PER_TOKEN);
-        match reply.usage() {
-            Some(counted) => self.settle(counted),
-            None => self.usage = Usage { generated_tokens, ..reply.usage_so_far().unwrap_or(self.usage) },
-        }
+        self.usage = reply.usage().unwrap_or(Usage { generated_tokens, ..reply.usage_so_far().unwrap_or(self.usage) });
     }
 
     /// For a reply that could not be read. A refusal is free, if nothing came before it.
     pub(super) fn failure(&mut self, cause: String) -> Failure {
         let failure = Failure::within_reply(cause);
         if matches!(failure.kind, Kind::Refused | Kind::Overflow) && self.usage.generated_tokens == 0 {
-            self.settle(Usage::default());
+            self.usage = Usage::default();
         }
         failure
     }
@@ -136,8 +141,6 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         self.reservation.spent_usd = self.prices.of(self.usage);
-        let unseen = self.output_at_most.unwrap_or(0).saturating_sub(self.usage.generated_tokens);
-        self.reservation.unknown_usd = self.prices.at_most(0, unseen);
         let mut total = self.bill.0.lock().unwrap_or_else(PoisonError::into_inner);
         total.usd += self.reservation.spent_usd;
         total.usage += self.usage;

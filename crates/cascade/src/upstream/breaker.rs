@@ -14,6 +14,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(3600);
 #[derive(Default)]
 pub(super) struct Breaker {
     failures_in_a_row: u32,
+    last_cause: String,
     open_until: Option<Instant>,
     paused_until: Option<Instant>,
 }
@@ -22,9 +23,10 @@ impl Breaker {
     /// Once the cooldown is over it admits one call, which finds out whether the tier is back.
     pub(super) fn admit(&mut self, now: Instant) -> Result<(), String> {
         match &mut self.open_until {
-            Some(until) if now < *until => {
-                Err(format!("was skipped, after {} failures in a row", self.failures_in_a_row))
-            }
+            Some(until) if now < *until => Err(format!(
+                "was skipped, after {} failures in a row; it last {}",
+                self.failures_in_a_row, self.last_cause
+            )),
             Some(until) => {
                 *until = now + COOLDOWN;
                 Ok(())
@@ -51,7 +53,8 @@ impl Breaker {
         (self.failures_in_a_row, self.open_until) = (0, None);
     }
 
-    pub(super) fn failed(&mut self, now: Instant) {
+    pub(super) fn failed(&mut self, now: Instant, cause: &str) {
+        cause.clone_into(&mut self.last_cause);
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         if self.failures_in_a_row >= FAILURES_TO_OPEN {
             self.open_until = Some(now + COOLDOWN);
@@ -70,13 +73,13 @@ mod tests {
         let (mut breaker, start) = (Breaker::default(), Instant::now());
         for _ in 0..3 {
             assert!(breaker.admit(start).is_ok());
-            breaker.failed(start);
+            breaker.failed(start, "");
         }
         assert!(breaker.admit(start + COOLDOWN / 2).is_err());
         let later = start + COOLDOWN;
         assert_eq!([(); 2].map(|()| breaker.admit(later).is_ok()), [true, false]);
         breaker.answered();
-        breaker.failed(later);
+        breaker.failed(later, "");
         assert!(breaker.admit(later).is_ok());
     }
 
@@ -85,7 +88,7 @@ mod tests {
         let (mut breaker, now) = (Breaker::default(), Instant::now());
         for _ in 0..3 {
             breaker.began_to_answer();
-            breaker.failed(now);
+            breaker.failed(now, "");
         }
         assert!(breaker.admit(now).is_err());
     }

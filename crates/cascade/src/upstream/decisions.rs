@@ -60,8 +60,8 @@ impl Tier {
         let model = self.config.model.as_deref().unwrap_or(system_one::DEFAULT_MODEL);
         let body = system_one::request_body(model, inquiry, &self.config.extra_body);
         let read = |response, mut ticket: Ticket, deadline| async move {
-            let reply = self.read_by(deadline, response).await?;
-            ticket.charge.settle(system_one::read_usage(&reply).unwrap_or(ticket.charge.usage));
+            let reply = self.read_by(deadline, response, &mut ticket).await?;
+            ticket.charge.correct(system_one::read_usage(&reply));
             if reply["answers"].is_object() { Ok(reply) } else { Err(Failure::passing("sent a reply without answers")) }
         };
         let order =
@@ -78,7 +78,7 @@ impl Tier {
         let (conversation, sampling) = (&conversation(inquiry), &Map::from_iter([("temperature".into(), 0.into())]));
         let turn = Turn { model: None, conversation, sampling, stop: &[], max_tokens: Some(limit), is_chat: false };
         let read = |response, mut ticket: Ticket, deadline| async move {
-            let body = self.read_by(deadline, response).await?;
+            let body = self.read_by(deadline, response, &mut ticket).await?;
             let (mut decoder, mut reply) = (api.decoder(turn), Reply::default());
             let events = decoder.push_whole(&body).and_then(|()| decoder.finish());
             ticket.charge.follow(&decoder);
@@ -99,9 +99,9 @@ impl Tier {
         Ok(self.validated(inquiry.questions.iter().enumerate().map(answer)))
     }
 
-    async fn read_by(&self, deadline: Instant, response: Response) -> Result<Value, Failure> {
+    async fn read_by(&self, deadline: Instant, response: Response, ticket: &mut Ticket) -> Result<Value, Failure> {
         let reply = timeout_at(deadline, transport::read_json(response)).await;
-        reply.map_err(|_| Failure::timed_out(self.config.decision_timeout()))?
+        reply.map_err(|_| ticket.charge.timed_out(self.config.decision_timeout()))?
     }
 
     /// One bad answer does not spoil the others.
@@ -157,9 +157,10 @@ fn last_object(text: &str) -> Option<Map<String, Value>> {
 fn option_named(answer: &Value, question: &Question) -> Option<usize> {
     let name = match (answer, question.kind) {
         (Value::Bool(is_so), decisions::Kind::YesOrNo) => return Some(usize::from(!is_so)),
-        (Value::String(word), decisions::Kind::YesOrNo) => word.to_lowercase(),
         (Value::String(name), _) => name.clone(),
         (other, _) => other.to_string(),
     };
-    question.options.iter().position(|option| option.name == name)
+    let named =
+        |is_same: fn(&str, &str) -> bool| question.options.iter().position(|option| is_same(&option.name, &name));
+    named(str::eq).or_else(|| named(str::eq_ignore_ascii_case))
 }

@@ -63,10 +63,6 @@ impl Failure {
         let is_refusal = OVERFLOW_MARKS.iter().chain(&REFUSAL_MARKS).any(|mark| cause.contains(mark));
         if is_refusal { Self::refused(cause) } else { Self::passing(cause) }
     }
-
-    pub(super) fn timed_out(after: Duration) -> Self {
-        Self::new(Kind::Timeout, format!("timed out after {} s", after.as_secs_f64()))
-    }
 }
 
 impl Failures {

@@ -133,7 +133,9 @@ impl Tier {
     fn noting(&self, failure: Failure) -> Failure {
         match failure.kind {
             Kind::Skipped | Kind::BudgetSpent => return failure,
-            Kind::Passing(_) | Kind::Timeout | Kind::Misconfigured => self.breaker().failed(Instant::now()),
+            Kind::Passing(_) | Kind::Timeout | Kind::Misconfigured => {
+                self.breaker().failed(Instant::now(), &failure.cause)
+            }
             Kind::Refused | Kind::Overflow | Kind::BadAnswer => self.breaker().answered(),
         }
         tracing::warn!("the tier {} {}", self.name(), self.printable(&failure.cause));
@@ -149,11 +151,12 @@ impl Tier {
         let body = order.text();
         let mut ticket = self.ticket(order, &body, bill).await?;
         let deadline = Instant::now() + order.timeout;
-        match timeout_at(deadline, self.transport.post(body)).await.map_err(|_| Failure::timed_out(order.timeout))? {
+        let sent = timeout_at(deadline, self.transport.post(body)).await;
+        match sent.map_err(|_| ticket.charge.timed_out(order.timeout))? {
             Ok(response) => read(response, ticket, deadline).await,
             Err(Unanswered { failure, may_be_charged }) => {
                 if !may_be_charged {
-                    ticket.charge.settle(Usage::default());
+                    ticket.charge.usage = Usage::default();
                 }
                 Err(failure)
             }

@@ -63,7 +63,7 @@ impl UpstreamReply {
         let data = if transport::is_json(&response) {
             let body = timeout_at(deadline, transport::read_json(response))
                 .await
-                .map_err(|_| Failure::timed_out(tier.config.chat_timeout()))??;
+                .map_err(|_| ticket.charge.timed_out(tier.config.chat_timeout()))??;
             decoder.push_whole(&body).map_err(|cause| ticket.charge.failure(cause))?;
             futures_util::stream::empty().boxed()
         } else {
@@ -86,7 +86,7 @@ impl UpstreamReply {
         let Some(Reading { data, decoder, ticket: Ticket { charge, .. } }) = &mut self.reading else { return Ok(()) };
         let timeout = self.tier.config.chat_timeout();
         while !decoder.is_over() {
-            let next = timeout_at(deadline, data.next()).await.map_err(|_| Failure::timed_out(timeout))?;
+            let next = timeout_at(deadline, data.next()).await.map_err(|_| charge.timed_out(timeout))?;
             let Some(next) = next.transpose()? else { break };
             if decoder.push(&next).map_err(|cause| charge.failure(cause))? {
                 deadline = Instant::now() + timeout;

@@ -45,7 +45,7 @@ pub(super) fn streamed(events: Events, mut encoder: Box<dyn Encoder>) -> Respons
     ([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], Body::from_stream(texts)).into_response()
 }
 
-pub(super) async fn collected(mut events: Events, mut encoder: Box<dyn Encoder>) -> Result<String, ApiError> {
+async fn collected(mut events: Events, mut encoder: Box<dyn Encoder>) -> Result<String, ApiError> {
     while let Some(event) = events.next().await {
         let event = event.inspect_err(|error| drop(encoder.fail(error)))?;
         encoder.push(event);
@@ -54,11 +54,21 @@ pub(super) async fn collected(mut events: Events, mut encoder: Box<dyn Encoder>)
     off_the_runtime(move || Ok(encoder.whole())).await
 }
 
-/// A slow reply is preceded by line breaks, which JSON allows. Its status is then sent before its outcome is known.
-pub(super) async fn whole(protocol: Protocol, events: Events, encoder: Box<dyn Encoder>) -> Result<Response, ApiError> {
+/// A slow reply is preceded by line breaks, which JSON allows. Its status is then sent before its outcome is known, and
+/// clients take an error after a 200 for an empty reply. So they start only once the reply `is_assured`.
+pub(super) async fn whole(
+    protocol: Protocol,
+    events: Events,
+    encoder: Box<dyn Encoder>,
+    is_assured: impl Fn() -> bool,
+) -> Result<Response, ApiError> {
     let mut body = Box::pin(collected(events, encoder));
-    if let Ok(body) = timeout(KEEP_ALIVE, &mut body).await {
-        return Ok(json_text(body?));
+    loop {
+        match timeout(KEEP_ALIVE, &mut body).await {
+            Ok(body) => return Ok(json_text(body?)),
+            Err(_) if is_assured() => break,
+            Err(_) => {}
+        }
     }
     let pieces = stream::unfold(Some(body), move |pending| async move {
         let mut pending = pending?;
@@ -125,7 +135,7 @@ mod tests {
     async fn a_slow_whole_reply_sends_line_breaks_and_is_still_json() {
         let output = Event::Output { choice: 0, text: "b".into(), tokens: Vec::new() };
         let (events, encoder) = late(Protocol::Completions, false, Ok(output));
-        let body = text(whole(Protocol::Completions, events, encoder).await.unwrap()).await;
+        let body = text(whole(Protocol::Completions, events, encoder, || true).await.unwrap()).await;
         assert!(body.starts_with("\n\n\n{"), "{body}");
         assert_eq!(serde_json::from_str::<Value>(&body).unwrap()["choices"][0]["text"], "b");
     }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use reflexd_cascade::{Local, off_the_runtime};
+use reflexd_cascade::{Assurance, Local, off_the_runtime};
 use reflexd_wire::{ApiError, Context, Decoded, Protocol, messages, tokens};
 use serde_json::Value;
 
 use super::body::Received;
-use super::{App, delivery, json_text, now};
+use super::{App, delivery, now};
 
 impl App {
     fn decode(&self, protocol: Protocol, body: &[u8]) -> Result<Decoded, ApiError> {
@@ -31,16 +31,22 @@ impl App {
             if let Some(recording) = self.recording(&request, protocol.path(), &body) {
                 encoder = recording.around(encoder, &query, protocol);
             }
-            let routed_model = wishes.model.as_ref().filter(|name| self.routed_models.contains(name));
-            let is_routed = routed_model.is_some();
-            let needs_status = routed_model.is_some_and(|name| self.cascade.insists_on_upstream(name));
+            let is_routed = wishes.model.as_ref().is_some_and(|name| self.routed_models.contains(name));
+            let assurance = Assurance::default();
             let started = match is_routed {
-                true => Arc::clone(&self.cascade).respond(&request, query, &wishes, protocol, is_streamed),
+                true => Arc::clone(&self.cascade).respond(
+                    &request,
+                    query,
+                    &wishes,
+                    protocol,
+                    is_streamed,
+                    assurance.clone(),
+                ),
                 false => self.model.respond(&query, protocol),
             };
-            Ok((started, encoder, is_streamed, is_routed, needs_status))
+            Ok((started, encoder, is_streamed, is_routed, assurance))
         };
-        let (mut started, mut encoder, is_streamed, is_routed, needs_status) = off_the_runtime(start).await?;
+        let (mut started, mut encoder, is_streamed, is_routed, assurance) = off_the_runtime(start).await?;
         // Only the served model knows at once whether it will take a request.
         if is_routed
             && is_streamed
@@ -51,11 +57,8 @@ impl App {
         let events = started.inspect_err(|error| drop(encoder.fail(error)))?;
         if is_streamed {
             Ok(delivery::streamed(events, encoder))
-        } else if needs_status {
-            // Clients take an error that follows a 200 for an empty reply.
-            delivery::collected(events, encoder).await.map(json_text)
         } else {
-            delivery::whole(protocol, events, encoder).await
+            delivery::whole(protocol, events, encoder, || !is_routed || assurance.is_given()).await
         }
     }
 

@@ -128,6 +128,11 @@ impl VerdictEncoder {
     }
 }
 
+/// To pass over a policy in the wrong place could send private text upstream.
+fn refuse_wishes(question: &Field<'_>) -> Result<(), ApiError> {
+    question.get("reflexd").map_or(Ok(()), |field| Err(field.error("belongs at the top of the request")))
+}
+
 fn as_text(content: &Value) -> String {
     match content {
         Value::Null => String::new(),

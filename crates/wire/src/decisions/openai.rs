@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use super::{Answer, Inquiry, Kind, MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, Question, Verdict};
-use super::{as_text, counted, system_one};
+use super::{as_text, counted, refuse_wishes, system_one};
 use crate::conversation::string_or_empty;
 use crate::field::Field;
 use crate::routing::with_route;
@@ -68,6 +68,7 @@ fn content(field: &Field<'_>) -> Result<Value, ApiError> {
 }
 
 fn question(id: &str, field: &Field<'_>) -> Result<Arc<Question>, ApiError> {
+    refuse_wishes(field)?;
     let (kind, instructions) = (field.require("type")?, content(&field.require("instructions")?)?);
     let question = match kind.string()? {
         "predicate" => json!({"type": "noul", "instructions": instructions}),

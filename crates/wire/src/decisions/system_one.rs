@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::{Alternative, Answer, Distribution, Inquiry, Kind, Question, Verdict};
-use super::{MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, as_text, counted};
+use super::{MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, as_text, counted, refuse_wishes};
 use crate::field::{Field, MISSING, without_bom};
 use crate::routing::with_route;
 use crate::upstream::token_count;
@@ -67,6 +67,7 @@ pub(super) fn question(id: &str, field: &Field<'_>, json: String) -> Result<Arc<
         "box" => return Err(kind.unsupported(NO_IMAGES)),
         _ => return Err(kind.error("must be noul, choice or score")),
     };
+    refuse_wishes(field)?;
     let (instructions, options) = (field.optional("instructions", content)?, options(kind, field)?);
     let has_criteria = ["true", "false"].into_iter().any(|name| !field.value["criteria"][name].is_null());
     if kind == Kind::YesOrNo && instructions.is_none() && !has_criteria {
@@ -81,6 +82,11 @@ fn options(kind: Kind, question: &Field<'_>) -> Result<Vec<Alternative>, ApiErro
     };
     match kind {
         Kind::YesOrNo => {
+            if let Some(criteria) = question.get("criteria")
+                && let Some((_, unknown)) = criteria.members()?.find(|(name, _)| !matches!(*name, "true" | "false"))
+            {
+                return Err(unknown.error("is unknown; a noul's criteria are `true` and `false`"));
+            }
             let side = |key| question.optional("criteria", |criteria| Ok(criteria.object()?.get(key)));
             Ok(vec![option("yes".into(), side("true")?.flatten())?, option("no".into(), side("false")?.flatten())?])
         }

@@ -38,8 +38,12 @@ pub(super) fn request(turn: Turn<'_>) -> Value {
     body
 }
 
-fn tool(Tool { name, description, parameters, .. }: &Tool) -> Value {
-    json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
+fn tool(Tool { name, description, parameters, is_strict, .. }: &Tool) -> Value {
+    let mut function = json!({"name": name, "description": description, "parameters": parameters});
+    if *is_strict {
+        function["strict"] = true.into();
+    }
+    json!({"type": "function", "function": function})
 }
 
 fn part(piece: Piece<'_>) -> Value {

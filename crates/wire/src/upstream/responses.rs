@@ -42,9 +42,9 @@ pub(super) fn request(turn: Turn<'_>) -> Value {
     body
 }
 
-/// A strict tool would have its optional parameters made required.
-fn tool(Tool { name, description, parameters, .. }: &Tool) -> Value {
-    json!({"type": "function", "name": name, "description": description, "parameters": parameters, "strict": false})
+/// Without `strict` a tool would be made so, and its optional parameters required.
+fn tool(Tool { name, description, parameters, is_strict, .. }: &Tool) -> Value {
+    json!({"type": "function", "name": name, "description": description, "parameters": parameters, "strict": is_strict})
 }
 
 fn content(message: &Message) -> Value {

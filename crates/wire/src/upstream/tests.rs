@@ -113,6 +113,7 @@ fn a_name_that_providers_refuse_is_changed_on_the_way_up_and_back() {
             description: String::new(),
             parameters: json!({}),
             input_grammar: None,
+            is_strict: true,
         }],
         messages: vec![
             Message { calls: vec![call], ..Message::new(Role::Assistant, "") },
@@ -125,7 +126,10 @@ fn a_name_that_providers_refuse_is_changed_on_the_way_up_and_back() {
     assert!(
         !body.to_string().contains("maps.") && !body.to_string().contains("id:") && sent["function"]["name"] == name
     );
-    assert_eq!(body["messages"][1]["tool_call_id"], sent["id"]);
+    assert_eq!(
+        [&body["messages"][1]["tool_call_id"], &body["tools"][0]["function"]["strict"]],
+        [&sent["id"], &json!(true)]
+    );
     let reply = fold(read(Api::Chat, &conversation, &[], &[fragment(0, name, "{}"), end("stop")]).unwrap());
     assert_eq!(reply.choices[0].calls[0].name, "maps.visit");
 }
