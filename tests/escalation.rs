@@ -57,7 +57,7 @@ fn system_one(stop: f64) -> Says {
 fn a_middle_tier_is_gated_by_each_policys_threshold() {
     let (middle, top) =
         (Upstream::start(|heard, _| system_one(heard.body["state"][0].as_f64().unwrap())), Upstream::proper());
-    let setup = Setup::new(&(middle.tier("jev", "kind = \"systemone\"") + &top.tier("frontier", "")));
+    let setup = Setup::new(&(middle.tier("jev", "kind = \"systemone\"") + &top.tier("frontier", "learn = false")));
     // The judge cannot take a state this long, so the middle tier alone is in question.
     let server = setup.start(&["--context", "32"]);
     for (policy, threshold) in

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -41,11 +41,14 @@ impl Setup {
         server
     }
 
-    /// What `reflexd journal` prints: its output, or its error.
+    pub(crate) fn subcommand(&self, name: &str) -> Command {
+        let mut command = binary();
+        command.args([name, "--config"]).arg(self.config()).stderr(Stdio::piped());
+        command
+    }
+
     pub(crate) fn journal(&self, arguments: &[&str]) -> Result<String, String> {
-        let output = binary().args(["journal", "--config"]).arg(self.config()).args(arguments).output().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+        outcome(self.subcommand("journal").args(arguments))
     }
 
     /// The lines of `--jsonl` or of `--trajectories`.
@@ -58,4 +61,16 @@ impl Setup {
 pub(crate) fn one_question(state: &str) -> Value {
     let question = json!({"type": "choice", "instructions": "What now?", "criteria": {"retry": null, "stop": null}});
     json!({"model": "jev-latest", "state": state, "questions": {"q": question}})
+}
+
+/// A state for that question, and the option that it names. Its spaces are noise to the judge, and not to the encoder.
+pub(crate) fn easy_case(n: usize) -> (String, &'static str) {
+    let option = ["stop", "retry"][n % 2];
+    (format!("{option}{}.", "\u{a0} ".repeat(n / 2 % 23).replacen(' ', "  ", n / 2 % 7)), option)
+}
+
+/// What a command prints: its output, or its error.
+pub(crate) fn outcome(command: &mut Command) -> Result<String, String> {
+    let (output, text) = (command.output().unwrap(), |bytes| String::from_utf8(bytes).unwrap());
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }

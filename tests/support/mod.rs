@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub(crate) use self::cascade::{Setup, one_question};
+pub(crate) use self::cascade::{Setup, easy_case, one_question, outcome};
 pub(crate) use self::emulator::{emulator, has_real_gpu, repository};
 pub(crate) use self::in_process::{InProcess, picks, scoring};
 pub(crate) use self::server::{Server, binary, failure, reflexd, serve};

@@ -93,6 +93,10 @@ impl Server {
         send(self.client.get(format!("http://{}{path}", self.address)))
     }
 
+    pub(crate) fn delete(&self, path: &str) -> (u16, Value) {
+        send(self.client.delete(format!("http://{}{path}", self.address)))
+    }
+
     pub(crate) fn post(&self, path: &str, body: impl ToString) -> (u16, Value) {
         self.post_with(path, &[], body.to_string().into())
     }

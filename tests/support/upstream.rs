@@ -92,7 +92,7 @@ impl Upstream {
             for mut stream in listener.incoming().map(Result::unwrap) {
                 let shared = Arc::clone(&shared);
                 std::thread::spawn(move || {
-                    let ((script, log), heard) = (&*shared, hear(&stream));
+                    let ((script, log), Some(heard)) = (&*shared, hear(&stream)) else { return };
                     let mut log = log.lock().unwrap();
                     let before = log.len();
                     log.push(heard.clone());
@@ -123,13 +123,14 @@ impl Upstream {
     }
 }
 
-fn hear(stream: &TcpStream) -> Heard {
+/// `None` if the server was stopped in the middle of its request.
+fn hear(stream: &TcpStream) -> Option<Heard> {
     let (mut reader, mut head) = (BufReader::new(stream), String::new());
-    while reader.read_line(&mut head).unwrap() > 2 {}
+    while reader.read_line(&mut head).ok()? > 2 {}
     let head = head.to_lowercase();
-    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap().parse().unwrap();
-    let text = std::io::read_to_string(reader.take(length)).unwrap();
-    Heard { head, body: serde_json::from_str(&text).unwrap(), text, time: Instant::now() }
+    let length = head.lines().find_map(|line| line.strip_prefix("content-length: "))?.parse().unwrap();
+    let text = std::io::read_to_string(reader.take(length)).ok()?;
+    Some(Heard { head, body: serde_json::from_str(&text).ok()?, text, time: Instant::now() })
 }
 
 fn say(says: Says, stream: &mut TcpStream) -> std::io::Result<()> {

@@ -7,10 +7,12 @@ use reflexd_chat::LOCAL;
 use reflexd_wire::Policy;
 use serde::Deserialize;
 
+use crate::gate::Gate;
 use crate::judge::Judge;
+use crate::learn::Class;
 use crate::turn::Escalations;
 use crate::upstream::Tier;
-use crate::{Ledger, Local};
+use crate::{Learner, Ledger, Local};
 
 /// The model name that means the cascade.
 pub const AUTO: &str = "auto";
@@ -38,8 +40,10 @@ impl FromStr for OnFailure {
 
 pub struct Options {
     pub policy: Policy,
-    /// Replaces the policy's own.
+    /// Stands in for certified ones.
     pub threshold: Option<f64>,
+    /// Replaces the policy's own.
+    pub max_loss: Option<f64>,
     pub on_failure: OnFailure,
     /// The turns that follow an escalated one upstream without a draft.
     pub sticky_turns: usize,
@@ -53,6 +57,8 @@ pub struct Cascade {
     /// In the order that they are asked.
     pub(crate) tiers: Vec<Arc<Tier>>,
     pub(crate) ledger: Ledger,
+    /// `None` where nothing can be stored.
+    pub(crate) learner: Option<Arc<Learner>>,
     pub(crate) options: Options,
     pub(crate) escalations: Escalations,
 }
@@ -64,10 +70,29 @@ impl Cascade {
         judge: Arc<dyn Local>,
         tiers: Vec<Tier>,
         ledger: Ledger,
+        learner: Option<Learner>,
         options: Options,
     ) -> Self {
         let tiers = tiers.into_iter().map(Arc::new).collect();
-        Self { drafter, judge: Judge::new(judge), tiers, ledger, options, escalations: Escalations::default() }
+        Self {
+            drafter,
+            judge: Judge::new(judge),
+            tiers,
+            ledger,
+            learner: learner.map(Arc::new),
+            options,
+            escalations: Escalations::default(),
+        }
+    }
+
+    pub fn learner(&self) -> Option<&Learner> {
+        self.learner.as_deref()
+    }
+
+    /// What was learned from a teacher also serves a request that may not reach it.
+    pub(crate) fn class<'a>(&'a self, scope: &'a str, gate: &Gate, is_able: fn(&Tier) -> bool) -> Class<'a> {
+        let teacher = self.tiers.iter().rfind(|tier| is_able(tier)).filter(|tier| tier.teaches());
+        Class { scope, teacher: teacher.map_or("", |tier| &tier.identity), max_loss: gate.max_loss() }
     }
 
     /// The model names that the cascade answers chat turns for.
@@ -78,7 +103,10 @@ impl Cascade {
     /// The model names that it answers decisions for, each with what it does.
     pub fn deciders(&self) -> Vec<(&str, String)> {
         let judge = self.judge.model.name();
-        let own = [(AUTO, format!("{judge}, and the upstreams where it is unsure")), (LOCAL, format!("{judge} alone"))];
+        let own = [
+            (AUTO, format!("{judge}, and the upstreams where it is unsure")),
+            (LOCAL, format!("{judge} and what has been learned, with no upstream")),
+        ];
         own.into_iter().chain(self.tiers.iter().map(|tier| (tier.name(), "This upstream alone".into()))).collect()
     }
 

@@ -11,21 +11,54 @@ use crate::upstream::Tier;
 pub(crate) enum Gate {
     /// The local answer stands, whatever it is.
     Shut(Reason),
-    /// An answer that is less likely than the threshold goes to the tiers, of which there is at least one.
+    /// A local answer that is not likely enough goes to the tiers, of which there is at least one.
     Open {
+        /// For where nothing is certified.
         threshold: f64,
+        /// `None` if that threshold was asked for by number.
+        max_loss: Option<f64>,
         tiers: Vec<Arc<Tier>>,
     },
     Pinned(Arc<Tier>),
 }
 
-fn threshold_of(policy: Policy) -> f64 {
-    match policy {
-        Policy::Local => 0.0,
-        Policy::Fast => 0.7,
-        Policy::Balanced => 0.9,
-        Policy::Quality => 0.99,
+/// How likely a local answer must be to stay.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Bar {
+    Fixed(f64),
+    Certified(f64),
+    /// None stays.
+    Unproven,
+}
+
+impl Bar {
+    fn threshold(self) -> Option<f64> {
+        match self {
+            Self::Fixed(threshold) | Self::Certified(threshold) => Some(threshold),
+            Self::Unproven => None,
+        }
     }
+
+    pub(crate) fn keeps(self, probability: f64) -> bool {
+        self.threshold().is_some_and(|threshold| probability >= threshold)
+    }
+}
+
+pub fn max_loss_of(policy: Policy) -> f64 {
+    match policy {
+        Policy::Local => 1.0,
+        Policy::Fast => 0.05,
+        Policy::Balanced => 0.02,
+        Policy::Quality => 0.006,
+    }
+}
+
+/// That of the loosest policy within the budget.
+fn fixed_threshold(max_loss: f64) -> f64 {
+    let looser = [(Policy::Fast, 0.7), (Policy::Balanced, 0.9)].into_iter();
+    looser
+        .filter(|&(policy, _)| max_loss_of(policy) <= max_loss)
+        .fold(0.99, |lowest, (_, threshold)| f64::min(lowest, threshold))
 }
 
 impl Gate {
@@ -49,24 +82,23 @@ impl Gate {
             None if is_local => Ok(Self::Shut(Reason::Policy)),
             None if able.is_empty() => Ok(Self::Shut(Reason::NoUpstream)),
             None => {
-                let given = wishes.threshold.or(wishes.policy.map(threshold_of)).or(options.threshold);
-                Ok(Self::Open { threshold: given.unwrap_or(threshold_of(options.policy)), tiers: able })
+                let wished_loss = wishes.max_loss.or(wishes.policy.map(max_loss_of));
+                let number = wishes.threshold.or(options.threshold.filter(|_| wished_loss.is_none()));
+                let max_loss = wished_loss.or(options.max_loss).unwrap_or(max_loss_of(options.policy));
+                let threshold = number.unwrap_or(fixed_threshold(max_loss));
+                Ok(Self::Open { threshold, max_loss: number.is_none().then_some(max_loss), tiers: able })
             }
         }
     }
 
     /// The route of an answer that has yet to be judged.
     pub(crate) fn first_route(&self) -> Route {
-        let tier = if let Self::Pinned(tier) = self { tier.name() } else { LOCAL };
-        Route {
-            id: random_id("dec_"),
-            tier: tier.to_owned(),
-            reason: self.reason(0.0),
-            probability: None,
-            label_mass: None,
-            cost_usd: 0.0,
-            degraded: None,
-        }
+        let (tier, reason) = match self {
+            Self::Shut(reason) => (LOCAL, *reason),
+            Self::Open { .. } => (LOCAL, Reason::Doubtful),
+            Self::Pinned(tier) => (tier.name(), Reason::Pinned),
+        };
+        Route::new(random_id("dec_"), tier, reason)
     }
 
     pub(crate) fn tiers(&self) -> &[Arc<Tier>] {
@@ -77,18 +109,38 @@ impl Gate {
         }
     }
 
+    /// The tier that this request may be audited by and may teach with.
+    pub(crate) fn teacher(&self) -> Option<&Arc<Tier>> {
+        if let Self::Open { tiers, .. } = self { tiers.last().filter(|tier| tier.teaches()) } else { None }
+    }
+
+    pub(crate) fn is_teacher(&self, tier: &Tier) -> bool {
+        self.teacher().is_some_and(|teacher| teacher.name() == tier.name())
+    }
+
+    /// The budget that a threshold is to be certified for.
+    pub(crate) fn max_loss(&self) -> Option<f64> {
+        if let Self::Open { max_loss, .. } = self { self.teacher().and(*max_loss) } else { None }
+    }
+
+    /// For a middle tier's answer.
     pub(crate) fn doubts(&self, probability: f64) -> bool {
         matches!(self, Self::Open { threshold, .. } if probability < *threshold)
     }
 
-    /// Why an answer of this probability stays or goes.
-    pub(crate) fn reason(&self, probability: f64) -> Reason {
-        match self {
-            Self::Shut(reason) => *reason,
-            Self::Open { .. } if self.doubts(probability) => Reason::Doubtful,
-            Self::Open { .. } => Reason::Confident,
-            Self::Pinned(_) => Reason::Pinned,
-        }
+    /// Notes in the route what becomes of a local answer. Returns whether it stays.
+    pub(crate) fn admit(&self, probability: f64, learned: Option<Bar>, route: &mut Route) -> bool {
+        route.probability = Some(probability);
+        let Self::Open { threshold, .. } = self else { return true };
+        let bar = learned.unwrap_or(Bar::Fixed(*threshold));
+        route.threshold = bar.threshold();
+        route.has_certificate = matches!(bar, Bar::Certified(_));
+        route.reason = match bar {
+            Bar::Unproven => Reason::Unproven,
+            _ if bar.keeps(probability) => Reason::Confident,
+            _ => Reason::Doubtful,
+        };
+        bar.keeps(probability)
     }
 }
 

@@ -4,16 +4,21 @@
 //! Internal to reflexd. Its interface may change in any release.
 
 mod cascade;
+mod database;
 mod decide;
 mod gate;
 mod judge;
+mod learn;
 mod ledger;
 mod local;
 mod turn;
 mod upstream;
 
 pub use cascade::{AUTO, Cascade, OnFailure, Options};
-pub use ledger::{Journal, Ledger, LedgerError, RouteTotal, Spending, Trajectory};
+pub use database::StoreError;
+pub use gate::max_loss_of;
+pub use learn::{Calibration, Change, Encode, HeadReport, LabelledRow, Learner, Trial};
+pub use ledger::{Journal, Ledger, RouteTotal, Spending, Trajectory};
 pub use local::{Events, LabelScores, Local, Scoring, off_the_runtime};
 pub use turn::{Assurance, conversation_id};
 pub use upstream::{Tier, TierConfig};

@@ -15,6 +15,8 @@ pub type Scoring = BoxFuture<'static, Result<LabelScores, ApiError>>;
 pub struct LabelScores {
     /// For each label, the log-probability that it follows the prompt.
     pub logprobs: Vec<f32>,
+    /// The final hidden state of the prompt's last token.
+    pub hidden: Vec<f32>,
     pub cached_tokens: usize,
 }
 

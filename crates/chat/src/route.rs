@@ -12,11 +12,36 @@ pub struct Route {
     pub reason: Reason,
     /// How sure the judge was of the local answer, if there was one.
     pub probability: Option<f64>,
+    /// What that had to reach, if anything could have kept the answer local.
+    pub threshold: Option<f64>,
+    /// That threshold was certified.
+    pub has_certificate: bool,
     /// The share of the judge's whole vocabulary that the labels held.
     pub label_mass: Option<f64>,
     pub cost_usd: f64,
     /// Why this answer is not from the tier that should have given it.
     pub degraded: Option<String>,
+}
+
+impl Route {
+    pub fn new(id: String, tier: &str, reason: Reason) -> Self {
+        Self {
+            id,
+            tier: tier.to_owned(),
+            reason,
+            probability: None,
+            threshold: None,
+            has_certificate: false,
+            label_mass: None,
+            cost_usd: 0.0,
+            degraded: None,
+        }
+    }
+
+    /// A certificate counts on the upstream to answer what is not kept.
+    pub fn is_certified(&self) -> bool {
+        self.has_certificate && self.degraded.is_none()
+    }
 }
 
 /// Why an answer stayed local, or had to go up.
@@ -27,6 +52,8 @@ pub enum Reason {
     Policy,
     NoUpstream,
     Doubtful,
+    /// No threshold is certified for its question.
+    Unproven,
     /// The request named an upstream.
     Pinned,
     TooLong,
@@ -39,6 +66,8 @@ pub enum Reason {
     Stuck,
     /// An earlier turn of the conversation went up.
     Sticky,
+    /// It was asked only to check the local answer.
+    Audit,
 }
 
 impl Reason {
@@ -49,6 +78,7 @@ impl Reason {
             Self::Policy => "policy",
             Self::NoUpstream => "no_upstream",
             Self::Doubtful => "doubtful",
+            Self::Unproven => "unproven",
             Self::Pinned => "pinned",
             Self::TooLong => "too_long",
             Self::Images => "images",
@@ -58,6 +88,7 @@ impl Reason {
             Self::Looping => "looping",
             Self::Stuck => "stuck",
             Self::Sticky => "sticky",
+            Self::Audit => "audit",
         }
     }
 }

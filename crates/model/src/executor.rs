@@ -1,7 +1,7 @@
 //! A loaded model, which turns a step's plan into a batch and its logits into picks.
 
 use reflexd_compute::{Backend, Batch, ComputeError, Heads, PAGE_TOKENS, Precision};
-use reflexd_step::{Capacity, Executor, StepError, StepOutput, StepPlan};
+use reflexd_step::{Capacity, Executor, Pick, StepError, StepOutput, StepPlan};
 
 use crate::decoder::Decoder;
 use crate::layers::Activations;
@@ -123,7 +123,13 @@ impl<B: Backend> Executor for Model<B> {
                     draws.push(self.sampler.next_draw(span, row));
                     None
                 } else {
-                    Some(self.sampler.pick(backend.read(&self.logits, row).map_err(failed)?, span, position))
+                    let mut pick = self.sampler.pick(backend.read(&self.logits, row).map_err(failed)?, span, position);
+                    if let Ok(Pick { logprobs: Some(scores), .. }) = &mut pick
+                        && !scores.labels.is_empty()
+                    {
+                        scores.hidden = backend.read(&self.picked_hidden, row).map_err(failed)?.to_vec();
+                    }
+                    Some(pick)
                 });
             }
             backend.draw(&mut self.logits, &draws);

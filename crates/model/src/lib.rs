@@ -5,6 +5,7 @@
 mod checkpoint;
 mod config;
 mod decoder;
+mod encoder;
 mod error;
 mod executor;
 pub mod files;
@@ -17,6 +18,7 @@ mod tensors;
 
 pub use checkpoint::Checkpoint;
 pub use config::Config;
+pub use encoder::SentenceEncoder;
 pub use error::LoadError;
 pub use executor::{Model, ModelOptions};
 pub use generation::GenerationDefaults;

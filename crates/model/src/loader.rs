@@ -36,7 +36,7 @@ impl Quantization {
 }
 
 /// Matrices of one width, one below the other.
-struct Stacked<'a>(Vec<&'a Tensor>);
+pub(crate) struct Stacked<'a>(pub(crate) Vec<&'a Tensor>);
 
 impl MatrixSource for Stacked<'_> {
     fn rows(&self) -> usize {

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
-use reflexd_cascade::{Cascade, Ledger, Local, OnFailure, Options, Tier, TierConfig};
-use reflexd_wire::Policy;
+use reflexd_cascade::{Cascade, Encode, Learner, Ledger, Local, OnFailure, Options, Tier, TierConfig};
+use reflexd_wire::{MAX_LOSSES, Policy};
 use tracing::{info, warn};
 
+use crate::learning;
 use crate::settings::{Settings, default_state_dir};
 
 const KEY_VARIABLE: &str = "REFLEXD_UPSTREAM_API_KEY";
@@ -17,6 +18,7 @@ const KEY_VARIABLE: &str = "REFLEXD_UPSTREAM_API_KEY";
 pub(crate) struct Prepared {
     tiers: Vec<Tier>,
     ledger: Ledger,
+    learner: Option<Learner>,
     /// Where the ledger is, or why there is none.
     folder: anyhow::Result<PathBuf>,
     stores_trajectories: bool,
@@ -28,6 +30,10 @@ impl Prepared {
     pub(crate) fn new(settings: &Settings) -> anyhow::Result<Self> {
         let (configs, budget) = (tier_configs(settings)?, settings.daily_budget_usd);
         ensure!(settings.threshold.is_none_or(|p| (0.0..=1.0).contains(&p)), "--threshold must be from 0 to 1");
+        ensure!(
+            settings.max_loss.is_none_or(|share| MAX_LOSSES.contains(&share)),
+            "--max-loss must be from 0.001 to 0.5"
+        );
         ensure!(budget.is_none_or(|usd| usd >= 0.0 && usd.is_finite()), "--daily-budget-usd must be 0 or more");
         let unpriced = configs.iter().filter(|tier| !tier.has_prices());
         let unpriced: Vec<String> = unpriced.map(|tier| tier.name.clone()).collect();
@@ -51,7 +57,16 @@ impl Prepared {
             Tier::new(config, ledger.clone()).map_err(|problem| anyhow!("the upstream {name:?}: {problem}"))
         };
         let tiers = configs.into_iter().map(tier).collect::<anyhow::Result<_>>()?;
-        Ok(Self { tiers, ledger, folder, stores_trajectories, unpriced, options: options(settings) })
+        let learner = folder.as_ref().ok().map(|folder| learning::open(settings, folder)).transpose()?.flatten();
+        Ok(Self { tiers, ledger, learner, folder, stores_trajectories, unpriced, options: options(settings) })
+    }
+
+    pub(crate) fn learns(&self) -> bool {
+        self.learner.is_some()
+    }
+
+    pub(crate) fn has_teacher(&self) -> bool {
+        self.options.policy != Policy::Local && self.tiers.last().is_some_and(Tier::teaches)
     }
 
     /// Where requests and replies are to be kept in full, if anywhere.
@@ -59,13 +74,23 @@ impl Prepared {
         self.stores_trajectories.then(|| self.ledger.clone())
     }
 
-    pub(crate) fn into_cascade(self, drafter: Arc<dyn Local>, judge: Arc<dyn Local>) -> Cascade {
+    pub(crate) fn into_cascade(
+        self,
+        drafter: Arc<dyn Local>,
+        judge: Arc<dyn Local>,
+        encoder: Option<Encode>,
+    ) -> Cascade {
         match &self.folder {
             Ok(folder) if self.stores_trajectories => {
                 info!("the ledger, with every request in full, is in {}", folder.display())
             }
             Ok(folder) => info!("the ledger is in {}", folder.display()),
-            Err(error) => warn!("keeping no ledger: {error:#}; --state-dir names a folder for it"),
+            Err(error) => {
+                warn!("keeping no ledger, and learning nothing: {error:#}; --state-dir names a folder for it")
+            }
+        }
+        if self.folder.is_ok() && self.learner.is_none() {
+            warn!("learning nothing, since another process learns in that folder; give each its own --state-dir");
         }
         let names = self.tiers.iter().map(Tier::name).collect::<Vec<_>>().join(", then ");
         match self.options.policy {
@@ -74,7 +99,14 @@ impl Prepared {
             _ => info!("doubtful answers go to {names}"),
         }
         self.unpriced.iter().for_each(|name| warn!("the tier {name} has no prices, so its calls count as free"));
-        Cascade::new(drafter, judge, self.tiers, self.ledger, self.options)
+        Cascade::new(
+            drafter,
+            judge,
+            self.tiers,
+            self.ledger,
+            self.learner.map(|learner| learner.with_encoder(encoder)),
+            self.options,
+        )
     }
 }
 
@@ -82,6 +114,7 @@ fn options(settings: &Settings) -> Options {
     Options {
         policy: settings.policy.unwrap_or(Policy::Balanced),
         threshold: settings.threshold,
+        max_loss: settings.max_loss,
         on_failure: settings.on_failure.unwrap_or(OnFailure::Degrade),
         sticky_turns: settings.sticky_turns.unwrap_or(3),
         draft_tokens: settings.draft_tokens.map_or(2048, NonZeroUsize::get),

@@ -7,9 +7,10 @@ use anyhow::Context;
 use clap::Args;
 use jiff::civil::Date;
 use reflexd_cascade::{Journal, RouteTotal, Spending};
-use reflexd_chat::LOCAL;
+use reflexd_chat::{LOCAL, Reason};
 
 use crate::settings::{Settings, default_state_dir};
+use crate::table::table;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -70,7 +71,7 @@ fn summary(routes: &[RouteTotal], spending: &[Spending]) -> String {
         [day.day.clone(), day.tier.clone(), day.calls.to_string(), dollars(day.spent_usd), dollars(day.reserved_usd)]
     };
     let answered = |total: &RouteTotal| total.count - total.unanswered;
-    let all: i64 = routes.iter().map(answered).sum();
+    let all: i64 = routes.iter().filter(|total| total.reason != Reason::Audit.name()).map(answered).sum();
     let local: i64 =
         routes.iter().filter(|total| total.tier == LOCAL).map(|total| answered(total) - total.degraded).sum();
     let spent: f64 = spending.iter().map(|day| day.spent_usd).sum();
@@ -84,16 +85,4 @@ fn summary(routes: &[RouteTotal], spending: &[Spending]) -> String {
         dollars(upstream_only),
         dollars(upstream_only - spent),
     )
-}
-
-/// The first `names` columns are set to the left, and the figures after them to the right. Empty without rows.
-fn table<const N: usize>(header: [&str; N], names: usize, rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<[String; N]> = std::iter::once(header.map(str::to_owned)).chain(rows).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max));
-    let cell = |(column, (text, width)): (usize, (&String, usize))| {
-        if column < names { format!("{text:<width$}") } else { format!("{text:>width$}") }
-    };
-    let line = |row: &[String; N]| row.iter().zip(widths).enumerate().map(cell).collect::<Vec<_>>().join("  ") + "\n";
-    if rows.len() == 1 { String::new() } else { rows.iter().map(line).collect::<String>() + "\n" }
 }

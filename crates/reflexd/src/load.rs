@@ -54,13 +54,18 @@ pub(crate) fn load(
 }
 
 /// `tokenizers` panics on some malformed files, which deserve the same one line as any other.
-fn load_prompter(folder: &Path, template: Option<&Path>) -> anyhow::Result<Prompter> {
+pub(crate) fn without_panic<T>(load: impl FnOnce() -> T) -> Option<T> {
     let report_panic = panic::take_hook();
     panic::set_hook(Box::new(|_| {}));
-    let loaded = panic::catch_unwind(|| Prompter::load(folder, template));
+    let loaded = panic::catch_unwind(panic::AssertUnwindSafe(load));
     panic::set_hook(report_panic);
+    loaded.ok()
+}
+
+fn load_prompter(folder: &Path, template: Option<&Path>) -> anyhow::Result<Prompter> {
+    let loaded = without_panic(|| Prompter::load(folder, template));
     let path = folder.join(reflexd_chat::files::TOKENIZER);
-    Ok(loaded.map_err(|_| anyhow!("{}: the tokenizer that it describes does not work", path.display()))??)
+    Ok(loaded.ok_or_else(|| anyhow!("{}: the tokenizer that it describes does not work", path.display()))??)
 }
 
 fn spawn_engine(mut executor: Box<dyn Executor + Send>) -> anyhow::Result<(Engine, Stopped)> {

@@ -1,16 +1,19 @@
 //! The `reflexd` command.
 
+mod calibrate;
 mod cascade;
 mod device;
 mod doctor;
 mod http;
 mod hub;
 mod journal;
+mod learning;
 mod load;
 mod local;
 mod memory;
 mod serve;
 mod settings;
+mod table;
 
 use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
@@ -31,6 +34,8 @@ enum Command {
     Doctor,
     /// Summarize what the cascade decided and spent, or export it.
     Journal(journal::Arguments),
+    /// Learn a question from a labelled file, so that a server starts warm.
+    Calibrate(Box<calibrate::Arguments>),
 }
 
 fn main() -> ExitCode {
@@ -38,6 +43,7 @@ fn main() -> ExitCode {
         Command::Serve(settings) => start_log().and_then(|()| settings.with_config_file()).and_then(serve::serve),
         Command::Doctor => doctor::report(),
         Command::Journal(arguments) => journal::run(arguments),
+        Command::Calibrate(arguments) => start_log().and_then(|()| calibrate::run(*arguments)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -12,10 +12,11 @@ use tracing::info;
 
 use crate::cascade::Prepared;
 use crate::device::{Opened, Purpose};
+use crate::hub::{self, Wanted};
 use crate::load::{Stopped, load};
 use crate::local::LocalModel;
 use crate::settings::Settings;
-use crate::{http, hub};
+use crate::{http, learning};
 
 /// HTTP is light work, and every further thread competes with the kernels for cores.
 const HTTP_THREADS: usize = 2;
@@ -36,8 +37,12 @@ pub(crate) fn serve(settings: Settings) -> anyhow::Result<()> {
         let listener = bind(settings.address()).await?;
         let prepared = Prepared::new(&settings)?;
         let Models { served, judge, engines_stopped } = load_models(&settings).await?;
+        let encoder = match prepared.learns() {
+            true => learning::encoder(&settings, prepared.has_teacher()).await?,
+            false => None,
+        };
         let trajectories = prepared.trajectories();
-        let router = http::router(Arc::clone(&served), prepared.into_cascade(served, judge), trajectories);
+        let router = http::router(Arc::clone(&served), prepared.into_cascade(served, judge, encoder), trajectories);
         info!("listening on http://{}", listener.local_addr()?);
         // Without this, small stream chunks would wait for acknowledgements.
         let listener = listener.tap_io(|connection| connection.set_nodelay(true).unwrap_or_default());
@@ -53,12 +58,19 @@ pub(crate) fn serve(settings: Settings) -> anyhow::Result<()> {
 
 async fn load_models(settings: &Settings) -> anyhow::Result<Models> {
     let device = Opened::new(settings)?;
-    let folder = hub::locate(settings.model()).await?;
+    let folder = hub::locate(settings.model(), Wanted::Decoder).await?;
     // The judge goes first, since the served model takes most of the memory that is left.
     let judge = match settings.judge_model.as_deref().filter(|name| *name != settings.model()) {
         Some(name) => {
-            let judge =
-                async { load(settings, device.twin(settings)?, name, &hub::locate(name).await?, Purpose::Judging) };
+            let judge = async {
+                load(
+                    settings,
+                    device.twin(settings)?,
+                    name,
+                    &hub::locate(name, Wanted::Decoder).await?,
+                    Purpose::Judging,
+                )
+            };
             Some(judge.await.context("--judge-model")?)
         }
         None => None,

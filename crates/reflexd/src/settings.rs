@@ -65,13 +65,17 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_CHAT_TEMPLATE", value_name = "FILE")]
     pub(crate) chat_template: Option<PathBuf>,
 
-    /// The folder for the ledger [default: $XDG_STATE_HOME/reflexd, or ~/.local/state/reflexd]
+    /// The folder for the ledger and for what is learned [default: $XDG_STATE_HOME/reflexd, or ~/.local/state/reflexd]
     #[arg(long, env = "REFLEXD_STATE_DIR", value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
 
     /// A second model, by hub id or folder, that makes the decisions [default: the served model]
     #[arg(long, env = "REFLEXD_JUDGE_MODEL", value_name = "MODEL", help_heading = CASCADE)]
     pub(crate) judge_model: Option<String>,
+
+    /// A BERT model that learned heads may read, or none [default: sentence-transformers/all-MiniLM-L6-v2]
+    #[arg(long, env = "REFLEXD_ENCODER_MODEL", value_name = "MODEL", help_heading = CASCADE)]
+    pub(crate) encoder_model: Option<String>,
 
     /// The base URL of an OpenAI-compatible server to escalate to; its key is in REFLEXD_UPSTREAM_API_KEY
     #[arg(long, env = "REFLEXD_UPSTREAM", hide_env_values = true, value_name = "URL", help_heading = CASCADE)]
@@ -85,11 +89,16 @@ pub(crate) struct Settings {
     #[serde(default)]
     pub(crate) upstreams: Vec<TierConfig>,
 
-    /// How sure a local answer must be: local never escalates; fast 0.7, balanced 0.9, quality 0.99 [default: balanced]
+    /// The share of answers that may differ from the upstream's: fast 5%, balanced 2%, quality 0.6%; local never
+    /// escalates [default: balanced]
     #[arg(long, env = "REFLEXD_POLICY", value_name = "local|fast|balanced|quality", help_heading = CASCADE)]
     pub(crate) policy: Option<Policy>,
 
-    /// A probability from 0 to 1, in place of the policy's own
+    /// A share from 0.001 to 0.5, in place of the policy's own
+    #[arg(long, env = "REFLEXD_MAX_LOSS", value_name = "SHARE", help_heading = CASCADE)]
+    pub(crate) max_loss: Option<f64>,
+
+    /// A fixed probability from 0 to 1 that keeps an answer local, with no certificate and no audits
     #[arg(long, env = "REFLEXD_THRESHOLD", value_name = "P", help_heading = CASCADE)]
     pub(crate) threshold: Option<f64>,
 
@@ -185,10 +194,12 @@ impl Settings {
             chat_template: self.chat_template.or(file.chat_template),
             state_dir: self.state_dir.or(file.state_dir),
             judge_model: self.judge_model.or(file.judge_model),
+            encoder_model: self.encoder_model.or(file.encoder_model),
             upstream: self.upstream.or(file.upstream),
             upstream_model: self.upstream_model.or(file_model),
             upstreams,
             policy: self.policy.or(file.policy),
+            max_loss: self.max_loss.or(file.max_loss),
             threshold: self.threshold.or(file.threshold),
             daily_budget_usd: self.daily_budget_usd.or(file.daily_budget_usd),
             on_failure: self.on_failure.or(file.on_failure),
@@ -220,6 +231,19 @@ impl Settings {
 
     pub(crate) fn model(&self) -> &str {
         self.model.as_deref().unwrap_or(DEFAULT_MODEL)
+    }
+
+    pub(crate) fn judge_model(&self) -> &str {
+        self.judge_model.as_deref().unwrap_or(self.model())
+    }
+
+    /// Stored heads depend on these.
+    pub(crate) fn quantization_name(&self) -> &'static str {
+        match self.quantization() {
+            Quantization::None => "none",
+            Quantization::Q8_0 => "q8_0",
+            Quantization::Q4_0 => "q4_0",
+        }
     }
 
     pub(crate) fn address(&self) -> (&str, u16) {

@@ -91,6 +91,8 @@ pub struct Logprobs {
     pub top: Vec<(Token, f32)>,
     /// One for each of the request's `labels`.
     pub labels: Vec<f32>,
+    /// If it has labels, the final hidden state that the logits were computed from.
+    pub hidden: Vec<f32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

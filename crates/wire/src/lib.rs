@@ -7,6 +7,7 @@ mod content;
 mod conversation;
 pub mod decisions;
 mod error;
+pub mod feedback;
 mod field;
 pub mod messages;
 pub mod openai;
@@ -19,4 +20,4 @@ pub mod upstream;
 
 pub use error::{ApiError, OVERFLOW, Segment, UNSUPPORTED};
 pub use protocol::{Context, Decoded, Encoder, Protocol, random_id};
-pub use routing::{Policy, Wishes};
+pub use routing::{MAX_LOSSES, Policy, Wishes};

@@ -1,5 +1,6 @@
 //! The member `reflexd`: what a request asks of the cascade, and what a reply says of its route.
 
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use reflexd_chat::Route;
@@ -8,6 +9,9 @@ use serde_json::{Value, json};
 
 use crate::ApiError;
 use crate::field::Field;
+
+/// A smaller budget would need a larger sample than is kept.
+pub const MAX_LOSSES: RangeInclusive<f64> = 0.001..=0.5;
 
 /// How readily answers go to an upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -40,6 +44,9 @@ pub struct Wishes {
     pub model: Option<String>,
     pub policy: Option<Policy>,
     pub threshold: Option<f64>,
+    pub max_loss: Option<f64>,
+    /// Stands for its API key, which is not in the body. Empty without one.
+    pub scope: String,
 }
 
 impl Wishes {
@@ -51,8 +58,12 @@ impl Wishes {
             match name {
                 "policy" => wishes.policy = Some(field.string()?.parse().map_err(|problem| field.error(problem))?),
                 "threshold" => wishes.threshold = field.number(0.0..=1.0).map(|_| field.value.as_f64())?,
+                "max_loss" => {
+                    let max_loss = field.value.as_f64().filter(|share| MAX_LOSSES.contains(share));
+                    wishes.max_loss = Some(max_loss.ok_or_else(|| field.error("must be a number from 0.001 to 0.5"))?);
+                }
                 // To pass over a mistyped `policy` could send private text upstream.
-                _ => return Err(field.error("is unknown; `reflexd` takes `policy` and `threshold`")),
+                _ => return Err(field.error("is unknown; `reflexd` takes `policy`, `max_loss` and `threshold`")),
             }
         }
         Ok(wishes)
@@ -62,6 +73,7 @@ impl Wishes {
 pub(crate) fn route_body(route: &Route) -> Value {
     let mut body = json!({
         "id": route.id, "tier": route.tier, "reason": route.reason.name(), "probability": route.probability,
+        "threshold": route.threshold, "certified": route.is_certified(),
         "label_mass": route.label_mass, "cost_usd": route.cost_usd, "degraded": route.degraded.is_some(),
     });
     if let Some(cause) = &route.degraded {

@@ -12,6 +12,7 @@ use reflexd_wire::{ApiError, UNSUPPORTED};
 
 use self::labels::Labels;
 use self::prompt::Wording;
+use crate::learn::Features;
 use crate::{Local, Scoring};
 
 pub(crate) struct Judge {
@@ -39,6 +40,7 @@ pub(crate) struct Reading {
     pub(crate) distribution: Distribution,
     /// `None` where there was nothing to choose from.
     pub(crate) label_mass: Option<f64>,
+    hidden: Vec<f32>,
     /// What prompts share counts once.
     pub(crate) usage: Usage,
 }
@@ -102,11 +104,22 @@ impl Judge {
     }
 }
 
+impl Reading {
+    pub(crate) fn features(&self) -> Features {
+        Features {
+            judged: self.distribution.probabilities().to_vec(),
+            hidden: self.hidden.clone(),
+            sentence: Vec::new(),
+        }
+    }
+}
+
 impl Asked {
     /// The mean over the orders.
     pub(crate) async fn read(self) -> Result<Reading, ApiError> {
         let (orders, mut sums, mut mass) = (self.passes.len(), vec![0.0; self.options], 0.0);
         let (mut prompt_tokens, mut computed) = (0, 0);
+        let mut hidden = Vec::new();
         for pass in self.passes {
             let scores = pass.scoring.await?;
             let mut each = scores.logprobs.iter().map(|&logprob| f64::from(logprob).exp().max(f64::MIN_POSITIVE));
@@ -114,12 +127,15 @@ impl Asked {
             let total: f64 = weights.iter().sum();
             sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight / total);
             mass += total;
+            hidden.resize(scores.hidden.len(), 0.0);
+            hidden.iter_mut().zip(scores.hidden).for_each(|(mean, own)| *mean += own / orders as f32);
             prompt_tokens += pass.prompt_tokens - pass.shared_tokens;
             computed += pass.prompt_tokens - scores.cached_tokens;
         }
         Ok(Reading {
             distribution: Distribution::from_weights(sums).unwrap_or_else(|| Distribution::certain(0, self.options)),
             label_mass: (orders > 0).then(|| (mass / orders as f64).min(1.0)),
+            hidden,
             usage: Usage { prompt_tokens, cached_tokens: prompt_tokens.saturating_sub(computed), ..Usage::default() },
         })
     }

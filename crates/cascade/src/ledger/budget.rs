@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use rusqlite::{Connection, params};
 use tokio::sync::watch;
 
-use super::{Ledger, Writer};
+use super::Ledger;
+use crate::database::Writer;
 
 const NANOS_PER_USD: f64 = 1e9;
 
@@ -120,10 +121,11 @@ impl Ledger {
         loop {
             let (ledger, budget, tier, day) = (self.clone(), budget.clone(), tier.to_owned(), today());
             // The job makes the reservation itself, so that it is given back even if nobody waits for it any more.
-            let outcome = self.submit(move |writer| match budget.try_to_reserve(writer, &day, &tier, needed)? {
-                Room::Reserved => Ok(Some(Reservation::new(ledger, day, tier, needed))),
-                Room::Held => Ok(None),
-            });
+            let outcome =
+                self.database.submit(move |writer| match budget.try_to_reserve(writer, &day, &tier, needed)? {
+                    Room::Reserved => Ok(Some(Reservation::new(ledger, day, tier, needed))),
+                    Room::Held => Ok(None),
+                });
             match outcome.await.map_err(|_| Denial::Unrecorded("its thread has stopped".into()))?? {
                 Some(reservation) => return Ok(reservation),
                 None => drop(settlements.changed().await),
@@ -144,7 +146,7 @@ impl Drop for Reservation {
         let (budget, reserved) = (self.ledger.budget.clone(), self.nanos);
         let kept = nanos(self.unknown_usd).min(reserved);
         let booking = Booking { calls: 1, spent: nanos(self.spent_usd), reserved: kept - reserved };
-        drop(self.ledger.submit(move |writer| {
+        drop(self.ledger.database.submit(move |writer| {
             writer.commit(|open| booking.add_to(open, &day, &tier)).ok();
             budget.inspect(|budget| budget.reserved_nanos.send_modify(|total| *total -= reserved));
         }));

@@ -1,9 +1,9 @@
 //! The ledger's rows.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use reflexd_chat::{Route, Usage};
+use reflexd_chat::{Reason, Route, Usage};
 use reflexd_wire::decisions::Question;
 use rusqlite::{Connection, params};
 
@@ -70,6 +70,18 @@ impl Entry {
         }
     }
 
+    /// The row for an audit of this one.
+    pub(crate) fn audit(&self, teacher: &str) -> Self {
+        let blank = Self::new(&self.request, self.kind, Route::new(self.route.id.clone(), teacher, Reason::Audit));
+        Self { question: self.question.clone(), conversation: self.conversation.clone(), ..blank }
+    }
+
+    pub(crate) fn end_audit(&mut self, cost: Cost, started: Instant, was_answered: bool) {
+        self.charge(cost);
+        self.latency = started.elapsed();
+        self.outcome = if was_answered { Outcome::Answered } else { Outcome::Failed };
+    }
+
     pub(crate) fn charge(&mut self, cost: Cost) {
         self.route.cost_usd += cost.usd;
         self.upstream += cost.usage;
@@ -84,7 +96,8 @@ impl Entry {
         let counts =
             |usage: Usage| [usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens].map(|n| n as i64);
         let (route, local, upstream) = (&self.route, counts(self.local), counts(self.upstream));
-        let insert = "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        let insert =
+            "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         connection.prepare_cached(insert)?.execute(params![
             route.id,
             self.request,
@@ -96,6 +109,8 @@ impl Entry {
             route.tier,
             route.reason.name(),
             route.probability,
+            route.threshold,
+            route.is_certified(),
             route.label_mass,
             route.degraded,
             self.latency.as_micros() as f64 / 1000.0,

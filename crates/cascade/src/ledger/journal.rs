@@ -9,8 +9,9 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Row};
 use serde_json::{Map, Value, json};
 
+use super::FORMAT;
 use super::budget::usd;
-use super::file::{self, LedgerError, Problem};
+use crate::database::{self, Problem, StoreError};
 
 pub struct Journal {
     connection: Connection,
@@ -46,12 +47,12 @@ pub struct Spending {
 const IN_RANGE: &str = "date(time / 1000, 'unixepoch') >= ?";
 
 impl Journal {
-    pub fn open(folder: &Path, since: Option<Date>) -> Result<Self, LedgerError> {
-        let connection = file::blame(folder, file::open_to_read(folder))?;
+    pub fn open(folder: &Path, since: Option<Date>) -> Result<Self, StoreError> {
+        let connection = FORMAT.blame(folder, database::open_to_read(folder, &FORMAT))?;
         Ok(Self { connection, folder: folder.to_owned(), since: since.map(|day| day.to_string()).unwrap_or_default() })
     }
 
-    pub fn routes(&self) -> Result<Vec<RouteTotal>, LedgerError> {
+    pub fn routes(&self) -> Result<Vec<RouteTotal>, StoreError> {
         let query = format!(
             "SELECT iif(kind = 'chat', 'chat', 'decision') AS class, tier, reason, count(*),
                 sum(outcome = 'answered' AND cause NOTNULL), sum(outcome != 'answered'), avg(latency_ms), total(cost_usd),
@@ -76,7 +77,7 @@ impl Journal {
     }
 
     /// Oldest first.
-    pub fn spending(&self) -> Result<Vec<Spending>, LedgerError> {
+    pub fn spending(&self) -> Result<Vec<Spending>, StoreError> {
         self.collect("SELECT * FROM spending WHERE day >= ? ORDER BY day, tier", |row| {
             let (day, tier, calls, spent, reserved) = row.try_into()?;
             Ok(Spending { day, tier, calls, spent_usd: usd(spent), reserved_usd: usd(reserved) })
@@ -84,14 +85,14 @@ impl Journal {
     }
 
     /// Writes a line of JSON for each entry. The inner error is `out`'s.
-    pub fn export_entries(&self, out: &mut impl Write) -> Result<io::Result<()>, LedgerError> {
+    pub fn export_entries(&self, out: &mut impl Write) -> Result<io::Result<()>, StoreError> {
         self.export(&format!("SELECT * FROM decisions WHERE {IN_RANGE} ORDER BY rowid"), |entry| {
             writeln!(out, "{}", Value::Object(entry))
         })
     }
 
     /// Writes a line of JSON for each conversation, a turn at a time, since one can be far larger than memory.
-    pub fn export_trajectories(&self, out: &mut impl Write) -> Result<io::Result<()>, LedgerError> {
+    pub fn export_trajectories(&self, out: &mut impl Write) -> Result<io::Result<()>, StoreError> {
         let query = format!(
             "SELECT trajectories.* FROM
                 (SELECT conversation AS name, min(rowid) AS start FROM trajectories WHERE {IN_RANGE} GROUP BY name)
@@ -115,20 +116,16 @@ impl Journal {
         Ok(written.and_then(|()| open.map_or(Ok(()), |_| writeln!(out, "]}}"))))
     }
 
-    fn collect<T>(
-        &self,
-        query: &str,
-        read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
-    ) -> Result<Vec<T>, LedgerError> {
+    fn collect<T>(&self, query: &str, read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>) -> Result<Vec<T>, StoreError> {
         let rows = self.connection.prepare(query).and_then(|mut query| query.query_map([&self.since], read)?.collect());
-        file::blame(&self.folder, rows.map_err(Problem::from))
+        FORMAT.blame(&self.folder, rows.map_err(Problem::from))
     }
 
     fn export(
         &self,
         query: &str,
         mut write: impl FnMut(Map<String, Value>) -> io::Result<()>,
-    ) -> Result<io::Result<()>, LedgerError> {
+    ) -> Result<io::Result<()>, StoreError> {
         let mut export = || {
             let mut query = self.connection.prepare(query)?;
             for row in query.query_map([&self.since], as_json)? {
@@ -138,7 +135,7 @@ impl Journal {
             }
             Ok(Ok(()))
         };
-        file::blame(&self.folder, export())
+        FORMAT.blame(&self.folder, export())
     }
 }
 
@@ -148,6 +145,7 @@ fn as_json(row: &Row<'_>) -> rusqlite::Result<Map<String, Value>> {
             ValueRef::Integer(time) if name == "time" => {
                 json!(Timestamp::from_millisecond(time).ok().map(|time| time.to_string()))
             }
+            ValueRef::Integer(flag) if name == "certified" => (flag != 0).into(),
             ValueRef::Integer(integer) => integer.into(),
             ValueRef::Real(real) => real.into(),
             ValueRef::Text(text) => String::from_utf8_lossy(text).into(),

@@ -1,6 +1,6 @@
 -- Format 1. Times are milliseconds since the Unix epoch, and days are UTC dates like 2026-01-31.
 
--- One row for each question, and for each chat turn that the cascade routed.
+-- One row for each question, and for each chat turn that the cascade routed. An audit adds one with the same id.
 CREATE TABLE decisions (
     id TEXT NOT NULL,
     request TEXT NOT NULL,
@@ -12,6 +12,8 @@ CREATE TABLE decisions (
     tier TEXT NOT NULL,
     reason TEXT NOT NULL,
     probability REAL,
+    threshold REAL,
+    certified INTEGER NOT NULL,
     label_mass REAL,
     cause TEXT,
     latency_ms REAL NOT NULL,

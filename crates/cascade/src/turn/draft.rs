@@ -5,7 +5,7 @@ use std::sync::Arc;
 use reflexd_chat::{Choice, Conversation, Event, Finish, PromptError, Reason, Reply};
 use reflexd_step::Token;
 use reflexd_wire::ApiError;
-use reflexd_wire::decisions::{Alternative, Kind, Question};
+use reflexd_wire::decisions::Question;
 use serde_json::json;
 
 use super::{stuck, validity};
@@ -51,7 +51,7 @@ impl Draft {
         self.choice()?.finish.as_ref()
     }
 
-    fn choice(&self) -> Option<&Choice> {
+    pub(super) fn choice(&self) -> Option<&Choice> {
         self.reply.choices.first()
     }
 
@@ -78,18 +78,9 @@ impl Draft {
         conversation: &Conversation,
         field: &str,
     ) -> Result<Asked, ApiError> {
-        let option = |name: &str| Alternative { name: name.into(), description: String::new() };
-        let options = vec![option("yes"), option("no")];
-        let question = Question {
-            id: String::new(),
-            kind: Kind::YesOrNo,
-            instructions: QUESTION.into(),
-            options,
-            json: String::new(),
-        };
         let history = self.history(cascade, conversation);
         let history = history.map_err(|error| ApiError::from_prompt(error, field, cascade.judge.model.context()))?;
-        cascade.judge.ask_after(&history, &question, field)
+        cascade.judge.ask_after(&history, &Question::yes_or_no(QUESTION), field)
     }
 
     /// The conversation and the draft, in the judge's tokens and without an end token.

@@ -1,5 +1,6 @@
 //! Answers a chat turn: the local model drafts, and the draft is either released whole or replaced by an upstream's reply.
 
+mod audit;
 mod draft;
 mod history;
 mod outlet;
@@ -10,10 +11,11 @@ use std::sync::Arc;
 
 use blake3::Hash;
 use futures_util::stream::{self, StreamExt};
-use reflexd_chat::{Conversation, Event, Finish, Prompt, Query, Reason, Usage};
+use reflexd_chat::{Choice, Conversation, Event, Finish, Prompt, Query, Reason, Reply, Usage};
 use reflexd_wire::{ApiError, Protocol, UNSUPPORTED, Wishes};
 use tokio::sync::mpsc;
 
+use self::audit::Examinee;
 use self::draft::Draft;
 pub(crate) use self::history::Escalations;
 pub use self::history::conversation_id;
@@ -21,6 +23,7 @@ pub use self::outlet::Assurance;
 use self::outlet::Outlet;
 use crate::gate::{Gate, reason_for_refusal};
 use crate::judge::Asked;
+use crate::learn::{Briefing, Features, Subject};
 use crate::ledger::Entry;
 use crate::upstream::{Failures, Tier, UpstreamReply};
 use crate::{Cascade, Events, OnFailure, off_the_runtime};
@@ -33,6 +36,8 @@ struct Turn {
     protocol: Protocol,
     is_streamed: bool,
     gate: Gate,
+    /// Stands for the client's API key.
+    scope: String,
     assurance: Assurance,
 }
 
@@ -48,8 +53,8 @@ enum Fallback {
 
 enum Examined {
     Faulty(Reason),
-    /// The judge has it. Whatever that says, its probability is no more than this.
-    Sound(Asked, f64),
+    /// The judge has been asked about it.
+    Sound(Asked, Box<Draft>),
 }
 
 fn unsupported(field: &str, why: &str) -> ApiError {
@@ -80,8 +85,17 @@ impl Cascade {
         let entry = Entry::of_turn(request, history::id_from(&prompts), gate.first_route());
         let (client, mut events) = mpsc::channel(1);
         let mut outlet = Outlet::new(Arc::clone(&self), entry, client);
-        let turn =
-            Arc::new(Turn { cascade: self, query, conversation, prompts, protocol, is_streamed, gate, assurance });
+        let turn = Arc::new(Turn {
+            cascade: self,
+            query,
+            conversation,
+            prompts,
+            protocol,
+            is_streamed,
+            gate,
+            scope: wishes.scope.clone(),
+            assurance,
+        });
         let work = stream::once(async move {
             let outcome = turn.answer(&mut outlet).await;
             outlet.close(outcome).await;
@@ -106,16 +120,24 @@ impl Turn {
         };
         out.entry.route.reason = reason;
         if let (Reason::Confident, Fallback::Draft(events)) = (reason, &fallback) {
+            self.audit(None, out);
             out.release(events.clone()).await;
             return Ok(());
         }
         match self.escalate(last_tier.as_deref(), out).await {
             Ok(reply) => {
                 // The other reasons are those of an earlier turn, or will hold for the next anyway.
-                if !matches!(reason, Reason::Sticky | Reason::Pinned | Reason::Images | Reason::TooLong) {
+                if !matches!(
+                    reason,
+                    Reason::Sticky | Reason::Pinned | Reason::Images | Reason::TooLong | Reason::Unproven
+                ) {
                     escalations.remember(&self.prompts, reply.tier.name());
                 }
-                relay(reply, out).await
+                let is_teachers = self.gate.is_teacher(&reply.tier);
+                out.entry.route.has_certificate &= is_teachers;
+                let reference = relay(reply, out).await?.filter(|_| is_teachers);
+                self.audit(reference, out);
+                Ok(())
             }
             Err(failures) => self.fall_back(fallback, &failures, out).await,
         }
@@ -143,8 +165,10 @@ impl Turn {
             out.release(draft.absorb(event?)).await;
         }
         out.entry.local += draft.reply.usage;
-        // It is judged all the same, which shows what the gate would do.
-        self.judge(draft, out).await.ok();
+        if let Gate::Shut(_) = self.gate {
+            // It is judged all the same, which shows what the gate would do.
+            self.judge(draft, out).await.ok();
+        }
         Ok(())
     }
 
@@ -176,21 +200,34 @@ impl Turn {
             Some(fault) => Ok(Examined::Faulty(fault)),
             None => {
                 let asked = draft.put_to_the_judge(&turn.cascade, &turn.conversation, turn.protocol.prompt_field())?;
-                Ok(Examined::Sound(asked, draft.ceiling()))
+                Ok(Examined::Sound(asked, draft.into()))
             }
         };
-        let (asked, ceiling) = match off_the_runtime(examine).await? {
-            Examined::Sound(asked, ceiling) => (asked, ceiling),
+        let (asked, draft) = match off_the_runtime(examine).await? {
+            Examined::Sound(asked, draft) => (asked, draft),
             Examined::Faulty(fault) => {
                 out.entry.route.probability = Some(0.0);
                 return Ok(fault);
             }
         };
         let reading = asked.read().await?;
-        let probability = reading.distribution.probabilities()[0].min(ceiling);
         out.entry.local += reading.usage;
-        (out.entry.route.probability, out.entry.route.label_mass) = (Some(probability), reading.label_mass);
-        Ok(self.gate.reason(probability))
+        out.entry.route.label_mass = reading.label_mass;
+        let judged = reading.distribution.probabilities()[0].min(draft.ceiling());
+        let Cascade { learner, drafter, .. } = &*self.cascade;
+        let class = self.cascade.class(&self.scope, &self.gate, Tier::can_chat);
+        let mut briefing = learner.as_ref().map(|learner| learner.brief(class, Subject::of_drafts(drafter.name())));
+        if let Some(briefing) = &mut briefing {
+            briefing.score(Features { judged: vec![judged, 1.0 - judged], ..reading.features() });
+        }
+        let probability = briefing.as_ref().and_then(Briefing::probability).unwrap_or(judged);
+        let route = &mut out.entry.route;
+        let is_kept = self.gate.admit(probability, briefing.as_ref().and_then(Briefing::bar), route);
+        // Feedback is about the reply that the client saw, so it must not find a draft that was replaced.
+        let id = if is_kept { route.id.clone() } else { format!("{}_draft", route.id) };
+        let draft = draft.choice().cloned().unwrap_or_default();
+        out.examinee = briefing.map(|briefing| Examinee { pupil: briefing.enrol(&id, is_kept), draft });
+        Ok(route.reason)
     }
 
     /// The first tier whose reply begins. One that has this conversation in its cache is asked before the others.
@@ -228,12 +265,16 @@ impl Turn {
 }
 
 /// The client has part of this reply by the time that it could fail, so no other can take its place.
-async fn relay(mut reply: UpstreamReply, out: &mut Outlet) -> Result<(), ApiError> {
+async fn relay(mut reply: UpstreamReply, out: &mut Outlet) -> Result<Option<Choice>, ApiError> {
     out.entry.route.tier = reply.tier.name().to_owned();
+    let mut whole = Reply::default();
     loop {
         match reply.next().await {
-            Ok(events) if events.is_empty() => return Ok(()),
-            Ok(events) => out.release(events).await,
+            Ok(events) if events.is_empty() => return Ok(whole.choices.pop()),
+            Ok(events) => {
+                events.iter().for_each(|event| whole.absorb(event.clone()));
+                out.release(events).await;
+            }
             Err(failure) => {
                 let mut failures = Failures::default();
                 failures.push(&reply.tier, failure);

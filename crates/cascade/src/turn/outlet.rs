@@ -8,6 +8,7 @@ use reflexd_chat::{Event, Usage};
 use reflexd_wire::ApiError;
 use tokio::sync::mpsc;
 
+use super::audit::Examinee;
 use crate::Cascade;
 use crate::ledger::{Entry, Outcome};
 use crate::upstream::Bill;
@@ -29,6 +30,7 @@ impl Assurance {
 pub(super) struct Outlet {
     pub(super) entry: Entry,
     pub(super) bill: Bill,
+    pub(super) examinee: Option<Examinee>,
     cascade: Arc<Cascade>,
     client: mpsc::Sender<Result<Event, ApiError>>,
     started: Instant,
@@ -40,7 +42,7 @@ pub(super) struct Outlet {
 impl Outlet {
     pub(super) fn new(cascade: Arc<Cascade>, entry: Entry, client: mpsc::Sender<Result<Event, ApiError>>) -> Self {
         let (bill, started) = (Bill::default(), Instant::now());
-        Self { entry, bill, cascade, client, started, ending: Vec::new(), is_recorded: false }
+        Self { entry, bill, examinee: None, cascade, client, started, ending: Vec::new(), is_recorded: false }
     }
 
     pub(super) async fn release(&mut self, events: impl IntoIterator<Item = Event>) {

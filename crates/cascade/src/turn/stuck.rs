@@ -43,7 +43,7 @@ fn is_same(a: &Call, b: &Call) -> bool {
     a.name == b.name && (a.arguments == b.arguments || parse(a).is_some_and(|value| Some(value) == parse(b)))
 }
 
-fn are_same(a: &[Call], b: &[Call]) -> bool {
+pub(super) fn are_same(a: &[Call], b: &[Call]) -> bool {
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same(a, b))
 }
 

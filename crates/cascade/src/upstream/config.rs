@@ -48,6 +48,7 @@ pub struct TierConfig {
     pub(super) concurrency: NonZeroU16,
     #[serde(default = "default_retries")]
     pub(super) retries: u8,
+    pub(super) learn: Option<bool>,
     pub(super) max_output_tokens: Option<NonZeroU32>,
     #[serde(default)]
     pub(super) extra_body: Map<String, Value>,
@@ -84,6 +85,7 @@ impl TierConfig {
             timeout_s: None,
             concurrency: default_concurrency(),
             retries: default_retries(),
+            learn: None,
             max_output_tokens: None,
             extra_body: Map::new(),
         }

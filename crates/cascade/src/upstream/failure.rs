@@ -53,6 +53,11 @@ impl Failure {
         Self::new(Kind::Passing(None), cause)
     }
 
+    /// Whether the upstream works, and it was this request that it could not answer.
+    pub(crate) fn is_about_the_request(&self) -> bool {
+        matches!(self.kind, Kind::Refused | Kind::Overflow | Kind::BadAnswer)
+    }
+
     pub(super) fn refused(cause: String) -> Self {
         let is_overflow = OVERFLOW_MARKS.iter().any(|mark| cause.contains(mark));
         Self::new(if is_overflow { Kind::Overflow } else { Kind::Refused }, cause)

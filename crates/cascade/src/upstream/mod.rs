@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use reflexd_chat::Usage;
 use reqwest::Response;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::billing::Charge;
@@ -37,9 +37,13 @@ const MAX_CAUSE_CHARACTERS: usize = 400;
 
 pub struct Tier {
     config: TierConfig,
+    /// Stays the same as long as the same model is asked, as far as the config shows.
+    pub(crate) identity: String,
     key: Option<String>,
     transport: Transport,
     slots: Arc<Semaphore>,
+    /// Half as many, so that audits leave room for calls that a client waits for.
+    audit_slots: Semaphore,
     ledger: Ledger,
     breaker: Mutex<Breaker>,
     concessions: Concessions,
@@ -59,8 +63,10 @@ impl Tier {
         let key = config.key()?;
         Ok(Self {
             transport: Transport::new(config.endpoint()?, config.api(), key.as_deref())?,
+            identity: format!("{}\n{}", config.endpoint()?, config.model.as_deref().unwrap_or_default()),
             key,
             slots: Arc::new(Semaphore::new(config.concurrency.get().into())),
+            audit_slots: Semaphore::new(config.concurrency.get().div_ceil(2).into()),
             ledger,
             breaker: Mutex::default(),
             concessions: Concessions::default(),
@@ -71,6 +77,15 @@ impl Tier {
 
     pub fn name(&self) -> &str {
         &self.config.name
+    }
+
+    /// Whether its answers may be learned from.
+    pub fn teaches(&self) -> bool {
+        self.config.learn.unwrap_or(true)
+    }
+
+    pub(crate) async fn audit_slot(&self) -> Option<SemaphorePermit<'_>> {
+        self.audit_slots.acquire().await.ok()
     }
 
     pub(crate) fn can_chat(&self) -> bool {

@@ -33,7 +33,7 @@ impl Buffer {
         self.width.next_multiple_of(BLOCK)
     }
 
-    pub(super) fn row(&self, row: usize) -> &[f32] {
+    pub fn row(&self, row: usize) -> &[f32] {
         &self.padded()[row * self.stride()..][..self.width]
     }
 

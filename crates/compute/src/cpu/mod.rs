@@ -47,6 +47,11 @@ impl Cpu {
             drawn: Vec::new(),
         })
     }
+
+    /// Gives a buffer so many rows, and calls `write(index, row)` for each.
+    pub fn write(&mut self, buffer: &mut Buffer, rows: usize, write: impl Fn(usize, &mut [f32]) + Sync) {
+        buffer.fill(&mut self.workers, rows, write);
+    }
 }
 
 impl Backend for Cpu {

@@ -41,7 +41,8 @@ impl Sampler {
             let (picked, top) = self.host.logprobs(logits, pick.token.0, count);
             let label = |label: &Token| logits[label.index()] - logits[pick.token.index()] + picked;
             let labels = span.sampling.labels.iter().map(label).collect();
-            Logprobs { picked, top: top.map(|(token, logprob)| (Token(token), logprob)).collect(), labels }
+            let top = top.map(|(token, logprob)| (Token(token), logprob)).collect();
+            Logprobs { picked, top, labels, hidden: Vec::new() }
         });
         Ok(pick)
     }

@@ -4,8 +4,8 @@ use std::io::Read;
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
-use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use axum::http::header::{AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE};
+use axum::http::{HeaderMap, StatusCode};
 use flate2::read::MultiGzDecoder;
 use reflexd_wire::{ApiError, UNSUPPORTED};
 
@@ -16,10 +16,18 @@ pub(super) struct Received {
     bytes: Result<Bytes, ApiError>,
     encoding: String,
     content_type: String,
+    /// Stands for the API key that came with it. Empty without one.
+    pub(super) scope: String,
 }
 
 fn too_large() -> ApiError {
     ApiError::new(413, format!("The request body is over {} MiB.", MAX_BODY_BYTES >> 20))
+}
+
+fn scope(headers: &HeaderMap) -> String {
+    let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split(|&byte| byte == b' ').next_back());
+    let key = bearer.or(headers.get("x-api-key").map(|value| value.as_bytes()));
+    key.map(|key| blake3::hash(key).to_hex().to_string()).unwrap_or_default()
 }
 
 impl<S: Send + Sync> FromRequest<S> for Received {
@@ -30,11 +38,12 @@ impl<S: Send + Sync> FromRequest<S> for Received {
             let value = request.headers().get(name).map_or(&[][..], |value| value.as_bytes());
             String::from_utf8_lossy(value).trim().to_ascii_lowercase()
         });
+        let scope = scope(request.headers());
         let bytes = Bytes::from_request(request, state).await.map_err(|rejection| match rejection.status() {
             StatusCode::PAYLOAD_TOO_LARGE => too_large(),
             status => ApiError::new(status.as_u16(), rejection.body_text()),
         });
-        Ok(Self { bytes, encoding, content_type })
+        Ok(Self { bytes, encoding, content_type, scope })
     }
 }
 

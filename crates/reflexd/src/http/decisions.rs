@@ -17,8 +17,10 @@ impl App {
         request: &str,
         body: Received,
     ) -> Result<Response, ApiError> {
+        let scope = body.scope.clone();
         let decode = move || body.open().and_then(|body| Ok((protocol.decode(&body)?, body)));
-        let ((inquiry, encoder), body) = off_the_runtime(decode).await?;
+        let ((mut inquiry, encoder), body) = off_the_runtime(decode).await?;
+        inquiry.wishes.scope = scope;
         let recording = self.recording(request, protocol.path(), &body);
         let verdict = Arc::clone(&self.cascade).decide(request, inquiry, protocol.state_field()).await;
         let reply = verdict.map(|verdict| encoder.encode(&verdict));

@@ -26,8 +26,9 @@ impl App {
         body: Received,
     ) -> Result<Response, ApiError> {
         let start = move || {
-            let body = body.open()?;
-            let Decoded { query, wishes, is_streamed, mut encoder } = self.decode(protocol, &body)?;
+            let (scope, body) = (body.scope.clone(), body.open()?);
+            let Decoded { query, mut wishes, is_streamed, mut encoder } = self.decode(protocol, &body)?;
+            wishes.scope = scope;
             if let Some(recording) = self.recording(&request, protocol.path(), &body) {
                 encoder = recording.around(encoder, &query, protocol);
             }

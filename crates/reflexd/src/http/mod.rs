@@ -4,6 +4,7 @@ mod body;
 mod decisions;
 mod delivery;
 mod generation;
+mod heads;
 mod models;
 mod recording;
 
@@ -16,9 +17,9 @@ use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, delete, get, post};
 use axum::{Json, Router};
-use reflexd_cascade::{Cascade, Ledger, off_the_runtime};
+use reflexd_cascade::{Cascade, Change, Ledger, off_the_runtime};
 use reflexd_wire::decisions::{DecisionProtocol, system_one};
 use reflexd_wire::responses::Store;
 use reflexd_wire::{ApiError, Protocol, random_id};
@@ -61,6 +62,12 @@ pub(crate) fn router(model: Arc<LocalModel>, cascade: Cascade, trajectories: Opt
         .route("/v1/models/{*id}", get(models::retrieve))
         .route("/v1/responses/{id}", get(retrieve_response).delete(delete_response))
         .route("/v1/messages/count_tokens", computing(Protocol::Messages, App::count_tokens))
+        .route("/v1/feedback", post(heads::take_feedback))
+        .route("/v1/heads", get(heads::list))
+        .route("/v1/heads/{id}", delete(heads::forget))
+        .route("/v1/heads/{id}/pin", heads::changing(Change::Pin))
+        .route("/v1/heads/{id}/unpin", heads::changing(|_| Change::Unpin))
+        .route("/v1/heads/{id}/rollback", heads::changing(|_| Change::RollBack))
         .route("/tokenize", computing(Protocol::Chat, App::tokenize))
         .route("/detokenize", computing(Protocol::Chat, App::detokenize))
         .fallback(async |method: Method, uri: Uri| {

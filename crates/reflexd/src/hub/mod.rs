@@ -15,7 +15,15 @@ use self::repository::{Repository, Unavailable};
 /// How long the hub may take to name its newest version, when a cached one could be served instead.
 const PATIENCE_WITH_A_CACHED_COPY: Duration = Duration::from_secs(5);
 
-pub(crate) async fn locate(model: &str) -> anyhow::Result<PathBuf> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wanted {
+    Decoder,
+    Encoder,
+    /// Only if it has been downloaded already.
+    CachedEncoder,
+}
+
+pub(crate) async fn locate(model: &str, wanted: Wanted) -> anyhow::Result<PathBuf> {
     let path = Path::new(model);
     if path.is_dir() {
         return Ok(path.to_owned());
@@ -25,9 +33,9 @@ pub(crate) async fn locate(model: &str) -> anyhow::Result<PathBuf> {
         bail!("the model {model:?} is neither a folder nor a hub id like owner/name");
     }
     let client = HFClient::new().context("cannot set up the Hugging Face client; check HF_ENDPOINT")?;
-    let repository = Repository::new(&client, model);
+    let repository = Repository::new(&client, model, wanted);
     let cached = repository.cached().await;
-    if is_offline() {
+    if is_offline() || wanted == Wanted::CachedEncoder {
         return cached;
     }
     let patience = if cached.is_ok() { PATIENCE_WITH_A_CACHED_COPY } else { STALL };

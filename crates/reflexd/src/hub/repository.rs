@@ -7,9 +7,10 @@ use std::{fs, io};
 
 use anyhow::{Context, anyhow};
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
-use reflexd_model::{Config, files};
+use reflexd_model::{Config, SentenceEncoder, files};
 use tokio::time::timeout;
 
+use super::Wanted;
 use super::progress::{Progress, STALL};
 
 const BRANCH: &str = "main";
@@ -31,12 +32,13 @@ pub(super) struct Repository<'a> {
     client: &'a HFClient,
     remote: HFRepository<RepoTypeModel>,
     id: &'a str,
+    wanted: Wanted,
 }
 
 impl<'a> Repository<'a> {
-    pub(super) fn new(client: &'a HFClient, id: &'a str) -> Self {
+    pub(super) fn new(client: &'a HFClient, id: &'a str, wanted: Wanted) -> Self {
         let (owner, name) = hf_hub::split_id(id);
-        Self { client, remote: client.model(owner, name), id }
+        Self { client, remote: client.model(owner, name), id, wanted }
     }
 
     pub(super) async fn cached(&self) -> anyhow::Result<PathBuf> {
@@ -79,7 +81,10 @@ impl<'a> Repository<'a> {
         let config = self.require(files::CONFIG, source).await?;
         let folder = config.parent().context("the hub's cache has no snapshot folder")?;
         // Refuse an unsupported model before its weights are downloaded.
-        Config::read(folder)?;
+        match self.wanted {
+            Wanted::Decoder => drop(Config::read(folder)?),
+            Wanted::Encoder | Wanted::CachedEncoder => SentenceEncoder::check(folder)?,
+        }
         self.require(reflexd_chat::files::TOKENIZER, source).await?;
         for name in reflexd_chat::files::OPTIONAL.into_iter().chain([files::GENERATION_CONFIG, files::WEIGHTS_INDEX]) {
             self.download(name, source).await?;

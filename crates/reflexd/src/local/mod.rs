@@ -196,7 +196,7 @@ impl Local for LocalModel {
                 (
                     Some(Update::Started { cached_tokens }),
                     Some(Update::Generated(Pick { logprobs: Some(all), .. })),
-                ) => Ok(LabelScores { logprobs: all.labels, cached_tokens }),
+                ) => Ok(LabelScores { logprobs: all.labels, hidden: all.hidden, cached_tokens }),
                 (first, second) => Err(updates::failure(second.or(first))),
             }
         }))

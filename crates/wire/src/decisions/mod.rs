@@ -79,6 +79,15 @@ pub struct VerdictEncoder {
     questions: Vec<Arc<Question>>,
 }
 
+impl Question {
+    /// One of reflexd's own.
+    pub fn yes_or_no(instructions: &str) -> Self {
+        let options = ["yes", "no"].map(|name| Alternative { name: name.into(), description: String::new() }).into();
+        let json = serde_json::json!({"type": "noul", "instructions": instructions}).to_string();
+        Self { id: "q".into(), kind: Kind::YesOrNo, instructions: instructions.into(), options, json }
+    }
+}
+
 impl Kind {
     /// What System One calls it.
     pub fn name(self) -> &'static str {

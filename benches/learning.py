@@ -1,0 +1,168 @@
+"""Stream a labelled set through /v1/systemone from an empty state, with a stand-in upstream that answers from the set.
+
+    learning.py banking77|llmbar|gsm8k DATA [--policy balanced] [--seed 0]
+
+DATA holds banking77/{train,test}.csv (github.com/PolyAI-LDN/task-specific-datasets), llmbar/llmbar.jsonl with recorded
+verdicts (github.com/princeton-nlp/LLMBar), and routellm/gsm8k.jsonl (github.com/lm-sys/RouteLLM).
+"""
+
+import argparse
+import contextlib
+import csv
+import json
+import random
+import statistics
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+from judge import llmbar, rows
+from server import Server, running
+
+# The two small sets are measured after so many decisions.
+WARM_UP = 150
+
+
+@dataclass
+class Case:
+    state: str
+    question: dict[str, Any]
+    upstream_says: str
+
+
+@dataclass
+class Result:
+    is_kept: bool
+    is_lost: bool
+    read_the_judge: bool
+    seconds: float
+    met_a_fit: bool
+
+
+def banking77(data: Path) -> list[list[Case]]:
+    parts = [list(csv.DictReader((data / f"banking77/{name}.csv").open(newline=""))) for name in ("train", "test")]
+    criteria = dict.fromkeys(row["category"] for row in parts[0])
+    question = {"type": "choice", "instructions": "What is this message about?", "criteria": criteria}
+    return [[Case(row["text"], question, row["category"]) for row in part] for part in parts]
+
+
+def llmbar_by_gpt4(data: Path) -> list[list[Case]]:
+    def case(row: Any, asked: Any) -> Case:
+        question = {"type": "choice", "instructions": asked.instructions, "criteria": asked.options}
+        return Case(asked.state, question, f"output_{row['verdicts']['GPT-4/Vanilla'][0]}")
+
+    return [list(map(case, rows(data / "llmbar/llmbar.jsonl"), llmbar(data)))]
+
+
+def gsm8k(data: Path) -> list[list[Case]]:
+    def case(row: Any) -> Case:
+        state = f"Problem: {row['prompt']}\nDraft:{row['weak_response']}"
+        return Case(
+            state, {"type": "noul", "instructions": "Is this draft right?"}, "yes" if row["weak_correct"] else "no"
+        )
+
+    return [list(map(case, rows(data / "routellm/gsm8k.jsonl")))]
+
+
+SETS = {"banking77": banking77, "llmbar": llmbar_by_gpt4, "gsm8k": gsm8k}
+
+
+class StandIn(ThreadingHTTPServer):
+    """A System One upstream. A question's id is the number of its case, which reflexd does not learn from."""
+
+    def __init__(self, cases: list[Case]) -> None:
+        self.asked: list[int] = []
+        asked = self.asked
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self) -> None:
+                [number] = json.loads(self.rfile.read(int(self.headers["content-length"])))["questions"]
+                asked.append(int(number))
+                says = cases[int(number)].upstream_says
+                answer = {"noul": float(says == "yes"), "choice": says, "probabilities": {says: 1}}
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(json.dumps({"answers": {number: answer}}).encode())
+
+            def log_message(self, format: str, *args: Any) -> None:
+                pass
+
+        super().__init__(("127.0.0.1", 0), Handler)
+
+
+def is_fitting(server: Server) -> bool:
+    """Whether the thread that fits heads is running, or waiting for a core."""
+    for task in Path(f"/proc/{server.pid}/task").iterdir():
+        with contextlib.suppress(OSError):
+            if "(study) R" in (task / "stat").read_text():
+                return True
+    return False
+
+
+def decide(server: Server, number: int, case: Case) -> Result:
+    met_a_fit, start = is_fitting(server), time.perf_counter()
+    answer = server.post("/v1/systemone", state=case.state, questions={number: case.question})["answers"][str(number)]
+    seconds, route = time.perf_counter() - start, answer["reflexd"]
+    given = answer["choice"] if answer["type"] == "choice" else "yes" if answer["noul"] >= 0.5 else "no"
+    return Result(
+        route["tier"] == "local", given != case.upstream_says, route["label_mass"] is not None, seconds, met_a_fit
+    )
+
+
+def milliseconds(results: list[Result]) -> float | None:
+    return round(1000 * statistics.median(result.seconds for result in results), 1) if results else None
+
+
+def slowest_percent(results: list[Result], met_a_fit: bool) -> dict[str, float] | None:
+    """Of the decisions that a head answered, which are the quickest and so the easiest to disturb."""
+    seconds = [result.seconds for result in results if not result.read_the_judge and result.met_a_fit == met_a_fit]
+    if len(seconds) < 100:
+        return None
+    return {"decisions": len(seconds), "ms": round(1000 * statistics.quantiles(seconds, n=100)[-1], 1)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("set", choices=SETS)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--binary", type=Path, default=Path("target/release/reflexd"))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--policy", default="balanced")
+    parser.add_argument("--seed", type=int, default=0, help="of the shuffle; the server draws its own sample")
+    args = parser.parse_args()
+
+    parts, draws = SETS[args.set](args.data), random.Random(args.seed)
+    cases = [case for part in parts for case in draws.sample(part, len(part))]
+    first = len(parts[0]) if len(parts) > 1 else WARM_UP
+    with StandIn(cases) as upstream, tempfile.NamedTemporaryFile("w") as config:
+        threading.Thread(target=upstream.serve_forever, daemon=True).start()
+        config.write(
+            f'[[upstreams]]\nname = "set"\nkind = "systemone"\nurl = "http://127.0.0.1:{upstream.server_port}"'
+        )
+        config.flush()
+        with running(args.binary, "serve", args.model, "--policy", args.policy, "--config", config.name) as server:
+            results = [decide(server, number, case) for number, case in enumerate(cases)]
+            time.sleep(1)  # for the last audit
+
+    measured = results[first:]
+    report = {
+        "decisions measured": len(measured),
+        "kept": round(statistics.mean(result.is_kept for result in measured), 4),
+        "loss": round(statistics.mean(result.is_lost for result in measured), 4),
+        "upstream calls": round(sum(number >= first for number in upstream.asked) / len(measured), 4),
+        "upstream calls in all": round(len(upstream.asked) / len(results), 4),
+        "minutes": round(sum(result.seconds for result in results) / 60, 1),
+        "ms with the judge": milliseconds([result for result in results if result.read_the_judge]),
+        "ms without": milliseconds([result for result in results if not result.read_the_judge]),
+        "99th percentile beside a fit": slowest_percent(results, met_a_fit=True),
+        "99th percentile otherwise": slowest_percent(results, met_a_fit=False),
+    }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

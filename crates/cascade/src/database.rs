@@ -1,0 +1,157 @@
+//! An SQLite file with a versioned format. One thread does all the writing, in the order that it is asked.
+
+use std::fs::{DirBuilder, OpenOptions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
+use tokio::sync::oneshot;
+
+/// Several servers may share a file.
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Format {
+    pub(crate) file: &'static str,
+    /// What messages call it.
+    pub(crate) content: &'static str,
+    /// SQLite's `application_id`.
+    pub(crate) magic: [u8; 4],
+    /// SQLite's `user_version`. A new one needs a migration from each before it, and a file in `tests/formats`.
+    pub(crate) version: i32,
+    pub(crate) schema: &'static str,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", path.display())]
+pub struct StoreError {
+    path: PathBuf,
+    problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Problem {
+    #[error(transparent)]
+    File(#[from] std::io::Error),
+    #[error(transparent)]
+    Database(#[from] rusqlite::Error),
+    #[error("there is no {0}; name the server's folder with --state-dir")]
+    Missing(&'static str),
+    #[error("this is another program's database; move it away")]
+    Foreign,
+    #[error("a newer reflexd wrote it in format {found}, and this one reads format {known}")]
+    Newer { found: i32, known: i32 },
+}
+
+type Job = Box<dyn FnOnce(&mut Writer) + Send>;
+
+/// The default one keeps nothing.
+#[derive(Clone, Default)]
+pub(crate) struct Database(Option<mpsc::Sender<Job>>);
+
+pub(crate) struct Writer {
+    connection: Connection,
+    content: &'static str,
+    is_failing: bool,
+}
+
+impl Format {
+    pub(crate) fn blame<T>(&self, folder: &Path, outcome: Result<T, Problem>) -> Result<T, StoreError> {
+        outcome.map_err(|problem| StoreError { path: folder.join(self.file), problem })
+    }
+}
+
+impl Database {
+    pub(crate) fn open(folder: &Path, format: &Format) -> Result<Self, StoreError> {
+        let start = || {
+            let mut writer =
+                Writer { connection: open_to_write(folder, format)?, content: format.content, is_failing: false };
+            let (jobs, queue) = mpsc::channel::<Job>();
+            let run = move || queue.into_iter().for_each(|job| job(&mut writer));
+            std::thread::Builder::new().name(format.file.into()).spawn(run)?;
+            Ok(Self(Some(jobs)))
+        };
+        format.blame(folder, start())
+    }
+
+    /// The job is queued at once, and runs whether or not its outcome is awaited.
+    pub(crate) fn submit<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Writer) -> T + Send + 'static,
+    ) -> oneshot::Receiver<T> {
+        let (done, outcome) = oneshot::channel();
+        if let Some(jobs) = &self.0 {
+            jobs.send(Box::new(|writer| drop(done.send(job(writer))))).ok();
+        }
+        outcome
+    }
+}
+
+impl Writer {
+    /// A full disk fails every write, and is logged once.
+    pub(crate) fn commit<T>(
+        &mut self,
+        write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>,
+    ) -> Result<T, String> {
+        let transaction = self.connection.transaction_with_behavior(TransactionBehavior::Immediate);
+        let outcome = transaction.and_then(|open| write(&open).and_then(|value| open.commit().map(|()| value)));
+        if let (Err(error), false) = (&outcome, self.is_failing) {
+            tracing::error!("the {} cannot be written, and will miss entries until it can: {error}", self.content);
+        }
+        self.is_failing = outcome.is_err();
+        outcome.map_err(|error| error.to_string())
+    }
+}
+
+/// Creates what is missing, for its owner's eyes only.
+fn open_to_write(folder: &Path, format: &Format) -> Result<Connection, Problem> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    created.map_err(
+        |error| if error.kind() == ErrorKind::AlreadyExists { ErrorKind::NotADirectory.into() } else { error },
+    )?;
+    let path = folder.join(format.file);
+    match OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
+        _ => {}
+    }
+    let mut connection = connect(&path)?;
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    if is_blank(&transaction, format)? {
+        transaction.execute_batch(format.schema)?;
+        transaction.pragma_update(None, "application_id", i32::from_be_bytes(format.magic))?;
+    }
+    // This also finds out now whether the file can be written.
+    transaction.pragma_update(None, "user_version", format.version)?;
+    transaction.commit()?;
+    // With these a commit survives the process without waiting for the disk, and a reader stalls no server.
+    connection.pragma_update(None, "journal_mode", "wal")?;
+    connection.pragma_update(None, "synchronous", "normal")?;
+    Ok(connection)
+}
+
+pub(crate) fn open_to_read(folder: &Path, format: &Format) -> Result<Connection, Problem> {
+    let path = folder.join(format.file);
+    let connection = path.try_exists()?.then(|| connect(&path)).ok_or(Problem::Missing(format.content))??;
+    if is_blank(&connection, format)? { Err(Problem::Missing(format.content)) } else { Ok(connection) }
+}
+
+fn connect(path: &Path) -> Result<Connection, Problem> {
+    // An absolute path cannot be taken for a `file:` URI.
+    let connection = Connection::open_with_flags(std::path::absolute(path)?, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    connection.busy_timeout(LOCK_PATIENCE)?;
+    Ok(connection)
+}
+
+/// Fails unless it is blank, or a file that this version can read.
+fn is_blank(connection: &Connection, format: &Format) -> Result<bool, Problem> {
+    let pragma = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+    let (magic, found) = (pragma("application_id")?, pragma("user_version")?);
+    match (magic, found, pragma("schema_version")?) {
+        (0, 0, 0) => Ok(true),
+        _ if magic.to_be_bytes() != format.magic || found < format.version => Err(Problem::Foreign),
+        _ if found > format.version => Err(Problem::Newer { found, known: format.version }),
+        _ => Ok(false),
+    }
+}

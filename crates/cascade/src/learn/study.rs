@@ -1,0 +1,77 @@
+//! Fits, chooses and certifies for one lesson at a time, on a thread that yields to all others.
+
+use std::sync::{Arc, mpsc};
+
+use rusqlite::Connection;
+
+use super::contest::{self, Example, Role};
+use super::evidence::Trial;
+use super::head::{self, Head};
+use super::lesson::Lesson;
+use super::store;
+use crate::database::Database;
+
+const LOWEST_PRIORITY: i32 = 19;
+
+/// It reads through a connection of its own, so that no write waits for it.
+pub(super) fn spawn(reader: Connection, database: Database) -> std::io::Result<mpsc::Sender<Arc<Lesson>>> {
+    let (sender, queue) = mpsc::channel::<Arc<Lesson>>();
+    let run = move || {
+        rustix::process::setpriority_process(Some(rustix::thread::gettid()), LOWEST_PRIORITY).ok();
+        for lesson in queue {
+            match study(&reader, &lesson) {
+                Ok(()) => drop(super::write(&database, &lesson, |_| Ok(()))),
+                Err(error) => tracing::error!("the examples of {} cannot be read: {error}", lesson.id),
+            }
+        }
+    };
+    std::thread::Builder::new().name("study".into()).spawn(run).map(|_| sender)
+}
+
+fn study(reader: &Connection, lesson: &Lesson) -> rusqlite::Result<()> {
+    let before = {
+        let mut state = lesson.state();
+        let before = state.clone();
+        state.is_queued = false;
+        state.news = if before.is_fit_due() { 0 } else { state.news };
+        before
+    };
+    let examples = store::examples(reader, &lesson.id, before.epoch)?;
+    revise(lesson, examples, before.revision, before.is_fit_due());
+    Ok(())
+}
+
+/// Returns how the scorer that is now in force did on the sample, unless the lesson has moved on from `revision`.
+pub(super) fn revise(lesson: &Lesson, mut examples: Vec<Example>, revision: u64, may_fit: bool) -> Option<Vec<Trial>> {
+    let before = lesson.state().clone();
+    let outcome = (may_fit && lesson.takes_heads() && !before.is_pinned).then(|| {
+        examples.retain(|example| example.label < lesson.options);
+        contest::hold(&examples, lesson.options, before.head.as_deref(), !before.skips_judge())
+    });
+    let winner = outcome.as_ref().and_then(|outcome| outcome.winner.as_ref());
+    let sample = trials(lesson, winner.map(|(head, _)| head).or(before.head.as_deref()), &examples);
+
+    let mut state = lesson.state();
+    if state.revision != revision {
+        return None;
+    }
+    if let Some(outcome) = outcome {
+        state.encoder_suffices = !outcome.needs_judge;
+        if let Some((head, examples)) = outcome.winner {
+            state.latest_version += 1;
+            state.version = state.latest_version;
+            (state.head, state.new_head) = (Some(Arc::new(head)), Some(examples));
+        }
+    }
+    state.standing.look(&sample, examples.iter().filter(|example| example.role == Role::Sample).count());
+    state.has_new_evidence = true;
+    state.revision += 1;
+    Some(sample)
+}
+
+/// An example may lack the scorer's inputs because of when it was made, which biases nothing. Or its state was too long,
+/// and would be escalated: to leave that out errs on the safe side.
+fn trials(lesson: &Lesson, head: Option<&Head>, examples: &[Example]) -> Vec<Trial> {
+    let sample = examples.iter().filter(|example| example.role == Role::Sample);
+    sample.filter_map(|example| Some(lesson.trial(&head::score(head, &example.features)?, example.label))).collect()
+}

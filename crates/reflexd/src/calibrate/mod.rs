@@ -1,0 +1,72 @@
+//! `reflexd calibrate`: learns a question from a labelled file, so that a server starts warm.
+
+mod report;
+mod rows;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, anyhow};
+use clap::Args;
+use indicatif::ProgressBar;
+
+use self::report::Report;
+use crate::device::{Opened, Purpose};
+use crate::hub::{self, Wanted};
+use crate::learning;
+use crate::load::load;
+use crate::settings::{Settings, default_state_dir};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// JSON lines or CSV, with a state and its label in each row
+    file: PathBuf,
+
+    /// A file with the question as clients send it, as in {"type": "noul", "instructions": "…"} [default: each row's own]
+    #[arg(long, value_name = "FILE")]
+    question: Option<PathBuf>,
+
+    /// The column or member that holds the state [default: state, text or input]
+    #[arg(long, value_name = "NAME")]
+    state_column: Option<String>,
+
+    /// The column or member that holds the right answer [default: label, category or answer]
+    #[arg(long, value_name = "NAME")]
+    label_column: Option<String>,
+
+    /// Where to write the curve [default: calibration.html in the state folder]
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    #[command(flatten, next_help_heading = "The server's settings")]
+    settings: Settings,
+}
+
+pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let Arguments { file, question, state_column, label_column, html, settings } = arguments;
+    let settings = settings.with_config_file()?;
+    let rows = rows::read(&file, question.as_deref(), state_column.as_deref(), label_column.as_deref())?;
+    let (count, instructions) = (rows.len(), rows[0].inquiry.questions[0].instructions.clone());
+    let folder = settings.state_dir.clone().or_else(default_state_dir).context("HOME is not set; give --state-dir")?;
+    let learner = learning::open(&settings, &folder)?
+        .with_context(|| format!("a server is using {}; stop it first", folder.display()))?;
+
+    let learn = async {
+        let (device, name) = (Opened::new(&settings)?, settings.judge_model());
+        let purpose = if name == settings.model() { Purpose::Serving } else { Purpose::Judging };
+        let (judge, _stopped) = load(&settings, device, name, &hub::locate(name, Wanted::Decoder).await?, purpose)?;
+        let learner = learner.with_encoder(learning::encoder(&settings, true).await?);
+        let progress = ProgressBar::new(count as u64);
+        let calibration = learner.calibrate(judge, rows, || progress.inc(1)).await;
+        progress.finish_and_clear();
+        calibration.map_err(|cause| anyhow!("cannot calibrate: {cause}"))
+    };
+    let calibration = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(learn)?;
+
+    let report = Report { instructions: &instructions, rows: count, calibration: &calibration };
+    let html = html.unwrap_or_else(|| folder.join("calibration.html"));
+    print!("{}", report.text());
+    std::fs::write(&html, report.page())
+        .with_context(|| format!("the head is stored, but not its curve: {}", html.display()))?;
+    println!("The curve is in {}. A server with these settings will use this head.", html.display());
+    Ok(())
+}

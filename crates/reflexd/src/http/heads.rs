@@ -1,0 +1,68 @@
+//! The routes for feedback and for what has been learned. Each sees only what belongs to its caller's API key.
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::routing::{MethodRouter, post};
+use reflexd_cascade::{Change, HeadReport, Learner, off_the_runtime};
+use reflexd_wire::{ApiError, Protocol, feedback};
+use serde_json::{Value, json};
+
+use super::body::Received;
+use super::{App, Failure, Id};
+
+fn reply(outcome: Result<Value, ApiError>) -> Result<Json<Value>, Failure> {
+    outcome.map(Json).map_err(|error| Failure::of(Protocol::Chat, error))
+}
+
+fn learner(app: &App) -> Result<&Learner, ApiError> {
+    app.cascade
+        .learner()
+        .ok_or_else(|| ApiError::new(409, "This server learns nothing, since it has no --state-dir of its own."))
+}
+
+fn head_body(head: HeadReport) -> Value {
+    let [fast, balanced, quality] = head.thresholds;
+    let versions = head.versions.iter().map(|each| {
+        json!({"version": each.version, "created": each.created, "inputs": each.inputs, "examples": each.examples})
+    });
+    json!({
+        "id": head.id, "object": "head", "type": head.kind, "instructions": head.instructions,
+        "decisions": head.decisions, "sample": head.sample, "withdrawals": head.withdrawals,
+        "thresholds": {"fast": fast, "balanced": balanced, "quality": quality},
+        "version": head.version, "pinned": head.is_pinned, "skips_judge": head.skips_judge,
+        "calibrated": head.is_from_a_file, "versions": versions.collect::<Value>(),
+    })
+}
+
+pub(super) async fn take_feedback(State(app): State<App>, body: Received) -> Result<Json<Value>, Failure> {
+    let take = async {
+        let (scope, given) = (body.scope.clone(), off_the_runtime(move || feedback::decode(&body.open()?)).await?);
+        let head = learner(&app)?.take_feedback(&scope, given.decision.clone(), &given.outcome).await?;
+        Ok(json!({"id": given.decision, "object": "feedback", "head": head}))
+    };
+    reply(take.await)
+}
+
+pub(super) async fn list(State(app): State<App>, request: Received) -> Result<Json<Value>, Failure> {
+    let heads = async { learner(&app)?.list(&request.scope).await }.await;
+    reply(heads.map(|heads| json!({"object": "list", "data": heads.into_iter().map(head_body).collect::<Value>()})))
+}
+
+/// `change` is given the version that the body names.
+pub(super) fn changing(change: fn(Option<u32>) -> Change) -> MethodRouter<App> {
+    post(move |State(app): State<App>, id: Id, body: Received| async move {
+        let id = id.map(|Path(id)| id).unwrap_or_default();
+        let changed = async {
+            let (scope, version) =
+                (body.scope.clone(), off_the_runtime(move || feedback::decode_version(&body.open()?)).await?);
+            learner(&app)?.change(&scope, &id, change(version)).await
+        };
+        reply(changed.await.map(head_body))
+    })
+}
+
+pub(super) async fn forget(State(app): State<App>, id: Id, request: Received) -> Result<Json<Value>, Failure> {
+    let id = id.map(|Path(id)| id).unwrap_or_default();
+    let forgotten = async { learner(&app)?.forget(&request.scope, &id).await }.await;
+    reply(forgotten.map(|()| json!({"id": id, "object": "head", "deleted": true})))
+}
