@@ -31,7 +31,7 @@ fn rows(count: usize, spell: impl Fn(&str, &str) -> String) -> String {
 
 fn assert_starts_warm(setup: &Setup) {
     let mut command = setup.subcommand("serve");
-    command.current_dir(tiny("")).args(MODELS).args(["--device", "cpu", "--port", "0"]);
+    command.current_dir(tiny("")).args(["./llama/", MODELS[1], MODELS[2], "--device", "cpu", "--port", "0"]);
     let server = Server::start(&mut command);
     for (n, key) in ["one", "two"].into_iter().enumerate() {
         let (state, label) = easy_case(5000 + n);
@@ -48,6 +48,7 @@ fn a_calibrated_server_keeps_its_first_request_local_for_any_key() {
         calibrate(&setup, format!("state,label\n{}", rows(600, |s, l| format!("{s},{l}\n"))), question()).unwrap();
     assert!(report.contains("Inputs: encoder\nRows: 600, of which 200 held out\nAccuracy: 100.0%"), "{report}");
     assert!(report.contains("To certify quality takes 651 held-out rows."), "{report}");
+    assert!(calibrate(&setup, "state,label\na,stop", question()).unwrap_err().contains("forget it first"));
     assert_starts_warm(&setup);
 }
 
@@ -57,6 +58,15 @@ fn only_one_process_learns_in_a_folder() {
     let (_first, second) = (setup.start(&[]), setup.start(&[]));
     assert!(second.log.contains("learning nothing") && second.get("/v1/heads").0 == 409);
     assert!(calibrate(&setup, "state,label\na,stop", question()).unwrap_err().contains("stop it first"));
+}
+
+#[test]
+fn the_page_never_takes_the_place_of_the_rows() {
+    let (setup, row) = (Setup::new(""), json!({"state": "a", "label": "stop", "question": question()}).to_string());
+    let file = setup.state_dir().join("rows.jsonl");
+    fs::write(&file, &row).unwrap();
+    let refusal = outcome(setup.subcommand("calibrate").arg(&file).arg(tiny("llama")).arg("--html").arg(&file));
+    assert!(refusal.unwrap_err().contains("names one of the input files") && fs::read_to_string(file).unwrap() == row);
 }
 
 #[test]
@@ -94,6 +104,7 @@ fn a_bad_row_is_named_by_its_line() {
         (b"message,label\na,stop\n", "name it with --state-column"),
         (b"state,label\n\ncaf\xe9,stop\n", "line 3: this is not UTF-8"),
         (b"{\"state\": \"a\", \"label\": \"stop\"}\n\n{\"state\": \n", "line 3: this is not one JSON object"),
+        (b"[\n{}]", "this is a JSON array"),
         (b"state,label\n", "there are no rows"),
     ] {
         let line = calibrate(&setup, text, question()).unwrap_err();

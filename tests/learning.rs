@@ -97,6 +97,7 @@ fn a_head_can_be_rolled_back_pinned_and_forgotten() {
     change("pin", json!({"version": 0}));
     assert!((0..300).all(|n| ask(&server, n)["reflexd"]["label_mass"].is_number()) && head(&server)["version"] == 0);
     assert_eq!([change("rollback", json!({})).0, change("pin", json!({"version": 99})).0], [409, 404]);
+    assert_eq!(change("pin", json!({"verison": 1})).0, 400);
     change("pin", json!({"version": learned}));
     eventually(|| is_learned(&head(&server)));
     assert_eq!(change("unpin", json!({})).1["pinned"], false);

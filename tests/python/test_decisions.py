@@ -102,7 +102,7 @@ def test_openai_decisions(client):
 
 
 def test_a_good_draft_has_the_probability_of_the_judges_yes(client):
-    turns = [{"role": "user", "content": "What is the capital of France?"}]
+    turns = [{"role": "user", "content": "What is the capital of Japan?"}]
     reply = client.chat.completions.create(model="auto", messages=turns, temperature=0)
 
     def yes(request):

@@ -29,7 +29,9 @@ pub(crate) fn open(settings: &Settings, folder: &Path) -> anyhow::Result<Option<
     // A template that cannot be read is reported when the model loads.
     let template =
         settings.chat_template.as_ref().and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default();
-    let models = [settings.judge_model(), settings.quantization_name(), encoder_name(settings), &template];
+    let [judge, encoder] = [settings.judge_model(), encoder_name(settings)]
+        .map(|name| name.trim_start_matches("./").trim_end_matches('/'));
+    let models = [judge, settings.quantization_name(), encoder, &template];
     Ok(Learner::open(folder, models.join("\n"))?)
 }
 

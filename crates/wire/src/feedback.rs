@@ -35,6 +35,11 @@ pub fn decode_version(body: &[u8]) -> Result<Option<u32>, ApiError> {
     if body.is_empty() {
         return Ok(None);
     }
-    let version = Field::root(&parse_object(body)?).optional("version", |field| field.integer(0..=u32::MAX.into()))?;
+    let body = parse_object(body)?;
+    let request = Field::root(&body);
+    if let Some((_, unknown)) = request.members()?.find(|(name, _)| *name != "version") {
+        return Err(unknown.error("is unknown; the body takes only `version`"));
+    }
+    let version = request.optional("version", |field| field.integer(0..=u32::MAX.into()))?;
     Ok(version.map(|version| version as u32))
 }

@@ -13,7 +13,7 @@ use super::lesson::{Lesson, State};
 use super::standing::Standing;
 use super::store::{self, MOST_EXAMPLES, Specimen};
 use super::subject::Subject;
-use super::{CALIBRATED, Learner, SIGHTINGS_TO_LEAVE_THE_POOL, study};
+use super::{CALIBRATED, Learner, study};
 use crate::Local;
 use crate::judge::Judge;
 
@@ -55,7 +55,7 @@ impl Calibration {
 }
 
 impl Learner {
-    /// Replaces an earlier calibration of the question. `rows` is not empty, and all have the same instructions.
+    /// Replaces an earlier calibration of the question, unless that had more rows. `rows` is not empty, and all have the same instructions.
     pub async fn calibrate(
         &self,
         judge: Arc<dyn Local>,
@@ -71,6 +71,14 @@ impl Learner {
         let sample_size = if is_pooled { rows.len() } else { (rows.len() / 3).max(least_sample(USUAL_BUDGET)) };
         let sample_start = rows.len().saturating_sub(sample_size.min(MOST_EXAMPLES));
         let lesson = Arc::new(Lesson::new(self.id(CALIBRATED, "", &subject), CALIBRATED, &subject, State::default()));
+
+        let earlier = self.lessons().get(&lesson.id).map_or(0, |earlier| earlier.state().standing.decisions);
+        if earlier > rows.len() as u64 {
+            return Err(format!(
+                "{} was calibrated on {earlier} rows; to replace it with fewer, forget it first",
+                lesson.id
+            ));
+        }
 
         let mut specimens: Vec<Specimen> = Vec::new();
         for (index, (row, own)) in rows.iter().zip(subjects).enumerate() {
@@ -92,7 +100,7 @@ impl Learner {
         let unread = specimens.iter().filter(is_unread).count();
         let inputs = {
             let mut state = lesson.state();
-            state.standing.decisions = SIGHTINGS_TO_LEAVE_THE_POOL.max(rows.len() as u64);
+            state.standing.decisions = rows.len() as u64;
             state.taught = sample_start;
             state.head.as_ref().map(|head| head.inputs.name())
         };

@@ -3,11 +3,13 @@
 mod report;
 mod rows;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
+use tracing::warn;
 
 use self::report::Report;
 use crate::device::{Opened, Purpose};
@@ -50,6 +52,23 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     let learner = learning::open(&settings, &folder)?
         .with_context(|| format!("a server is using {}; stop it first", folder.display()))?;
 
+    let html = html.unwrap_or_else(|| folder.join("calibration.html"));
+    let is_input = |path: PathBuf| {
+        [Some(&file), question.as_ref()]
+            .into_iter()
+            .flatten()
+            .any(|input| input.canonicalize().is_ok_and(|input| input == path))
+    };
+    ensure!(!html.canonicalize().is_ok_and(is_input), "--html names one of the input files");
+    let distinct: HashSet<(&str, &str)> =
+        rows.iter().map(|row| (&*row.inquiry.state, &*row.inquiry.questions[0].json)).collect();
+    if distinct.len() < count {
+        warn!(
+            "{} rows repeat others, so the certificate holds only for traffic that repeats as much",
+            count - distinct.len()
+        );
+    }
+
     let learn = async {
         let (device, name) = (Opened::new(&settings)?, settings.judge_model());
         let purpose = if name == settings.model() { Purpose::Serving } else { Purpose::Judging };
@@ -63,7 +82,6 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     let calibration = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(learn)?;
 
     let report = Report { instructions: &instructions, rows: count, calibration: &calibration };
-    let html = html.unwrap_or_else(|| folder.join("calibration.html"));
     print!("{}", report.text());
     std::fs::write(&html, report.page())
         .with_context(|| format!("the head is stored, but not its curve: {}", html.display()))?;

@@ -76,6 +76,9 @@ impl Report<'_> {
         };
         let policies =
             table(["Policy", "Budget", "Threshold", "Kept", "Loss", "Fee"], 1, POLICIES.into_iter().map(row));
+        if inputs.is_none() {
+            notes += "No head beat the judge. One needs the same options in every row, and 100 rows besides those held out.\n";
+        }
         if *unread > 0 {
             notes += &format!("{unread} held-out rows were too long for the judge, and are left out.\n");
         }

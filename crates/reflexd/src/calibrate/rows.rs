@@ -40,6 +40,7 @@ pub(super) fn read(
     let question = question.map(read_question).transpose()?;
     let read_rows = || {
         let text = read_text(path)?;
+        ensure!(!text.trim_start().starts_with('['), "this is a JSON array; write one object on each line");
         let records = if text.trim_start().starts_with('{') { json_lines(&text)? } else { table(&text)? };
         let mut rows: Vec<LabelledRow> = Vec::new();
         for (line, record) in &records {
@@ -96,7 +97,8 @@ fn member<'a>(
 
 fn option(label: &Value, question: &Question) -> anyhow::Result<usize> {
     let given = option_name(label).unwrap_or_else(|| label.to_string());
-    let loose = match (question.kind, &*normal(&given)) {
+    // Data frames write whole numbers so.
+    let loose = match (question.kind, normal(&given).trim_end_matches(".0")) {
         (Kind::YesOrNo, "true" | "1") => "yes".into(),
         (Kind::YesOrNo, "false" | "0") => "no".into(),
         (_, other) => other.to_owned(),
