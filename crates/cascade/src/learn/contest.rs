@@ -16,7 +16,7 @@ const CLEAR_LEAD: f64 = 3.0;
 /// What an example is for. It is drawn by lot before the decision is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
-    /// Certifying, and nothing else.
+    /// Certifying. No head is fitted on it or chosen by it.
     Sample,
     /// Choosing among heads.
     Check,
@@ -35,8 +35,12 @@ pub(super) struct Outcome {
     pub(super) needs_judge: bool,
 }
 
-/// A scorer's log loss on each check that it can score.
-struct Losses(Vec<Option<f64>>);
+/// A scorer's log losses.
+struct Losses {
+    /// `None` for an example that it cannot score.
+    each: Vec<Option<f64>>,
+    of_a_guess: f64,
+}
 
 impl Role {
     pub(super) const ALL: [Self; 3] = [Self::Sample, Self::Check, Self::Fit];
@@ -52,49 +56,51 @@ impl Role {
 }
 
 impl Losses {
-    fn of(head: Option<&Head>, examples: &[Example]) -> Self {
+    fn of(head: Option<&Head>, examples: &[Example], roles: &[Role], options: usize) -> Self {
         let loss = |example: &Example| {
             Some(-head::score(head, &example.features)?.get(example.label)?.max(LEAST_PROBABILITY).ln())
         };
-        Self(examples.iter().filter(|example| example.role == Role::Check).map(loss).collect())
+        let each = examples.iter().filter(|example| roles.contains(&example.role)).map(loss).collect();
+        Self { each, of_a_guess: (options as f64).ln() }
     }
 
-    /// In standard errors, on the checks that both can score. `None` if those are too few.
-    fn lead_over(&self, other: &Self) -> Option<f64> {
-        let gains: Vec<f64> =
-            self.0.iter().zip(&other.0).filter_map(|(own, others)| Some((*others)? - (*own)?)).collect();
-        let count = gains.len() as f64;
-        let mean = gains.iter().sum::<f64>() / count;
-        let variance = gains.iter().map(|gain| (gain - mean).powi(2)).sum::<f64>() / (count - 1.0);
-        (gains.len() >= LEAST_TO_CHECK).then(|| mean / (variance / count).sqrt().max(f64::MIN_POSITIVE))
+    /// In standard errors, on the examples that both can score. A guess stands in for a rival that can score too few, as
+    /// when the states are too long for the judge. `None` if this one can score too few.
+    fn lead_over(&self, rival: &Self) -> Option<f64> {
+        let paired = self.each.iter().zip(&rival.each).filter_map(|(own, rivals)| Some((*rivals)? - (*own)?));
+        lead(paired.collect()).or_else(|| lead(self.each.iter().flatten().map(|own| self.of_a_guess - own).collect()))
     }
+}
+
+fn lead(gains: Vec<f64>) -> Option<f64> {
+    let count = gains.len() as f64;
+    let mean = gains.iter().sum::<f64>() / count;
+    let variance = gains.iter().map(|gain| (gain - mean).powi(2)).sum::<f64>() / (count - 1.0);
+    (gains.len() >= LEAST_TO_CHECK).then(|| mean / (variance / count).sqrt().max(f64::MIN_POSITIVE))
 }
 
 /// `examples` are newest first, with labels below `options`. Without `needs_judge`, only the encoder takes part.
 pub(super) fn hold(examples: &[Example], options: usize, champion: Option<&Head>, needs_judge: bool) -> Outcome {
     let entrants = Inputs::ALL.into_iter().filter(|&inputs| needs_judge || inputs == Inputs::Sentence);
     let mut heads: Vec<(Head, usize)> = entrants.flat_map(|inputs| fit(inputs, examples, options)).collect();
-    let losses: Vec<Losses> = heads.iter().map(|(head, _)| Losses::of(Some(head), examples)).collect();
-    let (champions, judges) = (Losses::of(champion, examples), Losses::of(None, examples));
+    let losses = |head, roles| Losses::of(head, examples, roles, options);
 
-    // This stands in for a scorer that cannot take the states, as when they are too long for the judge.
-    let guesses = Losses(vec![Some((options as f64).ln()); judges.0.len()]);
-    let lead = |own: &Losses, rival: &Losses| own.lead_over(rival).or_else(|| own.lead_over(&guesses));
-
-    let (mut winner, mut best) = (None, &champions);
-    for (index, own) in losses.iter().enumerate() {
-        if lead(own, best) > Some(0.0) {
+    let (mut winner, mut best) = (None, losses(champion, &[Role::Check]));
+    for (index, (head, _)) in heads.iter().enumerate() {
+        let own = losses(Some(head), &[Role::Check]);
+        if own.lead_over(&best) > Some(0.0) {
             (winner, best) = (Some(index), own);
         }
     }
-    let is_encoders = |head: &Head| head.inputs == Inputs::Sentence;
-    let rivals = heads.iter().zip(&losses).filter(|((head, _), _)| !is_encoders(head)).map(|(_, losses)| losses);
-    let is_clear = rivals.chain([&judges]).all(|rival| lead(best, rival) > Some(CLEAR_LEAD));
-    let encoder_is_best = winner.map(|index| &heads[index].0).or(champion).is_some_and(is_encoders);
-    Outcome {
-        needs_judge: needs_judge && !(encoder_is_best && is_clear),
-        winner: winner.map(|index| heads.swap_remove(index)),
-    }
+    // To stop reading the judge changes no score, so this may use the sample. It alone still grows when nothing escalates.
+    let held_out = &[Role::Check, Role::Sample];
+    let is_encoders = |head: &&Head| head.inputs == Inputs::Sentence;
+    let encoders =
+        winner.map(|index| &heads[index].0).or(champion).filter(is_encoders).map(|head| losses(Some(head), held_out));
+    let rivals = || heads.iter().map(|(head, _)| head).filter(|head| !is_encoders(head)).map(Some).chain([None]);
+    let is_clear = !heads.is_empty()
+        && encoders.is_some_and(|own| rivals().all(|rival| own.lead_over(&losses(rival, held_out)) > Some(CLEAR_LEAD)));
+    Outcome { needs_judge: needs_judge && !is_clear, winner: winner.map(|index| heads.swap_remove(index)) }
 }
 
 fn fit(inputs: Inputs, examples: &[Example], options: usize) -> Vec<(Head, usize)> {
@@ -146,6 +152,19 @@ mod tests {
         let mut examples = examples(&[Inputs::Sentence]);
         examples.iter_mut().for_each(|example| (example.features.judged, example.features.hidden) = Default::default());
         assert!(!hold(&examples, 2, None, true).needs_judge);
+    }
+
+    #[test]
+    fn the_sample_can_show_that_the_judge_is_not_needed_but_chooses_no_head() {
+        let mut examples = examples(&[Inputs::Sentence]);
+        let (champion, _) = hold(&examples, 2, None, true).winner.unwrap();
+        examples
+            .iter_mut()
+            .filter(|example| example.role == Role::Check)
+            .for_each(|example| example.role = Role::Sample);
+        assert!(
+            !hold(&examples, 2, Some(&champion), true).needs_judge && hold(&examples, 2, None, true).winner.is_none()
+        );
     }
 
     #[test]

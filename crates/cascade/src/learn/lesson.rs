@@ -89,7 +89,11 @@ impl Lesson {
 
 impl State {
     pub(super) fn skips_judge(&self) -> bool {
-        self.encoder_suffices && self.head.as_ref().is_some_and(|head| head.inputs == Inputs::Sentence)
+        self.encoder_suffices && self.has_encoder_head()
+    }
+
+    pub(super) fn has_encoder_head(&self) -> bool {
+        self.head.as_ref().is_some_and(|head| head.inputs == Inputs::Sentence)
     }
 
     pub(super) fn is_fit_due(&self) -> bool {

@@ -37,7 +37,9 @@ fn study(reader: &Connection, lesson: &Lesson) -> rusqlite::Result<()> {
         before
     };
     let examples = store::examples(reader, &lesson.id, before.epoch)?;
-    revise(lesson, examples, before.revision, before.is_fit_due());
+    // A larger sample may also show that the judge is not needed.
+    let may_drop_judge = before.has_encoder_head() && !before.encoder_suffices && before.standing.is_look_due();
+    revise(lesson, examples, before.revision, before.is_fit_due() || may_drop_judge);
     Ok(())
 }
 
