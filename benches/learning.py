@@ -1,6 +1,6 @@
 """Stream a labelled set through /v1/systemone from an empty state, with a stand-in upstream that answers from the set.
 
-    learning.py banking77|llmbar|gsm8k DATA [--policy balanced] [--seed 0]
+    learning.py banking77|llmbar|gsm8k DATA [--policy balanced] [--seed 0] [--chat]
 
 DATA holds banking77/{train,test}.csv (github.com/PolyAI-LDN/task-specific-datasets), llmbar/llmbar.jsonl with recorded
 verdicts (github.com/princeton-nlp/LLMBar), and routellm/gsm8k.jsonl (github.com/lm-sys/RouteLLM).
@@ -25,6 +25,10 @@ from server import Server, running
 
 # The two small sets are measured after so many decisions.
 WARM_UP = 150
+
+# With --chat, a completion follows one in so many decisions, and one in so many of those beside a fit.
+DECISIONS_A_CHAT = 12
+DECISIONS_A_CHAT_BESIDE_A_FIT = 4
 
 
 @dataclass
@@ -113,16 +117,25 @@ def decide(server: Server, number: int, case: Case) -> Result:
     )
 
 
+def chat(server: Server, number: int) -> float:
+    """The seconds of a short completion, which keeps every core busy."""
+    start = time.perf_counter()
+    server.post("/v1/completions", prompt=f"{number:06d} is a number that", max_tokens=3, temperature=0)
+    return time.perf_counter() - start
+
+
 def milliseconds(results: list[Result]) -> float | None:
     return round(1000 * statistics.median(result.seconds for result in results), 1) if results else None
 
 
-def slowest_percent(results: list[Result], met_a_fit: bool) -> dict[str, float] | None:
-    """Of the decisions that a head answered, which are the quickest and so the easiest to disturb."""
-    seconds = [result.seconds for result in results if not result.read_the_judge and result.met_a_fit == met_a_fit]
-    if len(seconds) < 100:
-        return None
-    return {"decisions": len(seconds), "ms": round(1000 * statistics.quantiles(seconds, n=100)[-1], 1)}
+def slowest_percent(timings: list[tuple[bool, float]]) -> dict[str, dict[str, float]]:
+    """Each timing says whether a fit was running, and its seconds."""
+    groups = {"beside a fit": [s for fit, s in timings if fit], "otherwise": [s for fit, s in timings if not fit]}
+    return {
+        name: {"requests": len(seconds), "ms": round(1000 * statistics.quantiles(seconds, n=100)[-1], 1)}
+        for name, seconds in groups.items()
+        if len(seconds) >= 100
+    }
 
 
 def main() -> None:
@@ -133,6 +146,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--policy", default="balanced")
     parser.add_argument("--seed", type=int, default=0, help="of the shuffle; the server draws its own sample")
+    parser.add_argument("--chat", action="store_true", help="also time completions, between the decisions")
     args = parser.parse_args()
 
     parts, draws = SETS[args.set](args.data), random.Random(args.seed)
@@ -145,7 +159,12 @@ def main() -> None:
         )
         config.flush()
         with running(args.binary, "serve", args.model, "--policy", args.policy, "--config", config.name) as server:
-            results = [decide(server, number, case) for number, case in enumerate(cases)]
+            results, chats = [], []
+            for number, case in enumerate(cases):
+                results.append(decide(server, number, case))
+                fit = is_fitting(server)
+                if args.chat and number % (DECISIONS_A_CHAT_BESIDE_A_FIT if fit else DECISIONS_A_CHAT) == 0:
+                    chats.append((fit, chat(server, number)))
             time.sleep(1)  # for the last audit
 
     measured = results[first:]
@@ -158,8 +177,8 @@ def main() -> None:
         "minutes": round(sum(result.seconds for result in results) / 60, 1),
         "ms with the judge": milliseconds([result for result in results if result.read_the_judge]),
         "ms without": milliseconds([result for result in results if not result.read_the_judge]),
-        "99th percentile beside a fit": slowest_percent(results, met_a_fit=True),
-        "99th percentile otherwise": slowest_percent(results, met_a_fit=False),
+        "99th percentile without": slowest_percent([(r.met_a_fit, r.seconds) for r in results if not r.read_the_judge]),
+        "99th percentile of completions": slowest_percent(chats),
     }
     print(json.dumps(report))
 

@@ -61,12 +61,14 @@ fn only_one_process_learns_in_a_folder() {
 }
 
 #[test]
-fn the_page_never_takes_the_place_of_the_rows() {
+fn a_bad_place_for_the_page_is_refused_before_any_work() {
     let (setup, row) = (Setup::new(""), json!({"state": "a", "label": "stop", "question": question()}).to_string());
     let file = setup.state_dir().join("rows.jsonl");
     fs::write(&file, &row).unwrap();
-    let refusal = outcome(setup.subcommand("calibrate").arg(&file).arg(tiny("llama")).arg("--html").arg(&file));
-    assert!(refusal.unwrap_err().contains("names one of the input files") && fs::read_to_string(file).unwrap() == row);
+    let refusal = |page| outcome(setup.subcommand("calibrate").arg(&file).arg("/no/model").arg("--html").arg(page));
+    assert!(refusal(file.join("page.html")).unwrap_err().contains("a folder that exists"));
+    assert!(refusal(file.clone()).unwrap_err().contains("names one of the input files"));
+    assert_eq!(fs::read_to_string(&file).unwrap(), row);
 }
 
 #[test]
@@ -97,7 +99,10 @@ fn files_as_people_save_them_give_the_same_result() {
 fn a_bad_row_is_named_by_its_line() {
     let setup = Setup::new("");
     for (text, cause) in [
-        (&b"state,label\r\n\"a\r\nb\",stop\r\n\r\nc,panic\r\n"[..], "line 5: the label \"panic\" is none of"),
+        (
+            &b"state,label\r\n\"a\r\nb\",stop\r\n\r\nc,panic\r\n"[..],
+            r#"line 5: the label "panic" is none of the question's options: ["retry", "stop"]"#,
+        ),
         (b"state,label\na,stop\nb, c,stop\n", "line 3: it has 3 cells, and the header 2"),
         (b"state,label\n\"a,stop\nb,stop\n", "line 2: it has 1 cells"),
         (b"state,label\n,stop\n", "line 2: its state is empty"),

@@ -141,7 +141,7 @@ fn a_file_that_is_not_our_ledger_is_named_and_left_alone() {
     run("PRAGMA application_id = 7");
     assert_refused("another program's database");
     fs::write(&file, "Some notes. ".repeat(20)).unwrap();
-    assert_refused("not a database");
+    assert_refused("not a database; move it away");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, OpenFlags, Transaction, TransactionBehavior};
 use tokio::sync::oneshot;
 
 /// Several servers may share a file.
@@ -36,13 +36,23 @@ pub(crate) enum Problem {
     #[error(transparent)]
     File(#[from] std::io::Error),
     #[error(transparent)]
-    Database(#[from] rusqlite::Error),
+    Database(rusqlite::Error),
+    #[error("{0}; move it away, and a new one is started")]
+    Damaged(rusqlite::Error),
     #[error("there is no {0}; name the server's folder with --state-dir")]
     Missing(&'static str),
     #[error("this is another program's database; move it away")]
     Foreign,
     #[error("a newer reflexd wrote it in format {found}, and this one reads format {known}")]
     Newer { found: i32, known: i32 },
+}
+
+impl From<rusqlite::Error> for Problem {
+    fn from(error: rusqlite::Error) -> Self {
+        let is_damaged = matches!(error, rusqlite::Error::FromSqlConversionFailure(..))
+            || matches!(error.sqlite_error_code(), Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt));
+        if is_damaged { Self::Damaged(error) } else { Self::Database(error) }
+    }
 }
 
 type Job = Box<dyn FnOnce(&mut Writer) + Send>;

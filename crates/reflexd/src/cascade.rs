@@ -4,13 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use reflexd_cascade::{Cascade, Encode, Learner, Ledger, Local, OnFailure, Options, Tier, TierConfig};
 use reflexd_wire::{MAX_LOSSES, Policy};
 use tracing::{info, warn};
 
 use crate::learning;
-use crate::settings::{Settings, default_state_dir};
+use crate::settings::{Settings, state_folder};
 
 const KEY_VARIABLE: &str = "REFLEXD_UPSTREAM_API_KEY";
 
@@ -43,7 +43,7 @@ impl Prepared {
         );
 
         let stores_trajectories = settings.store_trajectories.unwrap_or(false);
-        let folder = settings.state_dir.clone().or_else(default_state_dir).context("HOME is not set");
+        let folder = state_folder(settings.state_dir.clone());
         let (ledger, folder) = match folder.and_then(|folder| Ok((Ledger::open(&folder, budget)?, folder))) {
             Ok((ledger, folder)) => (ledger, Ok(folder)),
             // A server that was asked to keep nothing should start on a read-only system too.

@@ -9,7 +9,7 @@ use jiff::civil::Date;
 use reflexd_cascade::{Journal, RouteTotal, Spending};
 use reflexd_chat::{LOCAL, Reason};
 
-use crate::settings::{Settings, default_state_dir};
+use crate::settings::{Settings, state_folder};
 use crate::table::table;
 
 #[derive(Args)]
@@ -37,9 +37,8 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     let file = arguments.config.as_deref().map(Settings::read).transpose()?;
-    let folder = arguments.state_dir.or(file.and_then(|file| file.state_dir)).or_else(default_state_dir);
-    let journal =
-        Journal::open(&folder.context("HOME is not set; name the ledger's folder with --state-dir")?, arguments.since)?;
+    let folder = state_folder(arguments.state_dir.or(file.and_then(|file| file.state_dir)))?;
+    let journal = Journal::open(&folder, arguments.since)?;
     let mut out = BufWriter::new(io::stdout().lock());
     let written = if arguments.jsonl {
         journal.export_entries(&mut out)?

@@ -124,10 +124,11 @@ pub(crate) struct Settings {
     pub(crate) store_trajectories: Option<bool>,
 }
 
-/// `None` for a user without a home.
-pub(crate) fn default_state_dir() -> Option<PathBuf> {
+pub(crate) fn state_folder(given: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     let folder = |variable| std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(folder("XDG_STATE_HOME").or_else(|| Some(folder("HOME")?.join(".local/state")))?.join("reflexd"))
+    let usual =
+        || Some(folder("XDG_STATE_HOME").or_else(|| Some(folder("HOME")?.join(".local/state")))?.join("reflexd"));
+    given.or_else(usual).context("HOME is not set, and there is no --state-dir")
 }
 
 #[derive(Clone, Copy, Deserialize)]

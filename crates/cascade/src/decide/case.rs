@@ -50,7 +50,7 @@ impl Case {
             None => {}
         }
         if let Some(briefing) = &mut self.briefing {
-            features.sentence = if briefing.takes_a_sentence() { sentence.to_vec() } else { Vec::new() };
+            features.sentence = if briefing.needs_encoder { sentence.to_vec() } else { Vec::new() };
             self.answer = briefing.score(features).or(self.answer.take());
         }
         let briefing = self.briefing.take();

@@ -11,7 +11,6 @@ use reflexd_wire::decisions::{Answer, Inquiry, Question, Verdict};
 
 use self::case::Case;
 use crate::gate::Gate;
-use crate::learn::Briefing;
 use crate::ledger::{Entry, Outcome};
 use crate::upstream::Tier;
 use crate::{Cascade, off_the_runtime};
@@ -76,7 +75,7 @@ impl Cascade {
         gate: &Gate,
         cases: &mut [Case],
     ) -> Result<(), ApiError> {
-        let needs_sentence = cases.iter().filter_map(|case| case.briefing.as_ref()).any(Briefing::takes_a_sentence);
+        let needs_sentence = cases.iter().filter_map(|case| case.briefing.as_ref()).any(|each| each.needs_encoder);
         let (cascade, (_, to_judge)) = (Arc::clone(self), select(inquiry, cases, Case::needs_judge));
         let read = move || {
             // First, since the two would otherwise fight over the cores.

@@ -27,6 +27,7 @@ pub(crate) struct Briefing {
     /// `None` where a fixed threshold applies.
     bar: Option<Bar>,
     pub(crate) needs_judge: bool,
+    pub(crate) needs_encoder: bool,
     features: Features,
     /// In the subject's order.
     scores: Option<Vec<f64>>,
@@ -54,6 +55,8 @@ impl Briefing {
         let (head, epoch) = (state.head.clone(), state.epoch);
         let bar = max_loss.and_then(|max_loss| state.standing.bar(max_loss));
         let needs_judge = !(state.skips_judge() && learner.encoder.is_some());
+        // Most questions are never asked again.
+        let needs_encoder = lesson.takes_heads() && state.standing.has_recurred();
         drop(state);
         let role = if permit.is_some() { Role::Sample } else { role_outside_the_sample(fastrand::f64()) };
         let (learner, features) = (Arc::clone(learner), Features::default());
@@ -67,14 +70,11 @@ impl Briefing {
             max_loss,
             bar,
             needs_judge,
+            needs_encoder,
             features,
             scores: None,
             _audit: permit,
         }
-    }
-
-    pub(crate) fn takes_a_sentence(&self) -> bool {
-        self.lesson.takes_heads()
     }
 
     /// Takes and returns options in the client's order. Returns a head's answer, if one is in force and can give it.

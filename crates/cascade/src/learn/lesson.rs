@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use reflexd_wire::decisions::Distribution;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::Trial;
@@ -76,9 +77,7 @@ impl Lesson {
 
     /// The option that would be answered. A draft is never replaced by its opposite, so it is always the answer.
     pub(super) fn answer(&self, scores: &[f64]) -> usize {
-        let likeliest =
-            || (0..scores.len()).fold(0, |best, option| if scores[option] > scores[best] { option } else { best });
-        if self.kind == DRAFTS { 0 } else { likeliest() }
+        if self.kind == DRAFTS { 0 } else { Distribution::mode_of(scores) }
     }
 
     pub(super) fn trial(&self, scores: &[f64], label: usize) -> Trial {

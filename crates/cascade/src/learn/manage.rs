@@ -8,7 +8,6 @@ use tokio::sync::oneshot;
 
 use super::contest::Role;
 use super::lesson::Lesson;
-use super::standing::SIGHTINGS_TO_RECUR;
 use super::store::{self, Version};
 use super::subject::mark;
 use super::{CALIBRATED, Learner};
@@ -19,6 +18,8 @@ pub struct HeadReport {
     pub kind: String,
     pub instructions: String,
     pub decisions: u64,
+    /// Seconds since the Unix epoch. Zero for what was calibrated, of which only copies are used.
+    pub last_used: i64,
     /// The size of the sample at the last look.
     pub sample: usize,
     /// For `fast`, `balanced` and `quality`, if certified.
@@ -92,9 +93,7 @@ impl Learner {
 
     /// The questions that have recurred, the most asked first.
     pub async fn list(&self, scope: &str) -> Result<Vec<HeadReport>, ApiError> {
-        let is_listed = |lesson: &&Arc<Lesson>| {
-            is_visible(lesson, scope) && lesson.state().standing.decisions >= SIGHTINGS_TO_RECUR
-        };
+        let is_listed = |lesson: &&Arc<Lesson>| is_visible(lesson, scope) && lesson.state().standing.has_recurred();
         let lessons: Vec<Arc<Lesson>> = self.lessons().values().filter(is_listed).cloned().collect();
         let mut reports: Vec<HeadReport> =
             self.read(move |open| lessons.iter().map(|lesson| report(open, lesson)).collect()).await?;
@@ -154,6 +153,7 @@ pub(super) fn report(open: &Connection, lesson: &Lesson) -> rusqlite::Result<Hea
         kind: lesson.kind.clone(),
         instructions: lesson.title.clone(),
         decisions: state.standing.decisions,
+        last_used: state.last_used,
         sample: evidence.count,
         thresholds: [Policy::Fast, Policy::Balanced, Policy::Quality]
             .map(|policy| evidence.threshold(max_loss_of(policy))),

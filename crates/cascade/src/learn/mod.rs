@@ -174,14 +174,13 @@ impl Learner {
 
     /// Forgets the longest unused of the newcomer's like, if there are too many.
     fn make_room(&self, lessons: &mut HashMap<String, Arc<Lesson>>, newcomer: &Arc<Lesson>) {
-        let has_recurred = |state: &State| state.standing.decisions >= SIGHTINGS_TO_RECUR;
-        let own = has_recurred(&newcomer.state());
+        let own = newcomer.state().standing.has_recurred();
         let others = lessons.values().filter(|lesson| lesson.id != newcomer.id && lesson.scope != CALIBRATED);
         let rank = |lesson: &Arc<Lesson>| {
             let state = lesson.state();
             // One that has a sample or a head to lose goes last.
             let worth = (state.is_pinned, state.version > 0 || state.standing.evidence.count > 0, state.last_used);
-            (has_recurred(&state) == own).then(|| (worth, Arc::clone(lesson)))
+            (state.standing.has_recurred() == own).then(|| (worth, Arc::clone(lesson)))
         };
         let like: Vec<_> = others.filter_map(rank).collect();
         if like.len() >= if own { MOST_LESSONS } else { MOST_NEWCOMERS }

@@ -1,5 +1,7 @@
 //! How far one question's answers are trusted, and how many of them are checked. It is a plain state machine.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::evidence::{Evidence, Trial, least_sample};
@@ -42,7 +44,7 @@ pub(super) struct Standing {
     watches: Vec<Watch>,
     has_alarmed: bool,
     #[serde(skip)]
-    pub(super) evidence: Evidence,
+    pub(super) evidence: Arc<Evidence>,
 }
 
 /// Cumulative sums that grow while audits speak for a sudden, or for a slight, excess over one budget.
@@ -68,6 +70,10 @@ impl Watch {
 }
 
 impl Standing {
+    pub(super) fn has_recurred(&self) -> bool {
+        self.decisions >= SIGHTINGS_TO_RECUR
+    }
+
     /// `None` on probation, when the policy's fixed threshold applies.
     pub(super) fn bar(&self, max_loss: f64) -> Option<Bar> {
         let probation = (PROBATION_RISK.ln() / (-max_loss).ln_1p()).ceil() as u64;
@@ -81,7 +87,7 @@ impl Standing {
     /// The chance that the next decision joins the sample. It depends on the past alone, which keeps the sample unbiased.
     pub(super) fn sample_rate(&self, max_loss: f64) -> f64 {
         let size = self.labels + self.labels_since_look;
-        if self.decisions < SIGHTINGS_TO_RECUR {
+        if !self.has_recurred() {
             0.0
         } else if size < least_sample(max_loss) {
             1.0
@@ -131,7 +137,7 @@ impl Standing {
 
     /// The latest look always replaces the one before. To keep the better of them would break the bound.
     pub(super) fn look(&mut self, trials: &[Trial], labels: usize) {
-        self.evidence = Evidence::of(trials);
+        self.evidence = Evidence::of(trials).into();
         (self.labels, self.labels_since_look) = (labels, 0);
     }
 }

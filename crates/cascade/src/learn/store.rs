@@ -76,7 +76,7 @@ pub(super) fn lessons(open: &Connection) -> Result<Vec<Lesson>> {
         let (id, scope, kind, title, options, state, evidence): (String, _, _, _, u16, String, Option<String>) =
             row.try_into()?;
         let mut state: State = json(&state)?;
-        state.standing.evidence = evidence.as_deref().map(json).transpose()?.unwrap_or_default();
+        state.standing.evidence = Arc::new(evidence.as_deref().map(json).transpose()?.unwrap_or_default());
         state.head = head(open, &id, state.version, options.into())?.map(Arc::new);
         if state.head.is_none() && state.version > 0 {
             // A write has failed, and the evidence is about a head that is not there.
@@ -123,7 +123,7 @@ pub(super) fn save(open: &Connection, lesson: &Lesson, state: &State) -> Result<
         )?;
     }
     if state.has_new_evidence {
-        let evidence = serde_json::json!(state.standing.evidence).to_string();
+        let evidence = serde_json::json!(*state.standing.evidence).to_string();
         open.execute("INSERT OR REPLACE INTO evidence VALUES (?, ?)", [id, &evidence])?;
         let prune = "DELETE FROM examples WHERE number IN (SELECT number FROM examples
             WHERE lesson = ? AND role = ? AND label NOTNULL ORDER BY number DESC LIMIT -1 OFFSET ?)";

@@ -75,9 +75,9 @@ impl Turn {
         let request = self.conversation.messages.iter().rfind(|message| message.role == Role::User);
         let [request, draft, reference] = [request.map_or("", |message| &message.text), &draft.text, &reference.text]
             .map(|text| &text[..text.floor_char_boundary(MAX_BYTES)]);
-        let state = json!({"request": request, "draft": draft, "reference": reference}).to_string();
+        let state: Arc<str> = json!({"request": request, "draft": draft, "reference": reference}).to_string().into();
         let questions = vec![Arc::new(Question::yes_or_no(QUESTION))];
-        let inquiry = Inquiry { state_json: state.clone(), state, questions, wishes: Wishes::default() };
+        let inquiry = Inquiry { state_json: Arc::clone(&state), state, questions, wishes: Wishes::default() };
         let (answers, cost) = teacher.decide(inquiry).await;
         entry.charge(cost);
         match answers.first()? {

@@ -265,6 +265,8 @@ impl Turn {
 }
 
 /// The client has part of this reply by the time that it could fail, so no other can take its place.
+///
+/// Returns the whole of it if there is a draft to compare it with.
 async fn relay(mut reply: UpstreamReply, out: &mut Outlet) -> Result<Option<Choice>, ApiError> {
     out.entry.route.tier = reply.tier.name().to_owned();
     let mut whole = Reply::default();
@@ -272,7 +274,9 @@ async fn relay(mut reply: UpstreamReply, out: &mut Outlet) -> Result<Option<Choi
         match reply.next().await {
             Ok(events) if events.is_empty() => return Ok(whole.choices.pop()),
             Ok(events) => {
-                events.iter().for_each(|event| whole.absorb(event.clone()));
+                if out.examinee.is_some() {
+                    events.iter().for_each(|event| whole.absorb(event.clone()));
+                }
                 out.release(events).await;
             }
             Err(failure) => {

@@ -133,7 +133,7 @@ fn conversation(inquiry: &Inquiry) -> Conversation {
         questions.insert(member(index), json!({"question": question.instructions, "options": options}));
         properties.insert(member(index), json!({"type": "string", "enum": names().collect::<Value>()}));
     }
-    let state: Value = serde_json::from_str(&inquiry.state_json).unwrap_or_else(|_| inquiry.state.as_str().into());
+    let state: Value = serde_json::from_str(&inquiry.state_json).unwrap_or_else(|_| Value::from(&*inquiry.state));
     let required: Vec<&String> = properties.keys().collect();
     Conversation {
         messages: vec![

@@ -4,7 +4,7 @@ mod report;
 mod rows;
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
@@ -16,7 +16,7 @@ use crate::device::{Opened, Purpose};
 use crate::hub::{self, Wanted};
 use crate::learning;
 use crate::load::load;
-use crate::settings::{Settings, default_state_dir};
+use crate::settings::{Settings, state_folder};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -48,7 +48,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     let settings = settings.with_config_file()?;
     let rows = rows::read(&file, question.as_deref(), state_column.as_deref(), label_column.as_deref())?;
     let (count, instructions) = (rows.len(), rows[0].inquiry.questions[0].instructions.clone());
-    let folder = settings.state_dir.clone().or_else(default_state_dir).context("HOME is not set; give --state-dir")?;
+    let folder = state_folder(settings.state_dir.clone())?;
     let learner = learning::open(&settings, &folder)?
         .with_context(|| format!("a server is using {}; stop it first", folder.display()))?;
 
@@ -60,6 +60,8 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
             .any(|input| input.canonicalize().is_ok_and(|input| input == path))
     };
     ensure!(!html.canonicalize().is_ok_and(is_input), "--html names one of the input files");
+    let has_folder = std::path::absolute(&html).is_ok_and(|html| html.parent().is_some_and(Path::is_dir));
+    ensure!(has_folder && !html.is_dir(), "--html must name a file in a folder that exists: {}", html.display());
     let distinct: HashSet<(&str, &str)> =
         rows.iter().map(|row| (&*row.inquiry.state, &*row.inquiry.questions[0].json)).collect();
     if distinct.len() < count {

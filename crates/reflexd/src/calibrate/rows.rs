@@ -11,6 +11,9 @@ use serde_json::{Map, Value, json};
 const STATE_NAMES: [&str; 3] = ["state", "text", "input"];
 const LABEL_NAMES: [&str; 3] = ["label", "category", "answer"];
 
+/// In the error about a label.
+const OPTIONS_SHOWN: usize = 10;
+
 /// A line's number, and its members by their names in lower case.
 type Record = (usize, Map<String, Value>);
 
@@ -108,7 +111,11 @@ fn option(label: &Value, question: &Question) -> anyhow::Result<usize> {
     let named = options()
         .position(|each| each.name == given)
         .or_else(|| options().position(|each| normal(&each.name) == loose));
-    named.or_else(level).with_context(|| format!("the label {label} is none of the question's options"))
+    named.or_else(level).with_context(|| {
+        let names: Vec<&str> = options().map(|each| each.name.as_str()).take(OPTIONS_SHOWN).collect();
+        let more = if question.options.len() > OPTIONS_SHOWN { " and more" } else { "" };
+        format!("the label {label} is none of the question's options: {names:?}{more}")
+    })
 }
 
 fn json_lines(text: &str) -> anyhow::Result<Vec<Record>> {

@@ -1,7 +1,7 @@
 //! The routes for feedback and for what has been learned. Each sees only what belongs to its caller's API key.
 
 use axum::Json;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::routing::{MethodRouter, post};
 use reflexd_cascade::{Change, HeadReport, Learner, off_the_runtime};
 use reflexd_wire::{ApiError, Protocol, feedback};
@@ -27,7 +27,7 @@ fn head_body(head: HeadReport) -> Value {
     });
     json!({
         "id": head.id, "object": "head", "type": head.kind, "instructions": head.instructions,
-        "decisions": head.decisions, "sample": head.sample, "withdrawals": head.withdrawals,
+        "decisions": head.decisions, "last_used": head.last_used, "sample": head.sample, "withdrawals": head.withdrawals,
         "thresholds": {"fast": fast, "balanced": balanced, "quality": quality},
         "version": head.version, "pinned": head.is_pinned, "skips_judge": head.skips_judge,
         "calibrated": head.is_from_a_file, "versions": versions.collect::<Value>(),
@@ -50,8 +50,7 @@ pub(super) async fn list(State(app): State<App>, request: Received) -> Result<Js
 
 /// `change` is given the version that the body names.
 pub(super) fn changing(change: fn(Option<u32>) -> Change) -> MethodRouter<App> {
-    post(move |State(app): State<App>, id: Id, body: Received| async move {
-        let id = id.map(|Path(id)| id).unwrap_or_default();
+    post(move |State(app): State<App>, Id(id): Id, body: Received| async move {
         let changed = async {
             let (scope, version) =
                 (body.scope.clone(), off_the_runtime(move || feedback::decode_version(&body.open()?)).await?);
@@ -61,8 +60,7 @@ pub(super) fn changing(change: fn(Option<u32>) -> Change) -> MethodRouter<App> {
     })
 }
 
-pub(super) async fn forget(State(app): State<App>, id: Id, request: Received) -> Result<Json<Value>, Failure> {
-    let id = id.map(|Path(id)| id).unwrap_or_default();
+pub(super) async fn forget(State(app): State<App>, Id(id): Id, request: Received) -> Result<Json<Value>, Failure> {
     let forgotten = async { learner(&app)?.forget(&request.scope, &id).await }.await;
     reply(forgotten.map(|()| json!({"id": id, "object": "head", "deleted": true})))
 }

@@ -8,13 +8,14 @@ mod heads;
 mod models;
 mod recording;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::body::Body;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::extract::{DefaultBodyLimit, FromRequestParts, Path, State};
 use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, delete, get, post};
@@ -34,7 +35,16 @@ const STORE_BYTES: usize = 128 << 20;
 
 const REQUEST_ID_HEADER: &str = "x-request-id";
 
-type Id = Result<Path<String>, PathRejection>;
+/// The id in a path. One that is not UTF-8 is empty, and so is not found.
+struct Id(String);
+
+impl FromRequestParts<App> for Id {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Infallible> {
+        Ok(Self(Path::from_request_parts(parts, app).await.map(|Path(id)| id).unwrap_or_default()))
+    }
+}
 
 #[derive(Clone)]
 struct App {
@@ -149,13 +159,11 @@ fn computing(protocol: Protocol, answer: fn(&App, &[u8]) -> Result<Value, ApiErr
     })
 }
 
-async fn retrieve_response(State(app): State<App>, id: Id) -> Result<Response, Failure> {
-    let id = id.map(|Path(id)| id).unwrap_or_default();
+async fn retrieve_response(State(app): State<App>, Id(id): Id) -> Result<Response, Failure> {
     app.store.response(&id).map(json_text).map_err(|error| Failure::of(Protocol::Responses, error))
 }
 
-async fn delete_response(State(app): State<App>, id: Id) -> Result<Json<Value>, Failure> {
-    let id = id.map(|Path(id)| id).unwrap_or_default();
+async fn delete_response(State(app): State<App>, Id(id): Id) -> Result<Json<Value>, Failure> {
     app.store.delete(&id).map_err(|error| Failure::of(Protocol::Responses, error))?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
 }

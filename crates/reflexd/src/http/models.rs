@@ -1,7 +1,7 @@
 //! The list of the names that a request's `model` may have.
 
 use axum::Json;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use jiff::Timestamp;
 use reflexd_cascade::{AUTO, Local};
 use reflexd_chat::LOCAL;
@@ -30,8 +30,8 @@ pub(super) async fn list(State(app): State<App>) -> Json<Value> {
     Json(openai::list_body(app.models().collect(), deciders.collect()))
 }
 
-pub(super) async fn retrieve(State(app): State<App>, id: Id) -> Result<Json<Value>, Failure> {
-    id.ok().and_then(|Path(id)| app.models().find(|model| model["id"] == id)).map(Json).ok_or_else(|| {
+pub(super) async fn retrieve(State(app): State<App>, Id(id): Id) -> Result<Json<Value>, Failure> {
+    app.models().find(|model| model["id"] == id).map(Json).ok_or_else(|| {
         let error = ApiError::invalid("model", "There is no such model. /v1/models lists those that are served.");
         Failure::of(Protocol::Chat, ApiError { status: 404, code: Some("model_not_found"), ..error })
     })

@@ -21,9 +21,13 @@ impl Distribution {
         &self.0
     }
 
-    /// The first of the likeliest options.
     pub fn mode(&self) -> usize {
-        (0..self.0.len()).fold(0, |best, index| if self.0[index] > self.0[best] { index } else { best })
+        Self::mode_of(&self.0)
+    }
+
+    /// The first of the likeliest options.
+    pub fn mode_of(weights: &[f64]) -> usize {
+        (0..weights.len()).fold(0, |best, index| if weights[index] > weights[best] { index } else { best })
     }
 
     pub fn top(&self) -> f64 {

@@ -18,12 +18,13 @@ const MAX_OPTIONS: usize = 255;
 
 const NO_IMAGES: &str = "the judge reads text and JSON, and no images";
 
+/// It is cheap to clone, however long its state.
 #[derive(Clone, Debug)]
 pub struct Inquiry {
     /// Text as it is, and anything else as JSON.
-    pub state: String,
+    pub state: Arc<str>,
     /// The state as a System One upstream gets it.
-    pub state_json: String,
+    pub state_json: Arc<str>,
     pub questions: Vec<Arc<Question>>,
     pub wishes: Wishes,
 }

@@ -26,8 +26,8 @@ pub(super) fn decode(request: &Field<'_>) -> Result<Inquiry, ApiError> {
     let question =
         |(index, field): (usize, _)| question(&if are_ids { names[index].clone() } else { format!("q{index}") }, field);
     Ok(Inquiry {
-        state: as_text(&state),
-        state_json: state.to_string(),
+        state: as_text(&state).into(),
+        state_json: state.to_string().into(),
         questions: fields.iter().enumerate().map(question).collect::<Result<_, _>>()?,
         wishes: Wishes::decode(request)?,
     })

@@ -39,8 +39,8 @@ pub(super) fn decode(request: &Field<'_>, body: &[u8]) -> Result<Inquiry, ApiErr
     let question = |(id, field): (&str, Field<'_>)| question(id, &field, verbatim(&texts, id, field.value));
     let questions = counted(&questions, questions.members()?, MAX_QUESTIONS, "questions")?.into_iter().map(question);
     Ok(Inquiry {
-        state,
-        state_json: verbatim(&whole, "state", &request.value["state"]),
+        state: state.into(),
+        state_json: verbatim(&whole, "state", &request.value["state"]).into(),
         questions: questions.collect::<Result<_, _>>()?,
         wishes: Wishes::decode(request)?,
     })
