@@ -5,7 +5,7 @@
     benches/gpu.sh rehearse           anywhere: all of it at a tiny size on the emulator, which gives no figures
 
 The GPU machine needs no Rust and no network. It needs PyTorch, transformers, compute-sanitizer, 17 GB of temporary
-disk, 40 GB of GPU memory and eight minutes. It writes gpu.json and gpu.log, and exits with 1 if any part failed.
+disk, 40 GB of GPU memory and nine minutes. It writes gpu.json and gpu.log, and exits with 1 if any part failed.
 """
 
 import argparse
@@ -19,17 +19,18 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from gpu_workloads import REAL, REHEARSAL, Decode
+from gpu_workloads import REAL, REHEARSAL, Decode, Shape
 from server import Server, running
 
 ROOT = Path(__file__).resolve().parent.parent
 BINARIES = ["reflexd", "cuda_kernels", "end_to_end"]
 MAX_BYTES = 60e6
-TOTAL_S = 470
+TOTAL_S = 530
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--target-processes", "all"]
 
 
@@ -51,6 +52,18 @@ def build(folder: Path, profile: str) -> None:
         sys.exit(f"that is over {MAX_BYTES / 1e6:.0f} MB")
 
 
+def prompt(shape: Shape, tokens: int) -> list[int]:
+    return random.choices(range(shape.vocabulary), k=tokens)
+
+
+def decode_rate(server: Server, shape: Shape, work: Decode) -> float:
+    """Once the prompts are cached, the time that further tokens add to a request."""
+    prompts = [prompt(shape, work.context) for _ in range(work.batch)]
+    seconds = partial(server.seconds_to_complete, prompts, temperature=work.temperature)
+    seconds(work.steps)
+    return work.batch * work.steps / statistics.median(seconds(1 + work.steps) - seconds(1) for _ in range(3))
+
+
 class Run:
     def __init__(self, binaries: Path, results: Path, log: IO[str], is_real: bool) -> None:
         self.binaries, self.results, self.log, self.is_real = binaries, results, log, is_real
@@ -62,6 +75,7 @@ class Run:
         self.outcomes: dict[str, str] = {}
         self.ours: dict[str, float] = {}
         self.theirs: dict[str, Any] = {}
+        self.paper: dict[str, dict[str, Any]] = {}
 
     def attempt(self, name: str, part: Callable[[], None]) -> None:
         """A part that fails does not stop the others, since time on the GPU is scarce."""
@@ -96,7 +110,7 @@ class Run:
             "emulator",
             "--nocapture",
             "--test-threads",
-            "1" if binary == "cuda_kernels" else "4",
+            "4" if tests.startswith("cuda::") else "1",
         ]
         result = self.execute(
             [*self.launcher, *sanitizer, self.binaries / binary, *options], 60 if self.is_real else 200
@@ -121,11 +135,36 @@ class Run:
                 scored = server.complete(prompt=self.suite.probe, echo=True, logprobs=0, max_tokens=0)
                 self.probe = scored["choices"][0]["logprobs"]["token_logprobs"][1:]
                 tokens = self.suite.prefill_tokens
-                timings = [server.seconds_to_complete(self.prompt(tokens), 1) for _ in range(4)]
+                timings = [server.seconds_to_complete(prompt(self.suite.shape, tokens), 1) for _ in range(4)]
                 self.ours["prefill"] = tokens / statistics.median(timings[1:])
             for work in self.suite.decodes:
                 if work.quant == quant:
-                    self.ours[work.name] = self.decode_rate(server, work)
+                    self.ours[work.name] = decode_rate(server, self.suite.shape, work)
+
+    def measure_tables(self) -> None:
+        standard = self.suite.paper_shape
+        memory = replace(standard, is_memory_attention=True)
+        for shape, rows in [
+            (standard, {"standard": "device"}),
+            (memory, {"device tables": "device", "host tables": "host"}),
+        ]:
+            with tempfile.TemporaryDirectory() as folder:
+                shape.write_random_checkpoint(Path(folder))
+                self.paper |= {name: self.paper_row(Path(folder), shape, tables) for name, tables in rows.items()}
+        host, device = self.paper["host tables"], self.paper["device tables"]
+        self.paper["host/device"] = {time: round(host[time] / device[time], 3) for time in ["prefill ms", "decode ms"]}
+
+    def paper_row(self, checkpoint: Path, shape: Shape, tables: str) -> dict[str, Any]:
+        work, log_path = self.suite.paper_batch, checkpoint / "log"
+        command = [self.binaries / "reflexd", "serve", checkpoint, "--device", "cuda", "--tables", tables]
+        limit_s = min(60, self.deadline - time.monotonic())
+        with log_path.open("w") as log, running(*self.launcher, *command, log=log, limit_s=limit_s) as server:
+            batches = [[prompt(shape, work.context) for _ in range(work.batch)] for _ in range(8)]
+            prefill = statistics.median([server.seconds_to_complete(batch, 1) for batch in batches][1:])
+            decode = work.batch / decode_rate(server, shape, work)
+        print(logged := log_path.read_text(), file=self.log)
+        [weights] = re.findall(r"weights (.+?);", logged)
+        return {"prefill ms": round(1000 * prefill, 2), "decode ms": round(1000 * decode, 3), "GPU weights": weights}
 
     def compare_probes(self) -> None:
         difference = statistics.fmean(abs(a - b) for a, b in zip(self.probe, self.theirs["probe"], strict=True))
@@ -134,16 +173,6 @@ class Run:
         # Unrelated results would differ by about the whole spread.
         if not difference < spread / 5:
             raise RuntimeError("the log-probabilities are not PyTorch's, so the figures mean nothing")
-
-    def prompt(self, tokens: int) -> list[int]:
-        return random.choices(range(self.suite.shape.vocabulary), k=tokens)
-
-    def decode_rate(self, server: Server, work: Decode) -> float:
-        """Once the prompts are cached, the time that further tokens add to a request."""
-        prompts = [self.prompt(work.context) for _ in range(work.batch)]
-        seconds = partial(server.seconds_to_complete, prompts, temperature=work.temperature)
-        seconds(work.steps)
-        return work.batch * work.steps / statistics.median(seconds(1 + work.steps) - seconds(1) for _ in range(3))
 
     def figures(self) -> dict[str, Any]:
         shape, tokens = self.suite.shape, self.suite.prefill_tokens
@@ -159,6 +188,7 @@ class Run:
                 "PyTorch tokens/s": peer and round(peer, 1),
                 "reflexd/PyTorch": peer and round(rate / peer, 2),
             }
+        figures |= {f"Memory Attention paper: {name}": row for name, row in self.paper.items()}
         return figures if self.is_real else dict.fromkeys(figures)
 
     def summary(self) -> dict[str, Any]:
@@ -184,6 +214,8 @@ class Run:
             if with_pytorch:
                 self.attempt("PyTorch", partial(self.measure_pytorch, checkpoint))
                 self.attempt("agreement with PyTorch", self.compare_probes)
+        self.attempt("tables", partial(self.check, "end_to_end", "tables::"))
+        self.attempt("the Memory Attention paper's rows", self.measure_tables)
         # Last, since their time is the hardest to foresee.
         self.attempt("kernels under racecheck", partial(self.check, "cuda_kernels", "every_barrier", "racecheck"))
         self.attempt("models under memcheck", partial(self.check, "end_to_end", "cuda::quantized", "memcheck"))

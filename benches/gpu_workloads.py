@@ -8,6 +8,12 @@ from pathlib import Path
 
 TOKENIZER = Path(__file__).resolve().parent.parent / "models/tiny/llama/tokenizer.json"
 BF16_BYTES = 2
+MEMORY_NAMES = {
+    "embed_tokens": "embeddings",
+    "input_layernorm": "attn_norm",
+    "self_attn": "attn",
+    "post_attention_layernorm": "mlp_norm",
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class Shape:
     heads: int
     kv_heads: int
     vocabulary: int
+    is_memory_attention: bool = False
 
     @property
     def kv_width(self) -> int:
@@ -43,11 +50,13 @@ class Shape:
         return 2 * tokens * self.weights_in_layers + 2 * tokens * tokens * self.hidden * self.layers
 
     def write_random_checkpoint(self, folder: Path) -> None:
-        """A Llama whose weights have random signs and mantissas, since a GPU multiplies zeros faster."""
+        """Its weights have random signs and mantissas, since a GPU multiplies zeros faster."""
         table, norm = [self.vocabulary, self.hidden], [self.hidden]
         shapes = {"model.embed_tokens": table, "lm_head": table, "model.norm": norm}
         parts = {**self.layer_matrices, "input_layernorm": norm, "post_attention_layernorm": norm}
         shapes |= {f"model.layers.{n}.{part}": shape for n in range(self.layers) for part, shape in parts.items()}
+        if self.is_memory_attention:
+            shapes = self.as_memory_attention(shapes)
         sizes = {name: BF16_BYTES * shape[0] * (shape[1:] or [1])[0] for name, shape in shapes.items()}
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
         offset = 0
@@ -64,7 +73,7 @@ class Shape:
             file.write(len(text).to_bytes(8, "little") + text)
             for name, size in sizes.items():
                 own_noise = memoryview(noise)[BF16_BYTES * random.Random(name).randrange(1_000_000) :]
-                values = memoryview(b"\x80\x3f" * self.hidden) if name.endswith("norm") else own_noise
+                values = memoryview(b"\x80\x3f" * shapes[name][0]) if name.endswith("norm") else own_noise
                 for done in range(0, size, len(values)):
                     file.write(values[: size - done])
         config = {
@@ -78,8 +87,19 @@ class Shape:
             "max_position_embeddings": 131_072,
             "rope_theta": 500_000.0,
         }
+        if self.is_memory_attention:
+            config |= {"model_type": "memory", "num_heads": self.heads, "num_kv_heads": self.kv_heads}
         (folder / "config.json").write_text(json.dumps(config))
         shutil.copy(TOKENIZER, folder)
+
+    def as_memory_attention(self, llama: dict[str, list[int]]) -> dict[str, list[int]]:
+        shapes = {name: shape for name, shape in llama.items() if "v_proj" not in name}
+        for old, new in MEMORY_NAMES.items():
+            shapes = {name.replace(old, new): shape for name, shape in shapes.items()}
+        parts = {"m_proj": [self.vocabulary, self.kv_width], "m_norm": [self.hidden // self.heads]}
+        return shapes | {
+            f"model.layers.{n}.attn.{part}": each for n in range(self.layers) for part, each in parts.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -107,6 +127,9 @@ class Suite:
     shape: Shape
     prefill_tokens: int
     decodes: list[Decode]
+    # For the three rows of the Memory Attention paper: its standard model, and the batch that it prefills and decodes.
+    paper_shape: Shape
+    paper_batch: Decode
 
     @property
     def probe(self) -> list[int]:
@@ -124,9 +147,13 @@ REAL = Suite(
         Decode(1, 512, 64, temperature=1),
         *(Decode(batch, 512, 64, quant) for quant in ["q8_0", "q4_0"] for batch in [1, 64, 128]),
     ],
+    paper_shape=Shape(layers=24, hidden=2048, intermediate=5632, heads=32, kv_heads=32, vocabulary=32_000),
+    paper_batch=Decode(8, 2048, 128, temperature=1),
 )
 REHEARSAL = Suite(
     Shape(layers=2, hidden=128, intermediate=256, heads=2, kv_heads=1, vocabulary=512),
     prefill_tokens=100,
     decodes=[replace(work, context=work.context // 250, steps=3) for work in REAL.decodes],
+    paper_shape=Shape(layers=2, hidden=64, intermediate=64, heads=1, kv_heads=1, vocabulary=2000),
+    paper_batch=Decode(8, 40, 3, temperature=1),
 )

@@ -4,7 +4,9 @@
 
 use divan::Bencher;
 use divan::counter::ItemsCount;
-use reflexd_compute::{Backend, Batch, Cpu, Heads, InstructionSet, MatrixSource, PAGE_TOKENS, Precision, WeightFormat};
+use reflexd_compute::{
+    Backend, Batch, Cpu, HeadNorms, Heads, InstructionSet, MatrixSource, PAGE_TOKENS, Precision, Values, WeightFormat,
+};
 
 /// Each benchmark runs this many layers, so that its data come from memory as a real step's do.
 const LAYERS: usize = 30;
@@ -65,7 +67,9 @@ fn attention<const TOKENS: usize>(bencher: Bencher, depth: usize) {
     batch.push(0..depth + TOKENS, 0..pages as u32);
     let (mut qkv, rotations) =
         (noise(&mut cpu, batch.rows(), heads.qkv_width()), noise(&mut cpu, batch.rows(), heads.size));
-    (0..LAYERS).for_each(|layer| cpu.rotate_and_store(&batch, &mut qkv, None, &rotations, &mut pool, layer));
+    (0..LAYERS).for_each(|layer| {
+        cpu.rotate_and_store(&batch, &mut qkv, Values::Projected, &HeadNorms::NONE, &rotations, (&mut pool, layer))
+    });
 
     batch.clear();
     batch.push(depth..depth + TOKENS, 0..pages as u32);

@@ -26,9 +26,8 @@ from server import Server, running
 # The two small sets are measured after so many decisions.
 WARM_UP = 150
 
-# With --chat, a completion follows one in so many decisions, and one in so many of those beside a fit.
+# With --chat, a completion follows one in so many decisions, and every one beside a fit.
 DECISIONS_A_CHAT = 12
-DECISIONS_A_CHAT_BESIDE_A_FIT = 4
 
 
 @dataclass
@@ -163,7 +162,7 @@ def main() -> None:
             for number, case in enumerate(cases):
                 results.append(decide(server, number, case))
                 fit = is_fitting(server)
-                if args.chat and number % (DECISIONS_A_CHAT_BESIDE_A_FIT if fit else DECISIONS_A_CHAT) == 0:
+                if args.chat and (fit or number % DECISIONS_A_CHAT == 0):
                     chats.append((fit, chat(server, number)))
             time.sleep(1)  # for the last audit
 

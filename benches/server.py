@@ -34,10 +34,10 @@ class Server:
             return json.load(response)
 
     def seconds_to_complete(
-        self, prompt: list[int] | list[list[int]], max_tokens: int, temperature: float = 0
+        self, prompt: list[int] | list[list[int]], max_tokens: int, temperature: float = 0, **more: Any
     ) -> float:
         start = time.perf_counter()
-        reply = self.complete(prompt=prompt, max_tokens=max_tokens, temperature=temperature, ignore_eos=True)
+        reply = self.complete(prompt=prompt, max_tokens=max_tokens, temperature=temperature, ignore_eos=True, **more)
         seconds = time.perf_counter() - start
         # A slow request that fails has already sent its 200.
         if "error" in reply or reply["usage"]["completion_tokens"] != max_tokens * len(reply["choices"]):

@@ -32,14 +32,23 @@ struct AttentionShape {
 };
 
 // A warp holds BANDS bands of 16 queries. In each, a lane has two rows, and two columns out of every eight.
+//
+// The sums of a head wider than 256 do not fit in a warp's registers, so two warps take the same queries and half of
+// the values each. Nor do two of its pages fit in shared memory, so its keys and its values take turns to be fetched.
 template <int PADDED_HEAD, int WARPS, int BANDS>
 class Attention {
   static constexpr int THREADS = WARPS * WARP;
-  static constexpr int QUERIES = WARPS * BANDS * 16;
+  static constexpr bool IS_WIDE = PADDED_HEAD > 256;
+  static constexpr int WARPS_TOGETHER = IS_WIDE ? 2 : 1;
+  static constexpr int QUERIES = WARPS / WARPS_TOGETHER * BANDS * 16;
   static constexpr int HEAD_CHUNKS = PADDED_HEAD / CHUNK;
+  static constexpr int OWN_CHUNKS = HEAD_CHUNKS / WARPS_TOGETHER;
   static constexpr int KEY_GROUPS = PAGE_TOKENS / 8;
-  // Keys, then values.
-  static constexpr int PAGE_CHUNKS = 2 * PAGE_TOKENS * HEAD_CHUNKS;
+  // A page has its keys, and then as many chunks of values.
+  static constexpr int KEY_CHUNKS = PAGE_TOKENS * HEAD_CHUNKS;
+  static constexpr int PAGE_CHUNKS = 2 * KEY_CHUNKS;
+  // What is fetched while the page before is still in use.
+  static constexpr int CHUNKS_AHEAD = IS_WIDE ? KEY_CHUNKS : PAGE_CHUNKS;
 
   using Scores = float[BANDS][KEY_GROUPS][4];
 
@@ -56,22 +65,36 @@ class Attention {
     const int begin = first_visible + visible * tile.split / tile.splits;
     const int end = first_visible + visible * (tile.split + 1) / tile.splits;
 
-    if (begin < end) fetch(layer, pages[begin], begin);
     // Page ids are read a turn early, so that no fetch waits for one.
+    int page = begin < end ? pages[begin] : 0;
     int next_page = begin + 1 < end ? pages[begin + 1] : 0;
+    if (begin < end) fetch<0, CHUNKS_AHEAD>(layer, page, begin);
     load_queries(qkv);
     for (int index = begin; index < end; ++index) {
+      const auto fetch_next = [&] {
+        page = next_page;
+        if (index + 1 < end) fetch<0, CHUNKS_AHEAD>(layer, page, index + 1);
+        if (index + 2 < end) next_page = pages[index + 2];
+      };
       wait_for_copies();
-      // Now the whole page is there, and every warp is done with the stage that the next one replaces.
+      // Now what was fetched is there, and every warp is done with what the next fetch replaces.
       __syncthreads();
-      if (index + 1 < end) fetch(layer, next_page, index + 1);
-      if (index + 2 < end) next_page = pages[index + 2];
+      if constexpr (IS_WIDE) {
+        fetch<KEY_CHUNKS, PAGE_CHUNKS>(layer, page, index);
+      } else {
+        fetch_next();
+      }
 
       Scores scores = {};
       score(stage(index), scores);
       mask(index * PAGE_TOKENS, scores);
       weigh(scores);
-      mix(stage(index) + PAGE_TOKENS * HEAD_CHUNKS, scores);
+      if constexpr (IS_WIDE) {
+        wait_for_copies();
+        __syncthreads();
+        fetch_next();
+      }
+      mix(stage(index) + KEY_CHUNKS, scores);
     }
     if (tile.splits == 1) {
       write_outputs(out);
@@ -85,12 +108,13 @@ class Attention {
   const AttentionShape shape;
   const int group = shape.query_heads / shape.kv_heads;
   const int lane = threadIdx.x % WARP;
-  const int first_of_warp = threadIdx.x / WARP * BANDS * 16;
+  const int first_of_warp = threadIdx.x / WARP / WARPS_TOGETHER * BANDS * 16;
+  const int first_chunk = threadIdx.x / WARP % WARPS_TOGETHER * OWN_CHUNKS;
   const int last_position = position_of(tile.queries - 1);
   // Folds the change to base two into the usual scale.
   const float scale = rsqrtf(shape.head_size) * 1.44269504f;
 
-  float sums[BANDS][HEAD_CHUNKS][4] = {};
+  float sums[BANDS][OWN_CHUNKS][4] = {};
   // Unscaled.
   float highest[BANDS][2];
   // Of this lane's columns only.
@@ -101,19 +125,22 @@ class Attention {
   DEVICE int position_of(int query) const { return row_of(query) + tile.position_offset; }
   DEVICE int own_query(int band, int half) const { return first_of_warp + band * 16 + half * 8 + lane / 4; }
 
-  // Shared memory holds the queries, and then two stages of one page each.
+  // Shared memory holds the queries, and then two stages of one page each, or one for a wide head.
   DEVICE static uint4* queries() { return dynamic_shared_memory(); }
-  DEVICE static uint4* stage(int index) { return queries() + QUERIES * HEAD_CHUNKS + index % 2 * PAGE_CHUNKS; }
+  DEVICE static uint4* stage(int index) {
+    return queries() + QUERIES * HEAD_CHUNKS + (IS_WIDE ? 0 : index % 2 * PAGE_CHUNKS);
+  }
 
   // Spreads a column of chunks over all banks, so that matrix loads have no conflicts.
   DEVICE static int swizzled(int row, int chunk) { return row * HEAD_CHUNKS + (chunk ^ (row % 8)); }
 
   // Slots beyond the tile's last position may never have been written, so they become zeros.
+  template <int FIRST_CHUNK, int END_CHUNK>
   DEVICE void fetch(const uint4* layer, int page, int index) const {
     const uint4* from = layer + head_of_page(page, blockIdx.x, shape.kv_heads, HEAD_CHUNKS);
     const int last_token = last_position - index * PAGE_TOKENS;
 #pragma unroll 8
-    for (int turn = 0; turn < PAGE_CHUNKS / THREADS; ++turn) {
+    for (int turn = FIRST_CHUNK / THREADS; turn < END_CHUNK / THREADS; ++turn) {
       const u32 at = turn * THREADS + threadIdx.x;
       const int row = at / HEAD_CHUNKS;
       start_copy(stage(index) + swizzled(row, at % HEAD_CHUNKS), from + at, row % PAGE_TOKENS <= last_token);
@@ -198,7 +225,7 @@ class Attention {
           highest[band][half] = top;
           total[band][half] *= shrink;
 #pragma unroll
-          for (int i = 0; i < 2 * HEAD_CHUNKS; ++i) sums[band][i / 2][2 * half + i % 2] *= shrink;
+          for (int i = 0; i < 2 * OWN_CHUNKS; ++i) sums[band][i / 2][2 * half + i % 2] *= shrink;
         }
 #pragma unroll
         for (int i = 0; i < 2 * KEY_GROUPS; ++i) {
@@ -221,8 +248,9 @@ class Attention {
         p[band] = {pack_f16(a[0], a[1]), pack_f16(a[2], a[3]), pack_f16(b[0], b[1]), pack_f16(b[2], b[3])};
       }
 #pragma unroll
-      for (int chunk = 0; chunk < HEAD_CHUNKS; chunk += 2) {
-        const uint4 v = load_matrices_transposed(values + swizzled(key * 8 + lane % 16, chunk + lane / 16));
+      for (int chunk = 0; chunk < OWN_CHUNKS; chunk += 2) {
+        const uint4 v =
+            load_matrices_transposed(values + swizzled(key * 8 + lane % 16, first_chunk + chunk + lane / 16));
 #pragma unroll
         for (int band = 0; band < BANDS; ++band) {
           mma_f16(sums[band][chunk], p[band], v.x, v.y);
@@ -240,17 +268,17 @@ class Attention {
       for (int half = 0; half < 2; ++half) {
         const float inverse = 1.0f / reduce_lanes<Sum>(total[band][half], 4);
 #pragma unroll
-        for (int chunk = 0; chunk < HEAD_CHUNKS; ++chunk) {
+        for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) {
           const float* pair = &sums[band][chunk][2 * half];
-          u32* words = reinterpret_cast<u32*>(queries() + swizzled(own_query(band, half), chunk));
+          u32* words = reinterpret_cast<u32*>(queries() + swizzled(own_query(band, half), first_chunk + chunk));
           words[lane % 4] = pack_bf16(pair[0] * inverse, pair[1] * inverse);
         }
       }
     }
     __syncwarp();
 #pragma unroll 1
-    for (int at = lane; at < BANDS * 16 * HEAD_CHUNKS; at += WARP) {
-      const int query = first_of_warp + at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS;
+    for (int at = lane; at < BANDS * 16 * OWN_CHUNKS; at += WARP) {
+      const int query = first_of_warp + at / OWN_CHUNKS, chunk = first_chunk + at % OWN_CHUNKS;
       if (query >= tile.queries) break;
       const Slice slice = slice_of_head(chunk, HEAD_CHUNKS, shape.head_size);
       const Chunk values = from_bf16(queries()[swizzled(query, chunk)]);
@@ -269,11 +297,11 @@ class Attention {
         const int split_row = row_of(query) * tile.splits + tile.partial_offset + tile.split;
         float* partial = partials + partial_index(split_row, head_of(query), shape.query_heads, PADDED_HEAD);
 #pragma unroll
-        for (int chunk = 0; chunk < HEAD_CHUNKS; ++chunk) {
+        for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) {
           const float* pair = &sums[band][chunk][2 * half];
-          reinterpret_cast<float2*>(partial + chunk * CHUNK)[lane % 4] = {pair[0], pair[1]};
+          reinterpret_cast<float2*>(partial + (first_chunk + chunk) * CHUNK)[lane % 4] = {pair[0], pair[1]};
         }
-        if (lane % 4 == 0) *reinterpret_cast<Weighting*>(partial + PADDED_HEAD) = weighting;
+        if (lane % 4 == 0 && first_chunk == 0) *reinterpret_cast<Weighting*>(partial + PADDED_HEAD) = weighting;
       }
     }
   }
@@ -293,7 +321,9 @@ class Attention {
 ATTENTION_KERNEL(attend_decode_64, 64, 1, 1)
 ATTENTION_KERNEL(attend_decode_128, 128, 1, 1)
 ATTENTION_KERNEL(attend_decode_256, 256, 1, 1)
+ATTENTION_KERNEL(attend_decode_512, 512, 2, 1)
 ATTENTION_KERNEL(attend_prefill_64, 64, 4, 2)
 ATTENTION_KERNEL(attend_prefill_128, 128, 4, 2)
 // A second band of this width would not fit in registers.
 ATTENTION_KERNEL(attend_prefill_256, 256, 4, 1)
+ATTENTION_KERNEL(attend_prefill_512, 512, 4, 1)

@@ -19,14 +19,36 @@ void add_bias(Rows x, Rows bias, int width) {
   if (column < width) store(x, row, column, load(x, row, column) + load(bias, 0, column));
 }
 
-// A row of `gate_up` holds `width` gates, and then as many values.
 KERNEL(ROW_THREADS)
-void gated_silu(Rows gate_up, Rows out, int width) {
-  const int row = blockIdx.y, column = own_column(), count = width - column;
-  if (count <= 0) return;
-  const auto gated = [](float gate, float up) { return gate / (1.0f + expf(-gate)) * up; };
-  store(out, row, column, map(gated, load(gate_up, row, column, count), load(gate_up, row, width + column, count)));
+void scale_rows(Rows x, float factor, int width) {
+  const int row = blockIdx.y, column = own_column();
+  if (column < width) store(x, row, column, load(x, row, column) * factor);
 }
+
+KERNEL(ROW_THREADS)
+void soft_cap(Rows x, float cap, int width) {
+  const int row = blockIdx.y, column = own_column();
+  const auto capped = [=](float value) { return cap * tanhf(value / cap); };
+  if (column < width) store(x, row, column, map(capped, load(x, row, column)));
+}
+
+DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }
+DEVICE float gelu(float x) { return x / (1.0f + expf(-1.5957691f * (x + 0.044715f * x * x * x))); }
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+
+// The columns of `values` start at `first_value`.
+#define GATE_KERNEL(name, activation)                                                                    \
+  KERNEL(ROW_THREADS)                                                                                    \
+  void name(Rows gates, Rows values, int first_value, Rows out, int width) {                             \
+    const int row = blockIdx.y, column = own_column(), count = width - column;                           \
+    if (count <= 0) return;                                                                              \
+    const Chunk activated = map([](float x) { return activation(x); }, load(gates, row, column, count)); \
+    store(out, row, column, activated * load(values, row, first_value + column, count));                 \
+  }
+
+GATE_KERNEL(gated_silu, silu)
+GATE_KERNEL(gated_gelu, gelu)
+GATE_KERNEL(gated_sigmoid, sigmoid)
 
 // Adds `delta` to `residual`, unless it is null, and normalizes the sum into `out`. One block for each row.
 KERNEL(ROW_THREADS)
@@ -44,5 +66,21 @@ void add_norm(Rows residual, Rows delta, Rows gain, float epsilon, Rows out, int
   const float scale = rsqrtf(reduce_block<ROW_THREADS, Sum>(squares) / width + epsilon);
   for (int column = first; column < width; column += ROW_THREADS * CHUNK) {
     store(out, row, column, load(residual, row, column) * scale * load(gain, 0, column), width - column);
+  }
+}
+
+// Adds the normalized `delta` to `residual`, and scales the sum. The grid is (rows, groups of `width` columns).
+KERNEL(ROW_THREADS)
+void norm_add(Rows residual, Rows delta, Rows gain, float epsilon, float factor, int width) {
+  const int row = blockIdx.x, start = blockIdx.y * width, first = threadIdx.x * CHUNK;
+  float squares = 0.0f;
+  for (int column = first; column < width; column += ROW_THREADS * CHUNK) {
+    squares += sum_of_squares(load(delta, row, start + column, width - column));
+  }
+  const float scale = rsqrtf(reduce_block<ROW_THREADS, Sum>(squares) / width + epsilon);
+  for (int column = first; column < width; column += ROW_THREADS * CHUNK) {
+    const int at = start + column, count = width - column;
+    const Chunk normed = load(delta, row, at, count) * scale * load(gain, 0, column);
+    store(residual, row, at, (load(residual, row, at, count) + normed) * factor, count);
   }
 }

@@ -21,30 +21,39 @@ void rotations(const Slot* slots, const float* frequencies, int pairs, Rows out)
   }
 }
 
-// Normalizes (if there are gains) and rotates queries in place, and keys into their page. Copies values there too.
-// A thread has one chunk from each half of one head. The grid is (threads of a row / threads, rows).
+// Normalizes each kind of head that has a gain. Rotates queries in place and keys into their page, and stores values
+// there. With a `memory`, a value is its key plus its normalized part of that. With no KV heads, there are only
+// queries. A thread has one chunk from each half of one head. The grid is (threads of a row / threads, rows).
 KERNEL(WRITE_THREADS)
-void rotate_and_store(Rows qkv, Rows rotations, const Slot* slots, Rows query_gain, float query_epsilon, Rows key_gain,
-                      float key_epsilon, uint4* layer, int query_heads, int kv_heads, int head_size, int head_chunks) {
+void rotate_and_store(Rows qkv, Rows memory, Rows rotations, const Slot* slots, Rows query_gain, float query_epsilon,
+                      Rows key_gain, float key_epsilon, Rows value_gain, float value_epsilon, uint4* layer,
+                      int query_heads, int kv_heads, int head_size, int head_chunks) {
   const int row = blockIdx.y, thread = blockIdx.x * WRITE_THREADS + threadIdx.x;
   const Slot slot = slots[row];
   if (slot.page < 0) return;
   const int half_chunks = head_chunks / 2, head = thread / half_chunks, chunk = thread % half_chunks;
   const bool is_query = head < query_heads, is_value = head >= query_heads + kv_heads;
-  const bool exists = head < query_heads + 2 * kv_heads;
+  const bool exists = head < query_heads + 2 * kv_heads, is_remembered = is_value && memory.data;
 
   const Slice slice = slice_of_head(chunk, head_chunks, head_size);
-  const int low = slice.first, high = low + head_size / 2, count = exists ? slice.count : 0, start = head * head_size;
-  Chunk x = load(qkv, row, start + low, count), y = load(qkv, row, start + high, count);
+  const int low = slice.first, high = low + head_size / 2, count = exists ? slice.count : 0;
+  const Rows source = is_remembered ? memory : qkv;
+  const int start = (is_remembered ? head - query_heads - kv_heads : head) * head_size;
+  Chunk x = load(source, row, start + low, count), y = load(source, row, start + high, count);
   const float squares = reduce_lanes<Sum>(sum_of_squares(x) + sum_of_squares(y), half_chunks);
   if (!exists) return;
 
-  if (!is_value) {
-    if (const Rows gain = is_query ? query_gain : key_gain; gain.data) {
-      const float scale = rsqrtf(squares / head_size + (is_query ? query_epsilon : key_epsilon));
-      x = x * scale * load(gain, 0, low, count);
-      y = y * scale * load(gain, 0, high, count);
-    }
+  if (const Rows gain = is_query ? query_gain : is_value ? value_gain : key_gain; gain.data) {
+    const float epsilon = is_query ? query_epsilon : is_value ? value_epsilon : key_epsilon;
+    const float scale = rsqrtf(squares / head_size + epsilon);
+    x = x * scale * load(gain, 0, low, count);
+    y = y * scale * load(gain, 0, high, count);
+  }
+  if (is_remembered) {
+    const int key = (head - kv_heads) * head_size;
+    x = x + load(qkv, row, key + low, count);
+    y = y + load(qkv, row, key + high, count);
+  } else if (!is_value) {
     const Chunk cosine = load(rotations, row, low, count), sine = load(rotations, row, high, count);
     const Chunk rotated_x = x * cosine + y * sine * -1.0f;
     y = y * cosine + x * sine;

@@ -8,6 +8,7 @@ The tests compare reflexd with the stored results, so they need neither PyTorch 
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+Logits = Callable[[list[int]], torch.Tensor]
 
 HERE = Path(__file__).resolve().parent
 TEXT = (HERE.parent / "LICENSE").read_text()
@@ -187,19 +190,21 @@ def load(source: Path | str, dtype: torch.dtype = torch.float32) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, attn_implementation="eager")
 
 
-def bf16_error(source: Path | str, tokens: list[int]) -> float:
-    """The most that running in bf16 moves the log-probability of any position's five likeliest tokens."""
-    exact, rounded = (
-        load(source, dtype)(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
-        for dtype in [torch.float32, torch.bfloat16]
-    )
-    best = exact.topk(5)
-    return round(float((rounded.gather(-1, best.indices) - best.values).abs().max()), 4)
+def logits_of(model: Any) -> Logits:
+    return lambda tokens: model(torch.tensor([tokens])).logits[0]
 
 
-def top_five(model: Any, tokens: list[int]) -> list[list[tuple[int, float]]]:
+def scores(exact: Logits, in_bf16: Logits, tokenizer: Any) -> dict[str, Any]:
+    """Some tokens, the five likeliest after each, and the most that running in bf16 moves their log-probabilities."""
+    tokens = tokenizer(TEXT[200:2600])["input_ids"][:TINY_TOKENS]
+    best = exact(tokens).log_softmax(-1).topk(5)
+    error = (in_bf16(tokens).float().log_softmax(-1).gather(-1, best.indices) - best.values).abs().max()
+    return {"tokens": tokens, "top": top_five(exact, tokens), "bf16_error": round(float(error), 4)}
+
+
+def top_five(logits: Logits, tokens: list[int]) -> list[list[tuple[int, float]]]:
     """For each position, the likeliest next tokens with their log-probabilities."""
-    best = model(torch.tensor([tokens])).logits[0].log_softmax(-1).topk(5)
+    best = logits(tokens).log_softmax(-1).topk(5)
     return [
         [(token, round(logprob, 4)) for token, logprob in zip(ids, logprobs, strict=True)]
         for ids, logprobs in zip(best.indices.tolist(), best.values.tolist(), strict=True)
@@ -225,9 +230,8 @@ def write_tiny(tiny: Tiny) -> None:
     torch.manual_seed(0)
     write_checkpoint(tiny, folder)
     model, tokenizer = load(folder), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    tokens = tokenizer(TEXT[200:2600])["input_ids"][:TINY_TOKENS]
-    scores = {"tokens": tokens, "top": top_five(model, tokens), "bf16_error": bf16_error(folder, tokens)}
-    write_json(folder / "expected.json", {**chat(model, tokenizer), **scores})
+    exact, rounded = logits_of(model), logits_of(load(folder, torch.bfloat16))
+    write_json(folder / "expected.json", chat(model, tokenizer) | scores(exact, rounded, tokenizer))
 
 
 def write_smollm2() -> None:
@@ -243,7 +247,7 @@ def write_smollm2() -> None:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
     tokens = tokenizer(TEXT)["input_ids"][:2001]
-    top = [{label(token): logprob for token, logprob in best} for best in top_five(model, tokens[:-1])]
+    top = [{label(token): logprob for token, logprob in best} for best in top_five(logits_of(model), tokens[:-1])]
     write_json(HERE / "smollm2-135m.expected.json", {**chat(model, tokenizer), "tokens": tokens, "top": top})
 
 

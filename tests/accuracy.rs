@@ -8,7 +8,7 @@ use reflexd_model::{ModelOptions, Quantization};
 use reflexd_step::{Request, Token};
 use serde_json::json;
 
-use crate::support::{ARCHITECTURES, Expected, InProcess, Server, picks, scoring, tiny};
+use crate::support::{ARCHITECTURES, Expected, InProcess, Server, options, picks, scoring, tiny};
 
 fn cpu(isa: InstructionSet) -> Cpu {
     Cpu::new(NonZeroUsize::MIN, isa).unwrap()
@@ -17,8 +17,7 @@ fn cpu(isa: InstructionSet) -> Cpu {
 /// For each position, the log-probabilities of the five tokens that `transformers` finds likeliest.
 fn logprobs(backend: impl Backend, architecture: &str, quantization: Quantization) -> Vec<f32> {
     let expected = Expected::of(architecture);
-    let mut engine =
-        InProcess::new(backend, architecture, ModelOptions { quantization, kv_pages: 32, step_tokens: 100 });
+    let mut engine = InProcess::new(backend, architecture, ModelOptions { quantization, ..options(32, 100) });
     let picks = picks(engine.run(&[Request { score_prompt: true, ..scoring(&expected.tokens, 1) }]).0);
     assert_eq!(picks.len(), expected.top.len());
     let positions = picks.into_iter().zip(expected.top).flat_map(|(pick, best)| {
@@ -44,6 +43,22 @@ fn logprobs_match_transformers() {
         for isa in [InstructionSet::best(), InstructionSet::PORTABLE] {
             let actual = logprobs(cpu(isa), architecture, Quantization::None);
             assert_within(0.02, &actual, &expected, &format!("{architecture} on {isa}"));
+        }
+    }
+}
+
+#[test]
+fn logprobs_match_transformers_after_a_cache_hit() {
+    for architecture in ARCHITECTURES {
+        let (expected, mut engine) =
+            (Expected::of(architecture), InProcess::new(cpu(InstructionSet::best()), architecture, options(64, 100)));
+        for (len, uncached) in [(410, 410), (500, 90), (333, 1)] {
+            let (updates, computed) = engine.run(&[scoring(&expected.tokens[..len], 1)]);
+            let (all, best) = (picks(updates).remove(0).logprobs.unwrap().top, &expected.top[len - 1]);
+            let actual = best.iter().map(|&(id, _)| all.iter().find(|(token, _)| *token == Token(id)).unwrap().1);
+            let wanted: Vec<f32> = best.iter().map(|&(_, logprob)| logprob).collect();
+            assert_within(0.02, &actual.collect::<Vec<_>>(), &wanted, architecture);
+            assert_eq!(computed, uncached);
         }
     }
 }

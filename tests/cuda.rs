@@ -36,13 +36,12 @@ fn largest_difference(actual: &Value, expected: &Value) -> f64 {
     differences.max_by(f64::total_cmp).unwrap()
 }
 
-fn assert_matches_the_cpu(architecture: &str, device: &str, quant: &str) {
+fn assert_matches_the_cpu(architecture: &str, device: &str, flags: &[&str]) {
     let expected = Expected::of(architecture);
     let (tokens, tolerance) = (&expected.tokens, f64::max(0.1, 2.0 * expected.bf16_error));
-    let cpu = Server::tiny(architecture, &["--quant", quant]);
+    let cpu = Server::tiny(architecture, flags);
     let trace = NamedTempFile::new().unwrap();
-    let gpu =
-        Server::start(on_gpu(architecture, device, &["--quant", quant]).env("REFLEXD_EMULATOR_TRACE", trace.path()));
+    let gpu = Server::start(on_gpu(architecture, device, flags).env("REFLEXD_EMULATOR_TRACE", trace.path()));
     assert!(gpu.log.contains(" on cuda:"), "{}", gpu.log);
 
     // The bias makes both generate the same tokens, and does not enter the log-probabilities.
@@ -61,8 +60,8 @@ fn assert_matches_the_cpu(architecture: &str, device: &str, quant: &str) {
         let body = with(body, json!({"logprobs": 20}));
         let reply = gpu.complete(body.clone());
         let difference = largest_difference(&reply, &cpu.complete(body));
-        println!("{architecture} at {quant}, {case}: largest difference {difference:.4} of {tolerance:.4} allowed");
-        assert!(difference <= tolerance, "{architecture} at {quant} is off by {difference} in {case}");
+        println!("{architecture} {flags:?}, {case}: largest difference {difference:.4} of {tolerance:.4} allowed");
+        assert!(difference <= tolerance, "{architecture} {flags:?} is off by {difference} in {case}");
         assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], cached);
     }
     let replays = fs::read_to_string(trace.path()).unwrap().matches("cuGraphLaunch").count();
@@ -71,20 +70,30 @@ fn assert_matches_the_cpu(architecture: &str, device: &str, quant: &str) {
 
 #[test]
 fn llama_and_mistral_match_the_cpu() {
-    assert_matches_the_cpu("llama", "cuda:0", "none");
-    assert_matches_the_cpu("mistral", "cuda:1", "none");
+    assert_matches_the_cpu("llama", "cuda:0", &[]);
+    assert_matches_the_cpu("mistral", "cuda:1", &[]);
 }
 
 #[test]
 fn qwen2_and_qwen3_match_the_cpu() {
-    assert_matches_the_cpu("qwen2", "cuda:1", "none");
-    assert_matches_the_cpu("qwen3", "cuda:0", "none");
+    assert_matches_the_cpu("qwen2", "cuda:1", &[]);
+    assert_matches_the_cpu("qwen3", "cuda:0", &[]);
+}
+
+#[test]
+fn memory_attention_matches_the_cpu() {
+    assert_matches_the_cpu("memory", "cuda:1", &["--tables", "host"]);
+}
+
+#[test]
+fn gemma_matches_the_cpu() {
+    assert_matches_the_cpu("gemma4", "cuda:0", &["--tables", "file"]);
 }
 
 #[test]
 fn quantized_models_match_the_cpu() {
-    assert_matches_the_cpu("llama", "cuda:1", "q8_0");
-    assert_matches_the_cpu("qwen3", "cuda:1", "q4_0");
+    assert_matches_the_cpu("llama", "cuda:1", &["--quant", "q8_0"]);
+    assert_matches_the_cpu("qwen3", "cuda:1", &["--quant", "q4_0"]);
 }
 
 #[test]
@@ -131,6 +140,23 @@ fn on_the_emulator_a_decode_step_is_one_upload_one_graph_one_token_and_one_wait(
         assert!(step[0].starts_with("cuMemcpyHtoDAsync"), "{step:?}");
         assert_eq!(step[1..], ["cuGraphLaunch 0", "cuMemcpyDtoHAsync_v2 4", "cuStreamSynchronize 0"]);
     }
+}
+
+#[test]
+fn on_the_emulator_a_decode_step_takes_all_its_rows_in_one_copy_that_starts_before_the_step() {
+    let trace = NamedTempFile::new().unwrap();
+    let server =
+        Server::start(on_gpu("memory", "cuda:0", &["--tables", "host"]).env("REFLEXD_EMULATOR_TRACE", trace.path()));
+    server.complete(json!({"prompt": [9], "max_tokens": 20, "ignore_eos": true, "seed": 1}));
+    let trace = fs::read_to_string(trace.path()).unwrap();
+    let step = trace.rsplit("cuStreamSynchronize 0\n").nth(1).unwrap();
+    let is_work = |call: &&str| {
+        ["cuMemcpy", "cuGraphLaunch", "cuLaunch", "cuStreamWaitEvent"].iter().any(|name| call.starts_with(name))
+    };
+    let calls: Vec<&str> = step.lines().filter(is_work).collect();
+    // A row of 36 numbers and four of 12, each padded to whole chunks of bf16. Then come the step's other inputs.
+    assert_eq!(calls[..2], ["cuStreamWaitEvent 0", "cuMemcpyHtoDAsync_v2 208"]);
+    assert_eq!(calls[3..], ["cuStreamWaitEvent 0", "cuGraphLaunch 0", "cuMemcpyDtoHAsync_v2 4"]);
 }
 
 #[test]

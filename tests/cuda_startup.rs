@@ -99,6 +99,6 @@ fn what_does_not_fit_on_the_gpu_is_refused_even_by_auto() {
 
     let folder = copy_of("llama");
     let mut command = serve(folder.path(), &["--device", "cuda"]);
-    edit_json(&folder.path().join("config.json"), json!({"head_dim": 512}));
-    assert_says(&failure(command.env("LD_LIBRARY_PATH", emulator())), &["heads of up to 256", "--device cpu"]);
+    edit_json(&folder.path().join("config.json"), json!({"head_dim": 514}));
+    assert_says(&failure(command.env("LD_LIBRARY_PATH", emulator())), &["heads of up to 512", "--device cpu"]);
 }

@@ -6,24 +6,15 @@ use reflexd_compute::{Cpu, InstructionSet};
 use reflexd_engine::Update;
 use reflexd_model::{ModelOptions, Quantization};
 
-use crate::support::{ARCHITECTURES, Expected, InProcess, picks, scoring};
+use crate::support::{ARCHITECTURES, Expected, InProcess, bits, options, scoring};
 
 const PROMPT: usize = 500;
 const REPLY: usize = 70;
 
-/// Each sampled token, with the bits of every log-probability at its position.
-fn bits(updates: Vec<Update>) -> Vec<(u32, Vec<(u32, u32)>)> {
-    let picks = picks(updates).into_iter().map(|pick| {
-        let all = pick.logprobs.unwrap().top.into_iter().map(|(token, logprob)| (token.0, logprob.to_bits()));
-        (pick.token.0, all.collect())
-    });
-    picks.collect()
-}
-
 fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
     let engine = |threads, kv_pages, step_tokens| {
         let cpu = Cpu::new(NonZeroUsize::new(threads).unwrap(), isa).unwrap();
-        InProcess::new(cpu, architecture, ModelOptions { quantization, kv_pages, step_tokens })
+        InProcess::new(cpu, architecture, ModelOptions { quantization, ..options(kv_pages, step_tokens) })
     };
     let tokens = Expected::of(architecture).tokens;
     let request = [scoring(&tokens[..PROMPT], REPLY)];

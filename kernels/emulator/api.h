@@ -18,6 +18,7 @@ enum Result : int {
   INVALID_PTX = 218,
   ILLEGAL_STATE = 401,
   NOT_FOUND = 500,
+  NOT_READY = 600,
   ILLEGAL_ADDRESS = 700,
   LAUNCH_FAILED = 719,
   CAPTURE_UNSUPPORTED = 900,
@@ -49,7 +50,7 @@ inline long long number_setting(const std::string& name, const char* fallback) {
 
 std::mutex& global_lock();
 
-// Runs the body of an entry point. `bytes` is the size of a copy, for the trace.
+// Runs the body of an entry point. `bytes` is the size of a copy or an allocation, for the trace.
 template <class Body>
 Result call(const char* name, Body body, size_t bytes = 0) {
   const std::lock_guard lock(global_lock());

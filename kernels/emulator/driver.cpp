@@ -16,6 +16,7 @@ Context contexts[] = {{Order::FORWARD}, {Order::BACKWARD}};
 
 enum DeviceAttribute { MULTIPROCESSORS = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
 enum FunctionAttribute { MAX_DYNAMIC_SHARED_BYTES = 8, PREFERRED_SHARED_CARVEOUT = 9 };
+enum EventFlag { DISABLE_TIMING = 2 };
 enum LaunchOption : uintptr_t { END = 0, ARGUMENT_BUFFER = 1, ARGUMENT_BUFFER_SIZE = 2 };
 
 int checked_device(int device) {
@@ -114,10 +115,13 @@ Result cuMemGetInfo_v2(size_t* free, size_t* total) {
 }
 
 Result cuMemAlloc_v2(DeviceAddress* address, size_t bytes) {
-  return call(__func__, [&] {
-    before_allocating();
-    *address = allocate_device(bytes);
-  });
+  return call(
+      __func__,
+      [&] {
+        before_allocating();
+        *address = allocate_device(bytes);
+      },
+      bytes);
 }
 
 Result cuMemFree_v2(DeviceAddress address) {
@@ -149,7 +153,7 @@ Result cuMemsetD8Async(DeviceAddress to, unsigned char value, size_t bytes, Stre
 Result cuMemcpyHtoDAsync_v2(DeviceAddress to, const void* from, size_t bytes, Stream* stream) {
   const auto body = [&] {
     require_pinned(from, bytes);
-    Stream::checked(stream).enqueue([=] { std::memcpy(device_bytes(to, bytes), from, bytes); });
+    Stream::checked(stream).enqueue([=] { std::memcpy(device_bytes(to, bytes), from, bytes); }, true);
   };
   return call(__func__, body, bytes);
 }
@@ -175,6 +179,46 @@ Result cuStreamSynchronize(Stream* stream) {
     // SKIP=wait:N leaves out the Nth wait.
     static int waits = 0;
     if (setting("SKIP") != "wait:" + std::to_string(++waits)) Stream::checked(stream).synchronize();
+  });
+}
+
+Result cuEventCreate(Event** event, unsigned flags) {
+  return call(__func__, [&] {
+    usable_context();
+    *event = new Event{!(flags & DISABLE_TIMING)};
+  });
+}
+
+Result cuEventDestroy_v2(Event* event) {
+  return call(__func__, [&] { delete event; });
+}
+
+Result cuEventRecord(Event* event, Stream* stream) {
+  return call(__func__, [&] { Stream::checked(stream).record(*event); });
+}
+
+Result cuEventSynchronize(Event* event) {
+  return call(__func__, [&] {
+    Stream::forbid_during_capture();
+    if (setting("SKIP") != "host-waits-for-event") event->reach();
+    usable_context();
+  });
+}
+
+Result cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  return call(__func__, [&] {
+    Stream::forbid_during_capture();
+    if (setting("SKIP") == (event->follows_a_copy ? "stream-waits-for-copy" : "stream-waits-for-kernel")) return;
+    Stream::checked(stream).enqueue([event = *event] { event.reach(); });
+  });
+}
+
+Result cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+  return call(__func__, [&] {
+    usable_context();
+    require(start->is_timed && end->is_timed && start->time && end->time, INVALID_VALUE, "an event has no time");
+    require(*start->time && *end->time, NOT_READY, "an event has not been reached");
+    *milliseconds = std::chrono::duration<float, std::milli>(**end->time - **start->time).count();
   });
 }
 

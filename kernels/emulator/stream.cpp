@@ -24,7 +24,25 @@ Context& usable_context() {
   return *current_context;
 }
 
-Stream::Stream() : context(usable_context()) { streams.insert(this); }
+void Backlog::run_until(size_t count) {
+  while (done < count) {
+    const Work work = std::move(pending.front());
+    pending.pop_front();
+    try {
+      if (context.failure == SUCCESS) work();
+    } catch (const Refusal& refusal) {
+      if (!refusal.reason.empty()) std::fprintf(stderr, "emulator: %s\n", refusal.reason.c_str());
+      context.failure = refusal.result;
+    }
+    ++done;
+  }
+}
+
+void Event::reach() const {
+  if (backlog) backlog->run_until(place);
+}
+
+Stream::Stream() : backlog(new Backlog{usable_context()}) { streams.insert(this); }
 
 Stream::~Stream() {
   drain();
@@ -33,7 +51,7 @@ Stream::~Stream() {
 
 Stream& Stream::checked(Stream* stream) {
   require(streams.contains(stream), INVALID_VALUE, "this is the default stream, or none");
-  require(&stream->context == &usable_context(), INVALID_CONTEXT, "the stream is another context's");
+  require(&stream->backlog->context == &usable_context(), INVALID_CONTEXT, "the stream is another context's");
   return *stream;
 }
 
@@ -42,20 +60,23 @@ void Stream::synchronize_all() {
   for (Stream* stream : streams) stream->drain();
 }
 
-void Stream::enqueue(Work work) {
+void Stream::enqueue(Work work, bool is_copy) {
   require(!is_capture_spoilt, CAPTURE_INVALIDATED, "the capture has already failed");
-  (captured ? *captured : pending).push_back(std::move(work));
+  if (captured) {
+    captured->push_back(std::move(work));
+  } else {
+    backlog->pending.push_back(std::move(work));
+  }
+  ends_with_a_copy = is_copy;
 }
 
-void Stream::drain() {
-  for (const Work& work : std::exchange(pending, {})) {
-    try {
-      if (context.failure == SUCCESS) work();
-    } catch (const Refusal& refusal) {
-      if (!refusal.reason.empty()) std::fprintf(stderr, "emulator: %s\n", refusal.reason.c_str());
-      context.failure = refusal.result;
-    }
-  }
+void Stream::record(Event& event) {
+  forbid_during_capture();
+  event.follows_a_copy = ends_with_a_copy;
+  event.time = std::make_shared<std::optional<std::chrono::steady_clock::time_point>>();
+  enqueue([time = event.time] { *time = std::chrono::steady_clock::now(); });
+  event.backlog = backlog;
+  event.place = backlog->end();
 }
 
 void Stream::synchronize() {

@@ -1,6 +1,10 @@
-// Contexts, streams and graphs. Work runs only when the host waits for it, which is the worst case for a missing wait.
+// Contexts, streams, events and graphs. Work runs only when the host waits for it, which is the worst case for a
+// missing wait.
 #pragma once
+#include <chrono>
+#include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -23,6 +27,32 @@ Context& usable_context();
 using Work = std::function<void()>;
 using Graph = std::vector<Work>;
 
+// A stream's work, which its events outlive.
+struct Backlog {
+  // Runs work until `count` pieces have run in all.
+  void run_until(size_t count);
+  size_t end() const { return done + pending.size(); }
+
+  Context& context;
+  std::deque<Work> pending = {};
+  size_t done = 0;
+};
+
+// A place in a stream's work. A wait takes a copy, so a later record does not change what it waits for.
+struct Event {
+  // Runs the work before it, and no more.
+  void reach() const;
+
+  bool is_timed;
+  // Null until it is recorded.
+  std::shared_ptr<Backlog> backlog = {};
+  size_t place = 0;
+  // Whether a copy was the last work before it.
+  bool follows_a_copy = false;
+  // Empty until it is reached.
+  std::shared_ptr<std::optional<std::chrono::steady_clock::time_point>> time = {};
+};
+
 class Stream {
  public:
   Stream();
@@ -35,7 +65,8 @@ class Stream {
   // As freeing memory does.
   static void synchronize_all();
 
-  void enqueue(Work work);
+  void enqueue(Work work, bool is_copy = false);
+  void record(Event& event);
   void synchronize();
   void begin_capture();
   Graph end_capture();
@@ -44,10 +75,10 @@ class Stream {
   static void forbid_during_capture();
 
  private:
-  void drain();
+  void drain() { backlog->run_until(backlog->end()); }
 
-  Context& context;
-  std::vector<Work> pending;
+  std::shared_ptr<Backlog> backlog;
+  bool ends_with_a_copy = false;
   std::optional<Graph> captured;
   bool is_capture_spoilt = false;
 };

@@ -9,7 +9,10 @@ use reflexd_compute::WeightFormat::{Bf16, F16, F32, Q4_0, Q8_0};
 use reflexd_compute::{Cpu, Heads, InstructionSet, Reference, WeightFormat};
 
 use self::grid::{Grid, assert_close};
-use self::operations::{add_norm, attend, embed, gated_silu, gather, matmul};
+use self::operations::{
+    ACTIVATIONS, add_norm, attend, attend_to_memory, embed, embed_from_host, gate, gather, matmul, norm_add,
+    scale_and_cap,
+};
 
 const FORMATS: [WeightFormat; 5] = [F32, F16, Bf16, Q8_0, Q4_0];
 
@@ -110,10 +113,27 @@ fn add_norm_matches_on_odd_shapes_and_extreme_values() {
 }
 
 #[test]
-fn gated_silu_matches_on_odd_shapes_and_extreme_values() {
+fn gates_match_on_odd_shapes_and_extreme_values() {
     for (rows, width, scale) in [(1, 1, 1.0), (3, 13, 1e-15), (19, 1537, 8.0), (2, 64, 200.0), (2, 70, 1e15)] {
-        assert_like_reference!(1e-6, gated_silu(&Grid::random(1, rows, 2 * width, scale)));
+        for activation in ACTIVATIONS {
+            assert_like_reference!(1e-6, gate(activation, &Grid::random(1, rows, 2 * width, scale)));
+        }
     }
+}
+
+#[test]
+fn norm_add_and_the_cap_match_on_odd_shapes_and_extreme_values() {
+    for (rows, groups, width, scale) in [(1, 1, 1, 1.0), (19, 5, 13, 3.0), (2, 1, 577, 1e16)] {
+        let [x, delta] = [1, 2].map(|seed| Grid::random(seed, rows, groups * width, scale));
+        assert_like_reference!(1e-5, norm_add(&x, &delta, groups));
+        assert_like_reference!(1e-5, scale_and_cap(&x));
+    }
+    assert!(cpus(1).iter_mut().all(|cpu| scale_and_cap(cpu, &Grid(vec![vec![f32::NAN]])).0[0][0].is_nan()));
+}
+
+#[test]
+fn rows_from_the_host_arrive_exactly() {
+    assert_like_reference!(0.0, embed_from_host(&[vec![Grid::random(1, 9, 5, 1.0), Grid::random(2, 9, 70, 1.0)]]));
 }
 
 /// Group sizes from 1 to 7, head sizes that need padding, and windows shorter and longer than a segment.
@@ -133,6 +153,7 @@ fn attention_matches_on_odd_shapes() {
         // A normalized key may round to the neighbouring 16-bit value, which moves its score.
         let (normed, tolerance) = if index % 2 == 1 { (true, 5e-3) } else { (false, 2e-5) };
         assert_like_reference!(tolerance, attend(&qkv, heads, normed, 101));
+        assert_like_reference!(5e-3, attend_to_memory(&qkv.part(0..70), heads));
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! On a real GPU run them one at a time: ending one back end can spoil a capture that another has under way.
 
+#[path = "../support/emulator.rs"]
 mod driver;
 mod faults;
 mod grid;
@@ -13,11 +14,16 @@ use std::sync::Once;
 use half::bf16;
 use reflexd_compute::Precision::{Full, Half};
 use reflexd_compute::WeightFormat::{Bf16, Q4_0, Q8_0};
-use reflexd_compute::{Adjustment, Backend, Batch, Draw, Heads, MatrixSource, PAGE_TOKENS, Reference, WeightFormat};
+use reflexd_compute::{
+    Adjustment, Backend, Batch, Draw, HeadNorms, Heads, MatrixSource, PAGE_TOKENS, Reference, Values, WeightFormat,
+};
 use reflexd_cuda::Cuda;
 
 use self::grid::{Grid, assert_close};
-use self::operations::{add_norm, attend, embed, gated_silu, gather, matmul};
+use self::operations::{
+    ACTIVATIONS, add_norm, attend, attend_to_memory, embed, embed_from_host, gate, gather, matmul, norm_add,
+    scale_and_cap,
+};
 
 const FORMATS: [WeightFormat; 3] = [Bf16, Q8_0, Q4_0];
 
@@ -71,7 +77,7 @@ fn attend_ragged<B: Backend>(backend: &mut B, heads: Heads, spans: &[Range<usize
         let mut qkv = random(seed, batch.rows(), heads.qkv_width(), 2.0).upload(backend, Full);
         let mut rotations = backend.buffer(batch.rows(), heads.size, Full).unwrap();
         backend.rotations(&batch, &frequencies, &mut rotations);
-        backend.rotate_and_store(&batch, &mut qkv, None, &rotations, &mut pool, 1);
+        backend.rotate_and_store(&batch, &mut qkv, Values::Projected, &HeadNorms::NONE, &rotations, (&mut pool, 1));
         backend.finish().unwrap();
         (batch, qkv)
     };
@@ -155,14 +161,36 @@ fn add_norm_matches_on_odd_shapes_and_extreme_values() {
 }
 
 #[test]
-fn gated_silu_matches_on_odd_shapes_and_extreme_values() {
+fn gates_match_on_odd_shapes_and_extreme_values() {
     for (rows, width, scale) in [(1, 1, 1.0), (3, 13, 1e-15), (19, 2056, 8.0), (2, 64, 200.0), (2, 70, 1e15)] {
-        assert_like_reference!(ONE_ROUNDING, gated_silu(&random(1, rows, 2 * width, scale)));
+        for activation in ACTIVATIONS {
+            assert_like_reference!(ONE_ROUNDING, gate(activation, &random(1, rows, 2 * width, scale)));
+        }
     }
 }
 
+#[test]
+fn norm_add_and_the_cap_match_on_odd_shapes_and_extreme_values() {
+    for (rows, groups, width, scale) in [(1, 1, 1, 1.0), (19, 5, 13, 3.0), (3, 4, 256, 1.0), (2, 1, 2101, 1e16)] {
+        let [x, delta] = [1, 2].map(|seed| random(seed, rows, groups * width, scale));
+        assert_like_reference!(1e-5, norm_add(&x, &delta, groups));
+        assert_like_reference!(1e-5, scale_and_cap(&x));
+    }
+}
+
+/// Steps that go twice round the ring, and steps that take one copy and come to be graphs.
+#[test]
+fn rows_from_the_host_match_exactly() {
+    let widths = [5, 64, 70, 8, 1, 130, 12, 12, 12, 33];
+    let step = |(index, rows): (u64, _)| {
+        (0..).zip(widths).map(|(table, width)| random(index * 10 + table, rows, width, 1.0)).collect()
+    };
+    let steps: Vec<Vec<Grid>> = (0..).zip([300, 257, 4, 256, 1, 2, 400]).map(step).collect();
+    assert_like_reference!(0.0, embed_from_host(&steps));
+}
+
 /// Each kernel's own head size, sizes that need padding, groups that do and do not divide a tile, and windows.
-const ATTENTION_SHAPES: [Heads; 8] = [
+const ATTENTION_SHAPES: [Heads; 10] = [
     Heads { query: 9, kv: 3, size: 64, window: None },
     Heads { query: 8, kv: 2, size: 128, window: None },
     Heads { query: 2, kv: 1, size: 256, window: Some(150) },
@@ -171,6 +199,8 @@ const ATTENTION_SHAPES: [Heads; 8] = [
     Heads { query: 7, kv: 1, size: 96, window: Some(45) },
     Heads { query: 20, kv: 1, size: 16, window: None },
     Heads { query: 1, kv: 1, size: 144, window: None },
+    Heads { query: 2, kv: 1, size: 512, window: None },
+    Heads { query: 3, kv: 1, size: 260, window: Some(40) },
 ];
 
 #[test]
@@ -178,6 +208,7 @@ fn attention_matches_chunk_by_chunk_on_scattered_and_copied_pages() {
     for (index, heads) in ATTENTION_SHAPES.into_iter().enumerate() {
         let qkv = random(1, 171, heads.qkv_width(), 2.0);
         assert_like_reference!(ATTENTION_TOLERANCE, attend(&qkv, heads, index % 2 == 1, 85));
+        assert_like_reference!(ATTENTION_TOLERANCE, attend_to_memory(&qkv.part(0..35), heads));
     }
 }
 
@@ -277,6 +308,7 @@ fn a_case_for_every_barrier_matches() {
     assert_like_reference!(ONE_ROUNDING, add_norm(&random(1, 2, 600, 1.0), None));
     assert_like_reference!(1e-4, matmul(&random(1, 2, 600, 1.0), &random(2, 33, 600, 1.0), Q8_0, None));
     assert_like_reference!(ATTENTION_TOLERANCE, attend_ragged(ATTENTION_SHAPES[0], &[200..201, 0..40]));
+    assert_like_reference!(ATTENTION_TOLERANCE, attend_ragged(ATTENTION_SHAPES[8], &[40..41, 0..1]));
     let adjustments =
         (0..100).rev().map(|token| Adjustment { token, penalty: 1.0, bias: token as f32 * 9.0 }).collect();
     let draws = [Draw { adjustments, ..plain_draw(0, 0.0, 0.0) }, plain_draw(1, 1.0, 0.5)];

@@ -1,6 +1,7 @@
 //! The emulator refuses what a real driver would, and some of what a real one would let go wrong.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks, reason = "these calls are wrong on purpose")]
 
+#[path = "../support/emulator.rs"]
 mod driver;
 
 use std::ffi::{CStr, CString};
@@ -56,7 +57,7 @@ impl Rig {
 #[test]
 fn launches_are_held_to_the_limits_and_the_signature() {
     let rig = Rig::new(0);
-    assert_eq!((rig.launch(1, 256, 48 << 10, 0, 36), rig.wait()), (CUDA_SUCCESS, CUDA_SUCCESS));
+    assert_eq!((rig.launch(1, 256, 47 << 10, 0, 36), rig.wait()), (CUDA_SUCCESS, CUDA_SUCCESS));
     let too_much = [
         (65_536, 256, 0, 36),
         (0, 256, 0, 36),
@@ -75,8 +76,8 @@ fn launches_are_held_to_the_limits_and_the_signature() {
             bytes,
         )
     };
-    assert_eq!((allow(100 << 10), allow(99 << 10)), (CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS));
-    assert_eq!(rig.launch(1, 256, 99 << 10, 0, 36), CUDA_SUCCESS);
+    assert_eq!((allow(100 << 10), allow(98 << 10)), (CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS));
+    assert_eq!(rig.launch(1, 256, 98 << 10, 0, 36), CUDA_SUCCESS);
 }
 
 #[test]

@@ -38,3 +38,12 @@ fn the_emulator_exposes_any_missing_wait_for_the_stream() {
     assert_eq!(fs::read_to_string(trace.path()).unwrap().matches("cuStreamSynchronize").count(), 2);
     assert_eq!([1, 2, 3].map(|wait| passes(TEST, "SKIP", format!("wait:{wait}"))), [false, false, true]);
 }
+
+#[test]
+fn the_emulator_exposes_any_missing_wait_for_rows() {
+    let skipped = ["nothing", "stream-waits-for-copy", "stream-waits-for-kernel", "host-waits-for-event"];
+    assert_eq!(
+        skipped.map(|wait| passes("rows_from_the_host_match_exactly", "SKIP", wait)),
+        [true, false, false, false]
+    );
+}

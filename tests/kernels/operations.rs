@@ -1,7 +1,13 @@
 //! Each operation of a back end as a function from grids to a grid.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use reflexd_compute::Precision::{Full, Half};
-use reflexd_compute::{Backend, Batch, HeadNorms, Heads, MatrixSource, Norm, PAGE_TOKENS, WeightFormat};
+use reflexd_compute::{
+    Activation, Backend, Batch, Float, HeadNorms, Heads, HostRows, MatrixSource, Norm, PAGE_TOKENS, Values,
+    WeightFormat,
+};
 
 use crate::grid::Grid;
 
@@ -44,9 +50,95 @@ pub(crate) fn add_norm<B: Backend>(backend: &mut B, x: &Grid, delta: Option<&Gri
     })
 }
 
-pub(crate) fn gated_silu<B: Backend>(backend: &mut B, gate_up: &Grid) -> Grid {
-    let input = gate_up.upload(backend, Half);
-    Grid::output(backend, (gate_up.rows(), gate_up.columns() / 2, Half), |backend, out| backend.gated_silu(&input, out))
+/// Calls an operation that changes a buffer in place.
+fn in_place<B: Backend>(backend: &mut B, x: &Grid, change: impl FnOnce(&mut B, &mut B::Buffer)) -> Grid {
+    let mut buffer = x.upload(backend, Full);
+    Grid::output(backend, (x.rows(), x.columns(), Full), |backend, out| {
+        change(backend, &mut buffer);
+        backend.gather(&buffer, &(0..x.rows() as u32).collect::<Vec<_>>(), out);
+    })
+}
+
+pub(crate) fn norm_add<B: Backend>(backend: &mut B, x: &Grid, delta: &Grid, groups: usize) -> Grid {
+    let (delta, norm) = (delta.upload(backend, Half), norm(backend, 1, x.columns() / groups));
+    in_place(backend, x, |backend, residual| backend.norm_add(residual, &delta, &norm, -0.3))
+}
+
+pub(crate) fn scale_and_cap<B: Backend>(backend: &mut B, x: &Grid) -> Grid {
+    in_place(backend, x, |backend, x| {
+        backend.scale(x, 7.0);
+        backend.soft_cap(x, 30.0);
+    })
+}
+
+pub(crate) const ACTIVATIONS: [Activation; 3] = [Activation::Silu, Activation::Gelu, Activation::Sigmoid];
+
+/// The first half of each row gates the second.
+pub(crate) fn gate<B: Backend>(backend: &mut B, activation: Activation, gate_up: &Grid) -> Grid {
+    let (input, width) = (gate_up.upload(backend, Half), gate_up.columns() / 2);
+    Grid::output(backend, (gate_up.rows(), width, Half), |backend, out| {
+        backend.gate(activation, &input, &input, width, out)
+    })
+}
+
+/// The rows of each table, as `f32`.
+struct Resident(Vec<Vec<Vec<u8>>>);
+
+impl HostRows for Resident {
+    fn count(&self) -> usize {
+        self.0[0].len()
+    }
+
+    fn has_arrived(&self, _table: usize) -> bool {
+        true
+    }
+
+    fn wait(&self, table: usize) -> (Float, Vec<&[u8]>) {
+        (Float::F32, self.0[table].iter().map(Vec::as_slice).collect())
+    }
+
+    fn note_stall(&self, _time: Duration) {}
+}
+
+/// Runs a step for each list of tables, and tells the back end of the next one's rows before it ends. Returns a row for
+/// each step, with a few rows of every table.
+pub(crate) fn embed_from_host<B: Backend>(backend: &mut B, steps: &[Vec<Grid>]) -> Grid {
+    let widths: Vec<usize> = steps[0].iter().map(Grid::columns).collect();
+    backend.prepare_for_host_rows(&widths, steps.iter().map(|tables| tables[0].rows()).max().unwrap()).unwrap();
+    let mut buffers: Vec<_> = widths.iter().map(|&width| backend.buffer(3, width, Full).unwrap()).collect();
+    let bytes = |table: &Grid| table.0.iter().map(|row| row.iter().flat_map(|x| x.to_le_bytes()).collect()).collect();
+    let steps: Vec<Arc<dyn HostRows>> =
+        steps.iter().map(|tables| Arc::new(Resident(tables.iter().map(bytes).collect())) as _).collect();
+    let run = |(index, rows): (usize, &Arc<dyn HostRows>)| {
+        let last = rows.count() as u32 - 1;
+        (buffers.iter_mut().enumerate())
+            .for_each(|(table, out)| backend.embed_from_host(rows, table, &[last, 0, last], out));
+        steps.get(index + 1).inspect(|next| backend.expect_host_rows(next).unwrap());
+        let places = buffers.iter().flat_map(|buffer| (0..3).map(move |row| (buffer, row)));
+        places.flat_map(|(buffer, row)| backend.read(buffer, row).unwrap().to_vec()).collect()
+    };
+    Grid(steps.iter().enumerate().map(run).collect())
+}
+
+/// Stores a layer whose values are remembered. Returns the outputs of another that shares them, with queries of its own.
+pub(crate) fn attend_to_memory<B: Backend>(backend: &mut B, qkv: &Grid, heads: Heads) -> Grid {
+    let pages = qkv.rows().div_ceil(PAGE_TOKENS);
+    let (mut pool, mut batch) = (backend.kv_pool(&[heads], pages).unwrap(), Batch::default());
+    batch.push(0..qkv.rows(), 0..pages as u32);
+    let frequencies = backend.load_vector(&Grid::random(1, 1, heads.size / 2, 1.0).0[0]).unwrap();
+    let [query, key, value] = [2, 3, 4].map(|seed| Some(norm(backend, seed, heads.size)));
+    let norms = HeadNorms { query, key, value };
+    let columns = |first, len| Grid::from_fn(qkv.rows(), len, |row, column| qkv.0[row][first + column]);
+    let mut qk = columns(0, heads.query_width() + heads.kv_width()).upload(backend, Full);
+    let mut memory = columns(heads.query_width() + heads.kv_width(), heads.kv_width()).upload(backend, Half);
+    let mut queries = columns(1, heads.query_width()).upload(backend, Full);
+    let mut rotations = backend.buffer(qkv.rows(), heads.size, Full).unwrap();
+    Grid::output(backend, (qkv.rows(), heads.query_width(), Half), |backend, out| {
+        backend.rotations(&batch, &frequencies, &mut rotations);
+        backend.rotate_and_store(&batch, &mut qk, Values::Remembered(&mut memory), &norms, &rotations, (&mut pool, 0));
+        backend.rotate_and_store(&batch, &mut queries, Values::Shared, &norms, &rotations, (&mut pool, 0));
+        backend.attend(&batch, &queries, &pool, 0, out);
+    })
 }
 
 /// Runs two sequences with the same activations through the second of two layers, `chunk` tokens at a time, on
@@ -60,7 +152,8 @@ pub(crate) fn attend<B: Backend>(backend: &mut B, qkv: &Grid, heads: Heads, norm
         backend.kv_pool(&[Heads { query: 1, kv: 1, size: 6, window: None }, heads], 2 * count as usize + 1).unwrap();
     let frequencies: Vec<f32> = (0..heads.size / 2).map(|index| 0.8_f32.powi(index as i32)).collect();
     let frequencies = backend.load_vector(&frequencies).unwrap();
-    let norms = normed.then(|| HeadNorms { query: norm(backend, 2, heads.size), key: norm(backend, 3, heads.size) });
+    let [query, key, value] = [2, 3, 4].map(|seed| normed.then(|| norm(backend, seed, heads.size)));
+    let norms = HeadNorms { query, key, value };
     let mut outputs = Vec::new();
     for first in (0..qkv.rows()).step_by(chunk) {
         let positions = first..qkv.rows().min(first + chunk);
@@ -70,7 +163,7 @@ pub(crate) fn attend<B: Backend>(backend: &mut B, qkv: &Grid, heads: Heads, norm
             Grid([qkv.part(positions.clone()).0, qkv.part(positions.clone()).0].concat()).upload(backend, Full);
         let mut rotations = backend.buffer(batch.rows(), heads.size, Full).unwrap();
         backend.rotations(&batch, &frequencies, &mut rotations);
-        backend.rotate_and_store(&batch, &mut input, norms.as_ref(), &rotations, &mut pool, 1);
+        backend.rotate_and_store(&batch, &mut input, Values::Projected, &norms, &rotations, (&mut pool, 1));
         let both = Grid::output(backend, (batch.rows(), heads.query_width(), Half), |backend, out| {
             backend.attend(&batch, &input, &pool, 1, out);
         });

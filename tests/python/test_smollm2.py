@@ -8,14 +8,19 @@ import openai
 EXPECTED = json.loads((Path(__file__).parents[2] / "models/smollm2-135m.expected.json").read_text())
 
 
-def test_top_five_logprobs_at_each_of_2000_positions(client):
+def differences_from_transformers(client):
     # The client's types have no room for the null that stands for the first token's score.
     lenient = openai.OpenAI(base_url=client.base_url, api_key="unused")
     reply = lenient.completions.create(model="local", prompt=EXPECTED["tokens"], max_tokens=0, echo=True, logprobs=10)
     positions = zip(reply.choices[0].logprobs.top_logprobs[1:], EXPECTED["top"], strict=True)
     errors = [abs(ours[token] - logprob) for ours, theirs in positions for token, logprob in theirs.items()]
-    print(f"largest difference {max(errors):.4f}, mean {sum(errors) / len(errors):.5f}")
     assert len(errors) == 5 * 2000
+    return errors
+
+
+def test_top_five_logprobs_at_each_of_2000_positions(client):
+    errors = differences_from_transformers(client)
+    print(f"largest difference {max(errors):.4f}, mean {sum(errors) / len(errors):.5f}")
     assert max(errors) <= 0.02
 
 

@@ -24,3 +24,13 @@ pub(crate) fn emulator() -> &'static PathBuf {
         String::from_utf8(output.stdout).unwrap().trim_end().into()
     })
 }
+
+/// Gives this process a CUDA driver: the emulated one, unless a real GPU is to be tested.
+#[allow(unsafe_code)]
+pub(crate) fn driver() -> reflexd_cuda::Driver {
+    for name in ["libcuda.so", "libcublas.so.13"].into_iter().filter(|_| !has_real_gpu()) {
+        // SAFETY: these are the project's own libraries. Once loaded, they are what their bare names find.
+        std::mem::forget(unsafe { libloading::Library::new(emulator().join(name)) }.unwrap());
+    }
+    reflexd_cuda::Driver::load().unwrap()
+}

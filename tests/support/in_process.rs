@@ -1,21 +1,27 @@
 //! The real scheduler and a real model, stepped by the test.
 
+use std::path::Path;
 use std::sync::mpsc;
 
 use reflexd_compute::Backend;
 use reflexd_engine::{Listener, Scheduler, Update};
-use reflexd_model::{Checkpoint, Model, ModelOptions};
+use reflexd_model::{Checkpoint, Model, ModelOptions, Placement, Quantization};
 use reflexd_step::{Capacity, Executor, Pick, Request, Sampling, StepError, StepOutput, StepPlan, Token};
 
-struct Forwarder(mpsc::Sender<Update>);
+struct Forwarder {
+    updates: mpsc::Sender<Update>,
+    /// The client leaves after so many more updates.
+    patience: usize,
+}
 
 impl Listener for Forwarder {
     fn send(&mut self, update: Update) {
-        self.0.send(update).ok();
+        self.patience = self.patience.saturating_sub(1);
+        self.updates.send(update).ok();
     }
 
     fn is_gone(&self) -> bool {
-        false
+        self.patience == 0
     }
 }
 
@@ -41,24 +47,39 @@ pub(crate) struct InProcess<B: Backend> {
 }
 
 impl<B: Backend> InProcess<B> {
-    pub(crate) fn new(backend: B, architecture: &str, options: ModelOptions) -> Self {
-        let model = Model::load(backend, &Checkpoint::open(&super::tiny(architecture)).unwrap(), options).unwrap();
+    /// `model` is a tiny checkpoint's name, or an absolute path.
+    pub(crate) fn new(backend: B, model: impl AsRef<Path>, options: ModelOptions) -> Self {
+        let model = Model::load(backend, &Checkpoint::open(&super::tiny("").join(model)).unwrap(), options).unwrap();
         Self { scheduler: Scheduler::new(model.capacity()), executor: Counting { model, computed: 0 } }
+    }
+
+    /// Its client leaves once it has had `patience` updates.
+    pub(crate) fn submit(&mut self, request: &Request, patience: usize) -> mpsc::Receiver<Update> {
+        let (updates, receiver) = mpsc::channel();
+        self.scheduler.submit(request.clone(), Box::new(Forwarder { updates, patience }));
+        receiver
+    }
+
+    pub(crate) fn step(&mut self) {
+        self.scheduler.step(&mut self.executor).unwrap();
+    }
+
+    pub(crate) fn model(&self) -> &Model<B> {
+        &self.executor.model
     }
 
     /// Runs requests that arrive together. Returns the updates of the last, and the number of tokens computed for all.
     pub(crate) fn run(&mut self, requests: &[Request]) -> (Vec<Update>, usize) {
-        let submit = |request: &Request| {
-            let (sender, updates) = mpsc::channel();
-            self.scheduler.submit(request.clone(), Box::new(Forwarder(sender)));
-            updates
-        };
-        let mut receivers: Vec<_> = requests.iter().map(submit).collect();
+        let mut receivers: Vec<_> = requests.iter().map(|request| self.submit(request, usize::MAX)).collect();
         while !self.scheduler.is_idle() {
-            self.scheduler.step(&mut self.executor).unwrap();
+            self.step();
         }
         (receivers.pop().unwrap().try_iter().collect(), std::mem::take(&mut self.executor.computed))
     }
+}
+
+pub(crate) fn options(kv_pages: usize, step_tokens: usize) -> ModelOptions {
+    ModelOptions { quantization: Quantization::None, tables: Placement::Host.into(), kv_pages, step_tokens }
 }
 
 /// A request that reports the log-probability of every token in the vocabulary.
@@ -70,4 +91,13 @@ pub(crate) fn scoring(prompt: &[u32], max_tokens: usize) -> Request {
 pub(crate) fn picks(updates: Vec<Update>) -> Vec<Pick> {
     let pick = |update| if let Update::Scored(pick) | Update::Generated(pick) = update { Some(pick) } else { None };
     updates.into_iter().filter_map(pick).collect()
+}
+
+/// Each sampled token, with the bits of every log-probability at its position.
+pub(crate) fn bits(updates: Vec<Update>) -> Vec<(u32, Vec<(u32, u32)>)> {
+    let picks = picks(updates).into_iter().map(|pick| {
+        let all = pick.logprobs.unwrap().top.into_iter().map(|(token, logprob)| (token.0, logprob.to_bits()));
+        (pick.token.0, all.collect())
+    });
+    picks.collect()
 }

@@ -14,12 +14,12 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub(crate) use self::cascade::{Setup, easy_case, one_question, outcome};
-pub(crate) use self::emulator::{emulator, has_real_gpu, repository};
-pub(crate) use self::in_process::{InProcess, picks, scoring};
+pub(crate) use self::emulator::{driver, emulator, has_real_gpu, repository};
+pub(crate) use self::in_process::{InProcess, bits, options, picks, scoring};
 pub(crate) use self::server::{Server, binary, failure, reflexd, serve};
 pub(crate) use self::upstream::{CALL_USD, FROM_ABOVE, Says, Upstream, chunk};
 
-pub(crate) const ARCHITECTURES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
+pub(crate) const ARCHITECTURES: [&str; 6] = ["llama", "mistral", "qwen2", "qwen3", "memory", "gemma4"];
 
 pub(crate) fn tiny(architecture: &str) -> PathBuf {
     repository().join("models/tiny").join(architecture)
@@ -45,7 +45,7 @@ pub(crate) fn edit_json(path: &Path, changes: Value) {
     fs::write(path, edited.to_string()).unwrap();
 }
 
-/// What `transformers` computes for a checkpoint; see `models/make_references.py`.
+/// What `transformers`, or for Memory Attention plain PyTorch, computes for a checkpoint. The scripts are in `models/`.
 #[derive(Deserialize)]
 pub(crate) struct Expected {
     pub(crate) messages: Value,

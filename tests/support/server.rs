@@ -93,6 +93,13 @@ impl Server {
         send(self.client.get(format!("http://{}{path}", self.address)))
     }
 
+    /// A counter of the served model.
+    pub(crate) fn metric(&self, name: &str) -> f64 {
+        let text = self.client.get(format!("http://{}/metrics", self.address)).send().unwrap().text().unwrap();
+        let prefix = format!("reflexd_{name}_total{{model=\"served\"}} ");
+        text.lines().find_map(|line| line.strip_prefix(&prefix)).expect(&text).parse().unwrap()
+    }
+
     pub(crate) fn delete(&self, path: &str) -> (u16, Value) {
         send(self.client.delete(format!("http://{}{path}", self.address)))
     }

@@ -1,8 +1,9 @@
 //! What a device must provide to run any model.
 
 use std::io;
+use std::sync::Arc;
 
-use crate::{Batch, Draw, MatrixSource, WeightFormat};
+use crate::{Batch, Draw, HostRows, MatrixSource, WeightFormat};
 
 /// The number of positions in a KV page.
 pub const PAGE_TOKENS: usize = 32;
@@ -22,7 +23,7 @@ pub enum ComputeError {
 }
 
 /// The shape of one layer's attention. A row of activations holds the query heads, then the keys, then the values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Heads {
     /// A multiple of `kv`.
     pub query: usize,
@@ -71,10 +72,44 @@ pub struct Norm<V> {
     pub epsilon: f32,
 }
 
-/// Norms applied to each query head and each key head.
+/// Norms applied to each head.
 pub struct HeadNorms<V> {
-    pub query: Norm<V>,
-    pub key: Norm<V>,
+    pub query: Option<Norm<V>>,
+    pub key: Option<Norm<V>>,
+    pub value: Option<Norm<V>>,
+}
+
+impl<V> HeadNorms<V> {
+    pub const NONE: Self = Self { query: None, key: None, value: None };
+}
+
+/// Where a layer's values come from, which also says what its rows of activations hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Values<Memory> {
+    /// The rows hold queries, keys and values.
+    Projected,
+    /// The rows hold queries and keys. A value is its key as it is there, plus its normalized part of this memory.
+    Remembered(Memory),
+    /// The rows hold queries. An earlier layer has stored the keys and the values.
+    Shared,
+}
+
+impl<Memory> Values<Memory> {
+    pub fn row_width(&self, heads: Heads) -> usize {
+        match self {
+            Self::Projected => heads.qkv_width(),
+            Self::Remembered(_) => heads.query_width() + heads.kv_width(),
+            Self::Shared => heads.query_width(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    /// In its approximation by `tanh`.
+    Gelu,
+    Sigmoid,
 }
 
 /// A device. Operations write into buffers made beforehand, and give their output as many rows as their input has.
@@ -112,6 +147,19 @@ pub trait Backend: Send {
     /// Looks up rows of a table.
     fn embed(&mut self, table: &Self::Matrix, rows: &[u32], out: &mut Self::Buffer);
 
+    /// Makes room for steps that take up to `max_rows` rows from each of the tables that are off the device.
+    fn prepare_for_host_rows(&mut self, _widths: &[usize], _max_rows: usize) -> Result<(), ComputeError> {
+        Ok(())
+    }
+
+    /// Says that the next step is likely to take these rows, so that their trip can begin.
+    fn expect_host_rows(&mut self, _rows: &Arc<dyn HostRows>) -> Result<(), ComputeError> {
+        Ok(())
+    }
+
+    /// Like `embed`, for one of the tables of `rows`. `order` counts within `rows`.
+    fn embed_from_host(&mut self, rows: &Arc<dyn HostRows>, table: usize, order: &[u32], out: &mut Self::Buffer);
+
     /// Selects rows of a buffer.
     fn gather(&mut self, x: &Self::Buffer, rows: &[u32], out: &mut Self::Buffer);
 
@@ -124,25 +172,40 @@ pub trait Backend: Send {
         out: &mut Self::Buffer,
     );
 
+    /// `residual = (residual + norm(delta)) * factor`. A row is normalized in groups that are as wide as the norm.
+    fn norm_add(&mut self, residual: &mut Self::Buffer, delta: &Self::Buffer, norm: &Norm<Self::Vector>, factor: f32);
+
+    fn scale(&mut self, x: &mut Self::Buffer, factor: f32);
+
+    /// `x = cap * tanh(x / cap)`.
+    fn soft_cap(&mut self, x: &mut Self::Buffer, cap: f32);
+
     /// `out = x · weightsᵀ + bias`.
     fn matmul(&mut self, x: &Self::Buffer, weights: &Self::Matrix, bias: Option<&Self::Vector>, out: &mut Self::Buffer);
 
-    /// `out = silu(gate) * up`, where a row of `gate_up` holds the gates and then the values.
-    fn gated_silu(&mut self, gate_up: &Self::Buffer, out: &mut Self::Buffer);
+    /// `out = activation(gates) * values`, for as many columns as `out` has. Those of `values` start at `first_value`.
+    fn gate(
+        &mut self,
+        activation: Activation,
+        gates: &Self::Buffer,
+        values: &Self::Buffer,
+        first_value: usize,
+        out: &mut Self::Buffer,
+    );
 
     /// Gives each token of the batch the cosines, then the sines, of its position times each frequency.
     fn rotations(&mut self, batch: &Batch, frequencies: &Self::Vector, out: &mut Self::Buffer);
 
-    /// Normalizes and rotates queries in place, and keys on their way to their pages. Stores values too. Element `i` of a
-    /// head pairs with element `i + size / 2`. What is stored saturates at the range of `f16`.
+    /// Normalizes and rotates queries in place, and keys on their way to a layer's pages. Stores values too. Element `i` of a
+    /// head pairs with element `i + size / 2`. What is stored saturates at the range of `f16`. A memory is used up.
     fn rotate_and_store(
         &mut self,
         batch: &Batch,
         qkv: &mut Self::Buffer,
-        norms: Option<&HeadNorms<Self::Vector>>,
+        values: Values<&mut Self::Buffer>,
+        norms: &HeadNorms<Self::Vector>,
         rotations: &Self::Buffer,
-        pool: &mut Self::KvPool,
-        layer: usize,
+        pages: (&mut Self::KvPool, usize),
     );
 
     /// Causal attention of the queries in `qkv` over the pages, with scores scaled by `1 / sqrt(size)`.

@@ -6,14 +6,16 @@ mod backend;
 mod batch;
 #[allow(unsafe_code)]
 mod cpu;
+mod host_rows;
 mod key_format;
 mod reference;
 mod sampler;
 mod weights;
 
-pub use backend::{Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS, Precision};
+pub use backend::{Activation, Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS, Precision, Values};
 pub use batch::{Batch, Sequence};
-pub use cpu::{Cpu, InstructionSet};
+pub use cpu::{Cpu, InstructionSet, Workers};
+pub use host_rows::{Float, HostRows};
 pub use reference::Reference;
 pub use sampler::{Adjustment, Draw, Sampler, all_finite};
 pub use weights::{BLOCK, MatrixSource, Quantized, WeightFormat};

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use bytemuck::cast_slice;
 use half::bf16;
 use reflexd_compute::{
-    Backend, Batch, ComputeError, Draw, HeadNorms, Heads, MatrixSource, Norm, Precision, WeightFormat,
+    Activation, Backend, Batch, ComputeError, Draw, HeadNorms, Heads, HostRows, MatrixSource, Norm, Precision, Values,
+    WeightFormat,
 };
 
 use crate::attention::{self, KvPool, StagedBatch};
@@ -96,6 +97,12 @@ impl Cuda {
         (self.queue.staging.records(rows, count, 0), count)
     }
 
+    fn select(&mut self, from: Rows, rows: &[u32], out: &mut Buffer) {
+        let (indices, count) = self.stage_indices(rows);
+        let arguments = arguments![from, indices, out.reshape(count, out.width), out.width];
+        self.queue.launch_rows("gather_rows", out.chunks(), count, arguments);
+    }
+
     fn stage(&mut self, batch: &Batch) -> (&mut StagedBatch, &mut Queue) {
         (self.batch.get_or_insert_with(|| StagedBatch::new(&mut self.queue, batch)), &mut self.queue)
     }
@@ -161,10 +168,22 @@ impl Backend for Cuda {
         table.look_up(&mut self.queue, indices, count, out);
     }
 
+    fn prepare_for_host_rows(&mut self, widths: &[usize], max_rows: usize) -> Result<(), ComputeError> {
+        self.queue.open_feed(widths, max_rows)
+    }
+
+    fn expect_host_rows(&mut self, rows: &Arc<dyn HostRows>) -> Result<(), ComputeError> {
+        self.queue.expect(rows)
+    }
+
+    fn embed_from_host(&mut self, rows: &Arc<dyn HostRows>, table: usize, order: &[u32], out: &mut Buffer) {
+        let from = self.queue.receive(rows, table);
+        self.select(from, order, out);
+    }
+
     fn gather(&mut self, x: &Buffer, rows: &[u32], out: &mut Buffer) {
-        let (indices, count) = self.stage_indices(rows);
-        let arguments = arguments![x.view(), indices, out.reshape(count, x.width), x.width];
-        self.queue.launch_rows("gather_rows", x.chunks(), count, arguments);
+        assert_eq!(x.width, out.width);
+        self.select(x.view(), rows, out);
     }
 
     fn add_norm(&mut self, residual: &mut Buffer, delta: Option<&Buffer>, norm: &Norm<Buffer>, out: &mut Buffer) {
@@ -178,6 +197,21 @@ impl Backend for Cuda {
         );
     }
 
+    fn norm_add(&mut self, residual: &mut Buffer, delta: &Buffer, norm: &Norm<Buffer>, factor: f32) {
+        let (rows, width) = (residual.rows, norm.gain.width);
+        assert!((delta.rows, delta.width) == (rows, residual.width) && residual.width.is_multiple_of(width));
+        let arguments = arguments![residual.view(), delta.view(), norm.gain.view(), norm.epsilon, factor, width];
+        self.queue.launch("norm_add", [rows, residual.width / width], arguments);
+    }
+
+    fn scale(&mut self, x: &mut Buffer, factor: f32) {
+        self.queue.launch_rows("scale_rows", x.chunks(), x.rows, arguments![x.view(), factor, x.width]);
+    }
+
+    fn soft_cap(&mut self, x: &mut Buffer, cap: f32) {
+        self.queue.launch_rows("soft_cap", x.chunks(), x.rows, arguments![x.view(), cap, x.width]);
+    }
+
     fn matmul(&mut self, x: &Buffer, weights: &Matrix, bias: Option<&Buffer>, out: &mut Buffer) {
         weights.multiply(&mut self.queue, &self.scratch, x, out);
         if let Some(bias) = bias {
@@ -186,9 +220,16 @@ impl Backend for Cuda {
         }
     }
 
-    fn gated_silu(&mut self, gate_up: &Buffer, out: &mut Buffer) {
-        let arguments = arguments![gate_up.view(), out.reshape(gate_up.rows, gate_up.width / 2), out.width];
-        self.queue.launch_rows("gated_silu", out.chunks(), out.rows, arguments);
+    fn gate(&mut self, activation: Activation, gates: &Buffer, values: &Buffer, first_value: usize, out: &mut Buffer) {
+        assert!(gates.rows == values.rows && out.width <= gates.width && first_value + out.width <= values.width);
+        let kernel = match activation {
+            Activation::Silu => "gated_silu",
+            Activation::Gelu => "gated_gelu",
+            Activation::Sigmoid => "gated_sigmoid",
+        };
+        let arguments =
+            arguments![gates.view(), values.view(), first_value, out.reshape(gates.rows, out.width), out.width];
+        self.queue.launch_rows(kernel, out.chunks(), out.rows, arguments);
     }
 
     fn rotations(&mut self, batch: &Batch, frequencies: &Buffer, out: &mut Buffer) {
@@ -200,13 +241,13 @@ impl Backend for Cuda {
         &mut self,
         batch: &Batch,
         qkv: &mut Buffer,
-        norms: Option<&HeadNorms<Buffer>>,
+        values: Values<&mut Buffer>,
+        norms: &HeadNorms<Buffer>,
         rotations: &Buffer,
-        pool: &mut KvPool,
-        layer: usize,
+        (pool, layer): (&mut KvPool, usize),
     ) {
         let (staged, queue) = self.stage(batch);
-        staged.rotate_and_store(queue, qkv, norms, rotations, pool, layer);
+        staged.rotate_and_store(queue, qkv, values, norms, rotations, (pool, layer));
     }
 
     fn attend(&mut self, batch: &Batch, qkv: &Buffer, pool: &KvPool, layer: usize, out: &mut Buffer) {

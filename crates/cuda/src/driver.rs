@@ -1,10 +1,11 @@
-//! Owned handles to what the driver gives out: a context with one stream, memory and graphs.
+//! Owned handles to what the driver gives out: streams, events, memory and graphs.
 //!
-//! `cudarc`'s safe layer orders work with events for each buffer, which graphs cannot capture. Here the stream alone
-//! orders it.
+//! `cudarc`'s safe layer orders work with events for each buffer, which graphs cannot capture. Here a stream alone
+//! orders it, and events only join two streams.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cudarc::driver::result::{self, DriverError, stream::StreamKind};
 use cudarc::driver::sys::{self, CUresult};
@@ -51,6 +52,11 @@ impl Stream {
         Ok(Arc::new(stream))
     }
 
+    /// Another one on the same device.
+    pub(crate) fn sibling(&self) -> Result<Arc<Self>, DriverError> {
+        Self::open(self.device)
+    }
+
     /// Makes the context current on this thread, and returns the stream's handle.
     pub(crate) fn bind(&self) -> Result<sys::CUstream, DriverError> {
         // SAFETY: the context is retained until `self` is dropped.
@@ -77,6 +83,68 @@ impl Drop for Stream {
             }
             result::primary_ctx::release(self.device).ok();
         }
+    }
+}
+
+/// A place in its stream's work. Until it is first recorded, nothing waits for it.
+pub(crate) struct Event {
+    stream: Arc<Stream>,
+    raw: sys::CUevent,
+}
+
+// SAFETY: an event may be used from any thread.
+unsafe impl Send for Event {}
+
+impl Event {
+    pub(crate) fn new(stream: &Arc<Stream>) -> Result<Self, DriverError> {
+        Self::create(stream, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    pub(crate) fn timed(stream: &Arc<Stream>) -> Result<Self, DriverError> {
+        Self::create(stream, sys::CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn create(stream: &Arc<Stream>, flags: sys::CUevent_flags) -> Result<Self, DriverError> {
+        stream.bind()?;
+        Ok(Self { stream: Arc::clone(stream), raw: result::event::create(flags)? })
+    }
+
+    pub(crate) fn record(&self) -> Result<(), DriverError> {
+        // SAFETY: both handles are live.
+        unsafe { result::event::record(self.raw, self.stream.bind()?) }
+    }
+
+    /// Makes the later work of another stream wait for it.
+    pub(crate) fn hold_up(&self, other: &Stream) -> Result<(), DriverError> {
+        // SAFETY: both handles are live.
+        unsafe { sys::cuStreamWaitEvent(other.bind()?, self.raw, 0) }.result()
+    }
+
+    fn wait(&self) -> Result<(), DriverError> {
+        // SAFETY: the event is live.
+        self.stream.bind().and_then(|_| unsafe { result::event::synchronize(self.raw) })
+    }
+
+    /// Both are timed, and have been reached.
+    pub(crate) fn since(&self, earlier: &Self) -> Result<Duration, DriverError> {
+        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+        let mut milliseconds = 0.0;
+        self.stream.bind()?;
+        // SAFETY: the type is that of `cuda.h`, and the events are live. `cudarc` would call a newer function of this
+        // name, which drivers before 570 lack.
+        unsafe {
+            let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime\0");
+            let elapsed = elapsed.map_err(|_| DriverError(CUresult::CUDA_ERROR_NOT_FOUND))?;
+            elapsed(&raw mut milliseconds, earlier.raw, self.raw).result()?;
+        }
+        Ok(Duration::try_from_secs_f32(milliseconds / 1000.0).unwrap_or_default())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: it is destroyed once. The driver keeps it for the waits that are under way.
+        self.stream.bind().and_then(|_| unsafe { result::event::destroy(self.raw) }).ok();
     }
 }
 
@@ -117,6 +185,8 @@ pub(crate) struct Pinned {
     first: *mut u8,
     len: usize,
     is_busy: bool,
+    /// Marks the end of the last upload. Without it, the whole stream is waited for.
+    uploaded: Option<Event>,
 }
 
 // SAFETY: it owns its memory, like a `Vec`.
@@ -130,7 +200,19 @@ impl Pinned {
         })?;
         // SAFETY: the allocation has `len` bytes.
         unsafe { first.cast::<u8>().write_bytes(0, len) };
-        Ok(Self { stream: Arc::clone(stream), first: first.cast(), len, is_busy: false })
+        Ok(Self { stream: Arc::clone(stream), first: first.cast(), len, is_busy: false, uploaded: None })
+    }
+
+    /// For uploads alone. Touching it waits for its own, and not for later work on the stream.
+    pub(crate) fn with_event(stream: &Arc<Stream>, len: usize) -> Result<Self, ComputeError> {
+        let mut pinned = Self::new(stream, len)?;
+        pinned.uploaded = Some(Event::new(stream).map_err(failure)?);
+        Ok(pinned)
+    }
+
+    /// Makes the later work of another stream wait for the last upload. It must have an event.
+    pub(crate) fn hold_up(&self, other: &Stream) -> Result<(), DriverError> {
+        self.uploaded.as_ref().expect("it was made with an event").hold_up(other)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -139,7 +221,7 @@ impl Pinned {
 
     pub(crate) fn bytes(&mut self) -> Result<&mut [u8], DriverError> {
         if self.is_busy {
-            self.stream.wait()?;
+            self.uploaded.as_ref().map_or_else(|| self.stream.wait(), Event::wait)?;
             self.is_busy = false;
         }
         // SAFETY: the memory is initialized and ours, and no copy is under way.
@@ -149,10 +231,12 @@ impl Pinned {
     pub(crate) fn start_upload(&mut self, from: Range<usize>, to: Address) -> Result<(), DriverError> {
         let (first, stream) = self.start_copy(&from)?;
         // SAFETY: the range is in bounds, and the host leaves it alone while `is_busy`.
-        unsafe { sys::cuMemcpyHtoDAsync_v2(to, first.cast(), from.len(), stream) }.result()
+        unsafe { sys::cuMemcpyHtoDAsync_v2(to, first.cast(), from.len(), stream) }.result()?;
+        self.uploaded.as_ref().map_or(Ok(()), Event::record)
     }
 
     pub(crate) fn start_download(&mut self, from: Address, to: Range<usize>) -> Result<(), DriverError> {
+        assert!(self.uploaded.is_none());
         let (first, stream) = self.start_copy(&to)?;
         // SAFETY: as in `start_upload`.
         unsafe { sys::cuMemcpyDtoHAsync_v2(first.cast(), from, to.len(), stream) }.result()

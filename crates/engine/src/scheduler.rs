@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use reflexd_step::{Capacity, Executor, PageCopy, Request, StepError, StepOutput, StepPlan};
+use reflexd_step::{Capacity, Executor, PageCopy, Request, StepError, StepOutput, StepPlan, Token};
 
 use crate::budget::{self, Claim};
 use crate::prefix_tree::{PrefixTree, common_prefix};
@@ -63,8 +63,8 @@ impl Scheduler {
         let grants = self.grant_tokens(&claims);
         let granted = self.running.iter().zip(&grants).filter(|(_, count)| **count > 0);
         let spans = granted.map(|(sequence, &count)| sequence.span(count)).collect();
-        let output =
-            executor.run(&StepPlan { copies: &copies, spans }).inspect_err(|error| self.fail_running(error))?;
+        let plan = StepPlan { copies: &copies, spans, upcoming: self.upcoming(&grants) };
+        let output = executor.run(&plan).inspect_err(|error| self.fail_running(error))?;
         self.commit(&grants, output);
         Ok(())
     }
@@ -150,9 +150,27 @@ impl Scheduler {
         grants
     }
 
+    /// The known tokens that the step after these grants would be given.
+    fn upcoming(&self, grants: &[usize]) -> Vec<&[Token]> {
+        let going_on = || self.running.iter().zip(grants).filter(|(sequence, count)| sequence.gap_after(**count) > 0);
+        let claims = going_on()
+            .enumerate()
+            .map(|(index, (sequence, &count))| Claim::own(index, sequence.gap_after(count), sequence.priority));
+        let next_grants = budget::share(&claims.collect::<Vec<_>>(), &[], self.capacity.step_tokens);
+        let known = going_on().map(|(sequence, count)| &sequence.tokens[sequence.lease.len() + count..]);
+        known.zip(next_grants).map(|(known, count)| &known[..count.min(known.len())]).collect()
+    }
+
     fn commit(&mut self, grants: &[usize], output: StepOutput) {
-        let mut picks = output.picks.into_iter();
-        for (mut sequence, count) in std::mem::take(&mut self.running).into_iter().zip(grants) {
+        let (mut picks, mut spans) = (output.picks.into_iter(), output.spans.into_iter());
+        for (mut sequence, &count) in std::mem::take(&mut self.running).into_iter().zip(grants) {
+            if count > 0
+                && let Some(Err(error)) = spans.next()
+            {
+                picks.by_ref().take(sequence.span(count).picks.len()).for_each(drop);
+                self.tree.release(sequence.end(Ending::Failed(error)));
+                continue;
+            }
             let end = sequence.lease.len() + count;
             self.tree.publish(&mut sequence.lease, &sequence.tokens[..end]);
             match sequence.advance(&mut picks) {

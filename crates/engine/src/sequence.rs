@@ -115,11 +115,21 @@ impl Sequence {
             prompt_len: self.prompt_len,
             distinct: &self.distinct,
             picks: self.picks_until(positions.end),
+            draws_next: self.draws_next(count),
             positions,
             pages: self.lease.pages(),
             sampling: &self.sampling,
             allowed: self.allowed.as_deref(),
         }
+    }
+
+    fn draws_next(&self, count: usize) -> bool {
+        count == self.gap() && self.tokens.len() + 1 < self.max_len
+    }
+
+    /// Its gap once it has computed `count` more tokens.
+    pub(crate) fn gap_after(&self, count: usize) -> usize {
+        self.gap() - count + usize::from(self.draws_next(count))
     }
 
     fn picks_until(&self, end: usize) -> Range<usize> {

@@ -1,13 +1,16 @@
 //! A loaded model, which turns a step's plan into a batch and its logits into picks.
 
-use reflexd_compute::{Backend, Batch, ComputeError, Heads, PAGE_TOKENS, Precision};
-use reflexd_step::{Capacity, Executor, Pick, StepError, StepOutput, StepPlan};
+use std::sync::Arc;
 
-use crate::decoder::Decoder;
-use crate::layers::Activations;
+use reflexd_compute::{Backend, Batch, ComputeError, Heads, PAGE_TOKENS, Precision};
+use reflexd_step::{Capacity, Executor, Pick, Span, StepError, StepOutput, StepPlan};
+
+use crate::architectures::Decoder;
+use crate::layers::{Activations, Pass};
 use crate::loader::Loader;
 use crate::sampler::{Sampler, bare_pick, is_bare_draw};
-use crate::{Checkpoint, Config, LoadError, Quantization};
+use crate::tables::Tables;
+use crate::{Checkpoint, Config, LoadError, Quantization, TableMetrics, TableOptions};
 
 /// Rows of logits are large, so they are computed for only this fraction of a step at a time, and for so many at most.
 const LOGIT_SHARE: usize = 8;
@@ -20,6 +23,7 @@ fn logit_rows(step_tokens: usize) -> usize {
 #[derive(Clone, Copy, Debug)]
 pub struct ModelOptions {
     pub quantization: Quantization,
+    pub tables: TableOptions,
     pub kv_pages: usize,
     /// The most tokens that one step may compute.
     pub step_tokens: usize,
@@ -28,10 +32,11 @@ pub struct ModelOptions {
 pub struct Model<B: Backend> {
     backend: B,
     decoder: Decoder<B>,
+    tables: Tables<B>,
     layers: Vec<Heads>,
     pool: B::KvPool,
     capacity: Capacity,
-    activations: Activations<B>,
+    activations: Activations<B::Buffer>,
     picked_hidden: B::Buffer,
     logits: B::Buffer,
     logit_rows: usize,
@@ -44,16 +49,17 @@ pub struct Model<B: Backend> {
 
 impl<B: Backend> Model<B> {
     pub fn load(mut backend: B, checkpoint: &Checkpoint, options: ModelOptions) -> Result<Self, LoadError> {
-        let ModelOptions { quantization, kv_pages, step_tokens } = options;
+        let ModelOptions { quantization, tables, kv_pages, step_tokens } = options;
         let config = &checkpoint.config;
         let logit_rows = logit_rows(step_tokens);
         Ok(Self {
             // First, so that a shape which the back end refuses does not wait for the weights.
-            pool: backend.kv_pool(&config.layers, kv_pages)?,
-            layers: config.layers.clone(),
+            pool: backend.kv_pool(&config.cached_layers(), kv_pages)?,
+            layers: config.cached_layers(),
             decoder: Decoder::load(&mut Loader { backend: &mut backend, checkpoint, quantization })?,
+            tables: Tables::load(&mut backend, &checkpoint.tables, tables, step_tokens)?,
             capacity: Capacity { pages: kv_pages, page_tokens: PAGE_TOKENS, step_tokens },
-            activations: Activations::new(&mut backend, config, step_tokens)?,
+            activations: Activations::new(config, |width, precision| backend.buffer(step_tokens, width, precision))?,
             picked_hidden: backend.buffer(logit_rows, config.hidden, Precision::Half)?,
             logits: backend.buffer(logit_rows, config.vocabulary, Precision::Full)?,
             logit_rows,
@@ -67,12 +73,15 @@ impl<B: Backend> Model<B> {
 
     /// About what `load` takes on a GPU besides the weights and the KV pool.
     pub fn activation_bytes(config: &Config, step_tokens: usize) -> usize {
-        step_tokens * Activations::<B>::row_bytes(config)
-            + logit_rows(step_tokens) * config.vocabulary * size_of::<f32>()
+        step_tokens * Activations::row_bytes(config) + logit_rows(step_tokens) * config.vocabulary * size_of::<f32>()
     }
 
     pub fn backend(&self) -> &B {
         &self.backend
+    }
+
+    pub fn table_metrics(&self) -> Arc<TableMetrics> {
+        Arc::clone(&self.tables.metrics)
     }
 
     /// Replaces the KV pool, for a device whose free memory is known only once the model is on it.
@@ -82,7 +91,8 @@ impl<B: Backend> Model<B> {
         Ok(self)
     }
 
-    fn lay_out(&mut self, plan: &StepPlan<'_>) {
+    /// Lays the step out, and starts to fetch its rows of the tables and those of `next_tokens`.
+    pub(crate) fn begin(&mut self, plan: &StepPlan<'_>, next_tokens: &[u32]) -> (&Decoder<B>, Pass<'_, B>) {
         self.batch.clear();
         self.tokens.clear();
         self.picked_rows.clear();
@@ -93,25 +103,16 @@ impl<B: Backend> Model<B> {
             self.tokens.extend(span.tokens[span.positions.clone()].iter().map(|token| token.0));
             self.batch.push(span.positions.clone(), span.pages.iter().map(|page| page.0));
         }
-    }
-}
-
-/// Every token in a plan must be in the model's vocabulary.
-impl<B: Backend> Executor for Model<B> {
-    fn capacity(&self) -> Capacity {
-        self.capacity
-    }
-
-    fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {
-        self.lay_out(plan);
-        let backend = &mut self.backend;
+        self.tables.begin_step(&self.tokens, next_tokens);
         for copy in plan.copies {
-            backend.copy_page(&mut self.pool, copy.from.0, copy.to.0);
+            self.backend.copy_page(&mut self.pool, copy.from.0, copy.to.0);
         }
-        self.decoder.forward(backend, &self.tokens, &self.batch, &mut self.pool, &mut self.activations);
+        let Self { backend, decoder, batch, tokens, tables, pool, activations: x, .. } = self;
+        (decoder, Pass { backend, batch, tokens, tables, pool, x })
+    }
 
-        let mut wanted = plan.spans.iter().flat_map(|span| span.picks.clone().map(move |position| (span, position)));
-        let failed = |error: ComputeError| StepError(error.to_string());
+    fn pick(&mut self, plan: &StepPlan<'_>) -> Result<Vec<Result<Pick, StepError>>, ComputeError> {
+        let (backend, mut wanted) = (&mut self.backend, picked_positions(plan));
         // `None` stands for a token that the back end is drawing.
         let mut picks = Vec::with_capacity(self.picked_rows.len());
         for rows in self.picked_rows.chunks(self.logit_rows) {
@@ -123,19 +124,62 @@ impl<B: Backend> Executor for Model<B> {
                     draws.push(self.sampler.next_draw(span, row));
                     None
                 } else {
-                    let mut pick = self.sampler.pick(backend.read(&self.logits, row).map_err(failed)?, span, position);
+                    let mut pick = self.sampler.pick(backend.read(&self.logits, row)?, span, position);
                     if let Ok(Pick { logprobs: Some(scores), .. }) = &mut pick
                         && !scores.labels.is_empty()
                     {
-                        scores.hidden = backend.read(&self.picked_hidden, row).map_err(failed)?.to_vec();
+                        scores.hidden = backend.read(&self.picked_hidden, row)?.to_vec();
                     }
                     Some(pick)
                 });
             }
             backend.draw(&mut self.logits, &draws);
         }
-        let mut drawn = backend.finish().map_err(failed)?.into_iter();
+        let mut drawn = backend.finish()?.into_iter();
         let picks = picks.into_iter().map(|pick| pick.unwrap_or_else(|| bare_pick(drawn.next().flatten())));
-        Ok(StepOutput { picks: picks.collect() })
+        Ok(picks.collect())
+    }
+
+    fn step(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, ComputeError> {
+        let mut next_tokens: Vec<u32> = plan.upcoming.iter().copied().flatten().map(|token| token.0).collect();
+        let needs_output = picked_positions(plan).next().is_some();
+        let (decoder, mut pass) = self.begin(plan, &next_tokens);
+        decoder.forward(&mut pass, needs_output);
+        // Drawn tokens will change the guess.
+        if !picked_positions(plan).any(is_computed_next) {
+            self.tables.share_guess(&mut self.backend)?;
+        }
+        let picks = self.pick(plan)?;
+
+        let drawn = picked_positions(plan).zip(&picks).filter(|(place, _)| is_computed_next(*place));
+        next_tokens.extend(drawn.filter_map(|(_, pick)| Some(pick.as_ref().ok()?.token.0)));
+        self.tables.guess(&next_tokens);
+        self.tables.share_guess(&mut self.backend)?;
+
+        let failures = self.tables.failures();
+        let outcome = |span: &Span<'_>| {
+            let needs = |key: u32| span.tokens[span.positions.clone()].iter().any(|token| token.0 == key);
+            failures.iter().find(|(key, _)| needs(*key)).map_or(Ok(()), |&(_, cause)| Err(StepError(cause.into())))
+        };
+        Ok(StepOutput { picks, spans: plan.spans.iter().map(outcome).collect() })
+    }
+}
+
+fn picked_positions<'a>(plan: &'a StepPlan<'_>) -> impl Iterator<Item = (&'a Span<'a>, usize)> {
+    plan.spans.iter().flat_map(|span| span.picks.clone().map(move |position| (span, position)))
+}
+
+fn is_computed_next((span, position): (&Span<'_>, usize)) -> bool {
+    span.draws_next && position + 1 == span.tokens.len()
+}
+
+/// Every token in a plan must be in the model's vocabulary.
+impl<B: Backend> Executor for Model<B> {
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {
+        self.step(plan).map_err(|error| StepError(error.to_string()))
     }
 }

@@ -1,10 +1,11 @@
-//! Checkpoints, architectures and sampling. This crate knows no scheduling and no particular device.
+//! Checkpoints, architectures, tables and sampling. This crate knows no scheduling and no particular device.
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
+mod architectures;
 mod checkpoint;
 mod config;
-mod decoder;
+pub mod convert;
 mod encoder;
 mod error;
 mod executor;
@@ -14,6 +15,7 @@ mod layers;
 mod loader;
 mod rope;
 mod sampler;
+mod tables;
 mod tensors;
 
 pub use checkpoint::Checkpoint;
@@ -23,3 +25,4 @@ pub use error::LoadError;
 pub use executor::{Model, ModelOptions};
 pub use generation::GenerationDefaults;
 pub use loader::Quantization;
+pub use tables::{Placement, TableMetrics, TableOptions};

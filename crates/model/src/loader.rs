@@ -2,14 +2,12 @@
 
 use std::io;
 
-use reflexd_compute::{Backend, ComputeError, MatrixSource, Norm, WeightFormat};
+use reflexd_compute::{Backend, MatrixSource, Norm, WeightFormat};
 
+use crate::architectures::names::{LLAMA, MEMORY, OUTPUT_TABLE};
 use crate::layers::Linear;
 use crate::tensors::Tensor;
 use crate::{Checkpoint, LoadError};
-
-pub(crate) const INPUT_TABLE: &str = "model.embed_tokens.weight";
-pub(crate) const OUTPUT_TABLE: &str = "lm_head.weight";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Quantization {
@@ -25,12 +23,10 @@ impl Quantization {
     pub(crate) fn format(self, name: &str, parts: &[&Tensor]) -> WeightFormat {
         match self {
             // The token tables suffer most from four bits.
-            Self::Q4_0 if name != INPUT_TABLE && name != OUTPUT_TABLE => WeightFormat::Q4_0,
+            Self::Q4_0 if ![LLAMA.input_table, MEMORY.input_table, OUTPUT_TABLE].contains(&name) => WeightFormat::Q4_0,
             Self::Q4_0 | Self::Q8_0 => WeightFormat::Q8_0,
-            Self::None => {
-                let common = parts[0].format().filter(|&format| parts.iter().all(|part| part.format() == Some(format)));
-                common.unwrap_or(WeightFormat::F32)
-            }
+            Self::None if parts.iter().all(|part| part.float == parts[0].float) => parts[0].float.into(),
+            Self::None => WeightFormat::F32,
         }
     }
 }
@@ -87,17 +83,24 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     pub(crate) fn norm(&mut self, prefix: &str, width: usize) -> Result<Norm<B::Vector>, LoadError> {
-        let gain = self.vector(&[(format!("{prefix}.weight"), width)])?;
-        Ok(Norm { gain, epsilon: self.checkpoint.config.norm_epsilon })
+        self.scaled_norm(prefix, width, 1.0)
+    }
+
+    pub(crate) fn scaled_norm(
+        &mut self,
+        prefix: &str,
+        width: usize,
+        factor: f32,
+    ) -> Result<Norm<B::Vector>, LoadError> {
+        let mut gain = self.checkpoint.tensors.get(&format!("{prefix}.weight"), &[width])?.values()?;
+        gain.iter_mut().for_each(|gain| *gain *= factor);
+        Ok(Norm { gain: self.backend.load_vector(&gain)?, epsilon: self.checkpoint.config.norm_epsilon })
     }
 
     fn vector(&mut self, parts: &[(String, usize)]) -> Result<B::Vector, LoadError> {
         let mut values = Vec::new();
         for (name, len) in parts {
-            let tensor = self.checkpoint.tensors.get(name, &[*len])?;
-            let start = values.len();
-            values.resize(start + len, 0.0);
-            tensor.read(0, &mut values[start..]).map_err(ComputeError::Source)?;
+            values.extend(self.checkpoint.tensors.get(name, &[*len])?.values()?);
         }
         Ok(self.backend.load_vector(&values)?)
     }

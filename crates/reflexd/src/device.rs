@@ -1,15 +1,17 @@
 //! Opens the device that the settings ask for, and puts a model on it.
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use reflexd_compute::{Backend, ComputeError, Cpu, InstructionSet};
 use reflexd_cuda::{Cuda, Driver, Gpu, Unusable};
-use reflexd_model::{Checkpoint, LoadError, Model, ModelOptions};
+use reflexd_model::{Checkpoint, LoadError, Model, ModelOptions, TableMetrics};
 use reflexd_step::Executor;
 
 use crate::memory::{self, Free, Needs, Plan};
 use crate::settings::{Device, Settings};
+use crate::tables::{Choice, Sizes};
 
 /// Enough for the matrix kernels to reach full speed. More would only delay cancellations and newcomers.
 const CPU_STEP_TOKENS: usize = 192;
@@ -42,6 +44,8 @@ pub(crate) struct Loaded {
     pub(crate) needs: Needs,
     pub(crate) plan: Plan,
     pub(crate) place: String,
+    pub(crate) tables: Choice,
+    pub(crate) metrics: Arc<TableMetrics>,
 }
 
 impl Opened {
@@ -58,8 +62,7 @@ impl Opened {
 
     fn cpu(settings: &Settings) -> anyhow::Result<Self> {
         let (threads, isa) = (settings.threads.unwrap_or_else(default_threads), InstructionSet::best());
-        ensure!(threads.get() <= MAX_THREADS, "--threads may be at most {MAX_THREADS}");
-        Ok(Self::Cpu(Cpu::new(threads, isa)?.into(), format!("the CPU ({isa}, {threads} threads)")))
+        Ok(Self::Cpu(open_cpu(threads)?.into(), format!("the CPU ({isa}, {threads} threads)")))
     }
 
     fn cuda(ordinal: usize) -> Result<Self, Unusable> {
@@ -78,27 +81,36 @@ impl Opened {
 
     pub(crate) fn load(self, settings: &Settings, checkpoint: &Checkpoint, purpose: Purpose) -> anyhow::Result<Loaded> {
         let quantization = settings.quantization();
+        let options = |tables: &Choice, kv_pages, step_tokens| {
+            tables.options().map(|tables| ModelOptions { quantization, tables, kv_pages, step_tokens })
+        };
         match self {
             Self::Cpu(cpu, place) => {
-                let needs = needs(&*cpu, CPU_WORKING_BYTES, settings, checkpoint, purpose);
-                let plan = memory::plan(&needs, Free::Host(memory::available()?))?;
-                let options = ModelOptions { quantization, kv_pages: plan.kv_pages, step_tokens: CPU_STEP_TOKENS };
-                Ok(Loaded { executor: Box::new(Model::load(*cpu, checkpoint, options)?), needs, plan, place })
+                let free = Free::Host(memory::available()?);
+                let (needs, tables) = needs(&*cpu, free, CPU_WORKING_BYTES, settings, checkpoint, purpose)?;
+                let plan = memory::plan(&needs, free)?;
+                let model = Model::load(*cpu, checkpoint, options(&tables, plan.kv_pages, CPU_STEP_TOKENS)?)?;
+                Ok(Loaded { metrics: model.table_metrics(), executor: Box::new(model), needs, plan, place, tables })
             }
             Self::Cuda(cuda, place) => {
                 let activation_bytes = Model::<Cuda>::activation_bytes(&checkpoint.config, GPU_STEP_TOKENS);
-                let needs = needs(&*cuda, activation_bytes + GPU_RESERVE_BYTES, settings, checkpoint, purpose);
+                let (free, working_bytes) = (Free::Gpu(cuda.memory()?.free), activation_bytes + GPU_RESERVE_BYTES);
+                let (needs, tables) = needs(&*cuda, free, working_bytes, settings, checkpoint, purpose)?;
                 // A first plan refuses what cannot fit before the long upload. The second knows what is really left.
-                memory::plan(&needs, Free::Gpu(cuda.memory()?.free))?;
-                let options = ModelOptions { quantization, kv_pages: 1, step_tokens: GPU_STEP_TOKENS };
-                let model = Model::load(*cuda, checkpoint, options).map_err(with_cure)?;
+                memory::plan(&needs, free)?;
+                let model = Model::load(*cuda, checkpoint, options(&tables, 1, GPU_STEP_TOKENS)?).map_err(with_cure)?;
                 let free = model.backend().memory()?.free + needs.weight_bytes + activation_bytes;
                 let plan = memory::plan(&needs, Free::Gpu(free))?;
                 let model = model.with_kv_pages(plan.kv_pages).map_err(|error| with_cure(error.into()))?;
-                Ok(Loaded { executor: Box::new(model), needs, plan, place })
+                Ok(Loaded { metrics: model.table_metrics(), executor: Box::new(model), needs, plan, place, tables })
             }
         }
     }
+}
+
+pub(crate) fn open_cpu(threads: NonZeroUsize) -> anyhow::Result<Cpu> {
+    ensure!(threads.get() <= MAX_THREADS, "--threads may be at most {MAX_THREADS}");
+    Ok(Cpu::new(threads, InstructionSet::best())?)
 }
 
 /// A GPU with no room for any model counts as unusable.
@@ -114,25 +126,30 @@ pub(crate) fn default_threads() -> NonZeroUsize {
     allowed.min(cores.unwrap_or(allowed))
 }
 
+/// The weights include the tables, if those are put beside them.
 fn needs(
     backend: &impl Backend,
+    free: Free,
     working_bytes: usize,
     settings: &Settings,
     checkpoint: &Checkpoint,
     purpose: Purpose,
-) -> Needs {
+) -> anyhow::Result<(Needs, Choice)> {
     let served = Some(settings).filter(|_| purpose == Purpose::Serving);
-    Needs {
+    let needs = Needs {
         weight_bytes: checkpoint.weight_bytes(backend, settings.quantization()),
         working_bytes,
-        page_bytes: backend.page_bytes(&checkpoint.config.layers),
+        page_bytes: backend.page_bytes(&checkpoint.config.cached_layers()),
         trained_context: checkpoint.config.trained_context,
         context: served.and_then(|settings| settings.context).map(NonZeroUsize::get),
         kv_bytes: served
             .and_then(|settings| settings.kv_memory)
             .map(|size| size.as_u64().try_into().unwrap_or(usize::MAX)),
         is_judge: purpose == Purpose::Judging,
-    }
+    };
+    let sizes = Sizes { in_files: checkpoint.table_bytes(), on_device: checkpoint.table_bytes_on(backend) };
+    let tables = Choice::new(settings.tables(), sizes, &needs, free, memory::available()?)?;
+    Ok((Needs { weight_bytes: needs.weight_bytes + tables.bytes_beside_weights, ..needs }, tables))
 }
 
 fn with_cure(error: LoadError) -> anyhow::Error {

@@ -35,11 +35,12 @@ pub(crate) fn load(
         purpose == Purpose::Serving || prompter.describe_calls().is_some(),
         "{name} has no chat template, which a judge needs"
     );
-    let Loaded { executor, needs, plan, place } = device.load(settings, &checkpoint, purpose)?;
+    let Loaded { executor, needs, plan, place, tables, metrics } = device.load(settings, &checkpoint, purpose)?;
     let (engine, stopped) = spawn_engine(executor)?;
 
     info!("loaded {name}{} on {place}", if purpose == Purpose::Judging { ", the judge," } else { "" });
     report_memory(&needs, &plan);
+    tables.describe().inspect(|line| info!("{line}"));
     match prompter.describe_calls() {
         Some(_) if purpose == Purpose::Judging => {}
         Some(syntax) => info!("tool calls use {syntax}"),
@@ -50,7 +51,7 @@ pub(crate) fn load(
         context: plan.context,
         max_output_tokens: settings.max_output_tokens.map_or(usize::MAX, NonZeroUsize::get),
     };
-    Ok((Arc::new(LocalModel::new(name, engine, prompter, checkpoint.generation, limits)), stopped))
+    Ok((Arc::new(LocalModel::new(name, engine, prompter, checkpoint.generation, limits, metrics)), stopped))
 }
 
 /// `tokenizers` panics on some malformed files, which deserve the same one line as any other.
@@ -62,7 +63,7 @@ pub(crate) fn without_panic<T>(load: impl FnOnce() -> T) -> Option<T> {
     loaded.ok()
 }
 
-fn load_prompter(folder: &Path, template: Option<&Path>) -> anyhow::Result<Prompter> {
+pub(crate) fn load_prompter(folder: &Path, template: Option<&Path>) -> anyhow::Result<Prompter> {
     let loaded = without_panic(|| Prompter::load(folder, template));
     let path = folder.join(reflexd_chat::files::TOKENIZER);
     Ok(loaded.ok_or_else(|| anyhow!("{}: the tokenizer that it describes does not work", path.display()))??)

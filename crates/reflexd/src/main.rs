@@ -2,6 +2,7 @@
 
 mod calibrate;
 mod cascade;
+mod convert;
 mod device;
 mod doctor;
 mod http;
@@ -14,6 +15,8 @@ mod memory;
 mod serve;
 mod settings;
 mod table;
+mod tables;
+mod text_file;
 
 use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
@@ -36,6 +39,8 @@ enum Command {
     Journal(journal::Arguments),
     /// Learn a question from a labelled file, so that a server starts warm.
     Calibrate(Box<calibrate::Arguments>),
+    /// Make a Memory Attention checkpoint from one of the Llama family, as a demonstration.
+    Convert(convert::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -44,6 +49,7 @@ fn main() -> ExitCode {
         Command::Doctor => doctor::report(),
         Command::Journal(arguments) => journal::run(arguments),
         Command::Calibrate(arguments) => start_log().and_then(|()| calibrate::run(*arguments)),
+        Command::Convert(arguments) => start_log().and_then(|()| convert::run(arguments)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

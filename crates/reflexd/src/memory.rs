@@ -15,7 +15,7 @@ pub(crate) enum Free {
     Gpu(usize),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Needs {
     pub(crate) weight_bytes: usize,
     /// All else that the server needs there.
@@ -34,6 +34,14 @@ pub(crate) struct Needs {
 pub(crate) struct Plan {
     pub(crate) kv_pages: usize,
     pub(crate) context: usize,
+}
+
+impl Needs {
+    /// What is left of `free` bytes with a cache for the asked size or context, or else for one page.
+    pub(crate) fn spare_beside_the_least_cache(&self, free: usize) -> usize {
+        let for_context = self.context.unwrap_or(PAGE_TOKENS).div_ceil(PAGE_TOKENS).saturating_mul(self.page_bytes);
+        free.saturating_sub(self.weight_bytes + self.working_bytes).saturating_sub(self.kv_bytes.unwrap_or(for_context))
+    }
 }
 
 /// What this process could use without swapping, within its container's limit if it has one.

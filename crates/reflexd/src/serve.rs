@@ -12,6 +12,7 @@ use tracing::info;
 
 use crate::cascade::Prepared;
 use crate::device::{Opened, Purpose};
+use crate::http::Metrics;
 use crate::hub::{self, Wanted};
 use crate::load::{Stopped, load};
 use crate::local::LocalModel;
@@ -42,7 +43,10 @@ pub(crate) fn serve(settings: Settings) -> anyhow::Result<()> {
             false => None,
         };
         let trajectories = prepared.trajectories();
-        let router = http::router(Arc::clone(&served), prepared.into_cascade(served, judge, encoder), trajectories);
+        let models = [("served", &served), ("judge", &judge)].into_iter().take(engines_stopped.len());
+        let metrics = Metrics(models.map(|(role, model)| (role, Arc::clone(&model.table_metrics))).collect());
+        let cascade = prepared.into_cascade(served.clone(), judge, encoder);
+        let router = http::router(served, cascade, trajectories, metrics);
         info!("listening on http://{}", listener.local_addr()?);
         // Without this, small stream chunks would wait for acknowledgements.
         let listener = listener.tap_io(|connection| connection.set_nodelay(true).unwrap_or_default());

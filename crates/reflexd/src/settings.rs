@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use reflexd_cascade::{OnFailure, TierConfig};
-use reflexd_model::Quantization;
+use reflexd_model::{Placement, Quantization};
 use reflexd_wire::Policy;
 use serde::Deserialize;
 
@@ -55,6 +55,10 @@ pub(crate) struct Settings {
     /// Quantize the weights as they are loaded [default: none]
     #[arg(long, env = "REFLEXD_QUANT", ignore_case = true)]
     quant: Option<Quant>,
+
+    /// Where to keep the tables that tokens index; auto goes by free memory [default: auto]
+    #[arg(long, env = "REFLEXD_TABLES", value_name = "auto|device|host|file", hide_possible_values = true)]
+    tables: Option<Tables>,
 
     /// The size of the KV cache, as in 512MiB or 8GB [default: nine tenths of a GPU's free memory; on the CPU a
     /// quarter, or up to three quarters if one full context needs it]
@@ -173,6 +177,15 @@ enum Quant {
     Q4_0,
 }
 
+#[derive(Clone, Copy, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Tables {
+    Auto,
+    Device,
+    Host,
+    File,
+}
+
 impl Settings {
     /// Fills in what the flags and variables left unset from the file that `--config` names.
     pub(crate) fn with_config_file(self) -> anyhow::Result<Self> {
@@ -191,6 +204,7 @@ impl Settings {
             max_output_tokens: self.max_output_tokens.or(file.max_output_tokens),
             device: self.device.or(file.device),
             quant: self.quant.or(file.quant),
+            tables: self.tables.or(file.tables),
             kv_memory: self.kv_memory.or(file.kv_memory),
             chat_template: self.chat_template.or(file.chat_template),
             state_dir: self.state_dir.or(file.state_dir),
@@ -253,6 +267,16 @@ impl Settings {
 
     pub(crate) fn device(&self) -> Device {
         self.device.unwrap_or(Device::Auto)
+    }
+
+    /// `None` for `auto`.
+    pub(crate) fn tables(&self) -> Option<Placement> {
+        match self.tables? {
+            Tables::Auto => None,
+            Tables::Device => Some(Placement::Device),
+            Tables::Host => Some(Placement::Host),
+            Tables::File => Some(Placement::File),
+        }
     }
 
     pub(crate) fn quantization(&self) -> Quantization {

@@ -49,6 +49,8 @@ pub struct StepPlan<'a> {
     /// Made in order, before any span is computed.
     pub copies: &'a [PageCopy],
     pub spans: Vec<Span<'a>>,
+    /// The tokens that the next step will compute if no request comes or goes, but for those that this one draws.
+    pub upcoming: Vec<&'a [Token]>,
 }
 
 /// Consecutive tokens of one sequence to compute. A prefill chunk and a decode step differ only in length.
@@ -64,6 +66,8 @@ pub struct Span<'a> {
     /// The positions, among those computed, that each yield a [`Pick`] for the position after. Where that token is
     /// known it is scored; otherwise it is drawn.
     pub picks: Range<usize>,
+    /// Whether it draws a token that the next step will compute, unless that token ends the reply.
+    pub draws_next: bool,
     /// Position `p` lives in `pages[p / page_tokens]`.
     pub pages: &'a [PageId],
     pub sampling: &'a Sampling,
@@ -75,6 +79,8 @@ pub struct Span<'a> {
 pub struct StepOutput {
     /// One for each position in each span's `picks`, in order. An error ends that request alone.
     pub picks: Vec<Result<Pick, StepError>>,
+    /// One for each span. An error ends that request alone, and what the span has written and picked is void.
+    pub spans: Vec<Result<(), StepError>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,19 +1,28 @@
 //! Kernels that work on one row at a time.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use super::simd::{Kernel, LANES, Simd};
-use crate::{HeadNorms, Heads, Norm};
+use crate::{Activation, HeadNorms, Norm};
+
+/// GELU is `x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x³)`.
+const GELU_LINEAR: f32 = FRAC_2_SQRT_PI * SQRT_2;
+const GELU_CUBIC: f32 = GELU_LINEAR * 0.044_715;
 
 #[inline(always)]
-fn normalize<S: Simd>(simd: S, x: &mut [f32], norm: &Norm<Vec<f32>>) {
-    assert_eq!(x.len(), norm.gain.len());
+fn inverse_root_mean_square<S: Simd>(simd: S, x: &[f32], epsilon: f32) -> f32 {
     let mut squares = simd.splat(0.0);
     for chunk in x.chunks(LANES) {
         let values = simd.load_padded(chunk);
         squares = simd.mul_add(values, values, squares);
     }
-    let scale = (simd.sum(squares) / x.len() as f32 + norm.epsilon).sqrt().recip();
+    (simd.sum(squares) / x.len() as f32 + epsilon).sqrt().recip()
+}
+
+#[inline(always)]
+fn normalize<S: Simd>(simd: S, x: &mut [f32], norm: &Norm<Vec<f32>>) {
+    assert_eq!(x.len(), norm.gain.len());
+    let scale = inverse_root_mean_square(simd, x, norm.epsilon);
     for (x, gain) in x.iter_mut().zip(&norm.gain) {
         *x = *x * scale * gain;
     }
@@ -37,50 +46,121 @@ impl Kernel for AddNorm<'_> {
     }
 }
 
-pub(super) struct GatedSilu<'a> {
-    pub(super) gate_up: &'a [f32],
-    pub(super) out: &'a mut [f32],
+pub(super) struct NormAdd<'a> {
+    pub(super) residual: &'a mut [f32],
+    pub(super) delta: &'a [f32],
+    pub(super) norm: &'a Norm<Vec<f32>>,
+    pub(super) factor: f32,
 }
 
-impl Kernel for GatedSilu<'_> {
+impl Kernel for NormAdd<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        assert_eq!(self.gate_up.len(), 2 * self.out.len());
-        let (gates, ups) = self.gate_up.split_at(self.out.len());
-        for ((gate, up), out) in gates.chunks(LANES).zip(ups.chunks(LANES)).zip(self.out.chunks_mut(LANES)) {
-            let gate = simd.load_padded(gate);
-            let exponent = simd.min(simd.mul(gate, simd.splat(-LOG2_E)), simd.splat(126.0));
-            let silu = simd.div(gate, simd.add(simd.splat(1.0), simd.exp2(exponent)));
-            let gated = simd.to_array(simd.mul(silu, simd.load_padded(up)));
-            match out.first_chunk_mut() {
-                Some(whole) => *whole = gated,
-                None => out.copy_from_slice(&gated[..out.len()]),
+        assert_eq!(self.residual.len(), self.delta.len());
+        let Norm { gain, epsilon } = self.norm;
+        for (sums, delta) in self.residual.chunks_mut(gain.len()).zip(self.delta.chunks(gain.len())) {
+            let scale = inverse_root_mean_square(simd, delta, *epsilon);
+            for ((sum, delta), gain) in sums.iter_mut().zip(delta).zip(gain) {
+                *sum = (*sum + delta * scale * gain) * self.factor;
             }
         }
     }
 }
 
-/// Normalizes and rotates the query and key heads of one token.
-pub(super) struct Rotate<'a> {
-    pub(super) qkv: &'a mut [f32],
-    pub(super) heads: Heads,
-    pub(super) norms: Option<&'a HeadNorms<Vec<f32>>>,
+/// `numerator / (1 + 2 ^ exponent)`.
+#[inline(always)]
+fn logistic<S: Simd>(simd: S, numerator: S::F32s, exponent: S::F32s) -> S::F32s {
+    simd.div(numerator, simd.add(simd.splat(1.0), simd.exp2(simd.min(exponent, simd.splat(126.0)))))
+}
+
+/// Stores as many numbers as `out` has.
+#[inline(always)]
+fn store<S: Simd>(simd: S, values: S::F32s, out: &mut [f32]) {
+    let values = simd.to_array(values);
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = values,
+        None => out.copy_from_slice(&values[..out.len()]),
+    }
+}
+
+pub(super) struct Gate<'a> {
+    pub(super) activation: Activation,
+    pub(super) gates: &'a [f32],
+    pub(super) values: &'a [f32],
+    pub(super) out: &'a mut [f32],
+}
+
+impl Kernel for Gate<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let inputs = self.gates.chunks(LANES).zip(self.values.chunks(LANES));
+        for ((gate, value), out) in inputs.zip(self.out.chunks_mut(LANES)) {
+            let x = simd.load_padded(gate);
+            let exponent = simd.mul(x, simd.splat(-LOG2_E));
+            let activated = match self.activation {
+                Activation::Silu => logistic(simd, x, exponent),
+                Activation::Sigmoid => logistic(simd, simd.splat(1.0), exponent),
+                Activation::Gelu => {
+                    let slope = simd.mul_add(simd.mul(x, x), simd.splat(GELU_CUBIC), simd.splat(GELU_LINEAR));
+                    logistic(simd, x, simd.mul(exponent, slope))
+                }
+            };
+            store(simd, simd.mul(activated, simd.load_padded(value)), out);
+        }
+    }
+}
+
+pub(super) struct SoftCap<'a> {
+    pub(super) x: &'a mut [f32],
+    pub(super) cap: f32,
+}
+
+impl Kernel for SoftCap<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        for chunk in self.x.chunks_mut(LANES) {
+            let x = simd.load_padded(chunk);
+            let raised = logistic(simd, simd.splat(2.0 * self.cap), simd.mul(x, simd.splat(-2.0 * LOG2_E / self.cap)));
+            // The product keeps a NaN visible, which the bounds on the exponent would hide.
+            store(simd, simd.mul_add(x, simd.splat(0.0), simd.sub(raised, simd.splat(self.cap))), chunk);
+        }
+    }
+}
+
+/// Normalizes the heads of one token, and rotates its queries and keys. Keys and values may be empty.
+pub(super) struct PrepareHeads<'a> {
+    pub(super) queries: &'a mut [f32],
+    pub(super) keys: &'a mut [f32],
+    pub(super) values: &'a mut [f32],
+    pub(super) adds_keys: bool,
+    pub(super) norms: &'a HeadNorms<Vec<f32>>,
     pub(super) rotation: &'a [f32],
 }
 
-impl Kernel for Rotate<'_> {
+impl Kernel for PrepareHeads<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Heads { query, kv, size, .. } = self.heads;
-        assert_eq!(self.rotation.len(), size);
-        let (cosines, sines) = self.rotation.split_at(size / 2);
-        for (index, head) in self.qkv.chunks_exact_mut(size).take(query + kv).enumerate() {
-            if let Some(norms) = self.norms {
-                normalize(simd, head, if index < query { &norms.query } else { &norms.key });
+        let size = self.rotation.len();
+        if let Some(norm) = &self.norms.value {
+            for head in self.values.chunks_exact_mut(size) {
+                normalize(simd, head, norm);
             }
-            let (xs, ys) = head.split_at_mut(size / 2);
-            for ((x, y), (cos, sin)) in xs.iter_mut().zip(ys).zip(cosines.iter().zip(sines)) {
-                (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+        }
+        if self.adds_keys {
+            for (value, key) in self.values.iter_mut().zip(&*self.keys) {
+                *value += key;
+            }
+        }
+        let (cosines, sines) = self.rotation.split_at(size / 2);
+        for (heads, norm) in [(self.queries, &self.norms.query), (self.keys, &self.norms.key)] {
+            for head in heads.chunks_exact_mut(size) {
+                if let Some(norm) = norm {
+                    normalize(simd, head, norm);
+                }
+                let (xs, ys) = head.split_at_mut(size / 2);
+                for ((x, y), (cos, sin)) in xs.iter_mut().zip(ys).zip(cosines.iter().zip(sines)) {
+                    (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+                }
             }
         }
     }

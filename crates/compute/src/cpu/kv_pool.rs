@@ -103,13 +103,12 @@ pub(super) struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    /// Stores one token's keys and values, given as they lie in a row of activations.
+    /// Stores one token's keys and values.
     ///
     /// # Safety
     /// No other thread may store to the same slot of the same page at the same time.
-    pub(super) unsafe fn store(&self, page: u32, slot: usize, keys_and_values: &[f32]) {
+    pub(super) unsafe fn store(&self, page: u32, slot: usize, keys: &[f32], values: &[f32]) {
         let size = self.layout.heads.size;
-        let (keys, values) = keys_and_values.split_at(self.layout.heads.kv_width());
         for (head, (key, value)) in keys.chunks_exact(size).zip(values.chunks_exact(size)).enumerate() {
             let first_line = self.layout.first_line(page, head);
             let (range, levels) = quantize_key(key);

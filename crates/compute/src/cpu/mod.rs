@@ -12,17 +12,20 @@ mod simd;
 mod workers;
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Instant;
 
 use self::buffer::Buffer;
-use self::elementwise::{AddNorm, GatedSilu, Rotate};
+use self::elementwise::{AddNorm, Gate, NormAdd, PrepareHeads, SoftCap};
 use self::kv_pool::KvPool;
 use self::matrix::Matrix;
 use self::memory::Arena;
 pub use self::simd::InstructionSet;
-use self::workers::{Disjoint, Workers};
+use self::workers::Disjoint;
+pub use self::workers::Workers;
 use crate::{
-    Backend, Batch, ComputeError, Draw, HeadNorms, Heads, MatrixSource, Norm, PAGE_TOKENS, Precision, Sampler,
-    WeightFormat,
+    Activation, Backend, Batch, ComputeError, Draw, HeadNorms, Heads, HostRows, MatrixSource, Norm, PAGE_TOKENS,
+    Precision, Sampler, Values, WeightFormat,
 };
 
 pub struct Cpu {
@@ -88,6 +91,13 @@ impl Backend for Cpu {
         out.fill(&mut self.workers, rows.len(), |index, out| table.unpack_row(rows[index] as usize, out));
     }
 
+    fn embed_from_host(&mut self, rows: &Arc<dyn HostRows>, table: usize, order: &[u32], out: &mut Buffer) {
+        let late_since = (!rows.has_arrived(table)).then(Instant::now);
+        let (float, bytes) = rows.wait(table);
+        rows.note_stall(late_since.map(|since| since.elapsed()).unwrap_or_default());
+        out.fill(&mut self.workers, order.len(), |index, out| float.decode(bytes[order[index] as usize], out, |x| x));
+    }
+
     fn gather(&mut self, x: &Buffer, rows: &[u32], out: &mut Buffer) {
         out.fill(&mut self.workers, rows.len(), |index, out| out.copy_from_slice(x.row(rows[index] as usize)));
     }
@@ -102,13 +112,28 @@ impl Backend for Cpu {
         });
     }
 
+    fn norm_add(&mut self, residual: &mut Buffer, delta: &Buffer, norm: &Norm<Vec<f32>>, factor: f32) {
+        residual.fill(&mut self.workers, delta.rows(), |row, residual| {
+            self.isa.run(NormAdd { residual, delta: delta.row(row), norm, factor });
+        });
+    }
+
+    fn scale(&mut self, x: &mut Buffer, factor: f32) {
+        x.fill(&mut self.workers, x.rows(), |_, row| row.iter_mut().for_each(|x| *x *= factor));
+    }
+
+    fn soft_cap(&mut self, x: &mut Buffer, cap: f32) {
+        x.fill(&mut self.workers, x.rows(), |_, x| self.isa.run(SoftCap { x, cap }));
+    }
+
     fn matmul(&mut self, x: &Buffer, weights: &Matrix, bias: Option<&Vec<f32>>, out: &mut Buffer) {
         matmul::matmul(self.isa, &mut self.workers, &mut self.matmul, x, weights, bias.map(Vec::as_slice), out);
     }
 
-    fn gated_silu(&mut self, gate_up: &Buffer, out: &mut Buffer) {
-        out.fill(&mut self.workers, gate_up.rows(), |row, out| {
-            self.isa.run(GatedSilu { gate_up: gate_up.row(row), out })
+    fn gate(&mut self, activation: Activation, gates: &Buffer, values: &Buffer, first_value: usize, out: &mut Buffer) {
+        out.fill(&mut self.workers, gates.rows(), |row, out| {
+            let (gates, values) = (&gates.row(row)[..out.len()], &values.row(row)[first_value..][..out.len()]);
+            self.isa.run(Gate { activation, gates, values, out });
         });
     }
 
@@ -125,17 +150,30 @@ impl Backend for Cpu {
         &mut self,
         batch: &Batch,
         qkv: &mut Buffer,
-        norms: Option<&HeadNorms<Vec<f32>>>,
+        values: Values<&mut Buffer>,
+        norms: &HeadNorms<Vec<f32>>,
         rotations: &Buffer,
-        pool: &mut KvPool,
-        layer: usize,
+        (pool, layer): (&mut KvPool, usize),
     ) {
         let pages = pool.writer(layer);
         let heads = pages.layout.heads;
+        assert!(qkv.width() == values.row_width(heads) && rotations.width() == heads.size);
+        let memory = match values {
+            Values::Remembered(memory) => Some((memory.stride(), Disjoint::new(memory.padded_mut(batch.rows())))),
+            Values::Projected | Values::Shared => None,
+        };
         qkv.fill(&mut self.workers, batch.rows(), |row, qkv| {
-            self.isa.run(Rotate { qkv, heads, norms, rotation: rotations.row(row) });
+            let (queries, rest) = qkv.split_at_mut(heads.query_width());
+            let (keys, projected) = rest.split_at_mut(heads.kv_width().min(rest.len()));
+            let values = match &memory {
+                // SAFETY: `fill` visits each row once.
+                Some((stride, memory)) => unsafe { &mut memory.slice(row * stride..(row + 1) * stride)[..keys.len()] },
+                None => projected,
+            };
+            let (adds_keys, rotation) = (memory.is_some(), rotations.row(row));
+            self.isa.run(PrepareHeads { queries, keys, values, adds_keys, norms, rotation });
             // SAFETY: `fill` visits each row once, and a `Batch` never puts two rows in one slot.
-            unsafe { pages.store(batch.page(row), batch.position(row) % PAGE_TOKENS, &qkv[heads.query_width()..]) };
+            unsafe { pages.store(batch.page(row), batch.position(row) % PAGE_TOKENS, keys, values) };
         });
     }
 

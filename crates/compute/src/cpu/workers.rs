@@ -74,14 +74,14 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
     false
 }
 
-pub(super) struct Workers {
+pub struct Workers {
     board: Arc<Board>,
     helpers: Vec<JoinHandle<()>>,
 }
 
 impl Workers {
     /// The calling thread counts as one of `threads`.
-    pub(super) fn new(threads: usize) -> io::Result<Self> {
+    pub fn new(threads: usize) -> io::Result<Self> {
         let mut workers = Self { board: Arc::default(), helpers: Vec::new() };
         for worker in 1..threads {
             let board = Arc::clone(&workers.board);
@@ -110,7 +110,7 @@ impl Workers {
     }
 
     /// Calls `work(index, chunk)` for each chunk of `items`.
-    pub(super) fn for_chunks<T: Send>(&mut self, items: &mut [T], chunk: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+    pub fn for_chunks<T: Send>(&mut self, items: &mut [T], chunk: usize, work: impl Fn(usize, &mut [T]) + Sync) {
         let (len, items) = (items.len(), Disjoint::new(items));
         self.run(len.div_ceil(chunk), |index, _| {
             // SAFETY: each index comes once, and the chunks of different indices do not overlap.

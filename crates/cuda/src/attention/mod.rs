@@ -4,7 +4,7 @@ mod plan;
 mod pool;
 
 use bytemuck::{Pod, Zeroable};
-use reflexd_compute::{Batch, HeadNorms, Heads, Norm, Precision};
+use reflexd_compute::{Batch, HeadNorms, Heads, Norm, Precision, Values};
 
 use self::plan::{Plan, SplitRow, Tile};
 pub(crate) use self::pool::{KvPool, page_bytes};
@@ -70,19 +70,27 @@ impl StagedBatch {
         &self,
         queue: &mut Queue,
         qkv: &Buffer,
-        norms: Option<&HeadNorms<Buffer>>,
+        values: Values<&mut Buffer>,
+        norms: &HeadNorms<Buffer>,
         rotations: &Buffer,
-        pool: &KvPool,
-        layer: usize,
+        (pool, layer): (&KvPool, usize),
     ) {
         let (stack, pages) = pool.layers[layer];
         let heads = pool.stacks[stack].heads;
-        assert_eq!((qkv.rows, qkv.width, rotations.width), (self.rows, heads.qkv_width(), heads.size));
-        let parts = |norm: &Norm<Buffer>| (norm.gain.view(), norm.epsilon);
-        let [query, key] = norms.map_or([(Rows::default(), 0.0); 2], |norms| [parts(&norms.query), parts(&norms.key)]);
-        let mut arguments = arguments![qkv.view(), rotations.view(), self.slots, query.0, query.1, key.0, key.1];
-        arguments.extend(arguments![pages, heads.query, heads.kv, heads.size, head_chunks(heads)]);
-        let threads = (heads.query + 2 * heads.kv) * head_chunks(heads) / 2;
+        assert_eq!((qkv.rows, qkv.width, rotations.width), (self.rows, values.row_width(heads), heads.size));
+        let (memory, kv_heads) = match values {
+            Values::Projected => (Rows::default(), heads.kv),
+            Values::Remembered(memory) => (memory.view(), heads.kv),
+            Values::Shared => (Rows::default(), 0),
+        };
+        let mut arguments = arguments![qkv.view(), memory, rotations.view(), self.slots];
+        for norm in [&norms.query, &norms.key, &norms.value] {
+            let (gain, epsilon) =
+                norm.as_ref().map(|Norm { gain, epsilon }| (gain.view(), *epsilon)).unwrap_or_default();
+            arguments.extend(arguments![gain, epsilon]);
+        }
+        arguments.extend(arguments![pages, heads.query, kv_heads, heads.size, head_chunks(heads)]);
+        let threads = (heads.query + 2 * kv_heads) * head_chunks(heads) / 2;
         queue.launch_rows("rotate_and_store", threads, self.rows, arguments);
     }
 
@@ -98,7 +106,7 @@ impl StagedBatch {
         let (stack, pages) = pool.layers[layer];
         let stack = &pool.stacks[stack];
         let (heads, plan) = (stack.heads, self.plan(queue, batch, stack));
-        assert_eq!((qkv.rows, qkv.width, out.precision), (self.rows, heads.qkv_width(), Precision::Half));
+        assert!(qkv.rows == self.rows && qkv.width >= heads.query_width() && out.precision == Precision::Half);
         let out = out.reshape(self.rows, heads.query_width());
         for ((tiles, count), pass) in plan.tiles.into_iter().zip(stack.passes).filter(|((_, count), _)| *count > 0) {
             let mut arguments =

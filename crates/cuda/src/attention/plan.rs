@@ -20,7 +20,7 @@ pub(super) struct Kernel {
 }
 
 /// For each padded head size, the kernels for decode and for prefill.
-pub(super) const KERNELS: [[Kernel; 2]; 3] = {
+pub(super) const KERNELS: [[Kernel; 2]; 4] = {
     const fn kernel(name: &'static str, padded_head: usize, queries: usize) -> Kernel {
         Kernel { name, padded_head, queries }
     }
@@ -28,13 +28,15 @@ pub(super) const KERNELS: [[Kernel; 2]; 3] = {
         [kernel("attend_decode_64", 64, 16), kernel("attend_prefill_64", 64, 128)],
         [kernel("attend_decode_128", 128, 16), kernel("attend_prefill_128", 128, 128)],
         [kernel("attend_decode_256", 256, 16), kernel("attend_prefill_256", 256, 64)],
+        [kernel("attend_decode_512", 512, 16), kernel("attend_prefill_512", 512, 32)],
     ]
 };
 
 impl Kernel {
-    /// The queries, and two pages of keys and values.
+    /// The queries, and two pages of keys and values, or one of the widest.
     pub(super) fn shared_bytes(&self) -> usize {
-        (self.queries + 2 * 2 * PAGE_TOKENS) * self.padded_head * size_of::<u16>()
+        let pages = if self.padded_head > 256 { 1 } else { 2 };
+        (self.queries + pages * 2 * PAGE_TOKENS) * self.padded_head * size_of::<u16>()
     }
 
     /// What one tile leaves for one split, over all KV heads.

@@ -49,7 +49,7 @@ fn kernels(heads: Heads) -> Result<[Kernel; 2], ComputeError> {
     let kernels = KERNELS.into_iter().find(|[decode, _]| decode.padded_head == padded_head(heads));
     kernels.filter(|_| heads.group() <= MAX_GROUP).ok_or_else(|| {
         ComputeError::Device(format!(
-            "the GPU kernels take heads of up to 256 numbers in groups of up to {MAX_GROUP}, not of {} in groups of {}; \
+            "the GPU kernels take heads of up to 512 numbers in groups of up to {MAX_GROUP}, not of {} in groups of {}; \
              use --device cpu",
             heads.size,
             heads.group()

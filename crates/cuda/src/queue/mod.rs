@@ -1,20 +1,23 @@
 //! Collects a step's work, and gives it to the device all at once: one upload, the commands or their graph, one wait.
 
 mod command;
+mod feed;
 mod graphs;
 mod staging;
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use reflexd_compute::ComputeError;
+use reflexd_compute::{ComputeError, HostRows};
 
-use self::command::Command;
 pub(crate) use self::command::{Argument, arguments};
+use self::command::{Command, Placement};
+use self::feed::Feed;
 use self::graphs::Graphs;
 use self::staging::Staging;
 use crate::cublas::{Cublas, Product};
 use crate::driver::{Stream, failure};
-use crate::module::{Module, Value};
+use crate::module::{Module, Rows, Value};
 
 /// Larger steps keep the device busy for longer than it takes to launch their kernels one by one.
 pub(crate) const MAX_GRAPH_ROWS: usize = 256;
@@ -32,6 +35,7 @@ pub(crate) struct Queue {
     commands: Vec<Command>,
     may_recur: bool,
     graphs: Graphs,
+    feed: Option<Feed>,
     pub(crate) staging: Staging,
     pub(crate) cublas: Cublas,
     pub(crate) module: Module,
@@ -41,7 +45,16 @@ pub(crate) struct Queue {
 impl Queue {
     pub(crate) fn new(stream: &Arc<Stream>, module: Module, cublas: Cublas) -> Result<Self, ComputeError> {
         let (staging, stream) = (Staging::new(stream)?, Arc::clone(stream));
-        Ok(Self { commands: Vec::new(), may_recur: true, graphs: Graphs::default(), staging, cublas, module, stream })
+        Ok(Self {
+            commands: Vec::new(),
+            may_recur: true,
+            graphs: Graphs::default(),
+            feed: None,
+            staging,
+            cublas,
+            module,
+            stream,
+        })
     }
 
     pub(crate) fn launch(&mut self, kernel: &'static str, grid: [usize; 2], arguments: Vec<Argument>) {
@@ -67,6 +80,22 @@ impl Queue {
         self.commands.push(Command::Multiply(product));
     }
 
+    pub(crate) fn open_feed(&mut self, widths: &[usize], max_rows: usize) -> Result<(), ComputeError> {
+        self.feed = Some(Feed::new(&self.stream, widths, max_rows)?);
+        Ok(())
+    }
+
+    /// Makes the next command wait for a table's rows. Returns where it will find them.
+    pub(crate) fn receive(&mut self, rows: &Arc<dyn HostRows>, table: usize) -> Rows {
+        self.may_recur &= rows.count() <= MAX_GRAPH_ROWS;
+        self.feed.as_mut().expect("the feed has been opened").order(rows, table, self.commands.len())
+    }
+
+    pub(crate) fn expect(&mut self, rows: &Arc<dyn HostRows>) -> Result<(), ComputeError> {
+        let is_idle = self.commands.is_empty();
+        self.feed.as_mut().map_or(Ok(()), |feed| feed.expect(rows, is_idle)).map_err(failure)
+    }
+
     /// Keeps this step from taking the place of a useful graph.
     pub(crate) fn will_not_recur(&mut self) {
         self.may_recur = false;
@@ -79,6 +108,7 @@ impl Queue {
         results: &mut Vec<u32>,
     ) -> Result<(), ComputeError> {
         let outcome = self.start().and_then(|()| then()).and_then(|()| self.staging.collect(results));
+        let outcome = outcome.and(self.feed.as_mut().map_or(Ok(()), Feed::settle).map_err(failure));
         self.commands.clear();
         self.staging.clear();
         self.may_recur = true;
@@ -90,8 +120,25 @@ impl Queue {
             return Ok(());
         }
         let placement = self.staging.start_upload()?;
+        // The host has a part in each wait for rows, so a graph ends there.
+        let mut issued = 0;
+        while let Some(next) = self.feed.as_ref().and_then(Feed::next_order) {
+            self.issue(issued..next, placement)?;
+            issued = next;
+            if self.feed.as_mut().map_or(Ok(false), Feed::deliver).map_err(failure)? {
+                issued += 1;
+                self.issue(next..issued, placement)?;
+                self.feed.iter().try_for_each(Feed::release).map_err(failure)?;
+            }
+        }
+        self.issue(issued..self.commands.len(), placement)?;
+        self.feed.iter_mut().try_for_each(Feed::move_on).map_err(failure)
+    }
+
+    fn issue(&mut self, range: Range<usize>, placement: Placement) -> Result<(), ComputeError> {
+        let commands = &self.commands[range];
         let issue = || {
-            self.commands.iter().try_for_each(|command| match command {
+            commands.iter().try_for_each(|command| match command {
                 Command::Launch { kernel, grid, shared_bytes, arguments } => {
                     let values: Vec<Value> = arguments.iter().map(|argument| argument.resolve(placement)).collect();
                     self.module.launch(kernel, *grid, *shared_bytes, &values).map_err(failure)
@@ -99,6 +146,10 @@ impl Queue {
                 Command::Multiply(product) => self.cublas.multiply(product),
             })
         };
-        if self.may_recur { self.graphs.run(&self.stream, placement, &self.commands, issue) } else { issue() }
+        if self.may_recur && !commands.is_empty() {
+            self.graphs.run(&self.stream, placement, commands, issue)
+        } else {
+            issue()
+        }
     }
 }

@@ -203,3 +203,30 @@ fn a_failed_pick_ends_only_its_own_request() {
     assert!(matches!(first.ending(), Some(Ending::Failed(_))));
     assert_right(&second, &healthy);
 }
+
+#[test]
+fn a_failed_span_ends_only_its_own_request_and_is_not_cached() {
+    let (mut rig, doomed, healthy) = (rig(64), counting(0..22, 4), counting(100..105, 4));
+    rig.model.unreadable_token = Some(Token(20));
+    let first = rig.submit(&doomed);
+    rig.step();
+    let second = rig.submit(&healthy);
+    rig.finish();
+    assert!(matches!(first.ending(), Some(Ending::Failed(_))) && first.reply().is_empty());
+    assert_right(&second, &healthy);
+
+    rig.model.unreadable_token = None;
+    let retry = rig.complete(&doomed);
+    assert_eq!(retry.cached_tokens(), Some(16));
+    assert_right(&retry, &doomed);
+}
+
+#[test]
+fn each_step_announces_the_next_ones_tokens_whichever_request_they_are_from() {
+    let mut rig = rig(64);
+    for ids in [100..116, 200..250, 300..316, 400..405] {
+        rig.submit(&counting(ids, 1));
+    }
+    rig.finish();
+    assert_eq!((rig.model.computed, rig.model.surprises), (87, 16));
+}

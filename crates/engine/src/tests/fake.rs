@@ -46,9 +46,14 @@ pub(super) struct FakeModel {
     slots: Vec<u64>,
     pub(super) computed: usize,
     pub(super) copies: usize,
+    /// The tokens that were computed without having been announced by the step before.
+    pub(super) surprises: usize,
+    announced: Vec<Token>,
     pub(super) fail_next_step: bool,
     /// Requests with this seed get an error in place of each pick.
     pub(super) poisoned_seed: Option<u64>,
+    /// A span with this token fails, and leaves rubbish in its slots.
+    pub(super) unreadable_token: Option<Token>,
 }
 
 impl Executor for FakeModel {
@@ -68,7 +73,7 @@ impl Executor for FakeModel {
         self.copies += plan.copies.len();
 
         let mut written = Vec::new();
-        let mut picks = Vec::new();
+        let (mut picks, mut spans) = (Vec::new(), Vec::new());
         for span in &plan.spans {
             let slot = |position: usize| span.pages[position / size].index() * size + position % size;
             for position in span.positions.clone() {
@@ -89,10 +94,21 @@ impl Executor for FakeModel {
                     false => Ok(Pick { token, logprobs: None }),
                 });
             }
+            if span.positions.clone().any(|position| Some(span.tokens[position]) == self.unreadable_token) {
+                span.positions.clone().for_each(|position| self.slots[slot(position)] = 0xdead);
+                spans.push(Err(StepError("a row is missing".into())));
+            } else {
+                spans.push(Ok(()));
+            }
         }
         assert!((1..=self.capacity.step_tokens).contains(&written.len()));
         self.computed += written.len();
-        Ok(StepOutput { picks })
+        let computed = plan.spans.iter().flat_map(|span| &span.tokens[span.positions.clone()]);
+        self.surprises += computed.filter(|token| !self.announced.contains(token)).count();
+        self.announced = plan.upcoming.concat();
+        let drawing = plan.spans.iter().filter(|span| span.draws_next).count();
+        assert!(self.announced.len() + drawing <= self.capacity.step_tokens);
+        Ok(StepOutput { picks, spans })
     }
 }
 
@@ -150,7 +166,17 @@ pub(super) struct Rig {
 impl Rig {
     pub(super) fn new(capacity: Capacity) -> Self {
         let slots = vec![0xdead; capacity.tokens()];
-        let model = FakeModel { capacity, slots, computed: 0, copies: 0, fail_next_step: false, poisoned_seed: None };
+        let model = FakeModel {
+            capacity,
+            slots,
+            computed: 0,
+            copies: 0,
+            surprises: 0,
+            announced: Vec::new(),
+            fail_next_step: false,
+            poisoned_seed: None,
+            unreadable_token: None,
+        };
         Self { scheduler: Scheduler::new(capacity), model }
     }
 

@@ -19,6 +19,8 @@ enum Action {
     Leave(Index),
     Step,
     FailStep,
+    /// For one step, the spans with this token fail.
+    FailSpans(u32),
 }
 
 fn request() -> impl Strategy<Value = Request> {
@@ -43,6 +45,7 @@ fn action() -> impl Strategy<Value = Action> {
         6 => any::<Index>().prop_map(Action::Leave),
         90 => Just(Action::Step),
         1 => Just(Action::FailStep),
+        2 => (0..VOCABULARY).prop_map(Action::FailSpans),
     ]
 }
 
@@ -97,8 +100,10 @@ proptest! {
                 Action::Leave(_) if clients.is_empty() => {}
                 Action::Leave(which) => which.get(&clients).1.leave(),
                 Action::FailStep => (rig.model.fail_next_step, any_step_failed) = (true, true),
+                Action::FailSpans(token) => (rig.model.unreadable_token, any_step_failed) = (Some(Token(token)), true),
                 Action::Step => {
                     rig.step();
+                    rig.model.unreadable_token = None;
                     clients.iter().for_each(|(request, client)| check(request, client, capacity.tokens(), any_step_failed));
                 }
             }

@@ -4,7 +4,7 @@ use std::f32::consts::FRAC_1_SQRT_2;
 use std::path::Path;
 
 use ndarray::{Array1, Array2, Axis, s};
-use reflexd_compute::{Backend, ComputeError, Cpu, Precision, WeightFormat};
+use reflexd_compute::{Backend, Cpu, Precision, WeightFormat};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -95,10 +95,7 @@ impl Config {
 
 impl Loader<'_> {
     fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, LoadError> {
-        let tensor = self.tensors.get(name, shape)?;
-        let mut values = vec![0.0; shape.iter().product()];
-        tensor.read(0, &mut values).map_err(ComputeError::Source)?;
-        Ok(values)
+        Ok(self.tensors.get(name, shape)?.values()?)
     }
 
     /// Short texts are bound by the reading of the weights, which 16 bits halve.

@@ -18,6 +18,7 @@ fn pick(logits: &[f32], history: &[u32], sampling: &Sampling) -> Result<Pick, St
         distinct: &tokens,
         positions: last.clone(),
         picks: last,
+        draws_next: false,
         pages: &[],
         sampling,
         allowed: None,

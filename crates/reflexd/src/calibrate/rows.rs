@@ -8,6 +8,8 @@ use reflexd_wire::decisions::{DecisionProtocol, Kind, Question};
 use reflexd_wire::feedback::option_name;
 use serde_json::{Map, Value, json};
 
+use crate::text_file;
+
 const STATE_NAMES: [&str; 3] = ["state", "text", "input"];
 const LABEL_NAMES: [&str; 3] = ["label", "category", "answer"];
 
@@ -16,15 +18,6 @@ const OPTIONS_SHOWN: usize = 10;
 
 /// A line's number, and its members by their names in lower case.
 type Record = (usize, Map<String, Value>);
-
-fn read_text(path: &Path) -> anyhow::Result<String> {
-    let bytes = std::fs::read(path)?;
-    let text = String::from_utf8(bytes).map_err(|error| {
-        let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        anyhow!("line {}: this is not UTF-8; save the file as that", before.split(|&byte| byte == b'\n').count())
-    })?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
-}
 
 /// There is at least one row, and all have the same instructions.
 pub(super) fn read(
@@ -35,14 +28,14 @@ pub(super) fn read(
 ) -> anyhow::Result<Vec<LabelledRow>> {
     let read_question = |path: &Path| {
         let read = || {
-            let question: Value = serde_json::from_str(&read_text(path)?)?;
+            let question: Value = serde_json::from_str(&text_file::read(path)?)?;
             decode(&"".into(), &question).map(|_| question)
         };
         read().with_context(|| path.display().to_string())
     };
     let question = question.map(read_question).transpose()?;
     let read_rows = || {
-        let text = read_text(path)?;
+        let text = text_file::read(path)?;
         ensure!(!text.trim_start().starts_with('['), "this is a JSON array; write one object on each line");
         let records = if text.trim_start().starts_with('{') { json_lines(&text)? } else { table(&text)? };
         let mut rows: Vec<LabelledRow> = Vec::new();

@@ -5,6 +5,7 @@ mod decisions;
 mod delivery;
 mod generation;
 mod heads;
+mod metrics;
 mod models;
 mod recording;
 
@@ -27,6 +28,7 @@ use reflexd_wire::{ApiError, Protocol, random_id};
 use serde_json::{Value, json};
 
 use self::body::{MAX_BODY_BYTES, Received};
+pub(crate) use self::metrics::Metrics;
 use self::recording::Recording;
 use crate::local::LocalModel;
 
@@ -57,7 +59,12 @@ struct App {
     started: u64,
 }
 
-pub(crate) fn router(model: Arc<LocalModel>, cascade: Cascade, trajectories: Option<Ledger>) -> Router {
+pub(crate) fn router(
+    model: Arc<LocalModel>,
+    cascade: Cascade,
+    trajectories: Option<Ledger>,
+    metrics: Metrics,
+) -> Router {
     let (routed_models, store) = (cascade.models().into(), Arc::new(Store::new(STORE_BYTES)));
     let mut router = Router::new();
     for protocol in [Protocol::Chat, Protocol::Completions, Protocol::Responses, Protocol::Messages] {
@@ -68,6 +75,7 @@ pub(crate) fn router(model: Arc<LocalModel>, cascade: Cascade, trajectories: Opt
     }
     router
         .route("/health", get(async || Json(json!({"status": "ok"}))))
+        .route("/metrics", metrics::route(metrics))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
         .route("/v1/responses/{id}", get(retrieve_response).delete(delete_response))

@@ -13,7 +13,7 @@ use reflexd_chat::{
     CallMode, Event, GrammarError, Grammars, Guide, Parser, Prompt, PromptError, Prompter, Query, Usage,
 };
 use reflexd_engine::{Engine, Update};
-use reflexd_model::GenerationDefaults;
+use reflexd_model::{GenerationDefaults, TableMetrics};
 use reflexd_step::{Pick, Priority, Request, Sampling, Token};
 use reflexd_wire::tokens::Tokenize;
 use reflexd_wire::{ApiError, Protocol};
@@ -34,6 +34,7 @@ pub(crate) struct LocalModel {
     name: String,
     limits: Limits,
     pub(crate) default_sampling: Sampling,
+    pub(crate) table_metrics: Arc<TableMetrics>,
     end_tokens: Vec<Token>,
     prompter: Arc<Prompter>,
     grammars: Grammars,
@@ -48,6 +49,7 @@ impl LocalModel {
         prompter: Prompter,
         defaults: GenerationDefaults,
         limits: Limits,
+        table_metrics: Arc<TableMetrics>,
     ) -> Self {
         let end_tokens = defaults.end_tokens.into_iter().chain(prompter.end_token());
         let end_tokens: Vec<Token> = end_tokens.filter(|token| token.index() < limits.vocabulary).collect();
@@ -59,6 +61,7 @@ impl LocalModel {
             end_tokens,
             limits,
             default_sampling: defaults.sampling,
+            table_metrics,
             prompter,
             engine,
         }

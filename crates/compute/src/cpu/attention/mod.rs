@@ -81,7 +81,7 @@ pub(super) fn attend(
     out: &mut Buffer,
 ) {
     let heads = kv.layout.heads;
-    assert!(qkv.width() == heads.qkv_width() && out.width() == heads.query_width());
+    assert!(qkv.width() >= heads.query_width() && out.width() == heads.query_width());
     scratch.workers.resize_with(workers.threads(), Mutex::default);
     plan_tiles(batch, &heads, &mut scratch.tiles);
     let (out_stride, out) = (out.stride(), Disjoint::new(out.padded_mut(batch.rows())));
