@@ -17,12 +17,7 @@ def test_the_last_position_has_the_expected_logprobs(serve, tables):
 
         def logprob(token):
             # The bias picks the token, and does not enter its log-probability.
-            options = {
-                "max_tokens": 1,
-                "logprobs": 0,
-                "logit_bias": {str(token): 100},
-                "extra_body": {"ignore_eos": True},
-            }
+            options = {"max_tokens": 1, "logprobs": 0, "logit_bias": {str(token): 100}}
             reply = api.completions.create(model="local", prompt=expected["ids"], **options)
             return reply.choices[0].logprobs.token_logprobs[0]
 
