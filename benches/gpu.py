@@ -24,6 +24,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from gpu_hybrids import REAL_HYBRIDS, REHEARSAL_HYBRIDS, Hybrid
 from gpu_workloads import REAL, REHEARSAL, Decode, Shape
 from server import Server, running
 
@@ -52,11 +53,11 @@ def build(folder: Path, profile: str) -> None:
         sys.exit(f"that is over {MAX_BYTES / 1e6:.0f} MB")
 
 
-def prompt(shape: Shape, tokens: int) -> list[int]:
+def prompt(shape: Shape | Hybrid, tokens: int) -> list[int]:
     return random.choices(range(shape.vocabulary), k=tokens)
 
 
-def decode_rate(server: Server, shape: Shape, work: Decode) -> float:
+def decode_rate(server: Server, shape: Shape | Hybrid, work: Decode) -> float:
     """Once the prompts are cached, the time that further tokens add to a request."""
     prompts = [prompt(shape, work.context) for _ in range(work.batch)]
     seconds = partial(server.seconds_to_complete, prompts, temperature=work.temperature)
@@ -76,6 +77,7 @@ class Run:
         self.ours: dict[str, float] = {}
         self.theirs: dict[str, Any] = {}
         self.paper: dict[str, dict[str, Any]] = {}
+        self.hybrids: dict[str, dict[str, float]] = {}
 
     def attempt(self, name: str, part: Callable[[], None]) -> None:
         """A part that fails does not stop the others, since time on the GPU is scarce."""
@@ -166,6 +168,20 @@ class Run:
         [weights] = re.findall(r"weights (.+?);", logged)
         return {"prefill ms": round(1000 * prefill, 2), "decode ms": round(1000 * decode, 3), "GPU weights": weights}
 
+    def measure_hybrid(self, name: str, shape: Hybrid) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            shape.write_random_file(path := Path(folder) / "model.gguf")
+            command = [*self.launcher, self.binaries / "reflexd", "serve", path, "--device", "cuda"]
+            with running(*command, log=self.log, limit_s=min(60, self.deadline - time.monotonic())) as server:
+                tokens = self.suite.prefill_tokens
+                timings = [server.seconds_to_complete(prompt(shape, tokens), 1) for _ in range(3)]
+                rates = {
+                    f"decode, batch {work.batch}": decode_rate(server, shape, work) for work in self.suite.decodes[:2]
+                }
+        self.hybrids[name] = {
+            f"{work} tokens/s": round(rate, 1) for work, rate in (rates | {"prefill": tokens / min(timings)}).items()
+        }
+
     def compare_probes(self) -> None:
         difference = statistics.fmean(abs(a - b) for a, b in zip(self.probe, self.theirs["probe"], strict=True))
         spread = statistics.stdev(self.theirs["probe"])
@@ -189,6 +205,7 @@ class Run:
                 "reflexd/PyTorch": peer and round(rate / peer, 2),
             }
         figures |= {f"Memory Attention paper: {name}": row for name, row in self.paper.items()}
+        figures |= {f"{name} in K-quants": row for name, row in self.hybrids.items()}
         return figures if self.is_real else dict.fromkeys(figures)
 
     def summary(self) -> dict[str, Any]:
@@ -216,6 +233,8 @@ class Run:
                 self.attempt("agreement with PyTorch", self.compare_probes)
         self.attempt("tables", partial(self.check, "end_to_end", "tables::"))
         self.attempt("the Memory Attention paper's rows", self.measure_tables)
+        for name, shape in (REAL_HYBRIDS if self.is_real else REHEARSAL_HYBRIDS).items():
+            self.attempt(name, partial(self.measure_hybrid, name, shape))
         # Last, since their time is the hardest to foresee.
         self.attempt("kernels under racecheck", partial(self.check, "cuda_kernels", "every_barrier", "racecheck"))
         self.attempt("models under memcheck", partial(self.check, "end_to_end", "cuda::quantized", "memcheck"))

@@ -4,7 +4,8 @@
     versus_llama_cpp.py --peer DIR replay path/to/replay.py
     versus_llama_cpp.py --peer DIR perplexity TEXT_FILE
 
-DIR holds llama.cpp's bin/ folder and the model as 135M-f16.gguf, 135M-q8_0.gguf and 135M-q4_0.gguf.
+DIR holds llama.cpp's bin/ folder and the model as 135M-f16.gguf, 135M-q8_0.gguf and 135M-q4_0.gguf. reflexd
+quantizes the original itself. With --gguf FILE before `speed` or `perplexity`, both take that file instead.
 """
 
 import argparse
@@ -41,13 +42,17 @@ class Bench:
     peer: Path
     threads: int
     runs: int
+    gguf: Path | None
 
     def reflexd(self, quant: str) -> AbstractContextManager[Server]:
-        return running(self.binary, "serve", MODEL, "--device", "cpu", "--quant", quant, "--threads", self.threads)
+        model = [self.gguf] if self.gguf else [MODEL, "--quant", quant]
+        return running(self.binary, "serve", *model, "--device", "cpu", "--threads", self.threads)
 
     def llama(self, program: str, quant: str) -> list[object]:
-        weights = self.peer / f"135M-{'f16' if quant == 'none' else quant}.gguf"
-        return [self.peer / "bin" / program, "-m", weights, "-t", self.threads]
+        return [self.peer / "bin" / program, "-m", self.weights(quant), "-t", self.threads]
+
+    def weights(self, quant: str) -> Path:
+        return self.gguf or self.peer / f"135M-{'f16' if quant == 'none' else quant}.gguf"
 
     def alternate(self, name: str, theirs: Callable[[], Figures], ours: Callable[[], Figures]) -> None:
         """Prints the median of each figure, and of the ratios within each pair of runs."""
@@ -83,7 +88,7 @@ class Bench:
                 decode_s = server.seconds_to_complete([*trunk, 102], DECODE_TOKENS)
             return {"prefill tokens/s": PREFILL_TOKENS / prefill_s, "decode tokens/s": DECODE_TOKENS / decode_s}
 
-        self.alternate(f"{quant} at depth {depth}", theirs, ours)
+        self.alternate(f"{self.weights(quant).name} at depth {depth}", theirs, ours)
 
     def replay(self, script: Path, peer_flags: list[str]) -> None:
         def measure(starting: AbstractContextManager[Server]) -> Figures:
@@ -101,16 +106,23 @@ class Bench:
         shape = ["-f", text, "--no-escape", "-c", PERPLEXITY_WINDOW, "--chunks", PERPLEXITY_WINDOWS]
         report = output_of(*self.llama("llama-perplexity", quant), *shape)
         theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", report.stdout + report.stderr)[0])
-        tokenize = [self.peer / "bin/llama-tokenize", "-m", self.peer / "135M-f16.gguf", "--no-escape", "--ids"]
+        tokenize = [self.peer / "bin/llama-tokenize", "-m", self.weights(quant), "--no-escape", "--ids"]
         tokens = json.loads(output_of(*tokenize, "-f", text).stdout)
         logprobs: list[float] = []
         with self.reflexd(quant) as server:
+            if server.post("/tokenize", prompt=text.read_text())["tokens"] != tokens:
+                sys.exit("reflexd tokenizes the text differently")
             for start in range(0, PERPLEXITY_WINDOWS * PERPLEXITY_WINDOW, PERPLEXITY_WINDOW):
                 window = tokens[start : start + PERPLEXITY_WINDOW]
                 reply = server.complete(prompt=window, max_tokens=0, echo=True, logprobs=0)
                 logprobs += reply["choices"][0]["logprobs"]["token_logprobs"][PERPLEXITY_WINDOW // 2 + 1 :]
         ours = math.exp(-statistics.fmean(logprobs))
-        result = {"quant": quant, "llama.cpp": theirs, "reflexd": round(ours, 4), "ratio": round(ours / theirs, 4)}
+        result = {
+            "weights": self.weights(quant).name,
+            "llama.cpp": theirs,
+            "reflexd": round(ours, 4),
+            "ratio": round(ours / theirs, 4),
+        }
         print(json.dumps(result), flush=True)
 
 
@@ -120,6 +132,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=Path("target/release/reflexd"))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--gguf", type=Path, metavar="FILE")
     modes = parser.add_subparsers(dest="mode", required=True)
     speed = modes.add_parser("speed")
     speed.add_argument("--quant", default="q8_0", choices=["none", "q8_0", "q4_0"])
@@ -130,13 +143,13 @@ def main() -> None:
     modes.add_parser("perplexity").add_argument("text", type=Path)
     args = parser.parse_args()
 
-    bench = Bench(args.binary, args.peer, args.threads, args.runs)
+    bench = Bench(args.binary, args.peer, args.threads, args.runs, args.gguf)
     if args.mode == "speed":
         bench.speed(args.quant, args.depth)
     elif args.mode == "replay":
         bench.replay(args.script, args.peer_flags.split())
     else:
-        for quant in ["none", "q8_0", "q4_0"]:
+        for quant in ["none"] if args.gguf else ["none", "q8_0", "q4_0"]:
             bench.perplexity(quant, args.text)
 
 

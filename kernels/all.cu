@@ -2,6 +2,8 @@
 #include "attention.cu"
 #include "attention_merge.cu"
 #include "elementwise.cu"
+#include "experts.cu"
 #include "kv_write.cu"
 #include "quantized.cu"
+#include "recurrence.cu"
 #include "sample.cu"

@@ -72,6 +72,13 @@ DEVICE void store(Rows rows, int row, int column, const Chunk& chunk, int count 
   }
 }
 
+DEVICE float number(Rows rows, int row, int column) { return load(rows, row, column, 1).at[0]; }
+DEVICE void store_number(Rows rows, int row, int column, float value) { store(rows, row, column, {{value}}, 1); }
+
+DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }
+DEVICE float gelu(float x) { return x / (1.0f + expf(-1.5957691f * (x + 0.044715f * x * x * x))); }
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+
 // Applies `function` to the corresponding numbers of some chunks.
 template <class Function, class... Chunks>
 DEVICE Chunk map(Function function, const Chunks&... chunks) {

@@ -32,10 +32,6 @@ void soft_cap(Rows x, float cap, int width) {
   if (column < width) store(x, row, column, map(capped, load(x, row, column)));
 }
 
-DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }
-DEVICE float gelu(float x) { return x / (1.0f + expf(-1.5957691f * (x + 0.044715f * x * x * x))); }
-DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-
 // The columns of `values` start at `first_value`.
 #define GATE_KERNEL(name, activation)                                                                    \
   KERNEL(ROW_THREADS)                                                                                    \

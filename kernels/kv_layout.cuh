@@ -4,6 +4,12 @@
 
 constexpr int PAGE_TOKENS = 32;
 
+// Where a row of the batch belongs. A row that only pads the batch has a negative page.
+struct Slot {
+  int position;
+  int page;
+};
+
 // The index, in chunks, of one head's keys in one page. Its values follow them.
 DEVICE u64 head_of_page(int page, int kv_head, int kv_heads, int head_chunks) {
   return (static_cast<u64>(page) * kv_heads + kv_head) * 2 * PAGE_TOKENS * head_chunks;

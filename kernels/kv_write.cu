@@ -4,20 +4,15 @@
 
 constexpr int WRITE_THREADS = 128;
 
-// Where a row of the batch belongs. A row that only pads the batch has a negative page.
-struct Slot {
-  int position;
-  int page;
-};
-
 // A row of `out` gets `pairs` cosines, and then as many sines. One block for each row.
 KERNEL(WRITE_THREADS)
-void rotations(const Slot* slots, const float* frequencies, int pairs, Rows out) {
+void rotations(const Slot* slots, const float* frequencies, float magnitude, int pairs, Rows out) {
   for (int pair = threadIdx.x; pair < pairs; pair += WRITE_THREADS) {
-    Chunk sine = {}, cosine = {};
-    sincosf(slots[blockIdx.x].position * frequencies[pair], &sine.at[0], &cosine.at[0]);
-    store(out, blockIdx.x, pair, cosine, 1);
-    store(out, blockIdx.x, pairs + pair, sine, 1);
+    float sine, cosine;
+    sincosf(slots[blockIdx.x].position * frequencies[pair], &sine, &cosine);
+    const float scale = frequencies[pair] == 0.0f ? 1.0f : magnitude;
+    store_number(out, blockIdx.x, pair, cosine * scale);
+    store_number(out, blockIdx.x, pairs + pair, sine * scale);
   }
 }
 

@@ -1,4 +1,4 @@
-// Products with quantized weights for a few tokens, and their expansion for lookups and for cuBLAS.
+// Products with quantized weights for a few tokens, products with experts, and expansion for lookups and for cuBLAS.
 #include "quantized_tiles.cuh"
 
 constexpr int QUANTIZED_WARPS = 8;
@@ -11,7 +11,7 @@ DEVICE void expand(const Tile* weights, int row_tiles, const int* rows, Rows out
   const int thread = blockIdx.x * QUANTIZED_THREADS + threadIdx.x, tile = thread / 4;
   if (tile >= row_tiles) return;
   const int row = rows ? rows[blockIdx.y] : blockIdx.y;
-  const auto share = weights[static_cast<u64>(row / TILE_ROWS) * row_tiles + tile].share(row % 8 * 4 + thread % 4);
+  const auto share = Tile::share(weights, row_tiles, row / TILE_ROWS, tile, row % 8 * 4 + thread % 4);
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
     const BlockShare block = share.block(index);
@@ -35,16 +35,27 @@ DEVICE void multiply_block(const BlockShare& weights, uint4 x, float (&sums)[4])
 // out = x · weightsᵀ, for bf16 `x`. A block takes BANDS bands of 16 outputs and GROUPS groups of 8 tokens, and its
 // warps share the columns, DEPTH tiles at a time. Blocks with the same outputs are neighbours in the grid, so the
 // weights leave memory once.
+//
+// With `members`, which experts.cu makes, those are the rows of `out`, and `fan_out` of them have one row of `x`. A
+// block's are all for one expert, whose weights take `bands` bands.
 template <class Tile, int BANDS, int GROUPS, int DEPTH>
-DEVICE void multiply(const Tile* weights, int row_tiles, Rows x, int tokens, Rows out) {
+DEVICE void multiply(const Tile* weights, int row_tiles, int bands, Rows x, int tokens, Rows out, const int* members,
+                     const int* experts, int fan_out) {
   constexpr int OUTPUTS = BANDS * TILE_ROWS, TOKENS = GROUPS * 8, OUTPUT_CHUNKS = OUTPUTS / CHUNK;
   __shared__ Chunk of_warp[QUANTIZED_WARPS][TOKENS][OUTPUT_CHUNKS];
   const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
   const int token_blocks = (tokens + TOKENS - 1) / TOKENS;
   const int first_band = blockIdx.x / token_blocks * BANDS, first_token = blockIdx.x % token_blocks * TOKENS;
-  weights += static_cast<u64>(first_band) * row_tiles;
+  const auto row_of = [&](int token) { return token >= tokens ? -1 : members ? members[token] : token; };
+  if (row_of(first_token) < 0) return;
+  const u64 own_band = static_cast<u64>(members ? experts[members[first_token]] : 0) * bands + first_band;
 
-  const uint4* x_chunks = static_cast<const uint4*>(x.data);
+  const uint4* x_chunks[GROUPS];
+#pragma unroll
+  for (int group = 0; group < GROUPS; ++group) {
+    const int row = row_of(first_token + group * 8 + lane / 4);
+    x_chunks[group] = row < 0 ? nullptr : static_cast<const uint4*>(x.data) + row / fan_out * (x.stride / CHUNK);
+  }
   float sums[BANDS][GROUPS][4] = {};
   for (int first = warp; first < row_tiles; first += DEPTH * QUANTIZED_WARPS) {
     // No branch comes between these loads and their use, so all are in flight together. A tile beyond the end repeats
@@ -53,7 +64,7 @@ DEVICE void multiply(const Tile* weights, int row_tiles, Rows x, int tokens, Row
 #pragma unroll
     for (int at = 0; at < DEPTH * BANDS; ++at) {
       const int tile = min(first + at / BANDS * QUANTIZED_WARPS, row_tiles - 1);
-      shares[at / BANDS][at % BANDS] = weights[at % BANDS * row_tiles + tile].share(lane);
+      shares[at / BANDS][at % BANDS] = Tile::share(weights, row_tiles, own_band + at % BANDS, tile, lane);
     }
 #pragma unroll
     for (int block = 0; block < 2 * DEPTH; ++block) {
@@ -61,9 +72,8 @@ DEVICE void multiply(const Tile* weights, int row_tiles, Rows x, int tokens, Row
       const int chunk = (tile * TILE_COLUMNS + block % 2 * BLOCK_COLUMNS) / CHUNK + lane % 4;
 #pragma unroll
       for (int group = 0; group < GROUPS; ++group) {
-        const int token = first_token + group * 8 + lane / 4;
         uint4 inputs = {};
-        if (tile < row_tiles && token < tokens) inputs = x_chunks[token * (x.stride / CHUNK) + chunk];
+        if (tile < row_tiles && x_chunks[group]) inputs = x_chunks[group][chunk];
 #pragma unroll
         for (int band = 0; band < BANDS; ++band) {
           multiply_block(shares[block / 2][band].block(block % 2), inputs, sums[band][group]);
@@ -79,27 +89,33 @@ DEVICE void multiply(const Tile* weights, int row_tiles, Rows x, int tokens, Row
   }
   __syncthreads();
   const int token = threadIdx.x / OUTPUT_CHUNKS, chunk = threadIdx.x % OUTPUT_CHUNKS;
-  if (token >= TOKENS || first_token + token >= tokens) return;
+  if (token >= TOKENS || row_of(first_token + token) < 0) return;
   Chunk total = {};
 #pragma unroll
   for (int other = 0; other < QUANTIZED_WARPS; ++other) total = total + of_warp[other][token][chunk];
-  store(out, first_token + token, first_band * TILE_ROWS + chunk * CHUNK, total);
+  store(out, row_of(first_token + token), first_band * TILE_ROWS + chunk * CHUNK, total);
 }
 
-// A product is named for its tokens per block.
-#define QUANTIZED_KERNELS(format, Tile)                                                              \
-  KERNEL(QUANTIZED_THREADS)                                                                          \
-  void expand_##format(const Tile* weights, int row_tiles, const int* rows, Rows out) {              \
-    expand(weights, row_tiles, rows, out);                                                           \
-  }                                                                                                  \
-  KERNEL(QUANTIZED_THREADS)                                                                          \
-  void multiply_##format##_by_8(const Tile* weights, int row_tiles, Rows x, int tokens, Rows out) {  \
-    multiply<Tile, 1, 1, 4>(weights, row_tiles, x, tokens, out);                                     \
-  }                                                                                                  \
-  KERNEL(QUANTIZED_THREADS)                                                                          \
-  void multiply_##format##_by_32(const Tile* weights, int row_tiles, Rows x, int tokens, Rows out) { \
-    multiply<Tile, 2, 4, 2>(weights, row_tiles, x, tokens, out);                                     \
+#define PRODUCT_KERNEL(name, Tile, ...)                                                                      \
+  KERNEL(QUANTIZED_THREADS)                                                                                  \
+  void name(const Tile* weights, int row_tiles, int bands, Rows x, int tokens, Rows out, const int* members, \
+            const int* experts, int fan_out) {                                                               \
+    multiply<Tile, __VA_ARGS__>(weights, row_tiles, bands, x, tokens, out, members, experts, fan_out);       \
   }
+
+// A product is named for its tokens per block.
+#define QUANTIZED_KERNELS(format, Tile)                                                 \
+  KERNEL(QUANTIZED_THREADS)                                                             \
+  void expand_##format(const Tile* weights, int row_tiles, const int* rows, Rows out) { \
+    expand(weights, row_tiles, rows, out);                                              \
+  }                                                                                     \
+  PRODUCT_KERNEL(multiply_##format##_by_8, Tile, 1, 1, 4)                               \
+  PRODUCT_KERNEL(multiply_##format##_by_32, Tile, 2, 4, 2)
 
 QUANTIZED_KERNELS(q8, Q8Tile)
 QUANTIZED_KERNELS(q4, Q4Tile)
+QUANTIZED_KERNELS(q4k, KTiles<0>)
+QUANTIZED_KERNELS(q5k, KTiles<1>)
+QUANTIZED_KERNELS(q6k, KTiles<2>)
+PRODUCT_KERNEL(multiply_bf16_by_8, Bf16Chunk, 1, 1, 2)
+PRODUCT_KERNEL(multiply_bf16_by_32, Bf16Chunk, 2, 4, 1)

@@ -10,12 +10,12 @@ use serde_json::json;
 
 use crate::support::{ARCHITECTURES, Expected, InProcess, Server, options, picks, scoring, tiny};
 
-fn cpu(isa: InstructionSet) -> Cpu {
+pub(crate) fn cpu(isa: InstructionSet) -> Cpu {
     Cpu::new(NonZeroUsize::MIN, isa).unwrap()
 }
 
 /// For each position, the log-probabilities of the five tokens that `transformers` finds likeliest.
-fn logprobs(backend: impl Backend, architecture: &str, quantization: Quantization) -> Vec<f32> {
+pub(crate) fn logprobs(backend: impl Backend, architecture: &str, quantization: Quantization) -> Vec<f32> {
     let expected = Expected::of(architecture);
     let mut engine = InProcess::new(backend, architecture, ModelOptions { quantization, ..options(32, 100) });
     let picks = picks(engine.run(&[Request { score_prompt: true, ..scoring(&expected.tokens, 1) }]).0);
@@ -28,7 +28,7 @@ fn logprobs(backend: impl Backend, architecture: &str, quantization: Quantizatio
 }
 
 #[track_caller]
-fn assert_within(tolerance: f32, actual: &[f32], expected: &[f32], case: &str) {
+pub(crate) fn assert_within(tolerance: f32, actual: &[f32], expected: &[f32], case: &str) {
     let worst = actual.iter().zip(expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
     println!("{case}: largest difference {worst:.4}");
     assert!(worst <= tolerance, "{case} is off by {worst}");
@@ -37,8 +37,7 @@ fn assert_within(tolerance: f32, actual: &[f32], expected: &[f32], case: &str) {
 #[test]
 fn logprobs_match_transformers() {
     for architecture in ARCHITECTURES {
-        let expected: Vec<f32> =
-            Expected::of(architecture).top.into_iter().flatten().map(|(_, logprob)| logprob).collect();
+        let expected = Expected::of(architecture).logprobs();
         assert_within(0.02, &logprobs(Reference::default(), architecture, Quantization::None), &expected, architecture);
         for isa in [InstructionSet::best(), InstructionSet::PORTABLE] {
             let actual = logprobs(cpu(isa), architecture, Quantization::None);
@@ -52,7 +51,9 @@ fn logprobs_match_transformers_after_a_cache_hit() {
     for architecture in ARCHITECTURES {
         let (expected, mut engine) =
             (Expected::of(architecture), InProcess::new(cpu(InstructionSet::best()), architecture, options(64, 100)));
-        for (len, uncached) in [(410, 410), (500, 90), (333, 1)] {
+        // A recurrent model has no snapshot in the middle of a prompt until one has been missed.
+        let in_the_middle = if architecture.starts_with("qwen3_5") { 333 } else { 1 };
+        for (len, uncached) in [(410, 410), (500, 90), (333, in_the_middle), (333, 1)] {
             let (updates, computed) = engine.run(&[scoring(&expected.tokens[..len], 1)]);
             let (all, best) = (picks(updates).remove(0).logprobs.unwrap().top, &expected.top[len - 1]);
             let actual = best.iter().map(|&(id, _)| all.iter().find(|(token, _)| *token == Token(id)).unwrap().1);

@@ -10,7 +10,7 @@ use sysinfo::{Pid, ProcessesToUpdate, System};
 
 use crate::support::{Expected, Server, with};
 
-fn cached(reply: &Value) -> u64 {
+pub(crate) fn cached(reply: &Value) -> u64 {
     reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
 }
 

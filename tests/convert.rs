@@ -32,7 +32,7 @@ fn the_first_layer_converts_exactly() {
         let source = copy_of(architecture);
         edit_json(&source.path().join("config.json"), json!({"use_sliding_window": false}));
         let (out, report) = converted(source.path().to_str().unwrap(), &["--layers", "1", "--max-tokens", "1000"]);
-        assert!(report.contains("1 of 2 layers [0]") && report.contains("(1.00 times)"), "{report}");
+        assert!(report.contains("1 of 2 layers (numbers [0])") && report.contains("(1.00 times)"), "{report}");
         assert!(report.contains(extensions) && !report.contains("must begin"), "{report}");
         let body = json!({"prompt": Expected::of(architecture).tokens, "echo": true, "max_tokens": 0, "logprobs": 0});
         let [ours, original] = [out.path(), source.path()].map(|model| {
@@ -68,10 +68,20 @@ fn what_cannot_be_converted_is_refused_and_leaves_nothing_behind() {
     assert_refused("llama", &text, &out, &[], "text: No such file");
     fs::write(&text, b"one\ncaf\xe9").unwrap();
     assert_refused("llama", &text, &out, &[], "text: line 2: this is not UTF-8");
-    assert_refused("llama", &license, folder.path(), &[], "must name a new or empty folder");
-    assert_refused("llama", &license, &out, &["--max-tokens", "999"], "at least 1000 are needed");
+    fs::write(&text, b"o\0n\0e\0").unwrap();
+    assert_refused("llama", &text, &out, &[], "it has NUL bytes");
+    assert_refused("llama", &license, folder.path(), &[], "is not empty");
+    assert_refused(
+        "llama",
+        &license,
+        &out,
+        &["--max-tokens", "999"],
+        "--max-tokens gives 999 tokens; at least 1000 are needed",
+    );
     assert_refused("llama", &license, &out, &["--layers", "3"], "the model has 2");
     assert_refused("gemma4", &license, &out, &[], "only llama, mistral, qwen2 and qwen3");
+    assert_refused("qwen3_moe", &license, &out, &[], "only llama, mistral, qwen2 and qwen3");
+    assert_refused("llama/model-BF16.gguf", &license, &out, &[], "only safetensors");
     assert_refused("qwen2", &license, &out, &[], "only some of its layers have a sliding window");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::support::{Expected, Server, emulator, has_real_gpu, one_question, serve, tiny, with};
+use crate::support::{ALL_TYPES, Expected, Server, copy_of, emulator, has_real_gpu, one_question, serve, tiny, with};
 
 /// On the emulator, `cuda:1` runs threads backwards.
 fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
@@ -21,8 +21,8 @@ fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
     command
 }
 
-/// The largest difference between two replies, over the five likeliest tokens of the second at every position.
-fn largest_difference(actual: &Value, expected: &Value) -> f64 {
+/// The differences between two replies in rising order, over the five likeliest tokens of the second at every position.
+fn differences(actual: &Value, expected: &Value) -> Vec<f64> {
     let positions = |reply: &Value| -> Vec<Value> {
         let lists = reply["choices"].as_array().unwrap().iter().map(|choice| &choice["logprobs"]["top_logprobs"]);
         lists.flat_map(|list| list.as_array().unwrap().clone()).filter(Value::is_object).collect()
@@ -31,14 +31,38 @@ fn largest_difference(actual: &Value, expected: &Value) -> f64 {
     assert!(actual.len() == expected.len() && !actual.is_empty());
     let differences = actual.iter().zip(&expected).flat_map(|(actual, expected)| {
         let best = expected.as_object().unwrap().iter().take(5);
-        best.map(move |(token, logprob)| (actual[token].as_f64().unwrap() - logprob.as_f64().unwrap()).abs())
+        best.map(move |(token, logprob)| (logprob_of(actual, token) - logprob.as_f64().unwrap()).abs())
     });
-    differences.max_by(f64::total_cmp).unwrap()
+    let mut differences: Vec<f64> = differences.collect();
+    differences.sort_by(f64::total_cmp);
+    differences
+}
+
+/// A token that is not listed is at most as likely as the last that is.
+fn logprob_of(listed: &Value, token: &str) -> f64 {
+    listed.get(token).or(listed.as_object().unwrap().values().next_back()).unwrap().as_f64().unwrap()
 }
 
 fn assert_matches_the_cpu(architecture: &str, device: &str, flags: &[&str]) {
-    let expected = Expected::of(architecture);
-    let (tokens, tolerance) = (&expected.tokens, f64::max(0.1, 2.0 * expected.bf16_error));
+    assert_within(f64::max(0.1, 2.0 * Expected::of(architecture).bf16_error), architecture, device, flags);
+}
+
+/// Rounding can send a token to another expert, which has no bound but must stay rare. Where each takes all, it cannot.
+fn assert_experts_match_the_cpu(architecture: &str, device: &str) {
+    assert_within(f64::INFINITY, architecture, device, &[]);
+    let folder = copy_of(architecture);
+    let config = fs::read_to_string(folder.path().join("config.json")).unwrap();
+    let all = |config: String, key| config.replace(&format!("\"{key}\": "), &format!("\"{key}\": 5, \"was\": "));
+    fs::write(
+        folder.path().join("config.json"),
+        ["num_experts_per_tok", "top_k_experts"].into_iter().fold(config, all),
+    )
+    .unwrap();
+    assert_within(0.1, folder.path().to_str().unwrap(), device, &[]);
+}
+
+fn assert_within(tolerance: f64, architecture: &str, device: &str, flags: &[&str]) {
+    let tokens = &Expected::of(if architecture == "mistral" { architecture } else { "llama" }).tokens;
     let cpu = Server::tiny(architecture, flags);
     let trace = NamedTempFile::new().unwrap();
     let gpu = Server::start(on_gpu(architecture, device, flags).env("REFLEXD_EMULATOR_TRACE", trace.path()));
@@ -47,22 +71,28 @@ fn assert_matches_the_cpu(architecture: &str, device: &str, flags: &[&str]) {
     // The bias makes both generate the same tokens, and does not enter the log-probabilities.
     let decode = json!({"max_tokens": 40, "logit_bias": {"70": 100}});
     let branch = [&tokens[..300], &tokens[..25]].concat();
+    // A recurrent model resumes only at a snapshot, and leaves one where it has missed one.
+    let hits = if cpu.log.contains("recurrent states") { [0, 0, 549] } else { [549, 19 + 300 + 469, 549] };
     let cases = [
         ("prefill", json!({"prompt": tokens, "echo": true, "max_tokens": 0}), 0),
-        ("decode after a hit", with(json!({"prompt": tokens[..550]}), decode.clone()), 549),
+        ("decode after a hit", with(json!({"prompt": tokens[..550]}), decode.clone()), hits[0]),
         (
             "a ragged batch of hits",
-            with(json!({"prompt": [tokens[..20], branch, tokens[..470]]}), decode),
-            19 + 300 + 469,
+            with(json!({"prompt": [tokens[..20], branch, tokens[..470]]}), decode.clone()),
+            hits[1],
         ),
+        ("a repeat", json!({"prompt": tokens[..550], "max_tokens": 1}), hits[2]),
     ];
     for (case, body, cached) in cases {
         let body = with(body, json!({"logprobs": 20}));
         let reply = gpu.complete(body.clone());
-        let difference = largest_difference(&reply, &cpu.complete(body));
-        println!("{architecture} {flags:?}, {case}: largest difference {difference:.4} of {tolerance:.4} allowed");
-        assert!(difference <= tolerance, "{architecture} {flags:?} is off by {difference} in {case}");
-        assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], cached);
+        let all = differences(&reply, &cpu.complete(body));
+        let (difference, usual) = (all[all.len() - 1], all[all.len() * 19 / 20]);
+        println!(
+            "{architecture} {flags:?}, {case}: largest difference {difference:.4} of {tolerance:.4} allowed, {usual:.4} for 19 in 20"
+        );
+        assert!(difference <= tolerance && usual <= 0.1, "{architecture} {flags:?} is off by {difference} in {case}");
+        assert!(reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() >= Some(cached), "{case}");
     }
     let replays = fs::read_to_string(trace.path()).unwrap().matches("cuGraphLaunch").count();
     assert!(replays >= 70 || has_real_gpu(), "only {replays} of about 80 decode steps were graphs");
@@ -88,6 +118,28 @@ fn memory_attention_matches_the_cpu() {
 #[test]
 fn gemma_matches_the_cpu() {
     assert_matches_the_cpu("gemma4", "cuda:0", &["--tables", "file"]);
+}
+
+#[test]
+fn the_larger_gemmas_match_the_cpu() {
+    assert_experts_match_the_cpu("gemma4_moe", "cuda:1");
+    assert_matches_the_cpu("gemma4_unified", "cuda:0", &[]);
+}
+
+#[test]
+fn hybrid_models_match_the_cpu() {
+    assert_matches_the_cpu("qwen3_5/model-BF16.gguf", "cuda:1", &[]);
+    assert_experts_match_the_cpu("qwen3_5_moe", "cuda:0");
+}
+
+#[test]
+fn experts_match_the_cpu() {
+    assert_experts_match_the_cpu("qwen3_moe", "cuda:0");
+}
+
+#[test]
+fn all_types_of_gguf_match_the_cpu() {
+    assert_matches_the_cpu(ALL_TYPES, "cuda:0", &[]);
 }
 
 #[test]

@@ -4,9 +4,10 @@ use std::num::NonZeroUsize;
 
 use reflexd_compute::{Cpu, InstructionSet};
 use reflexd_engine::Update;
-use reflexd_model::{ModelOptions, Quantization};
+use reflexd_model::{CacheSize, ModelOptions, Quantization};
 
-use crate::support::{ARCHITECTURES, Expected, InProcess, bits, options, scoring};
+use crate::accuracy::cpu;
+use crate::support::{ALL_TYPES, ARCHITECTURES, Expected, InProcess, bits, options, scoring};
 
 const PROMPT: usize = 500;
 const REPLY: usize = 70;
@@ -28,13 +29,22 @@ fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
 
     assert_eq!(assert_same("cached", plain.run(&request)), REPLY);
     let mut branched = engine(1, 100, 512);
-    branched.run(&[scoring(&[&tokens[..275], &[9; 40]].concat(), 1)]);
+    for ending in [9, 10] {
+        branched.run(&[scoring(&[&tokens[..275], &[ending; 40]].concat(), 1)]);
+    }
     assert_eq!(assert_same("cached to inside a page", branched.run(&request)), PROMPT - 275 + REPLY - 1);
     for (threads, step_tokens) in [(1, 1), (1, 37), (2, 512), (5, 7)] {
         assert_same(
             &format!("{threads} threads by {step_tokens} tokens"),
             engine(threads, 100, step_tokens).run(&request),
         );
+    }
+
+    // Just enough for a window of 300, and hardly any snapshots.
+    let cache = CacheSize { pages: 100, side: if architecture.starts_with("qwen3_5") { 2 } else { 11 } };
+    let mut cramped = InProcess::new(cpu(isa), architecture, ModelOptions { quantization, cache, ..options(100, 16) });
+    for case in ["with a small side pool", "and again"] {
+        assert_same(case, cramped.run(&request));
     }
 
     let crowd = [scoring(&tokens[50..60], 200), scoring(&tokens[100..130], 200), request[0].clone()];
@@ -52,6 +62,8 @@ fn every_architecture_is_bit_identical_however_it_is_run() {
 fn so_are_quantized_models() {
     check("llama", Quantization::Q8_0, InstructionSet::best());
     check("qwen3", Quantization::Q4_0, InstructionSet::best());
+    check("qwen3_5_moe", Quantization::Q8_0, InstructionSet::best());
+    check(ALL_TYPES, Quantization::None, InstructionSet::best());
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::support::{Server, failure, serve, tiny};
+use crate::support::{Server, binary, failure, serve, tiny};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const NEWER_COMMIT: &str = "fedcba9876543210fedcba9876543210fedcba98";
@@ -71,6 +71,9 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) {
         BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     let mut state = state.lock().unwrap();
     state.requests.push(head[0].clone());
+    if let Some(model) = head[0].strip_prefix("GET /api/models/tiny/").and_then(|rest| rest.split([' ', '?']).next()) {
+        return list_files(stream, model, state.mood);
+    }
     let [method, _, _, model, "resolve", _, name, ..] = head[0].split([' ', '/']).collect::<Vec<_>>()[..] else {
         panic!("unexpected request {}", head[0]);
     };
@@ -78,7 +81,7 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) {
         return state.unanswered.push(stream);
     }
     let commit = if matches!(state.mood, Mood::FailsAnUpdate | Mood::Updated) { NEWER_COMMIT } else { COMMIT };
-    let sends_weights = method == "GET" && name.ends_with(".safetensors");
+    let sends_weights = method == "GET" && (name.ends_with(".safetensors") || name.ends_with("3-of-00003.gguf"));
     let is_authorized = head.iter().any(|line| line.ends_with(&format!("Bearer {TOKEN}")));
     let (status, mut body) = match fs::read(tiny(model).join(name)) {
         _ if state.mood == Mood::Down => ("503 Unavailable", Vec::new()),
@@ -96,6 +99,14 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) {
         body.truncate(body.len() / 2);
     }
     stream.write_all(&[format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n").into_bytes(), body].concat()).unwrap();
+}
+
+fn list_files(mut stream: TcpStream, model: &str, mood: Mood) {
+    let names = fs::read_dir(tiny(model)).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let files: Vec<_> = names.map(|name| json!({"rfilename": name})).collect();
+    let body = json!({"id": format!("tiny/{model}"), "sha": COMMIT, "siblings": files}).to_string();
+    let status = if mood == Mood::Down { "503 Unavailable" } else { "200 OK" };
+    write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}", body.len()).unwrap();
 }
 
 #[track_caller]
@@ -138,6 +149,28 @@ fn the_cached_version_is_kept_until_a_newer_one_is_whole() {
 }
 
 #[test]
+fn a_gguf_is_found_by_its_tag_and_downloaded_alone_and_whole() {
+    let (hub, model) = (Hub::start(Mood::CutsOffWeights), "tiny/ggml_types:mixed");
+    assert!(failure(&mut hub.serve(model)).contains("00003-of-00003.gguf of tiny/ggml_types was cut off"));
+    assert!(failure(hub.serve(model).env("HF_HUB_OFFLINE", "1")).contains("is not in the cache"));
+    hub.turn(Mood::Healthy);
+    assert_chats(&mut hub.serve(model));
+    assert_chats(&mut hub.serve("tiny/qwen3_5:BF16"));
+    assert!(failure(&mut hub.serve("tiny/qwen3_5:Q4_K_M")).contains("has no GGUF file for Q4_K_M; it has BF16"));
+    assert!(failure(&mut hub.serve("tiny/ggml_types")).contains("as in owner/name:Q4_K_M"));
+    let requests = hub.turn(Mood::Down);
+    assert!(requests.iter().all(|request| ["HEAD", "/api/", ".gguf"].iter().any(|part| request.contains(part))));
+    assert_chats(hub.serve(model).env("HF_HUB_OFFLINE", "1"));
+    assert!(assert_chats(&mut hub.serve(model)).log.contains("using the cached copy"));
+}
+
+#[test]
+fn a_preset_stands_for_its_hub_id() {
+    assert!(failure(&mut serve("qwen3.5-9b", &[])).contains("unsloth/Qwen3.5-9B-GGUF:Q4_K_M is not in the cache"));
+    assert!(String::from_utf8(binary().arg("presets").output().unwrap().stdout).unwrap().contains("qwen3.5-9b"));
+}
+
+#[test]
 fn a_gated_model_needs_a_token() {
     let hub = Hub::start(Mood::Gated);
     assert!(failure(&mut hub.serve("tiny/llama")).contains("tiny/llama is gated"));
@@ -157,7 +190,7 @@ fn a_cut_off_download_fails_and_the_next_run_recovers() {
 #[test]
 fn a_model_that_cannot_be_had_says_why() {
     let hub = Hub::start(Mood::Healthy);
-    assert!(failure(&mut hub.serve("tiny/misspelt")).contains("tiny/misspelt is not on the hub"));
+    assert!(failure(&mut hub.serve("tiny/misspelt")).contains("tiny/misspelt is not a folder, and is not on the hub"));
     assert!(failure(hub.serve("tiny/llama").env("HF_HUB_OFFLINE", "1")).contains("not in the cache"));
     hub.turn(Mood::Down);
     assert!(failure(&mut hub.serve("tiny/llama")).contains("cannot get config.json of tiny/llama"));

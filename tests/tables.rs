@@ -239,7 +239,7 @@ fn the_wait_for_a_slow_disk_is_counted() {
 }
 
 #[test]
-fn gemma_is_read_in_either_spelling_and_its_larger_kin_are_refused() {
+fn gemma_is_read_in_either_spelling_and_refused_where_that_contradicts_its_weights() {
     let served = |changes: Value| {
         let folder = copy_of("gemma4");
         let path = folder.path().join("config.json");
@@ -256,7 +256,7 @@ fn gemma_is_read_in_either_spelling_and_its_larger_kin_are_refused() {
         .complete(json!({"prompt": expected.prompt, "temperature": 0, "max_tokens": 24}));
     assert_eq!(reply["choices"][0]["text"], expected.reply_text);
     for (changes, cause) in [
-        (json!({"enable_moe_block": true}), "reflexd serves E2B and E4B"),
+        (json!({"enable_moe_block": true}), "`num_experts` cannot be 0"),
         (json!({"num_kv_shared_layers": 3}), "layer 2 shares keys, and no earlier one is of its kind"),
         (json!({"hidden_size_per_layer_input": 16}), "embed_tokens_per_layer.weight has the shape [421, 60]"),
     ] {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "../types.cuh"
 #include "block.h"
@@ -34,6 +35,7 @@ struct alignas(16) float4 {
 inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
 inline float rsqrtf(float x) { return 1.0f / std::sqrt(x); }
+inline int atomicAdd(int* sum, int addend) { return std::exchange(*sum, *sum + addend); }
 u32 __byte_perm(u32 low, u32 high, u32 selector);
 
 // These know where they are called from, so that a test can leave one out.

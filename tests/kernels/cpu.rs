@@ -1,23 +1,27 @@
 //! Every CPU kernel against the reference, on odd shapes and extreme values, with each instruction set.
 
+mod blocks;
 mod grid;
+mod layers;
 mod operations;
 
 use std::num::NonZeroUsize;
 
 use reflexd_compute::WeightFormat::{Bf16, F16, F32, Q4_0, Q8_0};
-use reflexd_compute::{Cpu, Heads, InstructionSet, Reference, WeightFormat};
+use reflexd_compute::{Cpu, Heads, InstructionSet, Part, Reference, WeightFormat};
 
+use self::blocks::{Blocks, FILE_FORMATS};
 use self::grid::{Grid, assert_close};
+use self::layers::{RECURRENCES, mix, recur, recurrence_width};
 use self::operations::{
-    ACTIVATIONS, add_norm, attend, attend_to_memory, embed, embed_from_host, gate, gather, matmul, norm_add,
-    scale_and_cap,
+    ACTIVATIONS, add_norm, attend, attend_to_memory, embed, embed_from_host, gate, gather, matmul, matmul_parts,
+    norm_add, scale_and_cap,
 };
 
 const FORMATS: [WeightFormat; 5] = [F32, F16, Bf16, Q8_0, Q4_0];
 
-fn cpus(threads: usize) -> [Cpu; 2] {
-    [InstructionSet::best(), InstructionSet::PORTABLE]
+fn cpus(threads: usize) -> [Cpu; 3] {
+    [InstructionSet::best(), InstructionSet::best().narrow(), InstructionSet::PORTABLE]
         .map(|isa| Cpu::new(NonZeroUsize::new(threads).unwrap(), isa).unwrap())
 }
 
@@ -61,6 +65,73 @@ fn matmul_matches_on_odd_shapes() {
         let (x, weights) = (Grid::random(1, tokens, columns, 4.0), Grid::random(2, outputs, columns, 0.5));
         let bias = Grid::random(3, 1, outputs, 1.0);
         assert_like_reference!(1e-4, matmul(&x, &weights, format, (tokens % 2 == 1).then_some(&bias.0[0])));
+    }
+}
+
+#[test]
+fn every_type_of_a_file_is_kept_and_multiplied_as_it_is() {
+    for format in FILE_FORMATS {
+        let weights = Blocks::random(1, format, 37, 512);
+        assert_like_reference!(0.0, embed(&weights, format, &[36, 0, 17, 15, 16]));
+        let x = Grid::random(2, 30, 512, 4.0);
+        assert_like_reference!(1e-4, matmul(&x, &weights, format, None));
+        let [mut best, mut narrow, _] = cpus(2);
+        let whole = matmul(&mut best, &x, &weights, format, None);
+        for rows in [0..1, 1..3, 3..7, 7..13, 13..24] {
+            let [own, other] =
+                [&mut best, &mut narrow].map(|cpu| matmul(cpu, &x.part(rows.clone()), &weights, format, None));
+            assert!(own.bits() == whole.part(rows).bits() && own.bits() == other.bits(), "{format:?}");
+        }
+    }
+}
+
+#[test]
+fn a_matrix_may_have_parts_of_several_formats() {
+    let [first, last] =
+        [(WeightFormat::Q4K, 64), (WeightFormat::Q6K, 19)].map(|(format, rows)| Blocks::random(1, format, rows, 256));
+    let middle = Grid::random(2, 32, 256, 1.0);
+    let parts = [
+        Part { source: &first, format: first.format },
+        Part { source: &middle, format: F16 },
+        Part { source: &last, format: last.format },
+    ];
+    assert_like_reference!(1e-4, matmul_parts(&Grid::random(3, 9, 256, 1.0), &parts));
+}
+
+#[test]
+fn experts_match_and_have_the_same_bits_in_any_batch() {
+    for (format, count, chosen, width) in [(F32, 1, 1, 1), (Bf16, 5, 2, 37), (Q8_0, 40, 3, 70), (Q4_0, 4, 4, 64)] {
+        let weights: Vec<Grid> = (0..count).map(|seed| Grid::random(seed as u64, width, width, 0.5)).collect();
+        let experts: Vec<Part<'_>> = weights.iter().map(|source| Part { source, format }).collect();
+        let (x, logits) = (Grid::random(50, 29, width, 2.0), Grid::random(51, 29, count, 3.0));
+        assert_like_reference!(2e-4, mix(&x, &logits, &experts, chosen));
+        let whole = mix(&mut cpus(1)[0], &x, &logits, &experts, chosen);
+        assert_eq!(
+            mix(&mut cpus(3)[0], &x.part(5..6), &logits.part(5..6), &experts, chosen).bits(),
+            whole.part(5..6).bits()
+        );
+    }
+}
+
+#[test]
+fn an_expert_that_is_not_chosen_is_not_read() {
+    let weights = [0.5, f32::NAN].map(|weight| Grid(vec![vec![weight]]));
+    let experts = weights.each_ref().map(|source| Part { source, format: F32 });
+    let out = mix(&mut cpus(1)[0], &Grid(vec![vec![4.0]]), &Grid(vec![vec![0.0, -100.0]]), &experts, 1);
+    assert_eq!(out.0, [[4.0 * 0.25 + 4.0 * 0.5]]);
+}
+
+#[test]
+fn recurrence_matches_and_has_the_same_bits_for_any_chunking_and_thread_count() {
+    for shape in RECURRENCES {
+        for scale in [2.0, 30.0, 0.0] {
+            assert_like_reference!(1e-3, recur(&Grid::random(1, 50, recurrence_width(shape), scale), shape, 23));
+        }
+        let x = Grid::random(2, 50, recurrence_width(shape), 2.0);
+        for (mut one, mut many) in cpus(1).into_iter().zip(cpus(4)) {
+            let whole = recur(&mut one, &x, shape, 50).bits();
+            assert!([1, 2, 17].iter().all(|&chunk| recur(&mut many, &x, shape, chunk).bits() == whole), "{shape:?}");
+        }
     }
 }
 

@@ -2,10 +2,12 @@
 //!
 //! On a real GPU run them one at a time: ending one back end can spoil a capture that another has under way.
 
+mod blocks;
 #[path = "../support/emulator.rs"]
 mod driver;
 mod faults;
 mod grid;
+mod layers;
 mod operations;
 
 use std::ops::Range;
@@ -13,16 +15,19 @@ use std::sync::Once;
 
 use half::bf16;
 use reflexd_compute::Precision::{Full, Half};
-use reflexd_compute::WeightFormat::{Bf16, Q4_0, Q8_0};
+use reflexd_compute::WeightFormat::{Bf16, Q4_0, Q4K, Q5K, Q6K, Q8_0};
 use reflexd_compute::{
-    Adjustment, Backend, Batch, Draw, HeadNorms, Heads, MatrixSource, PAGE_TOKENS, Reference, Values, WeightFormat,
+    Adjustment, Backend, Batch, Draw, HeadNorms, Heads, MatrixSource, PAGE_TOKENS, Part, Reference, Values,
+    WeightFormat,
 };
 use reflexd_cuda::Cuda;
 
+use self::blocks::{Blocks, FILE_FORMATS};
 use self::grid::{Grid, assert_close};
+use self::layers::{RECURRENCES, mix, recur, recurrence_width};
 use self::operations::{
-    ACTIVATIONS, add_norm, attend, attend_to_memory, embed, embed_from_host, gate, gather, matmul, norm_add,
-    scale_and_cap,
+    ACTIVATIONS, add_norm, attend, attend_to_memory, embed, embed_from_host, gate, gather, matmul, matmul_parts,
+    norm_add, rotation, scale_and_cap,
 };
 
 const FORMATS: [WeightFormat; 3] = [Bf16, Q8_0, Q4_0];
@@ -65,7 +70,7 @@ macro_rules! assert_like_reference {
 fn attend_ragged<B: Backend>(backend: &mut B, heads: Heads, spans: &[Range<usize>]) -> Grid {
     let pages: usize = spans.iter().map(|span| span.end.div_ceil(PAGE_TOKENS)).sum();
     let mut pool = backend.kv_pool(&[heads; 2], pages).unwrap();
-    let frequencies = backend.load_vector(&Grid::random(1, 1, heads.size / 2, 1.0).0[0]).unwrap();
+    let frequencies = rotation(backend, heads);
     let mut store = |backend: &mut B, seed: u64, positions: fn(&Range<usize>) -> Range<usize>| {
         let (mut batch, mut free) = (Batch::default(), (0..pages as u32).rev());
         for span in spans {
@@ -130,6 +135,67 @@ fn matmul_matches_on_odd_shapes() {
         let is_exact = outputs % 2 == 1 && tokens <= 64;
         let tolerance = if is_exact { 1e-4 } else { 2.0 * ONE_ROUNDING };
         assert_like_reference!(tolerance, matmul(&x, &weights, format, (tokens % 2 == 1).then_some(&bias.0[0])));
+    }
+}
+
+#[test]
+fn every_type_of_a_file_matches() {
+    for format in FILE_FORMATS {
+        let weights = Blocks::random(1, format, 37, 768);
+        // The K-quants are rounded to bf16 as they are used, and the rarer types to eight bits as they are loaded.
+        let is_kept = [Q8_0, Q4_0].contains(&format);
+        assert_like_reference!(
+            if is_kept { 1e-6 } else { 2.0 * ONE_ROUNDING },
+            embed(&weights, format, &[36, 0, 17, 15, 16])
+        );
+        for tokens in [1, 19, 65] {
+            let tolerance = if is_kept && tokens <= 64 { 1e-4 } else { 3.0 * ONE_ROUNDING };
+            assert_like_reference!(tolerance, matmul(&random(2, tokens, 768, 4.0), &weights, format, None));
+        }
+    }
+}
+
+#[test]
+fn a_matrix_may_have_parts_of_several_formats() {
+    let [first, last] = [(Q4K, 64), (Q6K, 19)].map(|(format, rows)| Blocks::random(1, format, rows, 256));
+    let middle = random(2, 32, 256, 1.0);
+    let parts = [
+        Part { source: &first, format: first.format },
+        Part { source: &middle, format: Bf16 },
+        Part { source: &last, format: last.format },
+    ];
+    for tokens in [3, 70] {
+        assert_like_reference!(2.0 * ONE_ROUNDING, matmul_parts(&random(3, tokens, 256, 1.0), &parts));
+    }
+}
+
+/// The token counts reach both sizes of tile, and a step that is padded.
+#[test]
+fn experts_match() {
+    for (format, count, chosen, width) in [(Bf16, 1, 1, 1), (Bf16, 5, 2, 37), (Q8_0, 300, 3, 20), (Q4_0, 4, 4, 70)] {
+        let weights: Vec<Grid> = (0..count).map(|seed| random(seed as u64, width, width, 0.5)).collect();
+        let experts: Vec<Part<'_>> = weights.iter().map(|source| Part { source, format }).collect();
+        for tokens in [1, 3, 70] {
+            let (x, logits) = (random(500, tokens, width, 2.0), random(501, tokens, count, 3.0));
+            assert_like_reference!(5.0 * ONE_ROUNDING, mix(&x, &logits, &experts, chosen));
+        }
+    }
+    for format in [Q4K, Q5K, Q6K] {
+        let weights = [1, 2, 3].map(|seed| Blocks::random(seed, format, 256, 256));
+        let experts = weights.each_ref().map(|source| Part { source, format });
+        assert_like_reference!(5.0 * ONE_ROUNDING, mix(&random(4, 5, 256, 1.0), &random(5, 5, 3, 1.0), &experts, 2));
+    }
+}
+
+#[test]
+fn recurrence_matches() {
+    for shape in RECURRENCES {
+        for (scale, chunk) in [(2.0, 1), (2.0, 2), (30.0, 23), (0.0, 30)] {
+            assert_like_reference!(
+                2.0 * ONE_ROUNDING,
+                recur(&random(1, 30, recurrence_width(shape), scale), shape, chunk)
+            );
+        }
     }
 }
 
@@ -309,6 +375,11 @@ fn a_case_for_every_barrier_matches() {
     assert_like_reference!(1e-4, matmul(&random(1, 2, 600, 1.0), &random(2, 33, 600, 1.0), Q8_0, None));
     assert_like_reference!(ATTENTION_TOLERANCE, attend_ragged(ATTENTION_SHAPES[0], &[200..201, 0..40]));
     assert_like_reference!(ATTENTION_TOLERANCE, attend_ragged(ATTENTION_SHAPES[8], &[40..41, 0..1]));
+    let weights: Vec<Grid> = (0..70).map(|seed| random(seed, 2, 2, 1.0)).collect();
+    let experts: Vec<Part<'_>> = weights.iter().map(|source| Part { source, format: Bf16 }).collect();
+    assert_like_reference!(0.1, mix(&random(1, 20, 2, 1.0), &random(2, 20, 70, 1.0), &experts, 4));
+    let shape = RECURRENCES[1];
+    assert_like_reference!(2.0 * ONE_ROUNDING, recur(&random(1, 3, recurrence_width(shape), 2.0), shape, 2));
     let adjustments =
         (0..100).rev().map(|token| Adjustment { token, penalty: 1.0, bias: token as f32 * 9.0 }).collect();
     let draws = [Draw { adjustments, ..plain_draw(0, 0.0, 0.0) }, plain_draw(1, 1.0, 0.5)];

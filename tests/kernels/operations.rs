@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use reflexd_compute::Precision::{Full, Half};
 use reflexd_compute::{
-    Activation, Backend, Batch, Float, HeadNorms, Heads, HostRows, MatrixSource, Norm, PAGE_TOKENS, Values,
+    Activation, Backend, Batch, HeadNorms, Heads, HostRows, MatrixSource, Norm, PAGE_TOKENS, Part, Rotation, Values,
     WeightFormat,
 };
 
@@ -15,7 +15,14 @@ fn norm<B: Backend>(backend: &mut B, seed: u64, width: usize) -> Norm<B::Vector>
     Norm { gain: backend.load_vector(&Grid::random(seed, 1, width, 2.0).0[0]).unwrap(), epsilon: 1e-5 }
 }
 
-pub(crate) fn embed<B: Backend>(backend: &mut B, table: &Grid, format: WeightFormat, rows: &[u32]) -> Grid {
+/// Every third pair does not turn.
+pub(crate) fn rotation<B: Backend>(backend: &mut B, heads: Heads) -> Rotation<B::Vector> {
+    let mut frequencies = Grid::random(1, 1, heads.size / 2, 1.0).0.remove(0);
+    frequencies.iter_mut().skip(2).step_by(3).for_each(|frequency| *frequency = 0.0);
+    Rotation { frequencies: backend.load_vector(&frequencies).unwrap(), magnitude: 0.8 }
+}
+
+pub(crate) fn embed<B: Backend>(backend: &mut B, table: &dyn MatrixSource, format: WeightFormat, rows: &[u32]) -> Grid {
     let matrix = backend.load_matrix(table, format).unwrap();
     Grid::output(backend, (rows.len(), table.columns(), Full), |backend, out| backend.embed(&matrix, rows, out))
 }
@@ -28,7 +35,7 @@ pub(crate) fn gather<B: Backend>(backend: &mut B, x: &Grid, rows: &[u32]) -> Gri
 pub(crate) fn matmul<B: Backend>(
     backend: &mut B,
     x: &Grid,
-    weights: &Grid,
+    weights: &dyn MatrixSource,
     format: WeightFormat,
     bias: Option<&[f32]>,
 ) -> Grid {
@@ -39,6 +46,12 @@ pub(crate) fn matmul<B: Backend>(
     Grid::output(backend, (x.rows(), weights.rows(), precision), |backend, out| {
         backend.matmul(&input, &matrix, bias.as_ref(), out)
     })
+}
+
+pub(crate) fn matmul_parts<B: Backend>(backend: &mut B, x: &Grid, parts: &[Part<'_>]) -> Grid {
+    let (input, matrix) = (x.upload(backend, Half), backend.load_parts(parts).unwrap());
+    let outputs = parts.iter().map(|part| part.source.rows()).sum();
+    Grid::output(backend, (x.rows(), outputs, Full), |backend, out| backend.matmul(&input, &matrix, None, out))
 }
 
 /// Adds `delta` twice, so that the result also shows whether the residual was updated.
@@ -93,8 +106,8 @@ impl HostRows for Resident {
         true
     }
 
-    fn wait(&self, table: usize) -> (Float, Vec<&[u8]>) {
-        (Float::F32, self.0[table].iter().map(Vec::as_slice).collect())
+    fn wait(&self, table: usize) -> (WeightFormat, Vec<&[u8]>) {
+        (WeightFormat::F32, self.0[table].iter().map(Vec::as_slice).collect())
     }
 
     fn note_stall(&self, _time: Duration) {}
@@ -125,7 +138,7 @@ pub(crate) fn attend_to_memory<B: Backend>(backend: &mut B, qkv: &Grid, heads: H
     let pages = qkv.rows().div_ceil(PAGE_TOKENS);
     let (mut pool, mut batch) = (backend.kv_pool(&[heads], pages).unwrap(), Batch::default());
     batch.push(0..qkv.rows(), 0..pages as u32);
-    let frequencies = backend.load_vector(&Grid::random(1, 1, heads.size / 2, 1.0).0[0]).unwrap();
+    let frequencies = rotation(backend, heads);
     let [query, key, value] = [2, 3, 4].map(|seed| Some(norm(backend, seed, heads.size)));
     let norms = HeadNorms { query, key, value };
     let columns = |first, len| Grid::from_fn(qkv.rows(), len, |row, column| qkv.0[row][first + column]);
@@ -151,7 +164,7 @@ pub(crate) fn attend<B: Backend>(backend: &mut B, qkv: &Grid, heads: Heads, norm
     let mut pool =
         backend.kv_pool(&[Heads { query: 1, kv: 1, size: 6, window: None }, heads], 2 * count as usize + 1).unwrap();
     let frequencies: Vec<f32> = (0..heads.size / 2).map(|index| 0.8_f32.powi(index as i32)).collect();
-    let frequencies = backend.load_vector(&frequencies).unwrap();
+    let frequencies = Rotation { frequencies: backend.load_vector(&frequencies).unwrap(), magnitude: 1.0 };
     let [query, key, value] = [2, 3, 4].map(|seed| normed.then(|| norm(backend, seed, heads.size)));
     let norms = HeadNorms { query, key, value };
     let mut outputs = Vec::new();

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use reflexd_compute::Backend;
 use reflexd_engine::{Listener, Scheduler, Update};
-use reflexd_model::{Checkpoint, Model, ModelOptions, Placement, Quantization};
+use reflexd_model::{CacheSize, Checkpoint, Model, ModelOptions, Placement, Quantization};
 use reflexd_step::{Capacity, Executor, Pick, Request, Sampling, StepError, StepOutput, StepPlan, Token};
 
 struct Forwarder {
@@ -78,8 +78,10 @@ impl<B: Backend> InProcess<B> {
     }
 }
 
-pub(crate) fn options(kv_pages: usize, step_tokens: usize) -> ModelOptions {
-    ModelOptions { quantization: Quantization::None, tables: Placement::Host.into(), kv_pages, step_tokens }
+/// A side pool gets as many pages or slots as the main one.
+pub(crate) fn options(pages: usize, step_tokens: usize) -> ModelOptions {
+    let cache = CacheSize { pages, side: pages };
+    ModelOptions { quantization: Quantization::None, tables: Placement::Host.into(), cache, step_tokens }
 }
 
 /// A request that reports the log-probability of every token in the vocabulary.

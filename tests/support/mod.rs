@@ -19,7 +19,22 @@ pub(crate) use self::in_process::{InProcess, bits, options, picks, scoring};
 pub(crate) use self::server::{Server, binary, failure, reflexd, serve};
 pub(crate) use self::upstream::{CALL_USD, FROM_ABOVE, Says, Upstream, chunk};
 
-pub(crate) const ARCHITECTURES: [&str; 6] = ["llama", "mistral", "qwen2", "qwen3", "memory", "gemma4"];
+pub(crate) const ARCHITECTURES: [&str; 11] = [
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "memory",
+    "gemma4",
+    "gemma4_moe",
+    "gemma4_unified",
+];
+
+/// A Llama whose matrices have every quantized type between them.
+pub(crate) const ALL_TYPES: &str = "ggml_types/model-MIXED-00001-of-00003.gguf";
 
 pub(crate) fn tiny(architecture: &str) -> PathBuf {
     repository().join("models/tiny").join(architecture)
@@ -60,7 +75,13 @@ pub(crate) struct Expected {
 }
 
 impl Expected {
-    pub(crate) fn of(architecture: &str) -> Self {
-        serde_json::from_slice(&fs::read(tiny(architecture).join("expected.json")).unwrap()).unwrap()
+    /// `model` is a tiny checkpoint's name, or a file in its folder.
+    pub(crate) fn of(model: &str) -> Self {
+        serde_json::from_slice(&fs::read(tiny(model.split('/').next().unwrap()).join("expected.json")).unwrap())
+            .unwrap()
+    }
+
+    pub(crate) fn logprobs(&self) -> Vec<f32> {
+        self.top.iter().flatten().map(|&(_, logprob)| logprob).collect()
     }
 }

@@ -41,6 +41,7 @@ pub(crate) fn serve(model: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
 #[track_caller]
 pub(crate) fn failure(command: &mut Command) -> String {
     let Err((code, log)) = Server::try_start(command) else { panic!("the server started") };
+    let log: String = log.split_inclusive('\n').filter(|line| !line.contains("INFO loading ")).collect();
     assert!(code == Some(1) && log.starts_with("error: ") && log.lines().count() == 1, "exit code {code:?}: {log}");
     log
 }

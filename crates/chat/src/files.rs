@@ -34,7 +34,8 @@ pub(crate) fn read_text(path: &Path) -> Result<String, LoadError> {
 
 /// What a checkpoint says about its tokenizer besides `tokenizer.json`.
 pub(crate) struct TokenizerConfig {
-    folder: PathBuf,
+    /// The checkpoint's folder, or its GGUF file.
+    source: PathBuf,
     fields: Map<String, Value>,
 }
 
@@ -47,7 +48,11 @@ impl TokenizerConfig {
                 serde_json::from_str(&read_text(path)?).map_err(|error| LoadError::new(path, error))?;
             fields.extend(file.into_iter().filter(|(_, value)| !value.is_null()));
         }
-        Ok(Self { folder: folder.to_owned(), fields })
+        Ok(Self::new(folder, fields))
+    }
+
+    pub(crate) fn new(source: &Path, fields: Map<String, Value>) -> Self {
+        Self { source: source.to_owned(), fields }
     }
 
     /// `bos_token`, `eos_token` and their like, with their texts.
@@ -69,7 +74,7 @@ impl TokenizerConfig {
 
     /// The checkpoint's chat template, and the file that it is in.
     pub(crate) fn template(&self) -> Result<Option<(String, PathBuf)>, LoadError> {
-        let path = self.folder.join(TEMPLATE);
+        let path = self.source.join(TEMPLATE);
         if path.exists() {
             return Ok(Some((read_text(&path)?, path)));
         }
@@ -79,6 +84,7 @@ impl TokenizerConfig {
             }
             single => single,
         };
-        Ok(source.and_then(Value::as_str).map(|source| (source.to_owned(), self.folder.join(TOKENIZER_CONFIG))))
+        let path = if self.source.is_dir() { self.source.join(TOKENIZER_CONFIG) } else { self.source.clone() };
+        Ok(source.and_then(Value::as_str).map(|source| (source.to_owned(), path)))
     }
 }

@@ -18,6 +18,7 @@ mod shape;
 mod shield;
 mod token_bytes;
 mod tokenizer;
+mod vocabulary;
 
 pub use batch::PromptBatch;
 pub use conversation::{Call, CallMode, CallPolicy, Conversation, Image, Message, Role, Tool};

@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use reflexd_step::Token;
+use serde_json::{Map, Value};
 
 use crate::dialect::Dialect;
 use crate::files::{self, LoadError, TokenizerConfig};
 use crate::render::{Renderer, Template};
+use crate::vocabulary::Vocabulary;
 use crate::{Conversation, Message, Parser, Prompt, Role, Tokenizer};
 
 #[derive(Debug, thiserror::Error)]
@@ -38,7 +40,28 @@ pub struct Prompter {
 impl Prompter {
     /// `template_file` replaces the checkpoint's own template.
     pub fn load(folder: &Path, template_file: Option<&Path>) -> Result<Self, LoadError> {
-        let config = TokenizerConfig::read(folder)?;
+        let (config, path) = (TokenizerConfig::read(folder)?, folder.join(files::TOKENIZER));
+        let tokenizer =
+            Tokenizer::parse(&files::read_text(&path)?, &config).map_err(|error| LoadError::new(&path, error))?;
+        Self::new(tokenizer, &config, template_file)
+    }
+
+    /// Likewise, from the metadata of the GGUF file at `path`.
+    pub fn from_gguf(
+        path: &Path,
+        metadata: &Map<String, Value>,
+        template_file: Option<&Path>,
+    ) -> Result<Self, LoadError> {
+        let invalid = |problem: String| LoadError::new(path, problem);
+        let vocabulary = Vocabulary::new(metadata).map_err(invalid)?;
+        let (config, json) =
+            (TokenizerConfig::new(path, vocabulary.config()), vocabulary.tokenizer().map_err(invalid)?.to_string());
+        let tokenizer =
+            Tokenizer::parse(&json, &config).map_err(|error| invalid(format!("its vocabulary is damaged: {error}")))?;
+        Self::new(tokenizer, &config, template_file)
+    }
+
+    fn new(tokenizer: Tokenizer, config: &TokenizerConfig, template_file: Option<&Path>) -> Result<Self, LoadError> {
         let source = match template_file {
             Some(path) => Some((files::read_text(path)?, path.to_owned())),
             None => config.template()?,
@@ -53,7 +76,6 @@ impl Prompter {
                 Ok(Renderer::new(template, &source))
             })
             .transpose()?;
-        let tokenizer = Tokenizer::load(&folder.join(files::TOKENIZER), &config)?;
         let end_token =
             config.named_tokens().find(|(name, _)| *name == "eos_token").and_then(|(_, text)| tokenizer.find(text));
         let dialect = renderer.as_ref().map_or(Dialect::PLAIN, Renderer::dialect);

@@ -1,14 +1,13 @@
 //! Text to tokens and back.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use reflexd_step::Token;
 use serde_json::Value;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{Model, NormalizerWrapper, OffsetType, PreTokenizer};
 
-use crate::files::{self, LoadError, TokenizerConfig};
+use crate::files::TokenizerConfig;
 use crate::shield::{self, Shield};
 use crate::token_bytes::Spelling;
 use crate::{PromptError, TokenText};
@@ -26,11 +25,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(crate) fn load(path: &Path, config: &TokenizerConfig) -> Result<Self, LoadError> {
-        Self::parse(&files::read_text(path)?, config).map_err(|error| LoadError::new(path, error))
-    }
-
-    fn parse(json: &str, config: &TokenizerConfig) -> tokenizers::Result<Self> {
+    pub(crate) fn parse(json: &str, config: &TokenizerConfig) -> tokenizers::Result<Self> {
         let mut inner: tokenizers::Tokenizer = json.parse()?;
         // Some files keep these from training, and a prompt must never be cut silently.
         inner.with_padding(None).with_truncation(None)?;
@@ -71,7 +66,11 @@ impl Tokenizer {
     }
 
     pub fn control_token(&self, text: &str) -> Option<Token> {
-        self.find(text).filter(|token| self.control.contains(token))
+        self.find(text).filter(|&token| self.is_control(token))
+    }
+
+    pub fn is_control(&self, token: Token) -> bool {
+        self.control.contains(&token)
     }
 
     /// A model may have more rows than its tokenizer has tokens. Those have no bytes.
@@ -91,7 +90,7 @@ impl Tokenizer {
 
     /// What a token adds to a reply: nothing, if it is a control token.
     pub fn visible_bytes(&self, token: Token) -> &[u8] {
-        if self.control.contains(&token) { &[] } else { self.bytes(token) }
+        if self.is_control(token) { &[] } else { self.bytes(token) }
     }
 
     /// Each token, with what it adds to a reply.

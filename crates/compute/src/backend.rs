@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::{Batch, Draw, HostRows, MatrixSource, WeightFormat};
+use crate::{Batch, DeltaRule, Draw, HostRows, MatrixSource, Part, Recurrence, RecurrenceRows, Router, WeightFormat};
 
 /// The number of positions in a KV page.
 pub const PAGE_TOKENS: usize = 32;
@@ -83,6 +83,15 @@ impl<V> HeadNorms<V> {
     pub const NONE: Self = Self { query: None, key: None, value: None };
 }
 
+/// How the pairs of a head turn with their position.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rotation<V> {
+    /// In radians for each position.
+    pub frequencies: V,
+    /// Scales the pairs whose frequency is not zero.
+    pub magnitude: f32,
+}
+
 /// Where a layer's values come from, which also says what its rows of activations hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Values<Memory> {
@@ -125,13 +134,22 @@ pub trait Backend: Send {
     type Buffer: Send;
     /// Pages of 16-bit keys and values for every layer.
     type KvPool: Send;
+    /// Slots, each with the state of every recurrent layer.
+    type States: Send;
+    /// The experts that each token of a step goes to. Route `token * chosen + i` is a token's `i`th.
+    type Routes: Send;
 
     /// The format in which a matrix is kept when `format` is asked for.
     fn stored_format(&self, format: WeightFormat) -> WeightFormat {
         format
     }
 
-    fn load_matrix(&mut self, source: &dyn MatrixSource, format: WeightFormat) -> Result<Self::Matrix, ComputeError>;
+    /// Stacks parts of one width.
+    fn load_parts(&mut self, parts: &[Part<'_>]) -> Result<Self::Matrix, ComputeError>;
+
+    fn load_matrix(&mut self, source: &dyn MatrixSource, format: WeightFormat) -> Result<Self::Matrix, ComputeError> {
+        self.load_parts(&[Part { source, format }])
+    }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, ComputeError>;
 
@@ -144,7 +162,14 @@ pub trait Backend: Send {
 
     fn copy_page(&mut self, pool: &mut Self::KvPool, from: u32, to: u32);
 
-    /// Looks up rows of a table.
+    /// The memory that one layer takes in one slot.
+    fn state_bytes(&self, shape: Recurrence) -> usize;
+
+    fn states(&mut self, shape: Recurrence, layers: usize, slots: usize) -> Result<Self::States, ComputeError>;
+
+    fn routes(&mut self, max_rows: usize, experts: usize, chosen: usize) -> Result<Self::Routes, ComputeError>;
+
+    /// Looks up rows of a table that has one part.
     fn embed(&mut self, table: &Self::Matrix, rows: &[u32], out: &mut Self::Buffer);
 
     /// Makes room for steps that take up to `max_rows` rows from each of the tables that are off the device.
@@ -183,6 +208,28 @@ pub trait Backend: Send {
     /// `out = x · weightsᵀ + bias`.
     fn matmul(&mut self, x: &Self::Buffer, weights: &Self::Matrix, bias: Option<&Self::Vector>, out: &mut Self::Buffer);
 
+    /// Sends each token of the batch to the experts with the highest logits.
+    fn route(&mut self, batch: &Batch, logits: &Self::Buffer, router: &Router<Self::Vector>, out: &mut Self::Routes);
+
+    /// Gives a row for each route. `x` has one for each token, or for each route. Each part of `experts` is one of them,
+    /// and all have one shape and format.
+    fn matmul_routed(
+        &mut self,
+        x: &Self::Buffer,
+        experts: &Self::Matrix,
+        routes: &Self::Routes,
+        out: &mut Self::Buffer,
+    );
+
+    /// Adds up each token's weighted rows. `shared` has a further row for each token, and the logit of its weight.
+    fn combine(
+        &mut self,
+        routed: &Self::Buffer,
+        routes: &Self::Routes,
+        shared: Option<[&Self::Buffer; 2]>,
+        out: &mut Self::Buffer,
+    );
+
     /// `out = activation(gates) * values`, for as many columns as `out` has. Those of `values` start at `first_value`.
     fn gate(
         &mut self,
@@ -194,7 +241,7 @@ pub trait Backend: Send {
     );
 
     /// Gives each token of the batch the cosines, then the sines, of its position times each frequency.
-    fn rotations(&mut self, batch: &Batch, frequencies: &Self::Vector, out: &mut Self::Buffer);
+    fn rotations(&mut self, batch: &Batch, rotation: &Rotation<Self::Vector>, out: &mut Self::Buffer);
 
     /// Normalizes and rotates queries in place, and keys on their way to a layer's pages. Stores values too. Element `i` of a
     /// head pairs with element `i + size / 2`. What is stored saturates at the range of `f16`. A memory is used up.
@@ -210,6 +257,15 @@ pub trait Backend: Send {
 
     /// Causal attention of the queries in `qkv` over the pages, with scores scaled by `1 / sqrt(size)`.
     fn attend(&mut self, batch: &Batch, qkv: &Self::Buffer, pool: &Self::KvPool, layer: usize, out: &mut Self::Buffer);
+
+    /// Takes each sequence's state in one recurrent layer through the batch.
+    fn recur(
+        &mut self,
+        batch: &Batch,
+        weights: &DeltaRule<Self::Vector>,
+        states: (&mut Self::States, usize),
+        rows: &mut RecurrenceRows<Self::Buffer>,
+    );
 
     /// Draws tokens for `finish` to return. The rows that they are drawn from may be changed.
     fn draw(&mut self, logits: &mut Self::Buffer, draws: &[Draw]);

@@ -8,14 +8,20 @@ mod batch;
 mod cpu;
 mod host_rows;
 mod key_format;
+mod recurrence;
 mod reference;
+mod routes;
 mod sampler;
 mod weights;
 
-pub use backend::{Activation, Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS, Precision, Values};
-pub use batch::{Batch, Sequence};
+pub use backend::{
+    Activation, Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS, Precision, Rotation, Values,
+};
+pub use batch::{Batch, Sequence, StateSlots};
 pub use cpu::{Cpu, InstructionSet, Workers};
-pub use host_rows::{Float, HostRows};
+pub use host_rows::HostRows;
+pub use recurrence::{DeltaRule, Recurrence, RecurrenceRows};
 pub use reference::Reference;
+pub use routes::Router;
 pub use sampler::{Adjustment, Draw, Sampler, all_finite};
-pub use weights::{BLOCK, MatrixSource, Quantized, WeightFormat};
+pub use weights::{BLOCK, Group, MatrixSource, PART_ROWS, Part, WeightFormat};

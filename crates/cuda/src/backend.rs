@@ -5,17 +5,19 @@ use std::sync::Arc;
 use bytemuck::cast_slice;
 use half::bf16;
 use reflexd_compute::{
-    Activation, Backend, Batch, ComputeError, Draw, HeadNorms, Heads, HostRows, MatrixSource, Norm, Precision, Values,
-    WeightFormat,
+    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, Norm, Part, Precision,
+    Recurrence, RecurrenceRows, Rotation, Router, Values, WeightFormat,
 };
 
 use crate::attention::{self, KvPool, StagedBatch};
 use crate::buffer::{Buffer, number_bytes, stride};
 use crate::cublas::{Cublas, WORKSPACE_BYTES};
 use crate::driver::{Address, DeviceMemory, MemoryInfo, Pinned, Stream, failure};
+use crate::experts::Routes;
 use crate::matrix::{self, Matrix};
 use crate::module::{Module, Rows};
 use crate::queue::{Argument, Queue, arguments, padded_rows};
+use crate::recurrence::{self, States};
 use crate::{Gpu, Unusable, sample, self_test};
 
 /// Enough to draw 64 tokens at once from a vocabulary of 128,000.
@@ -113,22 +115,22 @@ impl Backend for Cuda {
     type Vector = Buffer;
     type Buffer = Buffer;
     type KvPool = KvPool;
+    type States = States;
+    type Routes = Routes;
 
     fn stored_format(&self, format: WeightFormat) -> WeightFormat {
         matrix::stored_format(format)
     }
 
-    fn load_matrix(&mut self, source: &dyn MatrixSource, format: WeightFormat) -> Result<Matrix, ComputeError> {
-        let (bytes, working_bytes) = (Matrix::bytes(source, format), Matrix::working_bytes(source.columns()));
-        if self.stored_format(format) != WeightFormat::Bf16 && working_bytes > self.scratch.bytes {
-            return Err(ComputeError::Device(format!(
-                "a matrix of {} columns is too wide to quantize",
-                source.columns()
-            )));
+    fn load_parts(&mut self, parts: &[Part<'_>]) -> Result<Matrix, ComputeError> {
+        let (bytes, columns) = (parts.iter().map(Matrix::bytes).sum(), parts[0].source.columns());
+        let working_bytes = Matrix::working_bytes(columns);
+        if parts.iter().any(|part| part.format.is_quantized()) && working_bytes > self.scratch.bytes {
+            return Err(ComputeError::Device(format!("a matrix of {columns} columns is too wide to quantize")));
         }
         let address = self.allocate(bytes)?.address;
         self.grow_transfer(bytes.min(UPLOAD_BYTES).max(working_bytes))?;
-        Matrix::upload(source, format, &mut self.transfer, address)
+        Matrix::upload(parts, &mut self.transfer, address)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Buffer, ComputeError> {
@@ -161,6 +163,18 @@ impl Backend for Cuda {
 
     fn copy_page(&mut self, pool: &mut KvPool, from: u32, to: u32) {
         pool.copy_page(&mut self.queue, from as usize, to as usize);
+    }
+
+    fn state_bytes(&self, shape: Recurrence) -> usize {
+        recurrence::state_bytes(shape)
+    }
+
+    fn states(&mut self, shape: Recurrence, layers: usize, slots: usize) -> Result<States, ComputeError> {
+        States::new(shape, layers, slots, |bytes| Ok(self.allocate(bytes)?.address))
+    }
+
+    fn routes(&mut self, max_rows: usize, experts: usize, chosen: usize) -> Result<Routes, ComputeError> {
+        Routes::new(max_rows, experts, chosen, |bytes| Ok(self.allocate(bytes)?.address))
     }
 
     fn embed(&mut self, table: &Matrix, rows: &[u32], out: &mut Buffer) {
@@ -220,6 +234,19 @@ impl Backend for Cuda {
         }
     }
 
+    fn route(&mut self, batch: &Batch, logits: &Buffer, router: &Router<Buffer>, out: &mut Routes) {
+        let (staged, queue) = self.stage(batch);
+        out.choose(queue, staged.slots(), logits, router);
+    }
+
+    fn matmul_routed(&mut self, x: &Buffer, experts: &Matrix, routes: &Routes, out: &mut Buffer) {
+        experts.multiply_routed(&mut self.queue, x, routes, out);
+    }
+
+    fn combine(&mut self, routed: &Buffer, routes: &Routes, shared: Option<[&Buffer; 2]>, out: &mut Buffer) {
+        routes.combine(&mut self.queue, routed, shared, out);
+    }
+
     fn gate(&mut self, activation: Activation, gates: &Buffer, values: &Buffer, first_value: usize, out: &mut Buffer) {
         assert!(gates.rows == values.rows && out.width <= gates.width && first_value + out.width <= values.width);
         let kernel = match activation {
@@ -232,9 +259,9 @@ impl Backend for Cuda {
         self.queue.launch_rows(kernel, out.chunks(), out.rows, arguments);
     }
 
-    fn rotations(&mut self, batch: &Batch, frequencies: &Buffer, out: &mut Buffer) {
+    fn rotations(&mut self, batch: &Batch, rotation: &Rotation<Buffer>, out: &mut Buffer) {
         let (staged, queue) = self.stage(batch);
-        staged.rotations(queue, frequencies, out);
+        staged.rotations(queue, rotation, out);
     }
 
     fn rotate_and_store(
@@ -247,13 +274,32 @@ impl Backend for Cuda {
         (pool, layer): (&mut KvPool, usize),
     ) {
         let (staged, queue) = self.stage(batch);
-        staged.rotate_and_store(queue, qkv, values, norms, rotations, (pool, layer));
+        staged.pages(queue, batch, pool.heads(layer)).rotate_and_store(
+            queue,
+            qkv,
+            values,
+            norms,
+            rotations,
+            (pool, layer),
+        );
     }
 
     fn attend(&mut self, batch: &Batch, qkv: &Buffer, pool: &KvPool, layer: usize, out: &mut Buffer) {
         let scratch = self.scratch.address;
         let (staged, queue) = self.stage(batch);
         staged.attend(queue, batch, qkv, (pool, layer), scratch, out);
+    }
+
+    fn recur(
+        &mut self,
+        batch: &Batch,
+        weights: &DeltaRule<Buffer>,
+        (states, layer): (&mut States, usize),
+        rows: &mut RecurrenceRows<Buffer>,
+    ) {
+        let (staged, queue) = self.stage(batch);
+        let runs = staged.runs(queue, batch);
+        states.recur(queue, runs, weights, layer, rows);
     }
 
     fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]) {

@@ -10,12 +10,14 @@ mod buffer;
 mod cublas;
 #[allow(unsafe_code)]
 mod driver;
+mod experts;
 mod matrix;
 #[allow(unsafe_code)]
 mod module;
 #[allow(unsafe_code)]
 mod probe;
 mod queue;
+mod recurrence;
 mod sample;
 mod self_test;
 

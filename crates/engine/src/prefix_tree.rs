@@ -10,13 +10,13 @@ use reflexd_step::{PageCopy, PageId, Token};
 /// A hold on a path of pages from the root. They stay in place until it is given back with [`PrefixTree::release`].
 #[derive(Debug, Default)]
 #[must_use]
-pub(crate) struct Lease {
+pub(crate) struct PageLease {
     /// The pages with tokens in them, then any that are reserved for the coming step.
     pages: Vec<PageId>,
     len: usize,
 }
 
-impl Lease {
+impl PageLease {
     pub(crate) fn pages(&self) -> &[PageId] {
         &self.pages
     }
@@ -40,6 +40,18 @@ impl Match {
     pub(crate) fn len(&self) -> usize {
         self.len
     }
+
+    pub(crate) fn whole(&self) -> &[PageId] {
+        &self.whole
+    }
+
+    pub(crate) fn part(&self) -> Option<PageId> {
+        self.part.map(|(page, _)| page)
+    }
+
+    pub(crate) fn path(&self) -> Vec<PageId> {
+        self.whole.iter().copied().chain(self.part()).collect()
+    }
 }
 
 #[derive(Default)]
@@ -62,12 +74,13 @@ pub(crate) struct PrefixTree {
     /// Cached pages without a lease, least recently used first. A page always sorts before its parent.
     idle: BTreeMap<u64, PageId>,
     clock: u64,
+    lost: Vec<PageId>,
 }
 
 impl PrefixTree {
     pub(crate) fn new(capacity: usize, page_tokens: usize) -> Self {
         let (pages, roots, free) = (Vec::new(), Vec::new(), Vec::new());
-        Self { page_tokens, capacity, pages, roots, free, idle: BTreeMap::new(), clock: 0 }
+        Self { page_tokens, capacity, pages, roots, free, idle: BTreeMap::new(), clock: 0, lost: Vec::new() }
     }
 
     pub(crate) fn pages_for(&self, tokens: usize) -> usize {
@@ -77,6 +90,11 @@ impl PrefixTree {
     /// Pages that are free or can be evicted.
     pub(crate) fn available(&self) -> usize {
         self.capacity - self.pages.len() + self.free.len() + self.idle.len()
+    }
+
+    /// The pages that have lost their contents since the last call.
+    pub(crate) fn take_lost(&mut self) -> impl Iterator<Item = PageId> {
+        self.lost.drain(..)
     }
 
     pub(crate) fn find(&self, tokens: &[Token]) -> Match {
@@ -109,8 +127,8 @@ impl PrefixTree {
     }
 
     /// Leases a match. A page that matches only in part needs the returned copy before the lease is used.
-    pub(crate) fn lease(&mut self, found: Match) -> (Lease, Option<PageCopy>) {
-        let mut lease = Lease { pages: found.whole, len: found.len };
+    pub(crate) fn lease(&mut self, found: Match) -> (PageLease, Option<PageCopy>) {
+        let mut lease = PageLease { pages: found.whole, len: found.len };
         for &id in &lease.pages {
             self.hold(id);
         }
@@ -126,14 +144,14 @@ impl PrefixTree {
     }
 
     /// Adds pages until the lease has room for `tokens` tokens. The caller has checked `available`.
-    pub(crate) fn reserve(&mut self, lease: &mut Lease, tokens: usize) {
+    pub(crate) fn reserve(&mut self, lease: &mut PageLease, tokens: usize) {
         while lease.pages.len() < self.pages_for(tokens) {
             lease.pages.push(self.allocate());
         }
     }
 
     /// Records that the lease's pages now hold all of `tokens`, which lets other requests find them.
-    pub(crate) fn publish(&mut self, lease: &mut Lease, tokens: &[Token]) {
+    pub(crate) fn publish(&mut self, lease: &mut PageLease, tokens: &[Token]) {
         while lease.len < tokens.len() {
             let index = lease.len / self.page_tokens;
             let id = lease.pages[index];
@@ -150,7 +168,7 @@ impl PrefixTree {
     }
 
     /// Ends a lease. What it computed stays cached until it is evicted.
-    pub(crate) fn release(&mut self, mut lease: Lease) {
+    pub(crate) fn release(&mut self, mut lease: PageLease) {
         for unused in lease.pages.split_off(self.pages_for(lease.len)) {
             self.recycle(unused);
         }
@@ -246,6 +264,7 @@ impl PrefixTree {
     fn recycle(&mut self, id: PageId) {
         self.pages[id.index()] = Page::default();
         self.free.push(id);
+        self.lost.push(id);
     }
 
     /// Whether a lease that matches `shared` tokens of a page can use the page itself rather than a copy.
@@ -282,7 +301,7 @@ pub(crate) fn common_prefix(a: &[Token], b: &[Token]) -> usize {
 #[cfg(test)]
 impl PrefixTree {
     /// Panics unless every page is in exactly one place and the tree agrees with `leases`, each given with its tokens.
-    pub(crate) fn assert_consistent<'a>(&self, leases: impl Iterator<Item = (&'a Lease, &'a [Token])>) {
+    pub(crate) fn assert_consistent<'a>(&self, leases: impl Iterator<Item = (&'a PageLease, &'a [Token])>) {
         let mut holds = vec![0; self.pages.len()];
         for (lease, tokens) in leases {
             let held: Vec<Token> = lease.pages.iter().flat_map(|&id| self.page(id).tokens.clone()).collect();

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use reflexd_step::{Capacity, Executor, PageCopy, Request, StepError, StepOutput, StepPlan, Token};
+use reflexd_step::{Capacity, Executor, Request, StepError, StepOutput, StepPlan, Token, Worth};
 
 use crate::budget::{self, Claim};
-use crate::prefix_tree::{PrefixTree, common_prefix};
+use crate::cache::{Cache, Copies, Found};
+use crate::prefix_tree::common_prefix;
 use crate::sequence::{Ending, Listener, Sequence, Update};
 
 /// A request that has waited so many steps is overtaken no more.
@@ -13,7 +14,7 @@ const PATIENCE_STEPS: u64 = 64;
 
 pub struct Scheduler {
     capacity: Capacity,
-    tree: PrefixTree,
+    cache: Cache,
     /// Sequences that hold pages, oldest first.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
@@ -22,8 +23,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(capacity: Capacity) -> Self {
-        let tree = PrefixTree::new(capacity.pages, capacity.page_tokens);
-        Self { capacity, tree, running: Vec::new(), waiting: VecDeque::new(), steps: 0 }
+        Self { capacity, cache: Cache::new(capacity), running: Vec::new(), waiting: VecDeque::new(), steps: 0 }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -36,7 +36,7 @@ impl Scheduler {
             let mut sequence = Sequence::new(request, max_len, self.steps, listener);
             match sequence.ask_what_may_follow(None) {
                 None => self.enqueue(sequence),
-                Some(ending) => self.tree.release(sequence.end(ending)),
+                Some(ending) => sequence.end(ending, &mut self.cache),
             }
         } else {
             let error = StepError(format!("a prompt must have from 1 to {max_len} tokens, and this one has {len}"));
@@ -63,7 +63,12 @@ impl Scheduler {
         let grants = self.grant_tokens(&claims);
         let granted = self.running.iter().zip(&grants).filter(|(_, count)| **count > 0);
         let spans = granted.map(|(sequence, &count)| sequence.span(count)).collect();
-        let plan = StepPlan { copies: &copies, spans, upcoming: self.upcoming(&grants) };
+        let plan = StepPlan {
+            copies: &copies.pages,
+            window_copies: &copies.window_pages,
+            spans,
+            upcoming: self.upcoming(&grants),
+        };
         let output = executor.run(&plan).inspect_err(|error| self.fail_running(error))?;
         self.commit(&grants, output);
         Ok(())
@@ -75,48 +80,45 @@ impl Scheduler {
             abandoned.extend(self.waiting.remove(index));
         }
         for sequence in abandoned {
-            self.tree.release(sequence.end(Ending::Cancelled));
+            sequence.end(Ending::Cancelled, &mut self.cache);
         }
     }
 
-    /// The pages that running sequences still need for the tokens they know. Future tokens reserve nothing.
-    fn pages_owed(&self) -> usize {
-        let owed = |sequence: &Sequence| self.tree.pages_for(sequence.tokens.len()) - sequence.lease.pages().len();
-        self.running.iter().map(owed).sum()
+    fn has_room(&self, newcomer: Option<(&Found, usize)>) -> bool {
+        self.cache.has_room(self.running.iter().map(|sequence| (&sequence.lease, sequence.tokens.len())), newcomer)
     }
 
     /// Sends the youngest back to wait. Their pages stay cached, so they lose only what is evicted meanwhile.
     fn preempt_until_pages_suffice(&mut self) {
-        while self.pages_owed() > self.tree.available()
+        while !self.has_room(None)
             && let Some(mut youngest) = self.running.pop()
         {
-            self.tree.release(std::mem::take(&mut youngest.lease));
+            youngest.pause(&mut self.cache);
             self.waiting.push_front(youngest);
         }
     }
 
     /// Starts waiting sequences in the queue's order. Returns the page copies that their leases need, and the claims of
     /// those that wait for a running one.
-    fn admit(&mut self) -> (Vec<PageCopy>, Vec<Claim>) {
-        let (mut copies, mut claims) = (Vec::new(), Vec::new());
+    fn admit(&mut self) -> (Copies, Vec<Claim>) {
+        let (mut copies, mut claims) = (Copies::default(), Vec::new());
         let mut index = 0;
         while self.running.len() < self.capacity.step_tokens
             && let Some(candidate) = self.waiting.get(index)
         {
             if let Some(claim) = self.claim_on_a_leader(candidate) {
+                let leader = &mut self.running[claim.sequence].lease;
+                leader.marks.add(leader.len() + claim.tokens, Worth::Turn);
                 claims.push(claim);
                 index += 1;
                 continue;
             }
-            let found = self.tree.find(candidate.reusable());
-            // A spare page for each running sequence, or the newcomer would be preempted at the next page boundary.
-            let spare = self.running.len();
-            if self.tree.cost(&found, candidate.tokens.len()) + self.pages_owed() + spare > self.tree.available() {
+            let found = self.cache.find(candidate.reusable());
+            if !self.has_room(Some((&found, candidate.tokens.len()))) {
                 break;
             }
             let Some(mut sequence) = self.waiting.remove(index) else { break };
-            let (lease, copy) = self.tree.lease(found);
-            copies.extend(copy);
+            let lease = self.cache.lease(found, &sequence.marks, &mut copies);
             sequence.start(lease);
             self.running.push(sequence);
         }
@@ -134,7 +136,7 @@ impl Scheduler {
             }
             let tokens = common_prefix(wanted, &leader.tokens).saturating_sub(next);
             let claim = || Claim { tokens, ..Claim::own(sequence, candidate.tokens.len() - next, candidate.priority) };
-            (tokens > 0 && self.tree.find(wanted).len() <= next).then(claim)
+            (tokens > 0 && self.cache.find(wanted).len() <= next).then(claim)
         })
     }
 
@@ -142,12 +144,8 @@ impl Scheduler {
     fn grant_tokens(&mut self, claims: &[Claim]) -> Vec<usize> {
         let own = |(index, sequence): (usize, &Sequence)| Claim::own(index, sequence.gap(), sequence.priority);
         let own: Vec<Claim> = self.running.iter().enumerate().map(own).collect();
-        let grants = budget::share(&own, claims, self.capacity.step_tokens);
-        for (sequence, count) in self.running.iter_mut().zip(&grants) {
-            let end = sequence.lease.len() + count;
-            self.tree.reserve(&mut sequence.lease, end);
-        }
-        grants
+        let shares = self.running.iter_mut().zip(budget::share(&own, claims, self.capacity.step_tokens));
+        shares.map(|(sequence, share)| self.cache.reserve(&mut sequence.lease, share, sequence.tokens.len())).collect()
     }
 
     /// The known tokens that the step after these grants would be given.
@@ -168,13 +166,13 @@ impl Scheduler {
                 && let Some(Err(error)) = spans.next()
             {
                 picks.by_ref().take(sequence.span(count).picks.len()).for_each(drop);
-                self.tree.release(sequence.end(Ending::Failed(error)));
+                sequence.end(Ending::Failed(error), &mut self.cache);
                 continue;
             }
             let end = sequence.lease.len() + count;
-            self.tree.publish(&mut sequence.lease, &sequence.tokens[..end]);
+            self.cache.publish(&mut sequence.lease, &sequence.tokens[..end]);
             match sequence.advance(&mut picks) {
-                Some(ending) => self.tree.release(sequence.end(ending)),
+                Some(ending) => sequence.end(ending, &mut self.cache),
                 None => self.running.push(sequence),
             }
         }
@@ -183,19 +181,16 @@ impl Scheduler {
     /// After a failed step no page can be trusted, so the cache starts afresh.
     fn fail_running(&mut self, error: &StepError) {
         for sequence in self.running.drain(..) {
-            self.tree.release(sequence.end(Ending::Failed(error.clone())));
+            sequence.end(Ending::Failed(error.clone()), &mut self.cache);
         }
-        self.tree = PrefixTree::new(self.capacity.pages, self.capacity.page_tokens);
+        self.cache = Cache::new(self.capacity);
     }
 }
 
 #[cfg(test)]
 impl Scheduler {
     pub(crate) fn assert_consistent(&self) {
-        self.tree.assert_consistent(self.running.iter().map(|sequence| (&sequence.lease, &sequence.tokens[..])));
+        self.cache.assert_consistent(self.running.iter().map(|sequence| (&sequence.lease, &sequence.tokens[..])));
         assert!(self.waiting.iter().all(|sequence| sequence.lease.pages().is_empty()));
-        if self.running.is_empty() {
-            assert_eq!(self.tree.available(), self.capacity.pages);
-        }
     }
 }

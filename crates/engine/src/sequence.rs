@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use reflexd_step::{Next, Pick, Priority, Request, Sampling, Span, StepError, Token};
+use reflexd_step::{Mark, Next, Pick, Priority, Request, Sampling, Span, StepError, Token, Worth};
 
-use crate::prefix_tree::Lease;
+use crate::cache::{Cache, Lease};
+
+/// A prompt gets a mark at its end, for when it is sent again, unless it has one among so many of its last tokens.
+const LAST_TOKENS: usize = 16;
 
 /// The client's end of a request. It is called on the engine's thread, so it must never block.
 pub trait Listener: Send {
@@ -48,6 +51,7 @@ pub(crate) struct Sequence {
     pub(crate) priority: Priority,
     /// The steps that had run when it was submitted.
     pub(crate) arrival: u64,
+    pub(crate) marks: Vec<Mark>,
     prompt_len: usize,
     /// Sorted. Kept from step to step, since a long context is slow to scan.
     distinct: Vec<Token>,
@@ -68,7 +72,14 @@ impl Sequence {
         let mut distinct = if request.sampling.repetition_penalty == 1.0 { Vec::new() } else { request.prompt.clone() };
         distinct.sort_unstable();
         distinct.dedup();
+        let mut marks = request.marks;
+        marks.retain(|mark| mark.position < prompt_len);
+        let is_at_the_end = |mark: &Mark| mark.worth > Worth::Chance && prompt_len - mark.position <= LAST_TOKENS;
+        if request.priority == Priority::Bulk && !marks.iter().any(is_at_the_end) {
+            marks.push(Mark { position: prompt_len - 1, worth: Worth::Turn });
+        }
         Self {
+            marks,
             distinct,
             tokens: request.prompt,
             lease: Lease::default(),
@@ -118,6 +129,8 @@ impl Sequence {
             draws_next: self.draws_next(count),
             positions,
             pages: self.lease.pages(),
+            window_pages: self.lease.window_pages(),
+            state: self.lease.state(),
             sampling: &self.sampling,
             allowed: self.allowed.as_deref(),
         }
@@ -180,9 +193,19 @@ impl Sequence {
         None
     }
 
+    /// Gives the lease back. What it has computed stays cached until it is evicted.
+    pub(crate) fn pause(&mut self, cache: &mut Cache) {
+        cache.release(std::mem::take(&mut self.lease), &self.tokens, Some(Worth::Turn));
+    }
+
     /// Consumes the sequence, so that it ends exactly once.
-    pub(crate) fn end(mut self, ending: Ending) -> Lease {
+    pub(crate) fn end(mut self, ending: Ending, cache: &mut Cache) {
+        let worth = match (&ending, self.priority) {
+            (Ending::Failed(_), _) => None,
+            (_, Priority::Decision) => Some(Worth::Chance),
+            (_, Priority::Bulk) => Some(Worth::Turn),
+        };
         self.listener.send(Update::Ended(ending));
-        self.lease
+        cache.release(self.lease, &self.tokens, worth);
     }
 }

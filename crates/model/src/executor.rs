@@ -2,19 +2,23 @@
 
 use std::sync::Arc;
 
-use reflexd_compute::{Backend, Batch, ComputeError, Heads, PAGE_TOKENS, Precision};
+use reflexd_compute::{Backend, Batch, ComputeError, Precision, StateSlots};
 use reflexd_step::{Capacity, Executor, Pick, Span, StepError, StepOutput, StepPlan};
 
 use crate::architectures::Decoder;
 use crate::layers::{Activations, Pass};
 use crate::loader::Loader;
+use crate::pools::Pools;
 use crate::sampler::{Sampler, bare_pick, is_bare_draw};
 use crate::tables::Tables;
-use crate::{Checkpoint, Config, LoadError, Quantization, TableMetrics, TableOptions};
+use crate::{CacheSize, Checkpoint, Config, LoadError, Quantization, TableMetrics, TableOptions};
 
 /// Rows of logits are large, so they are computed for only this fraction of a step at a time, and for so many at most.
 const LOGIT_SHARE: usize = 8;
 const MAX_LOGIT_ROWS: usize = 128;
+
+/// A back end may pad a step to a multiple of so many rows, and each of those has its routes.
+const ROW_PADDING: usize = 8;
 
 fn logit_rows(step_tokens: usize) -> usize {
     step_tokens.div_ceil(LOGIT_SHARE).min(MAX_LOGIT_ROWS)
@@ -24,7 +28,7 @@ fn logit_rows(step_tokens: usize) -> usize {
 pub struct ModelOptions {
     pub quantization: Quantization,
     pub tables: TableOptions,
-    pub kv_pages: usize,
+    pub cache: CacheSize,
     /// The most tokens that one step may compute.
     pub step_tokens: usize,
 }
@@ -33,9 +37,9 @@ pub struct Model<B: Backend> {
     backend: B,
     decoder: Decoder<B>,
     tables: Tables<B>,
-    layers: Vec<Heads>,
-    pool: B::KvPool,
-    capacity: Capacity,
+    config: Config,
+    pools: Pools<B>,
+    routes: Option<B::Routes>,
     activations: Activations<B::Buffer>,
     picked_hidden: B::Buffer,
     logits: B::Buffer,
@@ -43,29 +47,36 @@ pub struct Model<B: Backend> {
     sampler: Sampler,
     batch: Batch,
     tokens: Vec<u32>,
+    every_row: Vec<u32>,
     /// The rows of the batch that yield a pick.
     picked_rows: Vec<u32>,
 }
 
 impl<B: Backend> Model<B> {
     pub fn load(mut backend: B, checkpoint: &Checkpoint, options: ModelOptions) -> Result<Self, LoadError> {
-        let ModelOptions { quantization, tables, kv_pages, step_tokens } = options;
+        let ModelOptions { quantization, tables, cache, step_tokens } = options;
         let config = &checkpoint.config;
         let logit_rows = logit_rows(step_tokens);
         Ok(Self {
             // First, so that a shape which the back end refuses does not wait for the weights.
-            pool: backend.kv_pool(&config.cached_layers(), kv_pages)?,
-            layers: config.cached_layers(),
+            pools: Pools::new(&mut backend, config, cache, step_tokens)?,
+            routes: config
+                .experts
+                .map(|experts| backend.routes(step_tokens, experts.count, experts.chosen))
+                .transpose()?,
+            config: config.clone(),
             decoder: Decoder::load(&mut Loader { backend: &mut backend, checkpoint, quantization })?,
             tables: Tables::load(&mut backend, &checkpoint.tables, tables, step_tokens)?,
-            capacity: Capacity { pages: kv_pages, page_tokens: PAGE_TOKENS, step_tokens },
-            activations: Activations::new(config, |width, precision| backend.buffer(step_tokens, width, precision))?,
+            activations: Activations::new(config, |rows, width, precision| {
+                backend.buffer(rows * step_tokens.next_multiple_of(ROW_PADDING), width, precision)
+            })?,
             picked_hidden: backend.buffer(logit_rows, config.hidden, Precision::Half)?,
             logits: backend.buffer(logit_rows, config.vocabulary, Precision::Full)?,
             logit_rows,
             sampler: Sampler::default(),
             batch: Batch::default(),
             tokens: Vec::new(),
+            every_row: (0..step_tokens as u32).collect(),
             picked_rows: Vec::new(),
             backend,
         })
@@ -84,10 +95,9 @@ impl<B: Backend> Model<B> {
         Arc::clone(&self.tables.metrics)
     }
 
-    /// Replaces the KV pool, for a device whose free memory is known only once the model is on it.
-    pub fn with_kv_pages(mut self, pages: usize) -> Result<Self, ComputeError> {
-        self.pool = self.backend.kv_pool(&self.layers, pages)?;
-        self.capacity.pages = pages;
+    /// Replaces the cache, for a device whose free memory is known only once the model is on it.
+    pub fn with_cache(mut self, size: CacheSize) -> Result<Self, ComputeError> {
+        self.pools = Pools::new(&mut self.backend, &self.config, size, self.pools.capacity.step_tokens)?;
         Ok(self)
     }
 
@@ -102,13 +112,15 @@ impl<B: Backend> Model<B> {
                 .extend(span.picks.clone().map(|position| (first_row + position - span.positions.start) as u32));
             self.tokens.extend(span.tokens[span.positions.clone()].iter().map(|token| token.0));
             self.batch.push(span.positions.clone(), span.pages.iter().map(|page| page.0));
+            if !span.window_pages.is_empty() {
+                self.batch.set_window_pages(span.window_pages.iter().map(|page| page.0));
+            }
+            span.state.inspect(|state| self.batch.set_state(StateSlots { from: state.from, to: state.to }));
         }
         self.tables.begin_step(&self.tokens, next_tokens);
-        for copy in plan.copies {
-            self.backend.copy_page(&mut self.pool, copy.from.0, copy.to.0);
-        }
-        let Self { backend, decoder, batch, tokens, tables, pool, activations: x, .. } = self;
-        (decoder, Pass { backend, batch, tokens, tables, pool, x })
+        self.pools.make_copies(&mut self.backend, plan);
+        let Self { backend, decoder, batch, tokens, every_row, tables, pools, routes, activations: x, .. } = self;
+        (decoder, Pass { every_row: &every_row[..batch.rows()], backend, batch, tokens, tables, pools, routes, x })
     }
 
     fn pick(&mut self, plan: &StepPlan<'_>) -> Result<Vec<Result<Pick, StepError>>, ComputeError> {
@@ -176,7 +188,7 @@ fn is_computed_next((span, position): (&Span<'_>, usize)) -> bool {
 /// Every token in a plan must be in the model's vocabulary.
 impl<B: Backend> Executor for Model<B> {
     fn capacity(&self) -> Capacity {
-        self.capacity
+        self.pools.capacity
     }
 
     fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {

@@ -5,6 +5,7 @@ use std::path::{Component, Path};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::LoadError;
 
@@ -31,6 +32,10 @@ pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>, LoadError> {
         Some(name) => Err(LoadError::file(&path, format!("the shard {name:?} is outside the model's folder"))),
         None => Ok(shards),
     }
+}
+
+pub(crate) fn from_json<T: DeserializeOwned>(json: &Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, LoadError> {

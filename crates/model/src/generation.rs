@@ -4,18 +4,23 @@ use std::path::Path;
 
 use reflexd_step::{Sampling, Token};
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::{LoadError, files};
 
 #[derive(Clone, Debug)]
 pub struct GenerationDefaults {
     pub end_tokens: Vec<Token>,
+    /// Never to be drawn, such as those that stand for an image.
+    pub suppressed: Vec<Token>,
     pub sampling: Sampling,
 }
 
-#[derive(Default, Deserialize)]
-struct EndTokens {
+#[derive(Deserialize)]
+struct SpecialTokens {
     eos_token_id: Option<OneOrMany>,
+    suppress_tokens: Option<OneOrMany>,
+    text_config: Option<Box<Self>>,
 }
 
 /// Signed, because some checkpoints write -1 for "none".
@@ -38,25 +43,29 @@ struct Settings {
 
 impl GenerationDefaults {
     pub(crate) fn read(folder: &Path) -> Result<Self, LoadError> {
-        let mut end_tokens = read_end_tokens(&folder.join(files::CONFIG))?;
+        let config: SpecialTokens = files::read_json(&folder.join(files::CONFIG))?;
         let path = folder.join(files::GENERATION_CONFIG);
-        if !path.exists() {
-            return Ok(Self { end_tokens, sampling: Sampling::default() });
-        }
-        end_tokens.extend(read_end_tokens(&path)?);
-        let sampling =
-            files::read_json::<Settings>(&path)?.sampling().map_err(|problem| LoadError::file(&path, problem))?;
-        Ok(Self { end_tokens, sampling })
+        let json = if path.exists() { files::read_json(&path)? } else { serde_json::json!({}) };
+        let mut defaults = Self::parse(&json).map_err(|problem| LoadError::file(&path, problem))?;
+        defaults.end_tokens.extend(tokens(config.eos_token_id));
+        defaults.end_tokens.extend(tokens(config.text_config.and_then(|text| text.eos_token_id)));
+        Ok(defaults)
+    }
+
+    pub(crate) fn parse(json: &Value) -> Result<Self, String> {
+        let (special, settings): (SpecialTokens, Settings) = (files::from_json(json)?, files::from_json(json)?);
+        let (end_tokens, suppressed) = (tokens(special.eos_token_id), tokens(special.suppress_tokens));
+        Ok(Self { end_tokens, suppressed, sampling: settings.sampling()? })
     }
 }
 
-fn read_end_tokens(path: &Path) -> Result<Vec<Token>, LoadError> {
-    let ids = match files::read_json::<EndTokens>(path)?.eos_token_id {
+fn tokens(ids: Option<OneOrMany>) -> Vec<Token> {
+    let ids = match ids {
         None => Vec::new(),
         Some(OneOrMany::One(id)) => vec![id],
         Some(OneOrMany::Many(ids)) => ids,
     };
-    Ok(ids.into_iter().filter_map(|id| id.try_into().ok().map(Token)).collect())
+    ids.into_iter().filter_map(|id| id.try_into().ok().map(Token)).collect()
 }
 
 impl Settings {

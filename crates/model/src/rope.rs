@@ -2,6 +2,7 @@
 
 use std::f32::consts::TAU;
 
+use reflexd_compute::Rotation;
 use serde::Deserialize;
 
 /// The part of `config.json` that concerns rotation.
@@ -12,6 +13,7 @@ pub(crate) struct RopeConfig {
     /// Before `transformers` 5.
     rope_scaling: Option<Parameters>,
     rope_parameters: Option<Parameters>,
+    max_position_embeddings: Option<f32>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -25,15 +27,26 @@ pub(crate) struct Parameters {
     low_freq_factor: Option<f32>,
     high_freq_factor: Option<f32>,
     original_max_position_embeddings: Option<f32>,
+    attention_factor: Option<f32>,
+    mscale: Option<f32>,
+    mscale_all_dim: Option<f32>,
+    beta_fast: Option<f32>,
+    beta_slow: Option<f32>,
+    truncate: Option<bool>,
+    /// One for each frequency. A GGUF file has these in place of some kinds of scaling.
+    #[serde(default)]
+    divisors: Vec<f32>,
 }
 
 impl RopeConfig {
-    pub(crate) fn frequencies(&self, head_size: usize) -> Result<Vec<f32>, String> {
-        let mut parameters = self.rope_scaling.clone().or_else(|| self.rope_parameters.clone()).unwrap_or_default();
-        parameters.partial_rotary_factor = parameters.partial_rotary_factor.or(self.partial_rotary_factor);
-        parameters.rope_theta =
-            parameters.rope_theta.or(self.rope_theta).or(self.rope_parameters.as_ref().and_then(|new| new.rope_theta));
-        parameters.frequencies(head_size)
+    pub(crate) fn parameters(&self) -> Parameters {
+        let mut own = self.rope_scaling.clone().or_else(|| self.rope_parameters.clone()).unwrap_or_default();
+        let newer = self.rope_parameters.clone().unwrap_or_default();
+        own.partial_rotary_factor =
+            own.partial_rotary_factor.or(self.partial_rotary_factor).or(newer.partial_rotary_factor);
+        own.rope_theta = own.rope_theta.or(self.rope_theta).or(newer.rope_theta);
+        own.original_max_position_embeddings = own.original_max_position_embeddings.or(self.max_position_embeddings);
+        own
     }
 }
 
@@ -44,41 +57,102 @@ impl Parameters {
         Self { rope_type, rope_theta: Some(theta), partial_rotary_factor: Some(share), ..Self::default() }
     }
 
-    /// Radians per position for each pair of a head's elements.
-    pub(crate) fn frequencies(&self, head_size: usize) -> Result<Vec<f32>, String> {
-        let theta = positive("rope_theta", self.rope_theta.or(Some(10_000.0)))?;
-        let unscaled = (0..head_size).step_by(2).map(|index| theta.powf(index as f32 / head_size as f32).recip());
-        let share = self.partial_rotary_factor.unwrap_or(1.0);
-        match self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default") {
-            "proportional" => {
-                let (turning, factor) =
-                    ((share * head_size as f32) as usize / 2, positive("factor", self.factor.or(Some(1.0)))?);
-                Ok(unscaled.enumerate().map(|(pair, each)| if pair < turning { each / factor } else { 0.0 }).collect())
-            }
-            _ if share != 1.0 => Err("`partial_rotary_factor` is not supported".into()),
-            "default" => Ok(unscaled.collect()),
-            "linear" => unscaled.map(|frequency| Ok(frequency / positive("factor", self.factor)?)).collect(),
-            "llama3" => unscaled.map(|frequency| self.scale_like_llama3(frequency)).collect(),
-            other => Err(format!(
-                "the RoPE scaling {other:?} is not supported; reflexd knows linear, llama3 and proportional"
-            )),
+    fn kind(&self) -> &str {
+        self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default")
+    }
+
+    /// YaRN is switched on by editing a configuration, whose `max_position_embeddings` is often left as it was.
+    pub(crate) fn context(&self, stated: usize) -> Result<usize, String> {
+        let stretched = self.original_max_position_embeddings.zip(self.factor).filter(|_| self.kind() == "yarn");
+        match stated.max(stretched.map_or(0, |(original, factor)| (original * factor) as usize)) {
+            0 => Err("`max_position_embeddings` cannot be 0".into()),
+            context => Ok(context),
         }
     }
 
-    /// Slows the frequencies that turned few times within the original context, keeps the fast ones, and blends between.
-    fn scale_like_llama3(&self, frequency: f32) -> Result<f32, String> {
-        let context = positive("original_max_position_embeddings", self.original_max_position_embeddings)?;
+    pub(crate) fn rotation(&self, head_size: usize) -> Result<Rotation<Vec<f32>>, String> {
+        match self.partial_rotary_factor.unwrap_or(1.0) {
+            share if share == 1.0 || self.kind() == "proportional" => self.turn_all(head_size),
+            _ => Err("`partial_rotary_factor` is not supported".into()),
+        }
+    }
+
+    /// For a head whose first few elements turn, as if they were a head of their own. Also returns how many do.
+    pub(crate) fn partial_rotation(
+        &self,
+        size: usize,
+        default_share: f32,
+    ) -> Result<(Rotation<Vec<f32>>, usize), String> {
+        let turning = (size as f32 * self.partial_rotary_factor.unwrap_or(default_share)).round() as usize;
+        if !(2..=size).contains(&turning) || !turning.is_multiple_of(2) {
+            return Err(format!("`partial_rotary_factor` would turn {turning} of a head's {size} elements"));
+        }
+        let mut rotation = self.turn_all(turning)?;
+        rotation.frequencies.resize(size / 2, 0.0);
+        Ok((rotation, turning))
+    }
+
+    fn turn_all(&self, size: usize) -> Result<Rotation<Vec<f32>>, String> {
+        let theta = positive("rope_theta", self.rope_theta.or(Some(10_000.0)))?;
+        let unscaled = (0..size).step_by(2).map(|index| theta.powf(index as f32 / size as f32).recip());
+        let factor = || positive("factor", self.factor);
+        // Each frequency keeps a share of its speed, and is slowed by the factor in the rest.
+        let blend = |frequency: f32, kept: f32| Ok((1.0 - kept) * frequency / factor()? + kept * frequency);
+        let scale = |(pair, frequency): (usize, f32)| match self.kind() {
+            "default" => Ok(frequency),
+            "linear" => blend(frequency, 0.0),
+            "llama3" => blend(frequency, self.kept_by_llama3(frequency)?),
+            "yarn" => blend(frequency, self.kept_by_yarn(pair, size, theta)?),
+            "proportional" if pair >= (self.partial_rotary_factor.unwrap_or(1.0) * size as f32) as usize / 2 => Ok(0.0),
+            "proportional" => Ok(frequency / positive("factor", self.factor.or(Some(1.0)))?),
+            other => Err(format!(
+                "the RoPE scaling {other:?} is not supported; reflexd knows linear, llama3, proportional and yarn"
+            )),
+        };
+        let mut frequencies: Vec<f32> = unscaled.enumerate().map(scale).collect::<Result<_, _>>()?;
+        if ![0, frequencies.len()].contains(&self.divisors.len()) {
+            return Err(format!("RoPE has {} divisors for {} frequencies", self.divisors.len(), frequencies.len()));
+        }
+        for (frequency, &divisor) in frequencies.iter_mut().zip(&self.divisors) {
+            *frequency /= positive("divisor", Some(divisor))?;
+        }
+        Ok(Rotation { frequencies, magnitude: if self.kind() == "yarn" { self.yarn_magnitude()? } else { 1.0 } })
+    }
+
+    fn original_context(&self) -> Result<f32, String> {
+        positive("original_max_position_embeddings", self.original_max_position_embeddings)
+    }
+
+    /// All for a frequency that turned many times within the original context, and nothing for one that turned few times.
+    fn kept_by_llama3(&self, frequency: f32) -> Result<f32, String> {
         let few = positive("low_freq_factor", self.low_freq_factor)?;
         let many = positive("high_freq_factor", self.high_freq_factor)?;
-        let turns = context * frequency / TAU;
-        let kept = if turns >= many {
-            1.0
-        } else if turns <= few {
-            0.0
-        } else {
-            (turns - few) / (many - few)
-        };
-        Ok((1.0 - kept) * frequency / positive("factor", self.factor)? + kept * frequency)
+        Ok(match self.original_context()? * frequency / TAU {
+            turns if turns >= many => 1.0,
+            turns if turns <= few => 0.0,
+            turns => (turns - few) / (many - few),
+        })
+    }
+
+    /// Likewise, but it falls evenly from pair to pair.
+    fn kept_by_yarn(&self, pair: usize, size: usize, theta: f32) -> Result<f32, String> {
+        let context = self.original_context()?;
+        let pair_with = |turns: f32| size as f32 * (context / (turns * TAU)).ln() / (2.0 * theta.ln());
+        let mut first = pair_with(positive("beta_fast", self.beta_fast.or(Some(32.0)))?);
+        let mut last = pair_with(positive("beta_slow", self.beta_slow.or(Some(1.0)))?);
+        if self.truncate != Some(false) {
+            (first, last) = (first.floor(), last.ceil());
+        }
+        (first, last) = (first.max(0.0), last.min(size as f32 - 1.0));
+        Ok(1.0 - ((pair as f32 - first) / if first == last { 0.001 } else { last - first }).clamp(0.0, 1.0))
+    }
+
+    fn yarn_magnitude(&self) -> Result<f32, String> {
+        let stretch = positive("factor", self.factor)?.max(1.0).ln();
+        let scale = |weight: f32| 0.1 * weight * stretch + 1.0;
+        let weights = self.mscale.zip(self.mscale_all_dim).filter(|&(own, all)| own != 0.0 && all != 0.0);
+        let usual = weights.map_or(scale(1.0), |(own, all)| scale(own) / scale(all));
+        positive("attention_factor", self.attention_factor.or(Some(usual)))
     }
 }
 

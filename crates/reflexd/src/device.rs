@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, ensure};
 use reflexd_compute::{Backend, ComputeError, Cpu, InstructionSet};
 use reflexd_cuda::{Cuda, Driver, Gpu, Unusable};
-use reflexd_model::{Checkpoint, LoadError, Model, ModelOptions, TableMetrics};
+use reflexd_model::{CacheSize, Checkpoint, LoadError, Model, ModelOptions, TableMetrics};
 use reflexd_step::Executor;
 
 use crate::memory::{self, Free, Needs, Plan};
@@ -81,27 +81,31 @@ impl Opened {
 
     pub(crate) fn load(self, settings: &Settings, checkpoint: &Checkpoint, purpose: Purpose) -> anyhow::Result<Loaded> {
         let quantization = settings.quantization();
-        let options = |tables: &Choice, kv_pages, step_tokens| {
-            tables.options().map(|tables| ModelOptions { quantization, tables, kv_pages, step_tokens })
+        let options = |tables: &Choice, cache, step_tokens| {
+            tables.options().map(|tables| ModelOptions { quantization, tables, cache, step_tokens })
         };
         match self {
             Self::Cpu(cpu, place) => {
                 let free = Free::Host(memory::available()?);
-                let (needs, tables) = needs(&*cpu, free, CPU_WORKING_BYTES, settings, checkpoint, purpose)?;
-                let plan = memory::plan(&needs, free)?;
-                let model = Model::load(*cpu, checkpoint, options(&tables, plan.kv_pages, CPU_STEP_TOKENS)?)?;
+                let (needs, tables) =
+                    needs(&*cpu, free, [CPU_WORKING_BYTES, CPU_STEP_TOKENS], settings, checkpoint, purpose)?;
+                let plan = announced_plan(&needs, free)?;
+                let model = Model::load(*cpu, checkpoint, options(&tables, plan.cache, CPU_STEP_TOKENS)?)?;
                 Ok(Loaded { metrics: model.table_metrics(), executor: Box::new(model), needs, plan, place, tables })
             }
             Self::Cuda(cuda, place) => {
                 let activation_bytes = Model::<Cuda>::activation_bytes(&checkpoint.config, GPU_STEP_TOKENS);
                 let (free, working_bytes) = (Free::Gpu(cuda.memory()?.free), activation_bytes + GPU_RESERVE_BYTES);
-                let (needs, tables) = needs(&*cuda, free, working_bytes, settings, checkpoint, purpose)?;
+                let (needs, tables) =
+                    needs(&*cuda, free, [working_bytes, GPU_STEP_TOKENS], settings, checkpoint, purpose)?;
                 // A first plan refuses what cannot fit before the long upload. The second knows what is really left.
-                memory::plan(&needs, free)?;
-                let model = Model::load(*cuda, checkpoint, options(&tables, 1, GPU_STEP_TOKENS)?).map_err(with_cure)?;
+                announced_plan(&needs, free)?;
+                let least = CacheSize { pages: 1, side: 1 };
+                let model =
+                    Model::load(*cuda, checkpoint, options(&tables, least, GPU_STEP_TOKENS)?).map_err(with_cure)?;
                 let free = model.backend().memory()?.free + needs.weight_bytes + activation_bytes;
                 let plan = memory::plan(&needs, Free::Gpu(free))?;
-                let model = model.with_kv_pages(plan.kv_pages).map_err(|error| with_cure(error.into()))?;
+                let model = model.with_cache(plan.cache).map_err(|error| with_cure(error.into()))?;
                 Ok(Loaded { metrics: model.table_metrics(), executor: Box::new(model), needs, plan, place, tables })
             }
         }
@@ -130,7 +134,7 @@ pub(crate) fn default_threads() -> NonZeroUsize {
 fn needs(
     backend: &impl Backend,
     free: Free,
-    working_bytes: usize,
+    [working_bytes, step_tokens]: [usize; 2],
     settings: &Settings,
     checkpoint: &Checkpoint,
     purpose: Purpose,
@@ -139,7 +143,8 @@ fn needs(
     let needs = Needs {
         weight_bytes: checkpoint.weight_bytes(backend, settings.quantization()),
         working_bytes,
-        page_bytes: backend.page_bytes(&checkpoint.config.cached_layers()),
+        costs: checkpoint.config.cache_costs(backend),
+        step_tokens,
         trained_context: checkpoint.config.trained_context,
         context: served.and_then(|settings| settings.context).map(NonZeroUsize::get),
         kv_bytes: served
@@ -150,6 +155,13 @@ fn needs(
     let sizes = Sizes { in_files: checkpoint.table_bytes(), on_device: checkpoint.table_bytes_on(backend) };
     let tables = Choice::new(settings.tables(), sizes, &needs, free, memory::available()?)?;
     Ok((Needs { weight_bytes: needs.weight_bytes + tables.bytes_beside_weights, ..needs }, tables))
+}
+
+fn announced_plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
+    let plan = memory::plan(needs, free)?;
+    let [weights, cache] = [needs.weight_bytes, needs.cache_bytes(plan.cache)].map(memory::size);
+    tracing::info!("loading {weights} of weights, with room for {cache} of cache");
+    Ok(plan)
 }
 
 fn with_cure(error: LoadError) -> anyhow::Error {

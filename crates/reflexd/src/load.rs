@@ -10,6 +10,7 @@ use reflexd_chat::Prompter;
 use reflexd_compute::PAGE_TOKENS;
 use reflexd_engine::Engine;
 use reflexd_model::Checkpoint;
+use reflexd_model::gguf::Metadata;
 use reflexd_step::{Executor, StepError};
 use tokio::sync::oneshot;
 use tracing::{info, warn};
@@ -26,11 +27,12 @@ pub(crate) fn load(
     settings: &Settings,
     device: Opened,
     name: &str,
-    folder: &Path,
+    path: &Path,
     purpose: Purpose,
 ) -> anyhow::Result<(Arc<LocalModel>, Stopped)> {
-    let checkpoint = Checkpoint::open(folder)?;
-    let prompter = load_prompter(folder, settings.chat_template.as_deref().filter(|_| purpose == Purpose::Serving))?;
+    let mut checkpoint = Checkpoint::open(path)?;
+    let template = settings.chat_template.as_deref().filter(|_| purpose == Purpose::Serving);
+    let prompter = load_prompter(path, checkpoint.metadata.take(), template)?;
     ensure!(
         purpose == Purpose::Serving || prompter.describe_calls().is_some(),
         "{name} has no chat template, which a judge needs"
@@ -63,10 +65,12 @@ pub(crate) fn without_panic<T>(load: impl FnOnce() -> T) -> Option<T> {
     loaded.ok()
 }
 
-pub(crate) fn load_prompter(folder: &Path, template: Option<&Path>) -> anyhow::Result<Prompter> {
-    let loaded = without_panic(|| Prompter::load(folder, template));
-    let path = folder.join(reflexd_chat::files::TOKENIZER);
-    Ok(loaded.ok_or_else(|| anyhow!("{}: the tokenizer that it describes does not work", path.display()))??)
+pub(crate) fn load_prompter(path: &Path, gguf: Option<Metadata>, template: Option<&Path>) -> anyhow::Result<Prompter> {
+    let (loaded, file) = match gguf {
+        Some(metadata) => (without_panic(|| Prompter::from_gguf(path, &metadata, template)), path.to_owned()),
+        None => (without_panic(|| Prompter::load(path, template)), path.join(reflexd_chat::files::TOKENIZER)),
+    };
+    Ok(loaded.ok_or_else(|| anyhow!("{}: the tokenizer that it describes does not work", file.display()))??)
 }
 
 fn spawn_engine(mut executor: Box<dyn Executor + Send>) -> anyhow::Result<(Engine, Stopped)> {
@@ -83,11 +87,14 @@ fn spawn_engine(mut executor: Box<dyn Executor + Send>) -> anyhow::Result<(Engin
 
 fn report_memory(needs: &Needs, plan: &Plan) {
     let (context, trained) = (plan.context, needs.trained_context);
-    let (weights, cache) = (size(needs.weight_bytes), size(plan.kv_pages * needs.page_bytes));
-    info!(
-        "weights {weights}; KV cache up to {cache} ({} tokens); context {context} tokens",
-        plan.kv_pages * PAGE_TOKENS
-    );
+    let (weights, cache) = (size(needs.weight_bytes), size(needs.cache_bytes(plan.cache)));
+    let beside = match (plan.cache.side, needs.costs.window) {
+        (0, _) => String::new(),
+        (pages, Some(_)) => format!(", and {} in the layers with a window", pages * PAGE_TOKENS),
+        (slots, None) => format!(", and {slots} recurrent states"),
+    };
+    let tokens = plan.cache.pages * PAGE_TOKENS;
+    info!("weights {weights}; KV cache up to {cache} ({tokens} tokens{beside}); context {context} tokens");
     if context > trained {
         warn!(
             "--context is beyond the {trained} tokens that the model was trained for, so long prompts will get poor replies"

@@ -12,13 +12,14 @@ mod learning;
 mod load;
 mod local;
 mod memory;
+mod presets;
 mod serve;
 mod settings;
 mod table;
 mod tables;
 mod text_file;
 
-use std::io::{IsTerminal, stderr};
+use std::io::{IsTerminal, Write, stderr, stdout};
 use std::process::ExitCode;
 
 use anyhow::anyhow;
@@ -33,6 +34,8 @@ use tracing_subscriber::prelude::*;
 enum Command {
     /// Serve a model behind an OpenAI-compatible API.
     Serve(Box<settings::Settings>),
+    /// List the short names of recommended models, with the memory that they need.
+    Presets,
     /// Report what this machine can serve on, and the cure for each problem.
     Doctor,
     /// Summarize what the cascade decided and spent, or export it.
@@ -46,6 +49,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve(settings) => start_log().and_then(|()| settings.with_config_file()).and_then(serve::serve),
+        Command::Presets => stdout().write_all(presets::listing().as_bytes()).map_err(Into::into),
         Command::Doctor => doctor::report(),
         Command::Journal(arguments) => journal::run(arguments),
         Command::Calibrate(arguments) => start_log().and_then(|()| calibrate::run(*arguments)),

@@ -3,10 +3,18 @@
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use reflexd_compute::PAGE_TOKENS;
+use reflexd_model::{CacheCosts, CacheSize};
+use reflexd_step::window_pages;
 use sysinfo::System;
 
 /// A second model's KV cache gets this fraction of what is free.
 const JUDGE_SHARE: usize = 8;
+
+/// Two for a running request, and two for snapshots.
+const LEAST_STATES: usize = 4;
+
+/// If pages take no memory, because no layer sees the whole context, there are so many for each of the side pool's.
+const FREE_PAGES_A_SLOT: usize = 16;
 
 /// The bytes that are free, and where.
 #[derive(Clone, Copy)]
@@ -20,7 +28,8 @@ pub(crate) struct Needs {
     pub(crate) weight_bytes: usize,
     /// All else that the server needs there.
     pub(crate) working_bytes: usize,
-    pub(crate) page_bytes: usize,
+    pub(crate) costs: CacheCosts,
+    pub(crate) step_tokens: usize,
     pub(crate) trained_context: usize,
     /// From `--context`.
     pub(crate) context: Option<usize>,
@@ -32,15 +41,50 @@ pub(crate) struct Needs {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Plan {
-    pub(crate) kv_pages: usize,
+    pub(crate) cache: CacheSize,
     pub(crate) context: usize,
 }
 
 impl Needs {
     /// What is left of `free` bytes with a cache for the asked size or context, or else for one page.
     pub(crate) fn spare_beside_the_least_cache(&self, free: usize) -> usize {
-        let for_context = self.context.unwrap_or(PAGE_TOKENS).div_ceil(PAGE_TOKENS).saturating_mul(self.page_bytes);
+        let for_context = self.bytes_for(self.context.unwrap_or(PAGE_TOKENS));
         free.saturating_sub(self.weight_bytes + self.working_bytes).saturating_sub(self.kv_bytes.unwrap_or(for_context))
+    }
+
+    pub(crate) fn cache_bytes(&self, CacheSize { pages, side }: CacheSize) -> usize {
+        let side = if side == 0 { pages } else { side };
+        pages.saturating_mul(self.costs.page_bytes).saturating_add(side.saturating_mul(self.costs.side_bytes))
+    }
+
+    /// What a side pool needs for a sequence of any length.
+    fn least_side(&self) -> usize {
+        self.costs.window.map_or(LEAST_STATES, |window| window_pages(window, self.step_tokens, PAGE_TOKENS))
+    }
+
+    /// The smallest cache that holds one sequence of this length.
+    fn bytes_for(&self, tokens: usize) -> usize {
+        let pages = tokens.div_ceil(PAGE_TOKENS);
+        let side = if self.costs.window.is_some() { self.least_side().min(pages) } else { self.least_side() };
+        self.cache_bytes(CacheSize { pages, side })
+    }
+
+    /// A side pool gets half, or less if the context needs more. `bytes` hold at least one page.
+    fn divide(&self, bytes: usize) -> CacheSize {
+        let (CacheCosts { page_bytes, side_bytes, window }, most) = (self.costs, u32::MAX as usize);
+        let context_pages = self.context.unwrap_or(self.trained_context).div_ceil(PAGE_TOKENS);
+        let undivided = bytes / (page_bytes + side_bytes);
+        if side_bytes == 0
+            || (window.is_some() && (undivided < self.least_side() || context_pages <= self.least_side()))
+        {
+            return CacheSize { pages: undivided.min(most), side: 0 };
+        }
+        let for_context = context_pages.saturating_mul(page_bytes);
+        let wanted = if self.context.is_some() { for_context } else { for_context.min(bytes / 4 * 3) };
+        let main_bytes = wanted.max(bytes / 2).max(page_bytes).min(bytes - self.least_side() * side_bytes);
+        let pages =
+            main_bytes.checked_div(page_bytes).unwrap_or(context_pages.max(FREE_PAGES_A_SLOT * undivided)).min(most);
+        CacheSize { pages, side: ((bytes - pages * page_bytes) / side_bytes).min(most) }
     }
 }
 
@@ -64,7 +108,7 @@ pub(crate) fn plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
             ("GPU memory", bytes, "free some, or try a stronger --quant, a smaller model or --device cpu")
         }
     };
-    let bytes_for = |tokens: usize| tokens.div_ceil(PAGE_TOKENS).saturating_mul(needs.page_bytes);
+    let bytes_for = |tokens: usize| needs.bytes_for(tokens);
     let required = needs.context.unwrap_or(PAGE_TOKENS);
     let spare = available.saturating_sub(needs.weight_bytes + needs.working_bytes);
     ensure!(
@@ -78,12 +122,12 @@ pub(crate) fn plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
     );
     let kv_bytes = needs.kv_bytes.unwrap_or_else(|| {
         if needs.is_judge {
-            return (spare / JUDGE_SHARE).max(needs.page_bytes);
+            return (spare / JUDGE_SHARE).max(bytes_for(required));
         }
         let for_context = needs.context.map_or(bytes_for(needs.trained_context).min(spare / 4 * 3), bytes_for);
         // The host has other work to do, and a GPU has not.
         let share = if matches!(free, Free::Gpu(_)) { spare / 10 * 9 } else { spare / 4 };
-        for_context.max(share).clamp(needs.page_bytes, spare)
+        for_context.max(share).clamp(bytes_for(required), spare)
     });
     let (asked, least) = (size(kv_bytes), size(bytes_for(required)));
     ensure!(
@@ -96,16 +140,54 @@ pub(crate) fn plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
         "--kv-memory is {asked}, and a context of {required} tokens needs {least}"
     );
 
-    let kv_pages = (kv_bytes / needs.page_bytes).min(u32::MAX as usize);
-    let capacity = kv_pages * PAGE_TOKENS;
-    Ok(Plan { kv_pages, context: needs.context.unwrap_or(needs.trained_context.min(capacity)) })
+    let cache = needs.divide(kv_bytes);
+    Ok(Plan { cache, context: needs.context.unwrap_or(needs.trained_context.min(cache.pages * PAGE_TOKENS)) })
 }
 
 #[cfg(test)]
 mod tests {
+    use reflexd_model::{CacheCosts, CacheSize};
+
     use super::{Free, Needs, Plan, plan};
 
     const MIB: usize = 1 << 20;
+    const PLAIN: CacheCosts = CacheCosts { page_bytes: MIB, side_bytes: 0, window: None };
+
+    fn planned(pages: usize, side: usize, context: usize) -> Result<Plan, String> {
+        Ok(Plan { cache: CacheSize { pages, side }, context })
+    }
+
+    /// For a trained context of 100 pages.
+    fn divided(costs: CacheCosts, context: Option<usize>, kv_mib: usize) -> Result<Plan, String> {
+        let needs = Needs {
+            costs,
+            step_tokens: 32,
+            trained_context: 3200,
+            context,
+            kv_bytes: Some(kv_mib * MIB),
+            ..Needs::default()
+        };
+        plan(&needs, Free::Host(usize::MAX)).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn states_get_half_unless_the_context_needs_more() {
+        let costs = CacheCosts { side_bytes: 5 * MIB, ..PLAIN };
+        assert_eq!(divided(costs, None, 400), planned(200, 40, 3200));
+        assert_eq!(divided(costs, None, 120), planned(90, 6, 2880));
+        assert_eq!(divided(costs, Some(3200), 120), planned(100, 4, 3200));
+        assert_eq!(divided(costs, None, 21), planned(1, 4, 32));
+        assert!(divided(costs, Some(3200), 119).unwrap_err().contains("needs 120.0 MiB"));
+    }
+
+    #[test]
+    fn a_window_has_a_pool_of_its_own_where_that_saves_memory() {
+        let costs = CacheCosts { side_bytes: 5 * MIB, window: Some(64), ..PLAIN };
+        assert_eq!(divided(costs, Some(3200), 120), planned(100, 4, 3200));
+        assert_eq!(divided(costs, Some(128), 120), planned(20, 0, 128));
+        assert_eq!(divided(costs, None, 18), planned(3, 0, 96));
+        assert_eq!(divided(CacheCosts { page_bytes: 0, ..costs }, None, 20), planned(100, 4, 3200));
+    }
 
     /// A model whose trained context takes 100 pages of a mebibyte each.
     fn plan_with(spare_mib: usize, context: Option<usize>, kv_mib: Option<usize>) -> Result<Plan, String> {
@@ -113,7 +195,8 @@ mod tests {
         let needs = Needs {
             weight_bytes: 400 * MIB,
             working_bytes: 100 * MIB,
-            page_bytes: MIB,
+            costs: PLAIN,
+            step_tokens: 32,
             trained_context: 3200,
             context,
             kv_bytes,
@@ -124,9 +207,9 @@ mod tests {
 
     #[test]
     fn the_cache_takes_a_quarter_or_what_one_context_needs() {
-        assert_eq!(plan_with(1000, None, None), Ok(Plan { kv_pages: 250, context: 3200 }));
-        assert_eq!(plan_with(200, None, None), Ok(Plan { kv_pages: 100, context: 3200 }));
-        assert_eq!(plan_with(200, Some(6400), None), Ok(Plan { kv_pages: 200, context: 6400 }));
+        assert_eq!(plan_with(1000, None, None), planned(250, 0, 3200));
+        assert_eq!(plan_with(200, None, None), planned(100, 0, 3200));
+        assert_eq!(plan_with(200, Some(6400), None), planned(200, 0, 6400));
     }
 
     #[test]
@@ -134,20 +217,21 @@ mod tests {
         let needs = Needs {
             weight_bytes: 0,
             working_bytes: 0,
-            page_bytes: MIB,
+            costs: PLAIN,
+            step_tokens: 32,
             trained_context: 3200,
             context: None,
             kv_bytes: None,
             is_judge: false,
         };
-        assert_eq!(plan(&needs, Free::Gpu(1000 * MIB)).unwrap().kv_pages, 900);
-        assert_eq!(plan(&Needs { is_judge: true, ..needs }, Free::Gpu(1000 * MIB)).unwrap().kv_pages, 125);
+        assert_eq!(plan(&needs, Free::Gpu(1000 * MIB)).unwrap().cache.pages, 900);
+        assert_eq!(plan(&Needs { is_judge: true, ..needs }, Free::Gpu(1000 * MIB)).unwrap().cache.pages, 125);
     }
 
     #[test]
     fn the_default_context_shrinks_to_the_cache() {
-        assert_eq!(plan_with(40, None, None), Ok(Plan { kv_pages: 30, context: 960 }));
-        assert_eq!(plan_with(1000, None, Some(2)), Ok(Plan { kv_pages: 2, context: 64 }));
+        assert_eq!(plan_with(40, None, None), planned(30, 0, 960));
+        assert_eq!(plan_with(1000, None, Some(2)), planned(2, 0, 64));
     }
 
     #[test]

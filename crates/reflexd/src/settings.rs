@@ -19,7 +19,7 @@ const CASCADE: &str = "Cascade";
 #[derive(Args, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Settings {
-    /// A Hugging Face hub id or a folder [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    /// A preset, a folder, a GGUF file, or a Hugging Face hub id like owner/name or owner/name:Q4_K_M [default: HuggingFaceTB/SmolLM2-360M-Instruct]
     #[arg(env = "REFLEXD_MODEL")]
     model: Option<String>,
 
@@ -73,7 +73,7 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_STATE_DIR", value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
 
-    /// A second model, by hub id or folder, that makes the decisions [default: the served model]
+    /// A second model, named like the first, that makes the decisions [default: the served model]
     #[arg(long, env = "REFLEXD_JUDGE_MODEL", value_name = "MODEL", help_heading = CASCADE)]
     pub(crate) judge_model: Option<String>,
 

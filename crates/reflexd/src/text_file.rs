@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 
 /// Without a byte order mark, and with Unix line ends.
 pub(crate) fn read(path: &Path) -> anyhow::Result<String> {
@@ -22,5 +22,7 @@ pub(crate) fn read_start(path: &Path, most_bytes: u64) -> anyhow::Result<String>
         let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
         anyhow!("line {}: this is not UTF-8; save the file as that", before.split(|&byte| byte == b'\n').count())
     })?;
+    // UTF-16 without a byte order mark would pass for UTF-8.
+    ensure!(!text.contains('\0'), "it has NUL bytes, so it is not UTF-8 text; save the file as that");
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }

@@ -5,5 +5,8 @@
 mod plan;
 mod request;
 
-pub use plan::{Capacity, Executor, Logprobs, PageCopy, PageId, Pick, Span, StepError, StepOutput, StepPlan};
-pub use request::{Next, Priority, Request, Sampling, Token};
+pub use plan::{
+    Capacity, Executor, Logprobs, PageCopy, PageId, Pick, SidePool, Span, StateMove, StepError, StepOutput, StepPlan,
+    window_pages,
+};
+pub use request::{Mark, Next, Priority, Request, Sampling, Token, Worth};

@@ -19,6 +19,27 @@ pub struct Capacity {
     pub page_tokens: usize,
     /// The most tokens that one step may compute.
     pub step_tokens: usize,
+    pub side: SidePool,
+}
+
+/// Memory for the layers that need no pages for a whole context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SidePool {
+    None,
+    /// For layers that see only so many tokens. It has at least [`window_pages`], or as many pages as the main pool.
+    Window {
+        tokens: usize,
+        pages: usize,
+    },
+    /// For recurrent layers. It has at least two slots.
+    States {
+        slots: usize,
+    },
+}
+
+/// The most pages of a window that one sequence needs in one step.
+pub fn window_pages(window: usize, step_tokens: usize, page_tokens: usize) -> usize {
+    window.saturating_add(step_tokens - 1).div_ceil(page_tokens) + 1
 }
 
 impl Capacity {
@@ -28,7 +49,7 @@ impl Capacity {
     }
 }
 
-/// A page of keys and values, across all layers.
+/// A page of keys and values, across all layers of a pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId(pub u32);
 
@@ -44,10 +65,19 @@ pub struct PageCopy {
     pub to: PageId,
 }
 
+/// The slots of a sequence's recurrent state before a step and after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateMove {
+    /// `None` at the sequence's start. Other spans may read it too, unless it is also `to`.
+    pub from: Option<u32>,
+    pub to: u32,
+}
+
 #[derive(Debug)]
 pub struct StepPlan<'a> {
     /// Made in order, before any span is computed.
     pub copies: &'a [PageCopy],
+    pub window_copies: &'a [PageCopy],
     pub spans: Vec<Span<'a>>,
     /// The tokens that the next step will compute if no request comes or goes, but for those that this one draws.
     pub upcoming: Vec<&'a [Token]>,
@@ -70,6 +100,10 @@ pub struct Span<'a> {
     pub draws_next: bool,
     /// Position `p` lives in `pages[p / page_tokens]`.
     pub pages: &'a [PageId],
+    /// Likewise in a side pool for windows. Pages that no position of the span sees may be anybody's.
+    pub window_pages: &'a [PageId],
+    /// Present with a side pool for states.
+    pub state: Option<StateMove>,
     pub sampling: &'a Sampling,
     /// The tokens that may be drawn, as in `Next::Among`, if not all.
     pub allowed: Option<&'a [u32]>,

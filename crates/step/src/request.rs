@@ -22,6 +22,24 @@ pub struct Request {
     pub score_prompt: bool,
     pub sampling: Sampling,
     pub priority: Priority,
+    /// Matter only to a model with a side pool, which cannot resume just anywhere.
+    pub marks: Vec<Mark>,
+}
+
+/// A position of a prompt at which a later request may part from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mark {
+    pub position: usize,
+    pub worth: Worth,
+}
+
+/// How likely a later request is to resume somewhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Worth {
+    Chance,
+    /// Likely, until a request resumes further on in the same conversation.
+    Turn,
+    Lasting,
 }
 
 /// Sorts the more urgent first.

@@ -10,7 +10,7 @@ const GELU_LINEAR: f32 = FRAC_2_SQRT_PI * SQRT_2;
 const GELU_CUBIC: f32 = GELU_LINEAR * 0.044_715;
 
 #[inline(always)]
-fn inverse_root_mean_square<S: Simd>(simd: S, x: &[f32], epsilon: f32) -> f32 {
+pub(super) fn inverse_root_mean_square<S: Simd>(simd: S, x: &[f32], epsilon: f32) -> f32 {
     let mut squares = simd.splat(0.0);
     for chunk in x.chunks(LANES) {
         let values = simd.load_padded(chunk);
@@ -20,7 +20,7 @@ fn inverse_root_mean_square<S: Simd>(simd: S, x: &[f32], epsilon: f32) -> f32 {
 }
 
 #[inline(always)]
-fn normalize<S: Simd>(simd: S, x: &mut [f32], norm: &Norm<Vec<f32>>) {
+pub(super) fn normalize<S: Simd>(simd: S, x: &mut [f32], norm: &Norm<Vec<f32>>) {
     assert_eq!(x.len(), norm.gain.len());
     let scale = inverse_root_mean_square(simd, x, norm.epsilon);
     for (x, gain) in x.iter_mut().zip(&norm.gain) {
@@ -73,9 +73,14 @@ fn logistic<S: Simd>(simd: S, numerator: S::F32s, exponent: S::F32s) -> S::F32s 
     simd.div(numerator, simd.add(simd.splat(1.0), simd.exp2(simd.min(exponent, simd.splat(126.0)))))
 }
 
+#[inline(always)]
+pub(super) fn silu<S: Simd>(simd: S, x: S::F32s) -> S::F32s {
+    logistic(simd, x, simd.mul(x, simd.splat(-LOG2_E)))
+}
+
 /// Stores as many numbers as `out` has.
 #[inline(always)]
-fn store<S: Simd>(simd: S, values: S::F32s, out: &mut [f32]) {
+pub(super) fn store<S: Simd>(simd: S, values: S::F32s, out: &mut [f32]) {
     let values = simd.to_array(values);
     match out.first_chunk_mut() {
         Some(whole) => *whole = values,
@@ -98,7 +103,7 @@ impl Kernel for Gate<'_> {
             let x = simd.load_padded(gate);
             let exponent = simd.mul(x, simd.splat(-LOG2_E));
             let activated = match self.activation {
-                Activation::Silu => logistic(simd, x, exponent),
+                Activation::Silu => silu(simd, x),
                 Activation::Sigmoid => logistic(simd, simd.splat(1.0), exponent),
                 Activation::Gelu => {
                     let slope = simd.mul_add(simd.mul(x, x), simd.splat(GELU_CUBIC), simd.splat(GELU_LINEAR));

@@ -1,90 +1,98 @@
 //! Weight matrices, repacked into panels of blocks as they are loaded.
 
-use std::array::from_fn;
 use std::sync::OnceLock;
 
 use half::{bf16, f16};
 
-use super::blocks::{Block, Bytes, FloatBlock, Nibbles, PANEL, QuantizedBlock};
+use super::blocks::{self, Block, FloatBlock};
 use super::memory::{Arena, Slab};
+use super::simd::{InstructionSet, PANEL};
+use super::tiles::{self, Strip};
 use super::workers::Workers;
-use crate::weights::BLOCK;
-use crate::{ComputeError, MatrixSource, WeightFormat};
+use crate::{BLOCK, ComputeError, Part, WeightFormat};
 
 pub struct Matrix {
-    pub(super) rows: usize,
     pub(super) columns: usize,
-    pub(super) blocks: Blocks,
+    pub(super) parts: Vec<PackedPart>,
+}
+
+pub(super) struct PackedPart {
+    pub(super) rows: usize,
+    pub(super) panels: Box<dyn Packed>,
 }
 
 /// Panel after panel, each with its blocks in column order. Rows and columns are padded with zeros.
-pub(super) enum Blocks {
-    F32(Slab<FloatBlock<f32>>),
-    F16(Slab<FloatBlock<f16>>),
-    Bf16(Slab<FloatBlock<bf16>>),
-    Q8_0(Slab<QuantizedBlock<Bytes>>),
-    Q4_0(Slab<QuantizedBlock<Nibbles>>),
+pub(super) trait Packed: Send + Sync {
+    fn bytes(&self) -> usize;
+
+    fn is_quantized(&self) -> bool;
+
+    fn unpack_row(&self, row: usize, out: &mut [f32]);
+
+    fn multiply(&self, isa: InstructionSet, strip: &Strip<'_>);
+}
+
+impl<B: Block> Packed for Slab<B> {
+    fn bytes(&self) -> usize {
+        size_of_val(&self[..])
+    }
+
+    fn is_quantized(&self) -> bool {
+        B::IS_QUANTIZED
+    }
+
+    fn unpack_row(&self, row: usize, out: &mut [f32]) {
+        let panel = &self[row / PANEL * out.len().div_ceil(BLOCK * B::GROUPS)..];
+        for (group, out) in out.chunks_mut(BLOCK).enumerate() {
+            out.copy_from_slice(&panel[group / B::GROUPS].unpack(row % PANEL, group % B::GROUPS)[..out.len()]);
+        }
+    }
+
+    fn multiply(&self, isa: InstructionSet, strip: &Strip<'_>) {
+        tiles::multiply(isa, self, strip);
+    }
 }
 
 impl Matrix {
-    pub(super) fn load(
-        source: &dyn MatrixSource,
-        format: WeightFormat,
-        arena: &mut Arena,
-        workers: &mut Workers,
-    ) -> Result<Self, ComputeError> {
-        let blocks = match format {
-            WeightFormat::F32 => Blocks::F32(pack(source, arena, workers)?),
-            WeightFormat::F16 => Blocks::F16(pack(source, arena, workers)?),
-            WeightFormat::Bf16 => Blocks::Bf16(pack(source, arena, workers)?),
-            WeightFormat::Q8_0 => Blocks::Q8_0(pack(source, arena, workers)?),
-            WeightFormat::Q4_0 => Blocks::Q4_0(pack(source, arena, workers)?),
+    pub(super) fn load(parts: &[Part<'_>], arena: &mut Arena, workers: &mut Workers) -> Result<Self, ComputeError> {
+        let load = |&part: &Part<'_>| {
+            let pack = match part.format {
+                WeightFormat::F32 => pack::<FloatBlock<f32>>,
+                WeightFormat::F16 => pack::<FloatBlock<f16>>,
+                WeightFormat::Bf16 => pack::<FloatBlock<bf16>>,
+                WeightFormat::Q8_0 => pack::<blocks::Q8_0>,
+                WeightFormat::Q4_0 => pack::<blocks::Q4_0>,
+                WeightFormat::Q4_1 => pack::<blocks::Q4_1>,
+                WeightFormat::Q5_0 => pack::<blocks::Q5_0>,
+                WeightFormat::Q5_1 => pack::<blocks::Q5_1>,
+                WeightFormat::Q2K => pack::<blocks::Q2K>,
+                WeightFormat::Q3K => pack::<blocks::Q3K>,
+                WeightFormat::Q4K => pack::<blocks::Q4K>,
+                WeightFormat::Q5K => pack::<blocks::Q5K>,
+                WeightFormat::Q6K => pack::<blocks::Q6K>,
+                WeightFormat::Iq4Nl => pack::<blocks::Iq4Nl>,
+                WeightFormat::Iq4Xs => pack::<blocks::Iq4Xs>,
+            };
+            pack(part, arena, workers).map(|panels| PackedPart { rows: part.source.rows(), panels })
         };
-        Ok(Self { rows: source.rows(), columns: source.columns(), blocks })
+        Ok(Self { columns: parts[0].source.columns(), parts: parts.iter().map(load).collect::<Result<_, _>>()? })
     }
 
+    /// Of a matrix that has one part.
     pub(super) fn unpack_row(&self, row: usize, out: &mut [f32]) {
-        assert!(row < self.rows && out.len() == self.columns);
-        match &self.blocks {
-            Blocks::F32(blocks) => unpack(blocks, row, out),
-            Blocks::F16(blocks) => unpack(blocks, row, out),
-            Blocks::Bf16(blocks) => unpack(blocks, row, out),
-            Blocks::Q8_0(blocks) => unpack(blocks, row, out),
-            Blocks::Q4_0(blocks) => unpack(blocks, row, out),
-        }
+        assert!(row < self.parts[0].rows && out.len() == self.columns);
+        self.parts[0].panels.unpack_row(row, out);
     }
 }
 
-fn pack<B: Block>(
-    source: &dyn MatrixSource,
-    arena: &mut Arena,
-    workers: &mut Workers,
-) -> Result<Slab<B>, ComputeError> {
-    let (rows, columns) = (source.rows(), source.columns());
-    let panel_blocks = columns.div_ceil(BLOCK);
-    let mut blocks = arena.allocate(rows.div_ceil(PANEL) * panel_blocks)?;
+fn pack<B: Block>(part: Part<'_>, arena: &mut Arena, workers: &mut Workers) -> Result<Box<dyn Packed>, ComputeError> {
+    let panel_blocks = part.source.columns().div_ceil(BLOCK * B::GROUPS);
+    let mut blocks: Slab<B> = arena.allocate(part.source.rows().div_ceil(PANEL) * panel_blocks)?;
     let failure = OnceLock::new();
     workers.for_chunks(&mut blocks, panel_blocks, |index, panel| {
-        let mut values = vec![0.0; PANEL * columns];
-        if let Err(error) = source.read(index * PANEL, &mut values[..PANEL.min(rows - index * PANEL) * columns]) {
+        if let Err(error) = B::pack(part, index * PANEL..(index + 1) * PANEL, panel) {
             failure.get_or_init(|| error);
-            return;
-        }
-        for (block, start) in panel.iter_mut().zip((0..).step_by(BLOCK)) {
-            let len = BLOCK.min(columns - start);
-            *block = B::pack(&from_fn(|row| {
-                let mut padded = [0.0; BLOCK];
-                padded[..len].copy_from_slice(&values[row * columns + start..][..len]);
-                padded
-            }));
         }
     });
-    failure.into_inner().map_or(Ok(blocks), |error| Err(ComputeError::Source(error)))
-}
-
-fn unpack<B: Block>(blocks: &[B], row: usize, out: &mut [f32]) {
-    let panel = &blocks[row / PANEL * out.len().div_ceil(BLOCK)..];
-    for (block, out) in panel.iter().zip(out.chunks_mut(BLOCK)) {
-        out.copy_from_slice(&block.unpack(row % PANEL)[..out.len()]);
-    }
+    failure.into_inner().map_or(Ok(Box::new(blocks)), |error| Err(ComputeError::Source(error)))
 }

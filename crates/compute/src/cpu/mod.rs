@@ -8,7 +8,9 @@ mod kv_pool;
 mod matmul;
 mod matrix;
 mod memory;
+mod recurrence;
 mod simd;
+mod tiles;
 mod workers;
 
 use std::num::NonZeroUsize;
@@ -18,21 +20,25 @@ use std::time::Instant;
 use self::buffer::Buffer;
 use self::elementwise::{AddNorm, Gate, NormAdd, PrepareHeads, SoftCap};
 use self::kv_pool::KvPool;
+use self::matmul::{Product, Products};
 use self::matrix::Matrix;
 use self::memory::Arena;
+use self::recurrence::States;
 pub use self::simd::InstructionSet;
 use self::workers::Disjoint;
 pub use self::workers::Workers;
+use crate::recurrence::sigmoid;
+use crate::routes::Routes;
 use crate::{
-    Activation, Backend, Batch, ComputeError, Draw, HeadNorms, Heads, HostRows, MatrixSource, Norm, PAGE_TOKENS,
-    Precision, Sampler, Values, WeightFormat,
+    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, Norm, PAGE_TOKENS, Part,
+    Precision, Recurrence, RecurrenceRows, Rotation, Router, Sampler, Values,
 };
 
 pub struct Cpu {
     isa: InstructionSet,
     workers: Workers,
     arena: Arena,
-    matmul: matmul::Scratch,
+    products: Products,
     attention: attention::Scratch,
     sampler: Sampler,
     drawn: Vec<Option<u32>>,
@@ -44,7 +50,7 @@ impl Cpu {
             isa,
             workers: Workers::new(threads.get()).map_err(ComputeError::Thread)?,
             arena: Arena::default(),
-            matmul: matmul::Scratch::default(),
+            products: Products::default(),
             attention: attention::Scratch::default(),
             sampler: Sampler::default(),
             drawn: Vec::new(),
@@ -62,9 +68,11 @@ impl Backend for Cpu {
     type Vector = Vec<f32>;
     type Buffer = Buffer;
     type KvPool = KvPool;
+    type States = States;
+    type Routes = Routes;
 
-    fn load_matrix(&mut self, source: &dyn MatrixSource, format: WeightFormat) -> Result<Matrix, ComputeError> {
-        Matrix::load(source, format, &mut self.arena, &mut self.workers)
+    fn load_parts(&mut self, parts: &[Part<'_>]) -> Result<Matrix, ComputeError> {
+        Matrix::load(parts, &mut self.arena, &mut self.workers)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, ComputeError> {
@@ -87,15 +95,27 @@ impl Backend for Cpu {
         pool.copy_page(from, to);
     }
 
+    fn state_bytes(&self, shape: Recurrence) -> usize {
+        recurrence::layer_len(shape) * size_of::<f32>()
+    }
+
+    fn states(&mut self, shape: Recurrence, layers: usize, slots: usize) -> Result<States, ComputeError> {
+        States::new(&mut self.arena, shape, layers, slots)
+    }
+
+    fn routes(&mut self, _max_rows: usize, _experts: usize, chosen: usize) -> Result<Routes, ComputeError> {
+        Ok(Routes::new(chosen))
+    }
+
     fn embed(&mut self, table: &Matrix, rows: &[u32], out: &mut Buffer) {
         out.fill(&mut self.workers, rows.len(), |index, out| table.unpack_row(rows[index] as usize, out));
     }
 
     fn embed_from_host(&mut self, rows: &Arc<dyn HostRows>, table: usize, order: &[u32], out: &mut Buffer) {
         let late_since = (!rows.has_arrived(table)).then(Instant::now);
-        let (float, bytes) = rows.wait(table);
+        let (format, bytes) = rows.wait(table);
         rows.note_stall(late_since.map(|since| since.elapsed()).unwrap_or_default());
-        out.fill(&mut self.workers, order.len(), |index, out| float.decode(bytes[order[index] as usize], out, |x| x));
+        out.fill(&mut self.workers, order.len(), |index, out| format.decode(bytes[order[index] as usize], out, |x| x));
     }
 
     fn gather(&mut self, x: &Buffer, rows: &[u32], out: &mut Buffer) {
@@ -127,7 +147,25 @@ impl Backend for Cpu {
     }
 
     fn matmul(&mut self, x: &Buffer, weights: &Matrix, bias: Option<&Vec<f32>>, out: &mut Buffer) {
-        matmul::matmul(self.isa, &mut self.workers, &mut self.matmul, x, weights, bias.map(Vec::as_slice), out);
+        self.products.dense(self.isa, &mut self.workers, Product { x, weights, bias: bias.map(Vec::as_slice), out });
+    }
+
+    fn route(&mut self, batch: &Batch, logits: &Buffer, router: &Router<Vec<f32>>, out: &mut Routes) {
+        out.choose((0..batch.rows()).map(|row| logits.row(row)), router);
+    }
+
+    fn matmul_routed(&mut self, x: &Buffer, experts: &Matrix, routes: &Routes, out: &mut Buffer) {
+        self.products.routed(self.isa, &mut self.workers, routes, Product { x, weights: experts, bias: None, out });
+    }
+
+    fn combine(&mut self, routed: &Buffer, routes: &Routes, shared: Option<[&Buffer; 2]>, out: &mut Buffer) {
+        out.fill(&mut self.workers, routed.rows() / routes.chosen, |token, out| {
+            out.fill(0.0);
+            let shared = shared.map(|[values, logits]| (values.row(token), sigmoid(logits.row(token)[0])));
+            for (row, weight) in routes.of(token).map(|(row, route)| (routed.row(row), route.weight)).chain(shared) {
+                out.iter_mut().zip(row).for_each(|(out, x)| *out += x * weight);
+            }
+        });
     }
 
     fn gate(&mut self, activation: Activation, gates: &Buffer, values: &Buffer, first_value: usize, out: &mut Buffer) {
@@ -137,11 +175,13 @@ impl Backend for Cpu {
         });
     }
 
-    fn rotations(&mut self, batch: &Batch, frequencies: &Vec<f32>, out: &mut Buffer) {
+    fn rotations(&mut self, batch: &Batch, Rotation { frequencies, magnitude }: &Rotation<Vec<f32>>, out: &mut Buffer) {
         out.fill(&mut self.workers, batch.rows(), |row, out| {
             let (cosines, sines) = out.split_at_mut(frequencies.len());
             for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
-                (*sin, *cos) = (batch.position(row) as f32 * frequency).sin_cos();
+                let (sine, cosine) = (batch.position(row) as f32 * frequency).sin_cos();
+                let scale = if *frequency == 0.0 { 1.0 } else { *magnitude };
+                (*sin, *cos) = (sine * scale, cosine * scale);
             }
         });
     }
@@ -173,12 +213,22 @@ impl Backend for Cpu {
             let (adds_keys, rotation) = (memory.is_some(), rotations.row(row));
             self.isa.run(PrepareHeads { queries, keys, values, adds_keys, norms, rotation });
             // SAFETY: `fill` visits each row once, and a `Batch` never puts two rows in one slot.
-            unsafe { pages.store(batch.page(row), batch.position(row) % PAGE_TOKENS, keys, values) };
+            unsafe { pages.store(batch.page(row, heads), batch.position(row) % PAGE_TOKENS, keys, values) };
         });
     }
 
     fn attend(&mut self, batch: &Batch, qkv: &Buffer, pool: &KvPool, layer: usize, out: &mut Buffer) {
         attention::attend(self.isa, &mut self.workers, &mut self.attention, batch, qkv, pool.reader(layer), out);
+    }
+
+    fn recur(
+        &mut self,
+        batch: &Batch,
+        weights: &DeltaRule<Vec<f32>>,
+        states: (&mut States, usize),
+        rows: &mut RecurrenceRows<Buffer>,
+    ) {
+        recurrence::recur(self.isa, &mut self.workers, batch, weights, states, rows);
     }
 
     fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]) {

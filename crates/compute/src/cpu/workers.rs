@@ -152,6 +152,17 @@ impl<'a, T> Disjoint<'a, T> {
         // SAFETY: the range is in bounds, and the caller promises that it is not aliased.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
+
+    /// # Safety
+    /// No mutable slice that overlaps `range` may be in use at the same time.
+    pub(super) unsafe fn read(&self, range: Range<usize>) -> &'a [T]
+    where
+        T: Sync,
+    {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is in bounds, and the caller promises that nothing writes to it.
+        unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
+    }
 }
 
 #[cfg(test)]

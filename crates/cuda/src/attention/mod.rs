@@ -4,7 +4,7 @@ mod plan;
 mod pool;
 
 use bytemuck::{Pod, Zeroable};
-use reflexd_compute::{Batch, HeadNorms, Heads, Norm, Precision, Values};
+use reflexd_compute::{Batch, HeadNorms, Heads, Norm, Precision, Rotation, Values};
 
 use self::plan::{Plan, SplitRow, Tile};
 pub(crate) use self::pool::{KvPool, page_bytes};
@@ -13,8 +13,9 @@ use crate::buffer::Buffer;
 use crate::driver::Address;
 use crate::module::Rows;
 use crate::queue::{Argument, MAX_GRAPH_ROWS, Queue, arguments, padded_rows};
+use crate::recurrence::StagedRuns;
 
-/// As in `kernels/kv_write.cu`.
+/// As in `kernels/kv_layout.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Slot {
@@ -32,40 +33,30 @@ struct StagedPlan {
     split_rows: Records,
 }
 
-/// A step's batch on the device. It is staged once, however many layers use it.
+/// A step's batch on the device. Each part of it is staged once, however many layers use it.
 pub(crate) struct StagedBatch {
     rows: usize,
+    /// For the layers that see the whole context, and for those with a window.
+    pages: [Option<StagedPages>; 2],
+    /// Its pages say only which rows are padding.
     slots: Argument,
-    page_tables: Vec<i32>,
+    runs: Option<StagedRuns>,
     plans: Vec<StagedPlan>,
 }
 
-impl StagedBatch {
-    pub(crate) fn new(queue: &mut Queue, batch: &Batch) -> Self {
-        let rows = padded_rows(batch.rows());
-        if rows > MAX_GRAPH_ROWS {
-            queue.will_not_recur();
-        }
-        let slot = |row| Slot { position: batch.position(row) as i32, page: batch.page(row) as i32 };
-        let slots: Vec<Slot> = (0..batch.rows()).map(slot).collect();
-        Self {
-            rows,
-            slots: queue.staging.records(&slots, rows, Slot { position: 0, page: -1 }),
-            page_tables: batch
-                .sequences()
-                .iter()
-                .map(|sequence| queue.staging.table(batch.page_table(sequence)))
-                .collect(),
-            plans: Vec::new(),
-        }
-    }
+pub(crate) struct StagedPages {
+    rows: usize,
+    slots: Argument,
+    tables: Vec<i32>,
+}
 
-    pub(crate) fn rotations(&self, queue: &mut Queue, frequencies: &Buffer, out: &mut Buffer) {
-        let pairs = frequencies.width;
-        let arguments = arguments![self.slots, frequencies.address, pairs, out.reshape(self.rows, 2 * pairs)];
-        queue.launch("rotations", [self.rows, 1], arguments);
-    }
+fn stage_slots(queue: &mut Queue, batch: &Batch, page: impl Fn(usize) -> u32) -> Argument {
+    let slot = |row| Slot { position: batch.position(row) as i32, page: page(row) as i32 };
+    let slots: Vec<Slot> = (0..batch.rows()).map(slot).collect();
+    queue.staging.records(&slots, padded_rows(slots.len()), Slot { position: 0, page: -1 })
+}
 
+impl StagedPages {
     pub(crate) fn rotate_and_store(
         &self,
         queue: &mut Queue,
@@ -92,6 +83,39 @@ impl StagedBatch {
         arguments.extend(arguments![pages, heads.query, kv_heads, heads.size, head_chunks(heads)]);
         let threads = (heads.query + 2 * kv_heads) * head_chunks(heads) / 2;
         queue.launch_rows("rotate_and_store", threads, self.rows, arguments);
+    }
+}
+
+impl StagedBatch {
+    pub(crate) fn new(queue: &mut Queue, batch: &Batch) -> Self {
+        let rows = padded_rows(batch.rows());
+        if rows > MAX_GRAPH_ROWS {
+            queue.will_not_recur();
+        }
+        Self { rows, pages: [None, None], slots: stage_slots(queue, batch, |_| 0), runs: None, plans: Vec::new() }
+    }
+
+    pub(crate) fn slots(&self) -> Argument {
+        self.slots
+    }
+
+    pub(crate) fn runs(&mut self, queue: &mut Queue, batch: &Batch) -> StagedRuns {
+        *self.runs.get_or_insert_with(|| StagedRuns::new(queue, batch))
+    }
+
+    pub(crate) fn pages(&mut self, queue: &mut Queue, batch: &Batch, heads: Heads) -> &StagedPages {
+        self.pages[usize::from(heads.window.is_some())].get_or_insert_with(|| StagedPages {
+            rows: self.rows,
+            slots: stage_slots(queue, batch, |row| batch.page(row, heads)),
+            tables: batch.sequences().iter().map(|each| queue.staging.table(batch.page_table(each, heads))).collect(),
+        })
+    }
+
+    pub(crate) fn rotations(&self, queue: &mut Queue, rotation: &Rotation<Buffer>, out: &mut Buffer) {
+        let (pairs, frequencies) = (rotation.frequencies.width, rotation.frequencies.address);
+        let arguments =
+            arguments![self.slots, frequencies, rotation.magnitude, pairs, out.reshape(self.rows, 2 * pairs)];
+        queue.launch("rotations", [self.rows, 1], arguments);
     }
 
     pub(crate) fn attend(
@@ -125,7 +149,7 @@ impl StagedBatch {
         if let Some(known) = self.plans.iter().find(|known| known.heads == heads) {
             return *known;
         }
-        let plan = Plan::new(batch, &self.page_tables, heads, stack.passes);
+        let plan = Plan::new(batch, &self.pages(queue, batch, heads).tables, heads, stack.passes);
         let (mut decode_tiles, mut split_rows) = (plan.decode.len(), plan.split_rows.len());
         if plan.prefill.is_empty() {
             // Grids that depend on the number of rows alone let one graph serve every context length.

@@ -91,6 +91,10 @@ impl KvPool {
         Ok(pool)
     }
 
+    pub(crate) fn heads(&self, layer: usize) -> Heads {
+        self.stacks[self.layers[layer].0].heads
+    }
+
     pub(crate) fn copy_page(&self, queue: &mut Queue, from: usize, to: usize) {
         assert!(from < self.pages && to < self.pages);
         queue.will_not_recur();

@@ -5,17 +5,19 @@ mod pack;
 use std::num::NonZeroUsize;
 use std::{io, thread};
 
-use reflexd_compute::{ComputeError, MatrixSource, Precision, WeightFormat};
+use reflexd_compute::{ComputeError, PART_ROWS, Part, Precision, WeightFormat};
 
+pub(crate) use self::pack::stored_format;
 use self::pack::{BAND_ROWS, TILE_COLUMNS, band_bytes, pack_band};
 use crate::buffer::{Buffer, number_bytes, stride};
 use crate::cublas::Product;
 use crate::driver::{Address, DeviceMemory, Pinned, failure};
+use crate::experts::{Routes, TILE_ROUTES};
 use crate::module::Rows;
 use crate::queue::{Argument, Queue, arguments};
 
-/// The outputs that a block of the widest quantized product takes. Rows are padded with zeros to a multiple of this.
-const BLOCK_ROWS: usize = 2 * BAND_ROWS;
+/// The outputs that a block of the widest fused product takes. Rows are padded with zeros to a multiple of this.
+const BLOCK_ROWS: usize = PART_ROWS;
 
 /// With more tokens, it pays to expand quantized weights and let cuBLAS multiply.
 const MAX_FUSED_TOKENS: usize = 64;
@@ -23,25 +25,16 @@ const MAX_FUSED_TOKENS: usize = 64;
 /// Within the limit on a grid's second dimension.
 const MAX_EXPANDED_ROWS: usize = 1 << 15;
 
-struct QuantizedKernels {
-    expand: &'static str,
-    multiply_by_8: &'static str,
-    multiply_by_32: &'static str,
-}
+const NULL: Address = 0;
 
-pub struct Matrix {
+/// Its parts follow one another in one allocation.
+pub struct Matrix(Vec<Stored>);
+
+struct Stored {
     address: Address,
     rows: usize,
     columns: usize,
     format: WeightFormat,
-}
-
-/// cuBLAS needs weights of the activations' type.
-pub(crate) fn stored_format(format: WeightFormat) -> WeightFormat {
-    match format {
-        WeightFormat::F32 | WeightFormat::F16 | WeightFormat::Bf16 => WeightFormat::Bf16,
-        WeightFormat::Q8_0 | WeightFormat::Q4_0 => format,
-    }
 }
 
 fn bands(rows: usize) -> usize {
@@ -49,8 +42,8 @@ fn bands(rows: usize) -> usize {
 }
 
 impl Matrix {
-    pub(crate) fn bytes(source: &dyn MatrixSource, format: WeightFormat) -> usize {
-        bands(source.rows()) * band_bytes(stored_format(format), source.columns())
+    pub(crate) fn bytes(part: &Part<'_>) -> usize {
+        bands(part.source.rows()) * band_bytes(stored_format(part.format), part.source.columns())
     }
 
     /// The least that the pinned buffer must hold for a matrix of this width, and the scratch memory if it is quantized.
@@ -59,44 +52,89 @@ impl Matrix {
     }
 
     /// Packs on all cores straight into `pinned`, and sends it whenever it is full.
-    pub(crate) fn upload(
-        source: &dyn MatrixSource,
-        format: WeightFormat,
-        pinned: &mut Pinned,
-        address: Address,
-    ) -> Result<Self, ComputeError> {
-        let format = stored_format(format);
-        let (bands, band_bytes) = (bands(source.rows()), band_bytes(format, source.columns()));
-        let (at_once, cores) =
-            (pinned.len() / band_bytes, thread::available_parallelism().map_or(1, NonZeroUsize::get));
-        for first in (0..bands).step_by(at_once) {
-            let count = at_once.min(bands - first);
-            let per_thread = count.div_ceil(cores);
-            let pack = |first: usize, out: &mut [u8]| -> io::Result<()> {
-                (first..)
-                    .zip(out.chunks_mut(band_bytes))
-                    .try_for_each(|(band, out)| pack_band(source, format, band, out))
-            };
-            let shares = pinned.bytes().map_err(failure)?[..count * band_bytes].chunks_mut(per_thread * band_bytes);
-            thread::scope(|scope| {
-                let spawn = |(first, out)| thread::Builder::new().spawn_scoped(scope, move || pack(first, out));
-                let workers: io::Result<Vec<_>> = (first..).step_by(per_thread).zip(shares).map(spawn).collect();
-                workers.map_err(ComputeError::Thread)?.into_iter().try_for_each(|worker| {
-                    worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(ComputeError::Source)
-                })
-            })?;
-            pinned.start_upload(0..count * band_bytes, address + (first * band_bytes) as Address).map_err(failure)?;
+    pub(crate) fn upload(parts: &[Part<'_>], pinned: &mut Pinned, address: Address) -> Result<Self, ComputeError> {
+        let (mut stored, mut bands_left, mut end) = (Vec::new(), Vec::new(), address);
+        for &part in parts {
+            let (rows, columns, format) = (part.source.rows(), part.source.columns(), stored_format(part.format));
+            stored.push(Stored { address: end, rows, columns, format });
+            bands_left.extend((0..bands(rows)).map(|band| (part, band, band_bytes(format, columns))));
+            end += Self::bytes(&part) as Address;
         }
-        Ok(Self { address, rows: source.rows(), columns: source.columns(), format })
+        let (mut bands_left, mut to) = (bands_left.into_iter().peekable(), address);
+        while bands_left.peek().is_some() {
+            let (mut room, mut batch, mut bytes) = (pinned.bytes().map_err(failure)?, Vec::new(), 0);
+            while let Some((part, band, len)) = bands_left.next_if(|&(.., len)| len <= room.len()) {
+                let out;
+                (out, room) = room.split_at_mut(len);
+                batch.push((part, band, out));
+                bytes += len;
+            }
+            pack_on_all_cores(&mut batch)?;
+            pinned.start_upload(0..bytes, to).map_err(failure)?;
+            to += bytes as Address;
+        }
+        Ok(Self(stored))
     }
 
-    fn kernels(&self) -> Option<QuantizedKernels> {
-        let [expand, multiply_by_8, multiply_by_32] = match self.format {
+    /// `indices` holds `count` row numbers.
+    pub(crate) fn look_up(&self, queue: &mut Queue, indices: Argument, count: usize, out: &mut Buffer) {
+        let table = &self.0[0];
+        let to = out.reshape(count, table.columns);
+        if table.format.is_quantized() {
+            table.expand(queue, table.address, indices, count, to);
+        } else {
+            let arguments = arguments![table.as_bf16_at(table.address), indices, to, table.columns];
+            queue.launch_rows("gather_rows", out.chunks(), count, arguments);
+        }
+    }
+
+    pub(crate) fn multiply(&self, queue: &mut Queue, scratch: &DeviceMemory, x: &Buffer, out: &mut Buffer) {
+        assert!(x.width == self.0[0].columns && x.precision == Precision::Half);
+        let whole = out.reshape(x.rows, self.0.iter().map(|part| part.rows).sum());
+        let from_column =
+            |first: usize| Rows { address: whole.address + (first * number_bytes(out.precision)) as Address, ..whole };
+        let mut first = 0;
+        for part in &self.0 {
+            assert!(first % BLOCK_ROWS == 0);
+            part.multiply(queue, scratch, x, |column| from_column(first + column));
+            first += part.rows;
+        }
+    }
+
+    pub(crate) fn multiply_routed(&self, queue: &mut Queue, x: &Buffer, routes: &Routes, out: &mut Buffer) {
+        let first = &self.0[0];
+        assert!(self.0.iter().all(|part| (part.rows, part.format) == (first.rows, first.format)));
+        assert!(x.width == first.columns && x.precision == Precision::Half);
+        let routing = arguments![routes.members, routes.experts, routes.len() / x.rows];
+        let out = out.reshape(routes.len(), first.rows);
+        first.multiply_fused(queue, x, [routes.tile_routes(), routes.tiles() * routes.tile_routes()], out, routing);
+    }
+}
+
+fn pack_on_all_cores(bands: &mut [(Part<'_>, usize, &mut [u8])]) -> Result<(), ComputeError> {
+    let per_thread = bands.len().div_ceil(thread::available_parallelism().map_or(1, NonZeroUsize::get));
+    thread::scope(|scope| {
+        let workers = bands.chunks_mut(per_thread).map(|share| {
+            let pack = || share.iter_mut().try_for_each(|(part, band, out)| pack_band(*part, *band, out));
+            thread::Builder::new().spawn_scoped(scope, pack)
+        });
+        workers.collect::<io::Result<Vec<_>>>().map_err(ComputeError::Thread)?.into_iter().try_for_each(|worker| {
+            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(ComputeError::Source)
+        })
+    })
+}
+
+impl Stored {
+    /// For expansion, and for products with few and with more tokens.
+    fn kernels(&self) -> [&'static str; 3] {
+        match self.format {
             WeightFormat::Q8_0 => ["expand_q8", "multiply_q8_by_8", "multiply_q8_by_32"],
             WeightFormat::Q4_0 => ["expand_q4", "multiply_q4_by_8", "multiply_q4_by_32"],
-            _ => return None,
-        };
-        Some(QuantizedKernels { expand, multiply_by_8, multiply_by_32 })
+            WeightFormat::Q4K => ["expand_q4k", "multiply_q4k_by_8", "multiply_q4k_by_32"],
+            WeightFormat::Q5K => ["expand_q5k", "multiply_q5k_by_8", "multiply_q5k_by_32"],
+            WeightFormat::Q6K => ["expand_q6k", "multiply_q6k_by_8", "multiply_q6k_by_32"],
+            _ => ["gather_rows", "multiply_bf16_by_8", "multiply_bf16_by_32"],
+        }
     }
 
     fn row_tiles(&self) -> usize {
@@ -107,58 +145,41 @@ impl Matrix {
         Rows { address, stride: stride(self.columns) as u32, is_full: 0 }
     }
 
-    /// `indices` holds `count` row numbers.
-    pub(crate) fn look_up(&self, queue: &mut Queue, indices: Argument, count: usize, out: &mut Buffer) {
-        let to = out.reshape(count, self.columns);
-        match self.kernels() {
-            None => {
-                let arguments = arguments![self.as_bf16_at(self.address), indices, to, self.columns];
-                queue.launch_rows("gather_rows", out.chunks(), count, arguments);
-            }
-            Some(kernels) => self.expand(queue, &kernels, self.address, indices, count, to),
-        }
+    fn expand(&self, queue: &mut Queue, first_band: Address, indices: Argument, count: usize, to: Rows) {
+        let arguments = arguments![first_band, self.row_tiles(), indices, to];
+        queue.launch_rows(self.kernels()[0], 4 * self.row_tiles(), count, arguments);
     }
 
-    fn expand(
+    fn multiply_fused(
         &self,
         queue: &mut Queue,
-        kernels: &QuantizedKernels,
-        first_band: Address,
-        indices: Argument,
-        count: usize,
-        to: Rows,
+        x: &Buffer,
+        [tile, tokens]: [usize; 2],
+        out: Rows,
+        routing: Vec<Argument>,
     ) {
-        queue.launch_rows(
-            kernels.expand,
-            4 * self.row_tiles(),
-            count,
-            arguments![first_band, self.row_tiles(), indices, to],
-        );
+        let (kernel, block_bands) =
+            if tile == TILE_ROUTES[0] { (self.kernels()[1], 1) } else { (self.kernels()[2], 2) };
+        let arguments = [arguments![self.address, self.row_tiles(), bands(self.rows), x.view(), tokens, out], routing];
+        queue.launch(kernel, [bands(self.rows) / block_bands * tokens.div_ceil(tile), 1], arguments.concat());
     }
 
-    pub(crate) fn multiply(&self, queue: &mut Queue, scratch: &DeviceMemory, x: &Buffer, out: &mut Buffer) {
-        assert!(x.width == self.columns && x.precision == Precision::Half);
+    /// `out` gives the output from one of its columns on.
+    fn multiply(&self, queue: &mut Queue, scratch: &DeviceMemory, x: &Buffer, out: impl Fn(usize) -> Rows) {
         let (tokens, outputs) = (x.rows, self.rows.next_multiple_of(BLOCK_ROWS));
-        let whole =
-            Product { x: x.view(), tokens, weights: self.address, outputs, out: out.reshape(tokens, self.rows) };
-        let Some(kernels) = self.kernels() else { return queue.multiply(whole) };
-        let fused = arguments![self.address, self.row_tiles(), whole.x, tokens, whole.out];
-        match tokens {
-            ..=8 => queue.launch(kernels.multiply_by_8, [outputs / BAND_ROWS, 1], fused),
-            9..=MAX_FUSED_TOKENS => {
-                queue.launch(kernels.multiply_by_32, [outputs / BLOCK_ROWS * tokens.div_ceil(32), 1], fused);
-            }
-            _ => {
-                let at_once = (scratch.bytes / Self::working_bytes(self.columns) * BLOCK_ROWS).min(MAX_EXPANDED_ROWS);
-                for first in (0..outputs).step_by(at_once) {
-                    let first_band =
-                        self.address + (first / BAND_ROWS * band_bytes(self.format, self.columns)) as Address;
-                    let (count, in_order) = (at_once.min(outputs - first), Address::default().into());
-                    self.expand(queue, &kernels, first_band, in_order, count, self.as_bf16_at(scratch.address));
-                    let address = out.address + (first * number_bytes(out.precision)) as Address;
-                    let out = Rows { address, ..whole.out };
-                    queue.multiply(Product { weights: scratch.address, outputs: count, out, ..whole });
-                }
+        let whole = Product { x: x.view(), tokens, weights: self.address, outputs, out: out(0) };
+        if !self.format.is_quantized() {
+            queue.multiply(whole);
+        } else if tokens <= MAX_FUSED_TOKENS {
+            let tile = TILE_ROUTES[usize::from(tokens > TILE_ROUTES[0])];
+            self.multiply_fused(queue, x, [tile, tokens], whole.out, arguments![NULL, NULL, 1_usize]);
+        } else {
+            let at_once = (scratch.bytes / Matrix::working_bytes(self.columns) * BLOCK_ROWS).min(MAX_EXPANDED_ROWS);
+            for first in (0..outputs).step_by(at_once) {
+                let first_band = self.address + (first / BAND_ROWS * band_bytes(self.format, self.columns)) as Address;
+                let count = at_once.min(outputs - first);
+                self.expand(queue, first_band, NULL.into(), count, self.as_bf16_at(scratch.address));
+                queue.multiply(Product { weights: scratch.address, outputs: count, out: out(first), ..whole });
             }
         }
     }

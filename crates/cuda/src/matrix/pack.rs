@@ -3,75 +3,137 @@
 use std::array::from_fn;
 use std::io;
 
+use bytemuck::cast_slice;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
-use reflexd_compute::{BLOCK, MatrixSource, Quantized, WeightFormat};
+use reflexd_compute::WeightFormat::{self, Bf16, F16, F32, Q3K, Q4_0, Q4K, Q5K, Q6K, Q8_0};
+use reflexd_compute::{BLOCK, Group, Part};
 
 use crate::buffer::stride;
 
 pub(super) const BAND_ROWS: usize = 16;
 pub(super) const TILE_COLUMNS: usize = 2 * BLOCK;
 
-/// For each row of a tile, its two blocks.
-type Tile = [[Quantized; 2]; BAND_ROWS];
+/// So many tiles of a K format share their units.
+const K_TILES: usize = 4;
 
+const LANES: usize = 32;
+
+/// For each row of a tile, its two groups.
+struct Tile([[Group; 2]; BAND_ROWS]);
+
+/// cuBLAS needs floats of the activations' type. A quantized format without kernels is kept in a wider one.
+pub(crate) fn stored_format(format: WeightFormat) -> WeightFormat {
+    match format {
+        F32 | F16 | Bf16 => Bf16,
+        Q4_0 | Q4K | Q5K | Q6K => format,
+        Q3K => Q6K,
+        _ => Q8_0,
+    }
+}
+
+/// For a stored format.
 pub(super) fn band_bytes(format: WeightFormat, columns: usize) -> usize {
-    format.bytes(BAND_ROWS * stride(columns))
+    // The kernels give each scale and offset a whole byte, and each block two units.
+    let extra_bytes = match format {
+        Q4K | Q5K => 4,
+        Q6K => 2,
+        _ => 0,
+    };
+    BAND_ROWS * (format.bytes(stride(columns)) + columns / format.block_weights() * extra_bytes)
 }
 
 /// Rows and columns beyond the source's are zeros.
-pub(super) fn pack_band(
-    source: &dyn MatrixSource,
-    format: WeightFormat,
-    band: usize,
-    out: &mut [u8],
-) -> io::Result<()> {
-    let (columns, first_row) = (source.columns(), band * BAND_ROWS);
-    let mut values = vec![0.0; BAND_ROWS.min(source.rows().saturating_sub(first_row)) * columns];
-    if !values.is_empty() {
-        source.read(first_row, &mut values)?;
+pub(super) fn pack_band(part: Part<'_>, band: usize, out: &mut [u8]) -> io::Result<()> {
+    let (format, columns) = (stored_format(part.format), part.source.columns());
+    let rows = band * BAND_ROWS..(band + 1) * BAND_ROWS;
+    if format == Bf16 {
+        out.fill(0);
+        let out = bytemuck::cast_slice_mut::<u8, bf16>(out).chunks_mut(stride(columns));
+        out.zip(part.floats(rows)?.chunks(columns)).for_each(|(out, row)| out[..columns].convert_from_f32_slice(row));
+        return Ok(());
     }
-    let quantize = match format {
-        WeightFormat::Q8_0 => Quantized::q8_0,
-        WeightFormat::Q4_0 => Quantized::q4_0,
-        _ => {
-            out.fill(0);
-            let rows = bytemuck::cast_slice_mut::<u8, bf16>(out).chunks_mut(stride(columns));
-            rows.zip(values.chunks(columns)).for_each(|(out, row)| out[..columns].convert_from_f32_slice(row));
-            return Ok(());
-        }
-    };
-    let block = |row: usize, first: usize| {
-        let present = values.chunks(columns).nth(row).and_then(|row| row.get(first..)).unwrap_or_default();
-        quantize(&from_fn(|column| present.get(column).copied().unwrap_or(0.0)))
-    };
-    for (index, out) in out.chunks_mut(format.bytes(BAND_ROWS * TILE_COLUMNS)).enumerate() {
-        let tile: Tile = from_fn(|row| from_fn(|half| block(row, index * TILE_COLUMNS + half * BLOCK)));
-        let (levels, scales) = out.split_at_mut(out.len() - BAND_ROWS * 2 * size_of::<u16>());
-        for (at, scale) in scales.as_chunks_mut().0.iter_mut().enumerate() {
-            *scale = tile[at / 4 + at % 2 * 8][at / 2 % 2].scale.to_le_bytes();
-        }
-        if format == WeightFormat::Q8_0 { write_bytes(&tile, levels) } else { write_nibbles(&tile, levels) }
+    let mut groups = part.groups(rows)?;
+    if format == Q8_0 && part.format != Q8_0 {
+        groups.iter_mut().for_each(|group| *group = as_bytes(group));
     }
+    let group = |row: usize, index: usize| groups.chunks(columns.div_ceil(BLOCK)).nth(row)?.get(index).copied();
+    let tile = |index: usize| Tile(from_fn(|row| from_fn(|half| group(row, 2 * index + half).unwrap_or_default())));
+    let mut words = Vec::with_capacity(out.len() / size_of::<u32>());
+    for (index, tile) in (0..stride(columns) / TILE_COLUMNS).map(tile).enumerate() {
+        match format {
+            Q8_0 => words.extend(tile.bytes().chain(tile.units())),
+            Q4_0 => words.extend(tile.nibbles(8).chain(tile.units())),
+            _ => tile.append_as_k(format, index % K_TILES == 0, &mut words),
+        }
+    }
+    out.copy_from_slice(cast_slice(&words));
     Ok(())
 }
 
-/// A lane's eight columns of one block, in its upper or its lower row.
-fn share(tile: &Tile, block: usize, lane: usize, lower: usize) -> &[i8] {
-    &tile[lane / 4 + lower * 8][block].levels[lane % 4 * 8..][..8]
-}
-
-fn write_bytes(tile: &Tile, out: &mut [u8]) {
-    for (at, bytes) in out.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-        let levels = share(tile, at / 64, at / 2 % 32, at % 2);
-        *bytes = from_fn(|column| levels[column].cast_unsigned().wrapping_add(128));
+/// Keeps the levels if one scale serves them all.
+fn as_bytes(group: &Group) -> Group {
+    match (group.scales, group.offsets) {
+        ([first, second], [0, 0]) if first == second => {
+            Group::plain(group.unit.to_f32() * f32::from(first), group.levels)
+        }
+        _ => Group::q8_0(&group.to_f32()),
     }
 }
 
-fn write_nibbles(tile: &Tile, out: &mut [u8]) {
-    for (at, word) in out.as_chunks_mut().0.iter_mut().enumerate() {
-        let levels = share(tile, at / 2 % 2, at / 4, at % 2).iter().enumerate();
-        let nibbles = levels.map(|(column, level)| ((level + 8) as u32) << (4 * (column / 2 + column % 2 * 4)));
-        *word = nibbles.sum::<u32>().to_le_bytes();
+fn word_of(halves: [half::f16; 2]) -> u32 {
+    bytemuck::cast(halves)
+}
+
+impl Tile {
+    /// A lane has four shares: in each block, one of its upper row and one of its lower.
+    fn group(&self, lane: usize, share: usize) -> &Group {
+        &self.0[lane / 4 + share % 2 * 8][share / 2]
+    }
+
+    fn levels(&self, lane: usize, share: usize, zero: u8) -> [u8; 8] {
+        from_fn(|column| self.group(lane, share).levels[lane % 4 * 8 + column].cast_unsigned().wrapping_add(zero))
+    }
+
+    fn bytes(&self) -> impl Iterator<Item = u32> {
+        let levels = |at: usize| self.levels(at / 2 % LANES, at / (2 * LANES) * 2 + at % 2, 128);
+        (0..4 * LANES).flat_map(move |at| bytemuck::cast::<_, [u32; 2]>(levels(at)))
+    }
+
+    /// `bits` bits of a share's levels, with even columns in a word's low half and odd ones in its high half.
+    fn fields(&self, lane: usize, share: usize, zero: u8, first_bit: usize, bits: usize) -> u32 {
+        let fields = self.levels(lane, share, zero).map(|level| u32::from(level >> first_bit) % (1 << bits));
+        fields.iter().enumerate().map(|(column, field)| field << (column / 2 * bits + column % 2 * 16)).sum()
+    }
+
+    fn nibbles(&self, zero: u8) -> impl Iterator<Item = u32> {
+        (0..4 * LANES).map(move |at| self.fields(at / 4, at % 4, zero, 0, 4))
+    }
+
+    fn units(&self) -> impl Iterator<Item = u32> {
+        (0..BAND_ROWS).map(|at| word_of([0, 8].map(|lower| self.0[at / 2 + lower][at % 2].unit)))
+    }
+
+    fn append_as_k(&self, format: WeightFormat, is_first: bool, words: &mut Vec<u32>) {
+        if is_first {
+            let groups = (0..BAND_ROWS).map(|at| self.group(at / 2 * 4, at % 2));
+            words.extend(groups.map(|group| word_of([group.unit, group.offset_unit])));
+        }
+        let (high_bits, zero) = match format {
+            Q4K => (0, 0),
+            Q5K => (1, 0),
+            _ => (2, 32),
+        };
+        words.extend(self.nibbles(zero));
+        for (word, lane) in (0..high_bits * LANES).map(|at| (at / LANES, at % LANES)) {
+            let shares = (word * 4 / high_bits..(word + 1) * 4 / high_bits).enumerate();
+            words.push(
+                shares.map(|(at, share)| self.fields(lane, share, zero, 4, high_bits) << (4 * high_bits * at)).sum(),
+            );
+        }
+        let factor =
+            |group: &Group, second| if second == 1 && format != Q6K { group.offsets[0] } else { group.scales[second] };
+        let factors = |at: usize| from_fn(|share| factor(self.group(at / 2 * 4, share), at % 2).cast_unsigned());
+        words.extend((0..BAND_ROWS).map(factors).map(u32::from_le_bytes));
     }
 }

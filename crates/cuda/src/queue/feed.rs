@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use cudarc::driver::result::DriverError;
 use half::bf16;
-use reflexd_compute::{ComputeError, Float, HostRows, Workers};
+use reflexd_compute::{ComputeError, HostRows, WeightFormat, Workers};
 
 use super::MAX_GRAPH_ROWS;
 use crate::buffer::CHUNK;
@@ -187,10 +187,10 @@ impl Feed {
         let staged = bytemuck::cast_slice_mut(&mut slot.staging.bytes()?[..bytes]);
         self.workers.for_chunks(staged, task_rows * row_numbers, |task, out| {
             for (row, mut out) in (task * task_rows..).zip(out.chunks_mut(row_numbers)) {
-                for ((float, rows), &width) in tables.iter().zip(widths) {
+                for ((format, rows), &width) in tables.iter().zip(widths) {
                     let own;
                     (own, out) = out.split_at_mut(width.next_multiple_of(CHUNK));
-                    pack(*float, rows[row], width, own);
+                    pack(*format, rows[row], width, own);
                 }
             }
         });
@@ -201,12 +201,12 @@ impl Feed {
     }
 }
 
-/// Rounds as the loading of a matrix does, so that a table gives the same numbers wherever it is kept.
-fn pack(float: Float, row: &[u8], width: usize, out: &mut [bf16]) {
+/// Rounds as the loading of a matrix does, so that a table of floats gives the same numbers wherever it is kept.
+fn pack(format: WeightFormat, row: &[u8], width: usize, out: &mut [bf16]) {
     let (numbers, padding) = out.split_at_mut(width);
-    match float {
-        Float::Bf16 => bytemuck::cast_slice_mut(numbers).copy_from_slice(row),
-        Float::F16 | Float::F32 => float.decode(row, numbers, bf16::from_f32),
+    match format {
+        WeightFormat::Bf16 => bytemuck::cast_slice_mut(numbers).copy_from_slice(row),
+        _ => format.decode(row, numbers, bf16::from_f32),
     }
     padding.fill(bf16::ZERO);
 }

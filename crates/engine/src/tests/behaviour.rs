@@ -2,25 +2,25 @@
 
 use std::ops::Range;
 
-use reflexd_step::{Capacity, Priority, Request, Token};
+use reflexd_step::{Capacity, Priority, Request, SidePool, Token};
 
 use super::fake::{Client, Rig, expected_reply};
 use crate::Ending;
 
 fn rig(pages: usize) -> Rig {
-    Rig::new(Capacity { pages, page_tokens: 4, step_tokens: 16 })
+    Rig::new(Capacity { pages, page_tokens: 4, step_tokens: 16, side: SidePool::None })
 }
 
 /// A request whose prompt is the given runs of token ids.
-fn request<const N: usize>(runs: [Range<u32>; N], max_tokens: usize) -> Request {
+pub(super) fn request<const N: usize>(runs: [Range<u32>; N], max_tokens: usize) -> Request {
     Request { prompt: runs.into_iter().flatten().map(Token).collect(), max_tokens, ..Request::default() }
 }
 
-fn counting(ids: Range<u32>, max_tokens: usize) -> Request {
+pub(super) fn counting(ids: Range<u32>, max_tokens: usize) -> Request {
     request([ids], max_tokens)
 }
 
-fn assert_right(client: &Client, request: &Request) {
+pub(super) fn assert_right(client: &Client, request: &Request) {
     assert_eq!((client.reply(), client.ending().unwrap()), expected_reply(request, usize::MAX));
 }
 

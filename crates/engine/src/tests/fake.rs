@@ -1,9 +1,12 @@
 //! A model without tensors, and a rig that drives the scheduler with it.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use reflexd_step::{Capacity, Executor, Pick, Request, StepError, StepOutput, StepPlan, Token};
+use reflexd_step::{
+    Capacity, Executor, PageCopy, PageId, Pick, Request, SidePool, Span, StepError, StepOutput, StepPlan, Token,
+};
 
 use crate::{Ending, Listener, Scheduler, Update};
 
@@ -44,6 +47,9 @@ pub(super) fn expected_reply(request: &Request, max_len: usize) -> (Vec<Token>, 
 pub(super) struct FakeModel {
     capacity: Capacity,
     slots: Vec<u64>,
+    /// The same for the positions of a side pool's pages, or the last such hash for each of its states.
+    side: Vec<u64>,
+    pub(super) steps: usize,
     pub(super) computed: usize,
     pub(super) copies: usize,
     /// The tokens that were computed without having been announced by the step before.
@@ -56,6 +62,42 @@ pub(super) struct FakeModel {
     pub(super) unreadable_token: Option<Token>,
 }
 
+impl FakeModel {
+    /// Panics unless the side pool has what the span needs, and then takes it through the span.
+    fn run_beside(&mut self, span: &Span<'_>, plan: &StepPlan<'_>, fails: bool) {
+        let hashes: Vec<u64> = running_hashes(span.tokens).collect();
+        let written = |position: usize| if fails { 0xdead } else { hashes[position] };
+        let Range { start, end } = span.positions;
+        match self.capacity.side {
+            SidePool::None => {}
+            SidePool::Window { tokens, .. } => {
+                let slot = |position| slot_in(span.window_pages, self.capacity.page_tokens, position);
+                span.positions.clone().for_each(|position| self.side[slot(position)] = written(position));
+                let mut seen = (start + 1).saturating_sub(tokens)..start;
+                assert!(seen.all(|position| self.side[slot(position)] == hashes[position]), "a window is stale");
+            }
+            SidePool::States { .. } => {
+                let state = span.state.unwrap();
+                let before = start.checked_sub(1).map(|last| hashes[last]);
+                assert_eq!(state.from.map(|slot| self.side[slot as usize]), before, "a state is another prefix's");
+                let moves = plan.spans.iter().map(|other| other.state.unwrap());
+                assert_eq!(moves.filter(|other| other.to == state.to || other.from == Some(state.to)).count(), 1);
+                self.side[state.to as usize] = written(end - 1);
+            }
+        }
+    }
+}
+
+fn slot_in(pages: &[PageId], page_tokens: usize, position: usize) -> usize {
+    pages[position / page_tokens].index() * page_tokens + position % page_tokens
+}
+
+fn copy_pages(slots: &mut [u64], size: usize, copies: &[PageCopy]) {
+    for copy in copies {
+        slots.copy_within(copy.from.index() * size..(copy.from.index() + 1) * size, copy.to.index() * size);
+    }
+}
+
 impl Executor for FakeModel {
     fn capacity(&self) -> Capacity {
         self.capacity
@@ -64,18 +106,19 @@ impl Executor for FakeModel {
     fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {
         if std::mem::take(&mut self.fail_next_step) {
             self.slots.fill(0xdead);
+            self.side.fill(0xdead);
             return Err(StepError("the device is on fire".into()));
         }
         let size = self.capacity.page_tokens;
-        for copy in plan.copies {
-            self.slots.copy_within(copy.from.index() * size..(copy.from.index() + 1) * size, copy.to.index() * size);
-        }
+        copy_pages(&mut self.slots, size, plan.copies);
+        copy_pages(&mut self.side, size, plan.window_copies);
+        self.steps += 1;
         self.copies += plan.copies.len();
 
         let mut written = Vec::new();
         let (mut picks, mut spans) = (Vec::new(), Vec::new());
         for span in &plan.spans {
-            let slot = |position: usize| span.pages[position / size].index() * size + position % size;
+            let slot = |position| slot_in(span.pages, size, position);
             for position in span.positions.clone() {
                 assert!(!written.contains(&slot(position)), "two spans write one slot");
                 written.push(slot(position));
@@ -94,7 +137,9 @@ impl Executor for FakeModel {
                     false => Ok(Pick { token, logprobs: None }),
                 });
             }
-            if span.positions.clone().any(|position| Some(span.tokens[position]) == self.unreadable_token) {
+            let fails = span.positions.clone().any(|position| Some(span.tokens[position]) == self.unreadable_token);
+            self.run_beside(span, plan, fails);
+            if fails {
                 span.positions.clone().for_each(|position| self.slots[slot(position)] = 0xdead);
                 spans.push(Err(StepError("a row is missing".into())));
             } else {
@@ -166,9 +211,16 @@ pub(super) struct Rig {
 impl Rig {
     pub(super) fn new(capacity: Capacity) -> Self {
         let slots = vec![0xdead; capacity.tokens()];
+        let side_len = match capacity.side {
+            SidePool::None => 0,
+            SidePool::Window { pages, .. } => pages * capacity.page_tokens,
+            SidePool::States { slots } => slots,
+        };
         let model = FakeModel {
             capacity,
             slots,
+            side: vec![0xdead; side_len],
+            steps: 0,
             computed: 0,
             copies: 0,
             surprises: 0,

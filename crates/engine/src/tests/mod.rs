@@ -3,3 +3,4 @@
 mod behaviour;
 mod fake;
 mod property;
+mod side_pools;

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
-use reflexd_step::{Capacity, Priority, Request, Sampling, Token};
+use reflexd_step::{Capacity, Mark, Priority, Request, Sampling, SidePool, Token, Worth, window_pages};
 
 use super::fake::{Client, Rig, VOCABULARY, expected_reply};
 use crate::{Ending, Listener};
@@ -27,8 +27,11 @@ fn request() -> impl Strategy<Value = Request> {
     let token = || (0..VOCABULARY).prop_map(Token);
     let tokens = |len| prop::collection::vec(token(), len);
     let priority = prop_oneof![3 => Just(Priority::Bulk), 1 => Just(Priority::Decision)];
-    (tokens(0..12), 0..24usize, tokens(0..2), prop::bool::weighted(0.1), 0..3u64, priority).prop_map(
-        |(prompt, max_tokens, end_tokens, score_prompt, seed, priority)| Request {
+    let worth = prop::sample::select(&[Worth::Chance, Worth::Turn, Worth::Lasting][..]);
+    let marks = prop::collection::vec((0..70usize, worth).prop_map(|(position, worth)| Mark { position, worth }), 0..6);
+    (tokens(0..12), 0..24usize, tokens(0..2), prop::bool::weighted(0.1), 0..3u64, priority, marks).prop_map(
+        |(prompt, max_tokens, end_tokens, score_prompt, seed, priority, marks)| Request {
+            marks,
             priority,
             prompt,
             max_tokens,
@@ -50,10 +53,12 @@ fn action() -> impl Strategy<Value = Action> {
 }
 
 fn capacity() -> impl Strategy<Value = Capacity> {
-    (2..40usize, 1..7usize, 1..24usize).prop_map(|(pages, page_tokens, step_tokens)| Capacity {
-        pages,
-        page_tokens,
-        step_tokens,
+    let sizes = (2..40usize, 1..7usize, 1..24usize, 0..3, 1..16usize, 0..12usize);
+    sizes.prop_map(|(pages, page_tokens, step_tokens, kind, tokens, spare)| {
+        let window =
+            SidePool::Window { tokens, pages: window_pages(tokens, step_tokens, page_tokens).min(pages) + spare };
+        let side = [SidePool::None, window, SidePool::States { slots: 2 + spare }][kind as usize];
+        Capacity { pages, page_tokens, step_tokens, side }
     })
 }
 
@@ -73,7 +78,7 @@ fn check(request: &Request, client: &Client, max_len: usize, any_step_failed: bo
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 400,
+        cases: 900,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()

@@ -4,7 +4,7 @@ mod gemma4;
 pub(crate) mod llama;
 pub(crate) mod names;
 
-use reflexd_compute::{Backend, Norm};
+use reflexd_compute::{Backend, Norm, Rotation};
 
 use self::gemma4::Gemma4;
 pub(crate) use self::llama::MEMORY_EPSILON;
@@ -23,7 +23,7 @@ pub(crate) enum Body<B: Backend> {
 pub(crate) struct Decoder<B: Backend> {
     /// Absent when it is tied to the output table.
     input_table: Option<TableId>,
-    rope_frequencies: Vec<B::Vector>,
+    rotations: Vec<Rotation<B::Vector>>,
     pub(crate) body: Body<B>,
     final_norm: Norm<B::Vector>,
     output_table: B::Matrix,
@@ -34,16 +34,18 @@ impl<B: Backend> Decoder<B> {
         let config = &loader.checkpoint.config;
         let input_name = config.architecture.names().input_table;
         let output_name = if config.tied_embeddings { input_name } else { OUTPUT_TABLE };
-        let frequencies = config.rope_frequencies.iter().map(|each| loader.backend.load_vector(each));
+        let rotations = config.rotations.iter().map(|Rotation { frequencies, magnitude }| {
+            loader.backend.load_vector(frequencies).map(|frequencies| Rotation { frequencies, magnitude: *magnitude })
+        });
         Ok(Self {
-            rope_frequencies: frequencies.collect::<Result<_, _>>()?,
+            rotations: rotations.collect::<Result<_, _>>()?,
             input_table: loader.checkpoint.table_id(input_name),
-            output_table: loader.matrix(&[(output_name.to_owned(), config.vocabulary)], config.hidden)?,
+            output_table: loader.matrix(output_name, [config.vocabulary, config.hidden])?,
             body: match config.architecture {
                 Architecture::Gemma4 { layer_input, logit_cap } => {
                     Body::Gemma4(Gemma4::load(loader, layer_input, logit_cap)?)
                 }
-                Architecture::Llama | Architecture::Memory { .. } => {
+                Architecture::Llama | Architecture::Hybrid { .. } | Architecture::Memory { .. } => {
                     let blocks = (0..config.layers.len()).map(|layer| llama::Block::load(loader, layer));
                     Body::Llama(blocks.collect::<Result<_, _>>()?)
                 }
@@ -58,8 +60,8 @@ impl<B: Backend> Decoder<B> {
             Some(table) => tables.look_up(backend, table, &mut x.residual),
             None => backend.embed(&self.output_table, tokens, &mut x.residual),
         }
-        for (frequencies, out) in self.rope_frequencies.iter().zip(&mut x.rotations) {
-            backend.rotations(batch, frequencies, out);
+        for (rotation, out) in self.rotations.iter().zip(&mut x.rotations) {
+            backend.rotations(batch, rotation, out);
         }
     }
 

@@ -8,6 +8,10 @@ use crate::config::Architecture;
 pub(crate) const OUTPUT_TABLE: &str = "lm_head.weight";
 pub(crate) const LAYER_INPUT_TABLE: &str = "model.embed_tokens_per_layer.weight";
 
+/// The ends of the names of small matrices that choose experts or set a decay. Rounding them would save little and cost much.
+pub(crate) const DECIDING: [&str; 5] =
+    [".mlp.gate.weight", ".router.proj.weight", ".shared_expert_gate.weight", ".in_proj_a.weight", ".in_proj_b.weight"];
+
 pub(crate) struct Names {
     pub(crate) input_table: &'static str,
     pub(crate) attention_norm: &'static str,
@@ -48,7 +52,7 @@ impl Names {
 impl Architecture {
     pub(crate) fn names(self) -> &'static Names {
         match self {
-            Self::Llama => &LLAMA,
+            Self::Llama | Self::Hybrid { .. } => &LLAMA,
             Self::Memory { .. } => &MEMORY,
             Self::Gemma4 { .. } => &GEMMA4,
         }
@@ -60,10 +64,10 @@ impl Config {
     pub(crate) fn tables(&self) -> Vec<(String, usize)> {
         let names = self.architecture.names();
         let mut tables = Vec::from_iter((!self.tied_embeddings).then(|| (names.input_table.to_owned(), self.hidden)));
-        if let Architecture::Gemma4 { layer_input, .. } = self.architecture {
+        if let Architecture::Gemma4 { layer_input: Some(layer_input), .. } = self.architecture {
             tables.push((LAYER_INPUT_TABLE.to_owned(), self.layers.len() * layer_input));
         }
-        let remembering = self.layers.iter().enumerate().filter(|(_, layer)| layer.values == Values::Remembered(()));
+        let remembering = self.attention_layers().filter(|(_, layer)| layer.values == Values::Remembered(()));
         tables.extend(remembering.map(|(index, layer)| (names.memory(index), layer.heads.kv_width())));
         tables
     }

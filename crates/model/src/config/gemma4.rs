@@ -1,4 +1,4 @@
-//! The configuration of Gemma 4's text model, in the sizes that have per-layer embeddings.
+//! The configuration of Gemma 4's text model.
 
 use std::collections::HashMap;
 
@@ -6,18 +6,19 @@ use reflexd_compute::{Heads, Values};
 use serde::Deserialize;
 
 use super::LayerType::{self, FullAttention, SlidingAttention};
-use super::{Architecture, Config, Layer, MAX_COUNT, MAX_WIDTH, bounded, heads, require_activation};
+use super::{
+    Architecture, AttentionShape, Config, Layer, MAX_COUNT, MAX_WIDTH, Mixture, bounded, heads, require_activation,
+};
 use crate::rope::Parameters;
-
-pub(super) const MULTIMODAL_CLASS: &str = "Gemma4ForConditionalGeneration";
 
 /// Without `layer_types`, one layer in so many sees the whole context.
 const FULL_ATTENTION_PERIOD: usize = 6;
 
-/// As released, beside the configurations for images and sound.
-#[derive(Deserialize)]
-pub(super) struct Nested {
-    pub(super) text_config: Fields,
+/// Their text models differ only in their defaults.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Family {
+    Original,
+    Unified,
 }
 
 /// Absent fields have the defaults of `transformers`.
@@ -31,7 +32,8 @@ pub(super) struct Fields {
     num_key_value_heads: usize,
     head_dim: Option<usize>,
     global_head_dim: Option<usize>,
-    /// By a layer's number, which may have leading zeros. It takes the place of `global_head_dim`.
+    num_global_key_value_heads: Option<usize>,
+    /// By a layer's number, which may have leading zeros. It takes the place of the two before it.
     per_layer_config: Option<HashMap<String, Overrides>>,
     layer_types: Option<Vec<LayerType>>,
     sliding_window: Option<usize>,
@@ -46,6 +48,9 @@ pub(super) struct Fields {
     final_logit_softcapping: Option<f32>,
     tie_word_embeddings: Option<bool>,
     enable_moe_block: Option<bool>,
+    num_experts: Option<usize>,
+    top_k_experts: Option<usize>,
+    moe_intermediate_size: Option<usize>,
     attention_k_eq_v: Option<bool>,
     use_bidirectional_attention: Option<String>,
 }
@@ -64,62 +69,72 @@ struct Ropes {
 }
 
 impl Fields {
-    pub(super) fn resolve(&self) -> Result<Config, String> {
+    pub(super) fn resolve(&self, family: Family) -> Result<Config, String> {
         self.refuse_other_variants()?;
+        let (window, layer_input, context) =
+            if family == Family::Original { (512, 256, 131_072) } else { (1024, 0, 262_144) };
         let count = bounded("num_hidden_layers", self.num_hidden_layers, MAX_COUNT)?;
         let types = (0..count).map(|index| self.layer_type(index)).collect::<Result<Vec<_>, _>>()?;
         let first_sharing = count.saturating_sub(self.num_kv_shared_layers.unwrap_or(0));
         let intermediate = bounded("intermediate_size", self.intermediate_size, MAX_WIDTH)?;
-        let (mut layers, mut rope_frequencies) = (Vec::<Layer>::new(), Vec::new());
+        let (mut layers, mut rotations) = (Vec::new(), Vec::new());
         for (index, &kind) in types.iter().enumerate() {
-            let heads = self.heads(index, kind)?;
-            let frequencies = self.rope(kind).frequencies(heads.size)?;
-            let rope = rope_frequencies.iter().position(|known| *known == frequencies).unwrap_or_else(|| {
-                rope_frequencies.push(frequencies);
-                rope_frequencies.len() - 1
+            let heads = self.heads(index, kind, window)?;
+            let rotation = self.rope(kind).rotation(heads.size)?;
+            let rope = rotations.iter().position(|known| *known == rotation).unwrap_or_else(|| {
+                rotations.push(rotation);
+                rotations.len() - 1
             });
-            let mut layer = Layer { heads, values: Values::Projected, cache: index, rope, intermediate };
+            let values_are_keys = self.attention_k_eq_v == Some(true) && kind == FullAttention;
+            let mut shape = AttentionShape { rope, values_are_keys, ..AttentionShape::plain(heads, index) };
             if index >= first_sharing {
                 let source = types[..first_sharing].iter().rposition(|&other| other == kind);
-                let source = source.filter(|&source| layers[source].heads == heads);
-                layer.cache = source.ok_or(format!("layer {index} shares keys, and no earlier one is of its kind"))?;
-                layer.values = Values::Shared;
-                layer.intermediate *= if self.use_double_wide_mlp == Some(true) { 2 } else { 1 };
+                let source = source.filter(|&source| self.heads(source, kind, window) == Ok(heads));
+                shape.cache = source.ok_or(format!("layer {index} shares keys, and no earlier one is of its kind"))?;
+                shape.values = Values::Shared;
             }
-            layers.push(layer);
+            let is_double = index >= first_sharing && self.use_double_wide_mlp == Some(true);
+            layers.push(Layer { attention: Some(shape), intermediate: Some(intermediate << usize::from(is_double)) });
         }
-        let layer_input = self.hidden_size_per_layer_input.unwrap_or(256);
-        let (norm_epsilon, trained_context) =
-            (self.rms_norm_eps.unwrap_or(1e-6), self.max_position_embeddings.unwrap_or(131_072));
+        let layer_input = Some(self.hidden_size_per_layer_input.unwrap_or(layer_input)).filter(|&width| width > 0);
+        if layer_input.is_some() && self.vocab_size_per_layer_input.is_some_and(|rows| rows != self.vocab_size) {
+            return Err("a second vocabulary size is not supported".into());
+        }
+        let mixture = || {
+            let [count, chosen, width] = [self.num_experts, self.top_k_experts, self.moe_intermediate_size];
+            Mixture::new(count.unwrap_or(0), chosen.unwrap_or(0), width.unwrap_or(0))
+        };
+        let norm_epsilon = self.rms_norm_eps.unwrap_or(1e-6);
         Ok(Config {
             vocabulary: bounded("vocab_size", self.vocab_size, MAX_WIDTH)?,
-            trained_context: bounded("max_position_embeddings", trained_context, usize::MAX)?,
+            trained_context: self.rope(FullAttention).context(self.max_position_embeddings.unwrap_or(context))?,
             architecture: Architecture::Gemma4 {
-                layer_input: bounded("hidden_size_per_layer_input", layer_input, MAX_COUNT)?,
+                layer_input: layer_input
+                    .map(|width| bounded("hidden_size_per_layer_input", width, MAX_COUNT))
+                    .transpose()?,
                 logit_cap: self.final_logit_softcapping,
             },
             layers,
+            recurrence: None,
+            experts: (self.enable_moe_block == Some(true)).then(mixture).transpose()?,
             hidden: bounded("hidden_size", self.hidden_size, MAX_WIDTH)?,
             norm_epsilon,
             head_norm_epsilon: Some(norm_epsilon),
-            rope_frequencies,
+            rotations,
+            turning: None,
             tied_embeddings: self.tie_word_embeddings.unwrap_or(true),
         })
     }
 
     fn refuse_other_variants(&self) -> Result<(), String> {
         require_activation(self.hidden_activation.as_deref(), &["gelu_pytorch_tanh"])?;
-        let refusals = [
-            (self.enable_moe_block == Some(true), "`enable_moe_block`"),
-            (self.attention_k_eq_v == Some(true), "`attention_k_eq_v`"),
-            (self.hidden_size_per_layer_input == Some(0), "a model without per-layer embeddings"),
-            (self.use_bidirectional_attention.as_deref() == Some("all"), "`use_bidirectional_attention`"),
-            (self.vocab_size_per_layer_input.is_some_and(|rows| rows != self.vocab_size), "a second vocabulary size"),
-            (self.final_logit_softcapping.is_some_and(|cap| !cap.is_normal()), "this `final_logit_softcapping`"),
-        ];
-        let refused = refusals.into_iter().find(|&(applies, _)| applies);
-        refused
-            .map_or(Ok(()), |(_, what)| Err(format!("{what} is not supported; of Gemma 4, reflexd serves E2B and E4B")))
+        if self.use_bidirectional_attention.as_deref() == Some("all") {
+            Err("`use_bidirectional_attention` is not supported".into())
+        } else if self.final_logit_softcapping.is_some_and(|cap| !cap.is_normal()) {
+            Err("this `final_logit_softcapping` is not supported".into())
+        } else {
+            Ok(())
+        }
     }
 
     fn layer_type(&self, index: usize) -> Result<LayerType, String> {
@@ -132,16 +147,18 @@ impl Fields {
         }
     }
 
-    fn heads(&self, index: usize, kind: LayerType) -> Result<Heads, String> {
+    fn heads(&self, index: usize, kind: LayerType, window: usize) -> Result<Heads, String> {
         let own = match &self.per_layer_config {
             Some(layers) => layers.iter().find(|(number, _)| number.parse() == Ok(index)).map(|(_, &own)| own),
-            None => (kind == FullAttention)
-                .then(|| Overrides { head_dim: self.global_head_dim.or(Some(512)), num_key_value_heads: None }),
+            None => (kind == FullAttention).then(|| Overrides {
+                head_dim: self.global_head_dim.or(Some(512)),
+                num_key_value_heads: self.num_global_key_value_heads.filter(|_| self.attention_k_eq_v == Some(true)),
+            }),
         };
         let Overrides { head_dim, num_key_value_heads } = own.unwrap_or_default();
         let query = bounded("num_attention_heads", self.num_attention_heads, MAX_COUNT)?;
         let kv = bounded("num_key_value_heads", num_key_value_heads.unwrap_or(self.num_key_value_heads), MAX_COUNT)?;
-        let window = bounded("sliding_window", self.sliding_window.unwrap_or(512), usize::MAX)?;
+        let window = bounded("sliding_window", self.sliding_window.unwrap_or(window), usize::MAX)?;
         let heads = heads(query, kv, head_dim.or(self.head_dim).unwrap_or(256))?;
         Ok(Heads { window: (kind == SlidingAttention).then_some(window), ..heads })
     }

@@ -3,7 +3,7 @@
 use reflexd_compute::{Heads, Values};
 use serde::Deserialize;
 
-use super::{Architecture, Config, Layer, MAX_COUNT, MAX_WIDTH, bounded, heads, require_activation};
+use super::{Architecture, AttentionShape, Config, Layer, MAX_COUNT, MAX_WIDTH, bounded, heads, require_activation};
 use crate::architectures::MEMORY_EPSILON;
 use crate::rope::RopeConfig;
 
@@ -48,18 +48,24 @@ impl Fields {
         let layer = |index| {
             let remembers = self.memory_layers.as_ref().is_none_or(|layers| layers.contains(&index));
             let values = if remembers { Values::Remembered(()) } else { Values::Projected };
-            Layer { heads, values, cache: index, rope: 0, intermediate }
+            Layer {
+                attention: Some(AttentionShape { values, ..AttentionShape::plain(heads, index) }),
+                intermediate: Some(intermediate),
+            }
         };
         let trained_context = self.max_position_embeddings.unwrap_or(2048);
         Ok(Config {
             vocabulary: bounded("vocab_size", self.vocab_size, MAX_WIDTH)?,
-            trained_context: bounded("max_position_embeddings", trained_context, usize::MAX)?,
+            trained_context: rope.parameters().context(trained_context)?,
             architecture: Architecture::Memory { has_gate: self.use_gate == Some(true) },
             layers: (0..count).map(layer).collect(),
+            recurrence: None,
+            experts: None,
             hidden,
             norm_epsilon: self.norm_eps.unwrap_or(1e-6),
             head_norm_epsilon: (self.qk_norm == Some(true)).then(|| self.qk_norm_eps.unwrap_or(MEMORY_EPSILON)),
-            rope_frequencies: vec![rope.frequencies(heads.size)?],
+            rotations: vec![rope.parameters().rotation(heads.size)?],
+            turning: None,
             tied_embeddings: self.tie_word_embeddings.unwrap_or(false),
         })
     }

@@ -1,61 +1,27 @@
 //! `config.json`: which architecture a checkpoint is, and its dimensions.
 
 mod gemma4;
+mod hybrid;
 mod llama;
 mod memory;
+mod shapes;
 
 use std::path::Path;
 
-use reflexd_compute::{Heads, Values};
+use reflexd_compute::Heads;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use self::llama::Variant;
-use crate::{LoadError, files};
+pub use self::shapes::Config;
+pub(crate) use self::shapes::{Architecture, AttentionShape, Layer, Mixture};
+use crate::LoadError;
+use crate::files::{self, from_json};
 
 /// Far above any real model, and low enough that products of dimensions cannot overflow.
 const MAX_WIDTH: usize = 1 << 24;
-const MAX_COUNT: usize = 1 << 12;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Architecture {
-    /// With Mistral, Qwen2 and Qwen3.
-    Llama,
-    Memory {
-        has_gate: bool,
-    },
-    Gemma4 {
-        /// Of each layer's own embedding.
-        layer_input: usize,
-        logit_cap: Option<f32>,
-    },
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Layer {
-    pub(crate) heads: Heads,
-    pub(crate) values: Values<()>,
-    /// The layer whose keys and values it attends to. All layers that share another's come last.
-    pub(crate) cache: usize,
-    /// An index into `rope_frequencies`.
-    pub(crate) rope: usize,
-    pub(crate) intermediate: usize,
-}
-
-#[derive(Debug)]
-pub struct Config {
-    pub vocabulary: usize,
-    /// The longest sequence that the model was trained for.
-    pub trained_context: usize,
-    pub(crate) architecture: Architecture,
-    pub(crate) layers: Vec<Layer>,
-    pub(crate) hidden: usize,
-    pub(crate) norm_epsilon: f32,
-    /// Present if queries and keys are normalized.
-    pub(crate) head_norm_epsilon: Option<f32>,
-    pub(crate) rope_frequencies: Vec<Vec<f32>>,
-    pub(crate) tied_embeddings: bool,
-}
+pub(crate) const MAX_COUNT: usize = 1 << 12;
 
 /// Read before the rest, whose fields an unsupported model may lack.
 #[derive(Deserialize)]
@@ -75,47 +41,51 @@ enum LayerType {
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self, LoadError> {
-        let path = &folder.join(files::CONFIG);
-        let invalid = |problem: String| LoadError::file(path, problem);
-        let identity: Identity = files::read_json(path)?;
-        let llama = |variant| Ok(files::read_json::<llama::Fields>(path)?.resolve(variant, &files::read_json(path)?));
-        let read = |model_type: &str| match model_type {
+        let path = folder.join(files::CONFIG);
+        Self::parse(&files::read_json(&path)?).map_err(|problem| LoadError::file(&path, problem))
+    }
+
+    pub(crate) fn parse(whole: &Value) -> Result<Self, String> {
+        let identity: Identity = from_json(whole)?;
+        // As released, a model that also takes images or sound has its text model's fields one level down.
+        let json = whole.get("text_config").filter(|text| text.is_object()).unwrap_or(whole);
+        let llama = |variant| from_json::<llama::Fields>(json)?.resolve(variant, &from_json(json)?);
+        let hybrid = |has_experts| from_json::<hybrid::Fields>(json)?.resolve(has_experts, &from_json(json)?);
+        let gemma = |size| from_json::<gemma4::Fields>(json)?.resolve(size);
+        let model_type = identity.model_type.as_deref().ok_or("it has no `model_type`")?;
+        let config = match model_type.strip_suffix("_text").unwrap_or(model_type) {
             "llama" => llama(Variant::Llama),
             "mistral" => llama(Variant::Mistral),
             "qwen2" => llama(Variant::Qwen2),
             "qwen3" => llama(Variant::Qwen3),
-            "memory" => Ok(files::read_json::<memory::Fields>(path)?.resolve(&files::read_json(path)?)),
-            "gemma4" => Ok(files::read_json::<gemma4::Nested>(path)?.text_config.resolve()),
-            "gemma4_text" => Ok(files::read_json::<gemma4::Fields>(path)?.resolve()),
-            other => Err(invalid(format!(
-                "the architecture {other:?} is not supported; reflexd serves llama, mistral, qwen2, qwen3, gemma4 and memory"
-            ))),
+            "qwen3_moe" => llama(Variant::Qwen3Moe),
+            "qwen3_5" => hybrid(false),
+            "qwen3_5_moe" => hybrid(true),
+            "gemma4" => gemma(gemma4::Family::Original),
+            "gemma4_unified" => gemma(gemma4::Family::Unified),
+            "memory" => from_json::<memory::Fields>(json).and_then(|fields| fields.resolve(&from_json(json)?)),
+            _ => {
+                return Err(format!(
+                    "the architecture {model_type:?} is not supported; reflexd serves llama, mistral, qwen2, qwen3, \
+                     qwen3_moe, qwen3_5, qwen3_5_moe, gemma4, gemma4_unified and memory"
+                ));
+            }
         };
-        let model_type = identity.model_type.as_deref().ok_or_else(|| invalid("it has no `model_type`".into()))?;
-        let config = read(model_type)?;
-        identity.check().and(config).map_err(invalid)
-    }
-
-    pub fn layer_count(&self) -> usize {
-        self.layers.len()
-    }
-
-    /// The shapes of the layers that have keys and values of their own.
-    pub fn cached_layers(&self) -> Vec<Heads> {
-        self.layers.iter().filter(|layer| layer.values != Values::Shared).map(|layer| layer.heads).collect()
+        let mut config = identity.check().and(config)?;
+        config.tied_embeddings |= whole["tie_word_embeddings"] == true;
+        Ok(config)
     }
 }
 
 impl Identity {
     fn check(&self) -> Result<(), String> {
-        let generates_text = |class: &&String| class.ends_with("ForCausalLM") || *class == gemma4::MULTIMODAL_CLASS;
+        let generates_text =
+            |class: &&String| class.ends_with("ForCausalLM") || class.ends_with("ForConditionalGeneration");
         if let Some(class) = self.architectures.iter().flatten().find(|class| !generates_text(class)) {
             return Err(format!("the architecture {class:?} is not supported, as it does not generate text"));
         }
         if self.quantization_config.is_some() {
-            return Err(
-                "checkpoints that are already quantized are not supported; serve the original with --quant".into()
-            );
+            return Err("safetensors that are already quantized are not supported; serve a GGUF file, or the original with --quant".into());
         }
         Ok(())
     }

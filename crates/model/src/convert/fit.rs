@@ -5,6 +5,7 @@
 
 use nalgebra::DMatrix;
 
+use super::heads;
 use super::observations::Observations;
 use crate::architectures::names::{LLAMA, in_layer};
 use crate::{Checkpoint, LoadError};
@@ -100,7 +101,7 @@ impl<'a> Fitter<'a> {
     }
 
     fn unfit(&self) -> LoadError {
-        LoadError::file(&self.checkpoint.folder, "its keys and values cannot be fitted, as some are not finite")
+        LoadError::file(&self.checkpoint.path, "its keys and values cannot be fitted, as some are not finite")
     }
 
     fn sightings(&self, place: usize) -> f64 {
@@ -113,7 +114,7 @@ impl<'a> Fitter<'a> {
     }
 
     pub(super) fn fit(&self, layer: usize) -> Result<LayerFit, LoadError> {
-        let heads = 0..self.checkpoint.config.layers[layer].heads.kv;
+        let heads = 0..heads(self.checkpoint).kv;
         if layer == 0 {
             let projections = [self.first_projection("k_proj")?, self.first_projection("v_proj")?];
             let heads = heads.map(|head| self.exact_head(head, &projections)).collect::<Option<_>>();
@@ -127,7 +128,7 @@ impl<'a> Fitter<'a> {
     /// The first layer sees the token alone, so its projections are coefficients of the features already.
     fn first_projection(&self, name: &str) -> Result<Matrix, LoadError> {
         let Checkpoint { config, tensors, .. } = self.checkpoint;
-        let (hidden, width) = (config.hidden, config.layers[0].heads.kv_width());
+        let (hidden, width) = (config.hidden, heads(self.checkpoint).kv_width());
         let name = |kind: &str| format!("{}.{name}.{kind}", LLAMA.attention(0));
         let gain = tensors.get(&in_layer(0, &format!("{}.weight", LLAMA.attention_norm)), &[hidden])?.values()?;
         let weights = tensors.get(&name("weight"), &[width, hidden])?.values()?;
@@ -142,7 +143,7 @@ impl<'a> Fitter<'a> {
     }
 
     fn exact_head(&self, head: usize, projections: &[Matrix; 2]) -> Option<HeadFit> {
-        let size = self.checkpoint.config.layers[0].heads.size;
+        let size = heads(self.checkpoint).size;
         let both = |row: usize, column| projections[row / size][(head * size + row % size, column)];
         let coefficients = Matrix::from_fn(2 * size, self.features.nrows(), both);
         let map = Matrix::identity(size, size) * least_singular_value(&self.observations.of(0, head).0);
@@ -177,7 +178,7 @@ impl<'a> Fitter<'a> {
 
     /// A column for each token of the vocabulary.
     pub(super) fn table(&self, fit: &LayerFit) -> DMatrix<f32> {
-        let heads = self.checkpoint.config.layers[fit.layer].heads;
+        let heads = heads(self.checkpoint);
         let mut table = DMatrix::zeros(heads.kv_width(), self.features.ncols());
         for (head, fit) in fit.heads.iter().enumerate() {
             let mut own = &fit.coefficients * &self.features;

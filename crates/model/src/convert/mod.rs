@@ -13,7 +13,7 @@ use self::fit::{Fitter, LayerFit};
 use self::observations::Observations;
 use crate::architectures::{Body, llama};
 use crate::config::Architecture;
-use crate::{Checkpoint, LoadError, Model, ModelOptions, Placement, Quantization, files};
+use crate::{CacheSize, Checkpoint, LoadError, Model, ModelOptions, Placement, Quantization, files};
 
 /// The most tokens in a passage.
 pub const PASSAGE_TOKENS: usize = 512;
@@ -36,6 +36,11 @@ pub struct Converted {
     pub extensions: Vec<&'static str>,
 }
 
+/// Those of every layer of a checkpoint that can be converted.
+fn heads(checkpoint: &Checkpoint) -> Heads {
+    checkpoint.config.cached_layers()[0]
+}
+
 /// Calls `run` with a step that computes the whole passage, and scores all but its first token if `scores`.
 fn with_plan<T>(tokens: &[Token], scores: bool, run: impl FnOnce(&StepPlan<'_>) -> T) -> T {
     let pages: Vec<PageId> = (0..PAGES as u32).map(PageId).collect();
@@ -47,10 +52,12 @@ fn with_plan<T>(tokens: &[Token], scores: bool, run: impl FnOnce(&StepPlan<'_>) 
         picks: 0..if scores { tokens.len() - 1 } else { 0 },
         draws_next: false,
         pages: &pages,
+        window_pages: &[],
+        state: None,
         sampling: &Sampling { logprobs: Some(0), ..Sampling::default() },
         allowed: None,
     };
-    run(&StepPlan { copies: &[], spans: vec![span], upcoming: Vec::new() })
+    run(&StepPlan { copies: &[], window_copies: &[], spans: vec![span], upcoming: Vec::new() })
 }
 
 impl Reader {
@@ -59,7 +66,12 @@ impl Reader {
         Model::load(
             cpu,
             checkpoint,
-            ModelOptions { quantization, tables, kv_pages: PAGES, step_tokens: PASSAGE_TOKENS },
+            ModelOptions {
+                quantization,
+                tables,
+                cache: CacheSize { pages: PAGES, side: 0 },
+                step_tokens: PASSAGE_TOKENS,
+            },
         )
         .map(Self)
     }
@@ -82,15 +94,23 @@ impl<'a> Converter<'a> {
         reading.max(fitting) + 2 * distinct_tokens * key_bytes
     }
 
-    pub fn new(cpu: Cpu, checkpoint: &'a Checkpoint) -> Result<Self, LoadError> {
-        let (config, refuse) = (&checkpoint.config, |why| LoadError::file(&checkpoint.folder.join(files::CONFIG), why));
-        let heads = config.layers[0].heads;
-        if config.architecture != Architecture::Llama {
-            return Err(refuse("only llama, mistral, qwen2 and qwen3 can be converted"));
-        } else if config.layers.iter().any(|layer| layer.heads != heads) {
-            return Err(refuse("only some of its layers have a sliding window, and Memory Attention has one for all"));
+    /// Refuses what cannot be converted.
+    pub fn check(checkpoint: &Checkpoint) -> Result<(), LoadError> {
+        let (config, refuse) = (&checkpoint.config, |why| LoadError::file(&checkpoint.path.join(files::CONFIG), why));
+        if checkpoint.metadata.is_some() {
+            Err(LoadError::file(&checkpoint.path, "only safetensors can be converted, not GGUF"))
+        } else if config.architecture != Architecture::Llama || config.experts.is_some() {
+            Err(refuse("only llama, mistral, qwen2 and qwen3 can be converted"))
+        } else if config.cached_layers().iter().any(|&own| own != heads(checkpoint)) {
+            Err(refuse("only some of its layers have a sliding window, and Memory Attention has one for all"))
+        } else {
+            Ok(())
         }
-        let observations = Observations::new(heads, config.layers.len());
+    }
+
+    pub fn new(cpu: Cpu, checkpoint: &'a Checkpoint) -> Result<Self, LoadError> {
+        Self::check(checkpoint)?;
+        let observations = Observations::new(heads(checkpoint), checkpoint.config.layers.len());
         Ok(Self { checkpoint, reader: Reader::load(cpu, checkpoint)?, observations })
     }
 

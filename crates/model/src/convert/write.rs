@@ -6,12 +6,13 @@ use std::path::Path;
 
 use half::bf16;
 use nalgebra::DMatrix;
-use reflexd_compute::Float;
+use reflexd_compute::WeightFormat;
 use serde_json::{Map, Value, json};
 
 use super::fit::{Fitter, LayerFit};
+use super::heads;
 use crate::architectures::MEMORY_EPSILON;
-use crate::architectures::names::{LLAMA, MEMORY, OUTPUT_TABLE, in_layer};
+use crate::architectures::names::{LLAMA, MEMORY, in_layer};
 use crate::{Checkpoint, LoadError, files};
 
 /// The header is written last, into room that is left for it.
@@ -37,7 +38,7 @@ impl<'a> Writer<'a> {
         Ok(Self { path, file, header, header_bytes, data_bytes: 0 })
     }
 
-    fn add_bytes(&mut self, name: String, float: Float, shape: &[usize], bytes: &[u8]) -> Result<(), LoadError> {
+    fn add_bytes(&mut self, name: String, float: WeightFormat, shape: &[usize], bytes: &[u8]) -> Result<(), LoadError> {
         let (dtype, start) = (format!("{float:?}").to_uppercase(), self.data_bytes);
         self.data_bytes += bytes.len();
         self.header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [start, self.data_bytes]}));
@@ -45,9 +46,9 @@ impl<'a> Writer<'a> {
     }
 
     /// As bf16 if `like` is that. What is made here would underflow in f16.
-    fn add(&mut self, name: String, like: Float, shape: &[usize], values: &[f32]) -> Result<(), LoadError> {
-        if like != Float::Bf16 {
-            return self.add_bytes(name, Float::F32, shape, bytemuck::cast_slice(values));
+    fn add(&mut self, name: String, like: WeightFormat, shape: &[usize], values: &[f32]) -> Result<(), LoadError> {
+        if like != WeightFormat::Bf16 {
+            return self.add_bytes(name, WeightFormat::F32, shape, bytemuck::cast_slice(values));
         }
         let rounded: Vec<bf16> = values.iter().copied().map(bf16::from_f32).collect();
         self.add_bytes(name, like, shape, bytemuck::cast_slice(&rounded))
@@ -87,16 +88,13 @@ pub(super) fn weights(
         let part = fits.iter().find_map(|fit| name.strip_prefix(&LLAMA.attention(fit.layer)));
         part.is_some_and(|part| part.starts_with(".v_proj.") || part == ".o_proj.weight")
     };
-    let is_needed = |name: &str| {
-        (name.ends_with(".weight") || name.ends_with(".bias"))
-            && !(source.config.tied_embeddings && name == OUTPUT_TABLE)
-    };
+    let is_needed = |name: &str| name.ends_with(".weight") || name.ends_with(".bias");
     let mut kept: Vec<_> = tensors.iter().filter(|(name, _)| is_needed(name) && !is_replaced(name)).collect();
     kept.sort_by_key(|&(name, _)| name);
     let mut writer = Writer::create(path, kept.len() + 3 * fits.len()).map_err(failed)?;
     for (name, tensor) in kept {
         let tensor = tensors.get(name, &tensor.shape)?;
-        writer.add_bytes(renamed(name), tensor.float, &tensor.shape, &tensor.bytes()?)?;
+        writer.add_bytes(renamed(name), tensor.format, &tensor.shape, &tensor.bytes()?)?;
     }
     for layer in 0..source.config.layers.len() {
         if let Some(fit) = fits.iter().find(|fit| fit.layer == layer) {
@@ -113,7 +111,7 @@ fn add_layer(
     fit: &LayerFit,
     mut table: DMatrix<f32>,
 ) -> Result<(), LoadError> {
-    let (config, heads) = (&source.config, source.config.layers[fit.layer].heads);
+    let (config, heads) = (&source.config, heads(source));
     let (name, size) = (format!("{}.o_proj.weight", LLAMA.attention(fit.layer)), heads.size);
     let output = source.tensors.get(&name, &[config.hidden, heads.query_width()])?;
     let mut transposed = DMatrix::from_vec(heads.query_width(), config.hidden, output.values()?);
@@ -121,20 +119,20 @@ fn add_layer(
         let folded = fit.heads[head / heads.group()].map.transpose().cast::<f32>() * transposed.rows(head * size, size);
         transposed.rows_mut(head * size, size).copy_from(&folded);
     }
-    writer.add(renamed(&name), output.float, &output.shape, transposed.as_slice())?;
+    writer.add(renamed(&name), output.format, &output.shape, transposed.as_slice())?;
 
     let gain = (table.amax().max(1.0) / LINEAR_SHARE).log2().ceil().exp2();
     table *= MEMORY_EPSILON.sqrt() / gain;
     // The first layer converts exactly, which rounding would spoil.
-    let like = if fit.layer == 0 { Float::F32 } else { output.float };
+    let like = if fit.layer == 0 { WeightFormat::F32 } else { output.format };
     writer.add(MEMORY.memory(fit.layer), like, &[config.vocabulary, heads.kv_width()], table.as_slice())?;
-    writer.add(format!("{}.m_norm.weight", MEMORY.attention(fit.layer)), output.float, &[size], &vec![gain; size])
+    writer.add(format!("{}.m_norm.weight", MEMORY.attention(fit.layer)), output.format, &[size], &vec![gain; size])
 }
 
 /// Returns what it has had to add to the published layout.
 pub(super) fn config(source: &Checkpoint, layers: &[usize], path: &Path) -> Result<Vec<&'static str>, LoadError> {
-    let (original, config): (Value, _) = (files::read_json(&source.folder.join(files::CONFIG))?, &source.config);
-    let (heads, has) = (config.layers[0].heads, |part: &str| source.tensors.contains(&in_layer(0, part)));
+    let (original, config): (Value, _) = (files::read_json(&source.path.join(files::CONFIG))?, &source.config);
+    let (heads, has) = (heads(source), |part: &str| source.tensors.contains(&in_layer(0, part)));
     let rope = [&original["rope_scaling"], &original["rope_parameters"]].into_iter().find(|rope| rope.is_object());
     let rope = rope.unwrap_or(&Value::Null);
     let thetas = [rope, &original, &original["rope_parameters"]].map(|place| place["rope_theta"].as_f64());

@@ -10,8 +10,7 @@ use serde_json::Value;
 
 use crate::LoadError;
 use crate::files::{CONFIG, read_json};
-use crate::loader::Stacked;
-use crate::tensors::Tensors;
+use crate::tensors::{Stacked, Tensors};
 
 type Matrix = <Cpu as Backend>::Matrix;
 type Buffer = <Cpu as Backend>::Buffer;

@@ -1,10 +1,10 @@
 //! The buffers of one step, allocated once. Layers of one shape share theirs.
 
 use reflexd_compute::Precision::{self, Full, Half};
-use reflexd_compute::{Heads, Values};
+use reflexd_compute::{Heads, RecurrenceRows, Values};
 
 use crate::Config;
-use crate::config::Architecture;
+use crate::config::{Architecture, Mixture};
 
 pub(crate) struct Activations<Buffer> {
     pub(crate) residual: Buffer,
@@ -16,6 +16,8 @@ pub(crate) struct Activations<Buffer> {
     pub(crate) attention: ByShape<(Heads, Values<()>), Attending<Buffer>>,
     pub(crate) feed_forward: ByShape<usize, Gating<Buffer>>,
     pub(crate) layer_inputs: Option<LayerInputs<Buffer>>,
+    pub(crate) recurrence: Option<RecurrenceRows<Buffer>>,
+    pub(crate) mixture: Option<Mixing<Buffer>>,
 }
 
 pub(crate) struct Attending<Buffer> {
@@ -37,6 +39,17 @@ pub(crate) struct LayerInputs<Buffer> {
     pub(crate) gating: Gating<Buffer>,
 }
 
+pub(crate) struct Mixing<Buffer> {
+    pub(crate) logits: Buffer,
+    /// These three have a row for each route.
+    pub(crate) gating: Gating<Buffer>,
+    pub(crate) up: Buffer,
+    pub(crate) routed: Buffer,
+    /// The output of what every token takes.
+    pub(crate) dense: Buffer,
+    pub(crate) dense_logit: Buffer,
+}
+
 pub(crate) struct ByShape<Shape, T>(Vec<(Shape, T)>);
 
 impl<Shape: Copy + PartialEq, T> ByShape<Shape, T> {
@@ -56,45 +69,68 @@ impl<Shape: Copy + PartialEq, T> ByShape<Shape, T> {
 }
 
 impl<Buffer> Activations<Buffer> {
-    /// `make` makes a buffer of a width.
+    /// `make_rows` makes a buffer with so many rows for each token, of a width.
     pub(crate) fn new<E>(
         config: &Config,
-        mut make: impl FnMut(usize, Precision) -> Result<Buffer, E>,
+        mut make_rows: impl FnMut(usize, usize, Precision) -> Result<Buffer, E>,
     ) -> Result<Self, E> {
+        let mixing = |Mixture { count, chosen, width, .. }| {
+            Ok(Mixing {
+                logits: make_rows(1, count, Full)?,
+                gating: Gating { gates: make_rows(chosen, width, Half)?, gated: make_rows(chosen, width, Half)? },
+                up: make_rows(chosen, width, Half)?,
+                routed: make_rows(chosen, config.hidden, Half)?,
+                dense: make_rows(1, config.hidden, Full)?,
+                dense_logit: make_rows(1, 1, Full)?,
+            })
+        };
+        let mixture = config.experts.map(mixing).transpose()?;
+        let mut make = |width, precision| make_rows(1, width, precision);
         let gating = |make: &mut dyn FnMut(usize, Precision) -> Result<Buffer, E>, gates, gated| {
             Ok(Gating { gates: make(gates, Half)?, gated: make(gated, Half)? })
         };
-        let layers = || config.layers.iter();
+        let shared_expert = config.experts.and_then(|mixture| mixture.shared_width);
+        let widths = config.layers.iter().filter_map(|layer| layer.intermediate).chain(shared_expert);
+        let recurrence = config.recurrence.map(|shape| {
+            Ok(RecurrenceRows {
+                projected: make(shape.channels() + shape.value_width(), Full)?,
+                strengths: make(2 * shape.value_heads, Full)?,
+                convolved: make(shape.channels(), Full)?,
+                out: make(shape.value_width(), Half)?,
+            })
+        });
         // The residual adds up every layer's output, and scores magnify any error in queries and keys.
         Ok(Self {
+            mixture,
+            recurrence: recurrence.transpose()?,
             residual: make(config.hidden, Full)?,
             normed: make(config.hidden, Half)?,
             delta: make(config.hidden, Half)?,
             rotations: config
-                .rope_frequencies
+                .rotations
                 .iter()
-                .map(|pairs| make(2 * pairs.len(), Full))
+                .map(|rotation| make(2 * rotation.frequencies.len(), Full))
                 .collect::<Result<_, _>>()?,
-            attention: ByShape::new(layers().map(|layer| (layer.heads, layer.values)), |(heads, values)| {
-                let (has_gate, width) =
-                    (config.architecture == Architecture::Memory { has_gate: true }, heads.query_width());
-                Ok(Attending {
-                    qkv: make(values.row_width(heads), Full)?,
-                    mixed: make(width, Half)?,
-                    memory: (values == Values::Remembered(())).then(|| make(heads.kv_width(), Half)).transpose()?,
-                    gating: has_gate.then(|| gating(&mut make, width, width)).transpose()?,
-                })
-            })?,
-            feed_forward: ByShape::new(layers().map(|layer| layer.intermediate), |width| {
-                gating(&mut make, 2 * width, width)
-            })?,
+            attention: ByShape::new(
+                config.attention_layers().map(|(_, own)| (own.heads, own.values)),
+                |(heads, values)| {
+                    let (has_gate, width) = (config.architecture.has_gated_attention(), heads.query_width());
+                    Ok(Attending {
+                        qkv: make(values.row_width(heads), Full)?,
+                        mixed: make(width, Half)?,
+                        memory: (values == Values::Remembered(())).then(|| make(heads.kv_width(), Half)).transpose()?,
+                        gating: has_gate.then(|| gating(&mut make, width, width)).transpose()?,
+                    })
+                },
+            )?,
+            feed_forward: ByShape::new(widths, |width| gating(&mut make, 2 * width, width))?,
             layer_inputs: match config.architecture {
-                Architecture::Gemma4 { layer_input, .. } => Some(LayerInputs {
+                Architecture::Gemma4 { layer_input: Some(layer_input), .. } => Some(LayerInputs {
                     projected: make(config.layers.len() * layer_input, Half)?,
                     combined: make(config.layers.len() * layer_input, Half)?,
                     gating: gating(&mut make, layer_input, layer_input)?,
                 }),
-                Architecture::Llama | Architecture::Memory { .. } => None,
+                _ => None,
             },
         })
     }
@@ -104,8 +140,8 @@ impl Activations<()> {
     /// For one token, on a back end that uses half precision where it may.
     pub(crate) fn row_bytes(config: &Config) -> usize {
         let mut bytes = 0;
-        let count = |width: usize, precision| {
-            bytes += width * if precision == Full { 4 } else { 2 };
+        let count = |rows: usize, width: usize, precision| {
+            bytes += rows * width * if precision == Full { 4 } else { 2 };
             Ok::<_, std::convert::Infallible>(())
         };
         let Ok(_) = Self::new(config, count);

@@ -20,6 +20,8 @@ fn pick(logits: &[f32], history: &[u32], sampling: &Sampling) -> Result<Pick, St
         picks: last,
         draws_next: false,
         pages: &[],
+        window_pages: &[],
+        state: None,
         sampling,
         allowed: None,
     };

@@ -47,7 +47,7 @@ impl Reader {
             tensor.expect_scattered_reads();
             let mut numbers = vec![0.0; tensor.shape[1]];
             for row in [0, tensor.shape[0] - 1] {
-                tensor.read(row * tensor.shape[1], &mut numbers).map_err(ComputeError::Source)?;
+                tensor.read(row, &mut numbers).map_err(ComputeError::Source)?;
             }
         }
         let ahead = options.prefetch.then(spawn).transpose().map_err(ComputeError::Thread)?;
@@ -109,7 +109,7 @@ impl Fetch {
     fn read(&self, tensor: &Tensor) -> Vec<u8> {
         let mut rows = vec![0; self.keys.len() * tensor.row_bytes()];
         for ((&key, row), failure) in self.keys.iter().zip(rows.chunks_mut(tensor.row_bytes())).zip(&self.failures) {
-            if let Err(problem) = tensor.read_bytes(key as usize * tensor.shape[1], row) {
+            if let Err(problem) = tensor.read_bytes(key as usize, row) {
                 // The step goes on for its other requests, and the pages that they may come to share must stay finite.
                 row.fill(0);
                 failure.get_or_init(|| format!("row {key} of the table {} {problem}", tensor.name));

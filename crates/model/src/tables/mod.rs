@@ -15,8 +15,7 @@ use reflexd_compute::{Backend, ComputeError, HostRows};
 pub use self::metrics::TableMetrics;
 use self::rows::{Rows, Source};
 use crate::LoadError;
-use crate::loader::Stacked;
-use crate::tensors::Tensor;
+use crate::tensors::{Stacked, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
@@ -65,7 +64,7 @@ impl<B: Backend> Tables<B> {
     ) -> Result<Self, LoadError> {
         let metrics = Arc::<TableMetrics>::default();
         let place = if options.placement == Placement::Device || tensors.is_empty() {
-            let load = |tensor: &Tensor| backend.load_matrix(&Stacked(vec![tensor]), tensor.float.into());
+            let load = |tensor: &Tensor| backend.load_matrix(&Stacked(vec![tensor.clone()]), tensor.format);
             Place::Device(tensors.iter().map(load).collect::<Result<_, _>>()?)
         } else {
             let widths: Vec<usize> = tensors.iter().map(|tensor| tensor.shape[1]).collect();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use reflexd_compute::{ComputeError, Float, HostRows};
+use reflexd_compute::{ComputeError, HostRows, WeightFormat};
 
 use super::file::{Fetch, Reader};
 use super::{Placement, TableMetrics, TableOptions};
@@ -97,14 +97,14 @@ impl HostRows for Rows {
         self.fetched.iter().all(|(fetch, _)| fetch.has_arrived(table))
     }
 
-    fn wait(&self, table: usize) -> (Float, Vec<&[u8]>) {
+    fn wait(&self, table: usize) -> (WeightFormat, Vec<&[u8]>) {
         let tensor = &self.tables.tensors[table];
         let row = |place: usize| place * tensor.row_bytes()..(place + 1) * tensor.row_bytes();
         let rows = match self.tables.resident.get(table) {
             Some(whole) => self.keys.iter().map(|&key| &whole[row(key as usize)]).collect(),
             None => self.fetched.iter().map(|(fetch, place)| &fetch.wait(table)[row(*place)]).collect(),
         };
-        (tensor.float, rows)
+        (tensor.format, rows)
     }
 
     fn note_stall(&self, time: Duration) {

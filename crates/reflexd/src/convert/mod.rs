@@ -33,11 +33,11 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
 
-    /// A new folder for the result
+    /// A new or empty folder for the result
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
 
-    /// Convert only this many layers, those that fit best [default: all]
+    /// Convert only this many layers, those that fit best. Without it, all are converted
     #[arg(long, value_name = "N")]
     layers: Option<NonZeroUsize>,
 
@@ -57,14 +57,19 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     let most_bytes = max_tokens.saturating_mul(MOST_BYTES_A_TOKEN) as u64;
     let text = text_file::read_start(&text, most_bytes).with_context(|| text.display().to_string())?;
     let is_free = !out.exists() || fs::read_dir(&out).is_ok_and(|mut entries| entries.next().is_none());
-    ensure!(is_free, "{} exists; --out must name a new or empty folder", out.display());
+    ensure!(
+        is_free,
+        "{} is not empty; delete it if a conversion was interrupted, or give --out a new folder",
+        out.display()
+    );
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let folder = runtime.block_on(hub::locate(&model, Wanted::Decoder))?;
     let checkpoint = Checkpoint::open(&folder)?;
+    Converter::check(&checkpoint)?;
     let total = checkpoint.config.layer_count();
     let count = layers.map_or(total, NonZeroUsize::get);
     ensure!(count <= total, "--layers is {count}, and the model has {total}");
-    let passages = Passages::new(&load_prompter(&folder, None)?, &checkpoint.config, &text, max_tokens)?;
+    let passages = Passages::new(&load_prompter(&folder, None, None)?, &checkpoint.config, &text, max_tokens)?;
     let (needed, free) =
         (Converter::bytes_needed(&cpu()?, &checkpoint, passages.distinct_tokens()), memory::available()?);
     ensure!(
@@ -89,7 +94,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         perplexity("scoring the result", &mut Reader::load(cpu()?, &Checkpoint::open(&out)?)?, &passages.held_out)?;
 
     let tokens = |passages: &[Vec<Token>]| passages.iter().map(Vec::len).sum::<usize>();
-    let which = if count < total { format!(" {layers:?}") } else { String::new() };
+    let which = if count < total { format!(" (numbers {layers:?})") } else { String::new() };
     println!("Converted {count} of {total} layers{which}, fitted on {} tokens.", tokens(&passages.fitted));
     let held_out = tokens(&passages.held_out);
     println!(
@@ -97,7 +102,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         after / before
     );
     if let Some(Opening { text, begins_chats, .. }) = opening {
-        let chats = if *begins_chats { "Chats do" } else { "Chats do NOT, so they will get nonsense" };
+        let chats = if *begins_chats { "Chats begin with it too" } else { "Chats do NOT, so they will get nonsense" };
         println!("Every prompt must begin with {text:?}. Its tokenizer adds that to plain text. {chats}.");
     }
     if !extensions.is_empty() {

@@ -40,12 +40,13 @@ impl Passages {
         let mut tokens = prompter.encode_reply(text)?;
         tokens.truncate(max_tokens);
         let count = tokens.len();
+        let source = if count == max_tokens { "--max-tokens" } else { "the text" };
         ensure!(
             count >= LEAST_TOKENS,
-            "the text gives {count} tokens; at least {LEAST_TOKENS} are needed, and {ADVISED_TOKENS} advised"
+            "{source} gives {count} tokens; at least {LEAST_TOKENS} are needed, and {ADVISED_TOKENS} advised"
         );
         if count < ADVISED_TOKENS {
-            warn!("the text gives {count} tokens, and a fit on fewer than {ADVISED_TOKENS} is poor");
+            warn!("{source} gives {count} tokens, and a fit on fewer than {ADVISED_TOKENS} is poor");
         }
 
         let own_opening = prompter.encode(&Prompt::Text(String::new()), usize::MAX)?.first().copied();

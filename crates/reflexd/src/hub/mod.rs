@@ -1,5 +1,6 @@
-//! Finds a model's folder, downloading it into the shared Hugging Face cache if it is a hub id.
+//! Finds a model's folder or GGUF file, downloading it into the shared Hugging Face cache if it is a hub id.
 
+mod gguf;
 mod progress;
 mod repository;
 
@@ -8,9 +9,11 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use hf_hub::HFClient;
+use reflexd_model::files::CONFIG;
 
 use self::progress::STALL;
 use self::repository::{Repository, Unavailable};
+use crate::presets;
 
 /// How long the hub may take to name its newest version, when a cached one could be served instead.
 const PATIENCE_WITH_A_CACHED_COPY: Duration = Duration::from_secs(5);
@@ -25,15 +28,27 @@ pub(crate) enum Wanted {
 
 pub(crate) async fn locate(model: &str, wanted: Wanted) -> anyhow::Result<PathBuf> {
     let path = Path::new(model);
-    if path.is_dir() {
+    let is_gguf = model.to_lowercase().ends_with(".gguf");
+    if let Some(file) = lone_gguf(path) {
+        bail!("{model} has no config.json; to serve a GGUF file, name it, as in {}", file.display());
+    } else if path.is_dir() || (path.is_file() && wanted == Wanted::Decoder) {
         return Ok(path.to_owned());
     } else if path.exists() {
         bail!("{model} is a file; give the folder that holds config.json, tokenizer.json and the safetensors weights");
-    } else if !is_hub_id(model) {
-        bail!("the model {model:?} is neither a folder nor a hub id like owner/name");
+    }
+    let preset = presets::resolve(model).filter(|_| wanted == Wanted::Decoder);
+    let full_name = preset.as_deref().unwrap_or(model);
+    let tagged = full_name.split_once(':').filter(|(_, tag)| !tag.is_empty() && wanted == Wanted::Decoder);
+    let (id, tag) = tagged.map_or((full_name, None), |(id, tag)| (id, Some(tag)));
+    if is_gguf && tag.is_none() {
+        bail!("there is no file {model}");
+    } else if !is_hub_id(id) {
+        bail!(
+            "the model {model:?} is neither a folder nor a hub id like owner/name, nor one that `reflexd presets` lists"
+        );
     }
     let client = HFClient::new().context("cannot set up the Hugging Face client; check HF_ENDPOINT")?;
-    let repository = Repository::new(&client, model, wanted);
+    let repository = Repository::new(&client, id, tag, wanted);
     let cached = repository.cached().await;
     if is_offline() || wanted == Wanted::CachedEncoder {
         return cached;
@@ -46,6 +61,12 @@ pub(crate) async fn locate(model: &str, wanted: Wanted) -> anyhow::Result<PathBu
         }
         (newest, _) => newest,
     }
+}
+
+/// One in a folder that holds no other kind of model.
+fn lone_gguf(folder: &Path) -> Option<PathBuf> {
+    let paths = folder.read_dir().ok()?.flatten().map(|entry| entry.path());
+    paths.filter(|path| path.extension() == Some("gguf".as_ref())).min().filter(|_| !folder.join(CONFIG).exists())
 }
 
 fn is_hub_id(model: &str) -> bool {

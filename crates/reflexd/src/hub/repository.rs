@@ -10,10 +10,12 @@ use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
 use reflexd_model::{Config, SentenceEncoder, files};
 use tokio::time::timeout;
 
-use super::Wanted;
 use super::progress::{Progress, STALL};
+use super::{Wanted, gguf};
 
 const BRANCH: &str = "main";
+
+const GGUF_HINT: &str = "or name a GGUF file as in owner/name:Q4_K_M";
 
 /// The hub did not supply a file, so an earlier download of the model may stand in.
 #[derive(Debug, thiserror::Error)]
@@ -32,20 +34,27 @@ pub(super) struct Repository<'a> {
     client: &'a HFClient,
     remote: HFRepository<RepoTypeModel>,
     id: &'a str,
+    /// Which of its GGUF files is meant, if not its safetensors.
+    tag: Option<&'a str>,
     wanted: Wanted,
 }
 
 impl<'a> Repository<'a> {
-    pub(super) fn new(client: &'a HFClient, id: &'a str, wanted: Wanted) -> Self {
+    pub(super) fn new(client: &'a HFClient, id: &'a str, tag: Option<&'a str>, wanted: Wanted) -> Self {
         let (owner, name) = hf_hub::split_id(id);
-        Self { client, remote: client.model(owner, name), id, wanted }
+        Self { client, remote: client.model(owner, name), id, tag, wanted }
     }
 
     pub(super) async fn cached(&self) -> anyhow::Result<PathBuf> {
-        self.fetch(Source::Cache).await
+        let Some(tag) = self.tag else { return self.fetch(Source::Cache).await };
+        let missing = || anyhow!("{}:{tag} is not in the cache, and HF_HUB_OFFLINE forbids a download", self.id);
+        gguf::cached(&self.in_cache("snapshots"), tag).ok_or_else(missing)
     }
 
     pub(super) async fn newest(&self, patience: Duration) -> anyhow::Result<PathBuf> {
+        if let Some(tag) = self.tag {
+            return self.newest_gguf(tag, patience).await;
+        }
         let commit = self.newest_commit(patience).await?;
         let folder = self.fetch(Source::Hub { commit: &commit }).await?;
         // Only now, so that an update which fails leaves the cache pointing at a whole model.
@@ -55,19 +64,34 @@ impl<'a> Repository<'a> {
         Ok(folder)
     }
 
+    async fn newest_gguf(&self, tag: &str, patience: Duration) -> anyhow::Result<PathBuf> {
+        let answer = timeout(patience, self.remote.info().send()).await.unwrap_or_else(|_| Err(silence(patience)));
+        let listing = answer.and_then(|info| Ok((checked(info.sha.unwrap_or_default())?, info.siblings)));
+        let (commit, files) = listing.map_err(|error| self.explain("the files", &error, false))?;
+        let files: Vec<String> = files.into_iter().flatten().map(|file| file.rfilename).collect();
+        let parts = gguf::choose(&files, tag).ok_or_else(|| match gguf::tags(&files) {
+            tags if tags.is_empty() => Unavailable(format!("{} has no GGUF files", self.id)),
+            tags => Unavailable(format!("{} has no GGUF file for {tag}; it has {}", self.id, tags.join(", "))),
+        })?;
+        let mut paths = Vec::new();
+        for part in &parts {
+            paths.push(self.require(part, Source::Hub { commit: &commit }).await?);
+        }
+        Ok(paths.swap_remove(0))
+    }
+
     async fn newest_commit(&self, patience: Duration) -> Result<String, Unavailable> {
         let answer = timeout(patience, self.remote.get_file_metadata().filepath(files::CONFIG).send()).await;
-        let error = match answer.unwrap_or_else(|_| Err(silence(patience))).map(|file| file.commit_hash) {
-            // It becomes the name of a folder.
-            Ok(commit) if commit.len() == 40 && commit.chars().all(|c| c.is_ascii_hexdigit()) => return Ok(commit),
-            Ok(_) => HFError::Other("its answer names no commit".into()),
-            Err(error) => error,
-        };
-        Err(self.explain(files::CONFIG, &error, false))
+        let commit = answer.unwrap_or_else(|_| Err(silence(patience))).and_then(|file| checked(file.commit_hash));
+        commit.map_err(|error| self.explain(files::CONFIG, &error, false))
+    }
+
+    fn in_cache(&self, folder: &str) -> PathBuf {
+        self.client.cache_dir().join(format!("models--{}/{folder}", self.id.replace('/', "--")))
     }
 
     fn point_branch_at(&self, commit: &str) -> io::Result<()> {
-        let refs = self.client.cache_dir().join(format!("models--{}/refs", self.id.replace('/', "--")));
+        let refs = self.in_cache("refs");
         if fs::read_to_string(refs.join(BRANCH)).is_ok_and(|known| known == commit) {
             return Ok(());
         }
@@ -101,7 +125,9 @@ impl<'a> Repository<'a> {
             Source::Cache => {
                 anyhow!("{id} is not a folder, its {name} is not in the cache, and HF_HUB_OFFLINE forbids a download")
             }
-            Source::Hub { .. } => anyhow!("{id} has no {name}; reflexd needs safetensors weights and a tokenizer.json"),
+            Source::Hub { .. } => {
+                anyhow!("{id} has no {name}; reflexd needs safetensors weights and a tokenizer.json, {GGUF_HINT}")
+            }
         })
     }
 
@@ -138,13 +164,14 @@ impl<'a> Repository<'a> {
                     format!("{id} is gated: accept its terms at https://huggingface.co/{id} and set HF_TOKEN")
                 }
                 _ => format!(
-                    "{id} is not on the hub, or is private or gated ({}); check its spelling and HF_TOKEN",
+                    "{id} is not a folder, and is not on the hub, or is private or gated ({}); check its spelling and HF_TOKEN",
                     context.status
                 ),
             },
             HFError::EntryNotFound { .. } => {
-                format!("{id} is not a folder, nor a model with a {name} on the hub; check its spelling")
+                format!("{id} is not a folder, nor a model with a {name} on the hub; check its spelling, {GGUF_HINT}")
             }
+            HFError::RepoNotFound { .. } => format!("{id} is not on the hub; check its spelling"),
             HFError::Io(error) => {
                 format!("cannot store {name} in {}: {error}; check HF_HOME", self.client.cache_dir().display())
             }
@@ -152,6 +179,12 @@ impl<'a> Repository<'a> {
             _ => format!("cannot get {name} of {id} from {}: {cause}", self.client.endpoint()),
         })
     }
+}
+
+/// A commit becomes the name of a folder.
+fn checked(commit: String) -> Result<String, HFError> {
+    let is_hash = commit.len() == 40 && commit.chars().all(|c| c.is_ascii_hexdigit());
+    if is_hash { Ok(commit) } else { Err(HFError::Other("its answer names no commit".into())) }
 }
 
 fn silence(time: Duration) -> HFError {

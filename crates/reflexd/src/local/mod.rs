@@ -2,6 +2,7 @@
 
 mod choice;
 mod echo;
+mod marks;
 mod updates;
 mod warnings;
 
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use futures_util::stream::{self, StreamExt};
 use reflexd_cascade::{Events, LabelScores, Local, Scoring};
 use reflexd_chat::{
-    CallMode, Event, GrammarError, Grammars, Guide, Parser, Prompt, PromptError, Prompter, Query, Usage,
+    CallMode, Event, GrammarError, Grammars, Guide, Parser, Prompt, PromptError, Prompter, Query, Role, Usage,
 };
 use reflexd_engine::{Engine, Update};
 use reflexd_model::{GenerationDefaults, TableMetrics};
@@ -36,6 +37,7 @@ pub(crate) struct LocalModel {
     pub(crate) default_sampling: Sampling,
     pub(crate) table_metrics: Arc<TableMetrics>,
     end_tokens: Vec<Token>,
+    suppressed: Vec<Token>,
     prompter: Arc<Prompter>,
     grammars: Grammars,
     warnings: Warnings,
@@ -59,6 +61,7 @@ impl LocalModel {
             grammars: Grammars::new(Arc::clone(&prompter), limits.vocabulary, end_tokens.clone()),
             warnings: Warnings::default(),
             end_tokens,
+            suppressed: defaults.suppressed.into_iter().filter(|token| token.index() < limits.vocabulary).collect(),
             limits,
             default_sampling: defaults.sampling,
             table_metrics,
@@ -114,6 +117,7 @@ impl LocalModel {
         self.check_prompt(&tokens, wanted, field)?;
 
         let mut sampling = Sampling { seed: query.seed.unwrap_or_else(|| fastrand::u64(..)), ..query.sampling.clone() };
+        sampling.logit_bias.extend(self.suppressed.iter().map(|&token| (token, f32::NEG_INFINITY)));
         if query.ignore_end {
             sampling.logit_bias.extend(self.end_tokens.iter().map(|&token| (token, f32::NEG_INFINITY)));
         }
@@ -123,7 +127,11 @@ impl LocalModel {
         }
         // Control tokens never reach the reply's text, where stop strings are looked for.
         let stop_tokens = query.stop.iter().filter_map(|stop| self.prompter.tokenizer().control_token(stop));
+        let is_new_question =
+            matches!(prompt, Prompt::Chat(chat) if chat.messages.last().is_some_and(|last| last.role == Role::User));
+        let is_control = |token| self.prompter.tokenizer().is_control(token);
         Ok(Request {
+            marks: marks::between_messages(&tokens, &self.end_tokens, is_control, is_new_question),
             max_tokens: wanted.min(context - tokens.len()),
             prompt: tokens,
             end_tokens: self.end_tokens.iter().copied().chain(stop_tokens).collect(),

@@ -168,7 +168,7 @@ impl Attention<'_> {
     }
 
     fn segment(&self, tile: &Tile, index: usize) -> Segment<'_> {
-        let pages = self.batch.page_table(&self.batch.sequences()[tile.sequence]);
+        let pages = self.batch.page_table(&self.batch.sequences()[tile.sequence], self.heads);
         Segment { kv: &self.kv, head: tile.kv_head, pages, index }
     }
 

@@ -36,6 +36,13 @@ macro_rules! intrinsics {
         }
     )*};
 }
+pub(super) use intrinsics;
+
+/// The operand of a shift.
+#[inline(always)]
+pub(super) fn count(bits: usize) -> __m128i {
+    cast([bits as u64, 0])
+}
 
 impl Simd for Avx2 {
     type F32s = __m256;
@@ -53,6 +60,11 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn load_words(self, values: &[u16; 2 * LANES]) -> __m256i {
+        cast(*values)
+    }
+
+    #[inline(always)]
     fn prefetch<T>(self, address: *const T) {
         // SAFETY: a prefetch never faults, whatever the address.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
@@ -61,6 +73,7 @@ impl Simd for Avx2 {
     intrinsics! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn load_f16(values: &[f16; LANES]) -> __m256 { _mm256_cvtph_ps(cast(*values)) }
+        fn load_i8(values: &[i8; LANES]) -> __m256 { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(cast([*values, [0; LANES]]))) }
         fn load_i16(values: &[i16; LANES]) -> __m256 { _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(cast(*values))) }
         fn load_bf16(values: &[bf16; 2 * LANES]) -> [__m256; 2] {
             let pairs: __m256i = cast(*values);
@@ -76,13 +89,20 @@ impl Simd for Avx2 {
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn low_bits_to_exponent(a: __m256) -> __m256 { cast(_mm256_slli_epi32::<23>(cast(a))) }
 
-        fn load_i8(values: &[i8; 2 * LANES]) -> __m256i { _mm256_cvtepi8_epi16(cast(*values)) }
-        fn load_nibble(values: &[u16; 2 * LANES], nibble: usize) -> __m256i {
-            _mm256_srai_epi16::<12>(_mm256_sll_epi16(cast(*values), _mm_cvtsi32_si128(12 - 4 * nibble as i32)))
+        fn load_bytes(values: &[i8; 2 * LANES]) -> __m256i { _mm256_cvtepi8_epi16(cast(*values)) }
+        fn shift_up(a: __m256i, bits: usize) -> __m256i { _mm256_sll_epi16(a, count(bits)) }
+        fn shift_down(a: __m256i, bits: usize) -> __m256i { _mm256_srl_epi16(a, count(bits)) }
+        fn shift_down_signed(a: __m256i, bits: usize) -> __m256i { _mm256_sra_epi16(a, count(bits)) }
+        fn and(a: __m256i, mask: u16) -> __m256i { _mm256_and_si256(a, _mm256_set1_epi16(mask.cast_signed())) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn look_up(table: &[i8; 16], indices: __m256i) -> __m256i {
+            _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(cast([*table; 2]), _mm256_slli_epi16::<8>(indices)))
         }
-        fn splat_pair(pair: &[i16; 2]) -> __m256i { _mm256_set1_epi32(cast(*pair)) }
-        fn zero_i32s() -> __m256i { _mm256_setzero_si256() }
-        fn dot_pairs(a: __m256i, b: __m256i, sums: __m256i) -> __m256i { _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)) }
-        fn to_f32s(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+
+        fn zero_ints() -> __m256i { _mm256_setzero_si256() }
+        fn dot_pairs(a: __m256i, pair: &[i16; 2], sums: __m256i) -> __m256i {
+            _mm256_add_epi32(sums, _mm256_madd_epi16(a, _mm256_set1_epi32(cast(*pair))))
+        }
+        fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
     }
 }

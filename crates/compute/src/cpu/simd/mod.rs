@@ -5,12 +5,18 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod panels;
 mod portable;
 
 use std::f32::consts::LN_2;
 use std::fmt;
 
 use half::{bf16, f16};
+
+use self::panels::Halves;
+pub(super) use self::panels::{PANEL, PanelKernel, Panels};
 
 /// The number of floats in a vector.
 pub(super) const LANES: usize = 8;
@@ -28,6 +34,7 @@ pub(super) trait Simd: Copy {
     fn load(self, values: &[f32; LANES]) -> Self::F32s;
     /// The values must be finite.
     fn load_f16(self, values: &[f16; LANES]) -> Self::F32s;
+    fn load_i8(self, values: &[i8; LANES]) -> Self::F32s;
     fn load_i16(self, values: &[i16; LANES]) -> Self::F32s;
     /// Returns the values at even indices, then those at odd ones.
     fn load_bf16(self, values: &[bf16; 2 * LANES]) -> [Self::F32s; 2];
@@ -44,14 +51,20 @@ pub(super) trait Simd: Copy {
     /// Shifts each float's low nine bits into its sign and exponent.
     fn low_bits_to_exponent(self, a: Self::F32s) -> Self::F32s;
 
-    fn load_i8(self, values: &[i8; 2 * LANES]) -> Self::I16s;
-    /// Sign-extends one of the four nibbles of each value, counting from the lowest.
-    fn load_nibble(self, values: &[u16; 2 * LANES], nibble: usize) -> Self::I16s;
-    fn splat_pair(self, pair: &[i16; 2]) -> Self::I16s;
-    fn zero_i32s(self) -> Self::I32s;
-    /// Multiplies `a` by `b` and adds each adjacent pair of products to `sums`.
-    fn dot_pairs(self, a: Self::I16s, b: Self::I16s, sums: Self::I32s) -> Self::I32s;
-    fn to_f32s(self, a: Self::I32s) -> Self::F32s;
+    fn load_bytes(self, values: &[i8; 2 * LANES]) -> Self::I16s;
+    fn load_words(self, values: &[u16; 2 * LANES]) -> Self::I16s;
+    fn shift_up(self, a: Self::I16s, bits: usize) -> Self::I16s;
+    fn shift_down(self, a: Self::I16s, bits: usize) -> Self::I16s;
+    fn shift_down_signed(self, a: Self::I16s, bits: usize) -> Self::I16s;
+    fn and(self, a: Self::I16s, mask: u16) -> Self::I16s;
+    fn or(self, a: Self::I16s, b: Self::I16s) -> Self::I16s;
+    /// The indices are below 16.
+    fn look_up(self, table: &[i8; 16], indices: Self::I16s) -> Self::I16s;
+
+    fn zero_ints(self) -> Self::I32s;
+    /// Multiplies each adjacent pair of `a` by `pair`, and adds both products to `sums`.
+    fn dot_pairs(self, a: Self::I16s, pair: &[i16; 2], sums: Self::I32s) -> Self::I32s;
+    fn to_floats(self, a: Self::I32s) -> Self::F32s;
 
     /// Hints that an address will be read soon. It need not be valid.
     fn prefetch<T>(self, address: *const T);
@@ -105,6 +118,15 @@ pub(super) trait Kernel {
     fn run<S: Simd>(self, simd: S);
 }
 
+struct InHalves<K>(K);
+
+impl<K: PanelKernel> Kernel for InHalves<K> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        self.0.run(Halves(simd));
+    }
+}
+
 /// Vector instructions that this CPU has.
 #[derive(Clone, Copy, Debug)]
 pub struct InstructionSet(Choice);
@@ -113,7 +135,8 @@ pub struct InstructionSet(Choice);
 enum Choice {
     Portable,
     #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
+    /// Only matrix products use the latter.
+    Avx2(avx2::Avx2, Option<avx512::Avx512>),
 }
 
 impl InstructionSet {
@@ -123,9 +146,18 @@ impl InstructionSet {
     pub fn best() -> Self {
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = avx2::Avx2::detect() {
-            return Self(Choice::Avx2(avx2));
+            return Self(Choice::Avx2(avx2, avx512::Avx512::detect()));
         }
         Self::PORTABLE
+    }
+
+    /// The same, without AVX-512.
+    pub fn narrow(self) -> Self {
+        match self.0 {
+            Choice::Portable => self,
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx2(avx2, _) => Self(Choice::Avx2(avx2, None)),
+        }
     }
 
     pub fn is_tuned(self) -> bool {
@@ -136,8 +168,27 @@ impl InstructionSet {
         match self.0 {
             Choice::Portable => kernel.run(portable::Portable),
             #[cfg(target_arch = "x86_64")]
-            Choice::Avx2(avx2) => avx2.run(kernel),
+            Choice::Avx2(avx2, _) => avx2.run(kernel),
         }
+    }
+
+    pub(super) fn run_on_panels(self, kernel: impl PanelKernel) {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx2(_, Some(avx512)) => avx512.run(kernel),
+            _ => self.run(InHalves(kernel)),
+        }
+    }
+
+    /// Runs a kernel only if there are 32 registers that each hold a panel, and says whether it has.
+    pub(super) fn run_wide(self, kernel: impl PanelKernel) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if let Choice::Avx2(_, Some(avx512)) = self.0 {
+            avx512.run(kernel);
+            return true;
+        }
+        drop(kernel);
+        false
     }
 }
 
@@ -146,7 +197,9 @@ impl fmt::Display for InstructionSet {
         formatter.write_str(match self.0 {
             Choice::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
-            Choice::Avx2(_) => "AVX2",
+            Choice::Avx2(_, None) => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx2(_, Some(_)) => "AVX-512",
         })
     }
 }

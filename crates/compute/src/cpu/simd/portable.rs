@@ -2,7 +2,7 @@
 
 use bytemuck::cast;
 use half::{bf16, f16};
-use wide::{f32x8, i16x16, i32x8, u32x8};
+use wide::{f32x8, i16x16, i32x8, u16x16, u32x8};
 
 use super::{LANES, Simd};
 
@@ -34,6 +34,7 @@ impl Simd for Portable {
             let bits = i32x8::from_i16x8(cast(*values)) << 13_u32;
             cast::<_, f32x8>(bits & i32x8::splat(0x8fff_e000_u32.cast_signed())) * f32x8::splat(REBIAS)
         }
+        fn load_i8(values: &[i8; LANES]) -> f32x8 { cast(values.map(f32::from)) }
         fn load_i16(values: &[i16; LANES]) -> f32x8 { i32x8::from_i16x8(cast(*values)).round_float() }
         fn load_bf16(values: &[bf16; 2 * LANES]) -> [f32x8; 2] {
             let pairs: u32x8 = cast(*values);
@@ -50,13 +51,19 @@ impl Simd for Portable {
         fn mul_add(a: f32x8, b: f32x8, c: f32x8) -> f32x8 { a.mul_add(b, c) }
         fn low_bits_to_exponent(a: f32x8) -> f32x8 { cast(cast::<_, u32x8>(a) << 23_u32) }
 
-        fn load_i8(values: &[i8; 2 * LANES]) -> i16x16 { i16x16::from_i8x16(cast(*values)) }
-        fn load_nibble(values: &[u16; 2 * LANES], nibble: usize) -> i16x16 {
-            (cast::<_, i16x16>(*values) << (12 - 4 * nibble as u32)) >> 12_u32
+        fn load_bytes(values: &[i8; 2 * LANES]) -> i16x16 { i16x16::from_i8x16(cast(*values)) }
+        fn load_words(values: &[u16; 2 * LANES]) -> i16x16 { cast(*values) }
+        fn shift_up(a: i16x16, bits: usize) -> i16x16 { a << bits as u32 }
+        fn shift_down(a: i16x16, bits: usize) -> i16x16 { cast(cast::<_, u16x16>(a) >> bits as u32) }
+        fn shift_down_signed(a: i16x16, bits: usize) -> i16x16 { a >> bits as u32 }
+        fn and(a: i16x16, mask: u16) -> i16x16 { a & i16x16::splat(mask.cast_signed()) }
+        fn or(a: i16x16, b: i16x16) -> i16x16 { a | b }
+        fn look_up(table: &[i8; 16], indices: i16x16) -> i16x16 {
+            cast(indices.to_array().map(|index| i16::from(table[index as usize % 16])))
         }
-        fn splat_pair(pair: &[i16; 2]) -> i16x16 { cast(i32x8::splat(cast(*pair))) }
-        fn zero_i32s() -> i32x8 { i32x8::splat(0) }
-        fn dot_pairs(a: i16x16, b: i16x16, sums: i32x8) -> i32x8 { sums + a.dot(b) }
-        fn to_f32s(a: i32x8) -> f32x8 { a.round_float() }
+
+        fn zero_ints() -> i32x8 { i32x8::splat(0) }
+        fn dot_pairs(a: i16x16, pair: &[i16; 2], sums: i32x8) -> i32x8 { sums + a.dot(cast(i32x8::splat(cast(*pair)))) }
+        fn to_floats(a: i32x8) -> f32x8 { a.round_float() }
     }
 }

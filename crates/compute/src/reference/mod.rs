@@ -1,14 +1,18 @@
 //! The plainest possible back end, summing in 64 bits. It defines what the tuned ones must compute.
 
+mod recurrence;
+
 use std::collections::HashMap;
 use std::f64::consts::FRAC_2_PI;
 use std::sync::Arc;
 
+use self::recurrence::States;
 use crate::key_format::{KEY_LEVELS, quantize_key};
-use crate::weights::{BLOCK, to_finite_f16};
+use crate::routes::Routes;
+use crate::weights::to_finite_f16;
 use crate::{
-    Activation, Backend, Batch, ComputeError, Draw, HeadNorms, Heads, HostRows, MatrixSource, Norm, PAGE_TOKENS,
-    Precision, Sampler, Values, WeightFormat,
+    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, Norm, PAGE_TOKENS, Part,
+    Precision, Recurrence, RecurrenceRows, Rotation, Router, Sampler, Values,
 };
 
 type Rows = Vec<Vec<f32>>;
@@ -85,19 +89,27 @@ fn attend_one_head(query: &[f32], keys_and_values: &[(&[f32], &[f32])]) -> Vec<f
 }
 
 impl Backend for Reference {
-    type Matrix = Rows;
+    type Matrix = Vec<Rows>;
     type Vector = Vec<f32>;
     type Buffer = Buffer;
     type KvPool = ReferencePool;
+    type States = States;
+    type Routes = Routes;
 
-    fn load_matrix(&mut self, source: &dyn MatrixSource, format: WeightFormat) -> Result<Rows, ComputeError> {
-        let columns = source.columns();
-        let load_row = |index| {
-            let mut row = vec![0.0; columns.next_multiple_of(BLOCK)];
-            source.read(index, &mut row[..columns]).map_err(ComputeError::Source)?;
-            Ok(row.as_chunks().0.iter().flat_map(|block| format.round(block)).take(columns).collect())
+    fn load_parts(&mut self, parts: &[Part<'_>]) -> Result<Vec<Rows>, ComputeError> {
+        let load_row = |part: &Part<'_>, row: usize| -> std::io::Result<Vec<f32>> {
+            Ok(match part.format.is_quantized() {
+                true => part
+                    .groups(row..row + 1)?
+                    .iter()
+                    .flat_map(|group| group.to_f32())
+                    .take(part.source.columns())
+                    .collect(),
+                false => part.floats(row..row + 1)?.into_iter().map(|value| part.format.round(value)).collect(),
+            })
         };
-        (0..source.rows()).map(load_row).collect()
+        let load = |part: &Part<'_>| (0..part.source.rows()).map(|row| load_row(part, row)).collect();
+        parts.iter().map(load).collect::<Result<_, _>>().map_err(ComputeError::Source)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, ComputeError> {
@@ -120,18 +132,30 @@ impl Backend for Reference {
         pool.pages[to as usize] = pool.pages[from as usize].clone();
     }
 
-    fn embed(&mut self, table: &Rows, rows: &[u32], out: &mut Buffer) {
-        out.rows = rows.iter().map(|&row| table[row as usize].clone()).collect();
+    fn state_bytes(&self, shape: Recurrence) -> usize {
+        (shape.taps * shape.channels() + shape.key_size * shape.value_width()) * size_of::<f32>()
+    }
+
+    fn states(&mut self, shape: Recurrence, _layers: usize, _slots: usize) -> Result<States, ComputeError> {
+        Ok(States { shape, all: HashMap::new() })
+    }
+
+    fn routes(&mut self, _max_rows: usize, _experts: usize, chosen: usize) -> Result<Routes, ComputeError> {
+        Ok(Routes::new(chosen))
+    }
+
+    fn embed(&mut self, table: &Vec<Rows>, rows: &[u32], out: &mut Buffer) {
+        out.rows = rows.iter().map(|&row| table[0][row as usize].clone()).collect();
     }
 
     fn embed_from_host(&mut self, rows: &Arc<dyn HostRows>, table: usize, order: &[u32], out: &mut Buffer) {
-        let (float, rows) = rows.wait(table);
+        let (format, rows) = rows.wait(table);
         out.rows = vec![vec![0.0; out.width]; order.len()];
-        out.rows.iter_mut().zip(order).for_each(|(out, &row)| float.decode(rows[row as usize], out, |x| x));
+        out.rows.iter_mut().zip(order).for_each(|(out, &row)| format.decode(rows[row as usize], out, |x| x));
     }
 
     fn gather(&mut self, x: &Buffer, rows: &[u32], out: &mut Buffer) {
-        self.embed(&x.rows, rows, out);
+        out.rows = rows.iter().map(|&row| x.rows[row as usize].clone()).collect();
     }
 
     fn add_norm(&mut self, residual: &mut Buffer, delta: Option<&Buffer>, norm: &Norm<Vec<f32>>, out: &mut Buffer) {
@@ -154,9 +178,31 @@ impl Backend for Reference {
         x.numbers().for_each(|x| *x = cap * (*x / cap).tanh());
     }
 
-    fn matmul(&mut self, x: &Buffer, weights: &Rows, bias: Option<&Vec<f32>>, out: &mut Buffer) {
-        let output = |x: &[f32], i: usize| dot(x, &weights[i]) as f32 + bias.map_or(0.0, |bias| bias[i]);
-        out.rows = x.rows.iter().map(|x| (0..weights.len()).map(|i| output(x, i)).collect()).collect();
+    fn matmul(&mut self, x: &Buffer, weights: &Vec<Rows>, bias: Option<&Vec<f32>>, out: &mut Buffer) {
+        let output = |x: &[f32], (i, row): (usize, &Vec<f32>)| dot(x, row) as f32 + bias.map_or(0.0, |bias| bias[i]);
+        let outputs = |x: &Vec<f32>| weights.iter().flatten().enumerate().map(|row| output(x, row)).collect();
+        out.rows = x.rows.iter().map(outputs).collect();
+    }
+
+    fn route(&mut self, _batch: &Batch, logits: &Buffer, router: &Router<Vec<f32>>, out: &mut Routes) {
+        out.choose(logits.rows.iter().map(Vec::as_slice), router);
+    }
+
+    fn matmul_routed(&mut self, x: &Buffer, experts: &Vec<Rows>, routes: &Routes, out: &mut Buffer) {
+        let inputs = x.rows.iter().flat_map(|row| std::iter::repeat_n(row, routes.all.len() / x.rows.len()));
+        let outputs = |x, expert: usize| experts[expert].iter().map(|row| dot(x, row) as f32).collect();
+        out.rows = inputs.zip(&routes.all).map(|(x, route)| outputs(x, route.expert)).collect();
+    }
+
+    fn combine(&mut self, routed: &Buffer, routes: &Routes, shared: Option<[&Buffer; 2]>, out: &mut Buffer) {
+        let sum = |token: usize, i: usize| {
+            let weighted = |[values, logits]: [&Buffer; 2]| {
+                values.rows[token][i] * activate(Activation::Sigmoid, logits.rows[token][0].into()) as f32
+            };
+            routes.of(token).map(|(row, route)| routed.rows[row][i] * route.weight).chain(shared.map(weighted)).sum()
+        };
+        let tokens = 0..routes.all.len() / routes.chosen;
+        out.rows = tokens.map(|token| (0..out.width).map(|i| sum(token, i)).collect()).collect();
     }
 
     fn gate(&mut self, activation: Activation, gates: &Buffer, values: &Buffer, first_value: usize, out: &mut Buffer) {
@@ -166,10 +212,14 @@ impl Backend for Reference {
         out.rows = (0..gates.rows.len()).map(|row| (0..out.width).map(|i| gated(row, i)).collect()).collect();
     }
 
-    fn rotations(&mut self, batch: &Batch, frequencies: &Vec<f32>, out: &mut Buffer) {
-        let angles = |row| frequencies.iter().map(move |frequency| batch.position(row) as f32 * frequency);
-        out.rows =
-            (0..batch.rows()).map(|row| angles(row).map(f32::cos).chain(angles(row).map(f32::sin)).collect()).collect();
+    fn rotations(&mut self, batch: &Batch, Rotation { frequencies, magnitude }: &Rotation<Vec<f32>>, out: &mut Buffer) {
+        let all = |row, function: fn(f32) -> f32| {
+            let scale = |frequency: f32| if frequency == 0.0 { 1.0 } else { *magnitude };
+            frequencies
+                .iter()
+                .map(move |&frequency| function(batch.position(row) as f32 * frequency) * scale(frequency))
+        };
+        out.rows = (0..batch.rows()).map(|row| all(row, f32::cos).chain(all(row, f32::sin)).collect()).collect();
     }
 
     fn rotate_and_store(
@@ -199,7 +249,7 @@ impl Backend for Reference {
             let keys = keys
                 .flat_map(|(range, levels)| levels.map(move |level| f32::from(level) * range.to_f32() / KEY_LEVELS));
             let stored = keys.chain(values.iter().map(|&value| to_finite_f16(value).to_f32())).collect();
-            pool.pages[batch.page(row) as usize].insert((layer, batch.position(row) % PAGE_TOKENS), stored);
+            pool.pages[batch.page(row, heads) as usize].insert((layer, batch.position(row) % PAGE_TOKENS), stored);
         }
     }
 
@@ -207,7 +257,7 @@ impl Backend for Reference {
         let heads = pool.layers[layer];
         out.rows.clear();
         for sequence in batch.sequences() {
-            let table = batch.page_table(sequence);
+            let table = batch.page_table(sequence, heads);
             let stored = |at: usize| &pool.pages[table[at / PAGE_TOKENS] as usize][&(layer, at % PAGE_TOKENS)];
             for row in sequence.rows.clone() {
                 let queries = qkv.rows[row].chunks(heads.size).take(heads.query).enumerate();
@@ -221,6 +271,16 @@ impl Backend for Reference {
                 out.rows.push(mixed.collect());
             }
         }
+    }
+
+    fn recur(
+        &mut self,
+        batch: &Batch,
+        weights: &DeltaRule<Vec<f32>>,
+        (states, layer): (&mut States, usize),
+        rows: &mut RecurrenceRows<Buffer>,
+    ) {
+        states.recur(batch, weights, layer, rows);
     }
 
     fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]) {

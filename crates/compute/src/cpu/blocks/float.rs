@@ -1,0 +1,122 @@
+//! Blocks of weights that are kept as they are.
+
+use std::array::from_fn;
+use std::io;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use half::{bf16, f16};
+
+use super::{Block, Inputs};
+use crate::cpu::simd::{LANES, PANEL, Panels};
+use crate::weights::to_finite_f16;
+use crate::{BLOCK, Part};
+
+pub(in crate::cpu) trait Float: Pod + Send + Sync {
+    fn narrow(value: f32) -> Self;
+
+    fn widen(self) -> f32;
+
+    /// Where in a column `load` expects this row.
+    fn slot(row: usize) -> usize {
+        row
+    }
+
+    fn load<P: Panels>(simd: P, column: &[Self; PANEL]) -> P::Floats;
+}
+
+impl Float for f32 {
+    fn narrow(value: f32) -> Self {
+        value
+    }
+
+    fn widen(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn load<P: Panels>(simd: P, column: &[f32; PANEL]) -> P::Floats {
+        simd.load(column)
+    }
+}
+
+impl Float for f16 {
+    fn narrow(value: f32) -> Self {
+        to_finite_f16(value)
+    }
+
+    fn widen(self) -> f32 {
+        self.to_f32()
+    }
+
+    #[inline(always)]
+    fn load<P: Panels>(simd: P, column: &[f16; PANEL]) -> P::Floats {
+        simd.load_f16(column)
+    }
+}
+
+impl Float for bf16 {
+    fn narrow(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+
+    fn widen(self) -> f32 {
+        self.to_f32()
+    }
+
+    fn slot(row: usize) -> usize {
+        2 * (row % LANES) + row / LANES
+    }
+
+    #[inline(always)]
+    fn load<P: Panels>(simd: P, column: &[bf16; PANEL]) -> P::Floats {
+        simd.load_bf16(column)
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(in crate::cpu) struct FloatBlock<F>([[F; PANEL]; BLOCK]);
+
+impl<F: Float> Block for FloatBlock<F> {
+    const GROUPS: usize = 1;
+    const IS_QUANTIZED: bool = false;
+
+    type Input = [f32; BLOCK];
+
+    fn inputs<'a>(inputs: Inputs<'a>) -> &'a [Self::Input] {
+        inputs.floats
+    }
+
+    fn pack(part: Part<'_>, rows: Range<usize>, panel: &mut [Self]) -> io::Result<()> {
+        let values = part.floats(rows)?;
+        for (index, block) in panel.iter_mut().enumerate() {
+            for (row, values) in values.chunks(part.source.columns()).enumerate() {
+                for (column, &value) in block.0.iter_mut().zip(&values[index * BLOCK..]) {
+                    column[F::slot(row)] = F::narrow(value);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn unpack(&self, row: usize, _group: usize) -> [f32; BLOCK] {
+        from_fn(|column| self.0[column][F::slot(row)].widen())
+    }
+
+    #[inline(always)]
+    fn accumulate<P: Panels, const T: usize>(
+        &self,
+        simd: P,
+        _group: usize,
+        inputs: [&[f32; BLOCK]; T],
+        sums: &mut [P::Floats; T],
+    ) {
+        for (index, column) in self.0.iter().enumerate() {
+            let weights = F::load(simd, column);
+            for (sum, input) in sums.iter_mut().zip(inputs) {
+                *sum = simd.mul_add(weights, simd.splat(input[index]), *sum);
+            }
+        }
+    }
+}

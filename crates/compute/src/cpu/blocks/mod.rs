@@ -1,0 +1,64 @@
+//! The packed layout of each weight format, and its innermost product.
+//!
+//! A block is 16 outputs by 32 or 256 columns, arranged so that vector lanes hold different outputs. Nothing is summed
+//! across lanes, so each output adds up its columns in one order, however many tokens share the tile.
+
+mod float;
+mod levels;
+mod quantized;
+
+use std::io;
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+pub(super) use self::float::FloatBlock;
+use self::levels::{Bytes, Planes, Uneven};
+pub(super) use self::quantized::IntegerInput;
+use self::quantized::QuantizedBlock;
+use super::simd::Panels;
+use crate::{BLOCK, Part};
+
+pub(super) type Q8_0 = QuantizedBlock<Bytes, 1, 0, 0>;
+pub(super) type Q4_0 = QuantizedBlock<Planes<4, 0, true>, 1, 0, 0>;
+pub(super) type Q4_1 = QuantizedBlock<Planes<4, 0, false>, 1, 0, 1>;
+pub(super) type Q5_0 = QuantizedBlock<Planes<4, 1, true>, 1, 0, 0>;
+pub(super) type Q5_1 = QuantizedBlock<Planes<4, 1, false>, 1, 0, 1>;
+pub(super) type Q2K = QuantizedBlock<Planes<2, 0, false>, 8, 2, 1>;
+pub(super) type Q3K = QuantizedBlock<Planes<2, 1, true>, 8, 2, 0>;
+pub(super) type Q4K = QuantizedBlock<Planes<4, 0, false>, 8, 1, 1>;
+pub(super) type Q5K = QuantizedBlock<Planes<4, 1, false>, 8, 1, 1>;
+pub(super) type Q6K = QuantizedBlock<Planes<4, 2, true>, 8, 2, 0>;
+pub(super) type Iq4Nl = QuantizedBlock<Uneven, 1, 0, 0>;
+pub(super) type Iq4Xs = QuantizedBlock<Uneven, 8, 1, 0>;
+
+/// A product's activations, in groups of 32. They are quantized only if some weights are.
+#[derive(Clone, Copy)]
+pub(super) struct Inputs<'a> {
+    pub(super) floats: &'a [[f32; BLOCK]],
+    pub(super) integers: &'a [IntegerInput],
+}
+
+pub(super) trait Block: Pod + Send + Sync {
+    /// How many groups of 32 columns it has.
+    const GROUPS: usize;
+    const IS_QUANTIZED: bool;
+
+    /// One token's activations for a group.
+    type Input;
+
+    fn inputs<'a>(inputs: Inputs<'a>) -> &'a [Self::Input];
+
+    /// Fills a panel of zeros with these rows.
+    fn pack(part: Part<'_>, rows: Range<usize>, panel: &mut [Self]) -> io::Result<()>;
+
+    fn unpack(&self, row: usize, group: usize) -> [f32; BLOCK];
+
+    fn accumulate<P: Panels, const T: usize>(
+        &self,
+        simd: P,
+        group: usize,
+        inputs: [&Self::Input; T],
+        sums: &mut [P::Floats; T],
+    );
+}

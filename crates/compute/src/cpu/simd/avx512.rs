@@ -1,0 +1,82 @@
+//! [`Panels`] on AVX-512 with VNNI. Its results have the same bits as AVX2's.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::avx2::{count, intrinsics};
+use super::{PANEL, PanelKernel, Panels};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Avx512(());
+
+impl Avx512 {
+    pub(super) fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vnni")).then_some(Self(()))
+    }
+
+    pub(super) fn run(self, kernel: impl PanelKernel) {
+        #[target_feature(enable = "avx512bw,avx512vnni")]
+        fn run_with_features(avx512: Avx512, kernel: impl PanelKernel) {
+            kernel.run(avx512);
+        }
+        // SAFETY: only `detect` makes an `Avx512`, so the CPU has these features.
+        unsafe { run_with_features(self, kernel) }
+    }
+}
+
+impl Panels for Avx512 {
+    type Floats = __m512;
+    type Ints = __m512i;
+    type Shorts = __m512i;
+
+    #[inline(always)]
+    fn prefetch<T>(self, address: *const T) {
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; PANEL]) -> __m512 {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn to_array(self, a: __m512) -> [f32; PANEL] {
+        cast(a)
+    }
+
+    #[inline(always)]
+    fn load_words(self, values: &[u16; 2 * PANEL]) -> __m512i {
+        cast(*values)
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load_f16(values: &[f16; PANEL]) -> __m512 { _mm512_cvtph_ps(cast(*values)) }
+        fn load_bf16(values: &[bf16; PANEL]) -> __m512 {
+            let pairs = _mm512_broadcast_i64x4(cast(*values));
+            cast(_mm512_mask_slli_epi32::<16>(_mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16)), 0x00ff, pairs))
+        }
+        fn load_i8(values: &[i8; PANEL]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values))) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+
+        fn load_bytes(values: &[i8; 2 * PANEL]) -> __m512i { _mm512_cvtepi8_epi16(cast(*values)) }
+        fn shift_up(a: __m512i, bits: usize) -> __m512i { _mm512_sll_epi16(a, count(bits)) }
+        fn shift_down(a: __m512i, bits: usize) -> __m512i { _mm512_srl_epi16(a, count(bits)) }
+        fn shift_down_signed(a: __m512i, bits: usize) -> __m512i { _mm512_sra_epi16(a, count(bits)) }
+        fn and(a: __m512i, mask: u16) -> __m512i { _mm512_and_si512(a, _mm512_set1_epi16(mask.cast_signed())) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn look_up(table: &[i8; 16], indices: __m512i) -> __m512i {
+            _mm512_permutexvar_epi16(indices, _mm512_cvtepi8_epi16(cast([*table; 2])))
+        }
+
+        fn zero_ints() -> __m512i { _mm512_setzero_si512() }
+        fn dot_pairs(a: __m512i, pair: &[i16; 2], sums: __m512i) -> __m512i {
+            _mm512_dpwssd_epi32(sums, a, _mm512_set1_epi32(cast(*pair)))
+        }
+        fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+    }
+}

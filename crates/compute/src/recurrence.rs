@@ -1,0 +1,75 @@
+//! The shape and the weights of a Gated DeltaNet layer.
+//!
+//! Queries, keys and values pass through a short convolution over the tokens and SiLU, and queries and keys are brought
+//! to unit length. Each value head has a matrix `S` of keys by values, which each token updates and reads:
+//!
+//! ```text
+//! S = exp(rate * softplus(a + bias)) * S
+//! S = S + k ⊗ sigmoid(b) * (v - kS)
+//! out = norm(qS / sqrt(key size)) * silu(z)
+//! ```
+
+use crate::Norm;
+
+/// Added to the squared length of a query or a key.
+pub(crate) const LENGTH_EPSILON: f32 = 1e-6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recurrence {
+    pub key_heads: usize,
+    /// A multiple of `key_heads`.
+    pub value_heads: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+    /// The tokens that the convolution sees, its own included.
+    pub taps: usize,
+    /// Whether consecutive value heads take the key heads in turn, rather than share one.
+    pub takes_turns: bool,
+}
+
+impl Recurrence {
+    pub fn key_width(&self) -> usize {
+        self.key_heads * self.key_size
+    }
+
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.value_size
+    }
+
+    /// What is convolved: the queries, the keys and the values.
+    pub fn channels(&self) -> usize {
+        2 * self.key_width() + self.value_width()
+    }
+
+    pub(crate) fn key_head(&self, value_head: usize) -> usize {
+        if self.takes_turns { value_head % self.key_heads } else { value_head / (self.value_heads / self.key_heads) }
+    }
+}
+
+pub struct DeltaRule<Vector> {
+    /// Tap after tap, each with a weight for every channel. The last is for the token itself.
+    pub convolution: Vector,
+    /// One for each value head, like the biases.
+    pub rates: Vector,
+    pub biases: Vector,
+    pub norm: Norm<Vector>,
+}
+
+pub struct RecurrenceRows<Buffer> {
+    /// Queries, keys, values and `z`.
+    pub projected: Buffer,
+    /// `b` for each value head, and then `a`.
+    pub strengths: Buffer,
+    /// As wide as the channels, and of full precision. It is only worked in.
+    pub convolved: Buffer,
+    pub out: Buffer,
+}
+
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// The share of the state that a token keeps.
+pub(crate) fn retention(rate: f32, x: f32) -> f32 {
+    (rate * (x.max(0.0) + (-x.abs()).exp().ln_1p())).exp()
+}

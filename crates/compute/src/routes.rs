@@ -1,0 +1,52 @@
+//! Chooses each token's experts, for the back ends that run on the host.
+
+/// How the probabilities of a token's likeliest experts become their weights.
+pub struct Router<Vector> {
+    /// Whether they are first scaled to add up to one.
+    pub normalizes: bool,
+    /// A factor for each expert.
+    pub gains: Vector,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub(crate) expert: usize,
+    pub(crate) weight: f32,
+}
+
+pub struct Routes {
+    pub(crate) chosen: usize,
+    /// Token after token, the likeliest first.
+    pub(crate) all: Vec<Route>,
+}
+
+impl Routes {
+    pub(crate) fn new(chosen: usize) -> Self {
+        Self { chosen, all: Vec::new() }
+    }
+
+    /// Of equally likely experts, the first is taken.
+    pub(crate) fn choose<'a>(&mut self, logits: impl Iterator<Item = &'a [f32]>, router: &Router<Vec<f32>>) {
+        self.all.clear();
+        let mut order = Vec::new();
+        for logits in logits {
+            let likelier = |&a: &usize, &b: &usize| logits[b].total_cmp(&logits[a]).then(a.cmp(&b));
+            order.splice(.., 0..logits.len());
+            order.select_nth_unstable_by(self.chosen - 1, likelier);
+            order.truncate(self.chosen);
+            order.sort_unstable_by(likelier);
+            let odds = |expert: usize| (logits[expert] - logits[order[0]]).exp();
+            let total: f32 = match router.normalizes {
+                true => order.iter().copied().map(odds).sum(),
+                false => (0..logits.len()).map(odds).sum(),
+            };
+            let route = |&expert: &usize| Route { expert, weight: odds(expert) / total * router.gains[expert] };
+            self.all.extend(order.iter().map(route));
+        }
+    }
+
+    /// A token's routes, each with its number among all.
+    pub(crate) fn of(&self, token: usize) -> impl Iterator<Item = (usize, Route)> {
+        (token * self.chosen..(token + 1) * self.chosen).map(|index| (index, self.all[index]))
+    }
+}

@@ -1,0 +1,110 @@
+//! Recurrent states on the device, in the layout of `kernels/recurrence.cu`.
+
+use bytemuck::{Pod, Zeroable};
+use reflexd_compute::{Batch, ComputeError, DeltaRule, Recurrence, RecurrenceRows, Sequence};
+
+use crate::buffer::{Buffer, CHUNK};
+use crate::driver::Address;
+use crate::queue::{Argument, Queue, arguments, padded_rows};
+
+const MAX_KEYS: usize = 128;
+const COLUMN_LANES: usize = MAX_KEYS / (2 * CHUNK);
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Run {
+    first_row: i32,
+    rows: i32,
+    from: i32,
+    to: i32,
+}
+
+/// A step's sequences on the device.
+#[derive(Clone, Copy)]
+pub(crate) struct StagedRuns {
+    of_rows: Argument,
+    all: Argument,
+    count: usize,
+}
+
+impl StagedRuns {
+    pub(crate) fn new(queue: &mut Queue, batch: &Batch) -> Self {
+        let run = |Sequence { rows, state, .. }: &Sequence| Run {
+            first_row: rows.start as i32,
+            rows: rows.len() as i32,
+            from: state.from.map_or(-1, u32::cast_signed),
+            to: state.to.cast_signed(),
+        };
+        let of_rows: Vec<Run> = (0..batch.rows()).map(|row| run(batch.sequence_of(row))).collect();
+        let all: Vec<Run> = batch.sequences().iter().map(run).collect();
+        let count = padded_rows(all.len());
+        Self {
+            of_rows: queue.staging.records(&of_rows, padded_rows(of_rows.len()), Run::default()),
+            all: queue.staging.records(&all, count, Run::default()),
+            count,
+        }
+    }
+}
+
+/// Each layer's slots lie together.
+pub struct States {
+    shape: Recurrence,
+    slots: usize,
+    address: Address,
+}
+
+fn history_floats(shape: Recurrence) -> usize {
+    ((shape.taps - 1) * shape.channels()).next_multiple_of(MAX_KEYS)
+}
+
+pub(crate) fn state_bytes(shape: Recurrence) -> usize {
+    (history_floats(shape) + shape.value_width() * MAX_KEYS) * size_of::<f32>()
+}
+
+impl States {
+    /// `allocate` gives the address of so many bytes.
+    pub(crate) fn new(
+        shape: Recurrence,
+        layers: usize,
+        slots: usize,
+        allocate: impl FnOnce(usize) -> Result<Address, ComputeError>,
+    ) -> Result<Self, ComputeError> {
+        if shape.key_size > MAX_KEYS {
+            return Err(ComputeError::Device(format!(
+                "the GPU kernels take recurrent keys of up to {MAX_KEYS} numbers, not of {}; use --device cpu",
+                shape.key_size
+            )));
+        }
+        Ok(Self { shape, slots, address: allocate(layers * slots * state_bytes(shape))? })
+    }
+
+    pub(crate) fn recur(
+        &self,
+        queue: &mut Queue,
+        runs: StagedRuns,
+        weights: &DeltaRule<Buffer>,
+        layer: usize,
+        RecurrenceRows { projected, strengths, convolved, out }: &mut RecurrenceRows<Buffer>,
+    ) {
+        let shape @ Recurrence { key_heads, value_heads, key_size, value_size, taps, takes_turns } = self.shape;
+        let (rows, channels, slot_floats) = (projected.rows, shape.channels(), state_bytes(shape) / size_of::<f32>());
+        let history = self.address + (layer * self.slots * state_bytes(shape)) as Address;
+        let columns = history + (history_floats(shape) * size_of::<f32>()) as Address;
+        let (projected, x) = (projected.view(), convolved.reshape(rows, channels));
+
+        let mut arguments = arguments![projected, runs.of_rows, history, slot_floats, weights.convolution.address];
+        arguments.extend(arguments![taps, key_heads, key_size, channels, x]);
+        queue.launch("convolve", [2 * key_heads + shape.value_width().div_ceil(MAX_KEYS), rows], arguments);
+        let arguments = arguments![projected, runs.all, history, slot_floats, taps, channels];
+        queue.launch_rows("remember_inputs", channels, runs.count, arguments);
+
+        let mut arguments = arguments![x, strengths.view(), runs.all, columns, slot_floats];
+        arguments.extend(arguments![weights.rates.address, weights.biases.address, key_heads, key_size]);
+        arguments.extend(arguments![value_heads, value_size, usize::from(takes_turns)]);
+        queue.launch_rows("delta_rule", shape.value_width() * COLUMN_LANES, runs.count, arguments);
+
+        let mut arguments = arguments![x, 2 * shape.key_width(), projected, channels, weights.norm.gain.address];
+        arguments.extend(arguments![weights.norm.epsilon, value_size, out.reshape(rows, shape.value_width())]);
+        queue.launch("gated_norm", [value_heads, rows], arguments);
+    }
+}

@@ -1,0 +1,221 @@
+//! The prefix tree together with the side pool that a model may have, which limits where a sequence can resume.
+
+use std::ops::Range;
+
+use reflexd_step::{Capacity, Mark, PageCopy, PageId, SidePool, StateMove, Token, Worth};
+
+use crate::marks::Marks;
+use crate::prefix_tree::{Match, PageLease, PrefixTree};
+use crate::snapshots::{Snapshot, Snapshots, StateLease};
+use crate::windows::{WindowLease, Windows};
+
+/// A snapshot also serves the marks up to so many tokens after it, each of which would otherwise cost a step.
+const NEAR_TOKENS: usize = 4;
+
+/// A hold on all that a sequence has computed, until it is given back with [`Cache::release`].
+#[derive(Debug, Default)]
+#[must_use]
+pub(crate) struct Lease {
+    pages: PageLease,
+    window: WindowLease,
+    state: StateLease,
+    pub(crate) marks: Marks,
+}
+
+impl Lease {
+    /// The number of tokens computed.
+    pub(crate) fn len(&self) -> usize {
+        self.pages.len()
+    }
+
+    pub(crate) fn pages(&self) -> &[PageId] {
+        self.pages.pages()
+    }
+
+    pub(crate) fn window_pages(&self) -> &[PageId] {
+        &self.window.pages
+    }
+
+    pub(crate) fn state(&self) -> Option<StateMove> {
+        self.state.movement()
+    }
+}
+
+/// The longest prefix of some tokens at which a sequence can resume. Good until the cache next changes.
+pub(crate) struct Found {
+    pages: Match,
+    snapshots: Vec<Snapshot>,
+    /// How many of the tokens the tree has, which may be more.
+    seen: usize,
+}
+
+impl Found {
+    pub(crate) fn len(&self) -> usize {
+        self.pages.len()
+    }
+}
+
+/// What must be copied before new leases are used.
+#[derive(Default)]
+pub(crate) struct Copies {
+    pub(crate) pages: Vec<PageCopy>,
+    pub(crate) window_pages: Vec<PageCopy>,
+}
+
+enum Side {
+    None,
+    Windows(Windows),
+    Snapshots(Snapshots),
+}
+
+pub(crate) struct Cache {
+    page_tokens: usize,
+    tree: PrefixTree,
+    side: Side,
+}
+
+impl Cache {
+    pub(crate) fn new(Capacity { pages, page_tokens, step_tokens, side }: Capacity) -> Self {
+        let side = match side {
+            SidePool::None => Side::None,
+            SidePool::Window { tokens, pages } => Side::Windows(Windows::new(tokens, pages, page_tokens, step_tokens)),
+            SidePool::States { slots } => Side::Snapshots(Snapshots::new(slots, page_tokens)),
+        };
+        Self { page_tokens, tree: PrefixTree::new(pages, page_tokens), side }
+    }
+
+    pub(crate) fn find(&self, tokens: &[Token]) -> Found {
+        let longest = self.tree.find(tokens);
+        let (seen, mut snapshots) = (longest.len(), Vec::new());
+        let len = match &self.side {
+            Side::None => seen,
+            Side::Windows(windows) => windows.resumable(&longest.path(), seen),
+            Side::Snapshots(all) => {
+                snapshots = all.along(&longest.path(), &tokens[..seen]);
+                snapshots.last().map_or(0, |snapshot| snapshot.position)
+            }
+        };
+        Found { pages: if len == seen { longest } else { self.tree.find(&tokens[..len]) }, snapshots, seen }
+    }
+
+    /// Whether these leases and a new one can all grow to the tokens that their sequences know. Future tokens reserve
+    /// nothing.
+    pub(crate) fn has_room<'a>(
+        &self,
+        leases: impl ExactSizeIterator<Item = (&'a Lease, usize)> + Clone,
+        newcomer: Option<(&Found, usize)>,
+    ) -> bool {
+        // A spare page for each of the others, or the newcomer would be preempted at the next page boundary.
+        let spare = newcomer.map_or(0, |_| leases.len());
+        let owed = leases.clone().map(|(lease, known)| self.tree.pages_for(known) - lease.pages().len());
+        let cost = newcomer.map(|(found, known)| self.tree.cost(&found.pages, known));
+        let gaps = leases.map(|(lease, known)| lease.len()..known);
+        let gaps = gaps.chain(newcomer.map(|(found, known)| found.len()..known));
+        let fits_beside = match &self.side {
+            Side::None => true,
+            Side::Windows(windows) => windows.has_room(gaps, spare),
+            Side::Snapshots(snapshots) => snapshots.has_room(gaps.count()),
+        };
+        fits_beside && owed.chain(cost).sum::<usize>() + spare <= self.tree.available()
+    }
+
+    pub(crate) fn lease(&mut self, found: Found, marks: &[Mark], copies: &mut Copies) -> Lease {
+        let (mut lease, len) = (Lease::default(), found.len());
+        marks.iter().for_each(|mark| lease.marks.add(mark.position, mark.worth));
+        // Two requests part there, and a third may.
+        lease.marks.add(found.seen, if found.seen - len >= self.page_tokens { Worth::Lasting } else { Worth::Turn });
+        let mut window_source = None;
+        match &mut self.side {
+            Side::None => {}
+            Side::Windows(windows) => {
+                lease.window = windows.lease(found.pages.whole(), len);
+                window_source = found.pages.part().and_then(|page| windows.of(page));
+            }
+            Side::Snapshots(snapshots) => {
+                let worth = lease.marks.take(len..len + NEAR_TOKENS + 1).unwrap_or(Worth::Turn);
+                lease.state = snapshots.lease(&found.snapshots, worth);
+            }
+        }
+        let (pages, copy) = self.tree.lease(found.pages);
+        copies.pages.extend(copy);
+        self.forget_lost_pages();
+        if let (Side::Windows(windows), Some(source), Some(&page)) =
+            (&mut self.side, window_source, pages.pages().last())
+        {
+            copies.window_pages.extend(windows.append_copy(&mut lease.window, page, source));
+        }
+        Lease { pages, ..lease }
+    }
+
+    /// Makes room for up to `count` more of the `known` tokens, and returns for how many. The caller has checked `has_room`.
+    pub(crate) fn reserve(&mut self, lease: &mut Lease, count: usize, known: usize) -> usize {
+        let mut span: Range<usize> = lease.len()..lease.len() + count;
+        if span.is_empty() {
+            return 0;
+        } else if let Side::Snapshots(_) = self.side {
+            span.end = lease.marks.end_of(span.clone(), known);
+        }
+        self.tree.reserve(&mut lease.pages, span.end);
+        self.forget_lost_pages();
+        match &mut self.side {
+            Side::None => {}
+            Side::Windows(windows) => windows.reserve(&mut lease.window, lease.pages.pages().len()),
+            Side::Snapshots(snapshots) => snapshots.reserve(&mut lease.state),
+        }
+        span.len()
+    }
+
+    /// Records that the lease now holds all of `tokens`, which lets other requests find them.
+    pub(crate) fn publish(&mut self, lease: &mut Lease, tokens: &[Token]) {
+        let computed = lease.len()..tokens.len();
+        self.tree.publish(&mut lease.pages, tokens);
+        self.forget_lost_pages();
+        match &mut self.side {
+            Side::None => {}
+            Side::Windows(windows) => windows.publish(&mut lease.window, lease.pages.pages(), computed, &lease.marks),
+            Side::Snapshots(snapshots) => {
+                snapshots.advance(&mut lease.state);
+                if let Some(worth) = lease.marks.take(tokens.len()..tokens.len() + 1) {
+                    snapshots.keep(&lease.state, lease.pages.pages(), tokens, worth);
+                }
+            }
+        }
+    }
+
+    /// Ends a lease on a prefix of `tokens`. `end` is the worth of resuming where it stands, unless its state is spoilt.
+    pub(crate) fn release(&mut self, lease: Lease, tokens: &[Token], end: Option<Worth>) {
+        match &mut self.side {
+            Side::None => {}
+            Side::Windows(windows) => windows.release(lease.window, &lease.marks, end.unwrap_or(Worth::Chance)),
+            Side::Snapshots(snapshots) => {
+                end.inspect(|&worth| snapshots.keep(&lease.state, lease.pages(), &tokens[..lease.len()], worth));
+                snapshots.release(lease.state);
+            }
+        }
+        self.tree.release(lease.pages);
+        self.forget_lost_pages();
+    }
+
+    fn forget_lost_pages(&mut self) {
+        for page in self.tree.take_lost() {
+            match &mut self.side {
+                Side::None => {}
+                Side::Windows(windows) => windows.forget(page),
+                Side::Snapshots(snapshots) => snapshots.forget(page),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+impl Cache {
+    /// Panics if anything has leaked, or disagrees with `leases`, each given with its tokens.
+    pub(crate) fn assert_consistent<'a>(&self, leases: impl Iterator<Item = (&'a Lease, &'a [Token])> + Clone) {
+        self.tree.assert_consistent(leases.clone().map(|(lease, tokens)| (&lease.pages, tokens)));
+        match &self.side {
+            Side::None => {}
+            Side::Windows(windows) => windows.assert_consistent(leases.map(|(lease, _)| &lease.window)),
+            Side::Snapshots(snapshots) => snapshots.assert_consistent(leases.map(|(lease, _)| &lease.state)),
+        }
+    }
+}

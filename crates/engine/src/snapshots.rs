@@ -1,0 +1,132 @@
+//! The states of recurrent layers. A state sums up a whole prefix, so a sequence can resume only where one was kept.
+//!
+//! A snapshot hangs in the prefix tree under the last full page of its prefix, and goes when that page does. Taking one
+//! copies nothing: the sequence leaves its slot behind, and its next step writes to another.
+
+use std::collections::HashMap;
+
+use reflexd_step::{PageId, StateMove, Token, Worth};
+
+use crate::shelf::Shelf;
+
+/// A sequence may read one slot and write another.
+const SLOTS_A_SEQUENCE: usize = 2;
+
+#[derive(Debug, Default)]
+pub(crate) struct StateLease {
+    /// The state after the tokens computed so far.
+    current: Option<u32>,
+    /// Where the coming step puts it, unless it may be changed in place.
+    next: Option<u32>,
+}
+
+impl StateLease {
+    pub(crate) fn movement(&self) -> Option<StateMove> {
+        self.next.or(self.current).map(|to| StateMove { from: self.current, to })
+    }
+}
+
+#[derive(PartialEq)]
+struct Place {
+    page: Option<PageId>,
+    /// The tokens after that page.
+    tail: Vec<Token>,
+}
+
+/// A snapshot on some path.
+#[derive(Clone, Copy)]
+pub(crate) struct Snapshot {
+    pub(crate) position: usize,
+    slot: u32,
+}
+
+pub(crate) struct Snapshots {
+    page_tokens: usize,
+    shelf: Shelf<Place>,
+    by_page: HashMap<Option<PageId>, Vec<u32>>,
+}
+
+impl Snapshots {
+    pub(crate) fn new(slots: usize, page_tokens: usize) -> Self {
+        Self { page_tokens, shelf: Shelf::new(slots), by_page: HashMap::new() }
+    }
+
+    pub(crate) fn has_room(&self, sequences: usize) -> bool {
+        sequences * SLOTS_A_SEQUENCE <= self.shelf.capacity()
+    }
+
+    /// Those of all prefixes of `tokens`, whose pages are `path`. The longest comes last.
+    pub(crate) fn along(&self, path: &[PageId], tokens: &[Token]) -> Vec<Snapshot> {
+        let mut found = Vec::new();
+        let pages = std::iter::once(None).chain(path.iter().copied().map(Some));
+        for (start, page) in (0..=tokens.len()).step_by(self.page_tokens).zip(pages) {
+            let matching = self.under(page).filter(|(_, place)| tokens[start..].starts_with(&place.tail));
+            found.extend(matching.map(|(slot, place)| Snapshot { position: start + place.tail.len(), slot }));
+        }
+        found.sort_by_key(|snapshot| snapshot.position);
+        found
+    }
+
+    fn under(&self, page: Option<PageId>) -> impl Iterator<Item = (u32, &Place)> {
+        self.by_page.get(&page).into_iter().flatten().filter_map(|&slot| Some((slot, self.shelf.place(slot)?)))
+    }
+
+    /// Resumes from the last of `along`.
+    pub(crate) fn lease(&mut self, along: &[Snapshot], worth: Worth) -> StateLease {
+        let Some((last, earlier)) = along.split_last() else { return StateLease::default() };
+        earlier.iter().for_each(|snapshot| self.shelf.supersede(snapshot.slot));
+        self.shelf.hold(last.slot);
+        self.shelf.promote(last.slot, worth);
+        StateLease { current: Some(last.slot), next: None }
+    }
+
+    pub(crate) fn reserve(&mut self, lease: &mut StateLease) {
+        if lease.current.is_none_or(|slot| self.shelf.place(slot).is_some()) {
+            let (slot, evicted) = self.shelf.take();
+            if let Some(slots) = evicted.and_then(|place| self.by_page.get_mut(&place.page)) {
+                slots.retain(|&other| other != slot);
+            }
+            lease.next = Some(slot);
+        }
+    }
+
+    /// The step has run.
+    pub(crate) fn advance(&mut self, lease: &mut StateLease) {
+        if let Some(earlier) = lease.next.take().and_then(|next| lease.current.replace(next)) {
+            self.shelf.let_go(earlier);
+        }
+    }
+
+    /// Makes the state a snapshot of `tokens`, unless they have one.
+    pub(crate) fn keep(&mut self, lease: &StateLease, path: &[PageId], tokens: &[Token], worth: Worth) {
+        let Some(own) = lease.current else { return };
+        let full_pages = tokens.len() / self.page_tokens;
+        let tail = tokens[full_pages * self.page_tokens..].to_vec();
+        let place = Place { page: path[..full_pages].last().copied(), tail };
+        let known = self.under(place.page).find(|(_, other)| **other == place).map(|(slot, _)| slot);
+        if known.is_none() {
+            self.by_page.entry(place.page).or_default().push(own);
+            self.shelf.set_place(own, Some(place));
+        }
+        self.shelf.promote(known.unwrap_or(own), worth);
+    }
+
+    /// What has not been kept is lost.
+    pub(crate) fn release(&mut self, lease: StateLease) {
+        lease.current.into_iter().chain(lease.next).for_each(|slot| self.shelf.let_go(slot));
+    }
+
+    /// The page has left the tree.
+    pub(crate) fn forget(&mut self, page: PageId) {
+        self.by_page.remove(&Some(page)).into_iter().flatten().for_each(|slot| self.shelf.set_place(slot, None));
+    }
+}
+
+#[cfg(test)]
+impl Snapshots {
+    pub(crate) fn assert_consistent<'a>(&self, leases: impl Iterator<Item = &'a StateLease>) {
+        let held: Vec<u32> = leases.flat_map(|lease| [lease.current, lease.next]).flatten().collect();
+        self.shelf.assert_consistent(&held, self.by_page.values().map(Vec::len).sum());
+        assert!(self.by_page.keys().all(|&page| self.under(page).all(|(_, place)| place.page == page)));
+    }
+}

@@ -1,0 +1,154 @@
+"""Write the tiny GGUF files with llama.cpp's own tools, after the other scripts have written the checkpoints.
+
+    pip install -r models/requirements.txt
+    python models/make_gguf_references.py SOURCE BIN
+
+SOURCE is a checkout of llama.cpp, and BIN holds its llama-quantize, llama-gguf-split and llama-tokenize.
+"""
+
+import importlib
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from make_references import HERE, VOCABULARY, byte_level_tokenizer, load, logits_of, scores, write_json
+from make_table_references import END_TOKEN, chat
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+TWINS = ["llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_moe"]
+
+# Each of a block's matrices, with its name in `transformers` and its types in the two blocks.
+TYPES = {
+    "attn_q": ("self_attn.q_proj", "q4_k", "iq4_xs"),
+    "attn_k": ("self_attn.k_proj", "q4_k", "q5_1"),
+    "attn_v": ("self_attn.v_proj", "q6_k", "f16"),
+    "attn_output": ("self_attn.o_proj", "q5_k", "iq4_nl"),
+    "ffn_gate": ("mlp.gate_proj", "q2_k", "q4_0"),
+    "ffn_up": ("mlp.up_proj", "q3_k", "q4_1"),
+    "ffn_down": ("mlp.down_proj", "q5_0", "q8_0"),
+}
+
+AWKWARD = "I'M sure they'll  pay 1234567 €, e\u0301h?\r\n\n\t camelCase/HTTPServer(x_1) -- 3.14/\n 🦀 नमस्ते  <s> end  "
+PRE_TOKENIZERS = ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken"]
+
+
+def convert(folder: Path, out: Path, kind: str, *flags: str) -> None:
+    """llama.cpp's converter, which knows real tokenizers by their hashes and has to be told of the tiny one."""
+    text_model = importlib.import_module("conversion.base").TextModel
+    text_model.get_vocab_base_pre = lambda *_: "gpt-2"
+    for module, name in [("gemma", "Gemma4Model"), ("llama", "LlamaModel")]:
+        getattr(importlib.import_module(f"conversion.{module}"), name).set_vocab = text_model._set_vocab_gpt2
+    sys.argv = ["convert", str(folder), "--outfile", str(out), "--outtype", kind, *flags]
+    runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+def run(tool: str, *arguments: Path | str) -> str:
+    return subprocess.run([tools / tool, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def write_twin(folder: Path, scratch: Path) -> None:
+    shutil.copytree(folder, scratch)
+    if "gemma" in folder.name:
+        # The converter would drop a Gemma's rows that have no token.
+        tokenizer = byte_level_tokenizer()
+        tokenizer.add_tokens([f"<unused{index}>" for index in range(VOCABULARY - len(tokenizer))])
+        tokenizer.save_pretrained(scratch)
+    kind, flags = "f32" if folder.name == "qwen2" else "bf16", ["--no-mtp"] if folder.name == "qwen3_5_moe" else []
+    convert(scratch, folder / f"model-{kind.upper()}.gguf", kind, *flags)
+
+
+def write_types(folder: Path, scratch: Path) -> None:
+    """A Llama with every type, in three parts. `transformers` gets its weights as llama.cpp's package expands them."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, eos_token_id=END_TOKEN, **sizes)
+    torch.manual_seed(0)
+    model, tokenizer = transformers.LlamaForCausalLM(config), byte_level_tokenizer()
+    for parameter in model.parameters():
+        parameter.normal_(*((0.0, 0.07) if parameter.dim() == 2 else (1.0, 0.2)))
+    model.save_pretrained(scratch)
+    tokenizer.save_pretrained(scratch)
+    convert(scratch, scratch / "whole.gguf", "f32")
+    flags = ["--token-embedding-type", "q4_k", "--output-tensor-type", "q6_k"]
+    names = {"token_embd.weight": "model.embed_tokens", "output.weight": "lm_head"}
+    for name, (module, *kinds) in TYPES.items():
+        for block, kind in enumerate(kinds):
+            flags += ["--tensor-type", f"blk.{block}.{name}.weight={kind}"]
+            names[f"blk.{block}.{name}.weight"] = f"model.layers.{block}.{module}"
+    run("llama-quantize", *flags, scratch / "whole.gguf", scratch / "mixed.gguf", "q8_0")
+
+    tensors = [tensor for tensor in gguf.GGUFReader(scratch / "mixed.gguf").tensors if tensor.name in names]
+    assert len({tensor.tensor_type for tensor in tensors}) == 13
+    for tensor in tensors:
+        weights = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type).copy())
+        if "attn_q" in tensor.name or "attn_k" in tensor.name:
+            weights = weights.unflatten(0, (-1, 32, 2)).transpose(1, 2).flatten(0, 2)
+        model.get_submodule(names[tensor.name]).weight.copy_(weights)
+    model.save_pretrained(scratch)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    run("llama-gguf-split", "--split-max-tensors", "8", scratch / "mixed.gguf", folder / "model-MIXED")
+    exact, rounded = logits_of(load(scratch)), logits_of(load(scratch, torch.bfloat16))
+    write_json(folder / "expected.json", chat(exact, tokenizer) | scores(exact, rounded, tokenizer))
+
+
+def write_vocabulary(path: Path, model: str, pre: str) -> None:
+    """Its merges were learned without any cuts, so that each cut that a pre-tokenizer makes shows in the tokens."""
+    tokenizer, is_bytes = Tokenizer(models.BPE()), model == "gpt2"
+    if is_bytes:
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pieces = [AWKWARD] if is_bytes else AWKWARD.replace(" ", "▁").replace("🦀", "\n").split("\n")
+    pieces += [piece[start : start + 3] for piece in pieces for start in range(len(piece))]
+    tokenizer.train_from_iterator(pieces, trainers.BpeTrainer(vocab_size=1000, special_tokens=["<unk>", "<s>", "</s>"]))
+    learned = json.loads(tokenizer.to_str())["model"]
+    fallback = [] if is_bytes else [f"<0x{byte:02X}>" for byte in range(256)]
+    entries = sorted(learned["vocab"], key=learned["vocab"].get)
+
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model(model)
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(entries + fallback)
+    writer.add_token_types([2, 3, 3] + [1] * (len(entries) - 3) + [6] * len(fallback))
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    if model == "llama":
+        writer.add_token_scores([-float(rank) for rank in range(len(entries) + len(fallback))])
+    else:
+        writer.add_token_merges([" ".join(merge) for merge in learned["merges"]])
+    if model == "gemma4":
+        writer.add_add_bos_token(True)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+
+
+def write_vocabularies(folder: Path, scratch: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    (scratch / "text").write_bytes(AWKWARD.encode())
+    expected = {}
+    for model, pre in [("llama", "default"), ("gemma4", "gemma4"), *(("gpt2", pre) for pre in PRE_TOKENIZERS)]:
+        path = folder / f"{pre if model == 'gpt2' else model}.gguf"
+        write_vocabulary(path, model, pre)
+        expected[path.name] = json.loads(
+            run("llama-tokenize", "-m", path, "-f", scratch / "text", "--ids", "--no-escape")
+        )
+    write_json(folder / "expected.json", {"text": AWKWARD, "tokens": expected})
+
+
+if __name__ == "__main__":
+    source, tools = map(Path, sys.argv[1:])
+    sys.path[:0] = [str(source), str(source / "gguf-py")]
+    gguf: Any = importlib.import_module("gguf")
+    torch.set_grad_enabled(False)
+    with tempfile.TemporaryDirectory() as temporary:
+        for twin in TWINS:
+            write_twin(HERE / "tiny" / twin, Path(temporary) / twin)
+        write_types(HERE / "tiny/ggml_types", Path(temporary))
+        write_vocabularies(HERE / "tiny/vocabularies", Path(temporary))
