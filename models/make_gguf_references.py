@@ -24,6 +24,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 TWINS = ["llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_moe"]
 
+FLAGS = {"qwen2": ["--fuse-qkv"], "qwen3_5_moe": ["--no-mtp"]}
+
 # Each of a block's matrices, with its name in `transformers` and its types in the two blocks.
 TYPES = {
     "attn_q": ("self_attn.q_proj", "q4_k", "iq4_xs"),
@@ -60,8 +62,8 @@ def write_twin(folder: Path, scratch: Path) -> None:
         tokenizer = byte_level_tokenizer()
         tokenizer.add_tokens([f"<unused{index}>" for index in range(VOCABULARY - len(tokenizer))])
         tokenizer.save_pretrained(scratch)
-    kind, flags = "f32" if folder.name == "qwen2" else "bf16", ["--no-mtp"] if folder.name == "qwen3_5_moe" else []
-    convert(scratch, folder / f"model-{kind.upper()}.gguf", kind, *flags)
+    kind = "f32" if folder.name == "qwen2" else "bf16"
+    convert(scratch, folder / f"model-{kind.upper()}.gguf", kind, *FLAGS.get(folder.name, []))
 
 
 def write_types(folder: Path, scratch: Path) -> None:
@@ -150,5 +152,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         for twin in TWINS:
             write_twin(HERE / "tiny" / twin, Path(temporary) / twin)
-        write_types(HERE / "tiny/ggml_types", Path(temporary))
+        write_types(HERE / "tiny/ggml_types", Path(temporary) / "types")
         write_vocabularies(HERE / "tiny/vocabularies", Path(temporary))

@@ -89,7 +89,9 @@ impl<'a> Vocabulary<'a> {
         let mut json = json!({"version": "1.0", "added_tokens": self.added_tokens(), "model": {"type": "BPE"}});
         let (merges, usually_opens) = match self.get("model").as_str().unwrap_or_default() {
             "gpt2" => {
-                let words = Words::named(self.get("pre").as_str().unwrap_or("default"))?;
+                let words = Words::named(
+                    self.get("pre").as_str().ok_or("it names no pre-tokenizer; convert it with a newer llama.cpp")?,
+                )?;
                 self.spell_in_bytes(&mut json, &words);
                 (self.listed_merges(), words.taken_whole)
             }

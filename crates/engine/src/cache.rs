@@ -119,6 +119,13 @@ impl Cache {
         fits_beside && owed.chain(cost).sum::<usize>() + spare <= self.tree.available()
     }
 
+    /// Keeps what a waiting sequence will resume from.
+    pub(crate) fn refresh(&mut self, found: &Found) {
+        if let (Side::Snapshots(snapshots), Some(&last)) = (&mut self.side, found.snapshots.last()) {
+            snapshots.refresh(last);
+        }
+    }
+
     pub(crate) fn lease(&mut self, found: Found, marks: &[Mark], copies: &mut Copies) -> Lease {
         let (mut lease, len) = (Lease::default(), found.len());
         marks.iter().for_each(|mark| lease.marks.add(mark.position, mark.worth));
@@ -128,12 +135,12 @@ impl Cache {
         match &mut self.side {
             Side::None => {}
             Side::Windows(windows) => {
-                lease.window = windows.lease(found.pages.whole(), len);
+                lease.window = windows.lease(found.pages.whole(), len, &lease.marks);
                 window_source = found.pages.part().and_then(|page| windows.of(page));
             }
             Side::Snapshots(snapshots) => {
                 let worth = lease.marks.take(len..len + NEAR_TOKENS + 1).unwrap_or(Worth::Turn);
-                lease.state = snapshots.lease(&found.snapshots, worth);
+                lease.state = snapshots.lease(&found.snapshots, &lease.marks, worth);
             }
         }
         let (pages, copy) = self.tree.lease(found.pages);

@@ -17,6 +17,10 @@ impl Marks {
         self.0.range(positions).map(|(_, &worth)| worth).max()
     }
 
+    pub(crate) fn has_lasting(&self, positions: Range<usize>) -> bool {
+        self.best_in(positions) == Some(Worth::Lasting)
+    }
+
     /// Removes those in the range, and returns the best of them.
     pub(crate) fn take(&mut self, positions: Range<usize>) -> Option<Worth> {
         self.0.extract_if(positions, |_, _| true).map(|(_, worth)| worth).max()

@@ -115,6 +115,7 @@ impl Scheduler {
             }
             let found = self.cache.find(candidate.reusable());
             if !self.has_room(Some((&found, candidate.tokens.len()))) {
+                self.cache.refresh(&found);
                 break;
             }
             let Some(mut sequence) = self.waiting.remove(index) else { break };

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 use reflexd_step::{PageId, StateMove, Token, Worth};
 
+use crate::marks::Marks;
 use crate::shelf::Shelf;
 
 /// A sequence may read one slot and write another.
@@ -51,8 +52,14 @@ impl Snapshots {
         Self { page_tokens, shelf: Shelf::new(slots), by_page: HashMap::new() }
     }
 
+    /// One slot is left over, for the snapshot that the next in the queue will resume from.
     pub(crate) fn has_room(&self, sequences: usize) -> bool {
-        sequences * SLOTS_A_SEQUENCE <= self.shelf.capacity()
+        sequences <= 1 || sequences * SLOTS_A_SEQUENCE < self.shelf.capacity()
+    }
+
+    /// Counts as a use.
+    pub(crate) fn refresh(&mut self, snapshot: Snapshot) {
+        self.shelf.promote(snapshot.slot, Worth::Turn);
     }
 
     /// Those of all prefixes of `tokens`, whose pages are `path`. The longest comes last.
@@ -71,10 +78,16 @@ impl Snapshots {
         self.by_page.get(&page).into_iter().flatten().filter_map(|&slot| Some((slot, self.shelf.place(slot)?)))
     }
 
-    /// Resumes from the last of `along`.
-    pub(crate) fn lease(&mut self, along: &[Snapshot], worth: Worth) -> StateLease {
+    /// Resumes from the last of `along`. The conversation still has a use for those it marks, and for its last lasting one.
+    pub(crate) fn lease(&mut self, along: &[Snapshot], marks: &Marks, worth: Worth) -> StateLease {
         let Some((last, earlier)) = along.split_last() else { return StateLease::default() };
-        earlier.iter().for_each(|snapshot| self.shelf.supersede(snapshot.slot));
+        let last_lasting = earlier.iter().rposition(|snapshot| self.shelf.worth(snapshot.slot) == Worth::Lasting);
+        for (index, &snapshot) in earlier.iter().enumerate() {
+            match Some(index) == last_lasting || marks.has_lasting(snapshot.position..snapshot.position + 1) {
+                true => self.refresh(snapshot),
+                false => self.shelf.supersede(snapshot.slot),
+            }
+        }
         self.shelf.hold(last.slot);
         self.shelf.promote(last.slot, worth);
         StateLease { current: Some(last.slot), next: None }

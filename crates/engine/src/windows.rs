@@ -55,11 +55,23 @@ impl Windows {
         self.by_page.get(&page).copied().map(PageId)
     }
 
-    /// Holds the window at `len`, as far as it is in `whole` pages.
-    pub(crate) fn lease(&mut self, whole: &[PageId], len: usize) -> WindowLease {
-        let first = self.seen_from(len).start;
-        for page in &whole[..first] {
-            self.by_page.get(page).inspect(|&&id| self.shelf.supersede(id));
+    /// The positions at which a sequence needs a page in order to resume.
+    fn seeing(&self, index: usize) -> Range<usize> {
+        index * self.page_tokens + 1..((index + 1) * self.page_tokens).saturating_add(self.tokens)
+    }
+
+    /// Holds the window at `len`, as far as it is in `whole` pages. The conversation still has a use for the earlier
+    /// windows that it marks, and for its last lasting one.
+    pub(crate) fn lease(&mut self, whole: &[PageId], len: usize, marks: &Marks) -> WindowLease {
+        let (first, mut last_lasting) = (self.seen_from(len).start, None);
+        for (index, page) in whole[..first].iter().enumerate().rev() {
+            let Some(&id) = self.by_page.get(page) else { continue };
+            let is_in_the_last = self.shelf.worth(id) == Worth::Lasting
+                && self.seeing(index).end > *last_lasting.get_or_insert(index) * self.page_tokens;
+            match is_in_the_last || marks.has_lasting(self.seeing(index)) {
+                true => self.shelf.promote(id, Worth::Turn),
+                false => self.shelf.supersede(id),
+            }
         }
         let held = whole[first..].iter().map(|page| self.by_page[page]).inspect(|&id| self.shelf.hold(id));
         WindowLease { pages: std::iter::repeat_n(0, first).chain(held).map(PageId).collect(), first }
@@ -102,8 +114,8 @@ impl Windows {
 
     fn slide(&mut self, lease: &mut WindowLease, first: usize, marks: &Marks, least: Worth) {
         for index in std::mem::replace(&mut lease.first, first)..first {
-            let seeing = index * self.page_tokens + 1..((index + 1) * self.page_tokens).saturating_add(self.tokens);
-            self.shelf.promote(lease.pages[index].0, marks.best_in(seeing).map_or(least, |worth| worth.max(least)));
+            let worth = marks.best_in(self.seeing(index)).map_or(least, |worth| worth.max(least));
+            self.shelf.promote(lease.pages[index].0, worth);
             self.shelf.let_go(lease.pages[index].0);
         }
     }

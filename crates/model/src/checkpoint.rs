@@ -68,6 +68,10 @@ impl Checkpoint {
         matrices.map(|(name, tensor)| format(name, tensor).bytes(tensor.len())).sum()
     }
 
+    pub fn is_quantized(&self) -> bool {
+        self.tensors.iter().any(|(_, tensor)| tensor.format.is_quantized())
+    }
+
     /// The size of the tables in the files, which is also what they take in host memory.
     pub fn table_bytes(&self) -> usize {
         self.tables.iter().map(|table| table.format.bytes(table.len())).sum()

@@ -9,8 +9,8 @@ use anyhow::{Context, anyhow, ensure};
 use reflexd_chat::Prompter;
 use reflexd_compute::PAGE_TOKENS;
 use reflexd_engine::Engine;
-use reflexd_model::Checkpoint;
 use reflexd_model::gguf::Metadata;
+use reflexd_model::{Checkpoint, Quantization};
 use reflexd_step::{Executor, StepError};
 use tokio::sync::oneshot;
 use tracing::{info, warn};
@@ -42,6 +42,9 @@ pub(crate) fn load(
 
     info!("loaded {name}{} on {place}", if purpose == Purpose::Judging { ", the judge," } else { "" });
     report_memory(&needs, &plan);
+    if checkpoint.is_quantized() && settings.quantization() != Quantization::None {
+        warn!("--quant does not change the weights that {name} has quantized already");
+    }
     tables.describe().inspect(|line| info!("{line}"));
     match prompter.describe_calls() {
         Some(_) if purpose == Purpose::Judging => {}

@@ -10,8 +10,12 @@ use sysinfo::System;
 /// A second model's KV cache gets this fraction of what is free.
 const JUDGE_SHARE: usize = 8;
 
-/// Two for a running request, and two for snapshots.
-const LEAST_STATES: usize = 4;
+/// Two for a running request, and three for snapshots.
+const LEAST_STATES: usize = 5;
+
+/// Enough to keep the places of a few conversations. It is given before the context is, unless that was asked for.
+const AMPLE_STATES: usize = 16;
+const AMPLE_WINDOWS: usize = 4;
 
 /// If pages take no memory, because no layer sees the whole context, there are so many for each of the side pool's.
 const FREE_PAGES_A_SLOT: usize = 16;
@@ -62,11 +66,19 @@ impl Needs {
         self.costs.window.map_or(LEAST_STATES, |window| window_pages(window, self.step_tokens, PAGE_TOKENS))
     }
 
+    fn ample_side(&self) -> usize {
+        let windows = |window: usize| window_pages(window.saturating_mul(AMPLE_WINDOWS), self.step_tokens, PAGE_TOKENS);
+        self.costs.window.map_or(AMPLE_STATES, windows)
+    }
+
     /// The smallest cache that holds one sequence of this length.
     fn bytes_for(&self, tokens: usize) -> usize {
+        self.bytes_with(tokens, self.least_side())
+    }
+
+    fn bytes_with(&self, tokens: usize, side: usize) -> usize {
         let pages = tokens.div_ceil(PAGE_TOKENS);
-        let side = if self.costs.window.is_some() { self.least_side().min(pages) } else { self.least_side() };
-        self.cache_bytes(CacheSize { pages, side })
+        self.cache_bytes(CacheSize { pages, side: if self.costs.window.is_some() { side.min(pages) } else { side } })
     }
 
     /// A side pool gets half, or less if the context needs more. `bytes` hold at least one page.
@@ -80,7 +92,8 @@ impl Needs {
             return CacheSize { pages: undivided.min(most), side: 0 };
         }
         let for_context = context_pages.saturating_mul(page_bytes);
-        let wanted = if self.context.is_some() { for_context } else { for_context.min(bytes / 4 * 3) };
+        let beside_ample = bytes.saturating_sub(self.ample_side().saturating_mul(side_bytes));
+        let wanted = if self.context.is_some() { for_context } else { for_context.min(beside_ample) };
         let main_bytes = wanted.max(bytes / 2).max(page_bytes).min(bytes - self.least_side() * side_bytes);
         let pages =
             main_bytes.checked_div(page_bytes).unwrap_or(context_pages.max(FREE_PAGES_A_SLOT * undivided)).min(most);
@@ -124,7 +137,8 @@ pub(crate) fn plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
         if needs.is_judge {
             return (spare / JUDGE_SHARE).max(bytes_for(required));
         }
-        let for_context = needs.context.map_or(bytes_for(needs.trained_context).min(spare / 4 * 3), bytes_for);
+        let context = needs.context.unwrap_or(needs.trained_context);
+        let for_context = needs.bytes_with(context, needs.ample_side()).min(spare / 4 * 3);
         // The host has other work to do, and a GPU has not.
         let share = if matches!(free, Free::Gpu(_)) { spare / 10 * 9 } else { spare / 4 };
         for_context.max(share).clamp(bytes_for(required), spare)
@@ -137,7 +151,8 @@ pub(crate) fn plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
     );
     ensure!(
         kv_bytes >= bytes_for(required),
-        "--kv-memory is {asked}, and a context of {required} tokens needs {least}"
+        "--kv-memory is {asked}, and a context of {required} tokens needs {least} ({} bytes)",
+        bytes_for(required)
     );
 
     let cache = needs.divide(kv_bytes);
@@ -174,10 +189,20 @@ mod tests {
     fn states_get_half_unless_the_context_needs_more() {
         let costs = CacheCosts { side_bytes: 5 * MIB, ..PLAIN };
         assert_eq!(divided(costs, None, 400), planned(200, 40, 3200));
-        assert_eq!(divided(costs, None, 120), planned(90, 6, 2880));
-        assert_eq!(divided(costs, Some(3200), 120), planned(100, 4, 3200));
-        assert_eq!(divided(costs, None, 21), planned(1, 4, 32));
-        assert!(divided(costs, Some(3200), 119).unwrap_err().contains("needs 120.0 MiB"));
+        assert_eq!(divided(costs, None, 120), planned(60, 12, 1920));
+        assert_eq!(divided(costs, None, 170), planned(90, 16, 2880));
+        assert_eq!(divided(costs, Some(3200), 125), planned(100, 5, 3200));
+        assert_eq!(divided(costs, None, 26), planned(1, 5, 32));
+        assert!(divided(costs, Some(3200), 124).unwrap_err().contains("needs 125.0 MiB"));
+    }
+
+    #[test]
+    fn by_default_states_are_ample_beside_the_whole_context() {
+        for context in [None, Some(3200)] {
+            let costs = CacheCosts { side_bytes: 5 * MIB, ..PLAIN };
+            let needs = Needs { costs, step_tokens: 32, trained_context: 3200, context, ..Needs::default() };
+            assert_eq!(plan(&needs, Free::Host(300 * MIB)).ok(), planned(100, 16, 3200).ok());
+        }
     }
 
     #[test]

@@ -28,7 +28,7 @@ pub(crate) fn resolve(name: &str) -> Option<String> {
 
 pub(crate) fn listing() -> String {
     let rows = all().into_iter().map(|preset| [preset.name, preset.role, preset.model, preset.memory]);
-    table(["preset", "as", "model", "memory"], 3, rows)
+    table(["preset", "role", "model", "memory"], 3, rows)
 }
 
 #[cfg(test)]

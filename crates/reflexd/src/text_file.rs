@@ -23,6 +23,9 @@ pub(crate) fn read_start(path: &Path, most_bytes: u64) -> anyhow::Result<String>
         anyhow!("line {}: this is not UTF-8; save the file as that", before.split(|&byte| byte == b'\n').count())
     })?;
     // UTF-16 without a byte order mark would pass for UTF-8.
-    ensure!(!text.contains('\0'), "it has NUL bytes, so it is not UTF-8 text; save the file as that");
+    ensure!(
+        !text.bytes().take(2).any(|byte| byte == 0),
+        "it has NUL bytes, so it is not UTF-8 text; save the file as that"
+    );
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }

@@ -78,6 +78,30 @@ fn a_long_conversation_does_not_push_out_its_system_prompt() {
     }
 }
 
+/// Each reply is rendered differently afterwards, so its end is never resumed from, and never superseded.
+#[test]
+fn abandoned_replies_push_out_neither_the_system_prompt_nor_the_last_question() {
+    for side in [SidePool::States { slots: 8 }, SidePool::Window { tokens: 10, pages: 35 }] {
+        let mut rig = rig(side);
+        rig.complete(&marked(counting(0..200, 1), &[(100, Worth::Lasting), (195, Worth::Lasting)]));
+        for end in (230..900).step_by(30) {
+            rig.complete(&marked(counting(0..end, 12), &[(100, Worth::Lasting)]));
+        }
+        assert_eq!([100, 195].map(|kept| resumes_at(&mut rig, &request([0..kept, 2000..2010], 1))), [100, 195]);
+    }
+}
+
+#[test]
+fn a_trunk_outlasts_the_requests_that_go_first() {
+    let mut rig = rig(SidePool::States { slots: 5 });
+    let own = |own: u32| {
+        marked(request([0..100, own * 1000..own * 1000 + 30], 5), &[(110, Worth::Turn), (120, Worth::Lasting)])
+    };
+    let clients: Vec<_> = (1..=8).map(|index| rig.submit(&own(index))).collect();
+    rig.finish();
+    assert!(clients[1..].iter().all(|client| client.cached_tokens() == Some(100)));
+}
+
 #[test]
 fn marks_of_little_worth_cost_few_steps_and_are_still_of_use() {
     let mut rig = rig(SidePool::States { slots: 100 });

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use reflexd_compute::{Heads, Values};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::LayerType::{self, FullAttention, SlidingAttention};
 use super::{
@@ -42,6 +43,7 @@ pub(super) struct Fields {
     hidden_size_per_layer_input: Option<usize>,
     vocab_size_per_layer_input: Option<usize>,
     rope_parameters: Option<Ropes>,
+    rope_scaling: Option<IgnoredAny>,
     max_position_embeddings: Option<usize>,
     hidden_activation: Option<String>,
     rms_norm_eps: Option<f32>,
@@ -130,6 +132,8 @@ impl Fields {
         require_activation(self.hidden_activation.as_deref(), &["gelu_pytorch_tanh"])?;
         if self.use_bidirectional_attention.as_deref() == Some("all") {
             Err("`use_bidirectional_attention` is not supported".into())
+        } else if self.rope_scaling.is_some() {
+            Err("`rope_scaling` is not supported for Gemma 4".into())
         } else if self.final_logit_softcapping.is_some_and(|cap| !cap.is_normal()) {
             Err("this `final_logit_softcapping` is not supported".into())
         } else {

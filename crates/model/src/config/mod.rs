@@ -48,7 +48,11 @@ impl Config {
     pub(crate) fn parse(whole: &Value) -> Result<Self, String> {
         let identity: Identity = from_json(whole)?;
         // As released, a model that also takes images or sound has its text model's fields one level down.
-        let json = whole.get("text_config").filter(|text| text.is_object()).unwrap_or(whole);
+        let mut json = whole.get("text_config").filter(|text| text.is_object()).unwrap_or(whole).clone();
+        if whole["rope_scaling"].is_object() {
+            json["rope_scaling"] = whole["rope_scaling"].clone();
+        }
+        let json = &json;
         let llama = |variant| from_json::<llama::Fields>(json)?.resolve(variant, &from_json(json)?);
         let hybrid = |has_experts| from_json::<hybrid::Fields>(json)?.resolve(has_experts, &from_json(json)?);
         let gemma = |size| from_json::<gemma4::Fields>(json)?.resolve(size);

@@ -6,7 +6,6 @@ mod names;
 
 use std::path::{Path, PathBuf};
 
-use reflexd_compute::Values;
 use serde_json::{Map, Value};
 
 use self::config::Keys;
@@ -111,7 +110,7 @@ fn split_projections(config: &Config, tensors: &mut Tensors) -> Result<(), LoadE
     for (layer, own) in config.layers.iter().enumerate() {
         let mut split = |fused, parts: &[_]| split(tensors, config.hidden, |part| in_layer(layer, part), fused, parts);
         match (own.attention, config.recurrence) {
-            (Some(AttentionShape { heads, values: Values::Projected, .. }), _) => {
+            (Some(AttentionShape { heads, .. }), _) => {
                 let queries = heads.query_width() * (1 + usize::from(config.architecture.has_gated_attention()));
                 let keys = heads.kv_width();
                 split(QKV, &[("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)])?;

@@ -33,7 +33,8 @@ pub(super) fn choose(files: &[String], tag: &str) -> Option<Vec<String>> {
 
 /// For a message.
 pub(super) fn tags(files: &[String]) -> Vec<&str> {
-    let mut tags: Vec<&str> = models(files).filter_map(|(stem, _)| stem.rsplit(['-', '.', '/']).next()).collect();
+    let start = |stem: &str| stem.rfind("-UD-").or(stem.rfind(['-', '.', '/'])).map_or(0, |before| before + 1);
+    let mut tags: Vec<&str> = models(files).map(|(stem, _)| &stem[start(stem)..]).collect();
     tags.sort_unstable();
     tags.dedup();
     tags
@@ -74,6 +75,6 @@ mod tests {
         assert_eq!([choose("UD-Q4_K_M"), choose("M-UD-Q4_K_M.gguf")], [["M-UD-Q4_K_M.gguf"]; 2]);
         assert_eq!(choose("BF16"), ["BF16/M-BF16-00001-of-00002.gguf", "BF16/M-BF16-00002-of-00002.gguf"]);
         assert!(["F16", "Q6_K", "Q8_0"].iter().all(|tag| choose(tag).is_empty()));
-        assert_eq!(super::tags(&files), ["BF16", "Q4_K_M", "Q6_K_XL"]);
+        assert_eq!(super::tags(&files), ["BF16", "Q4_K_M", "UD-Q4_K_M", "UD-Q6_K_XL"]);
     }
 }

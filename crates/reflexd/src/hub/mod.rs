@@ -44,11 +44,19 @@ pub(crate) async fn locate(model: &str, wanted: Wanted) -> anyhow::Result<PathBu
         bail!("there is no file {model}");
     } else if !is_hub_id(id) {
         bail!(
-            "the model {model:?} is neither a folder nor a hub id like owner/name, nor one that `reflexd presets` lists"
+            "the model {model:?} is neither a folder nor a hub id like owner/name, nor a GGUF file, nor a name that `reflexd presets` lists"
         );
     }
     let client = HFClient::new().context("cannot set up the Hugging Face client; check HF_ENDPOINT")?;
     let repository = Repository::new(&client, id, tag, wanted);
+    let path = fetch(&repository, wanted).await?;
+    if let Some(name) = path.file_name().filter(|_| tag.is_some()) {
+        tracing::info!("{model} is the file {name:?}");
+    }
+    Ok(path)
+}
+
+async fn fetch(repository: &Repository<'_>, wanted: Wanted) -> anyhow::Result<PathBuf> {
     let cached = repository.cached().await;
     if is_offline() || wanted == Wanted::CachedEncoder {
         return cached;
