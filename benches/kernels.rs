@@ -1,9 +1,10 @@
-//! The two hot CPU kernels at SmolLM2-135M's shapes, on all cores. An item is one multiply-add.
+//! The two hot CPU kernels at about SmolLM2-135M's shapes, on all cores. An item is one multiply-add.
 //!
 //! `cargo bench --bench kernels`
 
 use divan::Bencher;
 use divan::counter::ItemsCount;
+use reflexd_compute::WeightFormat::{Bf16, Q4_0, Q4K, Q5K, Q6K, Q8_0};
 use reflexd_compute::{
     Backend, Batch, Cpu, HeadNorms, Heads, InstructionSet, MatrixSource, PAGE_TOKENS, Precision, Values, WeightFormat,
 };
@@ -42,10 +43,10 @@ fn noise(cpu: &mut Cpu, rows: usize, columns: usize) -> <Cpu as Backend>::Buffer
     buffer
 }
 
-#[divan::bench(args = [WeightFormat::Bf16, WeightFormat::Q8_0, WeightFormat::Q4_0], consts = [1, 8, 256], max_time = 2)]
+#[divan::bench(args = [Bf16, Q8_0, Q4_0, Q4K, Q5K, Q6K], consts = [1, 8, 192], max_time = 2)]
 fn feed_forward<const TOKENS: usize>(bencher: Bencher, format: WeightFormat) {
     let mut cpu = cpu();
-    let shapes = [Noise { rows: 3072, columns: 576 }, Noise { rows: 576, columns: 1536 }];
+    let shapes = [Noise { rows: 3072, columns: 512 }, Noise { rows: 512, columns: 1536 }];
     let mut buffers =
         shapes.each_ref().map(|shape| (noise(&mut cpu, TOKENS, shape.columns), noise(&mut cpu, TOKENS, shape.rows)));
     let layers = [(); LAYERS].map(|()| shapes.each_ref().map(|shape| cpu.load_matrix(shape, format).unwrap()));

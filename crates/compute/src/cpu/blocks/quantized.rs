@@ -111,32 +111,46 @@ impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> 
         inputs: [&IntegerInput; T],
         sums: &mut [P::Floats; T],
     ) {
-        let (levels, runs) = (&self.levels[group], SCALES.max(1));
-        for run in 0..runs {
-            let mut dots = [simd.zero_ints(); T];
-            // The inner loop is short enough to be unrolled, which makes the shifts for nibbles constant.
-            for word in run * PAIRS / 4 / runs..(run + 1) * PAIRS / 4 / runs {
-                for nibble in 0..4 {
-                    let weights = levels.load(simd, 4 * word + nibble);
-                    for (dot, input) in dots.iter_mut().zip(inputs) {
-                        *dot = simd.dot_pairs(weights, &input.pairs[4 * word + nibble], *dot);
-                    }
+        let mut dots = [simd.zero_ints(); T];
+        // Spelt out, since each pair's shifts must be constants and the compiler will not unroll this much.
+        macro_rules! add_pairs {
+            ($($pair:literal)*) => {$(
+                let weights = self.levels[group].load(simd, $pair);
+                for (dot, input) in dots.iter_mut().zip(inputs) {
+                    *dot = simd.dot_pairs(weights, &input.pairs[$pair], *dot);
                 }
-            }
-            let scales = scaled(simd, &self.units, self.scales[group].get(run));
-            for token in 0..T {
-                let scale = simd.mul(scales, simd.splat(inputs[token].scale));
-                sums[token] = simd.mul_add(simd.to_floats(dots[token]), scale, sums[token]);
-            }
-            for (units, offsets) in self.offset_units.iter().zip(&self.offsets) {
-                let offsets = scaled(simd, units, offsets[group].get(run));
-                for (sum, input) in sums.iter_mut().zip(inputs) {
-                    *sum = simd.mul_add(
-                        offsets,
-                        simd.splat(if runs == 1 { input.sum } else { input.half_sums[run] }),
-                        *sum,
-                    );
-                }
+            )*};
+        }
+        add_pairs!(0 1 2 3 4 5 6 7);
+        if SCALES == 2 {
+            self.add_scaled(simd, [group, 0], std::mem::replace(&mut dots, [simd.zero_ints(); T]), inputs, sums);
+        }
+        add_pairs!(8 9 10 11 12 13 14 15);
+        self.add_scaled(simd, [group, usize::from(SCALES == 2)], dots, inputs, sums);
+    }
+}
+
+impl<L, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> QuantizedBlock<L, GROUPS, SCALES, OFFSETS> {
+    /// `dots` are of a run of a group's columns that share a scale.
+    #[inline(always)]
+    fn add_scaled<P: Panels, const T: usize>(
+        &self,
+        simd: P,
+        [group, run]: [usize; 2],
+        dots: [P::Ints; T],
+        inputs: [&IntegerInput; T],
+        sums: &mut [P::Floats; T],
+    ) {
+        let scales = scaled(simd, &self.units, self.scales[group].get(run));
+        for token in 0..T {
+            let scale = simd.mul(scales, simd.splat(inputs[token].scale));
+            sums[token] = simd.mul_add(simd.to_floats(dots[token]), scale, sums[token]);
+        }
+        for (units, offsets) in self.offset_units.iter().zip(&self.offsets) {
+            let offsets = scaled(simd, units, offsets[group].get(run));
+            for (sum, input) in sums.iter_mut().zip(inputs) {
+                *sum =
+                    simd.mul_add(offsets, simd.splat(if SCALES == 2 { input.half_sums[run] } else { input.sum }), *sum);
             }
         }
     }

@@ -1,5 +1,6 @@
 //! [`Simd`] on AVX2, FMA and F16C.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -42,6 +43,25 @@ pub(super) use intrinsics;
 #[inline(always)]
 pub(super) fn count(bits: usize) -> __m128i {
     cast([bits as u64, 0])
+}
+
+/// With intrinsics the compiler regroups a tile's additions, and the sums then no longer fit in the registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_products(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: these two instructions touch only their operands.
+    unsafe {
+        asm!(
+            "vpmaddwd {products}, {a}, {b}",
+            "vpaddd {sums}, {sums}, {products}",
+            a = in(ymm_reg) a,
+            b = in(ymm_reg) b,
+            products = out(ymm_reg) _,
+            sums = inout(ymm_reg) sums,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sums
 }
 
 impl Simd for Avx2 {
@@ -101,7 +121,7 @@ impl Simd for Avx2 {
 
         fn zero_ints() -> __m256i { _mm256_setzero_si256() }
         fn dot_pairs(a: __m256i, pair: &[i16; 2], sums: __m256i) -> __m256i {
-            _mm256_add_epi32(sums, _mm256_madd_epi16(a, _mm256_set1_epi32(cast(*pair))))
+            add_products(sums, a, _mm256_set1_epi32(cast(*pair)))
         }
         fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
     }
