@@ -34,6 +34,12 @@ impl Blocks {
     }
 }
 
+/// Q6_K with every level at -32, every scale at -128, and a unit of one.
+pub(crate) fn largest_products(rows: usize) -> Blocks {
+    let block = [&[0; 192][..], &[0x80; 16], &[0x00, 0x3c]].concat();
+    Blocks { format: Q6K, columns: 256, rows: vec![block; rows] }
+}
+
 impl MatrixSource for Blocks {
     fn rows(&self) -> usize {
         self.rows.len()

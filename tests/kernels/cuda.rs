@@ -22,7 +22,7 @@ use reflexd_compute::{
 };
 use reflexd_cuda::Cuda;
 
-use self::blocks::{Blocks, FILE_FORMATS};
+use self::blocks::{Blocks, FILE_FORMATS, largest_products};
 use self::grid::{Grid, assert_close};
 use self::layers::{RECURRENCES, mix, recur, recurrence_width};
 use self::operations::{
@@ -140,6 +140,7 @@ fn matmul_matches_on_odd_shapes() {
 
 #[test]
 fn every_type_of_a_file_matches() {
+    assert_like_reference!(0.0, embed(&largest_products(1), Q6K, &[0]));
     for format in FILE_FORMATS {
         let weights = Blocks::random(1, format, 37, 768);
         // The K-quants are rounded to bf16 as they are used, and the rarer types to eight bits as they are loaded.

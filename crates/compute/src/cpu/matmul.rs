@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::blocks::{Inputs, IntegerInput};
+use super::blocks::{Inputs, IntegerInput, LONG_BLOCK_GROUPS};
 use super::buffer::Buffer;
 use super::matrix::Matrix;
 use super::simd::{InstructionSet, Kernel, PANEL, Simd};
@@ -77,10 +77,10 @@ impl Products {
     fn run(&mut self, isa: InstructionSet, workers: &mut Workers, Product { x, weights, bias, out }: Product<'_>) {
         assert_eq!(x.width(), weights.columns);
         let floats = x.padded().as_chunks().0;
-        if weights.parts.iter().any(|part| part.panels.is_quantized()) {
+        if let Some(groups) = weights.parts.iter().filter_map(|part| part.panels.integer_groups()).max() {
             self.integers.resize(self.integers.len().max(floats.len()), IntegerInput::zeroed());
             workers.for_chunks(&mut self.integers[..floats.len()], QUANTIZE_TASK_BLOCKS, |task, out| {
-                isa.run(Quantize { values: &floats[task * QUANTIZE_TASK_BLOCKS..], out });
+                isa.run(Quantize { values: &floats[task * QUANTIZE_TASK_BLOCKS..], out, is_long: groups > 1 });
             });
         }
         self.plan_tasks(weights, workers.threads());
@@ -120,13 +120,21 @@ impl Products {
 struct Quantize<'a> {
     values: &'a [[f32; BLOCK]],
     out: &'a mut [IntegerInput],
+    is_long: bool,
 }
 
 impl Kernel for Quantize<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _simd: S) {
-        for (out, values) in self.out.iter_mut().zip(self.values) {
-            out.quantize(values);
+        if self.is_long { self.in_blocks::<LONG_BLOCK_GROUPS>() } else { self.in_blocks::<1>() }
+    }
+}
+
+impl Quantize<'_> {
+    #[inline(always)]
+    fn in_blocks<const GROUPS: usize>(self) {
+        for (out, values) in self.out.as_chunks_mut::<GROUPS>().0.iter_mut().zip(self.values.as_chunks::<GROUPS>().0) {
+            IntegerInput::quantize(out, values);
         }
     }
 }

@@ -25,7 +25,8 @@ pub(super) struct PackedPart {
 pub(super) trait Packed: Send + Sync {
     fn bytes(&self) -> usize;
 
-    fn is_quantized(&self) -> bool;
+    /// How many groups of activations must share a scale, if they are to be integers.
+    fn integer_groups(&self) -> Option<usize>;
 
     fn unpack_row(&self, row: usize, out: &mut [f32]);
 
@@ -37,8 +38,8 @@ impl<B: Block> Packed for Slab<B> {
         size_of_val(&self[..])
     }
 
-    fn is_quantized(&self) -> bool {
-        B::IS_QUANTIZED
+    fn integer_groups(&self) -> Option<usize> {
+        B::IS_QUANTIZED.then_some(B::GROUPS)
     }
 
     fn unpack_row(&self, row: usize, out: &mut [f32]) {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use super::{Block, Inputs};
+use super::{Block, Inputs, Multiplicand};
 use crate::cpu::simd::{LANES, PANEL, Panels};
 use crate::weights::to_finite_f16;
 use crate::{BLOCK, Part};
@@ -78,7 +78,7 @@ impl Float for bf16 {
 #[repr(transparent)]
 pub(in crate::cpu) struct FloatBlock<F>([[F; PANEL]; BLOCK]);
 
-impl<F: Float> Block for FloatBlock<F> {
+impl<F: Float> Multiplicand for FloatBlock<F> {
     const GROUPS: usize = 1;
     const IS_QUANTIZED: bool = false;
 
@@ -87,6 +87,27 @@ impl<F: Float> Block for FloatBlock<F> {
     fn inputs<'a>(inputs: Inputs<'a>) -> &'a [Self::Input] {
         inputs.floats
     }
+
+    #[inline(always)]
+    fn accumulate<P: Panels, const T: usize>(
+        &self,
+        simd: P,
+        inputs: [&[[f32; BLOCK]]; T],
+        sums: &mut [P::Floats; T],
+        before: impl Fn(usize),
+    ) {
+        before(0);
+        for (index, column) in self.0.iter().enumerate() {
+            let weights = F::load(simd, column);
+            for (sum, input) in sums.iter_mut().zip(inputs) {
+                *sum = simd.mul_add(weights, simd.splat(input[0][index]), *sum);
+            }
+        }
+    }
+}
+
+impl<F: Float> Block for FloatBlock<F> {
+    type Wide = Self;
 
     fn pack(part: Part<'_>, rows: Range<usize>, panel: &mut [Self]) -> io::Result<()> {
         let values = part.floats(rows)?;
@@ -104,19 +125,7 @@ impl<F: Float> Block for FloatBlock<F> {
         from_fn(|column| self.0[column][F::slot(row)].widen())
     }
 
-    #[inline(always)]
-    fn accumulate<P: Panels, const T: usize>(
-        &self,
-        simd: P,
-        _group: usize,
-        inputs: [&[f32; BLOCK]; T],
-        sums: &mut [P::Floats; T],
-    ) {
-        for (index, column) in self.0.iter().enumerate() {
-            let weights = F::load(simd, column);
-            for (sum, input) in sums.iter_mut().zip(inputs) {
-                *sum = simd.mul_add(weights, simd.splat(input[index]), *sum);
-            }
-        }
+    fn widen<P: Panels>(&self, _simd: P, out: &mut Self) {
+        *out = *self;
     }
 }

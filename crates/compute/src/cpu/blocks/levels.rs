@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
 
 use crate::BLOCK;
 use crate::cpu::simd::{PANEL, Panels};
@@ -10,13 +10,27 @@ use crate::weights::UNEVEN_LEVELS;
 
 pub(super) const PAIRS: usize = BLOCK / 2;
 
+/// A loop that is spelt out, since each pair's shifts must be constants and the compiler will not unroll this much.
+macro_rules! for_pairs {
+    ($pair:ident in $($number:literal)* $body:block) => {$({
+        let $pair = $number;
+        $body
+    })*};
+}
+pub(super) use for_pairs;
+
 /// Its size is even, and it aligns to at most two bytes.
-pub(in crate::cpu) trait Levels: Pod + Send + Sync {
+pub(in crate::cpu) trait Pairs: Pod + Send + Sync {
+    /// Whether the levels have been multiplied by their scales.
+    const IS_SCALED: bool = false;
+
+    fn load<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts;
+}
+
+pub(in crate::cpu) trait Levels: Pairs {
     fn row(&self, row: usize) -> [i8; BLOCK];
 
     fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]);
-
-    fn load<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts;
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -31,10 +45,42 @@ impl Levels for Bytes {
     fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]) {
         self.0.iter_mut().zip(levels.chunks(2)).for_each(|(pairs, pair)| pairs[2 * row..][..2].copy_from_slice(pair));
     }
+}
 
+impl Pairs for Bytes {
     #[inline(always)]
     fn load<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts {
         simd.load_bytes(&self.0[pair])
+    }
+}
+
+/// With nothing left to unpack.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(in crate::cpu) struct Words([[u16; 2 * PANEL]; PAIRS]);
+
+impl Words {
+    /// `scales` are for the whole group, for each half of it, or absent.
+    #[inline(always)]
+    pub(super) fn widen<P: Panels>(&mut self, simd: P, levels: &impl Pairs, scales: &[[i8; PANEL]]) {
+        for_pairs!(pair in 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 { self.0[pair] = cast(levels.load(simd, pair)) });
+        for (run, scales) in self.0.chunks_exact_mut(PAIRS / scales.len().max(1)).zip(scales) {
+            let factors: [u16; 2 * PANEL] = cast(scales.map(|scale| [i16::from(scale); 2]));
+            for words in run {
+                for (word, factor) in words.iter_mut().zip(factors) {
+                    *word = word.wrapping_mul(factor);
+                }
+            }
+        }
+    }
+}
+
+impl Pairs for Words {
+    const IS_SCALED: bool = true;
+
+    #[inline(always)]
+    fn load<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts {
+        simd.load_words(&self.0[pair])
     }
 }
 
@@ -95,7 +141,9 @@ impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Levels for Planes<
         self.low.set_row(row, *levels);
         self.high.set_row(row, levels.map(|level| level >> LOW));
     }
+}
 
+impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Pairs for Planes<LOW, HIGH, SIGNED> {
     #[inline(always)]
     fn load<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts {
         match (HIGH, SIGNED) {
@@ -122,7 +170,9 @@ impl Levels for Uneven {
     fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]) {
         self.0.set_row(row, levels.map(|level| UNEVEN_LEVELS.iter().map(|&other| i8::from(other < level)).sum()));
     }
+}
 
+impl Pairs for Uneven {
     #[inline(always)]
     fn load<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts {
         simd.look_up(&UNEVEN_LEVELS, self.0.at_bottom(simd, pair))

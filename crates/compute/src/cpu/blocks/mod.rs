@@ -4,6 +4,7 @@
 //! across lanes, so each output adds up its columns in one order, however many tokens share the tile.
 
 mod float;
+mod integers;
 mod levels;
 mod quantized;
 
@@ -13,8 +14,8 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 pub(super) use self::float::FloatBlock;
+pub(super) use self::integers::{IntegerInput, LONG_BLOCK_GROUPS};
 use self::levels::{Bytes, Planes, Uneven};
-pub(super) use self::quantized::IntegerInput;
 use self::quantized::QuantizedBlock;
 use super::simd::Panels;
 use crate::{BLOCK, Part};
@@ -39,7 +40,7 @@ pub(super) struct Inputs<'a> {
     pub(super) integers: &'a [IntegerInput],
 }
 
-pub(super) trait Block: Pod + Send + Sync {
+pub(super) trait Multiplicand: Pod + Send + Sync {
     /// How many groups of 32 columns it has.
     const GROUPS: usize;
     const IS_QUANTIZED: bool;
@@ -49,16 +50,24 @@ pub(super) trait Block: Pod + Send + Sync {
 
     fn inputs<'a>(inputs: Inputs<'a>) -> &'a [Self::Input];
 
+    /// Each token has an input for each group. `before` is called with the number of each, and may prefetch.
+    fn accumulate<P: Panels, const T: usize>(
+        &self,
+        simd: P,
+        inputs: [&[Self::Input]; T],
+        sums: &mut [P::Floats; T],
+        before: impl Fn(usize),
+    );
+}
+
+pub(super) trait Block: Multiplicand {
+    /// The same weights, with nothing left to unpack. Its products have the same bits.
+    type Wide: Multiplicand;
+
     /// Fills a panel of zeros with these rows.
     fn pack(part: Part<'_>, rows: Range<usize>, panel: &mut [Self]) -> io::Result<()>;
 
     fn unpack(&self, row: usize, group: usize) -> [f32; BLOCK];
 
-    fn accumulate<P: Panels, const T: usize>(
-        &self,
-        simd: P,
-        group: usize,
-        inputs: [&Self::Input; T],
-        sums: &mut [P::Floats; T],
-    );
+    fn widen<P: Panels>(&self, simd: P, out: &mut Self::Wide);
 }

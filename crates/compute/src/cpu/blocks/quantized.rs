@@ -6,45 +6,10 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-use super::levels::{Levels, PAIRS};
-use super::{Block, Inputs};
-use crate::cpu::simd::{PANEL, Panels, ROUNDER};
+use super::levels::{Levels, Pairs, Words, for_pairs};
+use super::{Block, Inputs, IntegerInput, Multiplicand};
+use crate::cpu::simd::{PANEL, Panels};
 use crate::{BLOCK, Group, Part};
-
-/// Activations as 16-bit integers, which keep outliers and their neighbours alike, and whose products never saturate.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(in crate::cpu) struct IntegerInput {
-    pairs: [[i16; 2]; PAIRS],
-    scale: f32,
-    /// What the weights' offsets multiply.
-    sum: f32,
-    half_sums: [f32; 2],
-}
-
-impl IntegerInput {
-    #[inline(always)]
-    pub(in crate::cpu) fn quantize(&mut self, values: &[f32; BLOCK]) {
-        // Comparing bits vectorizes, and carries a NaN into the scale. The floor keeps the reciprocal finite.
-        let mut largest = 1e-30_f32.to_bits();
-        for value in values {
-            largest = largest.max(value.abs().to_bits());
-        }
-        self.scale = f32::from_bits(largest) / f32::from(i16::MAX);
-        let (inverse, levels) = (self.scale.recip(), self.pairs.as_flattened_mut());
-        for (level, value) in levels.iter_mut().zip(values) {
-            *level = (value * inverse + ROUNDER).to_bits() as i16;
-        }
-        for (half_sum, half) in self.half_sums.iter_mut().zip(levels.chunks_exact(BLOCK / 2)) {
-            let mut sum = 0;
-            for &level in half {
-                sum += i32::from(level);
-            }
-            *half_sum = sum as f32 * self.scale;
-        }
-        self.sum = self.half_sums[0] + self.half_sums[1];
-    }
-}
 
 /// A group has `SCALES` scales, and as many offsets if `OFFSETS` is one. Without scales, the units apply as they are.
 #[derive(Clone, Copy, Zeroable)]
@@ -58,7 +23,7 @@ pub(in crate::cpu) struct QuantizedBlock<L, const GROUPS: usize, const SCALES: u
 }
 
 // SAFETY: every field is `Pod`, has an even size and aligns to at most two bytes, so there is no padding.
-unsafe impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> Pod
+unsafe impl<L: Pairs, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> Pod
     for QuantizedBlock<L, GROUPS, SCALES, OFFSETS>
 {
 }
@@ -66,14 +31,7 @@ unsafe impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: 
 impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> Block
     for QuantizedBlock<L, GROUPS, SCALES, OFFSETS>
 {
-    const GROUPS: usize = GROUPS;
-    const IS_QUANTIZED: bool = true;
-
-    type Input = IntegerInput;
-
-    fn inputs<'a>(inputs: Inputs<'a>) -> &'a [IntegerInput] {
-        inputs.integers
-    }
+    type Wide = QuantizedBlock<Words, GROUPS, SCALES, OFFSETS>;
 
     fn pack(part: Part<'_>, rows: Range<usize>, panel: &mut [Self]) -> io::Result<()> {
         for (row, groups) in part.groups(rows)?.chunks(panel.len() * GROUPS).enumerate() {
@@ -104,62 +62,84 @@ impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> 
     }
 
     #[inline(always)]
-    fn accumulate<P: Panels, const T: usize>(
-        &self,
-        simd: P,
-        group: usize,
-        inputs: [&IntegerInput; T],
-        sums: &mut [P::Floats; T],
-    ) {
-        let mut dots = [simd.zero_ints(); T];
-        // Spelt out, since each pair's shifts must be constants and the compiler will not unroll this much.
-        macro_rules! add_pairs {
-            ($($pair:literal)*) => {$(
-                let weights = self.levels[group].load(simd, $pair);
-                for (dot, input) in dots.iter_mut().zip(inputs) {
-                    *dot = simd.dot_pairs(weights, &input.pairs[$pair], *dot);
-                }
-            )*};
+    fn widen<P: Panels>(&self, simd: P, out: &mut Self::Wide) {
+        (out.units, out.offset_units, out.offsets) = (self.units, self.offset_units, self.offsets);
+        for ((out, levels), scales) in out.levels.iter_mut().zip(&self.levels).zip(&self.scales) {
+            out.widen(simd, levels, scales);
         }
-        add_pairs!(0 1 2 3 4 5 6 7);
-        if SCALES == 2 {
-            self.add_scaled(simd, [group, 0], std::mem::replace(&mut dots, [simd.zero_ints(); T]), inputs, sums);
-        }
-        add_pairs!(8 9 10 11 12 13 14 15);
-        self.add_scaled(simd, [group, usize::from(SCALES == 2)], dots, inputs, sums);
     }
 }
 
-impl<L, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> QuantizedBlock<L, GROUPS, SCALES, OFFSETS> {
-    /// `dots` are of a run of a group's columns that share a scale.
+impl<L: Pairs, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> Multiplicand
+    for QuantizedBlock<L, GROUPS, SCALES, OFFSETS>
+{
+    const GROUPS: usize = GROUPS;
+    const IS_QUANTIZED: bool = true;
+
+    type Input = IntegerInput;
+
+    fn inputs<'a>(inputs: Inputs<'a>) -> &'a [IntegerInput] {
+        inputs.integers
+    }
+
+    /// The block's products are added up exactly, so it does not matter whether levels or their sums are scaled.
     #[inline(always)]
-    fn add_scaled<P: Panels, const T: usize>(
+    fn accumulate<P: Panels, const T: usize>(
         &self,
         simd: P,
-        [group, run]: [usize; 2],
-        dots: [P::Ints; T],
-        inputs: [&IntegerInput; T],
+        inputs: [&[IntegerInput]; T],
         sums: &mut [P::Floats; T],
+        before: impl Fn(usize),
     ) {
-        let scales = scaled(simd, &self.units, self.scales[group].get(run));
-        for token in 0..T {
-            let scale = simd.mul(scales, simd.splat(inputs[token].scale));
-            sums[token] = simd.mul_add(simd.to_floats(dots[token]), scale, sums[token]);
+        let ([mut dots, mut totals], scales_sums) = ([[simd.zero_ints(); T]; 2], SCALES > 0 && !L::IS_SCALED);
+        for (group, (levels, scales)) in self.levels.iter().zip(&self.scales).enumerate() {
+            before(group);
+            for_pairs!(pair in 0 1 2 3 4 5 6 7 { add_pair(simd, levels, [group, pair], inputs, &mut dots) });
+            if scales_sums && SCALES == 2 {
+                carry(simd, &mut dots, &scales[0], &mut totals);
+            }
+            for_pairs!(pair in 8 9 10 11 12 13 14 15 { add_pair(simd, levels, [group, pair], inputs, &mut dots) });
+            if let Some(scales) = scales.last().filter(|_| scales_sums) {
+                carry(simd, &mut dots, scales, &mut totals);
+            }
+        }
+        let units = simd.load_f16(&self.units);
+        for ((sum, total), input) in sums.iter_mut().zip(if scales_sums { totals } else { dots }).zip(inputs) {
+            *sum = simd.mul_add(simd.to_floats(total), simd.mul(units, simd.splat(input[0].scale)), *sum);
         }
         for (units, offsets) in self.offset_units.iter().zip(&self.offsets) {
-            let offsets = scaled(simd, units, offsets[group].get(run));
-            for (sum, input) in sums.iter_mut().zip(inputs) {
-                *sum =
-                    simd.mul_add(offsets, simd.splat(if SCALES == 2 { input.half_sums[run] } else { input.sum }), *sum);
+            let units = simd.load_f16(units);
+            for (group, offsets) in offsets.iter().enumerate() {
+                for run in 0..SCALES.max(1) {
+                    let offsets = if SCALES == 0 { units } else { simd.mul(units, simd.load_i8(&offsets[run])) };
+                    for (sum, input) in sums.iter_mut().zip(inputs) {
+                        let total = if SCALES == 2 { input[group].half_sums[run] } else { input[group].sum };
+                        *sum = simd.mul_add(offsets, simd.splat(total), *sum);
+                    }
+                }
             }
         }
     }
 }
 
 #[inline(always)]
-fn scaled<P: Panels>(simd: P, units: &[f16; PANEL], factors: Option<&[i8; PANEL]>) -> P::Floats {
-    match factors {
-        Some(factors) => simd.mul(simd.load_f16(units), simd.load_i8(factors)),
-        None => simd.load_f16(units),
+fn add_pair<P: Panels, const T: usize>(
+    simd: P,
+    levels: &impl Pairs,
+    [group, pair]: [usize; 2],
+    inputs: [&[IntegerInput]; T],
+    dots: &mut [P::Ints; T],
+) {
+    let weights = levels.load(simd, pair);
+    for (dot, input) in dots.iter_mut().zip(inputs) {
+        *dot = simd.dot_pairs(weights, &input[group].pairs[pair], *dot);
+    }
+}
+
+/// Moves `dots`, scaled, into `totals`.
+#[inline(always)]
+fn carry<P: Panels, const T: usize>(simd: P, dots: &mut [P::Ints; T], scales: &[i8; PANEL], totals: &mut [P::Ints; T]) {
+    for (dot, total) in dots.iter_mut().zip(totals) {
+        (*dot, *total) = (simd.zero_ints(), simd.mul_add_ints(*dot, scales, *total));
     }
 }

@@ -123,6 +123,9 @@ impl Simd for Avx2 {
         fn dot_pairs(a: __m256i, pair: &[i16; 2], sums: __m256i) -> __m256i {
             add_products(sums, a, _mm256_set1_epi32(cast(*pair)))
         }
+        fn mul_add_ints(a: __m256i, factors: &[i8; LANES], c: __m256i) -> __m256i {
+            _mm256_add_epi32(_mm256_mullo_epi32(a, _mm256_cvtepi8_epi32(cast([*factors, [0; LANES]]))), c)
+        }
         fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
     }
 }

@@ -77,6 +77,9 @@ impl Panels for Avx512 {
         fn dot_pairs(a: __m512i, pair: &[i16; 2], sums: __m512i) -> __m512i {
             _mm512_dpwssd_epi32(sums, a, _mm512_set1_epi32(cast(*pair)))
         }
+        fn mul_add_ints(a: __m512i, factors: &[i8; PANEL], c: __m512i) -> __m512i {
+            _mm512_add_epi32(_mm512_mullo_epi32(a, _mm512_cvtepi8_epi32(cast(*factors))), c)
+        }
         fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
     }
 }

@@ -13,6 +13,7 @@ mod portable;
 use std::f32::consts::LN_2;
 use std::fmt;
 
+use bytemuck::Pod;
 use half::{bf16, f16};
 
 use self::panels::Halves;
@@ -28,7 +29,7 @@ pub(super) const ROUNDER: f32 = (3 << 22) as f32;
 pub(super) trait Simd: Copy {
     type F32s: Copy;
     type I32s: Copy;
-    type I16s: Copy;
+    type I16s: Pod;
 
     fn splat(self, value: f32) -> Self::F32s;
     fn load(self, values: &[f32; LANES]) -> Self::F32s;
@@ -64,6 +65,8 @@ pub(super) trait Simd: Copy {
     fn zero_ints(self) -> Self::I32s;
     /// Multiplies each adjacent pair of `a` by `pair`, and adds both products to `sums`.
     fn dot_pairs(self, a: Self::I16s, pair: &[i16; 2], sums: Self::I32s) -> Self::I32s;
+    /// `a * factors + c`.
+    fn mul_add_ints(self, a: Self::I32s, factors: &[i8; LANES], c: Self::I32s) -> Self::I32s;
     fn to_floats(self, a: Self::I32s) -> Self::F32s;
 
     /// Hints that an address will be read soon. It need not be valid.

@@ -1,6 +1,6 @@
 //! The operations of matrix products, on the 16 outputs of a panel at once.
 
-use bytemuck::cast;
+use bytemuck::{Pod, cast};
 use half::{bf16, f16};
 
 use super::{LANES, Simd};
@@ -13,7 +13,7 @@ pub(in crate::cpu) trait Panels: Copy {
     type Floats: Copy;
     type Ints: Copy;
     /// Two for each output.
-    type Shorts: Copy;
+    type Shorts: Pod;
 
     fn prefetch<T>(self, address: *const T);
 
@@ -37,6 +37,7 @@ pub(in crate::cpu) trait Panels: Copy {
 
     fn zero_ints(self) -> Self::Ints;
     fn dot_pairs(self, a: Self::Shorts, pair: &[i16; 2], sums: Self::Ints) -> Self::Ints;
+    fn mul_add_ints(self, a: Self::Ints, factors: &[i8; PANEL], c: Self::Ints) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
 }
 
@@ -107,6 +108,9 @@ impl<S: Simd> Panels for Halves<S> {
         fn look_up(table: &[i8; 16], indices: Self::Shorts) -> Self::Shorts { simd.look_up(table, indices[at]) }
 
         fn dot_pairs(a: Self::Shorts, pair: &[i16; 2], sums: Self::Ints) -> Self::Ints { simd.dot_pairs(a[at], pair, sums[at]) }
+        fn mul_add_ints(a: Self::Ints, factors: &[i8; PANEL], c: Self::Ints) -> Self::Ints {
+            simd.mul_add_ints(a[at], &factors.as_chunks().0[at], c[at])
+        }
         fn to_floats(a: Self::Ints) -> Self::Floats { simd.to_floats(a[at]) }
     }
 }

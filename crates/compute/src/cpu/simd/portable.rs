@@ -64,6 +64,7 @@ impl Simd for Portable {
 
         fn zero_ints() -> i32x8 { i32x8::splat(0) }
         fn dot_pairs(a: i16x16, pair: &[i16; 2], sums: i32x8) -> i32x8 { sums + a.dot(cast(i32x8::splat(cast(*pair)))) }
+        fn mul_add_ints(a: i32x8, factors: &[i8; LANES], c: i32x8) -> i32x8 { a * cast::<_, i32x8>(factors.map(i32::from)) + c }
         fn to_floats(a: i32x8) -> f32x8 { a.round_float() }
     }
 }
