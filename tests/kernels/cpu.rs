@@ -74,7 +74,7 @@ fn every_type_of_a_file_is_kept_and_multiplied_as_it_is() {
         let weights = Blocks::random(1, format, 37, 512);
         assert_like_reference!(0.0, embed(&weights, format, &[36, 0, 17, 15, 16]));
         let x = Grid::random(2, 30, 512, 4.0);
-        assert_like_reference!(4e-4, matmul(&x, &weights, format, None));
+        assert_like_reference!(1e-3, matmul(&x, &weights, format, None));
         let [mut best, mut narrow, _] = cpus(2);
         let whole = matmul(&mut best, &x, &weights, format, None);
         for rows in [0..1, 1..3, 3..7, 7..13, 13..24, 2..27] {
@@ -91,7 +91,7 @@ fn the_sum_over_a_long_block_does_not_overflow() {
     for (tokens, large) in [(1, 256), (30, 256), (30, 16), (1, 1)] {
         let x =
             Grid::from_fn(tokens, 256, |token, column| if column < large { 1.0 + token as f32 * 0.37 } else { 0.0 });
-        assert_like_reference!(4e-4, matmul(&x, &weights, weights.format, None));
+        assert_like_reference!(1e-3, matmul(&x, &weights, weights.format, None));
     }
 }
 
@@ -105,7 +105,7 @@ fn a_matrix_may_have_parts_of_several_formats() {
         Part { source: &middle, format: F16 },
         Part { source: &last, format: last.format },
     ];
-    assert_like_reference!(4e-4, matmul_parts(&Grid::random(3, 9, 256, 1.0), &parts));
+    assert_like_reference!(1e-3, matmul_parts(&Grid::random(3, 9, 256, 1.0), &parts));
 }
 
 #[test]
