@@ -114,7 +114,7 @@ impl<const BITS: usize> Plane<BITS> {
 
     /// A pair's fields from bit `first` on, extended as signed or unsigned, with rubbish below them.
     #[inline(always)]
-    fn from_bit<P: Panels>(&self, simd: P, pair: usize, first: usize, is_signed: bool) -> P::Shorts {
+    fn starting_at_bit<P: Panels>(&self, simd: P, pair: usize, first: usize, is_signed: bool) -> P::Shorts {
         let top = simd.shift_up(simd.load_words(&self.0[pair * BITS / 16]), 16 - BITS - pair * BITS % 16);
         if is_signed { simd.shift_down_signed(top, 16 - BITS - first) } else { simd.shift_down(top, 16 - BITS - first) }
     }
@@ -147,10 +147,10 @@ impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Pairs for Planes<L
     #[inline(always)]
     fn load<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts {
         match (HIGH, SIGNED) {
-            (0, true) => self.low.from_bit(simd, pair, 0, true),
+            (0, true) => self.low.starting_at_bit(simd, pair, 0, true),
             (0, false) => self.low.at_bottom(simd, pair),
             _ => {
-                let high = simd.and(self.high.from_bit(simd, pair, LOW, SIGNED), !Plane::<LOW>::MASK);
+                let high = simd.and(self.high.starting_at_bit(simd, pair, LOW, SIGNED), !Plane::<LOW>::MASK);
                 simd.or(self.low.at_bottom(simd, pair), high)
             }
         }
