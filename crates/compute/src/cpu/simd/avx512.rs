@@ -1,5 +1,6 @@
-//! [`Panels`] on AVX-512 with VNNI. Its results have the same bits as AVX2's.
+//! [`Panels`] on AVX-512, with VNNI or without. Its results have the same bits as AVX2's.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -9,24 +10,52 @@ use super::avx2::{count, intrinsics};
 use super::{PANEL, PanelKernel, Panels};
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Avx512(());
+pub(super) struct Avx512 {
+    has_vnni: bool,
+}
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vnni")).then_some(Self(()))
+        is_x86_feature_detected!("avx512bw").then(|| Self { has_vnni: is_x86_feature_detected!("avx512vnni") })
     }
 
     pub(super) fn run(self, kernel: impl PanelKernel) {
         #[target_feature(enable = "avx512bw,avx512vnni")]
-        fn run_with_features(avx512: Avx512, kernel: impl PanelKernel) {
-            kernel.run(avx512);
+        fn run_with_vnni(kernel: impl PanelKernel) {
+            kernel.run(Instructions::<true>);
+        }
+        #[target_feature(enable = "avx512bw")]
+        fn run_without_vnni(kernel: impl PanelKernel) {
+            kernel.run(Instructions::<false>);
         }
         // SAFETY: only `detect` makes an `Avx512`, so the CPU has these features.
-        unsafe { run_with_features(self, kernel) }
+        unsafe { if self.has_vnni { run_with_vnni(kernel) } else { run_without_vnni(kernel) } }
     }
 }
 
-impl Panels for Avx512 {
+/// As in AVX2, this keeps the compiler from regrouping a tile's additions.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+fn add_products(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: these two instructions touch only their operands.
+    unsafe {
+        asm!(
+            "vpmaddwd {products}, {a}, {b}",
+            "vpaddd {sums}, {sums}, {products}",
+            a = in(zmm_reg) a,
+            b = in(zmm_reg) b,
+            products = out(zmm_reg) _,
+            sums = inout(zmm_reg) sums,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
+#[derive(Clone, Copy)]
+struct Instructions<const VNNI: bool>;
+
+impl<const VNNI: bool> Panels for Instructions<VNNI> {
     type Floats = __m512;
     type Ints = __m512i;
     type Shorts = __m512i;
@@ -75,7 +104,8 @@ impl Panels for Avx512 {
 
         fn zero_ints() -> __m512i { _mm512_setzero_si512() }
         fn dot_pairs(a: __m512i, pair: &[i16; 2], sums: __m512i) -> __m512i {
-            _mm512_dpwssd_epi32(sums, a, _mm512_set1_epi32(cast(*pair)))
+            let pairs = _mm512_set1_epi32(cast(*pair));
+            if VNNI { _mm512_dpwssd_epi32(sums, a, pairs) } else { add_products(sums, a, pairs) }
         }
         fn mul_add_ints(a: __m512i, factors: &[i8; PANEL], c: __m512i) -> __m512i {
             _mm512_add_epi32(_mm512_mullo_epi32(a, _mm512_cvtepi8_epi32(cast(*factors))), c)
