@@ -106,14 +106,12 @@ class Run:
 
     def check(self, binary: str, tests: str, sanitizer_tool: str | None = None) -> None:
         sanitizer = [*SANITIZER, "--tool", sanitizer_tool] if sanitizer_tool and self.is_real else []
-        options = [
-            tests,
-            "--skip",
-            "emulator",
-            "--nocapture",
-            "--test-threads",
-            "4" if tests.startswith("cuda::") else "1",
-        ]
+        selection = [tests, "--skip", "emulator"]
+        if not self.is_real:
+            # `cargo test` runs them all on the emulator, so one is enough to show that they start from here.
+            listed = self.execute([self.binaries / binary, *selection, "--list"], 10).stdout
+            selection = ["--exact", re.findall(r"^(\S+): test$", listed, re.MULTILINE)[0]]
+        options = [*selection, "--nocapture", "--test-threads", "4" if tests.startswith("cuda::") else "1"]
         result = self.execute(
             [*self.launcher, *sanitizer, self.binaries / binary, *options], 60 if self.is_real else 200
         )

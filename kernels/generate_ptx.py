@@ -13,6 +13,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parent
@@ -49,16 +50,17 @@ def compile_to_ptx() -> str:
     return read("PTX")
 
 
-def assemble(architecture: str) -> None:
+def assemble(architecture: str) -> str:
+    """Returns how many registers each kernel takes."""
     command = [installed("nvidia-cuda-nvcc", "ptxas"), "-v", "-arch", architecture, "-o", os.devnull, str(PTX)]
     result = subprocess.run(command, capture_output=True, text=True)
     pattern = r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers"
     kernels = re.findall(pattern, result.stderr, re.DOTALL)
     if result.returncode or len(kernels) != PTX.read_text().count(".entry "):
         sys.exit(result.stderr)
-    print(f"registers on {architecture}:", ", ".join(f"{name} {registers}" for name, _, registers in sorted(kernels)))
     if spilling := [name for name, spilled, _ in kernels if int(spilled)]:
         sys.exit(f"these spill on {architecture}: {', '.join(spilling)}")
+    return ", ".join(f"{name} {registers}" for name, _, registers in sorted(kernels))
 
 
 def main() -> None:
@@ -70,8 +72,9 @@ def main() -> None:
         PTX.write_text(ptx)
     elif PTX.read_text() != ptx:
         sys.exit(f"{PTX} is stale; run {Path(__file__).name}")
-    for architecture in ARCHITECTURES:
-        assemble(architecture)
+    with ThreadPoolExecutor() as pool:
+        for architecture, registers in zip(ARCHITECTURES, pool.map(assemble, ARCHITECTURES), strict=True):
+            print(f"registers on {architecture}: {registers}")
 
 
 if __name__ == "__main__":

@@ -62,11 +62,18 @@ fn placements_have_the_same_bits_on_the_cpu() {
     }
 }
 
-/// A step of 300 tokens goes through the ring.
+/// A step of so many tokens goes through the ring.
+const LARGE_STEP: usize = 300;
+
 #[test]
-fn placements_have_the_same_bits_on_the_gpu() {
-    for architecture in ["memory", "gemma4", "mistral"] {
-        assert_alike(gpu, architecture, options(13, 300));
+fn placements_of_gemmas_tables_have_the_same_bits_on_the_gpu() {
+    assert_alike(gpu, "gemma4", options(13, LARGE_STEP));
+}
+
+#[test]
+fn placements_of_other_tables_have_the_same_bits_on_the_gpu() {
+    for architecture in ["memory", "mistral"] {
+        assert_alike(gpu, architecture, options(13, LARGE_STEP));
     }
 }
 

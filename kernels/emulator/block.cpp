@@ -1,6 +1,5 @@
 #include "block.h"
 
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -25,14 +24,17 @@ struct Copy {
   const void* from;
 };
 
+// The compiler's own jumps save three words, and take a fraction of the time of the C library's.
+using Place = void* [5];
+
 // `ucontext` only gives a fiber its stack. Switching with it would cost a system call each time.
 struct Fiber {
-  jmp_buf start;
-  jmp_buf resume;
-  bool has_stack = false;
   State state;
-  WarpOperation operation;
   int barrier;
+  WarpOperation operation;
+  Place resume;
+  Place start;
+  bool has_stack = false;
   std::vector<Copy> copies;
 };
 
@@ -40,43 +42,55 @@ Fiber fibers[MAX_THREADS];
 void* operands_of[MAX_THREADS];
 // The odd size spreads the fibers' hottest lines over the cache's sets.
 alignas(64) char stacks[MAX_THREADS][STACK_BYTES + 320];
-jmp_buf scheduler;
+Place scheduler;
 const std::function<void()>* running_kernel;
+Order running_order;
 
 Fiber& current() { return fibers[threadIdx.x]; }
 
-// This frame never returns, so its start can be jumped to for every block.
-void fiber_main() {
-  if (_setjmp(current().start)) {
-    (*running_kernel)();
-    current().state = State::DONE;
-  }
-  _longjmp(scheduler, 1);
+int in_order(int index, int count) { return running_order == Order::FORWARD ? index : count - 1 - index; }
+
+// No function may both mark a place and jump to one, so those that jump are never inlined.
+[[gnu::noinline]] void return_to_scheduler() { __builtin_longjmp(scheduler, 1); }
+
+[[gnu::noinline]] void switch_to(unsigned thread) {
+  threadIdx.x = thread;
+  __builtin_longjmp(current().state == State::NEW ? current().start : current().resume, 1);
 }
 
-[[gnu::noinline]] void give_stack() {
+void pass_to_next_lane() {
+  if (in_order(threadIdx.x % LANES, LANES) == LANES - 1) return_to_scheduler();
+  switch_to(running_order == Order::FORWARD ? threadIdx.x + 1 : threadIdx.x - 1);
+}
+
+// This frame never returns, so its start can be jumped to for every block.
+void fiber_main() {
+  if (!__builtin_setjmp(current().start)) return_to_scheduler();
+  (*running_kernel)();
+  current().state = State::DONE;
+  pass_to_next_lane();
+}
+
+[[gnu::noinline]] void give_stack(unsigned thread) {
+  threadIdx = {thread, 0, 0};
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = stacks[threadIdx.x];
+  context.uc_stack.ss_sp = stacks[thread];
   context.uc_stack.ss_size = sizeof stacks[0];
   context.uc_link = nullptr;
   makecontext(&context, fiber_main, 0);
   current().has_stack = true;
-  if (!_setjmp(scheduler)) setcontext(&context);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
-[[gnu::noinline]] void run_until_it_waits(int thread) {
-  threadIdx = {static_cast<unsigned>(thread), 0, 0};
-  if (!current().has_stack) give_stack();
-  if (!_setjmp(scheduler)) _longjmp(current().state == State::NEW ? current().start : current().resume, 1);
+[[gnu::noinline]] void run_lanes_until_they_wait(int first) {
+  if (!__builtin_setjmp(scheduler)) switch_to(first + in_order(0, LANES));
 }
 
 [[gnu::noinline]] void park(State state) {
   current().state = state;
-  if (!_setjmp(current().resume)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(current().resume)) pass_to_next_lane();
 }
-
-int in_order(int index, int count, Order order) { return order == Order::FORWARD ? index : count - 1 - index; }
 
 bool all_at_one_place(std::span<const Fiber> group) {
   const Fiber& first = group.front();
@@ -86,10 +100,10 @@ bool all_at_one_place(std::span<const Fiber> group) {
   });
 }
 
-void run_warp(int first, Order order) {
+void run_warp(int first) {
   const std::span<const Fiber> warp(fibers + first, LANES);
   while (true) {
-    for (int lane = 0; lane < LANES; ++lane) run_until_it_waits(first + in_order(lane, LANES, order));
+    run_lanes_until_they_wait(first);
     if (!all_at_one_place(warp)) throw Refusal{LAUNCH_FAILED, "the lanes of a warp did not all reach one operation"};
     if (warp.front().state != State::AT_WARP_OPERATION) return;
     warp.front().operation(operands_of + first);
@@ -100,14 +114,16 @@ void run_warp(int first, Order order) {
 
 void run_block(const std::function<void()>& kernel, int threads, Order order) {
   running_kernel = &kernel;
+  running_order = order;
   const std::span<Fiber> block(fibers, threads);
   for (Fiber& fiber : block) {
+    if (!fiber.has_stack) give_stack(&fiber - fibers);
     fiber.state = State::NEW;
     fiber.copies.clear();
   }
   while (block.front().state != State::DONE) {
     const int warps = threads / LANES;
-    for (int warp = 0; warp < warps; ++warp) run_warp(in_order(warp, warps, order) * LANES, order);
+    for (int warp = 0; warp < warps; ++warp) run_warp(in_order(warp, warps) * LANES);
     if (!all_at_one_place(block)) throw Refusal{LAUNCH_FAILED, "the threads of a block did not all reach one barrier"};
   }
 }

@@ -13,11 +13,13 @@ inline uint16_t to_bf16(float value) {
   return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// It has no branches, so that loops over it are vectorized.
 inline float from_f16(uint16_t bits) {
-  const uint32_t sign = static_cast<uint32_t>(bits >> 15) << 31, magnitude = bits & 0x7fff;
-  if (magnitude >= 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | magnitude << 13);
-  const float value = magnitude < 0x400 ? magnitude * 0x1p-24f : std::bit_cast<float>((magnitude << 13) + (112 << 23));
-  return sign ? -value : value;
+  const int32_t sign = bits >> 15 << 31, magnitude = bits & 0x7fff;
+  const int32_t is_tiny = -(magnitude < 0x400), is_special = -(magnitude >= 0x7c00);
+  const int32_t normal = ((magnitude << 13) + (112 << 23)) | (is_special & 0x7f800000);
+  const int32_t tiny = std::bit_cast<int32_t>(magnitude * 0x1p-24f);
+  return std::bit_cast<float>(sign | (tiny & is_tiny) | (normal & ~is_tiny));
 }
 
 inline uint16_t to_f16(float value) {

@@ -27,26 +27,30 @@ struct Product {
   u32 b[2];
 };
 
-// Gathers the fragments into plain matrices, by the layout that ../ptx.cuh gives.
+using Quad [[gnu::vector_size(16)]] = float;
+
+// Gathers the fragments into plain matrices, by the layout that ../ptx.cuh gives. `a` is held transposed.
 template <float (*decode)(uint16_t)>
 void multiply_fragments(void* const* lanes) {
-  float a[16][16], b[16][8], product[16][8] = {};
+  u32 a_pairs[8][16], b_pairs[8][8];
   for (int lane = 0; lane < WARP; ++lane) {
     const Product& own = of<Product>(lanes, lane);
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane / 4, column = lane % 4 * 2 + half;
-      for (int i = 0; i < 4; ++i) a[row + i % 2 * 8][column + i / 2 * 8] = decode(own.a[i] >> 16 * half);
-      for (int i = 0; i < 2; ++i) b[column + i * 8][row] = decode(own.b[i] >> 16 * half);
-    }
+    for (int i = 0; i < 4; ++i) a_pairs[lane % 4 + i / 2 * 4][lane / 4 + i % 2 * 8] = own.a[i];
+    for (int i = 0; i < 2; ++i) b_pairs[lane % 4 + i * 4][lane / 4] = own.b[i];
   }
-  for (int row = 0; row < 16; ++row) {
+  alignas(Quad) float a[16][16], b[16][8];
+  for (int k = 0; k < 16; ++k) {
+    for (int row = 0; row < 16; ++row) a[k][row] = decode(a_pairs[k / 2][row] >> k % 2 * 16);
+    for (int column = 0; column < 8; ++column) b[k][column] = decode(b_pairs[k / 2][column] >> k % 2 * 16);
+  }
+  for (int column = 0; column < 8; ++column) {
+    Quad sums[4] = {};
     for (int k = 0; k < 16; ++k) {
-#pragma omp simd
-      for (int column = 0; column < 8; ++column) product[row][column] += a[row][k] * b[k][column];
+      for (int i = 0; i < 4; ++i) sums[i] += reinterpret_cast<const Quad*>(a[k])[i] * b[k][column];
     }
-  }
-  for (int lane = 0; lane < WARP; ++lane) {
-    for (int i = 0; i < 4; ++i) of<Product>(lanes, lane).c[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+    for (int row = 0; row < 16; ++row) {
+      of<Product>(lanes, row % 8 * 4 + column / 2).c[row / 8 * 2 + column % 2] += sums[row / 4][row % 4];
+    }
   }
 }
 
