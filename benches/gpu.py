@@ -1,6 +1,6 @@
 """Check and measure reflexd on an NVIDIA GPU.
 
-    benches/gpu.sh build              where there is Rust: put the binaries in target/gpu
+    benches/gpu.sh build              where there is Rust: pack the binaries in target/gpu
     benches/gpu.sh [--out FOLDER]     on the GPU machine, in a checkout that has target/gpu
     benches/gpu.sh rehearse           anywhere: all of it at a tiny size on the emulator, which gives no figures
 
@@ -35,7 +35,7 @@ TOTAL_S = 530
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--target-processes", "all"]
 
 
-def build(folder: Path, profile: str) -> None:
+def build(archive: Path, profile: str) -> None:
     command = ["cargo", "test", "--locked", "--workspace", "--no-run", "--profile", profile, "--message-format", "json"]
     messages = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
     # The binary is also built as a unit test, under the same name.
@@ -44,11 +44,13 @@ def build(folder: Path, profile: str) -> None:
         for message in messages
         if message.get("executable") and message["profile"]["test"] == (message["target"]["kind"] == ["test"])
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in BINARIES:
-        subprocess.run(["strip", "-o", folder / name, built[name]], check=True)
-    size = sum((folder / name).stat().st_size for name in BINARIES)
-    print(f"{folder} has {size / 1e6:.0f} MB")
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in BINARIES:
+            subprocess.run(["strip", "-o", Path(folder) / name, built[name]], check=True)
+        subprocess.run(["tar", "-czf", archive, "-C", folder, *BINARIES], check=True)
+    size = archive.stat().st_size
+    print(f"{archive} has {size / 1e6:.0f} MB")
     if profile == "release" and size > MAX_BYTES:
         sys.exit(f"that is over {MAX_BYTES / 1e6:.0f} MB")
 
@@ -251,13 +253,16 @@ def main() -> None:
     args = parser.parse_args()
 
     is_real = args.mode != "rehearse"
-    binaries = ROOT / "target" / ("gpu" if is_real else "gpu-rehearsal")
+    archive = ROOT / "target" / ("gpu" if is_real else "gpu-rehearsal") / "binaries.tar.gz"
     if args.mode != "run":
-        build(binaries, "release" if is_real else "test")
+        build(archive, "release" if is_real else "test")
     if args.mode == "build":
         return
-    if not all((binaries / name).exists() for name in BINARIES):
-        sys.exit(f"{binaries} lacks the binaries; `benches/gpu.sh build` makes them")
+    if not archive.exists():
+        sys.exit(f"{archive} is missing; `benches/gpu.sh build` makes it")
+    binaries = ROOT / "target/gpu-unpacked"
+    binaries.mkdir(exist_ok=True)
+    subprocess.run(["tar", "-xzf", archive, "-C", binaries], check=True)
     args.out.mkdir(parents=True, exist_ok=True)
     with (args.out / "gpu.log").open("w") as log:
         run = Run(binaries, args.out / "gpu.json", log, is_real)
