@@ -34,7 +34,7 @@ def test_with_its_first_layer_converted_it_matches_transformers(convert, serve):
 
 
 def test_with_all_layers_converted_it_is_little_worse(convert, serve, client):
-    folder, report = convert(PARAGRAPHS, "--max-tokens", "40000")
+    folder, report = convert(PARAGRAPHS, "--max-tokens", "10000")
     print(report)
     assert float(re.findall(r"\((\S+) times\)", report)[0]) < 1.7
     with serve(folder, "--tables", "file") as api:
