@@ -29,6 +29,7 @@ struct AttentionShape {
   int kv_heads;
   int head_size;
   int window;
+  int is_8_bit;
 };
 
 // A warp holds BANDS bands of 16 queries. In each, a lane has two rows, and two columns out of every eight.
@@ -137,13 +138,27 @@ class Attention {
   // Slots beyond the tile's last position may never have been written, so they become zeros.
   template <int FIRST_CHUNK, int END_CHUNK>
   DEVICE void fetch(const uint4* layer, int page, int index) const {
-    const uint4* from = layer + head_of_page(page, blockIdx.x, shape.kv_heads, HEAD_CHUNKS);
+    const uint4* from = layer + head_of_page(page, blockIdx.x, shape.kv_heads, HEAD_CHUNKS, shape.is_8_bit);
     const int last_token = last_position - index * PAGE_TOKENS;
+    if (shape.is_8_bit) return expand<FIRST_CHUNK, END_CHUNK>(from, last_token, stage(index));
 #pragma unroll 8
     for (int turn = FIRST_CHUNK / THREADS; turn < END_CHUNK / THREADS; ++turn) {
       const u32 at = turn * THREADS + threadIdx.x;
       const int row = at / HEAD_CHUNKS;
       start_copy(stage(index) + swizzled(row, at % HEAD_CHUNKS), from + at, row % PAGE_TOKENS <= last_token);
+    }
+  }
+
+  // Bytes must pass through registers, so this waits for them.
+  template <int FIRST_CHUNK, int END_CHUNK>
+  DEVICE static void expand(const uint4* from, int last_token, uint4* to) {
+#pragma unroll 2
+    for (int turn = FIRST_CHUNK / THREADS; turn < END_CHUNK / THREADS; ++turn) {
+      const u32 at = turn * THREADS + threadIdx.x;
+      const int row = at / HEAD_CHUNKS;
+      const uint2 bytes = reinterpret_cast<const uint2*>(from)[at];
+      const float step = reinterpret_cast<const float*>(from)[step_of_row(row, HEAD_CHUNKS)];
+      to[swizzled(row, at % HEAD_CHUNKS)] = bytes_to_f16(bytes, row % PAGE_TOKENS <= last_token ? step : 0.0f);
     }
   }
 
@@ -311,10 +326,10 @@ class Attention {
 #define ATTENTION_KERNEL(name, padded_head, warps, bands)                                                           \
   KERNEL((warps) * WARP)                                                                                            \
   void name(Rows qkv, const uint4* layer, const Tile* tiles, const int* page_tables, int query_heads, int kv_heads, \
-            int head_size, int window, Rows out, float* partials) {                                                 \
+            int head_size, int window, int is_8_bit, Rows out, float* partials) {                                   \
     const Tile tile = tiles[blockIdx.y];                                                                            \
     if (tile.queries == 0) return;                                                                                  \
-    Attention<padded_head, warps, bands> attention(tile, {query_heads, kv_heads, head_size, window});               \
+    Attention<padded_head, warps, bands> attention(tile, {query_heads, kv_heads, head_size, window, is_8_bit});     \
     attention.run(qkv, layer, page_tables, out, partials);                                                          \
   }
 

@@ -20,10 +20,11 @@ DEVICE uint4 to_bf16(const Chunk& chunk) {
   return {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])};
 }
 
+constexpr float F16_LIMIT = 65504.0f;
+
 // The result is finite even for a NaN, so that attention can mask a position by giving it no weight.
 DEVICE uint4 to_finite_f16(const Chunk& chunk) {
-  constexpr float LIMIT = 65504.0f;
-  const auto clamp = [&](int i) { return fminf(fmaxf(chunk.at[i], -LIMIT), LIMIT); };
+  const auto clamp = [&](int i) { return fminf(fmaxf(chunk.at[i], -F16_LIMIT), F16_LIMIT); };
   const auto pack = [&](int i) { return pack_f16(clamp(i), clamp(i + 1)); };
   return {pack(0), pack(2), pack(4), pack(6)};
 }
@@ -98,6 +99,13 @@ DEVICE Chunk operator*(const Chunk& a, const Chunk& b) {
 
 DEVICE Chunk operator*(const Chunk& a, float factor) {
   return map([=](float x) { return x * factor; }, a);
+}
+
+DEVICE float largest_magnitude(const Chunk& chunk) {
+  float largest = 0.0f;
+#pragma unroll
+  for (int i = 0; i < CHUNK; ++i) largest = fmaxf(largest, fabsf(chunk.at[i]));
+  return largest;
 }
 
 DEVICE float sum_of_squares(const Chunk& chunk) {

@@ -22,7 +22,7 @@ void rotations(const Slot* slots, const float* frequencies, float magnitude, int
 KERNEL(WRITE_THREADS)
 void rotate_and_store(Rows qkv, Rows memory, Rows rotations, const Slot* slots, Rows query_gain, float query_epsilon,
                       Rows key_gain, float key_epsilon, Rows value_gain, float value_epsilon, uint4* layer,
-                      int query_heads, int kv_heads, int head_size, int head_chunks) {
+                      int query_heads, int kv_heads, int head_size, int head_chunks, int is_8_bit) {
   const int row = blockIdx.y, thread = blockIdx.x * WRITE_THREADS + threadIdx.x;
   const Slot slot = slots[row];
   if (slot.page < 0) return;
@@ -36,7 +36,6 @@ void rotate_and_store(Rows qkv, Rows memory, Rows rotations, const Slot* slots, 
   const int start = (is_remembered ? head - query_heads - kv_heads : head) * head_size;
   Chunk x = load(source, row, start + low, count), y = load(source, row, start + high, count);
   const float squares = reduce_lanes<Sum>(sum_of_squares(x) + sum_of_squares(y), half_chunks);
-  if (!exists) return;
 
   if (const Rows gain = is_query ? query_gain : is_value ? value_gain : key_gain; gain.data) {
     const float epsilon = is_query ? query_epsilon : is_value ? value_epsilon : key_epsilon;
@@ -54,20 +53,31 @@ void rotate_and_store(Rows qkv, Rows memory, Rows rotations, const Slot* slots, 
     y = y * cosine + x * sine;
     x = rotated_x;
   }
+  float largest = 0.0f;
+  if (is_8_bit) largest = reduce_lanes<Max>(fmaxf(largest_magnitude(x), largest_magnitude(y)), half_chunks);
+  if (!exists) return;
   if (is_query) {
     store(qkv, row, start + low, x, count);
     store(qkv, row, start + high, y, count);
     return;
   }
-  uint4* keys = layer + head_of_page(slot.page, (head - query_heads) % kv_heads, kv_heads, head_chunks);
-  uint4* token = keys + ((is_value ? PAGE_TOKENS : 0) + slot.position % PAGE_TOKENS) * head_chunks;
-  token[chunk] = to_finite_f16(x);
-  token[half_chunks + chunk] = to_finite_f16(y);
+  uint4* rows = layer + head_of_page(slot.page, (head - query_heads) % kv_heads, kv_heads, head_chunks, is_8_bit);
+  const int page_row = (is_value ? PAGE_TOKENS : 0) + slot.position % PAGE_TOKENS, at = page_row * head_chunks + chunk;
+  if (is_8_bit) {
+    const float range = fminf(fmaxf(largest, 1e-20f), F16_LIMIT);
+    reinterpret_cast<uint2*>(rows)[at] = to_bytes(x, BYTE_LEVELS / range);
+    reinterpret_cast<uint2*>(rows)[at + half_chunks] = to_bytes(y, BYTE_LEVELS / range);
+    if (chunk == 0) reinterpret_cast<float*>(rows)[step_of_row(page_row, head_chunks)] = range / BYTE_LEVELS;
+  } else {
+    rows[at] = to_finite_f16(x);
+    rows[at + half_chunks] = to_finite_f16(y);
+  }
 }
 
 // Copies a page in consecutive layers of one shape. The grid is (chunks of a page / threads, layers).
 KERNEL(WRITE_THREADS)
 void copy_page(uint4* layers, int pages, int page_chunks, int from, int to) {
+  if (blockIdx.x * WRITE_THREADS + threadIdx.x >= page_chunks) return;
   uint4* chunk = layers + static_cast<u64>(blockIdx.y) * pages * page_chunks + blockIdx.x * WRITE_THREADS + threadIdx.x;
   chunk[static_cast<u64>(to) * page_chunks] = chunk[static_cast<u64>(from) * page_chunks];
 }

@@ -50,7 +50,10 @@ impl<B: Backend> InProcess<B> {
     /// `model` is a tiny checkpoint's name, or an absolute path.
     pub(crate) fn new(backend: B, model: impl AsRef<Path>, options: ModelOptions) -> Self {
         let model = Model::load(backend, &Checkpoint::open(&super::tiny("").join(model)).unwrap(), options).unwrap();
-        Self { scheduler: Scheduler::new(model.capacity()), executor: Counting { model, computed: 0 } }
+        Self {
+            scheduler: Scheduler::new(model.capacity(), None, Box::new(Default::default)),
+            executor: Counting { model, computed: 0 },
+        }
     }
 
     /// Its client leaves once it has had `patience` updates.

@@ -20,6 +20,7 @@ pub struct LabelScores {
     pub cached_tokens: usize,
 }
 
+/// Requests share cached tokens only if they have the same `scope`.
 pub trait Local: Send + Sync {
     fn name(&self) -> &str;
 
@@ -31,10 +32,10 @@ pub trait Local: Send + Sync {
     /// Starts the work, unless anything is wrong with the query. Errors name the fields of `protocol`.
     ///
     /// This tokenizes and compiles, so it belongs on a thread that may block.
-    fn respond(&self, query: &Query, protocol: Protocol) -> Result<Events, ApiError>;
+    fn respond(&self, query: &Query, scope: &str, protocol: Protocol) -> Result<Events, ApiError>;
 
     /// Starts one forward pass, ahead of bulk work. Errors name `field`.
-    fn score(&self, prompt: Vec<Token>, labels: Vec<Token>, field: &str) -> Result<Scoring, ApiError>;
+    fn score(&self, prompt: Vec<Token>, labels: Vec<Token>, scope: &str, field: &str) -> Result<Scoring, ApiError>;
 }
 
 /// Parsing, tokenizing or compiling on the runtime's own threads would hold up other clients' streams.

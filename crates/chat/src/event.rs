@@ -4,7 +4,7 @@ use std::ops::AddAssign;
 
 use reflexd_step::Token;
 
-use crate::{Call, Route};
+use crate::{CacheReport, Call, Route};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -36,6 +36,8 @@ pub enum Event {
         choice: usize,
         reason: Finish,
     },
+    /// Comes before the first choice of each prompt finishes, if the local model answered.
+    Cached(CacheReport),
     /// Who answered, if that was the cascade's to decide. It comes just before `Finished`.
     Routed(Route),
     /// The last event, after every choice has finished.
@@ -110,6 +112,7 @@ pub struct TokenText {
 pub struct Reply {
     pub choices: Vec<Choice>,
     pub route: Option<Route>,
+    pub cache: Option<CacheReport>,
     pub usage: Usage,
 }
 
@@ -141,6 +144,7 @@ impl Reply {
             }
             Event::CallEnded { .. } => {}
             Event::Finished { choice, reason } => self.choice(choice).finish = Some(reason),
+            Event::Cached(report) => *self.cache.get_or_insert_default() += report,
             Event::Routed(route) => self.route = Some(route),
             Event::Usage(usage) => self.usage = usage,
         }

@@ -3,11 +3,13 @@
 //! Internal to reflexd. Its interface may change in any release.
 
 mod batch;
+mod cache_report;
 mod conversation;
 mod dialect;
 mod event;
 pub mod files;
 mod grammar;
+mod locate;
 mod parser;
 mod prompter;
 mod query;
@@ -21,6 +23,7 @@ mod tokenizer;
 mod vocabulary;
 
 pub use batch::PromptBatch;
+pub use cache_report::{CacheReport, Divergence, Loss, Miss, Place};
 pub use conversation::{Call, CallMode, CallPolicy, Conversation, Image, Message, Role, Tool};
 pub use event::{Choice, Event, Finish, Reply, Score, ScoredToken, TokenText, Usage};
 pub use files::LoadError;

@@ -3,7 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::{Batch, DeltaRule, Draw, HostRows, MatrixSource, Part, Recurrence, RecurrenceRows, Router, WeightFormat};
+use crate::{
+    Batch, DeltaRule, Draw, HostRows, KvFormat, MatrixSource, Part, Porter, Recurrence, RecurrenceRows, Router,
+    WeightFormat,
+};
 
 /// The number of positions in a KV page.
 pub const PAGE_TOKENS: usize = 32;
@@ -132,7 +135,7 @@ pub trait Backend: Send {
     type Vector: Send;
     /// Activations, one row for each token.
     type Buffer: Send;
-    /// Pages of 16-bit keys and values for every layer.
+    /// Pages of keys and values for every layer.
     type KvPool: Send;
     /// Slots, each with the state of every recurrent layer.
     type States: Send;
@@ -155,6 +158,13 @@ pub trait Backend: Send {
 
     fn buffer(&mut self, max_rows: usize, width: usize, precision: Precision) -> Result<Self::Buffer, ComputeError>;
 
+    /// Stands for all in this back end that decides the bytes of a page or a state. It must change when their layout or
+    /// their rounding does, since they outlive the process.
+    fn numerics(&self) -> String;
+
+    /// For the pools that are made from now on.
+    fn set_kv_format(&mut self, format: KvFormat);
+
     /// The memory that one page of a pool for these layers takes.
     fn page_bytes(&self, layers: &[Heads]) -> usize;
 
@@ -162,10 +172,14 @@ pub trait Backend: Send {
 
     fn copy_page(&mut self, pool: &mut Self::KvPool, from: u32, to: u32);
 
+    fn page_porter(&self, pool: &Self::KvPool) -> Result<Box<dyn Porter>, ComputeError>;
+
     /// The memory that one layer takes in one slot.
     fn state_bytes(&self, shape: Recurrence) -> usize;
 
     fn states(&mut self, shape: Recurrence, layers: usize, slots: usize) -> Result<Self::States, ComputeError>;
+
+    fn state_porter(&self, states: &Self::States) -> Result<Box<dyn Porter>, ComputeError>;
 
     fn routes(&mut self, max_rows: usize, experts: usize, chosen: usize) -> Result<Self::Routes, ComputeError>;
 

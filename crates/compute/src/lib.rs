@@ -7,7 +7,8 @@ mod batch;
 #[allow(unsafe_code)]
 mod cpu;
 mod host_rows;
-mod key_format;
+mod kv_format;
+mod porter;
 mod recurrence;
 mod reference;
 mod routes;
@@ -20,6 +21,8 @@ pub use backend::{
 pub use batch::{Batch, Sequence, StateSlots};
 pub use cpu::{Cpu, InstructionSet, Workers};
 pub use host_rows::HostRows;
+pub use kv_format::KvFormat;
+pub use porter::{HostMemory, Porter};
 pub use recurrence::{DeltaRule, Recurrence, RecurrenceRows};
 pub use reference::Reference;
 pub use routes::Router;

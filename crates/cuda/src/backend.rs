@@ -5,17 +5,19 @@ use std::sync::Arc;
 use bytemuck::cast_slice;
 use half::bf16;
 use reflexd_compute::{
-    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, Norm, Part, Precision,
-    Recurrence, RecurrenceRows, Rotation, Router, Values, WeightFormat,
+    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, KvFormat, Norm, Part,
+    Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Values, WeightFormat,
 };
 
 use crate::attention::{self, KvPool, StagedBatch};
 use crate::buffer::{Buffer, number_bytes, stride};
 use crate::cublas::{Cublas, WORKSPACE_BYTES};
-use crate::driver::{Address, DeviceMemory, MemoryInfo, Pinned, Stream, failure};
+use crate::driver::{Address, DeviceMemory, MemoryInfo, Stream, failure};
 use crate::experts::Routes;
 use crate::matrix::{self, Matrix};
 use crate::module::{Module, Rows};
+use crate::pinned::Pinned;
+use crate::porter::{Stripe, StripePorter};
 use crate::queue::{Argument, Queue, arguments, padded_rows};
 use crate::recurrence::{self, States};
 use crate::{Gpu, Unusable, sample, self_test};
@@ -26,7 +28,11 @@ const SCRATCH_BYTES: usize = 64 << 20;
 /// Weights are sent in pieces of this size.
 const UPLOAD_BYTES: usize = 32 << 20;
 
+/// Raise it with any change to the layout of pages or states, or to a kernel's rounding beyond the stated tolerance.
+const NUMERICS: u32 = 1;
+
 pub struct Cuda {
+    kv_format: KvFormat,
     queue: Queue,
     batch: Option<StagedBatch>,
     drawn: Vec<u32>,
@@ -36,7 +42,7 @@ pub struct Cuda {
     /// For one operation at a time: partial attention, expanded weights, or candidate tokens.
     scratch: DeviceMemory,
     /// Queued commands and graphs hold bare addresses, so nothing is freed before the back end is.
-    allocations: Vec<DeviceMemory>,
+    allocations: Vec<Arc<DeviceMemory>>,
     multiprocessors: usize,
     stream: Arc<Stream>,
 }
@@ -62,12 +68,13 @@ impl Cuda {
         let cublas = Cublas::find(gpu.driver, &stream, &workspace)?;
         Ok(Self {
             queue: Queue::new(&stream, Module::load(&stream)?, cublas).map_err(too_full)?,
+            kv_format: KvFormat::default(),
             batch: None,
             drawn: Vec::new(),
             transfer: Pinned::new(&stream, 1 << 16).map_err(too_full)?,
             row: Vec::new(),
             scratch: DeviceMemory::new(&stream, bytes).map_err(too_full)?,
-            allocations: vec![workspace],
+            allocations: vec![Arc::new(workspace)],
             multiprocessors: gpu.multiprocessors,
             stream,
         })
@@ -83,7 +90,12 @@ impl Cuda {
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<&DeviceMemory, ComputeError> {
-        Ok(self.allocations.push_mut(DeviceMemory::new(&self.stream, bytes)?))
+        Ok(self.allocations.push_mut(Arc::new(DeviceMemory::new(&self.stream, bytes)?)))
+    }
+
+    fn porter(&self, stripes: Vec<Stripe>, slots: usize) -> Result<Box<dyn Porter>, ComputeError> {
+        let stream = self.stream.sibling().map_err(failure)?;
+        Ok(Box::new(StripePorter { stripes, slots, stream, _memory: self.allocations.clone() }))
     }
 
     fn grow_transfer(&mut self, bytes: usize) -> Result<(), ComputeError> {
@@ -152,17 +164,29 @@ impl Backend for Cuda {
         Ok(Buffer::new(memory.address, max_rows, width, precision))
     }
 
+    fn numerics(&self) -> String {
+        format!("cuda {NUMERICS} {:?}", self.kv_format)
+    }
+
+    fn set_kv_format(&mut self, format: KvFormat) {
+        self.kv_format = format;
+    }
+
     fn page_bytes(&self, layers: &[Heads]) -> usize {
-        attention::page_bytes(layers)
+        attention::page_bytes(layers, self.kv_format)
     }
 
     fn kv_pool(&mut self, layers: &[Heads], pages: usize) -> Result<KvPool, ComputeError> {
-        let address = self.allocate(pages * attention::page_bytes(layers))?.address;
-        KvPool::new(&self.queue, self.multiprocessors, &self.scratch, layers, pages, address)
+        let address = self.allocate(pages * self.page_bytes(layers))?.address;
+        KvPool::new(&self.queue, self.multiprocessors, &self.scratch, layers, self.kv_format, pages, address)
     }
 
     fn copy_page(&mut self, pool: &mut KvPool, from: u32, to: u32) {
         pool.copy_page(&mut self.queue, from as usize, to as usize);
+    }
+
+    fn page_porter(&self, pool: &KvPool) -> Result<Box<dyn Porter>, ComputeError> {
+        self.porter(pool.stripes(), pool.pages)
     }
 
     fn state_bytes(&self, shape: Recurrence) -> usize {
@@ -171,6 +195,10 @@ impl Backend for Cuda {
 
     fn states(&mut self, shape: Recurrence, layers: usize, slots: usize) -> Result<States, ComputeError> {
         States::new(shape, layers, slots, |bytes| Ok(self.allocate(bytes)?.address))
+    }
+
+    fn state_porter(&self, states: &States) -> Result<Box<dyn Porter>, ComputeError> {
+        self.porter(states.stripes(), states.slots)
     }
 
     fn routes(&mut self, max_rows: usize, experts: usize, chosen: usize) -> Result<Routes, ComputeError> {

@@ -1,9 +1,8 @@
-//! Owned handles to what the driver gives out: streams, events, memory and graphs.
+//! Owned handles to what the driver gives out: streams, events, device memory and graphs.
 //!
 //! `cudarc`'s safe layer orders work with events for each buffer, which graphs cannot capture. Here a stream alone
 //! orders it, and events only join two streams.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -68,6 +67,36 @@ impl Stream {
         unsafe { result::stream::synchronize(self.bind()?) }
     }
 
+    /// Copies pieces of the device, each an address and a length, end to end into `to`.
+    pub(crate) fn gather(
+        &self,
+        mut pieces: impl Iterator<Item = (Address, usize)>,
+        mut to: &mut [u8],
+    ) -> Result<(), DriverError> {
+        let stream = self.bind()?;
+        let started = pieces.try_for_each(|(from, bytes)| {
+            let own = to.split_off_mut(..bytes).ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE))?;
+            // SAFETY: `own` stays borrowed until the wait below, which every path reaches.
+            unsafe { sys::cuMemcpyDtoHAsync_v2(own.as_mut_ptr().cast(), from, bytes, stream) }.result()
+        });
+        started.and(self.wait())
+    }
+
+    /// The reverse of `gather`.
+    pub(crate) fn scatter(
+        &self,
+        mut pieces: impl Iterator<Item = (Address, usize)>,
+        mut from: &[u8],
+    ) -> Result<(), DriverError> {
+        let stream = self.bind()?;
+        let started = pieces.try_for_each(|(to, bytes)| {
+            let own = from.split_off(..bytes).ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE))?;
+            // SAFETY: as in `gather`.
+            unsafe { sys::cuMemcpyHtoDAsync_v2(to, own.as_ptr().cast(), bytes, stream) }.result()
+        });
+        started.and(self.wait())
+    }
+
     pub(crate) fn memory(&self) -> Result<MemoryInfo, DriverError> {
         self.bind()?;
         result::mem_get_info().map(|(free, total)| MemoryInfo { free, total })
@@ -120,7 +149,7 @@ impl Event {
         unsafe { sys::cuStreamWaitEvent(other.bind()?, self.raw, 0) }.result()
     }
 
-    fn wait(&self) -> Result<(), DriverError> {
+    pub(crate) fn wait(&self) -> Result<(), DriverError> {
         // SAFETY: the event is live.
         self.stream.bind().and_then(|_| unsafe { result::event::synchronize(self.raw) })
     }
@@ -176,83 +205,6 @@ impl Drop for DeviceMemory {
     fn drop(&mut self) {
         // SAFETY: it is freed once, and the driver first waits for the work that may use it.
         self.stream.bind().and_then(|_| unsafe { result::free_sync(self.address) }).ok();
-    }
-}
-
-/// Host memory that the device copies to and from by itself. Touching it waits for any copy that is under way.
-pub(crate) struct Pinned {
-    stream: Arc<Stream>,
-    first: *mut u8,
-    len: usize,
-    is_busy: bool,
-    /// Marks the end of the last upload. Without it, the whole stream is waited for.
-    uploaded: Option<Event>,
-}
-
-// SAFETY: it owns its memory, like a `Vec`.
-unsafe impl Send for Pinned {}
-
-impl Pinned {
-    pub(crate) fn new(stream: &Arc<Stream>, len: usize) -> Result<Self, ComputeError> {
-        // SAFETY: the memory is initialized below, before a reference to it exists.
-        let first = stream.bind().and_then(|_| unsafe { result::malloc_host(len, 0) }).map_err(|error| {
-            ComputeError::Device(format!("could not pin {} MiB of host memory: {}", len >> 20, describe(error)))
-        })?;
-        // SAFETY: the allocation has `len` bytes.
-        unsafe { first.cast::<u8>().write_bytes(0, len) };
-        Ok(Self { stream: Arc::clone(stream), first: first.cast(), len, is_busy: false, uploaded: None })
-    }
-
-    /// For uploads alone. Touching it waits for its own, and not for later work on the stream.
-    pub(crate) fn with_event(stream: &Arc<Stream>, len: usize) -> Result<Self, ComputeError> {
-        let mut pinned = Self::new(stream, len)?;
-        pinned.uploaded = Some(Event::new(stream).map_err(failure)?);
-        Ok(pinned)
-    }
-
-    /// Makes the later work of another stream wait for the last upload. It must have an event.
-    pub(crate) fn hold_up(&self, other: &Stream) -> Result<(), DriverError> {
-        self.uploaded.as_ref().expect("it was made with an event").hold_up(other)
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.len
-    }
-
-    pub(crate) fn bytes(&mut self) -> Result<&mut [u8], DriverError> {
-        if self.is_busy {
-            self.uploaded.as_ref().map_or_else(|| self.stream.wait(), Event::wait)?;
-            self.is_busy = false;
-        }
-        // SAFETY: the memory is initialized and ours, and no copy is under way.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.first, self.len) })
-    }
-
-    pub(crate) fn start_upload(&mut self, from: Range<usize>, to: Address) -> Result<(), DriverError> {
-        let (first, stream) = self.start_copy(&from)?;
-        // SAFETY: the range is in bounds, and the host leaves it alone while `is_busy`.
-        unsafe { sys::cuMemcpyHtoDAsync_v2(to, first.cast(), from.len(), stream) }.result()?;
-        self.uploaded.as_ref().map_or(Ok(()), Event::record)
-    }
-
-    pub(crate) fn start_download(&mut self, from: Address, to: Range<usize>) -> Result<(), DriverError> {
-        assert!(self.uploaded.is_none());
-        let (first, stream) = self.start_copy(&to)?;
-        // SAFETY: as in `start_upload`.
-        unsafe { sys::cuMemcpyDtoHAsync_v2(first.cast(), from, to.len(), stream) }.result()
-    }
-
-    fn start_copy(&mut self, range: &Range<usize>) -> Result<(*mut u8, sys::CUstream), DriverError> {
-        assert!(range.start <= range.end && range.end <= self.len);
-        self.is_busy = true;
-        Ok((self.first.wrapping_add(range.start), self.stream.bind()?))
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        // SAFETY: it is freed once, and the driver first waits for the copies that may use it.
-        self.stream.bind().and_then(|_| unsafe { result::free_host(self.first.cast()) }).ok();
     }
 }
 

@@ -15,6 +15,9 @@ mod matrix;
 #[allow(unsafe_code)]
 mod module;
 #[allow(unsafe_code)]
+mod pinned;
+mod porter;
+#[allow(unsafe_code)]
 mod probe;
 mod queue;
 mod recurrence;

@@ -5,6 +5,7 @@ use reflexd_compute::{Batch, ComputeError, DeltaRule, Recurrence, RecurrenceRows
 
 use crate::buffer::{Buffer, CHUNK};
 use crate::driver::Address;
+use crate::porter::Stripe;
 use crate::queue::{Argument, Queue, arguments, padded_rows};
 
 const MAX_KEYS: usize = 128;
@@ -49,7 +50,8 @@ impl StagedRuns {
 /// Each layer's slots lie together.
 pub struct States {
     shape: Recurrence,
-    slots: usize,
+    layers: usize,
+    pub(crate) slots: usize,
     address: Address,
 }
 
@@ -75,7 +77,16 @@ impl States {
                 shape.key_size
             )));
         }
-        Ok(Self { shape, slots, address: allocate(layers * slots * state_bytes(shape))? })
+        Ok(Self { shape, layers, slots, address: allocate(layers * slots * state_bytes(shape))? })
+    }
+
+    fn stripe(&self, layer: usize) -> Stripe {
+        let slot_bytes = state_bytes(self.shape);
+        Stripe { address: self.address + (layer * self.slots * slot_bytes) as Address, slot_bytes }
+    }
+
+    pub(crate) fn stripes(&self) -> Vec<Stripe> {
+        (0..self.layers).map(|layer| self.stripe(layer)).collect()
     }
 
     pub(crate) fn recur(
@@ -88,7 +99,7 @@ impl States {
     ) {
         let shape @ Recurrence { key_heads, value_heads, key_size, value_size, taps, takes_turns } = self.shape;
         let (rows, channels, slot_floats) = (projected.rows, shape.channels(), state_bytes(shape) / size_of::<f32>());
-        let history = self.address + (layer * self.slots * state_bytes(shape)) as Address;
+        let history = self.stripe(layer).address;
         let columns = history + (history_floats(shape) * size_of::<f32>()) as Address;
         let (projected, x) = (projected.view(), convolved.reshape(rows, channels));
 

@@ -4,17 +4,27 @@
 
 mod budget;
 mod cache;
+mod catalog;
+mod loans;
 mod marks;
 mod prefix_tree;
+mod reuse;
 mod runner;
 mod scheduler;
 mod sequence;
 mod shelf;
 mod snapshots;
+mod store;
 #[cfg(test)]
 mod tests;
+mod text;
 mod windows;
 
+pub use catalog::Catalog;
+pub use loans::Loans;
+pub use reuse::{Obstacle, Reuse};
 pub use runner::{Engine, Inbox, channel};
-pub use scheduler::Scheduler;
+pub use scheduler::{Clock, Scheduler};
 pub use sequence::{Ending, Listener, Update};
+pub use store::{Block, Load, Pool, Resident, Slot, Store, Tier};
+pub use text::Key;

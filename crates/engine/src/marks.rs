@@ -21,6 +21,10 @@ impl Marks {
         self.best_in(positions) == Some(Worth::Lasting)
     }
 
+    pub(crate) fn likely_in(&self, positions: Range<usize>) -> impl Iterator<Item = usize> {
+        self.0.range(positions).filter(|(_, worth)| **worth > Worth::Chance).map(|(&position, _)| position)
+    }
+
     /// Removes those in the range, and returns the best of them.
     pub(crate) fn take(&mut self, positions: Range<usize>) -> Option<Worth> {
         self.0.extract_if(positions, |_, _| true).map(|(_, worth)| worth).max()

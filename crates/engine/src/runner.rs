@@ -1,29 +1,42 @@
 //! The loop that runs steps on one thread, and the handle through which other threads reach it.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
-use reflexd_step::{Executor, Request, StepError};
+use reflexd_step::{Capacity, Executor, Request, StepError};
 
-use crate::{Listener, Scheduler};
+use crate::sequence::Submission;
+use crate::{Listener, Scheduler, Store};
 
-type Submission = (Request, Box<dyn Listener>);
+/// How often a scheduler with nothing to compute looks at its restores.
+const RESTORE_POLL: Duration = Duration::from_micros(500);
 
 /// Submits requests from any thread.
 #[derive(Clone)]
-pub struct Engine(mpsc::Sender<Submission>);
+pub struct Engine {
+    submissions: mpsc::Sender<Submission>,
+    page_tokens: usize,
+    store: Option<Arc<dyn Store>>,
+}
 
 /// The requests submitted and not yet seen by the scheduler.
-pub struct Inbox(mpsc::Receiver<Submission>);
+pub struct Inbox {
+    submissions: mpsc::Receiver<Submission>,
+    store: Option<Arc<dyn Store>>,
+}
 
-pub fn channel() -> (Engine, Inbox) {
-    let (sender, receiver) = mpsc::channel();
-    (Engine(sender), Inbox(receiver))
+pub fn channel(capacity: Capacity, store: Option<Arc<dyn Store>>) -> (Engine, Inbox) {
+    let (sender, submissions) = mpsc::channel();
+    (
+        Engine { submissions: sender, page_tokens: capacity.page_tokens, store: store.clone() },
+        Inbox { submissions, store },
+    )
 }
 
 impl Engine {
-    /// If the engine has stopped, the listener is dropped without an update.
+    /// This may wait for a disk. If the engine has stopped, the listener is dropped without an update.
     pub fn submit(&self, request: Request, listener: Box<dyn Listener>) {
-        self.0.send((request, listener)).ok();
+        self.submissions.send(Submission::new(request, listener, self.page_tokens, self.store.as_deref())).ok();
     }
 }
 
@@ -32,16 +45,19 @@ impl Inbox {
     ///
     /// A step that fails ends it too, since a GPU that has faulted fails every later one.
     pub fn serve(self, executor: &mut dyn Executor) -> Result<(), StepError> {
-        let mut scheduler = Scheduler::new(executor.capacity());
-        while let Ok((request, listener)) = self.0.recv() {
-            scheduler.submit(request, listener);
+        let start = Instant::now();
+        let mut scheduler = Scheduler::new(executor.capacity(), self.store.clone(), Box::new(move || start.elapsed()));
+        while let Ok(submission) = self.submissions.recv() {
+            scheduler.accept(submission);
             while !scheduler.is_idle() {
-                for (request, listener) in self.0.try_iter() {
-                    scheduler.submit(request, listener);
-                }
+                self.submissions.try_iter().for_each(|submission| scheduler.accept(submission));
                 scheduler.step(executor)?;
+                if scheduler.is_only_restoring() {
+                    std::thread::sleep(RESTORE_POLL);
+                }
             }
         }
+        self.store.inspect(|store| store.flush());
         Ok(())
     }
 }

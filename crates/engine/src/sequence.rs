@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use reflexd_step::{Mark, Next, Pick, Priority, Request, Sampling, Span, StepError, Token, Worth};
 
-use crate::cache::{Cache, Lease};
+use crate::cache::{Cache, Lease, Outlook};
+use crate::reuse::{Obstacle, Reuse};
+use crate::store::Store;
+use crate::text::{Key, Text};
 
 /// A prompt gets a mark at its end, for when it is sent again, unless it has one among so many of its last tokens.
 const LAST_TOKENS: usize = 16;
@@ -20,12 +23,17 @@ pub trait Listener: Send {
     fn after(&mut self, _last: Option<Token>) -> Result<Next, StepError> {
         Ok(Next::Any)
     }
+
+    /// Asked when the request ends. If the reply has called a tool, the next turn will soon come with its result.
+    fn awaits_tool(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Update {
     /// Sent once, before any token.
-    Started { cached_tokens: usize },
+    Started(Reuse),
     /// The next prompt token of a request that scores its prompt.
     Scored(Pick),
     /// The next token of the reply, which may be an end token.
@@ -43,15 +51,44 @@ pub enum Ending {
     Failed(StepError),
 }
 
+/// A request whose prompt has been hashed.
+pub(crate) struct Submission {
+    pub(crate) prompt: Text,
+    /// The rest of it.
+    request: Request,
+    pub(crate) listener: Box<dyn Listener>,
+}
+
+impl Submission {
+    pub(crate) fn new(
+        mut request: Request,
+        listener: Box<dyn Listener>,
+        page_tokens: usize,
+        store: Option<&dyn Store>,
+    ) -> Self {
+        let root = Key::root(store.map(Store::identity).unwrap_or_default(), request.scope);
+        let prompt = Text::new(root, std::mem::take(&mut request.prompt), page_tokens);
+        store.inspect(|store| {
+            store.look_for(&prompt.pages().collect::<Vec<_>>(), prompt.key(prompt.len() / page_tokens))
+        });
+        Self { prompt, request, listener }
+    }
+}
+
 pub(crate) struct Sequence {
     /// The prompt, then what has been generated.
-    pub(crate) tokens: Vec<Token>,
+    pub(crate) tokens: Text,
     /// Covers the tokens computed so far. Empty while the sequence waits.
     pub(crate) lease: Lease,
     pub(crate) priority: Priority,
     /// The steps that had run when it was submitted.
     pub(crate) arrival: u64,
+    /// The tokens of its prompt that were not on the device then.
+    pub(crate) uncached: usize,
     pub(crate) marks: Vec<Mark>,
+    /// Where its leader's shared tokens end, while it waits for them.
+    pub(crate) awaited: Option<usize>,
+    pub(crate) failed_restores: usize,
     prompt_len: usize,
     /// Sorted. Kept from step to step, since a long context is slow to scan.
     distinct: Vec<Token>,
@@ -67,9 +104,9 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     /// The prompt must hold between one and `max_len` tokens.
-    pub(crate) fn new(request: Request, max_len: usize, arrival: u64, listener: Box<dyn Listener>) -> Self {
-        let prompt_len = request.prompt.len();
-        let mut distinct = if request.sampling.repetition_penalty == 1.0 { Vec::new() } else { request.prompt.clone() };
+    pub(crate) fn new(Submission { prompt, request, listener }: Submission, max_len: usize, arrival: u64) -> Self {
+        let prompt_len = prompt.len();
+        let mut distinct = if request.sampling.repetition_penalty == 1.0 { Vec::new() } else { prompt.to_vec() };
         distinct.sort_unstable();
         distinct.dedup();
         let mut marks = request.marks;
@@ -81,10 +118,13 @@ impl Sequence {
         Self {
             marks,
             distinct,
-            tokens: request.prompt,
+            tokens: prompt,
             lease: Lease::default(),
             priority: request.priority,
             arrival,
+            uncached: prompt_len,
+            awaited: None,
+            failed_restores: 0,
             prompt_len,
             max_len: prompt_len.saturating_add(request.max_tokens).min(max_len),
             next_pick: if request.score_prompt { 0 } else { prompt_len - 1 },
@@ -101,9 +141,9 @@ impl Sequence {
         self.tokens.len() - self.lease.len()
     }
 
-    /// The tokens that the cache may supply.
-    pub(crate) fn reusable(&self) -> &[Token] {
-        &self.tokens[..self.next_pick]
+    /// How many of its tokens the cache may supply.
+    pub(crate) fn reusable(&self) -> usize {
+        self.next_pick
     }
 
     pub(crate) fn is_abandoned(&self) -> bool {
@@ -111,11 +151,11 @@ impl Sequence {
     }
 
     /// Starts, or resumes after a preemption.
-    pub(crate) fn start(&mut self, lease: Lease) {
+    pub(crate) fn start(&mut self, mut reuse: Reuse) {
+        reuse.obstacle = if self.failed_restores > 0 { Some(Obstacle::Unreadable) } else { reuse.obstacle };
         if !std::mem::replace(&mut self.started, true) {
-            self.listener.send(Update::Started { cached_tokens: lease.len() });
+            self.listener.send(Update::Started(reuse));
         }
-        self.lease = lease;
     }
 
     /// The work of computing the next `count` tokens.
@@ -195,17 +235,18 @@ impl Sequence {
 
     /// Gives the lease back. What it has computed stays cached until it is evicted.
     pub(crate) fn pause(&mut self, cache: &mut Cache) {
-        cache.release(std::mem::take(&mut self.lease), &self.tokens, Some(Worth::Turn));
+        cache.release(std::mem::take(&mut self.lease), &self.tokens, Outlook::Soon);
     }
 
     /// Consumes the sequence, so that it ends exactly once.
     pub(crate) fn end(mut self, ending: Ending, cache: &mut Cache) {
-        let worth = match (&ending, self.priority) {
-            (Ending::Failed(_), _) => None,
-            (_, Priority::Decision) => Some(Worth::Chance),
-            (_, Priority::Bulk) => Some(Worth::Turn),
+        let outlook = match (&ending, self.priority) {
+            (Ending::Failed(_), _) => Outlook::Spoilt,
+            (_, Priority::Decision) => Outlook::Unlikely,
+            (_, Priority::Bulk) if self.listener.awaits_tool() => Outlook::Soon,
+            (_, Priority::Bulk) => Outlook::Likely,
         };
         self.listener.send(Update::Ended(ending));
-        cache.release(self.lease, &self.tokens, worth);
+        cache.release(self.lease, &self.tokens, outlook);
     }
 }

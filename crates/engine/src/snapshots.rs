@@ -8,7 +8,9 @@ use std::collections::HashMap;
 use reflexd_step::{PageId, StateMove, Token, Worth};
 
 use crate::marks::Marks;
+use crate::prefix_tree::Parent;
 use crate::shelf::Shelf;
+use crate::text::Key;
 
 /// A sequence may read one slot and write another.
 const SLOTS_A_SEQUENCE: usize = 2;
@@ -29,7 +31,7 @@ impl StateLease {
 
 #[derive(PartialEq)]
 struct Place {
-    page: Option<PageId>,
+    page: Parent,
     /// The tokens after that page.
     tail: Vec<Token>,
 }
@@ -44,7 +46,7 @@ pub(crate) struct Snapshot {
 pub(crate) struct Snapshots {
     page_tokens: usize,
     shelf: Shelf<Place>,
-    by_page: HashMap<Option<PageId>, Vec<u32>>,
+    by_page: HashMap<Parent, Vec<u32>>,
 }
 
 impl Snapshots {
@@ -63,9 +65,9 @@ impl Snapshots {
     }
 
     /// Those of all prefixes of `tokens`, whose pages are `path`. The longest comes last.
-    pub(crate) fn along(&self, path: &[PageId], tokens: &[Token]) -> Vec<Snapshot> {
+    pub(crate) fn along(&self, root: Key, path: &[PageId], tokens: &[Token]) -> Vec<Snapshot> {
         let mut found = Vec::new();
-        let pages = std::iter::once(None).chain(path.iter().copied().map(Some));
+        let pages = std::iter::once(Parent::Root(root)).chain(path.iter().copied().map(Parent::Page));
         for (start, page) in (0..=tokens.len()).step_by(self.page_tokens).zip(pages) {
             let matching = self.under(page).filter(|(_, place)| tokens[start..].starts_with(&place.tail));
             found.extend(matching.map(|(slot, place)| Snapshot { position: start + place.tail.len(), slot }));
@@ -74,7 +76,7 @@ impl Snapshots {
         found
     }
 
-    fn under(&self, page: Option<PageId>) -> impl Iterator<Item = (u32, &Place)> {
+    fn under(&self, page: Parent) -> impl Iterator<Item = (u32, &Place)> {
         self.by_page.get(&page).into_iter().flatten().filter_map(|&slot| Some((slot, self.shelf.place(slot)?)))
     }
 
@@ -96,8 +98,13 @@ impl Snapshots {
     pub(crate) fn reserve(&mut self, lease: &mut StateLease) {
         if lease.current.is_none_or(|slot| self.shelf.place(slot).is_some()) {
             let (slot, evicted) = self.shelf.take();
-            if let Some(slots) = evicted.and_then(|place| self.by_page.get_mut(&place.page)) {
+            if let Some(Place { page, .. }) = evicted
+                && let Some(slots) = self.by_page.get_mut(&page)
+            {
                 slots.retain(|&other| other != slot);
+                if slots.is_empty() {
+                    self.by_page.remove(&page);
+                }
             }
             lease.next = Some(slot);
         }
@@ -110,18 +117,27 @@ impl Snapshots {
         }
     }
 
-    /// Makes the state a snapshot of `tokens`, unless they have one.
-    pub(crate) fn keep(&mut self, lease: &StateLease, path: &[PageId], tokens: &[Token], worth: Worth) {
-        let Some(own) = lease.current else { return };
+    /// Makes the state a snapshot of `tokens`, unless they have one. Returns the snapshot's slot.
+    pub(crate) fn keep(
+        &mut self,
+        lease: &StateLease,
+        root: Key,
+        path: &[PageId],
+        tokens: &[Token],
+        worth: Worth,
+    ) -> Option<u32> {
+        let own = lease.current?;
         let full_pages = tokens.len() / self.page_tokens;
         let tail = tokens[full_pages * self.page_tokens..].to_vec();
-        let place = Place { page: path[..full_pages].last().copied(), tail };
+        let place = Place { page: Parent::at_the_end(root, &path[..full_pages]), tail };
         let known = self.under(place.page).find(|(_, other)| **other == place).map(|(slot, _)| slot);
         if known.is_none() {
             self.by_page.entry(place.page).or_default().push(own);
             self.shelf.set_place(own, Some(place));
         }
-        self.shelf.promote(known.unwrap_or(own), worth);
+        let slot = known.unwrap_or(own);
+        self.shelf.promote(slot, worth);
+        Some(slot)
     }
 
     /// What has not been kept is lost.
@@ -131,7 +147,11 @@ impl Snapshots {
 
     /// The page has left the tree.
     pub(crate) fn forget(&mut self, page: PageId) {
-        self.by_page.remove(&Some(page)).into_iter().flatten().for_each(|slot| self.shelf.set_place(slot, None));
+        self.by_page
+            .remove(&Parent::Page(page))
+            .into_iter()
+            .flatten()
+            .for_each(|slot| self.shelf.set_place(slot, None));
     }
 }
 

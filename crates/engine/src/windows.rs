@@ -33,7 +33,7 @@ impl Windows {
     }
 
     /// The pages that the token at `position` reads and that others have written.
-    fn seen_from(&self, position: usize) -> Range<usize> {
+    pub(crate) fn seen_from(&self, position: usize) -> Range<usize> {
         (position + 1).saturating_sub(self.tokens) / self.page_tokens..position.div_ceil(self.page_tokens)
     }
 
@@ -77,6 +77,23 @@ impl Windows {
         WindowLease { pages: std::iter::repeat_n(0, first).chain(held).map(PageId).collect(), first }
     }
 
+    /// Holds the window at `len`, with an empty page in place of each that is not under `path`.
+    pub(crate) fn lease_with_gaps(&mut self, path: &[PageId], len: usize) -> WindowLease {
+        let seen = self.seen_from(len);
+        let (mut lease, mut gaps) = (WindowLease { pages: vec![PageId(0); seen.end], first: seen.start }, Vec::new());
+        for index in seen {
+            match path.get(index).and_then(|&page| self.of(page)) {
+                Some(page) => {
+                    self.shelf.hold(page.0);
+                    lease.pages[index] = page;
+                }
+                None => gaps.push(index),
+            }
+        }
+        gaps.iter().for_each(|&index| lease.pages[index] = self.take());
+        lease
+    }
+
     /// For the lease's last `page`, which is a copy too. Copies are made in order, so the next lease may copy this one.
     pub(crate) fn append_copy(&mut self, lease: &mut WindowLease, page: PageId, from: PageId) -> Option<PageCopy> {
         self.reserve(lease, lease.pages.len() + 1);
@@ -88,10 +105,14 @@ impl Windows {
 
     pub(crate) fn reserve(&mut self, lease: &mut WindowLease, pages: usize) {
         while lease.pages.len() < pages {
-            let (id, evicted) = self.shelf.take();
-            evicted.inspect(|page| _ = self.by_page.remove(page));
-            lease.pages.push(PageId(id));
+            lease.pages.push(self.take());
         }
+    }
+
+    fn take(&mut self) -> PageId {
+        let (id, evicted) = self.shelf.take();
+        evicted.inspect(|page| _ = self.by_page.remove(page));
+        PageId(id)
     }
 
     /// Lets others find what has been computed, and lets go of what the window has left behind.

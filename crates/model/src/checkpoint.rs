@@ -1,5 +1,6 @@
 //! A model's folder or GGUF file, checked but not yet loaded.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use reflexd_compute::{Backend, Values};
@@ -66,6 +67,20 @@ impl Checkpoint {
         let matrices = self.tensors.iter().filter(|(_, tensor)| tensor.shape.len() > 1 && !is_table(tensor));
         let format = |name, tensor: &Tensor| backend.stored_format(quantization.format(name, tensor.format));
         matrices.map(|(name, tensor)| format(name, tensor).bytes(tensor.len())).sum()
+    }
+
+    /// The files that decide what the model computes. Those with weights are the very ones that it is loaded from.
+    pub fn sources(&self) -> Result<Vec<File>, LoadError> {
+        let shards = self.tensors.shards();
+        let description = if self.path.is_file() { self.path.clone() } else { self.path.join(files::CONFIG) };
+        let mut files = Vec::new();
+        if !shards.contains_key(&*description) {
+            files.push(File::open(&description).map_err(|error| LoadError::file(&description, error))?);
+        }
+        for (path, file) in shards {
+            files.push(file.try_clone().map_err(|error| LoadError::file(path, error))?);
+        }
+        Ok(files)
     }
 
     pub fn is_quantized(&self) -> bool {

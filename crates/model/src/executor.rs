@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reflexd_compute::{Backend, Batch, ComputeError, Precision, StateSlots};
+use reflexd_compute::{Backend, Batch, ComputeError, Porter, Precision, StateSlots};
 use reflexd_step::{Capacity, Executor, Pick, Span, StepError, StepOutput, StepPlan};
 
 use crate::architectures::Decoder;
@@ -89,6 +89,11 @@ impl<B: Backend> Model<B> {
 
     pub fn backend(&self) -> &B {
         &self.backend
+    }
+
+    /// For the main pool of the cache, and for its side pool.
+    pub fn porters(&self) -> Result<[Box<dyn Porter>; 2], ComputeError> {
+        self.pools.porters(&self.backend)
     }
 
     pub fn table_metrics(&self) -> Arc<TableMetrics> {

@@ -1,6 +1,6 @@
 //! Where layers keep what they remember of a sequence: pages for the whole context, pages for a window, or a state.
 
-use reflexd_compute::{Backend, ComputeError, Heads, PAGE_TOKENS};
+use reflexd_compute::{Backend, ComputeError, Heads, PAGE_TOKENS, Porter};
 use reflexd_step::{Capacity, SidePool, StepPlan};
 
 use crate::Config;
@@ -79,6 +79,18 @@ impl<B: Backend> Pools<B> {
 
     pub(crate) fn states(&mut self) -> &mut B::States {
         self.states.as_mut().expect("every kind of layer has a pool")
+    }
+
+    /// For the main pool, and for the side pool. Either may have no bytes.
+    pub(crate) fn porters(&self, backend: &B) -> Result<[Box<dyn Porter>; 2], ComputeError> {
+        let (mut main, mut side) = (Vec::new(), Vec::new());
+        for (index, pool) in self.pages.iter().enumerate() {
+            let is_beside = index > 0 && self.capacity.side != SidePool::None;
+            let porter = pool.as_ref().map(|pool| backend.page_porter(pool)).transpose()?;
+            if is_beside { &mut side } else { &mut main }.extend(porter);
+        }
+        side.extend(self.states.as_ref().map(|states| backend.state_porter(states)).transpose()?);
+        Ok([Box::new(main), Box::new(side)])
     }
 
     pub(crate) fn make_copies(&mut self, backend: &mut B, plan: &StepPlan<'_>) {

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
-use reflexd_compute::{Backend, ComputeError, Cpu, InstructionSet};
+use reflexd_compute::{Backend, ComputeError, Cpu, InstructionSet, KvFormat};
 use reflexd_cuda::{Cuda, Driver, Gpu, Unusable};
 use reflexd_model::{CacheSize, Checkpoint, LoadError, Model, ModelOptions, TableMetrics};
 use reflexd_step::Executor;
@@ -12,6 +12,7 @@ use reflexd_step::Executor;
 use crate::memory::{self, Free, Needs, Plan};
 use crate::settings::{Device, Settings};
 use crate::tables::{Choice, Sizes};
+use crate::tiers::Access;
 
 /// Enough for the matrix kernels to reach full speed. More would only delay cancellations and newcomers.
 const CPU_STEP_TOKENS: usize = 192;
@@ -34,13 +35,14 @@ pub(crate) enum Opened {
 /// What a model is loaded for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// `--context`, `--kv-memory` and `--chat-template` are about this one.
+    /// `--context`, `--chat-template` and the settings of the cache are about this one.
     Serving,
     Judging,
 }
 
 pub(crate) struct Loaded {
     pub(crate) executor: Box<dyn Executor + Send>,
+    pub(crate) access: Access,
     pub(crate) needs: Needs,
     pub(crate) plan: Plan,
     pub(crate) place: String,
@@ -84,16 +86,20 @@ impl Opened {
         let options = |tables: &Choice, cache, step_tokens| {
             tables.options().map(|tables| ModelOptions { quantization, tables, cache, step_tokens })
         };
+        let kv_format = if purpose == Purpose::Serving { settings.kv_format() } else { KvFormat::default() };
         match self {
-            Self::Cpu(cpu, place) => {
+            Self::Cpu(mut cpu, place) => {
+                cpu.set_kv_format(kv_format);
                 let free = Free::Host(memory::available()?);
                 let (needs, tables) =
                     needs(&*cpu, free, [CPU_WORKING_BYTES, CPU_STEP_TOKENS], settings, checkpoint, purpose)?;
                 let plan = announced_plan(&needs, free)?;
                 let model = Model::load(*cpu, checkpoint, options(&tables, plan.cache, CPU_STEP_TOKENS)?)?;
-                Ok(Loaded { metrics: model.table_metrics(), executor: Box::new(model), needs, plan, place, tables })
+                let (metrics, access) = (model.table_metrics(), access(&model, false)?);
+                Ok(Loaded { metrics, access, executor: Box::new(model), needs, plan, place, tables })
             }
-            Self::Cuda(cuda, place) => {
+            Self::Cuda(mut cuda, place) => {
+                cuda.set_kv_format(kv_format);
                 let activation_bytes = Model::<Cuda>::activation_bytes(&checkpoint.config, GPU_STEP_TOKENS);
                 let (free, working_bytes) = (Free::Gpu(cuda.memory()?.free), activation_bytes + GPU_RESERVE_BYTES);
                 let (needs, tables) =
@@ -106,10 +112,20 @@ impl Opened {
                 let free = model.backend().memory()?.free + needs.weight_bytes + activation_bytes;
                 let plan = memory::plan(&needs, Free::Gpu(free))?;
                 let model = model.with_cache(plan.cache).map_err(|error| with_cure(error.into()))?;
-                Ok(Loaded { metrics: model.table_metrics(), executor: Box::new(model), needs, plan, place, tables })
+                let (metrics, access) = (model.table_metrics(), access(&model, true)?);
+                Ok(Loaded { metrics, access, executor: Box::new(model), needs, plan, place, tables })
             }
         }
     }
+}
+
+fn access(model: &Model<impl Backend>, is_on_a_gpu: bool) -> anyhow::Result<Access> {
+    Ok(Access {
+        porters: model.porters()?,
+        side: model.capacity().side,
+        numerics: model.backend().numerics(),
+        is_on_a_gpu,
+    })
 }
 
 pub(crate) fn open_cpu(threads: NonZeroUsize) -> anyhow::Result<Cpu> {

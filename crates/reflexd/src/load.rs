@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, ensure};
 use reflexd_chat::Prompter;
 use reflexd_compute::PAGE_TOKENS;
-use reflexd_engine::Engine;
+use reflexd_engine::{Engine, Store};
 use reflexd_model::gguf::Metadata;
 use reflexd_model::{Checkpoint, Quantization};
 use reflexd_step::{Executor, StepError};
@@ -19,6 +19,7 @@ use crate::device::{Loaded, Opened, Purpose};
 use crate::local::{Limits, LocalModel};
 use crate::memory::{Needs, Plan, size};
 use crate::settings::Settings;
+use crate::tiers;
 
 /// Wakes however the engine's thread ends.
 pub(crate) type Stopped = oneshot::Receiver<StepError>;
@@ -37,8 +38,8 @@ pub(crate) fn load(
         purpose == Purpose::Serving || prompter.describe_calls().is_some(),
         "{name} has no chat template, which a judge needs"
     );
-    let Loaded { executor, needs, plan, place, tables, metrics } = device.load(settings, &checkpoint, purpose)?;
-    let (engine, stopped) = spawn_engine(executor)?;
+    let Loaded { executor, access, needs, plan, place, tables, metrics } =
+        device.load(settings, &checkpoint, purpose)?;
 
     info!("loaded {name}{} on {place}", if purpose == Purpose::Judging { ", the judge," } else { "" });
     report_memory(&needs, &plan);
@@ -51,6 +52,9 @@ pub(crate) fn load(
         Some(syntax) => info!("tool calls use {syntax}"),
         None => warn!("the model has no chat template, so only /v1/completions works; --chat-template supplies one"),
     }
+    // A judge's prompts are never stored.
+    let store = if purpose == Purpose::Serving { tiers::open(settings, &checkpoint, access)? } else { None };
+    let (engine, stopped) = spawn_engine(executor, store)?;
     let limits = Limits {
         vocabulary: checkpoint.config.vocabulary,
         context: plan.context,
@@ -76,8 +80,11 @@ pub(crate) fn load_prompter(path: &Path, gguf: Option<Metadata>, template: Optio
     Ok(loaded.ok_or_else(|| anyhow!("{}: the tokenizer that it describes does not work", file.display()))??)
 }
 
-fn spawn_engine(mut executor: Box<dyn Executor + Send>) -> anyhow::Result<(Engine, Stopped)> {
-    let (engine, inbox) = reflexd_engine::channel();
+fn spawn_engine(
+    mut executor: Box<dyn Executor + Send>,
+    store: Option<Arc<dyn Store>>,
+) -> anyhow::Result<(Engine, Stopped)> {
+    let (engine, inbox) = reflexd_engine::channel(executor.capacity(), store);
     let (stop, stopped) = oneshot::channel();
     let run = move || {
         if let Err(error) = inbox.serve(&mut *executor) {

@@ -1,5 +1,6 @@
 //! The `reflexd` command.
 
+mod cache;
 mod calibrate;
 mod cascade;
 mod convert;
@@ -18,6 +19,7 @@ mod settings;
 mod table;
 mod tables;
 mod text_file;
+mod tiers;
 
 use std::io::{IsTerminal, Write, stderr, stdout};
 use std::process::ExitCode;
@@ -38,6 +40,8 @@ enum Command {
     Presets,
     /// Report what this machine can serve on, and the cure for each problem.
     Doctor,
+    /// Show, warm or clear the KV cache on disk.
+    Cache(cache::Arguments),
     /// Summarize what the cascade decided and spent, or export it.
     Journal(journal::Arguments),
     /// Learn a question from a labelled file, so that a server starts warm.
@@ -51,6 +55,7 @@ fn main() -> ExitCode {
         Command::Serve(settings) => start_log().and_then(|()| settings.with_config_file()).and_then(serve::serve),
         Command::Presets => stdout().write_all(presets::listing().as_bytes()).map_err(Into::into),
         Command::Doctor => doctor::report(),
+        Command::Cache(arguments) => start_log().and_then(|()| cache::run(arguments)),
         Command::Journal(arguments) => journal::run(arguments),
         Command::Calibrate(arguments) => start_log().and_then(|()| calibrate::run(*arguments)),
         Command::Convert(arguments) => start_log().and_then(|()| convert::run(arguments)),

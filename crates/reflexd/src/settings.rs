@@ -8,12 +8,14 @@ use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use reflexd_cascade::{OnFailure, TierConfig};
+use reflexd_compute::KvFormat;
 use reflexd_model::{Placement, Quantization};
 use reflexd_wire::Policy;
 use serde::Deserialize;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
+const CACHE: &str = "Cache";
 const CASCADE: &str = "Cascade";
 
 #[derive(Args, Deserialize)]
@@ -60,18 +62,35 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_TABLES", value_name = "auto|device|host|file", hide_possible_values = true)]
     tables: Option<Tables>,
 
-    /// The size of the KV cache, as in 512MiB or 8GB [default: nine tenths of a GPU's free memory; on the CPU a
-    /// quarter, or up to three quarters if one full context needs it]
-    #[arg(long, env = "REFLEXD_KV_MEMORY", value_name = "SIZE")]
-    pub(crate) kv_memory: Option<ByteSize>,
-
     /// A Jinja file that replaces the model's chat template
     #[arg(long, env = "REFLEXD_CHAT_TEMPLATE", value_name = "FILE")]
     pub(crate) chat_template: Option<PathBuf>,
 
-    /// The folder for the ledger and for what is learned [default: $XDG_STATE_HOME/reflexd, or ~/.local/state/reflexd]
+    /// The folder for the disk cache, the ledger and what is learned [default: $XDG_STATE_HOME/reflexd, or ~/.local/state/reflexd]
     #[arg(long, env = "REFLEXD_STATE_DIR", value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
+
+    /// The size of the KV cache, as in 512MiB or 8GB [default: nine tenths of a GPU's free memory; on the CPU a
+    /// quarter, or up to three quarters if one full context needs it]
+    #[arg(long, env = "REFLEXD_KV_MEMORY", value_name = "SIZE", help_heading = CACHE)]
+    pub(crate) kv_memory: Option<ByteSize>,
+
+    /// The bits of each key and value; 8 holds almost twice the tokens, less exactly [default: 16]
+    #[arg(long, env = "REFLEXD_KV_BITS", value_name = "16|8", hide_possible_values = true, help_heading = CACHE)]
+    kv_bits: Option<KvBits>,
+
+    /// Pinned memory for what a GPU evicts; 0 turns it off [default: a quarter of the free memory]
+    #[arg(long, env = "REFLEXD_HOST_CACHE", value_name = "SIZE", help_heading = CACHE)]
+    pub(crate) host_cache: Option<ByteSize>,
+
+    /// The size of the cache in the state folder, from which prompts can be recovered; 0 turns it off [default: a tenth
+    /// of the disk's free room, and at most 64GiB]
+    #[arg(long, env = "REFLEXD_DISK_CACHE", value_name = "SIZE", help_heading = CACHE)]
+    pub(crate) disk_cache: Option<ByteSize>,
+
+    /// When to use the host and the disk; auto computes again where that is faster [default: auto]
+    #[arg(long, env = "REFLEXD_RESTORE", value_name = "auto|always", hide_possible_values = true, help_heading = CACHE)]
+    restore: Option<Restore>,
 
     /// A second model, named like the first, that makes the decisions [default: the served model]
     #[arg(long, env = "REFLEXD_JUDGE_MODEL", value_name = "MODEL", help_heading = CASCADE)]
@@ -186,6 +205,30 @@ enum Tables {
     File,
 }
 
+#[derive(Clone, Copy, Deserialize, ValueEnum)]
+#[serde(try_from = "i64")]
+enum KvBits {
+    #[value(name = "16")]
+    Sixteen,
+    #[value(name = "8")]
+    Eight,
+}
+
+impl TryFrom<i64> for KvBits {
+    type Error = &'static str;
+
+    fn try_from(bits: i64) -> Result<Self, Self::Error> {
+        <Self as ValueEnum>::from_str(&bits.to_string(), false).map_err(|_| "kv_bits must be 16 or 8")
+    }
+}
+
+#[derive(Clone, Copy, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Restore {
+    Auto,
+    Always,
+}
+
 impl Settings {
     /// Fills in what the flags and variables left unset from the file that `--config` names.
     pub(crate) fn with_config_file(self) -> anyhow::Result<Self> {
@@ -206,6 +249,10 @@ impl Settings {
             quant: self.quant.or(file.quant),
             tables: self.tables.or(file.tables),
             kv_memory: self.kv_memory.or(file.kv_memory),
+            kv_bits: self.kv_bits.or(file.kv_bits),
+            host_cache: self.host_cache.or(file.host_cache),
+            disk_cache: self.disk_cache.or(file.disk_cache),
+            restore: self.restore.or(file.restore),
             chat_template: self.chat_template.or(file.chat_template),
             state_dir: self.state_dir.or(file.state_dir),
             judge_model: self.judge_model.or(file.judge_model),
@@ -267,6 +314,17 @@ impl Settings {
 
     pub(crate) fn device(&self) -> Device {
         self.device.unwrap_or(Device::Auto)
+    }
+
+    pub(crate) fn kv_format(&self) -> KvFormat {
+        match self.kv_bits {
+            None | Some(KvBits::Sixteen) => KvFormat::Bits16,
+            Some(KvBits::Eight) => KvFormat::Bits8,
+        }
+    }
+
+    pub(crate) fn always_restores(&self) -> bool {
+        matches!(self.restore, Some(Restore::Always))
     }
 
     /// `None` for `auto`.

@@ -9,4 +9,4 @@ pub use plan::{
     Capacity, Executor, Logprobs, PageCopy, PageId, Pick, SidePool, Span, StateMove, StepError, StepOutput, StepPlan,
     window_pages,
 };
-pub use request::{Mark, Next, Priority, Request, Sampling, Token, Worth};
+pub use request::{Mark, Next, Priority, Request, Sampling, Scope, Token, Worth};

@@ -10,9 +10,14 @@ impl Token {
     }
 }
 
+/// Requests share cached tokens only within one of these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Scope(pub [u8; 32]);
+
 /// One continuation of one prompt.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
+    pub scope: Scope,
     pub prompt: Vec<Token>,
     /// The most tokens to generate. Zero only computes the prompt.
     pub max_tokens: usize,

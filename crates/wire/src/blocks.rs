@@ -1,6 +1,9 @@
 //! One reply as a list of blocks that open, grow and close, which is how Responses and Messages both show it.
 
-use reflexd_chat::{Event, Finish, Route, Usage};
+use reflexd_chat::{CacheReport, Event, Finish, Route, Usage};
+use serde_json::Value;
+
+use crate::routing::own_member;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -30,6 +33,7 @@ pub(crate) struct Blocks {
     pub(crate) list: Vec<Block>,
     pub(crate) finish: Option<Finish>,
     pub(crate) route: Option<Route>,
+    pub(crate) cache: Option<CacheReport>,
     pub(crate) usage: Usage,
     last_is_open: bool,
 }
@@ -50,6 +54,7 @@ impl Blocks {
                 self.close(!reason.is_cut(), &mut changes);
                 self.finish = Some(reason);
             }
+            Event::Cached(report) => self.cache = Some(report),
             Event::Routed(route) => self.route = Some(route),
             Event::Usage(usage) => {
                 self.usage = usage;
@@ -57,6 +62,14 @@ impl Blocks {
             }
         }
         changes
+    }
+
+    /// Adds the member `reflexd` to a reply.
+    pub(crate) fn with_own_member(&self, mut object: Value) -> Value {
+        if let Some(member) = own_member(self.route.as_ref(), self.cache.as_ref()) {
+            object["reflexd"] = member;
+        }
+        object
     }
 
     /// Adds to the open block, after opening one of `kind` if it is of another.

@@ -3,6 +3,7 @@
 //! Internal to reflexd. Its interface may change in any release.
 
 mod blocks;
+mod cache_report;
 mod content;
 mod conversation;
 pub mod decisions;

@@ -1,13 +1,14 @@
-//! The member `reflexd`: what a request asks of the cascade, and what a reply says of its route.
+//! The member `reflexd`: what a request asks of the cascade, and what a reply says of its route and its cache.
 
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use reflexd_chat::Route;
+use reflexd_chat::{CacheReport, Route};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::ApiError;
+use crate::cache_report::cache_body;
 use crate::field::Field;
 
 /// A smaller budget would need a larger sample than is kept.
@@ -70,7 +71,7 @@ impl Wishes {
     }
 }
 
-pub(crate) fn route_body(route: &Route) -> Value {
+fn route_body(route: &Route) -> Value {
     let mut body = json!({
         "id": route.id, "tier": route.tier, "reason": route.reason.name(), "probability": route.probability,
         "threshold": route.threshold, "certified": route.is_certified(),
@@ -82,9 +83,15 @@ pub(crate) fn route_body(route: &Route) -> Value {
     body
 }
 
-pub(crate) fn with_route(mut object: Value, route: Option<&Route>) -> Value {
-    if let Some(route) = route {
-        object["reflexd"] = route_body(route);
+pub(crate) fn own_member(route: Option<&Route>, cache: Option<&CacheReport>) -> Option<Value> {
+    let mut member = route.map(route_body);
+    if let Some(cache) = cache {
+        member.get_or_insert_default()["cache"] = cache_body(cache);
     }
+    member
+}
+
+pub(crate) fn with_route(mut object: Value, route: &Route) -> Value {
+    object["reflexd"] = route_body(route);
     object
 }

@@ -61,20 +61,31 @@ impl Judge {
             batch.encode(&Conversation { messages, thinking: Some(false), ..Conversation::default() })
         };
         let mut last = Vec::new();
-        inquiry.questions.iter().map(|question| self.ask(question, field, &mut last, &mut encode)).collect()
+        inquiry
+            .questions
+            .iter()
+            .map(|question| self.ask(question, &inquiry.wishes.scope, field, &mut last, &mut encode))
+            .collect()
     }
 
     /// Asks about a conversation in a further turn of it. This too may block.
-    pub(crate) fn ask_after(&self, history: &[Token], question: &Question, field: &str) -> Result<Asked, ApiError> {
+    pub(crate) fn ask_after(
+        &self,
+        history: &[Token],
+        question: &Question,
+        scope: &str,
+        field: &str,
+    ) -> Result<Asked, ApiError> {
         let encode =
             |wording: &Wording<'_>| Ok([history, &self.model.prompter().encode_follow_up(&wording.alone())?].concat());
-        self.ask(question, field, &mut Vec::new(), encode)
+        self.ask(question, scope, field, &mut Vec::new(), encode)
     }
 
     /// `last` is the prompt that was submitted before.
     fn ask(
         &self,
         question: &Question,
+        scope: &str,
         field: &str,
         last: &mut Vec<Token>,
         mut encode: impl FnMut(&Wording<'_>) -> Result<Vec<Token>, PromptError>,
@@ -95,7 +106,7 @@ impl Judge {
                 spellings: wording.labels.iter().map(|label| label.tokens.len()).collect(),
                 prompt_tokens: prompt.len(),
                 shared_tokens: last.iter().zip(&prompt).take_while(|(a, b)| a == b).count(),
-                scoring: self.model.score(prompt.clone(), labels, field)?,
+                scoring: self.model.score(prompt.clone(), labels, scope, field)?,
             };
             *last = prompt;
             Ok(pass)

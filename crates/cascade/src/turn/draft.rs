@@ -76,11 +76,12 @@ impl Draft {
         &self,
         cascade: &Cascade,
         conversation: &Conversation,
+        scope: &str,
         field: &str,
     ) -> Result<Asked, ApiError> {
         let history = self.history(cascade, conversation);
         let history = history.map_err(|error| ApiError::from_prompt(error, field, cascade.judge.model.context()))?;
-        cascade.judge.ask_after(&history, &Question::yes_or_no(QUESTION), field)
+        cascade.judge.ask_after(&history, &Question::yes_or_no(QUESTION), scope, field)
     }
 
     /// The conversation and the draft, in the judge's tokens and without an end token.

@@ -149,7 +149,7 @@ impl Turn {
         let start = move || {
             let mut query = Query { max_tokens, ..turn.query.clone() };
             query.sampling.logprobs = Some(0);
-            turn.cascade.drafter.respond(&query, turn.protocol)
+            turn.cascade.drafter.respond(&query, &turn.scope, turn.protocol)
         };
         let events = off_the_runtime(start).await?;
         if self.gate.tiers().is_empty() || self.cascade.options.on_failure == OnFailure::Degrade {
@@ -199,7 +199,12 @@ impl Turn {
         let examine = move || match draft.fault(&turn.conversation) {
             Some(fault) => Ok(Examined::Faulty(fault)),
             None => {
-                let asked = draft.put_to_the_judge(&turn.cascade, &turn.conversation, turn.protocol.prompt_field())?;
+                let asked = draft.put_to_the_judge(
+                    &turn.cascade,
+                    &turn.conversation,
+                    &turn.scope,
+                    turn.protocol.prompt_field(),
+                )?;
                 Ok(Examined::Sound(asked, draft.into()))
             }
         };

@@ -8,7 +8,7 @@ use reflexd_step::{Next, StepError, Token};
 use super::Vocabulary;
 use super::input::ToolInput;
 use crate::parser::Phase;
-use crate::{Parser, ReplyText};
+use crate::{Conversation, Parser, ReplyText};
 
 pub struct Guide {
     vocabulary: Arc<Vocabulary>,
@@ -22,6 +22,7 @@ pub struct Guide {
     /// Present while the reply is empty, and may open its reasoning although it is forced.
     reasoning_token: Option<Token>,
     is_in_grammar: bool,
+    has_answer_schema: bool,
 }
 
 fn failure(error: impl ToString) -> StepError {
@@ -34,9 +35,10 @@ impl Guide {
         parser: Parser,
         matcher: Matcher,
         inputs: Vec<ToolInput>,
-        is_forced: bool,
+        conversation: &Conversation,
         reasoning_token: Option<Token>,
     ) -> Self {
+        let is_forced = conversation.is_forced();
         let may_reason = is_forced && matches!(parser.phase, Phase::Start);
         let reasoning_token = reasoning_token.filter(|token| may_reason && token.0 < vocabulary.end());
         let is_in_grammar = is_forced && !parser.is_reasoning();
@@ -49,6 +51,7 @@ impl Guide {
             is_forced,
             reasoning_token,
             is_in_grammar,
+            has_answer_schema: conversation.answer_schema.is_some(),
         }
     }
 
@@ -63,6 +66,10 @@ impl Guide {
             inputs: self.inputs.clone(),
             ..*self
         }
+    }
+
+    pub fn has_called(&self) -> bool {
+        self.is_in_grammar && !self.has_answer_schema
     }
 
     /// Takes the token that was drawn last, if any, and says what may follow it.

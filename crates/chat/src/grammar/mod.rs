@@ -117,7 +117,7 @@ impl Grammars {
             }
         }
         let reasoning_token = reasoning.and_then(|markup| self.prompter.tokenizer().find(markup.first_token));
-        let guide = Guide::new(vocabulary, parser.clone(), matcher, inputs, conversation.is_forced(), reasoning_token);
+        let guide = Guide::new(vocabulary, parser.clone(), matcher, inputs, conversation, reasoning_token);
         Ok(Some((guide, loosened)))
     }
 

@@ -1,16 +1,17 @@
 //! The layout of KV pages.
 //!
-//! A page is one run of 64-byte lines: for each layer and KV head, the keys, a line with their ranges, and the values.
-//! A key line holds one element for all 32 positions, and a value line 32 elements of one position. Both halves of
-//! attention are then the same loop: scale a line by one number and add it up.
+//! A page is one run of lines: for each layer and KV head, the keys, a line with their ranges, the values, and at 8 bits
+//! a line with theirs. A key line holds one element for all 32 positions, and a value line 32 elements of one position.
+//! Both halves of attention are then the same loop: scale a line by one number and add it up.
 
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::f16;
 
-use super::memory::{Arena, Slab};
+use super::memory::Arena;
+use super::slots::Slots;
 use super::workers::Disjoint;
-use crate::key_format::quantize_key;
 use crate::weights::to_finite_f16;
-use crate::{ComputeError, Heads, PAGE_TOKENS};
+use crate::{ComputeError, Heads, KvFormat, PAGE_TOKENS};
 
 pub(super) const LINE: usize = PAGE_TOKENS;
 
@@ -18,15 +19,22 @@ pub(super) type Line<T = f16> = [T; LINE];
 
 /// Its values and ranges are finite, stale ones included, so attention can mask a position by giving it no weight.
 pub struct KvPool {
-    lines: Slab<Line>,
-    layers: Vec<LayerLayout>,
+    pub(super) pages: Slots<u8>,
+    pub(super) layers: Vec<LayerLayout>,
 }
 
+/// All places are in bytes.
 #[derive(Clone, Copy)]
 pub(super) struct LayerLayout {
     pub(super) heads: Heads,
-    first_line: usize,
-    page_lines: usize,
+    pub(super) format: KvFormat,
+    start: usize,
+    page_bytes: usize,
+    /// Where the parts of a head start, after its keys.
+    key_ranges: usize,
+    values: usize,
+    value_ranges: usize,
+    head_bytes: usize,
 }
 
 /// A head's size, rounded up to whole value lines.
@@ -34,72 +42,87 @@ pub(super) fn padded_size(heads: &Heads) -> usize {
     heads.size.next_multiple_of(LINE)
 }
 
-fn head_lines(heads: &Heads) -> usize {
-    heads.size + 1 + padded_size(heads)
-}
-
-pub(super) fn page_lines(layers: &[Heads]) -> usize {
-    layers.iter().map(|heads| heads.kv * head_lines(heads)).sum()
+pub(super) fn page_bytes(layers: &[Heads], format: KvFormat) -> usize {
+    layers.iter().map(|&heads| heads.kv * LayerLayout::new(heads, format).head_bytes).sum()
 }
 
 impl LayerLayout {
-    fn first_line(&self, page: u32, head: usize) -> usize {
-        page as usize * self.page_lines + self.first_line + head * head_lines(&self.heads)
+    fn new(heads: Heads, format: KvFormat) -> Self {
+        let (line, value_range_bytes) = match format {
+            KvFormat::Bits16 => (size_of::<Line>(), 0),
+            KvFormat::Bits8 => (size_of::<Line<i8>>(), size_of::<Line>()),
+        };
+        let key_ranges = heads.size * line;
+        let values = key_ranges + size_of::<Line>();
+        let value_ranges = values + padded_size(&heads) * line;
+        let head_bytes = value_ranges + value_range_bytes;
+        Self { heads, format, start: 0, page_bytes: 0, key_ranges, values, value_ranges, head_bytes }
+    }
+
+    #[inline(always)]
+    fn head(&self, page: u32, head: usize) -> usize {
+        page as usize * self.page_bytes + self.start + head * self.head_bytes
     }
 }
 
 impl KvPool {
-    pub(super) fn new(arena: &mut Arena, layers: &[Heads], pages: usize) -> Result<Self, ComputeError> {
-        let page = page_lines(layers);
-        let layout =
-            |(index, &heads)| LayerLayout { heads, first_line: page_lines(&layers[..index]), page_lines: page };
-        Ok(Self {
-            lines: arena.allocate(pages.saturating_mul(page))?,
-            layers: layers.iter().enumerate().map(layout).collect(),
-        })
+    pub(super) fn new(
+        arena: &mut Arena,
+        layers: &[Heads],
+        format: KvFormat,
+        pages: usize,
+    ) -> Result<Self, ComputeError> {
+        let whole = page_bytes(layers, format);
+        let layout = |(index, &heads)| LayerLayout {
+            start: page_bytes(&layers[..index], format),
+            page_bytes: whole,
+            ..LayerLayout::new(heads, format)
+        };
+        Ok(Self { pages: Slots::new(arena, pages, whole)?, layers: layers.iter().enumerate().map(layout).collect() })
     }
 
     pub(super) fn copy_page(&mut self, from: u32, to: u32) {
-        let len = self.layers[0].page_lines;
-        self.lines.copy_within(from as usize * len..(from as usize + 1) * len, to as usize * len);
-    }
-
-    pub(super) fn reader(&self, layer: usize) -> Reader<'_> {
-        Reader { layout: self.layers[layer], lines: &self.lines }
-    }
-
-    pub(super) fn writer(&mut self, layer: usize) -> Writer<'_> {
-        Writer { layout: self.layers[layer], values: Disjoint::new(self.lines.as_flattened_mut()) }
+        self.pages.lock().copy_within(self.pages.range(from), self.pages.range(to).start);
     }
 }
 
 pub(super) struct Reader<'a> {
     pub(super) layout: LayerLayout,
-    lines: &'a [Line],
+    pub(super) bytes: &'a [u8],
 }
 
 impl Reader<'_> {
+    #[inline(always)]
+    fn lines<T: Pod>(&self, start: usize, count: usize) -> &[Line<T>] {
+        cast_slice(&self.bytes[start..][..count * size_of::<Line<T>>()])
+    }
+
     /// One line for each element of the head.
     #[inline(always)]
-    pub(super) fn keys(&self, page: u32, head: usize) -> &[Line<i16>] {
-        bytemuck::cast_slice(&self.lines[self.layout.first_line(page, head)..][..self.layout.heads.size])
+    pub(super) fn keys<T: Pod>(&self, page: u32, head: usize) -> &[Line<T>] {
+        self.lines(self.layout.head(page, head), self.layout.heads.size)
     }
 
     #[inline(always)]
     pub(super) fn key_ranges(&self, page: u32, head: usize) -> &Line {
-        &self.lines[self.layout.first_line(page, head) + self.layout.heads.size]
+        &self.lines(self.layout.head(page, head) + self.layout.key_ranges, 1)[0]
     }
 
     /// One line for each position, holding elements `first..first + LINE` of the head.
     #[inline(always)]
-    pub(super) fn values(&self, page: u32, head: usize, first: usize) -> &[Line] {
-        &self.lines[self.layout.first_line(page, head) + self.layout.heads.size + 1 + first..][..PAGE_TOKENS]
+    pub(super) fn values<T: Pod>(&self, page: u32, head: usize, first: usize) -> &[Line<T>] {
+        self.lines(self.layout.head(page, head) + self.layout.values + first * size_of::<Line<T>>(), PAGE_TOKENS)
+    }
+
+    #[inline(always)]
+    pub(super) fn value_ranges(&self, page: u32, head: usize) -> &Line {
+        &self.lines(self.layout.head(page, head) + self.layout.value_ranges, 1)[0]
     }
 }
 
 pub(super) struct Writer<'a> {
     pub(super) layout: LayerLayout,
-    values: Disjoint<'a, f16>,
+    pub(super) bytes: Disjoint<'a, u8>,
 }
 
 impl Writer<'_> {
@@ -108,21 +131,47 @@ impl Writer<'_> {
     /// # Safety
     /// No other thread may store to the same slot of the same page at the same time.
     pub(super) unsafe fn store(&self, page: u32, slot: usize, keys: &[f32], values: &[f32]) {
-        let size = self.layout.heads.size;
-        for (head, (key, value)) in keys.chunks_exact(size).zip(values.chunks_exact(size)).enumerate() {
-            let first_line = self.layout.first_line(page, head);
-            let (range, levels) = quantize_key(key);
-            for (line, bits) in levels.map(bytemuck::cast).chain([range]).enumerate() {
-                let at = (first_line + line) * LINE + slot;
-                // SAFETY: this element belongs to `slot` alone.
-                unsafe { self.values.slice(at..at + 1)[0] = bits };
+        let LayerLayout { heads, format, key_ranges, values: value_lines, value_ranges, .. } = self.layout;
+        for (head, (key, value)) in keys.chunks_exact(heads.size).zip(values.chunks_exact(heads.size)).enumerate() {
+            let (start, (key_range, key_levels)) = (self.layout.head(page, head), format.quantize(key));
+            // SAFETY: each of these writes only what belongs to `slot`.
+            unsafe {
+                self.store_across(start + key_ranges, slot, [key_range].into_iter());
+                if format == KvFormat::Bits16 {
+                    self.store_across(start, slot, key_levels);
+                    self.store_along(start + value_lines, slot, value.iter().map(|&value| to_finite_f16(value)));
+                } else {
+                    let (value_range, value_levels) = format.quantize(value);
+                    self.store_across(start, slot, key_levels.map(|level| level as i8));
+                    self.store_along(start + value_lines, slot, value_levels.map(|level| level as i8));
+                    self.store_across(start + value_ranges, slot, [value_range].into_iter());
+                }
             }
-            for (part, value) in value.chunks(LINE).enumerate() {
-                let at = (first_line + size + 1 + part * PAGE_TOKENS + slot) * LINE;
-                // SAFETY: this line belongs to `slot` alone.
-                let line = unsafe { self.values.slice(at..at + LINE) };
-                line.iter_mut().zip(value).for_each(|(stored, &value)| *stored = to_finite_f16(value));
-            }
+        }
+    }
+
+    /// Puts one number in each line from `start` on.
+    ///
+    /// # Safety
+    /// As for `store`.
+    unsafe fn store_across<T: Pod>(&self, start: usize, slot: usize, numbers: impl Iterator<Item = T>) {
+        for (line, number) in numbers.enumerate() {
+            let at = start + (line * LINE + slot) * size_of::<T>();
+            // SAFETY: this element belongs to `slot` alone.
+            unsafe { self.bytes.slice(at..at + size_of::<T>()) }.copy_from_slice(bytemuck::bytes_of(&number));
+        }
+    }
+
+    /// Fills the slot's line in each group of `PAGE_TOKENS` lines from `start` on.
+    ///
+    /// # Safety
+    /// As for `store`.
+    unsafe fn store_along<T: Pod>(&self, start: usize, slot: usize, mut numbers: impl Iterator<Item = T>) {
+        for part in 0..self.layout.heads.size.div_ceil(LINE) {
+            let at = start + (part * PAGE_TOKENS + slot) * size_of::<Line<T>>();
+            // SAFETY: this line belongs to `slot` alone.
+            let line: &mut [T] = cast_slice_mut(unsafe { self.bytes.slice(at..at + size_of::<Line<T>>()) });
+            line.iter_mut().zip(&mut numbers).for_each(|(stored, number)| *stored = number);
         }
     }
 }

@@ -10,6 +10,7 @@ mod matrix;
 mod memory;
 mod recurrence;
 mod simd;
+mod slots;
 mod tiles;
 mod workers;
 
@@ -19,7 +20,7 @@ use std::time::Instant;
 
 use self::buffer::Buffer;
 use self::elementwise::{AddNorm, Gate, NormAdd, PrepareHeads, SoftCap};
-use self::kv_pool::KvPool;
+use self::kv_pool::{KvPool, Reader, Writer};
 use self::matmul::{Product, Products};
 use self::matrix::Matrix;
 use self::memory::Arena;
@@ -30,12 +31,16 @@ pub use self::workers::Workers;
 use crate::recurrence::sigmoid;
 use crate::routes::Routes;
 use crate::{
-    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, Norm, PAGE_TOKENS, Part,
-    Precision, Recurrence, RecurrenceRows, Rotation, Router, Sampler, Values,
+    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, KvFormat, Norm, PAGE_TOKENS,
+    Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Sampler, Values,
 };
+
+/// Raise it with any change to a kernel's rounding, or to the layout of pages or states.
+const NUMERICS: u32 = 1;
 
 pub struct Cpu {
     isa: InstructionSet,
+    kv_format: KvFormat,
     workers: Workers,
     arena: Arena,
     products: Products,
@@ -48,6 +53,7 @@ impl Cpu {
     pub fn new(threads: NonZeroUsize, isa: InstructionSet) -> Result<Self, ComputeError> {
         Ok(Self {
             isa,
+            kv_format: KvFormat::default(),
             workers: Workers::new(threads.get()).map_err(ComputeError::Thread)?,
             arena: Arena::default(),
             products: Products::default(),
@@ -83,16 +89,29 @@ impl Backend for Cpu {
         Buffer::new(&mut self.arena, max_rows, width)
     }
 
+    /// AVX-512 gives the same bits as AVX2.
+    fn numerics(&self) -> String {
+        format!("cpu {NUMERICS} {} {} {:?}", std::env::consts::ARCH, self.isa.narrow(), self.kv_format)
+    }
+
+    fn set_kv_format(&mut self, format: KvFormat) {
+        self.kv_format = format;
+    }
+
     fn page_bytes(&self, layers: &[Heads]) -> usize {
-        kv_pool::page_lines(layers) * size_of::<kv_pool::Line>()
+        kv_pool::page_bytes(layers, self.kv_format)
     }
 
     fn kv_pool(&mut self, layers: &[Heads], pages: usize) -> Result<KvPool, ComputeError> {
-        KvPool::new(&mut self.arena, layers, pages)
+        KvPool::new(&mut self.arena, layers, self.kv_format, pages)
     }
 
     fn copy_page(&mut self, pool: &mut KvPool, from: u32, to: u32) {
         pool.copy_page(from, to);
+    }
+
+    fn page_porter(&self, pool: &KvPool) -> Result<Box<dyn Porter>, ComputeError> {
+        Ok(Box::new(pool.pages.clone()))
     }
 
     fn state_bytes(&self, shape: Recurrence) -> usize {
@@ -101,6 +120,10 @@ impl Backend for Cpu {
 
     fn states(&mut self, shape: Recurrence, layers: usize, slots: usize) -> Result<States, ComputeError> {
         States::new(&mut self.arena, shape, layers, slots)
+    }
+
+    fn state_porter(&self, states: &States) -> Result<Box<dyn Porter>, ComputeError> {
+        Ok(Box::new(states.numbers.clone()))
     }
 
     fn routes(&mut self, _max_rows: usize, _experts: usize, chosen: usize) -> Result<Routes, ComputeError> {
@@ -195,7 +218,8 @@ impl Backend for Cpu {
         rotations: &Buffer,
         (pool, layer): (&mut KvPool, usize),
     ) {
-        let pages = pool.writer(layer);
+        let mut bytes = pool.pages.lock();
+        let pages = Writer { layout: pool.layers[layer], bytes: Disjoint::new(&mut bytes) };
         let heads = pages.layout.heads;
         assert!(qkv.width() == values.row_width(heads) && rotations.width() == heads.size);
         let memory = match values {
@@ -218,7 +242,8 @@ impl Backend for Cpu {
     }
 
     fn attend(&mut self, batch: &Batch, qkv: &Buffer, pool: &KvPool, layer: usize, out: &mut Buffer) {
-        attention::attend(self.isa, &mut self.workers, &mut self.attention, batch, qkv, pool.reader(layer), out);
+        let pages = Reader { layout: pool.layers[layer], bytes: &pool.pages.lock() };
+        attention::attend(self.isa, &mut self.workers, &mut self.attention, batch, qkv, pages, out);
     }
 
     fn recur(

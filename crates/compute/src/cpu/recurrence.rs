@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use super::buffer::Buffer;
 use super::elementwise::{inverse_root_mean_square, normalize, silu, store};
-use super::memory::{Arena, Slab};
+use super::memory::Arena;
 use super::simd::{InstructionSet, Kernel, LANES, Simd};
+use super::slots::Slots;
 use super::workers::{Disjoint, Workers};
 use crate::recurrence::{LENGTH_EPSILON, retention, sigmoid};
 use crate::{Batch, ComputeError, DeltaRule, Recurrence, RecurrenceRows, Sequence};
@@ -18,7 +19,7 @@ const STRIP: usize = VECTORS * LANES;
 pub struct States {
     shape: Recurrence,
     layers: usize,
-    numbers: Slab<f32>,
+    pub(super) numbers: Slots<f32>,
 }
 
 fn history_len(shape: Recurrence) -> usize {
@@ -35,7 +36,7 @@ pub(super) fn layer_len(shape: Recurrence) -> usize {
 
 impl States {
     pub(super) fn new(arena: &mut Arena, shape: Recurrence, layers: usize, slots: usize) -> Result<Self, ComputeError> {
-        Ok(Self { shape, layers, numbers: arena.allocate(slots.saturating_mul(layers * layer_len(shape)))? })
+        Ok(Self { shape, layers, numbers: Slots::new(arena, slots, layers * layer_len(shape))? })
     }
 }
 
@@ -47,7 +48,7 @@ pub(super) fn recur(
     (states, layer): (&mut States, usize),
     RecurrenceRows { projected, strengths, convolved, out }: &mut RecurrenceRows<Buffer>,
 ) {
-    let States { shape, layers, ref mut numbers } = *states;
+    let (shape, layers, numbers) = (states.shape, states.layers, &mut **states.numbers.lock());
     let (channels, kept) = (shape.channels(), shape.taps - 1);
     let start = |slot: u32| (slot as usize * layers + layer) * layer_len(shape);
     // The input from so many tokens before a row, unless the sequence had not begun.

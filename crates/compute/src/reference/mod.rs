@@ -7,12 +7,11 @@ use std::f64::consts::FRAC_2_PI;
 use std::sync::Arc;
 
 use self::recurrence::States;
-use crate::key_format::{KEY_LEVELS, quantize_key};
 use crate::routes::Routes;
 use crate::weights::to_finite_f16;
 use crate::{
-    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, Norm, PAGE_TOKENS, Part,
-    Precision, Recurrence, RecurrenceRows, Rotation, Router, Sampler, Values,
+    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, KvFormat, Norm, PAGE_TOKENS,
+    Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Sampler, Values,
 };
 
 type Rows = Vec<Vec<f32>>;
@@ -31,12 +30,25 @@ impl Buffer {
 #[derive(Default)]
 pub struct Reference {
     drawn: Vec<Option<u32>>,
+    kv_format: KvFormat,
 }
 
 pub struct ReferencePool {
     layers: Vec<Heads>,
     /// For each page, the keys and then the values at each (layer, slot).
     pages: Vec<HashMap<(usize, usize), Vec<f32>>>,
+}
+
+fn no_porter() -> ComputeError {
+    ComputeError::Device("the reference keeps its pools in no order of bytes".into())
+}
+
+/// Each head as it would come back from integers.
+fn rounded(numbers: &[f32], head_size: usize, format: KvFormat) -> Vec<f32> {
+    let heads = numbers.chunks(head_size).map(|head| format.quantize(head));
+    heads
+        .flat_map(|(range, levels)| levels.map(move |level| f32::from(level) * range.to_f32() / format.levels()))
+        .collect()
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
@@ -120,6 +132,14 @@ impl Backend for Reference {
         Ok(Buffer { rows: Rows::new(), width })
     }
 
+    fn numerics(&self) -> String {
+        format!("reference {:?}", self.kv_format)
+    }
+
+    fn set_kv_format(&mut self, format: KvFormat) {
+        self.kv_format = format;
+    }
+
     fn page_bytes(&self, layers: &[Heads]) -> usize {
         layers.iter().map(|heads| 2 * heads.kv_width() * PAGE_TOKENS * size_of::<f32>()).sum()
     }
@@ -130,6 +150,14 @@ impl Backend for Reference {
 
     fn copy_page(&mut self, pool: &mut ReferencePool, from: u32, to: u32) {
         pool.pages[to as usize] = pool.pages[from as usize].clone();
+    }
+
+    fn page_porter(&self, _pool: &ReferencePool) -> Result<Box<dyn Porter>, ComputeError> {
+        Err(no_porter())
+    }
+
+    fn state_porter(&self, _states: &States) -> Result<Box<dyn Porter>, ComputeError> {
+        Err(no_porter())
     }
 
     fn state_bytes(&self, shape: Recurrence) -> usize {
@@ -245,10 +273,11 @@ impl Backend for Reference {
             };
             let mut keys = normalized(&rest[..heads.kv_width()], norms.key.as_ref());
             rotate(&mut keys, rotation);
-            let keys = keys.chunks(heads.size).map(quantize_key);
-            let keys = keys
-                .flat_map(|(range, levels)| levels.map(move |level| f32::from(level) * range.to_f32() / KEY_LEVELS));
-            let stored = keys.chain(values.iter().map(|&value| to_finite_f16(value).to_f32())).collect();
+            let values = match self.kv_format {
+                KvFormat::Bits16 => values.iter().map(|&value| to_finite_f16(value).to_f32()).collect(),
+                KvFormat::Bits8 => rounded(&values, heads.size, KvFormat::Bits8),
+            };
+            let stored = [rounded(&keys, heads.size, self.kv_format), values].concat();
             pool.pages[batch.page(row, heads) as usize].insert((layer, batch.position(row) % PAGE_TOKENS), stored);
         }
     }

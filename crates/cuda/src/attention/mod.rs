@@ -80,7 +80,7 @@ impl StagedPages {
                 norm.as_ref().map(|Norm { gain, epsilon }| (gain.view(), *epsilon)).unwrap_or_default();
             arguments.extend(arguments![gain, epsilon]);
         }
-        arguments.extend(arguments![pages, heads.query, kv_heads, heads.size, head_chunks(heads)]);
+        arguments.extend(arguments![pages, heads.query, kv_heads, heads.size, head_chunks(heads), pool.is_8_bit()]);
         let threads = (heads.query + 2 * kv_heads) * head_chunks(heads) / 2;
         queue.launch_rows("rotate_and_store", threads, self.rows, arguments);
     }
@@ -135,7 +135,7 @@ impl StagedBatch {
         for ((tiles, count), pass) in plan.tiles.into_iter().zip(stack.passes).filter(|((_, count), _)| *count > 0) {
             let mut arguments =
                 arguments![qkv.view(), pages, tiles, Argument::Tables, heads.query, heads.kv, heads.size];
-            arguments.extend(arguments![heads.window.unwrap_or(usize::MAX), out, scratch]);
+            arguments.extend(arguments![heads.window.unwrap_or(usize::MAX), pool.is_8_bit(), out, scratch]);
             queue.launch_with_shared_memory(pass.kernel.name, [heads.kv, count], pass.kernel.shared_bytes(), arguments);
         }
         if let (rows, count @ 1..) = plan.split_rows {

@@ -2,11 +2,12 @@
 //!
 //! Each layer's pages lie together, so that a long context touches few of the GPU's address translations.
 
-use reflexd_compute::{ComputeError, Heads, PAGE_TOKENS};
+use reflexd_compute::{ComputeError, Heads, KvFormat, PAGE_TOKENS};
 
 use super::plan::{KERNELS, Kernel, Pass};
 use crate::buffer::CHUNK;
 use crate::driver::{Address, DeviceMemory};
+use crate::porter::Stripe;
 use crate::queue::{Queue, arguments};
 
 /// Keeps the tiles of the largest step within the limit on a grid's second dimension.
@@ -26,7 +27,8 @@ pub struct KvPool {
     pub(super) stacks: Vec<Stack>,
     /// For each layer, the index of its stack and the address of its pages.
     pub(super) layers: Vec<(usize, Address)>,
-    pub(super) pages: usize,
+    pub(crate) pages: usize,
+    format: KvFormat,
 }
 
 fn padded_head(heads: Heads) -> usize {
@@ -37,12 +39,16 @@ pub(super) fn head_chunks(heads: Heads) -> usize {
     padded_head(heads) / CHUNK
 }
 
-fn page_chunks(heads: Heads) -> usize {
-    heads.kv * 2 * PAGE_TOKENS * head_chunks(heads)
+fn page_chunks(heads: Heads, format: KvFormat) -> usize {
+    let row_bytes = match format {
+        KvFormat::Bits16 => padded_head(heads) * size_of::<u16>(),
+        KvFormat::Bits8 => padded_head(heads) + size_of::<f32>(),
+    };
+    heads.kv * 2 * PAGE_TOKENS * row_bytes / CHUNK_BYTES
 }
 
-pub(crate) fn page_bytes(layers: &[Heads]) -> usize {
-    layers.iter().map(|&heads| page_chunks(heads) * CHUNK_BYTES).sum()
+pub(crate) fn page_bytes(layers: &[Heads], format: KvFormat) -> usize {
+    layers.iter().map(|&heads| page_chunks(heads, format) * CHUNK_BYTES).sum()
 }
 
 fn kernels(heads: Heads) -> Result<[Kernel; 2], ComputeError> {
@@ -64,10 +70,11 @@ impl KvPool {
         multiprocessors: usize,
         scratch: &DeviceMemory,
         layers: &[Heads],
+        format: KvFormat,
         pages: usize,
         mut address: Address,
     ) -> Result<Self, ComputeError> {
-        let mut pool = Self { stacks: Vec::new(), layers: vec![(0, 0); layers.len()], pages };
+        let mut pool = Self { stacks: Vec::new(), layers: vec![(0, 0); layers.len()], pages, format };
         for &heads in layers {
             if pool.stacks.iter().any(|stack| stack.heads == heads) {
                 continue;
@@ -83,7 +90,7 @@ impl KvPool {
             let mut stack = Stack { heads, passes: [pass(decode)?, pass(prefill)?], address, layers: 0 };
             for (place, _) in pool.layers.iter_mut().zip(layers).filter(|(_, other)| **other == heads) {
                 *place = (pool.stacks.len(), address);
-                address += (pages * page_bytes(&[heads])) as Address;
+                address += (pages * page_bytes(&[heads], format)) as Address;
                 stack.layers += 1;
             }
             pool.stacks.push(stack);
@@ -95,11 +102,24 @@ impl KvPool {
         self.stacks[self.layers[layer].0].heads
     }
 
+    /// As kernels take it.
+    pub(super) fn is_8_bit(&self) -> usize {
+        usize::from(self.format == KvFormat::Bits8)
+    }
+
+    pub(crate) fn stripes(&self) -> Vec<Stripe> {
+        let stripe = |&(stack, address): &(usize, Address)| Stripe {
+            address,
+            slot_bytes: page_bytes(&[self.stacks[stack].heads], self.format),
+        };
+        self.layers.iter().map(stripe).collect()
+    }
+
     pub(crate) fn copy_page(&self, queue: &mut Queue, from: usize, to: usize) {
         assert!(from < self.pages && to < self.pages);
         queue.will_not_recur();
         for stack in &self.stacks {
-            let chunks = page_chunks(stack.heads);
+            let chunks = page_chunks(stack.heads, self.format);
             queue.launch_rows(
                 "copy_page",
                 chunks,

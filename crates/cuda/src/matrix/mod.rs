@@ -11,9 +11,10 @@ pub(crate) use self::pack::stored_format;
 use self::pack::{BAND_ROWS, TILE_COLUMNS, band_bytes, pack_band};
 use crate::buffer::{Buffer, number_bytes, stride};
 use crate::cublas::Product;
-use crate::driver::{Address, DeviceMemory, Pinned, failure};
+use crate::driver::{Address, DeviceMemory, failure};
 use crate::experts::{Routes, TILE_ROUTES};
 use crate::module::Rows;
+use crate::pinned::Pinned;
 use crate::queue::{Argument, Queue, arguments};
 
 /// The outputs that a block of the widest fused product takes. Rows are padded with zeros to a multiple of this.

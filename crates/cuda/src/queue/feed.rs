@@ -13,8 +13,9 @@ use reflexd_compute::{ComputeError, HostRows, WeightFormat, Workers};
 
 use super::MAX_GRAPH_ROWS;
 use crate::buffer::CHUNK;
-use crate::driver::{Address, DeviceMemory, Event, Pinned, Stream, failure};
+use crate::driver::{Address, DeviceMemory, Event, Stream, failure};
 use crate::module::Rows;
+use crate::pinned::Pinned;
 
 /// How many tables the host may be ahead of the device.
 const RING_SLOTS: usize = 4;

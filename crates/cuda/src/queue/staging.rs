@@ -10,7 +10,8 @@ use bytemuck::{Pod, cast_slice};
 use reflexd_compute::ComputeError;
 
 use super::command::{Argument, Placement};
-use crate::driver::{Address, DeviceMemory, Pinned, Stream, failure};
+use crate::driver::{Address, DeviceMemory, Stream, failure};
+use crate::pinned::Pinned;
 
 const ALIGNMENT: usize = 16;
 const FIRST_BYTES: usize = 1 << 16;

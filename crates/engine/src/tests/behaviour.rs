@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use reflexd_step::{Capacity, Priority, Request, SidePool, Token};
 
-use super::fake::{Client, Rig, expected_reply};
+use super::client::Client;
+use super::fake::{Rig, expected_reply};
 use crate::Ending;
 
 fn rig(pages: usize) -> Rig {
@@ -93,6 +94,7 @@ fn a_short_request_hurries_the_leader_that_it_waits_for() {
     for ids in [1000..1400, 2000..2300, 3000..3500] {
         rig.submit(&counting(ids, 1));
     }
+    rig.step();
     let short = rig.submit(&request([3000..3010, 0..2], 1));
     (0..2).for_each(|_| rig.step());
     assert_eq!((short.cached_tokens(), short.ending()), (Some(10), Some(Ending::Length)));

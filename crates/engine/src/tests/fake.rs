@@ -1,14 +1,16 @@
 //! A model without tensors, and a rig that drives the scheduler with it.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use reflexd_step::{
     Capacity, Executor, PageCopy, PageId, Pick, Request, SidePool, Span, StepError, StepOutput, StepPlan, Token,
 };
 
-use crate::{Ending, Listener, Scheduler, Update};
+use super::client::Client;
+use super::fake_store::{FakeStore, Memory};
+use crate::{Ending, Scheduler, Store};
 
 /// Small, so that sequences often agree by chance.
 pub(super) const VOCABULARY: u32 = 5;
@@ -49,6 +51,9 @@ pub(super) struct FakeModel {
     slots: Vec<u64>,
     /// The same for the positions of a side pool's pages, or the last such hash for each of its states.
     side: Vec<u64>,
+    store: Option<Arc<FakeStore>>,
+    /// A token takes a millisecond.
+    clock: Arc<Mutex<Duration>>,
     pub(super) steps: usize,
     pub(super) computed: usize,
     pub(super) copies: usize,
@@ -63,6 +68,11 @@ pub(super) struct FakeModel {
 }
 
 impl FakeModel {
+    fn with_store(&mut self, act: impl FnOnce(&FakeStore, &mut Memory<'_>)) {
+        let mut memory = Memory { main: &mut self.slots, side: &mut self.side, page_tokens: self.capacity.page_tokens };
+        self.store.as_ref().inspect(|store| act(store, &mut memory));
+    }
+
     /// Panics unless the side pool has what the span needs, and then takes it through the span.
     fn run_beside(&mut self, span: &Span<'_>, plan: &StepPlan<'_>, fails: bool) {
         let hashes: Vec<u64> = running_hashes(span.tokens).collect();
@@ -109,6 +119,7 @@ impl Executor for FakeModel {
             self.side.fill(0xdead);
             return Err(StepError("the device is on fire".into()));
         }
+        self.with_store(|store, memory| store.contents().catch_up(memory));
         let size = self.capacity.page_tokens;
         copy_pages(&mut self.slots, size, plan.copies);
         copy_pages(&mut self.side, size, plan.window_copies);
@@ -148,58 +159,13 @@ impl Executor for FakeModel {
         }
         assert!((1..=self.capacity.step_tokens).contains(&written.len()));
         self.computed += written.len();
+        *self.clock.lock().unwrap() += Duration::from_millis(written.len() as u64);
         let computed = plan.spans.iter().flat_map(|span| &span.tokens[span.positions.clone()]);
         self.surprises += computed.filter(|token| !self.announced.contains(token)).count();
         self.announced = plan.upcoming.concat();
         let drawing = plan.spans.iter().filter(|span| span.draws_next).count();
         assert!(self.announced.len() + drawing <= self.capacity.step_tokens);
         Ok(StepOutput { picks, spans })
-    }
-}
-
-#[derive(Clone, Default)]
-pub(super) struct Client {
-    updates: Arc<Mutex<Vec<Update>>>,
-    gone: Arc<AtomicBool>,
-}
-
-impl Listener for Client {
-    fn send(&mut self, update: Update) {
-        assert_eq!(self.ending(), None, "an update came after the ending");
-        self.updates.lock().unwrap().push(update);
-    }
-
-    fn is_gone(&self) -> bool {
-        self.gone.load(Ordering::Relaxed)
-    }
-}
-
-impl Client {
-    pub(super) fn leave(&self) {
-        self.gone.store(true, Ordering::Relaxed);
-    }
-
-    fn select<T>(&self, select: impl Fn(&Update) -> Option<T>) -> Vec<T> {
-        self.updates.lock().unwrap().iter().filter_map(select).collect()
-    }
-
-    pub(super) fn reply(&self) -> Vec<Token> {
-        self.select(|update| if let Update::Generated(pick) = update { Some(pick.token) } else { None })
-    }
-
-    pub(super) fn scored(&self) -> Vec<Token> {
-        self.select(|update| if let Update::Scored(pick) = update { Some(pick.token) } else { None })
-    }
-
-    pub(super) fn ending(&self) -> Option<Ending> {
-        self.select(|update| if let Update::Ended(ending) = update { Some(ending.clone()) } else { None }).pop()
-    }
-
-    pub(super) fn cached_tokens(&self) -> Option<usize> {
-        let mut starts = self
-            .select(|update| if let Update::Started { cached_tokens } = update { Some(*cached_tokens) } else { None });
-        assert!(starts.len() <= 1, "a request started twice");
-        starts.pop()
     }
 }
 
@@ -210,6 +176,14 @@ pub(super) struct Rig {
 
 impl Rig {
     pub(super) fn new(capacity: Capacity) -> Self {
+        Self::start(capacity, None)
+    }
+
+    pub(super) fn with_tiers(capacity: Capacity) -> Self {
+        Self::start(capacity, Some(Arc::default()))
+    }
+
+    fn start(capacity: Capacity, store: Option<Arc<FakeStore>>) -> Self {
         let slots = vec![0xdead; capacity.tokens()];
         let side_len = match capacity.side {
             SidePool::None => 0,
@@ -220,6 +194,8 @@ impl Rig {
             capacity,
             slots,
             side: vec![0xdead; side_len],
+            store: store.clone(),
+            clock: Arc::default(),
             steps: 0,
             computed: 0,
             copies: 0,
@@ -229,7 +205,27 @@ impl Rig {
             poisoned_seed: None,
             unreadable_token: None,
         };
-        Self { scheduler: Scheduler::new(capacity), model }
+        let (clock, store) = (Arc::clone(&model.clock), store.map(|store| store as Arc<dyn Store>));
+        Self { scheduler: Scheduler::new(capacity, store, Box::new(move || *clock.lock().unwrap())), model }
+    }
+
+    pub(super) fn store(&self) -> &FakeStore {
+        self.model.store.as_ref().unwrap()
+    }
+
+    /// Only the tiers are left. It must be idle.
+    pub(super) fn restart(&mut self) {
+        self.model.with_store(|store, memory| store.contents().outlive(memory));
+        *self = Self::start(self.model.capacity, self.model.store.take());
+    }
+
+    pub(super) fn wait(&mut self, time: Duration) {
+        *self.model.clock.lock().unwrap() += time;
+    }
+
+    /// Ends the oldest restore, if there is one. Its block at `damaged` fails.
+    pub(super) fn deliver(&mut self, damaged: usize) {
+        self.model.with_store(|store, memory| store.contents().deliver(memory, damaged));
     }
 
     pub(super) fn submit(&mut self, request: &Request) -> Client {
@@ -248,6 +244,7 @@ impl Rig {
     pub(super) fn finish(&mut self) {
         for _ in 0..20_000 {
             self.step();
+            self.deliver(usize::MAX);
             if self.scheduler.is_idle() {
                 return;
             }

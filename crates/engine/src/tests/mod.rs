@@ -1,6 +1,9 @@
 //! The engine under a fake executor, whose output changes if any page is stale, shared or miscopied.
 
 mod behaviour;
+mod client;
 mod fake;
+mod fake_store;
 mod property;
 mod side_pools;
+mod tiers;

@@ -1,11 +1,12 @@
-//! Random arrivals, cancellations and failures against a cache so small that it evicts and preempts all the time.
+//! Random arrivals, cancellations and failures, with and without tiers, against a cache so small that it evicts and preempts all the time.
 
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
-use reflexd_step::{Capacity, Mark, Priority, Request, Sampling, SidePool, Token, Worth, window_pages};
+use reflexd_step::{Capacity, Mark, Priority, Request, Sampling, Scope, SidePool, Token, Worth, window_pages};
 
-use super::fake::{Client, Rig, VOCABULARY, expected_reply};
+use super::client::Client;
+use super::fake::{Rig, VOCABULARY, expected_reply};
 use crate::{Ending, Listener};
 
 #[derive(Clone, Debug)]
@@ -21,6 +22,10 @@ enum Action {
     FailStep,
     /// For one step, the spans with this token fail.
     FailSpans(u32),
+    /// Ends the oldest restore. Its block with this index fails.
+    Deliver(usize),
+    AwaitTool(Index),
+    Restart,
 }
 
 fn request() -> impl Strategy<Value = Request> {
@@ -31,6 +36,7 @@ fn request() -> impl Strategy<Value = Request> {
     let marks = prop::collection::vec((0..70usize, worth).prop_map(|(position, worth)| Mark { position, worth }), 0..6);
     (tokens(0..12), 0..24usize, tokens(0..2), prop::bool::weighted(0.1), 0..3u64, priority, marks).prop_map(
         |(prompt, max_tokens, end_tokens, score_prompt, seed, priority, marks)| Request {
+            scope: Scope([u8::from(seed == 2); 32]),
             marks,
             priority,
             prompt,
@@ -46,6 +52,9 @@ fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
         30 => (any::<Index>(), 0..60usize, request()).prop_map(|(parent, keep, request)| Action::Arrive { parent, keep, request }),
         6 => any::<Index>().prop_map(Action::Leave),
+        25 => (0..20usize).prop_map(Action::Deliver),
+        6 => any::<Index>().prop_map(Action::AwaitTool),
+        2 => Just(Action::Restart),
         90 => Just(Action::Step),
         1 => Just(Action::FailStep),
         2 => (0..VOCABULARY).prop_map(Action::FailSpans),
@@ -63,13 +72,13 @@ fn capacity() -> impl Strategy<Value = Capacity> {
 }
 
 /// What a client has received so far must be the start of the right answer, and all of it once it has ended well.
-fn check(request: &Request, client: &Client, max_len: usize, any_step_failed: bool) {
+fn check(request: &Request, client: &Client, max_len: usize, any_step_failed: bool, has_tiers: bool) {
     let (reply, ending) = expected_reply(request, max_len);
     let scored = if request.score_prompt { &request.prompt[1..] } else { &[] };
     assert!(reply.starts_with(&client.reply()) && scored.starts_with(&client.scored()));
     assert!(client.cached_tokens().is_none_or(|cached| cached < request.prompt.len()));
     match client.ending() {
-        None => assert!(!client.is_gone(), "a client left and its request outlived a step"),
+        None => assert!(!client.is_gone() || has_tiers, "a client left and its request outlived a step"),
         Some(Ending::Cancelled) => assert!(client.is_gone()),
         Some(Ending::Failed(_)) => assert!(any_step_failed),
         Some(actual) => assert_eq!((client.reply(), &client.scored()[..], actual), (reply, scored, ending)),
@@ -78,7 +87,7 @@ fn check(request: &Request, client: &Client, max_len: usize, any_step_failed: bo
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 900,
+        cases: 1500,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -86,8 +95,8 @@ proptest! {
 
     /// Every `Rig::step` also checks that no page has leaked or is held twice.
     #[test]
-    fn every_request_gets_its_own_reply(capacity in capacity(), actions in prop::collection::vec(action(), 1..150)) {
-        let mut rig = Rig::new(capacity);
+    fn every_request_gets_its_own_reply(capacity in capacity(), has_tiers in prop::bool::weighted(0.6), actions in prop::collection::vec(action(), 1..150)) {
+        let mut rig = if has_tiers { Rig::with_tiers(capacity) } else { Rig::new(capacity) };
         let mut clients: Vec<(Request, Client)> = Vec::new();
         let mut any_step_failed = false;
         for action in actions {
@@ -102,21 +111,27 @@ proptest! {
                     let client = rig.submit(&request);
                     clients.push((request, client));
                 }
-                Action::Leave(_) if clients.is_empty() => {}
+                Action::Deliver(damaged) => rig.deliver(damaged),
+                Action::Restart => {
+                    rig.finish();
+                    rig.restart();
+                }
+                Action::Leave(_) | Action::AwaitTool(_) if clients.is_empty() => {}
+                Action::AwaitTool(which) => which.get(&clients).1.set_awaits_tool(true),
                 Action::Leave(which) => which.get(&clients).1.leave(),
                 Action::FailStep => (rig.model.fail_next_step, any_step_failed) = (true, true),
                 Action::FailSpans(token) => (rig.model.unreadable_token, any_step_failed) = (Some(Token(token)), true),
                 Action::Step => {
                     rig.step();
                     rig.model.unreadable_token = None;
-                    clients.iter().for_each(|(request, client)| check(request, client, capacity.tokens(), any_step_failed));
+                    clients.iter().for_each(|(request, client)| check(request, client, capacity.tokens(), any_step_failed, has_tiers));
                 }
             }
         }
         rig.finish();
         for (request, client) in &clients {
             prop_assert!(client.ending().is_some());
-            check(request, client, capacity.tokens(), any_step_failed);
+            check(request, client, capacity.tokens(), any_step_failed, has_tiers);
         }
     }
 }

@@ -4,7 +4,8 @@ mod safetensors;
 mod stacked;
 mod tensor;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -59,6 +60,10 @@ impl Tensors {
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.by_name.iter().filter_map(|(name, entry)| Some((name.as_str(), entry.as_ref().ok()?)))
+    }
+
+    pub(crate) fn shards(&self) -> BTreeMap<&Path, &File> {
+        self.iter().map(|(_, tensor)| (&*tensor.shard.path, &tensor.shard.file)).collect()
     }
 
     /// Whether both matrices are there, and have different values.

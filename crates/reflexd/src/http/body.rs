@@ -24,10 +24,14 @@ fn too_large() -> ApiError {
     ApiError::new(413, format!("The request body is over {} MiB.", MAX_BODY_BYTES >> 20))
 }
 
+pub(crate) fn scope_of_key(key: &[u8]) -> String {
+    blake3::hash(key).to_hex().to_string()
+}
+
 fn scope(headers: &HeaderMap) -> String {
     let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split(|&byte| byte == b' ').next_back());
     let key = bearer.or(headers.get("x-api-key").map(|value| value.as_bytes()));
-    key.map(|key| blake3::hash(key).to_hex().to_string()).unwrap_or_default()
+    key.map(scope_of_key).unwrap_or_default()
 }
 
 impl<S: Send + Sync> FromRequest<S> for Received {

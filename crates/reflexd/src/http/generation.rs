@@ -43,7 +43,7 @@ impl App {
                     is_streamed,
                     assurance.clone(),
                 ),
-                false => self.model.respond(&query, protocol),
+                false => self.model.respond(&query, &wishes.scope, protocol),
             };
             Ok((started, encoder, is_streamed, is_routed, assurance))
         };

@@ -27,6 +27,7 @@ use reflexd_wire::responses::Store;
 use reflexd_wire::{ApiError, Protocol, random_id};
 use serde_json::{Value, json};
 
+pub(crate) use self::body::scope_of_key;
 use self::body::{MAX_BODY_BYTES, Received};
 pub(crate) use self::metrics::Metrics;
 use self::recording::Recording;

@@ -6,14 +6,16 @@ use std::sync::Arc;
 use futures_util::stream::{self, StreamExt};
 use reflexd_cascade::Events;
 use reflexd_chat::{
-    Event, Finish, Guide, Parser, Piece, Prompt, Prompter, Query, ReplyText, Score, ScoredToken, Usage,
+    CacheReport, Event, Finish, Parser, Piece, Prompt, Prompter, Query, ReplyText, Score, ScoredToken, Usage,
 };
-use reflexd_engine::{Ending, Engine, Update};
+use reflexd_engine::{Ending, Update};
 use reflexd_step::{Pick, Request, Token};
 use reflexd_wire::ApiError;
+use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::echo::Echo;
-use super::updates::{failure, submit};
+use super::updates::failure;
+use super::witness::Witness;
 
 pub(super) struct Choice {
     index: usize,
@@ -28,8 +30,9 @@ pub(super) struct Choice {
     /// Whether a space at the start of the next text belongs to the tokenizer and not to the reply.
     drop_leading_space: bool,
     echo: Echo,
-    /// A prompt counts once, in its first choice.
-    counts_prompt: bool,
+    /// A prompt counts once, so only its first choice has these.
+    witness: Option<Witness>,
+    cache: Option<CacheReport>,
     usage: Usage,
     events: Vec<Result<Event, ApiError>>,
 }
@@ -56,7 +59,8 @@ impl Choice {
             drop_leading_space: is_chat && !is_continued && prompter.tokenizer().adds_leading_space(),
             echo: if query.echo { Echo::new(prompt, prompter.tokenizer()) } else { Echo::default() },
             prompter,
-            counts_prompt,
+            witness: None,
+            cache: None,
             usage: Usage { prompt_tokens: if counts_prompt { request.prompt.len() } else { 0 }, ..Usage::default() },
             events: Vec::new(),
         };
@@ -66,9 +70,8 @@ impl Choice {
     }
 
     /// The request is cancelled at a stop string, or when the stream is dropped.
-    pub(super) fn run(self, engine: &Engine, request: Request, guide: Option<Guide>) -> Events {
-        let updates = submit(engine, request, guide);
-        let batches = stream::unfold(Some((self, updates)), async |state| {
+    pub(super) fn run(self, updates: UnboundedReceiver<Update>, witness: Option<Witness>) -> Events {
+        let batches = stream::unfold(Some((Self { witness, ..self }, updates)), async |state| {
             let (mut choice, mut updates) = state?;
             let flow = choice.accept(updates.recv().await);
             let events = stream::iter(std::mem::take(&mut choice.events));
@@ -79,8 +82,11 @@ impl Choice {
 
     fn accept(&mut self, update: Option<Update>) -> ControlFlow<()> {
         match update {
-            Some(Update::Started { cached_tokens }) if self.counts_prompt => self.usage.cached_tokens = cached_tokens,
-            Some(Update::Started { .. }) => {}
+            Some(Update::Started(reuse)) => {
+                if let Some(witness) = &mut self.witness {
+                    (self.usage.cached_tokens, self.cache) = (reuse.tokens(), Some(witness.report(reuse)));
+                }
+            }
             Some(Update::Scored(pick)) => {
                 let token = self.echoed(pick);
                 self.output(String::new(), Some(token));
@@ -99,6 +105,7 @@ impl Choice {
 
     fn generated(&mut self, pick: Pick) -> ControlFlow<()> {
         self.usage.generated_tokens += 1;
+        self.witness.iter_mut().for_each(|witness| witness.generated(pick.token));
         let offset = self.echo.characters() + self.characters.characters();
         let mut bytes = match pick.token {
             token if self.end_tokens.contains(&token) => &[],
@@ -175,6 +182,8 @@ impl Choice {
 
     fn end(&mut self, reason: Finish) -> ControlFlow<()> {
         self.flush_answer();
+        self.witness.iter_mut().for_each(Witness::finished);
+        self.events.extend(self.cache.take().map(Event::Cached).map(Ok));
         self.events.extend([Event::Finished { choice: self.index, reason }, Event::Usage(self.usage)].map(Ok));
         Break(())
     }

@@ -3,8 +3,10 @@
 mod choice;
 mod echo;
 mod marks;
+mod relatives;
 mod updates;
 mod warnings;
+mod witness;
 
 use std::sync::Arc;
 
@@ -15,12 +17,14 @@ use reflexd_chat::{
 };
 use reflexd_engine::{Engine, Update};
 use reflexd_model::{GenerationDefaults, TableMetrics};
-use reflexd_step::{Pick, Priority, Request, Sampling, Token};
+use reflexd_step::{Pick, Priority, Request, Sampling, Scope, Token};
 use reflexd_wire::tokens::Tokenize;
 use reflexd_wire::{ApiError, Protocol};
 
 use self::choice::Choice;
+use self::relatives::Relatives;
 use self::warnings::Warnings;
+use self::witness::{Subject, Witness};
 
 /// Added to the seed for each further choice. It is large so that the choices of seeds 1 and 2 do not overlap.
 const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -41,6 +45,7 @@ pub(crate) struct LocalModel {
     prompter: Arc<Prompter>,
     grammars: Grammars,
     warnings: Warnings,
+    relatives: Arc<Relatives>,
     engine: Engine,
 }
 
@@ -60,6 +65,7 @@ impl LocalModel {
             name: name.to_owned(),
             grammars: Grammars::new(Arc::clone(&prompter), limits.vocabulary, end_tokens.clone()),
             warnings: Warnings::default(),
+            relatives: Arc::default(),
             end_tokens,
             suppressed: defaults.suppressed.into_iter().filter(|token| token.index() < limits.vocabulary).collect(),
             limits,
@@ -110,7 +116,7 @@ impl LocalModel {
         ApiError::from_prompt(error, field, self.limits.context)
     }
 
-    fn request(&self, query: &Query, prompt: &Prompt, field: &str) -> Result<Request, ApiError> {
+    fn request(&self, query: &Query, prompt: &Prompt, scope: Scope, field: &str) -> Result<Request, ApiError> {
         let context = self.limits.context;
         let tokens = self.prompter.encode(prompt, context).map_err(|error| self.explain(error, field))?;
         let wanted = query.max_tokens.unwrap_or(usize::MAX).min(self.limits.max_output_tokens);
@@ -131,6 +137,7 @@ impl LocalModel {
             matches!(prompt, Prompt::Chat(chat) if chat.messages.last().is_some_and(|last| last.role == Role::User));
         let is_control = |token| self.prompter.tokenizer().is_control(token);
         Ok(Request {
+            scope,
             marks: marks::between_messages(&tokens, &self.end_tokens, is_control, is_new_question),
             max_tokens: wanted.min(context - tokens.len()),
             prompt: tokens,
@@ -139,6 +146,11 @@ impl LocalModel {
             sampling,
             priority: Priority::Bulk,
         })
+    }
+
+    fn subject<'a>(&'a self, prompt: &'a Prompt, request: &Request) -> Subject<'a> {
+        let (tokens, is_scored) = (request.prompt.clone(), request.score_prompt);
+        Subject { prompt, tokens, is_scored, prompter: &self.prompter, end_tokens: &self.end_tokens }
     }
 
     fn check_prompt(&self, tokens: &[Token], max_tokens: usize, field: &str) -> Result<(), ApiError> {
@@ -175,9 +187,10 @@ impl Local for LocalModel {
         self.limits.context
     }
 
-    fn respond(&self, query: &Query, protocol: Protocol) -> Result<Events, ApiError> {
+    fn respond(&self, query: &Query, scope: &str, protocol: Protocol) -> Result<Events, ApiError> {
+        let scope = cache_scope(scope);
         self.check_vocabulary(query.sampling.logit_bias.iter().map(|(token, _)| token), "logit_bias")?;
-        let requests = query.prompts.iter().map(|prompt| self.request(query, prompt, protocol.prompt_field()));
+        let requests = query.prompts.iter().map(|prompt| self.request(query, prompt, scope, protocol.prompt_field()));
         let requests: Vec<Request> = requests.collect::<Result<_, _>>()?;
         query.warnings.iter().for_each(|warning| self.warnings.log_once(warning));
 
@@ -190,28 +203,36 @@ impl Local for LocalModel {
                 request.sampling.seed = request.sampling.seed.wrapping_add(SEED_STRIDE.wrapping_mul(fork as u64));
                 let choice =
                     Choice::new(choices.len(), Arc::clone(&self.prompter), query, prompt, &request, parser.clone());
-                choices.push(choice.run(&self.engine, request, guide.as_ref().map(Guide::fork)));
+                let subject = (fork == 0).then(|| self.subject(prompt, &request));
+                let updates = updates::submit(&self.engine, request, guide.as_ref().map(Guide::fork));
+                // Only now, so that the engine need not wait for it.
+                let witness = subject.map(|subject| Witness::new(&self.relatives, scope, subject));
+                choices.push(choice.run(updates, witness));
             }
         }
         Ok(merge(choices))
     }
 
-    fn score(&self, prompt: Vec<Token>, labels: Vec<Token>, field: &str) -> Result<Scoring, ApiError> {
+    fn score(&self, prompt: Vec<Token>, labels: Vec<Token>, scope: &str, field: &str) -> Result<Scoring, ApiError> {
         self.check_prompt(&prompt, 1, field)?;
         self.check_vocabulary(labels.iter(), field)?;
         let sampling = Sampling { temperature: 0.0, logprobs: Some(0), labels, ..Sampling::default() };
-        let request = Request { prompt, max_tokens: 1, sampling, priority: Priority::Decision, ..Request::default() };
+        let (scope, priority) = (cache_scope(scope), Priority::Decision);
+        let request = Request { scope, prompt, max_tokens: 1, sampling, priority, ..Request::default() };
         let mut updates = updates::submit(&self.engine, request, None);
         Ok(Box::pin(async move {
             match (updates.recv().await, updates.recv().await) {
-                (
-                    Some(Update::Started { cached_tokens }),
-                    Some(Update::Generated(Pick { logprobs: Some(all), .. })),
-                ) => Ok(LabelScores { logprobs: all.labels, hidden: all.hidden, cached_tokens }),
+                (Some(Update::Started(reuse)), Some(Update::Generated(Pick { logprobs: Some(all), .. }))) => {
+                    Ok(LabelScores { logprobs: all.labels, hidden: all.hidden, cached_tokens: reuse.tokens() })
+                }
                 (first, second) => Err(updates::failure(second.or(first))),
             }
         }))
     }
+}
+
+fn cache_scope(name: &str) -> Scope {
+    Scope(blake3::hash(name.as_bytes()).into())
 }
 
 /// Interleaves the events of several choices, and adds their usages up into one.

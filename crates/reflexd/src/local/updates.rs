@@ -24,6 +24,10 @@ impl Listener for Forwarder {
     fn after(&mut self, last: Option<Token>) -> Result<Next, StepError> {
         self.guide.as_mut().map_or(Ok(Next::Any), |guide| guide.after(last))
     }
+
+    fn awaits_tool(&self) -> bool {
+        self.guide.as_ref().is_some_and(Guide::has_called)
+    }
 }
 
 /// The engine cancels the request once the receiver is dropped.

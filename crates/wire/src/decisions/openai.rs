@@ -127,7 +127,7 @@ pub(super) fn encode(asked: &Value, questions: &[Arc<Question>], verdict: &Verdi
             }
         };
         body["name"] = asked["name"].clone();
-        with_route(body, Some(route))
+        with_route(body, route)
     };
     json!({
         "model": verdict.model,

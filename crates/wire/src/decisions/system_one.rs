@@ -119,7 +119,7 @@ pub(super) fn encode(asked: &Value, questions: &[Arc<Question>], verdict: &Verdi
                 "legend": names().zip(levels).collect::<Value>(), "probabilities": probabilities,
             }),
         };
-        (question.id.clone(), with_route(body, Some(route)))
+        (question.id.clone(), with_route(body, route))
     };
     json!({
         "model": verdict.model,

@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 
 use crate::blocks::{Blocks, Change, Kind};
 use crate::protocol::{named_event, random_id};
-use crate::routing::with_route;
 use crate::{ApiError, Encoder};
 
 /// Clients drop thinking that has no signature. Nothing checks it when it comes back.
@@ -64,7 +63,7 @@ impl MessageEncoder {
             "id": self.id, "type": "message", "role": "assistant", "model": self.model, "content": content,
             "stop_reason": reason, "stop_sequence": sequence, "usage": self.usage(),
         });
-        with_route(message, self.blocks.route.as_ref())
+        self.blocks.with_own_member(message)
     }
 
     fn events(&self, change: Change) -> Vec<Value> {
@@ -88,7 +87,7 @@ impl MessageEncoder {
                 let (reason, sequence) = self.stop();
                 let stop = json!({"stop_reason": reason, "stop_sequence": sequence});
                 let delta = json!({"type": "message_delta", "delta": stop, "usage": self.usage()});
-                vec![with_route(delta, self.blocks.route.as_ref()), json!({"type": "message_stop"})]
+                vec![self.blocks.with_own_member(delta), json!({"type": "message_stop"})]
             }
         }
     }

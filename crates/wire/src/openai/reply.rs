@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{chat, completions};
 use crate::protocol::random_id;
-use crate::routing::route_body;
+use crate::routing::own_member;
 use crate::{ApiError, Context, Encoder};
 
 #[derive(Serialize)]
@@ -111,7 +111,7 @@ impl Encoder for CompletionEncoder {
                 self.call_chunk(choice, call_body(&id, &name, ""))
             }
             Event::Arguments { choice, text } => self.call_chunk(choice, json!({"function": {"arguments": text}})),
-            Event::CallEnded { .. } | Event::Routed(_) => String::new(),
+            Event::CallEnded { .. } | Event::Cached(_) | Event::Routed(_) => String::new(),
             Event::Finished { choice, reason } => self.chunk(choice, json!({}), None, Some(&reason)),
             Event::Usage(usage) if self.delivery.includes_usage() => {
                 format!("data: {}\n\n{DONE}", self.envelope(self.delivery, Vec::new(), Some(usage)))
@@ -191,7 +191,7 @@ impl CompletionEncoder {
             (false, _) => "text_completion",
         };
         let usage = delivery.includes_usage().then(|| usage.map(usage_body).into());
-        let reflexd = self.reply.route.as_ref().map(route_body);
+        let reflexd = own_member(self.reply.route.as_ref(), self.reply.cache.as_ref());
         let envelope =
             Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage, reflexd };
         serde_json::to_string(&envelope).expect("all keys are strings")

@@ -11,7 +11,6 @@ use super::tools::Origin;
 use crate::blocks::{Block, Blocks, Change, Kind};
 use crate::field::Field;
 use crate::protocol::{named_event, random_id};
-use crate::routing::with_route;
 use crate::{ApiError, Context, Encoder, OVERFLOW};
 
 pub(super) struct ResponseEncoder {
@@ -207,7 +206,7 @@ impl ResponseEncoder {
             "output": self.output(),
             "usage": usage_body(self.blocks.usage),
         });
-        with_route(merged(self.blank.clone(), outcome), self.blocks.route.as_ref())
+        self.blocks.with_own_member(merged(self.blank.clone(), outcome))
     }
 
     fn done(&mut self) -> String {

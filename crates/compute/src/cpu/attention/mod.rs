@@ -18,7 +18,6 @@ use super::buffer::Buffer;
 use super::kv_pool::{self, Reader};
 use super::simd::InstructionSet;
 use super::workers::{Disjoint, Workers};
-use crate::key_format::KEY_LEVELS;
 use crate::{Batch, Heads};
 
 /// About this many queries share each pass over a KV head.
@@ -180,7 +179,7 @@ impl Attention<'_> {
 
     fn load_queries(&self, tile: &Tile, scratch: &mut WorkerScratch) {
         // Scores come out in powers of two, which saves the softmax a multiplication.
-        let scale = LOG2_E / (self.heads.size as f32).sqrt() / KEY_LEVELS;
+        let scale = LOG2_E / (self.heads.size as f32).sqrt() / self.kv.layout.format.levels();
         scratch.queries.clear();
         scratch.query_values.clear();
         for (row, column) in self.places(tile) {

@@ -1,14 +1,16 @@
 //! Attention over one segment of keys: two small matrix products with a softmax between them.
 
 use std::array::from_fn;
+use std::marker::PhantomData;
 use std::ops::Range;
 
+use bytemuck::Pod;
 use half::f16;
 
 use super::partial::Partial;
-use crate::PAGE_TOKENS;
 use crate::cpu::kv_pool::{self, LINE, Line, Reader};
 use crate::cpu::simd::{InstructionSet, Kernel, LANES, Simd};
+use crate::{KvFormat, PAGE_TOKENS};
 
 const SEGMENT_PAGES: usize = 8;
 
@@ -33,17 +35,24 @@ pub(super) struct Segment<'a> {
 impl Segment<'_> {
     /// Writes one partial for each query. Queries are in order of position, with their scaled elements in `values`.
     pub(super) fn attend(&self, isa: InstructionSet, queries: &[Query], values: &[f32], partials: &mut [f32]) {
+        match self.kv.layout.format {
+            KvFormat::Bits16 => self.attend_as::<Bits16>(isa, queries, values, partials),
+            KvFormat::Bits8 => self.attend_as::<Bits8>(isa, queries, values, partials),
+        }
+    }
+
+    fn attend_as<F: Format>(&self, isa: InstructionSet, queries: &[Query], values: &[f32], partials: &mut [f32]) {
         let values = values.chunks(REGISTER_QUERIES * values.len() / queries.len());
         let partials = partials.chunks_mut(REGISTER_QUERIES * partials.len() / queries.len());
         for ((queries, values), partials) in queries.chunks(REGISTER_QUERIES).zip(values).zip(partials) {
             let operands = Operands { segment: self, queries, values, partials };
             match queries.len() {
-                1 => isa.run(Pass::<1, 4>(operands)),
-                2 => isa.run(Pass::<2, 4>(operands)),
-                3 => isa.run(Pass::<3, 4>(operands)),
-                4 => isa.run(Pass::<4, 2>(operands)),
-                5 => isa.run(Pass::<5, 2>(operands)),
-                _ => isa.run(Pass::<REGISTER_QUERIES, 2>(operands)),
+                1 => isa.run(Pass::<F, 1, 4>(operands, PhantomData)),
+                2 => isa.run(Pass::<F, 2, 4>(operands, PhantomData)),
+                3 => isa.run(Pass::<F, 3, 4>(operands, PhantomData)),
+                4 => isa.run(Pass::<F, 4, 2>(operands, PhantomData)),
+                5 => isa.run(Pass::<F, 5, 2>(operands, PhantomData)),
+                _ => isa.run(Pass::<F, REGISTER_QUERIES, 2>(operands, PhantomData)),
             }
         }
     }
@@ -69,12 +78,12 @@ struct Operands<'a> {
 }
 
 /// Attends with `Q` queries, keeping `V` vectors of sums in registers for each.
-struct Pass<'a, const Q: usize, const V: usize>(Operands<'a>);
+struct Pass<'a, F, const Q: usize, const V: usize>(Operands<'a>, PhantomData<F>);
 
 #[repr(align(64))]
 struct Scores<const Q: usize>([[f32; SEGMENT_TOKENS]; Q]);
 
-impl<const Q: usize, const V: usize> Kernel for Pass<'_, Q, V> {
+impl<F: Format, const Q: usize, const V: usize> Kernel for Pass<'_, F, Q, V> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Operands { segment, queries, values, partials } = self.0;
@@ -90,7 +99,14 @@ impl<const Q: usize, const V: usize> Kernel for Pass<'_, Q, V> {
             let id = segment.page(page);
             for lane in (0..LINE).step_by(V * LANES) {
                 let mut sums = [[simd.splat(0.0); V]; Q];
-                accumulate(simd, elements, kv.keys(id, head), lane, kv.values(id, head, 0), &mut sums);
+                accumulate(
+                    simd,
+                    elements,
+                    kv.keys::<F::Key>(id, head),
+                    lane,
+                    kv.values::<F::Value>(id, head, 0),
+                    &mut sums,
+                );
                 let ranges = load::<S, _, V>(simd, kv.key_ranges(id, head), lane);
                 for (scores, mut sums) in scores.iter_mut().zip(sums) {
                     for (sum, range) in sums.iter_mut().zip(ranges) {
@@ -107,13 +123,26 @@ impl<const Q: usize, const V: usize> Kernel for Pass<'_, Q, V> {
             (*partial.highest, *partial.weight) = softmax(simd, scores, scored, segment.clip(&query.visible));
         }
 
+        if F::HAS_VALUE_RANGES {
+            let level = simd.splat(1.0 / KvFormat::Bits8.levels());
+            for page in pages.clone() {
+                let ranges = kv.value_ranges(segment.page(page), head).as_chunks().0;
+                for scores in &mut *scores {
+                    for (weights, range) in scores[page * PAGE_TOKENS..].as_chunks_mut().0.iter_mut().zip(ranges) {
+                        *weights = simd.to_array(simd.mul(simd.load(weights), simd.mul(simd.load_f16(range), level)));
+                    }
+                }
+            }
+        }
+
         for element in (0..kv_pool::padded_size(heads)).step_by(V * LANES) {
             let (first, lane) = (element / LINE * LINE, element % LINE);
             let mut sums = [[simd.splat(0.0); V]; Q];
             for page in pages.clone() {
                 let weights: [&[f32]; Q] = from_fn(|query| &scores[query][page * PAGE_TOKENS..][..PAGE_TOKENS]);
-                let upcoming = &kv.keys(segment.page(page + SEGMENT_PAGES), head)[first..];
-                accumulate(simd, weights, kv.values(segment.page(page), head, first), lane, upcoming, &mut sums);
+                let upcoming = &kv.keys::<F::Key>(segment.page(page + SEGMENT_PAGES), head)[first..];
+                let lines = kv.values::<F::Value>(segment.page(page), head, first);
+                accumulate(simd, weights, lines, lane, upcoming, &mut sums);
             }
             for (partial, sums) in partials.chunks_exact_mut(partial_len).zip(sums) {
                 store(simd, sums, &mut Partial::view(partial).values[element..]);
@@ -146,9 +175,38 @@ fn accumulate<S: Simd, T: Element, const Q: usize, const V: usize>(
     }
 }
 
+/// A `KvFormat`, for the compiler.
+trait Format {
+    type Key: Element;
+    type Value: Element;
+    const HAS_VALUE_RANGES: bool;
+}
+
+struct Bits16;
+struct Bits8;
+
+impl Format for Bits16 {
+    type Key = i16;
+    type Value = f16;
+    const HAS_VALUE_RANGES: bool = false;
+}
+
+impl Format for Bits8 {
+    type Key = i8;
+    type Value = i8;
+    const HAS_VALUE_RANGES: bool = true;
+}
+
 /// What a line holds.
-trait Element: Sized {
+trait Element: Pod {
     fn load<S: Simd>(simd: S, elements: &[Self; LANES]) -> S::F32s;
+}
+
+impl Element for i8 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, elements: &[i8; LANES]) -> S::F32s {
+        simd.load_i8(elements)
+    }
 }
 
 impl Element for i16 {

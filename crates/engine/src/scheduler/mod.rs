@@ -1,66 +1,101 @@
 //! The state machine that plans a step, has it run and commits the result.
 
+mod admission;
+
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
 
-use reflexd_step::{Capacity, Executor, Request, StepError, StepOutput, StepPlan, Token, Worth};
+use reflexd_step::{Capacity, Executor, Request, StepError, StepOutput, StepPlan, Token};
 
+use self::admission::Arrival;
 use crate::budget::{self, Claim};
-use crate::cache::{Cache, Copies, Found};
-use crate::prefix_tree::common_prefix;
-use crate::sequence::{Ending, Listener, Sequence, Update};
+use crate::cache::{Cache, Copies};
+use crate::sequence::{Ending, Listener, Sequence, Submission, Update};
+use crate::store::Store;
 
-/// A request that has waited so many steps is overtaken no more.
-const PATIENCE_STEPS: u64 = 64;
+/// The time of computing a token is averaged over about so many steps.
+const TIMED_STEPS: u32 = 8;
+
+/// Gives the time since any fixed moment.
+pub type Clock = Box<dyn Fn() -> Duration>;
 
 pub struct Scheduler {
     capacity: Capacity,
     cache: Cache,
-    /// Sequences that hold pages, oldest first.
+    /// Sequences that compute, oldest first.
     running: Vec<Sequence>,
+    arrivals: Vec<Arrival>,
     waiting: VecDeque<Sequence>,
     steps: u64,
+    clock: Clock,
+    /// What a token of a prompt has lately taken.
+    token_time: Option<Duration>,
 }
 
 impl Scheduler {
-    pub fn new(capacity: Capacity) -> Self {
-        Self { capacity, cache: Cache::new(capacity), running: Vec::new(), waiting: VecDeque::new(), steps: 0 }
+    pub fn new(capacity: Capacity, store: Option<Arc<dyn Store>>, clock: Clock) -> Self {
+        let (running, arrivals, waiting) = (Vec::new(), Vec::new(), VecDeque::new());
+        Self {
+            capacity,
+            cache: Cache::new(capacity, store),
+            running,
+            arrivals,
+            waiting,
+            steps: 0,
+            clock,
+            token_time: None,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty()
+        self.running.is_empty() && self.arrivals.is_empty() && self.waiting.is_empty()
     }
 
-    pub fn submit(&mut self, request: Request, mut listener: Box<dyn Listener>) {
-        let (len, max_len) = (request.prompt.len(), self.capacity.tokens());
+    /// Whether steps will compute nothing until a restore ends or a request comes.
+    pub fn is_only_restoring(&self) -> bool {
+        self.running.is_empty() && !self.arrivals.is_empty()
+    }
+
+    pub fn submit(&mut self, request: Request, listener: Box<dyn Listener>) {
+        self.accept(Submission::new(request, listener, self.capacity.page_tokens, self.cache.store()));
+    }
+
+    pub(crate) fn accept(&mut self, mut submission: Submission) {
+        let (len, max_len) = (submission.prompt.len(), self.capacity.tokens());
         if (1..=max_len).contains(&len) {
-            let mut sequence = Sequence::new(request, max_len, self.steps, listener);
+            let mut sequence = Sequence::new(submission, max_len, self.steps);
             match sequence.ask_what_may_follow(None) {
                 None => self.enqueue(sequence),
                 Some(ending) => sequence.end(ending, &mut self.cache),
             }
         } else {
             let error = StepError(format!("a prompt must have from 1 to {max_len} tokens, and this one has {len}"));
-            listener.send(Update::Ended(Ending::Failed(error)));
+            submission.listener.send(Update::Ended(Ending::Failed(error)));
         }
-    }
-
-    fn enqueue(&mut self, sequence: Sequence) {
-        let stays_ahead =
-            |other: &Sequence| other.priority <= sequence.priority || self.steps - other.arrival >= PATIENCE_STEPS;
-        let place = self.waiting.iter().rposition(stays_ahead).map_or(0, |index| index + 1);
-        self.waiting.insert(place, sequence);
     }
 
     /// Runs one step, if there is anything to do. An error has already ended the requests that were running.
     pub fn step(&mut self, executor: &mut dyn Executor) -> Result<(), StepError> {
-        self.steps += 1;
+        self.cache.now = (self.clock)();
         self.cancel_abandoned();
+        self.land_arrivals();
         self.preempt_until_pages_suffice();
         let (copies, claims) = self.admit();
-        if self.running.is_empty() {
-            return Ok(());
+        // A load may be aimed at a page that one of these has yet to read.
+        if copies.pages.is_empty() && copies.window_pages.is_empty() {
+            self.start_loads();
         }
-        let grants = self.grant_tokens(&claims);
+        if !self.running.is_empty() {
+            self.compute(executor, &copies, &claims).inspect_err(|error| self.fail_running(error))?;
+            self.start_loads();
+        }
+        Ok(())
+    }
+
+    fn compute(&mut self, executor: &mut dyn Executor, copies: &Copies, claims: &[Claim]) -> Result<(), StepError> {
+        self.steps += 1;
+        let grants = self.grant_tokens(claims);
         let granted = self.running.iter().zip(&grants).filter(|(_, count)| **count > 0);
         let spans = granted.map(|(sequence, &count)| sequence.span(count)).collect();
         let plan = StepPlan {
@@ -69,9 +104,21 @@ impl Scheduler {
             spans,
             upcoming: self.upcoming(&grants),
         };
-        let output = executor.run(&plan).inspect_err(|error| self.fail_running(error))?;
+        self.cache.make_way_for(&plan);
+        let start = (self.clock)();
+        let output = executor.run(&plan)?;
+        self.cache.now = (self.clock)();
+        self.note_time(self.cache.now.saturating_sub(start), &grants);
         self.commit(&grants, output);
         Ok(())
+    }
+
+    /// Steps of streams alone say little about prompts.
+    fn note_time(&mut self, elapsed: Duration, grants: &[usize]) {
+        if grants.iter().any(|&count| count >= self.capacity.page_tokens.min(self.capacity.step_tokens)) {
+            let time = elapsed / grants.iter().sum::<usize>() as u32;
+            self.token_time = Some((self.token_time.unwrap_or(time) * (TIMED_STEPS - 1) + time) / TIMED_STEPS);
+        }
     }
 
     fn cancel_abandoned(&mut self) {
@@ -84,10 +131,6 @@ impl Scheduler {
         }
     }
 
-    fn has_room(&self, newcomer: Option<(&Found, usize)>) -> bool {
-        self.cache.has_room(self.running.iter().map(|sequence| (&sequence.lease, sequence.tokens.len())), newcomer)
-    }
-
     /// Sends the youngest back to wait. Their pages stay cached, so they lose only what is evicted meanwhile.
     fn preempt_until_pages_suffice(&mut self) {
         while !self.has_room(None)
@@ -96,49 +139,6 @@ impl Scheduler {
             youngest.pause(&mut self.cache);
             self.waiting.push_front(youngest);
         }
-    }
-
-    /// Starts waiting sequences in the queue's order. Returns the page copies that their leases need, and the claims of
-    /// those that wait for a running one.
-    fn admit(&mut self) -> (Copies, Vec<Claim>) {
-        let (mut copies, mut claims) = (Copies::default(), Vec::new());
-        let mut index = 0;
-        while self.running.len() < self.capacity.step_tokens
-            && let Some(candidate) = self.waiting.get(index)
-        {
-            if let Some(claim) = self.claim_on_a_leader(candidate) {
-                let leader = &mut self.running[claim.sequence].lease;
-                leader.marks.add(leader.len() + claim.tokens, Worth::Turn);
-                claims.push(claim);
-                index += 1;
-                continue;
-            }
-            let found = self.cache.find(candidate.reusable());
-            if !self.has_room(Some((&found, candidate.tokens.len()))) {
-                self.cache.refresh(&found);
-                break;
-            }
-            let Some(mut sequence) = self.waiting.remove(index) else { break };
-            let lease = self.cache.lease(found, &sequence.marks, &mut copies);
-            sequence.start(lease);
-            self.running.push(sequence);
-        }
-        (copies, claims)
-    }
-
-    /// The tokens that a running sequence is about to compute, and that `candidate` could then reuse.
-    fn claim_on_a_leader(&self, candidate: &Sequence) -> Option<Claim> {
-        let wanted = candidate.reusable();
-        self.running.iter().enumerate().find_map(|(sequence, leader)| {
-            let next = leader.lease.len();
-            // Comparing one token first spares most pairs a walk over their whole common trunk.
-            if wanted.get(next) != Some(&leader.tokens[next]) {
-                return None;
-            }
-            let tokens = common_prefix(wanted, &leader.tokens).saturating_sub(next);
-            let claim = || Claim { tokens, ..Claim::own(sequence, candidate.tokens.len() - next, candidate.priority) };
-            (tokens > 0 && self.cache.find(wanted).len() <= next).then(claim)
-        })
     }
 
     /// Decides how many tokens each running sequence computes, and reserves their pages.
@@ -171,7 +171,7 @@ impl Scheduler {
                 continue;
             }
             let end = sequence.lease.len() + count;
-            self.cache.publish(&mut sequence.lease, &sequence.tokens[..end]);
+            self.cache.publish(&mut sequence.lease, &sequence.tokens, end);
             match sequence.advance(&mut picks) {
                 Some(ending) => sequence.end(ending, &mut self.cache),
                 None => self.running.push(sequence),
@@ -179,19 +179,21 @@ impl Scheduler {
         }
     }
 
-    /// After a failed step no page can be trusted, so the cache starts afresh.
+    /// After a failed step no page can be trusted, so the cache starts afresh and without its tiers.
     fn fail_running(&mut self, error: &StepError) {
-        for sequence in self.running.drain(..) {
+        self.cache.store().inspect(|store| store.abandon());
+        for sequence in self.running.drain(..).chain(self.arrivals.drain(..).map(|arrival| arrival.sequence)) {
             sequence.end(Ending::Failed(error.clone()), &mut self.cache);
         }
-        self.cache = Cache::new(self.capacity);
+        self.cache = Cache::new(self.capacity, None);
     }
 }
 
 #[cfg(test)]
 impl Scheduler {
     pub(crate) fn assert_consistent(&self) {
-        self.cache.assert_consistent(self.running.iter().map(|sequence| (&sequence.lease, &sequence.tokens[..])));
+        let leased = self.running.iter().chain(self.arrivals.iter().map(|arrival| &arrival.sequence));
+        self.cache.assert_consistent(leased.map(|sequence| (&sequence.lease, &sequence.tokens[..])));
         assert!(self.waiting.iter().all(|sequence| sequence.lease.pages().is_empty()));
     }
 }

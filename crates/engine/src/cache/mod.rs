@@ -1,12 +1,22 @@
 //! The prefix tree together with the side pool that a model may have, which limits where a sequence can resume.
 
+mod offers;
+mod outlook;
+mod restore;
+
 use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
 
-use reflexd_step::{Capacity, Mark, PageCopy, PageId, SidePool, StateMove, Token, Worth};
+use reflexd_step::{Capacity, Mark, PageCopy, PageId, SidePool, StateMove, Worth};
 
+pub(crate) use self::outlook::Outlook;
+pub(crate) use self::restore::Restoring;
 use crate::marks::Marks;
 use crate::prefix_tree::{Match, PageLease, PrefixTree};
 use crate::snapshots::{Snapshot, Snapshots, StateLease};
+use crate::store::Store;
+use crate::text::Text;
 use crate::windows::{WindowLease, Windows};
 
 /// A snapshot also serves the marks up to so many tokens after it, each of which would otherwise cost a step.
@@ -20,9 +30,18 @@ pub(crate) struct Lease {
     window: WindowLease,
     state: StateLease,
     pub(crate) marks: Marks,
+    /// The tokens that were on the device when it began.
+    reused: usize,
+    pub(crate) is_worth_storing: bool,
 }
 
 impl Lease {
+    fn marked(marks: &[Mark], reused: usize) -> Self {
+        let mut lease = Self { reused, ..Self::default() };
+        marks.iter().for_each(|mark| lease.marks.add(mark.position, mark.worth));
+        lease
+    }
+
     /// The number of tokens computed.
     pub(crate) fn len(&self) -> usize {
         self.pages.len()
@@ -70,47 +89,58 @@ enum Side {
 
 pub(crate) struct Cache {
     page_tokens: usize,
+    step_tokens: usize,
     tree: PrefixTree,
     side: Side,
+    store: Option<Arc<dyn Store>>,
+    pub(crate) now: Duration,
 }
 
 impl Cache {
-    pub(crate) fn new(Capacity { pages, page_tokens, step_tokens, side }: Capacity) -> Self {
+    pub(crate) fn new(
+        Capacity { pages, page_tokens, step_tokens, side }: Capacity,
+        store: Option<Arc<dyn Store>>,
+    ) -> Self {
         let side = match side {
             SidePool::None => Side::None,
             SidePool::Window { tokens, pages } => Side::Windows(Windows::new(tokens, pages, page_tokens, step_tokens)),
             SidePool::States { slots } => Side::Snapshots(Snapshots::new(slots, page_tokens)),
         };
-        Self { page_tokens, tree: PrefixTree::new(pages, page_tokens), side }
+        Self { page_tokens, step_tokens, tree: PrefixTree::new(pages, page_tokens), side, store, now: Duration::ZERO }
     }
 
-    pub(crate) fn find(&self, tokens: &[Token]) -> Found {
-        let longest = self.tree.find(tokens);
+    pub(crate) fn store(&self) -> Option<&dyn Store> {
+        self.store.as_deref()
+    }
+
+    /// Looks on the device for the first `wanted` tokens.
+    pub(crate) fn find(&self, text: &Text, wanted: usize) -> Found {
+        let (root, tokens) = (text.root(), &text[..wanted]);
+        let longest = self.tree.find(root, tokens);
         let (seen, mut snapshots) = (longest.len(), Vec::new());
         let len = match &self.side {
             Side::None => seen,
             Side::Windows(windows) => windows.resumable(&longest.path(), seen),
             Side::Snapshots(all) => {
-                snapshots = all.along(&longest.path(), &tokens[..seen]);
+                snapshots = all.along(root, &longest.path(), &tokens[..seen]);
                 snapshots.last().map_or(0, |snapshot| snapshot.position)
             }
         };
-        Found { pages: if len == seen { longest } else { self.tree.find(&tokens[..len]) }, snapshots, seen }
+        Found { pages: if len == seen { longest } else { self.tree.find(root, &tokens[..len]) }, snapshots, seen }
     }
 
-    /// Whether these leases and a new one can all grow to the tokens that their sequences know. Future tokens reserve
-    /// nothing.
+    /// Whether these leases and a new one can all close the gaps between where their sequences resume and what they know.
+    /// Future tokens reserve nothing.
     pub(crate) fn has_room<'a>(
         &self,
-        leases: impl ExactSizeIterator<Item = (&'a Lease, usize)> + Clone,
-        newcomer: Option<(&Found, usize)>,
+        leases: impl Iterator<Item = (&'a Lease, Range<usize>)> + Clone,
+        newcomer: Option<(&Found, Range<usize>)>,
     ) -> bool {
         // A spare page for each of the others, or the newcomer would be preempted at the next page boundary.
-        let spare = newcomer.map_or(0, |_| leases.len());
-        let owed = leases.clone().map(|(lease, known)| self.tree.pages_for(known) - lease.pages().len());
-        let cost = newcomer.map(|(found, known)| self.tree.cost(&found.pages, known));
-        let gaps = leases.map(|(lease, known)| lease.len()..known);
-        let gaps = gaps.chain(newcomer.map(|(found, known)| found.len()..known));
+        let spare = if newcomer.is_some() { leases.clone().count() } else { 0 };
+        let owed = leases.clone().map(|(lease, gap)| self.tree.pages_for(gap.end) - lease.pages().len());
+        let cost = newcomer.as_ref().map(|(found, gap)| self.tree.cost(&found.pages, gap.end));
+        let gaps = leases.map(|(_, gap)| gap).chain(newcomer.map(|(_, gap)| gap));
         let fits_beside = match &self.side {
             Side::None => true,
             Side::Windows(windows) => windows.has_room(gaps, spare),
@@ -127,8 +157,7 @@ impl Cache {
     }
 
     pub(crate) fn lease(&mut self, found: Found, marks: &[Mark], copies: &mut Copies) -> Lease {
-        let (mut lease, len) = (Lease::default(), found.len());
-        marks.iter().for_each(|mark| lease.marks.add(mark.position, mark.worth));
+        let (mut lease, len) = (Lease::marked(marks, found.len()), found.len());
         // Two requests part there, and a third may.
         lease.marks.add(found.seen, if found.seen - len >= self.page_tokens { Worth::Lasting } else { Worth::Turn });
         let mut window_source = None;
@@ -143,7 +172,7 @@ impl Cache {
                 lease.state = snapshots.lease(&found.snapshots, &lease.marks, worth);
             }
         }
-        let (pages, copy) = self.tree.lease(found.pages);
+        let (pages, copy) = self.tree.lease(found.pages, self.now);
         copies.pages.extend(copy);
         self.forget_lost_pages();
         if let (Side::Windows(windows), Some(source), Some(&page)) =
@@ -172,34 +201,59 @@ impl Cache {
         span.len()
     }
 
-    /// Records that the lease now holds all of `tokens`, which lets other requests find them.
-    pub(crate) fn publish(&mut self, lease: &mut Lease, tokens: &[Token]) {
-        let computed = lease.len()..tokens.len();
-        self.tree.publish(&mut lease.pages, tokens);
-        self.forget_lost_pages();
-        match &mut self.side {
-            Side::None => {}
-            Side::Windows(windows) => windows.publish(&mut lease.window, lease.pages.pages(), computed, &lease.marks),
-            Side::Snapshots(snapshots) => {
-                snapshots.advance(&mut lease.state);
-                if let Some(worth) = lease.marks.take(tokens.len()..tokens.len() + 1) {
-                    snapshots.keep(&lease.state, lease.pages.pages(), tokens, worth);
-                }
+    /// Records that the lease now holds the first `len` tokens, which lets other requests find them.
+    pub(crate) fn publish(&mut self, lease: &mut Lease, text: &Text, len: usize) {
+        let computed = lease.len()..len;
+        self.publish_from(lease, text, computed.clone());
+        if let Side::Windows(_) = self.side {
+            for mark in lease.marks.likely_in(computed.start + 1..len + 1) {
+                self.offer_window(lease, text, mark);
             }
         }
     }
 
-    /// Ends a lease on a prefix of `tokens`. `end` is the worth of resuming where it stands, unless its state is spoilt.
-    pub(crate) fn release(&mut self, lease: Lease, tokens: &[Token], end: Option<Worth>) {
+    /// A window's pages are new in `written`, and the tree's up to its end.
+    fn publish_from(&mut self, lease: &mut Lease, text: &Text, written: Range<usize>) {
+        let computed = lease.len()..written.end;
+        self.tree.publish(&mut lease.pages, &text[..written.end]);
+        self.forget_lost_pages();
+        self.offer_pages(lease, text, computed);
         match &mut self.side {
             Side::None => {}
-            Side::Windows(windows) => windows.release(lease.window, &lease.marks, end.unwrap_or(Worth::Chance)),
+            Side::Windows(windows) => windows.publish(&mut lease.window, lease.pages.pages(), written, &lease.marks),
             Side::Snapshots(snapshots) => {
-                end.inspect(|&worth| snapshots.keep(&lease.state, lease.pages(), &tokens[..lease.len()], worth));
-                snapshots.release(lease.state);
+                snapshots.advance(&mut lease.state);
+                let worth = lease.marks.take(written.end..written.end + 1);
+                worth.inspect(|&worth| self.keep_snapshot(lease, text, worth));
             }
         }
-        self.tree.release(lease.pages);
+    }
+
+    fn keep_snapshot(&mut self, lease: &Lease, text: &Text, worth: Worth) {
+        if let Side::Snapshots(snapshots) = &mut self.side
+            && let Some(slot) = snapshots.keep(&lease.state, text.root(), lease.pages(), &text[..lease.len()], worth)
+            && worth > Worth::Chance
+        {
+            self.offer_snapshot(lease, text, slot);
+        }
+    }
+
+    /// Ends a lease on a prefix of `text`.
+    pub(crate) fn release(&mut self, lease: Lease, text: &Text, outlook: Outlook) {
+        if let Some(worth) = outlook.worth() {
+            self.keep_snapshot(&lease, text, worth);
+            self.offer_window(&lease, text, lease.len());
+        }
+        let [trunk, own] = outlook.grace(lease.reused, lease.len()).map(|grace| self.now + grace);
+        match &mut self.side {
+            Side::None => {}
+            Side::Windows(windows) => {
+                windows.release(lease.window, &lease.marks, outlook.worth().unwrap_or(Worth::Chance))
+            }
+            Side::Snapshots(snapshots) => snapshots.release(lease.state),
+        }
+        let trunk_pages = lease.reused / self.page_tokens;
+        self.tree.release(lease.pages, |index| if index < trunk_pages { trunk } else { own });
         self.forget_lost_pages();
     }
 
@@ -217,7 +271,10 @@ impl Cache {
 #[cfg(test)]
 impl Cache {
     /// Panics if anything has leaked, or disagrees with `leases`, each given with its tokens.
-    pub(crate) fn assert_consistent<'a>(&self, leases: impl Iterator<Item = (&'a Lease, &'a [Token])> + Clone) {
+    pub(crate) fn assert_consistent<'a>(
+        &self,
+        leases: impl Iterator<Item = (&'a Lease, &'a [reflexd_step::Token])> + Clone,
+    ) {
         self.tree.assert_consistent(leases.clone().map(|(lease, tokens)| (&lease.pages, tokens)));
         match &self.side {
             Side::None => {}

@@ -1,0 +1,64 @@
+//! What the cache supplied of a prompt, and why no more.
+
+use std::ops::AddAssign;
+
+use crate::Role;
+
+/// The four counts add up to the prompt.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CacheReport {
+    pub device: usize,
+    pub host: usize,
+    pub disk: usize,
+    pub computed: usize,
+    pub miss: Option<Miss>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Miss {
+    /// The tokens from this one on had been computed before.
+    Lost {
+        token: usize,
+        cause: Loss,
+    },
+    Diverged(Box<Divergence>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    Evicted,
+    NoSnapshot,
+    SlowerToRestore,
+    Unreadable,
+}
+
+/// Where a prompt parts from a close relative.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Divergence {
+    pub token: usize,
+    pub place: Option<Place>,
+    /// A few words that both have before it, and that each has from there on.
+    pub before: String,
+    pub cached: String,
+    pub sent: String,
+    /// The two have the same text there, in other tokens.
+    pub is_only_in_tokens: bool,
+}
+
+/// A part of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Place {
+    Message { index: usize, role: Role },
+    Tool { name: String },
+}
+
+/// For a request with several prompts. The first miss stands for all.
+impl AddAssign for CacheReport {
+    fn add_assign(&mut self, more: Self) {
+        self.device += more.device;
+        self.host += more.host;
+        self.disk += more.disk;
+        self.computed += more.computed;
+        self.miss = self.miss.take().or(more.miss);
+    }
+}

@@ -1,0 +1,52 @@
+//! Copies the slots of a pool between the device and pinned memory, on a stream of its own.
+//!
+//! Steps and copies both wait for their stream before they return, so no event need order the two.
+
+use std::sync::Arc;
+
+use reflexd_compute::{ComputeError, HostMemory, Porter};
+
+use crate::driver::{Address, DeviceMemory, Stream, failure};
+use crate::pinned::PinnedBytes;
+
+/// One layer's slots, which lie end to end.
+#[derive(Clone, Copy)]
+pub(crate) struct Stripe {
+    pub(crate) address: Address,
+    pub(crate) slot_bytes: usize,
+}
+
+pub(crate) struct StripePorter {
+    pub(crate) stripes: Vec<Stripe>,
+    pub(crate) slots: usize,
+    pub(crate) stream: Arc<Stream>,
+    /// Keeps the addresses good.
+    pub(crate) _memory: Vec<Arc<DeviceMemory>>,
+}
+
+impl StripePorter {
+    fn pieces(&self, slot: u32) -> impl Iterator<Item = (Address, usize)> {
+        assert!((slot as usize) < self.slots);
+        let piece =
+            move |&Stripe { address, slot_bytes }| (address + (slot as usize * slot_bytes) as Address, slot_bytes);
+        self.stripes.iter().map(piece)
+    }
+}
+
+impl Porter for StripePorter {
+    fn slot_bytes(&self) -> usize {
+        self.stripes.iter().map(|stripe| stripe.slot_bytes).sum()
+    }
+
+    fn host_memory(&self, bytes: usize) -> Result<HostMemory, ComputeError> {
+        Ok(Box::new(PinnedBytes::new(&self.stream, bytes)?))
+    }
+
+    fn copy_out(&self, slot: u32, to: &mut [u8]) -> Result<(), ComputeError> {
+        self.stream.gather(self.pieces(slot), to).map_err(failure)
+    }
+
+    fn copy_in(&self, slot: u32, from: &[u8]) -> Result<(), ComputeError> {
+        self.stream.scatter(self.pieces(slot), from).map_err(failure)
+    }
+}

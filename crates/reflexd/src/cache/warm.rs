@@ -1,0 +1,95 @@
+//! `reflexd cache warm`: loads the model as a server would, and computes saved prompts without replying.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{anyhow, bail, ensure};
+use bytesize::ByteSize;
+use clap::Args;
+use futures_util::TryStreamExt;
+use reflexd_cascade::Local;
+use reflexd_chat::{Query, Reply};
+use reflexd_compute::PAGE_TOKENS;
+use reflexd_tiers::Disk;
+use reflexd_wire::responses::Store;
+use reflexd_wire::{ApiError, Context, Protocol};
+
+use super::saved::{self, Saved};
+use crate::device::{Opened, Purpose};
+use crate::http::scope_of_key;
+use crate::hub::{self, Wanted};
+use crate::load::load;
+use crate::local::LocalModel;
+use crate::settings::Settings;
+use crate::tiers::disk_folder;
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// A request's JSON body, or lines of them, or of records with `path`, `headers` and `body`
+    file: PathBuf,
+
+    /// The route that the bodies are for, as in /v1/messages [default: told from their fields]
+    #[arg(long, value_name = "PATH", value_parser = saved::protocol_at)]
+    route: Option<Protocol>,
+
+    /// The API key that the client sends, since each has its own cache [default: the record's, or none]
+    #[arg(long, value_name = "KEY")]
+    client_key: Option<String>,
+
+    #[command(flatten, next_help_heading = "The server's settings")]
+    settings: Settings,
+}
+
+async fn compute(model: &LocalModel, request: &Saved, key: Option<&str>) -> Result<Reply, ApiError> {
+    let store = &Arc::new(Store::new(0));
+    let context = Context { model: model.name(), routed_models: &[], now: 0, sampling: &model.default_sampling, store };
+    let query = request.protocol.decode(request.body.to_string().as_bytes(), &context)?.query;
+    let query = Query { max_tokens: Some(0), choices: 1, echo: false, ..query };
+    let scope = key.or(request.api_key.as_deref()).map(|key| scope_of_key(key.as_bytes())).unwrap_or_default();
+    let absorb = async |mut reply: Reply, event| {
+        reply.absorb(event);
+        Ok(reply)
+    };
+    model.respond(&query, &scope, request.protocol)?.try_fold(Reply::default(), absorb).await
+}
+
+pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) -> anyhow::Result<String> {
+    let settings = settings.with_config_file()?;
+    ensure!(settings.disk_cache != Some(ByteSize(0)), "--disk-cache is 0, so there is nothing to warm");
+    let (requests, folder) = (saved::read(&file, route)?, disk_folder(settings.state_dir.clone())?);
+    let (mut report, mut longest) = (String::new(), 0);
+    let warm = async {
+        let (device, name) = (Opened::new(&settings)?, settings.model());
+        let (model, stopped) =
+            load(&settings, device, name, &hub::locate(name, Wanted::Decoder).await?, Purpose::Serving)?;
+        let mut outcome = Ok(());
+        for request in &requests {
+            match compute(&model, request, client_key.as_deref()).await {
+                Ok(Reply { usage, choices, .. }) => {
+                    longest = longest.max(usage.prompt_tokens / choices.len().max(1));
+                    let (line, tokens, cached) = (request.line, usage.prompt_tokens, usage.cached_tokens);
+                    writeln!(report, "Line {line}: {tokens} tokens, of which {cached} were cached already.")?;
+                }
+                Err(error) => {
+                    outcome = Err(anyhow!("{}: line {}: {}", file.display(), request.line, error.message));
+                    break;
+                }
+            }
+        }
+        // The engine ends with its last handle, once it has written everything.
+        drop(model);
+        if let Ok(cause) = stopped.await {
+            bail!("the engine stopped: {cause}");
+        }
+        outcome
+    };
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(warm)?;
+    let disk = Disk::open(folder, None);
+    let kept = disk.summary().tokens;
+    ensure!(
+        kept as usize + PAGE_TOKENS > longest,
+        "the disk cache holds only {kept} tokens, and a prompt has {longest}; check --disk-cache and --state-dir"
+    );
+    Ok(report + &super::describe(&disk))
+}

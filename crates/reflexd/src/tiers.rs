@@ -1,0 +1,100 @@
+//! Opens the tiers below the device that the settings ask for.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use bytesize::ByteSize;
+use reflexd_compute::Porter;
+use reflexd_engine::{Key, Pool, Store};
+use reflexd_model::Checkpoint;
+use reflexd_step::SidePool;
+use reflexd_tiers::{Disk, Options, Tiers};
+use tracing::{info, warn};
+
+use crate::memory;
+use crate::settings::{Settings, state_folder};
+
+/// By default the host tier may take this fraction of the memory that is free.
+const HOST_SHARE: u64 = 4;
+
+/// What the tiers need of a loaded model.
+pub(crate) struct Access {
+    pub(crate) porters: [Box<dyn Porter>; 2],
+    pub(crate) side: SidePool,
+    pub(crate) numerics: String,
+    pub(crate) is_on_a_gpu: bool,
+}
+
+pub(crate) fn disk_folder(state_dir: Option<PathBuf>) -> anyhow::Result<PathBuf> {
+    Ok(state_folder(state_dir)?.join("cache"))
+}
+
+pub(crate) fn open(
+    settings: &Settings,
+    checkpoint: &Checkpoint,
+    access: Access,
+) -> anyhow::Result<Option<Arc<dyn Store>>> {
+    let (host_bytes, disk) = (host_bytes(settings, access.is_on_a_gpu)?, disk(settings));
+    if host_bytes == 0 && disk.is_none() {
+        return Ok(None);
+    }
+    let identity = disk.as_ref().map(|disk| identity(settings, checkpoint, &access, disk)).transpose()?;
+    let tiers = Tiers::start(Options {
+        identity: identity.unwrap_or_default(),
+        porters: access.porters,
+        side: if matches!(access.side, SidePool::States { .. }) { Pool::States } else { Pool::Windows },
+        host_bytes,
+        disk,
+        always_restores: settings.always_restores(),
+    });
+    Ok(Some(Arc::new(tiers.context("could not start the cache's threads")?)))
+}
+
+fn host_bytes(settings: &Settings, is_on_a_gpu: bool) -> anyhow::Result<u64> {
+    let asked = settings.host_cache.map(|size| size.as_u64());
+    if !is_on_a_gpu {
+        if asked.is_some_and(|bytes| bytes > 0) {
+            warn!("--host-cache does nothing on the CPU, where --kv-memory is host memory");
+        }
+        return Ok(0);
+    }
+    let free = memory::available()? as u64;
+    let bytes = asked.unwrap_or(free / HOST_SHARE);
+    ensure!(
+        bytes <= free,
+        "too little memory: --host-cache is {}; lower it to the {} that is free",
+        ByteSize(bytes),
+        ByteSize(free)
+    );
+    if bytes > 0 {
+        info!("host cache up to {}", ByteSize(bytes));
+    }
+    Ok(bytes)
+}
+
+fn disk(settings: &Settings) -> Option<Disk> {
+    let limit = settings.disk_cache.map(|size| size.as_u64());
+    if limit == Some(0) {
+        return None;
+    }
+    let folder = disk_folder(settings.state_dir.clone()).inspect_err(|error| warn!("keeping no disk cache: {error}"));
+    let disk = Disk::open(folder.ok()?, limit);
+    disk.prepare();
+    let (used, limit) = (ByteSize(disk.summary().bytes), ByteSize(disk.limit()));
+    info!("disk cache up to {limit} ({used} used) in {}", disk.folder().display());
+    Some(disk)
+}
+
+/// Changing what goes into this turns every stored entry into a miss.
+fn identity(settings: &Settings, checkpoint: &Checkpoint, access: &Access, disk: &Disk) -> anyhow::Result<Key> {
+    let [main, side] = access.porters.each_ref().map(|porter| porter.slot_bytes());
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(format!("{}; {}; {main} {side}; ", access.numerics, settings.quantization_name()).as_bytes());
+    for file in checkpoint.sources()? {
+        hasher.update(
+            disk.digest(&file).context("could not read the model's files again, to name its cache")?.as_bytes(),
+        );
+    }
+    Ok(Key::from_hash(hasher.finalize()))
+}
