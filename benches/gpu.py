@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -80,6 +81,7 @@ class Run:
         self.theirs: dict[str, Any] = {}
         self.paper: dict[str, dict[str, Any]] = {}
         self.hybrids: dict[str, dict[str, float]] = {}
+        self.tiers: dict[str, dict[str, float]] = {}
 
     def attempt(self, name: str, part: Callable[[], None]) -> None:
         """A part that fails does not stop the others, since time on the GPU is scarce."""
@@ -128,11 +130,16 @@ class Run:
         if result.returncode:
             raise RuntimeError(f"exit status {result.returncode}; see gpu.log")
 
+    def serving(
+        self, model: Path, *flags: object, limit_s: float = 60, log: IO[str] | None = None, disk: str = "0"
+    ) -> AbstractContextManager[Server]:
+        """The disk tier is off unless it is what is measured, since it would hash each new checkpoint."""
+        command = [self.binaries / "reflexd", "serve", model, "--device", "cuda", "--disk-cache", disk, *flags]
+        limit_s = min(limit_s, self.deadline - time.monotonic())
+        return running(*self.launcher, *command, log=log or self.log, limit_s=limit_s)
+
     def measure_reflexd(self, checkpoint: Path, quant: str) -> None:
-        command = [self.binaries / "reflexd", "serve", checkpoint, "--device", "cuda", "--quant", quant]
-        with running(
-            *self.launcher, *command, log=self.log, limit_s=min(150, self.deadline - time.monotonic())
-        ) as server:
+        with self.serving(checkpoint, "--quant", quant, limit_s=150) as server:
             if quant == "none":
                 scored = server.complete(prompt=self.suite.probe, echo=True, logprobs=0, max_tokens=0)
                 self.probe = scored["choices"][0]["logprobs"]["token_logprobs"][1:]
@@ -142,6 +149,26 @@ class Run:
             for work in self.suite.decodes:
                 if work.quant == quant:
                     self.ours[work.name] = decode_rate(server, self.suite.shape, work)
+
+    def measure_tiers(self, checkpoint: Path) -> None:
+        """The device has room for one prompt, and the host for two."""
+        shape, tokens = self.suite.shape, self.suite.prefill_tokens // 32 * 32
+        size = tokens * shape.kv_bytes_per_token
+        flags = ["--kv-memory", size + 64 * shape.kv_bytes_per_token, "--host-cache", 2 * size, "--restore", "always"]
+        with self.serving(checkpoint, *flags, disk=str(8 * size)) as server:
+            own = prompt(shape, tokens + 1)
+            for source, others_before in [("computed", 1), ("device", 0), ("host", 1), ("disk", 4)]:
+                for _ in range(others_before):
+                    server.seconds_to_complete(prompt(shape, tokens + 1), 1)
+                # So that the writer is neither behind nor in the way.
+                time.sleep(1)
+                start = time.perf_counter()
+                moved = server.complete(prompt=own, max_tokens=1)["reflexd"]["cache"][source]
+                seconds = time.perf_counter() - start
+                if moved < tokens / 2:
+                    raise RuntimeError(f"only {moved} of {tokens} tokens count as {source}")
+                rate = moved * shape.kv_bytes_per_token / seconds
+                self.tiers[source] = {"first token ms": round(1000 * seconds, 1), "GB/s of KV": round(rate / 1e9, 2)}
 
     def measure_tables(self) -> None:
         standard = self.suite.paper_shape
@@ -158,9 +185,7 @@ class Run:
 
     def paper_row(self, checkpoint: Path, shape: Shape, tables: str) -> dict[str, Any]:
         work, log_path = self.suite.paper_batch, checkpoint / "log"
-        command = [self.binaries / "reflexd", "serve", checkpoint, "--device", "cuda", "--tables", tables]
-        limit_s = min(60, self.deadline - time.monotonic())
-        with log_path.open("w") as log, running(*self.launcher, *command, log=log, limit_s=limit_s) as server:
+        with log_path.open("w") as log, self.serving(checkpoint, "--tables", tables, log=log) as server:
             batches = [[prompt(shape, work.context) for _ in range(work.batch)] for _ in range(8)]
             prefill = statistics.median([server.seconds_to_complete(batch, 1) for batch in batches][1:])
             decode = work.batch / decode_rate(server, shape, work)
@@ -171,8 +196,7 @@ class Run:
     def measure_hybrid(self, name: str, shape: Hybrid) -> None:
         with tempfile.TemporaryDirectory() as folder:
             shape.write_random_file(path := Path(folder) / "model.gguf")
-            command = [*self.launcher, self.binaries / "reflexd", "serve", path, "--device", "cuda"]
-            with running(*command, log=self.log, limit_s=min(60, self.deadline - time.monotonic())) as server:
+            with self.serving(path) as server:
                 tokens = self.suite.prefill_tokens
                 timings = [server.seconds_to_complete(prompt(shape, tokens), 1) for _ in range(3)]
                 rates = {
@@ -206,6 +230,7 @@ class Run:
             }
         figures |= {f"Memory Attention paper: {name}": row for name, row in self.paper.items()}
         figures |= {f"{name} in K-quants": row for name, row in self.hybrids.items()}
+        figures |= {f"cache: {source}": row for source, row in self.tiers.items()}
         return figures if self.is_real else dict.fromkeys(figures)
 
     def summary(self) -> dict[str, Any]:
@@ -228,6 +253,7 @@ class Run:
             self.attempt("checkpoint", partial(self.suite.shape.write_random_checkpoint, checkpoint))
             for quant in dict.fromkeys(work.quant for work in self.suite.decodes):
                 self.attempt(f"reflexd at --quant {quant}", partial(self.measure_reflexd, checkpoint, quant))
+            self.attempt("the tiers of the cache", partial(self.measure_tiers, checkpoint))
             if with_pytorch:
                 self.attempt("PyTorch", partial(self.measure_pytorch, checkpoint))
                 self.attempt("agreement with PyTorch", self.compare_probes)

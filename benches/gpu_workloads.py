@@ -31,6 +31,10 @@ class Shape:
         return self.hidden // self.heads * self.kv_heads
 
     @property
+    def kv_bytes_per_token(self) -> int:
+        return self.layers * 2 * self.kv_width * BF16_BYTES
+
+    @property
     def layer_matrices(self) -> dict[str, list[int]]:
         return {
             "self_attn.q_proj": [self.hidden, self.hidden],
@@ -119,7 +123,7 @@ class Decode:
         layer_bits, output_bits = {"none": (16, 16), "q8_0": (8.5, 8.5), "q4_0": (4.5, 8.5)}[self.quant]
         weights = (shape.weights_in_layers * layer_bits + shape.vocabulary * shape.hidden * output_bits) / 8
         tokens = self.batch * (self.context + self.steps / 2)
-        return weights + tokens * shape.layers * 2 * shape.kv_width * BF16_BYTES
+        return weights + tokens * shape.kv_bytes_per_token
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ quantizes the original itself. With --gguf FILE before `speed` or `perplexity`, 
 
 import argparse
 import json
-import math
 import random
 import re
 import statistics
@@ -22,12 +21,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from server import Server, running
+from workloads import PERPLEXITY_WINDOW, PERPLEXITY_WINDOWS, perplexity, replay
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 128
-PERPLEXITY_WINDOW = 2048
-PERPLEXITY_WINDOWS = 2
 
 Figures = dict[str, float]
 
@@ -93,30 +91,21 @@ class Bench:
     def replay(self, script: Path, peer_flags: list[str]) -> None:
         def measure(starting: AbstractContextManager[Server]) -> Figures:
             with starting as server:
-                command = [sys.executable, script, "--port", server.port, "--agents", 8, "--turns", 4]
-                result = json.loads(output_of(*command).stdout)
-                figures = {name: result[name] for name in ["wall_s", "prompt_tokens", "computed_prompt_tokens"]}
-                return {**figures, "peak_memory_mb": server.peak_memory_mb()}
+                return {**replay(script, server), "peak_memory_mb": server.peak_memory_mb()}
 
         peer = [*self.llama("llama-server", "q8_0"), *peer_flags]
         self.alternate("8 agents, 4 turns", lambda: measure(running(*peer)), lambda: measure(self.reflexd("q8_0")))
 
     def perplexity(self, quant: str, text: Path) -> None:
-        """Scores the second half of each window, as llama-perplexity does."""
         shape = ["-f", text, "--no-escape", "-c", PERPLEXITY_WINDOW, "--chunks", PERPLEXITY_WINDOWS]
         report = output_of(*self.llama("llama-perplexity", quant), *shape)
         theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", report.stdout + report.stderr)[0])
         tokenize = [self.peer / "bin/llama-tokenize", "-m", self.weights(quant), "--no-escape", "--ids"]
         tokens = json.loads(output_of(*tokenize, "-f", text).stdout)
-        logprobs: list[float] = []
         with self.reflexd(quant) as server:
             if server.post("/tokenize", prompt=text.read_text())["tokens"] != tokens:
                 sys.exit("reflexd tokenizes the text differently")
-            for start in range(0, PERPLEXITY_WINDOWS * PERPLEXITY_WINDOW, PERPLEXITY_WINDOW):
-                window = tokens[start : start + PERPLEXITY_WINDOW]
-                reply = server.complete(prompt=window, max_tokens=0, echo=True, logprobs=0)
-                logprobs += reply["choices"][0]["logprobs"]["token_logprobs"][PERPLEXITY_WINDOW // 2 + 1 :]
-        ours = math.exp(-statistics.fmean(logprobs))
+            ours = perplexity(server, tokens)
         result = {
             "weights": self.weights(quant).name,
             "llama.cpp": theirs,

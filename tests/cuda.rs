@@ -6,7 +6,10 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::support::{ALL_TYPES, Expected, Server, copy_of, emulator, has_real_gpu, one_question, serve, tiny, with};
+use crate::support::{
+    ALL_TYPES, Expected, Server, State, copy_of, emulator, has_real_gpu, one_question, probe, random_prompt, serve,
+    tiny, with,
+};
 
 /// On the emulator, `cuda:1` runs threads backwards.
 fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
@@ -17,7 +20,7 @@ fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
     } else {
         command.env("LD_LIBRARY_PATH", emulator()).args(["--device", device]);
     }
-    command.args(["--kv-memory", "64MiB"]);
+    command.env("REFLEXD_KV_MEMORY", "64MiB");
     command
 }
 
@@ -146,6 +149,42 @@ fn all_types_of_gguf_match_the_cpu() {
 fn quantized_models_match_the_cpu() {
     assert_matches_the_cpu("llama", "cuda:1", &["--quant", "q8_0"]);
     assert_matches_the_cpu("qwen3", "cuda:1", &["--quant", "q4_0"]);
+}
+
+#[test]
+fn eight_bit_keys_and_values_match_the_cpu() {
+    assert_matches_the_cpu("llama", "cuda:0", &["--kv-bits", "8"]);
+}
+
+/// A request that resumes at the same place runs the same products, so even a GPU gives it the same bits.
+#[test]
+fn round_trips_to_the_host_and_the_disk_change_no_bit() {
+    // With a shorter context the Gemma's window would get no pool of its own.
+    let kinds = [
+        ("llama", "1100KiB", "1024", "-960+32.page"),
+        ("qwen3_5", "1300KiB", "1024", "-992+0.state"),
+        ("gemma4_unified", "2MiB", "2400", "-960+32.window"),
+    ];
+    for (model, memory, context, last_file) in kinds {
+        let (state, prompt) = (State::new(), random_prompt(1, 993));
+        let start = |flags: &[&str]| {
+            Server::start(&mut state.use_in(on_gpu(model, "cuda:0", &[flags, &["--context", context]].concat())))
+        };
+        let server = start(&["--kv-memory", memory, "--host-cache", "64MiB"]);
+        let resume = |server: &Server, tier: &str| {
+            let (reply, cache) = probe(server, &prompt);
+            assert!(cache["computed"] == 1 && cache[tier].as_u64() > Some(0), "{model} from the {tier}: {cache}");
+            reply
+        };
+        probe(&server, &prompt);
+        let expected = resume(&server, "device");
+        state.wait_for(1, last_file);
+        (2..5).for_each(|seed| _ = probe(&server, &random_prompt(seed, 1000)));
+        assert_eq!(resume(&server, "host"), expected, "{model}");
+        drop(server);
+        assert_eq!(resume(&start(&[]), "disk"), expected, "{model}");
+        assert_eq!(probe(&state.serve(model, &[]), &prompt).1["disk"], 0, "the CPU took the GPU's pages");
+    }
 }
 
 #[test]

@@ -7,7 +7,8 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 
 use crate::support::{
-    CALL_USD, FROM_ABOVE, Says, Server, Setup, Upstream, failure, one_question, repository, serve, tiny, with,
+    CALL_USD, FROM_ABOVE, Says, Server, Setup, Upstream, failure, files_under, one_question, repository, serve, tiny,
+    with,
 };
 
 fn pinned(messages: Value) -> Value {
@@ -42,7 +43,7 @@ fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
     assert!(summary.contains("Kept local: 1 of 3 (33.3%)\nSpent: $0.0138\n"), "{summary}");
     assert_eq!(setup.journal(&["--jsonl", "--since", "2999-01-01"]), Ok(String::new()));
 
-    for file in fs::read_dir(setup.state_dir()).unwrap().map(|file| file.unwrap().path()) {
+    for file in files_under(setup.state_dir().as_ref()) {
         assert!(!String::from_utf8_lossy(&fs::read(&file).unwrap()).contains("private"));
         assert!(file.ends_with("reflexd.toml") || file.metadata().unwrap().permissions().mode() & 0o077 == 0);
     }

@@ -14,8 +14,8 @@ use self::blocks::{Blocks, FILE_FORMATS, largest_products};
 use self::grid::{Grid, assert_close};
 use self::layers::{RECURRENCES, mix, recur, recurrence_width};
 use self::operations::{
-    ACTIVATIONS, add_norm, attend, attend_to_memory, embed, embed_from_host, gate, gather, matmul, matmul_parts,
-    norm_add, scale_and_cap,
+    ACTIVATIONS, add_norm, attend, attend_at_8_bits, attend_to_memory, embed, embed_from_host, gate, gather, matmul,
+    matmul_parts, norm_add, scale_and_cap,
 };
 
 const FORMATS: [WeightFormat; 5] = [F32, F16, Bf16, Q8_0, Q4_0];
@@ -235,6 +235,19 @@ fn attention_matches_on_odd_shapes() {
         let (normed, tolerance) = if index % 2 == 1 { (true, 5e-3) } else { (false, 2e-5) };
         assert_like_reference!(tolerance, attend(&qkv, heads, normed, 101));
         assert_like_reference!(5e-3, attend_to_memory(&qkv.part(0..70), heads));
+    }
+}
+
+#[test]
+fn attention_at_8_bits_matches_and_has_the_same_bits_for_any_chunking() {
+    for heads in ATTENTION_SHAPES {
+        let qkv = Grid::random(1, 300, heads.qkv_width(), 2.0);
+        assert_like_reference!(5e-3, attend_at_8_bits(&qkv, heads, 101));
+        for mut cpu in cpus(2) {
+            assert!(
+                attend_at_8_bits(&mut cpu, &qkv, heads, 1).bits() == attend_at_8_bits(&mut cpu, &qkv, heads, 77).bits()
+            );
+        }
     }
 }
 

@@ -26,8 +26,8 @@ use self::blocks::{Blocks, FILE_FORMATS, largest_products};
 use self::grid::{Grid, assert_close};
 use self::layers::{RECURRENCES, mix, recur, recurrence_width};
 use self::operations::{
-    ACTIVATIONS, add_norm, attend, attend_to_memory, embed, embed_from_host, gate, gather, matmul, matmul_parts,
-    norm_add, rotation, scale_and_cap,
+    ACTIVATIONS, add_norm, attend, attend_at_8_bits, attend_to_memory, embed, embed_from_host, gate, gather, matmul,
+    matmul_parts, norm_add, rotation, scale_and_cap,
 };
 
 const FORMATS: [WeightFormat; 3] = [Bf16, Q8_0, Q4_0];
@@ -276,6 +276,17 @@ fn attention_matches_chunk_by_chunk_on_scattered_and_copied_pages() {
         let qkv = random(1, 171, heads.qkv_width(), 2.0);
         assert_like_reference!(ATTENTION_TOLERANCE, attend(&qkv, heads, index % 2 == 1, 85));
         assert_like_reference!(ATTENTION_TOLERANCE, attend_to_memory(&qkv.part(0..35), heads));
+    }
+}
+
+/// The GPU keeps its ranges as f32, so a number may round to the level next to the reference's.
+#[test]
+fn attention_at_8_bits_matches() {
+    for heads in ATTENTION_SHAPES {
+        assert_like_reference!(
+            3.0 * ATTENTION_TOLERANCE,
+            attend_at_8_bits(&random(1, 71, heads.qkv_width(), 2.0), heads, 35)
+        );
     }
 }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use reflexd_compute::Precision::{Full, Half};
 use reflexd_compute::{
-    Activation, Backend, Batch, HeadNorms, Heads, HostRows, MatrixSource, Norm, PAGE_TOKENS, Part, Rotation, Values,
-    WeightFormat,
+    Activation, Backend, Batch, HeadNorms, Heads, HostRows, KvFormat, MatrixSource, Norm, PAGE_TOKENS, Part, Rotation,
+    Values, WeightFormat,
 };
 
 use crate::grid::Grid;
@@ -152,6 +152,11 @@ pub(crate) fn attend_to_memory<B: Backend>(backend: &mut B, qkv: &Grid, heads: H
         backend.rotate_and_store(&batch, &mut queries, Values::Shared, &norms, &rotations, (&mut pool, 0));
         backend.attend(&batch, &queries, &pool, 0, out);
     })
+}
+
+pub(crate) fn attend_at_8_bits<B: Backend>(backend: &mut B, qkv: &Grid, heads: Heads, chunk: usize) -> Grid {
+    backend.set_kv_format(KvFormat::Bits8);
+    attend(backend, qkv, heads, false, chunk)
 }
 
 /// Runs two sequences with the same activations through the second of two layers, `chunk` tokens at a time, on

@@ -4,6 +4,7 @@ mod cascade;
 mod emulator;
 mod in_process;
 mod server;
+mod state;
 mod upstream;
 
 use std::fs;
@@ -17,6 +18,7 @@ pub(crate) use self::cascade::{Setup, easy_case, one_question, outcome};
 pub(crate) use self::emulator::{driver, emulator, has_real_gpu, repository};
 pub(crate) use self::in_process::{InProcess, bits, options, picks, scoring};
 pub(crate) use self::server::{Server, binary, failure, reflexd, serve};
+pub(crate) use self::state::{State, eventually, files_under, probe, random_prompt};
 pub(crate) use self::upstream::{CALL_USD, FROM_ABOVE, Says, Upstream, chunk};
 
 pub(crate) const ARCHITECTURES: [&str; 11] = [

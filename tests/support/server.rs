@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 
 use reqwest::blocking::{Client, RequestBuilder};
 use serde_json::{Value, json};
@@ -52,6 +53,8 @@ pub(crate) struct Server {
     pub(crate) address: String,
     /// What it logged while starting.
     pub(crate) log: String,
+    later_log: Arc<Mutex<String>>,
+    reader: Option<JoinHandle<()>>,
     /// Is not removed while it runs.
     pub(super) folder: Option<Arc<TempDir>>,
 }
@@ -68,18 +71,33 @@ impl Server {
 
     fn try_start(command: &mut Command) -> Result<Self, (Option<i32>, String)> {
         let client = Client::builder().no_proxy().build().unwrap();
-        let mut server =
-            Self { child: command.spawn().unwrap(), client, address: String::new(), log: String::new(), folder: None };
+        let (address, log, later_log, reader, folder) = Default::default();
+        let mut server = Self { child: command.spawn().unwrap(), client, address, log, later_log, reader, folder };
         let mut lines = BufReader::new(server.child.stderr.take().unwrap()).lines().map_while(Result::ok);
         while let Some(line) = lines.next() {
             if let Some((_, address)) = line.split_once("listening on http://") {
                 server.address = address.to_owned();
-                std::thread::spawn(move || lines.for_each(|line| eprintln!("{line}")));
+                let log = Arc::clone(&server.later_log);
+                let lines = lines.inspect(|line| eprintln!("{line}"));
+                server.reader =
+                    Some(thread::spawn(move || lines.for_each(|line| *log.lock().unwrap() += &(line + "\n"))));
                 return Ok(server);
             }
             server.log += &(line + "\n");
         }
         Err((server.child.wait().unwrap().code(), server.log.clone()))
+    }
+
+    /// What it has logged since it started.
+    pub(crate) fn later_log(&self) -> String {
+        self.later_log.lock().unwrap().clone()
+    }
+
+    /// Kills it, and returns all of its later log.
+    pub(crate) fn stop(mut self) -> String {
+        self.child.kill().unwrap();
+        self.reader.take().unwrap().join().unwrap();
+        self.later_log()
     }
 
     pub(crate) fn process_id(&self) -> u32 {

@@ -10,6 +10,8 @@ mod pace;
 mod residents;
 mod saving;
 mod shelves;
+#[cfg(test)]
+mod tests;
 mod tiers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

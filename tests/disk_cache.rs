@@ -1,0 +1,124 @@
+//! The disk tier when all goes well.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use reflexd_compute::InstructionSet;
+use serde_json::{Value, json};
+
+use crate::support::{Server, State, eventually, files_under, probe, random_prompt, repository, serve, tiny};
+
+/// Of a prompt of 1,000 tokens: the last file that each kind of model writes, and the tokens that it then restores.
+pub(crate) const KINDS: [(&str, &str, u64); 4] = [
+    ("llama", "-960+32.page", 992),
+    ("qwen3_5", "-992+7.state", 999),
+    ("gemma4", "-960+32.window", 992),
+    ("mistral", "-960+32.window", 992),
+];
+
+#[test]
+fn after_a_kill_the_prompt_comes_from_the_disk_and_the_reply_has_the_same_bits() {
+    for ((model, last_file, restored), bits) in KINDS.into_iter().flat_map(|kind| [(kind, "16"), (kind, "8")]) {
+        let (state, prompt, flags) = (State::new(), random_prompt(1, 1000), ["--kv-bits", bits]);
+        let first = state.serve(model, &flags);
+        let (cold, _) = probe(&first, &prompt);
+        state.wait_for(1, last_file);
+        drop(first);
+        let (warm, cache) = probe(&state.serve(model, &flags), &prompt);
+        let expected = json!({"device": 0, "host": 0, "disk": restored, "computed": 1000 - restored, "miss": null});
+        assert_eq!((cache, warm), (expected, cold), "{model} at {bits} bits");
+    }
+}
+
+#[test]
+fn what_memory_has_lost_comes_back_without_a_restart() {
+    for ((model, last_file, restored), memory) in KINDS.into_iter().zip(["400KiB", "1MiB", "4MiB", "140KiB"]) {
+        let state = State::new();
+        let server = state.serve(model, &["--kv-memory", memory]);
+        let cold = [1, 2, 3, 4].map(|seed| probe(&server, &random_prompt(seed, 1000)).0);
+        state.wait_for(1, last_file);
+        let (warm, cache) = probe(&server, &random_prompt(1, 1000));
+        assert!(warm == cold[0] && cache["computed"] == 1000 - restored && cache["disk"] != 0, "{model}: {cache}");
+    }
+}
+
+#[test]
+fn entries_and_their_folders_are_private() {
+    let state = State::new();
+    let server = state.serve("qwen3_5", &[]);
+    probe(&server, &random_prompt(1, 100));
+    state.wait_for(1, ".state");
+    drop(server);
+    for file in files_under(&state.path().join("cache")) {
+        let modes =
+            file.ancestors().take(3).map(|path| format!("{:o}", fs::metadata(path).unwrap().permissions().mode()));
+        assert_eq!(modes.collect::<Vec<_>>(), ["100600", "40700", "40700"]);
+    }
+}
+
+#[test]
+fn other_settings_and_other_keys_find_nothing() {
+    let (state, prompt) = (State::new(), random_prompt(1, 100));
+    let from_disk = |model: &str, flags: &[&str], key: &str| {
+        let (server, stored) = (state.serve(model, flags), state.entries(".page").len());
+        let body = json!({"prompt": prompt, "max_tokens": 1}).to_string();
+        let tokens =
+            server.post_with("/v1/completions", &[("x-api-key", key)], body.into()).1["reflexd"]["cache"]["disk"]
+                .as_u64();
+        state.wait_for(stored + if tokens == Some(0) { 3 } else { 0 }, ".page");
+        tokens.unwrap()
+    };
+    assert_eq!(from_disk("llama", &[], "a"), 0);
+    assert_eq!(from_disk("llama", &[], "b"), 0);
+    assert_eq!(from_disk("llama", &["--quant", "q8_0"], "a"), 0);
+    assert_eq!(from_disk("llama", &["--kv-bits", "8"], "a"), 0);
+    assert_eq!(from_disk("qwen2", &[], "a"), 0);
+    assert_eq!(from_disk("llama", &["--threads", "1", "--context", "500"], "a"), 96);
+}
+
+#[test]
+fn a_limit_keeps_the_latest_prompts_whole() {
+    let state = State::new();
+    let server = state.serve("llama", &["--disk-cache", "1MiB"]);
+    for seed in 1..=5 {
+        let before = state.entries("-960+32.page");
+        probe(&server, &random_prompt(seed, 1000));
+        eventually("the prompt is stored", || state.entries("-960+32.page").iter().any(|new| !before.contains(new)));
+    }
+    let size =
+        || state.entries(".page").iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum::<u64>();
+    eventually("the folder is within its limit", || (1 << 19..=1 << 20).contains(&size()));
+    drop(server);
+    let server = state.serve("llama", &[]);
+    assert_eq!([5, 4, 1].map(|seed| probe(&server, &random_prompt(seed, 1000)).1["disk"].take()), [992, 992, 0]);
+}
+
+#[test]
+fn with_a_limit_of_zero_nothing_is_written() {
+    let state = State::new();
+    probe(&state.serve("llama", &["--disk-cache", "0"]), &random_prompt(1, 1000));
+    assert!(!state.path().join("cache").exists());
+}
+
+#[test]
+fn it_is_on_by_default_in_the_home_folder() {
+    let home = State::new();
+    let server = Server::start(serve(tiny("llama"), &[]).env("HOME", home.path()));
+    probe(&server, &random_prompt(1, 100));
+    eventually("pages are stored", || files_under(&home.path().join(".local/state/reflexd/cache")).len() >= 3);
+}
+
+/// If this finds other bits, a change has moved the kernels' rounding, and must raise their `NUMERICS`.
+#[test]
+fn entries_of_format_1_are_read() {
+    let (state, stored) = (State::new(), repository().join("tests/formats/cache-1"));
+    for file in files_under(&stored) {
+        let copy = state.path().join("cache").join(file.strip_prefix(&stored).unwrap());
+        fs::create_dir_all(copy.parent().unwrap()).and_then(|()| fs::copy(&file, copy)).unwrap();
+    }
+    let prompt: Vec<u32> = (20..90).collect();
+    let (reply, cache) = probe(&state.serve("llama", &[]), &prompt);
+    assert_eq!(reply, probe(&Server::tiny("llama", &[]), &prompt).0);
+    let has_the_same_kernels = InstructionSet::best().to_string() != InstructionSet::PORTABLE.to_string();
+    assert_eq!((&cache["disk"], &cache["miss"]), (&json!(if has_the_same_kernels { 64 } else { 0 }), &Value::Null));
+}

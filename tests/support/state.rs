@@ -1,0 +1,74 @@
+//! A state folder, and the disk cache in it as a user finds it there.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{Server, serve, tiny};
+
+pub(crate) struct State(TempDir);
+
+/// Tokens that every tiny model has, and at which none ends a message.
+pub(crate) fn random_prompt(seed: u64, len: usize) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| rng.u32(20..300)).collect()
+}
+
+/// A few tokens with the 20 likeliest at each, and what the cache says of itself.
+#[track_caller]
+pub(crate) fn probe(server: &Server, prompt: &[u32]) -> (Value, Value) {
+    let body = json!({"prompt": prompt, "max_tokens": 4, "ignore_eos": true, "temperature": 0, "logprobs": 20});
+    let mut reply = server.complete(body);
+    (reply["choices"].take(), reply["reflexd"]["cache"].take())
+}
+
+#[track_caller]
+pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never came true that {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let children = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    children.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
+impl State {
+    pub(crate) fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// A tiny model computes about as fast as a disk reads, so restoring is forced.
+    pub(crate) fn use_in(&self, mut command: Command) -> Command {
+        command.env("REFLEXD_STATE_DIR", self.path()).env("REFLEXD_RESTORE", "always");
+        command
+    }
+
+    /// `model` is a tiny checkpoint's name, or an absolute path.
+    pub(crate) fn serve(&self, model: impl AsRef<OsStr>, arguments: &[&str]) -> Server {
+        Server::start(&mut self.use_in(serve(tiny("").join(model.as_ref()), arguments)))
+    }
+
+    /// The files whose names end so.
+    pub(crate) fn entries(&self, ending: &str) -> Vec<PathBuf> {
+        let all = files_under(&self.path().join("cache")).into_iter();
+        all.filter(|path| path.to_str().unwrap().ends_with(ending)).collect()
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for(&self, count: usize, ending: &str) {
+        eventually(&format!("{count} files end with {ending}"), || self.entries(ending).len() >= count);
+    }
+}
