@@ -39,9 +39,12 @@ fn a_warmed_request_comes_from_the_disk_until_that_is_cleared() {
         assert!(report["disk"].as_u64() > Some(200) && report["computed"].as_u64() <= Some(32), "{report}");
         assert!(Some(row(&shown, "Tokens")) >= report["disk"].as_u64(), "{shown}");
 
-        fs::write(state.path().join("cache/notes.txt"), "mine").unwrap();
+        let others = ["00/notes.partial", "digests/notes.txt"].map(|name| state.path().join("cache").join(name));
+        for path in &others {
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, "mine")).unwrap();
+        }
         assert!(cache(&state, &["clear"]).unwrap().starts_with("Removed "));
-        assert_eq!(state.entries(""), [state.path().join("cache/notes.txt")]);
+        assert!(state.entries("").len() == 2 && others.iter().all(|path| path.exists()));
         assert_eq!(state.serve(model, &[]).post("/v1/messages", &body).1["reflexd"]["cache"]["disk"], 0);
     }
 }

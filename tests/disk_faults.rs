@@ -157,7 +157,8 @@ fn changed_weights_or_configuration_under_the_same_name_find_nothing() {
     let (folder, prompt) = (copy_of("llama"), random_prompt(1, 1000));
     let (model, weights) = (folder.path().to_str().unwrap(), folder.path().join("model.safetensors"));
     // Only then are the files' hashes remembered.
-    thread::sleep(Duration::from_millis(4100));
+    let settle = || thread::sleep(Duration::from_millis(4100));
+    settle();
     let (state, mut before) = filled(model, "-960+32.page", &prompt);
     assert!(state.path().join("cache/digests").exists());
     let change_weights_but_not_their_time = || {
@@ -168,6 +169,7 @@ fn changed_weights_or_configuration_under_the_same_name_find_nothing() {
     let change_configuration = || edit_json(&folder.path().join("config.json"), json!({"rope_theta": 900.0}));
     for change in [&change_weights_but_not_their_time as &dyn Fn(), &change_configuration] {
         change();
+        settle();
         let (reply, cache) = probe(&state.serve(model, &[]), &prompt);
         assert!(cache["disk"] == 0 && reply == truth(model, &prompt) && reply != before);
         before = reply;

@@ -111,3 +111,10 @@ fn another_key_learns_nothing() {
     assert_eq!(ask("Bearer two", 42), first);
     assert!(ask("Bearer one", 43)["miss"]["cached"].as_str().unwrap().starts_with("1. You"));
 }
+
+#[test]
+fn on_a_network_clients_without_a_key_are_not_quoted_to_each_other() {
+    let server = Server::tiny("qwen3", &["--host", "0.0.0.0"]);
+    let [_, second] = [41, 42].map(|time| chat(&server, &[("system", &stamped(time)), ("user", "Go.")], json!({})));
+    assert_eq!((place(&second["miss"]), &second["miss"]["cached"]), (json!(["diverged", 0, "system", null]), &json!("")));
+}

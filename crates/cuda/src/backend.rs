@@ -28,7 +28,8 @@ const SCRATCH_BYTES: usize = 64 << 20;
 /// Weights are sent in pieces of this size.
 const UPLOAD_BYTES: usize = 32 << 20;
 
-/// Raise it with any change to the layout of pages or states, or to a kernel's rounding beyond the stated tolerance.
+/// Raise it with any change to what a model computes, to the layout of pages or states, or to a kernel's rounding beyond
+/// the stated tolerance.
 const NUMERICS: u32 = 1;
 
 pub struct Cuda {

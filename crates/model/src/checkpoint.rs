@@ -1,6 +1,7 @@
 //! A model's folder or GGUF file, checked but not yet loaded.
 
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use reflexd_compute::{Backend, Values};
@@ -21,6 +22,8 @@ pub struct Checkpoint {
     pub(crate) tensors: Tensors,
     /// As `Config::tables` lists them.
     pub(crate) tables: Vec<Tensor>,
+    /// When each of the sources had last changed, as it was opened.
+    stamps: Vec<(i64, i64)>,
 }
 
 impl Checkpoint {
@@ -53,7 +56,18 @@ impl Checkpoint {
         }
         let table = |(name, width): (String, usize)| tensors.get(&name, &[config.vocabulary, width]);
         let tables = config.tables().into_iter().map(table).collect::<Result<_, _>>()?;
-        Ok(Self { config, generation, metadata, path: path.to_owned(), tensors, tables })
+        let checkpoint = Self { config, generation, metadata, path: path.to_owned(), tensors, tables, stamps: Vec::new() };
+        Ok(Self { stamps: checkpoint.stamps(), ..checkpoint })
+    }
+
+    fn stamps(&self) -> Vec<(i64, i64)> {
+        let statuses = self.sources().into_iter().flatten().filter_map(|file| file.metadata().ok());
+        statuses.map(|status| (status.ctime(), status.ctime_nsec())).collect()
+    }
+
+    /// Whether the sources may no longer be what was read from them.
+    pub fn has_changed(&self) -> bool {
+        self.stamps() != self.stamps
     }
 
     /// `None` unless this tensor is a table.

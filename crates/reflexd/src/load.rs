@@ -59,6 +59,7 @@ pub(crate) fn load(
         vocabulary: checkpoint.config.vocabulary,
         context: plan.context,
         max_output_tokens: settings.max_output_tokens.map_or(usize::MAX, NonZeroUsize::get),
+        is_on_a_network: !settings.is_on_loopback(),
     };
     Ok((Arc::new(LocalModel::new(name, engine, prompter, checkpoint.generation, limits, metrics)), stopped))
 }

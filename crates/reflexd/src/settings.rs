@@ -1,5 +1,6 @@
 //! The settings of `reflexd serve`. A flag beats a `REFLEXD_*` variable, which beats the TOML file.
 
+use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -310,6 +311,11 @@ impl Settings {
 
     pub(crate) fn address(&self) -> (&str, u16) {
         (self.host.as_deref().unwrap_or("127.0.0.1"), self.port.unwrap_or(8080))
+    }
+
+    pub(crate) fn is_on_loopback(&self) -> bool {
+        let (host, _) = self.address();
+        host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
     }
 
     pub(crate) fn device(&self) -> Device {

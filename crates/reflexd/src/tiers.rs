@@ -35,11 +35,15 @@ pub(crate) fn open(
     checkpoint: &Checkpoint,
     access: Access,
 ) -> anyhow::Result<Option<Arc<dyn Store>>> {
-    let (host_bytes, disk) = (host_bytes(settings, access.is_on_a_gpu)?, disk(settings));
+    let (host_bytes, mut disk) = (host_bytes(settings, access.is_on_a_gpu)?, disk(settings));
+    let identity = disk.as_ref().map(|disk| identity(settings, checkpoint, &access, disk)).transpose()?;
+    // Or this model's pages would be stored under another's name.
+    if disk.take_if(|_| checkpoint.has_changed()).is_some() {
+        warn!("keeping no disk cache, since the model's files changed while they were loaded; restart to use it");
+    }
     if host_bytes == 0 && disk.is_none() {
         return Ok(None);
     }
-    let identity = disk.as_ref().map(|disk| identity(settings, checkpoint, &access, disk)).transpose()?;
     let tiers = Tiers::start(Options {
         identity: identity.unwrap_or_default(),
         porters: access.porters,

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use reflexd_engine::{Load, Resident, Tier};
 
+use crate::disk::Unread;
 use crate::lock;
 use crate::shelves::{Caller, Shelves};
 
@@ -101,7 +102,8 @@ impl Job {
             None => {
                 let disk = shelves.disk.as_ref().filter(|disk| disk.has(block))?;
                 let mut buffer = shelves.check(shelves.buffers(block.pool).take())?;
-                disk.read(block, &mut buffer).inspect_err(|_| self.found_damage.store(true, Ordering::Relaxed)).ok()?;
+                let note = |fault| self.found_damage.fetch_or(fault == Unread::ForGood, Ordering::Relaxed);
+                disk.read(block, &mut buffer).map_err(note).ok()?;
                 (Tier::Disk, Arc::new(buffer))
             }
         };

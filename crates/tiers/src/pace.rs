@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use reflexd_engine::{Pool, Tier};
 
 /// A tier that seemed slow is not used, and so not timed. After this long it gets another try.
-const MEMORY: Duration = Duration::from_secs(30);
+const MEMORY: Duration = Duration::from_secs(300);
 
 /// The time is averaged over about so many blocks.
 const TIMED_BLOCKS: u32 = 64;

@@ -71,6 +71,7 @@ impl<T> Drop for Worker<T> {
 
 pub(crate) fn writer(shelves: Arc<Shelves>) -> io::Result<Worker<Block>> {
     Worker::start("cache-write", move |block| {
+        shelves.pay_debts();
         if let Some(disk) = &shelves.disk
             && disk.wants(&block)
             && let Some(bytes) = shelves.in_memory(&block)

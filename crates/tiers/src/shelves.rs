@@ -1,5 +1,6 @@
 //! The places where a block may be, and the copies between them. Any thread may make those.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
@@ -17,6 +18,9 @@ use crate::residents::Residents;
 const WAITING_PAGES: usize = 64;
 const WAITING_STATES: usize = 2;
 
+/// So many pages that the host has evicted may wait for the disk that lent them.
+const MOST_DEBTS: usize = 256;
+
 /// Whether a thread may wait for the disk.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caller {
@@ -31,6 +35,7 @@ pub(crate) struct Shelves {
     pub(crate) pace: Mutex<Pace>,
     /// For the main pool, and for the side pool.
     pools: [(Buffers, Mutex<Host>); 2],
+    debts: Mutex<VecDeque<(Block, Arc<Buffer>)>>,
     is_abandoned: AtomicBool,
     warning: Once,
 }
@@ -54,6 +59,7 @@ impl Shelves {
             has_host_tier: host_bytes > 0,
             pace: Mutex::default(),
             pools: [pool(main, Pool::Pages), pool(beside, side)],
+            debts: Mutex::default(),
             is_abandoned: AtomicBool::new(false),
             warning: Once::new(),
         }
@@ -111,7 +117,18 @@ impl Shelves {
         }
         // Or the scheduler might wait for this slot, and so for the disk.
         drop(reading);
-        owed.into_iter().filter(|_| caller == Caller::Background).for_each(|(block, bytes)| self.write(block, &bytes));
+        let mut debts = lock(&self.debts);
+        let room = MOST_DEBTS.saturating_sub(debts.len());
+        debts.extend(owed.into_iter().take(room));
+        drop(debts);
+        if caller == Caller::Background {
+            self.pay_debts();
+        }
+    }
+
+    pub(crate) fn pay_debts(&self) {
+        let next = || lock(&self.debts).pop_front();
+        std::iter::from_fn(next).for_each(|(block, bytes)| self.write(block, &bytes));
     }
 
     pub(crate) fn write(&self, block: Block, bytes: &[u8]) {

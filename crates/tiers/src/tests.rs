@@ -2,11 +2,13 @@
 
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use reflexd_compute::{ComputeError, Porter};
 use reflexd_engine::{Block, Key, Load, Pool, Resident, Store, Tier};
 use tempfile::TempDir;
 
+use crate::shelves::{Caller, Shelves};
 use crate::{Disk, Options, Tiers};
 
 /// With its header, such a page takes one block of the disk.
@@ -148,4 +150,32 @@ fn nothing_is_saved_from_a_device_that_has_failed() {
     [10..13, 20..23].into_iter().for_each(|pages| rig.compute(pages));
     rig.tiers.flush();
     assert_eq!((rig.tiers.find(&page(10)), Disk::open(folder.path().into(), None).summary().pages), (None, 0));
+}
+
+#[test]
+fn a_page_that_a_crowded_disk_has_lent_to_the_host_comes_back() {
+    let (folder, device) = (TempDir::new().unwrap(), Device::default());
+    let porters: [Box<dyn Porter>; 2] = [Box::new(device), Box::new(Vec::<Box<dyn Porter>>::new())];
+    let shelves = Shelves::new(porters, Pool::Windows, 4 * 4300, Some(Disk::open(folder.path().into(), Some(4 * 4096))));
+    let on_disk = |number| shelves.disk.as_ref().unwrap().has(&page(number));
+    for number in [10, 20, 30, 40, 50] {
+        let resident = Resident { block: page(number), index: 0 };
+        shelves.residents.label(&[resident]);
+        shelves.write(resident.block, &[number; PAGE_BYTES]);
+        assert_eq!(on_disk(10), number < 50);
+        shelves.vacate(resident.slot(), Caller::Scheduler);
+    }
+    shelves.pay_debts();
+    assert!(on_disk(10) && [20, 30, 40, 50].iter().all(|&number| shelves.find(&page(number)).is_some()));
+}
+
+#[test]
+fn a_tier_seems_free_until_it_has_been_timed() {
+    let (rig, (pass, turnstile)) = (Rig::new(32, None), mpsc::sync_channel(0));
+    [10..11, 20..21].into_iter().for_each(|pages| rig.compute(pages));
+    assert_eq!(rig.tiers.cost(Tier::Host, Pool::Pages), Duration::ZERO);
+    *rig.device.turnstile.lock().unwrap() = Some(turnstile);
+    let load = rig.tiers.load(in_slots(10..11));
+    pass.send(()).unwrap();
+    assert!(outcome(load) == 1 && rig.tiers.cost(Tier::Host, Pool::Pages) > Duration::ZERO);
 }

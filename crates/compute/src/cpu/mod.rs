@@ -35,7 +35,7 @@ use crate::{
     Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Sampler, Values,
 };
 
-/// Raise it with any change to a kernel's rounding, or to the layout of pages or states.
+/// Raise it with any change to a kernel's rounding, to what a model computes, or to the layout of pages or states.
 const NUMERICS: u32 = 1;
 
 pub struct Cpu {

@@ -203,8 +203,13 @@ impl Cache {
 
     /// Records that the lease now holds the first `len` tokens, which lets other requests find them.
     pub(crate) fn publish(&mut self, lease: &mut Lease, text: &Text, len: usize) {
-        let computed = lease.len()..len;
+        let (computed, first_state) = (lease.len()..len, lease.state().and_then(|state| state.from));
         self.publish_from(lease, text, computed.clone());
+        // What it resumed from counts as used in the tiers too. Until now its last page may have awaited a copy.
+        if computed.start == lease.reused && lease.reused > 0 && !computed.is_empty() {
+            self.offer_window(lease, text, lease.reused);
+            first_state.inspect(|&slot| self.offer_snapshot(lease, text, lease.reused, slot));
+        }
         if let Side::Windows(_) = self.side {
             for mark in lease.marks.likely_in(computed.start + 1..len + 1) {
                 self.offer_window(lease, text, mark);
@@ -234,7 +239,7 @@ impl Cache {
             && let Some(slot) = snapshots.keep(&lease.state, text.root(), lease.pages(), &text[..lease.len()], worth)
             && worth > Worth::Chance
         {
-            self.offer_snapshot(lease, text, slot);
+            self.offer_snapshot(lease, text, lease.len(), slot);
         }
     }
 

@@ -46,11 +46,10 @@ impl Cache {
         self.offer(lease, windows.seen_from(position - position % self.page_tokens).filter_map(page));
     }
 
-    /// A snapshot of the lease as it stands, and the page that it ends in.
-    pub(super) fn offer_snapshot(&self, lease: &Lease, text: &Text, slot: u32) {
-        let tail = |pool, index| Resident { block: text.tail(pool, lease.len()), index };
-        let partial =
-            lease.pages().get(lease.len() / self.page_tokens).filter(|_| !lease.len().is_multiple_of(self.page_tokens));
+    /// The snapshot of the lease's first `len` tokens, and the page that it ends in.
+    pub(super) fn offer_snapshot(&self, lease: &Lease, text: &Text, len: usize, slot: u32) {
+        let tail = |pool, index| Resident { block: text.tail(pool, len), index };
+        let partial = lease.pages().get(len / self.page_tokens).filter(|_| !len.is_multiple_of(self.page_tokens));
         self.offer(lease, partial.map(|page| tail(Pool::Pages, page.0)).into_iter().chain([tail(Pool::States, slot)]));
     }
 

@@ -15,6 +15,9 @@ const PATIENCE_STEPS: u64 = 64;
 /// After so many a sequence computes what the device lacks.
 const MOST_FAILED_RESTORES: usize = 3;
 
+/// Each load has threads and buffers of its own, so further ones wait.
+const MOST_LOADS: usize = 16;
+
 /// A sequence whose slots are being filled. Neither its client nor a lack of pages can take them from it until that ends.
 pub(super) struct Arrival {
     pub(super) sequence: Sequence,
@@ -126,7 +129,7 @@ impl Scheduler {
 
     pub(super) fn start_loads(&mut self) {
         let Some(store) = self.cache.store() else { return };
-        for arrival in &mut self.arrivals {
+        for arrival in self.arrivals.iter_mut().take(MOST_LOADS) {
             arrival.load.get_or_insert_with(|| store.load(arrival.restoring.targets.clone()));
         }
     }

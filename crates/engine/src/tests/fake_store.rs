@@ -27,6 +27,7 @@ pub(super) struct Contents {
     vacated: Vec<Slot>,
     pub(super) saved: BTreeMap<Block, Vec<u64>>,
     pub(super) loads: Vec<(Vec<Resident>, FakeLoad)>,
+    pub(super) offered: Vec<Block>,
     pub(super) loaded: usize,
     pub(super) block_cost: Duration,
 }
@@ -97,6 +98,7 @@ impl Store for FakeStore {
 
     fn offer(&self, residents: Vec<Resident>) {
         for resident in residents {
+            self.contents().offered.push(resident.block);
             self.contents().labels.entry(resident.slot()).or_insert(resident.block);
         }
     }

@@ -33,6 +33,17 @@ fn every_kind_of_model_resumes_after_a_restart() {
     }
 }
 
+#[test]
+fn resuming_on_the_device_counts_as_a_use_in_the_tiers() {
+    for (side, pool, start) in [(WINDOW, Pool::Windows, 12), (STATES, Pool::States, 20)] {
+        let mut rig = Rig::with_tiers(capacity(32, side));
+        rig.complete(&counting(0..22, 1));
+        rig.store().contents().offered.clear();
+        assert_eq!(rig.complete(&request([0..21, 100..130], 1)).cached_tokens(), Some(21));
+        assert!(rig.store().contents().offered.iter().any(|block| (block.pool, block.start) == (pool, start)));
+    }
+}
+
 /// Files are named by these, so a change would turn all that users have stored into misses. The values are from
 /// the `blake3` package for Python.
 #[test]

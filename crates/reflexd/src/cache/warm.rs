@@ -58,6 +58,8 @@ pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) ->
     let settings = settings.with_config_file()?;
     ensure!(settings.disk_cache != Some(ByteSize(0)), "--disk-cache is 0, so there is nothing to warm");
     let (requests, folder) = (saved::read(&file, route)?, disk_folder(settings.state_dir.clone())?);
+    let writable = Disk::open(folder.clone(), None).try_writing();
+    writable.map_err(|error| anyhow!("cannot write to {}: {error}; check --state-dir", folder.display()))?;
     let (mut report, mut longest) = (String::new(), 0);
     let warm = async {
         let (device, name) = (Opened::new(&settings)?, settings.model());

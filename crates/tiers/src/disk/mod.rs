@@ -12,6 +12,7 @@ use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use reflexd_engine::{Block, Catalog, Key, Loans};
+use rustix::io::Errno;
 use tracing::warn;
 
 pub use self::survey::Summary;
@@ -26,8 +27,8 @@ const FILE_SYSTEM_BLOCK: u64 = 4096;
 /// After a failed write, none is tried for this long.
 const PAUSE: Duration = Duration::from_secs(10);
 
-/// The extension of a file that is being written.
-const PARTIAL: &str = "partial";
+/// Ends the name of a file that is being written.
+const PARTIAL: &str = ".partial";
 
 pub struct Disk {
     folder: PathBuf,
@@ -39,6 +40,13 @@ pub struct Disk {
     state: Mutex<State>,
     write_warning: Once,
     read_warning: Once,
+}
+
+#[derive(PartialEq, Eq)]
+pub(crate) enum Unread {
+    /// The process is short of something, and the file may be sound.
+    ForNow,
+    ForGood,
 }
 
 struct State {
@@ -57,6 +65,10 @@ fn size_on_disk(len: u64) -> u64 {
 
 fn microseconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as u64)
+}
+
+fn new_partial(shard: &Path) -> PathBuf {
+    shard.join(format!("{:016x}{PARTIAL}", fastrand::u64(..)))
 }
 
 fn create_folder(path: &Path) -> io::Result<()> {
@@ -83,6 +95,13 @@ impl Disk {
     pub fn prepare(&self) {
         create_folder(&self.folder).unwrap_or_else(|error| self.give_up_for_now(&error));
         self.trim(self.limit());
+    }
+
+    /// Writes a file, and removes it.
+    pub fn try_writing(&self) -> io::Result<()> {
+        let (shard, block) = (self.shard(0), Block::FIRST);
+        let partial = new_partial(&shard);
+        create_folder(&shard).and_then(|()| entry::write(&partial, &block, &[])).and(fs::remove_file(&partial))
     }
 
     pub fn folder(&self) -> &Path {
@@ -140,7 +159,7 @@ impl Disk {
 
     pub(crate) fn write(&self, block: Block, bytes: &[u8]) {
         let (shard, path) = (self.shard(shard_of(block.parent)), self.path(&block));
-        let partial = shard.join(format!("{:016x}.{PARTIAL}", fastrand::u64(..)));
+        let partial = new_partial(&shard);
         let written = create_folder(&shard).and_then(|()| entry::write(&partial, &block, bytes)).and_then(|()| {
             let _changing = lock(&self.changes);
             fs::rename(&partial, path)?;
@@ -195,11 +214,14 @@ impl Disk {
         lock(&self.catalog).remove(block);
     }
 
-    pub(crate) fn read(&self, block: &Block, bytes: &mut [u8]) -> io::Result<()> {
+    pub(crate) fn read(&self, block: &Block, bytes: &mut [u8]) -> Result<(), Unread> {
         let path = self.path(block);
-        entry::read(&path, block, bytes).inspect_err(|error| {
-            if error.kind() != ErrorKind::NotFound {
+        entry::read(&path, block, bytes).map_err(|error| match Errno::from_io_error(&error) {
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Unread::ForNow,
+            Some(Errno::NOENT) => Unread::ForGood,
+            _ => {
                 self.read_warning.call_once(|| warn!("the disk cache is dropping {}: {error}", path.display()));
+                Unread::ForGood
             }
         })
     }

@@ -37,8 +37,13 @@ fn blocks_of(shard: u8) -> std::ops::RangeInclusive<Block> {
     first..=*Block::states_after(Key(lowest | u128::MAX >> u8::BITS)).end()
 }
 
+fn is_named(file: &DirEntry, hex_digits: usize, suffix: &str) -> bool {
+    let is_hex = |stem: &str| stem.len() == hex_digits && stem.bytes().all(|byte| byte.is_ascii_hexdigit());
+    file.file_name().to_str().and_then(|name| name.strip_suffix(suffix)).is_some_and(is_hex)
+}
+
 fn is_partial(file: &DirEntry) -> bool {
-    file.path().extension().is_some_and(|extension| extension == PARTIAL)
+    is_named(file, 2 * size_of::<u64>(), PARTIAL)
 }
 
 impl Disk {
@@ -112,6 +117,7 @@ impl Disk {
             |file: &DirEntry| is_partial(file) || file.file_name().to_str().and_then(entry::parse_name).is_some();
         let entries = (0..=u8::MAX).flat_map(|shard| self.files_of(shard)).filter(is_own);
         let memos = fs::read_dir(self.folder.join(digests::FOLDER)).into_iter().flatten().flatten();
+        let memos = memos.filter(|file| is_named(file, 2 * blake3::OUT_LEN, ""));
         for file in entries.chain(memos).filter(|file| !file.path().is_dir()) {
             // A running server may have evicted it meanwhile.
             fs::remove_file(file.path())
