@@ -76,7 +76,7 @@ class Bench:
 
     def pressure(self, script: Path) -> None:
         def measure(flags: list[str]) -> dict[str, float]:
-            with self.reflexd(*flags) as server:
+            with self.reflexd("--speculate", "off", *flags) as server:
                 return replay(script, server)
 
         rounds = [{name: measure(flags) for name, flags in SETUPS.items()} for _ in range(self.runs)]

@@ -13,6 +13,7 @@ import json
 import os
 import random
 import re
+import shlex
 import statistics
 import subprocess
 import sys
@@ -28,11 +29,14 @@ from typing import IO, Any
 from gpu_hybrids import REAL_HYBRIDS, REHEARSAL_HYBRIDS, Hybrid
 from gpu_workloads import REAL, REHEARSAL, Decode, Shape
 from server import Server, running
+from workloads import bench
 
 ROOT = Path(__file__).resolve().parent.parent
 BINARIES = ["reflexd", "cuda_kernels", "end_to_end"]
 MAX_BYTES = 60e6
 TOTAL_S = 530
+# About what an H100 costs to rent.
+USD_PER_HOUR = 3
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--target-processes", "all"]
 
 
@@ -82,6 +86,7 @@ class Run:
         self.paper: dict[str, dict[str, Any]] = {}
         self.hybrids: dict[str, dict[str, float]] = {}
         self.tiers: dict[str, dict[str, float]] = {}
+        self.over_http: dict[str, dict[str, float]] = {}
 
     def attempt(self, name: str, part: Callable[[], None]) -> None:
         """A part that fails does not stop the others, since time on the GPU is scarce."""
@@ -135,6 +140,8 @@ class Run:
     ) -> AbstractContextManager[Server]:
         """The disk tier is off unless it is what is measured, since it would hash each new checkpoint."""
         command = [self.binaries / "reflexd", "serve", model, "--device", "cuda", "--disk-cache", disk, *flags]
+        # Replies to random tokens repeat themselves, so guessing would flatter the figures.
+        command += ["--speculate", "off"]
         limit_s = min(limit_s, self.deadline - time.monotonic())
         return running(*self.launcher, *command, log=log or self.log, limit_s=limit_s)
 
@@ -149,6 +156,17 @@ class Run:
             for work in self.suite.decodes:
                 if work.quant == quant:
                     self.ours[work.name] = decode_rate(server, self.suite.shape, work)
+
+    def write_checkpoint(self, folder: Path) -> None:
+        result = self.execute([self.binaries / "reflexd", "bench", "weights", self.suite.shape_name, folder], 120)
+        if result.returncode:
+            raise RuntimeError(f"exit status {result.returncode}; see gpu.log")
+
+    def measure_over_http(self, checkpoint: Path) -> None:
+        with self.serving(checkpoint, limit_s=90 if self.is_real else 200) as server:
+            for name, flags in self.suite.over_http.items():
+                target = ["--url", server.url, "--machine-usd-per-hour", USD_PER_HOUR]
+                [self.over_http[name]] = bench(self.binaries / "reflexd", *shlex.split(flags), *target)
 
     def measure_tiers(self, checkpoint: Path) -> None:
         """The device has room for one prompt, and the host for two."""
@@ -231,6 +249,7 @@ class Run:
         figures |= {f"Memory Attention paper: {name}": row for name, row in self.paper.items()}
         figures |= {f"{name} in K-quants": row for name, row in self.hybrids.items()}
         figures |= {f"cache: {source}": row for source, row in self.tiers.items()}
+        figures |= {f"bench: {name}": row for name, row in self.over_http.items()}
         return figures if self.is_real else dict.fromkeys(figures)
 
     def summary(self) -> dict[str, Any]:
@@ -250,9 +269,10 @@ class Run:
         self.attempt("models", partial(self.check, "end_to_end", "cuda::"))
         with tempfile.TemporaryDirectory() as folder:
             checkpoint = Path(folder)
-            self.attempt("checkpoint", partial(self.suite.shape.write_random_checkpoint, checkpoint))
+            self.attempt("checkpoint", partial(self.write_checkpoint, checkpoint))
             for quant in dict.fromkeys(work.quant for work in self.suite.decodes):
                 self.attempt(f"reflexd at --quant {quant}", partial(self.measure_reflexd, checkpoint, quant))
+            self.attempt("reflexd bench", partial(self.measure_over_http, checkpoint))
             self.attempt("the tiers of the cache", partial(self.measure_tiers, checkpoint))
             if with_pytorch:
                 self.attempt("PyTorch", partial(self.measure_pytorch, checkpoint))

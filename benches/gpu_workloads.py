@@ -2,11 +2,13 @@
 
 import json
 import random
+import shlex
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 TOKENIZER = Path(__file__).resolve().parent.parent / "models/tiny/llama/tokenizer.json"
+SHORT_CHAT = Path(__file__).with_name("short_chat.json")
 BF16_BYTES = 2
 MEMORY_NAMES = {
     "embed_tokens": "embeddings",
@@ -129,11 +131,15 @@ class Decode:
 @dataclass(frozen=True)
 class Suite:
     shape: Shape
+    # What `reflexd bench weights` calls that shape.
+    shape_name: str
     prefill_tokens: int
     decodes: list[Decode]
     # For the three rows of the Memory Attention paper: its standard model, and the batch that it prefills and decodes.
     paper_shape: Shape
     paper_batch: Decode
+    # Runs of `reflexd bench`, each of one row.
+    over_http: dict[str, str]
 
     @property
     def probe(self) -> list[int]:
@@ -144,6 +150,7 @@ class Suite:
 # Llama 3's 8B.
 REAL = Suite(
     Shape(layers=32, hidden=4096, intermediate=14336, heads=32, kv_heads=8, vocabulary=128_256),
+    shape_name="llama3-8b",
     prefill_tokens=4096,
     decodes=[
         *(Decode(batch, 512, 64) for batch in [1, 8, 64]),
@@ -153,11 +160,25 @@ REAL = Suite(
     ],
     paper_shape=Shape(layers=24, hidden=2048, intermediate=5632, heads=32, kv_heads=32, vocabulary=32_000),
     paper_batch=Decode(8, 2048, 128, temperature=1),
+    over_http={
+        "cold first token": "raw --depth 0 --batch 1 --prompt-tokens 4096 --output-tokens 32",
+        "cached first token": "raw --depth 4096 --batch 1 --prompt-tokens 64 --output-tokens 32",
+        "64 streams on one prefix": "raw --depth 4096 --batch 64 --shared --prompt-tokens 16 --output-tokens 32",
+        "64 agents": "replay --tasks 64 --concurrency 64",
+        "decisions": "decisions --tasks 200 --concurrency 8",
+    },
 )
 REHEARSAL = Suite(
     Shape(layers=2, hidden=128, intermediate=256, heads=2, kv_heads=1, vocabulary=512),
+    shape_name="tiny",
     prefill_tokens=100,
     decodes=[replace(work, context=work.context // 250, steps=3) for work in REAL.decodes],
     paper_shape=Shape(layers=2, hidden=64, intermediate=64, heads=1, kv_heads=1, vocabulary=2000),
     paper_batch=Decode(8, 40, 3, temperature=1),
+    over_http={
+        "cold and cached first token": "raw --depth 64 --batch 1 --prompt-tokens 40 --output-tokens 3 --runs 1",
+        # The built-in agents' prompt is too long for the emulator.
+        "agents": f"replay --file {shlex.quote(str(SHORT_CHAT))} --output-tokens 3",
+        "decisions": "decisions --tasks 1",
+    },
 )

@@ -24,12 +24,17 @@ class Server:
     port: int
     pid: int
 
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
     def complete(self, **body: Any) -> Any:
         return self.post("/v1/completions", **body)
 
     def post(self, path: str, **body: Any) -> Any:
-        url = f"http://127.0.0.1:{self.port}{path}"
-        request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         with urllib.request.urlopen(request) as response:
             return json.load(response)
 
@@ -46,7 +51,7 @@ class Server:
 
     def is_healthy(self) -> bool:
         try:
-            urllib.request.urlopen(f"http://127.0.0.1:{self.port}/health").close()
+            urllib.request.urlopen(f"{self.url}/health").close()
         except OSError:
             return False
         return True

@@ -91,6 +91,7 @@ def main() -> None:
 
         def start(tables: str, *variables: str) -> Server:
             flags = ["--device", "cpu", "--quant", args.quant, "--tables", tables, "--kv-memory", "256MiB"]
+            flags += ["--speculate", "off"]
             return stack.enter_context(running("env", *variables, args.binary, "serve", args.model, *flags))
 
         servers = {"host": start("host"), "file": start("file"), "file without prefetch": start("file", NO_PREFETCH)}

@@ -1,7 +1,7 @@
 """Measure reflexd beside llama.cpp on SmolLM2-135M-Instruct. Linux only. Prints one JSON object for each result.
 
     versus_llama_cpp.py --peer DIR speed
-    versus_llama_cpp.py --peer DIR replay path/to/replay.py
+    versus_llama_cpp.py --peer DIR replay path/to/replay.py --agents 8 --turns 4
     versus_llama_cpp.py --peer DIR perplexity TEXT_FILE
 
 DIR holds llama.cpp's bin/ folder and the model as 135M-f16.gguf, 135M-q8_0.gguf and 135M-q4_0.gguf. reflexd
@@ -10,7 +10,6 @@ quantizes the original itself. With --gguf FILE before `speed` or `perplexity`, 
 
 import argparse
 import json
-import random
 import re
 import statistics
 import subprocess
@@ -21,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from server import Server, running
-from workloads import PERPLEXITY_WINDOW, PERPLEXITY_WINDOWS, perplexity, replay
+from workloads import PERPLEXITY_WINDOW, PERPLEXITY_WINDOWS, bench, perplexity, replay
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PREFILL_TOKENS = 512
@@ -42,9 +41,12 @@ class Bench:
     runs: int
     gguf: Path | None
 
+    def settings(self, quant: str) -> list[object]:
+        model: list[object] = [self.gguf] if self.gguf else [MODEL, "--quant", quant]
+        return [*model, "--device", "cpu", "--threads", self.threads, "--speculate", "off"]
+
     def reflexd(self, quant: str) -> AbstractContextManager[Server]:
-        model = [self.gguf] if self.gguf else [MODEL, "--quant", quant]
-        return running(self.binary, "serve", *model, "--device", "cpu", "--threads", self.threads)
+        return running(self.binary, "serve", *self.settings(quant))
 
     def llama(self, program: str, quant: str) -> list[object]:
         return [self.peer / "bin" / program, "-m", self.weights(quant), "-t", self.threads]
@@ -65,36 +67,45 @@ class Bench:
                 "runs": [[round(peer[figure], 1), round(own[figure], 1)] for peer, own in pairs],
             }
             print(json.dumps(result), flush=True)
+        for figure in sorted(pairs[0][1].keys() - pairs[0][0].keys()):
+            own_alone = round(statistics.median(own[figure] for _, own in pairs), 3)
+            print(json.dumps({"workload": name, "figure": figure, "reflexd": own_alone}), flush=True)
 
     def speed(self, quant: str, depth: int) -> None:
+        shapes = {"prefill_tokens_per_s": [PREFILL_TOKENS, 0], "decode_tokens_per_s": [0, DECODE_TOKENS]}
+        flash_attention = dict.fromkeys(shapes, "0,1")
+
+        def their_rate(figure: str) -> float:
+            """Its own benchmark, with no HTTP or sampling. The first run finds the better attention setting."""
+            prompt, reply = shapes[figure]
+            flags = ["-p", prompt, "-n", reply, "-d", depth, "-fa", flash_attention[figure], "-r", 1, "-o", "json"]
+            rows = json.loads(output_of(*self.llama("llama-bench", quant), *flags).stdout)
+            best = max(rows, key=lambda row: row["avg_ts"])
+            flash_attention[figure] = str(int(best["flash_attn"]))
+            return float(best["avg_ts"])
+
         def theirs() -> Figures:
-            """Its own benchmark, with no HTTP or sampling, at the better attention setting for each figure."""
-            shape = ["-p", PREFILL_TOKENS, "-n", DECODE_TOKENS, "-d", depth, "-fa", "0,1", "-r", 1, "-o", "json"]
-            rows = json.loads(output_of(*self.llama("llama-bench", quant), *shape).stdout)
-            return {
-                "prefill tokens/s": max(row["avg_ts"] for row in rows if row["n_prompt"]),
-                "decode tokens/s": max(row["avg_ts"] for row in rows if row["n_gen"]),
-            }
+            return {figure: their_rate(figure) for figure in shapes}
 
         def ours() -> Figures:
-            """Whole HTTP requests, after one that warms the server up and caches `depth` tokens."""
-            trunk = random.choices(range(1000, 40000), k=depth)
-            prompt = random.choices(range(1000, 40000), k=PREFILL_TOKENS - 1)
-            with self.reflexd(quant) as server:
-                server.seconds_to_complete([*trunk, 100], 8)
-                prefill_s = server.seconds_to_complete([*trunk, 101, *prompt], 1)
-                decode_s = server.seconds_to_complete([*trunk, 102], DECODE_TOKENS)
-            return {"prefill tokens/s": PREFILL_TOKENS / prefill_s, "decode tokens/s": DECODE_TOKENS / decode_s}
+            """Whole HTTP requests."""
+            lengths = ["--prompt-tokens", PREFILL_TOKENS, "--output-tokens", DECODE_TOKENS]
+            [row] = bench(
+                self.binary, "raw", *self.settings(quant), *lengths, "--depth", depth, "--batch", 1, "--runs", 1
+            )
+            return {figure: value for figure, value in row.items() if figure in shapes or "share" in figure}
 
         self.alternate(f"{self.weights(quant).name} at depth {depth}", theirs, ours)
+        print(json.dumps({"llama.cpp's flash attention": flash_attention}))
 
-    def replay(self, script: Path, peer_flags: list[str]) -> None:
+    def replay(self, script: Path, agents: int, turns: int, peer_flags: list[str]) -> None:
         def measure(starting: AbstractContextManager[Server]) -> Figures:
             with starting as server:
-                return {**replay(script, server), "peak_memory_mb": server.peak_memory_mb()}
+                return {**replay(script, server, agents, turns), "peak_memory_mb": server.peak_memory_mb()}
 
         peer = [*self.llama("llama-server", "q8_0"), *peer_flags]
-        self.alternate("8 agents, 4 turns", lambda: measure(running(*peer)), lambda: measure(self.reflexd("q8_0")))
+        name = f"{agents} agents, {turns} turns"
+        self.alternate(name, lambda: measure(running(*peer)), lambda: measure(self.reflexd("q8_0")))
 
     def perplexity(self, quant: str, text: Path) -> None:
         shape = ["-f", text, "--no-escape", "-c", PERPLEXITY_WINDOW, "--chunks", PERPLEXITY_WINDOWS]
@@ -128,18 +139,20 @@ def main() -> None:
     speed.add_argument("--depth", type=int, default=0, help="tokens already in the context")
     replay = modes.add_parser("replay")
     replay.add_argument("script", type=Path)
+    replay.add_argument("--agents", type=int, default=8)
+    replay.add_argument("--turns", type=int, default=4)
     replay.add_argument("--peer-flags", default="-np 1 -c 8192")
     modes.add_parser("perplexity").add_argument("text", type=Path)
     args = parser.parse_args()
 
-    bench = Bench(args.binary, args.peer, args.threads, args.runs, args.gguf)
+    versus = Bench(args.binary, args.peer, args.threads, args.runs, args.gguf)
     if args.mode == "speed":
-        bench.speed(args.quant, args.depth)
+        versus.speed(args.quant, args.depth)
     elif args.mode == "replay":
-        bench.replay(args.script, args.peer_flags.split())
+        versus.replay(args.script, args.agents, args.turns, args.peer_flags.split())
     else:
         for quant in ["none"] if args.gguf else ["none", "q8_0", "q4_0"]:
-            bench.perplexity(quant, args.text)
+            versus.perplexity(quant, args.text)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,23 @@ import math
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from server import Server
 
 PERPLEXITY_WINDOW = 2048
 PERPLEXITY_WINDOWS = 2
+
+
+def bench(binary: Path, *flags: object) -> list[dict[str, float]]:
+    """The figures of each row of `reflexd bench`."""
+    with tempfile.NamedTemporaryFile() as saved:
+        arguments = [binary, "bench", *flags, "--json", saved.name]
+        result = subprocess.run(list(map(str, arguments)), capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(result.stdout + result.stderr)
+        return [row["figures"] for row in json.load(saved)["rows"]]
 
 
 def replay(script: Path, server: Server, agents: int = 8, turns: int = 4) -> dict[str, float]:

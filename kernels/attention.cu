@@ -4,24 +4,37 @@
 // it computes. The query heads that share the KV head are rows of the same tile, so a page is read once for all of
 // them. Prefill has large tiles. Decode has one warp for a tile, and fills the chip by splitting the pages among many
 // blocks.
+//
+// Sequences on the same first pages form a family. Its tiles hold the queries of all members and read those pages, and
+// each member's own tiles start after them.
 #include "attention_partial.cuh"
 #include "kv_layout.cuh"
 #include "reduce.cuh"
 
-// The queries of one KV head are numbered row * group + head within the group. A tile's are from one sequence.
+// The queries of one KV head are numbered row * group + head within the group. A family counts its members' rows in
+// place of the batch's.
 struct alignas(16) Tile {
   int first_query;
   // Zero in the tiles that only pad the grid.
   int queries;
   // The index of the sequence's first page in the page tables.
   int page_table;
-  // A row's position is row + position_offset.
+  // A row's position is row + position_offset. All of a family's count as being at position_offset.
   int position_offset;
   // The block takes this one of `splits` equal shares of the visible pages.
   int split;
   int splits;
-  // With several splits, a row's partial results start at row * splits + partial_offset.
+  // Unless a row has only one, its partial results from these splits start at row * row_partials + partial_offset.
   int partial_offset;
+  int row_partials;
+  int first_page;
+  // For a family, where the page tables have a Member for each row. Otherwise negative.
+  int members;
+};
+
+struct Member {
+  int row;
+  int first_partial;
 };
 
 struct AttentionShape {
@@ -54,14 +67,15 @@ class Attention {
   using Scores = float[BANDS][KEY_GROUPS][4];
 
  public:
-  DEVICE Attention(const Tile& tile, AttentionShape shape) : tile(tile), shape(shape) {
+  DEVICE Attention(const Tile& tile, AttentionShape shape, const int* page_tables)
+      : tile(tile), shape(shape), page_tables(page_tables) {
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) highest[band][0] = highest[band][1] = NO_SCORE;
   }
 
-  DEVICE void run(Rows qkv, const uint4* layer, const int* page_tables, Rows out, float* partials) {
+  DEVICE void run(Rows qkv, const uint4* layer, Rows out, float* partials) {
     const int* pages = page_tables + tile.page_table;
-    const int first_visible = max(0, position_of(0) - shape.window + 1) / PAGE_TOKENS;
+    const int first_visible = max(tile.first_page, max(0, position_of(0) - shape.window + 1) / PAGE_TOKENS);
     const int visible = last_position / PAGE_TOKENS + 1 - first_visible;
     const int begin = first_visible + visible * tile.split / tile.splits;
     const int end = first_visible + visible * (tile.split + 1) / tile.splits;
@@ -97,7 +111,7 @@ class Attention {
       }
       mix(stage(index) + KEY_CHUNKS, scores);
     }
-    if (tile.splits == 1) {
+    if (tile.row_partials == 1) {
       write_outputs(out);
     } else {
       write_partials(partials);
@@ -107,6 +121,7 @@ class Attention {
  private:
   const Tile tile;
   const AttentionShape shape;
+  const int* const page_tables;
   const int group = shape.query_heads / shape.kv_heads;
   const int lane = threadIdx.x % WARP;
   const int first_of_warp = threadIdx.x / WARP / WARPS_TOGETHER * BANDS * 16;
@@ -121,9 +136,17 @@ class Attention {
   // Of this lane's columns only.
   float total[BANDS][2] = {};
 
-  DEVICE int row_of(int query) const { return (tile.first_query + query) / group; }
+  DEVICE bool is_family() const { return tile.members >= 0; }
+  DEVICE int index_of(int query) const { return (tile.first_query + query) / group; }
+  DEVICE Member member_of(int query) const {
+    return reinterpret_cast<const Member*>(page_tables + tile.members)[index_of(query)];
+  }
+  DEVICE int row_of(int query) const { return is_family() ? member_of(query).row : index_of(query); }
+  DEVICE int first_partial_of(int query) const {
+    return is_family() ? member_of(query).first_partial : index_of(query) * tile.row_partials + tile.partial_offset;
+  }
   DEVICE int head_of(int query) const { return blockIdx.x * group + (tile.first_query + query) % group; }
-  DEVICE int position_of(int query) const { return row_of(query) + tile.position_offset; }
+  DEVICE int position_of(int query) const { return (is_family() ? 0 : index_of(query)) + tile.position_offset; }
   DEVICE int own_query(int band, int half) const { return first_of_warp + band * 16 + half * 8 + lane / 4; }
 
   // Shared memory holds the queries, and then two stages of one page each, or one for a wide head.
@@ -309,7 +332,7 @@ class Attention {
         const Weighting weighting = {highest[band][half] * scale, reduce_lanes<Sum>(total[band][half], 4)};
         const int query = own_query(band, half);
         if (query >= tile.queries) continue;
-        const int split_row = row_of(query) * tile.splits + tile.partial_offset + tile.split;
+        const int split_row = first_partial_of(query) + tile.split;
         float* partial = partials + partial_index(split_row, head_of(query), shape.query_heads, PADDED_HEAD);
 #pragma unroll
         for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) {
@@ -329,8 +352,9 @@ class Attention {
             int head_size, int window, int is_8_bit, Rows out, float* partials) {                                   \
     const Tile tile = tiles[blockIdx.y];                                                                            \
     if (tile.queries == 0) return;                                                                                  \
-    Attention<padded_head, warps, bands> attention(tile, {query_heads, kv_heads, head_size, window, is_8_bit});     \
-    attention.run(qkv, layer, page_tables, out, partials);                                                          \
+    Attention<padded_head, warps, bands> attention(tile, {query_heads, kv_heads, head_size, window, is_8_bit},      \
+                                                   page_tables);                                                    \
+    attention.run(qkv, layer, out, partials);                                                                       \
   }
 
 ATTENTION_KERNEL(attend_decode_64, 64, 1, 1)

@@ -77,7 +77,7 @@ void rotate_and_store(Rows qkv, Rows memory, Rows rotations, const Slot* slots, 
 // Copies a page in consecutive layers of one shape. The grid is (chunks of a page / threads, layers).
 KERNEL(WRITE_THREADS)
 void copy_page(uint4* layers, int pages, int page_chunks, int from, int to) {
-  if (blockIdx.x * WRITE_THREADS + threadIdx.x >= page_chunks) return;
+  if (blockIdx.x * WRITE_THREADS + threadIdx.x >= static_cast<unsigned>(page_chunks)) return;
   uint4* chunk = layers + static_cast<u64>(blockIdx.y) * pages * page_chunks + blockIdx.x * WRITE_THREADS + threadIdx.x;
   chunk[static_cast<u64>(to) * page_chunks] = chunk[static_cast<u64>(from) * page_chunks];
 }

@@ -20,7 +20,7 @@ fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
     } else {
         command.env("LD_LIBRARY_PATH", emulator()).args(["--device", device]);
     }
-    command.env("REFLEXD_KV_MEMORY", "64MiB");
+    command.envs([("REFLEXD_KV_MEMORY", "64MiB"), ("REFLEXD_SPECULATE", "off")]);
     command
 }
 
@@ -156,6 +156,22 @@ fn eight_bit_keys_and_values_match_the_cpu() {
     assert_matches_the_cpu("llama", "cuda:0", &["--kv-bits", "8"]);
 }
 
+/// Each prompt first suggests a wrong draft, and then its reply suggests right ones.
+#[test]
+fn drafts_of_streams_on_one_prefix_match_the_cpu() {
+    for architecture in ["qwen3", "qwen3_5"] {
+        let (tokens, tolerance) = (&Expected::of("llama").tokens, 2.0 * Expected::of(architecture).bf16_error);
+        let prompt = |own: usize| [&tokens[..300], &tokens[400..own], &[70; 30], &tokens[..9], &[70; 29]].concat();
+        let prompts = [410, 433, 470].map(prompt);
+        let body = json!({"prompt": prompts, "max_tokens": 30, "logit_bias": {"70": 100}, "logprobs": 20});
+        let gpu = Server::start(&mut on_gpu(architecture, "cuda:0", &["--speculate", "on"]));
+        let cpu = Server::tiny(architecture, &["--speculate", "off"]);
+        let all = differences(&gpu.complete(body.clone()), &cpu.complete(body));
+        assert!(all[all.len() - 1] <= tolerance && all[all.len() * 19 / 20] <= 0.1, "{architecture}: {all:?}");
+        assert!(gpu.metric("accepted_tokens") > 0.0, "{architecture}");
+    }
+}
+
 /// A request that resumes at the same place runs the same products, so even a GPU gives it the same bits.
 #[test]
 fn round_trips_to_the_host_and_the_disk_change_no_bit() {
@@ -163,7 +179,7 @@ fn round_trips_to_the_host_and_the_disk_change_no_bit() {
     let kinds = [
         ("llama", "1100KiB", "1024", "-960+32.page"),
         ("qwen3_5", "1300KiB", "1024", "-992+0.state"),
-        ("gemma4_unified", "2MiB", "2400", "-960+32.window"),
+        ("gemma4_unified", "1700KiB", "2400", "-960+32.window"),
     ];
     for (model, memory, context, last_file) in kinds {
         let (state, prompt) = (State::new(), random_prompt(1, 993));

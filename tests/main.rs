@@ -3,6 +3,7 @@
 mod accuracy;
 mod api;
 mod bad_requests;
+mod bench;
 mod cache;
 mod cache_command;
 mod calibrate;
@@ -21,6 +22,7 @@ mod learning;
 mod ledger;
 mod misses;
 mod resuming;
+mod speculation;
 mod startup;
 mod support;
 mod tables;

@@ -4,6 +4,7 @@ mod blocks;
 mod grid;
 mod layers;
 mod operations;
+mod ragged;
 
 use std::num::NonZeroUsize;
 
@@ -17,6 +18,7 @@ use self::operations::{
     ACTIVATIONS, add_norm, attend, attend_at_8_bits, attend_to_memory, embed, embed_from_host, gate, gather, matmul,
     matmul_parts, norm_add, scale_and_cap,
 };
+use self::ragged::{FAMILIES, attend_in_families, attend_ragged};
 
 const FORMATS: [WeightFormat; 5] = [F32, F16, Bf16, Q8_0, Q4_0];
 
@@ -280,6 +282,19 @@ fn attention_has_the_same_bits_for_any_chunking_and_thread_count() {
             for chunk in [1, 5, 77] {
                 assert!(attend(&mut many, &qkv, heads, true, chunk).bits() == whole, "{heads:?} in chunks of {chunk}");
             }
+        }
+    }
+}
+
+#[test]
+fn attention_on_shared_pages_has_the_bits_of_each_sequence_alone() {
+    for heads in ATTENTION_SHAPES {
+        assert_like_reference!(5e-3, attend_ragged(heads, &[700..701, 0..1, 5..75]));
+        for spans in FAMILIES {
+            assert_like_reference!(5e-3, attend_in_families(heads, spans, true));
+            let [mut best, mut narrow, _] = cpus(3);
+            let alone = attend_in_families(&mut narrow, heads, spans, false).bits();
+            assert!(attend_in_families(&mut best, heads, spans, true).bits() == alone, "{heads:?}");
         }
     }
 }

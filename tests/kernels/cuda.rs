@@ -9,17 +9,14 @@ mod faults;
 mod grid;
 mod layers;
 mod operations;
+mod ragged;
 
-use std::ops::Range;
 use std::sync::Once;
 
 use half::bf16;
-use reflexd_compute::Precision::{Full, Half};
+use reflexd_compute::Precision::Full;
 use reflexd_compute::WeightFormat::{Bf16, Q4_0, Q4K, Q5K, Q6K, Q8_0};
-use reflexd_compute::{
-    Adjustment, Backend, Batch, Draw, HeadNorms, Heads, MatrixSource, PAGE_TOKENS, Part, Reference, Values,
-    WeightFormat,
-};
+use reflexd_compute::{Adjustment, Backend, Draw, Heads, MatrixSource, Part, Reference, WeightFormat};
 use reflexd_cuda::Cuda;
 
 use self::blocks::{Blocks, FILE_FORMATS, largest_products};
@@ -27,8 +24,9 @@ use self::grid::{Grid, assert_close};
 use self::layers::{RECURRENCES, mix, recur, recurrence_width};
 use self::operations::{
     ACTIVATIONS, add_norm, attend, attend_at_8_bits, attend_to_memory, embed, embed_from_host, gate, gather, matmul,
-    matmul_parts, norm_add, rotation, scale_and_cap,
+    matmul_parts, norm_add, scale_and_cap,
 };
+use self::ragged::{FAMILIES, attend_in_families, attend_ragged};
 
 const FORMATS: [WeightFormat; 3] = [Bf16, Q8_0, Q4_0];
 
@@ -64,33 +62,6 @@ macro_rules! assert_like_reference {
             assert_close(&$function(&mut gpu, $($argument),*), &expected, $tolerance);
         }
     };
-}
-
-/// Attends from these positions of several sequences in one step, after a step that stores what comes before them.
-fn attend_ragged<B: Backend>(backend: &mut B, heads: Heads, spans: &[Range<usize>]) -> Grid {
-    let pages: usize = spans.iter().map(|span| span.end.div_ceil(PAGE_TOKENS)).sum();
-    let mut pool = backend.kv_pool(&[heads; 2], pages).unwrap();
-    let frequencies = rotation(backend, heads);
-    let mut store = |backend: &mut B, seed: u64, positions: fn(&Range<usize>) -> Range<usize>| {
-        let (mut batch, mut free) = (Batch::default(), (0..pages as u32).rev());
-        for span in spans {
-            let table: Vec<u32> = free.by_ref().take(span.end.div_ceil(PAGE_TOKENS)).collect();
-            if !positions(span).is_empty() {
-                batch.push(positions(span), table);
-            }
-        }
-        let mut qkv = random(seed, batch.rows(), heads.qkv_width(), 2.0).upload(backend, Full);
-        let mut rotations = backend.buffer(batch.rows(), heads.size, Full).unwrap();
-        backend.rotations(&batch, &frequencies, &mut rotations);
-        backend.rotate_and_store(&batch, &mut qkv, Values::Projected, &HeadNorms::NONE, &rotations, (&mut pool, 1));
-        backend.finish().unwrap();
-        (batch, qkv)
-    };
-    store(backend, 2, |span| 0..span.start);
-    let (batch, qkv) = store(backend, 3, Range::clone);
-    Grid::output(backend, (batch.rows(), heads.query_width(), Half), |backend, out| {
-        backend.attend(&batch, &qkv, &pool, 1, out);
-    })
 }
 
 fn plain_draw(row: usize, temperature: f32, chance: f64) -> Draw {
@@ -297,6 +268,15 @@ fn attention_matches_on_ragged_batches() {
     for heads in ATTENTION_SHAPES {
         for spans in [&mixed[..], &decode, &mixed[6..]] {
             assert_like_reference!(ATTENTION_TOLERANCE, attend_ragged(heads, spans));
+        }
+    }
+}
+
+#[test]
+fn attention_matches_on_shared_pages() {
+    for heads in ATTENTION_SHAPES {
+        for spans in FAMILIES {
+            assert_like_reference!(ATTENTION_TOLERANCE, attend_in_families(heads, spans, true));
         }
     }
 }

@@ -1,10 +1,10 @@
 //! The real scheduler and a real model, stepped by the test.
 
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use reflexd_compute::Backend;
-use reflexd_engine::{Listener, Scheduler, Update};
+use reflexd_engine::{DraftCounts, Listener, Scheduler, Update};
 use reflexd_model::{CacheSize, Checkpoint, Model, ModelOptions, Placement, Quantization};
 use reflexd_step::{Capacity, Executor, Pick, Request, Sampling, StepError, StepOutput, StepPlan, Token};
 
@@ -54,6 +54,12 @@ impl<B: Backend> InProcess<B> {
             scheduler: Scheduler::new(model.capacity(), None, Box::new(Default::default)),
             executor: Counting { model, computed: 0 },
         }
+    }
+
+    pub(crate) fn speculate(&mut self) -> Arc<DraftCounts> {
+        let counts = Arc::default();
+        self.scheduler.speculate(Arc::clone(&counts));
+        counts
     }
 
     /// Its client leaves once it has had `patience` updates.

@@ -128,6 +128,9 @@ fn hear(stream: &TcpStream) -> Option<Heard> {
     let (mut reader, mut head) = (BufReader::new(stream), String::new());
     while reader.read_line(&mut head).ok()? > 2 {}
     let head = head.to_lowercase();
+    if head.starts_with("get ") {
+        return Some(Heard { head, body: Value::Null, text: String::new(), time: Instant::now() });
+    }
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: "))?.parse().unwrap();
     let text = std::io::read_to_string(reader.take(length)).ok()?;
     Some(Heard { head, body: serde_json::from_str(&text).ok()?, text, time: Instant::now() })

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use reflexd_step::Token;
+use reflexd_step::{Scope, Token};
 use serde_json::{Map, Value};
 
 use crate::dialect::Dialect;
@@ -107,6 +107,16 @@ impl Prompter {
 
     pub fn encode_chat(&self, conversation: &Conversation, context: usize) -> Result<Vec<Token>, PromptError> {
         self.tokenizer.encode_rendered(self.within(&self.render(conversation)?, context)?)
+    }
+
+    /// Likewise, for a conversation that will be sent again with more.
+    pub fn encode_turn(
+        &self,
+        scope: Scope,
+        conversation: &Conversation,
+        context: usize,
+    ) -> Result<Vec<Token>, PromptError> {
+        self.tokenizer.encode_growing(scope, self.within(&self.render(conversation)?, context)?)
     }
 
     /// A reply's text as it would follow its prompt. Control tokens in it stay text.

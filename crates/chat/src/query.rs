@@ -1,6 +1,6 @@
 //! What a client asks, whichever protocol it spoke.
 
-use reflexd_step::{Sampling, Token};
+use reflexd_step::{Sampling, Scope, Token};
 use serde_json::{Map, Value};
 
 use crate::Conversation;
@@ -31,4 +31,9 @@ pub enum Prompt {
     /// Its author does the templating, so control tokens in it are taken as such.
     Text(String),
     Tokens(Vec<Token>),
+}
+
+/// `name` stands for a client's API key, and is empty without one.
+pub fn cache_scope(name: &str) -> Scope {
+    Scope(blake3::hash(name.as_bytes()).into())
 }

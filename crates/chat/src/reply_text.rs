@@ -1,7 +1,7 @@
 //! Assembles a reply's bytes into text that is safe to send: whole characters, and no part of a stop string.
 
 /// Once it has `stopped_at` a string, it must be given no more bytes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ReplyText {
     stop: Vec<String>,
     /// The start of a character whose other bytes are yet to come.

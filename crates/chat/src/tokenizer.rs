@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
-use reflexd_step::Token;
+use reflexd_step::{Scope, Token};
 use serde_json::Value;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{Model, NormalizerWrapper, OffsetType, PreTokenizer};
 
 use crate::files::TokenizerConfig;
+use crate::memo::Memo;
 use crate::shield::{self, Shield};
 use crate::token_bytes::Spelling;
 use crate::{PromptError, TokenText};
@@ -22,6 +23,7 @@ pub struct Tokenizer {
     longest_token: usize,
     control: HashSet<Token>,
     shield: Shield,
+    memo: Memo,
 }
 
 impl Tokenizer {
@@ -50,10 +52,12 @@ impl Tokenizer {
             let is_verbatim = spelling == Spelling::ByteLevel && added.contains_key(&id);
             bytes[id as usize] = if is_verbatim { entry.into_bytes() } else { spelling.bytes(&entry) };
         }
+        let memo = Memo::new(added.values())?;
         added.retain(|_, token| token.special || config.named_tokens().any(|(_, text)| text == token.content));
         Ok(Self {
             inner,
             spelling,
+            memo,
             longest_token: bytes.iter().map(Vec::len).max().unwrap_or(0).max(1),
             bytes,
             control: added.keys().copied().map(Token).collect(),
@@ -120,6 +124,11 @@ impl Tokenizer {
     /// Marks users' text so that `encode_rendered` finds no control token in it.
     pub(crate) fn protect(&self, text: &str) -> String {
         self.shield.protect(text)
+    }
+
+    /// The same as `encode_rendered`, and faster for a text that has grown since it was last seen in this scope.
+    pub(crate) fn encode_growing(&self, scope: Scope, text: &str) -> Result<Vec<Token>, PromptError> {
+        self.memo.encode(scope, text, |piece| self.encode_rendered(piece))
     }
 
     /// Encodes a template's output as it is, but for the marks of `protect`.

@@ -1,6 +1,7 @@
 //! Where each row of a step sits: its sequence, its position, its KV pages and its recurrent state.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use crate::{Heads, PAGE_TOKENS};
 
@@ -12,6 +13,14 @@ pub struct Batch {
     /// For each row, its position and its sequence.
     slots: Vec<(usize, usize)>,
     written_pages: [Vec<u32>; 2],
+    by_prefix: OnceLock<Vec<Neighbour>>,
+}
+
+/// A sequence's index, and how many of its first pages the one before it in some order has too.
+#[derive(Clone, Copy, Debug)]
+pub struct Neighbour {
+    pub sequence: usize,
+    pub shared_pages: usize,
 }
 
 #[derive(Debug)]
@@ -35,6 +44,7 @@ impl Batch {
         self.sequences.clear();
         self.page_tables.clear();
         self.slots.clear();
+        self.by_prefix.take();
         self.written_pages.iter_mut().for_each(Vec::clear);
     }
 
@@ -44,6 +54,7 @@ impl Batch {
     pub fn push(&mut self, positions: Range<usize>, pages: impl IntoIterator<Item = u32>) {
         let (first_row, table) = (self.slots.len(), self.add_table(0, &positions, pages));
         self.slots.extend(positions.map(|position| (position, self.sequences.len())));
+        self.by_prefix.take();
         let page_tables = [table.clone(), table];
         self.sequences.push(Sequence { rows: first_row..self.rows(), state: StateSlots::default(), page_tables });
     }
@@ -79,6 +90,26 @@ impl Batch {
 
     pub fn sequences(&self) -> &[Sequence] {
         &self.sequences
+    }
+
+    /// The sequences, with those that start on the same pages side by side. Pages that the step writes do not count,
+    /// and nor do those of layers with a window.
+    pub fn by_prefix(&self) -> &[Neighbour] {
+        let read_only = |index: usize| {
+            let Sequence { rows, page_tables: [table, _], .. } = &self.sequences[index];
+            let first = self.slots[rows.clone()].first().map_or(0, |&(position, _)| position);
+            &self.page_tables[table.clone()][..first / PAGE_TOKENS]
+        };
+        self.by_prefix.get_or_init(|| {
+            let mut order: Vec<usize> = (0..self.sequences.len()).collect();
+            order.sort_by_key(|&index| read_only(index));
+            let before = std::iter::once(&[][..]).chain(order.iter().map(|&index| read_only(index)));
+            let neighbour = |(&sequence, before): (&usize, &[u32])| {
+                let shared_pages = read_only(sequence).iter().zip(before).take_while(|(a, b)| a == b).count();
+                Neighbour { sequence, shared_pages }
+            };
+            order.iter().zip(before).map(neighbour).collect()
+        })
     }
 
     pub fn sequence_of(&self, row: usize) -> &Sequence {

@@ -4,6 +4,7 @@
 
 mod backend;
 mod batch;
+mod ceilings;
 #[allow(unsafe_code)]
 mod cpu;
 mod host_rows;
@@ -18,7 +19,8 @@ mod weights;
 pub use backend::{
     Activation, Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS, Precision, Rotation, Values,
 };
-pub use batch::{Batch, Sequence, StateSlots};
+pub use batch::{Batch, Neighbour, Sequence, StateSlots};
+pub use ceilings::Ceilings;
 pub use cpu::{Cpu, InstructionSet, Workers};
 pub use host_rows::HostRows;
 pub use kv_format::KvFormat;

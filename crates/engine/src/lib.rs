@@ -14,6 +14,7 @@ mod scheduler;
 mod sequence;
 mod shelf;
 mod snapshots;
+mod speculation;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -26,5 +27,6 @@ pub use reuse::{Obstacle, Reuse};
 pub use runner::{Engine, Inbox, channel};
 pub use scheduler::{Clock, Scheduler};
 pub use sequence::{Ending, Listener, Update};
+pub use speculation::DraftCounts;
 pub use store::{Block, Load, Pool, Resident, Slot, Store, Tier};
 pub use text::Key;

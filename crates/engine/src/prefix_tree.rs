@@ -197,6 +197,13 @@ impl PrefixTree {
         }
     }
 
+    /// Gives back the pages that were reserved and hold nothing.
+    pub(crate) fn trim(&mut self, lease: &mut PageLease) {
+        for unused in lease.pages.split_off(self.pages_for(lease.len)) {
+            self.recycle(unused);
+        }
+    }
+
     /// Records that the lease's pages now hold all of `tokens`, which lets other requests find them.
     pub(crate) fn publish(&mut self, lease: &mut PageLease, tokens: &[Token]) {
         while lease.len < tokens.len() {
@@ -217,9 +224,7 @@ impl PrefixTree {
     /// Ends a lease. What it computed stays cached until it is evicted, and the page at an index is wanted until
     /// `wanted_until(index)`, which must not rise with the index.
     pub(crate) fn release(&mut self, mut lease: PageLease, wanted_until: impl Fn(usize) -> Duration) {
-        for unused in lease.pages.split_off(self.pages_for(lease.len)) {
-            self.recycle(unused);
-        }
+        self.trim(&mut lease);
         if let Some(&last) = lease.pages.last().filter(|&&last| !self.is_full(last)) {
             if let Some(covering) = self.sibling_covering(last) {
                 self.touch(covering, wanted_until(lease.pages.len() - 1));

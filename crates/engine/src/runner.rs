@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use reflexd_step::{Capacity, Executor, Request, StepError};
 
 use crate::sequence::Submission;
-use crate::{Listener, Scheduler, Store};
+use crate::{DraftCounts, Listener, Scheduler, Store};
 
 /// How often a scheduler with nothing to compute looks at its restores.
 const RESTORE_POLL: Duration = Duration::from_micros(500);
@@ -17,26 +17,34 @@ pub struct Engine {
     submissions: mpsc::Sender<Submission>,
     page_tokens: usize,
     store: Option<Arc<dyn Store>>,
+    drafts: Option<Arc<DraftCounts>>,
 }
 
 /// The requests submitted and not yet seen by the scheduler.
 pub struct Inbox {
     submissions: mpsc::Receiver<Submission>,
     store: Option<Arc<dyn Store>>,
+    drafts: Option<Arc<DraftCounts>>,
 }
 
-pub fn channel(capacity: Capacity, store: Option<Arc<dyn Store>>) -> (Engine, Inbox) {
-    let (sender, submissions) = mpsc::channel();
+pub fn channel(capacity: Capacity, store: Option<Arc<dyn Store>>, speculates: bool) -> (Engine, Inbox) {
+    let ((sender, submissions), drafts) = (mpsc::channel(), speculates.then(Arc::default));
     (
-        Engine { submissions: sender, page_tokens: capacity.page_tokens, store: store.clone() },
-        Inbox { submissions, store },
+        Engine { submissions: sender, page_tokens: capacity.page_tokens, store: store.clone(), drafts: drafts.clone() },
+        Inbox { submissions, store, drafts },
     )
 }
 
 impl Engine {
     /// This may wait for a disk. If the engine has stopped, the listener is dropped without an update.
     pub fn submit(&self, request: Request, listener: Box<dyn Listener>) {
-        self.submissions.send(Submission::new(request, listener, self.page_tokens, self.store.as_deref())).ok();
+        let (store, speculates) = (self.store.as_deref(), self.drafts.is_some());
+        self.submissions.send(Submission::new(request, listener, self.page_tokens, store, speculates)).ok();
+    }
+
+    /// They stay at zero without speculation.
+    pub fn drafts(&self) -> Arc<DraftCounts> {
+        self.drafts.clone().unwrap_or_default()
     }
 }
 
@@ -47,6 +55,7 @@ impl Inbox {
     pub fn serve(self, executor: &mut dyn Executor) -> Result<(), StepError> {
         let start = Instant::now();
         let mut scheduler = Scheduler::new(executor.capacity(), self.store.clone(), Box::new(move || start.elapsed()));
+        self.drafts.into_iter().for_each(|counts| scheduler.speculate(counts));
         while let Ok(submission) = self.submissions.recv() {
             scheduler.accept(submission);
             while !scheduler.is_idle() {

@@ -6,11 +6,15 @@ use reflexd_step::{Mark, Next, Pick, Priority, Request, Sampling, Span, StepErro
 
 use crate::cache::{Cache, Lease, Outlook};
 use crate::reuse::{Obstacle, Reuse};
+use crate::speculation::{Archive, Drafter, MAX_DRAFT};
 use crate::store::Store;
 use crate::text::{Key, Text};
 
 /// A prompt gets a mark at its end, for when it is sent again, unless it has one among so many of its last tokens.
 const LAST_TOKENS: usize = 16;
+
+/// So many of a prompt's last tokens are archived with its reply, so that the start of a reply can be drafted too.
+const LEAD_IN_TOKENS: usize = 8;
 
 /// The client's end of a request. It is called on the engine's thread, so it must never block.
 pub trait Listener: Send {
@@ -22,6 +26,16 @@ pub trait Listener: Send {
     /// Asked before each draw, with the token of the one before it.
     fn after(&mut self, _last: Option<Token>) -> Result<Next, StepError> {
         Ok(Next::Any)
+    }
+
+    /// At most so many of the tokens that are all but certain to come next.
+    fn forced(&self, _most: usize) -> Vec<Token> {
+        Vec::new()
+    }
+
+    /// What `after` would say to each of these tokens in turn. It may stop short, and must at one that it would not allow.
+    fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
+        vec![Next::Any; draft.len()]
     }
 
     /// Asked when the request ends. If the reply has called a tool, the next turn will soon come with its result.
@@ -51,11 +65,12 @@ pub enum Ending {
     Failed(StepError),
 }
 
-/// A request whose prompt has been hashed.
+/// A request whose prompt has been hashed and indexed.
 pub(crate) struct Submission {
     pub(crate) prompt: Text,
     /// The rest of it.
     request: Request,
+    drafter: Option<Drafter>,
     pub(crate) listener: Box<dyn Listener>,
 }
 
@@ -65,18 +80,21 @@ impl Submission {
         listener: Box<dyn Listener>,
         page_tokens: usize,
         store: Option<&dyn Store>,
+        speculates: bool,
     ) -> Self {
         let root = Key::root(store.map(Store::identity).unwrap_or_default(), request.scope);
         let prompt = Text::new(root, std::mem::take(&mut request.prompt), page_tokens);
         store.inspect(|store| {
             store.look_for(&prompt.pages().collect::<Vec<_>>(), prompt.key(prompt.len() / page_tokens))
         });
-        Self { prompt, request, listener }
+        // The first token is never drafted, and the last needs no draft.
+        let drafter = (speculates && request.max_tokens > 2).then(|| Drafter::new(&prompt));
+        Self { prompt, request, drafter, listener }
     }
 }
 
 pub(crate) struct Sequence {
-    /// The prompt, then what has been generated.
+    /// The prompt, then what has been generated, and during a step what is drafted.
     pub(crate) tokens: Text,
     /// Covers the tokens computed so far. Empty while the sequence waits.
     pub(crate) lease: Lease,
@@ -97,14 +115,17 @@ pub(crate) struct Sequence {
     next_pick: usize,
     end_tokens: Vec<Token>,
     sampling: Sampling,
-    allowed: Option<Vec<u32>>,
+    /// For the next draw, and for the one after each drafted token.
+    allowed: Vec<Next>,
+    drafter: Option<Drafter>,
     started: bool,
     listener: Box<dyn Listener>,
 }
 
 impl Sequence {
     /// The prompt must hold between one and `max_len` tokens.
-    pub(crate) fn new(Submission { prompt, request, listener }: Submission, max_len: usize, arrival: u64) -> Self {
+    pub(crate) fn new(submission: Submission, max_len: usize, arrival: u64) -> Self {
+        let Submission { prompt, request, drafter, listener } = submission;
         let prompt_len = prompt.len();
         let mut distinct = if request.sampling.repetition_penalty == 1.0 { Vec::new() } else { prompt.to_vec() };
         distinct.sort_unstable();
@@ -130,7 +151,8 @@ impl Sequence {
             next_pick: if request.score_prompt { 0 } else { prompt_len - 1 },
             end_tokens: request.end_tokens,
             sampling: request.sampling,
-            allowed: None,
+            allowed: vec![Next::Any],
+            drafter,
             started: false,
             listener,
         }
@@ -158,11 +180,57 @@ impl Sequence {
         }
     }
 
+    /// Whether all that it has to compute is the token that it drew last.
+    pub(crate) fn is_streaming(&self) -> bool {
+        self.gap() == 1 && self.tokens.len() > self.prompt_len
+    }
+
+    pub(crate) fn drafted(&self) -> usize {
+        self.allowed.len() - 1
+    }
+
+    /// Appends at most so many guesses to its tokens, and says how many.
+    pub(crate) fn draft(&mut self, archive: &Archive, price: f32, most: usize) -> usize {
+        let is_streaming = self.is_streaming();
+        let Some(drafter) = self.drafter.as_mut().filter(|_| is_streaming) else { return 0 };
+        let mut draft = drafter.draft(&self.tokens, archive, self.listener.forced(MAX_DRAFT), price);
+        let before_the_end = draft.iter().take_while(|token| !self.end_tokens.contains(token)).count();
+        draft.truncate(before_the_end.min(most).min(self.max_len - self.tokens.len() - 1));
+        if draft.is_empty() {
+            return 0;
+        }
+        for (&token, next) in draft.iter().zip(self.listener.foresee(&draft)) {
+            if next == Next::End {
+                break;
+            }
+            self.allowed.push(next);
+            self.tokens.push(token);
+        }
+        self.drafted()
+    }
+
+    pub(crate) fn shorten_draft(&mut self, len: usize) {
+        self.tokens.truncate(self.tokens.len() - self.drafted() + len);
+        self.allowed.truncate(len + 1);
+    }
+
+    pub(crate) fn stop_drafting(&mut self) {
+        self.shorten_draft(0);
+        self.drafter = None;
+    }
+
+    pub(crate) fn archive_reply(&self, archive: &mut Archive) {
+        if self.drafter.is_some() {
+            archive.add(self.tokens.root(), &self.tokens[self.prompt_len.saturating_sub(LEAD_IN_TOKENS)..]);
+        }
+    }
+
     /// The work of computing the next `count` tokens.
     pub(crate) fn span(&self, count: usize) -> Span<'_> {
         let positions = self.lease.len()..self.lease.len() + count;
         Span {
             tokens: &self.tokens,
+            known: self.tokens.len() - self.drafted(),
             prompt_len: self.prompt_len,
             distinct: &self.distinct,
             picks: self.picks_until(positions.end),
@@ -172,7 +240,7 @@ impl Sequence {
             window_pages: self.lease.window_pages(),
             state: self.lease.state(),
             sampling: &self.sampling,
-            allowed: self.allowed.as_deref(),
+            allowed: &self.allowed,
         }
     }
 
@@ -185,20 +253,36 @@ impl Sequence {
         self.gap() - count + usize::from(self.draws_next(count))
     }
 
-    fn picks_until(&self, end: usize) -> Range<usize> {
+    pub(crate) fn picks_until(&self, end: usize) -> Range<usize> {
         let end = end.min(self.max_len - 1);
         self.next_pick.min(end)..end
     }
 
-    /// Takes this sequence's share of a step's picks, once its lease covers the step.
-    pub(crate) fn advance(&mut self, picks: &mut impl Iterator<Item = Result<Pick, StepError>>) -> Option<Ending> {
-        let mut ending = None;
-        for pick in picks.take(self.picks_until(self.lease.len()).len()) {
-            // Even after an ending the rest must be drained, or the next sequence would take them.
-            ending = ending.or_else(|| self.accept(pick));
+    /// Takes the picks of a step that has computed `count` more tokens, and publishes those that were right.
+    /// Returns how many of them were drafted.
+    pub(crate) fn advance(
+        &mut self,
+        count: usize,
+        picks: impl Iterator<Item = Result<Pick, StepError>>,
+        cache: &mut Cache,
+    ) -> (usize, Option<Ending>) {
+        let (end, known) = (self.lease.len() + count, self.tokens.len() - self.drafted());
+        let draft = self.tokens[known..].to_vec();
+        self.shorten_draft(0);
+        let (mut right, mut ending) = (0, None);
+        for pick in picks {
+            ending = self.accept(pick);
+            if ending.is_some() || draft.get(right).is_some_and(|guess| self.tokens.last() != Some(guess)) {
+                break;
+            }
+            right = draft.len().min(right + 1);
+        }
+        match draft.len() {
+            0 => cache.publish(&mut self.lease, &self.tokens, end),
+            _ => cache.publish_draft(&mut self.lease, &self.tokens, known + right, end),
         }
         let is_complete = self.gap() == 0 || (self.tokens.len() == self.max_len && self.max_len > self.prompt_len);
-        ending.or(is_complete.then_some(Ending::Length))
+        (right, ending.or(is_complete.then_some(Ending::Length)))
     }
 
     fn accept(&mut self, pick: Result<Pick, StepError>) -> Option<Ending> {
@@ -224,10 +308,9 @@ impl Sequence {
     }
 
     pub(crate) fn ask_what_may_follow(&mut self, last: Option<Token>) -> Option<Ending> {
-        self.allowed = match self.listener.after(last) {
-            Ok(Next::Any) => None,
-            Ok(Next::Among(tokens)) => Some(tokens),
+        self.allowed[0] = match self.listener.after(last) {
             Ok(Next::End) => return Some(Ending::EndToken),
+            Ok(next) => next,
             Err(error) => return Some(Ending::Failed(error)),
         };
         None

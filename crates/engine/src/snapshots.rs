@@ -97,6 +97,13 @@ impl Snapshots {
 
     pub(crate) fn reserve(&mut self, lease: &mut StateLease) {
         if lease.current.is_none_or(|slot| self.shelf.place(slot).is_some()) {
+            self.reserve_apart(lease);
+        }
+    }
+
+    /// Makes the coming step leave the present state as it is.
+    pub(crate) fn reserve_apart(&mut self, lease: &mut StateLease) {
+        if lease.next.is_none() {
             let (slot, evicted) = self.shelf.take();
             if let Some(Place { page, .. }) = evicted
                 && let Some(slots) = self.by_page.get_mut(&page)
@@ -108,6 +115,11 @@ impl Snapshots {
             }
             lease.next = Some(slot);
         }
+    }
+
+    /// The step counts for nothing.
+    pub(crate) fn revert(&mut self, lease: &mut StateLease) {
+        lease.next.take().inspect(|&slot| self.shelf.let_go(slot));
     }
 
     /// The step has run.

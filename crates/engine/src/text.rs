@@ -63,6 +63,11 @@ impl Text {
         }
     }
 
+    pub(crate) fn truncate(&mut self, len: usize) {
+        self.tokens.truncate(len);
+        self.keys.truncate(len / self.page_tokens + 1);
+    }
+
     pub(crate) fn root(&self) -> Key {
         self.keys[0]
     }

@@ -109,6 +109,10 @@ impl Windows {
         }
     }
 
+    pub(crate) fn trim(&mut self, lease: &mut WindowLease, pages: usize) {
+        lease.pages.drain(pages..).for_each(|unused| self.shelf.let_go(unused.0));
+    }
+
     fn take(&mut self) -> PageId {
         let (id, evicted) = self.shelf.take();
         evicted.inspect(|page| _ = self.by_page.remove(page));

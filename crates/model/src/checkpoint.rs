@@ -56,7 +56,8 @@ impl Checkpoint {
         }
         let table = |(name, width): (String, usize)| tensors.get(&name, &[config.vocabulary, width]);
         let tables = config.tables().into_iter().map(table).collect::<Result<_, _>>()?;
-        let checkpoint = Self { config, generation, metadata, path: path.to_owned(), tensors, tables, stamps: Vec::new() };
+        let checkpoint =
+            Self { config, generation, metadata, path: path.to_owned(), tensors, tables, stamps: Vec::new() };
         Ok(Self { stamps: checkpoint.stamps(), ..checkpoint })
     }
 
@@ -75,12 +76,16 @@ impl Checkpoint {
         self.config.tables().iter().position(|(table, _)| table == name).map(TableId)
     }
 
+    /// Without the tables.
+    pub(crate) fn matrices(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        let is_table = |tensor: &Tensor| self.tables.iter().any(|table| table.name == tensor.name);
+        self.tensors.iter().filter(move |(_, tensor)| tensor.shape.len() > 1 && !is_table(tensor))
+    }
+
     /// The memory that the weights will take once loaded, without the tables.
     pub fn weight_bytes(&self, backend: &impl Backend, quantization: Quantization) -> usize {
-        let is_table = |tensor: &Tensor| self.tables.iter().any(|table| table.name == tensor.name);
-        let matrices = self.tensors.iter().filter(|(_, tensor)| tensor.shape.len() > 1 && !is_table(tensor));
         let format = |name, tensor: &Tensor| backend.stored_format(quantization.format(name, tensor.format));
-        matrices.map(|(name, tensor)| format(name, tensor).bytes(tensor.len())).sum()
+        self.matrices().map(|(name, tensor)| format(name, tensor).bytes(tensor.len())).sum()
     }
 
     /// The files that decide what the model computes. Those with weights are the very ones that it is loaded from.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use reflexd_compute::{Backend, Batch, ComputeError, Porter, Precision, StateSlots};
-use reflexd_step::{Capacity, Executor, Pick, Span, StepError, StepOutput, StepPlan};
+use reflexd_step::{Capacity, Executor, Pick, Span, StepError, StepOutput, StepPlan, Token};
 
 use crate::architectures::Decoder;
 use crate::layers::{Activations, Pass};
@@ -138,7 +138,7 @@ impl<B: Backend> Model<B> {
             let mut draws = Vec::new();
             for (row, (span, position)) in wanted.by_ref().take(rows.len()).enumerate() {
                 picks.push(if is_bare_draw(span, position) {
-                    draws.push(self.sampler.next_draw(span, row));
+                    draws.push(self.sampler.draw_after(span, position, row));
                     None
                 } else {
                     let mut pick = self.sampler.pick(backend.read(&self.logits, row)?, span, position);
@@ -163,13 +163,16 @@ impl<B: Backend> Model<B> {
         let (decoder, mut pass) = self.begin(plan, &next_tokens);
         decoder.forward(&mut pass, needs_output);
         // Drawn tokens will change the guess.
-        if !picked_positions(plan).any(is_computed_next) {
+        if !plan.spans.iter().any(|span| span.draws_next) {
             self.tables.share_guess(&mut self.backend)?;
         }
         let picks = self.pick(plan)?;
 
-        let drawn = picked_positions(plan).zip(&picks).filter(|(place, _)| is_computed_next(*place));
-        next_tokens.extend(drawn.filter_map(|(_, pick)| Some(pick.as_ref().ok()?.token.0)));
+        let mut rest = &picks[..];
+        for span in &plan.spans {
+            let own = rest.split_off(..span.picks.len()).unwrap_or_default();
+            next_tokens.extend(computed_next(span, own).map(|token| token.0));
+        }
         self.tables.guess(&next_tokens);
         self.tables.share_guess(&mut self.backend)?;
 
@@ -186,8 +189,11 @@ fn picked_positions<'a>(plan: &'a StepPlan<'_>) -> impl Iterator<Item = (&'a Spa
     plan.spans.iter().flat_map(|span| span.picks.clone().map(move |position| (span, position)))
 }
 
-fn is_computed_next((span, position): (&Span<'_>, usize)) -> bool {
-    span.draws_next && position + 1 == span.tokens.len()
+/// The first of a span's picks that is not among its tokens already.
+fn computed_next(span: &Span<'_>, picks: &[Result<Pick, StepError>]) -> Option<Token> {
+    let tokens = picks.iter().map_while(|pick| Some(pick.as_ref().ok()?.token));
+    let new = span.picks.clone().zip(tokens).find(|(position, token)| span.tokens.get(position + 1) != Some(token));
+    new.filter(|_| span.draws_next).map(|(_, token)| token)
 }
 
 /// Every token in a plan must be in the model's vocabulary.

@@ -6,6 +6,7 @@ mod architectures;
 mod checkpoint;
 mod config;
 pub mod convert;
+mod demands;
 mod encoder;
 mod error;
 mod executor;
@@ -22,6 +23,7 @@ mod tensors;
 
 pub use checkpoint::Checkpoint;
 pub use config::Config;
+pub use demands::Demands;
 pub use encoder::SentenceEncoder;
 pub use error::LoadError;
 pub use executor::{Model, ModelOptions};

@@ -54,7 +54,7 @@ pub(crate) fn load(
     }
     // A judge's prompts are never stored.
     let store = if purpose == Purpose::Serving { tiers::open(settings, &checkpoint, access)? } else { None };
-    let (engine, stopped) = spawn_engine(executor, store)?;
+    let (engine, stopped) = spawn_engine(executor, store, settings.speculates())?;
     let limits = Limits {
         vocabulary: checkpoint.config.vocabulary,
         context: plan.context,
@@ -84,8 +84,9 @@ pub(crate) fn load_prompter(path: &Path, gguf: Option<Metadata>, template: Optio
 fn spawn_engine(
     mut executor: Box<dyn Executor + Send>,
     store: Option<Arc<dyn Store>>,
+    speculates: bool,
 ) -> anyhow::Result<(Engine, Stopped)> {
-    let (engine, inbox) = reflexd_engine::channel(executor.capacity(), store);
+    let (engine, inbox) = reflexd_engine::channel(executor.capacity(), store, speculates);
     let (stop, stopped) = oneshot::channel();
     let run = move || {
         if let Err(error) = inbox.serve(&mut *executor) {

@@ -1,19 +1,23 @@
 //! The `reflexd` command.
 
+mod bench;
 mod cache;
 mod calibrate;
 mod cascade;
 mod convert;
 mod device;
 mod doctor;
+mod html;
 mod http;
 mod hub;
 mod journal;
+mod labelled_rows;
 mod learning;
 mod load;
 mod local;
 mod memory;
 mod presets;
+mod saved_requests;
 mod serve;
 mod settings;
 mod table;
@@ -40,6 +44,8 @@ enum Command {
     Presets,
     /// Report what this machine can serve on, and the cure for each problem.
     Doctor,
+    /// Measure speed and cost, of reflexd or any OpenAI-compatible server.
+    Bench(Box<bench::Arguments>),
     /// Show, warm or clear the KV cache on disk.
     Cache(cache::Arguments),
     /// Summarize what the cascade decided and spent, or export it.
@@ -55,6 +61,7 @@ fn main() -> ExitCode {
         Command::Serve(settings) => start_log().and_then(|()| settings.with_config_file()).and_then(serve::serve),
         Command::Presets => stdout().write_all(presets::listing().as_bytes()).map_err(Into::into),
         Command::Doctor => doctor::report(),
+        Command::Bench(arguments) => start_log().and_then(|()| bench::run(*arguments)),
         Command::Cache(arguments) => start_log().and_then(|()| cache::run(arguments)),
         Command::Journal(arguments) => journal::run(arguments),
         Command::Calibrate(arguments) => start_log().and_then(|()| calibrate::run(*arguments)),

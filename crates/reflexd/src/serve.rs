@@ -1,13 +1,15 @@
 //! `reflexd serve`: wires the models, the cascade and the routes together.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use axum::serve::ListenerExt;
-use futures_util::future::select_all;
+use futures_util::future::{BoxFuture, select_all};
 use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
 use tracing::info;
 
 use crate::cascade::Prepared;
@@ -31,37 +33,56 @@ struct Models {
     engines_stopped: Vec<Stopped>,
 }
 
+/// A server that answers once `serving` is polled.
+pub(crate) struct Started {
+    pub(crate) address: SocketAddr,
+    /// What the log calls its device.
+    pub(crate) place: String,
+    pub(crate) serving: BoxFuture<'static, anyhow::Result<()>>,
+}
+
+pub(crate) fn runtime() -> io::Result<Runtime> {
+    tokio::runtime::Builder::new_multi_thread().worker_threads(HTTP_THREADS).enable_all().build()
+}
+
 pub(crate) fn serve(settings: Settings) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(HTTP_THREADS).enable_all().build()?;
-    let outcome = runtime.block_on(async {
-        // Bind first, so that a taken port is reported before a long download. Early clients wait in the backlog.
-        let listener = bind(settings.address()).await?;
-        let prepared = Prepared::new(&settings)?;
-        let Models { served, judge, engines_stopped } = load_models(&settings).await?;
-        let encoder = match prepared.learns() {
-            true => learning::encoder(&settings, prepared.has_teacher()).await?,
-            false => None,
-        };
-        let trajectories = prepared.trajectories();
-        let models = [("served", &served), ("judge", &judge)].into_iter().take(engines_stopped.len());
-        let metrics = Metrics(models.map(|(role, model)| (role, Arc::clone(&model.table_metrics))).collect());
-        let cascade = prepared.into_cascade(served.clone(), judge, encoder);
-        let router = http::router(served, cascade, trajectories, metrics);
-        info!("listening on http://{}", listener.local_addr()?);
-        // Without this, small stream chunks would wait for acknowledgements.
-        let listener = listener.tap_io(|connection| connection.set_nodelay(true).unwrap_or_default());
-        tokio::select! {
-            served = axum::serve(listener, router) => Ok(served?),
-            cause = last_words(engines_stopped) => bail!("the engine stopped: {cause}"),
-        }
-    });
+    let runtime = runtime()?;
+    let outcome = runtime.block_on(async { start(&settings).await?.serving.await });
     // Dropping the runtime would wait for blocking work, such as a name look-up that never returns.
     runtime.shutdown_background();
     outcome
 }
 
-async fn load_models(settings: &Settings) -> anyhow::Result<Models> {
+pub(crate) async fn start(settings: &Settings) -> anyhow::Result<Started> {
+    // Bind first, so that a taken port is reported before a long download. Early clients wait in the backlog.
+    let listener = bind(settings.address()).await?;
+    let prepared = Prepared::new(settings)?;
     let device = Opened::new(settings)?;
+    let (Opened::Cpu(_, place) | Opened::Cuda(_, place)) = &device;
+    let place = place.clone();
+    let Models { served, judge, engines_stopped } = load_models(settings, device).await?;
+    let encoder = match prepared.learns() {
+        true => learning::encoder(settings, prepared.has_teacher()).await?,
+        false => None,
+    };
+    let trajectories = prepared.trajectories();
+    let models = [("served", &served), ("judge", &judge)].into_iter().take(engines_stopped.len());
+    let metrics = Metrics(models.map(|(role, model)| (role, model.counters.clone())).collect());
+    let cascade = prepared.into_cascade(served.clone(), judge, encoder);
+    let (router, address) = (http::router(served, cascade, trajectories, metrics), listener.local_addr()?);
+    info!("listening on http://{address}");
+    // Without this, small stream chunks would wait for acknowledgements.
+    let listener = listener.tap_io(|connection| connection.set_nodelay(true).unwrap_or_default());
+    let serving = Box::pin(async {
+        tokio::select! {
+            served = axum::serve(listener, router) => Ok(served?),
+            cause = last_words(engines_stopped) => bail!("the engine stopped: {cause}"),
+        }
+    });
+    Ok(Started { address, place, serving })
+}
+
+async fn load_models(settings: &Settings, device: Opened) -> anyhow::Result<Models> {
     let folder = hub::locate(settings.model(), Wanted::Decoder).await?;
     // The judge goes first, since the served model takes most of the memory that is left.
     let judge = match settings.judge_model.as_deref().filter(|name| *name != settings.model()) {

@@ -63,6 +63,10 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_TABLES", value_name = "auto|device|host|file", hide_possible_values = true)]
     tables: Option<Tables>,
 
+    /// Guess tokens ahead from the prompt, earlier replies and grammars; replies stay the same [default: on]
+    #[arg(long, env = "REFLEXD_SPECULATE", value_name = "on|off", hide_possible_values = true)]
+    pub(crate) speculate: Option<Switch>,
+
     /// A Jinja file that replaces the model's chat template
     #[arg(long, env = "REFLEXD_CHAT_TEMPLATE", value_name = "FILE")]
     pub(crate) chat_template: Option<PathBuf>,
@@ -230,6 +234,13 @@ enum Restore {
     Always,
 }
 
+#[derive(Clone, Copy, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Switch {
+    On,
+    Off,
+}
+
 impl Settings {
     /// Fills in what the flags and variables left unset from the file that `--config` names.
     pub(crate) fn with_config_file(self) -> anyhow::Result<Self> {
@@ -249,6 +260,7 @@ impl Settings {
             device: self.device.or(file.device),
             quant: self.quant.or(file.quant),
             tables: self.tables.or(file.tables),
+            speculate: self.speculate.or(file.speculate),
             kv_memory: self.kv_memory.or(file.kv_memory),
             kv_bits: self.kv_bits.or(file.kv_bits),
             host_cache: self.host_cache.or(file.host_cache),
@@ -292,6 +304,15 @@ impl Settings {
         Ok(settings)
     }
 
+    /// On a free port of this machine, and with a state folder of its own unless one is named.
+    pub(crate) fn for_a_benchmark(self, state_dir: &Path) -> Self {
+        Self { host: None, port: Some(0), state_dir: self.state_dir.or_else(|| Some(state_dir.to_owned())), ..self }
+    }
+
+    pub(crate) fn names_a_model(&self) -> bool {
+        self.model.is_some()
+    }
+
     pub(crate) fn model(&self) -> &str {
         self.model.as_deref().unwrap_or(DEFAULT_MODEL)
     }
@@ -327,6 +348,10 @@ impl Settings {
             None | Some(KvBits::Sixteen) => KvFormat::Bits16,
             Some(KvBits::Eight) => KvFormat::Bits8,
         }
+    }
+
+    pub(crate) fn speculates(&self) -> bool {
+        !matches!(self.speculate, Some(Switch::Off))
     }
 
     pub(crate) fn always_restores(&self) -> bool {

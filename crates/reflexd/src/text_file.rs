@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{anyhow, ensure};
+use serde_json::Value;
 
 /// Without a byte order mark, and with Unix line ends.
 pub(crate) fn read(path: &Path) -> anyhow::Result<String> {
@@ -28,4 +29,16 @@ pub(crate) fn read_start(path: &Path, most_bytes: u64) -> anyhow::Result<String>
         "it has NUL bytes, so it is not UTF-8 text; save the file as that"
     );
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+/// One JSON value or several, each with the number of the line on which it starts.
+pub(crate) fn json_values(text: &str) -> anyhow::Result<Vec<(usize, Value)>> {
+    let (mut reader, mut values) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
+    let (mut line, mut counted) = (1, 0);
+    loop {
+        let start = text.len() - text[reader.byte_offset()..].trim_start().len();
+        line += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
+        let Some(value) = reader.next() else { return Ok(values) };
+        values.push((line, value.map_err(|error| anyhow!("this is not JSON: {error}"))?));
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Sampling, Token};
+use crate::{Next, Sampling, Token};
 
 /// Runs steps. It owns the bytes of the KV pages; the scheduler decides what each page is for.
 pub trait Executor {
@@ -86,15 +86,16 @@ pub struct StepPlan<'a> {
 /// Consecutive tokens of one sequence to compute. A prefill chunk and a decode step differ only in length.
 #[derive(Debug)]
 pub struct Span<'a> {
-    /// Every known token of the sequence.
+    /// Every known token of the sequence, and then any that are drafted.
     pub tokens: &'a [Token],
+    pub known: usize,
     pub prompt_len: usize,
-    /// Each of `tokens` once, if the request has a repetition penalty.
+    /// Each known token once, if the request has a repetition penalty.
     pub distinct: &'a [Token],
     /// The positions to compute. All earlier ones are in `pages` already.
     pub positions: Range<usize>,
     /// The positions, among those computed, that each yield a [`Pick`] for the position after. Where that token is
-    /// known it is scored; otherwise it is drawn.
+    /// known it is scored; otherwise it is drawn, as if the tokens before it had been.
     pub picks: Range<usize>,
     /// Whether it draws a token that the next step will compute, unless that token ends the reply.
     pub draws_next: bool,
@@ -105,8 +106,8 @@ pub struct Span<'a> {
     /// Present with a side pool for states.
     pub state: Option<StateMove>,
     pub sampling: &'a Sampling,
-    /// The tokens that may be drawn, as in `Next::Among`, if not all.
-    pub allowed: Option<&'a [u32]>,
+    /// For each draw in turn, the tokens that may be drawn. Without an entry all may.
+    pub allowed: &'a [Next],
 }
 
 #[derive(Debug)]

@@ -66,6 +66,16 @@ pub enum Next {
     End,
 }
 
+impl Next {
+    pub fn allows(&self, token: Token) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Among(words) => words.get(token.index() / 32).is_some_and(|word| word >> (token.0 % 32) & 1 == 1),
+            Self::End => false,
+        }
+    }
+}
+
 /// How a token is drawn from a row of logits.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {

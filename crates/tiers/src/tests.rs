@@ -156,7 +156,8 @@ fn nothing_is_saved_from_a_device_that_has_failed() {
 fn a_page_that_a_crowded_disk_has_lent_to_the_host_comes_back() {
     let (folder, device) = (TempDir::new().unwrap(), Device::default());
     let porters: [Box<dyn Porter>; 2] = [Box::new(device), Box::new(Vec::<Box<dyn Porter>>::new())];
-    let shelves = Shelves::new(porters, Pool::Windows, 4 * 4300, Some(Disk::open(folder.path().into(), Some(4 * 4096))));
+    let shelves =
+        Shelves::new(porters, Pool::Windows, 4 * 4300, Some(Disk::open(folder.path().into(), Some(4 * 4096))));
     let on_disk = |number| shelves.disk.as_ref().unwrap().has(&page(number));
     for number in [10, 20, 30, 40, 50] {
         let resident = Resident { block: page(number), index: 0 };

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{Choice, Conversation, Event, Finish, PromptError, Reason, Reply};
-use reflexd_step::Token;
+use reflexd_chat::{Choice, Conversation, Event, Finish, PromptError, Reason, Reply, cache_scope};
+use reflexd_step::{Scope, Token};
 use reflexd_wire::ApiError;
 use reflexd_wire::decisions::Question;
 use serde_json::json;
@@ -79,25 +79,29 @@ impl Draft {
         scope: &str,
         field: &str,
     ) -> Result<Asked, ApiError> {
-        let history = self.history(cascade, conversation);
+        let history = self.history(cascade, conversation, cache_scope(scope));
         let history = history.map_err(|error| ApiError::from_prompt(error, field, cascade.judge.model.context()))?;
         cascade.judge.ask_after(&history, &Question::yes_or_no(QUESTION), scope, field)
     }
 
     /// The conversation and the draft, in the judge's tokens and without an end token.
-    fn history(&self, cascade: &Cascade, conversation: &Conversation) -> Result<Vec<Token>, PromptError> {
+    fn history(&self, cascade: &Cascade, conversation: &Conversation, scope: Scope) -> Result<Vec<Token>, PromptError> {
         let judge = &cascade.judge.model;
         let (prompter, context) = (judge.prompter(), judge.context());
         if Arc::ptr_eq(judge, &cascade.drafter) {
             let end = self.tokens.iter().rposition(|&token| !prompter.visible_bytes(token).is_empty());
-            return Ok([&prompter.encode_chat(conversation, context)?, &self.tokens[..end.map_or(0, |last| last + 1)]]
-                .concat());
+            return Ok([
+                &prompter.encode_turn(scope, conversation, context)?,
+                &self.tokens[..end.map_or(0, |last| last + 1)],
+            ]
+            .concat());
         }
         let Choice { text, calls, .. } = self.choice().cloned().unwrap_or_default();
         let calls =
             calls.iter().map(|call| format!(r#"{{"name": {}, "arguments": {}}}"#, json!(call.name), call.arguments));
         let lines: Vec<String> = Some(text).filter(|text| !text.is_empty()).into_iter().chain(calls).collect();
-        let prompt = prompter.encode_chat(&Conversation { thinking: Some(false), ..conversation.clone() }, context)?;
+        let prompt =
+            prompter.encode_turn(scope, &Conversation { thinking: Some(false), ..conversation.clone() }, context)?;
         Ok([prompt, prompter.encode_reply(&lines.join("\n"))?].concat())
     }
 }

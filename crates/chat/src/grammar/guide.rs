@@ -1,5 +1,6 @@
 //! Says which tokens may come next. Reasoning and prose are free, and cost no masks; a grammar takes over after them.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use llguidance::Matcher;
@@ -10,6 +11,7 @@ use super::input::ToolInput;
 use crate::parser::Phase;
 use crate::{Conversation, Parser, ReplyText};
 
+#[derive(Clone)]
 pub struct Guide {
     vocabulary: Arc<Vocabulary>,
     /// These two follow the reply until the grammar takes over.
@@ -23,6 +25,10 @@ pub struct Guide {
     reasoning_token: Option<Token>,
     is_in_grammar: bool,
     has_answer_schema: bool,
+    /// What `after` said last.
+    next: Next,
+    /// Drafted tokens and what may follow each, so that no mask is computed twice.
+    foreseen: VecDeque<(Token, Next)>,
 }
 
 fn failure(error: impl ToString) -> StepError {
@@ -52,24 +58,37 @@ impl Guide {
             reasoning_token,
             is_in_grammar,
             has_answer_schema: conversation.answer_schema.is_some(),
+            next: Next::Any,
+            foreseen: VecDeque::new(),
         }
     }
 
     /// A guide for one reply, made from one that has not been used.
     pub fn fork(&self) -> Self {
-        Self {
-            vocabulary: Arc::clone(&self.vocabulary),
-            characters: ReplyText::default(),
-            parser: self.parser.clone(),
-            // A shallow clone would share its lexer's states, which would then grow with every reply until their limit.
-            matcher: self.matcher.deep_clone(),
-            inputs: self.inputs.clone(),
-            ..*self
-        }
+        // A shallow clone would share its lexer's states, which would then grow with every reply until their limit.
+        Self { matcher: self.matcher.deep_clone(), ..self.clone() }
     }
 
     pub fn has_called(&self) -> bool {
         self.is_in_grammar && !self.has_answer_schema
+    }
+
+    /// At most so many tokens that spell what the grammar leaves no choice about.
+    pub fn forced(&self, most: usize) -> Vec<Token> {
+        let mut ahead = None;
+        let following = |&token: &Token| {
+            self.vocabulary.forced(&ahead.get_or_insert_with(|| self.clone()).after(Some(token)).ok()?)
+        };
+        std::iter::successors(self.vocabulary.forced(&self.next), following).take(most).collect()
+    }
+
+    /// What `after` would say to each of these tokens in turn, up to the first that it would not allow.
+    pub fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
+        self.foreseen.clear();
+        let mut ahead = self.clone();
+        let take = |&token: &Token| Some((token, ahead.next.allows(token).then(|| ahead.after(Some(token)))?.ok()?));
+        self.foreseen.extend(draft.iter().map_while(take));
+        self.foreseen.iter().map(|(_, next)| next.clone()).collect()
     }
 
     /// Takes the token that was drawn last, if any, and says what may follow it.
@@ -77,6 +96,17 @@ impl Guide {
         if let Some(token) = last {
             self.accept(token)?;
         }
+        self.next = match self.foreseen.pop_front() {
+            Some((drafted, next)) if Some(drafted) == last => next,
+            _ => {
+                self.foreseen.clear();
+                self.allowed()?
+            }
+        };
+        Ok(self.next.clone())
+    }
+
+    fn allowed(&mut self) -> Result<Next, StepError> {
         let vocabulary = &self.vocabulary;
         if self.is_in_grammar {
             let mut mask = self.matcher.compute_mask_or_eos().map_err(failure)?;

@@ -3,6 +3,7 @@
 mod attention;
 mod blocks;
 mod buffer;
+mod ceilings;
 mod elementwise;
 mod kv_pool;
 mod matmul;
@@ -45,7 +46,8 @@ pub struct Cpu {
     arena: Arena,
     products: Products,
     attention: attention::Scratch,
-    sampler: Sampler,
+    /// One for each thread.
+    samplers: Vec<Sampler>,
     drawn: Vec<Option<u32>>,
 }
 
@@ -58,7 +60,7 @@ impl Cpu {
             arena: Arena::default(),
             products: Products::default(),
             attention: attention::Scratch::default(),
-            sampler: Sampler::default(),
+            samplers: (0..threads.get()).map(|_| Sampler::default()).collect(),
             drawn: Vec::new(),
         })
     }
@@ -257,7 +259,16 @@ impl Backend for Cpu {
     }
 
     fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]) {
-        self.drawn.extend(draws.iter().map(|draw| self.sampler.draw(logits.row(draw.row), draw)));
+        let first = self.drawn.len();
+        self.drawn.resize(first + draws.len(), None);
+        let samplers = Disjoint::new(&mut self.samplers);
+        let drawn = Disjoint::new(&mut self.drawn[first..]);
+        self.workers.run(draws.len(), |task, worker| {
+            // SAFETY: each task comes once, and a worker runs one at a time.
+            let (drawn, sampler) =
+                unsafe { (&mut drawn.slice(task..task + 1)[0], &mut samplers.slice(worker..worker + 1)[0]) };
+            *drawn = sampler.draw(logits.row(draws[task].row), &draws[task]);
+        });
     }
 
     fn read<'a>(&'a mut self, buffer: &'a Buffer, row: usize) -> Result<&'a [f32], ComputeError> {

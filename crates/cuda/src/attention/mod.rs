@@ -1,11 +1,13 @@
 //! The operations that depend on where each row sits: rotation, writing pages and attention.
 
+mod families;
 mod plan;
 mod pool;
 
 use bytemuck::{Pod, Zeroable};
 use reflexd_compute::{Batch, HeadNorms, Heads, Norm, Precision, Rotation, Values};
 
+use self::families::MAX_STREAM_ROWS;
 use self::plan::{Plan, SplitRow, Tile};
 pub(crate) use self::pool::{KvPool, page_bytes};
 use self::pool::{Stack, head_chunks};
@@ -132,7 +134,9 @@ impl StagedBatch {
         let (heads, plan) = (stack.heads, self.plan(queue, batch, stack));
         assert!(qkv.rows == self.rows && qkv.width >= heads.query_width() && out.precision == Precision::Half);
         let out = out.reshape(self.rows, heads.query_width());
-        for ((tiles, count), pass) in plan.tiles.into_iter().zip(stack.passes).filter(|((_, count), _)| *count > 0) {
+        for ((tiles, count), pass) in
+            plan.tiles.into_iter().zip(stack.means.passes).filter(|((_, count), _)| *count > 0)
+        {
             let mut arguments =
                 arguments![qkv.view(), pages, tiles, Argument::Tables, heads.query, heads.kv, heads.size];
             arguments.extend(arguments![heads.window.unwrap_or(usize::MAX), pool.is_8_bit(), out, scratch]);
@@ -149,18 +153,20 @@ impl StagedBatch {
         if let Some(known) = self.plans.iter().find(|known| known.heads == heads) {
             return *known;
         }
-        let plan = Plan::new(batch, &self.pages(queue, batch, heads).tables, heads, stack.passes);
-        let (mut decode_tiles, mut split_rows) = (plan.decode.len(), plan.split_rows.len());
-        if plan.prefill.is_empty() {
-            // Grids that depend on the number of rows alone let one graph serve every context length.
-            let [decode, _] = stack.passes;
-            decode_tiles = self.rows * heads.group().div_ceil(decode.kernel.queries) + decode.resident_tiles;
+        let tables = &self.pages(queue, batch, heads).tables;
+        let plan = Plan::new(batch, tables, heads, stack.means, |members| queue.staging.table(members));
+        let (mut counts, mut split_rows) = (plan.tiles.each_ref().map(Vec::len), plan.split_rows.len());
+        if batch.sequences().iter().all(|sequence| sequence.rows.len() <= MAX_STREAM_ROWS) {
+            // Grids that depend on little but the number of rows let one graph serve every context length.
+            let [decode, prefill] = stack.means.passes;
+            let unsplit = self.rows * heads.group().div_ceil(decode.kernel.queries) + self.rows / 2;
+            counts = [unsplit + decode.resident_tiles, counts[1].next_multiple_of(2 * prefill.resident_tiles)];
             split_rows = if split_rows > 0 { self.rows } else { 0 };
         } else {
             queue.will_not_recur();
         }
         let mut stage = |tiles: &[Tile], count| (queue.staging.records(tiles, count, Tile::default()), count);
-        let tiles = [stage(&plan.decode, decode_tiles), stage(&plan.prefill, plan.prefill.len())];
+        let tiles = [0, 1].map(|pass| stage(&plan.tiles[pass], counts[pass]));
         let split_rows = (queue.staging.records(&plan.split_rows, split_rows, SplitRow::default()), split_rows);
         self.plans.push(StagedPlan { heads, tiles, split_rows });
         StagedPlan { heads, tiles, split_rows }

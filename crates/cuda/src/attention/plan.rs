@@ -1,7 +1,9 @@
 //! Cuts a batch's attention into tiles, and splits their pages among enough blocks to fill the chip.
 
 use bytemuck::{Pod, Zeroable};
-use reflexd_compute::{Batch, Heads, PAGE_TOKENS, Sequence};
+use reflexd_compute::{Batch, Heads, PAGE_TOKENS};
+
+use super::families::{Family, families};
 
 /// A split shorter than this costs more to merge than it saves.
 const MIN_SPLIT_PAGES: usize = 2;
@@ -41,7 +43,11 @@ impl Kernel {
 
     /// What one tile leaves for one split, over all KV heads.
     pub(super) fn partial_bytes(&self, heads: Heads) -> usize {
-        self.queries * heads.kv * (self.padded_head + WEIGHTING_FLOATS) * size_of::<f32>()
+        self.queries * heads.kv * self.query_partial_bytes()
+    }
+
+    pub(super) fn query_partial_bytes(&self) -> usize {
+        (self.padded_head + WEIGHTING_FLOATS) * size_of::<f32>()
     }
 }
 
@@ -56,7 +62,10 @@ pub(super) struct Tile {
     split: i32,
     splits: i32,
     partial_offset: i32,
-    padding: i32,
+    row_partials: i32,
+    first_page: i32,
+    members: i32,
+    padding: [i32; 2],
 }
 
 /// As in `kernels/attention_merge.cu`.
@@ -77,54 +86,143 @@ pub(super) struct Pass {
 
 #[derive(Default)]
 pub(super) struct Plan {
-    pub(super) decode: Vec<Tile>,
-    pub(super) prefill: Vec<Tile>,
+    /// For decode, and for prefill.
+    pub(super) tiles: [Vec<Tile>; 2],
     pub(super) split_rows: Vec<SplitRow>,
-    partials: usize,
+}
+
+/// Some rows and the pages that they read together: a sequence's own, or a family's.
+#[derive(Clone, Copy)]
+struct Reading {
+    rows: usize,
+    pages: usize,
+    pass: usize,
+    splits: usize,
+}
+
+/// The room of the scratch memory and the kernels of a shape.
+#[derive(Clone, Copy)]
+pub(super) struct Means {
+    pub(super) passes: [Pass; 2],
+    /// For so many partial results of a whole row.
+    pub(super) partials: usize,
+}
+
+/// A batch's readings, before their tiles and partial results have places.
+struct Division {
+    families: Vec<Family>,
+    /// For each sequence, the index of its family.
+    family_of: Vec<Option<usize>>,
+    /// One for each sequence, and then one for each family.
+    readings: Vec<Reading>,
+}
+
+impl Division {
+    fn new(batch: &Batch, heads: Heads, passes: [Pass; 2], families: Vec<Family>) -> Self {
+        let sequences = batch.sequences();
+        let mut family_of = vec![None; sequences.len()];
+        for (index, family) in families.iter().enumerate() {
+            family.sequences.iter().for_each(|&sequence| family_of[sequence] = Some(index));
+        }
+        let own = sequences.iter().zip(&family_of).map(|(sequence, family)| {
+            let pages = heads.visible(batch.position(sequence.rows.end - 1)).len().div_ceil(PAGE_TOKENS);
+            (sequence.rows.len(), pages - family.map_or(0, |family| families[family].pages))
+        });
+        let reading = |(rows, pages)| {
+            let is_prefill = rows > 1 && rows * heads.group() > passes[0].kernel.queries;
+            Reading { rows, pages, pass: usize::from(is_prefill), splits: 1 }
+        };
+        let shared = families.iter().map(|family| (family.rows(batch).count(), family.pages));
+        let mut readings: Vec<Reading> = own.chain(shared).map(reading).collect();
+        for (index, Pass { kernel, resident_tiles }) in passes.into_iter().enumerate() {
+            let work = |reading: &Reading| (reading.rows * heads.group()).div_ceil(kernel.queries) * reading.pages;
+            let all: usize = readings.iter().filter(|reading| reading.pass == index).map(work).sum();
+            let split_pages = all.div_ceil(resident_tiles).max(MIN_SPLIT_PAGES);
+            for reading in readings.iter_mut().filter(|reading| reading.pass == index) {
+                reading.splits = (reading.pages / split_pages).clamp(1, MAX_SPLITS);
+            }
+        }
+        Self { families, family_of, readings }
+    }
+
+    fn row_partials(&self, sequence: usize) -> usize {
+        let shared = self.family_of[sequence].map(|family| self.readings[self.family_of.len() + family].splits);
+        self.readings[sequence].splits + shared.unwrap_or(0)
+    }
+
+    fn partials(&self) -> usize {
+        let each =
+            (0..self.family_of.len()).map(|sequence| (self.readings[sequence].rows, self.row_partials(sequence)));
+        each.filter(|&(_, partials)| partials > 1).map(|(rows, partials)| rows * partials).sum()
+    }
 }
 
 impl Plan {
-    /// `page_tables` has the index of each sequence's table.
-    pub(super) fn new(batch: &Batch, page_tables: &[i32], heads: Heads, [decode, prefill]: [Pass; 2]) -> Self {
-        let is_decode = |rows: usize| rows == 1 || rows * heads.group() <= decode.kernel.queries;
-        let sequences = batch.sequences().iter().zip(page_tables.iter().copied());
-        let (short, long): (Vec<_>, Vec<_>) = sequences.partition(|(sequence, _)| is_decode(sequence.rows.len()));
-        let mut plan = Self::default();
-        plan.decode = plan.cut(batch, &short, heads, decode);
-        plan.prefill = plan.cut(batch, &long, heads, prefill);
+    /// `page_tables` has the index of each sequence's table, and `stage` adds another table.
+    pub(super) fn new(
+        batch: &Batch,
+        page_tables: &[i32],
+        heads: Heads,
+        Means { passes, partials }: Means,
+        mut stage: impl FnMut(&[[i32; 2]]) -> i32,
+    ) -> Self {
+        let shared = heads.window.is_none().then(|| Division::new(batch, heads, passes, families(batch)));
+        // Without families they always fit.
+        let division = shared.filter(|shared| shared.partials() <= partials);
+        let division = division.unwrap_or_else(|| Division::new(batch, heads, passes, Vec::new()));
+
+        let (mut plan, mut partials) = (Self::default(), 0);
+        // For each row, where the partial results of its family go.
+        let mut shared_partials = vec![0; batch.rows()];
+        for (index, (sequence, &reading)) in batch.sequences().iter().zip(&division.readings).enumerate() {
+            let (rows, row_partials) = (sequence.rows.clone(), division.row_partials(index));
+            let tile = Tile {
+                page_table: page_tables[index],
+                position_offset: batch.position(rows.start) as i32 - rows.start as i32,
+                partial_offset: partials as i32 - (rows.start * row_partials) as i32,
+                row_partials: row_partials as i32,
+                first_page: division.family_of[index].map_or(0, |family| division.families[family].pages as i32),
+                members: -1,
+                ..Tile::default()
+            };
+            plan.cut(tile, rows.start, reading, heads, passes);
+            for row in rows.filter(|_| row_partials > 1) {
+                plan.split_rows.push(SplitRow {
+                    row: row as i32,
+                    first_partial: partials as i32,
+                    splits: tile.row_partials,
+                });
+                shared_partials[row] = (partials + reading.splits) as i32;
+                partials += row_partials;
+            }
+        }
+        for (family, &reading) in division.families.iter().zip(&division.readings[page_tables.len()..]) {
+            let members: Vec<[i32; 2]> = family.rows(batch).map(|row| [row as i32, shared_partials[row]]).collect();
+            let tile = Tile {
+                page_table: page_tables[family.sequences[0]],
+                position_offset: (family.pages * PAGE_TOKENS - 1) as i32,
+                members: stage(&members),
+                ..Tile::default()
+            };
+            plan.cut(tile, 0, reading, heads, passes);
+        }
         plan
     }
 
-    fn cut(&mut self, batch: &Batch, sequences: &[(&Sequence, i32)], heads: Heads, pass: Pass) -> Vec<Tile> {
-        let (group, size) = (heads.group(), pass.kernel.queries);
-        let tile_count = |sequence: &Sequence| (sequence.rows.len() * group).div_ceil(size);
-        let pages =
-            |sequence: &Sequence| heads.visible(batch.position(sequence.rows.end - 1)).len().div_ceil(PAGE_TOKENS);
-        let work: usize = sequences.iter().map(|(sequence, _)| tile_count(sequence) * pages(sequence)).sum();
-        let split_pages = work.div_ceil(pass.resident_tiles).max(MIN_SPLIT_PAGES);
-
-        let mut tiles = Vec::new();
-        for &(sequence, page_table) in sequences {
-            let (rows, splits) = (sequence.rows.clone(), (pages(sequence) / split_pages).clamp(1, MAX_SPLITS));
-            let shared = Tile {
-                page_table,
-                position_offset: batch.position(rows.start) as i32 - rows.start as i32,
-                splits: splits as i32,
-                partial_offset: self.partials as i32 - (rows.start * splits) as i32,
-                ..Tile::default()
-            };
-            // Later queries see more pages, so they start first.
-            for first in (rows.start * group..rows.end * group).step_by(size).rev() {
-                let (first_query, queries) = (first as i32, size.min(rows.end * group - first) as i32);
-                tiles.extend((0..shared.splits).map(|split| Tile { first_query, queries, split, ..shared }));
-            }
-            for row in rows.filter(|_| splits > 1) {
-                let first_partial = self.partials as i32;
-                self.split_rows.push(SplitRow { row: row as i32, first_partial, splits: shared.splits });
-                self.partials += splits;
-            }
+    fn cut(&mut self, like: Tile, first_row: usize, reading: Reading, heads: Heads, passes: [Pass; 2]) {
+        let (size, splits) = (passes[reading.pass].kernel.queries, reading.splits as i32);
+        let all = first_row * heads.group()..(first_row + reading.rows) * heads.group();
+        // Later queries see more pages, so they start first.
+        for first in all.clone().step_by(size).rev() {
+            let (first_query, queries) = (first as i32, size.min(all.end - first) as i32);
+            self.tiles[reading.pass].extend((0..splits).map(|split| Tile {
+                first_query,
+                queries,
+                split,
+                splits,
+                ..like
+            }));
         }
-        tiles
     }
 }
 
@@ -132,21 +230,38 @@ impl Plan {
 mod tests {
     use reflexd_compute::{Batch, Heads, PAGE_TOKENS};
 
-    use super::{KERNELS, Pass, Plan};
+    use super::{KERNELS, Means, Pass, Plan};
 
     const LLAMA_8B: Heads = Heads { query: 32, kv: 8, size: 128, window: None };
 
     /// The blocks of decode and of prefill on an H100, which holds 792 and 264, for spans of (position, tokens).
     fn blocks(spans: &[(usize, usize)]) -> [usize; 2] {
+        plan(spans, 0, usize::MAX).tiles.map(|tiles| tiles.len() * 8)
+    }
+
+    fn plan(spans: &[(usize, usize)], shared_pages: u32, partials: usize) -> Plan {
         let mut batch = Batch::default();
         for (index, &(start, len)) in (0..).zip(spans) {
-            batch.push(start..start + len, (index * 10_000..).take((start + len).div_ceil(PAGE_TOKENS)));
+            batch.push(
+                start..start + len,
+                (0..shared_pages).chain((index + 1) * 10_000..).take((start + len).div_ceil(PAGE_TOKENS)),
+            );
         }
         let [decode, prefill] = KERNELS[1];
         let passes =
             [(decode, 792), (prefill, 264)].map(|(kernel, blocks)| Pass { kernel, resident_tiles: blocks / 8 });
-        let plan = Plan::new(&batch, &vec![0; spans.len()], LLAMA_8B, passes);
-        [plan.decode.len() * 8, plan.prefill.len() * 8]
+        Plan::new(&batch, &vec![0; spans.len()], LLAMA_8B, Means { passes, partials }, |_| 0)
+    }
+
+    #[test]
+    fn agents_read_their_trunk_once_if_there_is_room_for_the_results() {
+        for (partials, own_first_page, trunk_tiles) in [(4000, 1000, 32), (100, 0, 0)] {
+            let [own, shared] = plan(&[(32_100, 1); 32], 1000, partials).tiles;
+            assert!(own.iter().all(|tile| tile.first_page == own_first_page));
+            // Each has all queries, and its own share of the pages.
+            assert!(shared.iter().zip(0..).all(|(tile, split)| (tile.queries, tile.split) == (128, split)));
+            assert_eq!(shared.len(), trunk_tiles);
+        }
     }
 
     #[test]

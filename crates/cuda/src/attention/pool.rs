@@ -4,7 +4,7 @@
 
 use reflexd_compute::{ComputeError, Heads, KvFormat, PAGE_TOKENS};
 
-use super::plan::{KERNELS, Kernel, Pass};
+use super::plan::{KERNELS, Kernel, Means, Pass};
 use crate::buffer::CHUNK;
 use crate::driver::{Address, DeviceMemory};
 use crate::porter::Stripe;
@@ -18,7 +18,7 @@ const CHUNK_BYTES: usize = CHUNK * size_of::<u16>();
 /// The layers that have one shape.
 pub(super) struct Stack {
     pub(super) heads: Heads,
-    pub(super) passes: [Pass; 2],
+    pub(super) means: Means,
     address: Address,
     layers: usize,
 }
@@ -87,7 +87,9 @@ impl KvPool {
                 Ok::<_, ComputeError>(Pass { kernel, resident_tiles })
             };
             let [decode, prefill] = kernels(heads)?;
-            let mut stack = Stack { heads, passes: [pass(decode)?, pass(prefill)?], address, layers: 0 };
+            let partials = scratch.bytes / (heads.query * decode.query_partial_bytes());
+            let means = Means { passes: [pass(decode)?, pass(prefill)?], partials };
+            let mut stack = Stack { heads, means, address, layers: 0 };
             for (place, _) in pool.layers.iter_mut().zip(layers).filter(|(_, other)| **other == heads) {
                 *place = (pool.stacks.len(), address);
                 address += (pages * page_bytes(&[heads], format)) as Address;

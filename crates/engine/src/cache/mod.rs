@@ -201,6 +201,27 @@ impl Cache {
         span.len()
     }
 
+    /// Likewise up to `end`, for tokens that may turn out wrong.
+    pub(crate) fn reserve_draft(&mut self, lease: &mut Lease, end: usize) -> usize {
+        if let Side::Snapshots(snapshots) = &mut self.side {
+            snapshots.reserve_apart(&mut lease.state);
+        }
+        self.reserve(lease, end - lease.len(), end)
+    }
+
+    /// Publishes the first `right` tokens of the `computed`, or none that are new if a recurrent state is past them.
+    pub(crate) fn publish_draft(&mut self, lease: &mut Lease, text: &Text, right: usize, computed: usize) {
+        match &mut self.side {
+            Side::Snapshots(snapshots) if right < computed => snapshots.revert(&mut lease.state),
+            _ => self.publish(lease, text, right),
+        }
+        self.tree.trim(&mut lease.pages);
+        if let Side::Windows(windows) = &mut self.side {
+            windows.trim(&mut lease.window, lease.pages.pages().len());
+        }
+        self.forget_lost_pages();
+    }
+
     /// Records that the lease now holds the first `len` tokens, which lets other requests find them.
     pub(crate) fn publish(&mut self, lease: &mut Lease, text: &Text, len: usize) {
         let (computed, first_state) = (lease.len()..len, lease.state().and_then(|state| state.from));

@@ -1,6 +1,7 @@
 //! The state machine that plans a step, has it run and commits the result.
 
 mod admission;
+mod drafting;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use self::admission::Arrival;
 use crate::budget::{self, Claim};
 use crate::cache::{Cache, Copies};
 use crate::sequence::{Ending, Listener, Sequence, Submission, Update};
+use crate::speculation::{DraftCounts, Speculation};
 use crate::store::Store;
 
 /// The time of computing a token is averaged over about so many steps.
@@ -31,6 +33,7 @@ pub struct Scheduler {
     clock: Clock,
     /// What a token of a prompt has lately taken.
     token_time: Option<Duration>,
+    speculation: Option<Speculation>,
 }
 
 impl Scheduler {
@@ -45,7 +48,13 @@ impl Scheduler {
             steps: 0,
             clock,
             token_time: None,
+            speculation: None,
         }
+    }
+
+    /// Turns speculation on.
+    pub fn speculate(&mut self, counts: Arc<DraftCounts>) {
+        self.speculation = Some(Speculation { counts, ..Speculation::default() });
     }
 
     pub fn is_idle(&self) -> bool {
@@ -58,7 +67,8 @@ impl Scheduler {
     }
 
     pub fn submit(&mut self, request: Request, listener: Box<dyn Listener>) {
-        self.accept(Submission::new(request, listener, self.capacity.page_tokens, self.cache.store()));
+        let (page_tokens, speculates) = (self.capacity.page_tokens, self.speculation.is_some());
+        self.accept(Submission::new(request, listener, page_tokens, self.cache.store(), speculates));
     }
 
     pub(crate) fn accept(&mut self, mut submission: Submission) {
@@ -95,7 +105,9 @@ impl Scheduler {
 
     fn compute(&mut self, executor: &mut dyn Executor, copies: &Copies, claims: &[Claim]) -> Result<(), StepError> {
         self.steps += 1;
-        let grants = self.grant_tokens(claims);
+        let (start, only_streams) = ((self.clock)(), self.running.iter().all(Sequence::is_streaming));
+        let mut grants = self.grant_tokens(claims);
+        self.add_drafts(&mut grants);
         let granted = self.running.iter().zip(&grants).filter(|(_, count)| **count > 0);
         let spans = granted.map(|(sequence, &count)| sequence.span(count)).collect();
         let plan = StepPlan {
@@ -105,10 +117,16 @@ impl Scheduler {
             upcoming: self.upcoming(&grants),
         };
         self.cache.make_way_for(&plan);
-        let start = (self.clock)();
+        let launch = (self.clock)();
         let output = executor.run(&plan)?;
         self.cache.now = (self.clock)();
-        self.note_time(self.cache.now.saturating_sub(start), &grants);
+        match &mut self.speculation {
+            // Drafting itself is part of a draft's price.
+            Some(speculation) if only_streams => {
+                speculation.price.note(grants.iter().sum(), self.cache.now.saturating_sub(start))
+            }
+            _ => self.note_time(self.cache.now.saturating_sub(launch), &grants),
+        }
         self.commit(&grants, output);
         Ok(())
     }
@@ -127,8 +145,13 @@ impl Scheduler {
             abandoned.extend(self.waiting.remove(index));
         }
         for sequence in abandoned {
-            sequence.end(Ending::Cancelled, &mut self.cache);
+            self.finish(sequence, Ending::Cancelled);
         }
+    }
+
+    fn finish(&mut self, sequence: Sequence, ending: Ending) {
+        self.speculation.iter_mut().for_each(|speculation| sequence.archive_reply(&mut speculation.archive));
+        sequence.end(ending, &mut self.cache);
     }
 
     /// Sends the youngest back to wait. Their pages stay cached, so they lose only what is evicted meanwhile.
@@ -163,17 +186,25 @@ impl Scheduler {
     fn commit(&mut self, grants: &[usize], output: StepOutput) {
         let (mut picks, mut spans) = (output.picks.into_iter(), output.spans.into_iter());
         for (mut sequence, &count) in std::mem::take(&mut self.running).into_iter().zip(grants) {
-            if count > 0
-                && let Some(Err(error)) = spans.next()
-            {
-                picks.by_ref().take(sequence.span(count).picks.len()).for_each(drop);
-                sequence.end(Ending::Failed(error), &mut self.cache);
-                continue;
-            }
-            let end = sequence.lease.len() + count;
-            self.cache.publish(&mut sequence.lease, &sequence.tokens, end);
-            match sequence.advance(&mut picks) {
-                Some(ending) => sequence.end(ending, &mut self.cache),
+            let (start, drafted) = (sequence.lease.len(), sequence.drafted());
+            let mut own_picks = picks.by_ref().take(sequence.picks_until(start + count).len());
+            let ending = match if count > 0 { spans.next() } else { None } {
+                // The fault may be a drafted token's, so the step is tried again without.
+                Some(Err(_)) if drafted > 0 => {
+                    sequence.stop_drafting();
+                    self.cache.publish_draft(&mut sequence.lease, &sequence.tokens, start, start + count);
+                    None
+                }
+                Some(Err(error)) => Some(Ending::Failed(error)),
+                _ => {
+                    let (right, ending) = sequence.advance(count, &mut own_picks, &mut self.cache);
+                    self.speculation.iter().for_each(|speculation| speculation.counts.add(drafted, right));
+                    ending
+                }
+            };
+            own_picks.for_each(drop);
+            match ending {
+                Some(ending) => self.finish(sequence, ending),
                 None => self.running.push(sequence),
             }
         }

@@ -10,17 +10,22 @@ use reflexd_step::{
 
 use super::client::Client;
 use super::fake_store::{FakeStore, Memory};
-use crate::{Ending, Scheduler, Store};
+use crate::{DraftCounts, Ending, Scheduler, Store};
 
 /// Small, so that sequences often agree by chance.
 pub(super) const VOCABULARY: u32 = 5;
+
+/// With this seed most tokens follow from their position, so that drafts are often right.
+pub(super) const REPETITIVE: u64 = 3;
 
 fn mix(state: u64, value: u64) -> u64 {
     (state ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
 }
 
 fn draw(slots: impl Iterator<Item = u64>, seed: u64) -> Token {
-    Token((slots.fold(seed, mix) % u64::from(VOCABULARY)) as u32)
+    let (len, hash) = slots.fold((0, seed), |(len, hash), slot| (len + 1, mix(hash, slot)));
+    let is_regular = seed == REPETITIVE && !(hash >> 32).is_multiple_of(12);
+    Token((if is_regular { len } else { hash } % u64::from(VOCABULARY)) as u32)
 }
 
 /// The hash of each prefix of `tokens`, which is what the slots of their pages must hold.
@@ -52,8 +57,9 @@ pub(super) struct FakeModel {
     /// The same for the positions of a side pool's pages, or the last such hash for each of its states.
     side: Vec<u64>,
     store: Option<Arc<FakeStore>>,
-    /// A token takes a millisecond.
+    /// A token takes a millisecond, and a step `overhead` more.
     clock: Arc<Mutex<Duration>>,
+    pub(super) overhead: Duration,
     pub(super) steps: usize,
     pub(super) computed: usize,
     pub(super) copies: usize,
@@ -141,7 +147,7 @@ impl Executor for FakeModel {
             assert!(read(end).eq(running_hashes(&span.tokens[..end])), "a page holds another sequence");
             for position in span.picks.clone() {
                 assert!(span.positions.contains(&position));
-                let known = span.tokens.get(position + 1).copied();
+                let known = span.tokens[..span.known].get(position + 1).copied();
                 let token = known.unwrap_or_else(|| draw(read(position + 1), span.sampling.seed));
                 picks.push(match self.poisoned_seed == Some(span.sampling.seed) {
                     true => Err(StepError("not a number".into())),
@@ -159,7 +165,7 @@ impl Executor for FakeModel {
         }
         assert!((1..=self.capacity.step_tokens).contains(&written.len()));
         self.computed += written.len();
-        *self.clock.lock().unwrap() += Duration::from_millis(written.len() as u64);
+        *self.clock.lock().unwrap() += self.overhead + Duration::from_millis(written.len() as u64);
         let computed = plan.spans.iter().flat_map(|span| &span.tokens[span.positions.clone()]);
         self.surprises += computed.filter(|token| !self.announced.contains(token)).count();
         self.announced = plan.upcoming.concat();
@@ -196,6 +202,7 @@ impl Rig {
             side: vec![0xdead; side_len],
             store: store.clone(),
             clock: Arc::default(),
+            overhead: Duration::ZERO,
             steps: 0,
             computed: 0,
             copies: 0,
@@ -207,6 +214,14 @@ impl Rig {
         };
         let (clock, store) = (Arc::clone(&model.clock), store.map(|store| store as Arc<dyn Store>));
         Self { scheduler: Scheduler::new(capacity, store, Box::new(move || *clock.lock().unwrap())), model }
+    }
+
+    /// On a machine where drafts are cheap.
+    pub(super) fn speculate(&mut self) -> Arc<DraftCounts> {
+        let counts = Arc::default();
+        self.model.overhead = Duration::from_millis(30);
+        self.scheduler.speculate(Arc::clone(&counts));
+        counts
     }
 
     pub(super) fn store(&self) -> &FakeStore {

@@ -6,4 +6,5 @@ mod fake;
 mod fake_store;
 mod property;
 mod side_pools;
+mod speculation;
 mod tiers;

@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use reflexd_step::{Capacity, Mark, Priority, Request, Sampling, Scope, SidePool, Token, Worth, window_pages};
 
 use super::client::Client;
-use super::fake::{Rig, VOCABULARY, expected_reply};
+use super::fake::{REPETITIVE, Rig, VOCABULARY, expected_reply};
 use crate::{Ending, Listener};
 
 #[derive(Clone, Debug)]
@@ -34,8 +34,16 @@ fn request() -> impl Strategy<Value = Request> {
     let priority = prop_oneof![3 => Just(Priority::Bulk), 1 => Just(Priority::Decision)];
     let worth = prop::sample::select(&[Worth::Chance, Worth::Turn, Worth::Lasting][..]);
     let marks = prop::collection::vec((0..70usize, worth).prop_map(|(position, worth)| Mark { position, worth }), 0..6);
-    (tokens(0..12), 0..24usize, tokens(0..2), prop::bool::weighted(0.1), 0..3u64, priority, marks).prop_map(
-        |(prompt, max_tokens, end_tokens, score_prompt, seed, priority, marks)| Request {
+    (
+        tokens(0..12),
+        0..24usize,
+        tokens(0..2),
+        prop::bool::weighted(0.1),
+        prop::sample::select(&[0, 1, 2, REPETITIVE, REPETITIVE][..]),
+        priority,
+        marks,
+    )
+        .prop_map(|(prompt, max_tokens, end_tokens, score_prompt, seed, priority, marks)| Request {
             scope: Scope([u8::from(seed == 2); 32]),
             marks,
             priority,
@@ -44,8 +52,7 @@ fn request() -> impl Strategy<Value = Request> {
             end_tokens,
             score_prompt,
             sampling: Sampling { seed, ..Sampling::default() },
-        },
-    )
+        })
 }
 
 fn action() -> impl Strategy<Value = Action> {
@@ -87,7 +94,7 @@ fn check(request: &Request, client: &Client, max_len: usize, any_step_failed: bo
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 1500,
+        cases: 2000,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -95,8 +102,9 @@ proptest! {
 
     /// Every `Rig::step` also checks that no page has leaked or is held twice.
     #[test]
-    fn every_request_gets_its_own_reply(capacity in capacity(), has_tiers in prop::bool::weighted(0.6), actions in prop::collection::vec(action(), 1..150)) {
+    fn every_request_gets_its_own_reply(capacity in capacity(), has_tiers in prop::bool::weighted(0.6), speculates: bool, actions in prop::collection::vec(action(), 1..150)) {
         let mut rig = if has_tiers { Rig::with_tiers(capacity) } else { Rig::new(capacity) };
+        speculates.then(|| rig.speculate());
         let mut clients: Vec<(Request, Client)> = Vec::new();
         let mut any_step_failed = false;
         for action in actions {
@@ -115,6 +123,7 @@ proptest! {
                 Action::Restart => {
                     rig.finish();
                     rig.restart();
+                    speculates.then(|| rig.speculate());
                 }
                 Action::Leave(_) | Action::AwaitTool(_) if clients.is_empty() => {}
                 Action::AwaitTool(which) => which.get(&clients).1.set_awaits_tool(true),

@@ -46,6 +46,7 @@ fn with_plan<T>(tokens: &[Token], scores: bool, run: impl FnOnce(&StepPlan<'_>) 
     let pages: Vec<PageId> = (0..PAGES as u32).map(PageId).collect();
     let span = Span {
         tokens,
+        known: tokens.len(),
         prompt_len: tokens.len(),
         distinct: &[],
         positions: 0..tokens.len(),
@@ -55,7 +56,7 @@ fn with_plan<T>(tokens: &[Token], scores: bool, run: impl FnOnce(&StepPlan<'_>) 
         window_pages: &[],
         state: None,
         sampling: &Sampling { logprobs: Some(0), ..Sampling::default() },
-        allowed: None,
+        allowed: &[],
     };
     run(&StepPlan { copies: &[], window_copies: &[], spans: vec![span], upcoming: Vec::new() })
 }

@@ -6,7 +6,7 @@
 mod tests;
 
 use reflexd_compute::{Adjustment, Draw, all_finite};
-use reflexd_step::{Logprobs, Pick, Span, StepError, Token};
+use reflexd_step::{Logprobs, Next, Pick, Span, StepError, Token};
 
 /// Holds only scratch memory.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub(crate) struct Sampler {
 
 /// Whether the pick after `position` is a bare token, which the back end can draw by itself.
 pub(crate) fn is_bare_draw(span: &Span<'_>, position: usize) -> bool {
-    span.sampling.logprobs.is_none() && position + 1 == span.tokens.len()
+    span.sampling.logprobs.is_none() && position + 1 >= span.known
 }
 
 pub(crate) fn bare_pick(token: Option<u32>) -> Result<Pick, StepError> {
@@ -30,10 +30,10 @@ pub(crate) fn bare_pick(token: Option<u32>) -> Result<Pick, StepError> {
 impl Sampler {
     /// Scores the token after `position` if it is known, and draws it if not.
     pub(crate) fn pick(&mut self, logits: &[f32], span: &Span<'_>, position: usize) -> Result<Pick, StepError> {
-        let mut pick = bare_pick(match span.tokens.get(position + 1) {
+        let mut pick = bare_pick(match span.tokens[..span.known].get(position + 1) {
             Some(known) => all_finite(logits).then_some(known.0),
             None => {
-                let draw = self.next_draw(span, 0);
+                let draw = self.draw_after(span, position, 0);
                 self.host.draw(logits, &draw)
             }
         })?;
@@ -47,22 +47,25 @@ impl Sampler {
         Ok(pick)
     }
 
-    /// The draw of the token after all that the span knows, from this row of logits.
-    pub(crate) fn next_draw(&mut self, span: &Span<'_>, row: usize) -> Draw {
+    /// The draw of the token after `position`, from this row of logits.
+    pub(crate) fn draw_after(&mut self, span: &Span<'_>, position: usize, row: usize) -> Draw {
         let sampling = span.sampling;
         Draw {
             row,
-            adjustments: self.adjustments(span),
-            allowed: span.allowed.map(<[u32]>::to_vec),
+            adjustments: self.adjustments(span, &span.tokens[..=position]),
+            allowed: match span.allowed.get(position + 1 - span.known) {
+                Some(Next::Among(tokens)) => Some(tokens.clone()),
+                _ => None,
+            },
             temperature: sampling.temperature,
             top_k: sampling.top_k,
             top_p: sampling.top_p,
             min_p: sampling.min_p,
-            chance: uniform(sampling.seed, span.tokens.len() - 1),
+            chance: uniform(sampling.seed, position),
         }
     }
 
-    fn adjustments(&mut self, span: &Span<'_>) -> Vec<Adjustment> {
+    fn adjustments(&mut self, span: &Span<'_>, before: &[Token]) -> Vec<Adjustment> {
         let (sampling, places) = (span.sampling, &mut self.places);
         let mut adjustments: Vec<Adjustment> = Vec::new();
         let mut adjust = |token: Token, penalty: f32, bias: f32| {
@@ -76,9 +79,10 @@ impl Sampler {
             }
         };
         // This comes first, since only a token's first mention sets its penalty.
-        span.distinct.iter().for_each(|&token| adjust(token, sampling.repetition_penalty, 0.0));
+        let drafted = if span.distinct.is_empty() { &[] } else { &before[span.known..] };
+        span.distinct.iter().chain(drafted).for_each(|&token| adjust(token, sampling.repetition_penalty, 0.0));
         if sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 {
-            span.tokens[span.prompt_len..].clone_into(&mut self.generated);
+            before[span.prompt_len..].clone_into(&mut self.generated);
             self.generated.sort_unstable();
             for run in self.generated.chunk_by(Token::eq) {
                 adjust(run[0], 1.0, -sampling.presence_penalty - sampling.frequency_penalty * run.len() as f32);

@@ -14,6 +14,7 @@ fn pick(logits: &[f32], history: &[u32], sampling: &Sampling) -> Result<Pick, St
     let last = tokens.len() - 1..tokens.len();
     let span = Span {
         tokens: &tokens,
+        known: tokens.len(),
         prompt_len: 1,
         distinct: &tokens,
         positions: last.clone(),
@@ -23,7 +24,7 @@ fn pick(logits: &[f32], history: &[u32], sampling: &Sampling) -> Result<Pick, St
         window_pages: &[],
         state: None,
         sampling,
-        allowed: None,
+        allowed: &[],
     };
     Sampler::default().pick(logits, &span, tokens.len() - 1)
 }

@@ -1,6 +1,5 @@
 //! `reflexd cache`: shows, warms and clears the disk tier.
 
-mod saved;
 mod warm;
 
 use std::io::{Write, stdout};

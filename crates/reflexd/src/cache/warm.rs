@@ -15,12 +15,12 @@ use reflexd_tiers::Disk;
 use reflexd_wire::responses::Store;
 use reflexd_wire::{ApiError, Context, Protocol};
 
-use super::saved::{self, Saved};
 use crate::device::{Opened, Purpose};
 use crate::http::scope_of_key;
 use crate::hub::{self, Wanted};
 use crate::load::load;
 use crate::local::LocalModel;
+use crate::saved_requests::{self, Saved};
 use crate::settings::Settings;
 use crate::tiers::disk_folder;
 
@@ -30,7 +30,7 @@ pub(super) struct Arguments {
     file: PathBuf,
 
     /// The route that the bodies are for, as in /v1/messages [default: told from their fields]
-    #[arg(long, value_name = "PATH", value_parser = saved::protocol_at)]
+    #[arg(long, value_name = "PATH", value_parser = saved_requests::protocol_at)]
     route: Option<Protocol>,
 
     /// The API key that the client sends, since each has its own cache [default: the record's, or none]
@@ -57,7 +57,7 @@ async fn compute(model: &LocalModel, request: &Saved, key: Option<&str>) -> Resu
 pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) -> anyhow::Result<String> {
     let settings = settings.with_config_file()?;
     ensure!(settings.disk_cache != Some(ByteSize(0)), "--disk-cache is 0, so there is nothing to warm");
-    let (requests, folder) = (saved::read(&file, route)?, disk_folder(settings.state_dir.clone())?);
+    let (requests, folder) = (saved_requests::read(&file, route)?, disk_folder(settings.state_dir.clone())?);
     let writable = Disk::open(folder.clone(), None).try_writing();
     writable.map_err(|error| anyhow!("cannot write to {}: {error}; check --state-dir", folder.display()))?;
     let (mut report, mut longest) = (String::new(), 0);

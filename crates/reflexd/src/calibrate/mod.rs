@@ -1,7 +1,6 @@
 //! `reflexd calibrate`: learns a question from a labelled file, so that a server starts warm.
 
 mod report;
-mod rows;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -14,6 +13,7 @@ use tracing::warn;
 use self::report::Report;
 use crate::device::{Opened, Purpose};
 use crate::hub::{self, Wanted};
+use crate::labelled_rows::{self, Columns};
 use crate::learning;
 use crate::load::load;
 use crate::settings::{Settings, state_folder};
@@ -23,17 +23,8 @@ pub(crate) struct Arguments {
     /// JSON lines or CSV, with a state and its label in each row
     file: PathBuf,
 
-    /// A file with the question as clients send it, as in {"type": "noul", "instructions": "…"} [default: each row's own]
-    #[arg(long, value_name = "FILE")]
-    question: Option<PathBuf>,
-
-    /// The column or member that holds the state [default: state, text or input]
-    #[arg(long, value_name = "NAME")]
-    state_column: Option<String>,
-
-    /// The column or member that holds the right answer [default: label, category or answer]
-    #[arg(long, value_name = "NAME")]
-    label_column: Option<String>,
+    #[command(flatten)]
+    columns: Columns,
 
     /// Where to write the curve [default: calibration.html in the state folder]
     #[arg(long, value_name = "FILE")]
@@ -44,9 +35,9 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments { file, question, state_column, label_column, html, settings } = arguments;
+    let Arguments { file, columns, html, settings } = arguments;
     let settings = settings.with_config_file()?;
-    let rows = rows::read(&file, question.as_deref(), state_column.as_deref(), label_column.as_deref())?;
+    let rows = labelled_rows::read(&file, &columns)?;
     let (count, instructions) = (rows.len(), rows[0].inquiry.questions[0].instructions.clone());
     let folder = state_folder(settings.state_dir.clone())?;
     let learner = learning::open(&settings, &folder)?
@@ -54,7 +45,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
 
     let html = html.unwrap_or_else(|| folder.join("calibration.html"));
     let is_input = |path: PathBuf| {
-        [Some(&file), question.as_ref()]
+        [Some(&file), columns.question.as_ref()]
             .into_iter()
             .flatten()
             .any(|input| input.canonicalize().is_ok_and(|input| input == path))

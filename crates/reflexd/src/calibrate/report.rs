@@ -3,6 +3,7 @@
 use reflexd_cascade::{Calibration, Trial, max_loss_of};
 use reflexd_wire::Policy;
 
+use crate::html::escaped;
 use crate::table::table;
 
 const POLICIES: [(&str, Policy); 3] =
@@ -31,10 +32,6 @@ struct Point {
 
 fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
-}
-
-fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
 impl Report<'_> {

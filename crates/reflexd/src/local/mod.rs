@@ -14,8 +14,9 @@ use futures_util::stream::{self, StreamExt};
 use reflexd_cascade::{Events, LabelScores, Local, Scoring};
 use reflexd_chat::{
     CallMode, Event, GrammarError, Grammars, Guide, Parser, Prompt, PromptError, Prompter, Query, Role, Usage,
+    cache_scope,
 };
-use reflexd_engine::{Engine, Update};
+use reflexd_engine::{DraftCounts, Engine, Update};
 use reflexd_model::{GenerationDefaults, TableMetrics};
 use reflexd_step::{Pick, Priority, Request, Sampling, Scope, Token};
 use reflexd_wire::tokens::Tokenize;
@@ -37,11 +38,17 @@ pub(crate) struct Limits {
     pub(crate) is_on_a_network: bool,
 }
 
+#[derive(Clone, Debug)]
+pub(crate) struct Counters {
+    pub(crate) tables: Arc<TableMetrics>,
+    pub(crate) drafts: Arc<DraftCounts>,
+}
+
 pub(crate) struct LocalModel {
     name: String,
     limits: Limits,
     pub(crate) default_sampling: Sampling,
-    pub(crate) table_metrics: Arc<TableMetrics>,
+    pub(crate) counters: Counters,
     end_tokens: Vec<Token>,
     suppressed: Vec<Token>,
     prompter: Arc<Prompter>,
@@ -72,7 +79,7 @@ impl LocalModel {
             suppressed: defaults.suppressed.into_iter().filter(|token| token.index() < limits.vocabulary).collect(),
             limits,
             default_sampling: defaults.sampling,
-            table_metrics,
+            counters: Counters { tables: table_metrics, drafts: engine.drafts() },
             prompter,
             engine,
         }
@@ -120,7 +127,11 @@ impl LocalModel {
 
     fn request(&self, query: &Query, prompt: &Prompt, scope: Scope, field: &str) -> Result<Request, ApiError> {
         let context = self.limits.context;
-        let tokens = self.prompter.encode(prompt, context).map_err(|error| self.explain(error, field))?;
+        let tokens = match prompt {
+            Prompt::Chat(conversation) => self.prompter.encode_turn(scope, conversation, context),
+            _ => self.prompter.encode(prompt, context),
+        };
+        let tokens = tokens.map_err(|error| self.explain(error, field))?;
         let wanted = query.max_tokens.unwrap_or(usize::MAX).min(self.limits.max_output_tokens);
         self.check_prompt(&tokens, wanted, field)?;
 
@@ -153,7 +164,14 @@ impl LocalModel {
     fn subject<'a>(&'a self, prompt: &'a Prompt, request: &Request) -> Subject<'a> {
         let (tokens, is_scored) = (request.prompt.clone(), request.score_prompt);
         let is_among_strangers = self.limits.is_on_a_network && request.scope == cache_scope("");
-        Subject { prompt, tokens, is_scored, is_among_strangers, prompter: &self.prompter, end_tokens: &self.end_tokens }
+        Subject {
+            prompt,
+            tokens,
+            is_scored,
+            is_among_strangers,
+            prompter: &self.prompter,
+            end_tokens: &self.end_tokens,
+        }
     }
 
     fn check_prompt(&self, tokens: &[Token], max_tokens: usize, field: &str) -> Result<(), ApiError> {
@@ -232,10 +250,6 @@ impl Local for LocalModel {
             }
         }))
     }
-}
-
-fn cache_scope(name: &str) -> Scope {
-    Scope(blake3::hash(name.as_bytes()).into())
 }
 
 /// Interleaves the events of several choices, and adds their usages up into one.

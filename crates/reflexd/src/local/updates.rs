@@ -25,6 +25,14 @@ impl Listener for Forwarder {
         self.guide.as_mut().map_or(Ok(Next::Any), |guide| guide.after(last))
     }
 
+    fn forced(&self, most: usize) -> Vec<Token> {
+        self.guide.as_ref().map_or_else(Vec::new, |guide| guide.forced(most))
+    }
+
+    fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
+        self.guide.as_mut().map_or_else(|| vec![Next::Any; draft.len()], |guide| guide.foresee(draft))
+    }
+
     fn awaits_tool(&self) -> bool {
         self.guide.as_ref().is_some_and(Guide::has_called)
     }

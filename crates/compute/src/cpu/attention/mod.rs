@@ -2,7 +2,8 @@
 //!
 //! Keys are cut into segments at fixed absolute positions. Each segment gives a partial result that depends on nothing
 //! else, and partials are folded from left to right. So a token's output has the same bits whether one thread walks its
-//! segments or several share them, and whichever other tokens are in its tile.
+//! segments or several share them, and whichever other tokens are in its tile. A tile may therefore hold several
+//! sequences, which then make one pass together over each segment that they share.
 
 mod partial;
 mod segment;
@@ -13,7 +14,7 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use self::partial::Partial;
-use self::segment::{Query, SEGMENT_TOKENS, Segment};
+use self::segment::{Query, SEGMENT_PAGES, SEGMENT_TOKENS, Segment};
 use super::buffer::Buffer;
 use super::kv_pool::{self, Reader};
 use super::simd::InstructionSet;
@@ -21,14 +22,14 @@ use super::workers::{Disjoint, Workers};
 use crate::{Batch, Heads};
 
 /// About this many queries share each pass over a KV head.
-const TILE_QUERIES: usize = 24;
+const TILE_QUERIES: usize = 48;
 
 /// With fewer tiles than this for each thread, threads share the segments of a tile.
 const TASKS_PER_THREAD: usize = 4;
 
-/// Some consecutive tokens of one sequence, with the query heads that read one KV head.
+/// Some rows of the batch, with the query heads that read one KV head.
 struct Tile {
-    sequence: usize,
+    /// A range of `Scratch::rows`.
     rows: Range<usize>,
     kv_head: usize,
     segments: Range<usize>,
@@ -53,6 +54,8 @@ struct WorkerScratch {
 /// The memory that attention reuses from step to step.
 #[derive(Default)]
 pub(super) struct Scratch {
+    /// Those of the batch, with the sequences that share a prefix side by side.
+    rows: Vec<usize>,
     tiles: Vec<Tile>,
     pieces: Vec<Piece>,
     partials: Vec<f32>,
@@ -62,6 +65,7 @@ pub(super) struct Scratch {
 struct Attention<'a> {
     isa: InstructionSet,
     batch: &'a Batch,
+    rows: &'a [usize],
     qkv: &'a Buffer,
     kv: Reader<'a>,
     heads: Heads,
@@ -82,9 +86,10 @@ pub(super) fn attend(
     let heads = kv.layout.heads;
     assert!(qkv.width() >= heads.query_width() && out.width() == heads.query_width());
     scratch.workers.resize_with(workers.threads(), Mutex::default);
-    plan_tiles(batch, &heads, &mut scratch.tiles);
+    plan_tiles(batch, &heads, &mut scratch.rows, &mut scratch.tiles);
     let (out_stride, out) = (out.stride(), Disjoint::new(out.padded_mut(batch.rows())));
-    let attention = Attention { isa, batch, qkv, kv, heads, scratch: &scratch.workers, out, out_stride };
+    let rows = &scratch.rows;
+    let attention = Attention { isa, batch, rows, qkv, kv, heads, scratch: &scratch.workers, out, out_stride };
 
     let tiles = &scratch.tiles[..];
     let wanted_tasks = TASKS_PER_THREAD * workers.threads();
@@ -97,16 +102,18 @@ pub(super) fn attend(
     }
 }
 
-fn plan_tiles(batch: &Batch, heads: &Heads, tiles: &mut Vec<Tile>) {
+fn plan_tiles(batch: &Batch, heads: &Heads, rows: &mut Vec<usize>, tiles: &mut Vec<Tile>) {
     let tile_rows = TILE_QUERIES.div_ceil(heads.group());
+    rows.clear();
     tiles.clear();
-    for (index, sequence) in batch.sequences().iter().enumerate() {
-        for first in sequence.rows.clone().step_by(tile_rows) {
-            let rows = first..sequence.rows.end.min(first + tile_rows);
-            let keys = heads.visible(batch.position(first)).start..batch.position(rows.end - 1) + 1;
-            let segments = keys.start / SEGMENT_TOKENS..keys.end.div_ceil(SEGMENT_TOKENS);
-            let tile = |kv_head| Tile { sequence: index, rows: rows.clone(), kv_head, segments: segments.clone() };
-            tiles.extend((0..heads.kv).map(tile));
+    for family in batch.by_prefix().chunk_by(|_, next| heads.window.is_none() && next.shared_pages >= SEGMENT_PAGES) {
+        let start = rows.len();
+        rows.extend(family.iter().flat_map(|member| batch.sequences()[member.sequence].rows.clone()));
+        for first in (start..rows.len()).step_by(tile_rows) {
+            let own = first..rows.len().min(first + tile_rows);
+            let last = rows[own.clone()].iter().map(|&row| batch.position(row)).fold(0, usize::max);
+            let segments = heads.visible(batch.position(rows[first])).start / SEGMENT_TOKENS..last / SEGMENT_TOKENS + 1;
+            tiles.extend((0..heads.kv).map(|kv_head| Tile { rows: own.clone(), kv_head, segments: segments.clone() }));
         }
     }
     // Neighbours read the same keys, which keeps them in the cache; small tiles come last and even out the threads.
@@ -120,7 +127,7 @@ impl Attention<'_> {
         self.start_totals(tile, &mut scratch.totals);
         scratch.partials.resize(self.partials_len(tile), 0.0);
         for index in tile.segments.clone() {
-            self.segment(tile, index).attend(self.isa, &scratch.queries, &scratch.query_values, &mut scratch.partials);
+            self.attend_to_segment(tile, index, &scratch.queries, &scratch.query_values, &mut scratch.partials);
             self.fold(&mut scratch.totals, &scratch.partials);
         }
         self.write_output(tile, &mut scratch.totals);
@@ -148,7 +155,7 @@ impl Attention<'_> {
             // SAFETY: `plan_pieces` lays the pieces' ranges end to end, and each piece is one task.
             let partials = unsafe { shared.slice(piece.partials.clone()) };
             for (index, out) in piece.segments.clone().zip(partials.chunks_exact_mut(self.partials_len(tile))) {
-                self.segment(tile, index).attend(self.isa, &scratch.queries, &scratch.query_values, out);
+                self.attend_to_segment(tile, index, &scratch.queries, &scratch.query_values, out);
             }
         });
         workers.run(tiles.len(), |task, worker| {
@@ -166,15 +173,28 @@ impl Attention<'_> {
         self.scratch[worker].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn segment(&self, tile: &Tile, index: usize) -> Segment<'_> {
-        let pages = self.batch.page_table(&self.batch.sequences()[tile.sequence], self.heads);
-        Segment { kv: &self.kv, head: tile.kv_head, pages, index }
+    /// Writes a partial for each of a tile's queries, with one pass for each run of rows that have the same pages there.
+    fn attend_to_segment(&self, tile: &Tile, index: usize, queries: &[Query], values: &[f32], partials: &mut [f32]) {
+        let table = |row: usize| self.batch.page_table(self.batch.sequence_of(row), self.heads);
+        let pages = |row: usize| table(row).get(index * SEGMENT_PAGES..(index + 1) * SEGMENT_PAGES);
+        let go_together =
+            |&a: &usize, &b: &usize| std::ptr::eq(table(a), table(b)) || pages(a).is_some() && pages(a) == pages(b);
+        let (size, partial_len, mut first) = (self.heads.size, self.partial_len(), 0);
+        for rows in self.rows[tile.rows.clone()].chunk_by(go_together) {
+            let end = first + rows.len() * self.heads.group();
+            let segment = Segment { kv: &self.kv, head: tile.kv_head, pages: table(rows[0]), index };
+            let partials = &mut partials[first * partial_len..end * partial_len];
+            segment.attend(self.isa, &queries[first..end], &values[first * size..end * size], partials);
+            first = end;
+        }
     }
 
     /// The row and the first column of each of a tile's queries, which are also those of its output.
     fn places(&self, tile: &Tile) -> impl Iterator<Item = (usize, usize)> {
         let (group, size) = (self.heads.group(), self.heads.size);
-        tile.rows.clone().flat_map(move |row| (0..group).map(move |head| (row, (tile.kv_head * group + head) * size)))
+        self.rows[tile.rows.clone()]
+            .iter()
+            .flat_map(move |&row| (0..group).map(move |head| (row, (tile.kv_head * group + head) * size)))
     }
 
     fn load_queries(&self, tile: &Tile, scratch: &mut WorkerScratch) {

@@ -9,16 +9,19 @@ use half::f16;
 
 use super::partial::Partial;
 use crate::cpu::kv_pool::{self, LINE, Line, Reader};
-use crate::cpu::simd::{InstructionSet, Kernel, LANES, Simd};
+use crate::cpu::simd::{InHalves, InstructionSet, LANES, PANEL, PanelKernel, Panels, sum_lanes};
 use crate::{KvFormat, PAGE_TOKENS};
 
-const SEGMENT_PAGES: usize = 8;
+pub(super) const SEGMENT_PAGES: usize = 8;
 
 /// Part of the numerics: changing it changes the low bits of every result.
 pub(super) const SEGMENT_TOKENS: usize = SEGMENT_PAGES * PAGE_TOKENS;
 
-/// Six queries by two vectors, or three by four, fill AVX2's registers.
-const REGISTER_QUERIES: usize = 6;
+/// So many queries by one panel, or half as many by two, fill AVX2's registers.
+const NARROW_QUERIES: usize = 6;
+
+/// And so many by two panels AVX-512's.
+const WIDE_QUERIES: usize = 12;
 
 pub(super) struct Query {
     pub(super) visible: Range<usize>,
@@ -33,7 +36,7 @@ pub(super) struct Segment<'a> {
 }
 
 impl Segment<'_> {
-    /// Writes one partial for each query. Queries are in order of position, with their scaled elements in `values`.
+    /// Writes one partial for each query. Their scaled elements are in `values`.
     pub(super) fn attend(&self, isa: InstructionSet, queries: &[Query], values: &[f32], partials: &mut [f32]) {
         match self.kv.layout.format {
             KvFormat::Bits16 => self.attend_as::<Bits16>(isa, queries, values, partials),
@@ -42,18 +45,30 @@ impl Segment<'_> {
     }
 
     fn attend_as<F: Format>(&self, isa: InstructionSet, queries: &[Query], values: &[f32], partials: &mut [f32]) {
-        let values = values.chunks(REGISTER_QUERIES * values.len() / queries.len());
-        let partials = partials.chunks_mut(REGISTER_QUERIES * partials.len() / queries.len());
-        for ((queries, values), partials) in queries.chunks(REGISTER_QUERIES).zip(values).zip(partials) {
-            let operands = Operands { segment: self, queries, values, partials };
-            match queries.len() {
-                1 => isa.run(Pass::<F, 1, 4>(operands, PhantomData)),
-                2 => isa.run(Pass::<F, 2, 4>(operands, PhantomData)),
-                3 => isa.run(Pass::<F, 3, 4>(operands, PhantomData)),
-                4 => isa.run(Pass::<F, 4, 2>(operands, PhantomData)),
-                5 => isa.run(Pass::<F, 5, 2>(operands, PhantomData)),
-                _ => isa.run(Pass::<F, REGISTER_QUERIES, 2>(operands, PhantomData)),
+        let (size, partial_len, mut first) = (values.len() / queries.len(), partials.len() / queries.len(), 0);
+        while first < queries.len() {
+            let count = match queries.len() - first {
+                WIDE_QUERIES.. if isa.is_wide() => WIDE_QUERIES,
+                left => left.min(NARROW_QUERIES),
+            };
+            let (queries, values) = (&queries[first..][..count], &values[first * size..]);
+            let operands = Operands {
+                segment: self,
+                queries,
+                values,
+                partials: &mut partials[first * partial_len..][..count * partial_len],
+            };
+            match count {
+                1 => isa.run_on_panels(Pass::<F, 1, 2>(operands, PhantomData)),
+                2 => isa.run_on_panels(Pass::<F, 2, 2>(operands, PhantomData)),
+                3 => isa.run_on_panels(Pass::<F, 3, 2>(operands, PhantomData)),
+                4 => isa.run_on_panels(Pass::<F, 4, 1>(operands, PhantomData)),
+                5 => isa.run_on_panels(Pass::<F, 5, 1>(operands, PhantomData)),
+                WIDE_QUERIES => _ = isa.run_wide(Pass::<F, WIDE_QUERIES, 2>(operands, PhantomData)),
+                _ if isa.is_wide() => _ = isa.run_wide(Pass::<F, NARROW_QUERIES, 2>(operands, PhantomData)),
+                _ => isa.run(InHalves(Pass::<F, NARROW_QUERIES, 1>(operands, PhantomData))),
             }
+            first += count;
         }
     }
 
@@ -77,19 +92,23 @@ struct Operands<'a> {
     partials: &'a mut [f32],
 }
 
-/// Attends with `Q` queries, keeping `V` vectors of sums in registers for each.
+/// Attends with `Q` queries, keeping `V` panels of sums in registers for each.
 struct Pass<'a, F, const Q: usize, const V: usize>(Operands<'a>, PhantomData<F>);
 
 #[repr(align(64))]
 struct Scores<const Q: usize>([[f32; SEGMENT_TOKENS]; Q]);
 
-impl<F: Format, const Q: usize, const V: usize> Kernel for Pass<'_, F, Q, V> {
+impl<F: Format, const Q: usize, const V: usize> PanelKernel for Pass<'_, F, Q, V> {
+    const MULTIPLIES_INTEGERS: bool = false;
+
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
+    fn run<S: Panels>(self, simd: S) {
         let Operands { segment, queries, values, partials } = self.0;
         let (kv, head, heads) = (segment.kv, segment.head, &segment.kv.layout.heads);
         let partial_len = partials.len() / Q;
-        let keys = segment.clip(&(queries[0].visible.start..queries[Q - 1].visible.end));
+        let keys = segment.clip(&queries.iter().fold(queries[0].visible.clone(), |all, Query { visible }| {
+            all.start.min(visible.start)..all.end.max(visible.end)
+        }));
         let pages = keys.start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS);
         let Scores(scores) = &mut Scores([[0.0; SEGMENT_TOKENS]; Q]);
 
@@ -97,7 +116,7 @@ impl<F: Format, const Q: usize, const V: usize> Kernel for Pass<'_, F, Q, V> {
         let elements: [&[f32]; Q] = from_fn(|query| &values[query * heads.size..][..heads.size]);
         for page in pages.clone() {
             let id = segment.page(page);
-            for lane in (0..LINE).step_by(V * LANES) {
+            for lane in (0..LINE).step_by(V * PANEL) {
                 let mut sums = [[simd.splat(0.0); V]; Q];
                 accumulate(
                     simd,
@@ -135,7 +154,7 @@ impl<F: Format, const Q: usize, const V: usize> Kernel for Pass<'_, F, Q, V> {
             }
         }
 
-        for element in (0..kv_pool::padded_size(heads)).step_by(V * LANES) {
+        for element in (0..kv_pool::padded_size(heads)).step_by(V * PANEL) {
             let (first, lane) = (element / LINE * LINE, element % LINE);
             let mut sums = [[simd.splat(0.0); V]; Q];
             for page in pages.clone() {
@@ -153,16 +172,16 @@ impl<F: Format, const Q: usize, const V: usize> Kernel for Pass<'_, F, Q, V> {
 
 /// Adds `factors[query][i] * lines[i][lane..]` to `sums[query]` for each line, and prefetches as many `upcoming` lines.
 #[inline(always)]
-fn accumulate<S: Simd, T: Element, const Q: usize, const V: usize>(
+fn accumulate<S: Panels, T: Element, const Q: usize, const V: usize>(
     simd: S,
     factors: [&[f32]; Q],
     lines: &[Line<T>],
     lane: usize,
     upcoming: &[Line<impl Element>],
-    sums: &mut [[S::F32s; V]; Q],
+    sums: &mut [[S::Floats; V]; Q],
 ) {
     let factors = factors.map(|factors| &factors[..lines.len()]);
-    assert!(lane <= LINE - V * LANES);
+    assert!(lane <= LINE - V * PANEL);
     for (index, line) in lines.iter().enumerate() {
         simd.prefetch(upcoming.as_ptr().wrapping_add(index));
         let vectors = load::<S, T, V>(simd, line, lane);
@@ -199,56 +218,56 @@ impl Format for Bits8 {
 
 /// What a line holds.
 trait Element: Pod {
-    fn load<S: Simd>(simd: S, elements: &[Self; LANES]) -> S::F32s;
+    fn load<S: Panels>(simd: S, elements: &[Self; PANEL]) -> S::Floats;
 }
 
 impl Element for i8 {
     #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[i8; LANES]) -> S::F32s {
+    fn load<S: Panels>(simd: S, elements: &[i8; PANEL]) -> S::Floats {
         simd.load_i8(elements)
     }
 }
 
 impl Element for i16 {
     #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[i16; LANES]) -> S::F32s {
+    fn load<S: Panels>(simd: S, elements: &[i16; PANEL]) -> S::Floats {
         simd.load_i16(elements)
     }
 }
 
 impl Element for f16 {
     #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[f16; LANES]) -> S::F32s {
+    fn load<S: Panels>(simd: S, elements: &[f16; PANEL]) -> S::Floats {
         simd.load_f16(elements)
     }
 }
 
 #[inline(always)]
-fn load<S: Simd, T: Element, const V: usize>(simd: S, line: &Line<T>, lane: usize) -> [S::F32s; V] {
+fn load<S: Panels, T: Element, const V: usize>(simd: S, line: &Line<T>, lane: usize) -> [S::Floats; V] {
     let mut vectors = [simd.splat(0.0); V];
-    for (vector, elements) in vectors.iter_mut().zip(line[lane..][..V * LANES].as_chunks().0) {
+    for (vector, elements) in vectors.iter_mut().zip(line[lane..][..V * PANEL].as_chunks().0) {
         *vector = T::load(simd, elements);
     }
     vectors
 }
 
 #[inline(always)]
-fn store<S: Simd, const V: usize>(simd: S, vectors: [S::F32s; V], out: &mut [f32]) {
-    for (out, vector) in out[..V * LANES].as_chunks_mut().0.iter_mut().zip(vectors) {
+fn store<S: Panels, const V: usize>(simd: S, vectors: [S::Floats; V], out: &mut [f32]) {
+    for (out, vector) in out[..V * PANEL].as_chunks_mut().0.iter_mut().zip(vectors) {
         *out = simd.to_array(vector);
     }
 }
 
 /// Turns the `scored` scores into weights, exactly zero outside `visible`. Returns the highest score and their total.
 #[inline(always)]
-fn softmax<S: Simd>(simd: S, scores: &mut [f32], scored: Range<usize>, visible: Range<usize>) -> (f32, f32) {
+fn softmax<S: Panels>(simd: S, scores: &mut [f32], scored: Range<usize>, visible: Range<usize>) -> (f32, f32) {
     if visible.is_empty() {
         scores.fill(0.0);
         return (f32::NEG_INFINITY, 0.0);
     }
     scores[scored.start..visible.start].fill(f32::NEG_INFINITY);
     scores[visible.end..scored.end].fill(f32::NEG_INFINITY);
-    let vectors = scores[scored].as_chunks_mut::<LANES>().0;
+    let vectors = scores[scored].as_chunks_mut::<PANEL>().0;
 
     let mut highest = simd.splat(f32::NEG_INFINITY);
     for vector in &*vectors {
@@ -256,11 +275,16 @@ fn softmax<S: Simd>(simd: S, scores: &mut [f32], scored: Range<usize>, visible: 
     }
     let highest = simd.to_array(highest).into_iter().fold(f32::NEG_INFINITY, f32::max);
 
-    let mut total = simd.splat(0.0);
+    // Added half a panel at a time, which is the order that stored caches were computed in.
+    let mut totals = [0.0; LANES];
     for vector in vectors {
         let weights = simd.exp2(simd.sub(simd.load(vector), simd.splat(highest)));
-        total = simd.add(total, weights);
         *vector = simd.to_array(weights);
+        for half in vector.as_chunks::<LANES>().0 {
+            for (total, weight) in totals.iter_mut().zip(half) {
+                *total += weight;
+            }
+        }
     }
-    (highest, simd.sum(total))
+    (highest, sum_lanes(totals))
 }

@@ -19,7 +19,7 @@ impl Avx512 {
         is_x86_feature_detected!("avx512bw").then(|| Self { has_vnni: is_x86_feature_detected!("avx512vnni") })
     }
 
-    pub(super) fn run(self, kernel: impl PanelKernel) {
+    pub(super) fn run<K: PanelKernel>(self, kernel: K) {
         #[target_feature(enable = "avx512bw,avx512vnni")]
         fn run_with_vnni(kernel: impl PanelKernel) {
             kernel.run(Instructions::<true>);
@@ -29,7 +29,9 @@ impl Avx512 {
             kernel.run(Instructions::<false>);
         }
         // SAFETY: only `detect` makes an `Avx512`, so the CPU has these features.
-        unsafe { if self.has_vnni { run_with_vnni(kernel) } else { run_without_vnni(kernel) } }
+        unsafe {
+            if K::MULTIPLIES_INTEGERS && self.has_vnni { run_with_vnni(kernel) } else { run_without_vnni(kernel) }
+        }
     }
 }
 
@@ -89,6 +91,11 @@ impl<const VNNI: bool> Panels for Instructions<VNNI> {
             cast(_mm512_mask_slli_epi32::<16>(_mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16)), 0x00ff, pairs))
         }
         fn load_i8(values: &[i8; PANEL]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values))) }
+        fn load_i16(values: &[i16; PANEL]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(cast(*values))) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn low_bits_to_exponent(a: __m512) -> __m512 { cast(_mm512_slli_epi32::<23>(cast(a))) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
 

@@ -7,6 +7,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod panels;
 mod portable;
 
@@ -24,6 +26,27 @@ pub(super) const LANES: usize = 8;
 
 /// Adding this to a float of smaller magnitude rounds it, and leaves the integer in the sum's low bits.
 pub(super) const ROUNDER: f32 = (3 << 22) as f32;
+
+/// Defines the method for a kind of vector.
+macro_rules! exp2 {
+    ($vector:ty) => {
+        /// `2^x` within 3e-7 of its value. At and below -127 it is exactly zero; `x` must be at most 127.
+        #[inline(always)]
+        fn exp2(self, x: $vector) -> $vector {
+            const EXPONENT_BIAS: f32 = 127.0;
+            let x = self.max(x, self.splat(-EXPONENT_BIAS));
+            let rounder = self.splat(ROUNDER + EXPONENT_BIAS);
+            let rounded = self.add(x, rounder);
+            let fraction = self.sub(x, self.sub(rounded, rounder));
+            let mut power = self.splat(EXP2_SERIES[6]);
+            for term in (0..6).rev() {
+                power = self.mul_add(power, fraction, self.splat(EXP2_SERIES[term]));
+            }
+            self.mul(power, self.low_bits_to_exponent(rounded))
+        }
+    };
+}
+use exp2;
 
 /// A value of an implementing type is proof that this CPU has its instructions.
 pub(super) trait Simd: Copy {
@@ -72,20 +95,7 @@ pub(super) trait Simd: Copy {
     /// Hints that an address will be read soon. It need not be valid.
     fn prefetch<T>(self, address: *const T);
 
-    /// `2^x` within 3e-7 of its value. At and below -127 it is exactly zero; `x` must be at most 127.
-    #[inline(always)]
-    fn exp2(self, x: Self::F32s) -> Self::F32s {
-        const EXPONENT_BIAS: f32 = 127.0;
-        let x = self.max(x, self.splat(-EXPONENT_BIAS));
-        let rounder = self.splat(ROUNDER + EXPONENT_BIAS);
-        let rounded = self.add(x, rounder);
-        let fraction = self.sub(x, self.sub(rounded, rounder));
-        let mut power = self.splat(EXP2_SERIES[6]);
-        for term in (0..6).rev() {
-            power = self.mul_add(power, fraction, self.splat(EXP2_SERIES[term]));
-        }
-        self.mul(power, self.low_bits_to_exponent(rounded))
-    }
+    exp2!(Self::F32s);
 
     /// Loads up to a vector's worth of values, and zeros after them.
     #[inline(always)]
@@ -100,9 +110,13 @@ pub(super) trait Simd: Copy {
 
     #[inline(always)]
     fn sum(self, a: Self::F32s) -> f32 {
-        let [a, b, c, d, e, f, g, h] = self.to_array(a);
-        ((a + e) + (c + g)) + ((b + f) + (d + h))
+        sum_lanes(self.to_array(a))
     }
+}
+
+#[inline(always)]
+pub(super) fn sum_lanes([a, b, c, d, e, f, g, h]: [f32; LANES]) -> f32 {
+    ((a + e) + (c + g)) + ((b + f) + (d + h))
 }
 
 /// The Taylor series of `2^x`.
@@ -121,7 +135,8 @@ pub(super) trait Kernel {
     fn run<S: Simd>(self, simd: S);
 }
 
-struct InHalves<K>(K);
+/// Runs with two vectors for each panel.
+pub(super) struct InHalves<K>(pub(super) K);
 
 impl<K: PanelKernel> Kernel for InHalves<K> {
     #[inline(always)]
@@ -138,7 +153,7 @@ pub struct InstructionSet(Choice);
 enum Choice {
     Portable,
     #[cfg(target_arch = "x86_64")]
-    /// Only matrix products use the latter.
+    /// Only matrix products and attention use the latter.
     Avx2(avx2::Avx2, Option<avx512::Avx512>),
 }
 
@@ -183,7 +198,16 @@ impl InstructionSet {
         }
     }
 
-    /// Runs a kernel only if there are 32 registers that each hold a panel, and says whether it has.
+    /// Whether there are 32 registers that each hold a panel.
+    pub(super) fn is_wide(self) -> bool {
+        match self.0 {
+            Choice::Portable => false,
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx2(_, avx512) => avx512.is_some(),
+        }
+    }
+
+    /// Runs a kernel only if so, and says whether it has.
     pub(super) fn run_wide(self, kernel: impl PanelKernel) -> bool {
         #[cfg(target_arch = "x86_64")]
         if let Choice::Avx2(_, Some(avx512)) = self.0 {

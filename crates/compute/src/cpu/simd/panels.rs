@@ -1,9 +1,9 @@
-//! The operations of matrix products, on the 16 outputs of a panel at once.
+//! The operations of matrix products and attention, on the 16 outputs of a panel at once.
 
 use bytemuck::{Pod, cast};
 use half::{bf16, f16};
 
-use super::{LANES, Simd};
+use super::{EXP2_SERIES, LANES, ROUNDER, Simd, exp2};
 
 /// The number of outputs in a panel.
 pub(in crate::cpu) const PANEL: usize = 2 * LANES;
@@ -22,7 +22,12 @@ pub(in crate::cpu) trait Panels: Copy {
     fn load_f16(self, values: &[f16; PANEL]) -> Self::Floats;
     fn load_bf16(self, values: &[bf16; PANEL]) -> Self::Floats;
     fn load_i8(self, values: &[i8; PANEL]) -> Self::Floats;
+    fn load_i16(self, values: &[i16; PANEL]) -> Self::Floats;
     fn to_array(self, a: Self::Floats) -> [f32; PANEL];
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn low_bits_to_exponent(self, a: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
 
@@ -39,10 +44,15 @@ pub(in crate::cpu) trait Panels: Copy {
     fn dot_pairs(self, a: Self::Shorts, pair: &[i16; 2], sums: Self::Ints) -> Self::Ints;
     fn mul_add_ints(self, a: Self::Ints, factors: &[i8; PANEL], c: Self::Ints) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
+
+    exp2!(Self::Floats);
 }
 
 /// A product that can run with any instruction set. `run` must be `#[inline(always)]`.
 pub(in crate::cpu) trait PanelKernel {
+    /// If not, it needs no variant for VNNI.
+    const MULTIPLIES_INTEGERS: bool = true;
+
     fn run<P: Panels>(self, simd: P);
 }
 
@@ -95,6 +105,11 @@ impl<S: Simd> Panels for Halves<S> {
         fn load(values: &[f32; PANEL]) -> Self::Floats { simd.load(&values.as_chunks().0[at]) }
         fn load_f16(values: &[f16; PANEL]) -> Self::Floats { simd.load_f16(&values.as_chunks().0[at]) }
         fn load_i8(values: &[i8; PANEL]) -> Self::Floats { simd.load_i8(&values.as_chunks().0[at]) }
+        fn load_i16(values: &[i16; PANEL]) -> Self::Floats { simd.load_i16(&values.as_chunks().0[at]) }
+        fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats { simd.add(a[at], b[at]) }
+        fn sub(a: Self::Floats, b: Self::Floats) -> Self::Floats { simd.sub(a[at], b[at]) }
+        fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats { simd.max(a[at], b[at]) }
+        fn low_bits_to_exponent(a: Self::Floats) -> Self::Floats { simd.low_bits_to_exponent(a[at]) }
         fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats { simd.mul(a[at], b[at]) }
         fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats { simd.mul_add(a[at], b[at], c[at]) }
 

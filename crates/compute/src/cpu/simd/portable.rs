@@ -4,6 +4,8 @@ use bytemuck::cast;
 use half::{bf16, f16};
 use wide::{f32x8, i16x16, i32x8, u16x16, u32x8};
 
+#[cfg(target_arch = "aarch64")]
+use super::neon as special;
 use super::{LANES, Simd};
 
 #[derive(Clone, Copy)]
@@ -23,17 +25,14 @@ impl Simd for Portable {
     type I16s = i16x16;
 
     #[inline(always)]
-    fn prefetch<T>(self, _address: *const T) {}
+    fn prefetch<T>(self, address: *const T) {
+        special::prefetch(address);
+    }
 
     inlined! {
         fn splat(value: f32) -> f32x8 { f32x8::splat(value) }
         fn load(values: &[f32; LANES]) -> f32x8 { cast(*values) }
-        fn load_f16(values: &[f16; LANES]) -> f32x8 {
-            // Move the fields into place, then let a multiplication correct the exponent's bias and any subnormal.
-            const REBIAS: f32 = (1u128 << 112) as f32;
-            let bits = i32x8::from_i16x8(cast(*values)) << 13_u32;
-            cast::<_, f32x8>(bits & i32x8::splat(0x8fff_e000_u32.cast_signed())) * f32x8::splat(REBIAS)
-        }
+        fn load_f16(values: &[f16; LANES]) -> f32x8 { special::load_f16(values) }
         fn load_i8(values: &[i8; LANES]) -> f32x8 { cast(values.map(f32::from)) }
         fn load_i16(values: &[i16; LANES]) -> f32x8 { i32x8::from_i16x8(cast(*values)).round_float() }
         fn load_bf16(values: &[bf16; 2 * LANES]) -> [f32x8; 2] {
@@ -63,8 +62,29 @@ impl Simd for Portable {
         }
 
         fn zero_ints() -> i32x8 { i32x8::splat(0) }
-        fn dot_pairs(a: i16x16, pair: &[i16; 2], sums: i32x8) -> i32x8 { sums + a.dot(cast(i32x8::splat(cast(*pair)))) }
+        fn dot_pairs(a: i16x16, pair: &[i16; 2], sums: i32x8) -> i32x8 { special::dot_pairs(a, pair, sums) }
         fn mul_add_ints(a: i32x8, factors: &[i8; LANES], c: i32x8) -> i32x8 { a * cast::<_, i32x8>(factors.map(i32::from)) + c }
         fn to_floats(a: i32x8) -> f32x8 { a.round_float() }
+    }
+}
+
+#[cfg(not(target_arch = "aarch64"))]
+mod special {
+    use super::{LANES, cast, f16, f32x8, i16x16, i32x8};
+
+    #[inline(always)]
+    pub(super) fn prefetch<T>(_address: *const T) {}
+
+    #[inline(always)]
+    pub(super) fn dot_pairs(a: i16x16, pair: &[i16; 2], sums: i32x8) -> i32x8 {
+        sums + a.dot(cast(i32x8::splat(cast(*pair))))
+    }
+
+    /// Moves the fields into place, then lets a multiplication correct the exponent's bias and any subnormal.
+    #[inline(always)]
+    pub(super) fn load_f16(values: &[f16; LANES]) -> f32x8 {
+        const REBIAS: f32 = (1u128 << 112) as f32;
+        let bits = i32x8::from_i16x8(cast(*values)) << 13_u32;
+        cast::<_, f32x8>(bits & i32x8::splat(0x8fff_e000_u32.cast_signed())) * f32x8::splat(REBIAS)
     }
 }

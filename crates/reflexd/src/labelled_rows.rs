@@ -1,11 +1,13 @@
 //! Reads labelled rows from JSON lines or CSV.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use clap::Args;
 use reflexd_cascade::LabelledRow;
 use reflexd_wire::decisions::{DecisionProtocol, Kind, Question};
 use reflexd_wire::feedback::option_name;
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::text_file;
@@ -19,13 +21,24 @@ const OPTIONS_SHOWN: usize = 10;
 /// A line's number, and its members by their names in lower case.
 type Record = (usize, Map<String, Value>);
 
+#[derive(Args, Serialize)]
+pub(crate) struct Columns {
+    /// A file with the question as clients send it, as in {"type": "noul", "instructions": "…"} [default: each row's own]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) question: Option<PathBuf>,
+
+    /// The column or member that holds the state [default: state, text or input]
+    #[arg(long, value_name = "NAME")]
+    state_column: Option<String>,
+
+    /// The column or member that holds the right answer [default: label, category or answer]
+    #[arg(long, value_name = "NAME")]
+    label_column: Option<String>,
+}
+
 /// There is at least one row, and all have the same instructions.
-pub(super) fn read(
-    path: &Path,
-    question: Option<&Path>,
-    state: Option<&str>,
-    label: Option<&str>,
-) -> anyhow::Result<Vec<LabelledRow>> {
+pub(crate) fn read(path: &Path, columns: &Columns) -> anyhow::Result<Vec<LabelledRow>> {
+    let (state, label) = (columns.state_column.as_deref(), columns.label_column.as_deref());
     let read_question = |path: &Path| {
         let read = || {
             let question: Value = serde_json::from_str(&text_file::read(path)?)?;
@@ -33,7 +46,7 @@ pub(super) fn read(
         };
         read().with_context(|| path.display().to_string())
     };
-    let question = question.map(read_question).transpose()?;
+    let question = columns.question.as_deref().map(read_question).transpose()?;
     let read_rows = || {
         let text = text_file::read(path)?;
         ensure!(!text.trim_start().starts_with('['), "this is a JSON array; write one object on each line");
@@ -61,7 +74,7 @@ pub(super) fn read(
     read_rows().with_context(|| path.display().to_string())
 }
 
-fn decode(state: &Value, question: &Value) -> anyhow::Result<reflexd_wire::decisions::Inquiry> {
+pub(crate) fn decode(state: &Value, question: &Value) -> anyhow::Result<reflexd_wire::decisions::Inquiry> {
     let body = json!({"state": state, "questions": {"q": question}}).to_string();
     let decoded = DecisionProtocol::SystemOne.decode(body.as_bytes());
     Ok(decoded.map_err(|error| anyhow!(error.message.replace("questions.q", "question")))?.0)

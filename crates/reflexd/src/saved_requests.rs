@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use reflexd_wire::Protocol;
 use serde_json::Value;
 
@@ -10,14 +10,14 @@ use crate::text_file;
 
 const PROTOCOLS: [Protocol; 4] = [Protocol::Chat, Protocol::Completions, Protocol::Responses, Protocol::Messages];
 
-pub(super) struct Saved {
-    pub(super) line: usize,
-    pub(super) protocol: Protocol,
-    pub(super) body: Value,
-    pub(super) api_key: Option<String>,
+pub(crate) struct Saved {
+    pub(crate) line: usize,
+    pub(crate) protocol: Protocol,
+    pub(crate) body: Value,
+    pub(crate) api_key: Option<String>,
 }
 
-pub(super) fn protocol_at(path: &str) -> Result<Protocol, String> {
+pub(crate) fn protocol_at(path: &str) -> Result<Protocol, String> {
     let route = path.split('?').next().unwrap_or_default();
     let known = PROTOCOLS.into_iter().find(|protocol| route.ends_with(protocol.path()));
     known.ok_or_else(|| format!("it must be one of {}", PROTOCOLS.map(Protocol::path).join(", ")))
@@ -42,16 +42,10 @@ fn api_key(headers: &Value) -> Option<String> {
 }
 
 /// Records of other routes are left out. `protocol` is that of bare bodies, if it is known.
-pub(super) fn read(path: &Path, protocol: Option<Protocol>) -> anyhow::Result<Vec<Saved>> {
-    let text = text_file::read(path).with_context(|| path.display().to_string())?;
-    let (mut values, mut requests, mut line) =
-        (serde_json::Deserializer::from_str(&text).into_iter::<Value>(), Vec::new(), 1);
-    let mut counted = 0;
-    loop {
-        let start = text.len() - text[values.byte_offset()..].trim_start().len();
-        line += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
-        let Some(value) = values.next() else { break };
-        let mut value = value.map_err(|error| anyhow!("{}: this is not JSON: {error}", path.display()))?;
+pub(crate) fn read(path: &Path, protocol: Option<Protocol>) -> anyhow::Result<Vec<Saved>> {
+    let values = text_file::read(path).and_then(|text| text_file::json_values(&text));
+    let mut requests = Vec::new();
+    for (line, mut value) in values.with_context(|| path.display().to_string())? {
         ensure!(value.is_object(), "{}: line {line}: a request must be a JSON object", path.display());
         let recorded = value["path"].as_str().map(protocol_at).transpose();
         let (api_key, body) = (api_key(&value["headers"]), value.get_mut("body").map(Value::take).unwrap_or(value));

@@ -1,0 +1,44 @@
+//! The few operations for which NEON has better instructions than portable code compiles to. Results have the same bits.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use bytemuck::cast;
+use wide::{i16x16, i32x8};
+
+#[inline(always)]
+pub(super) fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch never faults, whatever the address.
+    unsafe { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+}
+
+/// `sdot` takes only bytes, and activations have 16 bits. These widening products add as they multiply, and the tokens
+/// of a tile share the unzipping.
+#[inline(always)]
+pub(super) fn dot_pairs(a: i16x16, &[first, second]: &[i16; 2], sums: i32x8) -> i32x8 {
+    let ([a, b], [low, high]): ([int16x8_t; 2], [int32x4_t; 2]) = (cast(a), cast(sums));
+    // SAFETY: every AArch64 target that has the standard library has NEON.
+    unsafe {
+        let (even, odd) = (vuzp1q_s16(a, b), vuzp2q_s16(a, b));
+        let low = vmlal_n_s16(vmlal_n_s16(low, vget_low_s16(even), first), vget_low_s16(odd), second);
+        cast([low, vmlal_high_n_s16(vmlal_high_n_s16(high, even, first), odd, second)])
+    }
+}
+
+#[inline(always)]
+pub(super) fn load_f16(values: &[half::f16; 8]) -> wide::f32x8 {
+    let (halves, low, high): (uint16x8_t, float32x4_t, float32x4_t);
+    halves = cast(*values);
+    // SAFETY: these two instructions touch only their operands.
+    unsafe {
+        asm!(
+            "fcvtl {low:v}.4s, {halves:v}.4h",
+            "fcvtl2 {high:v}.4s, {halves:v}.8h",
+            halves = in(vreg) halves,
+            low = out(vreg) low,
+            high = lateout(vreg) high,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    cast([low, high])
+}
