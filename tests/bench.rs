@@ -134,6 +134,7 @@ fn a_chat_keeps_the_servers_replies_and_is_priced_by_its_counts() {
             (&json!("peer"), &json!(48), &json!(true))
         );
         assert_eq!((&figures["prompt_tokens"], &figures["cache_hit_rate"]), (&json!(2000), &json!(0.4)));
+        assert_eq!(figures["short_replies"], 2);
         assert!((number(&figures["upstream_usd_per_task"]) - 2.0 * CALL_USD).abs() < 1e-12);
         assert!((number(&figures["usd_per_task"]) - number(&figures["wall_s"])).abs() < 1e-9);
     }

@@ -195,7 +195,9 @@ fn round_trips_to_the_host_and_the_disk_change_no_bit() {
         probe(&server, &prompt);
         let expected = resume(&server, "device");
         state.wait_for(1, last_file);
-        (2..5).for_each(|seed| _ = probe(&server, &random_prompt(seed, 1000)));
+        // A prefix that has been reused outlasts one-off prompts, unless they need its pages.
+        let longest = context.parse::<usize>().unwrap() - 24;
+        (2..).take(3000 / longest).for_each(|seed| _ = probe(&server, &random_prompt(seed, longest)));
         assert_eq!(resume(&server, "host"), expected, "{model}");
         drop(server);
         assert_eq!(resume(&start(&[]), "disk"), expected, "{model}");

@@ -6,7 +6,7 @@ use reflexd_step::{Mark, Next, Pick, Priority, Request, Sampling, Span, StepErro
 
 use crate::cache::{Cache, Lease, Outlook};
 use crate::reuse::{Obstacle, Reuse};
-use crate::speculation::{Archive, Drafter, MAX_DRAFT};
+use crate::speculation::{Archive, Drafter};
 use crate::store::Store;
 use crate::text::{Key, Text};
 
@@ -193,7 +193,8 @@ impl Sequence {
     pub(crate) fn draft(&mut self, archive: &Archive, price: f32, most: usize) -> usize {
         let is_streaming = self.is_streaming();
         let Some(drafter) = self.drafter.as_mut().filter(|_| is_streaming) else { return 0 };
-        let mut draft = drafter.draft(&self.tokens, archive, self.listener.forced(MAX_DRAFT), price);
+        let forced = self.listener.forced(drafter.forced_wanted(price).min(most));
+        let mut draft = drafter.draft(&self.tokens, archive, forced, price);
         let before_the_end = draft.iter().take_while(|token| !self.end_tokens.contains(token)).count();
         draft.truncate(before_the_end.min(most).min(self.max_len - self.tokens.len() - 1));
         if draft.is_empty() {

@@ -27,8 +27,10 @@ pub struct Guide {
     has_answer_schema: bool,
     /// What `after` said last.
     next: Next,
-    /// Drafted tokens and what may follow each, so that no mask is computed twice.
+    /// Drafted tokens and what may follow each, so that `after` need not compute it again.
     foreseen: VecDeque<(Token, Next)>,
+    /// A twin that looks ahead. A lexer that meets a limit fails for good, which a wrong guess must not cause here.
+    scout: Option<Box<Guide>>,
 }
 
 fn failure(error: impl ToString) -> StepError {
@@ -60,13 +62,15 @@ impl Guide {
             has_answer_schema: conversation.answer_schema.is_some(),
             next: Next::Any,
             foreseen: VecDeque::new(),
+            scout: None,
         }
     }
 
     /// A guide for one reply, made from one that has not been used.
     pub fn fork(&self) -> Self {
         // A shallow clone would share its lexer's states, which would then grow with every reply until their limit.
-        Self { matcher: self.matcher.deep_clone(), ..self.clone() }
+        let fresh = || Self { matcher: self.matcher.deep_clone(), ..self.clone() };
+        Self { scout: Some(fresh().into()), ..fresh() }
     }
 
     pub fn has_called(&self) -> bool {
@@ -75,9 +79,9 @@ impl Guide {
 
     /// At most so many tokens that spell what the grammar leaves no choice about.
     pub fn forced(&self, most: usize) -> Vec<Token> {
-        let mut ahead = None;
+        let (Some(scout), mut ahead) = (&self.scout, None) else { return Vec::new() };
         let following = |&token: &Token| {
-            self.vocabulary.forced(&ahead.get_or_insert_with(|| self.clone()).after(Some(token)).ok()?)
+            self.vocabulary.forced(&ahead.get_or_insert_with(|| scout.clone()).after(Some(token)).ok()?)
         };
         std::iter::successors(self.vocabulary.forced(&self.next), following).take(most).collect()
     }
@@ -85,7 +89,7 @@ impl Guide {
     /// What `after` would say to each of these tokens in turn, up to the first that it would not allow.
     pub fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
         self.foreseen.clear();
-        let mut ahead = self.clone();
+        let Some(mut ahead) = self.scout.clone() else { return Vec::new() };
         let take = |&token: &Token| Some((token, ahead.next.allows(token).then(|| ahead.after(Some(token)))?.ok()?));
         self.foreseen.extend(draft.iter().map_while(take));
         self.foreseen.iter().map(|(_, next)| next.clone()).collect()
@@ -103,6 +107,10 @@ impl Guide {
                 self.allowed()?
             }
         };
+        self.scout.take_if(|scout| {
+            scout.next.clone_from(&self.next);
+            last.is_some_and(|token| scout.accept(token).is_err())
+        });
         Ok(self.next.clone())
     }
 

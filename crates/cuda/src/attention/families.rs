@@ -31,6 +31,11 @@ pub(super) fn families(batch: &Batch) -> Vec<Family> {
         let gains = |Family { sequences, pages: before }: &Family| {
             pages >= MIN_SHARED_PAGES && sequences.len() * pages.min(*before) >= (sequences.len() - 1) * before
         };
+        // One that shares little must not hold back all that follow it.
+        let outgrown = families.last_mut().filter(|family| pages / 2 > family.pages);
+        if let Some(neighbour) = outgrown.and_then(|family| family.sequences.pop()) {
+            families.push(Family { sequences: vec![neighbour], pages: usize::MAX });
+        }
         match families.last_mut().filter(|family| gains(family)) {
             Some(family) => {
                 family.sequences.push(sequence);
@@ -41,4 +46,20 @@ pub(super) fn families(batch: &Batch) -> Vec<Family> {
     }
     families.retain(|family| family.sequences.len() > 1);
     families
+}
+
+#[cfg(test)]
+mod tests {
+    use reflexd_compute::{Batch, PAGE_TOKENS};
+
+    #[test]
+    fn a_short_relative_does_not_part_a_long_family() {
+        let mut batch = Batch::default();
+        for (own, shared) in [(1000, 10), (2000, 100), (3000, 100), (4000, 100)] {
+            let position = shared as usize * PAGE_TOKENS;
+            batch.push(position..position + 1, (5000..5000 + shared).chain([own]));
+        }
+        let found: Vec<_> = super::families(&batch).into_iter().map(|each| (each.sequences, each.pages)).collect();
+        assert_eq!(found, [(vec![1, 2, 3], 100)]);
+    }
 }

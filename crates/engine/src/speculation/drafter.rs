@@ -9,7 +9,7 @@ use super::suffixes::Suffixes;
 use crate::text::Text;
 
 /// With the known token before them, these fill whole tiles of the CPU's products.
-pub(crate) const MAX_DRAFT: usize = 23;
+const MAX_DRAFT: usize = 23;
 
 /// A match of so many tokens is followed without looking for a better one, and for so many tokens at most.
 const SURE_LEN: usize = 12;
@@ -60,6 +60,11 @@ impl Drafter {
             chances: CLASSES.map(|(_, chance)| chance),
             forced_chance: FORCED_CHANCE,
         }
+    }
+
+    /// Finding each costs a mask. One is always wanted, to learn from.
+    pub(crate) fn forced_wanted(&self, price: f32) -> usize {
+        worth_drafting(std::iter::repeat(self.forced_chance), price).0.max(1)
     }
 
     /// The guesses that are worth their `price`, which is a share of the time that an undrafted token takes.

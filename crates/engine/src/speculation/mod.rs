@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(crate) use self::archive::Archive;
-pub(crate) use self::drafter::{Drafter, MAX_DRAFT};
+pub(crate) use self::drafter::Drafter;
 pub(crate) use self::price::Price;
 
 #[derive(Debug, Default)]

@@ -44,6 +44,8 @@ pub(super) struct Exchange {
     arrivals: Vec<Duration>,
     pub(super) duration: Duration,
     pub(super) tokens: Tokens,
+    /// Whether it has fewer tokens than were asked for.
+    pub(super) is_short: bool,
     /// What a cascade says that it paid upstream.
     pub(super) fee_usd: Option<f64>,
 }
@@ -52,6 +54,11 @@ impl Exchange {
     /// A reply with no text at all had its first token by its end.
     pub(super) fn first_token(&self) -> Duration {
         self.arrivals.first().copied().unwrap_or(self.duration)
+    }
+
+    /// Unlike the gaps, this does not depend on how tokens are grouped into events.
+    pub(super) fn time_per_token(&self) -> Option<Duration> {
+        (self.duration - self.first_token()).checked_div(self.tokens.output.saturating_sub(1).try_into().ok()?)
     }
 
     pub(super) fn gaps(&self) -> impl Iterator<Item = Duration> {
@@ -197,6 +204,6 @@ impl Client {
             }
         }
         let tokens = tokens.ok_or("the reply was not a stream that ends with its usage")?;
-        Ok(Exchange { duration: start.elapsed(), tokens, ..exchange })
+        Ok(Exchange { duration: start.elapsed(), tokens, is_short: tokens.output < length as u64, ..exchange })
     }
 }

@@ -87,7 +87,7 @@ impl Prices {
     }
 
     pub(super) fn upstream(self, tokens: Tokens) -> Option<f64> {
-        let (prices, cached) = (self.upstream_prices?, tokens.cached.unwrap_or(0));
+        let (prices, cached) = (self.upstream_prices?, tokens.cached?);
         let input = (tokens.prompt - cached) as f64 * prices.input + cached as f64 * prices.cached_input;
         Some((input + tokens.output as f64 * prices.output) / MILLION)
     }

@@ -161,15 +161,16 @@ impl Options {
         let bytes: usize = rows.iter().map(|row| row.inquiry.state.len() + row.inquiry.questions[0].json.len()).sum();
         let tokens = Tokens {
             prompt: (bytes / BYTES_PER_TOKEN) as u64,
-            cached: None,
+            cached: Some(0),
             output: TOKENS_PER_ANSWER * rows.len() as u64,
         };
         row.set(Figure::UpstreamUsdPerTask, prices.upstream(tokens).map(|usd| usd / rows.len() as f64));
         let alone = match &self.against {
             Some(name) => {
                 let (answers, wall) = self.ask_all(client, decides, name, rows, &progress).await;
-                // An upstream alone needs no machine.
-                let prices = Prices { machine_usd_per_hour: Some(0.0), ..prices };
+                // An upstream alone needs no machine. If the server has no prices for it, its cost is unknown.
+                let is_priced = answers.iter().flatten().any(|answer| answer.fee_usd > Some(0.0));
+                let prices = Prices { machine_usd_per_hour: is_priced.then_some(0.0), ..prices };
                 Some(Self::row("upstream only", answers, wall, prices, &mut findings))
             }
             None => None,

@@ -196,6 +196,8 @@ fn row(outcomes: &[Outcome], wall: Duration, prices: Prices) -> Row {
         outcomes.iter().flat_map(|outcome| outcome.exchanges.iter().skip(1)).map(Exchange::first_token),
     );
     row.set_percentiles(Figure::BETWEEN_TOKENS, exchanges().flat_map(Exchange::gaps));
+    row.set_median(Figure::TimePerToken, exchanges().filter_map(Exchange::time_per_token));
+    row.set(Figure::ShortReplies, exchanges().filter(|exchange| exchange.is_short).count() as f64);
     row.set(Figure::PromptTokens, tokens.prompt as f64);
     row.set(Figure::OutputTokens, tokens.output as f64);
     row.set(Figure::HitRate, tokens.hit_rate());

@@ -38,6 +38,7 @@ figures! {
     Tasks: "tasks", "Tasks done", Count;
     Requests: "requests", "Requests answered", Count;
     Failures: "failures", "Failures", Count;
+    ShortReplies: "short_replies", "Replies that ended early", Count;
     PrefillRate: "prefill_tokens_per_s", "Prefill, tokens/s", Number;
     PrefillArithmetic: "prefill_share_of_arithmetic", "Prefill, of the arithmetic ceiling", Share;
     DecodeRate: "decode_tokens_per_s", "Decode, tokens/s", Number;
@@ -53,6 +54,7 @@ figures! {
     Between50: "between_tokens_p50_ms", "Between tokens p50, ms", Number;
     Between90: "between_tokens_p90_ms", "Between tokens p90, ms", Number;
     Between99: "between_tokens_p99_ms", "Between tokens p99, ms", Number;
+    TimePerToken: "time_per_token_p50_ms", "Mean time a token, p50, ms", Number;
     Latency50: "latency_p50_ms", "Latency p50, ms", Number;
     Latency90: "latency_p90_ms", "Latency p90, ms", Number;
     Latency99: "latency_p99_ms", "Latency p99, ms", Number;
