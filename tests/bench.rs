@@ -242,6 +242,10 @@ fn saved_runs_are_compared_on_a_page_where_names_stay_text() {
     let page = bench.read("page.html");
     assert!(page.contains("&lt;script&gt;one") && page.contains("width: 50.0%") && !page.contains("<script"));
     assert!(!page.contains("src=") && !page.contains("href="));
+
+    let log = bench.command("compare one.json two.json").output().unwrap().stderr;
+    assert!(String::from_utf8_lossy(&log).contains("<script>one and two differ in tasks\n"));
+    assert!(bench.run("compare --html one.json two.json").unwrap_err().contains("overwrite the saved run one.json"));
 }
 
 #[test]

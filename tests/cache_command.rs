@@ -55,7 +55,7 @@ fn a_running_server_finds_what_is_warmed_for_its_client_s_key() {
     let server = state.serve("qwen3", &[]);
     let record = json!({"path": "/v1/messages?beta=true", "headers": {"X-Api-Key": "one"}, "body": request("rust")});
     warm(&state, "qwen3", &format!("{{\"path\": \"/v1/models\"}}\n{record}\n"), &[]).unwrap();
-    warm(&state, "qwen3", &request("cuda").to_string(), &["--client-key", "two"]).unwrap();
+    warm(&state, "qwen3", &json!([request("cuda")]).to_string(), &["--client-key", "two"]).unwrap();
     let is_warm = |(key, topic)| {
         let (_, reply) = server.post_with("/v1/messages", &[("x-api-key", key)], request(topic).to_string().into());
         reply["reflexd"]["cache"]["disk"].as_u64() > Some(100)
@@ -69,7 +69,7 @@ fn what_cannot_be_warmed_is_named() {
     let cases: [(&str, &[&str], &str); 6] = [
         ("", &[], "it holds no request with a prompt"),
         ("{\"messages\": [\n}", &[], "this is not JSON: expected value at line 2"),
-        ("\n[1]", &[], "line 2: a request must be a JSON object"),
+        ("\n[1]", &[], "line 2, item 1: a request must be a JSON object"),
         (&format!("{good}\n{{\"messages\": 3}}"), &[], "line 2: `messages`"),
         (&good, &["--disk-cache", "0"], "--disk-cache is 0"),
         (&good, &["--disk-cache", "20KB"], "the disk cache holds only"),

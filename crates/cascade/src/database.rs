@@ -39,6 +39,8 @@ pub(crate) enum Problem {
     Database(rusqlite::Error),
     #[error("{0}; move it away, and a new one is started")]
     Damaged(rusqlite::Error),
+    #[error("{0}; if the disk is full, `reflexd cache clear` makes room")]
+    Unwritable(rusqlite::Error),
     #[error("there is no {0}; name the server's folder with --state-dir")]
     Missing(&'static str),
     #[error("this is another program's database; move it away")]
@@ -49,9 +51,13 @@ pub(crate) enum Problem {
 
 impl From<rusqlite::Error> for Problem {
     fn from(error: rusqlite::Error) -> Self {
-        let is_damaged = matches!(error, rusqlite::Error::FromSqlConversionFailure(..))
-            || matches!(error.sqlite_error_code(), Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt));
-        if is_damaged { Self::Damaged(error) } else { Self::Database(error) }
+        match error.sqlite_error_code() {
+            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => Self::Damaged(error),
+            // A full disk shows as either.
+            Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => Self::Unwritable(error),
+            _ if matches!(error, rusqlite::Error::FromSqlConversionFailure(..)) => Self::Damaged(error),
+            _ => Self::Database(error),
+        }
     }
 }
 

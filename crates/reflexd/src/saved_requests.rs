@@ -11,7 +11,8 @@ use crate::text_file;
 const PROTOCOLS: [Protocol; 4] = [Protocol::Chat, Protocol::Completions, Protocol::Responses, Protocol::Messages];
 
 pub(crate) struct Saved {
-    pub(crate) line: usize,
+    /// Where it is in its file.
+    pub(crate) place: String,
     pub(crate) protocol: Protocol,
     pub(crate) body: Value,
     pub(crate) api_key: Option<String>,
@@ -44,14 +45,18 @@ fn api_key(headers: &Value) -> Option<String> {
 /// Records of other routes are left out. `protocol` is that of bare bodies, if it is known.
 pub(crate) fn read(path: &Path, protocol: Option<Protocol>) -> anyhow::Result<Vec<Saved>> {
     let values = text_file::read(path).and_then(|text| text_file::json_values(&text));
+    let placed = |(line, value)| match value {
+        Value::Array(items) => (1..).map(|number| format!("line {line}, item {number}")).zip(items).collect(),
+        value => vec![(format!("line {line}"), value)],
+    };
     let mut requests = Vec::new();
-    for (line, mut value) in values.with_context(|| path.display().to_string())? {
-        ensure!(value.is_object(), "{}: line {line}: a request must be a JSON object", path.display());
+    for (place, mut value) in values.with_context(|| path.display().to_string())?.into_iter().flat_map(placed) {
+        ensure!(value.is_object(), "{}: {place}: a request must be a JSON object", path.display());
         let recorded = value["path"].as_str().map(protocol_at).transpose();
         let (api_key, body) = (api_key(&value["headers"]), value.get_mut("body").map(Value::take).unwrap_or(value));
         if let Ok(recorded) = recorded {
             requests.push(Saved {
-                line,
+                place,
                 protocol: recorded.or(protocol).unwrap_or_else(|| protocol_of(&body)),
                 body,
                 api_key,

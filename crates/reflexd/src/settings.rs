@@ -313,6 +313,12 @@ impl Settings {
         self.model.is_some()
     }
 
+    pub(crate) fn shapes_the_model(&self) -> bool {
+        let sizes = [self.kv_memory, self.host_cache, self.disk_cache].iter().any(Option::is_some);
+        let choices = self.quant.is_some() || self.speculate.is_some() || self.kv_bits.is_some();
+        self.names_a_model() || sizes || choices || self.threads.or(self.context).is_some() || self.device.is_some()
+    }
+
     pub(crate) fn model(&self) -> &str {
         self.model.as_deref().unwrap_or(DEFAULT_MODEL)
     }

@@ -14,6 +14,7 @@ pub(crate) fn read(path: &Path) -> anyhow::Result<String> {
 
 /// The same, of no more than so many bytes.
 pub(crate) fn read_start(path: &Path, most_bytes: u64) -> anyhow::Result<String> {
+    ensure!(!path.is_dir(), "this is a folder, where a file is wanted; MODEL may be in the wrong place");
     let mut bytes = Vec::new();
     if File::open(path)?.take(most_bytes).read_to_end(&mut bytes)? as u64 == most_bytes {
         let cut_character = bytes.utf8_chunks().last().map_or(0, |last| last.invalid().len());

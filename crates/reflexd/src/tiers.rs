@@ -41,6 +41,10 @@ pub(crate) fn open(
     if disk.take_if(|_| checkpoint.has_changed()).is_some() {
         warn!("keeping no disk cache, since the model's files changed while they were loaded; restart to use it");
     }
+    let page_bytes = ByteSize(access.porters[0].slot_bytes() as u64);
+    if disk.as_ref().is_some_and(|disk| disk.limit() <= page_bytes.as_u64()) {
+        warn!("the disk cache has no room for one page of {page_bytes}; check --disk-cache");
+    }
     if host_bytes == 0 && disk.is_none() {
         return Ok(None);
     }

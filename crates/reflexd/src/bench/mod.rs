@@ -120,6 +120,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         Mode::Compare { runs, html } => {
             html.as_deref().map(|html| check_output("--html", html, &runs)).transpose()?;
             let reports = runs.iter().map(|path| Report::read(path)).collect::<anyhow::Result<Vec<_>>>()?;
+            report::mismatches(&reports).for_each(|mismatch| tracing::warn!("{}", mismatch.escape_debug()));
             show(&reports, html.as_deref())
         }
         Mode::Weights(options) => options.write(),
@@ -146,6 +147,8 @@ fn check_output(flag: &str, path: &Path, inputs: &[PathBuf]) -> anyhow::Result<(
     ensure!(has_folder && !path.is_dir(), "{flag} must name a file in a folder that exists: {}", path.display());
     let place = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
     ensure!(inputs.iter().all(|input| place(input) != place(path)), "{flag} would overwrite {}", path.display());
+    let is_a_run = flag == "--html" && path.is_file() && Report::read(path).is_ok();
+    ensure!(!is_a_run, "--html would overwrite the saved run {}", path.display());
     Ok(())
 }
 
@@ -167,8 +170,8 @@ impl Target {
     }
 
     fn server_settings(&self, settings: Settings) -> anyhow::Result<Settings> {
-        if self.url.is_some() && settings.names_a_model() {
-            tracing::warn!("with --url, MODEL has no effect; --model-name sets the `model` of each request");
+        if self.url.is_some() && settings.shapes_the_model() {
+            tracing::warn!("with --url, MODEL and its settings have no effect; --model-name sets a request's `model`");
         }
         settings.with_config_file()
     }

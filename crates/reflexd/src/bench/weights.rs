@@ -166,6 +166,8 @@ fn write(sizes: &Sizes, folder: &Path) -> anyhow::Result<()> {
 
 impl Options {
     pub(super) fn write(self) -> anyhow::Result<()> {
-        write(&self.shape.sizes(), &self.folder).with_context(|| self.folder.display().to_string())
+        write(&self.shape.sizes(), &self.folder).with_context(|| self.folder.display().to_string())?;
+        tracing::info!("wrote random weights to {}", self.folder.display());
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! `reflexd cache warm`: loads the model as a server would, and computes saved prompts without replying.
 
-use std::fmt::Write;
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ use crate::tiers::disk_folder;
 
 #[derive(Args)]
 pub(super) struct Arguments {
-    /// A request's JSON body, or lines of them, or of records with `path`, `headers` and `body`
+    /// A request's JSON body, or lines or a list of them, or of records with `path`, `headers` and `body`
     file: PathBuf,
 
     /// The route that the bodies are for, as in /v1/messages [default: told from their fields]
@@ -60,7 +60,7 @@ pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) ->
     let (requests, folder) = (saved_requests::read(&file, route)?, disk_folder(settings.state_dir.clone())?);
     let writable = Disk::open(folder.clone(), None).try_writing();
     writable.map_err(|error| anyhow!("cannot write to {}: {error}; check --state-dir", folder.display()))?;
-    let (mut report, mut longest) = (String::new(), 0);
+    let mut longest = 0;
     let warm = async {
         let (device, name) = (Opened::new(&settings)?, settings.model());
         let (model, stopped) =
@@ -70,11 +70,12 @@ pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) ->
             match compute(&model, request, client_key.as_deref()).await {
                 Ok(Reply { usage, choices, .. }) => {
                     longest = longest.max(usage.prompt_tokens / choices.len().max(1));
-                    let (line, tokens, cached) = (request.line, usage.prompt_tokens, usage.cached_tokens);
-                    writeln!(report, "Line {line}: {tokens} tokens, of which {cached} were cached already.")?;
+                    let (place, tokens, cached) = (&request.place, usage.prompt_tokens, usage.cached_tokens);
+                    let remark = if tokens < PAGE_TOKENS { "; that is less than a page, so none is kept" } else { "" };
+                    writeln!(stdout(), "At {place}: {tokens} tokens, of which {cached} were cached already{remark}.")?;
                 }
                 Err(error) => {
-                    outcome = Err(anyhow!("{}: line {}: {}", file.display(), request.line, error.message));
+                    outcome = Err(anyhow!("{}: {}: {}", file.display(), request.place, error.message));
                     break;
                 }
             }
@@ -93,5 +94,5 @@ pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) ->
         kept as usize + PAGE_TOKENS > longest,
         "the disk cache holds only {kept} tokens, and a prompt has {longest}; check --disk-cache and --state-dir"
     );
-    Ok(report + &super::describe(&disk))
+    Ok(super::describe(&disk))
 }

@@ -183,6 +183,18 @@ fn listed(object: &Value) -> String {
     object.as_object().into_iter().flatten().filter_map(describe).collect::<Vec<_>>().join(", ")
 }
 
+/// Runs that stand side by side, but did not do the same work.
+pub(super) fn mismatches(reports: &[Report]) -> impl Iterator<Item = String> {
+    reports.iter().filter_map(|report| {
+        let first = reports.iter().find(|other| other.findings.mode == report.findings.mode)?;
+        let (theirs, own) = (&first.findings.workload, report.findings.workload.as_object()?);
+        let differing: Vec<&str> =
+            own.iter().filter(|(name, value)| theirs.get(name) != Some(value)).map(|(name, _)| &**name).collect();
+        (!differing.is_empty())
+            .then(|| format!("the workloads of {} and {} differ in {}", first.name, report.name, differing.join(", ")))
+    })
+}
+
 /// One run's figures for one workload.
 struct Column<'a> {
     /// Its place among the reports.
