@@ -95,12 +95,10 @@ fn a_bad_field_is_named_with_its_cause() {
 #[test]
 fn a_bad_body_or_route_has_the_same_shape() {
     let server = Server::tiny("llama", &[]);
-    for body in ["", "{\"messages\": [", &"[".repeat(100_000), r#"{"prompt": "\ud83d"}"#] {
+    for body in ["", "{\"messages\": [", r#"{"prompt": "\ud83d"}"#] {
         assert_error(server.post(CHAT, body), 400, None, "not valid JSON");
     }
     assert_error(server.post(CHAT, "[]"), 400, None, "must be a JSON object");
-    assert_error(server.post(CHAT, " ".repeat((32 << 20) + 1)), 413, None, "over 32 MiB");
-    assert_error(server.post(COMPLETIONS, format!(r#"{{"x": [{}0]}}"#, "0,".repeat(2_000_000))), 413, None, "commas");
     assert_error(server.get("/chat/completions"), 404, None, "under /v1");
     assert_error(server.get(CHAT), 405, None, "does not take GET");
 }

@@ -43,7 +43,7 @@ fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
     assert!(summary.contains("Kept local: 1 of 3 (33.3%)\nSpent: $0.0138\n"), "{summary}");
     assert_eq!(setup.journal(&["--jsonl", "--since", "2999-01-01"]), Ok(String::new()));
 
-    for file in files_under(setup.state_dir().as_ref()) {
+    for file in files_under(setup.state_dir()) {
         assert!(!String::from_utf8_lossy(&fs::read(&file).unwrap()).contains("private"));
         assert!(file.ends_with("reflexd.toml") || file.metadata().unwrap().permissions().mode() & 0o077 == 0);
     }
@@ -112,15 +112,25 @@ fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
 
 #[test]
 fn a_ledger_of_each_format_opens_whole() {
-    let (setup, formats) = (Setup::new(""), repository().join("tests/formats"));
-    let stored = |name: &str| fs::read(formats.join(name)).unwrap();
-    fs::write(setup.state_dir().join("ledger.sqlite"), stored("ledger-1.sqlite")).unwrap();
-    let export = || ["--jsonl", "--trajectories"].map(|flag| setup.journal(&[flag]).unwrap()).concat();
-    assert_eq!(export().as_bytes(), stored("ledger-1.jsonl"));
-    assert!(setup.journal(&[]).unwrap().contains("Kept local: 1 of 4 (25.0%)\nSpent: $0.0138\n"));
-    let before = setup.export("--jsonl");
-    setup.start(&[]).decide(one_question("x"));
-    assert_eq!(setup.export("--jsonl").split_last().unwrap().1, before);
+    let stored = |name: String| fs::read_to_string(repository().join("tests/formats").join(name)).unwrap();
+    for (format, summary) in
+        [(1, "Kept local: 1 of 4 (25.0%)\nSpent: $0.0138\n"), (2, "Kept local: 1 of 3 (33.3%)\nSpent: $0.0138\n")]
+    {
+        let (setup, file) = (Setup::new(""), repository().join(format!("tests/formats/ledger-{format}.sqlite")));
+        fs::copy(file, setup.state_dir().join("ledger.sqlite")).unwrap();
+        // Rows of format 1 belong to no key.
+        let export = || {
+            ["--jsonl", "--trajectories"]
+                .map(|flag| setup.journal(&[flag]).unwrap())
+                .concat()
+                .replace(",\"key\":\"\"", "")
+        };
+        assert_eq!(export(), stored(format!("ledger-{format}.jsonl")));
+        assert!(setup.journal(&[]).unwrap().contains(summary));
+        let before = setup.export("--jsonl");
+        setup.start(&[]).decide(one_question("x"));
+        assert_eq!(setup.export("--jsonl").split_last().unwrap().1, before);
+    }
 }
 
 #[test]

@@ -114,7 +114,7 @@ fn another_key_learns_nothing() {
 
 #[test]
 fn on_a_network_clients_without_a_key_are_not_quoted_to_each_other() {
-    let server = Server::tiny("qwen3", &["--host", "0.0.0.0"]);
+    let server = Server::tiny("qwen3", &["--host", "0.0.0.0", "--allow-keyless"]);
     let [_, second] = [41, 42].map(|time| chat(&server, &[("system", &stamped(time)), ("user", "Go.")], json!({})));
     assert_eq!(
         (place(&second["miss"]), &second["miss"]["cached"]),

@@ -1,25 +1,27 @@
 """Requests recorded from real harnesses, in the folder that HARNESS_REQUESTS names: one JSON object a line.
 
-They run on a tiny checkpoint, or on the model that HARNESS_MODEL names.
+They run on a tiny checkpoint, or on the model that HARNESS_MODEL names: on one server, and on two behind vllm-router.
 """
 
 import json
 import os
 import urllib.request
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from processes import TINY, reflexd, router
 
-MODEL = os.environ.get("HARNESS_MODEL", Path(__file__).parents[2] / "models/tiny/llama")
+MODEL = os.environ.get("HARNESS_MODEL", TINY / "llama")
 FOLDER = Path(os.environ["HARNESS_REQUESTS"])
 RECORDINGS = sorted(FOLDER.glob("*.jsonl"), key=lambda path: path.stem)
 assert RECORDINGS, "HARNESS_REQUESTS holds no recordings"
 
 
-def send(client, request):
+def send(server, request):
     """Returns the prompt's tokens, and how many of them were cached."""
-    url = str(client.base_url).removesuffix("/v1/") + request["path"]
+    url = server.url + request["path"]
     with urllib.request.urlopen(
         urllib.request.Request(url, json.dumps(request["body"]).encode(), request["headers"])
     ) as reply:
@@ -31,11 +33,14 @@ def send(client, request):
     return usage[name], usage[f"{name}_details"]["cached_tokens"]
 
 
-@pytest.fixture(scope="module")
-def usages(serve):
-    with serve(MODEL, "--max-output-tokens", 8, "--context", 65536) as client:
+@pytest.fixture(scope="module", params=[1, 2], ids=["alone", "routed"])
+def usages(request, tmp_path_factory):
+    flags = ["--max-output-tokens", 8, "--context", 65536, "--cache-dir", tmp_path_factory.mktemp("cache")]
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(reflexd(MODEL, *flags, "--restore", "always")) for _ in range(request.param)]
+        server = stack.enter_context(router(replicas)) if len(replicas) > 1 else replicas[0]
         requests = {path.stem: list(map(json.loads, path.read_text().splitlines())) for path in RECORDINGS}
-        return {name: [send(client, request) for request in own] for name, own in requests.items()}
+        return {name: [send(server, each) for each in own] for name, own in requests.items()}
 
 
 @pytest.mark.parametrize("name", [path.stem for path in RECORDINGS])

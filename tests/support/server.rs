@@ -6,8 +6,10 @@ use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
-use reqwest::blocking::{Client, RequestBuilder};
+use reqwest::blocking::{Body, Client, Response};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -70,15 +72,20 @@ impl Server {
     }
 
     fn try_start(command: &mut Command) -> Result<Self, (Option<i32>, String)> {
-        let client = Client::builder().no_proxy().build().unwrap();
+        let client = Client::builder().no_proxy().timeout(Duration::from_secs(120)).build().unwrap();
         let (address, log, later_log, reader, folder) = Default::default();
         let mut server = Self { child: command.spawn().unwrap(), client, address, log, later_log, reader, folder };
         let mut lines = BufReader::new(server.child.stderr.take().unwrap()).lines().map_while(Result::ok);
         while let Some(line) = lines.next() {
             if let Some((_, address)) = line.split_once("listening on http://") {
-                server.address = address.to_owned();
+                // A line of JSON goes on after it.
+                server.address = address.split('"').next().unwrap().to_owned();
                 let log = Arc::clone(&server.later_log);
-                let lines = lines.inspect(|line| eprintln!("{line}"));
+                let lines = lines.inspect(|line| {
+                    if !line.contains(" request id=") {
+                        eprintln!("{line}")
+                    }
+                });
                 server.reader =
                     Some(thread::spawn(move || lines.for_each(|line| *log.lock().unwrap() += &(line + "\n"))));
                 return Ok(server);
@@ -108,19 +115,54 @@ impl Server {
         self.child.wait().unwrap().code()
     }
 
+    pub(crate) fn signal(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+    }
+
+    pub(crate) fn terminate(&mut self) -> Option<i32> {
+        self.signal();
+        self.wait_for_exit()
+    }
+
+    /// The body counts as JSON unless a header says otherwise.
+    pub(crate) fn send(&self, method: &str, path: &str, headers: &[(&str, &str)], body: impl Into<Body>) -> Response {
+        let request = self.client.request(method.parse().unwrap(), format!("http://{}{path}", self.address)).body(body);
+        let usual = Some(("content-type", "application/json"))
+            .filter(|(name, _)| headers.iter().all(|(given, _)| given != name));
+        headers
+            .iter()
+            .copied()
+            .chain(usual)
+            .fold(request, |request, (name, value)| request.header(name, value))
+            .send()
+            .unwrap()
+    }
+
     pub(crate) fn get(&self, path: &str) -> (u16, Value) {
-        send(self.client.get(format!("http://{}{path}", self.address)))
+        parsed(self.send("GET", path, &[], ""))
+    }
+
+    pub(crate) fn get_as(&self, key: &str, path: &str) -> (u16, Value) {
+        parsed(self.send("GET", path, &[("x-api-key", key)], ""))
+    }
+
+    /// `name` has its labels.
+    pub(crate) fn sample(&self, key: &str, name: &str) -> f64 {
+        let text = self.send("GET", "/metrics", &[("x-api-key", key)], "").text().unwrap().replace("{}", "");
+        text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')).expect(&text).parse().unwrap()
     }
 
     /// A counter of the served model.
     pub(crate) fn metric(&self, name: &str) -> f64 {
-        let text = self.client.get(format!("http://{}/metrics", self.address)).send().unwrap().text().unwrap();
-        let prefix = format!("reflexd_{name}_total{{model=\"served\"}} ");
-        text.lines().find_map(|line| line.strip_prefix(&prefix)).expect(&text).parse().unwrap()
+        self.sample("", &format!("reflexd_{name}_total{{model=\"served\"}}"))
     }
 
     pub(crate) fn delete(&self, path: &str) -> (u16, Value) {
-        send(self.client.delete(format!("http://{}{path}", self.address)))
+        parsed(self.send("DELETE", path, &[], ""))
+    }
+
+    pub(crate) fn post_as(&self, key: &str, path: &str, body: impl ToString) -> (u16, Value) {
+        self.post_with(path, &[("x-api-key", key)], body.to_string().into())
     }
 
     pub(crate) fn post(&self, path: &str, body: impl ToString) -> (u16, Value) {
@@ -128,14 +170,18 @@ impl Server {
     }
 
     pub(crate) fn post_with(&self, path: &str, headers: &[(&str, &str)], body: Vec<u8>) -> (u16, Value) {
-        let request = self.client.post(format!("http://{}{path}", self.address)).body(body);
-        send(headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)))
+        parsed(self.send("POST", path, headers, body))
     }
 
     /// Does not wait for the reply. To drop the connection is to leave.
     pub(crate) fn begin_post(&self, path: &str, body: &Value) -> TcpStream {
         let (mut connection, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
-        write!(connection, "POST {path} HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+        write!(
+            connection,
+            "POST {path} HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        )
+        .unwrap();
         connection
     }
 
@@ -178,8 +224,7 @@ impl Drop for Server {
     }
 }
 
-fn send(request: RequestBuilder) -> (u16, Value) {
-    let response = request.send().unwrap();
+fn parsed(response: Response) -> (u16, Value) {
     (response.status().as_u16(), response.json().unwrap())
 }
 

@@ -85,6 +85,19 @@ impl Cascade {
         }
     }
 
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    /// Once it is awaited, waits for all that has by then been queued for the ledger and the heads. It keeps no model alive.
+    pub fn flushed(&self) -> impl Future<Output = ()> + Send + use<> {
+        let (ledger, heads) = (self.ledger.database.clone(), self.learner().map(|learner| learner.database.clone()));
+        async move {
+            ledger.flush().await;
+            heads.unwrap_or_default().flush().await;
+        }
+    }
+
     pub fn learner(&self) -> Option<&Learner> {
         self.learner.as_deref()
     }

@@ -19,9 +19,9 @@ pub(crate) struct Format {
     pub(crate) content: &'static str,
     /// SQLite's `application_id`.
     pub(crate) magic: [u8; 4],
-    /// SQLite's `user_version`. A new one needs a migration from each before it, and a file in `tests/formats`.
-    pub(crate) version: i32,
     pub(crate) schema: &'static str,
+    /// Each leads to the next version, starting from 1. Every version has a file in `tests/formats`.
+    pub(crate) migrations: &'static [&'static str],
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -74,6 +74,11 @@ pub(crate) struct Writer {
 }
 
 impl Format {
+    /// SQLite's `user_version`.
+    fn version(&self) -> i32 {
+        self.migrations.len() as i32 + 1
+    }
+
     pub(crate) fn blame<T>(&self, folder: &Path, outcome: Result<T, Problem>) -> Result<T, StoreError> {
         outcome.map_err(|problem| StoreError { path: folder.join(self.file), problem })
     }
@@ -90,6 +95,11 @@ impl Database {
             Ok(Self(Some(jobs)))
         };
         format.blame(folder, start())
+    }
+
+    /// Returns once all that has been queued is written.
+    pub(crate) async fn flush(&self) {
+        self.submit(|_| ()).await.ok();
     }
 
     /// The job is queued at once, and runs whether or not its outcome is awaited.
@@ -133,24 +143,37 @@ fn open_to_write(folder: &Path, format: &Format) -> Result<Connection, Problem> 
         _ => {}
     }
     let mut connection = connect(&path)?;
-    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    if is_blank(&transaction, format)? {
-        transaction.execute_batch(format.schema)?;
-        transaction.pragma_update(None, "application_id", i32::from_be_bytes(format.magic))?;
-    }
-    // This also finds out now whether the file can be written.
-    transaction.pragma_update(None, "user_version", format.version)?;
-    transaction.commit()?;
+    bring_up_to_date(&mut connection, format)?;
     // With these a commit survives the process without waiting for the disk, and a reader stalls no server.
     connection.pragma_update(None, "journal_mode", "wal")?;
     connection.pragma_update(None, "synchronous", "normal")?;
     Ok(connection)
 }
 
+/// All at once or not at all. This also finds out whether the file can be written.
+fn bring_up_to_date(connection: &mut Connection, format: &Format) -> Result<(), Problem> {
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    match stored_version(&transaction, format)? {
+        None => {
+            transaction.execute_batch(format.schema)?;
+            transaction.pragma_update(None, "application_id", i32::from_be_bytes(format.magic))?;
+        }
+        Some(found) => {
+            format.migrations[found as usize - 1..].iter().try_for_each(|steps| transaction.execute_batch(steps))?;
+        }
+    }
+    transaction.pragma_update(None, "user_version", format.version())?;
+    Ok(transaction.commit()?)
+}
+
+/// It writes only to migrate.
 pub(crate) fn open_to_read(folder: &Path, format: &Format) -> Result<Connection, Problem> {
     let path = folder.join(format.file);
-    let connection = path.try_exists()?.then(|| connect(&path)).ok_or(Problem::Missing(format.content))??;
-    if is_blank(&connection, format)? { Err(Problem::Missing(format.content)) } else { Ok(connection) }
+    let mut connection = path.try_exists()?.then(|| connect(&path)).ok_or(Problem::Missing(format.content))??;
+    if stored_version(&connection, format)?.ok_or(Problem::Missing(format.content))? < format.version() {
+        bring_up_to_date(&mut connection, format)?;
+    }
+    Ok(connection)
 }
 
 fn connect(path: &Path) -> Result<Connection, Problem> {
@@ -160,14 +183,14 @@ fn connect(path: &Path) -> Result<Connection, Problem> {
     Ok(connection)
 }
 
-/// Fails unless it is blank, or a file that this version can read.
-fn is_blank(connection: &Connection, format: &Format) -> Result<bool, Problem> {
+/// `None` if it is blank. Fails unless this release can read it.
+fn stored_version(connection: &Connection, format: &Format) -> Result<Option<i32>, Problem> {
     let pragma = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
     let (magic, found) = (pragma("application_id")?, pragma("user_version")?);
     match (magic, found, pragma("schema_version")?) {
-        (0, 0, 0) => Ok(true),
-        _ if magic.to_be_bytes() != format.magic || found < format.version => Err(Problem::Foreign),
-        _ if found > format.version => Err(Problem::Newer { found, known: format.version }),
-        _ => Ok(false),
+        (0, 0, 0) => Ok(None),
+        _ if magic.to_be_bytes() != format.magic || found < 1 => Err(Problem::Foreign),
+        _ if found > format.version() => Err(Problem::Newer { found, known: format.version() }),
+        _ => Ok(Some(found)),
     }
 }

@@ -18,7 +18,7 @@ pub use cascade::{AUTO, Cascade, OnFailure, Options};
 pub use database::StoreError;
 pub use gate::max_loss_of;
 pub use learn::{Calibration, Change, Encode, HeadReport, LabelledRow, Learner, Trial};
-pub use ledger::{Journal, Ledger, RouteTotal, Spending, Trajectory};
+pub use ledger::{Balance, Journal, Ledger, RouteTotal, Spending, Stretch, Totals, Trajectory};
 pub use local::{Events, LabelScores, Local, Scoring, off_the_runtime};
 pub use turn::{Assurance, conversation_id};
 pub use upstream::{Tier, TierConfig};

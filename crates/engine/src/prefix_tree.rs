@@ -124,6 +124,10 @@ impl PrefixTree {
         self.capacity - self.pages.len() + self.free.len() + self.idle.len()
     }
 
+    pub(crate) fn filled(&self) -> usize {
+        self.pages.len() - self.free.len()
+    }
+
     /// The cached pages that would be evicted if so many were allocated.
     pub(crate) fn victims(&self, pages: usize) -> impl Iterator<Item = PageId> {
         self.idle.values().copied().take(pages.saturating_sub(self.available() - self.idle.len()))

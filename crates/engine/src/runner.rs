@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use reflexd_step::{Capacity, Executor, Request, StepError};
 
 use crate::sequence::Submission;
-use crate::{DraftCounts, Listener, Scheduler, Store};
+use crate::{DraftCounts, Gauge, Listener, Occupancy, Scheduler, Store};
 
 /// How often a scheduler with nothing to compute looks at its restores.
 const RESTORE_POLL: Duration = Duration::from_micros(500);
@@ -18,6 +18,7 @@ pub struct Engine {
     page_tokens: usize,
     store: Option<Arc<dyn Store>>,
     drafts: Option<Arc<DraftCounts>>,
+    gauge: Gauge,
 }
 
 /// The requests submitted and not yet seen by the scheduler.
@@ -25,14 +26,15 @@ pub struct Inbox {
     submissions: mpsc::Receiver<Submission>,
     store: Option<Arc<dyn Store>>,
     drafts: Option<Arc<DraftCounts>>,
+    gauge: Gauge,
 }
 
 pub fn channel(capacity: Capacity, store: Option<Arc<dyn Store>>, speculates: bool) -> (Engine, Inbox) {
     let ((sender, submissions), drafts) = (mpsc::channel(), speculates.then(Arc::default));
-    (
-        Engine { submissions: sender, page_tokens: capacity.page_tokens, store: store.clone(), drafts: drafts.clone() },
-        Inbox { submissions, store, drafts },
-    )
+    let gauge = Gauge::default();
+    gauge.set(Occupancy { pages: capacity.pages, ..Occupancy::default() });
+    let inbox = Inbox { submissions, store: store.clone(), drafts: drafts.clone(), gauge: gauge.clone() };
+    (Engine { submissions: sender, page_tokens: capacity.page_tokens, store, drafts, gauge }, inbox)
 }
 
 impl Engine {
@@ -40,6 +42,10 @@ impl Engine {
     pub fn submit(&self, request: Request, listener: Box<dyn Listener>) {
         let (store, speculates) = (self.store.as_deref(), self.drafts.is_some());
         self.submissions.send(Submission::new(request, listener, self.page_tokens, store, speculates)).ok();
+    }
+
+    pub fn gauge(&self) -> Gauge {
+        self.gauge.clone()
     }
 
     /// They stay at zero without speculation.
@@ -61,6 +67,7 @@ impl Inbox {
             while !scheduler.is_idle() {
                 self.submissions.try_iter().for_each(|submission| scheduler.accept(submission));
                 scheduler.step(executor)?;
+                self.gauge.set(scheduler.occupancy());
                 if scheduler.is_only_restoring() {
                     std::thread::sleep(RESTORE_POLL);
                 }

@@ -63,7 +63,14 @@ impl Resident {
     }
 }
 
-/// All but `look_for` is called between steps. Only that, `vacate` and `flush` may wait for a copy or a disk.
+#[derive(Clone, Copy, Debug)]
+pub struct TierUse {
+    pub tier: Tier,
+    pub bytes: u64,
+    pub limit: u64,
+}
+
+/// All but `look_for` and `usage` is called between steps. Only that, `vacate` and `flush` may wait for a copy or a disk.
 pub trait Store: Send + Sync {
     /// Stands for all that decides a block's bytes, other than its tokens.
     fn identity(&self) -> Key;
@@ -71,6 +78,11 @@ pub trait Store: Send + Sync {
     /// Learns what other processes have stored of a prompt's pages, and of what follows their `end`. It is called by the
     /// thread that submits the prompt.
     fn look_for(&self, _pages: &[Block], _end: Key) {}
+
+    /// Of the tiers that it has. Any thread may ask.
+    fn usage(&self) -> Vec<TierUse> {
+        Vec::new()
+    }
 
     fn find(&self, block: &Block) -> Option<Tier>;
 

@@ -37,9 +37,11 @@ impl Prepared {
         ensure!(budget.is_none_or(|usd| usd >= 0.0 && usd.is_finite()), "--daily-budget-usd must be 0 or more");
         let unpriced = configs.iter().filter(|tier| !tier.has_prices());
         let unpriced: Vec<String> = unpriced.map(|tier| tier.name.clone()).collect();
+        let has_budgets = budget.is_some() || settings.has_key_budgets();
+        let which = if budget.is_some() { "--daily-budget-usd" } else { "a key's budget" };
         ensure!(
-            budget.is_none() || configs.is_empty() || unpriced.len() < configs.len(),
-            "--daily-budget-usd can limit nothing, since no upstream has prices; give them in [[upstreams]] in the config file"
+            !has_budgets || configs.is_empty() || unpriced.len() < configs.len(),
+            "{which} can limit nothing, since no upstream has prices; give them in [[upstreams]] in the config file"
         );
 
         let stores_trajectories = settings.store_trajectories.unwrap_or(false);
@@ -47,7 +49,7 @@ impl Prepared {
         let (ledger, folder) = match folder.and_then(|folder| Ok((Ledger::open(&folder, budget)?, folder))) {
             Ok((ledger, folder)) => (ledger, Ok(folder)),
             // A server that was asked to keep nothing should start on a read-only system too.
-            Err(error) if settings.state_dir.is_none() && budget.is_none() && !stores_trajectories => {
+            Err(error) if settings.state_dir.is_none() && !has_budgets && !stores_trajectories => {
                 (Ledger::default(), Err(error))
             }
             Err(error) => return Err(error.context("cannot keep the ledger; check --state-dir")),
@@ -67,6 +69,10 @@ impl Prepared {
 
     pub(crate) fn has_teacher(&self) -> bool {
         self.options.policy != Policy::Local && self.tiers.last().is_some_and(Tier::teaches)
+    }
+
+    pub(crate) fn ledger_folder(&self) -> Option<PathBuf> {
+        self.folder.as_ref().ok().cloned()
     }
 
     /// Where requests and replies are to be kept in full, if anywhere.

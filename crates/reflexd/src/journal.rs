@@ -26,6 +26,10 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "YYYY-MM-DD")]
     since: Option<Date>,
 
+    /// Keep to the rows of the API key with this name
+    #[arg(long, value_name = "NAME")]
+    key: Option<String>,
+
     /// Write a line of JSON for each decision and each routed chat turn
     #[arg(long)]
     jsonl: bool,
@@ -38,7 +42,7 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     let file = arguments.config.as_deref().map(Settings::read).transpose()?;
     let folder = state_folder(arguments.state_dir.or(file.and_then(|file| file.state_dir)))?;
-    let journal = Journal::open(&folder, arguments.since)?;
+    let journal = Journal::open(&folder, arguments.since, arguments.key)?;
     let mut out = BufWriter::new(io::stdout().lock());
     let written = if arguments.jsonl {
         journal.export_entries(&mut out)?

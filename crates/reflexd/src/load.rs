@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use tracing::{info, warn};
 
 use crate::device::{Loaded, Opened, Purpose};
-use crate::local::{Limits, LocalModel};
+use crate::local::{Counters, Limits, LocalModel};
 use crate::memory::{Needs, Plan, size};
 use crate::settings::Settings;
 use crate::tiers;
@@ -52,16 +52,18 @@ pub(crate) fn load(
         Some(syntax) => info!("tool calls use {syntax}"),
         None => warn!("the model has no chat template, so only /v1/completions works; --chat-template supplies one"),
     }
+    let page_bytes = access.porters[0].slot_bytes() as u64;
     // A judge's prompts are never stored.
     let store = if purpose == Purpose::Serving { tiers::open(settings, &checkpoint, access)? } else { None };
-    let (engine, stopped) = spawn_engine(executor, store, settings.speculates())?;
+    let (engine, stopped) = spawn_engine(executor, store.clone(), settings.speculates())?;
+    let counters = Counters::new(&engine, store, page_bytes, metrics);
     let limits = Limits {
         vocabulary: checkpoint.config.vocabulary,
         context: plan.context,
         max_output_tokens: settings.max_output_tokens.map_or(usize::MAX, NonZeroUsize::get),
         is_on_a_network: !settings.is_on_loopback(),
     };
-    Ok((Arc::new(LocalModel::new(name, engine, prompter, checkpoint.generation, limits, metrics)), stopped))
+    Ok((Arc::new(LocalModel::new(name, engine, prompter, checkpoint.generation, limits, counters)), stopped))
 }
 
 /// `tokenizers` panics on some malformed files, which deserve the same one line as any other.

@@ -11,10 +11,12 @@ mod html;
 mod http;
 mod hub;
 mod journal;
+mod keys;
 mod labelled_rows;
 mod learning;
 mod load;
 mod local;
+mod log;
 mod memory;
 mod presets;
 mod saved_requests;
@@ -25,14 +27,11 @@ mod tables;
 mod text_file;
 mod tiers;
 
-use std::io::{IsTerminal, Write, stderr, stdout};
+use std::io::{Write, stdout};
 use std::process::ExitCode;
 
-use anyhow::anyhow;
-use clap::Parser;
-use tracing::Level;
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 /// An inference server for agent harnesses that computes each prefix once.
 #[derive(Parser)]
@@ -54,18 +53,21 @@ enum Command {
     Calibrate(Box<calibrate::Arguments>),
     /// Make a Memory Attention checkpoint from one of the Llama family, as a demonstration.
     Convert(convert::Arguments),
+    /// Print the script that completes these commands and flags in a shell.
+    Completions { shell: Shell },
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Serve(settings) => start_log().and_then(|()| settings.with_config_file()).and_then(serve::serve),
+        Command::Serve(settings) => log::start().and_then(|()| settings.with_config_file()).and_then(serve::serve),
         Command::Presets => stdout().write_all(presets::listing().as_bytes()).map_err(Into::into),
         Command::Doctor => doctor::report(),
-        Command::Bench(arguments) => start_log().and_then(|()| bench::run(*arguments)),
-        Command::Cache(arguments) => start_log().and_then(|()| cache::run(arguments)),
+        Command::Bench(arguments) => log::start().and_then(|()| bench::run(*arguments)),
+        Command::Cache(arguments) => log::start().and_then(|()| cache::run(arguments)),
         Command::Journal(arguments) => journal::run(arguments),
-        Command::Calibrate(arguments) => start_log().and_then(|()| calibrate::run(*arguments)),
-        Command::Convert(arguments) => start_log().and_then(|()| convert::run(arguments)),
+        Command::Calibrate(arguments) => log::start().and_then(|()| calibrate::run(*arguments)),
+        Command::Convert(arguments) => log::start().and_then(|()| convert::run(arguments)),
+        Command::Completions { shell } => complete(shell),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -77,16 +79,9 @@ fn main() -> ExitCode {
     }
 }
 
-fn start_log() -> anyhow::Result<()> {
-    let level = match std::env::var("REFLEXD_LOG").unwrap_or_default().as_str() {
-        "" => LevelFilter::from(Level::INFO),
-        name => {
-            name.parse().map_err(|_| anyhow!("REFLEXD_LOG must be off, error, warn, info or debug, not {name:?}"))?
-        }
-    };
-    // Libraries are heard only when debugging.
-    let filter = Targets::new().with_target(if level >= Level::DEBUG { "" } else { "reflexd" }, level);
-    let log = tracing_subscriber::fmt::layer().with_target(false).with_writer(stderr).with_ansi(stderr().is_terminal());
-    tracing_subscriber::registry().with(log).with(filter).init();
-    Ok(())
+fn complete(shell: Shell) -> anyhow::Result<()> {
+    // `generate` panics where it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "reflexd", &mut script);
+    Ok(stdout().write_all(&script)?)
 }

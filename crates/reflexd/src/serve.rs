@@ -2,30 +2,42 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
-use axum::serve::ListenerExt;
-use futures_util::future::{BoxFuture, select_all};
+use anyhow::{Context, anyhow, ensure};
+use axum::Router;
+use futures_util::future::{BoxFuture, join_all, select_all};
+use futures_util::stream::{self, Stream, StreamExt};
+use reflexd_wire::ApiError;
 use tokio::net::TcpListener;
-use tokio::runtime::Runtime;
-use tracing::info;
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
 
 use crate::cascade::Prepared;
 use crate::device::{Opened, Purpose};
-use crate::http::Metrics;
+use crate::http::{self, Access, Connections, Halt, Services};
 use crate::hub::{self, Wanted};
+use crate::keys::Keys;
+use crate::learning;
 use crate::load::{Stopped, load};
 use crate::local::LocalModel;
 use crate::settings::Settings;
-use crate::{http, learning};
 
 /// HTTP is light work, and every further thread competes with the kernels for cores.
 const HTTP_THREADS: usize = 2;
 
-/// After the engine has stopped, the time for its requests to get their errors.
+/// For parsing, rendering and tokenizing. It also bounds the memory that those take.
+const BLOCKING_THREADS: usize = 16;
+
+/// After a halt, the time for requests to get their errors.
 const FAREWELL: Duration = Duration::from_secs(1);
+
+/// For what the disk cache, the ledger and the heads still have to write.
+const FLUSH_LIMIT: Duration = Duration::from_secs(30);
 
 struct Models {
     served: Arc<LocalModel>,
@@ -33,27 +45,51 @@ struct Models {
     engines_stopped: Vec<Stopped>,
 }
 
-/// A server that answers once `serving` is polled.
+/// A server that has all it needs, and does not answer yet.
 pub(crate) struct Started {
     pub(crate) address: SocketAddr,
     /// What the log calls its device.
     pub(crate) place: String,
-    pub(crate) serving: BoxFuture<'static, anyhow::Result<()>>,
+    listener: TcpListener,
+    router: Router,
+    halt: Halt,
+    drain: Duration,
+    engines_stopped: Vec<Stopped>,
+    flushed: BoxFuture<'static, ()>,
+}
+
+/// A server that answers no more.
+pub(crate) struct Ended {
+    pub(crate) failure: Option<anyhow::Error>,
+    /// Ready once every task has been dropped, and all is written.
+    flushed: BoxFuture<'static, ()>,
 }
 
 pub(crate) fn runtime() -> io::Result<Runtime> {
-    tokio::runtime::Builder::new_multi_thread().worker_threads(HTTP_THREADS).enable_all().build()
+    Builder::new_multi_thread().worker_threads(HTTP_THREADS).max_blocking_threads(BLOCKING_THREADS).enable_all().build()
 }
 
 pub(crate) fn serve(settings: Settings) -> anyhow::Result<()> {
     let runtime = runtime()?;
-    let outcome = runtime.block_on(async { start(&settings).await?.serving.await });
+    let ended = runtime.block_on(async { anyhow::Ok(start(&settings).await?.serve_until(stop_signals()?).await) });
     // Dropping the runtime would wait for blocking work, such as a name look-up that never returns.
-    runtime.shutdown_background();
-    outcome
+    runtime.shutdown_timeout(FAREWELL);
+    let Ended { failure, flushed } = ended?;
+    let waited =
+        Builder::new_current_thread().enable_time().build()?.block_on(async { timeout(FLUSH_LIMIT, flushed).await });
+    failure.map_or(Ok(()), Err)?;
+    waited.map_err(|_| anyhow!("stopped before all was written, since the disk took over {FLUSH_LIMIT:?}"))?;
+    info!("stopped");
+    Ok(())
+}
+
+fn stop_signals() -> io::Result<impl Stream<Item = ()>> {
+    let arrivals = |kind| signal(kind).map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)));
+    Ok(stream::select(arrivals(SignalKind::terminate())?, arrivals(SignalKind::interrupt())?))
 }
 
 pub(crate) async fn start(settings: &Settings) -> anyhow::Result<Started> {
+    let access = access(settings)?;
     // Bind first, so that a taken port is reported before a long download. Early clients wait in the backlog.
     let listener = bind(settings.address()).await?;
     let prepared = Prepared::new(settings)?;
@@ -65,21 +101,85 @@ pub(crate) async fn start(settings: &Settings) -> anyhow::Result<Started> {
         true => learning::encoder(settings, prepared.has_teacher()).await?,
         false => None,
     };
-    let trajectories = prepared.trajectories();
+    let (trajectories, ledger_folder, halt) = (prepared.trajectories(), prepared.ledger_folder(), Halt::default());
     let models = [("served", &served), ("judge", &judge)].into_iter().take(engines_stopped.len());
-    let metrics = Metrics(models.map(|(role, model)| (role, model.counters.clone())).collect());
+    let counters = models.map(|(role, model)| (role, model.counters.clone())).collect();
     let cascade = prepared.into_cascade(served.clone(), judge, encoder);
-    let (router, address) = (http::router(served, cascade, trajectories, metrics), listener.local_addr()?);
-    info!("listening on http://{address}");
-    // Without this, small stream chunks would wait for acknowledgements.
-    let listener = listener.tap_io(|connection| connection.set_nodelay(true).unwrap_or_default());
-    let serving = Box::pin(async {
-        tokio::select! {
-            served = axum::serve(listener, router) => Ok(served?),
-            cause = last_words(engines_stopped) => bail!("the engine stopped: {cause}"),
-        }
+    let (flushed, max_queue) = (Box::pin(cascade.flushed()), settings.max_queue());
+    access.announce();
+    let router = http::router(Services {
+        model: served,
+        counters,
+        cascade,
+        trajectories,
+        ledger_folder,
+        access,
+        max_queue,
+        halt: halt.clone(),
     });
-    Ok(Started { address, place, serving })
+    Ok(Started {
+        address: listener.local_addr()?,
+        place,
+        listener,
+        router,
+        halt,
+        drain: settings.drain(),
+        engines_stopped,
+        flushed,
+    })
+}
+
+fn access(settings: &Settings) -> anyhow::Result<Access> {
+    let (keys, (host, _)) = (Keys::new(settings)?, settings.address());
+    ensure!(
+        !keys.is_empty() || settings.is_on_loopback() || settings.allow_keyless == Some(true),
+        "--host {host} lets other machines in, and no key is set; give --api-key, or --allow-keyless to let in anyone"
+    );
+    let hosts = settings.allowed_host.iter().map(String::as_str).chain([host]);
+    Access::new(keys, hosts, settings.is_on_loopback())
+}
+
+impl Started {
+    /// The first of `stops` lets the requests under way finish, and the second cuts them short.
+    pub(crate) async fn serve_until(self, stops: impl Stream<Item = ()>) -> Ended {
+        let Self { address, listener, router, halt, drain, mut engines_stopped, flushed, .. } = self;
+        let (mut stops, connections) = (pin!(stops), Connections::new(router));
+        let mut death = Box::pin(async {
+            select_all(&mut engines_stopped).await.0.map_or_else(|_| "it crashed".to_owned(), |error| error.to_string())
+        });
+        info!("listening on http://{address}");
+        let mut cause = tokio::select! {
+            never = connections.accept(listener) => match never {},
+            _ = stops.next() => None,
+            cause = &mut death => Some(cause),
+        };
+        let mut closed = pin!(connections.close());
+        let mut is_closed = false;
+        if cause.is_none() {
+            info!("stopping; requests under way have {drain:?} to finish, or until a second signal");
+            tokio::select! {
+                () = &mut closed => is_closed = true,
+                () = sleep(drain) => warn!("cutting short the requests that are left"),
+                _ = stops.next() => {}
+                died_of = &mut death => cause = Some(died_of),
+            }
+        }
+        if !is_closed {
+            halt.call(match &cause {
+                Some(cause) => ApiError::new(500, format!("The request failed: {cause}.")),
+                None => ApiError { retry_after_s: Some(1), ..ApiError::new(503, "The server is shutting down.") },
+            });
+            timeout(FAREWELL, closed).await.ok();
+        }
+        drop(death);
+        // An engine ends with its last handle, once it has written its pages.
+        let engines = join_all(engines_stopped.into_iter().filter(|_| cause.is_none()));
+        let flushed = Box::pin(async {
+            flushed.await;
+            engines.await;
+        });
+        Ended { failure: cause.map(|cause| anyhow!("the engine stopped: {cause}")), flushed }
+    }
 }
 
 async fn load_models(settings: &Settings, device: Opened) -> anyhow::Result<Models> {
@@ -104,12 +204,6 @@ async fn load_models(settings: &Settings, device: Opened) -> anyhow::Result<Mode
     let (judge, judge_stopped) = judge.unzip();
     let engines_stopped = judge_stopped.into_iter().chain([stopped]).collect();
     Ok(Models { judge: judge.unwrap_or_else(|| Arc::clone(&served)), served, engines_stopped })
-}
-
-async fn last_words(engines: Vec<Stopped>) -> String {
-    let cause = select_all(engines).await.0.map_or_else(|_| "it crashed".to_owned(), |error| error.to_string());
-    tokio::time::sleep(FAREWELL).await;
-    cause
 }
 
 async fn bind((host, port): (&str, u16)) -> anyhow::Result<TcpListener> {

@@ -1,6 +1,5 @@
 //! Opens the tiers below the device that the settings ask for.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -13,7 +12,7 @@ use reflexd_tiers::{Disk, Options, Tiers};
 use tracing::{info, warn};
 
 use crate::memory;
-use crate::settings::{Settings, state_folder};
+use crate::settings::Settings;
 
 /// By default the host tier may take this fraction of the memory that is free.
 const HOST_SHARE: u64 = 4;
@@ -24,10 +23,6 @@ pub(crate) struct Access {
     pub(crate) side: SidePool,
     pub(crate) numerics: String,
     pub(crate) is_on_a_gpu: bool,
-}
-
-pub(crate) fn disk_folder(state_dir: Option<PathBuf>) -> anyhow::Result<PathBuf> {
-    Ok(state_folder(state_dir)?.join("cache"))
 }
 
 pub(crate) fn open(
@@ -86,7 +81,7 @@ fn disk(settings: &Settings) -> Option<Disk> {
     if limit == Some(0) {
         return None;
     }
-    let folder = disk_folder(settings.state_dir.clone()).inspect_err(|error| warn!("keeping no disk cache: {error}"));
+    let folder = settings.cache_folder().inspect_err(|error| warn!("keeping no disk cache: {error}"));
     let disk = Disk::open(folder.ok()?, limit);
     disk.prepare();
     let (used, limit) = (ByteSize(disk.summary().bytes), ByteSize(disk.limit()));

@@ -32,6 +32,10 @@ impl Host {
         Self::new(count as u64 * (block_bytes as u64 + OVERHEAD_BYTES), block_bytes)
     }
 
+    pub(crate) fn bytes(&self) -> u64 {
+        self.catalog.bytes()
+    }
+
     pub(crate) fn has(&self, block: &Block) -> bool {
         self.catalog.get(block).is_some()
     }

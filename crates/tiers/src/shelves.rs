@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 use reflexd_compute::{ComputeError, Porter};
-use reflexd_engine::{Block, Key, Pool, Slot, Tier};
+use reflexd_engine::{Block, Key, Pool, Slot, Tier, TierUse};
 
 use crate::buffers::{Buffer, Buffers};
 use crate::disk::Disk;
@@ -33,6 +33,7 @@ pub(crate) struct Shelves {
     pub(crate) disk: Option<Disk>,
     pub(crate) has_host_tier: bool,
     pub(crate) pace: Mutex<Pace>,
+    host_bytes: u64,
     /// For the main pool, and for the side pool.
     pools: [(Buffers, Mutex<Host>); 2],
     debts: Mutex<VecDeque<(Block, Arc<Buffer>)>>,
@@ -58,6 +59,7 @@ impl Shelves {
             disk,
             has_host_tier: host_bytes > 0,
             pace: Mutex::default(),
+            host_bytes,
             pools: [pool(main, Pool::Pages), pool(beside, side)],
             debts: Mutex::default(),
             is_abandoned: AtomicBool::new(false),
@@ -79,6 +81,14 @@ impl Shelves {
     }
 
     /// A slot that the scheduler has given up keeps its block until it is vacated, so the device counts too.
+    pub(crate) fn usage(&self) -> Vec<TierUse> {
+        let [main, side] = self.pools.each_ref().map(|(_, host)| lock(host).bytes());
+        let host = TierUse { tier: Tier::Host, bytes: main + side, limit: self.host_bytes };
+        let disk =
+            self.disk.as_ref().map(|disk| TierUse { tier: Tier::Disk, bytes: disk.bytes(), limit: disk.limit() });
+        self.has_host_tier.then_some(host).into_iter().chain(disk).collect()
+    }
+
     pub(crate) fn find(&self, block: &Block) -> Option<Tier> {
         if self.residents.has(block) || self.host(block.pool).has(block) {
             return Some(self.memory_tier());

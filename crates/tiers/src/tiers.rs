@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reflexd_compute::Porter;
-use reflexd_engine::{Block, Key, Load, Pool, Resident, Slot, Store, Tier};
+use reflexd_engine::{Block, Key, Load, Pool, Resident, Slot, Store, Tier, TierUse};
 
 use crate::disk::Disk;
 use crate::loading::Loading;
@@ -49,6 +49,10 @@ impl Store for Tiers {
 
     fn look_for(&self, pages: &[Block], end: Key) {
         self.shelves.disk.as_ref().inspect(|disk| disk.look_for(pages, end));
+    }
+
+    fn usage(&self) -> Vec<TierUse> {
+        self.shelves.usage()
     }
 
     fn find(&self, block: &Block) -> Option<Tier> {

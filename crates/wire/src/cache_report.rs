@@ -1,24 +1,16 @@
 //! The member `reflexd.cache` of a reply.
 
-use reflexd_chat::{CacheReport, Loss, Miss, Place};
+use reflexd_chat::{CacheReport, Miss, Place};
 use serde_json::{Value, json};
 
-pub(crate) fn cache_body(CacheReport { device, host, disk, computed, miss }: &CacheReport) -> Value {
+pub fn cache_body(CacheReport { device, host, disk, computed, miss }: &CacheReport) -> Value {
     json!({"device": device, "host": host, "disk": disk, "computed": computed, "miss": miss.as_ref().map(miss_body)})
 }
 
 fn miss_body(miss: &Miss) -> Value {
     let divergence = match miss {
         Miss::Diverged(divergence) => divergence,
-        Miss::Lost { token, cause } => {
-            let reason = match cause {
-                Loss::Evicted => "evicted",
-                Loss::NoSnapshot => "no_snapshot",
-                Loss::SlowerToRestore => "slower_to_restore",
-                Loss::Unreadable => "unreadable",
-            };
-            return json!({"reason": reason, "token": token});
-        }
+        Miss::Lost { token, .. } => return json!({"reason": miss.reason(), "token": token}),
     };
     let (message, role, tool) = match &divergence.place {
         Some(Place::Message { index, role }) => (Some(index), Some(role.name()), None),
@@ -26,7 +18,7 @@ fn miss_body(miss: &Miss) -> Value {
         None => (None, None, None),
     };
     json!({
-        "reason": if divergence.is_only_in_tokens { "retokenized" } else { "diverged" },
+        "reason": miss.reason(),
         "token": divergence.token, "message": message, "role": role, "tool": tool,
         "before": divergence.before, "cached": divergence.cached, "sent": divergence.sent,
     })

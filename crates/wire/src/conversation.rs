@@ -7,6 +7,12 @@ use serde_json::{Value, json};
 use crate::field::Field;
 use crate::{ApiError, options};
 
+const MAX_MESSAGES: usize = 20_000;
+const MAX_TOOLS: usize = 2048;
+
+/// Of one schema, as compact JSON.
+const MAX_SCHEMA_BYTES: usize = 512 << 10;
+
 /// A string member that is empty when absent.
 pub(crate) fn string_or_empty(field: &Field<'_>, name: &str) -> Result<String, ApiError> {
     Ok(field.optional(name, Field::string)?.unwrap_or_default().to_owned())
@@ -23,9 +29,16 @@ pub(crate) fn tool_name(tool: &Field<'_>, prefix: &str) -> Result<String, ApiErr
     }
 }
 
+fn bounded_schema(schema: &Field<'_>) -> Result<Value, ApiError> {
+    if schema.object()?.value.to_string().len() > MAX_SCHEMA_BYTES {
+        return Err(schema.error(&format!("is over {} KiB", MAX_SCHEMA_BYTES >> 10)));
+    }
+    Ok(schema.value.clone())
+}
+
 /// `schema` names the member that holds the parameters.
 pub(crate) fn function(field: &Field<'_>, prefix: &str, schema: &str) -> Result<Tool, ApiError> {
-    let parameters = field.optional(schema, |schema| schema.object().map(|schema| schema.value.clone()))?;
+    let parameters = field.optional(schema, bounded_schema)?;
     Ok(Tool {
         name: tool_name(field, prefix)?,
         description: string_or_empty(field, "description")?,
@@ -61,7 +74,7 @@ pub(crate) fn answer_schema(format: &Field<'_>, holder: Option<&str>) -> Result<
         "json_object" => Ok(Some(json!({"type": "object"}))),
         "json_schema" => {
             let holder = holder.map_or(Ok(format.clone()), |name| format.require(name))?;
-            Ok(Some(holder.require("schema")?.object()?.value.clone()))
+            bounded_schema(&holder.require("schema")?).map(Some)
         }
         _ => Err(kind.error("must be text, json_object or json_schema")),
     }
@@ -81,6 +94,17 @@ pub(crate) fn query(
     mut conversation: Conversation,
     defaults: &Sampling,
 ) -> Result<Query, ApiError> {
+    let history = if request.get("messages").is_some() { "messages" } else { "input" };
+    for (field, count, most) in
+        [(history, conversation.messages.len(), MAX_MESSAGES), ("tools", conversation.tools.len(), MAX_TOOLS)]
+    {
+        if count > most {
+            return Err(ApiError::invalid(
+                field,
+                format!("`{field}` comes to {count} items, and the limit is {most}."),
+            ));
+        }
+    }
     if let Some(variables) = request.get("chat_template_kwargs") {
         conversation.template_variables =
             variables.members()?.map(|(name, field)| (name.to_owned(), field.value.clone())).collect();

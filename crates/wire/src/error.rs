@@ -35,11 +35,16 @@ pub struct ApiError {
     pub code: Option<&'static str>,
     /// For a prompt that is too long, its tokens and the context's.
     pub overflow: Option<(usize, usize)>,
+    pub retry_after_s: Option<u32>,
 }
 
 impl ApiError {
     pub fn new(status: u16, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), field: Vec::new(), code: None, overflow: None }
+        Self { status, message: message.into(), field: Vec::new(), code: None, overflow: None, retry_after_s: None }
+    }
+
+    pub fn too_many(code: &'static str, retry_after_s: u32, message: impl Into<String>) -> Self {
+        Self { code: Some(code), retry_after_s: Some(retry_after_s), ..Self::new(429, message) }
     }
 
     pub fn invalid(field: &str, message: impl Into<String>) -> Self {

@@ -37,6 +37,9 @@ pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
     match serde_json::from_slice(without_bom(body)) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(ApiError::new(400, "The request body must be a JSON object.")),
+        Err(error) if error.to_string().starts_with("recursion limit") => {
+            Err(ApiError::new(400, "The request body's JSON is nested over 127 levels deep."))
+        }
         Err(error) => Err(ApiError::new(400, format!("The request body is not valid JSON: {error}."))),
     }
 }

@@ -4,6 +4,7 @@
 
 mod blocks;
 mod cache_report;
+mod caller;
 mod content;
 mod conversation;
 pub mod decisions;
@@ -19,6 +20,8 @@ mod routing;
 pub mod tokens;
 pub mod upstream;
 
+pub use cache_report::cache_body;
+pub use caller::Caller;
 pub use error::{ApiError, OVERFLOW, Segment, UNSUPPORTED};
 pub use protocol::{Context, Decoded, Encoder, Protocol, random_id};
 pub use routing::{MAX_LOSSES, Policy, Wishes};

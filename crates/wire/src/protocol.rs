@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::field::{Field, parse_object};
 use crate::responses::Store;
-use crate::{ApiError, Wishes, messages, openai, responses};
+use crate::{ApiError, Caller, Wishes, messages, openai, responses};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -29,6 +29,7 @@ pub struct Context<'a> {
     /// For the settings that a request leaves out.
     pub sampling: &'a Sampling,
     pub store: &'a Arc<Store>,
+    pub caller: &'a Arc<Caller>,
 }
 
 pub struct Decoded {
@@ -87,7 +88,7 @@ impl Protocol {
     pub fn decode(self, body: &[u8], context: &Context<'_>) -> Result<Decoded, ApiError> {
         let body = parse_object(body)?;
         let request = Field::root(&body);
-        let wishes = Wishes::decode(&request)?;
+        let wishes = Wishes { caller: Arc::clone(context.caller), ..Wishes::decode(&request)? };
         let routed = context.routed_models.iter().find(|name| Some(*name) == wishes.model.as_ref());
         let context = &Context { model: routed.map_or(context.model, String::as_str), ..*context };
         let (query, encoder) = match self {

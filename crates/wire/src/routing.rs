@@ -2,17 +2,20 @@
 
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use reflexd_chat::{CacheReport, Route};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::ApiError;
 use crate::cache_report::cache_body;
 use crate::field::Field;
+use crate::{ApiError, Caller};
 
 /// A smaller budget would need a larger sample than is kept.
 pub const MAX_LOSSES: RangeInclusive<f64> = 0.001..=0.5;
+
+const MAX_SALT_BYTES: usize = 1024;
 
 /// How readily answers go to an upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -46,14 +49,30 @@ pub struct Wishes {
     pub policy: Option<Policy>,
     pub threshold: Option<f64>,
     pub max_loss: Option<f64>,
-    /// Stands for its API key, which is not in the body. Empty without one.
-    pub scope: String,
+    /// It is not in the body.
+    pub caller: Arc<Caller>,
+    pub cache_salt: String,
 }
 
 impl Wishes {
+    /// Requests share cached tokens only if this is the same. No scope has a line break, so no salt can reach another's.
+    pub fn cache_scope(&self) -> String {
+        match self.cache_salt.as_str() {
+            "" => self.caller.scope.clone(),
+            salt => format!("{}\n{salt}", self.caller.scope),
+        }
+    }
+
     pub(crate) fn decode(request: &Field<'_>) -> Result<Self, ApiError> {
+        let text = |name| request.optional(name, |field| field.string().map(str::to_owned));
         let mut wishes =
-            Self { model: request.optional("model", Field::string)?.map(str::to_owned), ..Self::default() };
+            Self { model: text("model")?, cache_salt: text("cache_salt")?.unwrap_or_default(), ..Self::default() };
+        if wishes.cache_salt.len() > MAX_SALT_BYTES {
+            return Err(ApiError::invalid(
+                "cache_salt",
+                format!("`cache_salt` may have {MAX_SALT_BYTES} bytes at most."),
+            ));
+        }
         let Some(own) = request.get("reflexd") else { return Ok(wishes) };
         for (name, field) in own.members()?.filter(|(_, field)| !field.value.is_null()) {
             match name {

@@ -27,7 +27,8 @@ pub(super) struct Case {
 }
 
 impl Case {
-    pub(super) fn new(entry: Entry, briefing: Option<Briefing>) -> Self {
+    pub(super) fn new(mut entry: Entry, briefing: Option<Briefing>) -> Self {
+        briefing.iter().for_each(|briefing| briefing.label(&mut entry));
         let failures = Failures::default();
         Self { entry, is_open: true, last_cost: 0.0, briefing, pupil: None, answer: None, refusal: None, failures }
     }
@@ -71,7 +72,7 @@ impl Case {
         match answer {
             Ok(answer) => {
                 if let Some(pupil) = pupil {
-                    pupil.teach(answer.mode());
+                    self.entry.was_lost = pupil.teach(answer.mode());
                 }
                 self.entry.route.has_certificate &= gate.is_teacher(tier);
                 self.entry.route.tier = tier.name().to_owned();

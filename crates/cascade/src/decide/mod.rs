@@ -32,12 +32,12 @@ impl Cascade {
     ) -> Result<Verdict, ApiError> {
         let (started, gate) = (Instant::now(), Gate::new(&self, &inquiry.wishes, |_| true)?);
         let learner = self.learner.as_ref().filter(|_| !matches!(gate, Gate::Pinned(_)));
-        let class = self.class(&inquiry.wishes.scope, &gate, |_| true);
+        let class = self.class(&inquiry.wishes.caller.scope, &gate, |_| true);
         let case = |question: &Arc<Question>| {
             let briefing = learner
                 .filter(|_| question.options.len() > 1)
                 .map(|learner| learner.brief_on_question(class, question));
-            Case::new(Entry::of_question(request, question, gate.first_route()), briefing)
+            Case::new(Entry::of_question(request, &inquiry.wishes.caller.name, question, gate.first_route()), briefing)
         };
         let mut cases: Vec<Case> = inquiry.questions.iter().map(case).collect();
         let model = match &gate {
@@ -115,7 +115,7 @@ impl Cascade {
             for (((pupil, mut entry), answer), share) in audited.into_iter().zip(answers).zip(shares) {
                 entry.end_audit(share, started, answer.is_ok());
                 if let Ok(answer) = answer {
-                    pupil.teach(answer.mode());
+                    entry.was_lost = pupil.teach(answer.mode());
                 }
                 entries.push(entry);
             }

@@ -60,12 +60,8 @@ impl Judge {
             let messages = vec![Message::new(Role::User, wording.about(prompter.within(&state, context)?))];
             batch.encode(&Conversation { messages, thinking: Some(false), ..Conversation::default() })
         };
-        let mut last = Vec::new();
-        inquiry
-            .questions
-            .iter()
-            .map(|question| self.ask(question, &inquiry.wishes.scope, field, &mut last, &mut encode))
-            .collect()
+        let (mut last, scope) = (Vec::new(), inquiry.wishes.cache_scope());
+        inquiry.questions.iter().map(|question| self.ask(question, &scope, field, &mut last, &mut encode)).collect()
     }
 
     /// Asks about a conversation in a further turn of it. This too may block.

@@ -12,6 +12,7 @@ use super::lesson::Lesson;
 use super::store::{self, Specimen};
 use super::subject::Subject;
 use crate::gate::Bar;
+use crate::ledger::Entry;
 
 /// Of the decisions outside the sample.
 const CHECKED_SHARE: f64 = 0.15;
@@ -77,6 +78,13 @@ impl Briefing {
         }
     }
 
+    /// Tells the ledger which lesson a decision belongs to.
+    pub(crate) fn label(&self, entry: &mut Entry) {
+        if self.lesson.state().standing.has_recurred() {
+            (entry.head, entry.max_loss) = (self.lesson.id.clone(), self.max_loss);
+        }
+    }
+
     /// Takes and returns options in the client's order. Returns a head's answer, if one is in force and can give it.
     pub(crate) fn score(&mut self, features: Features) -> Option<Distribution> {
         self.features = self.subject.sorted(features);
@@ -126,18 +134,20 @@ impl Pupil {
         self.briefing.role == Role::Sample
     }
 
-    /// Takes the teacher's answer, as the client's index of the option.
-    pub(crate) fn teach(self, option: usize) {
+    /// Takes the teacher's answer, as the client's index of the option. For one of the sample, returns whether it was lost.
+    pub(crate) fn teach(self, option: usize) -> Option<bool> {
         let Self {
             briefing: Briefing { learner, lesson, subject, epoch, role, max_loss, scores, .. },
             decision,
             was_kept,
         } = self;
         let mut state = lesson.state();
-        let Some(label) = subject.label(option).filter(|_| state.epoch == epoch) else { return };
+        let label = subject.label(option).filter(|_| state.epoch == epoch)?;
+        let trial = scores.map(|scores| lesson.trial(&scores, label));
+        let was_lost = was_kept && trial.is_some_and(|trial| !trial.is_right);
         match max_loss.filter(|_| role == Role::Sample) {
             Some(max_loss) => {
-                if state.standing.observe(max_loss, was_kept, scores.map(|scores| lesson.trial(&scores, label))) {
+                if state.standing.observe(max_loss, was_kept, trial) {
                     state.begin_epoch();
                     tracing::warn!(
                         "audits show that {} has drifted, so it escalates until it is certified anew",
@@ -153,5 +163,6 @@ impl Pupil {
         if is_due {
             learner.queue_study(&lesson);
         }
+        (role == Role::Sample).then_some(was_lost)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reflexd_wire::{ApiError, Policy};
+use reflexd_wire::{ApiError, Caller, Policy};
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
@@ -49,9 +49,10 @@ async fn stored<T>(outcome: oneshot::Receiver<Result<T, String>>) -> Result<T, A
     outcome.map_err(|cause| ApiError::new(500, format!("The store of learned heads failed: {cause}.")))
 }
 
-/// What was calibrated belongs to whoever runs the server, who asks without a key.
-fn is_visible(lesson: &Lesson, scope: &str) -> bool {
-    lesson.scope == scope || (scope.is_empty() && lesson.scope == CALIBRATED)
+/// What was calibrated belongs to whoever runs the server. Where keys are not checked, they ask without one.
+fn is_visible(lesson: &Lesson, caller: &Caller) -> bool {
+    let runs_the_server = if caller.name.is_empty() { caller.scope.is_empty() } else { caller.is_operator };
+    lesson.scope == caller.scope || (runs_the_server && lesson.scope == CALIBRATED)
 }
 
 impl Learner {
@@ -62,13 +63,13 @@ impl Learner {
         stored(self.database.submit(|writer| writer.commit(|open| read(open)))).await
     }
 
-    fn lesson(&self, scope: &str, id: &str) -> Result<Arc<Lesson>, ApiError> {
-        let lesson = self.lessons().get(id).filter(|lesson| is_visible(lesson, scope)).cloned();
+    fn lesson(&self, caller: &Caller, id: &str) -> Result<Arc<Lesson>, ApiError> {
+        let lesson = self.lessons().get(id).filter(|lesson| is_visible(lesson, caller)).cloned();
         lesson.ok_or_else(|| not_found("id", "This API key has no such head. /v1/heads lists those that it has."))
     }
 
     /// `outcome` is the name of the option that was right. Returns the id of the head that it teaches.
-    pub async fn take_feedback(&self, scope: &str, decision: String, outcome: &str) -> Result<String, ApiError> {
+    pub async fn take_feedback(&self, caller: &Caller, decision: String, outcome: &str) -> Result<String, ApiError> {
         let unknown = || {
             let why = "it is another API key's, or too old, or no local answer was judged and given";
             not_found("id", &format!("There is no such decision to learn from: {why}."))
@@ -76,7 +77,7 @@ impl Learner {
         let id = decision.clone();
         let found = self.read(move |open| store::find(open, &id)).await?.filter(|_| !decision.is_empty());
         let found = found.ok_or_else(unknown)?;
-        let lesson = self.lesson(scope, &found.lesson).map_err(|_| unknown())?;
+        let lesson = self.lesson(caller, &found.lesson).map_err(|_| unknown())?;
         let label = found.marks.iter().position(|&each| each == mark(outcome));
         let label =
             label.ok_or_else(|| ApiError::invalid("outcome", "`outcome` is none of that decision's options."))?;
@@ -91,9 +92,14 @@ impl Learner {
         Ok(found.lesson)
     }
 
+    /// The start of a head's question, unless it has been forgotten.
+    pub fn title(&self, id: &str) -> Option<String> {
+        self.lessons().get(id).map(|lesson| lesson.title.clone())
+    }
+
     /// The questions that have recurred, the most asked first.
-    pub async fn list(&self, scope: &str) -> Result<Vec<HeadReport>, ApiError> {
-        let is_listed = |lesson: &&Arc<Lesson>| is_visible(lesson, scope) && lesson.state().standing.has_recurred();
+    pub async fn list(&self, caller: &Caller) -> Result<Vec<HeadReport>, ApiError> {
+        let is_listed = |lesson: &&Arc<Lesson>| is_visible(lesson, caller) && lesson.state().standing.has_recurred();
         let lessons: Vec<Arc<Lesson>> = self.lessons().values().filter(is_listed).cloned().collect();
         let mut reports: Vec<HeadReport> =
             self.read(move |open| lessons.iter().map(|lesson| report(open, lesson)).collect()).await?;
@@ -101,8 +107,8 @@ impl Learner {
         Ok(reports)
     }
 
-    pub async fn change(&self, scope: &str, id: &str, change: Change) -> Result<HeadReport, ApiError> {
-        let lesson = self.lesson(scope, id)?;
+    pub async fn change(&self, caller: &Caller, id: &str, change: Change) -> Result<HeadReport, ApiError> {
+        let lesson = self.lesson(caller, id)?;
         let (id, options, in_force) = (lesson.id.clone(), lesson.options, lesson.state().version);
         let find = move |open: &Connection| {
             let earlier = store::versions(open, &id)?.iter().map(|each| each.version).rfind(|&each| each < in_force);
@@ -134,8 +140,8 @@ impl Learner {
         self.read(move |open| report(open, &lesson)).await
     }
 
-    pub async fn forget(&self, scope: &str, id: &str) -> Result<(), ApiError> {
-        let lesson = self.lesson(scope, id)?;
+    pub async fn forget(&self, caller: &Caller, id: &str) -> Result<(), ApiError> {
+        let lesson = self.lesson(caller, id)?;
         let erased = {
             let mut lessons = self.lessons();
             lessons.remove(id);

@@ -56,7 +56,7 @@ pub struct Learner {
     models: String,
     encoder: Option<Encode>,
     lessons: Mutex<HashMap<String, Arc<Lesson>>>,
-    database: Database,
+    pub(crate) database: Database,
     studies: mpsc::Sender<Arc<Lesson>>,
     audits: Arc<Semaphore>,
     _lock: File,

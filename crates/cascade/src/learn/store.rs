@@ -16,8 +16,8 @@ pub(super) const FORMAT: Format = Format {
     file: "heads.sqlite",
     content: "store of learned heads",
     magic: *b"RFXH",
-    version: 1,
     schema: include_str!("schema.sql"),
+    migrations: &[],
 };
 
 /// For each lesson and role, the newest are kept.

@@ -1,9 +1,11 @@
-//! The daily budget. A call reserves the most that it can cost before it is made, in the file, so the budget holds for
-//! calls side by side, for servers that share the file, and through a crash.
+//! The daily budgets of the server and of each key. A call reserves the most that it can cost before it is made, in the
+//! file, so they hold for calls side by side, for servers that share the file, and through a crash.
 
+use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 use jiff::Timestamp;
+use reflexd_wire::Caller;
 use rusqlite::{Connection, params};
 use tokio::sync::watch;
 
@@ -15,20 +17,35 @@ const NANOS_PER_USD: f64 = 1e9;
 /// A billion dollars. Sums stay far from overflow.
 const MAX_NANOS: i64 = 1_000_000_000_000_000_000;
 
+#[derive(Default)]
 pub(super) struct Budget {
-    daily_nanos: i64,
-    /// What this process's calls have reserved, most of which they will give back.
-    reserved_nanos: watch::Sender<i64>,
-    /// The last day on which the log was told of a denial.
-    warned: Mutex<String>,
+    daily_nanos: Option<i64>,
+    /// What this process's calls have reserved for each key, most of which they will give back.
+    reserved_nanos: watch::Sender<HashMap<String, i64>>,
+    /// For each budget, the last day on which the log was told of a denial.
+    warned: Mutex<HashMap<Option<String>, String>>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Denial {
-    #[error("the daily budget has ${left:.4} left, and at its length limit the call could cost ${needed:.4}")]
-    Spent { left: f64, needed: f64 },
+    #[error("{whose} daily budget has ${left:.4} left, and at its length limit the call could cost ${needed:.4}")]
+    Spent { whose: &'static str, left: f64, needed: f64 },
     #[error("the ledger cannot keep the daily budget: {0}")]
     Unrecorded(String),
+}
+
+/// Names a row of `spending`.
+#[derive(Clone, Default)]
+struct Account {
+    day: String,
+    tier: String,
+    key: String,
+}
+
+/// The server's budget, or a key's.
+struct Cap {
+    key: Option<String>,
+    nanos: i64,
 }
 
 /// When it is dropped, its two public amounts take the place of what it reserved.
@@ -37,8 +54,7 @@ pub(crate) struct Reservation {
     /// What the call may have cost besides, which stays reserved for the day.
     pub(crate) unknown_usd: f64,
     ledger: Ledger,
-    day: String,
-    tier: String,
+    account: Account,
     nanos: i64,
 }
 
@@ -69,63 +85,97 @@ fn today() -> String {
 }
 
 impl Booking {
-    fn add_to(&self, connection: &Connection, day: &str, tier: &str) -> rusqlite::Result<usize> {
-        let upsert = "INSERT INTO spending VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET calls = calls + ?3,
-            spent_nano_usd = min(spent_nano_usd + ?4, ?6), reserved_nano_usd = reserved_nano_usd + ?5";
-        connection.prepare_cached(upsert)?.execute(params![day, tier, self.calls, self.spent, self.reserved, MAX_NANOS])
+    fn add_to(&self, connection: &Connection, Account { day, tier, key }: &Account) -> rusqlite::Result<usize> {
+        let upsert =
+            "INSERT INTO spending VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE SET calls = calls + ?3,
+            spent_nano_usd = min(spent_nano_usd + ?4, ?7), reserved_nano_usd = reserved_nano_usd + ?5";
+        let values = params![day, tier, self.calls, self.spent, self.reserved, key, MAX_NANOS];
+        connection.prepare_cached(upsert)?.execute(values)
+    }
+}
+
+impl Cap {
+    fn left(&self, connection: &Connection, day: &str) -> rusqlite::Result<i64> {
+        let taken = "SELECT coalesce(sum(spent_nano_usd + reserved_nano_usd), 0) FROM spending
+            WHERE day = ?1 AND (?2 ISNULL OR key = ?2)";
+        Ok(self.nanos - connection.query_row(taken, params![day, self.key], |row| row.get::<_, i64>(0))?)
     }
 }
 
 impl Budget {
-    pub(super) fn new(daily_usd: f64) -> Self {
-        Self { daily_nanos: nanos(daily_usd), reserved_nanos: watch::Sender::new(0), warned: Mutex::default() }
+    pub(super) fn new(daily_usd: Option<f64>) -> Self {
+        Self { daily_nanos: daily_usd.map(nanos), ..Self::default() }
     }
 
-    fn try_to_reserve(&self, writer: &mut Writer, day: &str, tier: &str, needed: i64) -> Result<Room, Denial> {
+    fn caps(&self, caller: &Caller) -> Vec<Cap> {
+        let own = caller.daily_budget_usd.map(|usd| Cap { key: Some(caller.name.clone()), nanos: nanos(usd) });
+        own.into_iter().chain(self.daily_nanos.map(|nanos| Cap { key: None, nanos })).collect()
+    }
+
+    fn held_against(&self, cap: &Cap) -> i64 {
+        let reserved = self.reserved_nanos.borrow();
+        cap.key.as_ref().map_or_else(|| reserved.values().sum(), |key| reserved.get(key).copied().unwrap_or(0))
+    }
+
+    fn try_to_reserve(
+        &self,
+        writer: &mut Writer,
+        account: &Account,
+        caps: &[Cap],
+        needed: i64,
+    ) -> Result<Room, Denial> {
         let reserve = |open: &rusqlite::Transaction<'_>| {
-            let taken = "SELECT coalesce(sum(spent_nano_usd + reserved_nano_usd), 0) FROM spending WHERE day = ?";
-            let left = self.daily_nanos - open.query_row(taken, [day], |row| row.get::<_, i64>(0))?;
-            if needed <= left {
-                Booking { reserved: needed, ..Booking::default() }.add_to(open, day, tier)?;
+            let left: Vec<i64> = caps.iter().map(|cap| cap.left(open, &account.day)).collect::<Result<_, _>>()?;
+            let fits = left.iter().all(|&left| needed <= left);
+            if fits {
+                Booking { reserved: needed, ..Booking::default() }.add_to(open, account)?;
             }
-            Ok(left)
+            Ok((fits, left))
         };
-        let left = writer.commit(reserve).map_err(Denial::Unrecorded)?;
-        if needed <= left {
+        let (fits, left) = writer.commit(reserve).map_err(Denial::Unrecorded)?;
+        if fits {
             // Only a settlement is worth waking for.
             self.reserved_nanos.send_if_modified(|reserved| {
-                *reserved += needed;
+                *reserved.entry(account.key.clone()).or_default() += needed;
                 false
             });
-            Ok(Room::Reserved)
-        } else if needed <= left + *self.reserved_nanos.borrow() {
-            Ok(Room::Held)
-        } else {
-            let denial = Denial::Spent { left: usd(left.max(0)), needed: usd(needed) };
-            if std::mem::replace(&mut *self.warned.lock().unwrap_or_else(PoisonError::into_inner), day.into()) != day {
-                tracing::warn!("calls to upstreams are being skipped: {denial}");
-            }
-            Err(denial)
+            return Ok(Room::Reserved);
         }
+        let Some((cap, left)) = caps.iter().zip(left).find(|(cap, left)| needed > left + self.held_against(cap)) else {
+            return Ok(Room::Held);
+        };
+        let whose = if cap.key.is_some() { "the key's" } else { "the" };
+        let denial = Denial::Spent { whose, left: usd(left.max(0)), needed: usd(needed) };
+        let mut warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
+        if warned.insert(cap.key.clone(), account.day.clone()).as_ref() != Some(&account.day) {
+            tracing::warn!(key = cap.key, "calls to upstreams are being skipped: {denial}");
+        }
+        Err(denial)
     }
 }
 
 impl Ledger {
+    pub(crate) fn has_budget_for(&self, caller: &Caller) -> bool {
+        !self.budget.caps(caller).is_empty()
+    }
+
     /// Waits while other calls hold the room that this one needs. A call that is free needs none.
-    pub(crate) async fn reserve(&self, tier: &str, at_most_usd: f64) -> Result<Reservation, Denial> {
+    pub(crate) async fn reserve(&self, tier: &str, caller: &Caller, at_most_usd: f64) -> Result<Reservation, Denial> {
+        let account = || Account { day: today(), tier: tier.to_owned(), key: caller.name.clone() };
         let needed = nanos(at_most_usd);
-        let Some(budget) = self.budget.as_ref().filter(|_| needed > 0) else {
-            return Ok(Reservation::new(self.clone(), today(), tier.to_owned(), 0));
-        };
-        let mut settlements = budget.reserved_nanos.subscribe();
+        if needed == 0 || !self.has_budget_for(caller) {
+            return Ok(Reservation::new(self.clone(), account(), 0));
+        }
+        let mut settlements = self.budget.reserved_nanos.subscribe();
         loop {
-            let (ledger, budget, tier, day) = (self.clone(), budget.clone(), tier.to_owned(), today());
+            let (ledger, account, caps) = (self.clone(), account(), self.budget.caps(caller));
             // The job makes the reservation itself, so that it is given back even if nobody waits for it any more.
-            let outcome =
-                self.database.submit(move |writer| match budget.try_to_reserve(writer, &day, &tier, needed)? {
-                    Room::Reserved => Ok(Some(Reservation::new(ledger, day, tier, needed))),
+            let outcome = self.database.submit(move |writer| {
+                match ledger.budget.try_to_reserve(writer, &account, &caps, needed)? {
+                    Room::Reserved => Ok(Some(Reservation::new(ledger, account, needed))),
                     Room::Held => Ok(None),
-                });
+                }
+            });
             match outcome.await.map_err(|_| Denial::Unrecorded("its thread has stopped".into()))?? {
                 Some(reservation) => return Ok(reservation),
                 None => drop(settlements.changed().await),
@@ -135,20 +185,21 @@ impl Ledger {
 }
 
 impl Reservation {
-    fn new(ledger: Ledger, day: String, tier: String, nanos: i64) -> Self {
-        Self { spent_usd: 0.0, unknown_usd: 0.0, ledger, day, tier, nanos }
+    fn new(ledger: Ledger, account: Account, nanos: i64) -> Self {
+        Self { spent_usd: 0.0, unknown_usd: 0.0, ledger, account, nanos }
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (day, tier) = (std::mem::take(&mut self.day), std::mem::take(&mut self.tier));
-        let (budget, reserved) = (self.ledger.budget.clone(), self.nanos);
+        let (account, budget, reserved) = (std::mem::take(&mut self.account), self.ledger.budget.clone(), self.nanos);
+        *self.ledger.totals().spent_usd.entry([account.key.clone(), account.tier.clone()]).or_default() +=
+            self.spent_usd;
         let kept = nanos(self.unknown_usd).min(reserved);
         let booking = Booking { calls: 1, spent: nanos(self.spent_usd), reserved: kept - reserved };
         drop(self.ledger.database.submit(move |writer| {
-            writer.commit(|open| booking.add_to(open, &day, &tier)).ok();
-            budget.inspect(|budget| budget.reserved_nanos.send_modify(|total| *total -= reserved));
+            writer.commit(|open| booking.add_to(open, &account)).ok();
+            budget.reserved_nanos.send_modify(|all| *all.entry(account.key).or_default() -= reserved);
         }));
     }
 }
@@ -157,29 +208,41 @@ impl Drop for Reservation {
 mod tests {
     use futures_util::FutureExt;
 
-    use super::{Denial, Ledger};
+    use super::{Caller, Denial, Ledger};
 
     #[tokio::test]
     async fn a_call_waits_for_room_and_is_denied_once_there_can_be_none() {
-        let folder = tempfile::tempdir().unwrap();
+        let (folder, anyone) = (tempfile::tempdir().unwrap(), Caller::default());
         let ledger = Ledger::open(folder.path(), Some(1.0)).unwrap();
-        let mut first = ledger.reserve("a", 0.7).await.unwrap();
-        let mut second = Box::pin(ledger.reserve("a", 0.7));
+        let mut first = ledger.reserve("a", &anyone, 0.7).await.unwrap();
+        let mut second = Box::pin(ledger.reserve("a", &anyone, 0.7));
         assert!(second.as_mut().now_or_never().is_none());
         ledger.record(Vec::new()).await;
         assert!(second.as_mut().now_or_never().is_none());
         first.spent_usd = 0.2;
         drop(first);
         second.await.unwrap().spent_usd = 0.2;
-        assert!(matches!(ledger.reserve("b", 0.7).await, Err(Denial::Spent { left: 0.6, .. })));
-        assert!(ledger.reserve("free", 0.0).await.is_ok());
+        assert!(matches!(ledger.reserve("b", &anyone, 0.7).await, Err(Denial::Spent { left: 0.6, .. })));
+        assert!(ledger.reserve("free", &anyone, 0.0).await.is_ok());
     }
 
     #[tokio::test]
     async fn what_another_process_has_reserved_is_not_available() {
-        let folder = tempfile::tempdir().unwrap();
+        let (folder, anyone) = (tempfile::tempdir().unwrap(), Caller::default());
         let [one, other] = [(); 2].map(|()| Ledger::open(folder.path(), Some(1.0)).unwrap());
-        let _held = one.reserve("a", 0.7).await.unwrap();
-        assert!(matches!(other.reserve("a", 0.7).await, Err(Denial::Spent { .. })));
+        let _held = one.reserve("a", &anyone, 0.7).await.unwrap();
+        assert!(matches!(other.reserve("a", &anyone, 0.7).await, Err(Denial::Spent { .. })));
+    }
+
+    #[tokio::test]
+    async fn a_call_must_fit_both_its_key_s_budget_and_the_server_s() {
+        let folder = tempfile::tempdir().unwrap();
+        let ledger = Ledger::open(folder.path(), Some(1.0)).unwrap();
+        let [ana, ben] =
+            ["ana", "ben"].map(|name| Caller { name: name.into(), daily_budget_usd: Some(0.6), ..Caller::default() });
+        ledger.reserve("a", &ana, 0.5).await.unwrap().spent_usd = 0.5;
+        assert!(matches!(ledger.reserve("a", &ana, 0.2).await, Err(Denial::Spent { whose: "the key's", .. })));
+        assert!(matches!(ledger.reserve("a", &ben, 0.6).await, Err(Denial::Spent { whose: "the", .. })));
+        assert!(ledger.reserve("a", &ben, 0.5).await.is_ok());
     }
 }

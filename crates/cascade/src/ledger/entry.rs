@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use reflexd_chat::{Reason, Route, Usage};
+use reflexd_chat::{LOCAL, Reason, Route, Usage};
 use reflexd_wire::decisions::Question;
 use rusqlite::{Connection, params};
 
@@ -17,12 +17,23 @@ pub(crate) enum Outcome {
     Cancelled,
 }
 
+impl Outcome {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Answered => "answered",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
 /// One question or one chat turn. It holds none of their text.
 #[derive(Clone)]
 pub(crate) struct Entry {
     request: String,
     time: Timestamp,
-    kind: &'static str,
+    pub(super) key: String,
+    pub(super) kind: &'static str,
     question: Option<String>,
     conversation: Option<String>,
     pub(crate) outcome: Outcome,
@@ -32,12 +43,18 @@ pub(crate) struct Entry {
     pub(crate) upstream: Usage,
     /// What the last tier would have charged. `None` without one.
     pub(crate) upstream_only_usd: Option<f64>,
+    /// Empty unless its question has recurred.
+    pub(crate) head: String,
+    pub(crate) max_loss: Option<f64>,
+    /// For a sampled answer that the teacher has judged: whether it was kept, and differs.
+    pub(crate) was_lost: Option<bool>,
 }
 
 /// A request and its reply, in full.
 #[derive(Default)]
 pub struct Trajectory {
     pub request: String,
+    pub key: String,
     pub conversation: String,
     pub path: &'static str,
     /// Both are JSON.
@@ -46,18 +63,19 @@ pub struct Trajectory {
 }
 
 impl Entry {
-    pub(crate) fn of_question(request: &str, question: &Question, route: Route) -> Self {
-        Self { question: Some(question.id.clone()), ..Self::new(request, question.kind.name(), route) }
+    pub(crate) fn of_question(request: &str, key: &str, question: &Question, route: Route) -> Self {
+        Self { question: Some(question.id.clone()), ..Self::new(request, key, question.kind.name(), route) }
     }
 
-    pub(crate) fn of_turn(request: &str, conversation: String, route: Route) -> Self {
-        Self { conversation: Some(conversation), ..Self::new(request, "chat", route) }
+    pub(crate) fn of_turn(request: &str, key: &str, conversation: String, route: Route) -> Self {
+        Self { conversation: Some(conversation), ..Self::new(request, key, "chat", route) }
     }
 
-    fn new(request: &str, kind: &'static str, route: Route) -> Self {
+    fn new(request: &str, key: &str, kind: &'static str, route: Route) -> Self {
         Self {
             request: request.to_owned(),
             time: Timestamp::now(),
+            key: key.to_owned(),
             kind,
             question: None,
             conversation: None,
@@ -67,13 +85,22 @@ impl Entry {
             local: Usage::default(),
             upstream: Usage::default(),
             upstream_only_usd: None,
+            head: String::new(),
+            max_loss: None,
+            was_lost: None,
         }
     }
 
     /// The row for an audit of this one.
     pub(crate) fn audit(&self, teacher: &str) -> Self {
-        let blank = Self::new(&self.request, self.kind, Route::new(self.route.id.clone(), teacher, Reason::Audit));
-        Self { question: self.question.clone(), conversation: self.conversation.clone(), ..blank }
+        let blank =
+            Self::new(&self.request, &self.key, self.kind, Route::new(self.route.id.clone(), teacher, Reason::Audit));
+        Self {
+            question: self.question.clone(),
+            conversation: self.conversation.clone(),
+            head: self.head.clone(),
+            ..blank
+        }
     }
 
     pub(crate) fn end_audit(&mut self, cost: Cost, started: Instant, was_answered: bool) {
@@ -87,17 +114,42 @@ impl Entry {
         self.upstream += cost.usage;
     }
 
-    pub(super) fn insert(&self, connection: &Connection) -> rusqlite::Result<usize> {
-        let outcome = match self.outcome {
-            Outcome::Answered => "answered",
-            Outcome::Failed => "failed",
-            Outcome::Cancelled => "cancelled",
-        };
+    pub(super) fn is_answer(&self) -> bool {
+        matches!(self.outcome, Outcome::Answered) && self.route.reason != Reason::Audit
+    }
+
+    fn is_sound_answer(&self) -> bool {
+        self.is_answer() && self.route.degraded.is_none()
+    }
+
+    /// A degraded answer saves nothing.
+    pub(super) fn worth_usd(&self) -> f64 {
+        self.upstream_only_usd.filter(|_| self.is_sound_answer()).unwrap_or(0.0)
+    }
+
+    fn add_to_its_minute(&self, connection: &Connection) -> rusqlite::Result<usize> {
+        let upsert = "INSERT INTO minutes VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9) ON CONFLICT DO UPDATE SET
+            answers = answers + ?4, kept = kept + ?5, sampled = sampled + ?6, lost = lost + ?7,
+            max_loss = coalesce(max(max_loss, ?8), max_loss, ?8), upstream_only_usd = upstream_only_usd + ?9";
+        connection.prepare_cached(upsert)?.execute(params![
+            self.time.as_second() / 60,
+            self.key,
+            self.head,
+            self.is_answer(),
+            self.is_sound_answer() && self.route.tier == LOCAL,
+            self.was_lost.is_some(),
+            self.was_lost == Some(true),
+            self.max_loss,
+            self.worth_usd(),
+        ])
+    }
+
+    pub(super) fn insert(&self, connection: &Connection) -> rusqlite::Result<()> {
         let counts =
             |usage: Usage| [usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens].map(|n| n as i64);
         let (route, local, upstream) = (&self.route, counts(self.local), counts(self.upstream));
         let insert =
-            "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+            "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         connection.prepare_cached(insert)?.execute(params![
             route.id,
             self.request,
@@ -105,7 +157,7 @@ impl Entry {
             self.kind,
             self.question,
             self.conversation,
-            outcome,
+            self.outcome.name(),
             route.tier,
             route.reason.name(),
             route.probability,
@@ -123,14 +175,16 @@ impl Entry {
             upstream[2],
             route.cost_usd,
             self.upstream_only_usd,
-        ])
+            self.key,
+        ])?;
+        self.add_to_its_minute(connection).map(drop)
     }
 }
 
 impl Trajectory {
     pub(super) fn insert(&self, connection: &Connection) -> rusqlite::Result<usize> {
-        let Self { request, conversation, path, body, reply } = self;
-        let values = params![request, conversation, Timestamp::now().as_millisecond(), path, body, reply];
-        connection.execute("INSERT INTO trajectories VALUES (?, ?, ?, ?, ?, ?)", values)
+        let Self { request, key, conversation, path, body, reply } = self;
+        let values = params![request, conversation, Timestamp::now().as_millisecond(), path, body, reply, key];
+        connection.execute("INSERT INTO trajectories VALUES (?, ?, ?, ?, ?, ?, ?)", values)
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use jiff::civil::Date;
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, Row};
+use rusqlite::{Connection, Params, Row};
 use serde_json::{Map, Value, json};
 
 use super::FORMAT;
@@ -18,6 +18,8 @@ pub struct Journal {
     folder: PathBuf,
     /// The first day that counts. Any text sorts after the empty one.
     since: String,
+    /// The one key whose rows count.
+    pub(super) key: Option<String>,
 }
 
 /// The entries of one kind that took one route.
@@ -44,12 +46,35 @@ pub struct Spending {
     pub reserved_usd: f64,
 }
 
-const IN_RANGE: &str = "date(time / 1000, 'unixepoch') >= ?";
+const IN_RANGE: &str = "date(time / 1000, 'unixepoch') >= ?1";
 
 impl Journal {
-    pub fn open(folder: &Path, since: Option<Date>) -> Result<Self, StoreError> {
+    pub fn open(folder: &Path, since: Option<Date>, key: Option<String>) -> Result<Self, StoreError> {
         let connection = FORMAT.blame(folder, database::open_to_read(folder, &FORMAT))?;
-        Ok(Self { connection, folder: folder.to_owned(), since: since.map(|day| day.to_string()).unwrap_or_default() })
+        Ok(Self {
+            connection,
+            folder: folder.to_owned(),
+            since: since.map(|day| day.to_string()).unwrap_or_default(),
+            key,
+        })
+    }
+
+    /// The condition on the key. Each has its own text, so that the index is used.
+    pub(super) fn own(&self) -> &'static str {
+        if self.key.is_some() { "key = ?2" } else { "?2 ISNULL" }
+    }
+
+    pub(super) fn filter(&self) -> impl Params {
+        (&self.since, &self.key)
+    }
+
+    /// The newest entries before the one numbered `before`, newest first, each with its `number`.
+    pub fn latest(&self, before: i64, count: u32) -> Result<Vec<Map<String, Value>>, StoreError> {
+        let query = format!(
+            "SELECT rowid AS number, * FROM decisions WHERE {IN_RANGE} AND {} AND rowid < ?3 ORDER BY rowid DESC LIMIT ?4",
+            self.own()
+        );
+        self.collect(&query, (&self.since, &self.key, before, count), as_json)
     }
 
     pub fn routes(&self) -> Result<Vec<RouteTotal>, StoreError> {
@@ -57,9 +82,10 @@ impl Journal {
             "SELECT iif(kind = 'chat', 'chat', 'decision') AS class, tier, reason, count(*),
                 sum(outcome = 'answered' AND cause NOTNULL), sum(outcome != 'answered'), avg(latency_ms), total(cost_usd),
                 total(iif(outcome = 'answered' AND cause ISNULL, upstream_only_usd, 0))
-            FROM decisions WHERE {IN_RANGE} GROUP BY class, tier, reason ORDER BY class, tier != 'local', tier, reason"
+            FROM decisions WHERE {IN_RANGE} AND {} GROUP BY class, tier, reason ORDER BY class, tier != 'local', tier, reason",
+            self.own()
         );
-        self.collect(&query, |row| {
+        self.collect(&query, self.filter(), |row| {
             let (kind, tier, reason, count, degraded, unanswered, mean_latency_ms, cost_usd, upstream_only_usd) =
                 row.try_into()?;
             Ok(RouteTotal {
@@ -78,7 +104,12 @@ impl Journal {
 
     /// Oldest first.
     pub fn spending(&self) -> Result<Vec<Spending>, StoreError> {
-        self.collect("SELECT * FROM spending WHERE day >= ? ORDER BY day, tier", |row| {
+        let query = format!(
+            "SELECT day, tier, sum(calls), sum(spent_nano_usd), sum(reserved_nano_usd) FROM spending
+            WHERE day >= ?1 AND {} GROUP BY day, tier ORDER BY day, tier",
+            self.own()
+        );
+        self.collect(&query, self.filter(), |row| {
             let (day, tier, calls, spent, reserved) = row.try_into()?;
             Ok(Spending { day, tier, calls, spent_usd: usd(spent), reserved_usd: usd(reserved) })
         })
@@ -86,7 +117,7 @@ impl Journal {
 
     /// Writes a line of JSON for each entry. The inner error is `out`'s.
     pub fn export_entries(&self, out: &mut impl Write) -> Result<io::Result<()>, StoreError> {
-        self.export(&format!("SELECT * FROM decisions WHERE {IN_RANGE} ORDER BY rowid"), |entry| {
+        self.export(&format!("SELECT * FROM decisions WHERE {IN_RANGE} AND {} ORDER BY rowid", self.own()), |entry| {
             writeln!(out, "{}", Value::Object(entry))
         })
     }
@@ -95,8 +126,9 @@ impl Journal {
     pub fn export_trajectories(&self, out: &mut impl Write) -> Result<io::Result<()>, StoreError> {
         let query = format!(
             "SELECT trajectories.* FROM
-                (SELECT conversation AS name, min(rowid) AS start FROM trajectories WHERE {IN_RANGE} GROUP BY name)
-            JOIN trajectories ON conversation = name ORDER BY start, trajectories.rowid"
+                (SELECT conversation AS name, min(rowid) AS start FROM trajectories WHERE {IN_RANGE} AND {own} GROUP BY name)
+            JOIN trajectories ON conversation = name AND {own} ORDER BY start, trajectories.rowid",
+            own = self.own()
         );
         let mut open = None;
         let written = self.export(&query, |mut turn| {
@@ -116,8 +148,13 @@ impl Journal {
         Ok(written.and_then(|()| open.map_or(Ok(()), |_| writeln!(out, "]}}"))))
     }
 
-    fn collect<T>(&self, query: &str, read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>) -> Result<Vec<T>, StoreError> {
-        let rows = self.connection.prepare(query).and_then(|mut query| query.query_map([&self.since], read)?.collect());
+    pub(super) fn collect<T>(
+        &self,
+        query: &str,
+        values: impl Params,
+        read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>, StoreError> {
+        let rows = self.connection.prepare(query).and_then(|mut query| query.query_map(values, read)?.collect());
         FORMAT.blame(&self.folder, rows.map_err(Problem::from))
     }
 
@@ -128,7 +165,7 @@ impl Journal {
     ) -> Result<io::Result<()>, StoreError> {
         let mut export = || {
             let mut query = self.connection.prepare(query)?;
-            for row in query.query_map([&self.since], as_json)? {
+            for row in query.query_map(self.filter(), as_json)? {
                 if let Err(error) = write(row?) {
                     return Ok(Err(error));
                 }

@@ -1,4 +1,5 @@
--- Format 1. Times are milliseconds since the Unix epoch, and days are UTC dates like 2026-01-31.
+-- Format 2. Times are milliseconds since the Unix epoch, and days are UTC dates like 2026-01-31.
+-- A key is an API key's name, and empty where keys are not checked.
 
 -- One row for each question, and for each chat turn that the cascade routed. An audit adds one with the same id.
 CREATE TABLE decisions (
@@ -25,8 +26,26 @@ CREATE TABLE decisions (
     upstream_cache_write_tokens INTEGER NOT NULL,
     upstream_output_tokens INTEGER NOT NULL,
     cost_usd REAL NOT NULL,
-    upstream_only_usd REAL
+    upstream_only_usd REAL,
+    key TEXT NOT NULL
 ) STRICT;
+
+CREATE INDEX decisions_by_key ON decisions (key);
+
+-- Sums of those rows, which the dashboard can read in no time. The head is empty unless the question has recurred.
+-- Sampled are the answers that were compared with the teacher's, and lost those of them that were kept and differed.
+CREATE TABLE minutes (
+    minute INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    head TEXT NOT NULL,
+    answers INTEGER NOT NULL,
+    kept INTEGER NOT NULL,
+    sampled INTEGER NOT NULL,
+    lost INTEGER NOT NULL,
+    max_loss REAL,
+    upstream_only_usd REAL NOT NULL,
+    PRIMARY KEY (minute, key, head)
+) STRICT, WITHOUT ROWID;
 
 -- Every attempt, also for clients that left. Reserved is what calls may cost that are under way, or that
 -- timed out.
@@ -36,7 +55,8 @@ CREATE TABLE spending (
     calls INTEGER NOT NULL,
     spent_nano_usd INTEGER NOT NULL,
     reserved_nano_usd INTEGER NOT NULL,
-    PRIMARY KEY (day, tier)
+    key TEXT NOT NULL,
+    PRIMARY KEY (day, tier, key)
 ) STRICT;
 
 CREATE TABLE trajectories (
@@ -45,7 +65,8 @@ CREATE TABLE trajectories (
     time INTEGER NOT NULL,
     path TEXT NOT NULL,
     body TEXT NOT NULL,
-    reply TEXT NOT NULL
+    reply TEXT NOT NULL,
+    key TEXT NOT NULL
 ) STRICT;
 
 CREATE INDEX trajectories_by_conversation ON trajectories (conversation);

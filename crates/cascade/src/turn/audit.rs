@@ -37,16 +37,14 @@ impl Turn {
         let (turn, mut entry) = (Arc::clone(self), out.entry.audit(teacher.name()));
         tokio::spawn(async move {
             let _turn = teacher.audit_slot().await;
-            let (started, bill) = (Instant::now(), Bill::default());
+            let (started, bill) = (Instant::now(), Bill::new(&turn.caller));
             let compare = async {
                 let reference =
                     if let Some(reference) = reference { reference } else { turn.ask(&teacher, &bill).await? };
                 turn.is_same(&teacher, &draft, &reference, &mut entry).await
             };
             let is_same = compare.await;
-            if let Some(is_same) = is_same {
-                pupil.teach(usize::from(!is_same));
-            }
+            entry.was_lost = is_same.and_then(|is_same| pupil.teach(usize::from(!is_same)));
             entry.end_audit(bill.take(), started, is_same.is_some());
             turn.cascade.ledger.record(vec![entry]).await;
         });
@@ -77,7 +75,8 @@ impl Turn {
             .map(|text| &text[..text.floor_char_boundary(MAX_BYTES)]);
         let state: Arc<str> = json!({"request": request, "draft": draft, "reference": reference}).to_string().into();
         let questions = vec![Arc::new(Question::yes_or_no(QUESTION))];
-        let inquiry = Inquiry { state_json: Arc::clone(&state), state, questions, wishes: Wishes::default() };
+        let wishes = Wishes { caller: Arc::clone(&self.caller), ..Wishes::default() };
+        let inquiry = Inquiry { state_json: Arc::clone(&state), state, questions, wishes };
         let (answers, cost) = teacher.decide(inquiry).await;
         entry.charge(cost);
         match answers.first()? {

@@ -11,9 +11,9 @@ const ID_DIGITS: usize = 32;
 
 /// For each turn, oldest first, the hash of what it was asked with. The last is for the turn that is asked for now.
 ///
-/// Reasoning is left out, since some harnesses drop it from earlier turns.
-pub(super) fn prompts(conversation: &Conversation) -> Vec<Hash> {
-    let (mut hasher, mut hashes) = (Hasher::new(), Vec::new());
+/// Reasoning is left out, since some harnesses drop it from earlier turns. No two scopes have a hash in common.
+pub(super) fn prompts(scope: &str, conversation: &Conversation) -> Vec<Hash> {
+    let (mut hasher, mut hashes) = (Hasher::new_keyed(blake3::hash(scope.as_bytes()).as_bytes()), Vec::new());
     for message in &conversation.messages {
         if message.role == Role::Assistant {
             hashes.push(hasher.finalize());
@@ -33,9 +33,9 @@ pub(super) fn id_from(prompts: &[Hash]) -> String {
     format!("conv_{}", &prompts[0].to_hex()[..ID_DIGITS])
 }
 
-/// The same for all requests that open with the same messages, up to the assistant's first.
-pub fn conversation_id(conversation: &Conversation) -> String {
-    id_from(&prompts(conversation))
+/// The same for all requests of a scope that open with the same messages, up to the assistant's first.
+pub fn conversation_id(scope: &str, conversation: &Conversation) -> String {
+    id_from(&prompts(scope, conversation))
 }
 
 /// The latest prompts that went up, newest first, each with the tier that answered.

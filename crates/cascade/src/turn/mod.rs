@@ -12,7 +12,7 @@ use std::sync::Arc;
 use blake3::Hash;
 use futures_util::stream::{self, StreamExt};
 use reflexd_chat::{Choice, Conversation, Event, Finish, Prompt, Query, Reason, Reply, Usage};
-use reflexd_wire::{ApiError, Protocol, UNSUPPORTED, Wishes};
+use reflexd_wire::{ApiError, Caller, Protocol, UNSUPPORTED, Wishes};
 use tokio::sync::mpsc;
 
 use self::audit::Examinee;
@@ -25,7 +25,7 @@ use crate::gate::{Gate, reason_for_refusal};
 use crate::judge::Asked;
 use crate::learn::{Briefing, Features, Subject};
 use crate::ledger::Entry;
-use crate::upstream::{Failures, Tier, UpstreamReply};
+use crate::upstream::{Bill, Failures, Tier, UpstreamReply};
 use crate::{Cascade, Events, OnFailure, off_the_runtime};
 
 struct Turn {
@@ -36,8 +36,8 @@ struct Turn {
     protocol: Protocol,
     is_streamed: bool,
     gate: Gate,
-    /// Stands for the client's API key.
-    scope: String,
+    caller: Arc<Caller>,
+    cache_scope: String,
     assurance: Assurance,
 }
 
@@ -81,10 +81,11 @@ impl Cascade {
             [Prompt::Chat(conversation)] => Ok(Conversation::clone(conversation)),
             _ => Err(unsupported("model", "the cascade cannot continue a bare prompt")),
         }?;
-        let (gate, prompts) = (Gate::new(&self, wishes, Tier::can_chat)?, history::prompts(&conversation));
-        let entry = Entry::of_turn(request, history::id_from(&prompts), gate.first_route());
+        let (gate, prompts) =
+            (Gate::new(&self, wishes, Tier::can_chat)?, history::prompts(&wishes.cache_scope(), &conversation));
+        let entry = Entry::of_turn(request, &wishes.caller.name, history::id_from(&prompts), gate.first_route());
         let (client, mut events) = mpsc::channel(1);
-        let mut outlet = Outlet::new(Arc::clone(&self), entry, client);
+        let mut outlet = Outlet::new(Arc::clone(&self), entry, Bill::new(&wishes.caller), client);
         let turn = Arc::new(Turn {
             cascade: self,
             query,
@@ -93,7 +94,8 @@ impl Cascade {
             protocol,
             is_streamed,
             gate,
-            scope: wishes.scope.clone(),
+            caller: Arc::clone(&wishes.caller),
+            cache_scope: wishes.cache_scope(),
             assurance,
         });
         let work = stream::once(async move {
@@ -149,7 +151,7 @@ impl Turn {
         let start = move || {
             let mut query = Query { max_tokens, ..turn.query.clone() };
             query.sampling.logprobs = Some(0);
-            turn.cascade.drafter.respond(&query, &turn.scope, turn.protocol)
+            turn.cascade.drafter.respond(&query, &turn.cache_scope, turn.protocol)
         };
         let events = off_the_runtime(start).await?;
         if self.gate.tiers().is_empty() || self.cascade.options.on_failure == OnFailure::Degrade {
@@ -202,7 +204,7 @@ impl Turn {
                 let asked = draft.put_to_the_judge(
                     &turn.cascade,
                     &turn.conversation,
-                    &turn.scope,
+                    &turn.cache_scope,
                     turn.protocol.prompt_field(),
                 )?;
                 Ok(Examined::Sound(asked, draft.into()))
@@ -220,9 +222,10 @@ impl Turn {
         out.entry.route.label_mass = reading.label_mass;
         let judged = reading.distribution.probabilities()[0].min(draft.ceiling());
         let Cascade { learner, drafter, .. } = &*self.cascade;
-        let class = self.cascade.class(&self.scope, &self.gate, Tier::can_chat);
+        let class = self.cascade.class(&self.caller.scope, &self.gate, Tier::can_chat);
         let mut briefing = learner.as_ref().map(|learner| learner.brief(class, Subject::of_drafts(drafter.name())));
         if let Some(briefing) = &mut briefing {
+            briefing.label(&mut out.entry);
             briefing.score(Features { judged: vec![judged, 1.0 - judged], ..reading.features() });
         }
         let probability = briefing.as_ref().and_then(Briefing::probability).unwrap_or(judged);

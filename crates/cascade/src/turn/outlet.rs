@@ -40,8 +40,13 @@ pub(super) struct Outlet {
 }
 
 impl Outlet {
-    pub(super) fn new(cascade: Arc<Cascade>, entry: Entry, client: mpsc::Sender<Result<Event, ApiError>>) -> Self {
-        let (bill, started) = (Bill::default(), Instant::now());
+    pub(super) fn new(
+        cascade: Arc<Cascade>,
+        entry: Entry,
+        bill: Bill,
+        client: mpsc::Sender<Result<Event, ApiError>>,
+    ) -> Self {
+        let started = Instant::now();
         Self { entry, bill, examinee: None, cascade, client, started, ending: Vec::new(), is_recorded: false }
     }
 

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use reflexd_chat::Usage;
+use reflexd_wire::Caller;
 use reflexd_wire::upstream::ReplyDecoder;
 use serde::Deserialize;
 
@@ -34,7 +35,10 @@ pub(crate) struct Cost {
 
 /// Adds up the attempts that are made for one answer, failed ones too.
 #[derive(Clone, Default)]
-pub(crate) struct Bill(Arc<Mutex<Cost>>);
+pub(crate) struct Bill {
+    pub(super) payer: Arc<Caller>,
+    total: Arc<Mutex<Cost>>,
+}
 
 /// The cost of one attempt. It is settled when this is dropped, so also when the client leaves.
 pub(super) struct Charge {
@@ -93,9 +97,13 @@ impl Cost {
 }
 
 impl Bill {
+    pub(crate) fn new(payer: &Arc<Caller>) -> Self {
+        Self { payer: Arc::clone(payer), total: Arc::default() }
+    }
+
     /// Leaves it empty, so that of several who share a call only one pays.
     pub(crate) fn take(&self) -> Cost {
-        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.total.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
@@ -141,7 +149,7 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         self.reservation.spent_usd = self.prices.of(self.usage);
-        let mut total = self.bill.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut total = self.bill.total.lock().unwrap_or_else(PoisonError::into_inner);
         total.usd += self.reservation.spent_usd;
         total.usage += self.usage;
     }

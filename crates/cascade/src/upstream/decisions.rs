@@ -30,9 +30,11 @@ impl Tier {
     /// Of the callers that share a call, the first to hear back bears its cost.
     pub(crate) async fn decide(self: &Arc<Self>, inquiry: Inquiry) -> (Answers, Cost) {
         let (tier, count) = (Arc::clone(self), inquiry.questions.len());
-        let key = blake3::hash(system_one::request_body("", &inquiry, &Map::new()).as_bytes());
+        // Calls of two scopes are not joined, or one could learn what the other asks, and have it pay.
+        let scope = blake3::hash(inquiry.wishes.cache_scope().as_bytes());
+        let key = blake3::keyed_hash(scope.as_bytes(), system_one::request_body("", &inquiry, &Map::new()).as_bytes());
         let work = async move {
-            let bill = Bill::default();
+            let bill = Bill::new(&inquiry.wishes.caller);
             let answers = match tier.config.api() {
                 Some(api) => tier.ask_chat_model(api, &inquiry, &bill).await,
                 None => tier.ask_system_one(&inquiry, &bill).await,
@@ -91,7 +93,7 @@ impl Tier {
                 _ => Failure::new(Kind::BadAnswer, "answered with no JSON object"),
             })
         };
-        let answers = self.call(Order::of_turn(self, api, turn)?, bill, read).await?;
+        let answers = self.call(Order::of_turn(self, api, turn, bill)?, bill, read).await?;
         let answer = |(index, question): (usize, &Arc<Question>)| {
             let option = option_named(answers.get(&member(index)).ok_or("left the question out")?, question);
             Ok(Distribution::certain(option.ok_or("answered outside the options")?, question.options.len()))

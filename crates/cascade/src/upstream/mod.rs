@@ -191,8 +191,10 @@ impl Tier {
         }
         let prices = self.config.prices.unwrap_or_default();
         let ((input_limit, expected), output_limit) = (order.size(body), order.max_output_tokens);
-        let reserved =
-            timeout(order.timeout, self.ledger.reserve(self.name(), prices.at_most(input_limit, output_limit)));
+        let reserved = timeout(
+            order.timeout,
+            self.ledger.reserve(self.name(), &bill.payer, prices.at_most(input_limit, output_limit)),
+        );
         match reserved.await.map_err(|_| skipped("other calls held the rest of the daily budget"))? {
             Ok(reservation) => {
                 Ok(Ticket { charge: Charge::new(expected, output_limit, prices, reservation, bill), _slot })

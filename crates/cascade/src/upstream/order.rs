@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::billing::BYTES_PER_TOKEN;
 use super::failure::{Failure, Kind};
-use super::{Tier, TierConfig};
+use super::{Bill, Tier, TierConfig};
 
 /// Where a limit is needed, and neither the client nor the config gives one.
 const DEFAULT_OUTPUT_TOKENS: usize = 16_384;
@@ -60,8 +60,8 @@ impl TierConfig {
 
 impl Order {
     /// `turn` needs no model, and its limit is only the client's.
-    pub(super) fn of_turn(tier: &Tier, api: Api, turn: Turn<'_>) -> Result<Self, Failure> {
-        let needs_limit = api == Api::Messages || tier.ledger.has_budget();
+    pub(super) fn of_turn(tier: &Tier, api: Api, turn: Turn<'_>, bill: &Bill) -> Result<Self, Failure> {
+        let needs_limit = api == Api::Messages || tier.ledger.has_budget_for(&bill.payer);
         let max_tokens = tier.config.output_limit(turn.max_tokens).or(needs_limit.then_some(DEFAULT_OUTPUT_TOKENS));
         let request = |conversation: &Conversation| {
             let json = api.request(Turn { model: tier.config.model.as_deref(), max_tokens, conversation, ..turn });

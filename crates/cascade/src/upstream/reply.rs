@@ -48,7 +48,7 @@ impl Tier {
             }
             Ok(reply)
         };
-        self.call(Order::of_turn(self, api, turn)?, bill, read).await
+        self.call(Order::of_turn(self, api, turn, bill)?, bill, read).await
     }
 }
 

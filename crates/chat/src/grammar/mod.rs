@@ -14,7 +14,7 @@ use std::thread;
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use reflexd_step::Token;
+use reflexd_step::{Scope, Token};
 use serde_json::json;
 
 pub use self::guide::Guide;
@@ -23,7 +23,7 @@ use crate::dialect::{CallSyntax, Dialect};
 use crate::{CallMode, Conversation, Parser, Prompter, Tool};
 
 /// A harness has one set of tools, or a few.
-const CACHED_GRAMMARS: usize = 32;
+const CACHED_GRAMMARS: usize = 128;
 
 /// llguidance recurses along chains of rules and references. So a grammar's size is bounded, and it is compiled on a stack
 /// that its longest possible chain cannot overflow. Only what is used of that stack takes memory.
@@ -69,8 +69,8 @@ pub struct Grammars {
     end_tokens: Vec<Token>,
     /// Made for the first request that needs it, since it takes time and memory.
     vocabulary: OnceLock<Result<Arc<Vocabulary>, String>>,
-    /// Most recently used first.
-    cache: Mutex<Vec<(String, Compiled)>>,
+    /// Most recently used first. No scope can tell from its speed what another has compiled.
+    cache: Mutex<Vec<(Scope, String, Compiled)>>,
 }
 
 impl Grammars {
@@ -83,6 +83,7 @@ impl Grammars {
     /// hold to their schemas. This may compile, so it belongs on a thread that may block.
     pub fn guide(
         &self,
+        scope: Scope,
         conversation: &Conversation,
         parser: &Parser,
     ) -> Result<Option<(Guide, Vec<String>)>, GrammarError> {
@@ -102,7 +103,7 @@ impl Grammars {
         }
         let vocabulary = self.vocabulary.get_or_init(|| self.read_vocabulary()).clone().map_err(GrammarError::Tools)?;
         let source = lark::reply(syntax, conversation, &tools);
-        let Compiled { matcher, mut loosened } = self.cached(&source, || match vocabulary.compile(&source) {
+        let Compiled { matcher, mut loosened } = self.cached(scope, &source, || match vocabulary.compile(&source) {
             Ok(matcher) => Ok(Compiled { matcher, loosened: Vec::new() }),
             Err(_) => vocabulary.compile_loosened(syntax, conversation, tools.clone()),
         })?;
@@ -111,7 +112,7 @@ impl Grammars {
         for tool in &tools {
             let Some(source) = &tool.input_grammar else { continue };
             let compile = || vocabulary.compile(source).map(|matcher| Compiled { matcher, loosened: Vec::new() });
-            match self.cached(source, compile) {
+            match self.cached(scope, source, compile) {
                 Ok(compiled) => inputs.push(ToolInput::new(syntax, &tool.name, compiled.matcher)),
                 Err(_) => loosened.push(tool.name.clone()),
             }
@@ -122,18 +123,23 @@ impl Grammars {
     }
 
     /// The lock is not held while compiling, so a large grammar delays only its own request.
-    fn cached<E>(&self, source: &str, compile: impl FnOnce() -> Result<Compiled, E>) -> Result<Compiled, E> {
+    fn cached<E>(
+        &self,
+        scope: Scope,
+        source: &str,
+        compile: impl FnOnce() -> Result<Compiled, E>,
+    ) -> Result<Compiled, E> {
         let lock = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         let mut cache = lock();
-        if let Some(index) = cache.iter().position(|(known, _)| known == source) {
+        if let Some(index) = cache.iter().position(|(owner, known, _)| *owner == scope && known == source) {
             cache[..=index].rotate_right(1);
-            return Ok(cache[0].1.clone());
+            return Ok(cache[0].2.clone());
         }
         drop(cache);
         let compiled = compile()?;
         let mut cache = lock();
         cache.truncate(CACHED_GRAMMARS - 1);
-        cache.insert(0, (source.to_owned(), compiled.clone()));
+        cache.insert(0, (scope, source.to_owned(), compiled.clone()));
         Ok(compiled)
     }
 

@@ -38,7 +38,7 @@ impl Rig {
     /// The model writes `opening`, and goes on at random. It likes to end what it is writing, or it never would.
     fn reply(&self, conversation: &Conversation, prompt: &str, opening: &str, seed: u64) -> Outcome {
         let mut parser = self.prompter.parser(conversation, &self.encode(prompt));
-        let mut guide = self.grammars.guide(conversation, &parser).unwrap().unwrap().0.fork();
+        let mut guide = self.grammars.guide(crate::cache_scope(""), conversation, &parser).unwrap().unwrap().0.fork();
         let (mut rng, mut script) = (fastrand::Rng::with_seed(seed), self.encode(opening));
         script.reverse();
         let (mut last, mut characters, mut pieces) = (None, ReplyText::default(), Vec::new());
@@ -211,14 +211,20 @@ fn long_chains_of_references_and_rules_overflow_no_stack() {
     let text = Tool::taking_text("text".into(), String::new(), Some(format!("start:a0\n{rules}a5000:\"x\"")));
     let conversation = requiring(vec![function("f", schema), text]);
     let rig = Rig::new(CallSyntax::JsonInTags);
-    let (guide, _) = rig.grammars.guide(&conversation, &rig.prompter.parser(&conversation, &[])).unwrap().unwrap();
+    let (guide, _) = rig
+        .grammars
+        .guide(crate::cache_scope(""), &conversation, &rig.prompter.parser(&conversation, &[]))
+        .unwrap()
+        .unwrap();
     assert!(matches!(guide.fork().after(None), Ok(Next::Among(_))));
 }
 
 #[test]
 fn what_cannot_be_compiled_is_loosened_but_an_answers_schema_is_refused() {
     let rig = Rig::new(CallSyntax::JsonInTags);
-    let guide = |conversation: &Conversation| rig.grammars.guide(conversation, &rig.prompter.parser(conversation, &[]));
+    let guide = |conversation: &Conversation| {
+        rig.grammars.guide(crate::cache_scope(""), conversation, &rig.prompter.parser(conversation, &[]))
+    };
     let broken = json!({"properties": {"a": {"$ref": "#/nowhere"}}});
     let tools = vec![
         paint(),

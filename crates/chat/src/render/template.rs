@@ -5,6 +5,9 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
 const NAME: &str = "chat template";
 
+/// Bounds one rendering. A unit is an instruction, or 64 bytes of text.
+const FUEL: u64 = 50_000_000;
+
 pub struct Template(Environment<'static>);
 
 impl Template {
@@ -12,6 +15,7 @@ impl Template {
     pub fn new<'a>(source: &str, variables: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_fuel(Some(FUEL));
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", super::to_json::to_json);
@@ -33,7 +37,10 @@ impl Template {
 
     /// `variables` is a JSON object, with `messages` among its members.
     pub fn render(&self, variables: &serde_json::Value) -> Result<String, Error> {
-        self.0.get_template(NAME)?.render(minijinja::value::Serde(variables))
+        self.0.get_template(NAME)?.render(minijinja::value::Serde(variables)).map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => failure(format!("it ran past its limit of {} million steps", FUEL / 1_000_000)),
+            _ => error,
+        })
     }
 }
 

@@ -113,6 +113,11 @@ impl Cache {
         self.store.as_deref()
     }
 
+    /// The pages that hold tokens, and those that a new lease could take.
+    pub(crate) fn filled_and_available(&self) -> (usize, usize) {
+        (self.tree.filled(), self.tree.available())
+    }
+
     /// Looks on the device for the first `wanted` tokens.
     pub(crate) fn find(&self, text: &Text, wanted: usize) -> Found {
         let (root, tokens) = (text.root(), &text[..wanted]);

@@ -12,6 +12,7 @@ use reflexd_step::{Capacity, Executor, Request, StepError, StepOutput, StepPlan,
 use self::admission::Arrival;
 use crate::budget::{self, Claim};
 use crate::cache::{Cache, Copies};
+use crate::occupancy::Occupancy;
 use crate::sequence::{Ending, Listener, Sequence, Submission, Update};
 use crate::speculation::{DraftCounts, Speculation};
 use crate::store::Store;
@@ -30,6 +31,7 @@ pub struct Scheduler {
     arrivals: Vec<Arrival>,
     waiting: VecDeque<Sequence>,
     steps: u64,
+    prefilled_tokens: u64,
     clock: Clock,
     /// What a token of a prompt has lately taken.
     token_time: Option<Duration>,
@@ -46,6 +48,7 @@ impl Scheduler {
             arrivals,
             waiting,
             steps: 0,
+            prefilled_tokens: 0,
             clock,
             token_time: None,
             speculation: None,
@@ -59,6 +62,18 @@ impl Scheduler {
 
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.arrivals.is_empty() && self.waiting.is_empty()
+    }
+
+    pub(crate) fn occupancy(&self) -> Occupancy {
+        let ((filled_pages, available), pages) = (self.cache.filled_and_available(), self.capacity.pages);
+        Occupancy {
+            waiting: self.waiting.len() + self.arrivals.len(),
+            running: self.running.len(),
+            pages,
+            filled_pages,
+            leased_pages: pages - available,
+            prefilled_tokens: self.prefilled_tokens,
+        }
     }
 
     /// Whether steps will compute nothing until a restore ends or a request comes.
@@ -187,6 +202,7 @@ impl Scheduler {
         let (mut picks, mut spans) = (output.picks.into_iter(), output.spans.into_iter());
         for (mut sequence, &count) in std::mem::take(&mut self.running).into_iter().zip(grants) {
             let (start, drafted) = (sequence.lease.len(), sequence.drafted());
+            self.prefilled_tokens += if sequence.is_streaming() { 0 } else { count as u64 };
             let mut own_picks = picks.by_ref().take(sequence.picks_until(start + count).len());
             let ending = match if count > 0 { spans.next() } else { None } {
                 // The fault may be a drafted token's, so the step is tried again without.

@@ -15,7 +15,7 @@ enum Action {
     Arrive {
         parent: Index,
         keep: usize,
-        request: Request,
+        request: Box<Request>,
     },
     Leave(Index),
     Step,
@@ -57,7 +57,7 @@ fn request() -> impl Strategy<Value = Request> {
 
 fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
-        30 => (any::<Index>(), 0..60usize, request()).prop_map(|(parent, keep, request)| Action::Arrive { parent, keep, request }),
+        30 => (any::<Index>(), 0..60usize, request()).prop_map(|(parent, keep, request)| Action::Arrive { parent, keep, request: request.into() }),
         6 => any::<Index>().prop_map(Action::Leave),
         25 => (0..20usize).prop_map(Action::Deliver),
         6 => any::<Index>().prop_map(Action::AwaitTool),
@@ -109,7 +109,8 @@ proptest! {
         let mut any_step_failed = false;
         for action in actions {
             match action {
-                Action::Arrive { parent, keep, mut request } => {
+                Action::Arrive { parent, keep, request } => {
+                    let mut request = *request;
                     if !clients.is_empty() {
                         let (earlier, client) = parent.get(&clients);
                         let history = earlier.prompt.iter().copied().chain(client.reply());

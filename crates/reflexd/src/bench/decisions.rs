@@ -196,7 +196,7 @@ impl Options {
             progress.inc(1);
             answer
         };
-        self.pace.run(rows.iter().map(|row| ask(row))).await
+        self.pace.run(rows.iter().map(ask)).await
     }
 
     fn row(

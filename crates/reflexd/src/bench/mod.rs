@@ -15,13 +15,14 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use clap::{Args, Subcommand};
+use futures_util::stream;
 use reqwest::Url;
 use serde_json::Value;
 
 use self::client::Client;
 use self::costs::Prices;
 use self::report::{Findings, Report, ServerFacts};
-use crate::serve;
+use crate::serve::{self, Ended};
 use crate::settings::{Settings, Switch};
 
 #[derive(Args)]
@@ -197,15 +198,16 @@ impl Target {
             let settings = settings.for_a_benchmark(state.path());
             let started = serve::start(&settings).await?;
             let url = format!("http://{}/v1/", started.address).parse()?;
+            let place = started.place.clone();
             let measured = async {
                 let client = connect(url).await?;
                 let findings = workload(&client).await?;
-                let (software, settings) = (report::VERSION.into(), Some(describe(&settings, &started.place)));
+                let (software, settings) = (report::VERSION.into(), Some(describe(&settings, &place)));
                 Ok((ServerFacts { url: None, software, settings, ..client.facts() }, findings))
             };
             tokio::select! {
                 measured = measured => measured,
-                Ok(Err(error)) = tokio::spawn(started.serving) => Err(error),
+                Ok(Ended { failure: Some(error), .. }) = tokio::spawn(started.serve_until(stream::pending())) => Err(error),
             }
         })?;
 

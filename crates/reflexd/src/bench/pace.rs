@@ -77,7 +77,7 @@ mod tests {
                 going.set(going.get() - 1);
                 (before + 1, began.as_secs())
             };
-            pace.run((0..400).map(|index| task(index))).await.0.into_iter().max().unwrap()
+            pace.run((0..400).map(task)).await.0.into_iter().max().unwrap()
         };
         assert_eq!(most_at_once(Pace { concurrency: NonZeroUsize::new(3), rate: None }).await.0, 3);
         let (at_once, last_start) = most_at_once(Pace { concurrency: None, rate: Some(2.0) }).await;

@@ -132,7 +132,7 @@ impl Session<'_> {
             }
         };
         let start = Instant::now();
-        into.exchanges.extend(try_join_all(bodies.into_iter().map(|body| ask(body))).await?);
+        into.exchanges.extend(try_join_all(bodies.into_iter().map(ask)).await?);
         into.walls.push(start.elapsed());
         Ok(())
     }

@@ -11,8 +11,7 @@ use clap::{Args, Subcommand};
 use jiff::Timestamp;
 use reflexd_tiers::{Disk, Summary};
 
-use crate::settings::Settings;
-use crate::tiers::disk_folder;
+use crate::settings::{Settings, cache_folder};
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -40,15 +39,20 @@ struct Folder {
     #[arg(long, env = "REFLEXD_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
 
-    /// The server's TOML file, which may name that folder
+    /// The cache's own folder, if the server has one
+    #[arg(long, env = "REFLEXD_CACHE_DIR", value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+
+    /// The server's TOML file, which may name either
     #[arg(long, env = "REFLEXD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
 impl Folder {
     fn open(self) -> anyhow::Result<Disk> {
-        let in_file = self.config.as_deref().map(Settings::read).transpose()?.and_then(|file| file.state_dir);
-        let folder = disk_folder(self.state_dir.or(in_file))?;
+        let file = self.config.as_deref().map(Settings::read).transpose()?;
+        let (cache_dir, state_dir) = file.map(|file| (file.cache_dir, file.state_dir)).unwrap_or_default();
+        let folder = cache_folder(self.cache_dir.or(cache_dir), self.state_dir.or(state_dir))?;
         // One that cannot be read would pass for an empty one.
         if folder.try_exists().with_context(|| folder.display().to_string())? {
             folder.read_dir().with_context(|| folder.display().to_string())?;

@@ -13,16 +13,15 @@ use reflexd_chat::{Query, Reply};
 use reflexd_compute::PAGE_TOKENS;
 use reflexd_tiers::Disk;
 use reflexd_wire::responses::Store;
-use reflexd_wire::{ApiError, Context, Protocol};
+use reflexd_wire::{ApiError, Context, Decoded, Protocol};
 
 use crate::device::{Opened, Purpose};
-use crate::http::scope_of_key;
 use crate::hub::{self, Wanted};
+use crate::keys::Keys;
 use crate::load::load;
 use crate::local::LocalModel;
 use crate::saved_requests::{self, Saved};
 use crate::settings::Settings;
-use crate::tiers::disk_folder;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -41,12 +40,13 @@ pub(super) struct Arguments {
     settings: Settings,
 }
 
-async fn compute(model: &LocalModel, request: &Saved, key: Option<&str>) -> Result<Reply, ApiError> {
-    let store = &Arc::new(Store::new(0));
-    let context = Context { model: model.name(), routed_models: &[], now: 0, sampling: &model.default_sampling, store };
-    let query = request.protocol.decode(request.body.to_string().as_bytes(), &context)?.query;
-    let query = Query { max_tokens: Some(0), choices: 1, echo: false, ..query };
-    let scope = key.or(request.api_key.as_deref()).map(|key| scope_of_key(key.as_bytes())).unwrap_or_default();
+async fn compute(model: &LocalModel, request: &Saved, keys: &Keys, key: Option<&str>) -> Result<Reply, ApiError> {
+    let unknown = || ApiError::new(401, "the server has keys, and this request has none of them; give --client-key");
+    let caller = &keys.caller(key.or(request.api_key.as_deref()).map(str::as_bytes)).ok_or_else(unknown)?;
+    let (store, sampling) = (&Arc::new(Store::new(0)), &model.default_sampling);
+    let context = Context { model: model.name(), routed_models: &[], now: 0, sampling, store, caller };
+    let Decoded { query, wishes, .. } = request.protocol.decode(request.body.to_string().as_bytes(), &context)?;
+    let (query, scope) = (Query { max_tokens: Some(0), choices: 1, echo: false, ..query }, wishes.cache_scope());
     let absorb = async |mut reply: Reply, event| {
         reply.absorb(event);
         Ok(reply)
@@ -57,9 +57,11 @@ async fn compute(model: &LocalModel, request: &Saved, key: Option<&str>) -> Resu
 pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) -> anyhow::Result<String> {
     let settings = settings.with_config_file()?;
     ensure!(settings.disk_cache != Some(ByteSize(0)), "--disk-cache is 0, so there is nothing to warm");
-    let (requests, folder) = (saved_requests::read(&file, route)?, disk_folder(settings.state_dir.clone())?);
+    let (requests, folder) = (saved_requests::read(&file, route)?, settings.cache_folder()?);
+    let keys = Keys::new(&settings)?;
     let writable = Disk::open(folder.clone(), None).try_writing();
-    writable.map_err(|error| anyhow!("cannot write to {}: {error}; check --state-dir", folder.display()))?;
+    writable
+        .map_err(|error| anyhow!("cannot write to {}: {error}; check --state-dir or --cache-dir", folder.display()))?;
     let mut longest = 0;
     let warm = async {
         let (device, name) = (Opened::new(&settings)?, settings.model());
@@ -67,7 +69,7 @@ pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) ->
             load(&settings, device, name, &hub::locate(name, Wanted::Decoder).await?, Purpose::Serving)?;
         let mut outcome = Ok(());
         for request in &requests {
-            match compute(&model, request, client_key.as_deref()).await {
+            match compute(&model, request, &keys, client_key.as_deref()).await {
                 Ok(Reply { usage, choices, .. }) => {
                     longest = longest.max(usage.prompt_tokens / choices.len().max(1));
                     let (place, tokens, cached) = (&request.place, usage.prompt_tokens, usage.cached_tokens);

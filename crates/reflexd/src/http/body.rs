@@ -1,59 +1,90 @@
 //! A request's body, received and decompressed within one limit.
 
+use std::convert::Infallible;
 use std::io::Read;
+use std::time::Duration;
 
-use axum::body::Bytes;
+use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::extract::{FromRequest, Request};
-use axum::http::header::{AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use axum::http::{HeaderMap, HeaderName};
 use flate2::read::MultiGzDecoder;
+use futures_util::TryStreamExt;
 use reflexd_wire::{ApiError, UNSUPPORTED};
+use tokio::time::timeout;
 
-pub(super) const MAX_BODY_BYTES: usize = 32 << 20;
+use super::App;
+use super::connections::PATIENCE;
+use super::queue::Ticket;
+
+const MAX_BODY_BYTES: usize = 32 << 20;
+
+const LINGER: Duration = Duration::from_secs(10);
 
 /// Never rejects a request, since only its route knows the shape of the error.
 pub(super) struct Received {
-    bytes: Result<Bytes, ApiError>,
+    bytes: Result<Vec<u8>, ApiError>,
     encoding: String,
     content_type: String,
-    /// Stands for the API key that came with it. Empty without one.
-    pub(super) scope: String,
+    ticket: Ticket,
 }
 
 fn too_large() -> ApiError {
     ApiError::new(413, format!("The request body is over {} MiB.", MAX_BODY_BYTES >> 20))
 }
 
-pub(crate) fn scope_of_key(key: &[u8]) -> String {
-    blake3::hash(key).to_hex().to_string()
+/// In lower case, and empty if it is absent.
+pub(super) fn header_text(headers: &HeaderMap, name: HeaderName) -> String {
+    String::from_utf8_lossy(headers.get(name).map_or(&[][..], |value| value.as_bytes())).trim().to_ascii_lowercase()
 }
 
-fn scope(headers: &HeaderMap) -> String {
-    let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split(|&byte| byte == b' ').next_back());
-    let key = bearer.or(headers.get("x-api-key").map(|value| value.as_bytes()));
-    key.map(scope_of_key).unwrap_or_default()
+/// Most clients send their whole body before they read, and would see a broken connection in place of the refusal.
+pub(super) fn discard(rest: BodyDataStream) {
+    tokio::spawn(timeout(LINGER, rest.try_for_each(async |_| Ok(()))));
 }
 
-impl<S: Send + Sync> FromRequest<S> for Received {
-    type Rejection = std::convert::Infallible;
+async fn receive(body: Body, ticket: &mut Ticket) -> Result<Vec<u8>, ApiError> {
+    let (declared, mut chunks, mut bytes) = (body.size_hint().lower(), body.into_data_stream(), Vec::new());
+    let read = async {
+        if declared > MAX_BODY_BYTES as u64 {
+            return Err(too_large());
+        }
+        let broken = |error| ApiError::new(400, format!("The request body broke off: {error}."));
+        while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
+            if bytes.len() + chunk.len() > MAX_BODY_BYTES {
+                return Err(too_large());
+            }
+            ticket.hold_bytes(bytes.len() + chunk.len())?;
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(())
+    };
+    let late = |_| ApiError::new(408, format!("The request body took over {} s to arrive.", PATIENCE.as_secs()));
+    timeout(PATIENCE, read).await.map_err(late)?.inspect_err(|_| discard(chunks))?;
+    Ok(bytes)
+}
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Self::Rejection> {
-        let [encoding, content_type] = [CONTENT_ENCODING, CONTENT_TYPE].map(|name| {
-            let value = request.headers().get(name).map_or(&[][..], |value| value.as_bytes());
-            String::from_utf8_lossy(value).trim().to_ascii_lowercase()
-        });
-        let scope = scope(request.headers());
-        let bytes = Bytes::from_request(request, state).await.map_err(|rejection| match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => too_large(),
-            status => ApiError::new(status.as_u16(), rejection.body_text()),
-        });
-        Ok(Self { bytes, encoding, content_type, scope })
+impl FromRequest<App> for Received {
+    type Rejection = Infallible;
+
+    async fn from_request(request: Request, app: &App) -> Result<Self, Infallible> {
+        let [encoding, content_type] =
+            [CONTENT_ENCODING, CONTENT_TYPE].map(|name| header_text(request.headers(), name));
+        let mut ticket = app.queue.ticket();
+        let bytes = receive(request.into_body(), &mut ticket).await;
+        Ok(Self { bytes, encoding, content_type, ticket })
     }
 }
 
 impl Received {
+    /// Takes its first place in the queue, so that a full one costs no parsing.
+    pub(super) fn queued(mut self) -> Result<Self, ApiError> {
+        self.bytes.as_ref().map_err(ApiError::clone)?;
+        self.ticket.hold_places(1).map(|()| self)
+    }
+
     /// This belongs on a thread that may block.
-    pub(super) fn open(self) -> Result<Bytes, ApiError> {
+    pub(super) fn open(mut self) -> Result<(Vec<u8>, Ticket), ApiError> {
         let (bytes, encoding) = (self.bytes?, self.encoding.as_str());
         // TypeSafe's clients send images so.
         if self.content_type.starts_with("multipart/") {
@@ -61,14 +92,17 @@ impl Received {
             return Err(ApiError { code: Some(UNSUPPORTED), ..ApiError::new(400, message) });
         }
         let plain = match encoding {
-            "" | "identity" => return Ok(bytes),
+            "" | "identity" => return Ok((bytes, self.ticket)),
             "gzip" | "x-gzip" => read_past_the_limit(MultiGzDecoder::new(&bytes[..])),
             "zstd" => zstd::Decoder::with_buffer(&bytes[..]).and_then(read_past_the_limit),
             _ => return Err(ApiError::new(415, "The request's Content-Encoding must be gzip or zstd, or absent.")),
         };
         let plain =
             plain.map_err(|error| ApiError::new(400, format!("The request body is not valid {encoding}: {error}.")))?;
-        if plain.len() > MAX_BODY_BYTES { Err(too_large()) } else { Ok(plain.into()) }
+        if plain.len() > MAX_BODY_BYTES {
+            return Err(too_large());
+        }
+        self.ticket.hold_bytes(plain.len()).map(|()| (plain, self.ticket))
     }
 }
 

@@ -8,22 +8,24 @@ use reflexd_wire::ApiError;
 use reflexd_wire::decisions::DecisionProtocol;
 
 use super::body::Received;
+use super::exchange::Exchange;
 use super::{App, json_text};
 
 impl App {
     pub(super) async fn decide(
         self,
         protocol: DecisionProtocol,
-        request: &str,
+        exchange: &Exchange,
         body: Received,
     ) -> Result<Response, ApiError> {
-        let scope = body.scope.clone();
-        let decode = move || body.open().and_then(|body| Ok((protocol.decode(&body)?, body)));
-        let ((mut inquiry, encoder), body) = off_the_runtime(decode).await?;
-        inquiry.wishes.scope = scope;
-        let recording = self.recording(request, protocol.path(), &body);
-        let verdict = Arc::clone(&self.cascade).decide(request, inquiry, protocol.state_field()).await;
-        let reply = verdict.map(|verdict| encoder.encode(&verdict));
+        let body = body.queued()?;
+        let decode = move || body.open().and_then(|(body, ticket)| Ok((protocol.decode(&body)?, body, ticket)));
+        let ((mut inquiry, encoder), body, mut ticket) = off_the_runtime(decode).await?;
+        ticket.hold_places(inquiry.questions.len())?;
+        inquiry.wishes.caller = Arc::clone(&exchange.caller);
+        let recording = self.recording(exchange, protocol.path(), &body);
+        let verdict = Arc::clone(&self.cascade).decide(&exchange.id, inquiry, protocol.state_field()).await;
+        let reply = verdict.inspect(|verdict| exchange.decided(verdict)).map(|verdict| encoder.encode(&verdict));
         if let Some(recording) = recording {
             recording.end(reply.clone().unwrap_or_else(|error| protocol.error_body(&error).to_string()));
         }

@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
 use reflexd_cascade::{Events, off_the_runtime};
 use reflexd_wire::{ApiError, Encoder, Protocol};
+use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::json_text;
@@ -20,6 +21,23 @@ const KEEP_ALIVE: Duration = Duration::from_secs(3);
 pub(super) async fn begun(mut events: Events) -> Result<Events, ApiError> {
     let first = timeout(KEEP_ALIVE, events.next()).await.unwrap_or_default().transpose()?;
     Ok(stream::iter(first.map(Ok)).chain(events).boxed())
+}
+
+/// Lets the work go on while its client is not reading, so that it holds no upstream's slot and no place in the queue.
+pub(super) fn read_ahead(mut events: Events) -> Events {
+    let (sender, mut receiver) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        let forward = async {
+            while let Some(event) = events.next().await {
+                sender.send(event).ok();
+            }
+        };
+        tokio::select! {
+            () = forward => {}
+            () = sender.closed() => {}
+        }
+    });
+    stream::poll_fn(move |context| receiver.poll_recv(context)).boxed()
 }
 
 pub(super) fn streamed(events: Events, mut encoder: Box<dyn Encoder>) -> Response {
@@ -106,6 +124,7 @@ mod tests {
             now: 0,
             sampling: &Sampling::default(),
             store: &Arc::new(Store::new(0)),
+            caller: &Arc::default(),
         };
         let events = stream::once(async {
             tokio::time::sleep(KEEP_ALIVE * 7 / 2).await;

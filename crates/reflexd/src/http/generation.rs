@@ -4,52 +4,53 @@ use std::sync::Arc;
 
 use axum::response::Response;
 use reflexd_cascade::{Assurance, Local, off_the_runtime};
-use reflexd_wire::{ApiError, Context, Decoded, Protocol, messages, tokens};
+use reflexd_wire::{ApiError, Caller, Context, Decoded, Protocol, messages, tokens};
 use serde_json::Value;
 
 use super::body::Received;
+use super::exchange::Exchange;
 use super::{App, delivery, now};
 
 impl App {
-    fn decode(&self, protocol: Protocol, body: &[u8]) -> Result<Decoded, ApiError> {
-        let (model, sampling) = (self.model.name(), &self.model.default_sampling);
-        protocol.decode(
-            body,
-            &Context { model, routed_models: &self.routed_models, now: now(), sampling, store: &self.store },
-        )
+    fn decode(&self, protocol: Protocol, caller: &Arc<Caller>, body: &[u8]) -> Result<Decoded, ApiError> {
+        let (model, sampling, store) = (self.model.name(), &self.model.default_sampling, &self.store);
+        protocol
+            .decode(body, &Context { model, routed_models: &self.routed_models, now: now(), sampling, store, caller })
     }
 
     pub(super) async fn generate(
         self,
         protocol: Protocol,
-        request: String,
+        exchange: Arc<Exchange>,
         body: Received,
     ) -> Result<Response, ApiError> {
+        let (body, halt, assurance) = (body.queued()?, self.halt.clone(), Assurance::default());
         let start = move || {
-            let (scope, body) = (body.scope.clone(), body.open()?);
-            let Decoded { query, mut wishes, is_streamed, mut encoder } = self.decode(protocol, &body)?;
-            wishes.scope = scope;
-            if let Some(recording) = self.recording(&request, protocol.path(), &body) {
-                encoder = recording.around(encoder, &query, protocol);
+            let (body, mut ticket) = body.open()?;
+            let Decoded { query, wishes, is_streamed, mut encoder } = self.decode(protocol, &exchange.caller, &body)?;
+            ticket.hold_places(query.prompts.len() * query.choices)?;
+            let scope = wishes.cache_scope();
+            if let Some(recording) = self.recording(&exchange, protocol.path(), &body) {
+                encoder = recording.around(encoder, &query, &scope, protocol);
             }
             let is_routed = wishes.model.as_ref().is_some_and(|name| self.routed_models.contains(name));
-            let assurance = Assurance::default();
             let started = match is_routed {
                 true => Arc::clone(&self.cascade).respond(
-                    &request,
+                    &exchange.id,
                     query,
                     &wishes,
                     protocol,
                     is_streamed,
                     assurance.clone(),
                 ),
-                false => self.model.respond(&query, &wishes.scope, protocol),
+                false => self.model.respond(&query, &scope, protocol),
             };
-            Ok((started, encoder, is_streamed, is_routed, assurance))
+            let started = started.map(|events| exchange.watch(halt.interrupting(events), ticket));
+            Ok((started, encoder, is_streamed, is_routed.then_some(assurance)))
         };
-        let (mut started, mut encoder, is_streamed, is_routed, assurance) = off_the_runtime(start).await?;
+        let (mut started, mut encoder, is_streamed, assurance) = off_the_runtime(start).await?;
         // Only the served model knows at once whether it will take a request.
-        if is_routed
+        if assurance.is_some()
             && is_streamed
             && let Ok(events) = started
         {
@@ -57,14 +58,14 @@ impl App {
         }
         let events = started.inspect_err(|error| drop(encoder.fail(error)))?;
         if is_streamed {
-            Ok(delivery::streamed(events, encoder))
+            Ok(delivery::streamed(delivery::read_ahead(events), encoder))
         } else {
-            delivery::whole(protocol, events, encoder, || !is_routed || assurance.is_given()).await
+            delivery::whole(protocol, events, encoder, || assurance.as_ref().is_none_or(Assurance::is_given)).await
         }
     }
 
     pub(super) fn count_tokens(&self, body: &[u8]) -> Result<Value, ApiError> {
-        let prompt = self.decode(Protocol::Messages, body)?.query.prompts.remove(0);
+        let prompt = self.decode(Protocol::Messages, &Arc::default(), body)?.query.prompts.remove(0);
         Ok(messages::count_body(self.model.tokenize(&tokens::Tokenize::Prompt(prompt), "messages")?.len()))
     }
 

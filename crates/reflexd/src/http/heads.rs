@@ -1,18 +1,15 @@
 //! The routes for feedback and for what has been learned. Each sees only what belongs to its caller's API key.
 
-use axum::Json;
 use axum::extract::State;
 use axum::routing::{MethodRouter, post};
+use axum::{Extension, Json};
 use reflexd_cascade::{Change, HeadReport, Learner, off_the_runtime};
-use reflexd_wire::{ApiError, Protocol, feedback};
+use reflexd_wire::{ApiError, feedback};
 use serde_json::{Value, json};
 
 use super::body::Received;
-use super::{App, Failure, Id};
-
-fn reply(outcome: Result<Value, ApiError>) -> Result<Json<Value>, Failure> {
-    outcome.map(Json).map_err(|error| Failure::of(Protocol::Chat, error))
-}
+use super::exchange::Current;
+use super::{App, Failure, Id, reply};
 
 fn learner(app: &App) -> Result<&Learner, ApiError> {
     app.cascade
@@ -34,33 +31,40 @@ fn head_body(head: HeadReport) -> Value {
     })
 }
 
-pub(super) async fn take_feedback(State(app): State<App>, body: Received) -> Result<Json<Value>, Failure> {
+pub(super) async fn take_feedback(
+    State(app): State<App>,
+    Extension(exchange): Current,
+    body: Received,
+) -> Result<Json<Value>, Failure> {
     let take = async {
-        let (scope, given) = (body.scope.clone(), off_the_runtime(move || feedback::decode(&body.open()?)).await?);
-        let head = learner(&app)?.take_feedback(&scope, given.decision.clone(), &given.outcome).await?;
+        let given = off_the_runtime(move || feedback::decode(&body.open()?.0)).await?;
+        let head = learner(&app)?.take_feedback(&exchange.caller, given.decision.clone(), &given.outcome).await?;
         Ok(json!({"id": given.decision, "object": "feedback", "head": head}))
     };
     reply(take.await)
 }
 
-pub(super) async fn list(State(app): State<App>, request: Received) -> Result<Json<Value>, Failure> {
-    let heads = async { learner(&app)?.list(&request.scope).await }.await;
+pub(super) async fn list(State(app): State<App>, Extension(exchange): Current) -> Result<Json<Value>, Failure> {
+    let heads = async { learner(&app)?.list(&exchange.caller).await }.await;
     reply(heads.map(|heads| json!({"object": "list", "data": heads.into_iter().map(head_body).collect::<Value>()})))
 }
 
 /// `change` is given the version that the body names.
 pub(super) fn changing(change: fn(Option<u32>) -> Change) -> MethodRouter<App> {
-    post(move |State(app): State<App>, Id(id): Id, body: Received| async move {
+    post(move |State(app): State<App>, Extension(exchange): Current, Id(id): Id, body: Received| async move {
         let changed = async {
-            let (scope, version) =
-                (body.scope.clone(), off_the_runtime(move || feedback::decode_version(&body.open()?)).await?);
-            learner(&app)?.change(&scope, &id, change(version)).await
+            let version = off_the_runtime(move || feedback::decode_version(&body.open()?.0)).await?;
+            learner(&app)?.change(&exchange.caller, &id, change(version)).await
         };
         reply(changed.await.map(head_body))
     })
 }
 
-pub(super) async fn forget(State(app): State<App>, Id(id): Id, request: Received) -> Result<Json<Value>, Failure> {
-    let forgotten = async { learner(&app)?.forget(&request.scope, &id).await }.await;
+pub(super) async fn forget(
+    State(app): State<App>,
+    Extension(exchange): Current,
+    Id(id): Id,
+) -> Result<Json<Value>, Failure> {
+    let forgotten = async { learner(&app)?.forget(&exchange.caller, &id).await }.await;
     reply(forgotten.map(|()| json!({"id": id, "object": "head", "deleted": true})))
 }

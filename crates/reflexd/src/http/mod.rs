@@ -1,42 +1,57 @@
 //! The routes.
 
+mod access;
 mod body;
+mod browser;
+mod connections;
+mod dashboard;
 mod decisions;
 mod delivery;
+mod exchange;
+mod failure;
 mod generation;
+mod halt;
 mod heads;
+mod journal;
 mod metrics;
 mod models;
+mod queue;
 mod recording;
+mod traffic;
 
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::body::Body;
-use axum::extract::{DefaultBodyLimit, FromRequestParts, Path, State};
+use axum::extract::{FromRequestParts, Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::{Method, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, delete, get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router, middleware};
 use reflexd_cascade::{Cascade, Change, Ledger, off_the_runtime};
 use reflexd_wire::decisions::{DecisionProtocol, system_one};
 use reflexd_wire::responses::Store;
-use reflexd_wire::{ApiError, Protocol, random_id};
+use reflexd_wire::{ApiError, Protocol};
 use serde_json::{Value, json};
 
-pub(crate) use self::body::scope_of_key;
-use self::body::{MAX_BODY_BYTES, Received};
-pub(crate) use self::metrics::Metrics;
+pub(crate) use self::access::Access;
+use self::access::Audience;
+use self::body::Received;
+pub(crate) use self::connections::Connections;
+use self::exchange::{Current, Exchange};
+use self::failure::Failure;
+pub(crate) use self::halt::Halt;
+use self::queue::Queue;
 use self::recording::Recording;
-use crate::local::LocalModel;
+use self::traffic::Traffic;
+use crate::local::{Counters, LocalModel};
 
 /// For responses that a later request may continue.
 const STORE_BYTES: usize = 128 << 20;
-
-const REQUEST_ID_HEADER: &str = "x-request-id";
 
 /// The id in a path. One that is not UTF-8 is empty, and so is not found.
 struct Id(String);
@@ -49,25 +64,57 @@ impl FromRequestParts<App> for Id {
     }
 }
 
+/// What the routes are built on.
+pub(crate) struct Services {
+    pub(crate) model: Arc<LocalModel>,
+    /// Those of each model, with its role: `served` or `judge`.
+    pub(crate) counters: Vec<(&'static str, Counters)>,
+    pub(crate) cascade: Cascade,
+    pub(crate) trajectories: Option<Ledger>,
+    pub(crate) ledger_folder: Option<PathBuf>,
+    pub(crate) access: Access,
+    pub(crate) max_queue: usize,
+    pub(crate) halt: Halt,
+}
+
 #[derive(Clone)]
 struct App {
     model: Arc<LocalModel>,
+    counters: Arc<[(&'static str, Counters)]>,
     cascade: Arc<Cascade>,
     /// The names that go to the cascade. Any other means `model`.
     routed_models: Arc<[String]>,
     trajectories: Option<Ledger>,
+    ledger_folder: Option<Arc<std::path::Path>>,
     store: Arc<Store>,
+    access: Arc<Access>,
+    queue: Arc<Queue>,
+    traffic: Arc<Traffic>,
+    halt: Halt,
     started: u64,
 }
 
-pub(crate) fn router(
-    model: Arc<LocalModel>,
-    cascade: Cascade,
-    trajectories: Option<Ledger>,
-    metrics: Metrics,
-) -> Router {
-    let (routed_models, store) = (cascade.models().into(), Arc::new(Store::new(STORE_BYTES)));
+/// A route that is not named here needs a key.
+fn audience(route: &str) -> Audience {
+    match route {
+        "/health" => Audience::Anyone,
+        "/metrics" => Audience::Operators,
+        _ if dashboard::FILES.iter().any(|(path, ..)| *path == route) => Audience::Anyone,
+        _ => Audience::KeyHolders,
+    }
+}
+
+/// These would drown out the rest, in the log and in the figures.
+fn is_polled(route: &str) -> bool {
+    matches!(route, "/health" | "/metrics") || route.starts_with("/dashboard/")
+}
+
+pub(crate) fn router(services: Services) -> Router {
+    let app = App::new(services);
     let mut router = Router::new();
+    for (path, kind, text) in dashboard::FILES {
+        router = router.route(path, dashboard::file(kind, text));
+    }
     for protocol in [Protocol::Chat, Protocol::Completions, Protocol::Responses, Protocol::Messages] {
         router = router.route(protocol.path(), generating(protocol));
     }
@@ -76,7 +123,10 @@ pub(crate) fn router(
     }
     router
         .route("/health", get(async || Json(json!({"status": "ok"}))))
-        .route("/metrics", metrics::route(metrics))
+        .route("/metrics", get(metrics::scrape))
+        .route("/dashboard/status", get(dashboard::status))
+        .route("/dashboard/savings", get(dashboard::savings))
+        .route("/v1/journal", get(journal::list))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
         .route("/v1/responses/{id}", get(retrieve_response).delete(delete_response))
@@ -91,48 +141,35 @@ pub(crate) fn router(
         .route("/detokenize", computing(Protocol::Chat, App::detokenize))
         .fallback(async |method: Method, uri: Uri| {
             let hint = if uri.path().starts_with("/v1/") { "" } else { " The API is under /v1." };
-            Failure::at(&uri, 404, format!("There is no route {method} {}.{hint}", uri.path()))
+            Failure::at(&uri, ApiError::new(404, format!("There is no route {method} {}.{hint}", uri.path())))
         })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            Failure::at(&uri, 405, format!("{} does not take {method}.", uri.path()))
+            Failure::at(&uri, ApiError::new(405, format!("{} does not take {method}.", uri.path())))
         })
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(App { model, cascade: Arc::new(cascade), routed_models, trajectories, store, started: now() })
-}
-
-/// An error's status, and its body in a protocol's shape.
-struct Failure(u16, Value);
-
-impl Failure {
-    fn of(protocol: Protocol, error: ApiError) -> Self {
-        Self(error.status, protocol.error_body(&error))
-    }
-
-    fn of_decision(protocol: DecisionProtocol, error: ApiError) -> Self {
-        Self(error.status, protocol.error_body(&error))
-    }
-
-    fn at(uri: &Uri, status: u16, message: String) -> Self {
-        let error = ApiError::new(status, message);
-        match uri.path() {
-            path if path.contains(DecisionProtocol::SystemOne.path()) => {
-                Self::of_decision(DecisionProtocol::SystemOne, error)
-            }
-            path if path.contains(Protocol::Messages.path()) => Self::of(Protocol::Messages, error),
-            _ => Self::of(Protocol::Chat, error),
-        }
-    }
-}
-
-impl IntoResponse for Failure {
-    fn into_response(self) -> Response {
-        (StatusCode::from_u16(self.0).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), Json(self.1)).into_response()
-    }
+        .layer(middleware::from_fn_with_state(app.clone(), exchange::around))
+        .with_state(app)
 }
 
 impl App {
-    fn recording(&self, request: &str, path: &'static str, body: &[u8]) -> Option<Recording> {
-        self.trajectories.as_ref().map(|ledger| Recording::new(ledger, request, path, body))
+    fn new(services: Services) -> Self {
+        Self {
+            model: services.model,
+            counters: services.counters.into(),
+            routed_models: services.cascade.models().into(),
+            cascade: Arc::new(services.cascade),
+            trajectories: services.trajectories,
+            ledger_folder: services.ledger_folder.map(Into::into),
+            store: Arc::new(Store::new(STORE_BYTES)),
+            access: Arc::new(services.access),
+            queue: Arc::new(Queue::new(services.max_queue)),
+            traffic: Arc::new(Traffic::new()),
+            halt: services.halt,
+            started: now(),
+        }
+    }
+
+    fn recording(&self, exchange: &Exchange, path: &'static str, body: &[u8]) -> Option<Recording> {
+        self.trajectories.as_ref().map(|ledger| Recording::new(ledger, exchange, path, body))
     }
 }
 
@@ -144,35 +181,51 @@ fn json_text(body: impl Into<Body>) -> Response {
     ([(CONTENT_TYPE, "application/json")], body.into()).into_response()
 }
 
+fn reply(outcome: Result<Value, ApiError>) -> Result<Json<Value>, Failure> {
+    outcome.map(Json).map_err(|error| Failure::of(Protocol::Chat, error))
+}
+
 fn generating(protocol: Protocol) -> MethodRouter<App> {
-    post(move |State(app): State<App>, body: Received| async move {
-        let request = random_id("req_");
-        let reply = app.generate(protocol, request.clone(), body).await.map_err(|error| Failure::of(protocol, error));
-        ([(REQUEST_ID_HEADER, request)], reply)
+    post(move |State(app): State<App>, Extension(exchange): Current, body: Received| async move {
+        app.generate(protocol, exchange, body).await.map_err(|error| Failure::of(protocol, error))
     })
 }
 
 fn deciding(protocol: DecisionProtocol) -> MethodRouter<App> {
-    post(move |State(app): State<App>, body: Received| async move {
-        let request = random_id("req_");
-        let reply = app.decide(protocol, &request, body).await.map_err(|error| Failure::of_decision(protocol, error));
-        ([(REQUEST_ID_HEADER, request.clone()), (system_one::REQUEST_ID_HEADER, request)], reply)
+    post(move |State(app): State<App>, Extension(exchange): Current, body: Received| async move {
+        let reply = app.decide(protocol, &exchange, body).await.map_err(|error| Failure::of_decision(protocol, error));
+        ([(system_one::REQUEST_ID_HEADER, exchange.id.clone())], reply)
     })
 }
 
 /// A route that needs no model, only its tokenizer.
 fn computing(protocol: Protocol, answer: fn(&App, &[u8]) -> Result<Value, ApiError>) -> MethodRouter<App> {
     post(move |State(app): State<App>, body: Received| async move {
-        let text = off_the_runtime(move || answer(&app, &body.open()?).map(|value| value.to_string()));
-        text.await.map(json_text).map_err(|error| Failure::of(protocol, error))
+        let compute =
+            move || body.open().and_then(|(body, _ticket)| answer(&app, &body)).map(|value| value.to_string());
+        off_the_runtime(compute).await.map(json_text).map_err(|error| Failure::of(protocol, error))
     })
 }
 
-async fn retrieve_response(State(app): State<App>, Id(id): Id) -> Result<Response, Failure> {
-    app.store.response(&id).map(json_text).map_err(|error| Failure::of(Protocol::Responses, error))
+async fn retrieve_response(
+    State(app): State<App>,
+    Extension(exchange): Current,
+    Id(id): Id,
+) -> Result<Response, Failure> {
+    app.store
+        .response(&exchange.caller.scope, &id)
+        .map(json_text)
+        .map_err(|error| Failure::of(Protocol::Responses, error))
 }
 
-async fn delete_response(State(app): State<App>, Id(id): Id) -> Result<Json<Value>, Failure> {
-    app.store.delete(&id).map_err(|error| Failure::of(Protocol::Responses, error))?;
-    Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
+async fn delete_response(
+    State(app): State<App>,
+    Extension(exchange): Current,
+    Id(id): Id,
+) -> Result<Json<Value>, Failure> {
+    reply(
+        app.store
+            .delete(&exchange.caller.scope, &id)
+            .map(|()| json!({"id": id, "object": "response", "deleted": true})),
+    )
 }

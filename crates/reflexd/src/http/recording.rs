@@ -4,6 +4,8 @@ use reflexd_cascade::{Ledger, Trajectory, conversation_id};
 use reflexd_chat::{Event, Prompt, Query};
 use reflexd_wire::{ApiError, Encoder, Protocol};
 
+use super::exchange::Exchange;
+
 /// A request that waits for its reply. If its client leaves first, the reply is `null`.
 pub(super) struct Recording {
     ledger: Ledger,
@@ -19,12 +21,12 @@ struct Recorded {
 
 impl Recording {
     /// It is a conversation of its own, unless it is given one.
-    pub(super) fn new(ledger: &Ledger, request: &str, path: &'static str, body: &[u8]) -> Self {
+    pub(super) fn new(ledger: &Ledger, exchange: &Exchange, path: &'static str, body: &[u8]) -> Self {
         let body = String::from_utf8_lossy(body).trim_start_matches('\u{feff}').to_owned();
-        let (conversation, request) = (request.to_owned(), request.to_owned());
+        let (conversation, request, key) = (exchange.id.clone(), exchange.id.clone(), exchange.caller.name.clone());
         Self {
             ledger: ledger.clone(),
-            trajectory: Trajectory { request, conversation, path, body, reply: "null".into() },
+            trajectory: Trajectory { request, key, conversation, path, body, reply: "null".into() },
         }
     }
 
@@ -32,9 +34,15 @@ impl Recording {
         self.trajectory.reply = reply;
     }
 
-    pub(super) fn around(mut self, encoder: Box<dyn Encoder>, query: &Query, protocol: Protocol) -> Box<dyn Encoder> {
+    pub(super) fn around(
+        mut self,
+        encoder: Box<dyn Encoder>,
+        query: &Query,
+        scope: &str,
+        protocol: Protocol,
+    ) -> Box<dyn Encoder> {
         if let [Prompt::Chat(conversation)] = &query.prompts[..] {
-            self.trajectory.conversation = conversation_id(conversation);
+            self.trajectory.conversation = conversation_id(scope, conversation);
         }
         Box::new(Recorded { encoder, protocol, recording: Some(self) })
     }

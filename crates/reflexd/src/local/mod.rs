@@ -1,6 +1,7 @@
 //! Answers a query with the served model: prompts go to the engine as tokens, and its updates come back as events.
 
 mod choice;
+mod counters;
 mod echo;
 mod marks;
 mod relatives;
@@ -16,13 +17,14 @@ use reflexd_chat::{
     CallMode, Event, GrammarError, Grammars, Guide, Parser, Prompt, PromptError, Prompter, Query, Role, Usage,
     cache_scope,
 };
-use reflexd_engine::{DraftCounts, Engine, Update};
-use reflexd_model::{GenerationDefaults, TableMetrics};
+use reflexd_engine::{Engine, Update};
+use reflexd_model::GenerationDefaults;
 use reflexd_step::{Pick, Priority, Request, Sampling, Scope, Token};
 use reflexd_wire::tokens::Tokenize;
 use reflexd_wire::{ApiError, Protocol};
 
 use self::choice::Choice;
+pub(crate) use self::counters::{Counters, Fill};
 use self::relatives::Relatives;
 use self::warnings::Warnings;
 use self::witness::{Subject, Witness};
@@ -36,12 +38,6 @@ pub(crate) struct Limits {
     pub(crate) max_output_tokens: usize,
     /// Whether other machines can reach it.
     pub(crate) is_on_a_network: bool,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Counters {
-    pub(crate) tables: Arc<TableMetrics>,
-    pub(crate) drafts: Arc<DraftCounts>,
 }
 
 pub(crate) struct LocalModel {
@@ -65,7 +61,7 @@ impl LocalModel {
         prompter: Prompter,
         defaults: GenerationDefaults,
         limits: Limits,
-        table_metrics: Arc<TableMetrics>,
+        counters: Counters,
     ) -> Self {
         let end_tokens = defaults.end_tokens.into_iter().chain(prompter.end_token());
         let end_tokens: Vec<Token> = end_tokens.filter(|token| token.index() < limits.vocabulary).collect();
@@ -79,7 +75,7 @@ impl LocalModel {
             suppressed: defaults.suppressed.into_iter().filter(|token| token.index() < limits.vocabulary).collect(),
             limits,
             default_sampling: defaults.sampling,
-            counters: Counters { tables: table_metrics, drafts: engine.drafts() },
+            counters,
             prompter,
             engine,
         }
@@ -108,7 +104,7 @@ impl LocalModel {
     ) -> Result<(Parser, Option<Guide>), ApiError> {
         let Prompt::Chat(conversation) = prompt else { return Ok((Parser::plain(), None)) };
         let parser = self.prompter.parser(conversation, &request.prompt);
-        let guided = self.grammars.guide(conversation, &parser).map_err(|error| match error {
+        let guided = self.grammars.guide(request.scope, conversation, &parser).map_err(|error| match error {
             GrammarError::Answer(_) => ApiError::invalid(protocol.format_field(), error.to_string()),
             GrammarError::Tools(_) => ApiError::invalid("tools", error.to_string()),
         })?;
@@ -225,7 +221,8 @@ impl Local for LocalModel {
                 let choice =
                     Choice::new(choices.len(), Arc::clone(&self.prompter), query, prompt, &request, parser.clone());
                 let subject = (fork == 0).then(|| self.subject(prompt, &request));
-                let updates = updates::submit(&self.engine, request, guide.as_ref().map(Guide::fork));
+                let updates =
+                    updates::submit(&self.engine, request, guide.as_ref().map(Guide::fork), Some(&self.counters));
                 // Only now, so that the engine need not wait for it.
                 let witness = subject.map(|subject| Witness::new(&self.relatives, scope, subject));
                 choices.push(choice.run(updates, witness));
@@ -240,7 +237,7 @@ impl Local for LocalModel {
         let sampling = Sampling { temperature: 0.0, logprobs: Some(0), labels, ..Sampling::default() };
         let (scope, priority) = (cache_scope(scope), Priority::Decision);
         let request = Request { scope, prompt, max_tokens: 1, sampling, priority, ..Request::default() };
-        let mut updates = updates::submit(&self.engine, request, None);
+        let mut updates = updates::submit(&self.engine, request, None, None);
         Ok(Box::pin(async move {
             match (updates.recv().await, updates.recv().await) {
                 (Some(Update::Started(reuse)), Some(Update::Generated(Pick { logprobs: Some(all), .. }))) => {

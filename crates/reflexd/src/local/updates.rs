@@ -1,19 +1,28 @@
 //! Carries a request's updates from the engine's thread to the runtime.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use reflexd_chat::Guide;
 use reflexd_engine::{Ending, Engine, Listener, Update};
 use reflexd_step::{Next, Request, StepError, Token};
 use reflexd_wire::ApiError;
 use tokio::sync::mpsc;
 
+use super::Counters;
+
 /// The channel is unbounded so that a slow client never stalls the engine. The context's length bounds it anyway.
 struct Forwarder {
     updates: mpsc::UnboundedSender<Update>,
     guide: Option<Guide>,
+    generated: Option<Arc<AtomicU64>>,
 }
 
 impl Listener for Forwarder {
     fn send(&mut self, update: Update) {
+        if let (Update::Generated(_), Some(generated)) = (&update, &self.generated) {
+            generated.fetch_add(1, Ordering::Relaxed);
+        }
         self.updates.send(update).ok();
     }
 
@@ -39,9 +48,15 @@ impl Listener for Forwarder {
 }
 
 /// The engine cancels the request once the receiver is dropped.
-pub(super) fn submit(engine: &Engine, request: Request, guide: Option<Guide>) -> mpsc::UnboundedReceiver<Update> {
+pub(super) fn submit(
+    engine: &Engine,
+    request: Request,
+    guide: Option<Guide>,
+    counters: Option<&Counters>,
+) -> mpsc::UnboundedReceiver<Update> {
     let (sender, updates) = mpsc::unbounded_channel();
-    engine.submit(request, Box::new(Forwarder { updates: sender, guide }));
+    let generated = counters.map(|counters| Arc::clone(&counters.generated));
+    engine.submit(request, Box::new(Forwarder { updates: sender, guide, generated }));
     updates
 }
 

@@ -15,11 +15,11 @@ pub(super) const HEADER_BYTES: usize = MAGIC.len() + blake3::OUT_LEN;
 
 const EXTENSIONS: [(Pool, &str); 3] = [(Pool::Pages, "page"), (Pool::Windows, "window"), (Pool::States, "state")];
 
-pub(super) fn name(Block { parent, pool, tokens, key, start }: &Block) -> String {
+pub fn name(Block { parent, pool, tokens, key, start }: &Block) -> String {
     format!("{:032x}-{:032x}-{start}+{tokens}.{}", parent.0, key.0, EXTENSIONS[*pool as usize].1)
 }
 
-pub(super) fn parse_name(text: &str) -> Option<Block> {
+pub fn parse_name(text: &str) -> Option<Block> {
     let mut parts = text.split(['-', '+', '.']);
     let mut key = || u128::from_str_radix(parts.next()?, 16).ok().map(Key);
     let (parent, key) = (key()?, key()?);
@@ -43,13 +43,13 @@ pub(super) fn create_private(path: &Path) -> io::Result<File> {
 }
 
 /// There is no `fsync`: a file that a power cut has spoilt fails its checksum.
-pub(super) fn write(path: &Path, block: &Block, bytes: &[u8]) -> io::Result<()> {
+pub fn write(path: &Path, block: &Block, bytes: &[u8]) -> io::Result<()> {
     let mut file = create_private(path)?;
     file.write_all(&header(block, bytes))?;
     file.write_all(bytes)
 }
 
-pub(super) fn read(path: &Path, block: &Block, bytes: &mut [u8]) -> io::Result<()> {
+pub fn read(path: &Path, block: &Block, bytes: &mut [u8]) -> io::Result<()> {
     let (mut file, mut stored) = (open(path)?, [0; HEADER_BYTES]);
     if file.metadata()?.len() != (HEADER_BYTES + bytes.len()) as u64 {
         return Err(io::Error::other("its length is wrong"));

@@ -1,7 +1,7 @@
 //! The folder of blocks. Each is a file that appears whole and never changes, so processes share it without locks.
 
 mod digests;
-mod entry;
+pub mod entry;
 mod survey;
 
 use std::fs::{self, DirBuilder};
@@ -112,6 +112,10 @@ impl Disk {
         lock(&self.state).limit
     }
 
+    pub(crate) fn bytes(&self) -> u64 {
+        lock(&self.catalog).bytes()
+    }
+
     fn limit_now(&self) -> u64 {
         self.fixed_limit.unwrap_or_else(|| {
             let room = self.folder.ancestors().find_map(|path| rustix::fs::statvfs(path.join(".")).ok());
@@ -187,7 +191,7 @@ impl Disk {
     fn give_up_for_now(&self, error: &io::Error) {
         self.write_warning.call_once(|| {
             warn!(
-                "the disk cache cannot write to {}, so it may miss: {error}; check --state-dir",
+                "the disk cache cannot write to {}, so it may miss: {error}; check --state-dir or --cache-dir",
                 self.folder.display()
             )
         });

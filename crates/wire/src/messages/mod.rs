@@ -102,6 +102,7 @@ fn add(field: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), ApiError> {
 
 pub(crate) fn error_body(error: &ApiError) -> Value {
     let kind = match error.status {
+        401 => "authentication_error",
         402 => "billing_error",
         403 => "permission_error",
         404 => "not_found_error",

@@ -42,7 +42,11 @@ pub(crate) fn decode(
 }
 
 pub(crate) fn error_body(error: &ApiError) -> Value {
-    let kind = if error.status < 500 { "invalid_request_error" } else { "server_error" };
+    let kind = match error.status {
+        429 => "rate_limit_error",
+        ..500 => "invalid_request_error",
+        _ => "server_error",
+    };
     let field = (!error.field.is_empty()).then(|| spell(&error.field));
     json!({"error": {"message": error.message, "type": kind, "param": field, "code": error.code}})
 }

@@ -22,7 +22,9 @@ pub(crate) fn decode(request: &Field<'_>, context: &Context<'_>) -> Result<(Quer
     {
         return Err(field.unsupported("send `input` and wait for the reply; `previous_response_id` continues one"));
     }
-    let mut items = request.optional("previous_response_id", |id| context.store.history(id))?.unwrap_or_default();
+    let mut items = request
+        .optional("previous_response_id", |id| context.store.history(&context.caller.scope, id))?
+        .unwrap_or_default();
     let mut conversation = Conversation::default();
     conversation
         .messages

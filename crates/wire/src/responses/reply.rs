@@ -22,6 +22,7 @@ pub(super) struct ResponseEncoder {
     /// The items before this response, if it is to be stored.
     history: Option<Vec<Value>>,
     store: Arc<Store>,
+    scope: String,
     sequence_number: usize,
 }
 
@@ -73,6 +74,7 @@ impl ResponseEncoder {
             blocks: Blocks::default(),
             history,
             store: Arc::clone(context.store),
+            scope: context.caller.scope.clone(),
             sequence_number: 0,
         }
     }
@@ -213,7 +215,7 @@ impl ResponseEncoder {
         let response = self.response();
         if let Some(mut history) = self.history.take() {
             history.extend(self.output());
-            self.store.insert(&self.id, &response, history);
+            self.store.insert(&self.scope, &self.id, &response, history);
         }
         self.event(
             if self.was_cut() && self.expects_a_cut() { "incomplete" } else { "completed" },

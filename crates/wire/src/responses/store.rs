@@ -13,6 +13,8 @@ const MAX_RESPONSES: usize = 10_000;
 /// As JSON text, which is compact and easy to measure.
 struct Stored {
     id: String,
+    /// Only a caller with this one can find it.
+    scope: String,
     response: String,
     /// Every item of the conversation, up to this response's last. Each has its own, so none depends on another.
     history: String,
@@ -25,8 +27,14 @@ pub struct Store {
 }
 
 fn unknown() -> String {
-    "There is no such response. It was sent with `store: false`, deleted, dropped to make room or lost at a restart."
+    "There is no such response. It is another key's, or was sent with `store: false`, deleted, dropped to make room or lost at a restart."
         .into()
+}
+
+impl Stored {
+    fn is(&self, scope: &str, id: &str) -> bool {
+        self.id == id && self.scope == scope
+    }
 }
 
 impl Store {
@@ -34,19 +42,20 @@ impl Store {
         Self { max_bytes, entries: Mutex::default() }
     }
 
-    pub fn response(&self, id: &str) -> Result<String, ApiError> {
-        self.read(id, |stored| stored.response.clone()).ok_or_else(|| ApiError::new(404, unknown()))
+    pub fn response(&self, scope: &str, id: &str) -> Result<String, ApiError> {
+        self.read(scope, id, |stored| stored.response.clone()).ok_or_else(|| ApiError::new(404, unknown()))
     }
 
-    pub fn delete(&self, id: &str) -> Result<(), ApiError> {
+    pub fn delete(&self, scope: &str, id: &str) -> Result<(), ApiError> {
         let mut entries = self.lock();
-        let index = entries.iter().position(|stored| stored.id == id).ok_or_else(|| ApiError::new(404, unknown()))?;
+        let index =
+            entries.iter().position(|stored| stored.is(scope, id)).ok_or_else(|| ApiError::new(404, unknown()))?;
         entries.remove(index);
         Ok(())
     }
 
-    pub(super) fn history(&self, id: &Field<'_>) -> Result<Vec<Value>, ApiError> {
-        let history = self.read(id.string()?, |stored| stored.history.clone());
+    pub(super) fn history(&self, scope: &str, id: &Field<'_>) -> Result<Vec<Value>, ApiError> {
+        let history = self.read(scope, id.string()?, |stored| stored.history.clone());
         let missing = || ApiError {
             code: Some("previous_response_not_found"),
             ..ApiError::invalid("previous_response_id", unknown())
@@ -54,9 +63,13 @@ impl Store {
         history.and_then(|history| serde_json::from_str(&history).ok()).ok_or_else(missing)
     }
 
-    pub(super) fn insert(&self, id: &str, response: &Value, history: Vec<Value>) {
-        let stored =
-            Stored { id: id.to_owned(), response: response.to_string(), history: Value::Array(history).to_string() };
+    pub(super) fn insert(&self, scope: &str, id: &str, response: &Value, history: Vec<Value>) {
+        let stored = Stored {
+            id: id.to_owned(),
+            scope: scope.to_owned(),
+            response: response.to_string(),
+            history: Value::Array(history).to_string(),
+        };
         let bytes = |stored: &Stored| stored.response.len() + stored.history.len();
         // One that could never fit must not push all the others out.
         let Some(room) = self.max_bytes.checked_sub(bytes(&stored)) else { return };
@@ -70,9 +83,9 @@ impl Store {
         entries.push_back(stored);
     }
 
-    fn read(&self, id: &str, read: impl FnOnce(&Stored) -> String) -> Option<String> {
+    fn read(&self, scope: &str, id: &str, read: impl FnOnce(&Stored) -> String) -> Option<String> {
         let mut entries = self.lock();
-        let index = entries.iter().position(|stored| stored.id == id)?;
+        let index = entries.iter().position(|stored| stored.is(scope, id))?;
         let stored = entries.remove(index)?;
         Some(read(entries.push_back_mut(stored)))
     }
@@ -89,11 +102,11 @@ mod tests {
     #[test]
     fn the_least_recently_used_make_room() {
         let store = Store::new(250);
-        let insert = |id, bytes| store.insert(id, &"x".repeat(bytes).into(), Vec::new());
+        let insert = |id, bytes| store.insert("", id, &"x".repeat(bytes).into(), Vec::new());
         ["a", "b"].into_iter().for_each(|id| insert(id, 100));
-        store.response("a").unwrap();
+        store.response("", "a").unwrap();
         insert("c", 100);
         insert("huge", 300);
-        assert_eq!(["a", "b", "c", "huge"].map(|id| store.response(id).is_ok()), [true, false, true, false]);
+        assert_eq!(["a", "b", "c", "huge"].map(|id| store.response("", id).is_ok()), [true, false, true, false]);
     }
 }

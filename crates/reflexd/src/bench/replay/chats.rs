@@ -46,8 +46,8 @@ pub(super) fn conversation(messages: &[Value], tools: &Value) -> anyhow::Result<
 
 /// As a chat completion. `None` for a text completion.
 pub(super) fn recorded(protocol: Protocol, body: &Value, reply: &Value) -> anyhow::Result<Option<Turn>> {
-    let store = &Arc::new(Store::new(0));
-    let context = Context { model: LOCAL, routed_models: &[], now: 0, sampling: &Default::default(), store };
+    let (store, caller) = (&Arc::new(Store::new(0)), &Arc::default());
+    let context = Context { model: LOCAL, routed_models: &[], now: 0, sampling: &Default::default(), store, caller };
     let query = protocol.decode(body.to_string().as_bytes(), &context).map_err(|error| anyhow!(error.message))?.query;
     let Some(Asked::Chat(conversation)) = query.prompts.first() else { return Ok(None) };
     let turn = upstream::Turn {

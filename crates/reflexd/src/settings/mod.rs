@@ -1,21 +1,29 @@
 //! The settings of `reflexd serve`. A flag beats a `REFLEXD_*` variable, which beats the TOML file.
 
-use std::net::IpAddr;
-use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
-use std::str::FromStr;
+mod file;
+mod values;
 
-use anyhow::{Context, anyhow};
+use std::net::IpAddr;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
 use bytesize::ByteSize;
-use clap::{Args, ValueEnum};
+use clap::Args;
 use reflexd_cascade::{OnFailure, TierConfig};
 use reflexd_compute::KvFormat;
 use reflexd_model::{Placement, Quantization};
 use reflexd_wire::Policy;
 use serde::Deserialize;
 
+pub(crate) use self::values::{Device, Switch};
+use self::values::{KvBits, Quant, Restore, Tables};
+use crate::keys::KeyConfig;
+
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
+const ACCESS: &str = "Access and limits";
 const CACHE: &str = "Cache";
 const CASCADE: &str = "Cascade";
 
@@ -75,6 +83,48 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_STATE_DIR", value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
 
+    /// A key that clients must send; repeat it, or join several with commas [default: no key is checked]
+    #[arg(long, env = "REFLEXD_API_KEY", hide_env_values = true, value_name = "KEY", value_delimiter = ',')]
+    #[arg(help_heading = ACCESS)]
+    #[serde(default, deserialize_with = "file::one_or_several")]
+    pub(crate) api_key: Vec<String>,
+
+    /// Likewise, for a key that may also read /metrics and every key's figures
+    #[arg(long, env = "REFLEXD_OPERATOR_KEY", hide_env_values = true, value_name = "KEY", value_delimiter = ',')]
+    #[arg(help_heading = ACCESS)]
+    #[serde(default, deserialize_with = "file::one_or_several")]
+    pub(crate) operator_key: Vec<String>,
+
+    #[arg(skip)]
+    #[serde(default)]
+    pub(crate) keys: Vec<KeyConfig>,
+
+    /// The rate limit of each key that has none of its own [default: no limit]
+    #[arg(long, env = "REFLEXD_REQUESTS_PER_MINUTE", value_name = "N", help_heading = ACCESS)]
+    pub(crate) requests_per_minute: Option<NonZeroU32>,
+
+    /// The daily budget of each key that has none of its own [default: no limit]
+    #[arg(long, env = "REFLEXD_KEY_BUDGET_USD", value_name = "DOLLARS", help_heading = ACCESS)]
+    pub(crate) key_budget_usd: Option<f64>,
+
+    /// Listen beyond this machine although no key is set [default: false]
+    #[arg(long, env = "REFLEXD_ALLOW_KEYLESS", value_name = "true|false", help_heading = ACCESS)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
+    pub(crate) allow_keyless: Option<bool>,
+
+    /// A name by which clients reach a server with no key, besides localhost and addresses; repeatable
+    #[arg(long, env = "REFLEXD_ALLOWED_HOST", value_name = "NAME", value_delimiter = ',', help_heading = ACCESS)]
+    #[serde(default, deserialize_with = "file::one_or_several")]
+    pub(crate) allowed_host: Vec<String>,
+
+    /// The most replies and questions under way at once; further requests get a 429 [default: 1024]
+    #[arg(long, env = "REFLEXD_MAX_QUEUE", value_name = "N", help_heading = ACCESS)]
+    max_queue: Option<NonZeroUsize>,
+
+    /// How long requests may go on after SIGTERM or Ctrl-C [default: 30]
+    #[arg(long, env = "REFLEXD_DRAIN_SECONDS", value_name = "SECONDS", help_heading = ACCESS)]
+    drain_seconds: Option<u32>,
+
     /// The size of the KV cache, as in 512MiB or 8GB [default: nine tenths of a GPU's free memory; on the CPU a
     /// quarter, or up to three quarters if one full context needs it]
     #[arg(long, env = "REFLEXD_KV_MEMORY", value_name = "SIZE", help_heading = CACHE)]
@@ -88,7 +138,11 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_HOST_CACHE", value_name = "SIZE", help_heading = CACHE)]
     pub(crate) host_cache: Option<ByteSize>,
 
-    /// The size of the cache in the state folder, from which prompts can be recovered; 0 turns it off [default: a tenth
+    /// The folder for the disk cache, which replicas may share [default: `cache` in the state folder]
+    #[arg(long, env = "REFLEXD_CACHE_DIR", value_name = "DIR", help_heading = CACHE)]
+    pub(crate) cache_dir: Option<PathBuf>,
+
+    /// The size of the cache on disk, from which prompts can be recovered; 0 turns it off [default: a tenth
     /// of the disk's free room, and at most 64GiB]
     #[arg(long, env = "REFLEXD_DISK_CACHE", value_name = "SIZE", help_heading = CACHE)]
     pub(crate) disk_cache: Option<ByteSize>,
@@ -159,154 +213,16 @@ pub(crate) fn state_folder(given: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     given.or_else(usual).context("HOME is not set, and there is no --state-dir")
 }
 
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) enum Device {
-    Auto,
-    Cpu,
-    Cuda(usize),
-}
-
-impl FromStr for Device {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            _ => {
-                let ordinal = text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-                ordinal.map(Self::Cuda).ok_or("a device is auto, cpu, cuda, or cuda:N for the GPU numbered N")
-            }
-        }
-    }
-}
-
-impl TryFrom<String> for Device {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
-    }
-}
-
-#[derive(Clone, Copy, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-enum Quant {
-    None,
-    #[value(name = "q8_0")]
-    Q8_0,
-    #[value(name = "q4_0")]
-    Q4_0,
-}
-
-#[derive(Clone, Copy, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-enum Tables {
-    Auto,
-    Device,
-    Host,
-    File,
-}
-
-#[derive(Clone, Copy, Deserialize, ValueEnum)]
-#[serde(try_from = "i64")]
-enum KvBits {
-    #[value(name = "16")]
-    Sixteen,
-    #[value(name = "8")]
-    Eight,
-}
-
-impl TryFrom<i64> for KvBits {
-    type Error = &'static str;
-
-    fn try_from(bits: i64) -> Result<Self, Self::Error> {
-        <Self as ValueEnum>::from_str(&bits.to_string(), false).map_err(|_| "kv_bits must be 16 or 8")
-    }
-}
-
-#[derive(Clone, Copy, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-enum Restore {
-    Auto,
-    Always,
-}
-
-#[derive(Clone, Copy, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Switch {
-    On,
-    Off,
+pub(crate) fn cache_folder(given: Option<PathBuf>, state_dir: Option<PathBuf>) -> anyhow::Result<PathBuf> {
+    given.map_or_else(|| Ok(state_folder(state_dir)?.join("cache")), Ok)
 }
 
 impl Settings {
-    /// Fills in what the flags and variables left unset from the file that `--config` names.
-    pub(crate) fn with_config_file(self) -> anyhow::Result<Self> {
-        let Some(path) = &self.config else { return Ok(self) };
-        let file = Self::read(path)?;
-        // A model's name is for the URL beside it, so a URL from a flag takes neither that nor the tiers from the file.
-        let (file_model, upstreams) =
-            if self.upstream.is_some() { (None, Vec::new()) } else { (file.upstream_model, file.upstreams) };
-        Ok(Self {
-            model: self.model.or(file.model),
-            host: self.host.or(file.host),
-            port: self.port.or(file.port),
-            config: self.config,
-            threads: self.threads.or(file.threads),
-            context: self.context.or(file.context),
-            max_output_tokens: self.max_output_tokens.or(file.max_output_tokens),
-            device: self.device.or(file.device),
-            quant: self.quant.or(file.quant),
-            tables: self.tables.or(file.tables),
-            speculate: self.speculate.or(file.speculate),
-            kv_memory: self.kv_memory.or(file.kv_memory),
-            kv_bits: self.kv_bits.or(file.kv_bits),
-            host_cache: self.host_cache.or(file.host_cache),
-            disk_cache: self.disk_cache.or(file.disk_cache),
-            restore: self.restore.or(file.restore),
-            chat_template: self.chat_template.or(file.chat_template),
-            state_dir: self.state_dir.or(file.state_dir),
-            judge_model: self.judge_model.or(file.judge_model),
-            encoder_model: self.encoder_model.or(file.encoder_model),
-            upstream: self.upstream.or(file.upstream),
-            upstream_model: self.upstream_model.or(file_model),
-            upstreams,
-            policy: self.policy.or(file.policy),
-            max_loss: self.max_loss.or(file.max_loss),
-            threshold: self.threshold.or(file.threshold),
-            daily_budget_usd: self.daily_budget_usd.or(file.daily_budget_usd),
-            on_failure: self.on_failure.or(file.on_failure),
-            sticky_turns: self.sticky_turns.or(file.sticky_turns),
-            draft_tokens: self.draft_tokens.or(file.draft_tokens),
-            store_trajectories: self.store_trajectories.or(file.store_trajectories),
-        })
-    }
-
-    pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
-        let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;
-        let mut settings: Self = toml::from_str(&text).map_err(|error| {
-            let line = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default().matches('\n').count();
-            let header = text.lines().nth(line).unwrap_or_default().trim();
-            let is_misspelt = header.starts_with('[')
-                && header.contains("upstream")
-                && !header.contains("[upstreams.")
-                && !header.contains("[[upstreams]]");
-            let hint = if is_misspelt { "; a tier starts with [[upstreams]]" } else { "" };
-            anyhow!("{}: line {}: {}{hint}", path.display(), line + 1, error.message())
-        })?;
-        // No shell has expanded it, and it would become a folder named `~`.
-        if let Some(Ok(below_home)) = settings.state_dir.as_ref().map(|folder| folder.strip_prefix("~")) {
-            settings.state_dir =
-                Some(std::env::home_dir().context("state_dir starts with ~, but there is no home")?.join(below_home));
-        }
-        Ok(settings)
-    }
-
-    /// On a free port of this machine, and with a state folder of its own unless one is named.
+    /// On a free port of this machine, with no keys, and with a state folder of its own unless one is named.
     pub(crate) fn for_a_benchmark(self, state_dir: &Path) -> Self {
-        Self { host: None, port: Some(0), state_dir: self.state_dir.or_else(|| Some(state_dir.to_owned())), ..self }
+        let (api_key, operator_key, keys, requests_per_minute, key_budget_usd) = Default::default();
+        let (host, port, state_dir) = (None, Some(0), self.state_dir.or_else(|| Some(state_dir.to_owned())));
+        Self { host, port, state_dir, api_key, operator_key, keys, requests_per_minute, key_budget_usd, ..self }
     }
 
     pub(crate) fn names_a_model(&self) -> bool {
@@ -343,6 +259,22 @@ impl Settings {
     pub(crate) fn is_on_loopback(&self) -> bool {
         let (host, _) = self.address();
         host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    }
+
+    pub(crate) fn has_key_budgets(&self) -> bool {
+        self.key_budget_usd.is_some() || self.keys.iter().any(|key| key.daily_budget_usd.is_some())
+    }
+
+    pub(crate) fn max_queue(&self) -> usize {
+        self.max_queue.map_or(1024, NonZeroUsize::get)
+    }
+
+    pub(crate) fn drain(&self) -> Duration {
+        Duration::from_secs(self.drain_seconds.unwrap_or(30).into())
+    }
+
+    pub(crate) fn cache_folder(&self) -> anyhow::Result<PathBuf> {
+        cache_folder(self.cache_dir.clone(), self.state_dir.clone())
     }
 
     pub(crate) fn device(&self) -> Device {

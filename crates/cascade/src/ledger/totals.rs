@@ -1,0 +1,25 @@
+//! What this process has recorded since it started, for its metrics.
+
+use std::collections::BTreeMap;
+
+use super::Entry;
+
+#[derive(Clone, Default)]
+pub struct Totals {
+    /// By key, kind, tier, reason and outcome.
+    pub routes: BTreeMap<[String; 5], u64>,
+    /// By key and tier.
+    pub spent_usd: BTreeMap<[String; 2], f64>,
+    /// By key.
+    pub upstream_only_usd: BTreeMap<String, f64>,
+}
+
+impl Totals {
+    pub(super) fn add(&mut self, entry: &Entry) {
+        let outcome =
+            if entry.is_answer() && entry.route.degraded.is_some() { "degraded" } else { entry.outcome.name() };
+        let labels = [&entry.key, entry.kind, &entry.route.tier, entry.route.reason.name(), outcome];
+        *self.routes.entry(labels.map(str::to_owned)).or_default() += 1;
+        *self.upstream_only_usd.entry(entry.key.clone()).or_default() += entry.worth_usd();
+    }
+}

@@ -1,0 +1,127 @@
+// Elements, figures and charts. Text only ever becomes text nodes, never markup.
+
+const SVG = "http://www.w3.org/2000/svg";
+const [WIDTH, LEFT, TOP, BOTTOM] = [540, 56, 8, 20];
+
+/** @typedef {Node | string} Child */
+/** @typedef {{name: string, color: string, values: (number | null)[]}} Series A null leaves a gap. */
+/** @typedef {{format: (value: number) => string, ends: string[], height?: number, most?: number}} Axes */
+
+/** @param {string} id */
+export const byId = (id) => document.getElementById(id);
+
+/** @param {string} tag @param {string} className @param {...Child} children */
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children);
+  return made;
+}
+
+/** @param {string} tag @param {object} attributes @param {...Child} children */
+function shape(tag, attributes, ...children) {
+  const made = document.createElementNS(SVG, tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+/** @param {string} text */
+export const note = (text) => element("p", "quiet", text);
+
+/** @param {number[]} values */
+export const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+/** @param {number} value */
+export const count = (value) => Math.round(value).toLocaleString("en");
+
+/** @param {number} part @param {number} whole */
+export const percent = (part, whole = 1) => (whole ? `${+((100 * part) / whole).toFixed(1)}%` : "–");
+
+/** @param {number} usd */
+export function dollars(usd) {
+  const digits = usd !== 0 && Math.abs(usd) < 0.1 ? 4 : 2;
+  return usd.toLocaleString("en", { style: "currency", currency: "USD", minimumFractionDigits: digits });
+}
+
+/** @param {number} bytes */
+export function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+  return `${+(bytes / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+/** @param {string[]} header @param {Child[][]} rows */
+export function table(header, rows) {
+  const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+  return element("table", "", row("th", header), ...rows.map((cells) => row("td", cells)));
+}
+
+/** @param {string} name @param {number} part From 0 to 1. @param {string} caption */
+export function share(name, part, caption) {
+  const bar = Object.assign(element("progress", ""), { value: part || 0, ariaLabel: name });
+  return element("div", "share", element("span", "", name), bar, element("span", "quiet", caption));
+}
+
+/** The least round number that is at least this. @param {number} value */
+function ceiling(value) {
+  const unit = 10 ** Math.floor(Math.log10(value));
+  return value > 0 ? [1, 2, 4, 6, 8, 10].map((step) => step * unit).find((round) => round >= value) : 2;
+}
+
+/**
+ * @param {Series[]} series @param {Axes} axes @param {number} highest
+ * @param {(x: (index: number) => number, y: (value: number) => number) => Node[]} marks
+ */
+function chart(series, { format, ends, height = 170, most }, highest, marks) {
+  const top = most ?? ceiling(highest);
+  const x = (index) => LEFT + ((index + 0.5) * (WIDTH - LEFT)) / series[0].values.length;
+  const y = (value) => TOP + (1 - value / top) * (height - TOP - BOTTOM);
+  const rules = [0, top / 2, top].flatMap((value) => [
+    shape("line", { class: "rule", x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }),
+    shape("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, format(value)),
+  ]);
+  const [first, last] = ends;
+  const frame = { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": series.map(({ name }) => name).join(", ") };
+  return element(
+    "div",
+    "",
+    element("p", "legend", ...series.map(({ name, color }) => element("span", color, `● ${name}`))),
+    shape(
+      "svg",
+      frame,
+      ...rules,
+      shape("text", { x: LEFT, y: height - 4 }, first),
+      shape("text", { x: WIDTH, y: height - 4, "text-anchor": "end" }, last),
+      ...marks(x, y),
+    ),
+  );
+}
+
+/** @param {Series[]} series @param {Axes} axes */
+export function lines(series, axes) {
+  return chart(series, axes, Math.max(...series.flatMap(({ values }) => values)), (x, y) =>
+    series.flatMap(({ color, values }) => {
+      const points = values.flatMap((value, index) => (value === null ? [] : [[x(index), y(value)]]));
+      const dots = points.length > values.length / 2 ? [] : points;
+      return [
+        shape("path", { class: color, d: points.map((point, index) => `${index ? "L" : "M"}${point}`).join("") }),
+        ...dots.map(([cx, cy]) => shape("circle", { class: color, cx, cy, r: 2.5 })),
+      ];
+    }),
+  );
+}
+
+/** Stacked, with the first at the bottom. @param {Series[]} series @param {Axes} axes */
+export function bars(series, axes) {
+  const below = (layers, index) => sum(series.slice(0, layers).map(({ values }) => values[index]));
+  const highest = Math.max(...series[0].values.map((_, index) => below(series.length, index)));
+  return chart(series, axes, highest, (x, y) =>
+    series.flatMap(({ name, color, values }, layer) =>
+      values.map((value, index) => {
+        const [width, top] = [0.75 * (x(1) - x(0)), y(below(layer + 1, index))];
+        const place = { class: color, x: x(index) - width / 2, y: top, width, height: y(0) - y(value) };
+        return shape("rect", place, shape("title", {}, `${name}: ${axes.format(value)}`));
+      }),
+    ),
+  );
+}

@@ -1,0 +1,178 @@
+//! Each limit just under and far over, on a server whose memory is capped.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::{Arc, Mutex};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use serde_json::{Map, Value, json};
+
+use crate::support::{Says, Server, Setup, Upstream, chunk, eventually, one_question, with};
+
+const CHAT: &str = "/v1/chat/completions";
+const MIB: usize = 1 << 20;
+
+/// Of the heap and the threads' stacks. An allocation past it ends the server.
+const MEMORY_CAP: u64 = 1 << 30;
+
+fn capped(server: Server) -> Server {
+    let cap = Rlimit { current: Some(MEMORY_CAP), maximum: Some(MEMORY_CAP) };
+    prlimit(Pid::from_raw(server.process_id() as i32), Resource::Data, cap).unwrap();
+    server
+}
+
+fn turn(more: Value) -> Value {
+    with(json!({"model": "frontier", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}), more)
+}
+
+#[track_caller]
+fn assert_refused((status, body): (u16, Value), expected: u16, cause: &str) {
+    assert!(status == expected && body.to_string().contains(cause), "{status} {body}");
+}
+
+/// Makes a request of some size.
+type Sized = fn(usize) -> String;
+
+#[test]
+fn a_request_at_each_limit_is_served_and_one_past_it_is_refused() {
+    let server = capped(Setup::new(&Upstream::proper().tier("frontier", "")).start(&[]));
+    let depth: Sized = |n| format!(r#"{{"prompt": "a", "x": {}{}}}"#, "[".repeat(n - 1), "]".repeat(n - 1));
+    let values: Sized = |n| format!(r#"{{"prompt": "a", "x": [{}0]}}"#, "0,".repeat(n - 3));
+    let choices: Sized = |n| json!({"prompt": "a", "max_tokens": 1, "n": n}).to_string();
+    let salt: Sized = |n| json!({"prompt": "a", "cache_salt": "s".repeat(n)}).to_string();
+    let messages: Sized = |n| turn(json!({"messages": vec![json!({"role": "user", "content": "a"}); n]})).to_string();
+    let tools: Sized = |n| {
+        turn(json!({"tools": (0..n).map(|i| json!({"function": {"name": format!("t{i}")}})).collect::<Value>()}))
+            .to_string()
+    };
+    let schema: Sized = |n| {
+        turn(json!({"tools": [{"function": {"name": "t", "parameters": {"title": "a".repeat(n - 12)}}}]})).to_string()
+    };
+    let questions: Sized = |n| {
+        let questions: Map<_, _> = (0..n).map(|i| (i.to_string(), one_question("")["questions"]["q"].take())).collect();
+        json!({"model": "frontier", "state": "a", "questions": questions}).to_string()
+    };
+    for (path, request, limit, far, status, cause) in [
+        ("/v1/completions", depth, 127, 500_000, 400, "nested over 127"),
+        ("/v1/completions", values, 2_000_000, 15_000_000, 413, "commas"),
+        ("/v1/completions", choices, 128, 1 << 40, 400, "from 1 to 128"),
+        ("/v1/completions", salt, 1024, 20 * MIB, 400, "1024 bytes"),
+        (CHAT, messages, 20_000, 200_000, 400, "the limit is 20000"),
+        (CHAT, tools, 2048, 100_000, 400, "the limit is 2048"),
+        (CHAT, schema, MIB / 2, 20 * MIB, 400, "over 512 KiB"),
+        ("/v1/systemone", questions, 400, 50_000, 422, "400"),
+    ] {
+        [limit + 1, far].into_iter().for_each(|size| assert_refused(server.post(path, request(size)), status, cause));
+        let (status, body) = server.post(path, request(limit));
+        assert!(status == 200 && body["error"].is_null(), "{cause}: {body}");
+    }
+}
+
+#[test]
+fn a_body_is_bounded_as_it_is_declared_sent_and_decompressed() {
+    let server = capped(Server::tiny("llama", &[]));
+    let padded = |bytes: usize| [&b"{\"tokens\": [5]}"[..], &vec![b' '; bytes - 15]].concat();
+    let gzip = |plain: &[u8]| {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+        encoder.write_all(plain).and_then(|()| encoder.finish()).unwrap()
+    };
+    let zstd = |plain: &[u8]| zstd::encode_all(plain, 1).unwrap();
+    for (name, pack) in [("identity", <[u8]>::to_vec as fn(&[u8]) -> Vec<u8>), ("gzip", gzip), ("zstd", zstd)] {
+        let post = |body| server.post_with("/detokenize", &[("content-encoding", name)], body);
+        assert_eq!(post(pack(&padded(32 * MIB))).0, 200);
+        assert_refused(post(pack(&padded(32 * MIB + 1))), 413, "over 32 MiB");
+        // Packed, this stands for 4 GiB.
+        assert_refused(
+            post(pack(&padded(MIB)).repeat(if name == "identity" { 100 } else { 4096 })),
+            413,
+            "over 32 MiB",
+        );
+    }
+    let endless = reqwest::blocking::Body::new(std::io::repeat(b' ').take(100 * MIB as u64));
+    assert_eq!(server.send("POST", "/detokenize", &[], endless).status(), 413);
+    assert_eq!(status_of(&mut announce(&server, 1 << 40)), "413");
+}
+
+fn announce(server: &Server, bytes: usize) -> TcpStream {
+    let mut connection = TcpStream::connect(&server.address).unwrap();
+    write!(
+        connection,
+        "POST /detokenize HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {bytes}\r\n\r\n"
+    )
+    .unwrap();
+    connection
+}
+
+fn status_of(connection: &mut TcpStream) -> String {
+    let mut line = [0; 12];
+    connection.read_exact(&mut line).unwrap();
+    String::from_utf8_lossy(&line[9..]).into()
+}
+
+#[test]
+fn many_large_bodies_at_once_are_refused_before_memory_runs_out() {
+    let (server, spaces) = (capped(Server::tiny("llama", &[])), vec![b' '; 31 * MIB]);
+    let begin = |_| {
+        let mut connection = announce(&server, spaces.len() + 1);
+        connection.write_all(&spaces).map(|()| connection).unwrap()
+    };
+    let mut unfinished: Vec<TcpStream> = (0..50).map(begin).collect();
+    assert_eq!(status_of(&mut unfinished[49]), "429");
+    drop(unfinished);
+    eventually("there is room again", || {
+        server.post("/detokenize", format!("{{\"tokens\": []}}{}", " ".repeat(31 * MIB))).0 == 200
+    });
+}
+
+#[test]
+fn a_template_that_runs_too_long_is_stopped() {
+    let template = tempfile::NamedTempFile::new().unwrap();
+    let source = "{% for a in range(rounds | default(0)) %}{% for b in range(10000) %}{% endfor %}{% endfor %}{{ messages[0].content }}";
+    std::fs::write(&template, source).unwrap();
+    let server = capped(Server::tiny("llama", &["--chat-template", template.path().to_str().unwrap()]));
+    let ask = |rounds: usize| server.post(CHAT, turn(json!({"chat_template_kwargs": {"rounds": rounds}})));
+    assert_eq!(ask(100).0, 200);
+    assert_refused(ask(100_000), 400, "ran past its limit");
+}
+
+#[test]
+fn a_full_queue_gives_429_with_retry_after_and_empties_again() {
+    let gate = Arc::new(Mutex::new(()));
+    let (shut, waited_for) = (gate.lock().unwrap(), Arc::clone(&gate));
+    let upstream = Upstream::start(move |heard, _| (drop(waited_for.lock()), Says::properly(heard)).1);
+    let server = capped(Setup::new(&upstream.tier("frontier", "")).start(&["--max-queue", "4"]));
+    let complete = |n: usize| {
+        server.send("POST", "/v1/completions", &[], json!({"prompt": "a", "max_tokens": 1, "n": n}).to_string())
+    };
+    let mut waiting: Vec<_> = (0..3).map(|_| server.begin_post(CHAT, &turn(json!({})))).collect();
+    eventually("three wait", || upstream.heard().len() == 3);
+    assert_eq!([1, 2].map(|n| complete(n).status().as_u16()), [200, 429]);
+
+    waiting.push(server.begin_post(CHAT, &turn(json!({}))));
+    eventually("four wait", || upstream.heard().len() == 4);
+    for refusal in (0..200).map(|_| complete(1)) {
+        assert_eq!((refusal.status().as_u16(), refusal.headers()["retry-after"].to_str().unwrap()), (429, "1"));
+    }
+    assert_refused(server.post("/v1/systemone", one_question("a")), 429, "queue of 4");
+    assert_eq!(server.get("/health").0, 200);
+    drop(shut);
+    waiting.iter_mut().for_each(|connection| assert_eq!(status_of(connection), "200"));
+    assert_eq!(complete(9).status(), 200);
+}
+
+#[test]
+fn a_client_that_stops_reading_holds_neither_the_upstream_nor_the_queue() {
+    // Far more than the sockets' buffers take.
+    let flood =
+        [vec![chunk(&"a".repeat(MIB / 4)); 60], vec![json!({"choices": [{"delta": {}, "finish_reason": "stop"}]})]]
+            .concat();
+    let upstream = Upstream::start(
+        move |heard, before| if before == 0 { Says::Events(flood.clone()) } else { Says::properly(heard) },
+    );
+    let server = capped(Setup::new(&upstream.tier("frontier", "concurrency = 1")).start(&["--max-queue", "1"]));
+    let _deaf = server.begin_post(CHAT, &turn(json!({"stream": true})));
+    eventually("its reply is complete", || server.later_log().contains("status=200"));
+    assert_eq!(server.chat(turn(json!({})))["reflexd"]["tier"], "frontier");
+}

@@ -1,0 +1,62 @@
+"""An upstream on loopback that greets every turn and picks each question's first option, unless it fails."""
+
+import json
+import random
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+FAULTS = ["error", "busy", "cut", "garbage", "silence"]
+USAGE = {"prompt_tokens": 1000, "completion_tokens": 10}
+TIMEOUT_S = 2
+
+
+def proper_reply(request):
+    if request.get("stream"):
+        chunks = [{"choices": [{"delta": {"content": "From above. "}}]}] * 5
+        chunks.append({"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": USAGE})
+        return "text/event-stream", "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
+    questions = json.loads(request["messages"][1]["content"])["questions"]
+    answers = json.dumps({name: next(iter(question["options"])) for name, question in questions.items()})
+    choice = {"message": {"content": answers}, "finish_reason": "stop"}
+    return "application/json", json.dumps({"choices": [choice], "usage": USAGE})
+
+
+class Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        # reflexd hangs up when its own client does.
+        with suppress(ConnectionError, json.JSONDecodeError):
+            super().handle()
+
+    def do_POST(self):
+        kind, text = proper_reply(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+        fault = random.choice(FAULTS) if random.random() < self.server.fault_share else None
+        time.sleep(TIMEOUT_S + 1 if fault == "silence" else 0)
+        self.send_response({"error": 500, "busy": 429}.get(fault, 200))
+        self.send_header("content-type", kind)
+        self.send_header("content-length", len(text))
+        self.end_headers()
+        self.wfile.write({"cut": text[: len(text) // 2], "garbage": text[::-1]}.get(fault, text).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class Listener(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+@contextmanager
+def upstream(fault_share=0.0):
+    """Yields its table for a config file."""
+    with Listener(("127.0.0.1", 0), Handler) as server:
+        server.fault_share = fault_share
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield (
+                f"[[upstreams]]\nname = 'frontier'\nurl = 'http://127.0.0.1:{server.server_port}/v1'\n"
+                f"timeout_s = {TIMEOUT_S}\nprices = {{input = 10, output = 50}}\n"
+            )
+        finally:
+            server.shutdown()
