@@ -147,6 +147,12 @@ fn two_keys_share_no_journal_row_and_no_quote_of_a_prompt() {
     eventually("the miss is shown", || has(ANA, "private") && has(ANA, "What now?"));
     assert!(has(OPS, "diverged") && !has(OPS, "private") && !has(OPS, "What now?"));
     assert!(!has(BEN, "diverged") && !has(BEN, "\"ana\""));
+    for hour in [1, 2] {
+        let prompt = format!("It is private that at {hour} {}", "we meet. ".repeat(30));
+        server.post_as(BEN, "/v1/completions", json!({"prompt": prompt, "max_tokens": 1, "cache_salt": "x"}));
+    }
+    eventually("the salted miss is shown", || has(BEN, "diverged"));
+    assert!(!has(BEN, "private"));
 }
 
 #[test]

@@ -114,10 +114,10 @@ fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
 fn a_ledger_of_each_format_opens_whole() {
     let stored = |name: String| fs::read_to_string(repository().join("tests/formats").join(name)).unwrap();
     for (format, summary) in
-        [(1, "Kept local: 1 of 4 (25.0%)\nSpent: $0.0138\n"), (2, "Kept local: 1 of 3 (33.3%)\nSpent: $0.0138\n")]
+        [(1, "Kept local: 1 of 4 (25.0%)\nSpent: $0.0138\n"), (2, "Kept local: 1 of 3 (33.3%)\nSpent: $0.0210\n")]
     {
         let (setup, file) = (Setup::new(""), repository().join(format!("tests/formats/ledger-{format}.sqlite")));
-        fs::copy(file, setup.state_dir().join("ledger.sqlite")).unwrap();
+        fs::copy(&file, setup.state_dir().join("ledger.sqlite")).unwrap();
         // Rows of format 1 belong to no key.
         let export = || {
             ["--jsonl", "--trajectories"]
@@ -127,6 +127,10 @@ fn a_ledger_of_each_format_opens_whole() {
         };
         assert_eq!(export(), stored(format!("ledger-{format}.jsonl")));
         assert!(setup.journal(&[]).unwrap().contains(summary));
+        assert!(
+            fs::read(file).unwrap() == fs::read(setup.state_dir().join("ledger.sqlite")).unwrap(),
+            "reading changed it"
+        );
         let before = setup.export("--jsonl");
         setup.start(&[]).decide(one_question("x"));
         assert_eq!(setup.export("--jsonl").split_last().unwrap().1, before);

@@ -15,7 +15,7 @@ const CHAT: &str = "/v1/chat/completions";
 const MIB: usize = 1 << 20;
 
 /// Of the heap and the threads' stacks. An allocation past it ends the server.
-const MEMORY_CAP: u64 = 1 << 30;
+const MEMORY_CAP: u64 = 3 << 29;
 
 fn capped(server: Server) -> Server {
     let cap = Rlimit { current: Some(MEMORY_CAP), maximum: Some(MEMORY_CAP) };
@@ -118,12 +118,28 @@ fn many_large_bodies_at_once_are_refused_before_memory_runs_out() {
         let mut connection = announce(&server, spaces.len() + 1);
         connection.write_all(&spaces).map(|()| connection).unwrap()
     };
-    let mut unfinished: Vec<TcpStream> = (0..50).map(begin).collect();
-    assert_eq!(status_of(&mut unfinished[49]), "429");
+    let mut unfinished: Vec<TcpStream> = (0..70).map(begin).collect();
+    assert_eq!(status_of(&mut unfinished[69]), "429");
     drop(unfinished);
     eventually("there is room again", || {
         server.post("/detokenize", format!("{{\"tokens\": []}}{}", " ".repeat(31 * MIB))).0 == 200
     });
+}
+
+#[test]
+fn a_stored_response_counts_for_each_request_that_continues_it() {
+    let upstream = Upstream::always(Says::Nothing);
+    let server = capped(Setup::new(&upstream.tier("frontier", "")).start(&[]));
+    let input = json!([{"role": "user", "content": "Hi", "padding": vec![0; 1_900_000]}]);
+    let id = server.post("/v1/responses", json!({"input": input, "max_output_tokens": 1})).1["id"].take();
+    let follow_up = json!({"model": "frontier", "previous_response_id": id, "input": "On."});
+    let begin = |before| {
+        let connection = server.begin_post("/v1/responses", &follow_up);
+        eventually("it is under way", || upstream.heard().len() > before);
+        connection
+    };
+    let _waiting: Vec<TcpStream> = (0..5).map(begin).collect();
+    assert_refused(server.post("/v1/responses", &follow_up), 429, "1024 MiB of request bodies");
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use rusqlite::backup::Backup;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Transaction, TransactionBehavior};
 use tokio::sync::oneshot;
 
@@ -166,14 +167,17 @@ fn bring_up_to_date(connection: &mut Connection, format: &Format) -> Result<(), 
     Ok(transaction.commit()?)
 }
 
-/// It writes only to migrate.
+/// An older file is migrated in a temporary copy, since it may be read-only, or in use by an older server.
 pub(crate) fn open_to_read(folder: &Path, format: &Format) -> Result<Connection, Problem> {
     let path = folder.join(format.file);
-    let mut connection = path.try_exists()?.then(|| connect(&path)).ok_or(Problem::Missing(format.content))??;
-    if stored_version(&connection, format)?.ok_or(Problem::Missing(format.content))? < format.version() {
-        bring_up_to_date(&mut connection, format)?;
+    let connection = path.try_exists()?.then(|| connect(&path)).ok_or(Problem::Missing(format.content))??;
+    if stored_version(&connection, format)?.ok_or(Problem::Missing(format.content))? == format.version() {
+        return Ok(connection);
     }
-    Ok(connection)
+    let mut copy = Connection::open("")?;
+    Backup::new(&connection, &mut copy)?.run_to_completion(i32::MAX, Duration::from_millis(50), None)?;
+    bring_up_to_date(&mut copy, format)?;
+    Ok(copy)
 }
 
 fn connect(path: &Path) -> Result<Connection, Problem> {

@@ -36,6 +36,12 @@ impl Write for Unblocked {
     }
 }
 
+/// Whatever the log's level and format.
+pub(crate) fn last_words(line: &str) {
+    IS_STUCK.store(false, Ordering::Relaxed);
+    Unblocked.write_all(line.as_bytes()).ok();
+}
+
 pub(crate) fn dropped_lines() -> u64 {
     DROPPED.load(Ordering::Relaxed)
 }

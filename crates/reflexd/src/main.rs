@@ -73,7 +73,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             // Causes can quote files and remote servers, whose text must not break the line or steer the terminal.
-            eprintln!("error: {}", format!("{error:#}").replace(char::is_control, " "));
+            log::last_words(&format!("error: {}\n", format!("{error:#}").replace(char::is_control, " ")));
             ExitCode::FAILURE
         }
     }

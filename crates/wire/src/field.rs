@@ -9,8 +9,9 @@ use serde_json::Value;
 use crate::ApiError;
 use crate::error::{Segment, UNSUPPORTED, spell};
 
-/// Each value takes about a hundred bytes once parsed, so the body's length alone does not bound its memory.
+/// A body's length alone does not bound its memory.
 const MAX_VALUES: usize = 2_000_000;
+const BYTES_PER_VALUE: usize = 100;
 
 /// The problem of a field that is absent.
 pub(crate) const MISSING: &str = "is required";
@@ -29,11 +30,17 @@ pub(crate) fn without_bom(body: &[u8]) -> &[u8] {
     body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
 }
 
-pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
+/// About how much memory JSON takes once it is parsed, unless that is too much.
+pub fn footprint(json: &[u8]) -> Result<usize, ApiError> {
     // Every value but the outermost follows one of these. A text with so many fits no model's context either.
-    if body.iter().filter(|byte| b",[{".contains(byte)).count() > MAX_VALUES {
-        return Err(ApiError::new(413, format!("The request body has over {MAX_VALUES} commas and brackets.")));
+    match json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() {
+        values @ ..=MAX_VALUES => Ok(json.len() + values * BYTES_PER_VALUE),
+        _ => Err(ApiError::new(413, format!("The request has over {MAX_VALUES} commas and brackets."))),
     }
+}
+
+pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
+    footprint(body)?;
     match serde_json::from_slice(without_bom(body)) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(ApiError::new(400, "The request body must be a JSON object.")),

@@ -23,5 +23,6 @@ pub mod upstream;
 pub use cache_report::cache_body;
 pub use caller::Caller;
 pub use error::{ApiError, OVERFLOW, Segment, UNSUPPORTED};
+pub use field::footprint;
 pub use protocol::{Context, Decoded, Encoder, Protocol, random_id};
 pub use routing::{MAX_LOSSES, Policy, Wishes};

@@ -37,6 +37,8 @@ pub struct Decoded {
     pub wishes: Wishes,
     pub is_streamed: bool,
     pub encoder: Box<dyn Encoder>,
+    /// The footprint of the stored response that it continues.
+    pub recalled_bytes: usize,
 }
 
 /// Encodes the answer to one request. Each method but `whole` returns server-sent events, which may be none.
@@ -91,12 +93,14 @@ impl Protocol {
         let wishes = Wishes { caller: Arc::clone(context.caller), ..Wishes::decode(&request)? };
         let routed = context.routed_models.iter().find(|name| Some(*name) == wishes.model.as_ref());
         let context = &Context { model: routed.map_or(context.model, String::as_str), ..*context };
+        let previous = request.value["previous_response_id"].as_str().filter(|_| self == Self::Responses);
+        let recalled_bytes = previous.map_or(Ok(0), |id| context.store.footprint(&context.caller.scope, id))?;
         let (query, encoder) = match self {
             Self::Chat | Self::Completions => openai::decode(self, &request, context)?,
             Self::Responses => responses::decode(&request, context)?,
             Self::Messages => messages::decode(&request, context)?,
         };
-        Ok(Decoded { query, wishes, is_streamed: request.flag("stream")?, encoder })
+        Ok(Decoded { query, wishes, is_streamed: request.flag("stream")?, encoder, recalled_bytes })
     }
 
     pub fn error_body(self, error: &ApiError) -> Value {

@@ -15,6 +15,7 @@ mod store;
 mod study;
 mod subject;
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
 use std::path::Path;
@@ -172,7 +173,7 @@ impl Learner {
         lesson
     }
 
-    /// Forgets the longest unused of the newcomer's like, if there are too many.
+    /// Forgets the longest unused of the newcomer's like, if there are too many. It is from the scope that has the most.
     fn make_room(&self, lessons: &mut HashMap<String, Arc<Lesson>>, newcomer: &Arc<Lesson>) {
         let own = newcomer.state().standing.has_recurred();
         let others = lessons.values().filter(|lesson| lesson.id != newcomer.id && lesson.scope != CALIBRATED);
@@ -183,11 +184,14 @@ impl Learner {
             (state.standing.has_recurred() == own).then(|| (worth, Arc::clone(lesson)))
         };
         let like: Vec<_> = others.filter_map(rank).collect();
-        if like.len() >= if own { MOST_LESSONS } else { MOST_NEWCOMERS }
-            && let Some((_, least)) = like.into_iter().min_by_key(|(worth, _)| *worth)
-        {
+        if like.len() < if own { MOST_LESSONS } else { MOST_NEWCOMERS } {
+            return;
+        }
+        let mut shares: HashMap<&str, usize> = HashMap::new();
+        like.iter().for_each(|(_, lesson)| *shares.entry(&lesson.scope).or_default() += 1);
+        if let Some((_, least)) = like.iter().min_by_key(|(worth, lesson)| (Reverse(shares[&*lesson.scope]), *worth)) {
             lessons.remove(&least.id);
-            drop(self.erase(&least));
+            drop(self.erase(least));
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use jiff::Timestamp;
 use reflexd_wire::Caller;
 use rusqlite::{Connection, params};
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::Ledger;
 use crate::database::Writer;
@@ -50,6 +50,7 @@ struct Cap {
 
 /// When it is dropped, its two public amounts take the place of what it reserved.
 pub(crate) struct Reservation {
+    pub(crate) is_used: bool,
     pub(crate) spent_usd: f64,
     /// What the call may have cost besides, which stays reserved for the day.
     pub(crate) unknown_usd: f64,
@@ -160,7 +161,15 @@ impl Ledger {
     }
 
     /// Waits while other calls hold the room that this one needs. A call that is free needs none.
-    pub(crate) async fn reserve(&self, tier: &str, caller: &Caller, at_most_usd: f64) -> Result<Reservation, Denial> {
+    ///
+    /// One that waits gives up its `slot`, which another key can use.
+    pub(crate) async fn reserve(
+        &self,
+        tier: &str,
+        caller: &Caller,
+        at_most_usd: f64,
+        slot: &mut Option<OwnedSemaphorePermit>,
+    ) -> Result<Reservation, Denial> {
         let account = || Account { day: today(), tier: tier.to_owned(), key: caller.name.clone() };
         let needed = nanos(at_most_usd);
         if needed == 0 || !self.has_budget_for(caller) {
@@ -178,15 +187,16 @@ impl Ledger {
             });
             match outcome.await.map_err(|_| Denial::Unrecorded("its thread has stopped".into()))?? {
                 Some(reservation) => return Ok(reservation),
-                None => drop(settlements.changed().await),
+                None => *slot = None,
             }
+            settlements.changed().await.ok();
         }
     }
 }
 
 impl Reservation {
     fn new(ledger: Ledger, account: Account, nanos: i64) -> Self {
-        Self { spent_usd: 0.0, unknown_usd: 0.0, ledger, account, nanos }
+        Self { is_used: false, spent_usd: 0.0, unknown_usd: 0.0, ledger, account, nanos }
     }
 }
 
@@ -196,7 +206,7 @@ impl Drop for Reservation {
         *self.ledger.totals().spent_usd.entry([account.key.clone(), account.tier.clone()]).or_default() +=
             self.spent_usd;
         let kept = nanos(self.unknown_usd).min(reserved);
-        let booking = Booking { calls: 1, spent: nanos(self.spent_usd), reserved: kept - reserved };
+        let booking = Booking { calls: self.is_used.into(), spent: nanos(self.spent_usd), reserved: kept - reserved };
         drop(self.ledger.database.submit(move |writer| {
             writer.commit(|open| booking.add_to(open, &account)).ok();
             budget.reserved_nanos.send_modify(|all| *all.entry(account.key).or_default() -= reserved);
@@ -206,7 +216,10 @@ impl Drop for Reservation {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use futures_util::FutureExt;
+    use tokio::sync::Semaphore;
 
     use super::{Caller, Denial, Ledger};
 
@@ -214,24 +227,27 @@ mod tests {
     async fn a_call_waits_for_room_and_is_denied_once_there_can_be_none() {
         let (folder, anyone) = (tempfile::tempdir().unwrap(), Caller::default());
         let ledger = Ledger::open(folder.path(), Some(1.0)).unwrap();
-        let mut first = ledger.reserve("a", &anyone, 0.7).await.unwrap();
-        let mut second = Box::pin(ledger.reserve("a", &anyone, 0.7));
+        let mut first = ledger.reserve("a", &anyone, 0.7, &mut None).await.unwrap();
+        let slots = Arc::new(Semaphore::new(1));
+        let mut slot = Arc::clone(&slots).try_acquire_owned().ok();
+        let mut second = Box::pin(ledger.reserve("a", &anyone, 0.7, &mut slot));
         assert!(second.as_mut().now_or_never().is_none());
         ledger.record(Vec::new()).await;
         assert!(second.as_mut().now_or_never().is_none());
+        assert_eq!(slots.available_permits(), 1);
         first.spent_usd = 0.2;
         drop(first);
         second.await.unwrap().spent_usd = 0.2;
-        assert!(matches!(ledger.reserve("b", &anyone, 0.7).await, Err(Denial::Spent { left: 0.6, .. })));
-        assert!(ledger.reserve("free", &anyone, 0.0).await.is_ok());
+        assert!(matches!(ledger.reserve("b", &anyone, 0.7, &mut None).await, Err(Denial::Spent { left: 0.6, .. })));
+        assert!(ledger.reserve("free", &anyone, 0.0, &mut None).await.is_ok());
     }
 
     #[tokio::test]
     async fn what_another_process_has_reserved_is_not_available() {
         let (folder, anyone) = (tempfile::tempdir().unwrap(), Caller::default());
         let [one, other] = [(); 2].map(|()| Ledger::open(folder.path(), Some(1.0)).unwrap());
-        let _held = one.reserve("a", &anyone, 0.7).await.unwrap();
-        assert!(matches!(other.reserve("a", &anyone, 0.7).await, Err(Denial::Spent { .. })));
+        let _held = one.reserve("a", &anyone, 0.7, &mut None).await.unwrap();
+        assert!(matches!(other.reserve("a", &anyone, 0.7, &mut None).await, Err(Denial::Spent { .. })));
     }
 
     #[tokio::test]
@@ -240,9 +256,12 @@ mod tests {
         let ledger = Ledger::open(folder.path(), Some(1.0)).unwrap();
         let [ana, ben] =
             ["ana", "ben"].map(|name| Caller { name: name.into(), daily_budget_usd: Some(0.6), ..Caller::default() });
-        ledger.reserve("a", &ana, 0.5).await.unwrap().spent_usd = 0.5;
-        assert!(matches!(ledger.reserve("a", &ana, 0.2).await, Err(Denial::Spent { whose: "the key's", .. })));
-        assert!(matches!(ledger.reserve("a", &ben, 0.6).await, Err(Denial::Spent { whose: "the", .. })));
-        assert!(ledger.reserve("a", &ben, 0.5).await.is_ok());
+        ledger.reserve("a", &ana, 0.5, &mut None).await.unwrap().spent_usd = 0.5;
+        assert!(matches!(
+            ledger.reserve("a", &ana, 0.2, &mut None).await,
+            Err(Denial::Spent { whose: "the key's", .. })
+        ));
+        assert!(matches!(ledger.reserve("a", &ben, 0.6, &mut None).await, Err(Denial::Spent { whose: "the", .. })));
+        assert!(ledger.reserve("a", &ben, 0.5, &mut None).await.is_ok());
     }
 }

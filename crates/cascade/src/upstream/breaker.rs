@@ -54,7 +54,8 @@ impl Breaker {
     }
 
     pub(super) fn failed(&mut self, now: Instant, cause: &str) {
-        cause.clone_into(&mut self.last_cause);
+        // The upstream's own words may quote one key's request, and every key hears this.
+        cause.split(": ").next().unwrap_or_default().clone_into(&mut self.last_cause);
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         if self.failures_in_a_row >= FAILURES_TO_OPEN {
             self.open_until = Some(now + COOLDOWN);
@@ -73,9 +74,9 @@ mod tests {
         let (mut breaker, start) = (Breaker::default(), Instant::now());
         for _ in 0..3 {
             assert!(breaker.admit(start).is_ok());
-            breaker.failed(start, "");
+            breaker.failed(start, "answered 500: private");
         }
-        assert!(breaker.admit(start + COOLDOWN / 2).is_err());
+        assert!(breaker.admit(start + COOLDOWN / 2).unwrap_err().ends_with("it last answered 500"));
         let later = start + COOLDOWN;
         assert_eq!([(); 2].map(|()| breaker.admit(later).is_ok()), [true, false]);
         breaker.answered();

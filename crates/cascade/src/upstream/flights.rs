@@ -11,6 +11,9 @@ use tokio::time::sleep;
 /// How long an outcome that nobody has heard is kept: longer than the official clients wait before a retry.
 const GRACE: Duration = Duration::from_secs(10);
 
+/// Beyond these a call ends with its caller, so that those who leave cannot pile up work.
+const MAX_FLIGHTS: usize = 128;
+
 type Board<T> = watch::Sender<Option<T>>;
 
 pub(super) struct Flights<T>(Arc<Mutex<HashMap<Hash, Board<T>>>>);
@@ -24,16 +27,30 @@ impl<T> Default for Flights<T> {
 impl<T: Clone + Send + Sync + 'static> Flights<T> {
     /// Runs `work`, unless work with this key is under way. `None` if its task died.
     pub(super) async fn join(&self, key: Hash, work: impl Future<Output = T> + Send + 'static) -> Option<T> {
-        let mut outcome = {
-            let mut flights = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            flights.get(&key).map(Board::subscribe).unwrap_or_else(|| {
-                let (board, outcome) = watch::channel(None);
-                flights.insert(key, board.clone());
-                tokio::spawn(Landing { flights: Self(Arc::clone(&self.0)), key }.after(work, board));
-                outcome
-            })
-        };
-        outcome.wait_for(Option::is_some).await.ok()?.clone()
+        match self.board(key, work) {
+            Ok(mut outcome) => outcome.wait_for(Option::is_some).await.ok()?.clone(),
+            Err(work) => Some(work.await),
+        }
+    }
+
+    /// Gives the work back if there is no room for it.
+    fn board<Work: Future<Output = T> + Send + 'static>(
+        &self,
+        key: Hash,
+        work: Work,
+    ) -> Result<watch::Receiver<Option<T>>, Work> {
+        let mut flights = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(board) = flights.get(&key) {
+            return Ok(board.subscribe());
+        } else if flights.len() >= MAX_FLIGHTS {
+            return Err(work);
+        }
+        let (board, outcome) = watch::channel(None);
+        flights.insert(key, board.clone());
+        // A runtime that is shutting down drops the task at once, which takes the lock.
+        drop(flights);
+        tokio::spawn(Landing { flights: Self(Arc::clone(&self.0)), key }.after(work, board));
+        Ok(outcome)
     }
 }
 
@@ -69,7 +86,7 @@ mod tests {
 
     use tokio::time::{sleep, timeout};
 
-    use super::Flights;
+    use super::{Flights, MAX_FLIGHTS};
 
     /// Asks for work that takes `seconds`, and leaves after `patience`.
     async fn ask(flights: &Flights<u32>, outcome: u32, seconds: u64, patience: u64) -> Option<u32> {
@@ -88,6 +105,17 @@ mod tests {
             sleep(Duration::from_secs(2)).await;
             assert_eq!(ask(&flights, 2, seconds, 10).await, Some(1));
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn callers_who_leave_pile_up_only_so_much() {
+        let flights = Flights::<()>::default();
+        for number in 0..2 * MAX_FLIGHTS {
+            timeout(Duration::from_secs(1), flights.join(blake3::hash(&number.to_le_bytes()), std::future::pending()))
+                .await
+                .unwrap_err();
+        }
+        assert_eq!(flights.0.lock().unwrap().len(), MAX_FLIGHTS);
     }
 
     #[tokio::test(start_paused = true)]

@@ -181,8 +181,11 @@ impl Tier {
     /// Waits for a free slot, for the end of a pause, and for room in the budget for this call.
     async fn ticket(&self, order: &Order, body: &str, bill: &Bill) -> Result<Ticket, Failure> {
         let skipped = |why: &str| Failure::new(Kind::Skipped, format!("was skipped, as {why}"));
-        let slot = timeout(order.timeout, Arc::clone(&self.slots).acquire_owned()).await.ok().and_then(Result::ok);
-        let _slot = slot.ok_or_else(|| skipped("it stayed at its limit of concurrent calls"))?;
+        let take_slot = || async {
+            let slot = timeout(order.timeout, Arc::clone(&self.slots).acquire_owned()).await.ok().and_then(Result::ok);
+            slot.ok_or_else(|| skipped("it stayed at its limit of concurrent calls"))
+        };
+        let mut slot = Some(take_slot().await?);
         let pause = self.breaker().pause(Instant::now());
         if pause > MAX_WAIT {
             return Err(skipped(&format!("it asked for a pause of {} s more", pause.as_secs())));
@@ -193,10 +196,12 @@ impl Tier {
         let ((input_limit, expected), output_limit) = (order.size(body), order.max_output_tokens);
         let reserved = timeout(
             order.timeout,
-            self.ledger.reserve(self.name(), &bill.payer, prices.at_most(input_limit, output_limit)),
+            self.ledger.reserve(self.name(), &bill.payer, prices.at_most(input_limit, output_limit), &mut slot),
         );
         match reserved.await.map_err(|_| skipped("other calls held the rest of the daily budget"))? {
-            Ok(reservation) => {
+            Ok(mut reservation) => {
+                let _slot = if let Some(slot) = slot { slot } else { take_slot().await? };
+                reservation.is_used = true;
                 Ok(Ticket { charge: Charge::new(expected, output_limit, prices, reservation, bill), _slot })
             }
             Err(denial @ Denial::Spent { .. }) => {

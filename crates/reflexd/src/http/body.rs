@@ -10,7 +10,7 @@ use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use axum::http::{HeaderMap, HeaderName};
 use flate2::read::MultiGzDecoder;
 use futures_util::TryStreamExt;
-use reflexd_wire::{ApiError, UNSUPPORTED};
+use reflexd_wire::{ApiError, UNSUPPORTED, footprint};
 use tokio::time::timeout;
 
 use super::App;
@@ -54,8 +54,8 @@ async fn receive(body: Body, ticket: &mut Ticket) -> Result<Vec<u8>, ApiError> {
             if bytes.len() + chunk.len() > MAX_BODY_BYTES {
                 return Err(too_large());
             }
-            ticket.hold_bytes(bytes.len() + chunk.len())?;
             bytes.extend_from_slice(&chunk);
+            ticket.hold_bytes(bytes.capacity())?;
         }
         Ok(())
     };
@@ -92,7 +92,7 @@ impl Received {
             return Err(ApiError { code: Some(UNSUPPORTED), ..ApiError::new(400, message) });
         }
         let plain = match encoding {
-            "" | "identity" => return Ok((bytes, self.ticket)),
+            "" | "identity" => Ok(bytes),
             "gzip" | "x-gzip" => read_past_the_limit(MultiGzDecoder::new(&bytes[..])),
             "zstd" => zstd::Decoder::with_buffer(&bytes[..]).and_then(read_past_the_limit),
             _ => return Err(ApiError::new(415, "The request's Content-Encoding must be gzip or zstd, or absent.")),
@@ -102,7 +102,7 @@ impl Received {
         if plain.len() > MAX_BODY_BYTES {
             return Err(too_large());
         }
-        self.ticket.hold_bytes(plain.len()).map(|()| (plain, self.ticket))
+        self.ticket.hold_bytes(footprint(&plain)?).map(|()| (plain, self.ticket))
     }
 }
 

@@ -12,7 +12,7 @@ use futures_util::StreamExt;
 use reflexd_cascade::Events;
 use reflexd_chat::{CacheReport, Event, LOCAL, Miss, Usage};
 use reflexd_wire::decisions::Verdict;
-use reflexd_wire::{Caller, random_id};
+use reflexd_wire::{ApiError, Caller, Wishes, random_id};
 use tracing::Level;
 
 use super::queue::Ticket;
@@ -46,6 +46,7 @@ pub(super) struct Facts {
     pub(super) first_output: Option<Duration>,
     pub(super) usage: Option<Usage>,
     pub(super) cache: Option<CacheReport>,
+    pub(super) is_salted: bool,
     /// `None` unless the cascade answered.
     pub(super) tier: Option<String>,
 }
@@ -80,7 +81,8 @@ impl Exchange {
     }
 
     /// Lasts as long as the events do, and so does the ticket.
-    pub(super) fn watch(self: Arc<Self>, events: Events, ticket: Ticket) -> Events {
+    pub(super) fn watch(self: Arc<Self>, events: Events, wishes: &Wishes, ticket: Ticket) -> Events {
+        self.facts().is_salted = !wishes.cache_salt.is_empty();
         self.facts().events_status = Some(CLIENT_LEFT);
         let mut ticket = Some(ticket);
         let note = move |event: &Result<Event, _>| {
@@ -92,7 +94,7 @@ impl Exchange {
                 Ok(Event::Routed(route)) => facts.tier = Some(route.tier.clone()),
                 Ok(Event::Usage(usage)) => (facts.usage, facts.events_status) = (Some(*usage), None),
                 Ok(_) => drop(facts.first_output.get_or_insert_with(|| self.started.elapsed())),
-                Err(reflexd_wire::ApiError { status, .. }) => facts.events_status = Some(*status),
+                Err(ApiError { status, .. }) => facts.events_status = Some(*status),
             }
         };
         events.inspect(note).boxed()

@@ -27,8 +27,10 @@ impl App {
         let (body, halt, assurance) = (body.queued()?, self.halt.clone(), Assurance::default());
         let start = move || {
             let (body, mut ticket) = body.open()?;
-            let Decoded { query, wishes, is_streamed, mut encoder } = self.decode(protocol, &exchange.caller, &body)?;
+            let Decoded { query, wishes, is_streamed, mut encoder, recalled_bytes } =
+                self.decode(protocol, &exchange.caller, &body)?;
             ticket.hold_places(query.prompts.len() * query.choices)?;
+            ticket.hold_more_bytes(recalled_bytes)?;
             let scope = wishes.cache_scope();
             if let Some(recording) = self.recording(&exchange, protocol.path(), &body) {
                 encoder = recording.around(encoder, &query, &scope, protocol);
@@ -45,7 +47,7 @@ impl App {
                 ),
                 false => self.model.respond(&query, &scope, protocol),
             };
-            let started = started.map(|events| exchange.watch(halt.interrupting(events), ticket));
+            let started = started.map(|events| exchange.watch(halt.interrupting(events), &wishes, ticket));
             Ok((started, encoder, is_streamed, is_routed.then_some(assurance)))
         };
         let (mut started, mut encoder, is_streamed, assurance) = off_the_runtime(start).await?;

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use reflexd_wire::ApiError;
 
-/// Of the bodies of all requests under way.
-const MAX_BYTES: usize = 512 << 20;
+/// Of the bodies of all requests under way, as they are once parsed.
+const MAX_BYTES: usize = 1 << 30;
 
 const RETRY_AFTER_S: u32 = 1;
 
@@ -63,6 +63,10 @@ impl Ticket {
         unless(places.grow(&mut self.places, count), || {
             format!("The server is busy: its queue of {} has no room for this request. Try again soon.", places.limit)
         })
+    }
+
+    pub(super) fn hold_more_bytes(&mut self, count: usize) -> Result<(), ApiError> {
+        self.hold_bytes(self.bytes + count)
     }
 
     pub(super) fn hold_bytes(&mut self, count: usize) -> Result<(), ApiError> {

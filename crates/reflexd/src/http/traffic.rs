@@ -43,6 +43,8 @@ pub(super) struct RecentMiss {
     pub(super) request: String,
     pub(super) time: u64,
     pub(super) report: CacheReport,
+    /// If so, others who have its key must not read it.
+    pub(super) is_salted: bool,
 }
 
 impl Traffic {
@@ -78,6 +80,7 @@ impl Traffic {
                 request: exchange.id.clone(),
                 time: now(),
                 report: report.clone(),
+                is_salted: facts.is_salted,
             });
         }
     }

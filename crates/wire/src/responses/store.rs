@@ -1,6 +1,6 @@
 //! Finished responses, kept in memory for `previous_response_id`. The least recently used make room.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::Value;
@@ -54,6 +54,11 @@ impl Store {
         Ok(())
     }
 
+    /// Of the history of a response, or zero if there is no such one.
+    pub(crate) fn footprint(&self, scope: &str, id: &str) -> Result<usize, ApiError> {
+        self.read(scope, id, |stored| crate::footprint(stored.history.as_bytes())).unwrap_or(Ok(0))
+    }
+
     pub(super) fn history(&self, scope: &str, id: &Field<'_>) -> Result<Vec<Value>, ApiError> {
         let history = self.read(scope, id.string()?, |stored| stored.history.clone());
         let missing = || ApiError {
@@ -75,15 +80,18 @@ impl Store {
         let Some(room) = self.max_bytes.checked_sub(bytes(&stored)) else { return };
         let mut entries = self.lock();
         let mut used: usize = entries.iter().map(bytes).sum();
-        while (used > room || entries.len() >= MAX_RESPONSES)
-            && let Some(oldest) = entries.pop_front()
-        {
+        while used > room || entries.len() >= MAX_RESPONSES {
+            let weight = |each: &Stored| if used > room { bytes(each) } else { 1 };
+            let Some(oldest) = oldest_of_the_largest_scope(&entries, weight).and_then(|index| entries.remove(index))
+            else {
+                break;
+            };
             used -= bytes(&oldest);
         }
         entries.push_back(stored);
     }
 
-    fn read(&self, scope: &str, id: &str, read: impl FnOnce(&Stored) -> String) -> Option<String> {
+    fn read<T>(&self, scope: &str, id: &str, read: impl FnOnce(&Stored) -> T) -> Option<T> {
         let mut entries = self.lock();
         let index = entries.iter().position(|stored| stored.is(scope, id))?;
         let stored = entries.remove(index)?;
@@ -93,6 +101,14 @@ impl Store {
     fn lock(&self) -> MutexGuard<'_, VecDeque<Stored>> {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// So that one key cannot push out all that the others have.
+fn oldest_of_the_largest_scope(entries: &VecDeque<Stored>, weight: impl Fn(&Stored) -> usize) -> Option<usize> {
+    let mut shares: HashMap<&str, usize> = HashMap::new();
+    entries.iter().for_each(|stored| *shares.entry(&stored.scope).or_default() += weight(stored));
+    let (largest, _) = shares.into_iter().max_by_key(|(_, share)| *share)?;
+    entries.iter().position(|stored| stored.scope == largest)
 }
 
 #[cfg(test)]
@@ -108,5 +124,14 @@ mod tests {
         insert("c", 100);
         insert("huge", 300);
         assert_eq!(["a", "b", "c", "huge"].map(|id| store.response("", id).is_ok()), [true, false, true, false]);
+    }
+
+    #[test]
+    fn a_scope_that_stores_much_pushes_out_its_own() {
+        let store = Store::new(250);
+        for (scope, id, bytes) in [("quiet", "a", 10), ("busy", "b", 100), ("busy", "c", 100), ("busy", "d", 100)] {
+            store.insert(scope, id, &"x".repeat(bytes).into(), Vec::new());
+        }
+        assert!(store.response("quiet", "a").is_ok() && store.response("busy", "b").is_err());
     }
 }

@@ -61,7 +61,7 @@ fn may_see(caller: &Caller, key: &str) -> bool {
 fn miss_body(key: &str, miss: &RecentMiss, may_quote: bool) -> Value {
     let mut body = cache_body(&miss.report);
     // An operator learns why and where another's prompt missed, and nothing of what it says.
-    if let Some(members) = body["miss"].as_object_mut().filter(|_| !may_quote) {
+    if let Some(members) = body["miss"].as_object_mut().filter(|_| !may_quote || miss.is_salted) {
         members.retain(|name, _| ["reason", "token", "message", "role"].contains(&name.as_str()));
     }
     json!({"request": miss.request, "time": miss.time, "key": key, "cache": body})
