@@ -1,7 +1,5 @@
 //! The prefix cache and cancellation, as a client sees them.
 
-use std::io::Write;
-use std::net::TcpStream;
 use std::thread;
 use std::time::Duration;
 
@@ -58,11 +56,8 @@ fn a_client_that_leaves_stops_the_work_and_what_was_done_stays_cached() {
     let server = Server::tiny("llama", &["--context", "1000000", "--kv-memory", "800MiB", "--threads", "1"]);
     for (token, (prompt_len, stream)) in (10..).zip([(1, true), (1, false), (200_000, true), (200_000, false)]) {
         let endless = json!({"logit_bias": {token.to_string(): 100}, "max_tokens": 800_000, "stream": stream});
-        let body = with(json!({"prompt": vec![token; prompt_len]}), endless).to_string();
-        let mut connection = TcpStream::connect(&server.address).unwrap();
-        let head =
-            format!("POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n", body.len());
-        connection.write_all((head + &body).as_bytes()).unwrap();
+        let connection =
+            server.begin_post("/v1/completions", &with(json!({"prompt": vec![token; prompt_len]}), endless));
         wait_until_busy_is(true, &server);
         // It blocks nobody, and each step of this request advances it too.
         server.complete(json!({"prompt": [9], "max_tokens": 80, "ignore_eos": true}));

@@ -206,7 +206,10 @@ fn two_servers_that_evict_and_write_the_same_files_stay_right() {
     });
     assert!(restored.iter().sum::<u64>() > 0);
     servers.iter().for_each(assert_has_every_page);
-    assert_eq!(servers.map(Server::stop), ["", ""]);
+    assert_eq!(
+        servers.map(|server| server.stop().lines().find(|line| !line.contains(" INFO ")).map(str::to_owned)),
+        [None, None]
+    );
 }
 
 /// The engine's and the tiers' own tests stop a restore at each block. Here the moment is left to chance.

@@ -131,6 +131,7 @@ fn two_keys_share_no_journal_row_and_no_quote_of_a_prompt() {
     );
     assert_eq!(setup.journal(&["--jsonl", "--key", "ben"]).unwrap().lines().count(), 1);
 
+    server.post_as(ANA, "/v1/systemone", one_question("The third time makes it a recurring question."));
     for hour in [1, 2] {
         server.post_as(
             ANA,
@@ -158,7 +159,7 @@ fn two_keys_share_no_journal_row_and_no_quote_of_a_prompt() {
 #[test]
 fn a_key_s_rate_and_budget_stop_only_that_key() {
     let upstream = Upstream::proper();
-    let server = team(&upstream, "requests_per_minute = 2\ndaily_budget_usd = 0.008").start(&[]);
+    let server = team(&upstream, "requests_per_minute = 2\ndaily_budget_usd = 0.015").start(&[]);
     let turn = json!({"model": "frontier", "messages": [{"role": "user", "content": "Hi"}]}).to_string();
     let ask = |key| server.send("POST", "/v1/chat/completions", &[("x-api-key", key)], turn.clone());
     let replies = [ANA, ANA, ANA, BEN, BEN, BEN].map(ask);

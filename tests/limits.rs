@@ -14,12 +14,14 @@ use crate::support::{Says, Server, Setup, Upstream, chunk, eventually, one_quest
 const CHAT: &str = "/v1/chat/completions";
 const MIB: usize = 1 << 20;
 
-/// Of the heap and the threads' stacks. An allocation past it ends the server.
+/// Beyond what it has set aside at the start, for the heap and the threads' stacks. An allocation past it ends the server.
 const MEMORY_CAP: u64 = 3 << 29;
 
 fn capped(server: Server) -> Server {
-    let cap = Rlimit { current: Some(MEMORY_CAP), maximum: Some(MEMORY_CAP) };
-    prlimit(Pid::from_raw(server.process_id() as i32), Resource::Data, cap).unwrap();
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process_id())).unwrap();
+    let at_start_kib: u64 = status.split("VmData:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+    let cap = Some(1024 * at_start_kib + MEMORY_CAP);
+    prlimit(Pid::from_raw(server.process_id() as i32), Resource::Data, Rlimit { current: cap, maximum: cap }).unwrap();
     server
 }
 

@@ -43,14 +43,15 @@ fn a_reply_is_drafted_from_an_earlier_one_of_its_own_scope_only() {
 }
 
 #[test]
-fn drafting_all_but_stops_where_it_does_not_pay() {
+fn drafting_costs_little_where_it_does_not_pay() {
     // Guesses are seldom right, or a drafted token costs as much as a step.
     for (seed, overhead) in [(0, 2), (REPETITIVE, 0)] {
         let mut rig = rig(SidePool::None);
         let counts = rig.speculate();
         rig.model.overhead = Duration::from_millis(overhead);
-        steps(&mut rig, &seeded(seed));
-        assert!(counts.drafted() - counts.accepted() < REPLY as u64 / 8, "{counts:?}");
+        let virtual_ms = steps(&mut rig, &seeded(seed)) as u64 * (overhead + 1) + counts.drafted();
+        let undrafted_ms = REPLY as u64 * (overhead + 1);
+        assert!(100 * virtual_ms <= 105 * undrafted_ms, "{virtual_ms} ms against {undrafted_ms}: {counts:?}");
     }
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 use super::Settings;
 
 /// Below this likeness, from 0 to 1, a suggestion would be a guess.
-const MIN_LIKENESS: f64 = 0.7;
+const MIN_LIKENESS: f64 = 0.8;
 
 impl Settings {
     /// Fills in what the flags and variables left unset from the file that `--config` names.
@@ -130,9 +130,7 @@ fn explain(message: &str) -> String {
     let is_a_setting = unknown != "config" && flags.get_arguments().any(|flag| flag.get_id() == unknown);
     match nearest.filter(|(likeness, _)| *likeness >= MIN_LIKENESS) {
         Some((_, nearest)) => format!("unknown field `{unknown}`; did you mean `{nearest}`?"),
-        _ if is_a_setting => {
-            format!("unknown field `{unknown}`; the server's own settings go above the first table")
-        }
+        _ if is_a_setting => format!("unknown field `{unknown}`; the server's own settings go above the first table"),
         _ => message.to_owned(),
     }
 }
