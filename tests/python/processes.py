@@ -76,5 +76,5 @@ def router(replicas):
         with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
             return f"http://127.0.0.1:{port}"
 
-    flags = ["--policy", "cache_aware", "--port", port, "--prometheus-port", metrics_port]
+    flags = ["--policy", "cache_aware", "--cb-failure-threshold", 3, "--port", port, "--prometheus-port", metrics_port]
     return started(["vllm-router", *flags, "--worker-urls", *(replica.url for replica in replicas)], find_url)

@@ -18,10 +18,11 @@ from stand_in import upstream
 
 SECONDS = int(os.environ.get("SOAK_SECONDS", 60))
 CLIENTS = 64
+POOL_TOKENS = 2048
 KEYS = ["one", "two", "three", "operator"]
 WORDS = ["the", "file", "test", "failed", "run", "again", "é", "<|im_end|>", "cache", "agent"]
 LAST_EVENTS = rb"response\.(completed|incomplete|failed)|message_stop|error"
-ENDINGS = re.compile(rb'^(data: \[DONE\]|data: \{"error".*|event: (%b)\n.*)\n\n' % LAST_EVENTS, re.MULTILINE)
+ENDINGS = re.compile(rb"^(data: \[DONE\]|event: (%b)\n.*)\n\n" % LAST_EVENTS, re.MULTILINE)
 TOOL = {"type": "function", "function": {"name": "run", "parameters": {"properties": {"on": {"type": "boolean"}}}}}
 
 
@@ -93,18 +94,18 @@ def footprint(server):
 def assert_nothing_is_held(server, port):
     gauges = ["reflexd_queue_places", "reflexd_waiting", "reflexd_running", "reflexd_leased_pages"]
     eventually(lambda: not any(server.metric(name, "operator") for name in gauges))
-    pool_tokens = int(re.findall(r"\((\d+) tokens", server.log.read_text())[0])
+    assert f"({POOL_TOKENS} tokens)" in server.log.read_text()
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300)) as connection:
-        whole_pool = {"prompt": [7] * (pool_tokens - 1), "max_tokens": 1}
+        whole_pool = {"prompt": [7] * (POOL_TOKENS - 1), "max_tokens": 1}
         connection.request("POST", "/v1/completions", json.dumps(whole_pool), {"x-api-key": KEYS[0]})
-        assert json.load(connection.getresponse())["usage"]["total_tokens"] == pool_tokens
+        assert json.load(connection.getresponse())["usage"]["total_tokens"] == POOL_TOKENS
 
 
 def test_every_request_ends_once_no_page_leaks_and_memory_is_flat(tmp_path):
-    flags = ["--kv-memory", "1MiB", "--disk-cache", "16MiB", "--restore", "always", "--encoder-model", TINY / "bert"]
+    flags = ["--kv-memory", "720KiB", "--disk-cache", "16MiB", "--restore", "always", "--encoder-model", TINY / "bert"]
     flags += ["--api-key", ",".join(KEYS[:-1]), "--operator-key", KEYS[-1], "--config", tmp_path / "config.toml"]
     with upstream(fault_share=0.2) as table:
-        (tmp_path / "config.toml").write_text(f"daily_budget_usd = 1e6\ncontext = 2048\n{table}")
+        (tmp_path / "config.toml").write_text(f"daily_budget_usd = 1e6\ncontext = {POOL_TOKENS}\n{table}")
         with reflexd(TINY / "llama", *flags, REFLEXD_LOG_FORMAT="json") as server, ThreadPoolExecutor(CLIENTS) as pool:
             port, deadline, footprints = int(server.url.split(":")[-1]), time.monotonic() + SECONDS, []
             clients = [pool.submit(client, port, seed, deadline) for seed in range(CLIENTS)]

@@ -94,7 +94,8 @@ impl Learner {
 
     /// The start of a head's question, unless it has been forgotten.
     pub fn title(&self, id: &str) -> Option<String> {
-        self.lessons().get(id).map(|lesson| lesson.title.clone())
+        let lesson = self.lessons().get(id).cloned()?;
+        Some(format!("{}{}", if lesson.takes_heads() { "" } else { "With new options: " }, lesson.title))
     }
 
     /// The questions that have recurred, the most asked first.

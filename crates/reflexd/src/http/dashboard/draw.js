@@ -38,8 +38,9 @@ export const count = (value) => Math.round(value).toLocaleString("en");
 /** @param {number} part @param {number} whole */
 export const percent = (part, whole = 1) => (whole ? `${+((100 * part) / whole).toFixed(1)}%` : "–");
 
-/** @param {number} usd */
-export function dollars(usd) {
+/** @param {number} amount */
+export function dollars(amount) {
+  const usd = Math.abs(amount) < 0.00005 ? 0 : amount;
   const digits = usd !== 0 && Math.abs(usd) < 0.1 ? 4 : 2;
   return usd.toLocaleString("en", { style: "currency", currency: "USD", minimumFractionDigits: digits });
 }
