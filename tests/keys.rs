@@ -80,6 +80,21 @@ fn two_keys_share_no_cached_token_in_memory_or_on_disk_and_a_salt_narrows_furthe
 }
 
 #[test]
+fn two_keys_share_no_cached_token_of_an_upstream_that_takes_a_salt() {
+    let middle = Server::tiny("llama", &[]);
+    let tier = format!("[[upstreams]]\nname = 'middle'\nurl = 'http://{}/v1'\nsalt_cache = true", middle.address);
+    let server = Setup::new(&format!("api_key = [{ANA:?}, {BEN:?}]\n{tier}")).start(&[]);
+    let hits = |(key, salt)| {
+        let turn = json!({"model": "middle", "max_tokens": 1, "cache_salt": salt, "messages": [{"role": "user", "content": "Hi"}]});
+        server.post_as(key, "/v1/chat/completions", turn).1["usage"]["prompt_tokens_details"]["cached_tokens"]
+            .as_u64()
+            .unwrap()
+            > 0
+    };
+    assert_eq!([(ANA, ""), (BEN, ""), (ANA, "x"), (ANA, "")].map(hits), [false, false, false, true]);
+}
+
+#[test]
 fn two_keys_share_no_stored_response() {
     let server = team(&Upstream::proper(), "").start(&[]);
     let request = json!({"input": "Hi", "max_output_tokens": 1});
@@ -162,6 +177,10 @@ fn a_key_s_rate_and_budget_stop_only_that_key() {
     let server = team(&upstream, "requests_per_minute = 2\ndaily_budget_usd = 0.015").start(&[]);
     let turn = json!({"model": "frontier", "messages": [{"role": "user", "content": "Hi"}]}).to_string();
     let ask = |key| server.send("POST", "/v1/chat/completions", &[("x-api-key", key)], turn.clone());
+    assert_eq!(
+        ["chat/completions", "responses"].map(|route| server.post_as(ANA, &format!("/v1/{route}/render"), "{}").0),
+        [404, 405]
+    );
     let replies = [ANA, ANA, ANA, BEN, BEN, BEN].map(ask);
     assert_eq!(
         (replies.each_ref().map(|reply| reply.status().as_u16()), upstream.heard().len()),

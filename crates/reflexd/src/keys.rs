@@ -50,7 +50,9 @@ impl Keys {
         }
         for (index, Key { hash, caller, .. }) in keys.iter().enumerate() {
             let (name, earlier) = (&caller.name, &keys[..index]);
-            ensure!(earlier.iter().all(|other| other.hash != *hash), "the key named {name} is given twice");
+            if let Some(twin) = earlier.iter().find(|other| other.hash == *hash) {
+                bail!("one key is given twice, as {} and as {name}", twin.caller.name);
+            }
             ensure!(earlier.iter().all(|other| other.caller.name != *name), "two keys are named {name}");
         }
         ensure!(

@@ -156,7 +156,7 @@ impl Started {
         let mut closed = pin!(connections.close());
         let mut is_closed = false;
         if cause.is_none() {
-            info!("stopping; requests under way have {drain:?} to finish, or until a second signal");
+            info!("stopping; requests under way have {} s to finish, or until a second signal", drain.as_secs());
             tokio::select! {
                 () = &mut closed => is_closed = true,
                 () = sleep(drain) => warn!("cutting short the requests that are left"),

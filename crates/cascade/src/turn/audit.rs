@@ -37,7 +37,7 @@ impl Turn {
         let (turn, mut entry) = (Arc::clone(self), out.entry.audit(teacher.name()));
         tokio::spawn(async move {
             let _turn = teacher.audit_slot().await;
-            let (started, bill) = (Instant::now(), Bill::new(&turn.caller));
+            let (started, bill) = (Instant::now(), Bill::new(&turn.caller, &turn.cache_scope));
             let compare = async {
                 let reference =
                     if let Some(reference) = reference { reference } else { turn.ask(&teacher, &bill).await? };

@@ -85,7 +85,8 @@ impl Cascade {
             (Gate::new(&self, wishes, Tier::can_chat)?, history::prompts(&wishes.cache_scope(), &conversation));
         let entry = Entry::of_turn(request, &wishes.caller.name, history::id_from(&prompts), gate.first_route());
         let (client, mut events) = mpsc::channel(1);
-        let mut outlet = Outlet::new(Arc::clone(&self), entry, Bill::new(&wishes.caller), client);
+        let mut outlet =
+            Outlet::new(Arc::clone(&self), entry, Bill::new(&wishes.caller, &wishes.cache_scope()), client);
         let turn = Arc::new(Turn {
             cascade: self,
             query,

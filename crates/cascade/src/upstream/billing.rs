@@ -37,6 +37,8 @@ pub(crate) struct Cost {
 #[derive(Clone, Default)]
 pub(crate) struct Bill {
     pub(super) payer: Arc<Caller>,
+    /// Stands for the payer and its own salt, and tells an upstream nothing else of them.
+    pub(super) cache_salt: Arc<str>,
     total: Arc<Mutex<Cost>>,
 }
 
@@ -97,8 +99,10 @@ impl Cost {
 }
 
 impl Bill {
-    pub(crate) fn new(payer: &Arc<Caller>) -> Self {
-        Self { payer: Arc::clone(payer), total: Arc::default() }
+    pub(crate) fn new(payer: &Arc<Caller>, cache_scope: &str) -> Self {
+        let salt =
+            blake3::Hash::from(blake3::derive_key("reflexd: a salt for an upstream's cache", cache_scope.as_bytes()));
+        Self { payer: Arc::clone(payer), cache_salt: salt.to_hex().as_str().into(), total: Arc::default() }
     }
 
     /// Leaves it empty, so that of several who share a call only one pays.

@@ -34,7 +34,7 @@ impl Tier {
         let scope = blake3::hash(inquiry.wishes.cache_scope().as_bytes());
         let key = blake3::keyed_hash(scope.as_bytes(), system_one::request_body("", &inquiry, &Map::new()).as_bytes());
         let work = async move {
-            let bill = Bill::new(&inquiry.wishes.caller);
+            let bill = Bill::new(&inquiry.wishes.caller, &inquiry.wishes.cache_scope());
             let answers = match tier.config.api() {
                 Some(api) => tier.ask_chat_model(api, &inquiry, &bill).await,
                 None => tier.ask_system_one(&inquiry, &bill).await,
@@ -60,7 +60,9 @@ impl Tier {
 
     async fn ask_system_one(&self, inquiry: &Inquiry, bill: &Bill) -> Result<Answers, Failure> {
         let model = self.config.model.as_deref().unwrap_or(system_one::DEFAULT_MODEL);
-        let body = system_one::request_body(model, inquiry, &self.config.extra_body);
+        let mut extra = self.config.extra_body.clone();
+        extra.extend(self.config.salt_cache.then(|| ("cache_salt".into(), (*bill.cache_salt).into())));
+        let body = system_one::request_body(model, inquiry, &extra);
         let read = |response, mut ticket: Ticket, deadline| async move {
             let reply = self.read_by(deadline, response, &mut ticket).await?;
             ticket.charge.correct(system_one::read_usage(&reply));

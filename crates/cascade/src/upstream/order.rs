@@ -67,6 +67,9 @@ impl Order {
             let json = api.request(Turn { model: tier.config.model.as_deref(), max_tokens, conversation, ..turn });
             let mut json = json.map_err(|cause| Failure::new(Kind::Refused, cause))?;
             merge(&mut json, &tier.config.extra_body.clone().into());
+            if tier.config.salt_cache {
+                json["cache_salt"] = (*bill.cache_salt).into();
+            }
             Ok(json)
         };
         let json = request(turn.conversation)?;

@@ -9,6 +9,7 @@ use reflexd_wire::{ApiError, Caller};
 use tracing::{info, warn};
 
 use super::browser::BrowserGuard;
+use super::{audience, is_metered};
 use crate::keys::Keys;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,8 +55,8 @@ impl Access {
     }
 
     /// A caller who is refused is still named, for the log.
-    pub(super) fn admit(&self, request: &Request, audience: Audience) -> (Arc<Caller>, Result<(), ApiError>) {
-        let mut sent = sent_keys(request.headers()).peekable();
+    pub(super) fn admit(&self, request: &Request, route: &str) -> (Arc<Caller>, Result<(), ApiError>) {
+        let (mut sent, audience) = (sent_keys(request.headers()).peekable(), audience(route));
         if audience == Audience::Anyone {
             return (Arc::default(), Ok(()));
         } else if self.keys.is_empty() {
@@ -70,7 +71,7 @@ impl Access {
         };
         let outcome = if audience == Audience::Operators && !key.caller.is_operator {
             Err(ApiError::new(403, "This route needs an operator's key, which --operator-key sets."))
-        } else if request.method() == Method::POST {
+        } else if request.method() == Method::POST && is_metered(route) {
             key.count_request()
         } else {
             Ok(())

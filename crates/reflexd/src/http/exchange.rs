@@ -17,7 +17,7 @@ use tracing::Level;
 
 use super::queue::Ticket;
 use super::traffic::Traffic;
-use super::{App, Failure, audience, body, is_polled};
+use super::{App, Failure, NO_ROUTE, body, is_polled};
 
 const REQUEST_ID_HEADER: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -53,8 +53,8 @@ pub(super) struct Facts {
 
 /// Stands before every route.
 pub(super) async fn around(State(app): State<App>, mut request: Request, next: Next) -> Response {
-    let route = request.extensions().get().map_or("other", MatchedPath::as_str).to_owned();
-    let (caller, admission) = app.access.admit(&request, audience(&route));
+    let route = request.extensions().get().map_or(NO_ROUTE, MatchedPath::as_str).to_owned();
+    let (caller, admission) = app.access.admit(&request, &route);
     let (id, method, uri) = (random_id("req_"), request.method().clone(), request.uri().clone());
     let (started, traffic, facts) = (Instant::now(), app.traffic, Mutex::default());
     let exchange = Arc::new(Exchange { id, caller, route, method, started, traffic, facts });

@@ -16,6 +16,7 @@ const DEFAULT_ROWS: u32 = 100;
 const MAX_ROWS: u32 = 1000;
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct Page {
     limit: Option<u32>,
     before: Option<i64>,

@@ -53,6 +53,11 @@ use crate::local::{Counters, LocalModel};
 /// For responses that a later request may continue.
 const STORE_BYTES: usize = 128 << 20;
 
+const STORED_RESPONSE: &str = "/v1/responses/{id}";
+
+/// What the log and the metrics call any path that is not served.
+const NO_ROUTE: &str = "other";
+
 /// The id in a path. One that is not UTF-8 is empty, and so is not found.
 struct Id(String);
 
@@ -104,6 +109,11 @@ fn audience(route: &str) -> Audience {
     }
 }
 
+/// Before each request, vllm-router tries a route of vLLM's own. That must not use up a key's rate.
+fn is_metered(route: &str) -> bool {
+    ![NO_ROUTE, STORED_RESPONSE].contains(&route)
+}
+
 /// These would drown out the rest, in the log and in the figures.
 fn is_polled(route: &str) -> bool {
     matches!(route, "/health" | "/metrics") || route.starts_with("/dashboard/")
@@ -129,7 +139,7 @@ pub(crate) fn router(services: Services) -> Router {
         .route("/v1/journal", get(journal::list))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
-        .route("/v1/responses/{id}", get(retrieve_response).delete(delete_response))
+        .route(STORED_RESPONSE, get(retrieve_response).delete(delete_response))
         .route("/v1/messages/count_tokens", computing(Protocol::Messages, App::count_tokens))
         .route("/v1/feedback", post(heads::take_feedback))
         .route("/v1/heads", get(heads::list))

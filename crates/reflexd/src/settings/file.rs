@@ -7,6 +7,7 @@ use clap::{Args, Command};
 use serde::{Deserialize, Deserializer};
 
 use super::Settings;
+use crate::text_file;
 
 /// Below this likeness, from 0 to 1, a suggestion would be a guess.
 const MIN_LIKENESS: f64 = 0.8;
@@ -65,7 +66,7 @@ impl Settings {
     }
 
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
-        let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;
+        let text = text_file::read(path).with_context(|| path.display().to_string())?;
         let mut settings: Self = toml::from_str(&text).map_err(|error| {
             let line = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default().matches('\n').count();
             let hint = table_hint(text.lines().nth(line).unwrap_or_default().trim());

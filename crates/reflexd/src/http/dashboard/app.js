@@ -131,7 +131,7 @@ function questionCard({ head, key, title, stretches }, { now, spans, span_s }) {
     "article",
     "",
     Object.assign(element("h3", "", title ?? head), { title: head }),
-    note(`${key && `${key}: `}${count(total("answers"))} answers, ${count(total("sampled"))} compared with the upstream's`),
+    note(`${key && `${key}: `}${count(total("answers"))} answered, ${count(total("sampled"))} compared with the upstream`),
     lines(kept, { ...axes, ends: ["", ""], height: 110, most: 1 }),
     budget ? lines(loss, { ...axes, height: 90 }) : note("No loss is certified for it."),
   );
