@@ -56,7 +56,8 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
 /// Neighbours of one kind are joined.
 fn parse(mut parser: Parser, output: &[u8], token_bytes: usize, was_cut: bool) -> Vec<Piece> {
     let mut text = ReplyText::new(&["STOP".to_owned()]);
-    let mut pieces: Vec<Piece> = output.chunks(token_bytes).flat_map(|token| parser.push(&text.push(token))).collect();
+    let read = |token| text.stopped_at().is_none().then(|| parser.push(&text.push(token)));
+    let mut pieces: Vec<Piece> = output.chunks(token_bytes).map_while(read).flatten().collect();
     pieces.extend([parser.push(&text.finish()), parser.finish(was_cut)].concat());
     pieces.dedup_by(|next, last| match (last, next) {
         (Piece::Text(last), Piece::Text(next))
