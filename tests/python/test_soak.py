@@ -31,10 +31,12 @@ def words(rng, most):
 
 
 def some_request(rng):
-    system, question = words(random.Random(rng.randrange(12)), 40), words(rng, 12)
+    # Texts recur and few responses are stored, or the warm-up would last as long as their bounded stores take to fill.
+    system, question = words(random.Random(rng.randrange(12)), 40), words(random.Random(rng.randrange(500)), 12)
     messages = [{"role": "user", "content": question}]
     chat = {"messages": [{"role": "system", "content": system}, *messages]}
     common = {"model": rng.choice(["local", "local", "auto", "frontier"]), "stream": rng.random() < 0.6}
+    common["store"] = rng.random() < 0.02
     limit, criteria = rng.randint(1, 40), {"retry": None, "stop": None}
     requests = [
         ("/v1/chat/completions", {**common, **chat, "max_tokens": limit}),
