@@ -4,11 +4,11 @@ import json
 import threading
 import types
 import typing
-import urllib.request
 from collections.abc import Iterable
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import openai
 import pytest
 import typing_extensions
 from anthropic.types.message_create_params import MessageCreateParams
@@ -84,8 +84,8 @@ def test_each_request_has_the_providers_type(serve, upstream, tmp_path, monkeypa
     monkeypatch.setenv("KEY", "ours")
     with serve(Path(__file__).parents[2] / "models/tiny/llama", "--config", config) as client:
         for path, body in REQUESTS:
-            with pytest.raises(urllib.error.HTTPError, match="400"):
-                urllib.request.urlopen(f"{client.base_url}{path[1:]}", json.dumps(body | {"model": "up"}).encode())
+            with pytest.raises(openai.BadRequestError):
+                client.post(path, body=body | {"model": "up"}, cast_to=object)
     route, request_type, key_header = KINDS[kind]
     # The decision is asked twice: with structured output, and without.
     assert len(upstream.heard) == len(REQUESTS) + 1
