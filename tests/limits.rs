@@ -114,6 +114,18 @@ fn status_of(connection: &mut TcpStream) -> String {
 }
 
 #[test]
+fn a_connection_serves_on_after_a_body_that_no_route_read() {
+    let (server, body) = (Server::tiny("llama", &[]), json!(" ".repeat(4 * MIB)));
+    for (path, status) in [("/v1/responses/render", "405"), ("/v1/chat/completions/render", "404")] {
+        let (mut connection, mut rest) = (server.begin_post(path, &body), String::new());
+        assert_eq!(status_of(&mut connection), status);
+        write!(connection, "GET /health HTTP/1.1\r\nconnection: close\r\n\r\n").unwrap();
+        connection.read_to_string(&mut rest).unwrap();
+        assert!(rest.ends_with(r#"{"status":"ok"}"#), "{path}: {rest}");
+    }
+}
+
+#[test]
 fn many_large_bodies_at_once_are_refused_before_memory_runs_out() {
     let (server, spaces) = (capped(Server::tiny("llama", &[])), vec![b' '; 31 * MIB]);
     let begin = |_| {

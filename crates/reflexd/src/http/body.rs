@@ -2,9 +2,8 @@
 
 use std::convert::Infallible;
 use std::io::Read;
-use std::time::Duration;
 
-use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use axum::http::{HeaderMap, HeaderName};
@@ -18,8 +17,6 @@ use super::connections::PATIENCE;
 use super::queue::Ticket;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
-
-const LINGER: Duration = Duration::from_secs(10);
 
 /// Never rejects a request, since only its route knows the shape of the error.
 pub(super) struct Received {
@@ -36,11 +33,6 @@ fn too_large() -> ApiError {
 /// In lower case, and empty if it is absent.
 pub(super) fn header_text(headers: &HeaderMap, name: HeaderName) -> String {
     String::from_utf8_lossy(headers.get(name).map_or(&[][..], |value| value.as_bytes())).trim().to_ascii_lowercase()
-}
-
-/// Most clients send their whole body before they read, and would see a broken connection in place of the refusal.
-pub(super) fn discard(rest: BodyDataStream) {
-    tokio::spawn(timeout(LINGER, rest.try_for_each(async |_| Ok(()))));
 }
 
 async fn receive(body: Body, ticket: &mut Ticket) -> Result<Vec<u8>, ApiError> {
@@ -60,7 +52,7 @@ async fn receive(body: Body, ticket: &mut Ticket) -> Result<Vec<u8>, ApiError> {
         Ok(())
     };
     let late = |_| ApiError::new(408, format!("The request body took over {} s to arrive.", PATIENCE.as_secs()));
-    timeout(PATIENCE, read).await.map_err(late)?.inspect_err(|_| discard(chunks))?;
+    timeout(PATIENCE, read).await.map_err(late)??;
     Ok(bytes)
 }
 

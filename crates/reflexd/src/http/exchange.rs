@@ -15,9 +15,10 @@ use reflexd_wire::decisions::Verdict;
 use reflexd_wire::{ApiError, Caller, Wishes, random_id};
 use tracing::Level;
 
+use super::lingering::lingering;
 use super::queue::Ticket;
 use super::traffic::Traffic;
-use super::{App, Failure, NO_ROUTE, body, is_polled};
+use super::{App, Failure, NO_ROUTE, is_polled};
 
 const REQUEST_ID_HEADER: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -52,7 +53,8 @@ pub(super) struct Facts {
 }
 
 /// Stands before every route.
-pub(super) async fn around(State(app): State<App>, mut request: Request, next: Next) -> Response {
+pub(super) async fn around(State(app): State<App>, request: Request, next: Next) -> Response {
+    let mut request = request.map(lingering);
     let route = request.extensions().get().map_or(NO_ROUTE, MatchedPath::as_str).to_owned();
     let (caller, admission) = app.access.admit(&request, &route);
     let (id, method, uri) = (random_id("req_"), request.method().clone(), request.uri().clone());
@@ -65,10 +67,7 @@ pub(super) async fn around(State(app): State<App>, mut request: Request, next: N
             error = app.halt.called() => Failure::at(&uri, error).into_response(),
             response = next.run(request) => response,
         },
-        Err(error) => {
-            body::discard(request.into_body().into_data_stream());
-            Failure::at(&uri, error).into_response()
-        }
+        Err(error) => Failure::at(&uri, error).into_response(),
     };
     exchange.facts().sent_status = Some(response.status().as_u16());
     response.headers_mut().extend(HeaderValue::from_str(&exchange.id).map(|id| (REQUEST_ID_HEADER, id)));

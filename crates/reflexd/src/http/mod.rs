@@ -13,6 +13,7 @@ mod generation;
 mod halt;
 mod heads;
 mod journal;
+mod lingering;
 mod metrics;
 mod models;
 mod queue;
