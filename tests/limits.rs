@@ -163,7 +163,8 @@ fn a_template_that_runs_too_long_is_stopped() {
     std::fs::write(&template, source).unwrap();
     let server = capped(Server::tiny("llama", &["--chat-template", template.path().to_str().unwrap()]));
     let ask = |rounds: usize| server.post(CHAT, turn(json!({"chat_template_kwargs": {"rounds": rounds}})));
-    assert_eq!(ask(100).0, 200);
+    // A round takes 30,000 steps.
+    assert_eq!(ask(1650).0, 200);
     assert_refused(ask(100_000), 400, "ran past its limit");
 }
 
