@@ -70,7 +70,8 @@ pub struct TierUse {
     pub limit: u64,
 }
 
-/// All but `look_for` and `usage` is called between steps. Only that, `vacate` and `flush` may wait for a copy or a disk.
+/// All but `look_for` and `usage` is called between steps. Only `look_for`, `vacate` and `flush` may wait for a copy or
+/// a disk.
 pub trait Store: Send + Sync {
     /// Stands for all that decides a block's bytes, other than its tokens.
     fn identity(&self) -> Key;

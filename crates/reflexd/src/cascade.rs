@@ -10,7 +10,7 @@ use reflexd_wire::{MAX_LOSSES, Policy};
 use tracing::{info, warn};
 
 use crate::learning;
-use crate::settings::{Settings, state_folder};
+use crate::settings::{Settings, is_an_amount, state_folder};
 
 const KEY_VARIABLE: &str = "REFLEXD_UPSTREAM_API_KEY";
 
@@ -34,7 +34,7 @@ impl Prepared {
             settings.max_loss.is_none_or(|share| MAX_LOSSES.contains(&share)),
             "--max-loss must be from 0.001 to 0.5"
         );
-        ensure!(budget.is_none_or(|usd| usd >= 0.0 && usd.is_finite()), "--daily-budget-usd must be 0 or more");
+        ensure!(budget.is_none_or(is_an_amount), "--daily-budget-usd must be 0 or more");
         let unpriced = configs.iter().filter(|tier| !tier.has_prices());
         let unpriced: Vec<String> = unpriced.map(|tier| tier.name.clone()).collect();
         let has_budgets = budget.is_some() || settings.has_key_budgets();

@@ -9,7 +9,7 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use reflexd_wire::{ApiError, Caller};
 use serde::Deserialize;
 
-use crate::settings::Settings;
+use crate::settings::{Settings, is_an_amount};
 
 const MAX_NAME_BYTES: usize = 64;
 
@@ -88,10 +88,6 @@ impl Keys {
 
 fn scope_of(secret: &[u8]) -> String {
     blake3::hash(secret).to_hex().to_string()
-}
-
-fn is_an_amount(usd: f64) -> bool {
-    usd >= 0.0 && usd.is_finite()
 }
 
 impl Key {

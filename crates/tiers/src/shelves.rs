@@ -80,7 +80,6 @@ impl Shelves {
         if self.has_host_tier { Tier::Host } else { Tier::Disk }
     }
 
-    /// A slot that the scheduler has given up keeps its block until it is vacated, so the device counts too.
     pub(crate) fn usage(&self) -> Vec<TierUse> {
         let [main, side] = self.pools.each_ref().map(|(_, host)| lock(host).bytes());
         let host = TierUse { tier: Tier::Host, bytes: main + side, limit: self.host_bytes };
@@ -89,6 +88,7 @@ impl Shelves {
         self.has_host_tier.then_some(host).into_iter().chain(disk).collect()
     }
 
+    /// A slot that the scheduler has given up keeps its block until it is vacated, so the device counts too.
     pub(crate) fn find(&self, block: &Block) -> Option<Tier> {
         if self.residents.has(block) || self.host(block.pool).has(block) {
             return Some(self.memory_tier());

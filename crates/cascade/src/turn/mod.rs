@@ -81,12 +81,12 @@ impl Cascade {
             [Prompt::Chat(conversation)] => Ok(Conversation::clone(conversation)),
             _ => Err(unsupported("model", "the cascade cannot continue a bare prompt")),
         }?;
+        let cache_scope = wishes.cache_scope();
         let (gate, prompts) =
-            (Gate::new(&self, wishes, Tier::can_chat)?, history::prompts(&wishes.cache_scope(), &conversation));
+            (Gate::new(&self, wishes, Tier::can_chat)?, history::prompts(&cache_scope, &conversation));
         let entry = Entry::of_turn(request, &wishes.caller.name, history::id_from(&prompts), gate.first_route());
         let (client, mut events) = mpsc::channel(1);
-        let mut outlet =
-            Outlet::new(Arc::clone(&self), entry, Bill::new(&wishes.caller, &wishes.cache_scope()), client);
+        let mut outlet = Outlet::new(Arc::clone(&self), entry, Bill::new(&wishes.caller, &cache_scope), client);
         let turn = Arc::new(Turn {
             cascade: self,
             query,
@@ -96,7 +96,7 @@ impl Cascade {
             is_streamed,
             gate,
             caller: Arc::clone(&wishes.caller),
-            cache_scope: wishes.cache_scope(),
+            cache_scope,
             assurance,
         });
         let work = stream::once(async move {

@@ -49,9 +49,9 @@ impl Access {
         }
     }
 
-    /// Whether those who have one name, which is empty without keys, may read each other's prompts.
-    pub(super) fn are_namesakes_trusted(&self) -> bool {
-        !self.keys.is_empty() || self.is_on_loopback
+    /// Whether a caller may read what was sent under a key's name. Without keys all have the same, empty one.
+    pub(super) fn may_quote(&self, caller: &Caller, key: &str) -> bool {
+        caller.name == key && (!self.keys.is_empty() || self.is_on_loopback)
     }
 
     /// A caller who is refused is still named, for the log.

@@ -206,6 +206,10 @@ pub(crate) struct Settings {
     pub(crate) store_trajectories: Option<bool>,
 }
 
+pub(crate) fn is_an_amount(usd: f64) -> bool {
+    usd >= 0.0 && usd.is_finite()
+}
+
 pub(crate) fn state_folder(given: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     let folder = |variable| std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     let usual =

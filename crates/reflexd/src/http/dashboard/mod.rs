@@ -76,8 +76,7 @@ pub(super) async fn status(State(app): State<App>, Extension(exchange): Current)
     let mut misses: Vec<_> =
         visible().flat_map(|(key, tally)| tally.recent_misses.iter().map(move |miss| (key, miss))).collect();
     misses.sort_by_key(|(_, miss)| std::cmp::Reverse(miss.time));
-    let describe =
-        |(key, miss): (&String, _)| miss_body(key, miss, *key == caller.name && app.access.are_namesakes_trusted());
+    let describe = |(key, miss): (&String, _)| miss_body(key, miss, app.access.may_quote(caller, key));
 
     let (counters, [.., computed]) = (&app.model.counters, prompt_tokens);
     let occupancy = counters.occupancy.read();
@@ -103,7 +102,7 @@ impl App {
         heads.sort_by_key(|(_, stretches)| -stretches.iter().map(|stretch| stretch.answers).sum::<i64>());
         let describe = |(head, stretches): (String, Vec<Stretch>)| {
             let (title, key) = (self.cascade.learner()?.title(&head)?, &stretches.first()?.key);
-            let title = (*key == caller.name && self.access.are_namesakes_trusted()).then_some(title);
+            let title = self.access.may_quote(caller, key).then_some(title);
             Some(json!({"head": head, "key": key, "title": title, "stretches": stretches}))
         };
         heads.into_iter().filter_map(describe).take(MAX_QUESTIONS).collect()
