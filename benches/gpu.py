@@ -138,12 +138,12 @@ class Run:
     def serving(
         self, model: Path, *flags: object, limit_s: float = 60, log: IO[str] | None = None, disk: str = "0"
     ) -> AbstractContextManager[Server]:
-        """The disk tier is off unless it is what is measured, since it would hash each new checkpoint."""
+        """There is no state folder unless the disk tier is measured, since each new checkpoint would be hashed."""
         command = [self.binaries / "reflexd", "serve", model, "--device", "cuda", "--disk-cache", disk, *flags]
         # Replies to random tokens repeat themselves, so guessing would flatter the figures.
         command += ["--speculate", "off"]
         limit_s = min(limit_s, self.deadline - time.monotonic())
-        return running(*self.launcher, *command, log=log or self.log, limit_s=limit_s)
+        return running(*self.launcher, *command, log=log or self.log, limit_s=limit_s, keeps_state=disk != "0")
 
     def measure_reflexd(self, checkpoint: Path, quant: str) -> None:
         with self.serving(checkpoint, "--quant", quant, limit_s=150) as server:

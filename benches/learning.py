@@ -1,6 +1,6 @@
 """Stream a labelled set through /v1/systemone from an empty state, with a stand-in upstream that answers from the set.
 
-    learning.py banking77|llmbar|gsm8k DATA [--policy balanced] [--seed 0] [--chat]
+    learning.py banking77|llmbar|gsm8k DATA [--policy balanced] [--seed 0] [--chat] [--intent NAME]
 
 DATA holds banking77/{train,test}.csv (github.com/PolyAI-LDN/task-specific-datasets), llmbar/llmbar.jsonl with recorded
 verdicts (github.com/princeton-nlp/LLMBar), and routellm/gsm8k.jsonl (github.com/lm-sys/RouteLLM).
@@ -12,6 +12,7 @@ import csv
 import json
 import random
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -51,6 +52,17 @@ def banking77(data: Path) -> list[list[Case]]:
     criteria = dict.fromkeys(row["category"] for row in parts[0])
     question = {"type": "choice", "instructions": "What is this message about?", "criteria": criteria}
     return [[Case(row["text"], question, row["category"]) for row in part] for part in parts]
+
+
+def one_against_the_rest(parts: list[list[Case]], intent: str) -> list[list[Case]]:
+    """Banking77 as a guardrail would see it: nearly every answer is "other"."""
+    if intent not in parts[0][0].question["criteria"]:
+        sys.exit(f"Banking77 has no intent {intent}")
+    question = {**parts[0][0].question, "criteria": {intent: None, "other": None}}
+    return [
+        [Case(case.state, question, intent if case.upstream_says == intent else "other") for case in part]
+        for part in parts
+    ]
 
 
 def llmbar_by_gpt4(data: Path) -> list[list[Case]]:
@@ -146,9 +158,12 @@ def main() -> None:
     parser.add_argument("--policy", default="balanced")
     parser.add_argument("--seed", type=int, default=0, help="of the shuffle; the server draws its own sample")
     parser.add_argument("--chat", action="store_true", help="also time completions, between the decisions")
+    parser.add_argument("--intent", help="ask of Banking77 only whether a message has this intent")
     args = parser.parse_args()
 
     parts, draws = SETS[args.set](args.data), random.Random(args.seed)
+    if args.intent:
+        parts = one_against_the_rest(parts, args.intent)
     cases = [case for part in parts for case in draws.sample(part, len(part))]
     first = len(parts[0]) if len(parts) > 1 else WARM_UP
     with StandIn(cases) as upstream, tempfile.NamedTemporaryFile("w") as config:
@@ -172,6 +187,7 @@ def main() -> None:
         "kept": round(statistics.mean(result.is_kept for result in measured), 4),
         "loss": round(statistics.mean(result.is_lost for result in measured), 4),
         "upstream calls": round(sum(number >= first for number in upstream.asked) / len(measured), 4),
+        "kept in all": round(statistics.mean(result.is_kept for result in results), 4),
         "upstream calls in all": round(len(upstream.asked) / len(results), 4),
         "minutes": round(sum(result.seconds for result in results) / 60, 1),
         "ms with the judge": milliseconds([result for result in results if result.read_the_judge]),
@@ -179,6 +195,9 @@ def main() -> None:
         "99th percentile without": slowest_percent([(r.met_a_fit, r.seconds) for r in results if not r.read_the_judge]),
         "99th percentile of completions": slowest_percent(chats),
     }
+    if args.intent:
+        rare = [result for result, case in zip(results, cases, strict=True) if case.upstream_says == args.intent]
+        report |= {"of the intent in all": len(rare), "missed": sum(result.is_lost for result in rare)}
     print(json.dumps(report))
 
 

@@ -44,8 +44,7 @@ class Server:
         start = time.perf_counter()
         reply = self.complete(prompt=prompt, max_tokens=max_tokens, temperature=temperature, ignore_eos=True, **more)
         seconds = time.perf_counter() - start
-        # A slow request that fails has already sent its 200.
-        if "error" in reply or reply["usage"]["completion_tokens"] != max_tokens * len(reply["choices"]):
+        if reply["usage"]["completion_tokens"] != max_tokens * len(reply["choices"]):
             raise RuntimeError(f"the request did not finish: {str(reply)[:300]}")
         return seconds
 
@@ -62,7 +61,9 @@ class Server:
 
 
 @contextmanager
-def running(*command: object, log: IO[str] | int = subprocess.DEVNULL, limit_s: float = 3600) -> Iterator[Server]:
+def running(
+    *command: object, log: IO[str] | int = subprocess.DEVNULL, limit_s: float = 3600, keeps_state: bool = True
+) -> Iterator[Server]:
     """The server is ended after `limit_s`, which also ends a request that hangs."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -71,7 +72,10 @@ def running(*command: object, log: IO[str] | int = subprocess.DEVNULL, limit_s: 
         # A benchmark's decisions do not belong in its user's ledger.
         tempfile.TemporaryDirectory() as state,
         subprocess.Popen(
-            arguments, stdout=subprocess.DEVNULL, stderr=log, env={**os.environ, "REFLEXD_STATE_DIR": state}
+            arguments,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            env=os.environ | ({"REFLEXD_STATE_DIR": state} if keeps_state else {"XDG_STATE_HOME": os.devnull}),
         ) as process,
     ):
         watchdog = threading.Timer(limit_s, process.kill)

@@ -94,6 +94,35 @@ fn a_limit_keeps_the_latest_prompts_whole() {
 }
 
 #[test]
+fn what_has_been_unused_for_seven_days_is_removed() {
+    let state = State::new();
+    let store = |seed| {
+        let mut server = state.serve("llama", &[]);
+        probe(&server, &random_prompt(seed, 100));
+        assert_eq!(server.terminate(), Some(0));
+    };
+    let let_days_pass = |days: u64| {
+        for file in state.entries(".page").iter().map(|path| fs::File::open(path).unwrap()) {
+            let modified = file.metadata().unwrap().modified().unwrap();
+            file.set_modified(modified - std::time::Duration::from_hours(24 * days)).unwrap();
+        }
+    };
+    let pages_after_a_start = |flags: &[&str]| {
+        drop(state.serve("llama", flags));
+        state.entries(".page").len()
+    };
+    store(1);
+    store(2);
+    let_days_pass(6);
+    store(1);
+    let_days_pass(2);
+    assert_eq!(pages_after_a_start(&[]), 3);
+    let_days_pass(100);
+    assert_eq!(["0", "103"].map(|days| pages_after_a_start(&["--disk-cache-days", days])), [3, 3]);
+    assert_eq!(pages_after_a_start(&["--disk-cache-days", "101", "--disk-cache", "0"]), 0);
+}
+
+#[test]
 fn with_a_limit_of_zero_nothing_is_written() {
     let state = State::new();
     probe(&state.serve("llama", &["--disk-cache", "0"]), &random_prompt(1, 1000));

@@ -187,7 +187,11 @@ fn a_bad_cascade_is_refused_before_the_model_loads() {
         (tier("").replace("\"a\"", "\"auto\""), "neither local nor auto"),
         (tier("").replace("http://", "secret@"), "URL must be like"),
         (tier("").replace("/v1", "/v1/chat/completions"), "must end before /chat/completions"),
-        (format!("daily_budget_usd = 1\n{}", tier("")), "no upstream has prices"),
+        (format!("daily_budget_usd = 1\n{}", tier("")), "which has no prices"),
+        (
+            format!("daily_budget_usd = 1\n{}{}", tier(""), Upstream::proper().tier("b", "")),
+            "cannot limit the upstream \"a\"",
+        ),
         ("[upstreams]".into(), "a tier starts with [[upstreams]]"),
         ("threshold = 90".into(), "from 0 to 1"),
         ("upstream_model = \"big\"".into(), "needs --upstream"),

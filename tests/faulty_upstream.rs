@@ -40,7 +40,7 @@ fn each_fault_gives_the_local_answer_with_its_cause_or_an_error() {
     ] {
         let upstream = Upstream::always(fault);
         let tier = upstream.tier("frontier", if status == 504 { "timeout_s = 0.2" } else { "retries = 0" });
-        let server = doubting(&tier, &[]);
+        let server = doubting(&tier, &["--on-failure", "degrade"]);
         let local = |body| with(body, json!({"model": "local"}));
         let (answer, reply) = (server.decide(one_question("x"))["answers"]["q"].take(), server.chat(turn()));
         assert_eq!(answer["probabilities"], server.decide(local(one_question("x")))["answers"]["q"]["probabilities"]);
@@ -54,6 +54,10 @@ fn each_fault_gives_the_local_answer_with_its_cause_or_an_error() {
         let (decision, chat) = (server.post("/v1/systemone", one_question("x")), server.post(CHAT, turn()));
         assert!(decision.0 == status && says(&decision.1["detail"]["message"], cause), "{decision:?}");
         assert!(chat.0 == status && says(&chat.1["error"]["message"], cause), "{chat:?}");
+
+        let server = doubting(&tier, &[]);
+        assert_eq!(server.post("/v1/systemone", one_question("x")).0, status);
+        assert_eq!(server.chat(turn())["reflexd"]["degraded"], true);
     }
     assert_eq!(elsewhere.heard().len(), 0);
 }
@@ -73,7 +77,11 @@ fn an_answer_outside_the_options_spoils_only_its_own_question() {
     ] {
         let mut body = one_question("x");
         body["questions"]["other"] = body["questions"]["q"].clone();
-        let reply = doubting(&Upstream::always(fault).tier("frontier", &format!("kind = {kind:?}")), &[]).decide(body);
+        let reply = doubting(
+            &Upstream::always(fault).tier("frontier", &format!("kind = {kind:?}")),
+            &["--on-failure", "degrade"],
+        )
+        .decide(body);
         let [bad, good] = ["q", "other"].map(|id| &reply["answers"][id]["reflexd"]);
         assert!(bad["tier"] == "local" && bad["degraded"] == true && says(&bad["cause"], cause), "{bad}");
         assert!(good["tier"] == "frontier" && good["degraded"] == false, "{good}");
@@ -165,14 +173,15 @@ fn a_refusal_inside_a_stream_is_free_final_and_no_outage() {
 }
 
 #[test]
-fn a_slow_turn_is_kept_alive_unless_it_may_yet_need_an_errors_status() {
+fn a_turn_that_fails_slowly_has_its_errors_status_unless_it_is_streamed() {
     let tier = Upstream::always(Says::Nothing).tier("frontier", "timeout_s = 7");
     let (lenient, strict) = (doubting(&tier, &[]), doubting(&tier, &["--on-failure", "error"]));
     let too_long = with(turn(), json!({"messages": [{"role": "user", "content": "~".repeat(5000)}]}));
     std::thread::scope(|scope| {
         scope.spawn(|| assert_eq!(strict.post(CHAT, turn()).0, 504));
         scope.spawn(|| assert_eq!(lenient.post(CHAT, too_long).0, 504));
-        scope.spawn(|| assert!(lenient.text(CHAT, turn()).starts_with('\n')));
+        // A line break would commit the status before the outcome is known.
+        scope.spawn(|| assert!(lenient.text(CHAT, turn()).starts_with('{')));
         let text = strict.text(CHAT, with(turn(), json!({"stream": true})));
         assert!(text.split_once(": keep-alive\n\n").is_some_and(|(_, after)| after.contains("timed out")), "{text}");
     });
@@ -180,8 +189,70 @@ fn a_slow_turn_is_kept_alive_unless_it_may_yet_need_an_errors_status() {
 
 #[test]
 fn a_request_that_an_upstream_echoes_is_not_quoted() {
-    let detail = json!({"detail": [{"loc": ["body", "state"], "msg": "Too odd", "input": "private"}]});
-    let upstream = Upstream::always(Says::Whole(422, String::new(), detail.to_string()));
-    let reply = doubting(&upstream.tier("jev", "kind = \"systemone\""), &[]).decide(one_question("private"));
-    assert_eq!(reply["answers"]["q"]["reflexd"]["cause"], r#"jev answered 422: Too odd at ["body","state"]"#);
+    const STATE: &str = "The vault's code is 4711.";
+    let detail = json!({"detail": [{"loc": ["body", "state"], "msg": "Too odd", "input": STATE}]});
+    let in_its_message = Says::error(500, &format!("Cannot read \"{STATE}\""));
+    for (kind, fault, cause) in [
+        ("systemone", Says::Whole(422, String::new(), detail.to_string()), r#"422: Too odd at ["body","state"]"#),
+        ("systemone", in_its_message.clone(), "500: Cannot read \"…"),
+        ("openai", in_its_message, "500: Cannot read …"),
+    ] {
+        let setup = Setup::new(&Upstream::always(fault).tier("jev", &format!("kind = {kind:?}\nretries = 0")));
+        let server = setup.start(&["--threshold", "1", "--on-failure", "degrade"]);
+        let reply = server.decide(one_question(STATE));
+        assert!(says(&reply["answers"]["q"]["reflexd"]["cause"], cause), "{reply}");
+        assert!(!(setup.journal(&["--jsonl"]).unwrap() + &server.stop()).contains("code is 4711"));
+    }
+}
+
+#[test]
+fn an_error_in_the_middle_of_a_stream_reaches_only_its_client() {
+    let upstream = Upstream::always(Says::Events(vec![chunk("Half"), json!({"error": {"message": "Bad: 4711"}})]));
+    let setup = Setup::new(&upstream.tier("frontier", ""));
+    let server = setup.start(&[]);
+    assert!(server.text(CHAT, with(turn(), json!({"model": "frontier", "stream": true}))).contains("Bad: 4711"));
+    assert_eq!(setup.export("--jsonl")[0]["cause"], "frontier reported an error");
+    assert!(!server.stop().contains("Bad: 4711"));
+}
+
+#[test]
+fn a_reply_that_its_upstream_cut_short_does_not_end_as_completed() {
+    let ended = |reason: &str| vec![chunk("Half"), json!({"choices": [{"delta": {}, "finish_reason": reason}]})];
+    let response = |kind: &str, status: Value| {
+        vec![
+            json!({"type": "response.output_text.delta", "delta": "Half"}),
+            json!({"type": kind, "response": {"status": status}}),
+        ]
+    };
+    for (kind, events, ending) in [
+        ("openai", ended("length"), "response.incomplete"),
+        ("openai", ended("content_filter"), "response.incomplete"),
+        ("openai", ended("model_length"), "response.incomplete"),
+        ("openai", ended("abort"), "response.failed"),
+        ("openai", ended("stop"), "response.completed"),
+        ("responses", response("response.incomplete", Value::Null), "response.incomplete"),
+        ("responses", response("response.completed", "incomplete".into()), "response.incomplete"),
+        ("responses", response("response.completed", "cancelled".into()), "response.failed"),
+    ] {
+        let server =
+            doubting(&Upstream::always(Says::Events(events)).tier("frontier", &format!("kind = {kind:?}")), &[]);
+        let last = server.stream("/v1/responses", json!({"model": "frontier", "input": "Hi"})).pop().unwrap();
+        assert_eq!(last["type"], ending, "{last}");
+    }
+}
+
+#[test]
+fn json_that_breaks_the_schema_of_its_answer_is_an_error() {
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {"type": "integer", "minimum": 3}}});
+    for (answer, status) in [("2", 502), ("3", 200)] {
+        let server = doubting(&Upstream::always(Says::completion(answer)).tier("frontier", ""), &[]);
+        let body = with(turn(), json!({"response_format": format}));
+        let pinned = with(body.clone(), json!({"model": "frontier"}));
+        assert_eq!(server.post(CHAT, &pinned).0, status);
+        assert_eq!(
+            server.text(CHAT, with(pinned, json!({"stream": true}))).contains("breaks the schema"),
+            status == 502
+        );
+        assert_eq!(server.chat(body)["reflexd"]["degraded"], status == 502);
+    }
 }

@@ -82,7 +82,7 @@ fn two_keys_share_no_cached_token_in_memory_or_on_disk_and_a_salt_narrows_furthe
 #[test]
 fn two_keys_share_no_cached_token_of_an_upstream_that_takes_a_salt() {
     let middle = Server::tiny("llama", &[]);
-    let tier = format!("[[upstreams]]\nname = 'middle'\nurl = 'http://{}/v1'\nsalt_cache = true", middle.address);
+    let tier = format!("[[upstreams]]\nname = 'middle'\nurl = 'http://{}/v1'", middle.address);
     let server = Setup::new(&format!("api_key = [{ANA:?}, {BEN:?}]\n{tier}")).start(&[]);
     let hits = |(key, salt)| {
         let turn = json!({"model": "middle", "max_tokens": 1, "cache_salt": salt, "messages": [{"role": "user", "content": "Hi"}]});
@@ -92,6 +92,17 @@ fn two_keys_share_no_cached_token_of_an_upstream_that_takes_a_salt() {
             > 0
     };
     assert_eq!([(ANA, ""), (BEN, ""), (ANA, "x"), (ANA, "")].map(hits), [false, false, false, true]);
+}
+
+#[test]
+fn an_upstream_that_refuses_a_salt_is_asked_without_for_every_key() {
+    let upstream = Upstream::start(|heard, _| match heard.body.get("cache_salt") {
+        Some(_) => Says::error(400, "Unrecognized request argument supplied: cache_salt"),
+        None => Says::properly(heard),
+    });
+    let server = team(&upstream, "").start(&[]);
+    let statuses = [ANA, BEN].map(|key| server.post_as(key, "/v1/systemone", one_question("x")).0);
+    assert_eq!((statuses, upstream.heard().len()), ([200, 200], 3));
 }
 
 #[test]
@@ -160,7 +171,8 @@ fn two_keys_share_no_journal_row_and_no_quote_of_a_prompt() {
             .concat()
     };
     let has = |key, text| shown(key).contains(text);
-    eventually("the miss is shown", || has(ANA, "private") && has(ANA, "What now?"));
+    eventually("the miss is shown", || has(ANA, "diverged") && has(ANA, "What now?"));
+    assert!(!has(ANA, "private"));
     assert!(has(OPS, "diverged") && !has(OPS, "private") && !has(OPS, "What now?"));
     assert!(!has(BEN, "diverged") && !has(BEN, "\"ana\""));
     for hour in [1, 2] {

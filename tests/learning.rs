@@ -1,59 +1,12 @@
-//! Heads, certificates and audits. A state names its own right answer, which the tiny encoder can learn to see.
+//! Heads, certificates and audits.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::support::{CALL_USD, Says, Server, Setup, Upstream, easy_case, one_question, tiny, with};
-
-const MOST_DECISIONS: usize = 5000;
-
-/// Says what the state says, or the opposite while `is_contrary`.
-fn teacher(is_contrary: Arc<AtomicBool>) -> Upstream {
-    Upstream::start(move |heard, _| {
-        let asked: Value = serde_json::from_str(heard.body["messages"][1]["content"].as_str().unwrap()).unwrap();
-        let says_stop = asked["state"].as_str().unwrap().starts_with("stop") != is_contrary.load(Ordering::Relaxed);
-        Says::completion(&json!({"q1": if says_stop { "stop" } else { "retry" }}).to_string())
-    })
-}
-
-fn setup(upstream: &Upstream, more: &str) -> Setup {
-    Setup::new(&format!("encoder_model = {:?}\n{}", tiny("bert"), upstream.tier("frontier", more)))
-}
-
-fn ask(server: &Server, n: usize) -> Value {
-    server.decide(one_question(&easy_case(n).0))["answers"]["q"].take()
-}
-
-fn head(server: &Server) -> Value {
-    server.get("/v1/heads").1.pointer("/data/0").cloned().unwrap_or_default()
-}
-
-/// Fitting and audits go on in the background.
-#[track_caller]
-fn eventually(mut is_so: impl FnMut() -> bool) {
-    let mut tries = (0..3000).inspect(|_| std::thread::sleep(Duration::from_millis(20)));
-    assert!(tries.any(|_| is_so()), "it never came to be");
-}
-
-#[track_caller]
-fn ask_until(server: &Server, is_reached: impl Fn(&Value) -> bool) {
-    let is_reached_after = |n: usize| (ask(server, n), n.is_multiple_of(20) && is_reached(&head(server))).1;
-    assert!((0..MOST_DECISIONS).any(is_reached_after), "{}", head(server));
-}
-
-fn is_learned(head: &Value) -> bool {
-    head["skips_judge"] == true && head["thresholds"]["balanced"] == 0.0
-}
-
-#[track_caller]
-fn assert_kept(answer: &Value, n: usize) {
-    let route = &answer["reflexd"];
-    assert_eq!(json!([answer["choice"], route["tier"], route["certified"]]), json!([easy_case(n).1, "local", true]));
-    assert_eq!(route["label_mass"], Value::Null, "the judge was read");
-}
+use crate::support::learning::{MOST_DECISIONS, ask, ask_until, assert_kept, head, is_learned, setup, teacher};
+use crate::support::{CALL_USD, Says, Setup, Upstream, easy_case, eventually, one_question, tiny, with};
 
 #[test]
 fn a_question_is_learned_outlives_a_kill_stays_with_its_key_and_is_withdrawn_when_it_drifts() {
@@ -99,7 +52,7 @@ fn a_head_can_be_rolled_back_pinned_and_forgotten() {
     assert_eq!([change("rollback", json!({})).0, change("pin", json!({"version": 99})).0], [409, 404]);
     assert_eq!(change("pin", json!({"verison": 1})).0, 400);
     change("pin", json!({"version": learned}));
-    eventually(|| is_learned(&head(&server)));
+    eventually("it is certified again", || is_learned(&head(&server)));
     assert_eq!(change("unpin", json!({})).1["pinned"], false);
 
     assert_eq!([server.delete(&path).0, server.delete(&path).0], [200, 404]);
@@ -108,21 +61,21 @@ fn a_head_can_be_rolled_back_pinned_and_forgotten() {
 
 #[test]
 fn without_evidence_quality_keeps_nothing_and_fast_is_audited_at_a_cost() {
-    let upstream = Upstream::proper();
+    let upstream = teacher(Arc::default());
     let setup = setup(&upstream, "");
     let server = setup.start(&[]);
-    let route =
-        |wishes| server.decide(with(one_question("x"), json!({"reflexd": wishes})))["answers"]["q"]["reflexd"].take();
+    let route = |n, wishes| {
+        server.decide(with(one_question(&easy_case(n).0), json!({"reflexd": wishes})))["answers"]["q"]["reflexd"].take()
+    };
     let terms =
-        |wishes| Some(route(wishes)).map(|route| json!([route["reason"], route["threshold"], route["certified"]]));
+        |wishes| Some(route(0, wishes)).map(|route| json!([route["reason"], route["threshold"], route["certified"]]));
     assert_eq!(terms(json!({"policy": "quality"})), Some(json!(["unproven", null, false])));
     assert_eq!(terms(json!({"policy": "balanced"})), Some(json!(["doubtful", 0.9, false])));
-    assert_eq!(terms(json!({"max_loss": 0.3})), Some(json!(["doubtful", 0.7, false])));
+    assert_eq!(terms(json!({"max_loss": 0.3})), Some(json!(["unproven", null, false])), "it has recurred");
 
-    // The teacher always says `stop`. Once the judge is known to, or a head does, answers are kept and some are audited.
     let is_audit = |entry: &&Value| entry["reason"] == "audit";
-    eventually(|| {
-        (0..50).for_each(|_| _ = route(json!({"policy": "fast"})));
+    eventually("a kept answer is audited", || {
+        (0..50).for_each(|n| _ = route(n, json!({"policy": "fast"})));
         setup.export("--jsonl").iter().any(|entry| is_audit(&entry))
     });
     let entries = setup.export("--jsonl");
@@ -194,8 +147,8 @@ fn drafts_are_certified_by_what_the_upstream_does_and_feedback_moves_their_thres
 
     let complained_of =
         |n| Some(turn(n)).inspect(|route| assert!(route["tier"] != "local" || complain(route) == 200)).unwrap();
-    let moved = (500..700).map(complained_of).find(|route| route["threshold"] != 0.0).unwrap();
-    assert!(moved["threshold"].as_f64() > Some(0.0) && head(&server)["withdrawals"] == 0, "{moved}");
+    let moved = (500..700).map(complained_of).find(|route| route["threshold"].as_f64() > Some(0.0)).unwrap();
+    assert_eq!(head(&server)["withdrawals"], 0, "{moved}");
 }
 
 #[test]
@@ -209,7 +162,8 @@ fn states_that_are_too_long_for_the_judge_are_learned_too() {
 
 #[test]
 fn feedback_alone_certifies_nothing_while_the_teacher_is_down() {
-    let server = setup(&Upstream::always(Says::error(401, "")), "").start(&["--policy", "fast"]);
+    let server =
+        setup(&Upstream::always(Says::error(401, "")), "").start(&["--policy", "fast", "--on-failure", "degrade"]);
     for n in 0..150 {
         let answer = ask(&server, n);
         assert_eq!(

@@ -7,8 +7,7 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 
 use crate::support::{
-    CALL_USD, FROM_ABOVE, Says, Server, Setup, Upstream, failure, files_under, one_question, repository, serve, tiny,
-    with,
+    CALL_USD, FROM_ABOVE, Says, Server, Setup, Upstream, failure, files_under, one_question, serve, tiny, with,
 };
 
 fn pinned(messages: Value) -> Value {
@@ -53,7 +52,7 @@ fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
 fn the_budget_holds_for_calls_side_by_side_and_after_a_restart() {
     let upstream = Upstream::proper();
     let setup = Setup::new(&format!(
-        "threshold = 1\ndaily_budget_usd = 0.06\n{}",
+        "threshold = 1\non_failure = 'degrade'\ndaily_budget_usd = 0.06\n{}",
         upstream.tier("frontier", "max_output_tokens = 10")
     ));
     let server = setup.start(&[]);
@@ -111,29 +110,21 @@ fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
 }
 
 #[test]
-fn a_ledger_of_each_format_opens_whole() {
-    let stored = |name: String| fs::read_to_string(repository().join("tests/formats").join(name)).unwrap();
-    for (format, summary) in
-        [(1, "Kept local: 1 of 4 (25.0%)\nSpent: $0.0138\n"), (2, "Kept local: 1 of 3 (33.3%)\nSpent: $0.0210\n")]
-    {
-        let (setup, file) = (Setup::new(""), repository().join(format!("tests/formats/ledger-{format}.sqlite")));
-        fs::copy(&file, setup.state_dir().join("ledger.sqlite")).unwrap();
-        // Rows of format 1 belong to no key.
-        let export = || {
-            ["--jsonl", "--trajectories"]
-                .map(|flag| setup.journal(&[flag]).unwrap())
-                .concat()
-                .replace(",\"key\":\"\"", "")
-        };
-        assert_eq!(export(), stored(format!("ledger-{format}.jsonl")));
-        assert!(setup.journal(&[]).unwrap().contains(summary));
-        assert!(
-            fs::read(file).unwrap() == fs::read(setup.state_dir().join("ledger.sqlite")).unwrap(),
-            "reading changed it"
-        );
-        let before = setup.export("--jsonl");
-        setup.start(&[]).decide(one_question("x"));
-        assert_eq!(setup.export("--jsonl").split_last().unwrap().1, before);
+fn after_a_clean_stop_a_copy_of_each_file_alone_is_whole() {
+    let setup = Setup::new(&Upstream::proper().tier("frontier", ""));
+    let mut server = setup.start(&["--threshold", "1"]);
+    for n in 0..200 {
+        server.decide(one_question(&n.to_string()));
+    }
+    // While anything else has the file open, SQLite leaves the log as it is.
+    let reader = rusqlite::Connection::open(setup.state_dir().join("ledger.sqlite")).unwrap();
+    reader.execute_batch("PRAGMA user_version").unwrap();
+    assert_eq!(server.terminate(), Some(0));
+    for (file, table) in [("ledger.sqlite", "decisions"), ("heads.sqlite", "examples")] {
+        let copy = tempfile::tempdir().unwrap();
+        fs::copy(setup.state_dir().join(file), copy.path().join(file)).unwrap();
+        let open = rusqlite::Connection::open(copy.path().join(file)).unwrap();
+        assert_eq!(open.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0)), Ok(200), "{file}");
     }
 }
 
@@ -153,6 +144,8 @@ fn a_file_that_is_not_our_ledger_is_named_and_left_alone() {
     let run = |sql| rusqlite::Connection::open(&file).unwrap().execute_batch(sql).unwrap();
     run("PRAGMA user_version = 99");
     assert_refused("a newer reflexd wrote it in format 99");
+    run("PRAGMA user_version = 1");
+    assert_refused("format 1, which no release wrote");
     run("PRAGMA application_id = 7");
     assert_refused("another program's database");
     fs::write(&file, "Some notes. ".repeat(20)).unwrap();
@@ -183,8 +176,9 @@ fn a_call_that_timed_out_keeps_its_length_limit_reserved_and_one_that_was_cut_do
 }
 
 #[test]
-fn a_spent_budget_is_named_where_there_is_no_local_answer() {
+fn a_spent_budget_is_named_where_no_local_answer_may_stand() {
     let server = Setup::new(&format!("daily_budget_usd = 0\n{}", Upstream::proper().tier("frontier", ""))).start(&[]);
+    assert_eq!(server.post("/v1/systemone", one_question("x")).0, 402);
     let image = json!([{"type": "image", "source": {"type": "url", "url": "data:,"}}]);
     for (content, expected, opening) in
         [(image, 402, "No upstream"), ("~".repeat(5000).into(), 400, "prompt is too long")]

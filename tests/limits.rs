@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::{Map, Value, json};
 
-use crate::support::{Says, Server, Setup, Upstream, chunk, eventually, one_question, with};
+use crate::support::{Says, Server, Setup, Upstream, chunk, copy_of, eventually, one_question, serve, with};
 
 const CHAT: &str = "/v1/chat/completions";
 const MIB: usize = 1 << 20;
@@ -18,9 +18,13 @@ const MIB: usize = 1 << 20;
 const MEMORY_CAP: u64 = 3 << 29;
 
 fn capped(server: Server) -> Server {
+    capped_at(server, MEMORY_CAP)
+}
+
+fn capped_at(server: Server, bytes: u64) -> Server {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.process_id())).unwrap();
     let at_start_kib: u64 = status.split("VmData:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
-    let cap = Some(1024 * at_start_kib + MEMORY_CAP);
+    let cap = Some(1024 * at_start_kib + bytes);
     prlimit(Pid::from_raw(server.process_id() as i32), Resource::Data, Rlimit { current: cap, maximum: cap }).unwrap();
     server
 }
@@ -95,6 +99,74 @@ fn a_body_is_bounded_as_it_is_declared_sent_and_decompressed() {
     let endless = reqwest::blocking::Body::new(std::io::repeat(b' ').take(100 * MIB as u64));
     assert_eq!(server.send("POST", "/detokenize", &[], endless).status(), 413);
     assert_eq!(status_of(&mut announce(&server, 1 << 40)), "413");
+}
+
+/// The processor time after which the system ends it, counted from its start.
+fn limit_seconds(server: &Server, seconds: u64) {
+    let limit = Rlimit { current: Some(seconds), maximum: Some(seconds) };
+    prlimit(Pid::from_raw(server.process_id() as i32), Resource::Cpu, limit).unwrap();
+}
+
+/// Real vocabularies have a token this long, so a text's size alone says little.
+fn with_a_long_token() -> tempfile::TempDir {
+    let folder = copy_of("llama");
+    let path = folder.path().join("tokenizer.json");
+    let mut tokenizer: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    let added = tokenizer["added_tokens"].as_array_mut().unwrap();
+    added.push(with(added[0].clone(), json!({"id": 1000, "content": "=".repeat(256), "special": false})));
+    std::fs::write(path, tokenizer.to_string()).unwrap();
+    folder
+}
+
+#[test]
+fn a_text_that_cannot_fit_is_refused_before_it_is_tokenized_whole() {
+    let (model, flags) = (with_a_long_token(), ["--context", "131072", "--threads", "1"]);
+    let request = |path: &str, text: String| match path {
+        "/v1/completions" | "/tokenize" => json!({"prompt": text}),
+        "/v1/responses" => json!({"input": text}),
+        "/v1/systemone" => one_question(&text),
+        "/v1/decisions" => json!({"input": text, "questions": [{"type": "predicate", "instructions": "Is it?"}]}),
+        _ => json!({"messages": [{"role": "user", "content": text}]}),
+    };
+    let paths =
+        [CHAT, "/v1/messages", "/v1/responses", "/v1/completions", "/v1/systemone", "/v1/decisions", "/tokenize"];
+    let as_instructions = json!({"instructions": "word ".repeat(6_000_000), "input": "Hi"});
+    let server = capped_at(Server::start(&mut serve(model.path(), &flags)), 200_000_000);
+    assert_refused(server.post("/v1/responses", as_instructions), 400, "tokens");
+    // The smaller one would fit if its tokens were long, so it has to be counted.
+    for (path, bytes) in paths.map(|path| (path, 30_000_000)).into_iter().chain([(CHAT, 2_000_000)]) {
+        let server = capped_at(Server::start(&mut serve(model.path(), &flags)), 200_000_000);
+        limit_seconds(&server, 20);
+        assert_refused(server.post(path, request(path, "word ".repeat(bytes / 5))), 400, "tokens");
+    }
+}
+
+#[test]
+fn a_schema_that_is_too_wide_is_refused_with_the_limit() {
+    let server = capped(Server::tiny("llama", &["--context", "131072"]));
+    let object = |prefix: &str, count: usize| {
+        let properties: Map<_, _> = (0..count).map(|n| (format!("{prefix}{n}"), json!({"type": "string"}))).collect();
+        json!({"type": "object", "properties": properties})
+    };
+    let ask = |schema: Value| {
+        let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+        server.post(CHAT, turn(json!({"response_format": format, "max_tokens": 40, "seed": 1})))
+    };
+    assert_refused(ask(object("p", 5000)), 400, "5000 optional properties, and the limit is 2000");
+    assert_eq!(ask(object("p", 2000)).0, 200);
+    let required: Vec<String> = (0..5000).map(|n| format!("p{n}")).collect();
+    assert_eq!(ask(with(object("p", 5000), json!({"required": required}))).0, 200);
+    assert_refused(
+        ask(json!({"anyOf": [object("p", 2000), object("q", 2000), object("r", 2000)]})),
+        400,
+        "too complex",
+    );
+    let nested =
+        |parts: usize| json!({"properties": (0..parts).map(|n| (n.to_string(), object("p", 1999))).collect::<Value>()});
+    assert_eq!(ask(nested(4)).0, 200);
+    assert_refused(ask(nested(8)), 400, "16000 properties in all, and the limit is 8000");
+    let tools = json!([{"function": {"name": "wide", "parameters": object("p", 2001)}}]);
+    assert_refused(server.post(CHAT, turn(json!({"tools": tools, "tool_choice": "required"}))), 400, "in wide");
 }
 
 fn announce(server: &Server, bytes: usize) -> TcpStream {

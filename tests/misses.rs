@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, probe, random_prompt, with};
+use crate::support::{Server, eventually, probe, random_prompt, with};
 
 const RULES: &str = "You work in a repository. Read a file before you change it, and run the tests after each change.";
 
@@ -32,9 +32,9 @@ fn a_timestamp_in_the_system_prompt_shows_in_one_reply() {
     assert_eq!((&first["device"], &first["miss"]), (&json!(0), &Value::Null));
     let miss = &second["miss"];
     assert_eq!((place(miss), &miss["token"]), (json!(["diverged", 0, "system", null]), &second["device"]));
-    let [before, cached, sent] = ["before", "cached", "sent"].map(|side| miss[side].as_str().unwrap());
+    let [before, sent] = ["before", "sent"].map(|side| miss[side].as_str().unwrap());
     assert!(before.ends_with("The time is 09:4"), "{miss}");
-    assert!(cached.starts_with("1. You work") && sent.starts_with("2. You work"), "{miss}");
+    assert!(sent.starts_with("2. You work"), "{miss}");
 }
 
 #[test]
@@ -109,15 +109,22 @@ fn another_key_learns_nothing() {
     };
     let first = ask("Bearer one", 41);
     assert_eq!(ask("Bearer two", 42), first);
-    assert!(ask("Bearer one", 43)["miss"]["cached"].as_str().unwrap().starts_with("1. You"));
+    assert!(ask("Bearer one", 43)["miss"]["sent"].as_str().unwrap().starts_with("3. You"));
 }
 
 #[test]
-fn on_a_network_clients_without_a_key_are_not_quoted_to_each_other() {
-    let server = Server::tiny("qwen3", &["--host", "0.0.0.0", "--allow-keyless"]);
-    let [_, second] = [41, 42].map(|time| chat(&server, &[("system", &stamped(time)), ("user", "Go.")], json!({})));
-    assert_eq!(
-        (place(&second["miss"]), &second["miss"]["cached"]),
-        (json!(["diverged", 0, "system", null]), &json!(""))
-    );
+fn people_who_share_a_key_are_not_quoted_to_each_other() {
+    for (flags, quotes_on_the_dashboard) in [(&["--api-key", "team"][..], false), (&[], true)] {
+        let server = Server::tiny("qwen3", flags);
+        let ask = |words: &str| {
+            let body = json!({"prompt": format!("{RULES} {words} {RULES}"), "max_tokens": 1});
+            server.post_as("team", "/v1/completions", body).1.to_string()
+        };
+        ask("My salary is 91000.");
+        let reply = ask("Where is lunch?");
+        assert!(reply.contains("Where is lunch?") && !reply.contains("salary"), "{reply}");
+        let dashboard = || server.get_as("team", "/dashboard/status").1.to_string();
+        eventually("the miss is shown", || dashboard().contains("diverged"));
+        assert_eq!([dashboard().contains("salary"), dashboard().contains("lunch")], [false, quotes_on_the_dashboard]);
+    }
 }

@@ -200,6 +200,21 @@ fn a_file_that_is_cut_while_serving_fails_requests_and_leaves_nothing_wrong_in_t
 }
 
 #[test]
+fn rows_of_other_weights_that_are_written_over_the_file_are_never_used() {
+    let folder = copy_of("memory");
+    let path = folder.path().join("model.safetensors");
+    let server = Server::start(&mut serve(folder.path(), &["--tables", "file"]));
+    let mut other = fs::read(&path).unwrap();
+    // The lowest bits of each number, which leaves it finite.
+    for byte in other[offset_of_row(&path, 0) as usize..].iter_mut().step_by(2) {
+        *byte ^= 1;
+    }
+    fs::write(&path, other).unwrap();
+    let (status, reply) = server.post("/v1/completions", json!({"prompt": [7, 8, 9], "max_tokens": 1}));
+    assert!(status == 500 && reply.to_string().contains("has been overwritten"), "{reply}");
+}
+
+#[test]
 fn a_damaged_table_is_refused_at_load_wherever_it_would_go() {
     type Damage = fn(&Path);
     let cases: [(Damage, &str); 3] = [

@@ -74,7 +74,7 @@ fn a_call_that_the_limit_cuts_off_is_never_done_and_never_text() {
     }
     let capped = Server::tiny("llama", &["--context", "4096", "--max-output-tokens", &(tokens - 20).to_string()]);
     let last = capped.stream("/v1/responses", body).pop().unwrap();
-    assert_eq!([&last["type"], &last["response"]["status"]], ["response.completed", "incomplete"]);
+    assert_eq!([&last["type"], &last["response"]["status"]], ["response.incomplete", "incomplete"]);
     assert_eq!(last["response"]["output"], json!([]));
 }
 

@@ -192,6 +192,16 @@ fn a_draft_over_its_own_limit_is_written_in_full_if_no_upstream_answers() {
 }
 
 #[test]
+fn an_unsound_draft_stands_in_for_an_upstream_only_if_that_is_asked_for() {
+    let down = Upstream::always(Says::error(401, ""));
+    let invalid = calling(CHAT, json!({"not": {"required": ["city"]}}));
+    for (flags, status) in [(&[][..], 502), (&["--draft-tokens", "4"], 502), (&["--on-failure", "degrade"], 200)] {
+        let server = trusting(&down, flags);
+        assert_eq!([invalid.clone(), droning(&server, 900)].map(|body| server.post(CHAT, body).0), [status; 2]);
+    }
+}
+
+#[test]
 fn credentials_and_metadata_stay_here() {
     let upstream = Upstream::proper();
     let server = trusting(&upstream, &[]);

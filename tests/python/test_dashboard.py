@@ -31,7 +31,8 @@ expect.set_options(timeout=60_000)
 
 
 def post(server, key, path, **body):
-    request = urllib.request.Request(server.url + path, json.dumps(body).encode(), {"x-api-key": key})
+    headers = {"x-api-key": key, "content-type": "application/json"}
+    request = urllib.request.Request(server.url + path, json.dumps(body).encode(), headers)
     urllib.request.urlopen(request).close()
 
 
@@ -92,7 +93,7 @@ def test_a_key_sees_its_figures_and_its_text_as_text(page, server):
     expect(page.locator("#questions h3")).to_have_text([MARKUP, f"With new options: {MARKUP}"])
     expect(page.locator("#questions")).to_contain_text("budget: 2%")
     expect(page.locator("#misses")).to_contain_text("The prompt changed")
-    expect(page.locator("#misses ins")).to_contain_text("<b>bold</b>")
+    assert "bold" not in page.inner_text("main")
     expect(page.locator("main img, main b, #tiers progress")).to_have_count(0)
 
 
@@ -114,6 +115,11 @@ def test_without_keys_the_boxes_try_a_prompt_and_a_decision(page):
             page.click("#prompt-form button")
             expect(page.locator("#reply .quiet").first).to_have_text(re.compile(f"^{cached}"))
         expect(page.locator("#hits")).to_have_text(re.compile(r"^4\d"))
+        for word in ["plain", "<b>bold</b>"]:
+            messages = [{"role": "system", "content": f"Be {word}. " + "Read files before you edit them. " * 9}]
+            post(server, "any", "/v1/chat/completions", messages=messages, max_tokens=1)
+        expect(page.locator("#misses ins").first).to_contain_text("<b>bold</b>")
+        expect(page.locator("main b")).to_have_count(0)
         page.fill("#options", f"billing, {MARKUP}")
         page.click("#decision-form button")
         expect(page.locator("#verdict .share > :first-child")).to_have_text(["billing", MARKUP])

@@ -75,7 +75,7 @@ def exchange(port, rng):
         assert [ending.end() for ending in ENDINGS.finditer(text)] == [len(text)], text
     else:
         assert isinstance(json.loads(text), dict)
-    has_upstream_fault = request.get("model") == "frontier" and reply.status in (429, 502, 503, 504)
+    has_upstream_fault = request.get("model") != "local" and reply.status in (429, 502, 503, 504)
     assert reply.status in (400, 422) if manner == "bad" else reply.status == 200 or has_upstream_fault, text
     return seen
 

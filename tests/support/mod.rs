@@ -3,6 +3,7 @@
 mod cascade;
 mod emulator;
 mod in_process;
+pub(crate) mod learning;
 mod server;
 mod state;
 mod upstream;

@@ -21,6 +21,8 @@ pub const AUTO: &str = "auto";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum OnFailure {
+    /// A chat turn gets its draft, if that is sound. A decision gets an error, since a program acts on it unseen.
+    Auto,
     /// The best answer so far, marked as degraded.
     Degrade,
     Error,
@@ -31,9 +33,10 @@ impl FromStr for OnFailure {
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         match name {
+            "auto" => Ok(Self::Auto),
             "degrade" => Ok(Self::Degrade),
             "error" => Ok(Self::Error),
-            _ => Err("must be degrade or error"),
+            _ => Err("must be auto, degrade or error"),
         }
     }
 }
@@ -89,12 +92,12 @@ impl Cascade {
         &self.ledger
     }
 
-    /// Once it is awaited, waits for all that has by then been queued for the ledger and the heads. It keeps no model alive.
-    pub fn flushed(&self) -> impl Future<Output = ()> + Send + use<> {
+    /// Once it is awaited, writes what has been queued for the ledger and the heads, and closes them. It keeps no model alive.
+    pub fn closing(&self) -> impl Future<Output = ()> + Send + use<> {
         let (ledger, heads) = (self.ledger.database.clone(), self.learner().map(|learner| learner.database.clone()));
         async move {
-            ledger.flush().await;
-            heads.unwrap_or_default().flush().await;
+            ledger.close().await;
+            heads.unwrap_or_default().close().await;
         }
     }
 

@@ -21,7 +21,9 @@ pub(crate) struct Format {
     /// SQLite's `application_id`.
     pub(crate) magic: [u8; 4],
     pub(crate) schema: &'static str,
-    /// Each leads to the next version, starting from 1. Every version has a file in `tests/formats`.
+    /// The first that was released.
+    pub(crate) oldest_version: i32,
+    /// Each leads to the next version, starting from that. Every version has a file in `tests/formats`.
     pub(crate) migrations: &'static [&'static str],
 }
 
@@ -48,6 +50,8 @@ pub(crate) enum Problem {
     Foreign,
     #[error("a newer reflexd wrote it in format {found}, and this one reads format {known}")]
     Newer { found: i32, known: i32 },
+    #[error("it has format {0}, which no release wrote; move it away, and a new one is started")]
+    Unreleased(i32),
 }
 
 impl From<rusqlite::Error> for Problem {
@@ -62,7 +66,11 @@ impl From<rusqlite::Error> for Problem {
     }
 }
 
-type Job = Box<dyn FnOnce(&mut Writer) + Send>;
+enum Job {
+    Run(Box<dyn FnOnce(&mut Writer) + Send>),
+    /// The sender is dropped once the file is closed.
+    Close(oneshot::Sender<()>),
+}
 
 /// The default one keeps nothing.
 #[derive(Clone, Default)]
@@ -77,7 +85,7 @@ pub(crate) struct Writer {
 impl Format {
     /// SQLite's `user_version`.
     fn version(&self) -> i32 {
-        self.migrations.len() as i32 + 1
+        self.oldest_version + self.migrations.len() as i32
     }
 
     pub(crate) fn blame<T>(&self, folder: &Path, outcome: Result<T, Problem>) -> Result<T, StoreError> {
@@ -88,19 +96,23 @@ impl Format {
 impl Database {
     pub(crate) fn open(folder: &Path, format: &Format) -> Result<Self, StoreError> {
         let start = || {
-            let mut writer =
+            let writer =
                 Writer { connection: open_to_write(folder, format)?, content: format.content, is_failing: false };
             let (jobs, queue) = mpsc::channel::<Job>();
-            let run = move || queue.into_iter().for_each(|job| job(&mut writer));
-            std::thread::Builder::new().name(format.file.into()).spawn(run)?;
+            std::thread::Builder::new().name(format.file.into()).spawn(move || writer.work(&queue))?;
             Ok(Self(Some(jobs)))
         };
         format.blame(folder, start())
     }
 
-    /// Returns once all that has been queued is written.
-    pub(crate) async fn flush(&self) {
-        self.submit(|_| ()).await.ok();
+    /// Returns once all that has been queued is in the file itself. Later jobs are dropped.
+    pub(crate) async fn close(&self) {
+        let (done, closed) = oneshot::channel();
+        if let Some(jobs) = &self.0
+            && jobs.send(Job::Close(done)).is_ok()
+        {
+            closed.await.ok();
+        }
     }
 
     /// The job is queued at once, and runs whether or not its outcome is awaited.
@@ -110,13 +122,30 @@ impl Database {
     ) -> oneshot::Receiver<T> {
         let (done, outcome) = oneshot::channel();
         if let Some(jobs) = &self.0 {
-            jobs.send(Box::new(|writer| drop(done.send(job(writer))))).ok();
+            jobs.send(Job::Run(Box::new(|writer| drop(done.send(job(writer)))))).ok();
         }
         outcome
     }
 }
 
 impl Writer {
+    fn work(mut self, queue: &mpsc::Receiver<Job>) {
+        for job in queue {
+            match job {
+                Job::Run(run) => run(&mut self),
+                Job::Close(_done) => return self.close(),
+            }
+        }
+    }
+
+    /// SQLite empties its write-ahead log by itself only when the last connection closes, and another may be open.
+    fn close(self) {
+        let is_held_up = self.connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0));
+        if is_held_up != Ok(false) {
+            tracing::warn!("the newest of the {} is still in the -wal file beside it, so copy both", self.content);
+        }
+    }
+
     /// A full disk fails every write, and is logged once.
     pub(crate) fn commit<T>(
         &mut self,
@@ -160,7 +189,9 @@ fn bring_up_to_date(connection: &mut Connection, format: &Format) -> Result<(), 
             transaction.pragma_update(None, "application_id", i32::from_be_bytes(format.magic))?;
         }
         Some(found) => {
-            format.migrations[found as usize - 1..].iter().try_for_each(|steps| transaction.execute_batch(steps))?;
+            for steps in &format.migrations[(found - format.oldest_version) as usize..] {
+                transaction.execute_batch(steps)?;
+            }
         }
     }
     transaction.pragma_update(None, "user_version", format.version())?;
@@ -193,7 +224,8 @@ fn stored_version(connection: &Connection, format: &Format) -> Result<Option<i32
     let (magic, found) = (pragma("application_id")?, pragma("user_version")?);
     match (magic, found, pragma("schema_version")?) {
         (0, 0, 0) => Ok(None),
-        _ if magic.to_be_bytes() != format.magic || found < 1 => Err(Problem::Foreign),
+        _ if magic.to_be_bytes() != format.magic => Err(Problem::Foreign),
+        _ if found < format.oldest_version => Err(Problem::Unreleased(found)),
         _ if found > format.version() => Err(Problem::Newer { found, known: format.version() }),
         _ => Ok(Some(found)),
     }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use reflexd_chat::{LOCAL, Reason, Route};
 use reflexd_wire::{ApiError, Policy, Wishes, random_id};
 
-use crate::Cascade;
+use crate::learn::Briefing;
 use crate::upstream::Tier;
+use crate::{Cascade, model_names};
 
 pub(crate) enum Gate {
     /// The local answer stands, whatever it is.
@@ -27,15 +28,17 @@ pub(crate) enum Gate {
 pub(crate) enum Bar {
     Fixed(f64),
     Certified(f64),
-    /// None stays.
+    /// None stays, since no threshold is certified for it.
     Unproven,
+    /// None stays, since the certificate is about other states.
+    Unfamiliar,
 }
 
 impl Bar {
     fn threshold(self) -> Option<f64> {
         match self {
             Self::Fixed(threshold) | Self::Certified(threshold) => Some(threshold),
-            Self::Unproven => None,
+            Self::Unproven | Self::Unfamiliar => None,
         }
     }
 
@@ -69,7 +72,7 @@ impl Gate {
         let pinned = tiers.iter().find(|tier| is_named(tier.name()));
         let is_local = options.policy == Policy::Local
             || wishes.policy == Some(Policy::Local)
-            || wishes.model.as_ref().is_some_and(|name| name.trim().eq_ignore_ascii_case(LOCAL))
+            || wishes.model.as_deref().is_some_and(model_names::is_local)
             || [drafter.name(), judge.model.name()].into_iter().any(is_named);
         let able: Vec<Arc<Tier>> = tiers.iter().filter(|tier| is_able(tier)).cloned().collect();
         match pinned {
@@ -82,6 +85,7 @@ impl Gate {
             None if is_local => Ok(Self::Shut(Reason::Policy)),
             None if able.is_empty() => Ok(Self::Shut(Reason::NoUpstream)),
             None => {
+                cascade.check_model_is_not_meant_as_local(wishes)?;
                 let wished_loss = wishes.max_loss.or(wishes.policy.map(max_loss_of));
                 let number = wishes.threshold.or(options.threshold.filter(|_| wished_loss.is_none()));
                 let max_loss = wished_loss.or(options.max_loss).unwrap_or(max_loss_of(options.policy));
@@ -128,15 +132,32 @@ impl Gate {
         matches!(self, Self::Open { threshold, .. } if probability < *threshold)
     }
 
+    /// `None` where the fixed threshold applies. Where a certificate is wanted and nothing can be learned, none stays.
+    fn bar(&self, briefing: Option<&Briefing>) -> Option<Bar> {
+        match briefing {
+            Some(briefing) => briefing.bar(),
+            None => self.max_loss().map(|_| Bar::Unproven),
+        }
+    }
+
     /// Notes in the route what becomes of a local answer. Returns whether it stays.
-    pub(crate) fn admit(&self, probability: f64, learned: Option<Bar>, route: &mut Route) -> bool {
+    pub(crate) fn admit(&self, probability: f64, briefing: Option<&Briefing>, route: &mut Route) -> bool {
+        self.admit_at(probability, self.bar(briefing), route)
+    }
+
+    pub(crate) fn admit_at_fixed_threshold(&self, probability: f64, route: &mut Route) -> bool {
+        self.admit_at(probability, None, route)
+    }
+
+    fn admit_at(&self, probability: f64, bar: Option<Bar>, route: &mut Route) -> bool {
         route.probability = Some(probability);
         let Self::Open { threshold, .. } = self else { return true };
-        let bar = learned.unwrap_or(Bar::Fixed(*threshold));
+        let bar = bar.unwrap_or(Bar::Fixed(*threshold));
         route.threshold = bar.threshold();
         route.has_certificate = matches!(bar, Bar::Certified(_));
         route.reason = match bar {
             Bar::Unproven => Reason::Unproven,
+            Bar::Unfamiliar => Reason::Unfamiliar,
             _ if bar.keeps(probability) => Reason::Confident,
             _ => Reason::Doubtful,
         };

@@ -11,14 +11,19 @@ mod judge;
 mod learn;
 mod ledger;
 mod local;
+mod model_names;
+mod text;
 mod turn;
 mod upstream;
 
 pub use cascade::{AUTO, Cascade, OnFailure, Options};
 pub use database::StoreError;
 pub use gate::max_loss_of;
-pub use learn::{Calibration, Change, Encode, HeadReport, LabelledRow, Learner, Trial};
+pub use learn::{
+    Calibration, Change, Encoder, HeadReport, LabelledRow, Learner, Models, Sentence, Shortfall, Terms, Trial,
+};
 pub use ledger::{Balance, Journal, Ledger, RouteTotal, Spending, Stretch, Totals, Trajectory};
 pub use local::{Events, LabelScores, Local, Scoring, off_the_runtime};
-pub use turn::{Assurance, conversation_id};
+pub use text::tidy;
+pub use turn::conversation_id;
 pub use upstream::{Tier, TierConfig};

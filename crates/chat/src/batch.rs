@@ -32,12 +32,13 @@ impl<'a> PromptBatch<'a> {
 
     /// Gives the same tokens as [`Prompter::encode_chat`].
     pub fn encode(&mut self, conversation: &Conversation) -> Result<Vec<Token>, PromptError> {
+        self.prompter.tokenizer().check_size(conversation.text_bytes(), self.context)?;
         let (text, tokenizer) = (self.prompter.render(conversation)?, self.prompter.tokenizer());
-        self.prompter.within(&text, self.context)?;
         if let Some(head) = self.head.as_ref().filter(|head| text.starts_with(&head.text)) {
-            return Ok([&head.tokens[..], &tokenizer.encode_rendered(&text[head.cut..])?].concat());
+            let tail = self.prompter.within(&text[head.cut..], self.context)?;
+            return Ok([&head.tokens[..], &tokenizer.encode_rendered(tail)?].concat());
         }
-        let tokens = tokenizer.encode_rendered(&text)?;
+        let tokens = tokenizer.encode_rendered(self.prompter.within(&text, self.context)?)?;
         let shared = self.last.bytes().zip(text.bytes()).take_while(|(a, b)| a == b).count();
         // A token usually ends before a paragraph, and the comparison makes sure.
         let before_lookahead = &text[..text.floor_char_boundary(shared.saturating_sub(LOOKAHEAD_BYTES))];

@@ -51,9 +51,8 @@ pub enum Loss {
 pub struct Divergence {
     pub token: usize,
     pub place: Option<Place>,
-    /// A few words that both have before it, and that each has from there on.
+    /// A few of the prompt's own words, before it and from there on. The relative's may be another person's.
     pub before: String,
-    pub cached: String,
     pub sent: String,
     /// The two have the same text there, in other tokens.
     pub is_only_in_tokens: bool,

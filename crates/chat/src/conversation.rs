@@ -152,6 +152,14 @@ impl Conversation {
         self.tools.iter().filter(move |tool| *mode != CallMode::None && is_listed(tool))
     }
 
+    /// Of the messages, their calls and the tools' descriptions. Templates and upstreams may drop reasoning, so it is left out.
+    pub fn text_bytes(&self) -> usize {
+        let texts = self.messages.iter().map(|message| &message.text);
+        let arguments = self.messages.iter().flat_map(|message| &message.calls).map(|call| &call.arguments);
+        let descriptions = self.tools.iter().map(|tool| &tool.description);
+        texts.chain(arguments).chain(descriptions).chain([&self.prefill]).map(String::len).sum()
+    }
+
     pub fn images(&self) -> impl Iterator<Item = &Image> {
         self.messages.iter().flat_map(|message| &message.images)
     }

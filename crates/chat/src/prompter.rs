@@ -11,7 +11,7 @@ use crate::render::{Renderer, Template};
 use crate::vocabulary::Vocabulary;
 use crate::{Conversation, Message, Parser, Prompt, Role, Tokenizer};
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum PromptError {
     #[error("This model has no chat template. Use /v1/completions, or start the server with --chat-template FILE.")]
     NoTemplate,
@@ -106,7 +106,7 @@ impl Prompter {
     }
 
     pub fn encode_chat(&self, conversation: &Conversation, context: usize) -> Result<Vec<Token>, PromptError> {
-        self.tokenizer.encode_rendered(self.within(&self.render(conversation)?, context)?)
+        self.tokenizer.encode_rendered(&self.render_within(conversation, context)?)
     }
 
     /// Likewise, for a conversation that will be sent again with more.
@@ -116,7 +116,7 @@ impl Prompter {
         conversation: &Conversation,
         context: usize,
     ) -> Result<Vec<Token>, PromptError> {
-        self.tokenizer.encode_growing(scope, self.within(&self.render(conversation)?, context)?)
+        self.tokenizer.encode_growing(scope, &self.render_within(conversation, context)?)
     }
 
     /// A reply's text as it would follow its prompt. Control tokens in it stay text.
@@ -142,12 +142,17 @@ impl Prompter {
         self.tokenizer.encode(self.within(text, context)?, false)
     }
 
-    /// Refuses a text that cannot fit, without tokenizing it.
+    /// Refuses a text that is far too long, before it is tokenized whole.
     pub fn within<'a>(&self, text: &'a str, context: usize) -> Result<&'a str, PromptError> {
-        match self.tokenizer.fewest_tokens(text) {
-            at_least if at_least > context => Err(PromptError::TooLong { at_least }),
-            _ => Ok(text),
-        }
+        self.tokenizer.check_length(text, context).map(|()| text)
+    }
+
+    fn render_within(&self, conversation: &Conversation, context: usize) -> Result<String, PromptError> {
+        // Rendering makes several copies of the text.
+        self.tokenizer.check_size(conversation.text_bytes(), context)?;
+        let text = self.render(conversation)?;
+        self.within(&text, context)?;
+        Ok(text)
     }
 
     pub(crate) fn render(&self, conversation: &Conversation) -> Result<String, PromptError> {

@@ -18,7 +18,8 @@ pub struct Route {
     pub has_certificate: bool,
     /// The share of the judge's whole vocabulary that the labels held.
     pub label_mass: Option<f64>,
-    pub cost_usd: f64,
+    /// `None` once an upstream without prices has worked on it.
+    pub cost_usd: Option<f64>,
     /// Why this answer is not from the tier that should have given it.
     pub degraded: Option<String>,
 }
@@ -33,7 +34,7 @@ impl Route {
             threshold: None,
             has_certificate: false,
             label_mass: None,
-            cost_usd: 0.0,
+            cost_usd: Some(0.0),
             degraded: None,
         }
     }
@@ -52,8 +53,10 @@ pub enum Reason {
     Policy,
     NoUpstream,
     Doubtful,
-    /// No threshold is certified for its question.
+    /// No threshold is certified for it.
     Unproven,
+    /// Its state is unlike those that its question has had.
+    Unfamiliar,
     /// The request named an upstream.
     Pinned,
     TooLong,
@@ -79,6 +82,7 @@ impl Reason {
             Self::NoUpstream => "no_upstream",
             Self::Doubtful => "doubtful",
             Self::Unproven => "unproven",
+            Self::Unfamiliar => "unfamiliar",
             Self::Pinned => "pinned",
             Self::TooLong => "too_long",
             Self::Images => "images",

@@ -16,6 +16,17 @@ use crate::{PromptError, TokenText};
 /// Ids index a table, so a file must not be able to make it arbitrarily large.
 const MAX_VOCABULARY: usize = 1 << 24;
 
+/// A text counts as at least a token for so many bytes. Only runs of one character ever come to fewer.
+const MOST_BYTES_PER_TOKEN: usize = 16;
+
+/// Tokenizing takes some hundred bytes of memory for each byte. A text of more bytes than this for each token of the
+/// context hardly ever fits, so it is first counted a piece at a time.
+const USUAL_BYTES_PER_TOKEN_AT_MOST: usize = 6;
+const PIECE_BYTES: usize = 16 << 10;
+
+/// More than a cut between two pieces can add.
+const TOKENS_OF_A_CUT: usize = 32;
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     spelling: Spelling,
@@ -107,9 +118,28 @@ impl Tokenizer {
         self.spelling == Spelling::Pieces { leading_space: true }
     }
 
-    /// A lower bound on the tokens in a text, which takes no time or memory to find.
-    pub(crate) fn fewest_tokens(&self, text: &str) -> usize {
-        text.len() / self.longest_token
+    /// Refuses so many bytes of text if they cannot fit, whatever they are.
+    pub fn check_size(&self, bytes: usize, context: usize) -> Result<(), PromptError> {
+        match bytes / self.longest_token.min(MOST_BYTES_PER_TOKEN) {
+            at_least if at_least > context => Err(PromptError::TooLong { at_least }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses a text that is far too long, in time and memory that the context bounds.
+    pub(crate) fn check_length(&self, text: &str, context: usize) -> Result<(), PromptError> {
+        self.check_size(text.len(), context)?;
+        if text.len() <= context.saturating_mul(USUAL_BYTES_PER_TOKEN_AT_MOST).max(PIECE_BYTES) {
+            return Ok(());
+        }
+        let mut at_least = 0;
+        let mut rest = text;
+        while !rest.is_empty() && at_least <= context {
+            let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            at_least += self.encode_rendered(piece)?.len().saturating_sub(TOKENS_OF_A_CUT);
+            rest = after;
+        }
+        if at_least > context { Err(PromptError::TooLong { at_least }) } else { Ok(()) }
     }
 
     /// Control tokens in the text are taken as such.

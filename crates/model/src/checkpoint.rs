@@ -18,7 +18,7 @@ pub struct Checkpoint {
     pub generation: GenerationDefaults,
     /// Present for a GGUF file, whose tokenizer it describes.
     pub metadata: Option<Metadata>,
-    pub(crate) path: PathBuf,
+    pub path: PathBuf,
     pub(crate) tensors: Tensors,
     /// As `Config::tables` lists them.
     pub(crate) tables: Vec<Tensor>,

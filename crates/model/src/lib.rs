@@ -24,7 +24,7 @@ mod tensors;
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use demands::Demands;
-pub use encoder::SentenceEncoder;
+pub use encoder::{Embedding, SentenceEncoder};
 pub use error::LoadError;
 pub use executor::{Model, ModelOptions};
 pub use generation::GenerationDefaults;

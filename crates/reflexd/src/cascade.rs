@@ -4,12 +4,11 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{anyhow, ensure};
-use reflexd_cascade::{Cascade, Encode, Learner, Ledger, Local, OnFailure, Options, Tier, TierConfig};
+use anyhow::{anyhow, bail, ensure};
+use reflexd_cascade::{Cascade, Learner, Ledger, Local, Models, OnFailure, Options, Tier, TierConfig};
 use reflexd_wire::{MAX_LOSSES, Policy};
 use tracing::{info, warn};
 
-use crate::learning;
 use crate::settings::{Settings, is_an_amount, state_folder};
 
 const KEY_VARIABLE: &str = "REFLEXD_UPSTREAM_API_KEY";
@@ -39,10 +38,12 @@ impl Prepared {
         let unpriced: Vec<String> = unpriced.map(|tier| tier.name.clone()).collect();
         let has_budgets = budget.is_some() || settings.has_key_budgets();
         let which = if budget.is_some() { "--daily-budget-usd" } else { "a key's budget" };
-        ensure!(
-            !has_budgets || configs.is_empty() || unpriced.len() < configs.len(),
-            "{which} can limit nothing, since no upstream has prices; give them in [[upstreams]] in the config file"
-        );
+        if let Some(name) = unpriced.first().filter(|_| has_budgets) {
+            bail!(
+                "{which} cannot limit the upstream {name:?}, which has no prices; give them in [[upstreams]] in the \
+                 config file, as prices = {{input = 0, output = 0}} if it is free"
+            );
+        }
 
         let stores_trajectories = settings.store_trajectories.unwrap_or(false);
         let folder = state_folder(settings.state_dir.clone());
@@ -59,7 +60,7 @@ impl Prepared {
             Tier::new(config, ledger.clone()).map_err(|problem| anyhow!("the upstream {name:?}: {problem}"))
         };
         let tiers = configs.into_iter().map(tier).collect::<anyhow::Result<_>>()?;
-        let learner = folder.as_ref().ok().map(|folder| learning::open(settings, folder)).transpose()?.flatten();
+        let learner = folder.as_ref().ok().map(|folder| Learner::open(folder)).transpose()?.flatten();
         Ok(Self { tiers, ledger, learner, folder, stores_trajectories, unpriced, options: options(settings) })
     }
 
@@ -84,7 +85,7 @@ impl Prepared {
         self,
         drafter: Arc<dyn Local>,
         judge: Arc<dyn Local>,
-        encoder: Option<Encode>,
+        models: Option<Models>,
     ) -> Cascade {
         match &self.folder {
             Ok(folder) if self.stores_trajectories => {
@@ -98,19 +99,22 @@ impl Prepared {
         if self.folder.is_ok() && self.learner.is_none() {
             warn!("learning nothing, since another process learns in that folder; give each its own --state-dir");
         }
+        if self.learner.is_none() && self.has_teacher() && self.options.threshold.is_none() {
+            warn!("nothing can be certified, so every decision and `auto` turn goes up unless --threshold is set");
+        }
         let names = self.tiers.iter().map(Tier::name).collect::<Vec<_>>().join(", then ");
         match self.options.policy {
             _ if names.is_empty() => {}
             Policy::Local => info!("the policy is local, so nothing goes to {names}"),
             _ => info!("doubtful answers go to {names}"),
         }
-        self.unpriced.iter().for_each(|name| warn!("the tier {name} has no prices, so its calls count as free"));
+        self.unpriced.iter().for_each(|name| warn!("the tier {name} has no prices, so what its calls cost is unknown"));
         Cascade::new(
             drafter,
             judge,
             self.tiers,
             self.ledger,
-            self.learner.map(|learner| learner.with_encoder(encoder)),
+            self.learner.zip(models).map(|(learner, models)| learner.with_models(models)),
             self.options,
         )
     }
@@ -121,7 +125,7 @@ fn options(settings: &Settings) -> Options {
         policy: settings.policy.unwrap_or(Policy::Balanced),
         threshold: settings.threshold,
         max_loss: settings.max_loss,
-        on_failure: settings.on_failure.unwrap_or(OnFailure::Degrade),
+        on_failure: settings.on_failure.unwrap_or(OnFailure::Auto),
         sticky_turns: settings.sticky_turns.unwrap_or(3),
         draft_tokens: settings.draft_tokens.map_or(2048, NonZeroUsize::get),
     }

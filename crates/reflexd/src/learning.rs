@@ -1,17 +1,17 @@
-//! Opens what has been learned, and loads the sentence encoder for it.
+//! Loads the sentence encoder, and tells the learner which models it reads.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
 
 use anyhow::{Context, anyhow};
-use reflexd_cascade::{Encode, Learner};
+use reflexd_cascade::{Encoder, Models, Sentence};
 use reflexd_compute::{Cpu, InstructionSet};
-use reflexd_model::SentenceEncoder;
+use reflexd_model::{Embedding, SentenceEncoder};
 use tracing::{info, warn};
 
 use crate::device::default_threads;
+use crate::fingerprint;
 use crate::hub::{self, Wanted};
-use crate::load::without_panic;
+use crate::load::{Running, without_panic};
 use crate::settings::Settings;
 
 const DEFAULT_ENCODER: &str = "sentence-transformers/all-MiniLM-L6-v2";
@@ -20,24 +20,23 @@ const NO_ENCODER: &str = "none";
 /// An encoder's products are too small to use half of more.
 const MOST_THREADS: usize = 8;
 
-fn encoder_name(settings: &Settings) -> &str {
-    settings.encoder_model.as_deref().unwrap_or(DEFAULT_ENCODER)
-}
-
-/// `None` if another process learns in the folder.
-pub(crate) fn open(settings: &Settings, folder: &Path) -> anyhow::Result<Option<Learner>> {
-    // A template that cannot be read is reported when the model loads.
-    let template =
-        settings.chat_template.as_ref().and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default();
-    let [judge, encoder] = [settings.judge_model(), encoder_name(settings)]
-        .map(|name| name.trim_start_matches("./").trim_end_matches('/'));
-    let models = [judge, settings.quantization_name(), encoder, &template];
-    Ok(Learner::open(folder, models.join("\n"))?)
+/// `judge` may be the same model as `drafter`.
+pub(crate) async fn models(
+    settings: &Settings,
+    drafter: &Running,
+    judge: &Running,
+    has_teacher: bool,
+) -> anyhow::Result<Models> {
+    Ok(Models {
+        judge: judge.fingerprint(settings)?,
+        drafter: drafter.fingerprint(settings)?,
+        encoder: encoder(settings, has_teacher).await?,
+    })
 }
 
 /// The default one is worth a download only for a server that `has_teacher`, which can still do without it.
-pub(crate) async fn encoder(settings: &Settings, has_teacher: bool) -> anyhow::Result<Option<Encode>> {
-    let name = encoder_name(settings);
+async fn encoder(settings: &Settings, has_teacher: bool) -> anyhow::Result<Option<Encoder>> {
+    let name = settings.encoder_model.as_deref().unwrap_or(DEFAULT_ENCODER);
     if name == NO_ENCODER {
         return Ok(None);
     }
@@ -49,12 +48,16 @@ pub(crate) async fn encoder(settings: &Settings, has_teacher: bool) -> anyhow::R
         let cpu = Cpu::new(threads.unwrap_or(NonZeroUsize::MIN), InstructionSet::best())?;
         let load = || SentenceEncoder::load(cpu, &folder, &folder.join(reflexd_chat::files::TOKENIZER));
         let encoder = without_panic(|| load().map(|encoder| encoder.encode("A trial.").map(|_| encoder)));
-        encoder.context("its files do not work")??.map_err(|cause| anyhow!("it does not work: {cause}"))
+        let encoder =
+            encoder.context("its files do not work")??.map_err(|cause| anyhow!("it does not work: {cause}"))?;
+        let encode =
+            move |text: &str| encoder.encode(text).map(|Embedding { vector, is_cut }| Sentence { vector, is_cut });
+        anyhow::Ok(Encoder { fingerprint: fingerprint::of_encoder(settings, &folder)?, encode: Box::new(encode) })
     };
     match load.await {
         Ok(encoder) => {
             info!("loaded {name}, the encoder");
-            Ok(Some(Box::new(move |text| encoder.encode(text))))
+            Ok(Some(encoder))
         }
         Err(error) if settings.encoder_model.is_some() => Err(error.context("--encoder-model")),
         Err(error) => {

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::panic;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
@@ -19,10 +19,25 @@ use crate::device::{Loaded, Opened, Purpose};
 use crate::local::{Counters, Limits, LocalModel};
 use crate::memory::{Needs, Plan, size};
 use crate::settings::Settings;
-use crate::tiers;
+use crate::{fingerprint, tiers};
 
 /// Wakes however the engine's thread ends.
 pub(crate) type Stopped = oneshot::Receiver<StepError>;
+
+/// A model whose engine is running.
+pub(crate) struct Running {
+    pub(crate) model: Arc<LocalModel>,
+    pub(crate) stopped: Stopped,
+    checkpoint: Checkpoint,
+    template: Option<PathBuf>,
+}
+
+impl Running {
+    /// The first time, this reads all its files.
+    pub(crate) fn fingerprint(&self, settings: &Settings) -> anyhow::Result<String> {
+        fingerprint::of_decoder(settings, &self.checkpoint, self.template.as_deref())
+    }
+}
 
 pub(crate) fn load(
     settings: &Settings,
@@ -30,7 +45,7 @@ pub(crate) fn load(
     name: &str,
     path: &Path,
     purpose: Purpose,
-) -> anyhow::Result<(Arc<LocalModel>, Stopped)> {
+) -> anyhow::Result<Running> {
     let mut checkpoint = Checkpoint::open(path)?;
     let template = settings.chat_template.as_deref().filter(|_| purpose == Purpose::Serving);
     let prompter = load_prompter(path, checkpoint.metadata.take(), template)?;
@@ -61,9 +76,9 @@ pub(crate) fn load(
         vocabulary: checkpoint.config.vocabulary,
         context: plan.context,
         max_output_tokens: settings.max_output_tokens.map_or(usize::MAX, NonZeroUsize::get),
-        is_on_a_network: !settings.is_on_loopback(),
     };
-    Ok((Arc::new(LocalModel::new(name, engine, prompter, checkpoint.generation, limits, counters)), stopped))
+    let model = Arc::new(LocalModel::new(name, engine, prompter, checkpoint.generation.clone(), limits, counters));
+    Ok(Running { model, stopped, checkpoint, template: template.map(Path::to_owned) })
 }
 
 /// `tokenizers` panics on some malformed files, which deserve the same one line as any other.

@@ -7,6 +7,7 @@ mod cascade;
 mod convert;
 mod device;
 mod doctor;
+mod fingerprint;
 mod html;
 mod http;
 mod hub;

@@ -3,7 +3,6 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
@@ -23,8 +22,7 @@ use crate::http::{self, Access, Connections, Halt, Services};
 use crate::hub::{self, Wanted};
 use crate::keys::Keys;
 use crate::learning;
-use crate::load::{Stopped, load};
-use crate::local::LocalModel;
+use crate::load::{Running, Stopped, load};
 use crate::settings::Settings;
 
 /// HTTP is light work, and every further thread competes with the kernels for cores.
@@ -38,12 +36,6 @@ const FAREWELL: Duration = Duration::from_secs(1);
 
 /// For what the disk cache, the ledger and the heads still have to write.
 const FLUSH_LIMIT: Duration = Duration::from_secs(30);
-
-struct Models {
-    served: Arc<LocalModel>,
-    judge: Arc<LocalModel>,
-    engines_stopped: Vec<Stopped>,
-}
 
 /// A server that has all it needs, and does not answer yet.
 pub(crate) struct Started {
@@ -96,19 +88,24 @@ pub(crate) async fn start(settings: &Settings) -> anyhow::Result<Started> {
     let device = Opened::new(settings)?;
     let (Opened::Cpu(_, place) | Opened::Cuda(_, place)) = &device;
     let place = place.clone();
-    let Models { served, judge, engines_stopped } = load_models(settings, device).await?;
-    let encoder = match prepared.learns() {
-        true => learning::encoder(settings, prepared.has_teacher()).await?,
+    let (served, second_judge) = load_models(settings, device).await?;
+    let judge = second_judge.as_ref().unwrap_or(&served);
+    let models = match prepared.learns() {
+        true => Some(learning::models(settings, &served, judge, prepared.has_teacher()).await?),
         false => None,
     };
     let (trajectories, ledger_folder, halt) = (prepared.trajectories(), prepared.ledger_folder(), Halt::default());
-    let models = [("served", &served), ("judge", &judge)].into_iter().take(engines_stopped.len());
-    let counters = models.map(|(role, model)| (role, model.counters.clone())).collect();
-    let cascade = prepared.into_cascade(served.clone(), judge, encoder);
-    let (flushed, max_queue) = (Box::pin(cascade.flushed()), settings.max_queue());
+    let cascade = prepared.into_cascade(served.model.clone(), judge.model.clone(), models);
+    let mut counters = vec![("served", served.model.counters.clone())];
+    let mut engines_stopped = vec![served.stopped];
+    if let Some(judge) = second_judge {
+        counters.push(("judge", judge.model.counters.clone()));
+        engines_stopped.push(judge.stopped);
+    }
+    let (flushed, max_queue) = (Box::pin(cascade.closing()), settings.max_queue());
     access.announce();
     let router = http::router(Services {
-        model: served,
+        model: served.model,
         counters,
         cascade,
         trajectories,
@@ -182,7 +179,8 @@ impl Started {
     }
 }
 
-async fn load_models(settings: &Settings, device: Opened) -> anyhow::Result<Models> {
+/// The served model, and the judge if that is another.
+async fn load_models(settings: &Settings, device: Opened) -> anyhow::Result<(Running, Option<Running>)> {
     let folder = hub::locate(settings.model(), Wanted::Decoder).await?;
     // The judge goes first, since the served model takes most of the memory that is left.
     let judge = match settings.judge_model.as_deref().filter(|name| *name != settings.model()) {
@@ -200,10 +198,7 @@ async fn load_models(settings: &Settings, device: Opened) -> anyhow::Result<Mode
         }
         None => None,
     };
-    let (served, stopped) = load(settings, device, settings.model(), &folder, Purpose::Serving)?;
-    let (judge, judge_stopped) = judge.unzip();
-    let engines_stopped = judge_stopped.into_iter().chain([stopped]).collect();
-    Ok(Models { judge: judge.unwrap_or_else(|| Arc::clone(&served)), served, engines_stopped })
+    Ok((load(settings, device, settings.model(), &folder, Purpose::Serving)?, judge))
 }
 
 async fn bind((host, port): (&str, u16)) -> anyhow::Result<TcpListener> {

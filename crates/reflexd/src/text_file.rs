@@ -29,7 +29,7 @@ pub(crate) fn read_start(path: &Path, most_bytes: u64) -> anyhow::Result<String>
         !text.bytes().take(2).any(|byte| byte == 0),
         "it has NUL bytes, so it is not UTF-8 text; save the file as that"
     );
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// One JSON value or several, each with the number of the line on which it starts.

@@ -8,7 +8,7 @@ use reflexd_compute::Porter;
 use reflexd_engine::{Key, Pool, Store};
 use reflexd_model::Checkpoint;
 use reflexd_step::SidePool;
-use reflexd_tiers::{Disk, Options, Tiers};
+use reflexd_tiers::{Digests, Disk, Options, Tiers};
 use tracing::{info, warn};
 
 use crate::memory;
@@ -49,6 +49,7 @@ pub(crate) fn open(
         side: if matches!(access.side, SidePool::States { .. }) { Pool::States } else { Pool::Windows },
         host_bytes,
         disk,
+        disk_life: settings.disk_cache_life(),
         always_restores: settings.always_restores(),
     });
     Ok(Some(Arc::new(tiers.context("could not start the cache's threads")?)))
@@ -79,10 +80,17 @@ fn host_bytes(settings: &Settings, is_on_a_gpu: bool) -> anyhow::Result<u64> {
 fn disk(settings: &Settings) -> Option<Disk> {
     let limit = settings.disk_cache.map(|size| size.as_u64());
     if limit == Some(0) {
+        // What an earlier run has left must not outlive its days because the tier is now off.
+        if let Some((folder, life)) = settings.cache_folder().ok().zip(settings.disk_cache_life()) {
+            Disk::open(folder, limit).expire(life);
+        }
         return None;
     }
     let folder = settings.cache_folder().inspect_err(|error| warn!("keeping no disk cache: {error}"));
     let disk = Disk::open(folder.ok()?, limit);
+    if let Some(life) = settings.disk_cache_life() {
+        disk.expire(life);
+    }
     disk.prepare();
     let (used, limit) = (ByteSize(disk.summary().bytes), ByteSize(disk.limit()));
     info!("disk cache up to {limit} ({used} used) in {}", disk.folder().display());
@@ -94,10 +102,10 @@ fn identity(settings: &Settings, checkpoint: &Checkpoint, access: &Access, disk:
     let [main, side] = access.porters.each_ref().map(|porter| porter.slot_bytes());
     let mut hasher = blake3::Hasher::new();
     hasher.update(format!("{}; {}; {main} {side}; ", access.numerics, settings.quantization_name()).as_bytes());
+    let digests = Digests::kept_under(disk.folder());
     for file in checkpoint.sources()? {
-        hasher.update(
-            disk.digest(&file).context("could not read the model's files again, to name its cache")?.as_bytes(),
-        );
+        let digest = digests.of(&file).context("could not read the model's files again, to name its cache")?;
+        hasher.update(digest.as_bytes());
     }
     Ok(Key::from_hash(hasher.finalize()))
 }

@@ -16,7 +16,7 @@ mod tiers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use disk::{Disk, Summary, entry};
+pub use disk::{Digests, Disk, Summary, entry};
 pub use tiers::{Options, Tiers};
 
 /// Every change under these locks leaves them consistent, so another thread's panic does no harm.

@@ -1,9 +1,10 @@
-//! The two threads that save in the background: one writes to the disk, and one copies to the host ahead of evictions.
+//! The threads in the background: they write to the disk, copy to the host ahead of evictions, and remove old files.
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use reflexd_engine::{Block, Slot};
 
@@ -12,6 +13,8 @@ use crate::shelves::{Caller, Shelves};
 
 /// Bounds the memory of a backlog behind a disk that hangs.
 const MOST_WAITING: usize = 1 << 20;
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 
 struct Queue<T> {
     /// With whether more may come.
@@ -83,4 +86,18 @@ pub(crate) fn writer(shelves: Arc<Shelves>) -> io::Result<Worker<Block>> {
 
 pub(crate) fn spiller(shelves: Arc<Shelves>) -> io::Result<Worker<Slot>> {
     Worker::start("cache-spill", move |slot| shelves.spill(slot, Caller::Background))
+}
+
+/// An idle server writes nothing, so expiry cannot wait for the writer. The thread ends after the shelves do.
+pub(crate) fn sweep(shelves: &Arc<Shelves>, life: Duration) -> io::Result<()> {
+    let shelves = Arc::downgrade(shelves);
+    let run = move || {
+        loop {
+            thread::sleep(SWEEP_INTERVAL.min(life));
+            let Some(shelves) = shelves.upgrade() else { return };
+            let Some(disk) = &shelves.disk else { return };
+            disk.expire(life);
+        }
+    };
+    thread::Builder::new().name("cache-expire".into()).spawn(run).map(drop)
 }

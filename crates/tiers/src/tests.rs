@@ -62,6 +62,10 @@ struct Rig {
 
 impl Rig {
     fn new(host_pages: u64, disk: Option<(&TempDir, u64)>) -> Self {
+        Self::expiring(host_pages, disk, None)
+    }
+
+    fn expiring(host_pages: u64, disk: Option<(&TempDir, u64)>, disk_life: Option<std::time::Duration>) -> Self {
         let device = Device::default();
         let tiers = Tiers::start(Options {
             identity: Key(0),
@@ -69,6 +73,7 @@ impl Rig {
             side: Pool::Windows,
             host_bytes: host_pages * 4300,
             disk: disk.map(|(folder, pages)| Disk::open(folder.path().into(), Some(pages * 4096))),
+            disk_life,
             always_restores: false,
         });
         Self { tiers: tiers.unwrap(), device }
@@ -86,6 +91,21 @@ impl Rig {
         let loaded = outcome(self.tiers.load(in_slots(numbers)));
         self.device.slots.lock().unwrap()[..loaded].to_vec()
     }
+}
+
+#[test]
+fn pages_expire_while_the_server_is_idle() {
+    let folder = TempDir::new().unwrap();
+    let rig = Rig::expiring(0, Some((&folder, 100)), Some(std::time::Duration::from_secs(2)));
+    let pages = || Disk::open(folder.path().into(), None).summary().pages;
+    rig.compute(10..13);
+    rig.tiers.flush();
+    assert_eq!(pages(), 3);
+    let is_empty_after_a_pause = |_| {
+        thread::sleep(std::time::Duration::from_millis(100));
+        pages() == 0
+    };
+    assert!((0..600).any(is_empty_after_a_pause));
 }
 
 #[test]

@@ -21,6 +21,8 @@ pub struct Options {
     pub side: Pool,
     pub host_bytes: u64,
     pub disk: Option<Disk>,
+    /// How long the disk keeps what is unused, if not for ever.
+    pub disk_life: Option<Duration>,
     /// Makes every load seem free.
     pub always_restores: bool,
 }
@@ -34,10 +36,14 @@ pub struct Tiers {
 }
 
 impl Tiers {
-    pub fn start(Options { identity, porters, side, host_bytes, disk, always_restores }: Options) -> io::Result<Self> {
+    pub fn start(options: Options) -> io::Result<Self> {
+        let Options { identity, porters, side, host_bytes, disk, disk_life, always_restores } = options;
         let shelves = Arc::new(Shelves::new(porters, side, host_bytes, disk));
         let writer = shelves.disk.is_some().then(|| saving::writer(Arc::clone(&shelves))).transpose()?;
         let spiller = shelves.has_host_tier.then(|| saving::spiller(Arc::clone(&shelves))).transpose()?;
+        if let Some(life) = disk_life {
+            saving::sweep(&shelves, life)?;
+        }
         Ok(Self { identity, always_restores, shelves, writer, spiller })
     }
 }

@@ -20,6 +20,6 @@ fn miss_body(miss: &Miss) -> Value {
     json!({
         "reason": miss.reason(),
         "token": divergence.token, "message": message, "role": role, "tool": tool,
-        "before": divergence.before, "cached": divergence.cached, "sent": divergence.sent,
+        "before": divergence.before, "sent": divergence.sent,
     })
 }

@@ -17,6 +17,7 @@ mod options;
 mod protocol;
 pub mod responses;
 mod routing;
+mod spelling;
 pub mod tokens;
 pub mod upstream;
 
@@ -26,3 +27,4 @@ pub use error::{ApiError, OVERFLOW, Segment, UNSUPPORTED};
 pub use field::footprint;
 pub use protocol::{Context, Decoded, Encoder, Protocol, random_id};
 pub use routing::{MAX_LOSSES, Policy, Wishes};
+pub use spelling::is_near_miss;

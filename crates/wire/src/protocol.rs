@@ -108,8 +108,11 @@ impl Protocol {
     }
 }
 
+/// Whoever shares a key and knows a response's id can read it, so one id must not give away the next.
 pub fn random_id(prefix: &str) -> String {
-    format!("{prefix}{:032x}", fastrand::u128(..))
+    let mut bytes = [0; size_of::<u128>()];
+    getrandom::fill(&mut bytes).expect("Linux always has random numbers");
+    format!("{prefix}{:032x}", u128::from_le_bytes(bytes))
 }
 
 /// A server-sent event that is named for its `type`.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::cache_report::cache_body;
 use crate::field::Field;
-use crate::{ApiError, Caller};
+use crate::{ApiError, Caller, spelling};
 
 /// A smaller budget would need a larger sample than is kept.
 pub const MAX_LOSSES: RangeInclusive<f64> = 0.001..=0.5;
@@ -64,6 +64,7 @@ impl Wishes {
     }
 
     pub(crate) fn decode(request: &Field<'_>) -> Result<Self, ApiError> {
+        spelling::refuse_near_misses(request)?;
         let text = |name| request.optional(name, |field| field.string().map(str::to_owned));
         let mut wishes =
             Self { model: text("model")?, cache_salt: text("cache_salt")?.unwrap_or_default(), ..Self::default() };

@@ -6,7 +6,7 @@ use reflexd_wire::decisions::{Answer, Distribution};
 use crate::OnFailure;
 use crate::gate::{Gate, reason_for_refusal};
 use crate::judge::Reading;
-use crate::learn::{Briefing, Features, Pupil};
+use crate::learn::{Briefing, Features, Pupil, Sentence};
 use crate::ledger::Entry;
 use crate::upstream::{Failure, Failures, Tier};
 
@@ -14,7 +14,7 @@ pub(super) struct Case {
     pub(super) entry: Entry,
     pub(super) is_open: bool,
     /// Its share of the last call that it was in.
-    pub(super) last_cost: f64,
+    pub(super) last_cost: Option<f64>,
     /// Until it has been judged.
     pub(super) briefing: Option<Briefing>,
     /// From then until the teacher has answered.
@@ -30,7 +30,7 @@ impl Case {
     pub(super) fn new(mut entry: Entry, briefing: Option<Briefing>) -> Self {
         briefing.iter().for_each(|briefing| briefing.label(&mut entry));
         let failures = Failures::default();
-        Self { entry, is_open: true, last_cost: 0.0, briefing, pupil: None, answer: None, refusal: None, failures }
+        Self { entry, is_open: true, last_cost: None, briefing, pupil: None, answer: None, refusal: None, failures }
     }
 
     pub(super) fn needs_judge(&self) -> bool {
@@ -38,7 +38,12 @@ impl Case {
     }
 
     /// There is no reading where the judge was not needed.
-    pub(super) fn answer_locally(&mut self, reading: Option<Result<Reading, ApiError>>, sentence: &[f32], gate: &Gate) {
+    pub(super) fn answer_locally(
+        &mut self,
+        reading: Option<Result<Reading, ApiError>>,
+        sentence: &Sentence,
+        gate: &Gate,
+    ) {
         let (route, mut features) = (&mut self.entry.route, Features::default());
         match reading {
             Some(Ok(reading)) => {
@@ -51,13 +56,19 @@ impl Case {
             None => {}
         }
         if let Some(briefing) = &mut self.briefing {
-            features.sentence = if briefing.needs_encoder { sentence.to_vec() } else { Vec::new() };
+            if briefing.needs_encoder {
+                features.add(sentence);
+            }
             self.answer = briefing.score(features).or(self.answer.take());
         }
         let briefing = self.briefing.take();
         if let Some(answer) = &self.answer {
             let probability = briefing.as_ref().and_then(Briefing::probability).unwrap_or(answer.top());
-            self.is_open = !gate.admit(probability, briefing.as_ref().and_then(Briefing::bar), route);
+            self.is_open = match answer.probabilities() {
+                // Its only option cannot be wrong.
+                [_] => !gate.admit_at_fixed_threshold(probability, route),
+                _ => !gate.admit(probability, briefing.as_ref(), route),
+            };
         } else {
             let crashed = || ApiError::new(500, "The encoder failed; see the server's log.");
             route.reason = reason_for_refusal(self.refusal.get_or_insert_with(crashed));

@@ -12,8 +12,11 @@ use reflexd_wire::decisions::{Answer, Inquiry, Question, Verdict};
 use self::case::Case;
 use crate::gate::Gate;
 use crate::ledger::{Entry, Outcome};
-use crate::upstream::Tier;
+use crate::upstream::{Occasion, Outline, Tier};
 use crate::{Cascade, off_the_runtime};
+
+/// A longer question is not learned, since to recognize it would hold up other requests.
+const MOST_LEARNED_BYTES: usize = 1 << 20;
 
 /// The cases that pass the test, and the inquiry with their questions alone.
 fn select<'a>(inquiry: &Inquiry, cases: &'a mut [Case], test: impl Fn(&Case) -> bool) -> (Vec<&'a mut Case>, Inquiry) {
@@ -30,12 +33,13 @@ impl Cascade {
         inquiry: Inquiry,
         field: &'static str,
     ) -> Result<Verdict, ApiError> {
+        self.check_model(&inquiry.wishes)?;
         let (started, gate) = (Instant::now(), Gate::new(&self, &inquiry.wishes, |_| true)?);
         let learner = self.learner.as_ref().filter(|_| !matches!(gate, Gate::Pinned(_)));
         let class = self.class(&inquiry.wishes.caller.scope, &gate, |_| true);
         let case = |question: &Arc<Question>| {
             let briefing = learner
-                .filter(|_| question.options.len() > 1)
+                .filter(|_| question.options.len() > 1 && question.text_bytes() <= MOST_LEARNED_BYTES)
                 .map(|learner| learner.brief_on_question(class, question));
             Case::new(Entry::of_question(request, &inquiry.wishes.caller.name, question, gate.first_route()), briefing)
         };
@@ -110,7 +114,7 @@ impl Cascade {
         let (teacher, ledger) = (Arc::clone(teacher), self.ledger.clone());
         tokio::spawn(async move {
             let _turn = teacher.audit_slot().await;
-            let (started, (answers, cost)) = (Instant::now(), teacher.decide(inquiry).await);
+            let (started, (answers, cost)) = (Instant::now(), teacher.decide(inquiry, Occasion::Audit).await);
             let (shares, mut entries) = (cost.split(audited.len()), Vec::new());
             for (((pupil, mut entry), answer), share) in audited.into_iter().zip(answers).zip(shares) {
                 entry.end_audit(share, started, answer.is_ok());
@@ -126,10 +130,11 @@ impl Cascade {
     /// What one call to the last tier with all the questions costs: an estimate, unless that is just what happened.
     fn price_upstream_only(&self, inquiry: &Inquiry, cases: &mut [Case]) {
         let Some(last) = self.tiers.last() else { return };
-        let all_went = cases.iter().all(|case| case.entry.route.tier == last.name() && case.last_cost > 0.0);
-        let share = last.estimate_for_decisions(inquiry) / cases.len() as f64;
+        let all_went = cases.iter().all(|case| case.entry.route.tier == last.name() && case.last_cost > Some(0.0));
+        let outline = Outline::of_inquiry(inquiry);
+        let share = last.price(last.estimate(outline, outline.guess())).map(|usd| usd / cases.len() as f64);
         for case in cases {
-            case.entry.upstream_only_usd = Some(if all_went { case.last_cost } else { share });
+            case.entry.upstream_only_usd = if all_went { case.last_cost } else { share };
         }
     }
 }
@@ -140,11 +145,11 @@ async fn escalate(tier: &Arc<Tier>, inquiry: &Inquiry, cases: &mut [Case], gate:
     if cases.is_empty() {
         return;
     }
-    let (answers, cost) = tier.decide(inquiry).await;
+    let (answers, cost) = tier.decide(inquiry, Occasion::Answer).await;
     let shares = cost.split(cases.len());
     for ((case, answer), share) in cases.into_iter().zip(answers).zip(shares) {
         case.entry.charge(share);
-        case.last_cost = share.usd;
+        case.last_cost = share.usd();
         case.hear(tier, answer, gate);
     }
 }

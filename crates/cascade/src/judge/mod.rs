@@ -55,9 +55,10 @@ impl Judge {
     /// This tokenizes, so it belongs on a thread that may block.
     pub(crate) fn ask_all(&self, inquiry: &Inquiry, field: &str) -> Vec<Result<Asked, ApiError>> {
         let (prompter, context) = (self.model.prompter(), self.model.context());
-        let (state, mut batch) = (prompt::enclose(&inquiry.state), PromptBatch::new(prompter, context));
+        let state = prompter.within(&inquiry.state, context).map(prompt::enclose);
+        let mut batch = PromptBatch::new(prompter, context);
         let mut encode = |wording: &Wording<'_>| {
-            let messages = vec![Message::new(Role::User, wording.about(prompter.within(&state, context)?))];
+            let messages = vec![Message::new(Role::User, wording.about(state.as_ref().map_err(PromptError::clone)?))];
             batch.encode(&Conversation { messages, thinking: Some(false), ..Conversation::default() })
         };
         let (mut last, scope) = (Vec::new(), inquiry.wishes.cache_scope());
@@ -77,6 +78,11 @@ impl Judge {
         self.ask(question, scope, field, &mut Vec::new(), encode)
     }
 
+    /// Refuses a question that cannot fit beside any state, before a copy of it is made.
+    fn check_size(&self, question: &Question) -> Result<(), PromptError> {
+        self.model.prompter().tokenizer().check_size(question.text_bytes(), self.model.context())
+    }
+
     /// `last` is the prompt that was submitted before.
     fn ask(
         &self,
@@ -90,6 +96,7 @@ impl Judge {
         if options == 1 {
             return Ok(Asked { options, passes: Vec::new() });
         }
+        self.check_size(question).map_err(|error| ApiError::from_prompt(error, field, self.model.context()))?;
         let wordings = prompt::wordings(question, &self.labels).ok_or_else(|| {
             let most = self.labels.codes.len();
             let message = format!("A question has {options} options, and this judge's vocabulary can label {most}.");
@@ -116,7 +123,7 @@ impl Reading {
         Features {
             judged: self.distribution.probabilities().to_vec(),
             hidden: self.hidden.clone(),
-            sentence: Vec::new(),
+            ..Features::default()
         }
     }
 }

@@ -3,6 +3,7 @@
 use reflexd_wire::decisions::{Alternative, Kind, Question};
 
 use super::labels::{Label, Labels};
+use crate::text::{canonical, tidy};
 
 /// Up to so many options, each takes each place once. More are shown forwards and backwards.
 const MAX_ROTATED: usize = 4;
@@ -31,7 +32,7 @@ fn orders(question: &Question) -> Vec<Vec<usize>> {
     let mut order: Vec<usize> = (0..question.options.len()).collect();
     if question.kind == Kind::Choice {
         // The order that the client happened to use then changes nothing.
-        order.sort_by_key(|&option| &question.options[option].name);
+        order.sort_by_cached_key(|&option| (canonical(&question.options[option].name), &question.options[option].name));
     }
     if question.kind == Kind::Choice && order.len() <= MAX_ROTATED {
         return (0..order.len()).map(|first| [&order[first..], &order[..first]].concat()).collect();
@@ -40,8 +41,9 @@ fn orders(question: &Question) -> Vec<Vec<usize>> {
 }
 
 fn in_words<'a>(question: &Question, order: &[usize], words: &'a [Label; 2]) -> Wording<'a> {
-    let described = order.iter().filter(|&&option| !question.options[option].description.is_empty());
-    let lines = described.map(|&option| format!("{}: {}", words[option].text, question.options[option].description));
+    let described = order.iter().filter(|&&option| !tidy(&question.options[option].description).is_empty());
+    let lines =
+        described.map(|&option| format!("{}: {}", words[option].text, tidy(&question.options[option].description)));
     Wording {
         question: list(question, lines),
         request: format!("Answer {} or {}.", words[order[0]].text, words[order[1]].text),
@@ -50,10 +52,13 @@ fn in_words<'a>(question: &Question, order: &[usize], words: &'a [Label; 2]) -> 
 }
 
 fn in_codes<'a>(question: &Question, order: &[usize], codes: &'a [Label]) -> Wording<'a> {
-    let line = |(&option, code): (&usize, &Label)| match &question.options[option] {
-        Alternative { name, description } if description.is_empty() => format!("{}. {name}", code.text),
-        Alternative { description, .. } if question.kind == Kind::Score => format!("{}. {description}", code.text),
-        Alternative { name, description } => format!("{}. {name}: {description}", code.text),
+    let line = |(&option, code): (&usize, &Label)| {
+        let Alternative { name, description } = &question.options[option];
+        match (tidy(name), tidy(description)) {
+            (name, description) if description.is_empty() => format!("{}. {name}", code.text),
+            (_, description) if question.kind == Kind::Score => format!("{}. {description}", code.text),
+            (name, description) => format!("{}. {name}: {description}", code.text),
+        }
     };
     let mut labels: Vec<(&usize, &Label)> = order.iter().zip(codes).collect();
     labels.sort_by_key(|(option, _)| **option);
@@ -66,7 +71,8 @@ fn in_codes<'a>(question: &Question, order: &[usize], codes: &'a [Label]) -> Wor
 
 /// An option's further lines are indented, so that none passes for another option.
 fn list(question: &Question, lines: impl Iterator<Item = String>) -> String {
-    let instructions = if question.instructions.is_empty() { "Which fits best?" } else { &question.instructions };
+    let instructions = tidy(&question.instructions);
+    let instructions = if instructions.is_empty() { "Which fits best?" } else { &instructions };
     lines.fold(format!("Question: {instructions}"), |text, line| text + "\n" + &line.replace('\n', "\n   "))
 }
 

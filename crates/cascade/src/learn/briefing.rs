@@ -7,6 +7,8 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Learner;
 use super::contest::Role;
+use super::evidence::Evidence;
+use super::familiarity::Familiarity;
 use super::head::{self, Features, Head};
 use super::lesson::Lesson;
 use super::store::{self, Specimen};
@@ -17,6 +19,9 @@ use crate::ledger::Entry;
 /// Of the decisions outside the sample.
 const CHECKED_SHARE: f64 = 0.15;
 
+/// Under a tighter budget, even a question that is new gets no fixed threshold.
+const LEAST_LOSS_ON_TRUST: f64 = 0.02;
+
 pub(crate) struct Briefing {
     learner: Arc<Learner>,
     lesson: Arc<Lesson>,
@@ -25,8 +30,10 @@ pub(crate) struct Briefing {
     epoch: u32,
     role: Role,
     max_loss: Option<f64>,
-    /// `None` where a fixed threshold applies.
-    bar: Option<Bar>,
+    has_recurred: bool,
+    is_one_off: bool,
+    evidence: Arc<Evidence>,
+    familiarity: Option<Arc<Familiarity>>,
     pub(crate) needs_judge: bool,
     pub(crate) needs_encoder: bool,
     features: Features,
@@ -50,14 +57,17 @@ pub(super) fn role_outside_the_sample(lot: f64) -> Role {
 impl Briefing {
     /// `max_loss` is given where a threshold is to be certified.
     pub(super) fn new(learner: &Arc<Learner>, lesson: Arc<Lesson>, subject: Subject, max_loss: Option<f64>) -> Self {
+        let is_one_off = max_loss.is_some() && learner.is_one_off(&lesson, &subject);
         let state = lesson.state();
         let is_drawn = max_loss.is_some_and(|max_loss| fastrand::f64() < state.standing.sample_rate(max_loss));
         let permit = is_drawn.then(|| Arc::clone(&learner.audits).try_acquire_owned().ok()).flatten();
         let (head, epoch) = (state.head.clone(), state.epoch);
-        let bar = max_loss.and_then(|max_loss| state.standing.bar(max_loss));
-        let needs_judge = !(state.skips_judge() && learner.encoder.is_some());
+        let has_recurred = state.standing.has_recurred();
+        let evidence = Arc::clone(&state.standing.evidence);
+        let familiarity = state.familiarity.clone();
+        let needs_judge = !(state.skips_judge() && learner.models.encoder.is_some());
         // Most questions are never asked again.
-        let needs_encoder = lesson.takes_heads() && state.standing.has_recurred();
+        let needs_encoder = lesson.takes_heads() && has_recurred;
         drop(state);
         let role = if permit.is_some() { Role::Sample } else { role_outside_the_sample(fastrand::f64()) };
         let (learner, features) = (Arc::clone(learner), Features::default());
@@ -69,7 +79,10 @@ impl Briefing {
             epoch,
             role,
             max_loss,
-            bar,
+            has_recurred,
+            is_one_off,
+            evidence,
+            familiarity,
             needs_judge,
             needs_encoder,
             features,
@@ -80,7 +93,7 @@ impl Briefing {
 
     /// Tells the ledger which lesson a decision belongs to.
     pub(crate) fn label(&self, entry: &mut Entry) {
-        if self.lesson.state().standing.has_recurred() {
+        if self.has_recurred {
             (entry.head, entry.max_loss) = (self.lesson.id.clone(), self.max_loss);
         }
     }
@@ -95,9 +108,17 @@ impl Briefing {
         Distribution::from_weights(weights)
     }
 
-    /// Once it has scored. A certificate is for its own scorer, and no other.
+    /// Once it has scored. `None` where a fixed threshold applies, as to a question that may never come back.
     pub(crate) fn bar(&self) -> Option<Bar> {
-        if self.scores.is_none() && self.max_loss.is_some() { Some(Bar::Unproven) } else { self.bar }
+        let max_loss = self.max_loss.filter(|&max_loss| !self.is_one_off || max_loss < LEAST_LOSS_ON_TRUST)?;
+        // A certificate is for its own scorer, and no other.
+        let answer = self.scores.as_ref().map(|scores| self.lesson.answer(scores));
+        let is_familiar = || self.familiarity.as_ref().is_some_and(|known| known.knows(&self.features));
+        Some(match answer.and_then(|answer| self.evidence.threshold(max_loss, answer)) {
+            Some(threshold) if is_familiar() => Bar::Certified(threshold),
+            Some(_) => Bar::Unfamiliar,
+            None => Bar::Unproven,
+        })
     }
 
     /// The probability that the bar applies to, to the last bit as it was in the sample.
@@ -144,7 +165,7 @@ impl Pupil {
         let mut state = lesson.state();
         let label = subject.label(option).filter(|_| state.epoch == epoch)?;
         let trial = scores.map(|scores| lesson.trial(&scores, label));
-        let was_lost = was_kept && trial.is_some_and(|trial| !trial.is_right);
+        let was_lost = was_kept && trial.is_some_and(|trial| !trial.is_right());
         match max_loss.filter(|_| role == Role::Sample) {
             Some(max_loss) => {
                 if state.standing.observe(max_loss, was_kept, trial) {

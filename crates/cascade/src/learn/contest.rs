@@ -1,8 +1,11 @@
 //! Fits a head on each kind of input, and picks among them and the scorer in force by examples that none has seen.
 
+use std::sync::Arc;
+
 use ndarray::Array2;
 
 use super::head::{self, Features, Head, Inputs, LEAST_PROBABILITY};
+use super::neighbours::Neighbours;
 
 /// The weak one suits inputs that tell the options apart, and the strong one those that hardly do.
 const PENALTIES: [f32; 2] = [0.03, 1.0];
@@ -107,7 +110,7 @@ fn fit(inputs: Inputs, examples: &[Example], options: usize) -> Vec<(Head, usize
     let usable = examples.iter().filter(|example| example.role == Role::Fit);
     let mut rows: Vec<(Vec<f32>, usize)> =
         usable.filter_map(|example| Some((inputs.of(&example.features)?, example.label))).collect();
-    // A model's folder may have been given another model since the older ones were made.
+    // Rows of another width can come only from a damaged file.
     let width = rows.first().map_or(0, |(newest, _)| newest.len());
     rows.retain(|(row, _)| row.len() == width);
     if rows.len() < LEAST_TO_FIT {
@@ -115,7 +118,14 @@ fn fit(inputs: Inputs, examples: &[Example], options: usize) -> Vec<(Head, usize
     }
     let matrix = Array2::from_shape_fn((rows.len(), width), |(row, column)| rows[row].0[column]);
     let labels: Vec<usize> = rows.into_iter().map(|(_, label)| label).collect();
-    PENALTIES.map(|penalty| (Head::fit(inputs, &matrix, &labels, options, penalty), labels.len())).into()
+    let mut heads = Vec::from(PENALTIES.map(|penalty| Head::fit(inputs, &matrix, &labels, options, penalty)));
+    if inputs == Inputs::Sentence
+        && let Some(neighbours) = Neighbours::of(&matrix, &labels, options).map(Arc::new)
+    {
+        let with_neighbours: Vec<Head> = heads.iter().map(|head| head.beside(Arc::clone(&neighbours))).collect();
+        heads.extend(with_neighbours);
+    }
+    heads.into_iter().map(|head| (head, labels.len())).collect()
 }
 
 #[cfg(test)]
@@ -131,7 +141,8 @@ mod tests {
             let (sentence, hidden, second) = (draw(Inputs::Sentence), draw(Inputs::Hidden), draw(Inputs::Labels) / 2.0);
             let judged = vec![f64::from(1.0 - second), f64::from(second)];
             let role = if n.is_multiple_of(4) { Role::Check } else { Role::Fit };
-            Example { role, label, features: Features { judged, hidden: vec![hidden], sentence: vec![sentence] } }
+            let features = Features { judged, hidden: vec![hidden], sentence: vec![sentence], is_cut: false };
+            Example { role, label, features }
         };
         (0..400).map(example).collect()
     }

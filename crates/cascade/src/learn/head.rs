@@ -1,14 +1,21 @@
 //! A logistic regression from what is known of a decision to its options.
 
+use std::sync::Arc;
+
 use ndarray::{Array1, Array2, ArrayView1, ArrayViewMut1, Axis, s};
 
 use super::descent::minimize;
+use super::models::Sentence;
+use super::neighbours::Neighbours;
 
 /// Keeps the logarithm of a label that the judge rules out from outweighing all else.
 pub(super) const LEAST_PROBABILITY: f64 = 1e-6;
 
 /// Keeps an input that hardly varies from being blown up.
 const LEAST_DEVIATION: f32 = 1e-4;
+
+/// Neighbours say much of what the regression says, so beside them it counts for this much.
+const SHARE_BESIDE_NEIGHBOURS: f32 = 0.6;
 
 /// What is known of one decision. A part that was not computed is empty.
 #[derive(Clone, Default)]
@@ -17,6 +24,8 @@ pub(crate) struct Features {
     pub(crate) judged: Vec<f64>,
     pub(crate) hidden: Vec<f32>,
     pub(crate) sentence: Vec<f32>,
+    /// The state goes on past what the encoder has read.
+    pub(crate) is_cut: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +40,14 @@ pub(super) struct Head {
     pub(super) inputs: Inputs,
     /// A column for each option; a row for each input, and a last one of biases.
     pub(super) weights: Array2<f32>,
+    pub(super) neighbours: Option<Arc<Neighbours>>,
+}
+
+impl Features {
+    pub(crate) fn add(&mut self, sentence: &Sentence) {
+        self.sentence.clone_from(&sentence.vector);
+        self.is_cut = sentence.is_cut;
+    }
 }
 
 impl Inputs {
@@ -92,14 +109,21 @@ impl Head {
         let (mut slopes, mut biases) = weights.multi_slice_mut((s![..width, ..], s![width, ..]));
         slopes /= &scale.insert_axis(Axis(1));
         biases -= &mean.dot(&slopes);
-        Self { inputs, weights }
+        Self { inputs, weights, neighbours: None }
+    }
+
+    pub(super) fn beside(&self, neighbours: Arc<Neighbours>) -> Self {
+        Self { inputs: self.inputs, weights: &self.weights * SHARE_BESIDE_NEIGHBOURS, neighbours: Some(neighbours) }
     }
 
     /// The probability of each option, if the features have this head's inputs.
     pub(super) fn score(&self, features: &Features) -> Option<Vec<f64>> {
         let mut row = self.inputs.of(features).filter(|row| row.len() + 1 == self.weights.nrows())?;
-        row.push(1.0);
         let mut logits = Array1::zeros(self.weights.ncols());
+        if let Some(neighbours) = &self.neighbours {
+            logits -= &neighbours.penalties(&row, self.weights.ncols())?;
+        }
+        row.push(1.0);
         ArrayView1::from(&row).iter().zip(self.weights.rows()).for_each(|(&x, weights)| logits.scaled_add(x, &weights));
         // In 64 bits, so that very sure answers can still be told apart.
         let top = logits.fold(f32::NEG_INFINITY, |top, &logit| top.max(logit));

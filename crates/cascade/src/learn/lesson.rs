@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use reflexd_wire::decisions::Distribution;
 use serde::{Deserialize, Serialize};
 
-use super::evidence::Trial;
+use super::evidence::{MOST_PROMISED_ANSWERS, Trial};
+use super::familiarity::Familiarity;
 use super::head::{Head, Inputs};
 use super::standing::Standing;
-use super::subject::{DRAFTS, POOL, Subject};
+use super::subject::{DRAFTS, POOL};
 
 /// A fit is due once the examples have grown by this share, within these bounds.
 const GROWTH_FOR_A_FIT: f64 = 0.25;
@@ -17,11 +18,18 @@ const MOST_NEWS_FOR_A_FIT: usize = 1000;
 
 pub(super) struct Lesson {
     pub(super) id: String,
+    pub(super) about: About,
+    state: Mutex<State>,
+}
+
+/// What never changes in a lesson.
+pub(super) struct About {
     pub(super) scope: String,
+    /// The fingerprint of the judge and the encoder. It is empty for a lesson from before there were any.
+    pub(super) models: String,
     pub(super) kind: String,
     pub(super) title: String,
     pub(super) options: usize,
-    state: Mutex<State>,
 }
 
 /// What is not skipped is stored as JSON, so its names are part of the file's format.
@@ -42,6 +50,9 @@ pub(super) struct State {
     pub(super) last_used: i64,
     #[serde(skip)]
     pub(super) head: Option<Arc<Head>>,
+    /// It is renewed and stored with the evidence.
+    #[serde(skip)]
+    pub(super) familiarity: Option<Arc<Familiarity>>,
     /// Changes with whatever makes a study that is under way out of date.
     #[serde(skip)]
     pub(super) revision: u64,
@@ -58,35 +69,49 @@ pub(super) struct State {
 }
 
 impl Lesson {
-    pub(super) fn new(id: String, scope: &str, subject: &Subject, state: State) -> Self {
-        Self::stored(id, scope.into(), subject.kind.into(), subject.title.clone(), subject.order.len(), state)
-    }
-
-    pub(super) fn stored(id: String, scope: String, kind: String, title: String, options: usize, state: State) -> Self {
-        Self { id, scope, kind, title, options, state: Mutex::new(state) }
+    pub(super) fn new(id: String, about: About, state: State) -> Self {
+        Self { id, about, state: Mutex::new(state) }
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Whether it has yet to get a head of its own, and has had fewer decisions than `other`.
+    pub(super) fn is_behind(&self, other: &Self) -> bool {
+        let others = other.state().standing.decisions;
+        let own = self.state();
+        own.latest_version == 0 && own.epoch == 0 && !own.is_pinned && own.standing.decisions < others
+    }
+
     /// Options that vary can have a threshold, but no head.
     pub(super) fn takes_heads(&self) -> bool {
-        self.kind != POOL
+        self.about.kind != POOL
+    }
+
+    /// How many answers have a promise of their own. Pooled options mean something else each time, and only one of a
+    /// draft's two verdicts is ever given locally.
+    pub(super) fn promised_answers(&self) -> usize {
+        let About { kind, options, .. } = &self.about;
+        if *options <= MOST_PROMISED_ANSWERS && kind != POOL && kind != DRAFTS { *options } else { 0 }
     }
 
     /// The option that would be answered. A draft is never replaced by its opposite, so it is always the answer.
     pub(super) fn answer(&self, scores: &[f64]) -> usize {
-        if self.kind == DRAFTS { 0 } else { Distribution::mode_of(scores) }
+        if self.about.kind == DRAFTS { 0 } else { Distribution::mode_of(scores) }
     }
 
     pub(super) fn trial(&self, scores: &[f64], label: usize) -> Trial {
         let answer = self.answer(scores);
-        Trial { probability: scores[answer], is_right: answer == label }
+        Trial { probability: scores[answer], answer, label }
     }
 }
 
 impl State {
+    pub(super) fn has_learned_anything(&self) -> bool {
+        self.version > 0 || self.standing.evidence.overall.count > 0
+    }
+
     pub(super) fn skips_judge(&self) -> bool {
         self.encoder_suffices && self.has_encoder_head()
     }
@@ -111,6 +136,7 @@ impl State {
         self.revision += 1;
         (self.taught, self.news) = (0, 0);
         self.encoder_suffices = false;
+        self.familiarity = None;
         self.has_new_evidence = true;
     }
 }

@@ -22,13 +22,17 @@ pub struct HeadReport {
     pub last_used: i64,
     /// The size of the sample at the last look.
     pub sample: usize,
-    /// For `fast`, `balanced` and `quality`, if certified.
+    /// How much of it has each answer, where the answers have promises of their own.
+    pub sample_by_answer: Vec<usize>,
+    /// For `fast`, `balanced` and `quality`: the highest of any answer, once all are certified.
     pub thresholds: [Option<f64>; 3],
     pub withdrawals: u32,
     pub version: u32,
     pub is_pinned: bool,
     pub skips_judge: bool,
     pub is_from_a_file: bool,
+    /// It is not known to be for this judge and encoder, and so is not used.
+    pub is_stale: bool,
     pub versions: Vec<Version>,
 }
 
@@ -52,7 +56,7 @@ async fn stored<T>(outcome: oneshot::Receiver<Result<T, String>>) -> Result<T, A
 /// What was calibrated belongs to whoever runs the server. Where keys are not checked, they ask without one.
 fn is_visible(lesson: &Lesson, caller: &Caller) -> bool {
     let runs_the_server = if caller.name.is_empty() { caller.scope.is_empty() } else { caller.is_operator };
-    lesson.scope == caller.scope || (runs_the_server && lesson.scope == CALIBRATED)
+    lesson.about.scope == caller.scope || (runs_the_server && lesson.about.scope == CALIBRATED)
 }
 
 impl Learner {
@@ -95,22 +99,24 @@ impl Learner {
     /// The start of a head's question, unless it has been forgotten.
     pub fn title(&self, id: &str) -> Option<String> {
         let lesson = self.lessons().get(id).cloned()?;
-        Some(format!("{}{}", if lesson.takes_heads() { "" } else { "With new options: " }, lesson.title))
+        Some(format!("{}{}", if lesson.takes_heads() { "" } else { "With new options: " }, lesson.about.title))
     }
 
     /// The questions that have recurred, the most asked first.
     pub async fn list(&self, caller: &Caller) -> Result<Vec<HeadReport>, ApiError> {
         let is_listed = |lesson: &&Arc<Lesson>| is_visible(lesson, caller) && lesson.state().standing.has_recurred();
-        let lessons: Vec<Arc<Lesson>> = self.lessons().values().filter(is_listed).cloned().collect();
-        let mut reports: Vec<HeadReport> =
-            self.read(move |open| lessons.iter().map(|lesson| report(open, lesson)).collect()).await?;
+        let with_staleness = |lesson: &Arc<Lesson>| (Arc::clone(lesson), self.is_stale(lesson));
+        let lessons: Vec<_> = self.lessons().values().filter(is_listed).map(with_staleness).collect();
+        let report_all =
+            move |open: &Connection| lessons.iter().map(|(lesson, is_stale)| report(open, lesson, *is_stale)).collect();
+        let mut reports: Vec<HeadReport> = self.read(report_all).await?;
         reports.sort_by(|a, b| b.decisions.cmp(&a.decisions).then_with(|| a.id.cmp(&b.id)));
         Ok(reports)
     }
 
     pub async fn change(&self, caller: &Caller, id: &str, change: Change) -> Result<HeadReport, ApiError> {
         let lesson = self.lesson(caller, id)?;
-        let (id, options, in_force) = (lesson.id.clone(), lesson.options, lesson.state().version);
+        let (id, options, in_force) = (lesson.id.clone(), lesson.about.options, lesson.state().version);
         let find = move |open: &Connection| {
             let earlier = store::versions(open, &id)?.iter().map(|each| each.version).rfind(|&each| each < in_force);
             let version = match change {
@@ -132,13 +138,15 @@ impl Learner {
             state.revision += 1;
             if version != state.version {
                 (state.version, state.head, state.new_head) = (version, head.map(Arc::new), None);
-                state.standing.look(&[], 0);
+                state.standing.end_test();
+                state.familiarity = None;
                 state.has_new_evidence = true;
             }
         }
         stored(self.write(&lesson, |_| Ok(()))).await?;
         self.queue_study(&lesson);
-        self.read(move |open| report(open, &lesson)).await
+        let is_stale = self.is_stale(&lesson);
+        self.read(move |open| report(open, &lesson, is_stale)).await
     }
 
     pub async fn forget(&self, caller: &Caller, id: &str) -> Result<(), ApiError> {
@@ -152,23 +160,25 @@ impl Learner {
     }
 }
 
-pub(super) fn report(open: &Connection, lesson: &Lesson) -> rusqlite::Result<HeadReport> {
+fn report(open: &Connection, lesson: &Lesson, is_stale: bool) -> rusqlite::Result<HeadReport> {
     let (versions, state) = (store::versions(open, &lesson.id)?, lesson.state());
     let evidence = &state.standing.evidence;
     Ok(HeadReport {
         id: lesson.id.clone(),
-        kind: lesson.kind.clone(),
-        instructions: lesson.title.clone(),
+        kind: lesson.about.kind.clone(),
+        instructions: lesson.about.title.clone(),
         decisions: state.standing.decisions,
         last_used: state.last_used,
-        sample: evidence.count,
+        sample: evidence.overall.count,
+        sample_by_answer: evidence.by_answer.iter().map(|record| record.count).collect(),
         thresholds: [Policy::Fast, Policy::Balanced, Policy::Quality]
-            .map(|policy| evidence.threshold(max_loss_of(policy))),
+            .map(|policy| evidence.highest_threshold(max_loss_of(policy)).filter(|_| !is_stale)),
         withdrawals: state.epoch,
         version: state.version,
         is_pinned: state.is_pinned,
         skips_judge: state.skips_judge(),
-        is_from_a_file: lesson.scope == CALIBRATED,
+        is_from_a_file: lesson.about.scope == CALIBRATED,
+        is_stale,
         versions,
     })
 }

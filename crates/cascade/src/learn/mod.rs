@@ -1,13 +1,19 @@
 //! Learns each recurring question from its escalations, and certifies how much of it may stay local.
 
+mod bound;
 mod briefing;
 mod calibrate;
+mod clusters;
 mod contest;
 mod descent;
+mod drift;
 mod evidence;
+mod familiarity;
 mod head;
 mod lesson;
 mod manage;
+mod models;
+mod neighbours;
 #[cfg(test)]
 mod simulation;
 mod standing;
@@ -27,14 +33,14 @@ use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
 
 pub(crate) use self::briefing::{Briefing, Pupil};
-pub use self::calibrate::{Calibration, LabelledRow};
+pub use self::calibrate::{Calibration, LabelledRow, Shortfall, Terms};
 pub use self::evidence::Trial;
 pub(crate) use self::head::Features;
-use self::lesson::{Lesson, State};
+use self::lesson::{About, Lesson, State};
 pub use self::manage::{Change, HeadReport};
+pub use self::models::{Encoder, Models, Sentence};
 use self::standing::SIGHTINGS_TO_RECUR;
-pub(crate) use self::subject::Subject;
-use self::subject::digest;
+use self::subject::{Subject, digest};
 use crate::database::{self, Database, StoreError};
 
 /// Of the questions that have recurred, and apart from them of those that have yet to. So these cannot push those out.
@@ -50,12 +56,10 @@ const MOST_AUDITS_AT_ONCE: usize = 512;
 /// The scope of what `reflexd calibrate` has learned. Each API key starts from a copy of it.
 const CALIBRATED: &str = "calibrated";
 
-pub type Encode = Box<dyn Fn(&str) -> Result<Vec<f32>, String> + Send + Sync>;
-
 pub struct Learner {
-    /// Names the judge and the encoder. What was learned with others does not apply.
-    models: String,
-    encoder: Option<Encode>,
+    models: Models,
+    /// Theirs. What was learned with other models does not apply.
+    fingerprint: String,
     lessons: Mutex<HashMap<String, Arc<Lesson>>>,
     pub(crate) database: Database,
     studies: mpsc::Sender<Arc<Lesson>>,
@@ -94,9 +98,22 @@ fn write(
     })
 }
 
+/// The lessons that have learned something about instructions like these, which this scope may have meant.
+fn lookalikes<'a>(
+    lessons: &'a HashMap<String, Arc<Lesson>>,
+    newcomer: &'a Lesson,
+    subject: &'a Subject,
+) -> impl Iterator<Item = &'a Arc<Lesson>> {
+    lessons.values().filter(|other| {
+        let About { scope, title, .. } = &other.about;
+        let is_visible = *scope == newcomer.about.scope || scope == CALIBRATED;
+        other.id != newcomer.id && is_visible && subject.resembles(title) && other.state().has_learned_anything()
+    })
+}
+
 impl Learner {
     /// `None` if another process learns in this folder. Each holds in memory what the other would change.
-    pub fn open(folder: &Path, models: String) -> Result<Option<Self>, StoreError> {
+    pub fn open(folder: &Path) -> Result<Option<Self>, StoreError> {
         let database = Database::open(folder, &store::FORMAT)?;
         let start = || {
             let lock = File::open(folder)?;
@@ -107,20 +124,39 @@ impl Learner {
             let lessons = store::lessons(&reader)?.into_iter().map(|lesson| (lesson.id.clone(), Arc::new(lesson)));
             let lessons = Mutex::new(lessons.collect());
             let (studies, audits) =
-                (study::spawn(reader, database.clone())?, Semaphore::new(MOST_AUDITS_AT_ONCE).into());
-            Ok(Some(Self { models, encoder: None, lessons, database, studies, audits, _lock: lock }))
+                (study::spawn(folder.to_owned(), database.clone())?, Semaphore::new(MOST_AUDITS_AT_ONCE).into());
+            let (models, fingerprint) = Default::default();
+            Ok(Some(Self { models, fingerprint, lessons, database, studies, audits, _lock: lock }))
         };
         store::FORMAT.blame(folder, start())
     }
 
-    pub fn with_encoder(self, encoder: Option<Encode>) -> Self {
-        Self { encoder, ..self }
+    /// The store is opened first, so that a fault in it shows before the models are downloaded.
+    pub fn with_models(self, models: Models) -> Self {
+        let learner = Self { fingerprint: models.fingerprint(), models, ..self };
+        let is_lost = |lesson: &&Arc<Lesson>| learner.is_stale(lesson) && lesson.state().has_learned_anything();
+        let stale = learner.lessons().values().filter(is_lost).count();
+        if stale > 0 {
+            tracing::warn!(
+                "{stale} of the stored heads are not known to be for this judge and encoder, so their questions are \
+                 learned anew; /v1/heads lists them as stale"
+            );
+        }
+        learner
+    }
+
+    fn is_stale(&self, lesson: &Lesson) -> bool {
+        lesson.about.models != self.fingerprint
     }
 
     /// Empty if there is no encoder, or if it fails. This belongs on a thread that may block.
-    pub(crate) fn encode(&self, state: &str) -> Vec<f32> {
-        let encoded = self.encoder.as_ref().map(|encode| encode(state)).transpose();
+    pub(crate) fn encode(&self, state: &str) -> Sentence {
+        let encoded = self.models.encoder.as_ref().map(|encoder| (encoder.encode)(state)).transpose();
         encoded.inspect_err(|cause| tracing::error!("the encoder failed: {cause}")).ok().flatten().unwrap_or_default()
+    }
+
+    pub(crate) fn brief_on_draft(self: &Arc<Self>, class: Class<'_>, drafter: &str) -> Briefing {
+        self.brief(class, Subject::of_drafts(drafter, &self.models.drafter))
     }
 
     pub(crate) fn brief_on_question(self: &Arc<Self>, class: Class<'_>, question: &Question) -> Briefing {
@@ -132,8 +168,14 @@ impl Learner {
         Briefing::new(self, lesson, subject, class.max_loss)
     }
 
-    pub(crate) fn brief(self: &Arc<Self>, class: Class<'_>, subject: Subject) -> Briefing {
+    fn brief(self: &Arc<Self>, class: Class<'_>, subject: Subject) -> Briefing {
         Briefing::new(self, self.attend(class, &subject), subject, class.max_loss)
+    }
+
+    /// Whether it may never come back, for all that is known. One that resembles a learned question will.
+    fn is_one_off(&self, lesson: &Lesson, subject: &Subject) -> bool {
+        let has_recurred = lesson.state().standing.has_recurred();
+        !has_recurred && lookalikes(&self.lessons(), lesson, subject).next().is_none()
     }
 
     fn lessons(&self) -> MutexGuard<'_, HashMap<String, Arc<Lesson>>> {
@@ -141,32 +183,50 @@ impl Learner {
     }
 
     fn id(&self, scope: &str, teacher: &str, subject: &Subject) -> String {
-        format!("head_{}", digest([scope, teacher, &self.models, &subject.key]))
+        format!("head_{}", digest([scope, teacher, &self.fingerprint, &subject.key]))
     }
 
     /// Finds or starts the lesson, and counts a decision for it.
     fn attend(&self, class: Class<'_>, subject: &Subject) -> Arc<Lesson> {
         let (id, mut lessons) = (self.id(class.scope, class.teacher, subject), self.lessons());
-        let known = lessons.get(&id).cloned();
-        let lesson = known.clone().unwrap_or_else(|| {
-            let calibrated = lessons.get(&self.id(CALIBRATED, "", subject));
-            self.start(id.clone(), class.scope, subject, calibrated)
-        });
+        let calibrated = lessons.get(&self.id(CALIBRATED, "", subject));
+        let mut known = lessons.get(&id).cloned();
+        // A key that asked a few times before the question was calibrated must not miss out. Its examples stay.
+        if let Some(overtaken) = known.take_if(|own| calibrated.is_some_and(|original| own.is_behind(original))) {
+            overtaken.state().is_forgotten = true;
+        }
+        let lesson = known.clone().unwrap_or_else(|| self.start(id.clone(), class.scope, subject, calibrated));
         let mut state = lesson.state();
         state.standing.decisions += 1;
         state.last_used = Timestamp::now().as_second();
-        let is_crowding = known.is_none() || state.standing.decisions == SIGHTINGS_TO_RECUR;
+        let has_just_recurred = state.standing.decisions == SIGHTINGS_TO_RECUR;
         drop(state);
-        if is_crowding {
+        if has_just_recurred
+            && let Some(other) = lookalikes(&lessons, &lesson, subject).find(|other| other.about.kind == subject.kind)
+        {
+            let (new, old) = (&lesson.id, &other.id);
+            tracing::warn!("{new} starts anew: it resembles {old}, but its wording, options, teacher or models differ");
+        }
+        if known.is_none() || has_just_recurred {
             lessons.insert(id, Arc::clone(&lesson));
             self.make_room(&mut lessons, &lesson);
         }
         lesson
     }
 
+    fn about(&self, scope: &str, subject: &Subject) -> About {
+        About {
+            scope: scope.to_owned(),
+            models: self.fingerprint.clone(),
+            kind: subject.kind.to_owned(),
+            title: subject.title.clone(),
+            options: subject.order.len(),
+        }
+    }
+
     fn start(&self, id: String, scope: &str, subject: &Subject, calibrated: Option<&Arc<Lesson>>) -> Arc<Lesson> {
         let state = calibrated.map(|model| State { has_new_evidence: true, ..model.state().clone() });
-        let lesson = Arc::new(Lesson::new(id.clone(), scope, subject, state.unwrap_or_default()));
+        let lesson = Arc::new(Lesson::new(id.clone(), self.about(scope, subject), state.unwrap_or_default()));
         if let Some(model) = calibrated.map(|model| model.id.clone()) {
             drop(self.write(&lesson, move |open| store::copy(open, &model, &id)));
         }
@@ -176,11 +236,11 @@ impl Learner {
     /// Forgets the longest unused of the newcomer's like, if there are too many. It is from the scope that has the most.
     fn make_room(&self, lessons: &mut HashMap<String, Arc<Lesson>>, newcomer: &Arc<Lesson>) {
         let own = newcomer.state().standing.has_recurred();
-        let others = lessons.values().filter(|lesson| lesson.id != newcomer.id && lesson.scope != CALIBRATED);
+        let others = lessons.values().filter(|lesson| lesson.id != newcomer.id && lesson.about.scope != CALIBRATED);
         let rank = |lesson: &Arc<Lesson>| {
             let state = lesson.state();
             // One that has a sample or a head to lose goes last.
-            let worth = (state.is_pinned, state.version > 0 || state.standing.evidence.count > 0, state.last_used);
+            let worth = (state.is_pinned, state.has_learned_anything(), state.last_used);
             (state.standing.has_recurred() == own).then(|| (worth, Arc::clone(lesson)))
         };
         let like: Vec<_> = others.filter_map(rank).collect();
@@ -188,8 +248,10 @@ impl Learner {
             return;
         }
         let mut shares: HashMap<&str, usize> = HashMap::new();
-        like.iter().for_each(|(_, lesson)| *shares.entry(&lesson.scope).or_default() += 1);
-        if let Some((_, least)) = like.iter().min_by_key(|(worth, lesson)| (Reverse(shares[&*lesson.scope]), *worth)) {
+        like.iter().for_each(|(_, lesson)| *shares.entry(&lesson.about.scope).or_default() += 1);
+        if let Some((_, least)) =
+            like.iter().min_by_key(|(worth, lesson)| (Reverse(shares[&*lesson.about.scope]), *worth))
+        {
             lessons.remove(&least.id);
             drop(self.erase(least));
         }

@@ -1,4 +1,4 @@
--- Format 1. Times are seconds since the Unix epoch. A BLOB is an array of little-endian numbers.
+-- Format 2. Times are seconds since the Unix epoch. A BLOB is an array of little-endian numbers.
 
 -- One row for each recurring question under each API key.
 CREATE TABLE lessons (
@@ -7,7 +7,8 @@ CREATE TABLE lessons (
     kind TEXT NOT NULL,
     title TEXT NOT NULL,
     options INTEGER NOT NULL,
-    state TEXT NOT NULL -- JSON
+    state TEXT NOT NULL, -- JSON
+    models TEXT NOT NULL -- the fingerprint of the judge and the encoder, or empty if it is not known
 ) STRICT;
 
 -- How the head in force did on the sample. It is apart because it is large, and changes seldom.
@@ -23,7 +24,20 @@ CREATE TABLE heads (
     inputs TEXT NOT NULL,
     examples INTEGER NOT NULL,
     weights BLOB NOT NULL, -- f32: for each input, and then for the bias, one for each option
+    centres BLOB NOT NULL, -- f32: the neighbours, one after another, if it has any
+    owners BLOB NOT NULL, -- u32: the option of each
+    slope REAL NOT NULL,
     PRIMARY KEY (lesson, version)
+) STRICT;
+
+-- What the lesson's states are like.
+CREATE TABLE familiarity (
+    lesson TEXT PRIMARY KEY,
+    inputs TEXT NOT NULL,
+    count INTEGER NOT NULL,
+    centres BLOB NOT NULL, -- f32: so many, one after another
+    reach REAL NOT NULL,
+    knows_cut_states INTEGER NOT NULL
 ) STRICT;
 
 -- A row without a label waits for an audit or for feedback.
@@ -38,7 +52,8 @@ CREATE TABLE examples (
     marks BLOB NOT NULL, -- u32
     judged BLOB NOT NULL, -- f64
     hidden BLOB NOT NULL, -- f32
-    sentence BLOB NOT NULL -- f32
+    sentence BLOB NOT NULL, -- f32
+    is_cut INTEGER NOT NULL
 ) STRICT;
 
 CREATE INDEX examples_by_decision ON examples (decision);

@@ -4,12 +4,14 @@ use fastrand::Rng;
 
 use super::evidence::Trial;
 use super::standing::Standing;
-use crate::gate::Bar;
 
 const STREAMS: u64 = 1000;
-const DECISIONS: usize = 3000;
 const BUDGET: f64 = 0.02;
-const FIXED_THRESHOLD: f64 = 0.9;
+const ANSWER_LIMIT: f64 = 5.0 * BUDGET;
+
+/// Of two answers, as the teacher gives them.
+const COMMON: usize = 0;
+const RARE: usize = 1;
 
 /// Its doubt `u` is uniform. It claims the probability `1 - claimed * u³`, and is wrong with `floor + slope * u³`.
 #[derive(Clone, Copy)]
@@ -22,11 +24,13 @@ struct Judge {
 const GOOD: Judge = Judge { claimed: 0.4, floor: 0.0, slope: 0.4 };
 const USELESS: Judge = Judge { claimed: 0.5, floor: 0.5, slope: 0.0 };
 const OVERCONFIDENT: Judge = Judge { claimed: 0.01, floor: 0.04, slope: 0.4 };
+const FLAWLESS: Judge = Judge { claimed: 0.4, floor: 0.0, slope: 0.0 };
 
 impl Judge {
-    fn answer(self, rng: &mut Rng) -> Trial {
+    fn answer(self, label: usize, rng: &mut Rng) -> Trial {
         let doubt = rng.f64().powi(3);
-        Trial { probability: 1.0 - self.claimed * doubt, is_right: rng.f64() >= self.floor + self.slope * doubt }
+        let is_right = rng.f64() >= self.floor + self.slope * doubt;
+        Trial { probability: 1.0 - self.claimed * doubt, answer: if is_right { label } else { 1 - label }, label }
     }
 
     fn true_loss(self, threshold: f64) -> f64 {
@@ -43,91 +47,164 @@ impl Judge {
 struct Stream {
     rng: Rng,
     standing: Standing,
-    sample: Vec<Trial>,
-    /// That of the last decision.
-    bar: Option<Bar>,
+    promised_answers: usize,
+    sample: Vec<Option<Trial>>,
+    /// Looks after so many labels, where a server waits for the sample to grow by a tenth.
+    labels_for_a_look: Option<usize>,
 }
 
 impl Stream {
-    fn new(seed: u64) -> Self {
-        Self { rng: Rng::with_seed(seed), standing: Standing::default(), sample: Vec::new(), bar: None }
+    fn new(seed: u64, promised_answers: usize) -> Self {
+        let rng = Rng::with_seed(seed);
+        Self { rng, standing: Standing::default(), promised_answers, sample: Vec::new(), labels_for_a_look: None }
+    }
+
+    fn threshold(&self) -> Option<f64> {
+        self.standing.evidence.threshold(BUDGET, COMMON)
     }
 
     /// Returns whether the answer was kept, and whether it was right.
-    fn decide(&mut self, judge: Judge) -> (bool, bool) {
+    fn decide(&mut self, judge: Judge, label: usize) -> (bool, bool) {
         self.standing.decisions += 1;
-        self.bar = self.standing.bar(BUDGET);
-        let (is_sampled, trial) = (self.rng.f64() < self.standing.sample_rate(BUDGET), judge.answer(&mut self.rng));
-        let is_kept = self.bar.unwrap_or(Bar::Fixed(FIXED_THRESHOLD)).keeps(trial.probability);
+        let is_sampled = self.rng.f64() < self.standing.sample_rate(BUDGET);
+        let trial = judge.answer(label, &mut self.rng);
+        let threshold = self.standing.evidence.threshold(BUDGET, trial.answer);
+        let is_kept = threshold.is_some_and(|threshold| trial.probability >= threshold);
         if is_sampled {
-            self.sample.push(trial);
+            self.sample.push(Some(trial));
+            let is_eager = self.labels_for_a_look.is_some_and(|labels| self.sample.len().is_multiple_of(labels));
             if self.standing.observe(BUDGET, is_kept, Some(trial)) {
                 self.sample.clear();
-            } else if self.standing.is_look_due() {
-                self.standing.look(&self.sample, self.sample.len());
+            } else if self.standing.is_look_due() || is_eager {
+                self.standing.look(&self.sample, self.promised_answers);
             }
         }
-        (is_kept, trial.is_right)
+        (is_kept, trial.is_right())
     }
 
-    fn certified(&self) -> Option<f64> {
-        self.bar.and_then(|bar| if let Bar::Certified(threshold) = bar { Some(threshold) } else { None })
+    /// A new head whose mistakes have nothing to do with the last one's, which is the worst case for the bound.
+    fn replace_the_head(&mut self, judge: Judge) {
+        for trial in &mut self.sample {
+            *trial = Some(judge.answer(COMMON, &mut self.rng));
+        }
+        self.standing.end_test();
+        self.standing.look(&self.sample, self.promised_answers);
+    }
+}
+
+/// Returns the number of streams that ever had too low a threshold, and the share of decisions that was kept.
+fn run(judge: Judge, before_each: impl Fn(&mut Stream, usize)) -> (u64, f64) {
+    const DECISIONS: usize = 3000;
+    let mut ever_too_low = 0;
+    let mut kept = 0_u32;
+    for seed in 0..STREAMS {
+        let mut stream = Stream::new(seed, 0);
+        let mut was_too_low = false;
+        for decision in 0..DECISIONS {
+            before_each(&mut stream, decision);
+            was_too_low |= stream.threshold().is_some_and(|threshold| judge.true_loss(threshold) > BUDGET);
+            kept += u32::from(stream.decide(judge, COMMON).0);
+        }
+        ever_too_low += u64::from(was_too_low);
+    }
+    (ever_too_low, f64::from(kept) / (STREAMS as f64 * DECISIONS as f64))
+}
+
+#[test]
+fn at_most_one_stream_in_twenty_ever_has_too_low_a_threshold() {
+    for (name, judge) in [("good", GOOD), ("useless", USELESS), ("overconfident", OVERCONFIDENT)] {
+        let (ever_too_low, kept) = run(judge, |_, _| {});
+        println!("{name}: ever too low in {ever_too_low} streams; kept {kept:.2}");
+        assert!(ever_too_low <= STREAMS / 20, "{name}");
+        assert!(name != "good" || kept >= 0.4);
     }
 }
 
 #[test]
-fn the_certified_loss_is_exceeded_in_at_most_one_stream_in_twenty() {
-    for (name, judge) in [("good", GOOD), ("useless", USELESS), ("overconfident", OVERCONFIDENT)] {
-        let (mut over_in_all, mut over_at_the_end, mut kept) = (0, 0, 0.0);
-        for seed in 0..STREAMS {
-            let (mut stream, mut certified, mut lost) = (Stream::new(seed), 0.0, 0.0);
-            for _ in 0..DECISIONS {
-                let (is_kept, is_right) = stream.decide(judge);
-                kept += f64::from(is_kept) / (STREAMS as f64 * DECISIONS as f64);
-                certified += f64::from(stream.certified().is_some());
-                lost += f64::from(stream.certified().is_some() && is_kept && !is_right);
-            }
-            over_in_all += u64::from(lost > BUDGET * certified);
-            over_at_the_end += u64::from(stream.certified().is_some_and(|last| judge.true_loss(last) > BUDGET));
+fn that_holds_for_repeated_looks_and_new_heads() {
+    let (ever_too_low, kept) = run(GOOD, |stream, decision| {
+        stream.labels_for_a_look = Some(4);
+        if decision.is_multiple_of(100) {
+            stream.replace_the_head(GOOD);
         }
-        println!("{name}: over in {over_in_all} streams, last certificate in {over_at_the_end}; kept {kept:.2}");
-        assert!(over_in_all.max(over_at_the_end) <= STREAMS / 20, "{name}");
-        assert!(name != "good" || kept >= 0.5);
+    });
+    println!("400 looks and 30 heads: ever too low in {ever_too_low} streams; kept {kept:.2}");
+    assert!(ever_too_low <= STREAMS / 20 && kept >= 0.3);
+}
+
+/// To miss every rare case would lose only 1% of all answers.
+#[test]
+fn a_rare_answer_is_not_certified_away() {
+    const STREAMS: u64 = 200;
+    const DECISIONS: usize = 20_000;
+    let blind = Judge { floor: 1.0, ..FLAWLESS };
+    let mostly_right = Judge { slope: 0.8, ..GOOD };
+    for (name, on_the_rare, least_kept) in [("blind", blind, 0.0), ("mostly right", mostly_right, 0.25)] {
+        let [mut ever_too_low, mut rare, mut missed, mut kept] = [0_u32; 4];
+        for seed in 0..STREAMS {
+            let mut stream = Stream::new(seed, 2);
+            let mut was_too_low = false;
+            for _ in 0..DECISIONS {
+                was_too_low |= stream.threshold().is_some_and(|bar| on_the_rare.true_loss(bar) > ANSWER_LIMIT);
+                let is_rare = stream.rng.f64() < 0.01;
+                let (is_kept, is_right) =
+                    if is_rare { stream.decide(on_the_rare, RARE) } else { stream.decide(FLAWLESS, COMMON) };
+                rare += u32::from(is_rare);
+                missed += u32::from(is_rare && is_kept && !is_right);
+                kept += u32::from(is_kept);
+            }
+            ever_too_low += u32::from(was_too_low);
+        }
+        let missed = f64::from(missed) / f64::from(rare);
+        let kept = f64::from(kept) / (STREAMS as f64 * DECISIONS as f64);
+        println!("{name} on a rare answer: ever too low in {ever_too_low} streams; missed {missed:.3}; kept {kept:.2}");
+        assert!(u64::from(ever_too_low) <= STREAMS / 20 && missed <= ANSWER_LIMIT && kept >= least_kept, "{name}");
     }
 }
 
 #[test]
 fn a_change_of_half_the_labels_withdraws_the_certificate_within_500_decisions() {
     let delay = |seed| {
-        let mut stream = Stream::new(seed);
-        (0..2 * DECISIONS).for_each(|_| _ = stream.decide(GOOD));
-        assert!(stream.certified().is_some(), "a false alarm in stream {seed}");
-        (1..).find(|_| (stream.decide(GOOD.drifted()), stream.certified()).1.is_none()).unwrap()
+        let mut stream = Stream::new(seed, 0);
+        for _ in 0..6000 {
+            stream.decide(GOOD, COMMON);
+        }
+        assert!(stream.threshold().is_some(), "a false alarm in stream {seed}");
+        let mut decisions = 0;
+        while stream.threshold().is_some() {
+            stream.decide(GOOD.drifted(), COMMON);
+            decisions += 1;
+        }
+        decisions
     };
     let mut delays: Vec<usize> = (0..STREAMS).map(delay).collect();
     delays.sort_unstable();
-    println!(
-        "withdrawn after {} decisions in the median, and {} at most",
-        delays[delays.len() / 2],
-        delays[delays.len() - 1]
-    );
-    assert!(delays[delays.len() - 1] <= 500);
+    let (median, most) = (delays[delays.len() / 2], delays[delays.len() - 1]);
+    println!("withdrawn after {median} decisions in the median, and {most} at most");
+    assert!(most <= 500);
+}
+
+fn certified_for_both_answers() -> Standing {
+    let right = |n: usize| Some(Trial { probability: 1.0, answer: n % 2, label: n % 2 });
+    let mut standing = Standing::default();
+    standing.look(&(0..1000).map(right).collect::<Vec<_>>(), 2);
+    standing
+}
+
+/// Right, but for one rare case among so many.
+fn missing_one_in(count: usize, n: usize) -> Option<Trial> {
+    Some(Trial { probability: 1.0, answer: COMMON, label: if n % count == count - 1 { RARE } else { COMMON } })
 }
 
 #[test]
-fn a_bad_judge_on_probation_is_caught_within_tens_of_decisions() {
-    let sure_and_wrong = Judge { claimed: 0.01, ..USELESS };
-    for seed in 0..STREAMS {
-        let mut stream = Stream::new(seed);
-        let kept = (0..150).filter(|_| stream.decide(sure_and_wrong).0).count();
-        assert!((5..50).contains(&kept), "{kept}");
-    }
+fn missing_a_rare_answer_withdraws_the_certificate_although_the_overall_loss_is_within_the_budget() {
+    let mut standing = certified_for_both_answers();
+    assert!((0..1000).any(|n| standing.observe(BUDGET, true, missing_one_in(100, n))));
 }
 
 #[test]
 fn traffic_under_a_loose_budget_does_not_hide_the_excess_over_a_tight_one() {
     let mut standing = Standing::default();
-    standing.look(&[Trial { probability: 1.0, is_right: true }; 1000], 1000);
-    let trial = |n: usize| Some(Trial { probability: 1.0, is_right: n % 33 != 32 });
-    assert!((0..3000).any(|n| standing.observe([0.006, 0.05][n % 2], true, trial(n))));
+    standing.look(&[Some(Trial { probability: 1.0, answer: COMMON, label: COMMON }); 1000], 0);
+    assert!((0..3000).any(|n| standing.observe([0.006, 0.05][n % 2], true, missing_one_in(33, n))));
 }

@@ -4,31 +4,25 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{Evidence, Trial, least_sample};
-use crate::gate::Bar;
+use super::bound;
+use super::drift::Watch;
+use super::evidence::{Evidence, Trial, answer_limit};
 
 /// A question is audited from its third decision. One that never comes back could not repay it.
 pub(super) const SIGHTINGS_TO_RECUR: u64 = 3;
 
-/// A tighter budget gets no probation.
-const LEAST_LOSS_ON_PROBATION: f64 = 0.02;
-
-/// Probation lasts as long as a flawless judge would need to show, with this risk, that it is within the budget.
-const PROBATION_RISK: f64 = 0.05;
-
-/// The sampled share starts high, and falls to its floor as the sample grows to hold so many losses at the budget's rate.
-const FIRST_SAMPLE_RATE: f64 = 0.6;
+/// The sampled share starts high, and falls to its floor as the sample fills.
+const FIRST_SAMPLE_RATE: f64 = 0.5;
 const LEAST_SAMPLE_RATE: f64 = 0.07;
-const LOSSES_WANTED: f64 = 25.0;
 
-/// After a loss, until the next few audits have come out right.
+/// A sample is full once it would hold so many losses at a promise's limit: that of all decisions, and each answer's.
+const LOSSES_WANTED: f64 = 60.0;
+const LOSSES_WANTED_OF_AN_ANSWER: f64 = 10.0;
+
+/// While an answer has too few examples. Nearly all goes up then, so this only divides labels that are paid for anyway.
+const GATHERING_SAMPLE_RATE: f64 = 0.7;
+
 const SUSPICIOUS_SAMPLE_RATE: f64 = 0.5;
-
-/// The log-likelihood ratio that raises the alarm. A false one takes over `exp` of this many audits, on average.
-const ALARM: f64 = 9.0;
-
-/// The loss that a sudden change is taken to bring, if that is over four times the budget.
-const SUDDEN_LOSS: f64 = 0.15;
 
 const LEAST_LABELS_FOR_A_LOOK: usize = 8;
 
@@ -42,31 +36,8 @@ pub(super) struct Standing {
     labels: usize,
     labels_since_look: usize,
     watches: Vec<Watch>,
-    has_alarmed: bool,
     #[serde(skip)]
     pub(super) evidence: Arc<Evidence>,
-}
-
-/// Cumulative sums that grow while audits speak for a sudden, or for a slight, excess over one budget.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-struct Watch {
-    max_loss: f64,
-    sudden: f64,
-    slight: f64,
-}
-
-impl Watch {
-    /// Returns whether it raises the alarm.
-    fn observe(&mut self, was_lost: bool) -> bool {
-        let weigh = |sum: f64, feared: f64| {
-            let feared = feared.min((1.0 + self.max_loss) / 2.0);
-            let ratio = if was_lost { feared / self.max_loss } else { (1.0 - feared) / (1.0 - self.max_loss) };
-            (sum + ratio.ln()).max(0.0)
-        };
-        (self.sudden, self.slight) =
-            (weigh(self.sudden, SUDDEN_LOSS.max(4.0 * self.max_loss)), weigh(self.slight, 2.0 * self.max_loss));
-        self.sudden.max(self.slight) >= ALARM
-    }
 }
 
 impl Standing {
@@ -74,28 +45,26 @@ impl Standing {
         self.decisions >= SIGHTINGS_TO_RECUR
     }
 
-    /// `None` on probation, when the policy's fixed threshold applies.
-    pub(super) fn bar(&self, max_loss: f64) -> Option<Bar> {
-        let probation = (PROBATION_RISK.ln() / (-max_loss).ln_1p()).ceil() as u64;
-        match self.evidence.threshold(max_loss) {
-            Some(threshold) => Some(Bar::Certified(threshold)),
-            None if max_loss >= LEAST_LOSS_ON_PROBATION && self.decisions <= probation && !self.has_alarmed => None,
-            None => Some(Bar::Unproven),
-        }
-    }
-
     /// The chance that the next decision joins the sample. It depends on the past alone, which keeps the sample unbiased.
     pub(super) fn sample_rate(&self, max_loss: f64) -> f64 {
         let size = self.labels + self.labels_since_look;
         if !self.has_recurred() {
-            0.0
-        } else if size < least_sample(max_loss) {
-            1.0
-        } else {
-            let is_suspicious = self.watches.iter().any(|watch| watch.max_loss == max_loss && watch.sudden > 0.0);
-            let floor = if is_suspicious { SUSPICIOUS_SAMPLE_RATE } else { LEAST_SAMPLE_RATE };
-            floor.max(FIRST_SAMPLE_RATE * (1.0 - size as f64 * max_loss / LOSSES_WANTED))
+            return 0.0;
+        } else if !bound::passes(size, 0, max_loss, 0) {
+            return 1.0;
         }
+        let mut fullness = size as f64 * max_loss / LOSSES_WANTED;
+        if let Some(limit) = answer_limit(max_loss) {
+            for record in &self.evidence.by_answer {
+                if !record.is_large_enough(limit) {
+                    return GATHERING_SAMPLE_RATE;
+                }
+                fullness = fullness.min(record.count as f64 * limit / LOSSES_WANTED_OF_AN_ANSWER);
+            }
+        }
+        let is_suspicious = self.watches.iter().any(|watch| watch.max_loss == max_loss && watch.is_suspicious());
+        let floor = if is_suspicious { SUSPICIOUS_SAMPLE_RATE } else { LEAST_SAMPLE_RATE };
+        floor.max(FIRST_SAMPLE_RATE * (1.0 - fullness))
     }
 
     /// Takes a sampled decision that was made under `max_loss`. There is no trial if the scorer could not take it.
@@ -105,28 +74,22 @@ impl Standing {
         self.labels_since_look += 1;
         if self.watches.iter().all(|watch| watch.max_loss != max_loss) {
             self.watches.truncate(MOST_WATCHES - 1);
-            self.watches.insert(0, Watch { max_loss, sudden: 0.0, slight: 0.0 });
+            self.watches.insert(0, Watch::new(max_loss));
         }
-        let (mut is_alarmed, mut is_withdrawn) = (false, false);
+        let evidence = &self.evidence;
+        let promised = trial.map(|trial| trial.label).filter(|&label| label < evidence.by_answer.len());
         for watch in &mut self.watches {
-            let threshold = self.evidence.threshold(watch.max_loss);
             let would_keep = |trial: Trial| match watch.max_loss == max_loss {
                 true => was_kept,
-                false => threshold.is_some_and(|threshold| trial.probability >= threshold),
+                false => evidence.threshold(watch.max_loss, trial.answer).is_some_and(|bar| trial.probability >= bar),
             };
-            let was_lost = trial.is_some_and(|trial| !trial.is_right && would_keep(trial));
-            if watch.observe(was_lost) {
-                is_alarmed = true;
-                // On probation nothing has changed: the judge was bad all along, and the sample shows it.
-                is_withdrawn |= threshold.is_some();
-            }
+            let was_lost = trial.is_some_and(|trial| !trial.is_right() && would_keep(trial));
+            watch.observe(promised, was_lost);
         }
-        if is_alarmed {
-            self.watches.clear();
-            self.has_alarmed = true;
-        }
+        let is_withdrawn = self.watches.iter().any(Watch::is_alarmed);
         if is_withdrawn {
-            self.look(&[], 0);
+            self.watches.clear();
+            self.end_test();
         }
         is_withdrawn
     }
@@ -135,9 +98,17 @@ impl Standing {
         self.labels_since_look >= LEAST_LABELS_FOR_A_LOOK.max(self.labels / 10)
     }
 
-    /// The latest look always replaces the one before. To keep the better of them would break the bound.
-    pub(super) fn look(&mut self, trials: &[Trial], labels: usize) {
-        self.evidence = Evidence::of(trials).into();
-        (self.labels, self.labels_since_look) = (labels, 0);
+    /// Takes the whole sample, newest first, as the scorer in force does on it.
+    pub(super) fn look(&mut self, sample: &[Option<Trial>], promised_answers: usize) {
+        Arc::make_mut(&mut self.evidence).replace(sample, promised_answers);
+        self.labels = sample.len();
+        self.labels_since_look = 0;
+    }
+
+    /// For when the scorer or the sample is replaced. Nothing is certified until the next look.
+    pub(super) fn end_test(&mut self) {
+        Arc::make_mut(&mut self.evidence).end_test();
+        self.labels = 0;
+        self.labels_since_look = 0;
     }
 }

@@ -2,6 +2,8 @@
 
 use reflexd_wire::decisions::{Kind, Question};
 
+use crate::text::canonical;
+
 const ID_DIGITS: usize = 24;
 const TITLE_BYTES: usize = 200;
 
@@ -37,29 +39,46 @@ pub(super) fn mark(name: &str) -> u32 {
 
 impl Subject {
     pub(crate) fn of_question(question: &Question) -> Self {
-        let mut order: Vec<usize> = (0..question.options.len()).collect();
+        let options = &question.options;
+        let texts: Vec<[String; 2]> =
+            options.iter().map(|option| [canonical(&option.name), canonical(&option.description)]).collect();
+        let mut order: Vec<usize> = (0..options.len()).collect();
         if question.kind == Kind::Choice {
-            order.sort_by_key(|&option| &question.options[option].name);
+            order.sort_by_key(|&option| (&texts[option][0], &options[option].name));
         }
-        let options = || order.iter().map(|&option| &question.options[option]);
-        let texts = options().flat_map(|option| [option.name.as_str(), &option.description]);
-        let (kind, instructions) = (question.kind.name(), &question.instructions);
+        let sorted_texts = order.iter().flat_map(|&option| &texts[option]).map(String::as_str);
+        let kind = question.kind.name();
+        let instructions = canonical(&question.instructions);
         Self {
-            key: digest([kind, instructions].into_iter().chain(texts)),
+            key: digest([kind, &instructions].into_iter().chain(sorted_texts)),
             kind,
             title: instructions[..instructions.floor_char_boundary(TITLE_BYTES)].to_owned(),
-            marks: options().map(|option| mark(&option.name)).collect(),
+            marks: order.iter().map(|&option| mark(&options[option].name)).collect(),
             order,
         }
     }
 
     /// All choices with this one's instructions.
     pub(super) fn pooled(&self, question: &Question) -> Self {
-        Self { key: digest([POOL, &question.instructions]), kind: POOL, ..self.clone() }
+        Self { key: digest([POOL, &canonical(&question.instructions)]), kind: POOL, ..self.clone() }
     }
 
-    pub(crate) fn of_drafts(drafter: &str) -> Self {
-        let (key, title) = (digest([DRAFTS, drafter]), format!("Drafts by {drafter}"));
-        Self { key, kind: DRAFTS, title, order: vec![0, 1], marks: VERDICTS.map(mark).into() }
+    pub(super) fn of_drafts(name: &str, fingerprint: &str) -> Self {
+        let key = digest([DRAFTS, fingerprint]);
+        Self {
+            key,
+            kind: DRAFTS,
+            title: format!("Drafts by {name}"),
+            order: vec![0, 1],
+            marks: VERDICTS.map(mark).into(),
+        }
+    }
+
+    /// Whether a person would take the two instructions for the same.
+    pub(super) fn resembles(&self, title: &str) -> bool {
+        fn letters(text: &str) -> impl Iterator<Item = char> {
+            text.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase)
+        }
+        letters(&self.title).eq(letters(title))
     }
 }

@@ -48,10 +48,12 @@ struct Cap {
     nanos: i64,
 }
 
-/// When it is dropped, its two public amounts take the place of what it reserved.
+/// When it is dropped, its public amounts take the place of what it reserved.
 pub(crate) struct Reservation {
     pub(crate) is_used: bool,
     pub(crate) spent_usd: f64,
+    /// The call has cost something, but its tier has no prices.
+    pub(crate) is_unpriced: bool,
     /// What the call may have cost besides, which stays reserved for the day.
     pub(crate) unknown_usd: f64,
     ledger: Ledger,
@@ -69,6 +71,7 @@ enum Room {
 #[derive(Default)]
 struct Booking {
     calls: i64,
+    unpriced_calls: i64,
     spent: i64,
     reserved: i64,
 }
@@ -87,10 +90,10 @@ fn today() -> String {
 
 impl Booking {
     fn add_to(&self, connection: &Connection, Account { day, tier, key }: &Account) -> rusqlite::Result<usize> {
-        let upsert =
-            "INSERT INTO spending VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE SET calls = calls + ?3,
+        let upsert = "INSERT INTO spending VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?8) ON CONFLICT DO UPDATE SET
+            calls = calls + ?3, unpriced_calls = unpriced_calls + ?8,
             spent_nano_usd = min(spent_nano_usd + ?4, ?7), reserved_nano_usd = reserved_nano_usd + ?5";
-        let values = params![day, tier, self.calls, self.spent, self.reserved, key, MAX_NANOS];
+        let values = params![day, tier, self.calls, self.spent, self.reserved, key, MAX_NANOS, self.unpriced_calls];
         connection.prepare_cached(upsert)?.execute(values)
     }
 }
@@ -196,17 +199,26 @@ impl Ledger {
 
 impl Reservation {
     fn new(ledger: Ledger, account: Account, nanos: i64) -> Self {
-        Self { is_used: false, spent_usd: 0.0, unknown_usd: 0.0, ledger, account, nanos }
+        Self { is_used: false, spent_usd: 0.0, is_unpriced: false, unknown_usd: 0.0, ledger, account, nanos }
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         let (account, budget, reserved) = (std::mem::take(&mut self.account), self.ledger.budget.clone(), self.nanos);
-        *self.ledger.totals().spent_usd.entry([account.key.clone(), account.tier.clone()]).or_default() +=
-            self.spent_usd;
+        let labels = [account.key.clone(), account.tier.clone()];
+        if self.is_unpriced {
+            *self.ledger.totals().unpriced_calls.entry(labels).or_default() += 1;
+        } else {
+            *self.ledger.totals().spent_usd.entry(labels).or_default() += self.spent_usd;
+        }
         let kept = nanos(self.unknown_usd).min(reserved);
-        let booking = Booking { calls: self.is_used.into(), spent: nanos(self.spent_usd), reserved: kept - reserved };
+        let booking = Booking {
+            calls: self.is_used.into(),
+            unpriced_calls: self.is_unpriced.into(),
+            spent: nanos(self.spent_usd),
+            reserved: kept - reserved,
+        };
         drop(self.ledger.database.submit(move |writer| {
             writer.commit(|open| booking.add_to(open, &account)).ok();
             budget.reserved_nanos.send_modify(|all| *all.entry(account.key).or_default() -= reserved);

@@ -41,7 +41,7 @@ pub(crate) struct Entry {
     pub(crate) latency: Duration,
     pub(crate) local: Usage,
     pub(crate) upstream: Usage,
-    /// What the last tier would have charged. `None` without one.
+    /// What the last tier would have charged. `None` without one, or without its prices.
     pub(crate) upstream_only_usd: Option<f64>,
     /// Empty unless its question has recurred.
     pub(crate) head: String,
@@ -110,7 +110,7 @@ impl Entry {
     }
 
     pub(crate) fn charge(&mut self, cost: Cost) {
-        self.route.cost_usd += cost.usd;
+        self.route.cost_usd = self.route.cost_usd.zip(cost.usd()).map(|(before, more)| before + more);
         self.upstream += cost.usage;
     }
 

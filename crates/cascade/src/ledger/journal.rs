@@ -32,15 +32,18 @@ pub struct RouteTotal {
     /// Those that failed, or whose client left.
     pub unanswered: i64,
     pub mean_latency_ms: f64,
-    pub cost_usd: f64,
-    /// Of those that were answered, and not degraded.
-    pub upstream_only_usd: f64,
+    /// Of those whose cost is known. `None` if no one's is.
+    pub cost_usd: Option<f64>,
+    /// Likewise, and only of those that were answered and not degraded.
+    pub upstream_only_usd: Option<f64>,
 }
 
 pub struct Spending {
     pub day: String,
     pub tier: String,
     pub calls: i64,
+    /// Those that `spent_usd` leaves out, since the tier had no prices.
+    pub unpriced_calls: i64,
     pub spent_usd: f64,
     /// What calls under way, and those whose cost is unknown, take from the budget besides.
     pub reserved_usd: f64,
@@ -80,8 +83,8 @@ impl Journal {
     pub fn routes(&self) -> Result<Vec<RouteTotal>, StoreError> {
         let query = format!(
             "SELECT iif(kind = 'chat', 'chat', 'decision') AS class, tier, reason, count(*),
-                sum(outcome = 'answered' AND cause NOTNULL), sum(outcome != 'answered'), avg(latency_ms), total(cost_usd),
-                total(iif(outcome = 'answered' AND cause ISNULL, upstream_only_usd, 0))
+                sum(outcome = 'answered' AND cause NOTNULL), sum(outcome != 'answered'), avg(latency_ms), sum(cost_usd),
+                sum(iif(outcome = 'answered' AND cause ISNULL AND reason != 'audit', upstream_only_usd, 0.0))
             FROM decisions WHERE {IN_RANGE} AND {} GROUP BY class, tier, reason ORDER BY class, tier != 'local', tier, reason",
             self.own()
         );
@@ -105,13 +108,13 @@ impl Journal {
     /// Oldest first.
     pub fn spending(&self) -> Result<Vec<Spending>, StoreError> {
         let query = format!(
-            "SELECT day, tier, sum(calls), sum(spent_nano_usd), sum(reserved_nano_usd) FROM spending
+            "SELECT day, tier, sum(calls), sum(unpriced_calls), sum(spent_nano_usd), sum(reserved_nano_usd) FROM spending
             WHERE day >= ?1 AND {} GROUP BY day, tier ORDER BY day, tier",
             self.own()
         );
         self.collect(&query, self.filter(), |row| {
-            let (day, tier, calls, spent, reserved) = row.try_into()?;
-            Ok(Spending { day, tier, calls, spent_usd: usd(spent), reserved_usd: usd(reserved) })
+            let (day, tier, calls, unpriced_calls, spent, reserved) = row.try_into()?;
+            Ok(Spending { day, tier, calls, unpriced_calls, spent_usd: usd(spent), reserved_usd: usd(reserved) })
         })
     }
 

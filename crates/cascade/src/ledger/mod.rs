@@ -25,7 +25,8 @@ const FORMAT: Format = Format {
     content: "ledger",
     magic: *b"RFXL",
     schema: include_str!("schema.sql"),
-    migrations: &[include_str!("from_1.sql")],
+    oldest_version: 2,
+    migrations: &[include_str!("from_2.sql")],
 };
 
 /// The default one keeps nothing.

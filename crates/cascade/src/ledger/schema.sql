@@ -1,4 +1,4 @@
--- Format 2. Times are milliseconds since the Unix epoch, and days are UTC dates like 2026-01-31.
+-- Format 3. Times are milliseconds since the Unix epoch, and days are UTC dates like 2026-01-31.
 -- A key is an API key's name, and empty where keys are not checked.
 
 -- One row for each question, and for each chat turn that the cascade routed. An audit adds one with the same id.
@@ -25,7 +25,7 @@ CREATE TABLE decisions (
     upstream_cached_tokens INTEGER NOT NULL,
     upstream_cache_write_tokens INTEGER NOT NULL,
     upstream_output_tokens INTEGER NOT NULL,
-    cost_usd REAL NOT NULL,
+    cost_usd REAL, -- NULL if a tier without prices worked on it
     upstream_only_usd REAL,
     key TEXT NOT NULL
 ) STRICT;
@@ -56,6 +56,7 @@ CREATE TABLE spending (
     spent_nano_usd INTEGER NOT NULL,
     reserved_nano_usd INTEGER NOT NULL,
     key TEXT NOT NULL,
+    unpriced_calls INTEGER NOT NULL, -- those whose cost is not in the sum
     PRIMARY KEY (day, tier, key)
 ) STRICT;
 

@@ -10,6 +10,8 @@ pub struct Totals {
     pub routes: BTreeMap<[String; 5], u64>,
     /// By key and tier.
     pub spent_usd: BTreeMap<[String; 2], f64>,
+    /// The calls that those sums leave out.
+    pub unpriced_calls: BTreeMap<[String; 2], u64>,
     /// By key.
     pub upstream_only_usd: BTreeMap<String, f64>,
 }

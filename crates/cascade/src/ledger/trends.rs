@@ -17,6 +17,8 @@ pub struct Balance {
     kept: i64,
     spent_usd: f64,
     upstream_only_usd: f64,
+    /// The calls that the dollars leave out.
+    unpriced_calls: i64,
 }
 
 /// One question's answers in one span of time.
@@ -41,16 +43,16 @@ impl Journal {
     pub fn balances(&self) -> Result<Vec<Balance>, StoreError> {
         let own = self.own();
         let query = format!(
-            "SELECT day, key, sum(answers), sum(kept), sum(spent), total(worth) FROM (
+            "SELECT day, key, sum(answers), sum(kept), sum(spent), total(worth), sum(unpriced) FROM (
                 SELECT date(minute / 1440 * 86400, 'unixepoch') AS day, key, sum(answers) AS answers, sum(kept) AS kept,
-                    0 AS spent, total(upstream_only_usd) AS worth
+                    0 AS spent, total(upstream_only_usd) AS worth, 0 AS unpriced
                 FROM minutes WHERE minute >= coalesce(unixepoch(?1) / 60, 0) AND {own} GROUP BY minute / 1440, key
-                UNION ALL SELECT day, key, 0, 0, spent_nano_usd, 0 FROM spending WHERE day >= ?1 AND {own}
+                UNION ALL SELECT day, key, 0, 0, spent_nano_usd, 0, unpriced_calls FROM spending WHERE day >= ?1 AND {own}
             ) GROUP BY day, key ORDER BY day, key"
         );
         self.collect(&query, self.filter(), |row| {
-            let (day, key, answers, kept, spent, upstream_only_usd) = row.try_into()?;
-            Ok(Balance { day, key, answers, kept, spent_usd: usd(spent), upstream_only_usd })
+            let (day, key, answers, kept, spent, upstream_only_usd, unpriced_calls) = row.try_into()?;
+            Ok(Balance { day, key, answers, kept, spent_usd: usd(spent), upstream_only_usd, unpriced_calls })
         })
     }
 

@@ -12,7 +12,7 @@ use super::outlet::Outlet;
 use super::{Turn, stuck};
 use crate::learn::Pupil;
 use crate::ledger::Entry;
-use crate::upstream::{Bill, Tier};
+use crate::upstream::{Bill, Occasion, Outline, Tier};
 
 const QUESTION: &str =
     "Does the draft give the same answer as the reference, or take the same step, whatever its wording?";
@@ -54,6 +54,7 @@ impl Turn {
         let (mut whole, mut reply) =
             (teacher.chat(&self.query, &self.conversation, true, bill).await.ok()?, Reply::default());
         whole.next().await.ok()?.into_iter().for_each(|event| reply.absorb(event));
+        teacher.observe(Outline::of_turn(&self.conversation), Occasion::Audit, reply.usage);
         reply.choices.pop()
     }
 
@@ -75,9 +76,10 @@ impl Turn {
             .map(|text| &text[..text.floor_char_boundary(MAX_BYTES)]);
         let state: Arc<str> = json!({"request": request, "draft": draft, "reference": reference}).to_string().into();
         let questions = vec![Arc::new(Question::yes_or_no(QUESTION))];
-        let wishes = Wishes { caller: Arc::clone(&self.caller), ..Wishes::default() };
+        let wishes =
+            Wishes { caller: Arc::clone(&self.caller), cache_salt: self.cache_salt.clone(), ..Wishes::default() };
         let inquiry = Inquiry { state_json: Arc::clone(&state), state, questions, wishes };
-        let (answers, cost) = teacher.decide(inquiry).await;
+        let (answers, cost) = teacher.decide(inquiry, Occasion::Audit).await;
         entry.charge(cost);
         match answers.first()? {
             Ok(answer) => Some(answer.mode() == 0),

@@ -4,6 +4,7 @@ mod audit;
 mod draft;
 mod history;
 mod outlet;
+mod relay;
 mod stuck;
 mod validity;
 
@@ -11,7 +12,7 @@ use std::sync::Arc;
 
 use blake3::Hash;
 use futures_util::stream::{self, StreamExt};
-use reflexd_chat::{Choice, Conversation, Event, Finish, Prompt, Query, Reason, Reply, Usage};
+use reflexd_chat::{Conversation, Event, Finish, Prompt, Query, Reason, Usage};
 use reflexd_wire::{ApiError, Caller, Protocol, UNSUPPORTED, Wishes};
 use tokio::sync::mpsc;
 
@@ -19,13 +20,12 @@ use self::audit::Examinee;
 use self::draft::Draft;
 pub(crate) use self::history::Escalations;
 pub use self::history::conversation_id;
-pub use self::outlet::Assurance;
 use self::outlet::Outlet;
 use crate::gate::{Gate, reason_for_refusal};
 use crate::judge::Asked;
-use crate::learn::{Briefing, Features, Subject};
+use crate::learn::{Briefing, Features};
 use crate::ledger::Entry;
-use crate::upstream::{Bill, Failures, Tier, UpstreamReply};
+use crate::upstream::{Bill, Failures, Outline, Tier};
 use crate::{Cascade, Events, OnFailure, off_the_runtime};
 
 struct Turn {
@@ -37,14 +37,16 @@ struct Turn {
     is_streamed: bool,
     gate: Gate,
     caller: Arc<Caller>,
+    cache_salt: String,
     cache_scope: String,
-    assurance: Assurance,
 }
 
 /// What is left to fall back on, should no upstream answer.
 enum Fallback {
     /// A whole reply, ending included.
     Draft(Vec<Event>),
+    /// The same, but invalid or looping.
+    Unsound(Vec<Event>),
     /// The local model has yet to write a whole reply.
     Undrafted,
     /// It cannot.
@@ -55,6 +57,11 @@ enum Examined {
     Faulty(Reason),
     /// The judge has been asked about it.
     Sound(Asked, Box<Draft>),
+}
+
+/// A reply that the client's own limit has cut says so itself, and an upstream's would be cut as well.
+fn is_unsound(reason: Reason) -> bool {
+    matches!(reason, Reason::Invalid | Reason::Looping)
 }
 
 fn unsupported(field: &str, why: &str) -> ApiError {
@@ -71,7 +78,6 @@ impl Cascade {
         wishes: &Wishes,
         protocol: Protocol,
         is_streamed: bool,
-        assurance: Assurance,
     ) -> Result<Events, ApiError> {
         let conversation = match &query.prompts[..] {
             [Prompt::Chat(_)] if query.choices > 1 => Err(unsupported("n", "the cascade cannot give several replies")),
@@ -86,7 +92,8 @@ impl Cascade {
             (Gate::new(&self, wishes, Tier::can_chat)?, history::prompts(&cache_scope, &conversation));
         let entry = Entry::of_turn(request, &wishes.caller.name, history::id_from(&prompts), gate.first_route());
         let (client, mut events) = mpsc::channel(1);
-        let mut outlet = Outlet::new(Arc::clone(&self), entry, Bill::new(&wishes.caller, &cache_scope), client);
+        let bill = Bill::new(&wishes.caller, &cache_scope);
+        let mut outlet = Outlet::new(Arc::clone(&self), entry, bill, Outline::of_turn(&conversation), client);
         let turn = Arc::new(Turn {
             cascade: self,
             query,
@@ -96,8 +103,8 @@ impl Cascade {
             is_streamed,
             gate,
             caller: Arc::clone(&wishes.caller),
+            cache_salt: wishes.cache_salt.clone(),
             cache_scope,
-            assurance,
         });
         let work = stream::once(async move {
             let outcome = turn.answer(&mut outlet).await;
@@ -138,7 +145,7 @@ impl Turn {
                 }
                 let is_teachers = self.gate.is_teacher(&reply.tier);
                 out.entry.route.has_certificate &= is_teachers;
-                let reference = relay(reply, out).await?.filter(|_| is_teachers);
+                let reference = self.relay(reply, out).await?.filter(|_| is_teachers);
                 self.audit(reference, out);
                 Ok(())
             }
@@ -154,11 +161,7 @@ impl Turn {
             query.sampling.logprobs = Some(0);
             turn.cascade.drafter.respond(&query, &turn.cache_scope, turn.protocol)
         };
-        let events = off_the_runtime(start).await?;
-        if self.gate.tiers().is_empty() || self.cascade.options.on_failure == OnFailure::Degrade {
-            self.assurance.give();
-        }
-        Ok(events)
+        off_the_runtime(start).await
     }
 
     /// No verdict could replace this reply, so it is released as it is written.
@@ -175,18 +178,24 @@ impl Turn {
         Ok(())
     }
 
-    /// Writes a reply that nobody sees yet, and says whether it may stand.
-    async fn draft(self: &Arc<Self>, out: &mut Outlet) -> Result<(Reason, Fallback), ApiError> {
-        let (asked, most) = (self.query.max_tokens.unwrap_or(usize::MAX), self.cascade.options.draft_tokens);
-        let (mut events, mut draft, mut held) =
-            (self.start(Some(asked.min(most))).await?, Draft::default(), Vec::new());
+    /// Writes a reply that nobody sees yet. It stops early if it loops.
+    async fn write(self: &Arc<Self>, max_tokens: usize, out: &mut Outlet) -> Result<(Draft, Vec<Event>), ApiError> {
+        let mut events = self.start(Some(max_tokens)).await?;
+        let mut draft = Draft::default();
+        let mut held = Vec::new();
         while !draft.is_looping
             && let Some(event) = events.next().await
         {
             held.extend(draft.absorb(event?));
         }
-        drop(events);
         out.entry.local += Usage { generated_tokens: draft.len(), ..draft.reply.usage };
+        Ok((draft, held))
+    }
+
+    /// Writes a draft, and says whether it may stand.
+    async fn draft(self: &Arc<Self>, out: &mut Outlet) -> Result<(Reason, Fallback), ApiError> {
+        let (asked, most) = (self.query.max_tokens.unwrap_or(usize::MAX), self.cascade.options.draft_tokens);
+        let (draft, held) = self.write(asked.min(most), out).await?;
         if asked == 0 {
             // The client only wanted its prompt cached.
             return Ok((Reason::Confident, Fallback::Draft(held)));
@@ -194,7 +203,20 @@ impl Turn {
         let was_cut_short =
             draft.is_looping || (draft.finish() == Some(&Finish::Length) && draft.len() == most && most < asked);
         let reason = self.judge(draft, out).await.unwrap_or_else(|error| reason_for_refusal(&error));
-        Ok((reason, if was_cut_short { Fallback::Undrafted } else { Fallback::Draft(held) }))
+        let fallback = match reason {
+            _ if was_cut_short => Fallback::Undrafted,
+            _ if is_unsound(reason) => Fallback::Unsound(held),
+            _ => Fallback::Draft(held),
+        };
+        Ok((reason, fallback))
+    }
+
+    /// A whole reply, if the local model can write one that is sound.
+    async fn write_soundly(self: &Arc<Self>, out: &mut Outlet) -> Result<Option<Vec<Event>>, ApiError> {
+        let (draft, held) = self.write(self.query.max_tokens.unwrap_or(usize::MAX), out).await?;
+        let turn = Arc::clone(self);
+        let fault = off_the_runtime(move || Ok(draft.fault(&turn.conversation))).await?;
+        Ok(Some(held).filter(|_| !fault.is_some_and(is_unsound)))
     }
 
     async fn judge(self: &Arc<Self>, draft: Draft, out: &mut Outlet) -> Result<Reason, ApiError> {
@@ -224,32 +246,19 @@ impl Turn {
         let judged = reading.distribution.probabilities()[0].min(draft.ceiling());
         let Cascade { learner, drafter, .. } = &*self.cascade;
         let class = self.cascade.class(&self.caller.scope, &self.gate, Tier::can_chat);
-        let mut briefing = learner.as_ref().map(|learner| learner.brief(class, Subject::of_drafts(drafter.name())));
+        let mut briefing = learner.as_ref().map(|learner| learner.brief_on_draft(class, drafter.name()));
         if let Some(briefing) = &mut briefing {
             briefing.label(&mut out.entry);
             briefing.score(Features { judged: vec![judged, 1.0 - judged], ..reading.features() });
         }
         let probability = briefing.as_ref().and_then(Briefing::probability).unwrap_or(judged);
         let route = &mut out.entry.route;
-        let is_kept = self.gate.admit(probability, briefing.as_ref().and_then(Briefing::bar), route);
+        let is_kept = self.gate.admit(probability, briefing.as_ref(), route);
         // Feedback is about the reply that the client saw, so it must not find a draft that was replaced.
         let id = if is_kept { route.id.clone() } else { format!("{}_draft", route.id) };
         let draft = draft.choice().cloned().unwrap_or_default();
         out.examinee = briefing.map(|briefing| Examinee { pupil: briefing.enrol(&id, is_kept), draft });
         Ok(route.reason)
-    }
-
-    /// The first tier whose reply begins. One that has this conversation in its cache is asked before the others.
-    async fn escalate(&self, last_tier: Option<&str>, out: &Outlet) -> Result<UpstreamReply, Failures> {
-        let (mut tiers, mut failures) = (self.gate.tiers().to_vec(), Failures::default());
-        tiers.sort_by_key(|tier| Some(tier.name()) != last_tier);
-        for tier in tiers {
-            match tier.chat(&self.query, &self.conversation, !self.is_streamed, &out.bill).await {
-                Ok(reply) => return Ok(reply),
-                Err(failure) => failures.push(&tier, failure),
-            }
-        }
-        Err(failures)
     }
 
     async fn fall_back(
@@ -259,44 +268,17 @@ impl Turn {
         out: &mut Outlet,
     ) -> Result<(), ApiError> {
         out.entry.route.degraded = Some(failures.to_string());
-        let may_degrade =
-            self.cascade.options.on_failure == OnFailure::Degrade && !matches!(self.gate, Gate::Pinned(_));
-        match fallback {
-            Fallback::Refusal(refusal) => Err(failures.error(Some(refusal))),
-            _ if !may_degrade => Err(failures.error(None)),
-            Fallback::Undrafted => self.answer_locally(out).await.map_err(|refusal| failures.error(Some(refusal))),
-            Fallback::Draft(events) => {
-                out.release(events).await;
-                Ok(())
-            }
-        }
-    }
-}
-
-/// The client has part of this reply by the time that it could fail, so no other can take its place.
-///
-/// Returns the whole of it if there is a draft to compare it with.
-async fn relay(mut reply: UpstreamReply, out: &mut Outlet) -> Result<Option<Choice>, ApiError> {
-    out.entry.route.tier = reply.tier.name().to_owned();
-    let mut whole = Reply::default();
-    loop {
-        match reply.next().await {
-            Ok(events) if events.is_empty() => return Ok(whole.choices.pop()),
-            Ok(events) => {
-                if out.examinee.is_some() {
-                    events.iter().for_each(|event| whole.absorb(event.clone()));
-                }
-                out.release(events).await;
-            }
-            Err(failure) => {
-                let mut failures = Failures::default();
-                failures.push(&reply.tier, failure);
-                out.entry.route.degraded = Some(failures.to_string());
-                return Err(ApiError {
-                    message: format!("The reply is incomplete: {failures}."),
-                    ..failures.error(None)
-                });
-            }
-        }
+        let is_pinned = matches!(self.gate, Gate::Pinned(_));
+        let on_failure = if is_pinned { OnFailure::Error } else { self.cascade.options.on_failure };
+        let refused = |refusal| failures.error(Some(refusal));
+        let events = match (fallback, on_failure) {
+            (Fallback::Refusal(refusal), _) => return Err(refused(refusal)),
+            (_, OnFailure::Error) | (Fallback::Unsound(_), OnFailure::Auto) => None,
+            (Fallback::Draft(events) | Fallback::Unsound(events), _) => Some(events),
+            (Fallback::Undrafted, OnFailure::Auto) => self.write_soundly(out).await.map_err(refused)?,
+            (Fallback::Undrafted, OnFailure::Degrade) => return self.answer_locally(out).await.map_err(refused),
+        };
+        out.release(events.ok_or_else(|| failures.error(None))?).await;
+        Ok(())
     }
 }

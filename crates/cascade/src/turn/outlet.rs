@@ -1,36 +1,22 @@
 //! A chat turn's way out: events to the client, and one entry to the ledger however the turn ends.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use reflexd_chat::{Event, Usage};
+use reflexd_chat::Event;
 use reflexd_wire::ApiError;
 use tokio::sync::mpsc;
 
 use super::audit::Examinee;
 use crate::Cascade;
 use crate::ledger::{Entry, Outcome};
-use crate::upstream::Bill;
-
-/// Says whether a turn is by now sure of a reply, whatever the upstreams do.
-#[derive(Clone, Default)]
-pub struct Assurance(Arc<AtomicBool>);
-
-impl Assurance {
-    pub fn is_given(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn give(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
+use crate::upstream::{Bill, Occasion, Outline};
 
 pub(super) struct Outlet {
     pub(super) entry: Entry,
     pub(super) bill: Bill,
     pub(super) examinee: Option<Examinee>,
+    outline: Outline,
     cascade: Arc<Cascade>,
     client: mpsc::Sender<Result<Event, ApiError>>,
     started: Instant,
@@ -44,10 +30,11 @@ impl Outlet {
         cascade: Arc<Cascade>,
         entry: Entry,
         bill: Bill,
+        outline: Outline,
         client: mpsc::Sender<Result<Event, ApiError>>,
     ) -> Self {
         let started = Instant::now();
-        Self { entry, bill, examinee: None, cascade, client, started, ending: Vec::new(), is_recorded: false }
+        Self { entry, bill, examinee: None, outline, cascade, client, started, ending: Vec::new(), is_recorded: false }
     }
 
     pub(super) async fn release(&mut self, events: impl IntoIterator<Item = Event>) {
@@ -74,11 +61,21 @@ impl Outlet {
         }
     }
 
-    fn record(&mut self) -> impl Future<Output = ()> + use<> {
+    /// What the last tier has charged for this reply, or else would have.
+    fn upstream_only_usd(&self) -> Option<f64> {
         let usage =
-            self.ending.iter().find_map(|event| if let Event::Usage(usage) = event { Some(*usage) } else { None });
-        let last_tier = self.cascade.tiers.iter().rfind(|tier| tier.can_chat());
-        self.entry.upstream_only_usd = last_tier.zip(usage).map(|(tier, usage): (_, Usage)| tier.price(usage));
+            self.ending.iter().find_map(|event| if let Event::Usage(usage) = event { Some(*usage) } else { None })?;
+        let last_tier = self.cascade.tiers.iter().rfind(|tier| tier.can_chat())?;
+        if self.entry.route.tier == last_tier.name() {
+            last_tier.observe(self.outline, Occasion::Answer, usage);
+            last_tier.price(usage)
+        } else {
+            last_tier.price(last_tier.estimate(self.outline, usage))
+        }
+    }
+
+    fn record(&mut self) -> impl Future<Output = ()> + use<> {
+        self.entry.upstream_only_usd = self.upstream_only_usd();
         self.entry.charge(self.bill.take());
         (self.entry.latency, self.is_recorded) = (self.started.elapsed(), true);
         self.cascade.ledger.record(vec![self.entry.clone()])

@@ -29,6 +29,11 @@ pub(super) fn is_valid(conversation: &Conversation, draft: &Choice) -> bool {
     }
 }
 
+/// Whether a whole answer is JSON that breaks its schema. A client would parse that, and notice nothing.
+pub(super) fn breaks_its_schema(answer: &str, schema: &Value) -> bool {
+    serde_json::from_str(answer).is_ok_and(|answer| !fits(&answer, schema))
+}
+
 /// A schema that cannot be compiled is no fault of the draft's.
 fn fits(value: &Value, schema: &Value) -> bool {
     let check = || {

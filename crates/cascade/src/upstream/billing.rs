@@ -1,6 +1,6 @@
 //! What calls cost.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::time::Duration;
 
 use reflexd_chat::Usage;
@@ -9,13 +9,11 @@ use reflexd_wire::upstream::ReplyDecoder;
 use serde::Deserialize;
 
 use super::failure::{Failure, Kind};
+use super::usage::Size;
 use crate::ledger::Reservation;
 
 const TOKENS_PRICED: f64 = 1e6;
 const MAX_PRICE: f64 = 1e6;
-
-/// For estimates. English and code take about so many.
-pub(super) const BYTES_PER_TOKEN: usize = 4;
 
 /// Dollars for a million tokens.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -29,7 +27,9 @@ pub(super) struct Prices {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Cost {
-    pub(crate) usd: f64,
+    usd: f64,
+    /// An upstream without prices has done some of the work.
+    is_unknown: bool,
     pub(crate) usage: Usage,
 }
 
@@ -39,6 +39,8 @@ pub(crate) struct Bill {
     pub(super) payer: Arc<Caller>,
     /// Stands for the payer and its own salt, and tells an upstream nothing else of them.
     pub(super) cache_salt: Arc<str>,
+    /// Whether the payer has a checked key or a salt, and so expects its prompts to be kept apart from others'.
+    pub(super) is_private: bool,
     total: Arc<Mutex<Cost>>,
 }
 
@@ -46,8 +48,8 @@ pub(crate) struct Bill {
 pub(super) struct Charge {
     /// The best that is known so far.
     pub(super) usage: Usage,
-    output_limit: usize,
-    prices: Prices,
+    size: Size,
+    prices: Option<Prices>,
     reservation: Reservation,
     bill: Bill,
 }
@@ -82,6 +84,10 @@ impl Prices {
 }
 
 impl Cost {
+    pub(crate) fn usd(self) -> Option<f64> {
+        (!self.is_unknown).then_some(self.usd)
+    }
+
     /// Even shares, whose tokens add up exactly.
     pub(crate) fn split(self, shares: usize) -> impl Iterator<Item = Self> {
         (0..shares).map(move |index| {
@@ -93,7 +99,7 @@ impl Cost {
                 generated_tokens: share(self.usage.generated_tokens),
                 reasoning_tokens: share(self.usage.reasoning_tokens),
             };
-            Self { usd: self.usd / shares as f64, usage }
+            Self { usd: self.usd / shares as f64, usage, ..self }
         })
     }
 }
@@ -102,7 +108,12 @@ impl Bill {
     pub(crate) fn new(payer: &Arc<Caller>, cache_scope: &str) -> Self {
         let salt =
             blake3::Hash::from(blake3::derive_key("reflexd: a salt for an upstream's cache", cache_scope.as_bytes()));
-        Self { payer: Arc::clone(payer), cache_salt: salt.to_hex().as_str().into(), total: Arc::default() }
+        let is_private = !payer.name.is_empty() || cache_scope != payer.scope;
+        Self { payer: Arc::clone(payer), cache_salt: salt.to_hex().as_str().into(), is_private, total: Arc::default() }
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        self.total.lock().unwrap_or_else(PoisonError::into_inner).usage
     }
 
     /// Leaves it empty, so that of several who share a call only one pays.
@@ -111,33 +122,48 @@ impl Bill {
     }
 }
 
+fn checked(size: Size, counted: Usage, reply_bytes: usize) -> Usage {
+    static WARNING: Once = Once::new();
+    let booked = size.checked(counted, reply_bytes);
+    if booked != counted {
+        let Usage { prompt_tokens, generated_tokens, .. } = counted;
+        WARNING.call_once(|| {
+            tracing::warn!(
+                "an upstream counted {prompt_tokens} tokens in and {generated_tokens} out, which cannot be true of its \
+                 call; such counts are corrected, so compare the ledger with the provider's bill"
+            );
+        });
+    }
+    booked
+}
+
 impl Charge {
-    pub(super) fn new(
-        expected: Usage,
-        output_limit: usize,
-        prices: Prices,
-        reservation: Reservation,
-        bill: &Bill,
-    ) -> Self {
-        Self { usage: expected, output_limit, prices, reservation, bill: bill.clone() }
+    pub(super) fn new(size: Size, prices: Option<Prices>, reservation: Reservation, bill: &Bill) -> Self {
+        Self { usage: size.estimate(0), size, prices, reservation, bill: bill.clone() }
     }
 
     /// A silent upstream may be reasoning, up to its limit and at our cost.
     pub(super) fn timed_out(&mut self, after: Duration) -> Failure {
-        self.reservation.unknown_usd =
-            self.prices.at_most(0, self.output_limit.saturating_sub(self.usage.generated_tokens));
+        let unseen = self.size.max_output_tokens.unwrap_or(0).saturating_sub(self.usage.generated_tokens);
+        self.reservation.unknown_usd = self.prices.unwrap_or_default().at_most(0, unseen);
         Failure::new(Kind::Timeout, format!("timed out after {} s", after.as_secs_f64()))
     }
 
-    /// Takes the upstream's own count, if it gave one.
+    /// Takes the upstream's own count of a System One reply, which has no text and was given no limit.
     pub(super) fn correct(&mut self, counted: Option<Usage>) {
-        self.usage = counted.unwrap_or(self.usage);
+        let size = Size { max_output_tokens: None, ..self.size };
+        self.usage = counted.map_or(self.usage, |counted| checked(size, counted, 0));
     }
 
     /// Takes the upstream's own count, and until there is one an estimate.
     pub(super) fn follow(&mut self, reply: &ReplyDecoder) {
-        let generated_tokens = reply.generated_bytes().div_ceil(BYTES_PER_TOKEN);
-        self.usage = reply.usage().unwrap_or(Usage { generated_tokens, ..reply.usage_so_far().unwrap_or(self.usage) });
+        let bytes = reply.generated_bytes();
+        let estimate = self.size.estimate(bytes);
+        let so_far = Usage { generated_tokens: estimate.generated_tokens, ..reply.usage_so_far().unwrap_or(estimate) };
+        self.usage = match reply.usage() {
+            Some(counted) => checked(self.size, counted, bytes),
+            None => self.size.checked(so_far, bytes),
+        };
     }
 
     /// For a reply that could not be read. A refusal is free, if nothing came before it.
@@ -152,9 +178,11 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.reservation.spent_usd = self.prices.of(self.usage);
+        self.reservation.spent_usd = self.prices.unwrap_or_default().of(self.usage);
+        self.reservation.is_unpriced = self.prices.is_none() && self.usage != Usage::default();
         let mut total = self.bill.total.lock().unwrap_or_else(PoisonError::into_inner);
         total.usd += self.reservation.spent_usd;
+        total.is_unknown |= self.reservation.is_unpriced;
         total.usage += self.usage;
     }
 }

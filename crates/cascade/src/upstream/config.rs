@@ -49,8 +49,7 @@ pub struct TierConfig {
     #[serde(default = "default_retries")]
     pub(super) retries: u8,
     pub(super) learn: Option<bool>,
-    #[serde(default)]
-    pub(super) salt_cache: bool,
+    pub(super) salt_cache: Option<bool>,
     pub(super) max_output_tokens: Option<NonZeroU32>,
     #[serde(default)]
     pub(super) extra_body: Map<String, Value>,
@@ -88,7 +87,7 @@ impl TierConfig {
             concurrency: default_concurrency(),
             retries: default_retries(),
             learn: None,
-            salt_cache: false,
+            salt_cache: None,
             max_output_tokens: None,
             extra_body: Map::new(),
         }

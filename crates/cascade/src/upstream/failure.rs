@@ -19,6 +19,8 @@ pub(crate) struct Failure {
     pub(super) kind: Kind,
     /// Follows the tier's name, as in "answered 500".
     pub(super) cause: String,
+    /// The cause ends with the upstream's own message, which may quote the request.
+    pub(super) has_upstreams_words: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,11 +48,21 @@ pub(crate) struct Failures(Vec<(String, Failure)>);
 
 impl Failure {
     pub(super) fn new(kind: Kind, cause: impl Into<String>) -> Self {
-        Self { kind, cause: cause.into() }
+        Self { kind, cause: cause.into(), has_upstreams_words: false }
     }
 
     pub(super) fn passing(cause: impl Into<String>) -> Self {
         Self::new(Kind::Passing(None), cause)
+    }
+
+    pub(crate) fn bad_answer(cause: &str) -> Self {
+        Self::new(Kind::BadAnswer, cause)
+    }
+
+    /// For the log and the ledger, where the request is not at hand to find its quotes by.
+    pub(crate) fn without_upstreams_words(&self) -> Self {
+        let own_words = self.cause.split_once(": ").filter(|_| self.has_upstreams_words).map(|(own, _)| own);
+        Self::new(self.kind, own_words.unwrap_or(&self.cause))
     }
 
     /// Whether the upstream works, and it was this request that it could not answer.
@@ -66,7 +78,8 @@ impl Failure {
     /// For what is wrong with a reply whose status was 200.
     pub(super) fn within_reply(cause: String) -> Self {
         let is_refusal = OVERFLOW_MARKS.iter().chain(&REFUSAL_MARKS).any(|mark| cause.contains(mark));
-        if is_refusal { Self::refused(cause) } else { Self::passing(cause) }
+        let has_upstreams_words = cause.contains(": ");
+        Self { has_upstreams_words, ..if is_refusal { Self::refused(cause) } else { Self::passing(cause) } }
     }
 }
 

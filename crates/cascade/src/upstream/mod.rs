@@ -4,11 +4,14 @@ mod billing;
 mod breaker;
 mod config;
 mod decisions;
+mod estimate;
 mod failure;
 mod flights;
 mod order;
+mod redaction;
 mod reply;
 mod transport;
+mod usage;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -23,6 +26,8 @@ pub(crate) use self::billing::{Bill, Cost};
 use self::breaker::{Breaker, MAX_WAIT};
 pub use self::config::TierConfig;
 use self::decisions::Decided;
+use self::estimate::Estimator;
+pub(crate) use self::estimate::{Occasion, Outline};
 use self::failure::Kind;
 pub(crate) use self::failure::{Failure, Failures};
 use self::flights::Flights;
@@ -48,6 +53,7 @@ pub struct Tier {
     breaker: Mutex<Breaker>,
     concessions: Concessions,
     flights: Flights<Decided>,
+    estimator: Estimator,
 }
 
 /// What an attempt holds until its reply has been read.
@@ -71,6 +77,7 @@ impl Tier {
             breaker: Mutex::default(),
             concessions: Concessions::default(),
             flights: Flights::default(),
+            estimator: Estimator::default(),
             config,
         })
     }
@@ -92,8 +99,19 @@ impl Tier {
         self.config.api().is_some()
     }
 
-    pub(crate) fn price(&self, usage: Usage) -> f64 {
-        self.config.prices.unwrap_or_default().of(usage)
+    /// `None` if it has no prices.
+    pub(crate) fn price(&self, usage: Usage) -> Option<f64> {
+        self.config.prices.map(|prices| prices.of(usage))
+    }
+
+    /// Notes what it has counted for a request that it answered.
+    pub(crate) fn observe(&self, outline: Outline, occasion: Occasion, usage: Usage) {
+        self.estimator.observe(outline, occasion, usage);
+    }
+
+    /// What it would count for a request. `guess` is what the local model counted, or what the size suggests.
+    pub(crate) fn estimate(&self, outline: Outline, guess: Usage) -> Usage {
+        self.estimator.estimate(outline, guess)
     }
 
     /// An upstream's words on one short line, without the key that they may quote.
@@ -139,7 +157,11 @@ impl Tier {
                     sleep(backoff).await;
                     retries += 1;
                 }
-                _ => return Err(self.noting(failure)),
+                _ if !failure.has_upstreams_words => return Err(self.noting(failure)),
+                _ => {
+                    let cause = order.redact(&self.printable(&failure.cause));
+                    return Err(self.noting(Failure { cause, ..failure }));
+                }
             }
         }
     }
@@ -192,17 +214,15 @@ impl Tier {
         } else if !pause.is_zero() {
             sleep(pause).await;
         }
+        let size = order.size(body);
         let prices = self.config.prices.unwrap_or_default();
-        let ((input_limit, expected), output_limit) = (order.size(body), order.max_output_tokens);
-        let reserved = timeout(
-            order.timeout,
-            self.ledger.reserve(self.name(), &bill.payer, prices.at_most(input_limit, output_limit), &mut slot),
-        );
+        let at_most_usd = prices.at_most(size.most_input_tokens(), size.max_output_tokens.unwrap_or(0));
+        let reserved = timeout(order.timeout, self.ledger.reserve(self.name(), &bill.payer, at_most_usd, &mut slot));
         match reserved.await.map_err(|_| skipped("other calls held the rest of the daily budget"))? {
             Ok(mut reservation) => {
                 let _slot = if let Some(slot) = slot { slot } else { take_slot().await? };
                 reservation.is_used = true;
-                Ok(Ticket { charge: Charge::new(expected, output_limit, prices, reservation, bill), _slot })
+                Ok(Ticket { charge: Charge::new(size, self.config.prices, reservation, bill), _slot })
             }
             Err(denial @ Denial::Spent { .. }) => {
                 Err(Failure { kind: Kind::BudgetSpent, ..skipped(&denial.to_string()) })

@@ -4,23 +4,17 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use reflexd_chat::{Conversation, Message, Role, Usage};
+use reflexd_chat::{Conversation, Message, Role};
 use reflexd_wire::upstream::{Api, Concession, Turn};
 use serde_json::Value;
 
-use super::billing::BYTES_PER_TOKEN;
 use super::failure::{Failure, Kind};
+use super::redaction::without_quotes;
+use super::usage::Size;
 use super::{Bill, Tier, TierConfig};
 
 /// Where a limit is needed, and neither the client nor the config gives one.
 const DEFAULT_OUTPUT_TOKENS: usize = 16_384;
-
-/// Room for what a provider adds to a prompt, such as its instructions on tools.
-const ADDED_TOKENS: usize = 1000;
-
-/// What providers count for a large image, and for a usual one.
-const IMAGE_TOKENS_AT_MOST: usize = 8000;
-const IMAGE_TOKENS: usize = 1500;
 
 const REMEMBERED_CONCESSIONS: usize = 64;
 
@@ -32,8 +26,9 @@ const FORMAT_WORDS: [&str; 2] = ["schema", "format"];
 
 pub(super) struct Order {
     body: Body,
-    pub(super) max_output_tokens: usize,
+    max_output_tokens: Option<usize>,
     pub(super) timeout: Duration,
+    text_bytes: usize,
     images: usize,
     image_bytes: usize,
 }
@@ -67,7 +62,7 @@ impl Order {
             let json = api.request(Turn { model: tier.config.model.as_deref(), max_tokens, conversation, ..turn });
             let mut json = json.map_err(|cause| Failure::new(Kind::Refused, cause))?;
             merge(&mut json, &tier.config.extra_body.clone().into());
-            if tier.config.salt_cache {
+            if tier.config.salt_cache.unwrap_or(bill.is_private) {
                 json["cache_salt"] = (*bill.cache_salt).into();
             }
             Ok(json)
@@ -81,15 +76,23 @@ impl Order {
         };
         Ok(Self {
             body,
-            max_output_tokens: max_tokens.unwrap_or(0),
+            max_output_tokens: max_tokens,
             timeout,
+            text_bytes: turn.conversation.text_bytes(),
             images: turn.conversation.images().count(),
             image_bytes: turn.conversation.images().map(|image| image.url.len()).sum(),
         })
     }
 
-    pub(super) fn verbatim(body: String, max_output_tokens: usize, timeout: Duration) -> Self {
-        Self { body: Body::Verbatim(body), max_output_tokens, timeout, images: 0, image_bytes: 0 }
+    pub(super) fn verbatim(body: String, text_bytes: usize, max_output_tokens: usize, timeout: Duration) -> Self {
+        Self {
+            body: Body::Verbatim(body),
+            max_output_tokens: Some(max_output_tokens),
+            timeout,
+            text_bytes,
+            images: 0,
+            image_bytes: 0,
+        }
     }
 
     pub(super) fn text(&self) -> String {
@@ -99,11 +102,17 @@ impl Order {
         }
     }
 
-    /// The most input tokens that it can come to, since each takes a byte; and its usage before any reply, as a guess.
-    pub(super) fn size(&self, text: &str) -> (usize, Usage) {
+    pub(super) fn size(&self, text: &str) -> Size {
         let bytes = text.len().saturating_sub(self.image_bytes);
-        let prompt_tokens = bytes / BYTES_PER_TOKEN + self.images * IMAGE_TOKENS;
-        (bytes + self.images * IMAGE_TOKENS_AT_MOST + ADDED_TOKENS, Usage { prompt_tokens, ..Usage::default() })
+        Size { bytes, text_bytes: self.text_bytes, images: self.images, max_output_tokens: self.max_output_tokens }
+    }
+
+    /// An upstream's short message, without what it quotes of this request.
+    pub(super) fn redact(&self, message: &str) -> String {
+        match &self.body {
+            Body::Questions(json) | Body::Chat { json, .. } => without_quotes(message, json),
+            Body::Verbatim(text) => without_quotes(message, &serde_json::from_str(text).unwrap_or_default()),
+        }
     }
 
     /// Drops what a refusal is about, if the request can do without it.

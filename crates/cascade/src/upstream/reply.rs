@@ -72,11 +72,18 @@ impl UpstreamReply {
         Ok(Self { tier: Arc::clone(tier), ready: Vec::new(), reading: Some(Reading { data, decoder, ticket }) })
     }
 
+    /// What has been read and not yet asked for. Of a reply that was held, that is all of it.
+    pub(crate) fn ready(&self) -> &[Event] {
+        &self.ready
+    }
+
     /// The next events. The last are `Finished` and `Usage`, and then there are none.
     pub(crate) async fn next(&mut self) -> Result<Vec<Event>, Failure> {
         if self.ready.is_empty() {
             let deadline = Instant::now() + self.tier.config.chat_timeout();
-            self.read_on(deadline).await.map_err(|failure| self.tier.noting(failure))?;
+            self.read_on(deadline)
+                .await
+                .inspect_err(|failure| _ = self.tier.noting(failure.without_upstreams_words()))?;
         }
         Ok(std::mem::take(&mut self.ready))
     }

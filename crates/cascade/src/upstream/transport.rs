@@ -77,11 +77,12 @@ async fn refusal(response: Response) -> Failure {
     let said =
         serde_json::from_slice(&body).map_or_else(|_| String::from_utf8_lossy(&body).into(), |body| complaint(&body));
     let cause = format!("answered {status}{}{}", if said.trim().is_empty() { "" } else { ": " }, said.trim());
-    match status {
+    let failure = match status {
         400 | 413 | 422 => Failure::refused(cause),
         408 | 409 | 429 | 500.. => Failure::new(Kind::Passing(pause), cause),
         _ => Failure::new(Kind::Misconfigured, cause),
-    }
+    };
+    Failure { has_upstreams_words: true, ..failure }
 }
 
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {

@@ -33,11 +33,18 @@ pub struct Guide {
     scout: Option<Box<Guide>>,
 }
 
+const FAILURE: &str = "its grammar could not be followed";
+
 fn failure(error: impl ToString) -> StepError {
-    StepError(format!("its grammar could not be followed: {}", error.to_string().lines().next().unwrap_or_default()))
+    StepError(format!("{FAILURE}: {}", error.to_string().lines().next().unwrap_or_default()))
 }
 
 impl Guide {
+    /// Whether a request failed for its own grammar, which no retry can cure.
+    pub fn has_caused(error: &StepError) -> bool {
+        error.0.starts_with(FAILURE)
+    }
+
     pub(super) fn new(
         vocabulary: Arc<Vocabulary>,
         parser: Parser,

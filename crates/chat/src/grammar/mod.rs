@@ -87,7 +87,7 @@ impl Grammars {
         conversation: &Conversation,
         parser: &Parser,
     ) -> Result<Option<(Guide, Vec<String>)>, GrammarError> {
-        let tools: Vec<Tool> = conversation.callable().cloned().collect();
+        let mut tools: Vec<Tool> = conversation.callable().cloned().collect();
         if tools.is_empty() && conversation.answer_schema.is_none() {
             return Ok(None);
         }
@@ -101,12 +101,18 @@ impl Grammars {
                 "this model's calls are bare JSON too, so require a call or allow none".into(),
             ));
         }
+        if let Some(schema) = &conversation.answer_schema {
+            schema::check_width(schema).map_err(GrammarError::Answer)?;
+        }
+        let too_wide = loosen_wide_tools(&mut tools, conversation.calls.mode)?;
         let vocabulary = self.vocabulary.get_or_init(|| self.read_vocabulary()).clone().map_err(GrammarError::Tools)?;
         let source = lark::reply(syntax, conversation, &tools);
         let Compiled { matcher, mut loosened } = self.cached(scope, &source, || match vocabulary.compile(&source) {
             Ok(matcher) => Ok(Compiled { matcher, loosened: Vec::new() }),
             Err(_) => vocabulary.compile_loosened(syntax, conversation, tools.clone()),
         })?;
+
+        loosened.extend(too_wide);
 
         let mut inputs = Vec::new();
         for tool in &tools {
@@ -160,8 +166,26 @@ impl Grammars {
     }
 }
 
+/// One such tool among many must not fail a harness's every request, so it takes any object. Returns their names.
+fn loosen_wide_tools(tools: &mut [Tool], mode: CallMode) -> Result<Vec<String>, GrammarError> {
+    let mut loosened = Vec::new();
+    for tool in tools {
+        let Err(problem) = schema::check_width(&tool.parameters) else { continue };
+        if mode == CallMode::Required {
+            return Err(GrammarError::Tools(format!("in {}, {problem}", tool.name)));
+        }
+        tool.parameters = json!({});
+        loosened.push(tool.name.clone());
+    }
+    Ok(loosened)
+}
+
 /// llguidance's message without the place and the excerpt of a grammar, which the client did not write.
 fn cause(message: &str) -> String {
+    // It checks its own limits by assertions, whose panics it catches and reports with a backtrace.
+    if message.starts_with("panic") {
+        return "it is too large for the grammar compiler".into();
+    }
     let message = message.strip_prefix("at ").and_then(|rest| rest.split_once(": ")).map_or(message, |(_, rest)| rest);
     let is_excerpt =
         |line: &str| line.split_once('|').is_some_and(|(margin, _)| margin.trim().chars().all(|c| c.is_ascii_digit()));

@@ -5,9 +5,43 @@ use serde_json::{Value, json};
 /// Counting further would make the grammar huge, for a limit that no reply comes near.
 const MAX_COUNT: u64 = 4096;
 
+/// Each optional property, and each member of `anyOf`, is a way to go on that the parser tracks at every token.
+const MAX_ALTERNATIVES: usize = 2000;
+
+/// llguidance numbers a grammar's symbols in 16 bits, and a property takes several.
+const MAX_PROPERTIES: usize = 8000;
+
 const ANNOTATIONS: [&str; 4] = ["description", "title", "default", "examples"];
 const SCHEMA_MAPS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
 const SUBSCHEMAS: [&str; 6] = ["items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"];
+
+/// Refuses a schema that would compile, and then fail or crawl in the middle of a reply.
+pub(super) fn check_width(schema: &Value) -> Result<(), String> {
+    match count_properties(schema)? {
+        ..=MAX_PROPERTIES => Ok(()),
+        count => Err(format!("it has {count} properties in all, and the limit is {MAX_PROPERTIES}")),
+    }
+}
+
+/// Fails at a part that is too wide by itself.
+fn count_properties(schema: &Value) -> Result<usize, String> {
+    let count = |key: &str| schema[key].as_array().map_or(0, Vec::len);
+    let own = schema["properties"].as_object().map_or(0, |all| all.len());
+    let optional = own.saturating_sub(count("required"));
+    if optional > MAX_ALTERNATIVES {
+        return Err(format!("an object has {optional} optional properties, and the limit is {MAX_ALTERNATIVES}"));
+    }
+    let alternatives = count("anyOf") + count("oneOf");
+    if alternatives > MAX_ALTERNATIVES {
+        return Err(format!("a value has {alternatives} alternatives, and the limit is {MAX_ALTERNATIVES}"));
+    }
+    let below: Result<usize, String> = match schema {
+        Value::Array(items) => items.iter().map(count_properties).sum(),
+        Value::Object(members) => members.values().map(count_properties).sum(),
+        _ => Ok(0),
+    };
+    Ok(own + below?)
+}
 
 /// A Lark expression for arguments, spaced as templates write them so that the next prompt finds the call in the cache.
 pub(super) fn arguments(schema: &Value) -> String {

@@ -23,6 +23,13 @@ pub struct SentenceEncoder {
     tokenizer: Tokenizer,
 }
 
+pub struct Embedding {
+    /// Of length one.
+    pub vector: Vec<f32>,
+    /// The text goes on past what was read.
+    pub is_cut: bool,
+}
+
 impl SentenceEncoder {
     /// Needs only `config.json`.
     pub fn check(folder: &Path) -> Result<(), LoadError> {
@@ -43,14 +50,17 @@ impl SentenceEncoder {
         })
     }
 
-    /// A vector of length one for the start of the text. This blocks, and takes one text at a time.
-    pub fn encode(&self, text: &str) -> Result<Vec<f32>, String> {
+    /// Reads only the start of a long text. This blocks, and takes one text at a time.
+    pub fn encode(&self, text: &str) -> Result<Embedding, String> {
         let start = &text[..text.floor_char_boundary(MAX_BYTES)];
         let tokens = self.tokenizer.encode_fast(start, true).map_err(|error| error.to_string())?;
         let states = self.model.lock().unwrap_or_else(PoisonError::into_inner).forward(tokens.get_ids());
         let sum = states.ok_or("its tokenizer does not fit its model")?.sum_axis(Axis(0));
         let vector = (&sum / sum.dot(&sum).sqrt()).to_vec();
-        if vector.iter().all(|x| x.is_finite()) { Ok(vector) } else { Err("its output is not finite".into()) }
+        if !vector.iter().all(|x| x.is_finite()) {
+            return Err("its output is not finite".into());
+        }
+        Ok(Embedding { vector, is_cut: start.len() < text.len() || !tokens.get_overflowing().is_empty() })
     }
 }
 
@@ -73,8 +83,9 @@ mod tests {
         let expected: HashMap<String, Vec<f32>> = read_json(&folder.join("expected.json")).unwrap();
         assert_eq!(expected.len(), 3);
         for (text, theirs) in expected {
-            let ours = encoder.encode(&text).unwrap();
+            let ours = encoder.encode(&text).unwrap().vector;
             assert!(ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() < 1e-3), "{text}");
         }
+        assert_eq!([10, 1000].map(|words| encoder.encode(&"a ".repeat(words)).unwrap().is_cut), [false, true]);
     }
 }

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock, Weak, mpsc};
 use reflexd_compute::ComputeError;
 
 use super::TableOptions;
+use super::seal::Seal;
 use crate::tensors::Tensor;
 
 /// While one table is read, the disk is already at work on so many more.
@@ -19,6 +20,7 @@ const PAGE_BYTES: usize = 4096;
 
 pub(super) struct Reader {
     tensors: Arc<[Tensor]>,
+    seals: Arc<[Seal]>,
     options: TableOptions,
     /// A fetch that nobody wants any more is not finished.
     ahead: Option<mpsc::Sender<Weak<Fetch>>>,
@@ -27,6 +29,7 @@ pub(super) struct Reader {
 /// The rows of some keys, as one batch for each table.
 pub(super) struct Fetch {
     tensors: Arc<[Tensor]>,
+    seals: Arc<[Seal]>,
     options: TableOptions,
     /// Sorted.
     keys: Vec<u32>,
@@ -51,12 +54,13 @@ impl Reader {
             }
         }
         let ahead = options.prefetch.then(spawn).transpose().map_err(ComputeError::Thread)?;
-        Ok(Self { tensors: tensors.into(), options, ahead })
+        Ok(Self { tensors: tensors.into(), seals: tensors.iter().map(Seal::of).collect(), options, ahead })
     }
 
     pub(super) fn start(&self, keys: Vec<u32>) -> Arc<Fetch> {
         let fetch = Arc::new(Fetch {
             tensors: Arc::clone(&self.tensors),
+            seals: Arc::clone(&self.seals),
             options: self.options,
             batches: self.tensors.iter().map(|_| Batch::default()).collect(),
             failures: vec![OnceLock::new(); keys.len()],
@@ -98,7 +102,7 @@ impl Fetch {
                 }
             }
             std::thread::sleep(self.options.read_delay);
-            self.read(&self.tensors[table])
+            self.read(&self.tensors[table], &self.seals[table])
         })
     }
 
@@ -106,13 +110,20 @@ impl Fetch {
         self.failures[place].get().map(String::as_str)
     }
 
-    fn read(&self, tensor: &Tensor) -> Vec<u8> {
+    fn read(&self, tensor: &Tensor, seal: &Seal) -> Vec<u8> {
         let mut rows = vec![0; self.keys.len() * tensor.row_bytes()];
         for ((&key, row), failure) in self.keys.iter().zip(rows.chunks_mut(tensor.row_bytes())).zip(&self.failures) {
             if let Err(problem) = tensor.read_bytes(key as usize, row) {
                 // The step goes on for its other requests, and the pages that they may come to share must stay finite.
                 row.fill(0);
                 failure.get_or_init(|| format!("row {key} of the table {} {problem}", tensor.name));
+            }
+        }
+        // This comes after the reading, which a write could otherwise slip in before.
+        if seal.is_broken(tensor) {
+            rows.fill(0);
+            for failure in &self.failures {
+                failure.get_or_init(|| format!("the file of the table {} has been overwritten; restart", tensor.name));
             }
         }
         rows

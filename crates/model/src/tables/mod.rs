@@ -6,6 +6,7 @@
 mod file;
 mod metrics;
 mod rows;
+mod seal;
 
 use std::sync::Arc;
 use std::time::Duration;

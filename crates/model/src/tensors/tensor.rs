@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -114,6 +115,11 @@ impl Tensor {
             }
             Err(error) => Err(format!("cannot be read: {error}")),
         }
+    }
+
+    /// When its file was last written to. A rename or a deletion does not change this.
+    pub(crate) fn modified(&self) -> Option<SystemTime> {
+        self.shard.file.metadata().and_then(|status| status.modified()).ok()
     }
 
     /// Stops the kernel from reading ahead in its file. Like `announce` it is only advice, so it cannot fail.

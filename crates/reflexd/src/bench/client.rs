@@ -102,6 +102,11 @@ fn without_error(body: Value) -> Result<Value, Fault> {
     if body["error"].is_null() { Ok(body) } else { Err(quoted(&complaint(&body))) }
 }
 
+/// The fee in a reply's `reflexd`. One that is stated as unknown is NaN, which makes every sum of it unknown too.
+pub(super) fn stated_fee(route: &Value) -> Option<f64> {
+    route.get("cost_usd").map(|fee| fee.as_f64().unwrap_or(f64::NAN))
+}
+
 impl Client {
     pub(super) async fn connect(base: Url, model: Option<&str>, timeout: Duration) -> anyhow::Result<Self> {
         // A redirect would take the key to a host that nobody named.
@@ -197,7 +202,7 @@ impl Client {
                 exchange.arrivals.push(now);
             }
             exchange.text += text;
-            exchange.fee_usd = chunk["reflexd"]["cost_usd"].as_f64().or(exchange.fee_usd);
+            exchange.fee_usd = stated_fee(&chunk["reflexd"]).or(exchange.fee_usd);
             tokens = Tokens::of_usage(&chunk["usage"]).or(tokens);
             if let Some(fingerprint) = chunk["system_fingerprint"].as_str() {
                 self.fingerprint.get_or_init(|| quoted(fingerprint));

@@ -88,7 +88,7 @@ async fn ask_system_one(client: &Client, model: &str, row: &LabelledRow) -> Resu
         return Err("an answer was degraded, since no upstream gave one".into());
     }
     let is_kept = route["tier"].as_str().map(|tier| tier == LOCAL);
-    Ok(Answer { latency, is_right: given.mode() == row.label, is_kept, fee_usd: route["cost_usd"].as_f64() })
+    Ok(Answer { latency, is_right: given.mode() == row.label, is_kept, fee_usd: super::client::stated_fee(route) })
 }
 
 /// An answer outside the options is wrong, and no failure.

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{anyhow, bail, ensure};
-use bytesize::ByteSize;
 use clap::Args;
 use futures_util::TryStreamExt;
 use reflexd_cascade::Local;
@@ -18,7 +17,7 @@ use reflexd_wire::{ApiError, Context, Decoded, Protocol};
 use crate::device::{Opened, Purpose};
 use crate::hub::{self, Wanted};
 use crate::keys::Keys;
-use crate::load::load;
+use crate::load::{Running, load};
 use crate::local::LocalModel;
 use crate::saved_requests::{self, Saved};
 use crate::settings::Settings;
@@ -56,7 +55,7 @@ async fn compute(model: &LocalModel, request: &Saved, keys: &Keys, key: Option<&
 
 pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) -> anyhow::Result<String> {
     let settings = settings.with_config_file()?;
-    ensure!(settings.disk_cache != Some(ByteSize(0)), "--disk-cache is 0, so there is nothing to warm");
+    ensure!(settings.has_disk_cache(), "--disk-cache is 0, so there is nothing to warm");
     let (requests, folder) = (saved_requests::read(&file, route)?, settings.cache_folder()?);
     let keys = Keys::new(&settings)?;
     let writable = Disk::open(folder.clone(), None).try_writing();
@@ -65,7 +64,7 @@ pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) ->
     let mut longest = 0;
     let warm = async {
         let (device, name) = (Opened::new(&settings)?, settings.model());
-        let (model, stopped) =
+        let Running { model, stopped, .. } =
             load(&settings, device, name, &hub::locate(name, Wanted::Decoder).await?, Purpose::Serving)?;
         let mut outcome = Ok(());
         for request in &requests {

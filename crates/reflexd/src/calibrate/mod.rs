@@ -2,13 +2,12 @@
 
 mod report;
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use tracing::warn;
+use reflexd_cascade::Learner;
 
 use self::report::Report;
 use crate::device::{Opened, Purpose};
@@ -40,8 +39,8 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     let rows = labelled_rows::read(&file, &columns)?;
     let (count, instructions) = (rows.len(), rows[0].inquiry.questions[0].instructions.clone());
     let folder = state_folder(settings.state_dir.clone())?;
-    let learner = learning::open(&settings, &folder)?
-        .with_context(|| format!("a server is using {}; stop it first", folder.display()))?;
+    let learner =
+        Learner::open(&folder)?.with_context(|| format!("a server is using {}; stop it first", folder.display()))?;
 
     let html = html.unwrap_or_else(|| folder.join("calibration.html"));
     let is_input = |path: PathBuf| {
@@ -53,22 +52,14 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     ensure!(!html.canonicalize().is_ok_and(is_input), "--html names one of the input files");
     let has_folder = std::path::absolute(&html).is_ok_and(|html| html.parent().is_some_and(Path::is_dir));
     ensure!(has_folder && !html.is_dir(), "--html must name a file in a folder that exists: {}", html.display());
-    let distinct: HashSet<(&str, &str)> =
-        rows.iter().map(|row| (&*row.inquiry.state, &*row.inquiry.questions[0].json)).collect();
-    if distinct.len() < count {
-        warn!(
-            "{} rows repeat others, so the certificate holds only for traffic that repeats as much",
-            count - distinct.len()
-        );
-    }
 
     let learn = async {
         let (device, name) = (Opened::new(&settings)?, settings.judge_model());
         let purpose = if name == settings.model() { Purpose::Serving } else { Purpose::Judging };
-        let (judge, _stopped) = load(&settings, device, name, &hub::locate(name, Wanted::Decoder).await?, purpose)?;
-        let learner = learner.with_encoder(learning::encoder(&settings, true).await?);
+        let judge = load(&settings, device, name, &hub::locate(name, Wanted::Decoder).await?, purpose)?;
+        let learner = learner.with_models(learning::models(&settings, &judge, &judge, true).await?);
         let progress = ProgressBar::new(count as u64);
-        let calibration = learner.calibrate(judge, rows, || progress.inc(1)).await;
+        let calibration = learner.calibrate(judge.model, rows, || progress.inc(1)).await;
         progress.finish_and_clear();
         calibration.map_err(|cause| anyhow!("cannot calibrate: {cause}"))
     };

@@ -1,6 +1,6 @@
 //! What a calibration found, as text and as a page.
 
-use reflexd_cascade::{Calibration, Trial, max_loss_of};
+use reflexd_cascade::{Calibration, Shortfall, Terms, Trial, max_loss_of};
 use reflexd_wire::Policy;
 
 use crate::html::escaped;
@@ -39,32 +39,39 @@ impl Report<'_> {
         self.calibration.sample.iter().filter(test).count() as f64 / self.calibration.sample.len().max(1) as f64
     }
 
-    fn at(&self, threshold: f64) -> Point {
-        let kept = self.share(|trial| trial.probability >= threshold);
-        Point { kept, loss: self.share(|trial| trial.probability >= threshold && !trial.is_right) }
+    fn keeping(&self, is_kept: impl Fn(&Trial) -> bool) -> Point {
+        Point {
+            kept: self.share(|trial| is_kept(trial)),
+            loss: self.share(|trial| is_kept(trial) && !trial.is_right()),
+        }
+    }
+
+    fn under(&self, max_loss: f64) -> Point {
+        self.keeping(|trial| self.calibration.keeps(max_loss, trial))
     }
 
     fn calibration_error(&self) -> f64 {
         let mut gaps = [0.0; CALIBRATION_BINS];
         for trial in &self.calibration.sample {
             let bin = (trial.probability * CALIBRATION_BINS as f64) as usize;
-            gaps[bin.min(CALIBRATION_BINS - 1)] += trial.probability - f64::from(trial.is_right);
+            gaps[bin.min(CALIBRATION_BINS - 1)] += trial.probability - f64::from(trial.is_right());
         }
         gaps.iter().map(|gap| gap.abs()).sum::<f64>() / self.calibration.sample.len().max(1) as f64
     }
 
     pub(super) fn text(&self) -> String {
-        let Calibration { id, inputs, sample, unread } = self.calibration;
+        let Calibration { id, inputs, sample, unread, .. } = self.calibration;
         let mut notes = String::new();
         let row = |(name, policy): (&str, Policy)| {
             let budget = max_loss_of(policy);
             let figures = match self.calibration.terms(budget) {
-                Some((threshold, audited)) => {
-                    let Point { kept, loss } = self.at(threshold);
+                Ok(Terms { threshold, audited }) => {
+                    let Point { kept, loss } = self.under(budget);
                     [format!("{threshold:.4}"), percent(kept), percent(loss), percent(1.0 - kept + kept * audited)]
                 }
-                None => {
-                    notes += &format!("To certify {name} takes {} held-out rows.\n", Calibration::least_sample(budget));
+                Err(Shortfall { answer, rows, needed }) => {
+                    let which = answer.map(|answer| format!(" with the label {answer:?}, and there are {rows}"));
+                    notes += &format!("To certify {name} takes {needed} held-out rows{}.\n", which.unwrap_or_default());
                     ["none", "-", "-", "-"].map(str::to_owned)
                 }
             };
@@ -85,7 +92,7 @@ impl Report<'_> {
             inputs.unwrap_or("none; the judge answers alone"),
             self.rows,
             sample.len(),
-            percent(self.share(|trial| trial.is_right)),
+            percent(self.share(|trial| trial.is_right())),
             self.calibration_error(),
         )
     }
@@ -95,8 +102,10 @@ impl Report<'_> {
         let mut thresholds: Vec<f64> = self.calibration.sample.iter().map(|trial| trial.probability).collect();
         thresholds.sort_by(|a, b| b.total_cmp(a));
         let steps = thresholds.iter().step_by(thresholds.len().div_ceil(CURVE_POINTS).max(1)).chain(thresholds.last());
-        let points: Vec<Point> =
-            steps.map(|&threshold| self.at(threshold)).take_while(|point| point.loss <= MAX_LOSS_SHOWN).collect();
+        let points: Vec<Point> = steps
+            .map(|&threshold| self.keeping(|trial| trial.probability >= threshold))
+            .take_while(|point| point.loss <= MAX_LOSS_SHOWN)
+            .collect();
         let line = |share: fn(f64) -> f64| -> String {
             points
                 .iter()
@@ -105,7 +114,8 @@ impl Report<'_> {
                 .collect()
         };
         let mark = |(name, policy): (&str, Policy)| {
-            let point = self.at(self.calibration.terms(max_loss_of(policy))?.0);
+            self.calibration.terms(max_loss_of(policy)).ok()?;
+            let point = self.under(max_loss_of(policy));
             let (x, y) = place(point.loss, point.kept);
             Some(format!(
                 r#"<circle cx="{x:.1}" cy="{y:.1}" r="4"/><text x="{x:.1}" y="{y:.1}" dx="8" dy="14">{name}</text>"#

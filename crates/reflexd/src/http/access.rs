@@ -49,7 +49,12 @@ impl Access {
         }
     }
 
-    /// Whether a caller may read what was sent under a key's name. Without keys all have the same, empty one.
+    /// Whether all requests are taken to be one person's. Behind a key there may be a whole team.
+    pub(super) fn is_personal(&self) -> bool {
+        self.keys.is_empty() && self.is_on_loopback
+    }
+
+    /// Whether a caller may read the questions that were asked under a key's name. Without keys all have the same, empty one.
     pub(super) fn may_quote(&self, caller: &Caller, key: &str) -> bool {
         caller.name == key && (!self.keys.is_empty() || self.is_on_loopback)
     }

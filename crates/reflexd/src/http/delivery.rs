@@ -1,4 +1,4 @@
-//! Sends events as a stream or as one body, and keeps the connection alive while there are none.
+//! Sends events as one body, or as a stream that is kept alive while there are none.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -8,13 +8,13 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
 use reflexd_cascade::{Events, off_the_runtime};
-use reflexd_wire::{ApiError, Encoder, Protocol};
+use reflexd_wire::{ApiError, Encoder};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::json_text;
 
-/// The longest that a client hears nothing.
+/// The longest that the client of a stream hears nothing.
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
 /// Waits a little for the first event, so that work which fails at once can still get its status.
@@ -63,39 +63,14 @@ pub(super) fn streamed(events: Events, mut encoder: Box<dyn Encoder>) -> Respons
     ([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], Body::from_stream(texts)).into_response()
 }
 
-async fn collected(mut events: Events, mut encoder: Box<dyn Encoder>) -> Result<String, ApiError> {
+/// Nothing is sent until the outcome is known, since a keep-alive would have to come after the status.
+pub(super) async fn whole(mut events: Events, mut encoder: Box<dyn Encoder>) -> Result<Response, ApiError> {
     while let Some(event) = events.next().await {
         let event = event.inspect_err(|error| drop(encoder.fail(error)))?;
         encoder.push(event);
     }
     // With log-probabilities this can take seconds.
-    off_the_runtime(move || Ok(encoder.whole())).await
-}
-
-/// A slow reply is preceded by line breaks, which JSON allows. Its status is then sent before its outcome is known, and
-/// clients take an error after a 200 for an empty reply. So they start only once the reply `is_assured`.
-pub(super) async fn whole(
-    protocol: Protocol,
-    events: Events,
-    encoder: Box<dyn Encoder>,
-    is_assured: impl Fn() -> bool,
-) -> Result<Response, ApiError> {
-    let mut body = Box::pin(collected(events, encoder));
-    loop {
-        match timeout(KEEP_ALIVE, &mut body).await {
-            Ok(body) => return Ok(json_text(body?)),
-            Err(_) if is_assured() => break,
-            Err(_) => {}
-        }
-    }
-    let pieces = stream::unfold(Some(body), move |pending| async move {
-        let mut pending = pending?;
-        Some(match timeout(KEEP_ALIVE, &mut pending).await {
-            Ok(body) => (body.unwrap_or_else(|error| protocol.error_body(&error).to_string()), None),
-            Err(_) => ("\n".to_owned(), Some(pending)),
-        })
-    });
-    Ok(json_text(Body::from_stream(stream::iter(["\n".to_owned()]).chain(pieces).map(Ok::<_, Infallible>))))
+    off_the_runtime(move || Ok(encoder.whole())).await.map(json_text)
 }
 
 #[cfg(test)]
@@ -109,7 +84,7 @@ mod tests {
     use reflexd_step::Sampling;
     use reflexd_wire::responses::Store;
     use reflexd_wire::{ApiError, Context, Encoder, Protocol};
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::{KEEP_ALIVE, streamed, whole};
 
@@ -151,11 +126,8 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_slow_whole_reply_sends_line_breaks_and_is_still_json() {
-        let output = Event::Output { choice: 0, text: "b".into(), tokens: Vec::new() };
-        let (events, encoder) = late(Protocol::Completions, false, Ok(output));
-        let body = text(whole(Protocol::Completions, events, encoder, || true).await.unwrap()).await;
-        assert!(body.starts_with("\n\n\n{"), "{body}");
-        assert_eq!(serde_json::from_str::<Value>(&body).unwrap()["choices"][0]["text"], "b");
+    async fn a_whole_reply_that_fails_late_has_the_status_of_its_error() {
+        let (events, encoder) = late(Protocol::Completions, false, Err(ApiError::new(500, "It broke.")));
+        assert_eq!(whole(events, encoder).await.unwrap_err().status, 500);
     }
 }

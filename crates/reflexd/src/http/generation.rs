@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use reflexd_cascade::{Assurance, Local, off_the_runtime};
+use reflexd_cascade::{Local, off_the_runtime};
 use reflexd_wire::{ApiError, Caller, Context, Decoded, Protocol, messages, tokens};
 use serde_json::Value;
 
@@ -24,11 +24,12 @@ impl App {
         exchange: Arc<Exchange>,
         body: Received,
     ) -> Result<Response, ApiError> {
-        let (body, halt, assurance) = (body.queued()?, self.halt.clone(), Assurance::default());
+        let body = body.queued()?;
         let start = move || {
             let (body, mut ticket) = body.open()?;
             let Decoded { query, wishes, is_streamed, mut encoder, recalled_bytes } =
                 self.decode(protocol, &exchange.caller, &body)?;
+            self.cascade.check_model(&wishes)?;
             ticket.hold_places(query.prompts.len() * query.choices)?;
             ticket.hold_more_bytes(recalled_bytes)?;
             let scope = wishes.cache_scope();
@@ -37,22 +38,15 @@ impl App {
             }
             let is_routed = wishes.model.as_ref().is_some_and(|name| self.routed_models.contains(name));
             let started = match is_routed {
-                true => Arc::clone(&self.cascade).respond(
-                    &exchange.id,
-                    query,
-                    &wishes,
-                    protocol,
-                    is_streamed,
-                    assurance.clone(),
-                ),
+                true => Arc::clone(&self.cascade).respond(&exchange.id, query, &wishes, protocol, is_streamed),
                 false => self.model.respond(&query, &scope, protocol),
             };
-            let started = started.map(|events| exchange.watch(halt.interrupting(events), &wishes, ticket));
-            Ok((started, encoder, is_streamed, is_routed.then_some(assurance)))
+            let started = started.map(|events| exchange.watch(self.halt.interrupting(events), &wishes, ticket));
+            Ok((started, encoder, is_streamed, is_routed))
         };
-        let (mut started, mut encoder, is_streamed, assurance) = off_the_runtime(start).await?;
+        let (mut started, mut encoder, is_streamed, is_routed) = off_the_runtime(start).await?;
         // Only the served model knows at once whether it will take a request.
-        if assurance.is_some()
+        if is_routed
             && is_streamed
             && let Ok(events) = started
         {
@@ -62,7 +56,7 @@ impl App {
         if is_streamed {
             Ok(delivery::streamed(delivery::read_ahead(events), encoder))
         } else {
-            delivery::whole(protocol, events, encoder, || assurance.as_ref().is_none_or(Assurance::is_given)).await
+            delivery::whole(events, encoder).await
         }
     }
 

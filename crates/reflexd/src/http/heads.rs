@@ -24,10 +24,11 @@ fn head_body(head: HeadReport) -> Value {
     });
     json!({
         "id": head.id, "object": "head", "type": head.kind, "instructions": head.instructions,
-        "decisions": head.decisions, "last_used": head.last_used, "sample": head.sample, "withdrawals": head.withdrawals,
+        "decisions": head.decisions, "last_used": head.last_used, "withdrawals": head.withdrawals,
+        "sample": head.sample, "sample_by_answer": head.sample_by_answer,
         "thresholds": {"fast": fast, "balanced": balanced, "quality": quality},
         "version": head.version, "pinned": head.is_pinned, "skips_judge": head.skips_judge,
-        "calibrated": head.is_from_a_file, "versions": versions.collect::<Value>(),
+        "calibrated": head.is_from_a_file, "stale": head.is_stale, "versions": versions.collect::<Value>(),
     })
 }
 

@@ -124,6 +124,9 @@ impl Scrape {
         page.add((Counter, "reflexd_routed", "Questions and turns, by who answered and why."), labels, routes)?;
         let spent = totals.spent_usd.iter().map(|(labels, usd)| (labels.each_ref().map(String::as_str), *usd));
         page.add((Counter, "reflexd_spent_usd", "What upstreams cost."), ["key", "tier"], spent)?;
+        let unpriced =
+            totals.unpriced_calls.iter().map(|(labels, calls)| (labels.each_ref().map(String::as_str), *calls as f64));
+        page.add((Counter, "reflexd_unpriced_calls", "Calls to upstreams without prices."), ["key", "tier"], unpriced)?;
         let alone = totals.upstream_only_usd.iter().map(|(key, usd)| ([key.as_str()], *usd));
         page.add(
             (Counter, "reflexd_upstream_only_usd", "What the last upstream alone would have cost."),

@@ -36,8 +36,6 @@ pub(crate) struct Limits {
     pub(crate) vocabulary: usize,
     pub(crate) context: usize,
     pub(crate) max_output_tokens: usize,
-    /// Whether other machines can reach it.
-    pub(crate) is_on_a_network: bool,
 }
 
 pub(crate) struct LocalModel {
@@ -159,15 +157,7 @@ impl LocalModel {
 
     fn subject<'a>(&'a self, prompt: &'a Prompt, request: &Request) -> Subject<'a> {
         let (tokens, is_scored) = (request.prompt.clone(), request.score_prompt);
-        let is_among_strangers = self.limits.is_on_a_network && request.scope == cache_scope("");
-        Subject {
-            prompt,
-            tokens,
-            is_scored,
-            is_among_strangers,
-            prompter: &self.prompter,
-            end_tokens: &self.end_tokens,
-        }
+        Subject { prompt, tokens, is_scored, prompter: &self.prompter, end_tokens: &self.end_tokens }
     }
 
     fn check_prompt(&self, tokens: &[Token], max_tokens: usize, field: &str) -> Result<(), ApiError> {

@@ -63,6 +63,9 @@ pub(super) fn submit(
 /// For a request whose last update, if it had one, was not the one it needed.
 pub(super) fn failure(last: Option<Update>) -> ApiError {
     let cause = match last {
+        Some(Update::Ended(Ending::Failed(error))) if Guide::has_caused(&error) => {
+            return ApiError::new(400, format!("The request's schema is too complex: {error}."));
+        }
         Some(Update::Ended(Ending::Failed(error))) => error.to_string(),
         _ => "the engine stopped".to_owned(),
     };

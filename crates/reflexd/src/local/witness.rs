@@ -30,8 +30,6 @@ pub(super) struct Subject<'a> {
     pub(super) prompt: &'a Prompt,
     pub(super) tokens: Vec<Token>,
     pub(super) is_scored: bool,
-    /// Whether its relatives may be other people's.
-    pub(super) is_among_strangers: bool,
     pub(super) prompter: &'a Prompter,
     pub(super) end_tokens: &'a [Token],
 }
@@ -65,7 +63,6 @@ impl Subject<'_> {
             place,
             before: before[before.len().saturating_sub(QUOTED_CHARACTERS)..].iter().collect(),
             is_only_in_tokens: is_retokenized(&cached, &sent) || is_retokenized(&sent, &cached),
-            cached: if self.is_among_strangers { String::new() } else { cached },
             sent,
         }
     }

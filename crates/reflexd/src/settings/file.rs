@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use clap::{Args, Command};
 use serde::{Deserialize, Deserializer};
 
@@ -15,6 +15,7 @@ const MIN_LIKENESS: f64 = 0.8;
 impl Settings {
     /// Fills in what the flags and variables left unset from the file that `--config` names.
     pub(crate) fn with_config_file(self) -> anyhow::Result<Self> {
+        refuse_misspelt_variables()?;
         let Some(path) = &self.config else { return Ok(self) };
         let file = Self::read(path)?;
         // A model's name is for the URL beside it, so a URL from a flag takes neither that nor the tiers from the file.
@@ -45,6 +46,7 @@ impl Settings {
             kv_bits: self.kv_bits.or(file.kv_bits),
             host_cache: self.host_cache.or(file.host_cache),
             disk_cache: self.disk_cache.or(file.disk_cache),
+            disk_cache_days: self.disk_cache_days.or(file.disk_cache_days),
             restore: self.restore.or(file.restore),
             chat_template: self.chat_template.or(file.chat_template),
             state_dir: self.state_dir.or(file.state_dir),
@@ -81,6 +83,19 @@ impl Settings {
         }
         Ok(settings)
     }
+}
+
+/// A mistyped flag or key is refused, and `REFLEXD_POLCY=local` must not send text upstream either.
+fn refuse_misspelt_variables() -> anyhow::Result<()> {
+    let flags = Settings::augment_args(Command::new(""));
+    let known: Vec<&str> = flags.get_arguments().filter_map(|flag| flag.get_env()?.to_str()).collect();
+    for (name, _) in std::env::vars_os() {
+        let Some(name) = name.to_str().filter(|name| !known.contains(name)) else { continue };
+        if let Some(right) = known.iter().find(|right| strsim::osa_distance(&name.to_uppercase(), right) <= 1) {
+            bail!("the variable {name} is unknown; did you mean {right}?");
+        }
+    }
+    Ok(())
 }
 
 fn unless_empty(given: Vec<String>, in_file: Vec<String>) -> Vec<String> {

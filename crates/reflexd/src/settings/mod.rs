@@ -147,6 +147,10 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_DISK_CACHE", value_name = "SIZE", help_heading = CACHE)]
     pub(crate) disk_cache: Option<ByteSize>,
 
+    /// Remove what the disk cache holds once it has been unused for so many days; 0 keeps it [default: 7]
+    #[arg(long, env = "REFLEXD_DISK_CACHE_DAYS", value_name = "DAYS", help_heading = CACHE)]
+    disk_cache_days: Option<u16>,
+
     /// When to use the host and the disk; auto computes again where that is faster [default: auto]
     #[arg(long, env = "REFLEXD_RESTORE", value_name = "auto|always", hide_possible_values = true, help_heading = CACHE)]
     restore: Option<Restore>,
@@ -188,8 +192,9 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_DAILY_BUDGET_USD", value_name = "DOLLARS", help_heading = CASCADE)]
     pub(crate) daily_budget_usd: Option<f64>,
 
-    /// When no upstream answers: the local answer, marked as degraded, or an error [default: degrade]
-    #[arg(long, env = "REFLEXD_ON_FAILURE", value_name = "degrade|error", help_heading = CASCADE)]
+    /// When no upstream answers: the local answer, marked as degraded, or an error; auto gives a chat turn its
+    /// draft if that is sound, and a decision an error [default: auto]
+    #[arg(long, env = "REFLEXD_ON_FAILURE", value_name = "auto|degrade|error", help_heading = CASCADE)]
     pub(crate) on_failure: Option<OnFailure>,
 
     /// The turns that follow an escalated one upstream without a draft [default: 3]
@@ -275,6 +280,16 @@ impl Settings {
 
     pub(crate) fn drain(&self) -> Duration {
         Duration::from_secs(self.drain_seconds.unwrap_or(30).into())
+    }
+
+    pub(crate) fn has_disk_cache(&self) -> bool {
+        self.disk_cache != Some(ByteSize(0))
+    }
+
+    /// `None` if entries stay until their room is needed.
+    pub(crate) fn disk_cache_life(&self) -> Option<Duration> {
+        let days = u64::from(self.disk_cache_days.unwrap_or(7));
+        (days > 0).then(|| Duration::from_hours(24 * days))
     }
 
     pub(crate) fn cache_folder(&self) -> anyhow::Result<PathBuf> {

@@ -3,12 +3,12 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use blake3::Hash;
 
-use super::{Disk, create_folder, entry};
+use super::{create_folder, entry};
 
 pub(super) const FOLDER: &str = "digests";
 
@@ -17,8 +17,16 @@ const READ_BYTES: usize = 1 << 20;
 /// A file that has just changed may change again within one tick of its file system's clock.
 const SETTLED: Duration = Duration::from_secs(3);
 
-impl Disk {
-    pub fn digest(&self, file: &File) -> io::Result<Hash> {
+pub struct Digests {
+    folder: PathBuf,
+}
+
+impl Digests {
+    pub fn kept_under(parent: &Path) -> Self {
+        Self { folder: parent.join(FOLDER) }
+    }
+
+    pub fn of(&self, file: &File) -> io::Result<Hash> {
         let memo = self.memo_of(file)?;
         if let Some(known) = memo.as_ref().and_then(|path| Hash::from_hex(fs::read(path).ok()?).ok()) {
             return Ok(known);
@@ -31,7 +39,7 @@ impl Disk {
         if let Some(path) = memo {
             // Failing to remember it costs only time.
             fs::remove_file(&path).ok();
-            let created = create_folder(&self.folder.join(FOLDER)).and_then(|()| entry::create_private(&path));
+            let created = create_folder(&self.folder).and_then(|()| entry::create_private(&path));
             created.and_then(|mut memo| memo.write_all(digest.to_hex().as_bytes())).ok();
         }
         Ok(digest)
@@ -44,6 +52,6 @@ impl Disk {
         let is_settled = changed.and_then(|time| time.elapsed().ok()).is_some_and(|age| age > SETTLED);
         let times = [status.ctime(), status.ctime_nsec(), status.mtime(), status.mtime_nsec()];
         let facts = format!("{} {} {} {times:?}", status.dev(), status.ino(), status.len());
-        Ok(is_settled.then(|| self.folder.join(FOLDER).join(blake3::hash(facts.as_bytes()).to_hex().as_str())))
+        Ok(is_settled.then(|| self.folder.join(blake3::hash(facts.as_bytes()).to_hex().as_str())))
     }
 }

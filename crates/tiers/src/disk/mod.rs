@@ -15,6 +15,7 @@ use reflexd_engine::{Block, Catalog, Key, Loans};
 use rustix::io::Errno;
 use tracing::warn;
 
+pub use self::digests::Digests;
 pub use self::survey::Summary;
 use crate::lock;
 
@@ -23,6 +24,8 @@ const DEFAULT_SHARE: u64 = 10;
 const DEFAULT_MOST_BYTES: u64 = 64 << 30;
 
 const FILE_SYSTEM_BLOCK: u64 = 4096;
+
+const HOUR_MICROSECONDS: u64 = 3_600_000_000;
 
 /// After a failed write, none is tried for this long.
 const PAUSE: Duration = Duration::from_secs(10);
@@ -150,15 +153,17 @@ impl Disk {
             self.survey();
         }
         let (now, mut catalog) = (SystemTime::now(), lock(&self.catalog));
-        let was_here = catalog.touch(block, microseconds(now)).is_some();
+        let last_used = catalog.touch(block, microseconds(now));
         let (is_leaf, is_orphan) = (catalog.is_leaf(block), catalog.is_orphan(block));
         drop(catalog);
-        // A file's time tells other processes, and the next run. Only those at the ends of prefixes are ever compared.
+        // A file's time tells other processes, and the next run. Those at the ends of prefixes are compared first,
+        // so for the others once an hour is enough.
+        let is_due = |last_used: u64| is_leaf || last_used / HOUR_MICROSECONDS != microseconds(now) / HOUR_MICROSECONDS;
         let is_gone = || {
             let touched = entry::open(&self.path(block)).and_then(|file| file.set_modified(now));
             touched.is_err_and(|error| error.kind() == ErrorKind::NotFound)
         };
-        (!was_here || (is_leaf && is_gone())) && !is_orphan && self.is_writable()
+        last_used.is_none_or(|last_used| is_due(last_used) && is_gone()) && !is_orphan && self.is_writable()
     }
 
     pub(crate) fn write(&self, block: Block, bytes: &[u8]) {
@@ -204,7 +209,19 @@ impl Disk {
     }
 
     pub(crate) fn trim(&self, limit: u64) {
-        while let Some((used, block)) = self.next_to_go(limit) {
+        self.discard_each(|| self.next_to_go(limit));
+    }
+
+    /// Removes what has been unused for so long. A page counts as used whenever one that follows it is.
+    pub fn expire(&self, life: Duration) {
+        self.survey();
+        let cutoff = SystemTime::now().checked_sub(life).map_or(0, microseconds);
+        self.discard_each(|| lock(&self.catalog).oldest().filter(|&(used, _)| used < cutoff));
+    }
+
+    /// A block that another process has used meanwhile gets that time instead.
+    fn discard_each(&self, next: impl Fn() -> Option<(u64, Block)>) {
+        while let Some((used, block)) = next() {
             match fs::symlink_metadata(self.path(&block)).and_then(|status| status.modified()).map(microseconds) {
                 Ok(elsewhere) if elsewhere > used => _ = lock(&self.catalog).touch(&block, elsewhere),
                 _ => self.discard(&block),

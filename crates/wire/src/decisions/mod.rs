@@ -81,6 +81,12 @@ pub struct VerdictEncoder {
 }
 
 impl Question {
+    /// Of its instructions and its options.
+    pub fn text_bytes(&self) -> usize {
+        let options = self.options.iter().map(|option| option.name.len() + option.description.len());
+        self.instructions.len() + options.sum::<usize>()
+    }
+
     /// One of reflexd's own.
     pub fn yes_or_no(instructions: &str) -> Self {
         let options = ["yes", "no"].map(|name| Alternative { name: name.into(), description: String::new() }).into();
@@ -136,11 +142,6 @@ impl VerdictEncoder {
         }
         .to_string()
     }
-}
-
-/// To pass over a policy in the wrong place could send private text upstream.
-fn refuse_wishes(question: &Field<'_>) -> Result<(), ApiError> {
-    question.get("reflexd").map_or(Ok(()), |field| Err(field.error("belongs at the top of the request")))
 }
 
 fn as_text(content: &Value) -> String {

@@ -6,18 +6,21 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use super::{Answer, Inquiry, Kind, MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, Question, Verdict};
-use super::{as_text, counted, refuse_wishes, system_one};
+use super::{counted, system_one};
 use crate::conversation::string_or_empty;
 use crate::field::Field;
 use crate::routing::with_route;
+use crate::spelling::refuse_misplaced;
 use crate::{ApiError, Wishes};
 
 pub(super) fn decode(request: &Field<'_>) -> Result<Inquiry, ApiError> {
     let input = request.require("input")?;
     let state = match input.items() {
-        Ok(items) => items.map(|item| input_item(&item)).collect::<Result<_, _>>()?,
-        Err(_) => Value::from(input.string().map_err(|_| input.error("must be a string or an array of items"))?),
+        Ok(items) => &items.map(|item| input_item(&item)).collect::<Result<Value, _>>()?,
+        Err(_) if input.value.is_string() => input.value,
+        Err(_) => return Err(input.error("must be a string or an array of items")),
     };
+    let state_json: Arc<str> = state.to_string().into();
     let field = request.require("questions")?;
     let fields = counted(&field, field.items()?, MAX_QUESTIONS, "questions")?;
     let names = fields.iter().map(|field| string_or_empty(field, "name")).collect::<Result<Vec<_>, _>>()?;
@@ -26,8 +29,8 @@ pub(super) fn decode(request: &Field<'_>) -> Result<Inquiry, ApiError> {
     let question =
         |(index, field): (usize, _)| question(&if are_ids { names[index].clone() } else { format!("q{index}") }, field);
     Ok(Inquiry {
-        state: as_text(&state).into(),
-        state_json: state.to_string().into(),
+        state: state.as_str().map_or_else(|| Arc::clone(&state_json), Arc::from),
+        state_json,
         questions: fields.iter().enumerate().map(question).collect::<Result<_, _>>()?,
         wishes: Wishes::decode(request)?,
     })
@@ -68,7 +71,7 @@ fn content(field: &Field<'_>) -> Result<Value, ApiError> {
 }
 
 fn question(id: &str, field: &Field<'_>) -> Result<Arc<Question>, ApiError> {
-    refuse_wishes(field)?;
+    refuse_misplaced(field)?;
     let (kind, instructions) = (field.require("type")?, content(&field.require("instructions")?)?);
     let question = match kind.string()? {
         "predicate" => json!({"type": "noul", "instructions": instructions}),

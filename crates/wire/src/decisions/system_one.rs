@@ -8,9 +8,10 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::{Alternative, Answer, Distribution, Inquiry, Kind, Question, Verdict};
-use super::{MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, as_text, counted, refuse_wishes};
+use super::{MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, as_text, counted};
 use crate::field::{Field, MISSING, without_bom};
 use crate::routing::with_route;
+use crate::spelling::refuse_misplaced;
 use crate::upstream::token_count;
 use crate::{ApiError, OVERFLOW, Segment, Wishes};
 
@@ -67,7 +68,7 @@ pub(super) fn question(id: &str, field: &Field<'_>, json: String) -> Result<Arc<
         "box" => return Err(kind.unsupported(NO_IMAGES)),
         _ => return Err(kind.error("must be noul, choice or score")),
     };
-    refuse_wishes(field)?;
+    refuse_misplaced(field)?;
     let (instructions, options) = (field.optional("instructions", content)?, options(kind, field)?);
     let has_criteria = ["true", "false"].into_iter().any(|name| !field.value["criteria"][name].is_null());
     if kind == Kind::YesOrNo && instructions.is_none() && !has_criteria {

@@ -186,14 +186,10 @@ impl ResponseEncoder {
         self.blocks.finish.as_ref().is_some_and(Finish::is_cut)
     }
 
-    /// A client that set no limit takes `response.incomplete` for a broken stream, and would run half of a call.
-    fn expects_a_cut(&self) -> bool {
-        !self.blank["max_output_tokens"].is_null()
-    }
-
+    /// A client that set no limit does not expect a cut, and would run half of a call.
     fn output(&self) -> Vec<Value> {
-        let is_shown =
-            |block: &Block| block.is_complete || self.expects_a_cut() || !matches!(block.kind, Kind::Call { .. });
+        let expects_a_cut = !self.blank["max_output_tokens"].is_null();
+        let is_shown = |block: &Block| block.is_complete || expects_a_cut || !matches!(block.kind, Kind::Call { .. });
         (0..self.blocks.list.len())
             .filter(|&index| is_shown(&self.blocks.list[index]))
             .map(|index| self.item(index, true))
@@ -217,10 +213,7 @@ impl ResponseEncoder {
             history.extend(self.output());
             self.store.insert(&self.scope, &self.id, &response, history);
         }
-        self.event(
-            if self.was_cut() && self.expects_a_cut() { "incomplete" } else { "completed" },
-            json!({"response": response}),
-        )
+        self.event(if self.was_cut() { "incomplete" } else { "completed" }, json!({"response": response}))
     }
 }
 
@@ -246,6 +239,10 @@ impl Encoder for ResponseEncoder {
     }
 
     fn fail(&mut self, error: &ApiError) -> String {
+        // No stream has begun, and the event would copy instructions that may be the very thing that is too large.
+        if self.sequence_number == 0 {
+            return String::new();
+        }
         // Codex compacts its history on this code, and retries on the other.
         let code = error.code.filter(|code| *code == OVERFLOW).unwrap_or("server_error");
         let failure = json!({"status": "failed", "error": {"code": code, "message": error.message}});

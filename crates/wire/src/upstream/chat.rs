@@ -100,12 +100,15 @@ pub(super) fn read(body: &Value, key: &str, reply: &mut Assembler) -> Result<(),
             fragment => reply.arguments(&slot, text(fragment))?,
         }
     }
-    match text(&choice["finish_reason"]) {
+    match &*text(&choice["finish_reason"]).to_lowercase() {
         "" => {}
-        "error" => return Err("ended its reply with an error".into()),
-        "length" => reply.finish = Some(Finish::Length),
+        "error" | "abort" | "insufficient_system_resource" => return Err("ended its reply with an error".into()),
+        "stop" | "tool_calls" | "function_call" | "eos" | "eos_token" | "end_turn" | "stop_sequence" => {
+            reply.finish = Some(Finish::Stop);
+        }
         "content_filter" => reply.finish = Some(Finish::Filtered),
-        _ => reply.finish = Some(Finish::Stop),
+        // Whatever else stopped it, the reply is incomplete.
+        _ => reply.finish = Some(Finish::Length),
     }
     Ok(())
 }

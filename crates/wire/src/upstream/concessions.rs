@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 /// Paths in any of the protocols. A refusal is about one if it names its last word.
-const OPTIONAL: [&[&str]; 17] = [
+const OPTIONAL: [&[&str]; 18] = [
     &["temperature"],
     &["top_p"],
     &["presence_penalty"],
@@ -20,10 +20,13 @@ const OPTIONAL: [&[&str]; 17] = [
     &["cache_control"],
     &["response_format", "json_schema", "strict"],
     &["text", "format", "strict"],
+    &[SALT],
     &[LIMIT],
 ];
 
 const FORMATS: [&[&str]; 3] = [&["response_format"], &["text"], &["output_config", "format"]];
+
+const SALT: &str = "cache_salt";
 
 /// Older servers know the length limit only by its old name.
 const LIMIT: &str = "max_completion_tokens";
@@ -45,7 +48,11 @@ impl Concession {
     pub fn named_in(complaint: &str, body: &Value) -> Option<Self> {
         let words: Vec<&str> = complaint.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').collect();
         let mut named = OPTIONAL.into_iter().filter(|path| path.last().is_some_and(|name| words.contains(name)));
-        named.find_map(|path| Some(Self { path, value: Some(lookup(body, path)?.clone()) }))
+        named.find_map(|path| {
+            // Each caller has another salt, and the refusal is of them all.
+            let value = Some(lookup(body, path)?.clone()).filter(|_| path != [SALT]);
+            Some(Self { path, value })
+        })
     }
 
     /// Gives up structured output, for a prompt that asks for its format in words too.

@@ -79,7 +79,11 @@ pub(super) fn read_event(event: &Value, reply: &mut Assembler) -> Result<(), Str
         }
         "function_call_arguments.delta" => reply.arguments(slot, delta)?,
         "output_item.done" if item["type"] == "function_call" => read_call(slot, item, reply)?,
-        "completed" | "incomplete" => read_outcome(&event["response"], reply),
+        kind @ ("completed" | "incomplete") => {
+            // The event's name and the response's status can disagree, and either may be the one that tells of a cut.
+            let status = event["response"]["status"].as_str().filter(|&status| status != "completed");
+            read_outcome(status.unwrap_or(kind), &event["response"], reply);
+        }
         "failed" => return Err("ended its reply with an error".into()),
         _ => {}
     }
@@ -97,9 +101,7 @@ pub(super) fn read_whole(response: &Value, reply: &mut Assembler) -> Result<(), 
             _ => {}
         }
     }
-    if matches!(text(&response["status"]), "completed" | "incomplete") {
-        read_outcome(response, reply);
-    }
+    read_outcome(text(&response["status"]), response, reply);
     Ok(())
 }
 
@@ -108,11 +110,13 @@ fn read_call(slot: &Value, item: &Value, reply: &mut Assembler) -> Result<(), St
     reply.whole_arguments(slot, text(&item["arguments"]))
 }
 
-fn read_outcome(response: &Value, reply: &mut Assembler) {
-    reply.finish = Some(match (text(&response["status"]), text(&response["incomplete_details"]["reason"])) {
-        ("incomplete", "content_filter") => Finish::Filtered,
-        ("incomplete", _) => Finish::Length,
-        _ => Finish::Stop,
-    });
+/// Any other status leaves the reply unfinished, which is an error.
+fn read_outcome(status: &str, response: &Value, reply: &mut Assembler) {
+    reply.finish = match (status, text(&response["incomplete_details"]["reason"])) {
+        ("completed", _) => Some(Finish::Stop),
+        ("incomplete", "content_filter") => Some(Finish::Filtered),
+        ("incomplete", _) => Some(Finish::Length),
+        _ => None,
+    };
     (reply.usage, reply.is_over) = (openai_usage(&response["usage"], "input_tokens", "output_tokens"), true);
 }

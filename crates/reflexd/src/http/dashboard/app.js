@@ -55,7 +55,7 @@ function showThroughput(status) {
 function missRow({ time, key, request, cache: { computed, miss } }) {
   const inMessage = miss.role ? `message ${miss.message} (${miss.role}), ` : "";
   const place = `${miss.tool ? `tool ${miss.tool}, ` : inMessage}token ${count(miss.token)}`;
-  const quote = "sent" in miss ? [miss.before, element("del", "", miss.cached), element("ins", "", miss.sent)] : [];
+  const quote = "sent" in miss ? [miss.before, element("ins", "", miss.sent)] : [];
   const when = Object.assign(element("span", "", new Date(1000 * time).toLocaleTimeString()), { title: request });
   return [when, key || "–", CAUSES[miss.reason] ?? miss.reason, place, count(computed), element("span", "", ...quote)];
 }
@@ -83,11 +83,13 @@ function showStatus(status) {
 }
 
 function totals(balances) {
-  const [answers, kept, spent, alone] = ["answers", "kept", "spent_usd", "upstream_only_usd"].map((name) =>
-    sum(balances.map((balance) => balance[name])),
-  );
-  return { answers, kept, spent, alone, saved: alone - spent };
+  const names = ["answers", "kept", "spent_usd", "upstream_only_usd", "unpriced_calls"];
+  const [answers, kept, spent, alone, unpriced] = names.map((name) => sum(balances.map((balance) => balance[name])));
+  return { answers, kept, spent, alone, unpriced, saved: alone - spent };
 }
+
+/** @param {number} calls */
+const leavingOut = (calls) => (calls ? `; leaves out ${count(calls)} ${calls === 1 ? "call" : "calls"} without prices` : "");
 
 function showMoney({ balances, today, days, daily_budget_usd: budget }) {
   const dayAt = (_, index) => new Date(Date.parse(today) - (days - 1 - index) * DAY_MS).toISOString().slice(0, 10);
@@ -95,8 +97,8 @@ function showMoney({ balances, today, days, daily_budget_usd: budget }) {
   const [all, byDay] = [totals(balances), dates.map((date) => totals(balances.filter(({ day }) => day === date)))];
   const ownToday = totals(balances.filter(({ day, key }) => day === today && key === previous?.status.key));
   const todays = budget === null ? dollars(byDay.at(-1).spent) : `${dollars(ownToday.spent)} of this key's ${dollars(budget)}`;
-  showFigure("saved", dollars(all.saved), `of an estimated ${dollars(all.alone)}, in ${days} days`);
-  showFigure("spent", dollars(all.spent), `in ${days} days; today ${todays}`);
+  showFigure("saved", dollars(all.saved), `of an estimated ${dollars(all.alone)}, in ${days} days${leavingOut(all.unpriced)}`);
+  showFigure("spent", dollars(all.spent), `in ${days} days; today ${todays}${leavingOut(all.unpriced)}`);
   showFigure("kept", percent(all.kept, all.answers), `of ${count(all.answers)} decisions and routed turns`);
   const series = [
     { name: "spent", color: "amber", values: byDay.map(({ spent }) => spent) },
@@ -106,8 +108,8 @@ function showMoney({ balances, today, days, daily_budget_usd: budget }) {
 
   const keys = [...new Set(balances.map(({ key }) => key))].sort();
   const row = (name) => {
-    const { answers, kept, spent, saved } = totals(balances.filter(({ key }) => key === name));
-    return [name || "no key", count(answers), percent(kept, answers), dollars(spent), dollars(saved)];
+    const { answers, kept, spent, saved, unpriced } = totals(balances.filter(({ key }) => key === name));
+    return [name || "no key", count(answers), percent(kept, answers), dollars(spent) + leavingOut(unpriced), dollars(saved)];
   };
   byId("by-key").hidden = keys.length < 2;
   byId("keys").replaceChildren(table(["Key", "Answers", "Kept local", "Spent", "Saved"], keys.map(row)));

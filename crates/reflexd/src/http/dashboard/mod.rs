@@ -60,7 +60,7 @@ fn may_see(caller: &Caller, key: &str) -> bool {
 
 fn miss_body(key: &str, miss: &RecentMiss, may_quote: bool) -> Value {
     let mut body = cache_body(&miss.report);
-    // An operator learns why and where another's prompt missed, and nothing of what it says.
+    // The reader may learn why and where another's prompt missed, and nothing of what it says.
     if let Some(members) = body["miss"].as_object_mut().filter(|_| !may_quote || miss.is_salted) {
         members.retain(|name, _| ["reason", "token", "message", "role"].contains(&name.as_str()));
     }
@@ -76,7 +76,7 @@ pub(super) async fn status(State(app): State<App>, Extension(exchange): Current)
     let mut misses: Vec<_> =
         visible().flat_map(|(key, tally)| tally.recent_misses.iter().map(move |miss| (key, miss))).collect();
     misses.sort_by_key(|(_, miss)| std::cmp::Reverse(miss.time));
-    let describe = |(key, miss): (&String, _)| miss_body(key, miss, app.access.may_quote(caller, key));
+    let describe = |(key, miss): (&String, _)| miss_body(key, miss, app.access.is_personal());
 
     let (counters, [.., computed]) = (&app.model.counters, prompt_tokens);
     let occupancy = counters.occupancy.read();

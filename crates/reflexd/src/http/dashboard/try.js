@@ -6,8 +6,9 @@ const MAX_TOKENS = 256;
 
 /** @typedef {(path: string, body?: object) => Promise<any>} Ask */
 
-/** @param {{tier: string, reason: string, cost_usd: number}} route */
-const routing = ({ tier, reason, cost_usd }) => `answered by ${tier} (${reason}) for ${dollars(cost_usd)}`;
+/** @param {{tier: string, reason: string, cost_usd: number | null}} route */
+const routing = ({ tier, reason, cost_usd }) =>
+  `answered by ${tier} (${reason}) for ${cost_usd === null ? "an unknown price" : dollars(cost_usd)}`;
 
 /** @param {Ask} ask */
 async function chat(ask) {

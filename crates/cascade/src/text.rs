@@ -1,0 +1,36 @@
+//! A question's words, without what editors and web pages leave in them and nobody sees.
+
+use unicode_normalization::{UnicodeNormalization, is_nfc};
+
+const INVISIBLE: [char; 4] = ['\u{ad}', '\u{200b}', '\u{2060}', '\u{feff}'];
+const NO_BREAK_SPACES: [char; 2] = ['\u{a0}', '\u{202f}'];
+
+/// As the judge reads it. Its lines and their indentation stay.
+pub fn tidy(text: &str) -> String {
+    let visible = text.replace(INVISIBLE, "").replace(NO_BREAK_SPACES, " ").replace("\r\n", "\n");
+    let trimmed = visible.trim();
+    if is_nfc(trimmed) { trimmed.to_owned() } else { trimmed.nfc().collect() }
+}
+
+/// The same for texts that differ only in white space, too.
+pub(crate) fn canonical(text: &str) -> String {
+    let mut words = String::with_capacity(text.len());
+    for word in tidy(text).split_whitespace() {
+        if !words.is_empty() {
+            words.push(' ');
+        }
+        words.push_str(word);
+    }
+    words
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{canonical, tidy};
+
+    #[test]
+    fn texts_that_look_alike_are_alike() {
+        let messy = "\u{feff} Cafe\u{301}\u{a0}or\r\n  tea? \n";
+        assert_eq!([tidy(messy), canonical(messy)], ["Café or\n  tea?", "Café or tea?"]);
+    }
+}

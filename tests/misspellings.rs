@@ -1,0 +1,81 @@
+//! A slip in a word that keeps text private must not send that text upstream.
+
+use serde_json::{Value, json};
+
+use crate::support::{Setup, Upstream, failure, one_question, with};
+
+const CHAT: &str = "/v1/chat/completions";
+const DECISION: &str = "/v1/systemone";
+const PATHS: [&str; 5] = [DECISION, "/v1/decisions", CHAT, "/v1/responses", "/v1/messages"];
+
+/// Each protocol ignores the others' fields.
+fn request(path: &str, more: &Value) -> Value {
+    let body = match path {
+        DECISION => one_question("x"),
+        "/v1/decisions" => json!({"input": "x", "questions": [{"type": "predicate", "instructions": "Is it so?"}]}),
+        _ => {
+            json!({"messages": [{"role": "user", "content": "x"}], "input": "x", "max_tokens": 1, "max_output_tokens": 1})
+        }
+    };
+    with(with(body, json!({"model": "auto"})), more.clone())
+}
+
+#[test]
+fn a_near_miss_is_refused_with_the_right_spelling() {
+    let upstream = Upstream::proper();
+    let server = Setup::new(&upstream.tier("frontier", "")).start(&["--threshold", "1"]);
+    let local = json!({"policy": "local"});
+    let assert_refused = |path: &str, more: &Value, right: &str| {
+        let (status, body) = server.post(path, request(path, more));
+        assert!([400, 422].contains(&status) && body.to_string().contains(right), "{path} {more}: {body}");
+    };
+    for (more, right) in [
+        (json!({"reflxd": local}), "`reflexd`"),
+        (json!({"relfxd": local}), "`reflexd`"),
+        (json!({"Reflexd": local}), "`reflexd`"),
+        (json!({"reflex": local}), "`reflexd`"),
+        (json!({"extra_body": {"reflexd": local}}), "`reflexd`"),
+        (json!({"extra_body": {"model": "local"}}), "`model`"),
+        (json!({"extra_body": {"cache_salt": "mine"}}), "`cache_salt`"),
+        (json!({"metadata": {"reflexd": local}}), "`reflexd`"),
+        (json!({"options": local}), "reflexd"),
+        (json!({"reflexd.policy": "local"}), "`reflexd`"),
+        (json!({"model_name": "local"}), "`model`"),
+        (json!({"policy": "local"}), "reflexd"),
+        (json!({"model": "loacl"}), "`local`"),
+        (json!({"model": "Locall"}), "`local`"),
+        (json!({"model": null, "modle": "local"}), "`model`"),
+        (json!({"model": "atuo"}), "`auto`"),
+        (json!({"model": "frontir"}), "`frontier`"),
+        (json!({"cacheSalt": "mine"}), "`cache_salt`"),
+    ] {
+        PATHS.into_iter().for_each(|path| assert_refused(path, &more, right));
+    }
+    for (model, right) in [("openai/local", "`local`"), ("local-only", "`local`"), ("llama", "tiny/llama`")] {
+        assert_refused(DECISION, &json!({"model": model}), right);
+    }
+    let question = json!({"type": "noul", "instructions": "Is it so?", "reflxd": local});
+    assert_refused(DECISION, &json!({"questions": {"q": question}}), "`reflexd`");
+    assert_eq!(upstream.heard().len(), 0);
+}
+
+#[test]
+fn names_and_fields_that_real_clients_send_keep_working() {
+    let server = Setup::new(&["gpt-4", "qwen"].map(|name| Upstream::proper().tier(name, "")).concat())
+        .start(&["--threshold", "1"]);
+    let fields =
+        json!({"reflect": true, "prefix": "a", "mode": "fast", "models": ["a"], "policy": "strict", "flex": 1});
+    for model in ["jev-latest", "gpt-4o", "gpt-5", "claude-sonnet-4-5", "o3", "qwen3", "default", "LOCAL", ""] {
+        for path in PATHS {
+            let (status, body) = server.post(path, request(path, &with(fields.clone(), json!({"model": model}))));
+            assert_eq!(status, 200, "{path} {model}: {body}");
+        }
+    }
+    assert_eq!(server.post(CHAT, request(CHAT, &json!({"model": "openai/local"}))).0, 200);
+}
+
+#[test]
+fn a_misspelt_variable_stops_the_start() {
+    let line = failure(Setup::new("").command(&[]).env("REFLEXD_POLCY", "local"));
+    assert!(line.contains("did you mean REFLEXD_POLICY?"), "{line}");
+}
