@@ -128,7 +128,7 @@ fn that_holds_for_repeated_looks_and_new_heads() {
             stream.replace_the_head(GOOD);
         }
     });
-    println!("400 looks and 30 heads: ever too low in {ever_too_low} streams; kept {kept:.2}");
+    println!("a look after every fourth label, and 30 heads: ever too low in {ever_too_low} streams; kept {kept:.2}");
     assert!(ever_too_low <= STREAMS / 20 && kept >= 0.3);
 }
 
