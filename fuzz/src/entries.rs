@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use reflexd_tiers::entry;
+use reflexd_kv_store::entry;
 
 /// Of the format's name and the checksum.
 const HEADER_BYTES: usize = 64;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::Event;
+use reflexd_chat::{ApiError, Event};
 use reflexd_wire::responses::Store;
-use reflexd_wire::{ApiError, Context, Decoded, Encoder, Protocol};
+use reflexd_wire::{Context, Decoded, Encoder, Protocol};
 use serde_json::Value;
 
 pub(crate) const PROTOCOLS: [Protocol; 4] =

@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use reflexd_chat::{Event, Finish, Prompt, Prompter, Reason, Route, Usage};
+use reflexd_chat::{ApiError, Event, Finish, Prompt, Prompter, Reason, Route, Usage};
 use reflexd_wire::decisions::{Answer, DecisionProtocol, Distribution, Verdict};
 use reflexd_wire::upstream::Turn;
-use reflexd_wire::{ApiError, Decoded, feedback, tokens};
+use reflexd_wire::{Decoded, feedback, tokens};
 
 use crate::events::{PROTOCOLS, assert_encodable, assert_json, decode};
 use crate::replies::APIS;
@@ -20,8 +20,9 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
 }
 
 fn taken<T>(outcome: Result<T, ApiError>) -> Option<T> {
-    let explained =
-        |error: &ApiError| assert!((400..500).contains(&error.status) && !error.message.is_empty(), "{error:?}");
+    let explained = |error: &ApiError| {
+        assert!((400..500).contains(&reflexd_wire::http_status(error.kind)) && !error.message.is_empty(), "{error:?}")
+    };
     outcome.inspect_err(explained).ok()
 }
 

@@ -66,14 +66,15 @@ pub(crate) fn recur<B: Backend>(backend: &mut B, x: &Grid, shape: Recurrence, ch
         }
         let columns =
             |start, len| Grid::from_fn(batch.rows(), len, |row, at| x.0[first + row % positions.len()][start + at]);
-        let mut rows = RecurrenceRows {
-            projected: columns(0, split).upload(backend, Full),
-            strengths: columns(split, 2 * shape.value_heads).upload(backend, Full),
-            convolved: backend.buffer(batch.rows(), shape.channels(), Full).unwrap(),
-            out: backend.buffer(batch.rows(), shape.value_width(), Half).unwrap(),
+        let mut out = backend.buffer(batch.rows(), shape.value_width(), Half).unwrap();
+        let rows = RecurrenceRows {
+            projected: &columns(0, split).upload(backend, Full),
+            strengths: &columns(split, 2 * shape.value_heads).upload(backend, Full),
+            convolved: &mut backend.buffer(batch.rows(), shape.channels(), Full).unwrap(),
+            out: &mut out,
         };
-        backend.recur(&batch, &rule, (&mut states, 1), &mut rows);
-        let both = Grid((0..batch.rows()).map(|row| backend.read(&rows.out, row).unwrap().to_vec()).collect());
+        backend.recur(&batch, &rule, (&mut states, 1), rows);
+        let both = Grid((0..batch.rows()).map(|row| backend.read(&out, row).unwrap().to_vec()).collect());
         assert_eq!(both.part(0..positions.len()).bits(), both.part(positions.len()..batch.rows()).bits());
         outputs.extend(both.part(0..positions.len()).0);
     }

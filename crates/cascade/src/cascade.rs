@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
-use reflexd_chat::LOCAL;
+use reflexd_chat::{LOCAL, LocalModel};
 use reflexd_wire::Policy;
 use serde::Deserialize;
 
@@ -11,8 +11,8 @@ use crate::gate::Gate;
 use crate::judge::Judge;
 use crate::learn::Class;
 use crate::turn::Escalations;
-use crate::upstream::Tier;
-use crate::{Learner, Ledger, Local};
+use crate::upstream::Upstream;
+use crate::{Learner, Ledger};
 
 /// The model name that means the cascade.
 pub const AUTO: &str = "auto";
@@ -55,10 +55,10 @@ pub struct Options {
 }
 
 pub struct Cascade {
-    pub(crate) drafter: Arc<dyn Local>,
+    pub(crate) drafter: Arc<dyn LocalModel>,
     pub(crate) judge: Judge,
     /// In the order that they are asked.
-    pub(crate) tiers: Vec<Arc<Tier>>,
+    pub(crate) tiers: Vec<Arc<Upstream>>,
     pub(crate) ledger: Ledger,
     /// `None` where nothing can be stored.
     pub(crate) learner: Option<Arc<Learner>>,
@@ -69,9 +69,9 @@ pub struct Cascade {
 impl Cascade {
     /// `judge` may be the same model as `drafter`.
     pub fn new(
-        drafter: Arc<dyn Local>,
-        judge: Arc<dyn Local>,
-        tiers: Vec<Tier>,
+        drafter: Arc<dyn LocalModel>,
+        judge: Arc<dyn LocalModel>,
+        tiers: Vec<Upstream>,
         ledger: Ledger,
         learner: Option<Learner>,
         options: Options,
@@ -106,7 +106,7 @@ impl Cascade {
     }
 
     /// What was learned from a teacher also serves a request that may not reach it.
-    pub(crate) fn class<'a>(&'a self, scope: &'a str, gate: &Gate, is_able: fn(&Tier) -> bool) -> Class<'a> {
+    pub(crate) fn class<'a>(&'a self, scope: &'a str, gate: &Gate, is_able: fn(&Upstream) -> bool) -> Class<'a> {
         let teacher = self.tiers.iter().rfind(|tier| is_able(tier)).filter(|tier| tier.teaches());
         Class { scope, teacher: teacher.map_or("", |tier| &tier.identity), max_loss: gate.max_loss() }
     }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{LOCAL, Reason, Route};
-use reflexd_wire::{ApiError, Policy, Wishes, random_id};
+use reflexd_chat::{ApiError, ErrorKind, LOCAL, Reason, Route};
+use reflexd_wire::{Policy, Wishes, random_id};
 
 use crate::learn::Briefing;
-use crate::upstream::Tier;
+use crate::upstream::Upstream;
 use crate::{Cascade, model_names};
 
 pub(crate) enum Gate {
@@ -18,9 +18,9 @@ pub(crate) enum Gate {
         threshold: f64,
         /// `None` if that threshold was asked for by number.
         max_loss: Option<f64>,
-        tiers: Vec<Arc<Tier>>,
+        tiers: Vec<Arc<Upstream>>,
     },
-    Pinned(Arc<Tier>),
+    Pinned(Arc<Upstream>),
 }
 
 /// How likely a local answer must be to stay.
@@ -66,7 +66,7 @@ fn fixed_threshold(max_loss: f64) -> f64 {
 
 impl Gate {
     /// `is_able` tells the tiers that can answer this kind of request.
-    pub(crate) fn new(cascade: &Cascade, wishes: &Wishes, is_able: fn(&Tier) -> bool) -> Result<Self, ApiError> {
+    pub(crate) fn new(cascade: &Cascade, wishes: &Wishes, is_able: fn(&Upstream) -> bool) -> Result<Self, ApiError> {
         let Cascade { options, tiers, drafter, judge, .. } = cascade;
         let is_named = |name: &str| wishes.model.as_deref() == Some(name);
         let pinned = tiers.iter().find(|tier| is_named(tier.name()));
@@ -74,11 +74,15 @@ impl Gate {
             || wishes.policy == Some(Policy::Local)
             || wishes.model.as_deref().is_some_and(model_names::is_local)
             || [drafter.name(), judge.model.name()].into_iter().any(is_named);
-        let able: Vec<Arc<Tier>> = tiers.iter().filter(|tier| is_able(tier)).cloned().collect();
+        let able: Vec<Arc<Upstream>> = tiers.iter().filter(|tier| is_able(tier)).cloned().collect();
         match pinned {
             Some(_) if is_local => {
                 let message = "`model` names an upstream, but under the policy `local` nothing leaves this machine.";
-                Err(ApiError { status: 403, code: Some("policy_is_local"), ..ApiError::invalid("model", message) })
+                Err(ApiError {
+                    kind: ErrorKind::Forbidden,
+                    code: Some("policy_is_local"),
+                    ..ApiError::invalid("model", message)
+                })
             }
             Some(tier) if is_able(tier) => Ok(Self::Pinned(Arc::clone(tier))),
             Some(_) => Err(ApiError::invalid("model", "`model` names an upstream that makes only decisions.")),
@@ -105,7 +109,7 @@ impl Gate {
         Route::new(random_id("dec_"), tier, reason)
     }
 
-    pub(crate) fn tiers(&self) -> &[Arc<Tier>] {
+    pub(crate) fn tiers(&self) -> &[Arc<Upstream>] {
         match self {
             Self::Shut(_) => &[],
             Self::Open { tiers, .. } => tiers,
@@ -114,11 +118,11 @@ impl Gate {
     }
 
     /// The tier that this request may be audited by and may teach with.
-    pub(crate) fn teacher(&self) -> Option<&Arc<Tier>> {
+    pub(crate) fn teacher(&self) -> Option<&Arc<Upstream>> {
         if let Self::Open { tiers, .. } = self { tiers.last().filter(|tier| tier.teaches()) } else { None }
     }
 
-    pub(crate) fn is_teacher(&self, tier: &Tier) -> bool {
+    pub(crate) fn is_teacher(&self, tier: &Upstream) -> bool {
         self.teacher().is_some_and(|teacher| teacher.name() == tier.name())
     }
 

@@ -3,6 +3,7 @@
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
+mod blocking;
 mod cascade;
 mod database;
 mod decide;
@@ -10,12 +11,12 @@ mod gate;
 mod judge;
 mod learn;
 mod ledger;
-mod local;
 mod model_names;
 mod text;
 mod turn;
 mod upstream;
 
+pub use blocking::off_the_runtime;
 pub use cascade::{AUTO, Cascade, OnFailure, Options};
 pub use database::StoreError;
 pub use gate::max_loss_of;
@@ -23,7 +24,6 @@ pub use learn::{
     Calibration, Change, Encoder, HeadReport, LabelledRow, Learner, Models, Sentence, Shortfall, Terms, Trial,
 };
 pub use ledger::{Balance, Journal, Ledger, RouteTotal, Spending, Stretch, Totals, Trajectory};
-pub use local::{Events, LabelScores, Local, Scoring, off_the_runtime};
 pub use text::tidy;
 pub use turn::conversation_id;
-pub use upstream::{Tier, TierConfig};
+pub use upstream::{Upstream, UpstreamConfig};

@@ -1,7 +1,7 @@
 //! Refuses a `model` that misspells a name which decides who may answer. Any other name is a client's own habit.
 
-use reflexd_chat::LOCAL;
-use reflexd_wire::{ApiError, Wishes, is_near_miss};
+use reflexd_chat::{ApiError, LOCAL};
+use reflexd_wire::{Wishes, is_near_miss};
 
 use crate::{AUTO, Cascade};
 

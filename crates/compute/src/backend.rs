@@ -129,7 +129,7 @@ pub enum Activation {
 /// They may be put off until `read` or `finish`, each of which ends a step. All operations of a step take one `Batch`.
 ///
 /// Shapes that do not fit together are a bug in the caller, and panic.
-pub trait Backend: Send {
+pub trait Backend: Send + 'static {
     /// Weights, one row for each output.
     type Matrix: Send;
     type Vector: Send;
@@ -278,7 +278,7 @@ pub trait Backend: Send {
         batch: &Batch,
         weights: &DeltaRule<Self::Vector>,
         states: (&mut Self::States, usize),
-        rows: &mut RecurrenceRows<Self::Buffer>,
+        rows: RecurrenceRows<'_, Self::Buffer>,
     );
 
     /// Draws tokens for `finish` to return. The rows that they are drawn from may be changed.

@@ -5,7 +5,7 @@
 
 use half::f16;
 
-use crate::weights::to_finite_f16;
+use reflexd_quant::to_finite_f16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum KvFormat {

@@ -14,7 +14,6 @@ mod recurrence;
 mod reference;
 mod routes;
 mod sampler;
-mod weights;
 
 pub use backend::{
     Activation, Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS, Precision, Rotation, Values,
@@ -27,6 +26,6 @@ pub use kv_format::KvFormat;
 pub use porter::{HostMemory, Porter};
 pub use recurrence::{DeltaRule, Recurrence, RecurrenceRows};
 pub use reference::Reference;
+pub use reflexd_quant::{BLOCK, Group, MatrixSource, PART_ROWS, Part, WeightFormat};
 pub use routes::Router;
 pub use sampler::{Adjustment, Draw, Sampler, all_finite};
-pub use weights::{BLOCK, Group, MatrixSource, PART_ROWS, Part, WeightFormat};

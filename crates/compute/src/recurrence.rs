@@ -55,14 +55,14 @@ pub struct DeltaRule<Vector> {
     pub norm: Norm<Vector>,
 }
 
-pub struct RecurrenceRows<Buffer> {
+pub struct RecurrenceRows<'a, Buffer> {
     /// Queries, keys, values and `z`.
-    pub projected: Buffer,
+    pub projected: &'a Buffer,
     /// `b` for each value head, and then `a`.
-    pub strengths: Buffer,
+    pub strengths: &'a Buffer,
     /// As wide as the channels, and of full precision. It is only worked in.
-    pub convolved: Buffer,
-    pub out: Buffer,
+    pub convolved: &'a mut Buffer,
+    pub out: &'a mut Buffer,
 }
 
 pub(crate) fn sigmoid(x: f32) -> f32 {

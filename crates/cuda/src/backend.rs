@@ -324,7 +324,7 @@ impl Backend for Cuda {
         batch: &Batch,
         weights: &DeltaRule<Buffer>,
         (states, layer): (&mut States, usize),
-        rows: &mut RecurrenceRows<Buffer>,
+        rows: RecurrenceRows<'_, Buffer>,
     ) {
         let (staged, queue) = self.stage(batch);
         let runs = staged.runs(queue, batch);

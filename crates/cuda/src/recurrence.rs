@@ -95,7 +95,7 @@ impl States {
         runs: StagedRuns,
         weights: &DeltaRule<Buffer>,
         layer: usize,
-        RecurrenceRows { projected, strengths, convolved, out }: &mut RecurrenceRows<Buffer>,
+        RecurrenceRows { projected, strengths, convolved, out }: RecurrenceRows<'_, Buffer>,
     ) {
         let shape @ Recurrence { key_heads, value_heads, key_size, value_size, taps, takes_turns } = self.shape;
         let (rows, channels, slot_floats) = (projected.rows, shape.channels(), state_bytes(shape) / size_of::<f32>());

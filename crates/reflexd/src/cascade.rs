@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{anyhow, bail, ensure};
-use reflexd_cascade::{Cascade, Learner, Ledger, Local, Models, OnFailure, Options, Tier, TierConfig};
+use reflexd_cascade::{Cascade, Learner, Ledger, Models, OnFailure, Options, Upstream, UpstreamConfig};
+use reflexd_chat::LocalModel;
 use reflexd_wire::{MAX_LOSSES, Policy};
 use tracing::{info, warn};
 
@@ -15,7 +16,7 @@ const KEY_VARIABLE: &str = "REFLEXD_UPSTREAM_API_KEY";
 
 /// All that needs no model, and so can be refused before a long download.
 pub(crate) struct Prepared {
-    tiers: Vec<Tier>,
+    tiers: Vec<Upstream>,
     ledger: Ledger,
     learner: Option<Learner>,
     /// Where the ledger is, or why there is none.
@@ -55,9 +56,9 @@ impl Prepared {
             }
             Err(error) => return Err(error.context("cannot keep the ledger; check --state-dir")),
         };
-        let tier = |config: TierConfig| {
+        let tier = |config: UpstreamConfig| {
             let name = config.name.clone();
-            Tier::new(config, ledger.clone()).map_err(|problem| anyhow!("the upstream {name:?}: {problem}"))
+            Upstream::new(config, ledger.clone()).map_err(|problem| anyhow!("the upstream {name:?}: {problem}"))
         };
         let tiers = configs.into_iter().map(tier).collect::<anyhow::Result<_>>()?;
         let learner = folder.as_ref().ok().map(|folder| Learner::open(folder)).transpose()?.flatten();
@@ -69,7 +70,7 @@ impl Prepared {
     }
 
     pub(crate) fn has_teacher(&self) -> bool {
-        self.options.policy != Policy::Local && self.tiers.last().is_some_and(Tier::teaches)
+        self.options.policy != Policy::Local && self.tiers.last().is_some_and(Upstream::teaches)
     }
 
     pub(crate) fn ledger_folder(&self) -> Option<PathBuf> {
@@ -83,8 +84,8 @@ impl Prepared {
 
     pub(crate) fn into_cascade(
         self,
-        drafter: Arc<dyn Local>,
-        judge: Arc<dyn Local>,
+        drafter: Arc<dyn LocalModel>,
+        judge: Arc<dyn LocalModel>,
         models: Option<Models>,
     ) -> Cascade {
         match &self.folder {
@@ -102,7 +103,7 @@ impl Prepared {
         if self.learner.is_none() && self.has_teacher() && self.options.threshold.is_none() {
             warn!("nothing can be certified, so every decision and `auto` turn goes up unless --threshold is set");
         }
-        let names = self.tiers.iter().map(Tier::name).collect::<Vec<_>>().join(", then ");
+        let names = self.tiers.iter().map(Upstream::name).collect::<Vec<_>>().join(", then ");
         match self.options.policy {
             _ if names.is_empty() => {}
             Policy::Local => info!("the policy is local, so nothing goes to {names}"),
@@ -131,19 +132,23 @@ fn options(settings: &Settings) -> Options {
     }
 }
 
-fn tier_configs(settings: &Settings) -> anyhow::Result<Vec<TierConfig>> {
+fn tier_configs(settings: &Settings) -> anyhow::Result<Vec<UpstreamConfig>> {
     let configs = match &settings.upstream {
         Some(url) => {
             ensure!(settings.upstreams.is_empty(), "the config file has both upstream and [[upstreams]]; keep one");
             let has_key = std::env::var_os(KEY_VARIABLE).is_some_and(|key| !key.is_empty());
-            vec![TierConfig::shorthand(url.clone(), settings.upstream_model.clone(), has_key.then_some(KEY_VARIABLE))]
+            vec![UpstreamConfig::shorthand(
+                url.clone(),
+                settings.upstream_model.clone(),
+                has_key.then_some(KEY_VARIABLE),
+            )]
         }
         None => {
             ensure!(settings.upstream_model.is_none(), "--upstream-model needs --upstream");
             settings.upstreams.clone()
         }
     };
-    for (index, TierConfig { name, .. }) in configs.iter().enumerate() {
+    for (index, UpstreamConfig { name, .. }) in configs.iter().enumerate() {
         ensure!(configs[..index].iter().all(|other| other.name != *name), "two upstreams are named {name:?}");
         let is_taken = name == settings.model() || settings.judge_model.as_ref() == Some(name);
         ensure!(!is_taken, "the upstream {name:?} has a local model's name");

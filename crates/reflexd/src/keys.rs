@@ -6,7 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, bail, ensure};
 use governor::clock::Clock;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
-use reflexd_wire::{ApiError, Caller};
+use reflexd_chat::ApiError;
+use reflexd_wire::Caller;
 use serde::Deserialize;
 
 use crate::settings::{Settings, is_an_amount};

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use tracing::{info, warn};
 
 use crate::device::{Loaded, Opened, Purpose};
-use crate::local::{Counters, Limits, LocalModel};
+use crate::local::{Counters, Generator, Limits};
 use crate::memory::{Needs, Plan, size};
 use crate::settings::Settings;
 use crate::{fingerprint, tiers};
@@ -26,7 +26,7 @@ pub(crate) type Stopped = oneshot::Receiver<StepError>;
 
 /// A model whose engine is running.
 pub(crate) struct Running {
-    pub(crate) model: Arc<LocalModel>,
+    pub(crate) model: Arc<Generator>,
     pub(crate) stopped: Stopped,
     checkpoint: Checkpoint,
     template: Option<PathBuf>,
@@ -77,7 +77,7 @@ pub(crate) fn load(
         context: plan.context,
         max_output_tokens: settings.max_output_tokens.map_or(usize::MAX, NonZeroUsize::get),
     };
-    let model = Arc::new(LocalModel::new(name, engine, prompter, checkpoint.generation.clone(), limits, counters));
+    let model = Arc::new(Generator::new(name, engine, prompter, checkpoint.generation.clone(), limits, counters));
     Ok(Running { model, stopped, checkpoint, template: template.map(Path::to_owned) })
 }
 

@@ -1,6 +1,6 @@
 //! `reflexd serve`: wires the models, the cascade and the routes together.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use axum::Router;
 use futures_util::future::{BoxFuture, join_all, select_all};
 use futures_util::stream::{self, Stream, StreamExt};
-use reflexd_wire::ApiError;
+use reflexd_chat::{ApiError, ErrorKind};
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
@@ -163,8 +163,11 @@ impl Started {
         }
         if !is_closed {
             halt.call(match &cause {
-                Some(cause) => ApiError::new(500, format!("The request failed: {cause}.")),
-                None => ApiError { retry_after_s: Some(1), ..ApiError::new(503, "The server is shutting down.") },
+                Some(cause) => ApiError::new(ErrorKind::Internal, format!("The request failed: {cause}.")),
+                None => ApiError {
+                    retry_after_s: Some(1),
+                    ..ApiError::new(ErrorKind::Unavailable, "The server is shutting down.")
+                },
             });
             timeout(FAREWELL, closed).await.ok();
         }
@@ -203,7 +206,7 @@ async fn load_models(settings: &Settings, device: Opened) -> anyhow::Result<(Run
 
 async fn bind((host, port): (&str, u16)) -> anyhow::Result<TcpListener> {
     TcpListener::bind((host, port)).await.map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => anyhow!("port {port} on {host} is already in use; choose another with --port"),
+        io::ErrorKind::AddrInUse => anyhow!("port {port} on {host} is already in use; choose another with --port"),
         _ => anyhow!("cannot listen on {host}:{port}: {error}; check --host and --port"),
     })
 }

@@ -6,9 +6,9 @@ use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use reflexd_compute::Porter;
 use reflexd_engine::{Key, Pool, Store};
+use reflexd_kv_store::{Digests, Disk, Options, Tiers};
 use reflexd_model::Checkpoint;
 use reflexd_step::SidePool;
-use reflexd_tiers::{Digests, Disk, Options, Tiers};
 use tracing::{info, warn};
 
 use crate::memory;

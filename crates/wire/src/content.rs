@@ -1,9 +1,7 @@
 //! A message's content: a string, or parts that are text or images, in any protocol's spelling.
 
-use reflexd_chat::{Image, Message, Role};
+use reflexd_chat::{ApiError, Image, Message, Role, spell};
 
-use crate::ApiError;
-use crate::error::spell;
 use crate::field::Field;
 
 /// Text parts are joined by line breaks.

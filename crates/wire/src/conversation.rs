@@ -1,11 +1,11 @@
 //! The parts of a conversation that the protocols spell alike.
 
-use reflexd_chat::{CallMode, Conversation, Prompt, Query, Tool};
+use reflexd_chat::{ApiError, CallMode, Conversation, Prompt, Query, Tool};
 use reflexd_step::Sampling;
 use serde_json::{Value, json};
 
 use crate::field::Field;
-use crate::{ApiError, options};
+use crate::options;
 
 const MAX_MESSAGES: usize = 20_000;
 const MAX_TOOLS: usize = 2048;

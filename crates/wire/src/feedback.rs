@@ -1,8 +1,8 @@
 //! The bodies of `POST /v1/feedback` and of a request to pin a head.
 
+use reflexd_chat::ApiError;
 use serde_json::Value;
 
-use crate::ApiError;
 use crate::field::{Field, parse_object};
 
 pub struct Feedback {

@@ -3,11 +3,9 @@
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
+use reflexd_chat::{ApiError, ErrorKind, Segment, UNSUPPORTED, spell};
 use reflexd_step::Token;
 use serde_json::Value;
-
-use crate::ApiError;
-use crate::error::{Segment, UNSUPPORTED, spell};
 
 /// A body's length alone does not bound its memory.
 const MAX_VALUES: usize = 2_000_000;
@@ -35,7 +33,7 @@ pub fn footprint(json: &[u8]) -> Result<usize, ApiError> {
     // Every value but the outermost follows one of these. A text with so many fits no model's context either.
     match json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() {
         values @ ..=MAX_VALUES => Ok(json.len() + values * BYTES_PER_VALUE),
-        _ => Err(ApiError::new(413, format!("The request has over {MAX_VALUES} commas and brackets."))),
+        _ => Err(ApiError::new(ErrorKind::TooLarge, format!("The request has over {MAX_VALUES} commas and brackets."))),
     }
 }
 
@@ -43,11 +41,11 @@ pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
     footprint(body)?;
     match serde_json::from_slice(without_bom(body)) {
         Ok(object @ Value::Object(_)) => Ok(object),
-        Ok(_) => Err(ApiError::new(400, "The request body must be a JSON object.")),
+        Ok(_) => Err(ApiError::new(ErrorKind::Invalid, "The request body must be a JSON object.")),
         Err(error) if error.to_string().starts_with("recursion limit") => {
-            Err(ApiError::new(400, "The request body's JSON is nested over 127 levels deep."))
+            Err(ApiError::new(ErrorKind::Invalid, "The request body's JSON is nested over 127 levels deep."))
         }
-        Err(error) => Err(ApiError::new(400, format!("The request body is not valid JSON: {error}."))),
+        Err(error) => Err(ApiError::new(ErrorKind::Invalid, format!("The request body is not valid JSON: {error}."))),
     }
 }
 
@@ -65,7 +63,10 @@ impl<'a> Field<'a> {
 
     /// An error saying that this field `problem`, as in "must be a string".
     pub(crate) fn error(&self, problem: &str) -> ApiError {
-        ApiError { field: self.path(), ..ApiError::new(400, format!("`{}` {problem}.", spell(&self.path()))) }
+        ApiError {
+            field: self.path(),
+            ..ApiError::new(ErrorKind::Invalid, format!("`{}` {problem}.", spell(&self.path())))
+        }
     }
 
     pub(crate) fn unsupported(&self, why: &str) -> ApiError {

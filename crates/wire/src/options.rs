@@ -1,9 +1,8 @@
 //! The settings that every protocol takes.
 
-use reflexd_chat::{Prompt, Query};
+use reflexd_chat::{ApiError, Prompt, Query};
 use reflexd_step::{Sampling, Token};
 
-use crate::ApiError;
 use crate::field::Field;
 
 const MAX_STOP_STRINGS: usize = 64;

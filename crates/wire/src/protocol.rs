@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{Event, Query};
+use reflexd_chat::{ApiError, Event, Query};
 use reflexd_step::Sampling;
 use serde_json::Value;
 
 use crate::field::{Field, parse_object};
 use crate::responses::Store;
-use crate::{ApiError, Caller, Wishes, messages, openai, responses};
+use crate::{Caller, Wishes, messages, openai, responses};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -66,6 +66,10 @@ impl Protocol {
             Self::Responses => "/v1/responses",
             Self::Messages => "/v1/messages",
         }
+    }
+
+    pub fn field_names(self) -> reflexd_chat::FieldNames {
+        reflexd_chat::FieldNames { prompt: self.prompt_field(), format: self.format_field() }
     }
 
     /// The field that holds a request's prompt.

@@ -4,13 +4,13 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use reflexd_chat::{CacheReport, Route};
+use reflexd_chat::{ApiError, CacheReport, Route};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::cache_report::cache_body;
 use crate::field::Field;
-use crate::{ApiError, Caller, spelling};
+use crate::{Caller, spelling};
 
 /// A smaller budget would need a larger sample than is kept.
 pub const MAX_LOSSES: RangeInclusive<f64> = 0.001..=0.5;

@@ -1,8 +1,8 @@
 //! Refuses a misspelt word that was meant to keep a request's text private. To pass over it would send the text on.
 
+use reflexd_chat::ApiError;
 use serde_json::Value;
 
-use crate::ApiError;
 use crate::field::Field;
 
 /// No name that is checked is this long, and comparing takes time in proportion to the length.

@@ -1,11 +1,11 @@
 //! `POST /tokenize` and `POST /detokenize`, in vLLM's shapes.
 
-use reflexd_chat::Prompt;
+use reflexd_chat::{ApiError, Prompt};
 use reflexd_step::{Sampling, Token};
 use serde_json::{Value, json};
 
 use crate::field::{Field, parse_object};
-use crate::{ApiError, openai};
+use crate::openai;
 
 pub enum Tokenize {
     /// As it would be served.

@@ -1,6 +1,6 @@
 //! One question on its way through the tiers.
 
-use reflexd_wire::ApiError;
+use reflexd_chat::{ApiError, ErrorKind};
 use reflexd_wire::decisions::{Answer, Distribution};
 
 use crate::OnFailure;
@@ -8,7 +8,7 @@ use crate::gate::{Gate, reason_for_refusal};
 use crate::judge::Reading;
 use crate::learn::{Briefing, Features, Pupil, Sentence};
 use crate::ledger::Entry;
-use crate::upstream::{Failure, Failures, Tier};
+use crate::upstream::{Failure, Failures, Upstream};
 
 pub(super) struct Case {
     pub(super) entry: Entry,
@@ -70,14 +70,14 @@ impl Case {
                 _ => !gate.admit(probability, briefing.as_ref(), route),
             };
         } else {
-            let crashed = || ApiError::new(500, "The encoder failed; see the server's log.");
+            let crashed = || ApiError::new(ErrorKind::Internal, "The encoder failed; see the server's log.");
             route.reason = reason_for_refusal(self.refusal.get_or_insert_with(crashed));
         }
         // Also without an answer, since a later head may take such states and must be certified on them.
         self.pupil = briefing.map(|briefing| briefing.enrol(&route.id, !self.is_open));
     }
 
-    pub(super) fn hear(&mut self, tier: &Tier, answer: Result<Distribution, Failure>, gate: &Gate) {
+    pub(super) fn hear(&mut self, tier: &Upstream, answer: Result<Distribution, Failure>, gate: &Gate) {
         // An audit would only ask the teacher the same again.
         let pupil = self.pupil.take_if(|_| gate.is_teacher(tier));
         match answer {

@@ -5,14 +5,13 @@ mod case;
 use std::sync::Arc;
 use std::time::Instant;
 
-use reflexd_chat::Usage;
-use reflexd_wire::ApiError;
+use reflexd_chat::{ApiError, Usage};
 use reflexd_wire::decisions::{Answer, Inquiry, Question, Verdict};
 
 use self::case::Case;
 use crate::gate::Gate;
 use crate::ledger::{Entry, Outcome};
-use crate::upstream::{Occasion, Outline, Tier};
+use crate::upstream::{Occasion, Outline, Upstream};
 use crate::{Cascade, off_the_runtime};
 
 /// A longer question is not learned, since to recognize it would hold up other requests.
@@ -103,7 +102,7 @@ impl Cascade {
     }
 
     /// Asks the teacher about the sampled questions that did not reach it, while the client has its answer.
-    fn audit(&self, teacher: &Arc<Tier>, inquiry: &Inquiry, cases: &mut [Case]) {
+    fn audit(&self, teacher: &Arc<Upstream>, inquiry: &Inquiry, cases: &mut [Case]) {
         let (cases, inquiry) =
             select(inquiry, cases, |case| case.pupil.as_ref().is_some_and(|pupil| pupil.is_sampled()));
         let audited: Vec<_> =
@@ -140,7 +139,7 @@ impl Cascade {
 }
 
 /// Sends the open questions up in one call, whose cost they share evenly.
-async fn escalate(tier: &Arc<Tier>, inquiry: &Inquiry, cases: &mut [Case], gate: &Gate) {
+async fn escalate(tier: &Arc<Upstream>, inquiry: &Inquiry, cases: &mut [Case], gate: &Gate) {
     let (cases, inquiry) = select(inquiry, cases, |case| case.is_open);
     if cases.is_empty() {
         return;

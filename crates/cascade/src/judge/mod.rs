@@ -5,18 +5,18 @@ mod prompt;
 
 use std::sync::Arc;
 
-use reflexd_chat::{Conversation, Message, PromptBatch, PromptError, Role, Usage};
+use reflexd_chat::{
+    ApiError, Conversation, LocalModel, Message, PromptBatch, PromptError, Role, Scoring, UNSUPPORTED, Usage,
+};
 use reflexd_step::Token;
 use reflexd_wire::decisions::{Distribution, Inquiry, Question};
-use reflexd_wire::{ApiError, UNSUPPORTED};
 
 use self::labels::Labels;
 use self::prompt::Wording;
 use crate::learn::Features;
-use crate::{Local, Scoring};
 
 pub(crate) struct Judge {
-    pub(crate) model: Arc<dyn Local>,
+    pub(crate) model: Arc<dyn LocalModel>,
     labels: Labels,
 }
 
@@ -46,7 +46,7 @@ pub(crate) struct Reading {
 }
 
 impl Judge {
-    pub(crate) fn new(model: Arc<dyn Local>) -> Self {
+    pub(crate) fn new(model: Arc<dyn LocalModel>) -> Self {
         Self { labels: Labels::of(model.prompter().tokenizer()), model }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use reflexd_wire::ApiError;
+use reflexd_chat::{ApiError, LocalModel};
 use reflexd_wire::decisions::Inquiry;
 
 use super::bound::least_sample;
@@ -16,7 +16,6 @@ use super::standing::Standing;
 use super::store::{self, Specimen};
 use super::subject::Subject;
 use super::{CALIBRATED, Learner, study};
-use crate::Local;
 use crate::judge::Judge;
 
 /// After so many rows outside the sample, the judge is dropped if the encoder is clearly better.
@@ -88,7 +87,7 @@ impl Learner {
     /// Replaces an earlier calibration of the question, unless that had more rows. `rows` is not empty, and all have the same instructions.
     pub async fn calibrate(
         self,
-        judge: Arc<dyn Local>,
+        judge: Arc<dyn LocalModel>,
         mut rows: Vec<LabelledRow>,
         advance: impl Fn(),
     ) -> Result<Calibration, String> {

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use reflexd_wire::{ApiError, Caller, Policy};
+use reflexd_chat::{ApiError, ErrorKind};
+use reflexd_wire::{Caller, Policy};
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
@@ -45,12 +46,12 @@ pub enum Change {
 }
 
 fn not_found(field: &str, message: &str) -> ApiError {
-    ApiError { status: 404, code: Some("not_found"), ..ApiError::invalid(field, message) }
+    ApiError { kind: ErrorKind::NotFound, code: Some("not_found"), ..ApiError::invalid(field, message) }
 }
 
 async fn stored<T>(outcome: oneshot::Receiver<Result<T, String>>) -> Result<T, ApiError> {
     let outcome = outcome.await.unwrap_or_else(|_| Err("its thread has stopped".into()));
-    outcome.map_err(|cause| ApiError::new(500, format!("The store of learned heads failed: {cause}.")))
+    outcome.map_err(|cause| ApiError::new(ErrorKind::Internal, format!("The store of learned heads failed: {cause}.")))
 }
 
 /// What was calibrated belongs to whoever runs the server. Where keys are not checked, they ask without one.
@@ -130,7 +131,10 @@ impl Learner {
         if head.is_none() && ![0, in_force].contains(&version) {
             return Err(not_found("version", "This head has no such version."));
         } else if matches!(change, Change::RollBack) && in_force == 0 {
-            return Err(ApiError::new(409, "The judge alone is in force, so there is nothing to roll back."));
+            return Err(ApiError::new(
+                ErrorKind::Conflict,
+                "The judge alone is in force, so there is nothing to roll back.",
+            ));
         }
         {
             let mut state = lesson.state();

@@ -12,7 +12,7 @@ use super::outlet::Outlet;
 use super::{Turn, stuck};
 use crate::learn::Pupil;
 use crate::ledger::Entry;
-use crate::upstream::{Bill, Occasion, Outline, Tier};
+use crate::upstream::{Bill, Occasion, Outline, Upstream};
 
 const QUESTION: &str =
     "Does the draft give the same answer as the reference, or take the same step, whatever its wording?";
@@ -50,7 +50,7 @@ impl Turn {
         });
     }
 
-    async fn ask(&self, teacher: &Arc<Tier>, bill: &Bill) -> Option<Choice> {
+    async fn ask(&self, teacher: &Arc<Upstream>, bill: &Bill) -> Option<Choice> {
         let (mut whole, mut reply) =
             (teacher.chat(&self.query, &self.conversation, true, bill).await.ok()?, Reply::default());
         whole.next().await.ok()?.into_iter().for_each(|event| reply.absorb(event));
@@ -61,7 +61,7 @@ impl Turn {
     /// Calls are compared here, and two texts by the teacher. If it works but cannot say, they count as different.
     async fn is_same(
         &self,
-        teacher: &Arc<Tier>,
+        teacher: &Arc<Upstream>,
         draft: &Choice,
         reference: &Choice,
         entry: &mut Entry,

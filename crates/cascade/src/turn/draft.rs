@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{Choice, Conversation, Event, Finish, PromptError, Reason, Reply, cache_scope};
+use reflexd_chat::{ApiError, Choice, Conversation, Event, Finish, PromptError, Reason, Reply, cache_scope};
 use reflexd_step::{Scope, Token};
-use reflexd_wire::ApiError;
 use reflexd_wire::decisions::Question;
 use serde_json::json;
 

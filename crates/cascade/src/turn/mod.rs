@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 use blake3::Hash;
 use futures_util::stream::{self, StreamExt};
-use reflexd_chat::{Conversation, Event, Finish, Prompt, Query, Reason, Usage};
-use reflexd_wire::{ApiError, Caller, Protocol, UNSUPPORTED, Wishes};
+use reflexd_chat::{ApiError, Conversation, Event, Events, Finish, Prompt, Query, Reason, UNSUPPORTED, Usage};
+use reflexd_wire::{Caller, Protocol, Wishes};
 use tokio::sync::mpsc;
 
 use self::audit::Examinee;
@@ -25,8 +25,8 @@ use crate::gate::{Gate, reason_for_refusal};
 use crate::judge::Asked;
 use crate::learn::{Briefing, Features};
 use crate::ledger::Entry;
-use crate::upstream::{Bill, Failures, Outline, Tier};
-use crate::{Cascade, Events, OnFailure, off_the_runtime};
+use crate::upstream::{Bill, Failures, Outline, Upstream};
+use crate::{Cascade, OnFailure, off_the_runtime};
 
 struct Turn {
     cascade: Arc<Cascade>,
@@ -89,7 +89,7 @@ impl Cascade {
         }?;
         let cache_scope = wishes.cache_scope();
         let (gate, prompts) =
-            (Gate::new(&self, wishes, Tier::can_chat)?, history::prompts(&cache_scope, &conversation));
+            (Gate::new(&self, wishes, Upstream::can_chat)?, history::prompts(&cache_scope, &conversation));
         let entry = Entry::of_turn(request, &wishes.caller.name, history::id_from(&prompts), gate.first_route());
         let (client, mut events) = mpsc::channel(1);
         let bill = Bill::new(&wishes.caller, &cache_scope);
@@ -159,7 +159,7 @@ impl Turn {
         let start = move || {
             let mut query = Query { max_tokens, ..turn.query.clone() };
             query.sampling.logprobs = Some(0);
-            turn.cascade.drafter.respond(&query, &turn.cache_scope, turn.protocol)
+            turn.cascade.drafter.respond(&query, &turn.cache_scope, turn.protocol.field_names())
         };
         off_the_runtime(start).await
     }
@@ -245,7 +245,7 @@ impl Turn {
         out.entry.route.label_mass = reading.label_mass;
         let judged = reading.distribution.probabilities()[0].min(draft.ceiling());
         let Cascade { learner, drafter, .. } = &*self.cascade;
-        let class = self.cascade.class(&self.caller.scope, &self.gate, Tier::can_chat);
+        let class = self.cascade.class(&self.caller.scope, &self.gate, Upstream::can_chat);
         let mut briefing = learner.as_ref().map(|learner| learner.brief_on_draft(class, drafter.name()));
         if let Some(briefing) = &mut briefing {
             briefing.label(&mut out.entry);

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use reflexd_chat::Event;
-use reflexd_wire::ApiError;
+use reflexd_chat::{ApiError, Event};
 use tokio::sync::mpsc;
 
 use super::audit::Examinee;

@@ -1,15 +1,14 @@
 //! Gets a reply from an upstream, and passes it on.
 
-use reflexd_chat::{Choice, Event, Finish, Reply};
-use reflexd_wire::ApiError;
+use reflexd_chat::{ApiError, Choice, Event, Finish, Reply};
 
 use super::outlet::Outlet;
 use super::{Turn, validity};
 use crate::off_the_runtime;
-use crate::upstream::{Failure, Failures, Tier, UpstreamReply};
+use crate::upstream::{Failure, Failures, Upstream, UpstreamReply};
 
 /// The client has part of this reply, so no other can take its place.
-fn failed(tier: &Tier, failure: Failure, verdict: &str, out: &mut Outlet) -> ApiError {
+fn failed(tier: &Upstream, failure: Failure, verdict: &str, out: &mut Outlet) -> ApiError {
     let mut for_the_ledger = Failures::default();
     for_the_ledger.push(tier, failure.without_upstreams_words());
     out.entry.route.degraded = Some(for_the_ledger.to_string());

@@ -35,7 +35,7 @@ const OWN_FIELDS: [&str; 10] = [
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct TierConfig {
+pub struct UpstreamConfig {
     pub name: String,
     #[serde(default)]
     kind: Kind,
@@ -73,7 +73,7 @@ fn default_retries() -> u8 {
     2
 }
 
-impl TierConfig {
+impl UpstreamConfig {
     /// The tier of `--upstream`. It needs no key unless `key_variable` is given.
     pub fn shorthand(url: String, model: Option<String>, key_variable: Option<&str>) -> Self {
         Self {

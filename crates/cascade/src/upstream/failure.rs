@@ -3,9 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
-use reflexd_wire::{ApiError, OVERFLOW};
+use reflexd_chat::{ApiError, ErrorKind, OVERFLOW};
 
-use super::Tier;
+use super::Upstream;
 
 /// How OpenAI, Anthropic, TypeSafe and llama.cpp say that a prompt is too long.
 const OVERFLOW_MARKS: [&str; 5] =
@@ -84,7 +84,7 @@ impl Failure {
 }
 
 impl Failures {
-    pub(crate) fn push(&mut self, tier: &Tier, failure: Failure) {
+    pub(crate) fn push(&mut self, tier: &Upstream, failure: Failure) {
         self.0.push((tier.name().to_owned(), Failure { cause: tier.printable(&failure.cause), ..failure }));
     }
 
@@ -94,18 +94,18 @@ impl Failures {
         let all_are = |kinds: &[Kind]| self.0.iter().all(|(_, failure)| kinds.contains(&failure.kind));
         // A harness that hears of an overflow shortens its history. That helps only where trying again would not.
         let is_final = all_are(&[Kind::Refused, Kind::Overflow, Kind::BudgetSpent]);
-        let (status, code) = match refusal {
+        let (kind, code) = match refusal {
             Some(refusal) if self.0.is_empty() => return refusal,
             Some(refusal) if is_final && refusal.overflow.is_some() => {
                 return ApiError { message: format!("{} {message}", refusal.message), ..refusal };
             }
-            _ if all_are(&[Kind::Overflow]) => (400, OVERFLOW),
-            _ if all_are(&[Kind::Refused, Kind::Overflow]) => (400, "upstream_refused"),
-            _ if all_are(&[Kind::BudgetSpent]) => (402, "budget_spent"),
-            _ if all_are(&[Kind::Timeout]) => (504, "upstream_timeout"),
-            _ => (502, "upstream_failed"),
+            _ if all_are(&[Kind::Overflow]) => (ErrorKind::Invalid, OVERFLOW),
+            _ if all_are(&[Kind::Refused, Kind::Overflow]) => (ErrorKind::Invalid, "upstream_refused"),
+            _ if all_are(&[Kind::BudgetSpent]) => (ErrorKind::BudgetSpent, "budget_spent"),
+            _ if all_are(&[Kind::Timeout]) => (ErrorKind::UpstreamTimeout, "upstream_timeout"),
+            _ => (ErrorKind::UpstreamFailed, "upstream_failed"),
         };
-        ApiError { code: Some(code), ..ApiError::new(status, message) }
+        ApiError { code: Some(code), ..ApiError::new(kind, message) }
     }
 }
 

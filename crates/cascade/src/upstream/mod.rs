@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use self::billing::Charge;
 pub(crate) use self::billing::{Bill, Cost};
 use self::breaker::{Breaker, MAX_WAIT};
-pub use self::config::TierConfig;
+pub use self::config::UpstreamConfig;
 use self::decisions::Decided;
 use self::estimate::Estimator;
 pub(crate) use self::estimate::{Occasion, Outline};
@@ -40,8 +40,8 @@ use crate::ledger::Denial;
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_CAUSE_CHARACTERS: usize = 400;
 
-pub struct Tier {
-    config: TierConfig,
+pub struct Upstream {
+    config: UpstreamConfig,
     /// Stays the same as long as the same model is asked, as far as the config shows.
     pub(crate) identity: String,
     key: Option<String>,
@@ -62,9 +62,9 @@ struct Ticket {
     _slot: OwnedSemaphorePermit,
 }
 
-impl Tier {
+impl Upstream {
     /// An error is what follows the tier's name.
-    pub fn new(config: TierConfig, ledger: Ledger) -> Result<Self, String> {
+    pub fn new(config: UpstreamConfig, ledger: Ledger) -> Result<Self, String> {
         config.check()?;
         let key = config.key()?;
         Ok(Self {

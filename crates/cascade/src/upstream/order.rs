@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::failure::{Failure, Kind};
 use super::redaction::without_quotes;
 use super::usage::Size;
-use super::{Bill, Tier, TierConfig};
+use super::{Bill, Upstream, UpstreamConfig};
 
 /// Where a limit is needed, and neither the client nor the config gives one.
 const DEFAULT_OUTPUT_TOKENS: usize = 16_384;
@@ -47,7 +47,7 @@ enum Body {
 #[derive(Default)]
 pub(super) struct Concessions(Mutex<VecDeque<(Concession, Instant)>>);
 
-impl TierConfig {
+impl UpstreamConfig {
     pub(super) fn output_limit(&self, asked: Option<usize>) -> Option<usize> {
         asked.into_iter().chain(self.max_output_tokens.map(|limit| limit.get() as usize)).min()
     }
@@ -55,7 +55,7 @@ impl TierConfig {
 
 impl Order {
     /// `turn` needs no model, and its limit is only the client's.
-    pub(super) fn of_turn(tier: &Tier, api: Api, turn: Turn<'_>, bill: &Bill) -> Result<Self, Failure> {
+    pub(super) fn of_turn(tier: &Upstream, api: Api, turn: Turn<'_>, bill: &Bill) -> Result<Self, Failure> {
         let needs_limit = api == Api::Messages || tier.ledger.has_budget_for(&bill.payer);
         let max_tokens = tier.config.output_limit(turn.max_tokens).or(needs_limit.then_some(DEFAULT_OUTPUT_TOKENS));
         let request = |conversation: &Conversation| {

@@ -10,11 +10,11 @@ use tokio::time::{Instant, timeout_at};
 
 use super::failure::{Failure, Kind};
 use super::order::Order;
-use super::{Bill, Ticket, Tier, transport};
+use super::{Bill, Ticket, Upstream, transport};
 
 /// Dropping it ends the call.
 pub(crate) struct UpstreamReply {
-    pub(crate) tier: Arc<Tier>,
+    pub(crate) tier: Arc<Upstream>,
     /// Read, and not yet asked for.
     ready: Vec<Event>,
     /// `None` once the reply is complete, which frees its slot and settles its cost.
@@ -27,7 +27,7 @@ struct Reading {
     ticket: Ticket,
 }
 
-impl Tier {
+impl Upstream {
     /// Returns once the reply has begun, or if it `is_held` once it is complete. Until then a failure has cost the client
     /// nothing, and can be made good.
     pub(crate) async fn chat(
@@ -54,7 +54,7 @@ impl Tier {
 
 impl UpstreamReply {
     async fn open(
-        tier: &Arc<Tier>,
+        tier: &Arc<Upstream>,
         response: Response,
         mut decoder: ReplyDecoder,
         mut ticket: Ticket,

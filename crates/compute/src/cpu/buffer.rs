@@ -3,7 +3,7 @@
 use super::memory::{Arena, Slab};
 use super::workers::Workers;
 use crate::ComputeError;
-use crate::weights::BLOCK;
+use reflexd_quant::BLOCK;
 
 /// Row-wise work is shared out in tasks of this many rows, so a decode step does it without waking anyone.
 const TASK_ROWS: usize = 8;

@@ -10,8 +10,8 @@ use half::f16;
 use super::memory::Arena;
 use super::slots::Slots;
 use super::workers::Disjoint;
-use crate::weights::to_finite_f16;
 use crate::{ComputeError, Heads, KvFormat, PAGE_TOKENS};
+use reflexd_quant::to_finite_f16;
 
 pub(super) const LINE: usize = PAGE_TOKENS;
 

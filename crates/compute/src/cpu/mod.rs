@@ -253,7 +253,7 @@ impl Backend for Cpu {
         batch: &Batch,
         weights: &DeltaRule<Vec<f32>>,
         states: (&mut States, usize),
-        rows: &mut RecurrenceRows<Buffer>,
+        rows: RecurrenceRows<'_, Buffer>,
     ) {
         recurrence::recur(self.isa, &mut self.workers, batch, weights, states, rows);
     }

@@ -46,7 +46,7 @@ pub(super) fn recur(
     batch: &Batch,
     weights: &DeltaRule<Vec<f32>>,
     (states, layer): (&mut States, usize),
-    RecurrenceRows { projected, strengths, convolved, out }: &mut RecurrenceRows<Buffer>,
+    RecurrenceRows { projected, strengths, convolved, out }: RecurrenceRows<'_, Buffer>,
 ) {
     let (shape, layers, numbers) = (states.shape, states.layers, &mut **states.numbers.lock());
     let (channels, kept) = (shape.channels(), shape.taps - 1);

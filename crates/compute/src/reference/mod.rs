@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use self::recurrence::States;
 use crate::routes::Routes;
-use crate::weights::to_finite_f16;
 use crate::{
     Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, KvFormat, Norm, PAGE_TOKENS,
     Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Sampler, Values,
 };
+use reflexd_quant::to_finite_f16;
 
 type Rows = Vec<Vec<f32>>;
 
@@ -307,7 +307,7 @@ impl Backend for Reference {
         batch: &Batch,
         weights: &DeltaRule<Vec<f32>>,
         (states, layer): (&mut States, usize),
-        rows: &mut RecurrenceRows<Buffer>,
+        rows: RecurrenceRows<'_, Buffer>,
     ) {
         states.recur(batch, weights, layer, rows);
     }

@@ -56,7 +56,7 @@ impl States {
         batch: &Batch,
         weights: &DeltaRule<Vec<f32>>,
         layer: usize,
-        RecurrenceRows { projected, strengths, out, .. }: &mut RecurrenceRows<Buffer>,
+        RecurrenceRows { projected, strengths, out, .. }: RecurrenceRows<'_, Buffer>,
     ) {
         out.rows.clear();
         for sequence in batch.sequences() {

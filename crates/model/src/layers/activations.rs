@@ -1,7 +1,7 @@
 //! The buffers of one step, allocated once. Layers of one shape share theirs.
 
 use reflexd_compute::Precision::{self, Full, Half};
-use reflexd_compute::{Heads, RecurrenceRows, Values};
+use reflexd_compute::{Heads, Values};
 
 use crate::Config;
 use crate::config::{Architecture, Mixture};
@@ -16,8 +16,15 @@ pub(crate) struct Activations<Buffer> {
     pub(crate) attention: ByShape<(Heads, Values<()>), Attending<Buffer>>,
     pub(crate) feed_forward: ByShape<usize, Gating<Buffer>>,
     pub(crate) layer_inputs: Option<LayerInputs<Buffer>>,
-    pub(crate) recurrence: Option<RecurrenceRows<Buffer>>,
+    pub(crate) recurrence: Option<Recurring<Buffer>>,
     pub(crate) mixture: Option<Mixing<Buffer>>,
+}
+
+pub(crate) struct Recurring<Buffer> {
+    pub(crate) projected: Buffer,
+    pub(crate) strengths: Buffer,
+    pub(crate) convolved: Buffer,
+    pub(crate) out: Buffer,
 }
 
 pub(crate) struct Attending<Buffer> {
@@ -92,7 +99,7 @@ impl<Buffer> Activations<Buffer> {
         let shared_expert = config.experts.and_then(|mixture| mixture.shared_width);
         let widths = config.layers.iter().filter_map(|layer| layer.intermediate).chain(shared_expert);
         let recurrence = config.recurrence.map(|shape| {
-            Ok(RecurrenceRows {
+            Ok(Recurring {
                 projected: make(shape.channels() + shape.value_width(), Full)?,
                 strengths: make(2 * shape.value_heads, Full)?,
                 convolved: make(shape.channels(), Full)?,

@@ -1,6 +1,6 @@
 //! Gated DeltaNet, which keeps a state of fixed size in place of keys and values.
 
-use reflexd_compute::{Backend, DeltaRule};
+use reflexd_compute::{Backend, DeltaRule, RecurrenceRows};
 
 use super::{Linear, Pass};
 use crate::LoadError;
@@ -52,7 +52,17 @@ impl<B: Backend> DeltaNet<B> {
         let rows = x.recurrence.as_mut().expect("a recurrent model has these buffers");
         self.projection.apply(backend, &x.normed, &mut rows.projected);
         self.strengths.apply(backend, &x.normed, &mut rows.strengths);
-        backend.recur(batch, &self.rule, (pools.states(), self.index), rows);
+        backend.recur(
+            batch,
+            &self.rule,
+            (pools.states(), self.index),
+            RecurrenceRows {
+                projected: &rows.projected,
+                strengths: &rows.strengths,
+                convolved: &mut rows.convolved,
+                out: &mut rows.out,
+            },
+        );
         self.output.apply(backend, &rows.out, &mut x.delta);
     }
 }

@@ -9,7 +9,7 @@ use anyhow::Context;
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use jiff::Timestamp;
-use reflexd_tiers::{Disk, Summary};
+use reflexd_kv_store::{Disk, Summary};
 
 use crate::settings::{Settings, cache_folder};
 

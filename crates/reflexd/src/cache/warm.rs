@@ -7,18 +7,17 @@ use std::sync::Arc;
 use anyhow::{anyhow, bail, ensure};
 use clap::Args;
 use futures_util::TryStreamExt;
-use reflexd_cascade::Local;
-use reflexd_chat::{Query, Reply};
+use reflexd_chat::{ApiError, ErrorKind, LocalModel, Query, Reply};
 use reflexd_compute::PAGE_TOKENS;
-use reflexd_tiers::Disk;
+use reflexd_kv_store::Disk;
 use reflexd_wire::responses::Store;
-use reflexd_wire::{ApiError, Context, Decoded, Protocol};
+use reflexd_wire::{Context, Decoded, Protocol};
 
 use crate::device::{Opened, Purpose};
 use crate::hub::{self, Wanted};
 use crate::keys::Keys;
 use crate::load::{Running, load};
-use crate::local::LocalModel;
+use crate::local::Generator;
 use crate::saved_requests::{self, Saved};
 use crate::settings::Settings;
 
@@ -39,8 +38,13 @@ pub(super) struct Arguments {
     settings: Settings,
 }
 
-async fn compute(model: &LocalModel, request: &Saved, keys: &Keys, key: Option<&str>) -> Result<Reply, ApiError> {
-    let unknown = || ApiError::new(401, "the server has keys, and this request has none of them; give --client-key");
+async fn compute(model: &Generator, request: &Saved, keys: &Keys, key: Option<&str>) -> Result<Reply, ApiError> {
+    let unknown = || {
+        ApiError::new(
+            ErrorKind::Unauthenticated,
+            "the server has keys, and this request has none of them; give --client-key",
+        )
+    };
     let caller = &keys.caller(key.or(request.api_key.as_deref()).map(str::as_bytes)).ok_or_else(unknown)?;
     let (store, sampling) = (&Arc::new(Store::new(0)), &model.default_sampling);
     let context = Context { model: model.name(), routed_models: &[], now: 0, sampling, store, caller };
@@ -50,7 +54,7 @@ async fn compute(model: &LocalModel, request: &Saved, keys: &Keys, key: Option<&
         reply.absorb(event);
         Ok(reply)
     };
-    model.respond(&query, &scope, request.protocol)?.try_fold(Reply::default(), absorb).await
+    model.respond(&query, &scope, request.protocol.field_names())?.try_fold(Reply::default(), absorb).await
 }
 
 pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) -> anyhow::Result<String> {

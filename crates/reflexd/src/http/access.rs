@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::extract::Request;
 use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, Method};
-use reflexd_wire::{ApiError, Caller};
+use reflexd_chat::{ApiError, ErrorKind};
+use reflexd_wire::Caller;
 use tracing::{info, warn};
 
 use super::browser::BrowserGuard;
@@ -72,10 +73,13 @@ impl Access {
             None => "This server needs an API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`.",
         };
         let Some(key) = sent.find_map(|sent| self.keys.find(sent)) else {
-            return (Arc::default(), Err(ApiError { code: Some("invalid_api_key"), ..ApiError::new(401, message) }));
+            return (
+                Arc::default(),
+                Err(ApiError { code: Some("invalid_api_key"), ..ApiError::new(ErrorKind::Unauthenticated, message) }),
+            );
         };
         let outcome = if audience == Audience::Operators && !key.caller.is_operator {
-            Err(ApiError::new(403, "This route needs an operator's key, which --operator-key sets."))
+            Err(ApiError::new(ErrorKind::Forbidden, "This route needs an operator's key, which --operator-key sets."))
         } else if request.method() == Method::POST && is_metered(route) {
             key.count_request()
         } else {

@@ -9,7 +9,8 @@ use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use axum::http::{HeaderMap, HeaderName};
 use flate2::read::MultiGzDecoder;
 use futures_util::TryStreamExt;
-use reflexd_wire::{ApiError, UNSUPPORTED, footprint};
+use reflexd_chat::{ApiError, ErrorKind, UNSUPPORTED};
+use reflexd_wire::footprint;
 use tokio::time::timeout;
 
 use super::App;
@@ -27,7 +28,7 @@ pub(super) struct Received {
 }
 
 fn too_large() -> ApiError {
-    ApiError::new(413, format!("The request body is over {} MiB.", MAX_BODY_BYTES >> 20))
+    ApiError::new(ErrorKind::TooLarge, format!("The request body is over {} MiB.", MAX_BODY_BYTES >> 20))
 }
 
 /// In lower case, and empty if it is absent.
@@ -41,7 +42,7 @@ async fn receive(body: Body, ticket: &mut Ticket) -> Result<Vec<u8>, ApiError> {
         if declared > MAX_BODY_BYTES as u64 {
             return Err(too_large());
         }
-        let broken = |error| ApiError::new(400, format!("The request body broke off: {error}."));
+        let broken = |error| ApiError::new(ErrorKind::Invalid, format!("The request body broke off: {error}."));
         while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
             if bytes.len() + chunk.len() > MAX_BODY_BYTES {
                 return Err(too_large());
@@ -51,7 +52,9 @@ async fn receive(body: Body, ticket: &mut Ticket) -> Result<Vec<u8>, ApiError> {
         }
         Ok(())
     };
-    let late = |_| ApiError::new(408, format!("The request body took over {} s to arrive.", PATIENCE.as_secs()));
+    let late = |_| {
+        ApiError::new(ErrorKind::SlowClient, format!("The request body took over {} s to arrive.", PATIENCE.as_secs()))
+    };
     timeout(PATIENCE, read).await.map_err(late)??;
     Ok(bytes)
 }
@@ -81,16 +84,22 @@ impl Received {
         // TypeSafe's clients send images so.
         if self.content_type.starts_with("multipart/") {
             let message = "A multipart body is not supported: this server reads JSON, and the judge reads no images.";
-            return Err(ApiError { code: Some(UNSUPPORTED), ..ApiError::new(400, message) });
+            return Err(ApiError { code: Some(UNSUPPORTED), ..ApiError::new(ErrorKind::Invalid, message) });
         }
         let plain = match encoding {
             "" | "identity" => Ok(bytes),
             "gzip" | "x-gzip" => read_past_the_limit(MultiGzDecoder::new(&bytes[..])),
             "zstd" => zstd::Decoder::with_buffer(&bytes[..]).and_then(read_past_the_limit),
-            _ => return Err(ApiError::new(415, "The request's Content-Encoding must be gzip or zstd, or absent.")),
+            _ => {
+                return Err(ApiError::new(
+                    ErrorKind::UnsupportedMedia,
+                    "The request's Content-Encoding must be gzip or zstd, or absent.",
+                ));
+            }
         };
-        let plain =
-            plain.map_err(|error| ApiError::new(400, format!("The request body is not valid {encoding}: {error}.")))?;
+        let plain = plain.map_err(|error| {
+            ApiError::new(ErrorKind::Invalid, format!("The request body is not valid {encoding}: {error}."))
+        })?;
         if plain.len() > MAX_BODY_BYTES {
             return Err(too_large());
         }

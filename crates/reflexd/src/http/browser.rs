@@ -8,7 +8,7 @@ use axum::extract::Request;
 use axum::http::HeaderName;
 use axum::http::header::{CONTENT_TYPE, HOST, ORIGIN};
 use axum::http::uri::Authority;
-use reflexd_wire::ApiError;
+use reflexd_chat::{ApiError, ErrorKind};
 
 use super::body::header_text;
 
@@ -35,18 +35,24 @@ impl BrowserGuard {
         if !host.is_empty() && !host.parse().is_ok_and(|host: Authority| self.knows(host.host())) {
             let message = "This server has no API key, so it answers only to localhost and to addresses. \
                            Start it with --allowed-host for the name in this request's Host header, or with --api-key.";
-            return Err(ApiError::new(403, message));
+            return Err(ApiError::new(ErrorKind::Forbidden, message));
         }
         // A proxy may have changed the Host, and the browser's own word holds then too.
         let is_own =
             site == "same-origin" || origin.is_empty() || origin.split_once("://").is_some_and(|(_, of)| of == host);
         if !is_own || matches!(site.as_str(), "cross-site" | "same-site") {
-            return Err(ApiError::new(403, "This server has no API key, so it refuses requests from other web pages."));
+            return Err(ApiError::new(
+                ErrorKind::Forbidden,
+                "This server has no API key, so it refuses requests from other web pages.",
+            ));
         }
         // A page may send a form or plain text without asking first. A multipart body is refused later, with a reason.
         let is_declared = ["application/json", "multipart/"].iter().any(|kind| content_type.starts_with(kind));
         if !is_declared && !request.body().is_end_stream() {
-            return Err(ApiError::new(415, "The request needs the header `Content-Type: application/json`."));
+            return Err(ApiError::new(
+                ErrorKind::UnsupportedMedia,
+                "The request needs the header `Content-Type: application/json`.",
+            ));
         }
         Ok(())
     }

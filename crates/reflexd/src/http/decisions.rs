@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::response::Response;
 use reflexd_cascade::off_the_runtime;
-use reflexd_wire::ApiError;
+use reflexd_chat::ApiError;
 use reflexd_wire::decisions::DecisionProtocol;
 
 use super::body::Received;

@@ -7,8 +7,9 @@ use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
-use reflexd_cascade::{Events, off_the_runtime};
-use reflexd_wire::{ApiError, Encoder};
+use reflexd_cascade::off_the_runtime;
+use reflexd_chat::{ApiError, Events};
+use reflexd_wire::Encoder;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -79,11 +80,13 @@ mod tests {
 
     use axum::response::Response;
     use futures_util::stream::{self, StreamExt};
-    use reflexd_cascade::Events;
+    use reflexd_chat::ApiError;
+    use reflexd_chat::ErrorKind;
     use reflexd_chat::Event;
+    use reflexd_chat::Events;
     use reflexd_step::Sampling;
     use reflexd_wire::responses::Store;
-    use reflexd_wire::{ApiError, Context, Encoder, Protocol};
+    use reflexd_wire::{Context, Encoder, Protocol};
     use serde_json::json;
 
     use super::{KEEP_ALIVE, streamed, whole};
@@ -119,7 +122,7 @@ mod tests {
             (Protocol::Responses, "event: response.in_progress\n", 4, "event: response.failed\n"),
             (Protocol::Messages, "event: ping\n", 3, "event: error\n"),
         ] {
-            let (events, encoder) = late(protocol, true, Err(ApiError::new(500, "It broke.")));
+            let (events, encoder) = late(protocol, true, Err(ApiError::new(ErrorKind::Internal, "It broke.")));
             let body = text(streamed(events, encoder)).await;
             assert_eq!(body.split_once(failure).expect(&body).0.matches(keep_alive).count(), count, "{body}");
         }
@@ -127,7 +130,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_whole_reply_that_fails_late_has_the_status_of_its_error() {
-        let (events, encoder) = late(Protocol::Completions, false, Err(ApiError::new(500, "It broke.")));
-        assert_eq!(whole(events, encoder).await.unwrap_err().status, 500);
+        let (events, encoder) =
+            late(Protocol::Completions, false, Err(ApiError::new(ErrorKind::Internal, "It broke.")));
+        assert_eq!(whole(events, encoder).await.unwrap_err().kind, ErrorKind::Internal);
     }
 }

@@ -9,10 +9,9 @@ use axum::http::{HeaderName, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
-use reflexd_cascade::Events;
-use reflexd_chat::{CacheReport, Event, LOCAL, Miss, Usage};
+use reflexd_chat::{ApiError, CacheReport, Event, Events, LOCAL, Miss, Usage};
 use reflexd_wire::decisions::Verdict;
-use reflexd_wire::{ApiError, Caller, Wishes, random_id};
+use reflexd_wire::{Caller, Wishes, random_id};
 use tracing::Level;
 
 use super::lingering::lingering;
@@ -93,7 +92,7 @@ impl Exchange {
                 Ok(Event::Routed(route)) => facts.tier = Some(route.tier.clone()),
                 Ok(Event::Usage(usage)) => (facts.usage, facts.events_status) = (Some(*usage), None),
                 Ok(_) => drop(facts.first_output.get_or_insert_with(|| self.started.elapsed())),
-                Err(ApiError { status, .. }) => facts.events_status = Some(*status),
+                Err(ApiError { kind, .. }) => facts.events_status = Some(reflexd_wire::http_status(*kind)),
             }
         };
         events.inspect(note).boxed()

@@ -4,8 +4,9 @@ use axum::Json;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
+use reflexd_chat::ApiError;
+use reflexd_wire::Protocol;
 use reflexd_wire::decisions::DecisionProtocol;
-use reflexd_wire::{ApiError, Protocol};
 use serde_json::Value;
 
 pub(super) struct Failure {
@@ -16,11 +17,19 @@ pub(super) struct Failure {
 
 impl Failure {
     pub(super) fn of(protocol: Protocol, error: ApiError) -> Self {
-        Self { status: error.status, retry_after_s: error.retry_after_s, body: protocol.error_body(&error) }
+        Self {
+            status: reflexd_wire::http_status(error.kind),
+            retry_after_s: error.retry_after_s,
+            body: protocol.error_body(&error),
+        }
     }
 
     pub(super) fn of_decision(protocol: DecisionProtocol, error: ApiError) -> Self {
-        Self { status: error.status, retry_after_s: error.retry_after_s, body: protocol.error_body(&error) }
+        Self {
+            status: reflexd_wire::http_status(error.kind),
+            retry_after_s: error.retry_after_s,
+            body: protocol.error_body(&error),
+        }
     }
 
     pub(super) fn at(uri: &Uri, error: ApiError) -> Self {

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use reflexd_cascade::{Local, off_the_runtime};
-use reflexd_wire::{ApiError, Caller, Context, Decoded, Protocol, messages, tokens};
+use reflexd_cascade::off_the_runtime;
+use reflexd_chat::{ApiError, LocalModel};
+use reflexd_wire::{Caller, Context, Decoded, Protocol, messages, tokens};
 use serde_json::Value;
 
 use super::body::Received;
@@ -39,7 +40,7 @@ impl App {
             let is_routed = wishes.model.as_ref().is_some_and(|name| self.routed_models.contains(name));
             let started = match is_routed {
                 true => Arc::clone(&self.cascade).respond(&exchange.id, query, &wishes, protocol, is_streamed),
-                false => self.model.respond(&query, &scope, protocol),
+                false => self.model.respond(&query, &scope, protocol.field_names()),
             };
             let started = started.map(|events| exchange.watch(self.halt.interrupting(events), &wishes, ticket));
             Ok((started, encoder, is_streamed, is_routed))

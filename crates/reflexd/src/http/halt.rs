@@ -1,9 +1,7 @@
 //! Ends every request with one error, when the server can serve no more.
 
 use futures_util::stream::{self, StreamExt};
-use reflexd_cascade::Events;
-use reflexd_chat::Event;
-use reflexd_wire::ApiError;
+use reflexd_chat::{ApiError, Event, Events};
 use tokio::sync::watch;
 
 #[derive(Clone, Default)]

@@ -4,7 +4,8 @@ use axum::extract::State;
 use axum::routing::{MethodRouter, post};
 use axum::{Extension, Json};
 use reflexd_cascade::{Change, HeadReport, Learner, off_the_runtime};
-use reflexd_wire::{ApiError, feedback};
+use reflexd_chat::{ApiError, ErrorKind};
+use reflexd_wire::feedback;
 use serde_json::{Value, json};
 
 use super::body::Received;
@@ -12,9 +13,9 @@ use super::exchange::Current;
 use super::{App, Failure, Id, reply};
 
 fn learner(app: &App) -> Result<&Learner, ApiError> {
-    app.cascade
-        .learner()
-        .ok_or_else(|| ApiError::new(409, "This server learns nothing, since it has no --state-dir of its own."))
+    app.cascade.learner().ok_or_else(|| {
+        ApiError::new(ErrorKind::Conflict, "This server learns nothing, since it has no --state-dir of its own.")
+    })
 }
 
 fn head_body(head: HeadReport) -> Value {

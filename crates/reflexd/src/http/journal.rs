@@ -5,7 +5,8 @@ use axum::extract::{Query, State};
 use axum::{Extension, Json};
 use jiff::civil::Date;
 use reflexd_cascade::{Journal, StoreError, off_the_runtime};
-use reflexd_wire::{ApiError, Caller};
+use reflexd_chat::{ApiError, ErrorKind};
+use reflexd_wire::Caller;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -29,13 +30,14 @@ impl App {
         since: Option<Date>,
         read: impl FnOnce(&Journal) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let missing = || ApiError::new(409, "This server keeps no ledger, since it has no --state-dir.");
+        let missing =
+            || ApiError::new(ErrorKind::Conflict, "This server keeps no ledger, since it has no --state-dir.");
         let (folder, key) =
             (self.ledger_folder.clone().ok_or_else(missing)?, (!caller.is_operator).then(|| caller.name.clone()));
         off_the_runtime(move || {
             Journal::open(&folder, since, key).and_then(|journal| read(&journal)).map_err(|error| {
                 tracing::error!("cannot read the ledger: {error}");
-                ApiError::new(500, "The ledger cannot be read. The server's log says why.")
+                ApiError::new(ErrorKind::Internal, "The ledger cannot be read. The server's log says why.")
             })
         })
         .await
@@ -49,7 +51,7 @@ pub(super) async fn list(
 ) -> Result<Json<Value>, Failure> {
     let list = async {
         let Query(Page { limit, before }) =
-            page.map_err(|error| ApiError::new(400, format!("{}.", error.body_text())))?;
+            page.map_err(|error| ApiError::new(ErrorKind::Invalid, format!("{}.", error.body_text())))?;
         let limit = Some(limit.unwrap_or(DEFAULT_ROWS)).filter(|limit| (1..=MAX_ROWS).contains(limit));
         let limit =
             limit.ok_or_else(|| ApiError::invalid("limit", format!("`limit` must be from 1 to {MAX_ROWS}.")))?;

@@ -9,7 +9,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet, text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
-use reflexd_cascade::Local;
+use reflexd_chat::LocalModel;
 
 use super::App;
 use super::traffic::SOURCES;

@@ -34,9 +34,10 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, delete, get, post};
 use axum::{Extension, Json, Router, middleware};
 use reflexd_cascade::{Cascade, Change, Ledger, off_the_runtime};
+use reflexd_chat::{ApiError, ErrorKind};
+use reflexd_wire::Protocol;
 use reflexd_wire::decisions::{DecisionProtocol, system_one};
 use reflexd_wire::responses::Store;
-use reflexd_wire::{ApiError, Protocol};
 use serde_json::{Value, json};
 
 pub(crate) use self::access::Access;
@@ -49,7 +50,7 @@ pub(crate) use self::halt::Halt;
 use self::queue::Queue;
 use self::recording::Recording;
 use self::traffic::Traffic;
-use crate::local::{Counters, LocalModel};
+use crate::local::{Counters, Generator};
 
 /// For responses that a later request may continue.
 const STORE_BYTES: usize = 128 << 20;
@@ -72,7 +73,7 @@ impl FromRequestParts<App> for Id {
 
 /// What the routes are built on.
 pub(crate) struct Services {
-    pub(crate) model: Arc<LocalModel>,
+    pub(crate) model: Arc<Generator>,
     /// Those of each model, with its role: `served` or `judge`.
     pub(crate) counters: Vec<(&'static str, Counters)>,
     pub(crate) cascade: Cascade,
@@ -85,7 +86,7 @@ pub(crate) struct Services {
 
 #[derive(Clone)]
 struct App {
-    model: Arc<LocalModel>,
+    model: Arc<Generator>,
     counters: Arc<[(&'static str, Counters)]>,
     cascade: Arc<Cascade>,
     /// The names that go to the cascade. Any other means `model`.
@@ -152,10 +153,13 @@ pub(crate) fn router(services: Services) -> Router {
         .route("/detokenize", computing(Protocol::Chat, App::detokenize))
         .fallback(async |method: Method, uri: Uri| {
             let hint = if uri.path().starts_with("/v1/") { "" } else { " The API is under /v1." };
-            Failure::at(&uri, ApiError::new(404, format!("There is no route {method} {}.{hint}", uri.path())))
+            Failure::at(
+                &uri,
+                ApiError::new(ErrorKind::NotFound, format!("There is no route {method} {}.{hint}", uri.path())),
+            )
         })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            Failure::at(&uri, ApiError::new(405, format!("{} does not take {method}.", uri.path())))
+            Failure::at(&uri, ApiError::new(ErrorKind::WrongMethod, format!("{} does not take {method}.", uri.path())))
         })
         .layer(middleware::from_fn_with_state(app.clone(), exchange::around))
         .with_state(app)

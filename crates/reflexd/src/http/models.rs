@@ -3,10 +3,10 @@
 use axum::Json;
 use axum::extract::State;
 use jiff::Timestamp;
-use reflexd_cascade::{AUTO, Local};
-use reflexd_chat::LOCAL;
+use reflexd_cascade::AUTO;
+use reflexd_chat::{ApiError, ErrorKind, LOCAL, LocalModel};
 use reflexd_wire::decisions::system_one;
-use reflexd_wire::{ApiError, Protocol, openai};
+use reflexd_wire::{Protocol, openai};
 use serde_json::Value;
 
 use super::{App, Failure, Id};
@@ -33,6 +33,6 @@ pub(super) async fn list(State(app): State<App>) -> Json<Value> {
 pub(super) async fn retrieve(State(app): State<App>, Id(id): Id) -> Result<Json<Value>, Failure> {
     app.models().find(|model| model["id"] == id).map(Json).ok_or_else(|| {
         let error = ApiError::invalid("model", "There is no such model. /v1/models lists those that are served.");
-        Failure::of(Protocol::Chat, ApiError { status: 404, code: Some("model_not_found"), ..error })
+        Failure::of(Protocol::Chat, ApiError { kind: ErrorKind::NotFound, code: Some("model_not_found"), ..error })
     })
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use reflexd_wire::ApiError;
-
 /// Of the bodies of all requests under way, as they are once parsed.
+use reflexd_chat::ApiError;
+
 const MAX_BYTES: usize = 1 << 30;
 
 const RETRY_AFTER_S: u32 = 1;

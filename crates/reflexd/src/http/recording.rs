@@ -1,8 +1,8 @@
 //! Keeps requests and their replies in full, for a server that stores trajectories.
 
 use reflexd_cascade::{Ledger, Trajectory, conversation_id};
-use reflexd_chat::{Event, Prompt, Query};
-use reflexd_wire::{ApiError, Encoder, Protocol};
+use reflexd_chat::{ApiError, Event, Prompt, Query};
+use reflexd_wire::{Encoder, Protocol};
 
 use super::exchange::Exchange;
 

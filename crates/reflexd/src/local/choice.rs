@@ -4,13 +4,12 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt};
-use reflexd_cascade::Events;
 use reflexd_chat::{
-    CacheReport, Event, Finish, Parser, Piece, Prompt, Prompter, Query, ReplyText, Score, ScoredToken, Usage,
+    ApiError, CacheReport, Event, Events, Finish, Parser, Piece, Prompt, Prompter, Query, ReplyText, Score,
+    ScoredToken, Usage,
 };
 use reflexd_engine::{Ending, Update};
 use reflexd_step::{Pick, Request, Token};
-use reflexd_wire::ApiError;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::echo::Echo;

@@ -12,16 +12,15 @@ mod witness;
 use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt};
-use reflexd_cascade::{Events, LabelScores, Local, Scoring};
+use reflexd_chat::{ApiError, FieldNames};
 use reflexd_chat::{
-    CallMode, Event, GrammarError, Grammars, Guide, Parser, Prompt, PromptError, Prompter, Query, Role, Usage,
-    cache_scope,
+    CallMode, Event, Events, GrammarError, Grammars, Guide, LabelScores, LocalModel, Parser, Prompt, PromptError,
+    Prompter, Query, Role, Scoring, Usage, cache_scope,
 };
 use reflexd_engine::{Engine, Update};
 use reflexd_model::GenerationDefaults;
 use reflexd_step::{Pick, Priority, Request, Sampling, Scope, Token};
 use reflexd_wire::tokens::Tokenize;
-use reflexd_wire::{ApiError, Protocol};
 
 use self::choice::Choice;
 pub(crate) use self::counters::{Counters, Fill};
@@ -38,7 +37,7 @@ pub(crate) struct Limits {
     pub(crate) max_output_tokens: usize,
 }
 
-pub(crate) struct LocalModel {
+pub(crate) struct Generator {
     name: String,
     limits: Limits,
     pub(crate) default_sampling: Sampling,
@@ -52,7 +51,7 @@ pub(crate) struct LocalModel {
     engine: Engine,
 }
 
-impl LocalModel {
+impl Generator {
     pub(crate) fn new(
         name: &str,
         engine: Engine,
@@ -98,12 +97,12 @@ impl LocalModel {
         &self,
         prompt: &Prompt,
         request: &Request,
-        protocol: Protocol,
+        fields: FieldNames,
     ) -> Result<(Parser, Option<Guide>), ApiError> {
         let Prompt::Chat(conversation) = prompt else { return Ok((Parser::plain(), None)) };
         let parser = self.prompter.parser(conversation, &request.prompt);
         let guided = self.grammars.guide(request.scope, conversation, &parser).map_err(|error| match error {
-            GrammarError::Answer(_) => ApiError::invalid(protocol.format_field(), error.to_string()),
+            GrammarError::Answer(_) => ApiError::invalid(fields.format, error.to_string()),
             GrammarError::Tools(_) => ApiError::invalid("tools", error.to_string()),
         })?;
         let (guide, loosened) = guided.unzip();
@@ -181,7 +180,7 @@ impl LocalModel {
     }
 }
 
-impl Local for LocalModel {
+impl LocalModel for Generator {
     fn name(&self) -> &str {
         &self.name
     }
@@ -194,17 +193,17 @@ impl Local for LocalModel {
         self.limits.context
     }
 
-    fn respond(&self, query: &Query, scope: &str, protocol: Protocol) -> Result<Events, ApiError> {
+    fn respond(&self, query: &Query, scope: &str, fields: FieldNames) -> Result<Events, ApiError> {
         let scope = cache_scope(scope);
         self.check_vocabulary(query.sampling.logit_bias.iter().map(|(token, _)| token), "logit_bias")?;
-        let requests = query.prompts.iter().map(|prompt| self.request(query, prompt, scope, protocol.prompt_field()));
+        let requests = query.prompts.iter().map(|prompt| self.request(query, prompt, scope, fields.prompt));
         let requests: Vec<Request> = requests.collect::<Result<_, _>>()?;
         query.warnings.iter().for_each(|warning| self.warnings.log_once(warning));
 
         // Each choice is a request of its own. The engine makes the later ones wait for the first, and share its pages.
         let mut choices = Vec::new();
         for (prompt, request) in query.prompts.iter().zip(requests) {
-            let (parser, guide) = self.readers(prompt, &request, protocol)?;
+            let (parser, guide) = self.readers(prompt, &request, fields)?;
             for fork in 0..query.choices {
                 let mut request = request.clone();
                 request.sampling.seed = request.sampling.seed.wrapping_add(SEED_STRIDE.wrapping_mul(fork as u64));

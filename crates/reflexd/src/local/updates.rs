@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use reflexd_chat::Guide;
+use reflexd_chat::{ApiError, ErrorKind, Guide};
 use reflexd_engine::{Ending, Engine, Listener, Update};
 use reflexd_step::{Next, Request, StepError, Token};
-use reflexd_wire::ApiError;
 use tokio::sync::mpsc;
 
 use super::Counters;
@@ -64,11 +63,11 @@ pub(super) fn submit(
 pub(super) fn failure(last: Option<Update>) -> ApiError {
     let cause = match last {
         Some(Update::Ended(Ending::Failed(error))) if Guide::has_caused(&error) => {
-            return ApiError::new(400, format!("The request's schema is too complex: {error}."));
+            return ApiError::new(ErrorKind::Invalid, format!("The request's schema is too complex: {error}."));
         }
         Some(Update::Ended(Ending::Failed(error))) => error.to_string(),
         _ => "the engine stopped".to_owned(),
     };
     tracing::error!("a request failed: {cause}");
-    ApiError::new(500, format!("The request failed: {cause}."))
+    ApiError::new(ErrorKind::Internal, format!("The request failed: {cause}."))
 }

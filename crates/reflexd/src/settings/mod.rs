@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::Context;
 use bytesize::ByteSize;
 use clap::Args;
-use reflexd_cascade::{OnFailure, TierConfig};
+use reflexd_cascade::{OnFailure, UpstreamConfig};
 use reflexd_compute::KvFormat;
 use reflexd_model::{Placement, Quantization};
 use reflexd_wire::Policy;
@@ -173,7 +173,7 @@ pub(crate) struct Settings {
 
     #[arg(skip)]
     #[serde(default)]
-    pub(crate) upstreams: Vec<TierConfig>,
+    pub(crate) upstreams: Vec<UpstreamConfig>,
 
     /// The share of answers that may differ from the upstream's: fast 5%, balanced 2%, quality 0.6%; local never
     /// escalates [default: balanced]

@@ -6,12 +6,12 @@ pub mod system_one;
 
 use std::sync::Arc;
 
-use reflexd_chat::{Route, Usage};
+use reflexd_chat::{ApiError, Route, Usage};
 use serde_json::Value;
 
 pub use self::distribution::Distribution;
+use crate::Wishes;
 use crate::field::{Field, parse_object};
-use crate::{ApiError, Wishes};
 
 const MAX_QUESTIONS: usize = 400;
 const MAX_OPTIONS: usize = 255;

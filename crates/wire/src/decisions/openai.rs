@@ -3,15 +3,16 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use reflexd_chat::ApiError;
 use serde_json::{Map, Value, json};
 
 use super::{Answer, Inquiry, Kind, MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, Question, Verdict};
 use super::{counted, system_one};
+use crate::Wishes;
 use crate::conversation::string_or_empty;
 use crate::field::Field;
 use crate::routing::with_route;
 use crate::spelling::refuse_misplaced;
-use crate::{ApiError, Wishes};
 
 pub(super) fn decode(request: &Field<'_>) -> Result<Inquiry, ApiError> {
     let input = request.require("input")?;

@@ -3,17 +3,17 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use reflexd_chat::Usage;
+use reflexd_chat::{ApiError, ErrorKind, OVERFLOW, Segment, Usage};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::{Alternative, Answer, Distribution, Inquiry, Kind, Question, Verdict};
 use super::{MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, as_text, counted};
+use crate::Wishes;
 use crate::field::{Field, MISSING, without_bom};
 use crate::routing::with_route;
 use crate::spelling::refuse_misplaced;
 use crate::upstream::token_count;
-use crate::{ApiError, OVERFLOW, Segment, Wishes};
 
 pub const REQUEST_ID_HEADER: &str = "x-typesafe-request-id";
 
@@ -21,7 +21,6 @@ pub const REQUEST_ID_HEADER: &str = "x-typesafe-request-id";
 pub const DEFAULT_MODEL: &str = "jev-latest";
 
 pub(super) const MAX_LEVELS: usize = 10;
-const SCHEMA_FAULT: u16 = 422;
 
 /// An upstream rounds its probabilities, but they must still add up to about one.
 const SUM_TOLERANCE: f64 = 0.1;
@@ -131,11 +130,15 @@ pub(super) fn encode(asked: &Value, questions: &[Arc<Question>], verdict: &Verdi
 
 /// A body that breaks the schema has a status of its own. One that only asks too much has a code, and keeps its 400.
 pub(super) fn with_schema_status(error: ApiError) -> ApiError {
-    if error.status == 400 && error.code.is_none() { ApiError { status: SCHEMA_FAULT, ..error } } else { error }
+    if error.kind == ErrorKind::Invalid && error.code.is_none() {
+        ApiError { kind: ErrorKind::BreaksSchema, ..error }
+    } else {
+        error
+    }
 }
 
 pub(super) fn error_body(error: &ApiError) -> Value {
-    if error.status == SCHEMA_FAULT {
+    if error.kind == ErrorKind::BreaksSchema {
         let path = error.field.iter().map(|segment| match segment {
             Segment::Member(name) => json!(name),
             Segment::Item(index) => json!(index),
@@ -148,7 +151,7 @@ pub(super) fn error_body(error: &ApiError) -> Value {
         let location: Value = std::iter::once(json!("body")).chain(path).collect();
         return json!({"detail": [{"loc": location, "msg": error.message, "type": kind}]});
     }
-    let kind = match error.status {
+    let kind = match crate::http_status(error.kind) {
         _ if error.code == Some(OVERFLOW) => "max_tokens_exceeded",
         ..500 => "api_usage_error",
         _ => "server_error",

@@ -2,14 +2,14 @@
 
 mod reply;
 
-use reflexd_chat::{Call, Conversation, Message, Query, Role};
+use reflexd_chat::{ApiError, Call, Conversation, Message, Query, Role};
 use serde_json::{Value, json};
 
 use self::reply::MessageEncoder;
 use crate::content::{self, Parts, text};
 use crate::conversation::{self, string_or_empty};
 use crate::field::Field;
-use crate::{ApiError, Context, Encoder, options};
+use crate::{Context, Encoder, options};
 
 /// The other protocols have no flag for a tool's failure.
 const ERROR_MARK: &str = "Error: ";
@@ -101,7 +101,7 @@ fn add(field: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), ApiError> {
 }
 
 pub(crate) fn error_body(error: &ApiError) -> Value {
-    let kind = match error.status {
+    let kind = match crate::http_status(error.kind) {
         401 => "authentication_error",
         402 => "billing_error",
         403 => "permission_error",

@@ -1,11 +1,11 @@
 //! A message, and the events that build it up.
 
-use reflexd_chat::{Event, Finish};
+use reflexd_chat::{ApiError, Event, Finish};
 use serde_json::{Value, json};
 
+use crate::Encoder;
 use crate::blocks::{Blocks, Change, Kind};
 use crate::protocol::{named_event, random_id};
-use crate::{ApiError, Encoder};
 
 /// Clients drop thinking that has no signature. Nothing checks it when it comes back.
 const SIGNATURE: &str = "unsigned";

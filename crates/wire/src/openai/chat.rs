@@ -1,13 +1,12 @@
 //! `POST /v1/chat/completions`.
 
-use reflexd_chat::{Call, Conversation, Message, Query, Role, ScoredToken, TokenText};
+use reflexd_chat::{ApiError, Call, Conversation, Message, Query, Role, ScoredToken, TokenText};
 use reflexd_step::Sampling;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::MAX_TOP_LOGPROBS;
 use super::reply::{EachToken, label};
-use crate::ApiError;
 use crate::content::{self, text};
 use crate::conversation::{self, string_or_empty};
 use crate::field::Field;

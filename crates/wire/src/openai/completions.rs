@@ -1,6 +1,6 @@
 //! `POST /v1/completions`.
 
-use reflexd_chat::{Prompt, Query, ScoredToken};
+use reflexd_chat::{ApiError, Prompt, Query, ScoredToken};
 use reflexd_step::Sampling;
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::MAX_TOP_LOGPROBS;
 use super::reply::{EachToken, label};
 use crate::field::Field;
-use crate::{ApiError, options};
+use crate::options;
 
 /// OpenAI's default for this endpoint.
 const DEFAULT_MAX_TOKENS: usize = 16;

@@ -4,13 +4,12 @@ pub(crate) mod chat;
 mod completions;
 mod reply;
 
-use reflexd_chat::Query;
+use reflexd_chat::{ApiError, Query, spell};
 use serde_json::{Value, json};
 
 use self::reply::{CompletionEncoder, Delivery};
-use crate::error::spell;
 use crate::field::Field;
-use crate::{ApiError, Context, Encoder, Protocol, options};
+use crate::{Context, Encoder, Protocol, options};
 
 /// The most replies that one request may ask for, over all its prompts.
 const MAX_CHOICES: usize = 128;
@@ -42,7 +41,7 @@ pub(crate) fn decode(
 }
 
 pub(crate) fn error_body(error: &ApiError) -> Value {
-    let kind = match error.status {
+    let kind = match crate::http_status(error.kind) {
         429 => "rate_limit_error",
         ..500 => "invalid_request_error",
         _ => "server_error",

@@ -1,13 +1,13 @@
 //! Replies and stream chunks, which the two endpoints wrap alike.
 
-use reflexd_chat::{Event, Finish, Query, Reply, ScoredToken, TokenText, Usage};
+use reflexd_chat::{ApiError, Event, Finish, Query, Reply, ScoredToken, TokenText, Usage};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::{chat, completions};
 use crate::protocol::random_id;
 use crate::routing::own_member;
-use crate::{ApiError, Context, Encoder};
+use crate::{Context, Encoder};
 
 #[derive(Serialize)]
 struct Envelope<'a> {

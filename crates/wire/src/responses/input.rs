@@ -1,10 +1,9 @@
 //! Input items as messages. One turn of the assistant is several items. Their ids are random, so they stay out.
 
-use reflexd_chat::{Call, Message, Role, Tool};
+use reflexd_chat::{ApiError, Call, Message, Role, Tool};
 use serde_json::json;
 
 use super::tools::prefix;
-use crate::ApiError;
 use crate::content::{self, text};
 use crate::conversation::string_or_empty;
 use crate::field::Field;

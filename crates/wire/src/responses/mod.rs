@@ -5,14 +5,14 @@ mod reply;
 mod store;
 mod tools;
 
-use reflexd_chat::{Conversation, Message, Query, Role};
+use reflexd_chat::{ApiError, Conversation, Message, Query, Role};
 use serde_json::{Value, json};
 
 use self::reply::ResponseEncoder;
 pub(crate) use self::reply::usage_body;
 pub use self::store::Store;
 use crate::field::Field;
-use crate::{ApiError, Context, Encoder, conversation};
+use crate::{Context, Encoder, conversation};
 
 pub(crate) fn decode(request: &Field<'_>, context: &Context<'_>) -> Result<(Query, Box<dyn Encoder>), ApiError> {
     // Ignoring these would give a reply that looks right and is not what was asked for.

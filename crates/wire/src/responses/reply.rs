@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use reflexd_chat::{Event, Finish, Query, Tool, Usage};
+use reflexd_chat::{ApiError, Event, Finish, OVERFLOW, Query, Tool, Usage};
 use serde_json::{Value, json};
 
 use super::Store;
@@ -11,7 +11,7 @@ use super::tools::Origin;
 use crate::blocks::{Block, Blocks, Change, Kind};
 use crate::field::Field;
 use crate::protocol::{named_event, random_id};
-use crate::{ApiError, Context, Encoder, OVERFLOW};
+use crate::{Context, Encoder};
 
 pub(super) struct ResponseEncoder {
     /// As it is before any output.

@@ -3,9 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use reflexd_chat::{ApiError, ErrorKind};
 use serde_json::Value;
 
-use crate::ApiError;
 use crate::field::Field;
 
 const MAX_RESPONSES: usize = 10_000;
@@ -43,13 +43,16 @@ impl Store {
     }
 
     pub fn response(&self, scope: &str, id: &str) -> Result<String, ApiError> {
-        self.read(scope, id, |stored| stored.response.clone()).ok_or_else(|| ApiError::new(404, unknown()))
+        self.read(scope, id, |stored| stored.response.clone())
+            .ok_or_else(|| ApiError::new(ErrorKind::NotFound, unknown()))
     }
 
     pub fn delete(&self, scope: &str, id: &str) -> Result<(), ApiError> {
         let mut entries = self.lock();
-        let index =
-            entries.iter().position(|stored| stored.is(scope, id)).ok_or_else(|| ApiError::new(404, unknown()))?;
+        let index = entries
+            .iter()
+            .position(|stored| stored.is(scope, id))
+            .ok_or_else(|| ApiError::new(ErrorKind::NotFound, unknown()))?;
         entries.remove(index);
         Ok(())
     }

@@ -2,9 +2,8 @@
 
 use std::collections::HashMap;
 
-use reflexd_chat::{Conversation, Tool};
+use reflexd_chat::{ApiError, Conversation, Tool};
 
-use crate::ApiError;
 use crate::conversation::{self, string_or_empty, tool_name};
 use crate::field::Field;
 

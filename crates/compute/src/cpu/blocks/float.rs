@@ -9,8 +9,8 @@ use half::{bf16, f16};
 
 use super::{Block, Inputs, Multiplicand};
 use crate::cpu::simd::{LANES, PANEL, Panels};
-use crate::weights::to_finite_f16;
 use crate::{BLOCK, Part};
+use reflexd_quant::to_finite_f16;
 
 pub(in crate::cpu) trait Float: Pod + Send + Sync {
     fn narrow(value: f32) -> Self;

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable, cast};
 
 use crate::BLOCK;
 use crate::cpu::simd::{PANEL, Panels};
-use crate::weights::UNEVEN_LEVELS;
+use reflexd_quant::UNEVEN_LEVELS;
 
 pub(super) const PAIRS: usize = BLOCK / 2;
 

@@ -9,8 +9,9 @@ use axum::routing::{MethodRouter, get};
 use axum::{Extension, Json};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
-use reflexd_cascade::{Journal, Local, Stretch};
-use reflexd_wire::{ApiError, Caller, cache_body};
+use reflexd_cascade::{Journal, Stretch};
+use reflexd_chat::{ApiError, LocalModel};
+use reflexd_wire::{Caller, cache_body};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 

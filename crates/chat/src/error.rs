@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use reflexd_chat::PromptError;
+use crate::PromptError;
 
 /// Error codes.
 pub const OVERFLOW: &str = "context_length_exceeded";
@@ -16,7 +16,7 @@ pub enum Segment {
 }
 
 /// A path like `messages[0].role`.
-pub(crate) fn spell(path: &[Segment]) -> String {
+pub fn spell(path: &[Segment]) -> String {
     path.iter().fold(String::new(), |mut text, segment| {
         match segment {
             Segment::Member(name) => text.extend([if text.is_empty() { "" } else { "." }, name]),
@@ -26,9 +26,30 @@ pub(crate) fn spell(path: &[Segment]) -> String {
     })
 }
 
+/// What went wrong. Each protocol has its own status and name for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    Invalid,
+    Unauthenticated,
+    BudgetSpent,
+    Forbidden,
+    NotFound,
+    WrongMethod,
+    SlowClient,
+    Conflict,
+    TooLarge,
+    UnsupportedMedia,
+    BreaksSchema,
+    RateLimited,
+    Internal,
+    UpstreamFailed,
+    Unavailable,
+    UpstreamTimeout,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ApiError {
-    pub status: u16,
+    pub kind: ErrorKind,
     pub message: String,
     /// The path to the request's field that is at fault, if one is.
     pub field: Vec<Segment>,
@@ -39,16 +60,16 @@ pub struct ApiError {
 }
 
 impl ApiError {
-    pub fn new(status: u16, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), field: Vec::new(), code: None, overflow: None, retry_after_s: None }
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), field: Vec::new(), code: None, overflow: None, retry_after_s: None }
     }
 
     pub fn too_many(code: &'static str, retry_after_s: u32, message: impl Into<String>) -> Self {
-        Self { code: Some(code), retry_after_s: Some(retry_after_s), ..Self::new(429, message) }
+        Self { code: Some(code), retry_after_s: Some(retry_after_s), ..Self::new(ErrorKind::RateLimited, message) }
     }
 
     pub fn invalid(field: &str, message: impl Into<String>) -> Self {
-        Self { field: vec![Segment::Member(field.to_owned())], ..Self::new(400, message) }
+        Self { field: vec![Segment::Member(field.to_owned())], ..Self::new(ErrorKind::Invalid, message) }
     }
 
     /// For the local model's refusal of a prompt, which was in `field`.

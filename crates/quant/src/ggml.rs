@@ -8,7 +8,7 @@ use super::WeightFormat::{self, Iq4Nl, Iq4Xs, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q
 use super::{BLOCK, Group};
 
 /// What the four bits of IQ4_NL and IQ4_XS stand for.
-pub(crate) const UNEVEN_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+pub const UNEVEN_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 type Fields = [i8; BLOCK];
 

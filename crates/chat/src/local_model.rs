@@ -1,10 +1,10 @@
-//! What the cascade needs of a model in this process.
+//! A model in this process, as those who ask it see it.
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
-use reflexd_chat::{Event, Prompter, Query};
 use reflexd_step::Token;
-use reflexd_wire::{ApiError, Protocol};
+
+use crate::{ApiError, Event, Prompter, Query};
 
 /// Ends after the usage or an error. Dropping it cancels the work.
 pub type Events = BoxStream<'static, Result<Event, ApiError>>;
@@ -20,8 +20,16 @@ pub struct LabelScores {
     pub cached_tokens: usize,
 }
 
+/// What the client's protocol calls the parts of a request, for errors to name them.
+#[derive(Clone, Copy, Debug)]
+pub struct FieldNames {
+    pub prompt: &'static str,
+    /// The field that holds the schema of the answer.
+    pub format: &'static str,
+}
+
 /// Requests share cached tokens only if they have the same `scope`.
-pub trait Local: Send + Sync {
+pub trait LocalModel: Send + Sync {
     fn name(&self) -> &str;
 
     fn prompter(&self) -> &Prompter;
@@ -29,20 +37,11 @@ pub trait Local: Send + Sync {
     /// The most tokens in a prompt and its reply together.
     fn context(&self) -> usize;
 
-    /// Starts the work, unless anything is wrong with the query. Errors name the fields of `protocol`.
+    /// Starts the work, unless anything is wrong with the query. Errors use the names in `fields`.
     ///
     /// This tokenizes and compiles, so it belongs on a thread that may block.
-    fn respond(&self, query: &Query, scope: &str, protocol: Protocol) -> Result<Events, ApiError>;
+    fn respond(&self, query: &Query, scope: &str, fields: FieldNames) -> Result<Events, ApiError>;
 
     /// Starts one forward pass, ahead of bulk work. Errors name `field`.
     fn score(&self, prompt: Vec<Token>, labels: Vec<Token>, scope: &str, field: &str) -> Result<Scoring, ApiError>;
-}
-
-/// Parsing, tokenizing or compiling on the runtime's own threads would hold up other clients' streams.
-pub async fn off_the_runtime<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|_| ApiError::new(500, "The server failed while handling the request."))?
 }

@@ -1,4 +1,6 @@
-//! Weight formats, and where a back end gets its matrices from.
+//! Weight formats, which files and back ends share, and where a back end gets its matrices from.
+//!
+//! Internal to reflexd. Its interface may change in any release.
 
 mod ggml;
 mod group;
@@ -9,7 +11,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-pub(crate) use self::ggml::UNEVEN_LEVELS;
+pub use self::ggml::UNEVEN_LEVELS;
 pub use self::group::Group;
 
 /// The number of consecutive weights in a [`Group`].
@@ -154,7 +156,8 @@ impl WeightFormat {
     }
 
     /// The nearest value that a float format holds.
-    pub(crate) fn round(self, value: f32) -> f32 {
+    #[inline]
+    pub fn round(self, value: f32) -> f32 {
         match self {
             Self::F16 => to_finite_f16(value).to_f32(),
             Self::Bf16 => bf16::from_f32(value).to_f32(),
@@ -164,7 +167,8 @@ impl WeightFormat {
 }
 
 /// Saturates instead of overflowing, and maps NaN to a number too.
-pub(crate) fn to_finite_f16(value: f32) -> f16 {
+#[inline]
+pub fn to_finite_f16(value: f32) -> f16 {
     let limit = f16::MAX.to_f32_const();
     f16::from_f32(if value.abs() <= limit { value } else { limit.copysign(value) })
 }
