@@ -12,10 +12,23 @@ fn user(content: Value) -> Value {
 }
 
 #[track_caller]
-fn assert_error((status, body): (u16, Value), expected_status: u16, field: Option<&str>, cause: &str) -> Value {
+fn assert_error(
+    (status, body): (u16, Value),
+    expected_status: u16,
+    field: Option<&str>,
+    cause: &str,
+) -> Value {
     let error = &body["error"];
-    assert_eq!((status, error["param"].as_str()), (expected_status, field), "{body}");
-    assert!(error["type"] == "invalid_request_error" && error["message"].as_str().unwrap().contains(cause), "{body}");
+    assert_eq!(
+        (status, error["param"].as_str()),
+        (expected_status, field),
+        "{body}"
+    );
+    assert!(
+        error["type"] == "invalid_request_error"
+            && error["message"].as_str().unwrap().contains(cause),
+        "{body}"
+    );
     error.clone()
 }
 
@@ -26,55 +39,156 @@ fn a_bad_field_is_named_with_its_cause() {
         (json!({"messages": null}), "messages", "is required"),
         (json!({"messages": []}), "messages", "at least one"),
         (json!({"messages": "hi"}), "messages", "must be an array"),
-        (json!({"messages": ["hi"]}), "messages[0]", "must be an object"),
-        (json!({"messages": [{"role": "king", "content": ""}]}), "messages[0].role", "must be system"),
+        (
+            json!({"messages": ["hi"]}),
+            "messages[0]",
+            "must be an object",
+        ),
+        (
+            json!({"messages": [{"role": "king", "content": ""}]}),
+            "messages[0].role",
+            "must be system",
+        ),
         (
             json!({"messages": [{"role": "assistant", "tool_calls": [{}]}]}),
             "messages[0].tool_calls[0].function",
             "is required",
         ),
         (user(json!(null)), "messages[0].content", "is required"),
-        (user(json!(7)), "messages[0].content", "a string or an array"),
-        (user(json!([{"type": "text"}])), "messages[0].content[0].text", "is required"),
-        (user(json!([{"type": "input_audio"}])), "messages[0].content[0]", "only parts of type text"),
-        (user(json!([{"type": "image_url"}])), "messages[0].content[0]", "a URL or base64 data"),
-        (user(json!([{"type": "image_url", "image_url": {"url": "data:,"}}])), "messages[0].content[0]", "no images"),
+        (
+            user(json!(7)),
+            "messages[0].content",
+            "a string or an array",
+        ),
+        (
+            user(json!([{"type": "text"}])),
+            "messages[0].content[0].text",
+            "is required",
+        ),
+        (
+            user(json!([{"type": "input_audio"}])),
+            "messages[0].content[0]",
+            "only parts of type text",
+        ),
+        (
+            user(json!([{"type": "image_url"}])),
+            "messages[0].content[0]",
+            "a URL or base64 data",
+        ),
+        (
+            user(json!([{"type": "image_url", "image_url": {"url": "data:,"}}])),
+            "messages[0].content[0]",
+            "no images",
+        ),
         (json!({"model": 3}), "model", "must be a string"),
         (json!({"temperature": -1}), "temperature", "from 0 to 2"),
-        (json!({"temperature": "hot"}), "temperature", "must be a number"),
+        (
+            json!({"temperature": "hot"}),
+            "temperature",
+            "must be a number",
+        ),
         (json!({"top_p": 1e300}), "top_p", "from 0 to 1"),
         (json!({"top_k": -2}), "top_k", "at least -1"),
-        (json!({"repetition_penalty": 0}), "repetition_penalty", "from 0.01"),
+        (
+            json!({"repetition_penalty": 0}),
+            "repetition_penalty",
+            "from 0.01",
+        ),
         (json!({"max_tokens": 0}), "max_tokens", "at least 1"),
-        (json!({"max_completion_tokens": 1.5}), "max_completion_tokens", "integer"),
+        (
+            json!({"max_completion_tokens": 1.5}),
+            "max_completion_tokens",
+            "integer",
+        ),
         (json!({"n": 1000}), "n", "from 1 to 128"),
         (json!({"seed": "x"}), "seed", "integer"),
         (json!({"stop": [1]}), "stop[0]", "must be a string"),
         (json!({"stop": vec!["a"; 65]}), "stop", "at most 64"),
         (json!({"stream": "yes"}), "stream", "true or false"),
-        (json!({"stream_options": []}), "stream_options", "must be an object"),
+        (
+            json!({"stream_options": []}),
+            "stream_options",
+            "must be an object",
+        ),
         (json!({"logit_bias": {"cat": 1}}), "logit_bias", "token ids"),
-        (json!({"logit_bias": {"5": 101}}), "logit_bias.5", "from -100 to 100"),
-        (json!({"logit_bias": {"421": 1}}), "logit_bias", "ids end at 420"),
-        (json!({"top_logprobs": 3}), "top_logprobs", "needs `logprobs`"),
-        (json!({"logprobs": true, "top_logprobs": 21}), "top_logprobs", "from 0 to 20"),
-        (json!({"tools": [{"type": "function"}]}), "tools[0].function", "is required"),
-        (json!({"tools": [{"function": {"name": "a\">"}}]}), "tools[0].function.name", "letters, digits"),
-        (json!({"tools": [{"function": {"name": "a", "parameters": 1}}]}), "tools[0].function.parameters", "an object"),
-        (json!({"tools": [{"function": {"name": "a"}}, {"function": {"name": "a"}}]}), "tools", "two tools named"),
-        (json!({"tool_choice": "required"}), "tool_choice", "no tool to call"),
-        (json!({"tool_choice": {"function": {"name": "a"}}}), "tool_choice", "not among"),
-        (json!({"function_call": {"name": "f"}}), "function_call", "not supported"),
-        (json!({"response_format": {"type": "xml"}}), "response_format.type", "must be text"),
+        (
+            json!({"logit_bias": {"5": 101}}),
+            "logit_bias.5",
+            "from -100 to 100",
+        ),
+        (
+            json!({"logit_bias": {"421": 1}}),
+            "logit_bias",
+            "ids end at 420",
+        ),
+        (
+            json!({"top_logprobs": 3}),
+            "top_logprobs",
+            "needs `logprobs`",
+        ),
+        (
+            json!({"logprobs": true, "top_logprobs": 21}),
+            "top_logprobs",
+            "from 0 to 20",
+        ),
+        (
+            json!({"tools": [{"type": "function"}]}),
+            "tools[0].function",
+            "is required",
+        ),
+        (
+            json!({"tools": [{"function": {"name": "a\">"}}]}),
+            "tools[0].function.name",
+            "letters, digits",
+        ),
+        (
+            json!({"tools": [{"function": {"name": "a", "parameters": 1}}]}),
+            "tools[0].function.parameters",
+            "an object",
+        ),
+        (
+            json!({"tools": [{"function": {"name": "a"}}, {"function": {"name": "a"}}]}),
+            "tools",
+            "two tools named",
+        ),
+        (
+            json!({"tool_choice": "required"}),
+            "tool_choice",
+            "no tool to call",
+        ),
+        (
+            json!({"tool_choice": {"function": {"name": "a"}}}),
+            "tool_choice",
+            "not among",
+        ),
+        (
+            json!({"function_call": {"name": "f"}}),
+            "function_call",
+            "not supported",
+        ),
+        (
+            json!({"response_format": {"type": "xml"}}),
+            "response_format.type",
+            "must be text",
+        ),
         (
             json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "cat"}}}}),
             "response_format",
             "cannot be used",
         ),
-        (json!({"chat_template_kwargs": []}), "chat_template_kwargs", "must be an object"),
+        (
+            json!({"chat_template_kwargs": []}),
+            "chat_template_kwargs",
+            "must be an object",
+        ),
     ];
     for (fields, field, cause) in chat {
-        assert_error(server.post(CHAT, with(user(json!("hi")), fields)), 400, Some(field), cause);
+        assert_error(
+            server.post(CHAT, with(user(json!("hi")), fields)),
+            400,
+            Some(field),
+            cause,
+        );
     }
     let completions = [
         (json!({}), "prompt", "is required"),
@@ -82,14 +196,29 @@ fn a_bad_field_is_named_with_its_cause() {
         (json!({"prompt": {}}), "prompt", "a string or an array"),
         (json!({"prompt": [1, -1]}), "prompt[1]", "integer from 0"),
         (json!({"prompt": [[1], [421]]}), "prompt", "token id 421"),
-        (json!({"prompt": ["a", "b"], "n": 65}), "prompt", "128 replies"),
-        (json!({"prompt": "a", "suffix": "b"}), "suffix", "not supported"),
-        (json!({"prompt": "a", "best_of": 2}), "best_of", "not supported"),
+        (
+            json!({"prompt": ["a", "b"], "n": 65}),
+            "prompt",
+            "128 replies",
+        ),
+        (
+            json!({"prompt": "a", "suffix": "b"}),
+            "suffix",
+            "not supported",
+        ),
+        (
+            json!({"prompt": "a", "best_of": 2}),
+            "best_of",
+            "not supported",
+        ),
     ];
     for (body, field, cause) in completions {
         assert_error(server.post(COMPLETIONS, body), 400, Some(field), cause);
     }
-    assert_eq!(server.complete(json!({"prompt": "a", "max_tokens": 1}))["usage"]["completion_tokens"], 1);
+    assert_eq!(
+        server.complete(json!({"prompt": "a", "max_tokens": 1}))["usage"]["completion_tokens"],
+        1
+    );
 }
 
 #[test]
@@ -107,33 +236,80 @@ fn a_bad_body_or_route_has_the_same_shape() {
 fn overflow_is_the_400_that_makes_harnesses_compact() {
     let server = Server::tiny("llama", &["--context", "64"]);
     let overflows = [
-        (COMPLETIONS, "prompt", json!({"prompt": vec![5; 64]}), "has 64 tokens"),
-        (COMPLETIONS, "prompt", json!({"prompt": vec![5; 65], "max_tokens": 0}), "has 65 tokens"),
-        (CHAT, "messages", with(user(json!("~".repeat(100))), json!({"stream": true})), "has 1"),
-        (CHAT, "messages", user(json!("~".repeat(1_000_000))), "has at least"),
+        (
+            COMPLETIONS,
+            "prompt",
+            json!({"prompt": vec![5; 64]}),
+            "has 64 tokens",
+        ),
+        (
+            COMPLETIONS,
+            "prompt",
+            json!({"prompt": vec![5; 65], "max_tokens": 0}),
+            "has 65 tokens",
+        ),
+        (
+            CHAT,
+            "messages",
+            with(user(json!("~".repeat(100))), json!({"stream": true})),
+            "has 1",
+        ),
+        (
+            CHAT,
+            "messages",
+            user(json!("~".repeat(1_000_000))),
+            "has at least",
+        ),
     ];
     for (path, field, body, count) in overflows {
         let error = assert_error(server.post(path, body), 400, Some(field), count);
         assert_eq!(error["code"], "context_length_exceeded");
-        assert!(error["message"].as_str().unwrap().starts_with("This model's maximum context length is 64 tokens."));
+        assert!(
+            error["message"]
+                .as_str()
+                .unwrap()
+                .starts_with("This model's maximum context length is 64 tokens.")
+        );
     }
 }
 
 #[test]
 fn responses_and_messages_refuse_in_their_own_shapes() {
     let server = Server::tiny("llama", &["--context", "64"]);
-    let image = json!([{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]);
+    let image =
+        json!([{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]);
     for (body, field, cause) in [
         (json!({}), "input", "at least one item"),
         (json!({"input": image}), "input[0].content[0]", "no images"),
-        (json!({"input": [{"type": "item_reference"}]}), "input[0]", "send the item itself"),
-        (json!({"input": "a", "previous_response_id": "resp_1"}), "previous_response_id", "no such response"),
-        (json!({"input": "a", "background": true}), "background", "not supported"),
-        (json!({"input": "~".repeat(100), "stream": true}), "input", "maximum context length is 64"),
+        (
+            json!({"input": [{"type": "item_reference"}]}),
+            "input[0]",
+            "send the item itself",
+        ),
+        (
+            json!({"input": "a", "previous_response_id": "resp_1"}),
+            "previous_response_id",
+            "no such response",
+        ),
+        (
+            json!({"input": "a", "background": true}),
+            "background",
+            "not supported",
+        ),
+        (
+            json!({"input": "~".repeat(100), "stream": true}),
+            "input",
+            "maximum context length is 64",
+        ),
     ] {
         assert_error(server.post("/v1/responses", body), 400, Some(field), cause);
     }
-    assert_error(server.post("/detokenize", json!({"tokens": [421]})), 400, Some("tokens"), "ids end at 420");
+    assert_error(
+        server.post("/detokenize", json!({"tokens": [421]})),
+        400,
+        Some("tokens"),
+        "ids end at 420",
+    );
 
     let result = json!([{"type": "tool_result", "content": [{"type": "image"}]}]);
     for ((status, body), expected_status, kind, cause) in [
@@ -149,10 +325,29 @@ fn responses_and_messages_refuse_in_their_own_shapes() {
             "invalid_request_error",
             "prompt is too long: 1",
         ),
-        (server.post("/v1/messages/count_tokens", "{"), 400, "invalid_request_error", "The request body is not"),
-        (server.get("/v1/messages/batches"), 404, "not_found_error", "There is no route"),
+        (
+            server.post("/v1/messages/count_tokens", "{"),
+            400,
+            "invalid_request_error",
+            "The request body is not",
+        ),
+        (
+            server.get("/v1/messages/batches"),
+            404,
+            "not_found_error",
+            "There is no route",
+        ),
     ] {
-        assert_eq!((status, &body["type"], &body["error"]["type"]), (expected_status, &json!("error"), &json!(kind)));
-        assert!(body["error"]["message"].as_str().unwrap().starts_with(cause), "{body}");
+        assert_eq!(
+            (status, &body["type"], &body["error"]["type"]),
+            (expected_status, &json!("error"), &json!(kind))
+        );
+        assert!(
+            body["error"]["message"]
+                .as_str()
+                .unwrap()
+                .starts_with(cause),
+            "{body}"
+        );
     }
 }

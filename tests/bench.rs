@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{
-    CALL_USD, Says, Server, Setup, Upstream, binary, chunk, eventually, one_question, outcome, serve, tiny,
+    CALL_USD, Says, Server, Setup, Upstream, binary, chunk, eventually, one_question, outcome,
+    serve, tiny,
 };
 
 struct Bench(TempDir);
@@ -27,8 +28,15 @@ impl Bench {
 
     fn command(&self, arguments: &str) -> Command {
         let mut command = binary();
-        command.envs([("HF_HUB_OFFLINE", "1"), ("REFLEXD_DEVICE", "cpu"), ("REFLEXD_LOG", "warn")]);
-        command.current_dir(self.0.path()).arg("bench").args(arguments.split_whitespace());
+        command.envs([
+            ("HF_HUB_OFFLINE", "1"),
+            ("REFLEXD_DEVICE", "cpu"),
+            ("REFLEXD_LOG", "warn"),
+        ]);
+        command
+            .current_dir(self.0.path())
+            .arg("bench")
+            .args(arguments.split_whitespace());
         command
     }
 
@@ -49,7 +57,9 @@ impl Bench {
 }
 
 fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
+    value
+        .as_f64()
+        .unwrap_or_else(|| panic!("{value} is no number"))
 }
 
 fn long_context() -> Server {
@@ -67,25 +77,44 @@ fn peer(script: impl Fn(&Value) -> Says + Send + Sync + 'static) -> (Upstream, S
 }
 
 fn bodies(upstream: &Upstream) -> Vec<Value> {
-    upstream.heard().into_iter().filter(|heard| heard.head.contains("completions")).map(|heard| heard.body).collect()
+    upstream
+        .heard()
+        .into_iter()
+        .filter(|heard| heard.head.contains("completions"))
+        .map(|heard| heard.body)
+        .collect()
 }
 
 /// Each reply takes 1,000 tokens, of which 400 are cached, and gives 10.
 fn steady_peer() -> (Upstream, String) {
-    let usage =
-        json!({"prompt_tokens": 1000, "completion_tokens": 10, "prompt_tokens_details": {"cached_tokens": 400}});
-    peer(move |_| Says::Events(vec![chunk("So"), chunk(" be it."), json!({"choices": [], "usage": usage})]))
+    let usage = json!({"prompt_tokens": 1000, "completion_tokens": 10, "prompt_tokens_details": {"cached_tokens": 400}});
+    peer(move |_| {
+        Says::Events(vec![
+            chunk("So"),
+            chunk(" be it."),
+            json!({"choices": [], "usage": usage}),
+        ])
+    })
 }
 
 #[test]
 fn random_weights_serve_every_mode_with_no_file_of_the_users() {
     let bench = Bench::new();
     bench.run("weights tiny model").unwrap();
-    assert!(bench.run("weights tiny model").unwrap_err().contains("model: the folder is not empty"));
+    assert!(
+        bench
+            .run("weights tiny model")
+            .unwrap_err()
+            .contains("model: the folder is not empty")
+    );
 
-    let raw = bench.report("raw model --depth 0,64 --batch 2 --prompt-tokens 40 --output-tokens 6 --runs 1");
+    let raw = bench
+        .report("raw model --depth 0,64 --batch 2 --prompt-tokens 40 --output-tokens 6 --runs 1");
     assert_eq!(raw["server"]["settings"]["speculate"], false);
-    assert!(number(&raw["ceilings"]["bytes_per_s"]) > 0.0 && number(&raw["machine"]["memory_bytes"]) > 0.0);
+    assert!(
+        number(&raw["ceilings"]["bytes_per_s"]) > 0.0
+            && number(&raw["machine"]["memory_bytes"]) > 0.0
+    );
     let (deep, ceilings) = (&raw["rows"][1]["figures"], &raw["ceilings"]);
     assert_eq!(raw["rows"][1]["name"], "depth 64, batch 2");
     assert!(number(&deep["cache_hit_rate"]) >= 64.0 / 65.0 - 1e-9);
@@ -93,16 +122,33 @@ fn random_weights_serve_every_mode_with_no_file_of_the_users() {
     // besides the keys' ranges.
     let bytes_a_step = 2.0 * (2.0 * 147_456.0 + 65_536.0) + 2.0 * 512.0 * 67.5;
     let read = number(&deep["decode_share_of_bandwidth"]) * number(&ceilings["bytes_per_s"]);
-    assert!((read / (number(&deep["decode_tokens_per_s"]) / 2.0) / bytes_a_step - 1.0).abs() < 1e-3);
+    assert!(
+        (read / (number(&deep["decode_tokens_per_s"]) / 2.0) / bytes_a_step - 1.0).abs() < 1e-3
+    );
     let products_a_token = 2.0 * 147_456.0 + 65_536.0 / 40.0 + 2.0 * 256.0 * 84.5;
-    let done = number(&deep["prefill_share_of_arithmetic"]) * number(&ceilings["float_products_per_s"]);
+    let done =
+        number(&deep["prefill_share_of_arithmetic"]) * number(&ceilings["float_products_per_s"]);
     assert!((done / number(&deep["prefill_tokens_per_s"]) / products_a_token - 1.0).abs() < 1e-6);
 
-    let replay = bench.figures("replay model --tasks 2 --turns 2 --output-tokens 3 --concurrency 1");
-    assert_eq!([&replay["tasks"], &replay["requests"], &replay["output_tokens"]], [2, 4, 12]);
-    assert!((0.7..0.76).contains(&number(&replay["cache_hit_rate"])), "{replay}");
+    let replay =
+        bench.figures("replay model --tasks 2 --turns 2 --output-tokens 3 --concurrency 1");
+    assert_eq!(
+        [
+            &replay["tasks"],
+            &replay["requests"],
+            &replay["output_tokens"]
+        ],
+        [2, 4, 12]
+    );
+    assert!(
+        (0.7..0.76).contains(&number(&replay["cache_hit_rate"])),
+        "{replay}"
+    );
     let decisions = bench.figures("decisions model --tasks 3");
-    assert_eq!((&decisions["tasks"], &decisions["kept_share"]), (&json!(3), &json!(1.0)));
+    assert_eq!(
+        (&decisions["tasks"], &decisions["kept_share"]),
+        (&json!(3), &json!(1.0))
+    );
 }
 
 #[test]
@@ -114,13 +160,25 @@ fn a_chat_keeps_the_servers_replies_and_is_priced_by_its_counts() {
         {"role": "assistant", "content": null, "tool_calls": []},
         {"role": "tool", "content": "42"},
     ]);
-    let lines = messages.as_array().unwrap().iter().map(|message| format!("{message}\r\n")).collect::<String>();
+    let lines = messages
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|message| format!("{message}\r\n"))
+        .collect::<String>();
     bench.write("tools.json", "\u{feff}[\"add\"]");
     let (array, wrapped) = (json!([{"traj": messages}]), json!({"messages": messages}));
-    for file in [lines, format!("{messages:#}"), array.to_string(), format!("\u{feff}{wrapped}\n\n")] {
+    for file in [
+        lines,
+        format!("{messages:#}"),
+        array.to_string(),
+        format!("\u{feff}{wrapped}\n\n"),
+    ] {
         bench.write("chat", file);
         let prices = "--upstream-prices 10,1,50 --machine-usd-per-hour 3600";
-        let figures = bench.figures(&format!("replay {peer} --file chat --tools tools.json --warm {prices}"));
+        let figures = bench.figures(&format!(
+            "replay {peer} --file chat --tools tools.json --warm {prices}"
+        ));
         let sent = bodies(&upstream).pop().unwrap();
         let expected = [
             ("system", "Be brief.\n\n# Tools\n[\"add\"]"),
@@ -128,12 +186,18 @@ fn a_chat_keeps_the_servers_replies_and_is_priced_by_its_counts() {
             ("assistant", "So be it."),
             ("user", "42"),
         ];
-        assert_eq!(sent["messages"], json!(expected.map(|(role, content)| json!({"role": role, "content": content}))));
+        assert_eq!(
+            sent["messages"],
+            json!(expected.map(|(role, content)| json!({"role": role, "content": content})))
+        );
         assert_eq!(
             (&sent["model"], &sent["max_tokens"], &sent["ignore_eos"]),
             (&json!("peer"), &json!(48), &json!(true))
         );
-        assert_eq!((&figures["prompt_tokens"], &figures["cache_hit_rate"]), (&json!(2000), &json!(0.4)));
+        assert_eq!(
+            (&figures["prompt_tokens"], &figures["cache_hit_rate"]),
+            (&json!(2000), &json!(0.4))
+        );
         assert_eq!(figures["short_replies"], 2);
         assert!((number(&figures["upstream_usd_per_task"]) - 2.0 * CALL_USD).abs() < 1e-12);
         assert!((number(&figures["usd_per_task"]) - number(&figures["wall_s"])).abs() < 1e-9);
@@ -150,9 +214,15 @@ fn a_trace_shares_just_the_blocks_that_it_says_and_each_run_is_cold() {
     bench.write("mooncake", "{\"input_length\": 1024, \"output_length\": 8, \"hash_ids\": [0, 1]}\n{\"input_length\": 1024, \"hash_ids\": [0, 2]}");
     // Two tokens in a row can match by chance.
     let assert_reuse = |files: &str, tokens: u64, shared: f64| {
-        let figures = bench.figures(&format!("replay --url http://{} --concurrency 1 --file {files}", server.address));
+        let figures = bench.figures(&format!(
+            "replay --url http://{} --concurrency 1 --file {files}",
+            server.address
+        ));
         let reused = number(&figures["cache_hit_rate"]) * tokens as f64;
-        assert!(figures["prompt_tokens"] == tokens && (-0.01..12.0).contains(&(reused - shared)), "{figures}");
+        assert!(
+            figures["prompt_tokens"] == tokens && (-0.01..12.0).contains(&(reused - shared)),
+            "{figures}"
+        );
     };
     assert_reuse("trace.json --shrink 2", 544, 192.0);
     assert_reuse("trace.json trace.json --shrink 2", 2 * 544, 2.0 * 192.0);
@@ -161,24 +231,43 @@ fn a_trace_shares_just_the_blocks_that_it_says_and_each_run_is_cold() {
 
 #[test]
 fn the_journal_is_replayed_as_it_was_recorded_in_any_protocol() {
-    let (bench, setup, (upstream, peer)) = (Bench::new(), Setup::new("store_trajectories = true"), steady_peer());
+    let (bench, setup, (upstream, peer)) = (
+        Bench::new(),
+        Setup::new("store_trajectories = true"),
+        steady_peer(),
+    );
     let server = setup.start(&[]);
     let body = json!({"model": "local", "system": "Be brief.", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5});
     let (_, reply) = server.post("/v1/messages", body);
     server.decide(one_question("Done."));
-    eventually("both are stored", || setup.export("--trajectories").len() == 2);
+    eventually("both are stored", || {
+        setup.export("--trajectories").len() == 2
+    });
 
     bench.write("journal", setup.journal(&["--trajectories"]).unwrap());
-    assert_eq!(bench.figures(&format!("replay {peer} --file journal --warm --natural-ends"))["requests"], 1);
+    assert_eq!(
+        bench.figures(&format!(
+            "replay {peer} --file journal --warm --natural-ends"
+        ))["requests"],
+        1
+    );
     let sent = bodies(&upstream).pop().unwrap();
     assert_eq!(
         sent["messages"],
         json!([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}])
     );
-    assert_eq!((&sent["max_tokens"], &sent["ignore_eos"]), (&reply["usage"]["output_tokens"], &Value::Null));
+    assert_eq!(
+        (&sent["max_tokens"], &sent["ignore_eos"]),
+        (&reply["usage"]["output_tokens"], &Value::Null)
+    );
 
     bench.write("rows", setup.journal(&["--jsonl"]).unwrap());
-    assert!(bench.run(&format!("replay {peer} --file rows")).unwrap_err().contains("use `journal --trajectories`"));
+    assert!(
+        bench
+            .run(&format!("replay {peer} --file rows"))
+            .unwrap_err()
+            .contains("use `journal --trajectories`")
+    );
 }
 
 fn write_decisions(bench: &Bench) -> &'static str {
@@ -193,24 +282,43 @@ fn write_decisions(bench: &Bench) -> &'static str {
 #[test]
 fn a_cascade_is_held_against_its_upstream_alone() {
     let (bench, upstream) = (Bench::new(), Upstream::proper());
-    let (setup, rows) =
-        (Setup::new(&format!("encoder_model = \"none\"\n{}", upstream.tier("big", ""))), write_decisions(&bench));
+    let (setup, rows) = (
+        Setup::new(&format!(
+            "encoder_model = \"none\"\n{}",
+            upstream.tier("big", "")
+        )),
+        write_decisions(&bench),
+    );
     for (threshold, kept) in [("0", 1.0), ("1", 0.0)] {
         let server = setup.start(&["--threshold", threshold]);
         let flags = format!("{rows} --url http://{}/v1/", server.address);
         let report = bench.report(&format!("{flags} --against big"));
         let [own, alone] = [0, 1].map(|row| &report["rows"][row]["figures"]);
-        assert_eq!([&own["kept_share"], &own["fee_share"], &alone["accuracy"]], [kept, 1.0 - kept, 0.75]);
+        assert_eq!(
+            [&own["kept_share"], &own["fee_share"], &alone["accuracy"]],
+            [kept, 1.0 - kept, 0.75]
+        );
         assert!((number(&alone["usd_per_task"]) - CALL_USD).abs() < 1e-12);
-        assert!(bench.run(&format!("{flags} --against bog")).unwrap_err().contains("no upstream named \"bog\""));
+        assert!(
+            bench
+                .run(&format!("{flags} --against bog"))
+                .unwrap_err()
+                .contains("no upstream named \"bog\"")
+        );
     }
 }
 
 #[test]
 fn a_peer_without_decisions_is_asked_in_a_chat() {
-    let (bench, (_, peer)) = (Bench::new(), peer(|_| Says::completion("{\"answer\": \"retry\"}")));
+    let (bench, (_, peer)) = (
+        Bench::new(),
+        peer(|_| Says::completion("{\"answer\": \"retry\"}")),
+    );
     let figures = bench.figures(&format!("{} {peer} --rate 1000", write_decisions(&bench)));
-    assert_eq!((&figures["accuracy"], &figures["kept_share"]), (&json!(0.25), &Value::Null));
+    assert_eq!(
+        (&figures["accuracy"], &figures["kept_share"]),
+        (&json!(0.25), &Value::Null)
+    );
 }
 
 #[test]
@@ -220,32 +328,77 @@ fn failures_are_counted_saved_and_end_in_an_error() {
         (Says::error(503, "busy\u{1b}[2J"), "status 503: busy [2J"),
         (Says::Cut(vec![chunk("So")]), "the stream broke"),
         (Says::Stalls(vec![chunk("So")]), "timed out"),
-        (Says::Events(vec![chunk("So"), json!({"error": {"message": "out of memory"}})]), "out of memory"),
+        (
+            Says::Events(vec![
+                chunk("So"),
+                json!({"error": {"message": "out of memory"}}),
+            ]),
+            "out of memory",
+        ),
         (Says::Events(vec![chunk("So")]), "ends with its usage"),
     ] {
         let (_upstream, peer) = peer(move |_| says.clone());
-        let error = bench.run(&format!("replay {peer} --tasks 2 --timeout 3 --json run.json")).unwrap_err();
+        let error = bench
+            .run(&format!(
+                "replay {peer} --tasks 2 --timeout 3 --json run.json"
+            ))
+            .unwrap_err();
         let report: Value = serde_json::from_str(&bench.read("run.json")).unwrap();
-        assert!(error.contains("some requests failed") && report["errors"].to_string().contains(cause), "{report}");
-        assert_eq!([&report["rows"][0]["figures"]["failures"], &report["rows"][0]["figures"]["tasks"]], [2, 0]);
+        assert!(
+            error.contains("some requests failed") && report["errors"].to_string().contains(cause),
+            "{report}"
+        );
+        assert_eq!(
+            [
+                &report["rows"][0]["figures"]["failures"],
+                &report["rows"][0]["figures"]["tasks"]
+            ],
+            [2, 0]
+        );
     }
 }
 
 #[test]
 fn saved_runs_are_compared_on_a_page_where_names_stay_text() {
     let (bench, (_upstream, peer)) = (Bench::new(), steady_peer());
-    bench.run(&format!("replay {peer} --tasks 1 --name <script>one --json one.json")).unwrap();
-    bench.run(&format!("replay {peer} --tasks 2 --name two --json two.json")).unwrap();
-    let table = bench.run("compare one.json two.json --html page.html").unwrap();
-    let row = table.lines().find_map(|line| line.strip_prefix("Prompt tokens ")).unwrap();
+    bench
+        .run(&format!(
+            "replay {peer} --tasks 1 --name <script>one --json one.json"
+        ))
+        .unwrap();
+    bench
+        .run(&format!(
+            "replay {peer} --tasks 2 --name two --json two.json"
+        ))
+        .unwrap();
+    let table = bench
+        .run("compare one.json two.json --html page.html")
+        .unwrap();
+    let row = table
+        .lines()
+        .find_map(|line| line.strip_prefix("Prompt tokens "))
+        .unwrap();
     assert_eq!(row.split_whitespace().collect::<Vec<_>>(), ["4000", "8000"]);
     let page = bench.read("page.html");
-    assert!(page.contains("&lt;script&gt;one") && page.contains("width: 50.0%") && !page.contains("<script"));
+    assert!(
+        page.contains("&lt;script&gt;one")
+            && page.contains("width: 50.0%")
+            && !page.contains("<script")
+    );
     assert!(!page.contains("src=") && !page.contains("href="));
 
-    let log = bench.command("compare one.json two.json").output().unwrap().stderr;
+    let log = bench
+        .command("compare one.json two.json")
+        .output()
+        .unwrap()
+        .stderr;
     assert!(String::from_utf8_lossy(&log).contains("<script>one and two differ in tasks\n"));
-    assert!(bench.run("compare --html one.json two.json").unwrap_err().contains("overwrite the saved run one.json"));
+    assert!(
+        bench
+            .run("compare --html one.json two.json")
+            .unwrap_err()
+            .contains("overwrite the saved run one.json")
+    );
 }
 
 #[test]
@@ -261,21 +414,39 @@ fn bad_input_is_refused_with_its_cause_before_any_work() {
     }
     for (arguments, cause) in [
         ("replay --file empty", "empty: it holds no conversation"),
-        ("replay --file cut", "cut: this is not JSON: EOF while parsing an object at line 2"),
+        (
+            "replay --file cut",
+            "cut: this is not JSON: EOF while parsing an object at line 2",
+        ),
         ("replay --file odd", "odd: line 2: it has none of"),
         ("replay --file odd --json odd", "--json would overwrite odd"),
-        ("replay --html nowhere/page.html", "--html must name a file in a folder that exists"),
+        (
+            "replay --html nowhere/page.html",
+            "--html must name a file in a folder that exists",
+        ),
         ("replay --url 127.0.0.1:80", "must start with http://"),
         ("replay --rate 0", "from 0.0001"),
         ("replay --upstream-prices 3,15", "give three prices"),
         ("raw --batch 0", "not in 1..=1024"),
-        ("compare new", "new: its format, 2, is that of a newer reflexd"),
+        (
+            "compare new",
+            "new: its format, 2, is that of a newer reflexd",
+        ),
         ("compare empty", "empty: this is not JSON"),
     ] {
         let error = bench.run(arguments).unwrap_err();
         assert!(error.contains(cause), "{arguments}: {error}");
     }
     let server = Server::start(&mut serve(tiny("llama"), &["--context", "64"]));
-    let table = bench.command(&format!("raw --url http://{} --depth 0 --batch 1", server.address)).output().unwrap();
-    assert!(!table.status.success() && String::from_utf8_lossy(&table.stdout).contains("depth 0, batch 1: status 400"));
+    let table = bench
+        .command(&format!(
+            "raw --url http://{} --depth 0 --batch 1",
+            server.address
+        ))
+        .output()
+        .unwrap();
+    assert!(
+        !table.status.success()
+            && String::from_utf8_lossy(&table.stdout).contains("depth 0, batch 1: status 400")
+    );
 }

@@ -8,19 +8,46 @@ use crate::support::{State, binary, tiny};
 
 /// Its output, or else its error.
 fn cache(state: &State, arguments: &[&str]) -> Result<String, String> {
-    let output = state.use_in(binary()).env("REFLEXD_DEVICE", "cpu").arg("cache").args(arguments).output().unwrap();
+    let output = state
+        .use_in(binary())
+        .env("REFLEXD_DEVICE", "cpu")
+        .arg("cache")
+        .args(arguments)
+        .output()
+        .unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    if output.status.success() {
+        Ok(text(output.stdout))
+    } else {
+        Err(text(output.stderr))
+    }
 }
 
 fn warm(state: &State, model: &str, saved: &str, flags: &[&str]) -> Result<String, String> {
     let file = state.path().join("saved.json");
     fs::write(&file, saved).unwrap();
-    cache(state, &[&["warm", file.to_str().unwrap(), tiny(model).to_str().unwrap()], flags].concat())
+    cache(
+        state,
+        &[
+            &[
+                "warm",
+                file.to_str().unwrap(),
+                tiny(model).to_str().unwrap(),
+            ],
+            flags,
+        ]
+        .concat(),
+    )
 }
 
 fn row(report: &str, name: &str) -> u64 {
-    report.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().parse().unwrap()
+    report
+        .lines()
+        .find_map(|line| line.strip_prefix(name))
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap()
 }
 
 fn request(topic: &str) -> Value {
@@ -35,17 +62,30 @@ fn a_warmed_request_comes_from_the_disk_until_that_is_cleared() {
         assert_eq!(row(&cache(&state, &[]).unwrap(), "Tokens"), 0);
         warm(&state, model, &format!("{body:#}"), &[]).unwrap();
         let shown = cache(&state, &["show"]).unwrap();
-        let report = state.serve(model, &[]).post("/v1/messages", &body).1["reflexd"]["cache"].take();
-        assert!(report["disk"].as_u64() > Some(200) && report["computed"].as_u64() <= Some(32), "{report}");
-        assert!(Some(row(&shown, "Tokens")) >= report["disk"].as_u64(), "{shown}");
+        let report =
+            state.serve(model, &[]).post("/v1/messages", &body).1["reflexd"]["cache"].take();
+        assert!(
+            report["disk"].as_u64() > Some(200) && report["computed"].as_u64() <= Some(32),
+            "{report}"
+        );
+        assert!(
+            Some(row(&shown, "Tokens")) >= report["disk"].as_u64(),
+            "{shown}"
+        );
 
-        let others = ["00/notes.partial", "digests/notes.txt"].map(|name| state.path().join("cache").join(name));
+        let others = ["00/notes.partial", "digests/notes.txt"]
+            .map(|name| state.path().join("cache").join(name));
         for path in &others {
-            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, "mine")).unwrap();
+            fs::create_dir_all(path.parent().unwrap())
+                .and_then(|()| fs::write(path, "mine"))
+                .unwrap();
         }
         assert!(cache(&state, &["clear"]).unwrap().starts_with("Removed "));
         assert!(state.entries("").len() == 2 && others.iter().all(|path| path.exists()));
-        assert_eq!(state.serve(model, &[]).post("/v1/messages", &body).1["reflexd"]["cache"]["disk"], 0);
+        assert_eq!(
+            state.serve(model, &[]).post("/v1/messages", &body).1["reflexd"]["cache"]["disk"],
+            0
+        );
     }
 }
 
@@ -54,13 +94,32 @@ fn a_running_server_finds_what_is_warmed_for_its_client_s_key() {
     let state = State::new();
     let server = state.serve("qwen3", &[]);
     let record = json!({"path": "/v1/messages?beta=true", "headers": {"X-Api-Key": "one"}, "body": request("rust")});
-    warm(&state, "qwen3", &format!("{{\"path\": \"/v1/models\"}}\n{record}\n"), &[]).unwrap();
-    warm(&state, "qwen3", &json!([request("cuda")]).to_string(), &["--client-key", "two"]).unwrap();
+    warm(
+        &state,
+        "qwen3",
+        &format!("{{\"path\": \"/v1/models\"}}\n{record}\n"),
+        &[],
+    )
+    .unwrap();
+    warm(
+        &state,
+        "qwen3",
+        &json!([request("cuda")]).to_string(),
+        &["--client-key", "two"],
+    )
+    .unwrap();
     let is_warm = |(key, topic)| {
-        let (_, reply) = server.post_with("/v1/messages", &[("x-api-key", key)], request(topic).to_string().into());
+        let (_, reply) = server.post_with(
+            "/v1/messages",
+            &[("x-api-key", key)],
+            request(topic).to_string().into(),
+        );
         reply["reflexd"]["cache"]["disk"].as_u64() > Some(100)
     };
-    assert_eq!([("one", "rust"), ("two", "cuda"), ("two", "rust")].map(is_warm), [true, true, false]);
+    assert_eq!(
+        [("one", "rust"), ("two", "cuda"), ("two", "rust")].map(is_warm),
+        [true, true, false]
+    );
 }
 
 #[test]
@@ -68,16 +127,35 @@ fn what_cannot_be_warmed_is_named() {
     let (state, good) = (State::new(), request("rust").to_string());
     let cases: [(&str, &[&str], &str); 6] = [
         ("", &[], "it holds no request with a prompt"),
-        ("{\"messages\": [\n}", &[], "this is not JSON: expected value at line 2"),
-        ("\n[1]", &[], "line 2, item 1: a request must be a JSON object"),
-        (&format!("{good}\n{{\"messages\": 3}}"), &[], "line 2: `messages`"),
+        (
+            "{\"messages\": [\n}",
+            &[],
+            "this is not JSON: expected value at line 2",
+        ),
+        (
+            "\n[1]",
+            &[],
+            "line 2, item 1: a request must be a JSON object",
+        ),
+        (
+            &format!("{good}\n{{\"messages\": 3}}"),
+            &[],
+            "line 2: `messages`",
+        ),
         (&good, &["--disk-cache", "0"], "--disk-cache is 0"),
-        (&good, &["--disk-cache", "20KB"], "the disk cache holds only"),
+        (
+            &good,
+            &["--disk-cache", "20KB"],
+            "the disk cache holds only",
+        ),
     ];
     for (saved, flags, cause) in cases {
         let error = warm(&state, "qwen3", saved, flags).unwrap_err();
         assert!(
-            error.lines().last().is_some_and(|line| line.starts_with("error: ") && line.contains(cause)),
+            error
+                .lines()
+                .last()
+                .is_some_and(|line| line.starts_with("error: ") && line.contains(cause)),
             "{error}"
         );
     }

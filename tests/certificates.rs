@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use crate::support::learning::{MOST_DECISIONS, ask, ask_until, assert_kept, head, is_learned, setup, teacher};
+use crate::support::learning::{
+    MOST_DECISIONS, ask, ask_until, assert_kept, head, is_learned, setup, teacher,
+};
 use crate::support::{Server, copy_of, easy_case, eventually, one_question, with};
 
 fn answer(server: &Server, body: Value) -> Value {
@@ -19,14 +21,25 @@ fn a_rare_answer_is_never_lost_and_the_rest_stays_once_it_is_certified() {
     let server = setup(&upstream, "").start(&[]);
     let (rare, common) = (|n: usize| 2 * n, |n: usize| 2 * n + 1);
     for n in 0..800 {
-        assert_eq!(ask(&server, common(n))["reflexd"]["tier"], "frontier", "no one can tell what a `stop` looks like");
+        assert_eq!(
+            ask(&server, common(n))["reflexd"]["tier"],
+            "frontier",
+            "no one can tell what a `stop` looks like"
+        );
     }
-    assert!(head(&server)["sample_by_answer"][0].as_u64() > Some(500) && head(&server)["sample_by_answer"][1] == 0);
+    assert!(
+        head(&server)["sample_by_answer"][0].as_u64() > Some(500)
+            && head(&server)["sample_by_answer"][1] == 0
+    );
     let is_kept_in_round = |round: usize| {
         assert_eq!(ask(&server, rare(round))["choice"], "stop");
         (0..9).any(|n| ask(&server, common(9 * round + n))["reflexd"]["tier"] == "local")
     };
-    assert!((0..MOST_DECISIONS / 10).any(is_kept_in_round), "{}", head(&server));
+    assert!(
+        (0..MOST_DECISIONS / 10).any(is_kept_in_round),
+        "{}",
+        head(&server)
+    );
 }
 
 #[test]
@@ -38,9 +51,17 @@ fn a_state_unlike_the_others_goes_up_also_after_a_restart() {
     assert_eq!(server.terminate(), Some(0));
     let server = setup.start(&[]);
     assert_kept(&ask(&server, 1), 1);
-    for state in ["rm -rf /".to_owned(), "stop or retry? It is hard to say.".to_owned(), "retry. ".repeat(100)] {
+    for state in [
+        "rm -rf /".to_owned(),
+        "stop or retry? It is hard to say.".to_owned(),
+        "retry. ".repeat(100),
+    ] {
         let route = answer(&server, one_question(&state))["reflexd"].take();
-        assert_eq!([&route["reason"], &route["tier"]], ["unfamiliar", "frontier"], "{state}");
+        assert_eq!(
+            [&route["reason"], &route["tier"]],
+            ["unfamiliar", "frontier"],
+            "{state}"
+        );
     }
 }
 
@@ -84,7 +105,12 @@ fn a_head_belongs_to_the_content_of_its_models_and_not_to_their_names() {
     let upstream = teacher(Arc::default());
     let setup = setup(&upstream, "");
     let start = |judge: &Path, encoder: &Path| {
-        setup.start(&["--judge-model", judge.to_str().unwrap(), "--encoder-model", encoder.to_str().unwrap()])
+        setup.start(&[
+            "--judge-model",
+            judge.to_str().unwrap(),
+            "--encoder-model",
+            encoder.to_str().unwrap(),
+        ])
     };
     let (judge, encoder) = (copy_of("llama"), copy_of("bert"));
     let mut server = start(judge.path(), encoder.path());
@@ -96,8 +122,17 @@ fn a_head_belongs_to_the_content_of_its_models_and_not_to_their_names() {
         change_a_weight(swapped.path());
         let server = start(judge.path(), encoder.path());
         assert!((0..20).all(|n| ask(&server, n)["reflexd"]["reason"] == "unproven"));
-        assert_eq!([&head(&server)["id"], &head(&server)["stale"]], [&learned, &json!(true)]);
-        assert!(server.log.contains("not known to be for this judge and encoder"), "{}", server.log);
+        assert_eq!(
+            [&head(&server)["id"], &head(&server)["stale"]],
+            [&learned, &json!(true)]
+        );
+        assert!(
+            server
+                .log
+                .contains("not known to be for this judge and encoder"),
+            "{}",
+            server.log
+        );
         change_a_weight(swapped.path());
     }
     let (moved_judge, moved_encoder) = (copy_of("llama"), copy_of("bert"));
@@ -110,17 +145,35 @@ fn white_space_does_not_lose_a_head_and_a_real_change_is_logged() {
     let server = setup(&upstream, "").start(&[]);
     ask_until(&server, is_learned);
     let asking = |instructions: &str, criteria: Value| {
-        let question = json!({"type": "choice", "instructions": instructions, "criteria": criteria});
-        answer(&server, with(one_question(&easy_case(0).0), json!({"questions": {"q": question}})))
+        let question =
+            json!({"type": "choice", "instructions": instructions, "criteria": criteria});
+        answer(
+            &server,
+            with(
+                one_question(&easy_case(0).0),
+                json!({"questions": {"q": question}}),
+            ),
+        )
     };
     for instructions in ["What now? ", "\u{feff}What now?\r\n", "  What\u{a0} now?"] {
-        assert_kept(&asking(instructions, json!({"retry": " ", "stop": null})), 0);
+        assert_kept(
+            &asking(instructions, json!({"retry": " ", "stop": null})),
+            0,
+        );
     }
-    assert_eq!(asking("What now?", json!({"retry": null, " stop": null}))["reflexd"]["certified"], true);
+    assert_eq!(
+        asking("What now?", json!({"retry": null, " stop": null}))["reflexd"]["certified"],
+        true
+    );
 
     for _ in 0..3 {
-        assert_eq!(asking("what now", json!({"retry": null, "stop": null}))["reflexd"]["certified"], false);
+        assert_eq!(
+            asking("what now", json!({"retry": null, "stop": null}))["reflexd"]["certified"],
+            false
+        );
     }
     let resembles = format!("it resembles {}", head(&server)["id"].as_str().unwrap());
-    eventually("the log says why", || server.later_log().contains(&resembles));
+    eventually("the log says why", || {
+        server.later_log().contains(&resembles)
+    });
 }

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
 use crate::support::{
-    ALL_TYPES, Expected, Server, State, copy_of, emulator, has_real_gpu, one_question, probe, random_prompt, serve,
-    tiny, with,
+    ALL_TYPES, Expected, Server, State, copy_of, emulator, has_real_gpu, one_question, probe,
+    random_prompt, serve, tiny, with,
 };
 
 /// On the emulator, `cuda:1` runs threads backwards.
@@ -16,9 +16,13 @@ fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
     let mut command = serve(tiny(architecture), arguments);
     if has_real_gpu() {
         let is_ours = |name: &str| name.starts_with("REFLEXD_") || name.starts_with("HF_");
-        command.envs(std::env::vars().filter(|(name, _)| !is_ours(name))).args(["--device", "cuda"]);
+        command
+            .envs(std::env::vars().filter(|(name, _)| !is_ours(name)))
+            .args(["--device", "cuda"]);
     } else {
-        command.env("LD_LIBRARY_PATH", emulator()).args(["--device", device]);
+        command
+            .env("LD_LIBRARY_PATH", emulator())
+            .args(["--device", device]);
     }
     command.envs([("REFLEXD_KV_MEMORY", "64MiB"), ("REFLEXD_SPECULATE", "off")]);
     command
@@ -27,14 +31,23 @@ fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
 /// The differences between two replies in rising order, over the five likeliest tokens of the second at every position.
 fn differences(actual: &Value, expected: &Value) -> Vec<f64> {
     let positions = |reply: &Value| -> Vec<Value> {
-        let lists = reply["choices"].as_array().unwrap().iter().map(|choice| &choice["logprobs"]["top_logprobs"]);
-        lists.flat_map(|list| list.as_array().unwrap().clone()).filter(Value::is_object).collect()
+        let lists = reply["choices"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|choice| &choice["logprobs"]["top_logprobs"]);
+        lists
+            .flat_map(|list| list.as_array().unwrap().clone())
+            .filter(Value::is_object)
+            .collect()
     };
     let (actual, expected) = (positions(actual), positions(expected));
     assert!(actual.len() == expected.len() && !actual.is_empty());
     let differences = actual.iter().zip(&expected).flat_map(|(actual, expected)| {
         let best = expected.as_object().unwrap().iter().take(5);
-        best.map(move |(token, logprob)| (logprob_of(actual, token) - logprob.as_f64().unwrap()).abs())
+        best.map(move |(token, logprob)| {
+            (logprob_of(actual, token) - logprob.as_f64().unwrap()).abs()
+        })
     });
     let mut differences: Vec<f64> = differences.collect();
     differences.sort_by(f64::total_cmp);
@@ -43,11 +56,21 @@ fn differences(actual: &Value, expected: &Value) -> Vec<f64> {
 
 /// A token that is not listed is at most as likely as the last that is.
 fn logprob_of(listed: &Value, token: &str) -> f64 {
-    listed.get(token).or(listed.as_object().unwrap().values().next_back()).unwrap().as_f64().unwrap()
+    listed
+        .get(token)
+        .or(listed.as_object().unwrap().values().next_back())
+        .unwrap()
+        .as_f64()
+        .unwrap()
 }
 
 fn assert_matches_the_cpu(architecture: &str, device: &str, flags: &[&str]) {
-    assert_within(f64::max(0.1, 2.0 * Expected::of(architecture).bf16_error), architecture, device, flags);
+    assert_within(
+        f64::max(0.1, 2.0 * Expected::of(architecture).bf16_error),
+        architecture,
+        device,
+        flags,
+    );
 }
 
 /// Rounding can send a token to another expert, which has no bound but must stay rare. Where each takes all, it cannot.
@@ -55,36 +78,66 @@ fn assert_experts_match_the_cpu(architecture: &str, device: &str) {
     assert_within(f64::INFINITY, architecture, device, &[]);
     let folder = copy_of(architecture);
     let config = fs::read_to_string(folder.path().join("config.json")).unwrap();
-    let all = |config: String, key| config.replace(&format!("\"{key}\": "), &format!("\"{key}\": 5, \"was\": "));
+    let all = |config: String, key| {
+        config.replace(&format!("\"{key}\": "), &format!("\"{key}\": 5, \"was\": "))
+    };
     fs::write(
         folder.path().join("config.json"),
-        ["num_experts_per_tok", "top_k_experts"].into_iter().fold(config, all),
+        ["num_experts_per_tok", "top_k_experts"]
+            .into_iter()
+            .fold(config, all),
     )
     .unwrap();
     assert_within(0.1, folder.path().to_str().unwrap(), device, &[]);
 }
 
 fn assert_within(tolerance: f64, architecture: &str, device: &str, flags: &[&str]) {
-    let tokens = &Expected::of(if architecture == "mistral" { architecture } else { "llama" }).tokens;
+    let tokens = &Expected::of(if architecture == "mistral" {
+        architecture
+    } else {
+        "llama"
+    })
+    .tokens;
     let cpu = Server::tiny(architecture, flags);
     let trace = NamedTempFile::new().unwrap();
-    let gpu = Server::start(on_gpu(architecture, device, flags).env("REFLEXD_EMULATOR_TRACE", trace.path()));
+    let gpu = Server::start(
+        on_gpu(architecture, device, flags).env("REFLEXD_EMULATOR_TRACE", trace.path()),
+    );
     assert!(gpu.log.contains(" on cuda:"), "{}", gpu.log);
 
     // The bias makes both generate the same tokens, and does not enter the log-probabilities.
     let decode = json!({"max_tokens": 40, "logit_bias": {"70": 100}});
     let branch = [&tokens[..300], &tokens[..25]].concat();
     // A recurrent model resumes only at a snapshot, and leaves one where it has missed one.
-    let hits = if cpu.log.contains("recurrent states") { [0, 0, 549] } else { [549, 19 + 300 + 469, 549] };
+    let hits = if cpu.log.contains("recurrent states") {
+        [0, 0, 549]
+    } else {
+        [549, 19 + 300 + 469, 549]
+    };
     let cases = [
-        ("prefill", json!({"prompt": tokens, "echo": true, "max_tokens": 0}), 0),
-        ("decode after a hit", with(json!({"prompt": tokens[..550]}), decode.clone()), hits[0]),
+        (
+            "prefill",
+            json!({"prompt": tokens, "echo": true, "max_tokens": 0}),
+            0,
+        ),
+        (
+            "decode after a hit",
+            with(json!({"prompt": tokens[..550]}), decode.clone()),
+            hits[0],
+        ),
         (
             "a ragged batch of hits",
-            with(json!({"prompt": [tokens[..20], branch, tokens[..470]]}), decode.clone()),
+            with(
+                json!({"prompt": [tokens[..20], branch, tokens[..470]]}),
+                decode.clone(),
+            ),
             hits[1],
         ),
-        ("a repeat", json!({"prompt": tokens[..550], "max_tokens": 1}), hits[2]),
+        (
+            "a repeat",
+            json!({"prompt": tokens[..550], "max_tokens": 1}),
+            hits[2],
+        ),
     ];
     for (case, body, cached) in cases {
         let body = with(body, json!({"logprobs": 20}));
@@ -94,11 +147,23 @@ fn assert_within(tolerance: f64, architecture: &str, device: &str, flags: &[&str
         println!(
             "{architecture} {flags:?}, {case}: largest difference {difference:.4} of {tolerance:.4} allowed, {usual:.4} for 19 in 20"
         );
-        assert!(difference <= tolerance && usual <= 0.1, "{architecture} {flags:?} is off by {difference} in {case}");
-        assert!(reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() >= Some(cached), "{case}");
+        assert!(
+            difference <= tolerance && usual <= 0.1,
+            "{architecture} {flags:?} is off by {difference} in {case}"
+        );
+        assert!(
+            reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() >= Some(cached),
+            "{case}"
+        );
     }
-    let replays = fs::read_to_string(trace.path()).unwrap().matches("cuGraphLaunch").count();
-    assert!(replays >= 70 || has_real_gpu(), "only {replays} of about 80 decode steps were graphs");
+    let replays = fs::read_to_string(trace.path())
+        .unwrap()
+        .matches("cuGraphLaunch")
+        .count();
+    assert!(
+        replays >= 70 || has_real_gpu(),
+        "only {replays} of about 80 decode steps were graphs"
+    );
 }
 
 #[test]
@@ -160,14 +225,30 @@ fn eight_bit_keys_and_values_match_the_cpu() {
 #[test]
 fn drafts_of_streams_on_one_prefix_match_the_cpu() {
     for architecture in ["qwen3", "qwen3_5"] {
-        let (tokens, tolerance) = (&Expected::of("llama").tokens, 2.0 * Expected::of(architecture).bf16_error);
-        let prompt = |own: usize| [&tokens[..300], &tokens[400..own], &[70; 30], &tokens[..9], &[70; 29]].concat();
+        let (tokens, tolerance) = (
+            &Expected::of("llama").tokens,
+            2.0 * Expected::of(architecture).bf16_error,
+        );
+        let prompt = |own: usize| {
+            [
+                &tokens[..300],
+                &tokens[400..own],
+                &[70; 30],
+                &tokens[..9],
+                &[70; 29],
+            ]
+            .concat()
+        };
         let prompts = [410, 433, 470].map(prompt);
-        let body = json!({"prompt": prompts, "max_tokens": 30, "logit_bias": {"70": 100}, "logprobs": 20});
+        let body =
+            json!({"prompt": prompts, "max_tokens": 30, "logit_bias": {"70": 100}, "logprobs": 20});
         let gpu = Server::start(&mut on_gpu(architecture, "cuda:0", &["--speculate", "on"]));
         let cpu = Server::tiny(architecture, &["--speculate", "off"]);
         let all = differences(&gpu.complete(body.clone()), &cpu.complete(body));
-        assert!(all[all.len() - 1] <= tolerance && all[all.len() * 19 / 20] <= 0.1, "{architecture}: {all:?}");
+        assert!(
+            all[all.len() - 1] <= tolerance && all[all.len() * 19 / 20] <= 0.1,
+            "{architecture}: {all:?}"
+        );
         assert!(gpu.metric("accepted_tokens") > 0.0, "{architecture}");
     }
 }
@@ -184,12 +265,19 @@ fn round_trips_to_the_host_and_the_disk_change_no_bit() {
     for (model, memory, context, last_file) in kinds {
         let (state, prompt) = (State::new(), random_prompt(1, 993));
         let start = |flags: &[&str]| {
-            Server::start(&mut state.use_in(on_gpu(model, "cuda:0", &[flags, &["--context", context]].concat())))
+            Server::start(&mut state.use_in(on_gpu(
+                model,
+                "cuda:0",
+                &[flags, &["--context", context]].concat(),
+            )))
         };
         let server = start(&["--kv-memory", memory, "--host-cache", "64MiB"]);
         let resume = |server: &Server, tier: &str| {
             let (reply, cache) = probe(server, &prompt);
-            assert!(cache["computed"] == 1 && cache[tier].as_u64() > Some(0), "{model} from the {tier}: {cache}");
+            assert!(
+                cache["computed"] == 1 && cache[tier].as_u64() > Some(0),
+                "{model} from the {tier}: {cache}"
+            );
             reply
         };
         probe(&server, &prompt);
@@ -197,23 +285,38 @@ fn round_trips_to_the_host_and_the_disk_change_no_bit() {
         state.wait_for(1, last_file);
         // A prefix that has been reused outlasts one-off prompts, unless they need its pages.
         let longest = context.parse::<usize>().unwrap() - 24;
-        (2..).take(3000 / longest).for_each(|seed| _ = probe(&server, &random_prompt(seed, longest)));
+        (2..)
+            .take(3000 / longest)
+            .for_each(|seed| _ = probe(&server, &random_prompt(seed, longest)));
         assert_eq!(resume(&server, "host"), expected, "{model}");
         drop(server);
         assert_eq!(resume(&start(&[]), "disk"), expected, "{model}");
-        assert_eq!(probe(&state.serve(model, &[]), &prompt).1["disk"], 0, "the CPU took the GPU's pages");
+        assert_eq!(
+            probe(&state.serve(model, &[]), &prompt).1["disk"],
+            0,
+            "the CPU took the GPU's pages"
+        );
     }
 }
 
 #[test]
 fn a_judge_beside_the_served_model_decides_as_on_the_cpu() {
-    let gpu = Server::start(&mut on_gpu("llama", "cuda:0", &["--judge-model", tiny("qwen3").to_str().unwrap()]));
+    let gpu = Server::start(&mut on_gpu(
+        "llama",
+        "cuda:0",
+        &["--judge-model", tiny("qwen3").to_str().unwrap()],
+    ));
     let stop = |server: &Server| {
-        server.decide(one_question("It failed."))["answers"]["q"]["probabilities"]["stop"].as_f64().unwrap()
+        server.decide(one_question("It failed."))["answers"]["q"]["probabilities"]["stop"]
+            .as_f64()
+            .unwrap()
     };
     assert!((stop(&gpu) - stop(&Server::tiny("qwen3", &[]))).abs() < 0.01);
     assert_eq!(gpu.log.matches(" on cuda:").count(), 2, "{}", gpu.log);
-    assert_eq!(gpu.complete(json!({"prompt": "a", "max_tokens": 1}))["usage"]["completion_tokens"], 1);
+    assert_eq!(
+        gpu.complete(json!({"prompt": "a", "max_tokens": 1}))["usage"]["completion_tokens"],
+        1
+    );
 }
 
 /// Asking for log-probabilities moves the draw to the host.
@@ -226,7 +329,10 @@ fn the_device_draws_what_the_host_would() {
         json!({"min_p": 0.1, "presence_penalty": 1}),
     ];
     for settings in settings {
-        let body = with(json!({"prompt": [9], "max_tokens": 16, "seed": 1, "ignore_eos": true}), settings);
+        let body = with(
+            json!({"prompt": [9], "max_tokens": 16, "seed": 1, "ignore_eos": true}),
+            settings,
+        );
         let text = |body| server.complete(body)["choices"][0]["text"].clone();
         assert_eq!(text(body.clone()), text(with(body, json!({"logprobs": 0}))));
     }
@@ -235,43 +341,74 @@ fn the_device_draws_what_the_host_would() {
 #[test]
 fn on_the_emulator_a_decode_step_is_one_upload_one_graph_one_token_and_one_wait() {
     let trace = NamedTempFile::new().unwrap();
-    let server = Server::start(on_gpu("qwen2", "cuda:0", &[]).env("REFLEXD_EMULATOR_TRACE", trace.path()));
+    let server =
+        Server::start(on_gpu("qwen2", "cuda:0", &[]).env("REFLEXD_EMULATOR_TRACE", trace.path()));
     // The reply crosses pages, and its attention is split more and more.
-    let body =
-        json!({"prompt": Expected::of("qwen2").tokens[..150], "max_tokens": 70, "ignore_eos": true, "temperature": 0});
+    let body = json!({"prompt": Expected::of("qwen2").tokens[..150], "max_tokens": 70, "ignore_eos": true, "temperature": 0});
     server.complete(body);
     let trace = fs::read_to_string(trace.path()).unwrap();
     let (_, from_the_capture) = trace.split_once("cuGraphLaunch 0\n").unwrap();
-    let calls: Vec<&str> =
-        from_the_capture.lines().filter(|call| !call.starts_with("cuCtxSetCurrent")).skip(2).collect();
+    let calls: Vec<&str> = from_the_capture
+        .lines()
+        .filter(|call| !call.starts_with("cuCtxSetCurrent"))
+        .skip(2)
+        .collect();
     assert_eq!(calls.len(), 4 * 67);
     for step in calls.chunks(4) {
         assert!(step[0].starts_with("cuMemcpyHtoDAsync"), "{step:?}");
-        assert_eq!(step[1..], ["cuGraphLaunch 0", "cuMemcpyDtoHAsync_v2 4", "cuStreamSynchronize 0"]);
+        assert_eq!(
+            step[1..],
+            [
+                "cuGraphLaunch 0",
+                "cuMemcpyDtoHAsync_v2 4",
+                "cuStreamSynchronize 0"
+            ]
+        );
     }
 }
 
 #[test]
 fn on_the_emulator_a_decode_step_takes_all_its_rows_in_one_copy_that_starts_before_the_step() {
     let trace = NamedTempFile::new().unwrap();
-    let server =
-        Server::start(on_gpu("memory", "cuda:0", &["--tables", "host"]).env("REFLEXD_EMULATOR_TRACE", trace.path()));
+    let server = Server::start(
+        on_gpu("memory", "cuda:0", &["--tables", "host"])
+            .env("REFLEXD_EMULATOR_TRACE", trace.path()),
+    );
     server.complete(json!({"prompt": [9], "max_tokens": 20, "ignore_eos": true, "seed": 1}));
     let trace = fs::read_to_string(trace.path()).unwrap();
     let step = trace.rsplit("cuStreamSynchronize 0\n").nth(1).unwrap();
     let is_work = |call: &&str| {
-        ["cuMemcpy", "cuGraphLaunch", "cuLaunch", "cuStreamWaitEvent"].iter().any(|name| call.starts_with(name))
+        ["cuMemcpy", "cuGraphLaunch", "cuLaunch", "cuStreamWaitEvent"]
+            .iter()
+            .any(|name| call.starts_with(name))
     };
     let calls: Vec<&str> = step.lines().filter(is_work).collect();
     // A row of 36 numbers and four of 12, each padded to whole chunks of bf16. Then come the step's other inputs.
-    assert_eq!(calls[..2], ["cuStreamWaitEvent 0", "cuMemcpyHtoDAsync_v2 208"]);
-    assert_eq!(calls[3..], ["cuStreamWaitEvent 0", "cuGraphLaunch 0", "cuMemcpyDtoHAsync_v2 4"]);
+    assert_eq!(
+        calls[..2],
+        ["cuStreamWaitEvent 0", "cuMemcpyHtoDAsync_v2 208"]
+    );
+    assert_eq!(
+        calls[3..],
+        [
+            "cuStreamWaitEvent 0",
+            "cuGraphLaunch 0",
+            "cuMemcpyDtoHAsync_v2 4"
+        ]
+    );
 }
 
 #[test]
 fn on_the_emulator_a_fault_fails_its_request_and_ends_the_server() {
-    let mut server = Server::start(on_gpu("llama", "cuda:0", &[]).env("REFLEXD_EMULATOR_BREAK", "gated_silu"));
+    let mut server =
+        Server::start(on_gpu("llama", "cuda:0", &[]).env("REFLEXD_EMULATOR_BREAK", "gated_silu"));
     let (status, body) = server.post("/v1/completions", json!({"prompt": "a"}));
-    assert!(status == 500 && body.to_string().contains("the GPU failed: an illegal memory access"), "{body}");
+    assert!(
+        status == 500
+            && body
+                .to_string()
+                .contains("the GPU failed: an illegal memory access"),
+        "{body}"
+    );
     assert_eq!(server.wait_for_exit(), Some(1));
 }

@@ -16,45 +16,112 @@ fn on(device: &str) -> Command {
 }
 
 fn doctor(variables: &[(&str, &str)]) -> String {
-    let output =
-        binary().arg("doctor").env("LD_LIBRARY_PATH", emulator()).envs(variables.iter().copied()).output().unwrap();
+    let output = binary()
+        .arg("doctor")
+        .env("LD_LIBRARY_PATH", emulator())
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{output:?}");
     String::from_utf8(output.stdout).unwrap()
 }
 
 #[track_caller]
 fn assert_says(text: &str, parts: &[&str]) {
-    assert!(parts.iter().all(|part| text.contains(part)), "expected {parts:?} in: {text}");
+    assert!(
+        parts.iter().all(|part| text.contains(part)),
+        "expected {parts:?} in: {text}"
+    );
 }
 
 #[test]
 fn auto_takes_a_usable_gpu_and_sizes_the_cache_from_its_memory() {
-    let log = |memory: &str| Server::start(on("auto").env("REFLEXD_EMULATOR_MEMORY_MIB", memory)).log.clone();
-    assert_says(&log("1024"), &["on cuda:0 (Emulated device, not a GPU, sm_86", "KV cache up to 48"]);
-    assert_says(&doctor(&[("REFLEXD_EMULATOR_DRIVER", "12020")]), &["libcublas.so.12", "auto takes cuda:0"]);
+    let log = |memory: &str| {
+        Server::start(on("auto").env("REFLEXD_EMULATOR_MEMORY_MIB", memory))
+            .log
+            .clone()
+    };
+    assert_says(
+        &log("1024"),
+        &[
+            "on cuda:0 (Emulated device, not a GPU, sm_86",
+            "KV cache up to 48",
+        ],
+    );
+    assert_says(
+        &doctor(&[("REFLEXD_EMULATOR_DRIVER", "12020")]),
+        &["libcublas.so.12", "auto takes cuda:0"],
+    );
     assert_says(&log("4096"), &["KV cache up to 3.2 GiB"]);
-    assert_says(&doctor(&[]), &["kernels", "CUDA 13.0", "cuda:1", "free of 4.0 GiB", "13.0.0 (", "auto takes cuda:0"]);
+    assert_says(
+        &doctor(&[]),
+        &[
+            "kernels",
+            "CUDA 13.0",
+            "cuda:1",
+            "free of 4.0 GiB",
+            "13.0.0 (",
+            "auto takes cuda:0",
+        ],
+    );
 }
 
 #[test]
 fn an_unusable_gpu_is_explained_and_only_auto_falls_back() {
     for (variable, problem, cure) in [
-        (("CUDA_VISIBLE_DEVICES", ""), "no CUDA-capable device", "CUDA_VISIBLE_DEVICES"),
-        (("REFLEXD_EMULATOR_DRIVER", "11080"), "driver is too old (CUDA 11.8)", "driver 535 or later"),
-        (("REFLEXD_EMULATOR_CAPABILITY", "75"), "sm_75", "needs sm_80"),
-        (("REFLEXD_EMULATOR_MEMORY_MIB", "50"), "memory is full", "nvidia-smi"),
-        (("REFLEXD_EMULATOR_MEMORY_MIB", "400"), "memory is full", "nvidia-smi"),
-        (("REFLEXD_EMULATOR_BREAK", "gather_rows"), "a trial product", "update cuBLAS"),
+        (
+            ("CUDA_VISIBLE_DEVICES", ""),
+            "no CUDA-capable device",
+            "CUDA_VISIBLE_DEVICES",
+        ),
+        (
+            ("REFLEXD_EMULATOR_DRIVER", "11080"),
+            "driver is too old (CUDA 11.8)",
+            "driver 535 or later",
+        ),
+        (
+            ("REFLEXD_EMULATOR_CAPABILITY", "75"),
+            "sm_75",
+            "needs sm_80",
+        ),
+        (
+            ("REFLEXD_EMULATOR_MEMORY_MIB", "50"),
+            "memory is full",
+            "nvidia-smi",
+        ),
+        (
+            ("REFLEXD_EMULATOR_MEMORY_MIB", "400"),
+            "memory is full",
+            "nvidia-smi",
+        ),
+        (
+            ("REFLEXD_EMULATOR_BREAK", "gather_rows"),
+            "a trial product",
+            "update cuBLAS",
+        ),
     ] {
-        assert_says(&failure(on("cuda").envs([variable])), &["cannot use cuda:0", problem, cure]);
+        assert_says(
+            &failure(on("cuda").envs([variable])),
+            &["cannot use cuda:0", problem, cure],
+        );
         let log = Server::start(on("auto").envs([variable])).log.clone();
-        assert_says(log.lines().next().unwrap(), &["not using a GPU", problem, cure]);
+        assert_says(
+            log.lines().next().unwrap(),
+            &["not using a GPU", problem, cure],
+        );
         assert_says(&log, &["on the CPU"]);
         assert_says(&doctor(&[variable]), &[problem, cure, "auto takes cpu"]);
     }
     assert_says(&failure(&mut on("cuda:2")), &["there is no GPU cuda:2"]);
     // With a real driver here, this hides its GPUs. Without one, it is the driver that is missed.
-    assert_says(&failure(on("cuda").env_remove("LD_LIBRARY_PATH").env("CUDA_VISIBLE_DEVICES", "")), &["NVIDIA driver"]);
+    assert_says(
+        &failure(
+            on("cuda")
+                .env_remove("LD_LIBRARY_PATH")
+                .env("CUDA_VISIBLE_DEVICES", ""),
+        ),
+        &["NVIDIA driver"],
+    );
 }
 
 #[test]
@@ -62,21 +129,34 @@ fn cublas_is_found_in_a_toolkit_or_among_python_packages() {
     let folder = TempDir::new().unwrap();
     let place = |subfolder: &str, library: &str| {
         fs::create_dir_all(folder.path().join(subfolder)).unwrap();
-        symlink(emulator().join(library), folder.path().join(subfolder).join(library)).unwrap();
+        symlink(
+            emulator().join(library),
+            folder.path().join(subfolder).join(library),
+        )
+        .unwrap();
     };
     place("driver", "libcuda.so");
     place("toolkit/lib64", "libcublas.so.13");
     place("packages/nvidia/cu13/lib", "libcublas.so.13");
-    let [driver, toolkit, packages] =
-        ["driver", "toolkit", "packages"].map(|name| folder.path().join(name).display().to_string());
+    let [driver, toolkit, packages] = ["driver", "toolkit", "packages"]
+        .map(|name| folder.path().join(name).display().to_string());
     let python = folder.path().join("packages/python3");
     fs::write(&python, format!("#!/bin/sh\necho\necho '{packages}'\n")).unwrap();
     fs::set_permissions(&python, fs::Permissions::from_mode(0o755)).unwrap();
 
     let with_driver_and = |name, value| doctor(&[("LD_LIBRARY_PATH", &driver), (name, value)]);
-    assert_says(&with_driver_and("CUDA_HOME", &toolkit), &["toolkit/lib64/libcublas.so.13", "auto takes cuda:0"]);
-    assert_says(&with_driver_and("PATH", &packages), &["nvidia/cu13/lib/libcublas.so.13", "auto takes cuda:0"]);
-    assert_says(&with_driver_and("PATH", &driver), &["`pip install nvidia-cublas`", "auto takes cpu"]);
+    assert_says(
+        &with_driver_and("CUDA_HOME", &toolkit),
+        &["toolkit/lib64/libcublas.so.13", "auto takes cuda:0"],
+    );
+    assert_says(
+        &with_driver_and("PATH", &packages),
+        &["nvidia/cu13/lib/libcublas.so.13", "auto takes cuda:0"],
+    );
+    assert_says(
+        &with_driver_and("PATH", &driver),
+        &["`pip install nvidia-cublas`", "auto takes cpu"],
+    );
     // cuBLAS 13 is at hand, and this driver cannot run it.
     assert_says(
         &doctor(&[
@@ -95,10 +175,16 @@ fn what_does_not_fit_on_the_gpu_is_refused_even_by_auto() {
         &failure(on("auto").env("REFLEXD_EMULATOR_MEMORY_MIB", "482")),
         &["too little GPU memory", "--device cpu"],
     );
-    assert_says(&failure(on("cuda").args(["--kv-memory", "5GiB"])), &["too little GPU memory: --kv-memory is 5.0 GiB"]);
+    assert_says(
+        &failure(on("cuda").args(["--kv-memory", "5GiB"])),
+        &["too little GPU memory: --kv-memory is 5.0 GiB"],
+    );
 
     let folder = copy_of("llama");
     let mut command = serve(folder.path(), &["--device", "cuda"]);
     edit_json(&folder.path().join("config.json"), json!({"head_dim": 514}));
-    assert_says(&failure(command.env("LD_LIBRARY_PATH", emulator())), &["heads of up to 512", "--device cpu"]);
+    assert_says(
+        &failure(command.env("LD_LIBRARY_PATH", emulator())),
+        &["heads of up to 512", "--device cpu"],
+    );
 }

@@ -6,7 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use reflexd_compute::InstructionSet;
 use serde_json::{Value, json};
 
-use crate::support::{Server, State, eventually, files_under, probe, random_prompt, repository, serve, tiny};
+use crate::support::{
+    Server, State, eventually, files_under, probe, random_prompt, repository, serve, tiny,
+};
 
 /// Of a prompt of 1,000 tokens: the last file that each kind of model writes, and the tokens that it then restores.
 pub(crate) const KINDS: [(&str, &str, u64); 4] = [
@@ -18,7 +20,10 @@ pub(crate) const KINDS: [(&str, &str, u64); 4] = [
 
 #[test]
 fn after_a_kill_the_prompt_comes_from_the_disk_and_the_reply_has_the_same_bits() {
-    for ((model, last_file, restored), bits) in KINDS.into_iter().flat_map(|kind| [(kind, "16"), (kind, "8")]) {
+    for ((model, last_file, restored), bits) in KINDS
+        .into_iter()
+        .flat_map(|kind| [(kind, "16"), (kind, "8")])
+    {
         let (state, prompt, flags) = (State::new(), random_prompt(1, 1000), ["--kv-bits", bits]);
         let first = state.serve(model, &flags);
         let (cold, _) = probe(&first, &prompt);
@@ -32,13 +37,18 @@ fn after_a_kill_the_prompt_comes_from_the_disk_and_the_reply_has_the_same_bits()
 
 #[test]
 fn what_memory_has_lost_comes_back_without_a_restart() {
-    for ((model, last_file, restored), memory) in KINDS.into_iter().zip(["400KiB", "1MiB", "4MiB", "140KiB"]) {
+    for ((model, last_file, restored), memory) in
+        KINDS.into_iter().zip(["400KiB", "1MiB", "4MiB", "140KiB"])
+    {
         let state = State::new();
         let server = state.serve(model, &["--kv-memory", memory]);
         let cold = [1, 2, 3, 4].map(|seed| probe(&server, &random_prompt(seed, 1000)).0);
         state.wait_for(1, last_file);
         let (warm, cache) = probe(&server, &random_prompt(1, 1000));
-        assert!(warm == cold[0] && cache["computed"] == 1000 - restored && cache["disk"] != 0, "{model}: {cache}");
+        assert!(
+            warm == cold[0] && cache["computed"] == 1000 - restored && cache["disk"] != 0,
+            "{model}: {cache}"
+        );
     }
 }
 
@@ -50,8 +60,10 @@ fn entries_and_their_folders_are_private() {
     state.wait_for(1, ".state");
     drop(server);
     for file in files_under(&state.path().join("cache")) {
-        let modes =
-            file.ancestors().take(3).map(|path| format!("{:o}", fs::metadata(path).unwrap().permissions().mode()));
+        let modes = file
+            .ancestors()
+            .take(3)
+            .map(|path| format!("{:o}", fs::metadata(path).unwrap().permissions().mode()));
         assert_eq!(modes.collect::<Vec<_>>(), ["100600", "40700", "40700"]);
     }
 }
@@ -62,9 +74,10 @@ fn other_settings_and_other_keys_find_nothing() {
     let from_disk = |model: &str, flags: &[&str], key: &str| {
         let (server, stored) = (state.serve(model, flags), state.entries(".page").len());
         let body = json!({"prompt": prompt, "max_tokens": 1}).to_string();
-        let tokens =
-            server.post_with("/v1/completions", &[("x-api-key", key)], body.into()).1["reflexd"]["cache"]["disk"]
-                .as_u64();
+        let tokens = server
+            .post_with("/v1/completions", &[("x-api-key", key)], body.into())
+            .1["reflexd"]["cache"]["disk"]
+            .as_u64();
         state.wait_for(stored + if tokens == Some(0) { 3 } else { 0 }, ".page");
         tokens.unwrap()
     };
@@ -73,7 +86,10 @@ fn other_settings_and_other_keys_find_nothing() {
     assert_eq!(from_disk("llama", &["--quant", "q8_0"], "a"), 0);
     assert_eq!(from_disk("llama", &["--kv-bits", "8"], "a"), 0);
     assert_eq!(from_disk("qwen2", &[], "a"), 0);
-    assert_eq!(from_disk("llama", &["--threads", "1", "--context", "500"], "a"), 96);
+    assert_eq!(
+        from_disk("llama", &["--threads", "1", "--context", "500"], "a"),
+        96
+    );
 }
 
 #[test]
@@ -83,14 +99,30 @@ fn a_limit_keeps_the_latest_prompts_whole() {
     for seed in 1..=5 {
         let before = state.entries("-960+32.page");
         probe(&server, &random_prompt(seed, 1000));
-        eventually("the prompt is stored", || state.entries("-960+32.page").iter().any(|new| !before.contains(new)));
+        eventually("the prompt is stored", || {
+            state
+                .entries("-960+32.page")
+                .iter()
+                .any(|new| !before.contains(new))
+        });
     }
-    let size =
-        || state.entries(".page").iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum::<u64>();
-    eventually("the folder is within its limit", || (1 << 19..=1 << 20).contains(&size()));
+    let size = || {
+        state
+            .entries(".page")
+            .iter()
+            .filter_map(|file| file.metadata().ok())
+            .map(|file| file.len())
+            .sum::<u64>()
+    };
+    eventually("the folder is within its limit", || {
+        (1 << 19..=1 << 20).contains(&size())
+    });
     drop(server);
     let server = state.serve("llama", &[]);
-    assert_eq!([5, 4, 1].map(|seed| probe(&server, &random_prompt(seed, 1000)).1["disk"].take()), [992, 992, 0]);
+    assert_eq!(
+        [5, 4, 1].map(|seed| probe(&server, &random_prompt(seed, 1000)).1["disk"].take()),
+        [992, 992, 0]
+    );
 }
 
 #[test]
@@ -102,9 +134,14 @@ fn what_has_been_unused_for_seven_days_is_removed() {
         assert_eq!(server.terminate(), Some(0));
     };
     let let_days_pass = |days: u64| {
-        for file in state.entries(".page").iter().map(|path| fs::File::open(path).unwrap()) {
+        for file in state
+            .entries(".page")
+            .iter()
+            .map(|path| fs::File::open(path).unwrap())
+        {
             let modified = file.metadata().unwrap().modified().unwrap();
-            file.set_modified(modified - std::time::Duration::from_hours(24 * days)).unwrap();
+            file.set_modified(modified - std::time::Duration::from_hours(24 * days))
+                .unwrap();
         }
     };
     let pages_after_a_start = |flags: &[&str]| {
@@ -118,14 +155,23 @@ fn what_has_been_unused_for_seven_days_is_removed() {
     let_days_pass(2);
     assert_eq!(pages_after_a_start(&[]), 3);
     let_days_pass(100);
-    assert_eq!(["0", "103"].map(|days| pages_after_a_start(&["--disk-cache-days", days])), [3, 3]);
-    assert_eq!(pages_after_a_start(&["--disk-cache-days", "101", "--disk-cache", "0"]), 0);
+    assert_eq!(
+        ["0", "103"].map(|days| pages_after_a_start(&["--disk-cache-days", days])),
+        [3, 3]
+    );
+    assert_eq!(
+        pages_after_a_start(&["--disk-cache-days", "101", "--disk-cache", "0"]),
+        0
+    );
 }
 
 #[test]
 fn with_a_limit_of_zero_nothing_is_written() {
     let state = State::new();
-    probe(&state.serve("llama", &["--disk-cache", "0"]), &random_prompt(1, 1000));
+    probe(
+        &state.serve("llama", &["--disk-cache", "0"]),
+        &random_prompt(1, 1000),
+    );
     assert!(!state.path().join("cache").exists());
 }
 
@@ -134,7 +180,9 @@ fn it_is_on_by_default_in_the_home_folder() {
     let home = State::new();
     let server = Server::start(serve(tiny("llama"), &[]).env("HOME", home.path()));
     probe(&server, &random_prompt(1, 100));
-    eventually("pages are stored", || files_under(&home.path().join(".local/state/reflexd/cache")).len() >= 3);
+    eventually("pages are stored", || {
+        files_under(&home.path().join(".local/state/reflexd/cache")).len() >= 3
+    });
 }
 
 /// If this finds other bits, a change has moved the kernels' rounding, and must raise their `NUMERICS`.
@@ -142,12 +190,24 @@ fn it_is_on_by_default_in_the_home_folder() {
 fn entries_of_format_1_are_read() {
     let (state, stored) = (State::new(), repository().join("tests/formats/cache-1"));
     for file in files_under(&stored) {
-        let copy = state.path().join("cache").join(file.strip_prefix(&stored).unwrap());
-        fs::create_dir_all(copy.parent().unwrap()).and_then(|()| fs::copy(&file, copy)).unwrap();
+        let copy = state
+            .path()
+            .join("cache")
+            .join(file.strip_prefix(&stored).unwrap());
+        fs::create_dir_all(copy.parent().unwrap())
+            .and_then(|()| fs::copy(&file, copy))
+            .unwrap();
     }
     let prompt: Vec<u32> = (20..90).collect();
     let (reply, cache) = probe(&state.serve("llama", &[]), &prompt);
     assert_eq!(reply, probe(&Server::tiny("llama", &[]), &prompt).0);
-    let has_the_same_kernels = InstructionSet::best().to_string() != InstructionSet::PORTABLE.to_string();
-    assert_eq!((&cache["disk"], &cache["miss"]), (&json!(if has_the_same_kernels { 64 } else { 0 }), &Value::Null));
+    let has_the_same_kernels =
+        InstructionSet::best().to_string() != InstructionSet::PORTABLE.to_string();
+    assert_eq!(
+        (&cache["disk"], &cache["miss"]),
+        (
+            &json!(if has_the_same_kernels { 64 } else { 0 }),
+            &Value::Null
+        )
+    );
 }

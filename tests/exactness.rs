@@ -15,7 +15,14 @@ const REPLY: usize = 70;
 fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
     let engine = |threads, kv_pages, step_tokens| {
         let cpu = Cpu::new(NonZeroUsize::new(threads).unwrap(), isa).unwrap();
-        InProcess::new(cpu, architecture, ModelOptions { quantization, ..options(kv_pages, step_tokens) })
+        InProcess::new(
+            cpu,
+            architecture,
+            ModelOptions {
+                quantization,
+                ..options(kv_pages, step_tokens)
+            },
+        )
     };
     let tokens = Expected::of(architecture).tokens;
     let request = [scoring(&tokens[..PROMPT], REPLY)];
@@ -23,7 +30,10 @@ fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
     let cold = bits(plain.run(&request).0);
     assert_eq!(cold.len(), REPLY);
     let assert_same = |case: &str, (updates, computed): (Vec<Update>, usize)| {
-        assert!(bits(updates) == cold, "{architecture}, {quantization:?}, {isa}: {case} differs from cold");
+        assert!(
+            bits(updates) == cold,
+            "{architecture}, {quantization:?}, {isa}: {case} differs from cold"
+        );
         computed
     };
 
@@ -32,7 +42,10 @@ fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
     for ending in [9, 10] {
         branched.run(&[scoring(&[&tokens[..275], &[ending; 40]].concat(), 1)]);
     }
-    assert_eq!(assert_same("cached to inside a page", branched.run(&request)), PROMPT - 275 + REPLY - 1);
+    assert_eq!(
+        assert_same("cached to inside a page", branched.run(&request)),
+        PROMPT - 275 + REPLY - 1
+    );
     for (threads, step_tokens) in [(1, 1), (1, 37), (2, 512), (5, 7)] {
         assert_same(
             &format!("{threads} threads by {step_tokens} tokens"),
@@ -41,13 +54,32 @@ fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
     }
 
     // Just enough for a window of 300, and hardly any snapshots.
-    let cache = CacheSize { pages: 100, side: if architecture.starts_with("qwen3_5") { 2 } else { 11 } };
-    let mut cramped = InProcess::new(cpu(isa), architecture, ModelOptions { quantization, cache, ..options(100, 16) });
+    let cache = CacheSize {
+        pages: 100,
+        side: if architecture.starts_with("qwen3_5") {
+            2
+        } else {
+            11
+        },
+    };
+    let mut cramped = InProcess::new(
+        cpu(isa),
+        architecture,
+        ModelOptions {
+            quantization,
+            cache,
+            ..options(100, 16)
+        },
+    );
     for case in ["with a small side pool", "and again"] {
         assert_same(case, cramped.run(&request));
     }
 
-    let crowd = [scoring(&tokens[50..60], 200), scoring(&tokens[100..130], 200), request[0].clone()];
+    let crowd = [
+        scoring(&tokens[50..60], 200),
+        scoring(&tokens[100..130], 200),
+        request[0].clone(),
+    ];
     let unhindered = assert_same("batched", engine(2, 100, 512).run(&crowd));
     let hindered = assert_same("preempted", engine(2, 21, 512).run(&crowd));
     assert!(hindered > unhindered, "nothing was preempted");
@@ -55,7 +87,9 @@ fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
 
 #[test]
 fn every_architecture_is_bit_identical_however_it_is_run() {
-    ARCHITECTURES.into_iter().for_each(|architecture| check(architecture, Quantization::None, InstructionSet::best()));
+    ARCHITECTURES
+        .into_iter()
+        .for_each(|architecture| check(architecture, Quantization::None, InstructionSet::best()));
 }
 
 #[test]

@@ -6,13 +6,21 @@ use crate::support::{Setup, Upstream, failure, one_question, with};
 
 const CHAT: &str = "/v1/chat/completions";
 const DECISION: &str = "/v1/systemone";
-const PATHS: [&str; 5] = [DECISION, "/v1/decisions", CHAT, "/v1/responses", "/v1/messages"];
+const PATHS: [&str; 5] = [
+    DECISION,
+    "/v1/decisions",
+    CHAT,
+    "/v1/responses",
+    "/v1/messages",
+];
 
 /// Each protocol ignores the others' fields.
 fn request(path: &str, more: &Value) -> Value {
     let body = match path {
         DECISION => one_question("x"),
-        "/v1/decisions" => json!({"input": "x", "questions": [{"type": "predicate", "instructions": "Is it so?"}]}),
+        "/v1/decisions" => {
+            json!({"input": "x", "questions": [{"type": "predicate", "instructions": "Is it so?"}]})
+        }
         _ => {
             json!({"messages": [{"role": "user", "content": "x"}], "input": "x", "max_tokens": 1, "max_output_tokens": 1})
         }
@@ -27,7 +35,10 @@ fn a_near_miss_is_refused_with_the_right_spelling() {
     let local = json!({"policy": "local"});
     let assert_refused = |path: &str, more: &Value, right: &str| {
         let (status, body) = server.post(path, request(path, more));
-        assert!([400, 422].contains(&status) && body.to_string().contains(right), "{path} {more}: {body}");
+        assert!(
+            [400, 422].contains(&status) && body.to_string().contains(right),
+            "{path} {more}: {body}"
+        );
     };
     for (more, right) in [
         (json!({"reflxd": local}), "`reflexd`"),
@@ -36,7 +47,10 @@ fn a_near_miss_is_refused_with_the_right_spelling() {
         (json!({"reflex": local}), "`reflexd`"),
         (json!({"extra_body": {"reflexd": local}}), "`reflexd`"),
         (json!({"extra_body": {"model": "local"}}), "`model`"),
-        (json!({"extra_body": {"cache_salt": "mine"}}), "`cache_salt`"),
+        (
+            json!({"extra_body": {"cache_salt": "mine"}}),
+            "`cache_salt`",
+        ),
         (json!({"metadata": {"reflexd": local}}), "`reflexd`"),
         (json!({"options": local}), "reflexd"),
         (json!({"reflexd.policy": "local"}), "`reflexd`"),
@@ -49,29 +63,60 @@ fn a_near_miss_is_refused_with_the_right_spelling() {
         (json!({"model": "frontir"}), "`frontier`"),
         (json!({"cacheSalt": "mine"}), "`cache_salt`"),
     ] {
-        PATHS.into_iter().for_each(|path| assert_refused(path, &more, right));
+        PATHS
+            .into_iter()
+            .for_each(|path| assert_refused(path, &more, right));
     }
-    for (model, right) in [("openai/local", "`local`"), ("local-only", "`local`"), ("llama", "tiny/llama`")] {
+    for (model, right) in [
+        ("openai/local", "`local`"),
+        ("local-only", "`local`"),
+        ("llama", "tiny/llama`"),
+    ] {
         assert_refused(DECISION, &json!({"model": model}), right);
     }
     let question = json!({"type": "noul", "instructions": "Is it so?", "reflxd": local});
-    assert_refused(DECISION, &json!({"questions": {"q": question}}), "`reflexd`");
+    assert_refused(
+        DECISION,
+        &json!({"questions": {"q": question}}),
+        "`reflexd`",
+    );
     assert_eq!(upstream.heard().len(), 0);
 }
 
 #[test]
 fn names_and_fields_that_real_clients_send_keep_working() {
-    let server = Setup::new(&["gpt-4", "qwen"].map(|name| Upstream::proper().tier(name, "")).concat())
-        .start(&["--threshold", "1"]);
-    let fields =
-        json!({"reflect": true, "prefix": "a", "mode": "fast", "models": ["a"], "policy": "strict", "flex": 1});
-    for model in ["jev-latest", "gpt-4o", "gpt-5", "claude-sonnet-4-5", "o3", "qwen3", "default", "LOCAL", ""] {
+    let server = Setup::new(
+        &["gpt-4", "qwen"]
+            .map(|name| Upstream::proper().tier(name, ""))
+            .concat(),
+    )
+    .start(&["--threshold", "1"]);
+    let fields = json!({"reflect": true, "prefix": "a", "mode": "fast", "models": ["a"], "policy": "strict", "flex": 1});
+    for model in [
+        "jev-latest",
+        "gpt-4o",
+        "gpt-5",
+        "claude-sonnet-4-5",
+        "o3",
+        "qwen3",
+        "default",
+        "LOCAL",
+        "",
+    ] {
         for path in PATHS {
-            let (status, body) = server.post(path, request(path, &with(fields.clone(), json!({"model": model}))));
+            let (status, body) = server.post(
+                path,
+                request(path, &with(fields.clone(), json!({"model": model}))),
+            );
             assert_eq!(status, 200, "{path} {model}: {body}");
         }
     }
-    assert_eq!(server.post(CHAT, request(CHAT, &json!({"model": "openai/local"}))).0, 200);
+    assert_eq!(
+        server
+            .post(CHAT, request(CHAT, &json!({"model": "openai/local"})))
+            .0,
+        200
+    );
 }
 
 #[test]

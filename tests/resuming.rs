@@ -28,20 +28,39 @@ fn start((model, memory): (&str, &str)) -> Server {
     fs::write(template.path(), TEMPLATE).unwrap();
     Server::tiny(
         model,
-        &["--context", "6000", "--kv-memory", memory, "--chat-template", template.path().to_str().unwrap()],
+        &[
+            "--context",
+            "6000",
+            "--kv-memory",
+            memory,
+            "--chat-template",
+            template.path().to_str().unwrap(),
+        ],
     )
 }
 
 fn message(role: &str, seed: u64, words: usize) -> Value {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let words: Vec<_> =
-        (0..words).map(|_| rng.choice(["the", "of", "or", "Work", "License", "You"]).unwrap()).collect();
+    let words: Vec<_> = (0..words)
+        .map(|_| {
+            rng.choice(["the", "of", "or", "Work", "License", "You"])
+                .unwrap()
+        })
+        .collect();
     json!({"role": role, "content": format!("{seed} {}", words.join(" "))})
 }
 
 fn conversation(turns: u64) -> Vec<Value> {
-    let turn = |turn: u64| [message("assistant", 2 * turn, 60), message("user", 2 * turn + 1, 150)];
-    [message("system", 100, 400), message("user", 101, 20)].into_iter().chain((0..turns).flat_map(turn)).collect()
+    let turn = |turn: u64| {
+        [
+            message("assistant", 2 * turn, 60),
+            message("user", 2 * turn + 1, 150),
+        ]
+    };
+    [message("system", 100, 400), message("user", 101, 20)]
+        .into_iter()
+        .chain((0..turns).flat_map(turn))
+        .collect()
 }
 
 fn ask(server: &Server, messages: &[Value]) -> Value {
@@ -51,7 +70,12 @@ fn ask(server: &Server, messages: &[Value]) -> Value {
 /// The position of a message's header.
 fn start_of(server: &Server, messages: &[Value], index: usize) -> u64 {
     let tokens = server.post("/tokenize", json!({"messages": messages})).1["tokens"].clone();
-    (0..).zip(tokens.as_array().unwrap()).filter(|(_, token)| *token == 1).nth(index).unwrap().0
+    (0..)
+        .zip(tokens.as_array().unwrap())
+        .filter(|(_, token)| *token == 1)
+        .nth(index)
+        .unwrap()
+        .0
 }
 
 /// A snapshot is exactly there. A window may go on to where the texts part.
@@ -74,7 +98,12 @@ fn an_edit_of_the_last_message_recomputes_only_from_that_message() {
         assert!(ask(&server, &messages)["usage"]["prompt_tokens"].as_u64() > Some(4000));
         *messages.last_mut().unwrap() = message("user", 999, 30);
         assert_resumes_after(&server, model, &messages, messages.len() - 1);
-        assert_resumes_after(&server, model, &[messages[0].clone(), message("user", 998, 30)], 1);
+        assert_resumes_after(
+            &server,
+            model,
+            &[messages[0].clone(), message("user", 998, 30)],
+            1,
+        );
     }
 }
 
@@ -104,7 +133,11 @@ fn dropped_reasoning_costs_only_what_followed_the_previous_question() {
 fn prompts_that_part_leave_a_snapshot_there() {
     let (server, tokens) = (start(MODELS[0]), Expected::of("qwen3_5").tokens);
     let hit =
-        |own: u32| cached(&server.complete(json!({"prompt": ([&tokens[..21], &[own; 50]].concat()), "max_tokens": 1})));
+        |own: u32| {
+            cached(&server.complete(
+                json!({"prompt": ([&tokens[..21], &[own; 50]].concat()), "max_tokens": 1}),
+            ))
+        };
     assert_eq!([10, 11, 12, 13].map(hit), [0, 0, 21, 21]);
 }
 
@@ -113,7 +146,10 @@ fn a_follow_up_resumes_at_the_end_of_the_reply() {
     let (server, prompt) = (start(MODELS[0]), vec![9; 50]);
     let forced = json!({"logit_bias": {"70": 100}, "max_tokens": 20});
     server.complete(with(json!({"prompt": prompt}), forced));
-    assert_eq!(cached(&server.complete(json!({"prompt": ([&prompt[..], &[70; 20], &[9; 5]].concat())}))), 69);
+    assert_eq!(
+        cached(&server.complete(json!({"prompt": ([&prompt[..], &[70; 20], &[9; 5]].concat())}))),
+        69
+    );
 }
 
 #[test]
@@ -121,7 +157,14 @@ fn eight_cold_requests_compute_their_trunk_once() {
     for model in MODELS {
         let (server, trunk) = (&start(model), &conversation(4));
         let hit = move |own| {
-            cached(&ask(server, &[&trunk[..], &[message("assistant", 77, 5), message("user", own, 10)]].concat()))
+            cached(&ask(
+                server,
+                &[
+                    &trunk[..],
+                    &[message("assistant", 77, 5), message("user", own, 10)],
+                ]
+                .concat(),
+            ))
         };
         let mut hits = thread::scope(|scope| {
             [200, 300, 400, 500, 600, 700, 800, 900]
@@ -129,13 +172,22 @@ fn eight_cold_requests_compute_their_trunk_once() {
                 .map(|hit| hit.join().unwrap())
         });
         hits.sort_unstable();
-        assert!(hits[0] == 0 && hits[1] > start_of(server, trunk, trunk.len()), "{model:?}: {hits:?}");
+        assert!(
+            hits[0] == 0 && hits[1] > start_of(server, trunk, trunk.len()),
+            "{model:?}: {hits:?}"
+        );
     }
 }
 
 #[test]
 fn layers_with_a_window_hold_far_fewer_tokens_than_the_context() {
     let log = start(MODELS[1]).log.clone();
-    let held = log.split(" in the layers with a window").next().unwrap().rsplit(' ').next().unwrap();
+    let held = log
+        .split(" in the layers with a window")
+        .next()
+        .unwrap()
+        .rsplit(' ')
+        .next()
+        .unwrap();
     assert!(held.parse::<usize>().unwrap() < 2400, "{log}");
 }

@@ -17,16 +17,27 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("reflexd.toml");
     let settings = "context = 100\nkv_memory = \"1MiB\"\nquant = \"q8_0\"\ndevice = \"cpu\"";
-    fs::write(&file, format!("\u{feff}model = {:?}\r\n{settings}", tiny("llama"))).unwrap();
+    fs::write(
+        &file,
+        format!("\u{feff}model = {:?}\r\n{settings}", tiny("llama")),
+    )
+    .unwrap();
     let mut command = reflexd();
-    let context = |command: &mut _| Server::start(command).get("/v1/models/local").1["max_model_len"].clone();
+    let context =
+        |command: &mut _| Server::start(command).get("/v1/models/local").1["max_model_len"].clone();
     assert_eq!(context(command.arg("--config").arg(&file)), 100);
     assert_eq!(context(command.env("REFLEXD_CONTEXT", "200")), 200);
     assert_eq!(context(command.args(["--context", "300"])), 300);
 
     fs::write(&file, "threads = 1\ncontxt = 5").unwrap();
-    assert_says(&failure(&mut command), "reflexd.toml: line 2: unknown field `contxt`");
-    assert_says(&failure(reflexd().env("REFLEXD_LOG", "wran")), "REFLEXD_LOG must be");
+    assert_says(
+        &failure(&mut command),
+        "reflexd.toml: line 2: unknown field `contxt`",
+    );
+    assert_says(
+        &failure(reflexd().env("REFLEXD_LOG", "wran")),
+        "REFLEXD_LOG must be",
+    );
 }
 
 #[test]
@@ -37,12 +48,23 @@ fn a_bare_folder_serves_completions_and_takes_a_template_file() {
     }
     let chat = json!({"messages": [{"role": "user", "content": "Work"}], "max_tokens": 3, "temperature": 0});
     let bare = Server::start(&mut serve(folder.path(), &[]));
-    let completed = bare.complete(json!({"prompt": "user: Work", "max_tokens": 3, "temperature": 0}));
-    assert_says(&bare.post("/v1/chat/completions", &chat).1.to_string(), "no chat template");
+    let completed =
+        bare.complete(json!({"prompt": "user: Work", "max_tokens": 3, "temperature": 0}));
+    assert_says(
+        &bare.post("/v1/chat/completions", &chat).1.to_string(),
+        "no chat template",
+    );
 
     let template = folder.path().join("mine.jinja");
-    fs::write(&template, "{{ messages[0].role }}: {{ messages[0].content }}\n").unwrap();
-    let mut command = serve(folder.path(), &["--chat-template", template.to_str().unwrap()]);
+    fs::write(
+        &template,
+        "{{ messages[0].role }}: {{ messages[0].content }}\n",
+    )
+    .unwrap();
+    let mut command = serve(
+        folder.path(),
+        &["--chat-template", template.to_str().unwrap()],
+    );
     assert_eq!(
         Server::start(&mut command).chat(chat)["choices"][0]["message"]["content"],
         completed["choices"][0]["text"]
@@ -50,26 +72,53 @@ fn a_bare_folder_serves_completions_and_takes_a_template_file() {
     fs::write(&template, "{% if %}").unwrap();
     assert_says(&failure(&mut command), "mine.jinja: syntax error");
     fs::write(&template, "\n").unwrap();
-    assert_says(&failure(&mut command), "mine.jinja: the chat template is empty");
+    assert_says(
+        &failure(&mut command),
+        "mine.jinja: the chat template is empty",
+    );
 }
 
 #[test]
 fn a_config_that_cannot_be_served_is_refused_by_name() {
     for (changes, cause) in [
-        (json!({"model_type": "gpt2", "hidden_size": null}), "the architecture \"gpt2\" is not supported"),
-        (json!({"architectures": ["LlamaForSequenceClassification"]}), "does not generate text"),
+        (
+            json!({"model_type": "gpt2", "hidden_size": null}),
+            "the architecture \"gpt2\" is not supported",
+        ),
+        (
+            json!({"architectures": ["LlamaForSequenceClassification"]}),
+            "does not generate text",
+        ),
         (json!({"quantization_config": {}}), "already quantized"),
-        (json!({"rope_scaling": {"type": "dynamic"}}), "\"dynamic\" is not supported"),
-        (json!({"rope_scaling": {"type": "yarn"}}), "needs a positive `factor`"),
-        (json!({"rope_scaling": {"rope_type": "llama3"}}), "needs a positive"),
+        (
+            json!({"rope_scaling": {"type": "dynamic"}}),
+            "\"dynamic\" is not supported",
+        ),
+        (
+            json!({"rope_scaling": {"type": "yarn"}}),
+            "needs a positive `factor`",
+        ),
+        (
+            json!({"rope_scaling": {"rope_type": "llama3"}}),
+            "needs a positive",
+        ),
         (json!({"hidden_act": "gelu"}), "\"gelu\" is not supported"),
-        (json!({"num_attention_heads": 0}), "`num_attention_heads` cannot be 0"),
+        (
+            json!({"num_attention_heads": 0}),
+            "`num_attention_heads` cannot be 0",
+        ),
         (json!({"num_key_value_heads": 4}), "cannot share"),
         (json!({"hidden_size": "wide"}), "hidden_size: invalid type"),
         (json!({"vocab_size": u64::MAX}), "`vocab_size` cannot be"),
-        (json!({"intermediate_size": 99}), "has the shape [100], but the model's configuration implies [99]"),
+        (
+            json!({"intermediate_size": 99}),
+            "has the shape [100], but the model's configuration implies [99]",
+        ),
         (json!({"num_hidden_layers": 1}), "more layers than"),
-        (json!({"tie_word_embeddings": false}), "no tensor lm_head.weight"),
+        (
+            json!({"tie_word_embeddings": false}),
+            "no tensor lm_head.weight",
+        ),
     ] {
         let folder = copy_of("llama");
         edit_json(&folder.path().join("config.json"), changes);
@@ -86,8 +135,16 @@ fn damaged_files_are_named() {
         (SHARD, |bytes| bytes.truncate(20), "is cut off"),
         (SHARD, Vec::clear, "is cut off"),
         (SHARD, |bytes| bytes[9] = 0, "header is damaged"),
-        (SHARD, |bytes| *bytes = b"version 1 of a pointer".into(), "git lfs pull"),
-        (SHARD, |bytes| *bytes.last_mut().unwrap() = 0x7f, "holds a NaN"),
+        (
+            SHARD,
+            |bytes| *bytes = b"version 1 of a pointer".into(),
+            "git lfs pull",
+        ),
+        (
+            SHARD,
+            |bytes| *bytes.last_mut().unwrap() = 0x7f,
+            "holds a NaN",
+        ),
         ("tokenizer.json", |bytes| bytes.truncate(100), "EOF"),
         ("config.json", Vec::clear, "EOF"),
     ];
@@ -121,16 +178,28 @@ fn a_tokenizer_that_parses_but_cannot_work_is_refused() {
 #[test]
 fn an_output_table_of_its_own_is_used_even_if_the_config_calls_it_tied() {
     let folder = copy_of("qwen3");
-    edit_json(&folder.path().join("config.json"), json!({"tie_word_embeddings": true}));
+    edit_json(
+        &folder.path().join("config.json"),
+        json!({"tie_word_embeddings": true}),
+    );
     let expected = Expected::of("qwen3");
     let body = json!({"prompt": expected.prompt, "temperature": 0, "max_tokens": 24});
-    assert_eq!(Server::start(&mut serve(folder.path(), &[])).complete(body)["choices"][0]["text"], expected.reply_text);
+    assert_eq!(
+        Server::start(&mut serve(folder.path(), &[])).complete(body)["choices"][0]["text"],
+        expected.reply_text
+    );
 }
 
 #[test]
 fn a_model_that_is_no_folder_is_refused() {
-    assert_says(&failure(&mut serve("./no/such/folder", &[])), "neither a folder nor a hub id");
-    assert_says(&failure(&mut serve(tiny("llama").join("config.json"), &[])), "give the folder");
+    assert_says(
+        &failure(&mut serve("./no/such/folder", &[])),
+        "neither a folder nor a hub id",
+    );
+    assert_says(
+        &failure(&mut serve(tiny("llama").join("config.json"), &[])),
+        "give the folder",
+    );
 }
 
 #[test]
@@ -147,12 +216,18 @@ fn a_taken_port_is_named() {
 fn too_little_memory_is_refused_or_shrinks_the_context() {
     let refused: [(&[&str], &str); 4] = [
         (&["--kv-memory", "1KiB"], "a context of 32 tokens needs"),
-        (&["--kv-memory", "1MB", "--context", "9000"], "a context of 9000 tokens needs"),
+        (
+            &["--kv-memory", "1MB", "--context", "9000"],
+            "a context of 9000 tokens needs",
+        ),
         (&["--kv-memory", "900TB"], "too little memory: --kv-memory"),
         (&["--context", "900000000000"], "lower --context"),
     ];
     for (arguments, cause) in refused {
         assert_says(&failure(&mut serve(tiny("llama"), arguments)), cause);
     }
-    assert_says(&Server::tiny("llama", &["--kv-memory", "40KiB"]).log, "limits the context to 96");
+    assert_says(
+        &Server::tiny("llama", &["--kv-memory", "40KiB"]).log,
+        "limits the context to 96",
+    );
 }

@@ -5,9 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use reflexd_engine::{
-    Block, Catalog, Key, Listener, Load, Loans, Pool, Resident, Scheduler, Slot, Store, Tier, Update,
+    Block, Catalog, Key, Listener, Load, Loans, Pool, Resident, Scheduler, Slot, Store, Tier,
+    Update,
 };
-use reflexd_step::{Capacity, Executor, Pick, Request, SidePool, StepError, StepOutput, StepPlan, Token};
+use reflexd_step::{
+    Capacity, Executor, Pick, Request, SidePool, StepError, StepOutput, StepPlan, Token,
+};
 
 const PAGE_TOKENS: usize = 32;
 const STEP_TOKENS: usize = 2048;
@@ -59,13 +62,16 @@ impl State {
         while self.disk.bytes() > self.room.disk as u64
             && let Some((used, oldest)) = self.disk.oldest()
         {
-            let lent = (Duration::from_micros(now - used) < Loans::RECENT).then(|| self.loans.lend(&self.host));
+            let lent = (Duration::from_micros(now - used) < Loans::RECENT)
+                .then(|| self.loans.lend(&self.host));
             self.disk.remove(&lent.flatten().unwrap_or(oldest));
         }
     }
 
     fn vacate(&mut self, slot: Slot) {
-        let Some(block) = self.labels.remove(&slot) else { return };
+        let Some(block) = self.labels.remove(&slot) else {
+            return;
+        };
         self.ticks += 1;
         self.host.insert(block, (), block.tokens.into(), self.ticks);
         while self.host.bytes() > self.room.host as u64
@@ -85,7 +91,11 @@ impl Store for World {
 
     fn find(&self, block: &Block) -> Option<Tier> {
         let state = self.state();
-        state.host.get(block).map(|()| Tier::Host).or(state.disk.get(block).map(|()| Tier::Disk))
+        state
+            .host
+            .get(block)
+            .map(|()| Tier::Host)
+            .or(state.disk.get(block).map(|()| Tier::Disk))
     }
 
     fn states_after(&self, _parent: Key) -> Vec<Block> {
@@ -101,7 +111,10 @@ impl Store for World {
         let now = state.now.as_micros() as u64;
         for resident @ Resident { block, .. } in residents {
             state.labels.entry(resident.slot()).or_insert(block);
-            if state.room.disk > 0 && state.disk.touch(&block, now).is_none() && !state.disk.is_orphan(&block) {
+            if state.room.disk > 0
+                && state.disk.touch(&block, now).is_none()
+                && !state.disk.is_orphan(&block)
+            {
                 state.write(block);
             }
         }
@@ -121,8 +134,13 @@ impl Store for World {
             state.loans.settle(&target.block);
             state.vacate(target.slot());
         }
-        state.loads_end = state.loads_end.max(state.now) + state.page_load_time() * targets.len() as u32;
-        Box::new(Loading { world: self.clone(), end: state.loads_end, blocks: targets.len() })
+        state.loads_end =
+            state.loads_end.max(state.now) + state.page_load_time() * targets.len() as u32;
+        Box::new(Loading {
+            world: self.clone(),
+            end: state.loads_end,
+            blocks: targets.len(),
+        })
     }
 
     fn flush(&self) {}
@@ -147,15 +165,36 @@ impl Load for Loading {
 impl Executor for World {
     fn capacity(&self) -> Capacity {
         let pages = self.state().room.device / PAGE_TOKENS;
-        Capacity { pages, page_tokens: PAGE_TOKENS, step_tokens: STEP_TOKENS, side: SidePool::None }
+        Capacity {
+            pages,
+            page_tokens: PAGE_TOKENS,
+            step_tokens: STEP_TOKENS,
+            side: SidePool::None,
+        }
     }
 
     fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {
         let token_time = self.state().token_time;
-        self.state().now += token_time * plan.spans.iter().map(|span| span.positions.len() as u32).sum();
-        let picks =
-            plan.spans.iter().flat_map(|span| span.picks.clone()).map(|_| Ok(Pick { token: Token(0), logprobs: None }));
-        Ok(StepOutput { picks: picks.collect(), spans: vec![Ok(()); plan.spans.len()] })
+        self.state().now += token_time
+            * plan
+                .spans
+                .iter()
+                .map(|span| span.positions.len() as u32)
+                .sum();
+        let picks = plan
+            .spans
+            .iter()
+            .flat_map(|span| span.picks.clone())
+            .map(|_| {
+                Ok(Pick {
+                    token: Token(0),
+                    logprobs: None,
+                })
+            });
+        Ok(StepOutput {
+            picks: picks.collect(),
+            spans: vec![Ok(()); plan.spans.len()],
+        })
     }
 }
 
@@ -169,7 +208,10 @@ impl Listener for Client {
         match update {
             Update::Started(reuse) => {
                 let totals = &mut self.world.state().reused;
-                totals.iter_mut().zip([reuse.device, reuse.host, reuse.disk]).for_each(|(total, own)| *total += own);
+                totals
+                    .iter_mut()
+                    .zip([reuse.device, reuse.host, reuse.disk])
+                    .for_each(|(total, own)| *total += own);
             }
             Update::Ended(_) => self.world.state().ended += 1,
             Update::Scored(_) | Update::Generated(_) => {}
@@ -209,11 +251,16 @@ impl Machine {
             reused,
             ended,
         })));
-        let (store, own) =
-            ((room.host + room.disk > 0).then(|| Arc::new(world.clone()) as Arc<dyn Store>), world.clone());
+        let (store, own) = (
+            (room.host + room.disk > 0).then(|| Arc::new(world.clone()) as Arc<dyn Store>),
+            world.clone(),
+        );
         // The policy prefers a page for some minutes. When a step takes days, only the order of use is left.
         let clock = move || own.state().now * if is_lru { u32::MAX } else { 1 };
-        Self { scheduler: Scheduler::new(world.capacity(), store, Box::new(clock)), world }
+        Self {
+            scheduler: Scheduler::new(world.capacity(), store, Box::new(clock)),
+            world,
+        }
     }
 
     pub(crate) fn now(&self) -> Duration {
@@ -226,7 +273,11 @@ impl Machine {
 
     /// The tokens reused from each tier, and then those written to the disk.
     pub(crate) fn totals(&self) -> [usize; 4] {
-        let State { reused: [device, host, disk], written, .. } = *self.world.state();
+        let State {
+            reused: [device, host, disk],
+            written,
+            ..
+        } = *self.world.state();
         [device, host, disk, written]
     }
 
@@ -236,17 +287,29 @@ impl Machine {
     }
 
     pub(crate) fn submit(&mut self, request: Request, calls_a_tool: bool) {
-        self.scheduler.submit(request, Box::new(Client { world: self.world.clone(), calls_a_tool }));
+        self.scheduler.submit(
+            request,
+            Box::new(Client {
+                world: self.world.clone(),
+                calls_a_tool,
+            }),
+        );
     }
 
     /// Returns the real time that the step took.
     pub(crate) fn step_or_wait_until(&mut self, time: Duration) -> Duration {
         let (before, start) = (self.now(), Instant::now());
-        self.scheduler.step(&mut self.world).expect("this executor never fails");
+        self.scheduler
+            .step(&mut self.world)
+            .expect("this executor never fails");
         let elapsed = start.elapsed();
         if self.now() == before {
             let mut state = self.world.state();
-            state.now = if self.is_idle() { time } else { time.min(before + state.page_load_time()) };
+            state.now = if self.is_idle() {
+                time
+            } else {
+                time.min(before + state.page_load_time())
+            };
         }
         elapsed
     }

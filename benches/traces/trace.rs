@@ -34,9 +34,17 @@ pub(crate) struct Arrival {
 
 impl Arrival {
     pub(crate) fn request(&self) -> Request {
-        let mut prompt: Vec<Token> = self.blocks.iter().flat_map(|&block| [block; BLOCK_TOKENS]).collect();
+        let mut prompt: Vec<Token> = self
+            .blocks
+            .iter()
+            .flat_map(|&block| [block; BLOCK_TOKENS])
+            .collect();
         prompt.resize(self.tokens, self.filler);
-        Request { prompt, max_tokens: 1, ..Request::default() }
+        Request {
+            prompt,
+            max_tokens: 1,
+            ..Request::default()
+        }
     }
 }
 
@@ -46,21 +54,38 @@ fn flatten(entry: Entry, file: u32, start: f64, arrivals: &mut Vec<Arrival>) {
             time: Duration::from_secs_f64(start + entry.t),
             tokens: entry.r#in,
             calls_a_tool: entry.stop == "tool_use",
-            blocks: entry.hash_ids.iter().map(|id| Token(file << ID_BITS | id)).collect(),
+            blocks: entry
+                .hash_ids
+                .iter()
+                .map(|id| Token(file << ID_BITS | id))
+                .collect(),
             filler: Token(UNIQUE | arrivals.len() as u32),
         });
     }
-    entry.requests.into_iter().for_each(|inner| flatten(inner, file, start + entry.t, arrivals));
+    entry
+        .requests
+        .into_iter()
+        .for_each(|inner| flatten(inner, file, start + entry.t, arrivals));
 }
 
 /// All start at once.
 pub(crate) fn read_all(folder: &Path) -> io::Result<Vec<Arrival>> {
-    let mut paths: Vec<_> = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+    let mut paths: Vec<_> = fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<io::Result<_>>()?;
+    paths.retain(|path| {
+        path.extension()
+            .is_some_and(|extension| extension == "json")
+    });
     paths.sort();
     let mut arrivals = Vec::new();
     for (file, path) in (0..).zip(paths) {
-        flatten(serde_json::from_slice(&fs::read(path)?)?, file, 0.0, &mut arrivals);
+        flatten(
+            serde_json::from_slice(&fs::read(path)?)?,
+            file,
+            0.0,
+            &mut arrivals,
+        );
     }
     arrivals.sort_by_key(|arrival| arrival.time);
     Ok(arrivals)

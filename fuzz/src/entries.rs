@@ -12,9 +12,16 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
     let folder = tempfile::tempdir().unwrap();
     let seed = |ending: &str| {
         let name = format!("{:032x}-{:032x}-{ending}", 7, u128::MAX);
-        [name.as_bytes(), b"\n", &written(folder.path(), &name, b"keys and values")].concat()
+        [
+            name.as_bytes(),
+            b"\n",
+            &written(folder.path(), &name, b"keys and values"),
+        ]
+        .concat()
     };
-    ["0+32.page", "4096+32.window", "105+9.state"].map(seed).into()
+    ["0+32.page", "4096+32.window", "105+9.state"]
+        .map(seed)
+        .into()
 }
 
 fn written(folder: &Path, name: &str, bytes: &[u8]) -> Vec<u8> {
@@ -24,12 +31,21 @@ fn written(folder: &Path, name: &str, bytes: &[u8]) -> Vec<u8> {
 
 /// Returns whether the name was an entry's.
 pub(crate) fn check(input: &[u8]) -> bool {
-    let (name, contents) = input.split_at(input.iter().position(|&byte| byte == b'\n').unwrap_or(0));
-    let (name, contents) = (String::from_utf8_lossy(name), contents.get(1..).unwrap_or_default());
-    let Some(block) = entry::parse_name(&name) else { return false };
+    let (name, contents) =
+        input.split_at(input.iter().position(|&byte| byte == b'\n').unwrap_or(0));
+    let (name, contents) = (
+        String::from_utf8_lossy(name),
+        contents.get(1..).unwrap_or_default(),
+    );
+    let Some(block) = entry::parse_name(&name) else {
+        return false;
+    };
     assert_eq!(entry::name(&block), name);
 
-    let (folder, payload) = (tempfile::tempdir().unwrap(), contents.get(HEADER_BYTES..).unwrap_or_default());
+    let (folder, payload) = (
+        tempfile::tempdir().unwrap(),
+        contents.get(HEADER_BYTES..).unwrap_or_default(),
+    );
     let (found, mut read) = (folder.path().join("found"), vec![0; payload.len()]);
     fs::write(&found, contents).unwrap();
     let is_taken = entry::read(&found, &block, &mut read).is_ok();

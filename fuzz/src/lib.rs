@@ -20,15 +20,37 @@ pub struct Target {
 }
 
 pub static TARGETS: [Target; 5] = [
-    Target { name: "requests", check: requests::check, seeds: requests::seeds },
-    Target { name: "replies", check: replies::check, seeds: replies::seeds },
-    Target { name: "output", check: output::check, seeds: output::seeds },
-    Target { name: "gguf", check: gguf::check, seeds: gguf::seeds },
-    Target { name: "entries", check: entries::check, seeds: entries::seeds },
+    Target {
+        name: "requests",
+        check: requests::check,
+        seeds: requests::seeds,
+    },
+    Target {
+        name: "replies",
+        check: replies::check,
+        seeds: replies::seeds,
+    },
+    Target {
+        name: "output",
+        check: output::check,
+        seeds: output::seeds,
+    },
+    Target {
+        name: "gguf",
+        check: gguf::check,
+        seeds: gguf::seeds,
+    },
+    Target {
+        name: "entries",
+        check: entries::check,
+        seeds: entries::seeds,
+    },
 ];
 
 fn tiny(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/tiny").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../models/tiny")
+        .join(name)
 }
 
 /// In the files of seeds, a blank line stands between two.

@@ -10,7 +10,10 @@ use reflexd_fuzz::{TARGETS, Target};
 
 static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     let name = env::var("FUZZ_TARGET").unwrap_or_default();
-    TARGETS.iter().find(|target| target.name == name).expect("FUZZ_TARGET must name a target")
+    TARGETS
+        .iter()
+        .find(|target| target.name == name)
+        .expect("FUZZ_TARGET must name a target")
 });
 
 fn sow() {

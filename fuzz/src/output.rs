@@ -36,12 +36,22 @@ const TEMPLATE: &str = "{# <think> #}{{ tools | tojson }}{% for message in messa
                         {% for call in message.tool_calls or [] %}OPENING{% endfor %}{% endfor %}";
 
 static PARSERS: LazyLock<[Parser; 4]> = LazyLock::new(|| {
-    let parameters = json!({"properties": {"line": {"type": "string"}, "count": {"type": "integer"}}});
-    let tools = vec![Tool { parameters, ..Tool::taking_text("run".into(), String::new(), None) }];
-    let (conversation, file) =
-        (Conversation { tools, ..Conversation::default() }, tempfile::NamedTempFile::new().unwrap());
+    let parameters =
+        json!({"properties": {"line": {"type": "string"}, "count": {"type": "integer"}}});
+    let tools = vec![Tool {
+        parameters,
+        ..Tool::taking_text("run".into(), String::new(), None)
+    }];
+    let (conversation, file) = (
+        Conversation {
+            tools,
+            ..Conversation::default()
+        },
+        tempfile::NamedTempFile::new().unwrap(),
+    );
     SYNTAXES.map(|(opening, _, name)| {
-        let opening = format!("{{{{ {} }}}}", json!(opening)).replace("NAME", "\" ~ call.function.name ~ \"");
+        let opening =
+            format!("{{{{ {} }}}}", json!(opening)).replace("NAME", "\" ~ call.function.name ~ \"");
         fs::write(&file, TEMPLATE.replace("OPENING", &opening)).unwrap();
         let prompter = Prompter::load(&tiny("qwen3"), Some(file.path())).unwrap();
         assert_eq!(prompter.describe_calls(), Some(name));
@@ -56,8 +66,16 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
 /// Neighbours of one kind are joined.
 fn parse(mut parser: Parser, output: &[u8], token_bytes: usize, was_cut: bool) -> Vec<Piece> {
     let mut text = ReplyText::new(&["STOP".to_owned()]);
-    let read = |token| text.stopped_at().is_none().then(|| parser.push(&text.push(token)));
-    let mut pieces: Vec<Piece> = output.chunks(token_bytes).map_while(read).flatten().collect();
+    let read = |token| {
+        text.stopped_at()
+            .is_none()
+            .then(|| parser.push(&text.push(token)))
+    };
+    let mut pieces: Vec<Piece> = output
+        .chunks(token_bytes)
+        .map_while(read)
+        .flatten()
+        .collect();
     pieces.extend([parser.push(&text.finish()), parser.finish(was_cut)].concat());
     pieces.dedup_by(|next, last| match (last, next) {
         (Piece::Text(last), Piece::Text(next))
@@ -75,7 +93,11 @@ pub(crate) fn check(output: &[u8]) -> bool {
         assert_eq!(parse(parser.clone(), output, token_bytes, was_cut), pieces);
         let mut is_in_a_call = false;
         for piece in &pieces {
-            assert_eq!(is_in_a_call, matches!(piece, Piece::Arguments(_) | Piece::CallEnd), "{pieces:?}");
+            assert_eq!(
+                is_in_a_call,
+                matches!(piece, Piece::Arguments(_) | Piece::CallEnd),
+                "{pieces:?}"
+            );
             is_in_a_call = matches!(piece, Piece::Call(_) | Piece::Arguments(_));
         }
         pieces.contains(&Piece::CallEnd)

@@ -1,5 +1,9 @@
 //! The emulator refuses what a real driver would, and some of what a real one would let go wrong.
-#![allow(unsafe_code, clippy::undocumented_unsafe_blocks, reason = "these calls are wrong on purpose")]
+#![allow(
+    unsafe_code,
+    clippy::undocumented_unsafe_blocks,
+    reason = "these calls are wrong on purpose"
+)]
 
 #[path = "../support/emulator.rs"]
 mod driver;
@@ -23,7 +27,12 @@ fn ptx() -> String {
 
 fn load(ptx: &str, kernel: &CStr) -> Result<CUfunction, DriverError> {
     let text = CString::new(ptx).unwrap();
-    unsafe { result::module::get_function(result::module::load_data(text.as_ptr().cast())?, kernel.into()) }
+    unsafe {
+        result::module::get_function(
+            result::module::load_data(text.as_ptr().cast())?,
+            kernel.into(),
+        )
+    }
 }
 
 fn outcome<T>(result: Result<T, DriverError>) -> CUresult {
@@ -41,12 +50,39 @@ impl Rig {
     }
 
     /// The kernel takes 36 bytes: two `Rows`, whose data is at `address`, and a width of zero.
-    fn launch(&self, grid_y: u32, threads: u32, shared: u32, address: u64, mut bytes: usize) -> CUresult {
+    fn launch(
+        &self,
+        grid_y: u32,
+        threads: u32,
+        shared: u32,
+        address: u64,
+        mut bytes: usize,
+    ) -> CUresult {
         let mut arguments = [address, 0, address, 0, 0];
         let option = without_provenance_mut;
-        let mut options = [option(1), arguments.as_mut_ptr().cast(), option(2), (&raw mut bytes).cast(), option(0)];
+        let mut options = [
+            option(1),
+            arguments.as_mut_ptr().cast(),
+            option(2),
+            (&raw mut bytes).cast(),
+            option(0),
+        ];
         let (kernel, options) = (self.add_bias, options.as_mut_ptr());
-        unsafe { sys::cuLaunchKernel(kernel, 1, grid_y, 1, threads, 1, 1, shared, self.stream, null_mut(), options) }
+        unsafe {
+            sys::cuLaunchKernel(
+                kernel,
+                1,
+                grid_y,
+                1,
+                threads,
+                1,
+                1,
+                shared,
+                self.stream,
+                null_mut(),
+                options,
+            )
+        }
     }
 
     fn wait(&self) -> CUresult {
@@ -57,7 +93,10 @@ impl Rig {
 #[test]
 fn launches_are_held_to_the_limits_and_the_signature() {
     let rig = Rig::new(0);
-    assert_eq!((rig.launch(1, 256, 47 << 10, 0, 36), rig.wait()), (CUDA_SUCCESS, CUDA_SUCCESS));
+    assert_eq!(
+        (rig.launch(1, 256, 47 << 10, 0, 36), rig.wait()),
+        (CUDA_SUCCESS, CUDA_SUCCESS)
+    );
     let too_much = [
         (65_536, 256, 0, 36),
         (0, 256, 0, 36),
@@ -67,7 +106,10 @@ fn launches_are_held_to_the_limits_and_the_signature() {
         (1, 256, 0, 40),
     ];
     for (grid_y, threads, shared, bytes) in too_much {
-        assert_eq!(rig.launch(grid_y, threads, shared, 0, bytes), CUDA_ERROR_INVALID_VALUE);
+        assert_eq!(
+            rig.launch(grid_y, threads, shared, 0, bytes),
+            CUDA_ERROR_INVALID_VALUE
+        );
     }
     let allow = |bytes| unsafe {
         sys::cuFuncSetAttribute(
@@ -76,16 +118,26 @@ fn launches_are_held_to_the_limits_and_the_signature() {
             bytes,
         )
     };
-    assert_eq!((allow(100 << 10), allow(98 << 10)), (CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS));
+    assert_eq!(
+        (allow(100 << 10), allow(98 << 10)),
+        (CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS)
+    );
     assert_eq!(rig.launch(1, 256, 98 << 10, 0, 36), CUDA_SUCCESS);
 }
 
 #[test]
 fn ptx_that_disagrees_with_the_sources_is_refused() {
     Rig::new(0);
-    let retyped = ptx().replacen(".param .u32 add_bias_param_2", ".param .f32 add_bias_param_2", 1);
+    let retyped = ptx().replacen(
+        ".param .u32 add_bias_param_2",
+        ".param .f32 add_bias_param_2",
+        1,
+    );
     assert_eq!(outcome(load(&retyped, c"add_bias")), CUDA_ERROR_INVALID_PTX);
-    assert_eq!(outcome(load(&ptx().replace("add_bias", "renamed"), c"add_bias")), CUDA_ERROR_NOT_FOUND);
+    assert_eq!(
+        outcome(load(&ptx().replace("add_bias", "renamed"), c"add_bias")),
+        CUDA_ERROR_NOT_FOUND
+    );
 }
 
 #[test]
@@ -93,10 +145,18 @@ fn waiting_or_allocating_spoils_a_capture() {
     let rig = Rig::new(0);
     let allocate = || outcome(unsafe { result::malloc_sync(16) });
     for forbidden in [&allocate as &dyn Fn() -> CUresult, &|| rig.wait()] {
-        unsafe { stream::begin_capture(rig.stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) }
-            .unwrap();
+        unsafe {
+            stream::begin_capture(
+                rig.stream,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+            )
+        }
+        .unwrap();
         assert_eq!(forbidden(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-        assert_eq!(outcome(unsafe { stream::end_capture(rig.stream) }), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+        assert_eq!(
+            outcome(unsafe { stream::end_capture(rig.stream) }),
+            CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+        );
     }
 }
 
@@ -105,11 +165,20 @@ fn waiting_or_allocating_spoils_a_capture() {
 fn host_memory_is_kept_from_the_device() {
     let (rig, host) = (Rig::new(1), [0_u8; 16]);
     let device = unsafe { result::malloc_sync(16) }.unwrap();
-    assert_eq!(outcome(unsafe { result::memcpy_htod_async(device, &host, rig.stream) }), CUDA_ERROR_INVALID_VALUE);
-    assert_eq!((rig.launch(1, 256, 0, device, 36), rig.wait()), (CUDA_SUCCESS, CUDA_SUCCESS));
+    assert_eq!(
+        outcome(unsafe { result::memcpy_htod_async(device, &host, rig.stream) }),
+        CUDA_ERROR_INVALID_VALUE
+    );
+    assert_eq!(
+        (rig.launch(1, 256, 0, device, 36), rig.wait()),
+        (CUDA_SUCCESS, CUDA_SUCCESS)
+    );
     assert_eq!(
         (rig.launch(1, 256, 0, host.as_ptr() as u64, 36), rig.wait()),
         (CUDA_SUCCESS, CUDA_ERROR_ILLEGAL_ADDRESS)
     );
-    assert_eq!(rig.launch(1, 256, 0, device, 36), CUDA_ERROR_ILLEGAL_ADDRESS);
+    assert_eq!(
+        rig.launch(1, 256, 0, device, 36),
+        CUDA_ERROR_ILLEGAL_ADDRESS
+    );
 }

@@ -11,8 +11,16 @@ use reflexd_compute::{Backend, MatrixSource, Precision};
 pub(crate) struct Grid(pub(crate) Vec<Vec<f32>>);
 
 impl Grid {
-    pub(crate) fn from_fn(rows: usize, columns: usize, mut value: impl FnMut(usize, usize) -> f32) -> Self {
-        Self((0..rows).map(|row| (0..columns).map(|column| value(row, column)).collect()).collect())
+    pub(crate) fn from_fn(
+        rows: usize,
+        columns: usize,
+        mut value: impl FnMut(usize, usize) -> f32,
+    ) -> Self {
+        Self(
+            (0..rows)
+                .map(|row| (0..columns).map(|column| value(row, column)).collect())
+                .collect(),
+        )
     }
 
     pub(crate) fn random(seed: u64, rows: usize, columns: usize, scale: f32) -> Self {
@@ -26,8 +34,14 @@ impl Grid {
 
     pub(crate) fn upload<B: Backend>(&self, backend: &mut B, precision: Precision) -> B::Buffer {
         let table = backend.load_matrix(self, F32).unwrap();
-        let mut buffer = backend.buffer(self.rows(), self.columns(), precision).unwrap();
-        backend.embed(&table, &(0..self.rows() as u32).collect::<Vec<_>>(), &mut buffer);
+        let mut buffer = backend
+            .buffer(self.rows(), self.columns(), precision)
+            .unwrap();
+        backend.embed(
+            &table,
+            &(0..self.rows() as u32).collect::<Vec<_>>(),
+            &mut buffer,
+        );
         buffer
     }
 
@@ -39,11 +53,19 @@ impl Grid {
     ) -> Self {
         let mut out = backend.buffer(rows, width, precision).unwrap();
         operation(backend, &mut out);
-        Self((0..rows).map(|row| backend.read(&out, row).unwrap().to_vec()).collect())
+        Self(
+            (0..rows)
+                .map(|row| backend.read(&out, row).unwrap().to_vec())
+                .collect(),
+        )
     }
 
     pub(crate) fn bits(&self) -> Vec<u32> {
-        self.0.iter().flatten().map(|value| value.to_bits()).collect()
+        self.0
+            .iter()
+            .flatten()
+            .map(|value| value.to_bits())
+            .collect()
     }
 }
 
@@ -57,7 +79,9 @@ impl MatrixSource for Grid {
     }
 
     fn read(&self, first_row: usize, out: &mut [f32]) -> io::Result<()> {
-        out.chunks_mut(self.columns()).zip(&self.0[first_row..]).for_each(|(out, row)| out.copy_from_slice(row));
+        out.chunks_mut(self.columns())
+            .zip(&self.0[first_row..])
+            .for_each(|(out, row)| out.copy_from_slice(row));
         Ok(())
     }
 }
@@ -65,12 +89,21 @@ impl MatrixSource for Grid {
 /// The tolerance is relative to the largest magnitude in each expected row.
 #[track_caller]
 pub(crate) fn assert_close(actual: &Grid, expected: &Grid, tolerance: f32) {
-    assert_eq!((actual.rows(), actual.columns()), (expected.rows(), expected.columns()));
+    assert_eq!(
+        (actual.rows(), actual.columns()),
+        (expected.rows(), expected.columns())
+    );
     for (row, (actual, expected)) in actual.0.iter().zip(&expected.0).enumerate() {
-        let allowed = tolerance * expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        let allowed = tolerance
+            * expected
+                .iter()
+                .fold(0.0, |largest, value| value.abs().max(largest));
         assert!(allowed.is_finite());
         for (column, (actual, expected)) in actual.iter().zip(expected).enumerate() {
-            assert!((actual - expected).abs() <= allowed, "[{row}][{column}] is {actual}, not {expected}");
+            assert!(
+                (actual - expected).abs() <= allowed,
+                "[{row}][{column}] is {actual}, not {expected}"
+            );
         }
     }
 }

@@ -16,8 +16,14 @@ pub(crate) struct Setup {
 
 impl Setup {
     pub(crate) fn new(config: &str) -> Self {
-        let setup = Self { folder: TempDir::new().unwrap().into() };
-        fs::write(setup.config(), format!("state_dir = {:?}\n{config}", setup.state_dir())).unwrap();
+        let setup = Self {
+            folder: TempDir::new().unwrap().into(),
+        };
+        fs::write(
+            setup.config(),
+            format!("state_dir = {:?}\n{config}", setup.state_dir()),
+        )
+        .unwrap();
         setup
     }
 
@@ -31,7 +37,10 @@ impl Setup {
 
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
         let mut command = serve(tiny("llama"), arguments);
-        command.env("REFLEXD_CONTEXT", "4096").arg("--config").arg(self.config());
+        command
+            .env("REFLEXD_CONTEXT", "4096")
+            .arg("--config")
+            .arg(self.config());
         command
     }
 
@@ -43,7 +52,10 @@ impl Setup {
 
     pub(crate) fn subcommand(&self, name: &str) -> Command {
         let mut command = binary();
-        command.args([name, "--config"]).arg(self.config()).stderr(Stdio::piped());
+        command
+            .args([name, "--config"])
+            .arg(self.config())
+            .stderr(Stdio::piped());
         command
     }
 
@@ -53,7 +65,11 @@ impl Setup {
 
     /// The lines of `--jsonl` or of `--trajectories`.
     pub(crate) fn export(&self, flag: &str) -> Vec<Value> {
-        self.journal(&[flag]).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        self.journal(&[flag])
+            .unwrap()
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 }
 
@@ -66,11 +82,23 @@ pub(crate) fn one_question(state: &str) -> Value {
 /// A state for that question, and the option that it names. Its spaces are noise to the judge, and not to the encoder.
 pub(crate) fn easy_case(n: usize) -> (String, &'static str) {
     let option = ["stop", "retry"][n % 2];
-    (format!("{option}{}.", "\u{a0} ".repeat(n / 2 % 23).replacen(' ', "  ", n / 2 % 7)), option)
+    (
+        format!(
+            "{option}{}.",
+            "\u{a0} ".repeat(n / 2 % 23).replacen(' ', "  ", n / 2 % 7)
+        ),
+        option,
+    )
 }
 
 /// What a command prints: its output, or its error.
 pub(crate) fn outcome(command: &mut Command) -> Result<String, String> {
-    let (output, text) = (command.output().unwrap(), |bytes| String::from_utf8(bytes).unwrap());
-    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    let (output, text) = (command.output().unwrap(), |bytes| {
+        String::from_utf8(bytes).unwrap()
+    });
+    if output.status.success() {
+        Ok(text(output.stdout))
+    } else {
+        Err(text(output.stderr))
+    }
 }

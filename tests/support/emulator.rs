@@ -19,7 +19,11 @@ pub(crate) fn emulator() -> &'static PathBuf {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
         let mut run = Command::new(repository().join("kernels/emulator/run"));
-        let output = run.args(["printenv", "REFLEXD_EMULATOR"]).stderr(Stdio::inherit()).output().unwrap();
+        let output = run
+            .args(["printenv", "REFLEXD_EMULATOR"])
+            .stderr(Stdio::inherit())
+            .output()
+            .unwrap();
         assert!(output.status.success(), "the emulator could not be built");
         String::from_utf8(output.stdout).unwrap().trim_end().into()
     })
@@ -28,7 +32,10 @@ pub(crate) fn emulator() -> &'static PathBuf {
 /// Gives this process a CUDA driver: the emulated one, unless a real GPU is to be tested.
 #[allow(unsafe_code)]
 pub(crate) fn driver() -> reflexd_cuda::Driver {
-    for name in ["libcuda.so", "libcublas.so.13"].into_iter().filter(|_| !has_real_gpu()) {
+    for name in ["libcuda.so", "libcublas.so.13"]
+        .into_iter()
+        .filter(|_| !has_real_gpu())
+    {
         // SAFETY: these are the project's own libraries. Once loaded, they are what their bare names find.
         std::mem::forget(unsafe { libloading::Library::new(emulator().join(name)) }.unwrap());
     }

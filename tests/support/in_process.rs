@@ -6,7 +6,9 @@ use std::sync::{Arc, mpsc};
 use reflexd_compute::Backend;
 use reflexd_engine::{DraftCounts, Listener, Scheduler, Update};
 use reflexd_model::{CacheSize, Checkpoint, Model, ModelOptions, Placement, Quantization};
-use reflexd_step::{Capacity, Executor, Pick, Request, Sampling, StepError, StepOutput, StepPlan, Token};
+use reflexd_step::{
+    Capacity, Executor, Pick, Request, Sampling, StepError, StepOutput, StepPlan, Token,
+};
 
 struct Forwarder {
     updates: mpsc::Sender<Update>,
@@ -36,7 +38,11 @@ impl<B: Backend> Executor for Counting<B> {
     }
 
     fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {
-        self.computed += plan.spans.iter().map(|span| span.positions.len()).sum::<usize>();
+        self.computed += plan
+            .spans
+            .iter()
+            .map(|span| span.positions.len())
+            .sum::<usize>();
         self.model.run(plan)
     }
 }
@@ -49,7 +55,12 @@ pub(crate) struct InProcess<B: Backend> {
 impl<B: Backend> InProcess<B> {
     /// `model` is a tiny checkpoint's name, or an absolute path.
     pub(crate) fn new(backend: B, model: impl AsRef<Path>, options: ModelOptions) -> Self {
-        let model = Model::load(backend, &Checkpoint::open(&super::tiny("").join(model)).unwrap(), options).unwrap();
+        let model = Model::load(
+            backend,
+            &Checkpoint::open(&super::tiny("").join(model)).unwrap(),
+            options,
+        )
+        .unwrap();
         Self {
             scheduler: Scheduler::new(model.capacity(), None, Box::new(Default::default)),
             executor: Counting { model, computed: 0 },
@@ -65,7 +76,8 @@ impl<B: Backend> InProcess<B> {
     /// Its client leaves once it has had `patience` updates.
     pub(crate) fn submit(&mut self, request: &Request, patience: usize) -> mpsc::Receiver<Update> {
         let (updates, receiver) = mpsc::channel();
-        self.scheduler.submit(request.clone(), Box::new(Forwarder { updates, patience }));
+        self.scheduler
+            .submit(request.clone(), Box::new(Forwarder { updates, patience }));
         receiver
     }
 
@@ -79,35 +91,65 @@ impl<B: Backend> InProcess<B> {
 
     /// Runs requests that arrive together. Returns the updates of the last, and the number of tokens computed for all.
     pub(crate) fn run(&mut self, requests: &[Request]) -> (Vec<Update>, usize) {
-        let mut receivers: Vec<_> = requests.iter().map(|request| self.submit(request, usize::MAX)).collect();
+        let mut receivers: Vec<_> = requests
+            .iter()
+            .map(|request| self.submit(request, usize::MAX))
+            .collect();
         while !self.scheduler.is_idle() {
             self.step();
         }
-        (receivers.pop().unwrap().try_iter().collect(), std::mem::take(&mut self.executor.computed))
+        (
+            receivers.pop().unwrap().try_iter().collect(),
+            std::mem::take(&mut self.executor.computed),
+        )
     }
 }
 
 /// A side pool gets as many pages or slots as the main one.
 pub(crate) fn options(pages: usize, step_tokens: usize) -> ModelOptions {
     let cache = CacheSize { pages, side: pages };
-    ModelOptions { quantization: Quantization::None, tables: Placement::Host.into(), cache, step_tokens }
+    ModelOptions {
+        quantization: Quantization::None,
+        tables: Placement::Host.into(),
+        cache,
+        step_tokens,
+    }
 }
 
 /// A request that reports the log-probability of every token in the vocabulary.
 pub(crate) fn scoring(prompt: &[u32], max_tokens: usize) -> Request {
-    let sampling = Sampling { logprobs: Some(usize::MAX), ..Sampling::default() };
-    Request { prompt: prompt.iter().copied().map(Token).collect(), max_tokens, sampling, ..Request::default() }
+    let sampling = Sampling {
+        logprobs: Some(usize::MAX),
+        ..Sampling::default()
+    };
+    Request {
+        prompt: prompt.iter().copied().map(Token).collect(),
+        max_tokens,
+        sampling,
+        ..Request::default()
+    }
 }
 
 pub(crate) fn picks(updates: Vec<Update>) -> Vec<Pick> {
-    let pick = |update| if let Update::Scored(pick) | Update::Generated(pick) = update { Some(pick) } else { None };
+    let pick = |update| {
+        if let Update::Scored(pick) | Update::Generated(pick) = update {
+            Some(pick)
+        } else {
+            None
+        }
+    };
     updates.into_iter().filter_map(pick).collect()
 }
 
 /// Each sampled token, with the bits of every log-probability at its position.
 pub(crate) fn bits(updates: Vec<Update>) -> Vec<(u32, Vec<(u32, u32)>)> {
     let picks = picks(updates).into_iter().map(|pick| {
-        let all = pick.logprobs.unwrap().top.into_iter().map(|(token, logprob)| (token.0, logprob.to_bits()));
+        let all = pick
+            .logprobs
+            .unwrap()
+            .top
+            .into_iter()
+            .map(|(token, logprob)| (token.0, logprob.to_bits()));
         (pick.token.0, all.collect())
     });
     picks.collect()

@@ -12,14 +12,20 @@ pub(crate) const MOST_DECISIONS: usize = 5000;
 /// Says what the state says, or the opposite while `is_contrary`.
 pub(crate) fn teacher(is_contrary: Arc<AtomicBool>) -> Upstream {
     Upstream::start(move |heard, _| {
-        let asked: Value = serde_json::from_str(heard.body["messages"][1]["content"].as_str().unwrap()).unwrap();
-        let says_stop = asked["state"].as_str().unwrap().starts_with("stop") != is_contrary.load(Ordering::Relaxed);
+        let asked: Value =
+            serde_json::from_str(heard.body["messages"][1]["content"].as_str().unwrap()).unwrap();
+        let says_stop = asked["state"].as_str().unwrap().starts_with("stop")
+            != is_contrary.load(Ordering::Relaxed);
         Says::completion(&json!({"q1": if says_stop { "stop" } else { "retry" }}).to_string())
     })
 }
 
 pub(crate) fn setup(upstream: &Upstream, more: &str) -> Setup {
-    Setup::new(&format!("encoder_model = {:?}\n{}", tiny("bert"), upstream.tier("frontier", more)))
+    Setup::new(&format!(
+        "encoder_model = {:?}\n{}",
+        tiny("bert"),
+        upstream.tier("frontier", more)
+    ))
 }
 
 pub(crate) fn ask(server: &Server, n: usize) -> Value {
@@ -27,13 +33,28 @@ pub(crate) fn ask(server: &Server, n: usize) -> Value {
 }
 
 pub(crate) fn head(server: &Server) -> Value {
-    server.get("/v1/heads").1.pointer("/data/0").cloned().unwrap_or_default()
+    server
+        .get("/v1/heads")
+        .1
+        .pointer("/data/0")
+        .cloned()
+        .unwrap_or_default()
 }
 
 #[track_caller]
 pub(crate) fn ask_until(server: &Server, is_reached: impl Fn(&Value) -> bool) {
-    let is_reached_after = |n: usize| (ask(server, n), n.is_multiple_of(20) && is_reached(&head(server))).1;
-    assert!((0..MOST_DECISIONS).any(is_reached_after), "{}", head(server));
+    let is_reached_after = |n: usize| {
+        (
+            ask(server, n),
+            n.is_multiple_of(20) && is_reached(&head(server)),
+        )
+            .1
+    };
+    assert!(
+        (0..MOST_DECISIONS).any(is_reached_after),
+        "{}",
+        head(server)
+    );
 }
 
 pub(crate) fn is_learned(head: &Value) -> bool {
@@ -43,6 +64,9 @@ pub(crate) fn is_learned(head: &Value) -> bool {
 #[track_caller]
 pub(crate) fn assert_kept(answer: &Value, n: usize) {
     let route = &answer["reflexd"];
-    assert_eq!(json!([answer["choice"], route["tier"], route["certified"]]), json!([easy_case(n).1, "local", true]));
+    assert_eq!(
+        json!([answer["choice"], route["tier"], route["certified"]]),
+        json!([easy_case(n).1, "local", true])
+    );
     assert_eq!(route["label_mass"], Value::Null, "the judge was read");
 }

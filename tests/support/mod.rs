@@ -46,7 +46,10 @@ pub(crate) fn tiny(architecture: &str) -> PathBuf {
 /// A copy of a tiny checkpoint that a test may damage.
 pub(crate) fn copy_of(architecture: &str) -> TempDir {
     let folder = TempDir::new().unwrap();
-    for entry in fs::read_dir(tiny(architecture)).unwrap().map(Result::unwrap) {
+    for entry in fs::read_dir(tiny(architecture))
+        .unwrap()
+        .map(Result::unwrap)
+    {
         fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }
     folder
@@ -54,12 +57,18 @@ pub(crate) fn copy_of(architecture: &str) -> TempDir {
 
 /// Adds the members of `more` to `object`.
 pub(crate) fn with(mut object: Value, more: Value) -> Value {
-    object.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    object
+        .as_object_mut()
+        .unwrap()
+        .extend(more.as_object().unwrap().clone());
     object
 }
 
 pub(crate) fn edit_json(path: &Path, changes: Value) {
-    let edited = with(serde_json::from_slice(&fs::read(path).unwrap()).unwrap(), changes);
+    let edited = with(
+        serde_json::from_slice(&fs::read(path).unwrap()).unwrap(),
+        changes,
+    );
     fs::write(path, edited.to_string()).unwrap();
 }
 
@@ -80,11 +89,17 @@ pub(crate) struct Expected {
 impl Expected {
     /// `model` is a tiny checkpoint's name, or a file in its folder.
     pub(crate) fn of(model: &str) -> Self {
-        serde_json::from_slice(&fs::read(tiny(model.split('/').next().unwrap()).join("expected.json")).unwrap())
-            .unwrap()
+        serde_json::from_slice(
+            &fs::read(tiny(model.split('/').next().unwrap()).join("expected.json")).unwrap(),
+        )
+        .unwrap()
     }
 
     pub(crate) fn logprobs(&self) -> Vec<f32> {
-        self.top.iter().flatten().map(|&(_, logprob)| logprob).collect()
+        self.top
+            .iter()
+            .flatten()
+            .map(|&(_, logprob)| logprob)
+            .collect()
     }
 }

@@ -19,7 +19,8 @@ use super::{tiny, with};
 pub(crate) fn binary() -> Command {
     // A binary for another processor needs an emulator in front; see `.ci/aarch64`.
     let runner = std::env::var("REFLEXD_TEST_RUNNER").unwrap_or_default();
-    let binary = std::env::var("REFLEXD_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_reflexd").to_owned());
+    let binary = std::env::var("REFLEXD_BINARY")
+        .unwrap_or_else(|_| env!("CARGO_BIN_EXE_reflexd").to_owned());
     let words: Vec<&str> = runner.split_whitespace().chain([&*binary]).collect();
     let mut command = Command::new(words[0]);
     command.args(&words[1..]).env_clear();
@@ -29,7 +30,11 @@ pub(crate) fn binary() -> Command {
 /// `reflexd serve` on the CPU, and out of reach of the real hub.
 pub(crate) fn reflexd() -> Command {
     let mut command = binary();
-    command.envs([("HF_HUB_OFFLINE", "1"), ("REFLEXD_PORT", "0"), ("REFLEXD_DEVICE", "cpu")]);
+    command.envs([
+        ("HF_HUB_OFFLINE", "1"),
+        ("REFLEXD_PORT", "0"),
+        ("REFLEXD_DEVICE", "cpu"),
+    ]);
     command.arg("serve").stderr(Stdio::piped());
     command
 }
@@ -43,9 +48,17 @@ pub(crate) fn serve(model: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
 /// The one line with which a server refuses to start.
 #[track_caller]
 pub(crate) fn failure(command: &mut Command) -> String {
-    let Err((code, log)) = Server::try_start(command) else { panic!("the server started") };
-    let log: String = log.split_inclusive('\n').filter(|line| !line.contains("INFO loading ")).collect();
-    assert!(code == Some(1) && log.starts_with("error: ") && log.lines().count() == 1, "exit code {code:?}: {log}");
+    let Err((code, log)) = Server::try_start(command) else {
+        panic!("the server started")
+    };
+    let log: String = log
+        .split_inclusive('\n')
+        .filter(|line| !line.contains("INFO loading "))
+        .collect();
+    assert!(
+        code == Some(1) && log.starts_with("error: ") && log.lines().count() == 1,
+        "exit code {code:?}: {log}"
+    );
     log
 }
 
@@ -72,10 +85,24 @@ impl Server {
     }
 
     fn try_start(command: &mut Command) -> Result<Self, (Option<i32>, String)> {
-        let client = Client::builder().no_proxy().timeout(Duration::from_secs(120)).build().unwrap();
+        let client = Client::builder()
+            .no_proxy()
+            .timeout(Duration::from_secs(120))
+            .build()
+            .unwrap();
         let (address, log, later_log, reader, folder) = Default::default();
-        let mut server = Self { child: command.spawn().unwrap(), client, address, log, later_log, reader, folder };
-        let mut lines = BufReader::new(server.child.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let mut server = Self {
+            child: command.spawn().unwrap(),
+            client,
+            address,
+            log,
+            later_log,
+            reader,
+            folder,
+        };
+        let mut lines = BufReader::new(server.child.stderr.take().unwrap())
+            .lines()
+            .map_while(Result::ok);
         while let Some(line) = lines.next() {
             if let Some((_, address)) = line.split_once("listening on http://") {
                 // A line of JSON goes on after it.
@@ -86,8 +113,9 @@ impl Server {
                         eprintln!("{line}")
                     }
                 });
-                server.reader =
-                    Some(thread::spawn(move || lines.for_each(|line| *log.lock().unwrap() += &(line + "\n"))));
+                server.reader = Some(thread::spawn(move || {
+                    lines.for_each(|line| *log.lock().unwrap() += &(line + "\n"))
+                }));
                 return Ok(server);
             }
             server.log += &(line + "\n");
@@ -125,15 +153,29 @@ impl Server {
     }
 
     /// The body counts as JSON unless a header says otherwise.
-    pub(crate) fn send(&self, method: &str, path: &str, headers: &[(&str, &str)], body: impl Into<Body>) -> Response {
-        let request = self.client.request(method.parse().unwrap(), format!("http://{}{path}", self.address)).body(body);
+    pub(crate) fn send(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: impl Into<Body>,
+    ) -> Response {
+        let request = self
+            .client
+            .request(
+                method.parse().unwrap(),
+                format!("http://{}{path}", self.address),
+            )
+            .body(body);
         let usual = Some(("content-type", "application/json"))
             .filter(|(name, _)| headers.iter().all(|(given, _)| given != name));
         headers
             .iter()
             .copied()
             .chain(usual)
-            .fold(request, |request, (name, value)| request.header(name, value))
+            .fold(request, |request, (name, value)| {
+                request.header(name, value)
+            })
             .send()
             .unwrap()
     }
@@ -148,8 +190,16 @@ impl Server {
 
     /// `name` has its labels.
     pub(crate) fn sample(&self, key: &str, name: &str) -> f64 {
-        let text = self.send("GET", "/metrics", &[("x-api-key", key)], "").text().unwrap().replace("{}", "");
-        text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')).expect(&text).parse().unwrap()
+        let text = self
+            .send("GET", "/metrics", &[("x-api-key", key)], "")
+            .text()
+            .unwrap()
+            .replace("{}", "");
+        text.lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(' '))
+            .expect(&text)
+            .parse()
+            .unwrap()
     }
 
     /// A counter of the served model.
@@ -169,7 +219,12 @@ impl Server {
         self.post_with(path, &[], body.to_string().into())
     }
 
-    pub(crate) fn post_with(&self, path: &str, headers: &[(&str, &str)], body: Vec<u8>) -> (u16, Value) {
+    pub(crate) fn post_with(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: Vec<u8>,
+    ) -> (u16, Value) {
         parsed(self.send("POST", path, headers, body))
     }
 
@@ -187,7 +242,13 @@ impl Server {
 
     /// A reply as it was sent.
     pub(crate) fn text(&self, path: &str, body: Value) -> String {
-        self.client.post(format!("http://{}{path}", self.address)).json(&body).send().unwrap().text().unwrap()
+        self.client
+            .post(format!("http://{}{path}", self.address))
+            .json(&body)
+            .send()
+            .unwrap()
+            .text()
+            .unwrap()
     }
 
     #[track_caller]
@@ -208,12 +269,26 @@ impl Server {
     /// The events of a stream, which must end with `[DONE]` if it is one of completions.
     pub(crate) fn stream(&self, path: &str, body: Value) -> Vec<Value> {
         let request = self.client.post(format!("http://{}{path}", self.address));
-        let response = request.json(&with(body, json!({"stream": true}))).send().unwrap();
+        let response = request
+            .json(&with(body, json!({"stream": true})))
+            .send()
+            .unwrap();
         assert_eq!(response.headers()["content-type"], "text/event-stream");
-        let (text, end) =
-            (response.text().unwrap(), if path.ends_with("completions") { "data: [DONE]\n\n" } else { "\n\n" });
-        let data = text.strip_suffix(end).unwrap().lines().filter_map(|line| line.strip_prefix("data: "));
-        data.map(|chunk| serde_json::from_str(chunk).unwrap()).collect()
+        let (text, end) = (
+            response.text().unwrap(),
+            if path.ends_with("completions") {
+                "data: [DONE]\n\n"
+            } else {
+                "\n\n"
+            },
+        );
+        let data = text
+            .strip_suffix(end)
+            .unwrap()
+            .lines()
+            .filter_map(|line| line.strip_prefix("data: "));
+        data.map(|chunk| serde_json::from_str(chunk).unwrap())
+            .collect()
     }
 }
 

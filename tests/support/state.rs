@@ -37,8 +37,20 @@ pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
-    let children = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    children.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+    let children = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    children
+        .flat_map(|path| {
+            if path.is_dir() {
+                files_under(&path)
+            } else {
+                vec![path]
+            }
+        })
+        .collect()
 }
 
 impl State {
@@ -52,7 +64,9 @@ impl State {
 
     /// A tiny model computes about as fast as a disk reads, so restoring is forced.
     pub(crate) fn use_in(&self, mut command: Command) -> Command {
-        command.env("REFLEXD_STATE_DIR", self.path()).env("REFLEXD_RESTORE", "always");
+        command
+            .env("REFLEXD_STATE_DIR", self.path())
+            .env("REFLEXD_RESTORE", "always");
         command
     }
 
@@ -64,11 +78,14 @@ impl State {
     /// The files whose names end so.
     pub(crate) fn entries(&self, ending: &str) -> Vec<PathBuf> {
         let all = files_under(&self.path().join("cache")).into_iter();
-        all.filter(|path| path.to_str().unwrap().ends_with(ending)).collect()
+        all.filter(|path| path.to_str().unwrap().ends_with(ending))
+            .collect()
     }
 
     #[track_caller]
     pub(crate) fn wait_for(&self, count: usize, ending: &str) {
-        eventually(&format!("{count} files end with {ending}"), || self.entries(ending).len() >= count);
+        eventually(&format!("{count} files end with {ending}"), || {
+            self.entries(ending).len() >= count
+        });
     }
 }

@@ -41,22 +41,37 @@ pub(crate) struct Upstream {
 
 impl Says {
     pub(crate) fn json(body: Value) -> Self {
-        Self::Whole(200, "content-type: application/json\r\n".into(), body.to_string())
+        Self::Whole(
+            200,
+            "content-type: application/json\r\n".into(),
+            body.to_string(),
+        )
     }
 
     pub(crate) fn error(status: u16, message: &str) -> Self {
-        Self::Whole(status, String::new(), json!({"error": {"message": message}}).to_string())
+        Self::Whole(
+            status,
+            String::new(),
+            json!({"error": {"message": message}}).to_string(),
+        )
     }
 
     pub(crate) fn completion(text: &str) -> Self {
-        Self::json(json!({"choices": [{"message": {"content": text}, "finish_reason": "stop"}], "usage": usage()}))
+        Self::json(
+            json!({"choices": [{"message": {"content": text}, "finish_reason": "stop"}], "usage": usage()}),
+        )
     }
 
     /// As a chat model: [`FROM_ABOVE`] to a turn, and each question's last option.
     pub(crate) fn properly(heard: &Heard) -> Self {
         if heard.body["stream"] == true {
             let end = json!({"choices": [{"delta": {}, "finish_reason": "stop"}]});
-            return Self::Events(vec![chunk("From "), chunk("above."), end, json!({"choices": [], "usage": usage()})]);
+            return Self::Events(vec![
+                chunk("From "),
+                chunk("above."),
+                end,
+                json!({"choices": [], "usage": usage()}),
+            ]);
         }
         let last = |(id, question): (&String, &Value)| match &question["options"] {
             Value::Object(described) => (id.clone(), json!(described.keys().next_back())),
@@ -77,7 +92,8 @@ fn usage() -> Value {
 impl Heard {
     /// Those that a chat model was asked.
     pub(crate) fn questions(&self) -> Map<String, Value> {
-        let asked: Value = serde_json::from_str(self.body["messages"][1]["content"].as_str().unwrap()).unwrap();
+        let asked: Value =
+            serde_json::from_str(self.body["messages"][1]["content"].as_str().unwrap()).unwrap();
         asked["questions"].as_object().unwrap().clone()
     }
 }
@@ -86,13 +102,18 @@ impl Upstream {
     /// The script gets each request with the number of those before it, and may block.
     pub(crate) fn start(script: impl Fn(&Heard, usize) -> Says + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let upstream = Self { url: format!("http://{}/v1", listener.local_addr().unwrap()), heard: Arc::default() };
+        let upstream = Self {
+            url: format!("http://{}/v1", listener.local_addr().unwrap()),
+            heard: Arc::default(),
+        };
         let shared = Arc::new((script, Arc::clone(&upstream.heard)));
         std::thread::spawn(move || {
             for mut stream in listener.incoming().map(Result::unwrap) {
                 let shared = Arc::clone(&shared);
                 std::thread::spawn(move || {
-                    let ((script, log), Some(heard)) = (&*shared, hear(&stream)) else { return };
+                    let ((script, log), Some(heard)) = (&*shared, hear(&stream)) else {
+                        return;
+                    };
                     let mut log = log.lock().unwrap();
                     let before = log.len();
                     log.push(heard.clone());
@@ -119,7 +140,10 @@ impl Upstream {
     /// Its table in a config file, with `more` keys.
     pub(crate) fn tier(&self, name: &str, more: &str) -> String {
         let prices = "{input = 10, cached_input = 1, output = 50}";
-        format!("[[upstreams]]\nname = {name:?}\nurl = {:?}\nmodel = \"big\"\nprices = {prices}\n{more}\n", self.url)
+        format!(
+            "[[upstreams]]\nname = {name:?}\nurl = {:?}\nmodel = \"big\"\nprices = {prices}\n{more}\n",
+            self.url
+        )
     }
 }
 
@@ -129,22 +153,46 @@ fn hear(stream: &TcpStream) -> Option<Heard> {
     while reader.read_line(&mut head).ok()? > 2 {}
     let head = head.to_lowercase();
     if head.starts_with("get ") {
-        return Some(Heard { head, body: Value::Null, text: String::new(), time: Instant::now() });
+        return Some(Heard {
+            head,
+            body: Value::Null,
+            text: String::new(),
+            time: Instant::now(),
+        });
     }
-    let length = head.lines().find_map(|line| line.strip_prefix("content-length: "))?.parse().unwrap();
+    let length = head
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: "))?
+        .parse()
+        .unwrap();
     let text = std::io::read_to_string(reader.take(length)).ok()?;
-    Some(Heard { head, body: serde_json::from_str(&text).ok()?, text, time: Instant::now() })
+    Some(Heard {
+        head,
+        body: serde_json::from_str(&text).ok()?,
+        text,
+        time: Instant::now(),
+    })
 }
 
 fn say(says: Says, stream: &mut TcpStream) -> std::io::Result<()> {
-    const OPENING: &str =
-        "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
-    let framed = |data: String| format!("{:x}\r\ndata: {data}\n\n\r\n", data.len() + "data: \n\n".len());
-    let opened =
-        |events: &[Value]| events.iter().fold(OPENING.to_owned(), |text, next| text + &framed(next.to_string()));
+    const OPENING: &str = "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
+    let framed = |data: String| {
+        format!(
+            "{:x}\r\ndata: {data}\n\n\r\n",
+            data.len() + "data: \n\n".len()
+        )
+    };
+    let opened = |events: &[Value]| {
+        events.iter().fold(OPENING.to_owned(), |text, next| {
+            text + &framed(next.to_string())
+        })
+    };
     let text = match &says {
         Says::Whole(status, headers, body) => {
-            format!("HTTP/1.1 {status} \r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n{body}", body.len())
+            format!(
+                "HTTP/1.1 {status} \r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n{body}",
+                body.len()
+            )
         }
         Says::Events(events) => opened(events) + &framed("[DONE]".into()) + "0\r\n\r\n",
         Says::Cut(events) | Says::Stalls(events) => opened(events),

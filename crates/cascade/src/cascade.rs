@@ -94,7 +94,10 @@ impl Cascade {
 
     /// Once it is awaited, writes what has been queued for the ledger and the heads, and closes them. It keeps no model alive.
     pub fn closing(&self) -> impl Future<Output = ()> + Send + use<> {
-        let (ledger, heads) = (self.ledger.database.clone(), self.learner().map(|learner| learner.database.clone()));
+        let (ledger, heads) = (
+            self.ledger.database.clone(),
+            self.learner().map(|learner| learner.database.clone()),
+        );
         async move {
             ledger.close().await;
             heads.unwrap_or_default().close().await;
@@ -106,24 +109,52 @@ impl Cascade {
     }
 
     /// What was learned from a teacher also serves a request that may not reach it.
-    pub(crate) fn class<'a>(&'a self, scope: &'a str, gate: &Gate, is_able: fn(&Upstream) -> bool) -> Class<'a> {
-        let teacher = self.tiers.iter().rfind(|tier| is_able(tier)).filter(|tier| tier.teaches());
-        Class { scope, teacher: teacher.map_or("", |tier| &tier.identity), max_loss: gate.max_loss() }
+    pub(crate) fn class<'a>(
+        &'a self,
+        scope: &'a str,
+        gate: &Gate,
+        is_able: fn(&Upstream) -> bool,
+    ) -> Class<'a> {
+        let teacher = self
+            .tiers
+            .iter()
+            .rfind(|tier| is_able(tier))
+            .filter(|tier| tier.teaches());
+        Class {
+            scope,
+            teacher: teacher.map_or("", |tier| &tier.identity),
+            max_loss: gate.max_loss(),
+        }
     }
 
     /// The model names that the cascade answers chat turns for.
     pub fn models(&self) -> Vec<String> {
-        std::iter::once(AUTO).chain(self.tiers.iter().map(|tier| tier.name())).map(str::to_owned).collect()
+        std::iter::once(AUTO)
+            .chain(self.tiers.iter().map(|tier| tier.name()))
+            .map(str::to_owned)
+            .collect()
     }
 
     /// The model names that it answers decisions for, each with what it does.
     pub fn deciders(&self) -> Vec<(&str, String)> {
         let judge = self.judge.model.name();
         let own = [
-            (AUTO, format!("{judge}, and the upstreams where it is unsure")),
-            (LOCAL, format!("{judge} and what has been learned, with no upstream")),
+            (
+                AUTO,
+                format!("{judge}, and the upstreams where it is unsure"),
+            ),
+            (
+                LOCAL,
+                format!("{judge} and what has been learned, with no upstream"),
+            ),
         ];
-        own.into_iter().chain(self.tiers.iter().map(|tier| (tier.name(), "This upstream alone".into()))).collect()
+        own.into_iter()
+            .chain(
+                self.tiers
+                    .iter()
+                    .map(|tier| (tier.name(), "This upstream alone".into())),
+            )
+            .collect()
     }
 
     /// Whether a chat turn that is too long for the local model can still be served.

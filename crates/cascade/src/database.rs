@@ -60,7 +60,9 @@ impl From<rusqlite::Error> for Problem {
             Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => Self::Damaged(error),
             // A full disk shows as either.
             Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => Self::Unwritable(error),
-            _ if matches!(error, rusqlite::Error::FromSqlConversionFailure(..)) => Self::Damaged(error),
+            _ if matches!(error, rusqlite::Error::FromSqlConversionFailure(..)) => {
+                Self::Damaged(error)
+            }
             _ => Self::Database(error),
         }
     }
@@ -88,18 +90,30 @@ impl Format {
         self.oldest_version + self.migrations.len() as i32
     }
 
-    pub(crate) fn blame<T>(&self, folder: &Path, outcome: Result<T, Problem>) -> Result<T, StoreError> {
-        outcome.map_err(|problem| StoreError { path: folder.join(self.file), problem })
+    pub(crate) fn blame<T>(
+        &self,
+        folder: &Path,
+        outcome: Result<T, Problem>,
+    ) -> Result<T, StoreError> {
+        outcome.map_err(|problem| StoreError {
+            path: folder.join(self.file),
+            problem,
+        })
     }
 }
 
 impl Database {
     pub(crate) fn open(folder: &Path, format: &Format) -> Result<Self, StoreError> {
         let start = || {
-            let writer =
-                Writer { connection: open_to_write(folder, format)?, content: format.content, is_failing: false };
+            let writer = Writer {
+                connection: open_to_write(folder, format)?,
+                content: format.content,
+                is_failing: false,
+            };
             let (jobs, queue) = mpsc::channel::<Job>();
-            std::thread::Builder::new().name(format.file.into()).spawn(move || writer.work(&queue))?;
+            std::thread::Builder::new()
+                .name(format.file.into())
+                .spawn(move || writer.work(&queue))?;
             Ok(Self(Some(jobs)))
         };
         format.blame(folder, start())
@@ -122,7 +136,8 @@ impl Database {
     ) -> oneshot::Receiver<T> {
         let (done, outcome) = oneshot::channel();
         if let Some(jobs) = &self.0 {
-            jobs.send(Job::Run(Box::new(|writer| drop(done.send(job(writer)))))).ok();
+            jobs.send(Job::Run(Box::new(|writer| drop(done.send(job(writer))))))
+                .ok();
         }
         outcome
     }
@@ -140,9 +155,16 @@ impl Writer {
 
     /// SQLite empties its write-ahead log by itself only when the last connection closes, and another may be open.
     fn close(self) {
-        let is_held_up = self.connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0));
+        let is_held_up = self
+            .connection
+            .query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| {
+                row.get::<_, bool>(0)
+            });
         if is_held_up != Ok(false) {
-            tracing::warn!("the newest of the {} is still in the -wal file beside it, so copy both", self.content);
+            tracing::warn!(
+                "the newest of the {} is still in the -wal file beside it, so copy both",
+                self.content
+            );
         }
     }
 
@@ -151,10 +173,16 @@ impl Writer {
         &mut self,
         write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>,
     ) -> Result<T, String> {
-        let transaction = self.connection.transaction_with_behavior(TransactionBehavior::Immediate);
-        let outcome = transaction.and_then(|open| write(&open).and_then(|value| open.commit().map(|()| value)));
+        let transaction = self
+            .connection
+            .transaction_with_behavior(TransactionBehavior::Immediate);
+        let outcome = transaction
+            .and_then(|open| write(&open).and_then(|value| open.commit().map(|()| value)));
         if let (Err(error), false) = (&outcome, self.is_failing) {
-            tracing::error!("the {} cannot be written, and will miss entries until it can: {error}", self.content);
+            tracing::error!(
+                "the {} cannot be written, and will miss entries until it can: {error}",
+                self.content
+            );
         }
         self.is_failing = outcome.is_err();
         outcome.map_err(|error| error.to_string())
@@ -164,11 +192,20 @@ impl Writer {
 /// Creates what is missing, for its owner's eyes only.
 fn open_to_write(folder: &Path, format: &Format) -> Result<Connection, Problem> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-    created.map_err(
-        |error| if error.kind() == ErrorKind::AlreadyExists { ErrorKind::NotADirectory.into() } else { error },
-    )?;
+    created.map_err(|error| {
+        if error.kind() == ErrorKind::AlreadyExists {
+            ErrorKind::NotADirectory.into()
+        } else {
+            error
+        }
+    })?;
     let path = folder.join(format.file);
-    match OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path) {
+    match OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&path)
+    {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
         _ => {}
     }
@@ -201,19 +238,31 @@ fn bring_up_to_date(connection: &mut Connection, format: &Format) -> Result<(), 
 /// An older file is migrated in a temporary copy, since it may be read-only, or in use by an older server.
 pub(crate) fn open_to_read(folder: &Path, format: &Format) -> Result<Connection, Problem> {
     let path = folder.join(format.file);
-    let connection = path.try_exists()?.then(|| connect(&path)).ok_or(Problem::Missing(format.content))??;
-    if stored_version(&connection, format)?.ok_or(Problem::Missing(format.content))? == format.version() {
+    let connection = path
+        .try_exists()?
+        .then(|| connect(&path))
+        .ok_or(Problem::Missing(format.content))??;
+    if stored_version(&connection, format)?.ok_or(Problem::Missing(format.content))?
+        == format.version()
+    {
         return Ok(connection);
     }
     let mut copy = Connection::open("")?;
-    Backup::new(&connection, &mut copy)?.run_to_completion(i32::MAX, Duration::from_millis(50), None)?;
+    Backup::new(&connection, &mut copy)?.run_to_completion(
+        i32::MAX,
+        Duration::from_millis(50),
+        None,
+    )?;
     bring_up_to_date(&mut copy, format)?;
     Ok(copy)
 }
 
 fn connect(path: &Path) -> Result<Connection, Problem> {
     // An absolute path cannot be taken for a `file:` URI.
-    let connection = Connection::open_with_flags(std::path::absolute(path)?, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    let connection = Connection::open_with_flags(
+        std::path::absolute(path)?,
+        OpenFlags::SQLITE_OPEN_READ_WRITE,
+    )?;
     connection.busy_timeout(LOCK_PATIENCE)?;
     Ok(connection)
 }
@@ -226,7 +275,10 @@ fn stored_version(connection: &Connection, format: &Format) -> Result<Option<i32
         (0, 0, 0) => Ok(None),
         _ if magic.to_be_bytes() != format.magic => Err(Problem::Foreign),
         _ if found < format.oldest_version => Err(Problem::Unreleased(found)),
-        _ if found > format.version() => Err(Problem::Newer { found, known: format.version() }),
+        _ if found > format.version() => Err(Problem::Newer {
+            found,
+            known: format.version(),
+        }),
         _ => Ok(Some(found)),
     }
 }

@@ -43,7 +43,8 @@ impl Bar {
     }
 
     pub(crate) fn keeps(self, probability: f64) -> bool {
-        self.threshold().is_some_and(|threshold| probability >= threshold)
+        self.threshold()
+            .is_some_and(|threshold| probability >= threshold)
     }
 }
 
@@ -66,14 +67,26 @@ fn fixed_threshold(max_loss: f64) -> f64 {
 
 impl Gate {
     /// `is_able` tells the tiers that can answer this kind of request.
-    pub(crate) fn new(cascade: &Cascade, wishes: &Wishes, is_able: fn(&Upstream) -> bool) -> Result<Self, ApiError> {
-        let Cascade { options, tiers, drafter, judge, .. } = cascade;
+    pub(crate) fn new(
+        cascade: &Cascade,
+        wishes: &Wishes,
+        is_able: fn(&Upstream) -> bool,
+    ) -> Result<Self, ApiError> {
+        let Cascade {
+            options,
+            tiers,
+            drafter,
+            judge,
+            ..
+        } = cascade;
         let is_named = |name: &str| wishes.model.as_deref() == Some(name);
         let pinned = tiers.iter().find(|tier| is_named(tier.name()));
         let is_local = options.policy == Policy::Local
             || wishes.policy == Some(Policy::Local)
             || wishes.model.as_deref().is_some_and(model_names::is_local)
-            || [drafter.name(), judge.model.name()].into_iter().any(is_named);
+            || [drafter.name(), judge.model.name()]
+                .into_iter()
+                .any(is_named);
         let able: Vec<Arc<Upstream>> = tiers.iter().filter(|tier| is_able(tier)).cloned().collect();
         match pinned {
             Some(_) if is_local => {
@@ -85,16 +98,27 @@ impl Gate {
                 })
             }
             Some(tier) if is_able(tier) => Ok(Self::Pinned(Arc::clone(tier))),
-            Some(_) => Err(ApiError::invalid("model", "`model` names an upstream that makes only decisions.")),
+            Some(_) => Err(ApiError::invalid(
+                "model",
+                "`model` names an upstream that makes only decisions.",
+            )),
             None if is_local => Ok(Self::Shut(Reason::Policy)),
             None if able.is_empty() => Ok(Self::Shut(Reason::NoUpstream)),
             None => {
                 cascade.check_model_is_not_meant_as_local(wishes)?;
                 let wished_loss = wishes.max_loss.or(wishes.policy.map(max_loss_of));
-                let number = wishes.threshold.or(options.threshold.filter(|_| wished_loss.is_none()));
-                let max_loss = wished_loss.or(options.max_loss).unwrap_or(max_loss_of(options.policy));
+                let number = wishes
+                    .threshold
+                    .or(options.threshold.filter(|_| wished_loss.is_none()));
+                let max_loss = wished_loss
+                    .or(options.max_loss)
+                    .unwrap_or(max_loss_of(options.policy));
                 let threshold = number.unwrap_or(fixed_threshold(max_loss));
-                Ok(Self::Open { threshold, max_loss: number.is_none().then_some(max_loss), tiers: able })
+                Ok(Self::Open {
+                    threshold,
+                    max_loss: number.is_none().then_some(max_loss),
+                    tiers: able,
+                })
             }
         }
     }
@@ -119,16 +143,25 @@ impl Gate {
 
     /// The tier that this request may be audited by and may teach with.
     pub(crate) fn teacher(&self) -> Option<&Arc<Upstream>> {
-        if let Self::Open { tiers, .. } = self { tiers.last().filter(|tier| tier.teaches()) } else { None }
+        if let Self::Open { tiers, .. } = self {
+            tiers.last().filter(|tier| tier.teaches())
+        } else {
+            None
+        }
     }
 
     pub(crate) fn is_teacher(&self, tier: &Upstream) -> bool {
-        self.teacher().is_some_and(|teacher| teacher.name() == tier.name())
+        self.teacher()
+            .is_some_and(|teacher| teacher.name() == tier.name())
     }
 
     /// The budget that a threshold is to be certified for.
     pub(crate) fn max_loss(&self) -> Option<f64> {
-        if let Self::Open { max_loss, .. } = self { self.teacher().and(*max_loss) } else { None }
+        if let Self::Open { max_loss, .. } = self {
+            self.teacher().and(*max_loss)
+        } else {
+            None
+        }
     }
 
     /// For a middle tier's answer.
@@ -145,7 +178,12 @@ impl Gate {
     }
 
     /// Notes in the route what becomes of a local answer. Returns whether it stays.
-    pub(crate) fn admit(&self, probability: f64, briefing: Option<&Briefing>, route: &mut Route) -> bool {
+    pub(crate) fn admit(
+        &self,
+        probability: f64,
+        briefing: Option<&Briefing>,
+        route: &mut Route,
+    ) -> bool {
         self.admit_at(probability, self.bar(briefing), route)
     }
 
@@ -155,7 +193,9 @@ impl Gate {
 
     fn admit_at(&self, probability: f64, bar: Option<Bar>, route: &mut Route) -> bool {
         route.probability = Some(probability);
-        let Self::Open { threshold, .. } = self else { return true };
+        let Self::Open { threshold, .. } = self else {
+            return true;
+        };
         let bar = bar.unwrap_or(Bar::Fixed(*threshold));
         route.threshold = bar.threshold();
         route.has_certificate = matches!(bar, Bar::Certified(_));
@@ -171,5 +211,9 @@ impl Gate {
 
 /// Why a request goes up that the local model has refused with this error.
 pub(crate) fn reason_for_refusal(error: &ApiError) -> Reason {
-    if error.overflow.is_some() { Reason::TooLong } else { Reason::Unsupported }
+    if error.overflow.is_some() {
+        Reason::TooLong
+    } else {
+        Reason::Unsupported
+    }
 }

@@ -21,7 +21,8 @@ pub use cascade::{AUTO, Cascade, OnFailure, Options};
 pub use database::StoreError;
 pub use gate::max_loss_of;
 pub use learn::{
-    Calibration, Change, Encoder, HeadReport, LabelledRow, Learner, Models, Sentence, Shortfall, Terms, Trial,
+    Calibration, Change, Encoder, HeadReport, LabelledRow, Learner, Models, Sentence, Shortfall,
+    Terms, Trial,
 };
 pub use ledger::{Balance, Journal, Ledger, RouteTotal, Spending, Stretch, Totals, Trajectory};
 pub use text::tidy;

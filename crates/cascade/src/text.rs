@@ -7,9 +7,16 @@ const NO_BREAK_SPACES: [char; 2] = ['\u{a0}', '\u{202f}'];
 
 /// As the judge reads it. Its lines and their indentation stay.
 pub fn tidy(text: &str) -> String {
-    let visible = text.replace(INVISIBLE, "").replace(NO_BREAK_SPACES, " ").replace("\r\n", "\n");
+    let visible = text
+        .replace(INVISIBLE, "")
+        .replace(NO_BREAK_SPACES, " ")
+        .replace("\r\n", "\n");
     let trimmed = visible.trim();
-    if is_nfc(trimmed) { trimmed.to_owned() } else { trimmed.nfc().collect() }
+    if is_nfc(trimmed) {
+        trimmed.to_owned()
+    } else {
+        trimmed.nfc().collect()
+    }
 }
 
 /// The same for texts that differ only in white space, too.
@@ -31,6 +38,9 @@ mod tests {
     #[test]
     fn texts_that_look_alike_are_alike() {
         let messy = "\u{feff} Cafe\u{301}\u{a0}or\r\n  tea? \n";
-        assert_eq!([tidy(messy), canonical(messy)], ["Café or\n  tea?", "Café or tea?"]);
+        assert_eq!(
+            [tidy(messy), canonical(messy)],
+            ["Café or\n  tea?", "Café or tea?"]
+        );
     }
 }

@@ -12,7 +12,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     let source = fs::read_to_string(env::args().nth(1).ok_or("name a template's file")?)?;
     let template = Template::new(&source, std::iter::empty())?;
     let cases: Vec<Value> = serde_json::from_reader(io::stdin())?;
-    let texts = cases.iter().map(|variables| template.render(variables).inspect_err(|error| eprintln!("{error}")).ok());
+    let texts = cases.iter().map(|variables| {
+        template
+            .render(variables)
+            .inspect_err(|error| eprintln!("{error}"))
+            .ok()
+    });
     println!("{}", texts.collect::<Value>());
     Ok(())
 }

@@ -28,10 +28,22 @@ impl Miss {
     /// Clients and the metrics depend on these.
     pub fn reason(&self) -> &'static str {
         match self {
-            Self::Lost { cause: Loss::Evicted, .. } => "evicted",
-            Self::Lost { cause: Loss::NoSnapshot, .. } => "no_snapshot",
-            Self::Lost { cause: Loss::SlowerToRestore, .. } => "slower_to_restore",
-            Self::Lost { cause: Loss::Unreadable, .. } => "unreadable",
+            Self::Lost {
+                cause: Loss::Evicted,
+                ..
+            } => "evicted",
+            Self::Lost {
+                cause: Loss::NoSnapshot,
+                ..
+            } => "no_snapshot",
+            Self::Lost {
+                cause: Loss::SlowerToRestore,
+                ..
+            } => "slower_to_restore",
+            Self::Lost {
+                cause: Loss::Unreadable,
+                ..
+            } => "unreadable",
             Self::Diverged(divergence) if divergence.is_only_in_tokens => "retokenized",
             Self::Diverged(_) => "diverged",
         }

@@ -36,7 +36,14 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: Role, text: impl Into<String>) -> Self {
-        Self { role, text: text.into(), images: Vec::new(), reasoning: String::new(), calls: Vec::new(), answers: None }
+        Self {
+            role,
+            text: text.into(),
+            images: Vec::new(),
+            reasoning: String::new(),
+            calls: Vec::new(),
+            answers: None,
+        }
     }
 
     pub fn tool_result(call_id: Option<&str>, text: String) -> Self {
@@ -44,15 +51,24 @@ impl Message {
     }
 
     pub fn answering(self, call_id: Option<&str>) -> Self {
-        Self { answers: call_id.map(str::to_owned), ..self }
+        Self {
+            answers: call_id.map(str::to_owned),
+            ..self
+        }
     }
 
     /// The text. Claude Code puts a header into its system text, with a hash that changes with each request.
     pub fn without_billing_header(&self) -> String {
-        let header = self.text.split_once(BILLING_HEADER).filter(|_| self.role == Role::System);
-        let Some((before, mut rest)) = header else { return self.text.clone() };
-        let is_field =
-            |field: &str| field.contains('=') && !field.trim_start_matches(' ').contains(char::is_whitespace);
+        let header = self
+            .text
+            .split_once(BILLING_HEADER)
+            .filter(|_| self.role == Role::System);
+        let Some((before, mut rest)) = header else {
+            return self.text.clone();
+        };
+        let is_field = |field: &str| {
+            field.contains('=') && !field.trim_start_matches(' ').contains(char::is_whitespace)
+        };
         while let Some((_, after)) = rest.split_once(';').filter(|(field, _)| is_field(field)) {
             rest = after;
         }
@@ -115,16 +131,27 @@ impl Tool {
 
     pub fn taking_text(name: String, description: String, input_grammar: Option<String>) -> Self {
         let input = match &input_grammar {
-            Some(grammar) => json!({"type": "string", "description": format!("Follows this Lark grammar:\n{grammar}")}),
+            Some(grammar) => {
+                json!({"type": "string", "description": format!("Follows this Lark grammar:\n{grammar}")})
+            }
             None => json!({"type": "string"}),
         };
         let parameters = json!({"type": "object", "properties": {Self::INPUT: input}, "required": [Self::INPUT]});
-        Self { name, description, parameters, input_grammar, is_strict: false }
+        Self {
+            name,
+            description,
+            parameters,
+            input_grammar,
+            is_strict: false,
+        }
     }
 
     /// A name must not be able to end the markup around it.
     pub fn is_valid_name(name: &str) -> bool {
-        (1..=256).contains(&name.len()) && name.chars().all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
+        (1..=256).contains(&name.len())
+            && name
+                .chars()
+                .all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
     }
 }
 
@@ -148,16 +175,28 @@ impl Conversation {
     /// The tools that the reply may call.
     pub fn callable(&self) -> impl Iterator<Item = &Tool> {
         let CallPolicy { mode, only, .. } = &self.calls;
-        let is_listed = move |tool: &Tool| only.as_ref().is_none_or(|names| names.contains(&tool.name));
-        self.tools.iter().filter(move |tool| *mode != CallMode::None && is_listed(tool))
+        let is_listed =
+            move |tool: &Tool| only.as_ref().is_none_or(|names| names.contains(&tool.name));
+        self.tools
+            .iter()
+            .filter(move |tool| *mode != CallMode::None && is_listed(tool))
     }
 
     /// Of the messages, their calls and the tools' descriptions. Templates and upstreams may drop reasoning, so it is left out.
     pub fn text_bytes(&self) -> usize {
         let texts = self.messages.iter().map(|message| &message.text);
-        let arguments = self.messages.iter().flat_map(|message| &message.calls).map(|call| &call.arguments);
+        let arguments = self
+            .messages
+            .iter()
+            .flat_map(|message| &message.calls)
+            .map(|call| &call.arguments);
         let descriptions = self.tools.iter().map(|tool| &tool.description);
-        texts.chain(arguments).chain(descriptions).chain([&self.prefill]).map(String::len).sum()
+        texts
+            .chain(arguments)
+            .chain(descriptions)
+            .chain([&self.prefill])
+            .map(String::len)
+            .sum()
     }
 
     pub fn images(&self) -> impl Iterator<Item = &Image> {

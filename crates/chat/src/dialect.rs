@@ -32,14 +32,30 @@ impl CallSyntax {
 
     pub(crate) fn markup(self) -> CallMarkup {
         let (open, before_name, after_name, close, between) = match self {
-            Self::JsonInTags => {
-                ("<tool_call>", "\n{\"name\": \"", "\", \"arguments\": ", "}\n</tool_call>", Some("\n"))
-            }
-            Self::Xml => ("<tool_call>", "\n<function=", ">\n", "</function>\n</tool_call>", Some("\n")),
+            Self::JsonInTags => (
+                "<tool_call>",
+                "\n{\"name\": \"",
+                "\", \"arguments\": ",
+                "}\n</tool_call>",
+                Some("\n"),
+            ),
+            Self::Xml => (
+                "<tool_call>",
+                "\n<function=",
+                ">\n",
+                "</function>\n</tool_call>",
+                Some("\n"),
+            ),
             Self::Llama3 => ("{\"name\": \"", "", "\", \"parameters\": ", "}", None),
             Self::Gemma4 => ("<|tool_call>", "call:", "{", "<tool_call|>", Some("")),
         };
-        CallMarkup { open, before_name, after_name, close, between }
+        CallMarkup {
+            open,
+            before_name,
+            after_name,
+            close,
+            between,
+        }
     }
 }
 
@@ -60,8 +76,16 @@ pub(crate) struct ReasoningMarkup {
 
 impl ReasoningMarkup {
     pub(crate) const ALL: [Self; 2] = [
-        Self { open: "<think>", close: "</think>", first_token: "<think>" },
-        Self { open: "<|channel>thought", close: "<channel|>", first_token: "<|channel>" },
+        Self {
+            open: "<think>",
+            close: "</think>",
+            first_token: "<think>",
+        },
+        Self {
+            open: "<|channel>thought",
+            close: "<channel|>",
+            first_token: "<|channel>",
+        },
     ];
 }
 
@@ -72,11 +96,17 @@ pub(crate) struct Dialect {
 }
 
 impl Dialect {
-    pub(crate) const PLAIN: Self = Self { calls: CallSyntax::JsonInTags, reasoning: None };
+    pub(crate) const PLAIN: Self = Self {
+        calls: CallSyntax::JsonInTags,
+        reasoning: None,
+    };
 
     /// Texts that the parser must see even where they are control tokens.
     pub(crate) fn markers(self) -> Vec<&'static str> {
-        let reasoning = self.reasoning.into_iter().flat_map(|markup| [markup.first_token, markup.close]);
+        let reasoning = self
+            .reasoning
+            .into_iter()
+            .flat_map(|markup| [markup.first_token, markup.close]);
         let calls = match self.calls {
             CallSyntax::JsonInTags | CallSyntax::Xml => &["<tool_call>", "</tool_call>"][..],
             CallSyntax::Llama3 => &[],

@@ -61,22 +61,41 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), field: Vec::new(), code: None, overflow: None, retry_after_s: None }
+        Self {
+            kind,
+            message: message.into(),
+            field: Vec::new(),
+            code: None,
+            overflow: None,
+            retry_after_s: None,
+        }
     }
 
     pub fn too_many(code: &'static str, retry_after_s: u32, message: impl Into<String>) -> Self {
-        Self { code: Some(code), retry_after_s: Some(retry_after_s), ..Self::new(ErrorKind::RateLimited, message) }
+        Self {
+            code: Some(code),
+            retry_after_s: Some(retry_after_s),
+            ..Self::new(ErrorKind::RateLimited, message)
+        }
     }
 
     pub fn invalid(field: &str, message: impl Into<String>) -> Self {
-        Self { field: vec![Segment::Member(field.to_owned())], ..Self::new(ErrorKind::Invalid, message) }
+        Self {
+            field: vec![Segment::Member(field.to_owned())],
+            ..Self::new(ErrorKind::Invalid, message)
+        }
     }
 
     /// For the local model's refusal of a prompt, which was in `field`.
     pub fn from_prompt(error: PromptError, field: &str, context: usize) -> Self {
         match &error {
-            PromptError::TooLong { at_least } => Self::context_overflow(field, context, *at_least, false),
-            PromptError::Image(field) => Self { code: Some(UNSUPPORTED), ..Self::invalid(field, error.to_string()) },
+            PromptError::TooLong { at_least } => {
+                Self::context_overflow(field, context, *at_least, false)
+            }
+            PromptError::Image(field) => Self {
+                code: Some(UNSUPPORTED),
+                ..Self::invalid(field, error.to_string())
+            },
             _ => Self::invalid(field, error.to_string()),
         }
     }
@@ -88,6 +107,10 @@ impl ApiError {
             "This model's maximum context length is {context} tokens. However, the prompt has {prompt_tokens} tokens, \
              which leaves no room for a reply. Please shorten `{field}`."
         );
-        Self { code: Some(OVERFLOW), overflow: Some((tokens, context)), ..Self::invalid(field, message) }
+        Self {
+            code: Some(OVERFLOW),
+            overflow: Some((tokens, context)),
+            ..Self::invalid(field, message)
+        }
     }
 }

@@ -128,15 +128,21 @@ pub struct Choice {
 impl Reply {
     pub fn absorb(&mut self, event: Event) {
         match event {
-            Event::Output { choice, text, tokens } => {
+            Event::Output {
+                choice,
+                text,
+                tokens,
+            } => {
                 let choice = self.choice(choice);
                 choice.text.push_str(&text);
                 choice.tokens.extend(tokens);
             }
             Event::Reasoning { choice, text } => self.choice(choice).reasoning += &text,
-            Event::CallStarted { choice, id, name } => {
-                self.choice(choice).calls.push(Call { id, name, arguments: String::new() })
-            }
+            Event::CallStarted { choice, id, name } => self.choice(choice).calls.push(Call {
+                id,
+                name,
+                arguments: String::new(),
+            }),
             Event::Arguments { choice, text } => {
                 if let Some(call) = self.choice(choice).calls.last_mut() {
                     call.arguments += &text;
@@ -151,7 +157,8 @@ impl Reply {
     }
 
     fn choice(&mut self, index: usize) -> &mut Choice {
-        self.choices.resize_with(self.choices.len().max(index + 1), Choice::default);
+        self.choices
+            .resize_with(self.choices.len().max(index + 1), Choice::default);
         &mut self.choices[index]
     }
 }

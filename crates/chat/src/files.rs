@@ -22,14 +22,20 @@ pub struct LoadError {
 
 impl LoadError {
     pub(crate) fn new(path: &Path, problem: impl ToString) -> Self {
-        Self { path: path.to_owned(), problem: problem.to_string() }
+        Self {
+            path: path.to_owned(),
+            problem: problem.to_string(),
+        }
     }
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String, LoadError> {
     let text = std::fs::read_to_string(path).map_err(|error| LoadError::new(path, error))?;
     // Windows editors put a byte order mark first.
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+    Ok(text
+        .strip_prefix('\u{feff}')
+        .map(str::to_owned)
+        .unwrap_or(text))
 }
 
 /// What a checkpoint says about its tokenizer besides `tokenizer.json`.
@@ -42,23 +48,34 @@ pub(crate) struct TokenizerConfig {
 impl TokenizerConfig {
     pub(crate) fn read(folder: &Path) -> Result<Self, LoadError> {
         let mut fields = Map::new();
-        for path in [SPECIAL_TOKENS, TOKENIZER_CONFIG].map(|name| folder.join(name)).iter().filter(|path| path.exists())
+        for path in [SPECIAL_TOKENS, TOKENIZER_CONFIG]
+            .map(|name| folder.join(name))
+            .iter()
+            .filter(|path| path.exists())
         {
-            let file: Map<_, _> =
-                serde_json::from_str(&read_text(path)?).map_err(|error| LoadError::new(path, error))?;
+            let file: Map<_, _> = serde_json::from_str(&read_text(path)?)
+                .map_err(|error| LoadError::new(path, error))?;
             fields.extend(file.into_iter().filter(|(_, value)| !value.is_null()));
         }
         Ok(Self::new(folder, fields))
     }
 
     pub(crate) fn new(source: &Path, fields: Map<String, Value>) -> Self {
-        Self { source: source.to_owned(), fields }
+        Self {
+            source: source.to_owned(),
+            fields,
+        }
     }
 
     /// `bos_token`, `eos_token` and their like, with their texts.
     pub(crate) fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
-        let named = self.fields.iter().filter(|(name, _)| name.ends_with("_token"));
-        named.filter_map(|(name, token)| Some((name.as_str(), token.as_str().or(token["content"].as_str())?)))
+        let named = self
+            .fields
+            .iter()
+            .filter(|(name, _)| name.ends_with("_token"));
+        named.filter_map(|(name, token)| {
+            Some((name.as_str(), token.as_str().or(token["content"].as_str())?))
+        })
     }
 
     /// Where the `LlamaTokenizer` of `transformers` puts a leading space, if that is the checkpoint's class.
@@ -69,7 +86,11 @@ impl TokenizerConfig {
             (_, Some(true)) => PrependScheme::Always,
             _ => PrependScheme::First,
         };
-        self.fields.get("tokenizer_class")?.as_str()?.starts_with("LlamaTokenizer").then_some(scheme)
+        self.fields
+            .get("tokenizer_class")?
+            .as_str()?
+            .starts_with("LlamaTokenizer")
+            .then_some(scheme)
     }
 
     /// The checkpoint's chat template, and the file that it is in.
@@ -79,12 +100,19 @@ impl TokenizerConfig {
             return Ok(Some((read_text(&path)?, path)));
         }
         let source = match self.fields.get("chat_template") {
-            Some(Value::Array(named)) => {
-                named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
-            }
+            Some(Value::Array(named)) => named
+                .iter()
+                .find(|entry| entry["name"] == "default")
+                .map(|entry| &entry["template"]),
             single => single,
         };
-        let path = if self.source.is_dir() { self.source.join(TOKENIZER_CONFIG) } else { self.source.clone() };
-        Ok(source.and_then(Value::as_str).map(|source| (source.to_owned(), path)))
+        let path = if self.source.is_dir() {
+            self.source.join(TOKENIZER_CONFIG)
+        } else {
+            self.source.clone()
+        };
+        Ok(source
+            .and_then(Value::as_str)
+            .map(|source| (source.to_owned(), path)))
     }
 }

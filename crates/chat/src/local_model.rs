@@ -43,5 +43,11 @@ pub trait LocalModel: Send + Sync {
     fn respond(&self, query: &Query, scope: &str, fields: FieldNames) -> Result<Events, ApiError>;
 
     /// Starts one forward pass, ahead of bulk work. Errors name `field`.
-    fn score(&self, prompt: Vec<Token>, labels: Vec<Token>, scope: &str, field: &str) -> Result<Scoring, ApiError>;
+    fn score(
+        &self,
+        prompt: Vec<Token>,
+        labels: Vec<Token>,
+        scope: &str,
+        field: &str,
+    ) -> Result<Scoring, ApiError>;
 }

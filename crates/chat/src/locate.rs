@@ -11,12 +11,15 @@ const TAG: &str = "Qz7part";
 const TAG_DIGITS: usize = 8;
 
 fn letters(text: &[u8]) -> usize {
-    text.iter().filter(|byte| byte.is_ascii_alphanumeric()).count()
+    text.iter()
+        .filter(|byte| byte.is_ascii_alphanumeric())
+        .count()
 }
 
 fn tagged(conversation: &Conversation) -> Conversation {
     let mut tagged = conversation.clone();
-    let tag = |text: &mut String, part: usize| text.insert_str(0, &format!("{TAG}{part:0TAG_DIGITS$}"));
+    let tag =
+        |text: &mut String, part: usize| text.insert_str(0, &format!("{TAG}{part:0TAG_DIGITS$}"));
     for (part, message) in tagged.messages.iter_mut().enumerate() {
         // Filling an empty field would change what the template writes around it.
         let needs_text = !message.text.is_empty() || message.calls.is_empty();
@@ -29,15 +32,26 @@ fn tagged(conversation: &Conversation) -> Conversation {
             .chain(names)
             .for_each(|text| tag(text, part));
     }
-    (conversation.messages.len()..).zip(&mut tagged.tools).for_each(|(part, tool)| tag(&mut tool.name, part));
+    (conversation.messages.len()..)
+        .zip(&mut tagged.tools)
+        .for_each(|(part, tool)| tag(&mut tool.name, part));
     tagged
 }
 
 impl Prompter {
     /// The part that the token after `before` is in, or is the header of. `None` in the template's own opening and ending.
-    pub fn locate(&self, conversation: &Conversation, before: &[Token], end_tokens: &[Token]) -> Option<Place> {
-        let count =
-            |tokens: &[Token]| tokens.iter().map(|&token| letters(self.tokenizer().bytes(token))).sum::<usize>();
+    pub fn locate(
+        &self,
+        conversation: &Conversation,
+        before: &[Token],
+        end_tokens: &[Token],
+    ) -> Option<Place> {
+        let count = |tokens: &[Token]| {
+            tokens
+                .iter()
+                .map(|&token| letters(self.tokenizer().bytes(token)))
+                .sum::<usize>()
+        };
         let text = self.render(&tagged(conversation)).ok()?;
         let mut pieces = text.split(TAG);
         let mut offset = letters(pieces.next()?.as_bytes());
@@ -48,12 +62,27 @@ impl Prompter {
             offset += letters(rest.as_bytes());
         }
         let target = count(before);
-        let last = starts.partition_point(|&(start, _)| start <= target).checked_sub(1)?;
-        let last_end = before.iter().rposition(|token| end_tokens.contains(token)).map(|at| count(&before[..=at]));
-        let (_, part) = *starts.get(last + usize::from(last_end.is_some_and(|end| end > starts[last].0)))?;
+        let last = starts
+            .partition_point(|&(start, _)| start <= target)
+            .checked_sub(1)?;
+        let last_end = before
+            .iter()
+            .rposition(|token| end_tokens.contains(token))
+            .map(|at| count(&before[..=at]));
+        let (_, part) =
+            *starts.get(last + usize::from(last_end.is_some_and(|end| end > starts[last].0)))?;
         Some(match conversation.messages.get(part) {
-            Some(message) => Place::Message { index: part, role: message.role },
-            None => Place::Tool { name: conversation.tools.get(part - conversation.messages.len())?.name.clone() },
+            Some(message) => Place::Message {
+                index: part,
+                role: message.role,
+            },
+            None => Place::Tool {
+                name: conversation
+                    .tools
+                    .get(part - conversation.messages.len())?
+                    .name
+                    .clone(),
+            },
         })
     }
 }

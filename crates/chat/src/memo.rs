@@ -35,13 +35,24 @@ pub(crate) struct Memo {
 
 impl Memo {
     pub(crate) fn new<'a>(added: impl Iterator<Item = &'a AddedToken>) -> Result<Self, BuildError> {
-        let added: Vec<&AddedToken> = added.filter(|token| !token.normalized && !token.content.is_empty()).collect();
+        let added: Vec<&AddedToken> = added
+            .filter(|token| !token.normalized && !token.content.is_empty())
+            .collect();
         let looks_around = added.iter().any(|token| token.single_word);
         let patterns = added.iter().map(|token| &token.content);
         Ok(Self {
-            added: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(patterns)?,
-            is_clean_cut: added.iter().map(|token| !token.lstrip && !looks_around).collect(),
-            pieces: Cache::with_weighter((CAPACITY_TOKENS / USUAL_PIECE_TOKENS) as usize, CAPACITY_TOKENS, ByTokens),
+            added: AhoCorasick::builder()
+                .match_kind(MatchKind::LeftmostLongest)
+                .build(patterns)?,
+            is_clean_cut: added
+                .iter()
+                .map(|token| !token.lstrip && !looks_around)
+                .collect(),
+            pieces: Cache::with_weighter(
+                (CAPACITY_TOKENS / USUAL_PIECE_TOKENS) as usize,
+                CAPACITY_TOKENS,
+                ByTokens,
+            ),
         })
     }
 
@@ -52,12 +63,23 @@ impl Memo {
         text: &str,
         mut encode: impl FnMut(&str) -> Result<Vec<Token>, PromptError>,
     ) -> Result<Vec<Token>, PromptError> {
-        let cuts = self.added.find_iter(text).filter(|found| self.is_clean_cut[found.pattern()]);
+        let cuts = self
+            .added
+            .find_iter(text)
+            .filter(|found| self.is_clean_cut[found.pattern()]);
         let (mut tokens, mut start) = (Vec::new(), 0);
-        for end in cuts.map(|found| found.start()).filter(|&cut| cut > 0).chain([text.len()]) {
+        for end in cuts
+            .map(|found| found.start())
+            .filter(|&cut| cut > 0)
+            .chain([text.len()])
+        {
             let piece = &text[std::mem::replace(&mut start, end)..end];
             let key = blake3::keyed_hash(&scope.0, piece.as_bytes());
-            tokens.extend_from_slice(&self.pieces.get_or_insert_with(&key, || encode(piece).map(Arc::from))?);
+            tokens.extend_from_slice(
+                &self
+                    .pieces
+                    .get_or_insert_with(&key, || encode(piece).map(Arc::from))?,
+            );
         }
         Ok(tokens)
     }
@@ -75,9 +97,16 @@ mod tests {
 
     #[test]
     fn a_further_turn_encodes_only_what_is_new() {
-        let added = [AddedToken::from("<s>", true), AddedToken::from("<mask>", true).lstrip(true)];
+        let added = [
+            AddedToken::from("<s>", true),
+            AddedToken::from("<mask>", true).lstrip(true),
+        ];
         let (memo, mut encoded) = (Memo::new(added.iter()).unwrap(), Vec::new());
-        for (scope, text) in [(0, "<s>one<s>two <mask>"), (0, "<s>one<s>two <mask><s>three"), (1, "<s>one")] {
+        for (scope, text) in [
+            (0, "<s>one<s>two <mask>"),
+            (0, "<s>one<s>two <mask><s>three"),
+            (1, "<s>one"),
+        ] {
             let note = |piece: &str| {
                 encoded.push(piece.to_owned());
                 Ok(Vec::new())
@@ -90,14 +119,29 @@ mod tests {
     #[test]
     fn each_turn_has_the_tokens_that_it_has_without_the_memo() {
         for model in ["llama", "qwen3", "mistral", "gemma4"] {
-            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/tiny").join(model);
-            let (prompter, mut conversation) = (Prompter::load(&folder, None).unwrap(), Conversation::default());
-            let texts = ["Hi.", " é ", "<|im_end|></s><s>", "\n\n", "\u{fdd0}🦀", "Hi.", "Hi."];
+            let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
+                .join("../../models/tiny")
+                .join(model);
+            let (prompter, mut conversation) = (
+                Prompter::load(&folder, None).unwrap(),
+                Conversation::default(),
+            );
+            let texts = [
+                "Hi.",
+                " é ",
+                "<|im_end|></s><s>",
+                "\n\n",
+                "\u{fdd0}🦀",
+                "Hi.",
+                "Hi.",
+            ];
             for (role, text) in [Role::User, Role::Assistant].into_iter().cycle().zip(texts) {
                 conversation.messages.push(Message::new(role, text));
                 let alone = prompter.encode_chat(&conversation, usize::MAX).unwrap();
                 assert_eq!(
-                    prompter.encode_turn(Scope::default(), &conversation, usize::MAX).unwrap(),
+                    prompter
+                        .encode_turn(Scope::default(), &conversation, usize::MAX)
+                        .unwrap(),
                     alone,
                     "{model}"
                 );

@@ -13,7 +13,9 @@ use crate::{Conversation, Message, Parser, Prompt, Role, Tokenizer};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum PromptError {
-    #[error("This model has no chat template. Use /v1/completions, or start the server with --chat-template FILE.")]
+    #[error(
+        "This model has no chat template. Use /v1/completions, or start the server with --chat-template FILE."
+    )]
     NoTemplate,
     #[error("The model's chat template failed on these messages: {0}")]
     Template(String),
@@ -40,9 +42,12 @@ pub struct Prompter {
 impl Prompter {
     /// `template_file` replaces the checkpoint's own template.
     pub fn load(folder: &Path, template_file: Option<&Path>) -> Result<Self, LoadError> {
-        let (config, path) = (TokenizerConfig::read(folder)?, folder.join(files::TOKENIZER));
-        let tokenizer =
-            Tokenizer::parse(&files::read_text(&path)?, &config).map_err(|error| LoadError::new(&path, error))?;
+        let (config, path) = (
+            TokenizerConfig::read(folder)?,
+            folder.join(files::TOKENIZER),
+        );
+        let tokenizer = Tokenizer::parse(&files::read_text(&path)?, &config)
+            .map_err(|error| LoadError::new(&path, error))?;
         Self::new(tokenizer, &config, template_file)
     }
 
@@ -54,14 +59,20 @@ impl Prompter {
     ) -> Result<Self, LoadError> {
         let invalid = |problem: String| LoadError::new(path, problem);
         let vocabulary = Vocabulary::new(metadata).map_err(invalid)?;
-        let (config, json) =
-            (TokenizerConfig::new(path, vocabulary.config()), vocabulary.tokenizer().map_err(invalid)?.to_string());
-        let tokenizer =
-            Tokenizer::parse(&json, &config).map_err(|error| invalid(format!("its vocabulary is damaged: {error}")))?;
+        let (config, json) = (
+            TokenizerConfig::new(path, vocabulary.config()),
+            vocabulary.tokenizer().map_err(invalid)?.to_string(),
+        );
+        let tokenizer = Tokenizer::parse(&json, &config)
+            .map_err(|error| invalid(format!("its vocabulary is damaged: {error}")))?;
         Self::new(tokenizer, &config, template_file)
     }
 
-    fn new(tokenizer: Tokenizer, config: &TokenizerConfig, template_file: Option<&Path>) -> Result<Self, LoadError> {
+    fn new(
+        tokenizer: Tokenizer,
+        config: &TokenizerConfig,
+        template_file: Option<&Path>,
+    ) -> Result<Self, LoadError> {
         let source = match template_file {
             Some(path) => Some((files::read_text(path)?, path.to_owned())),
             None => config.template()?,
@@ -71,15 +82,24 @@ impl Prompter {
                 if source.trim().is_empty() {
                     return Err(LoadError::new(&path, "the chat template is empty"));
                 }
-                let template =
-                    Template::new(&source, config.named_tokens()).map_err(|error| LoadError::new(&path, error))?;
+                let template = Template::new(&source, config.named_tokens())
+                    .map_err(|error| LoadError::new(&path, error))?;
                 Ok(Renderer::new(template, &source))
             })
             .transpose()?;
-        let end_token =
-            config.named_tokens().find(|(name, _)| *name == "eos_token").and_then(|(_, text)| tokenizer.find(text));
+        let end_token = config
+            .named_tokens()
+            .find(|(name, _)| *name == "eos_token")
+            .and_then(|(_, text)| tokenizer.find(text));
         let dialect = renderer.as_ref().map_or(Dialect::PLAIN, Renderer::dialect);
-        Ok(Self { tokenizer, renderer, dialect, markup: Vec::new(), end_token }.speaking(dialect))
+        Ok(Self {
+            tokenizer,
+            renderer,
+            dialect,
+            markup: Vec::new(),
+            end_token,
+        }
+        .speaking(dialect))
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
@@ -105,8 +125,13 @@ impl Prompter {
         }
     }
 
-    pub fn encode_chat(&self, conversation: &Conversation, context: usize) -> Result<Vec<Token>, PromptError> {
-        self.tokenizer.encode_rendered(&self.render_within(conversation, context)?)
+    pub fn encode_chat(
+        &self,
+        conversation: &Conversation,
+        context: usize,
+    ) -> Result<Vec<Token>, PromptError> {
+        self.tokenizer
+            .encode_rendered(&self.render_within(conversation, context)?)
     }
 
     /// Likewise, for a conversation that will be sent again with more.
@@ -116,12 +141,14 @@ impl Prompter {
         conversation: &Conversation,
         context: usize,
     ) -> Result<Vec<Token>, PromptError> {
-        self.tokenizer.encode_growing(scope, &self.render_within(conversation, context)?)
+        self.tokenizer
+            .encode_growing(scope, &self.render_within(conversation, context)?)
     }
 
     /// A reply's text as it would follow its prompt. Control tokens in it stay text.
     pub fn encode_reply(&self, text: &str) -> Result<Vec<Token>, PromptError> {
-        self.tokenizer.encode_rendered(&self.tokenizer.protect(text))
+        self.tokenizer
+            .encode_rendered(&self.tokenizer.protect(text))
     }
 
     /// What ends a reply, and asks `question` in a new turn without thinking.
@@ -130,10 +157,20 @@ impl Prompter {
     /// reasoning, or change its system text for a turn without thinking.
     pub fn encode_follow_up(&self, question: &str) -> Result<Vec<Token>, PromptError> {
         const REPLY: &str = "(the reply)";
-        let messages = [(Role::User, "Hello"), (Role::Assistant, REPLY), (Role::User, question)];
+        let messages = [
+            (Role::User, "Hello"),
+            (Role::Assistant, REPLY),
+            (Role::User, question),
+        ];
         let messages = messages.map(|(role, text)| Message::new(role, text)).into();
-        let text = self.render(&Conversation { messages, thinking: Some(false), ..Conversation::default() })?;
-        let (_, rest) = text.split_once(REPLY).ok_or(PromptError::Template("it drops earlier replies".into()))?;
+        let text = self.render(&Conversation {
+            messages,
+            thinking: Some(false),
+            ..Conversation::default()
+        })?;
+        let (_, rest) = text
+            .split_once(REPLY)
+            .ok_or(PromptError::Template("it drops earlier replies".into()))?;
         self.tokenizer.encode_rendered(rest)
     }
 
@@ -147,9 +184,14 @@ impl Prompter {
         self.tokenizer.check_length(text, context).map(|()| text)
     }
 
-    fn render_within(&self, conversation: &Conversation, context: usize) -> Result<String, PromptError> {
+    fn render_within(
+        &self,
+        conversation: &Conversation,
+        context: usize,
+    ) -> Result<String, PromptError> {
         // Rendering makes several copies of the text.
-        self.tokenizer.check_size(conversation.text_bytes(), context)?;
+        self.tokenizer
+            .check_size(conversation.text_bytes(), context)?;
         let text = self.render(conversation)?;
         self.within(&text, context)?;
         Ok(text)
@@ -162,20 +204,31 @@ impl Prompter {
         let renderer = self.renderer.as_ref().ok_or(PromptError::NoTemplate)?;
         renderer
             .render(conversation, |text| self.tokenizer.protect(text))
-            .map_err(|error| PromptError::Template(error.detail().map_or(error.to_string(), str::to_owned)))
+            .map_err(|error| {
+                PromptError::Template(error.detail().map_or(error.to_string(), str::to_owned))
+            })
     }
 
     /// The parser for the reply to a conversation, whose prompt is `tokens`.
     pub fn parser(&self, conversation: &Conversation, tokens: &[Token]) -> Parser {
         const TAIL_TOKENS: usize = 32;
-        let tail = self.tokenizer.decode(&tokens[tokens.len().saturating_sub(TAIL_TOKENS)..]);
-        let opens = self.dialect.reasoning.is_some_and(|markup| tail.trim_end().ends_with(markup.open));
+        let tail = self
+            .tokenizer
+            .decode(&tokens[tokens.len().saturating_sub(TAIL_TOKENS)..]);
+        let opens = self
+            .dialect
+            .reasoning
+            .is_some_and(|markup| tail.trim_end().ends_with(markup.open));
         Parser::new(self.dialect, conversation, opens)
     }
 
     /// What a token adds to a chat reply before it is parsed: nothing, if it is a control token and not markup.
     pub fn visible_bytes(&self, token: Token) -> &[u8] {
-        if self.markup.contains(&token) { self.tokenizer.bytes(token) } else { self.tokenizer.visible_bytes(token) }
+        if self.markup.contains(&token) {
+            self.tokenizer.bytes(token)
+        } else {
+            self.tokenizer.visible_bytes(token)
+        }
     }
 
     /// The token that opens a call, if the model has one.
@@ -188,7 +241,15 @@ impl Prompter {
     }
 
     pub(crate) fn speaking(self, dialect: Dialect) -> Self {
-        let markup = dialect.markers().into_iter().filter_map(|text| self.tokenizer.control_token(text)).collect();
-        Self { dialect, markup, ..self }
+        let markup = dialect
+            .markers()
+            .into_iter()
+            .filter_map(|text| self.tokenizer.control_token(text))
+            .collect();
+        Self {
+            dialect,
+            markup,
+            ..self
+        }
     }
 }

@@ -14,19 +14,41 @@ pub struct ReplyText {
 
 impl ReplyText {
     pub fn new(stop: &[String]) -> Self {
-        Self { stop: stop.iter().filter(|stop| !stop.is_empty()).cloned().collect(), ..Self::default() }
+        Self {
+            stop: stop
+                .iter()
+                .filter(|stop| !stop.is_empty())
+                .cloned()
+                .collect(),
+            ..Self::default()
+        }
     }
 
     /// Takes the next token's bytes, and returns the text that can be sent now.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.partial.extend_from_slice(bytes);
-        let last_invalid = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let may_complete = std::str::from_utf8(last_invalid).is_err_and(|error| error.error_len().is_none());
+        let last_invalid = self
+            .partial
+            .utf8_chunks()
+            .last()
+            .map_or(&[][..], |chunk| chunk.invalid());
+        let may_complete =
+            std::str::from_utf8(last_invalid).is_err_and(|error| error.error_len().is_none());
         self.decode(self.partial.len() - if may_complete { last_invalid.len() } else { 0 });
 
-        let may_start_stop = |&start: &usize| self.stop.iter().any(|stop| stop.starts_with(&self.held[start..]));
-        let held_from = self.held.char_indices().map(|(start, _)| start).find(may_start_stop);
-        let end = held_from.filter(|_| self.stopped_at.is_none()).unwrap_or(self.held.len());
+        let may_start_stop = |&start: &usize| {
+            self.stop
+                .iter()
+                .any(|stop| stop.starts_with(&self.held[start..]))
+        };
+        let held_from = self
+            .held
+            .char_indices()
+            .map(|(start, _)| start)
+            .find(may_start_stop);
+        let end = held_from
+            .filter(|_| self.stopped_at.is_none())
+            .unwrap_or(self.held.len());
         self.held.drain(..end).collect()
     }
 
@@ -52,8 +74,11 @@ impl ReplyText {
         for character in String::from_utf8_lossy(self.partial.drain(..len).as_slice()).chars() {
             self.held.push(character);
             self.decoded_characters += 1;
-            if let Some(longest) =
-                self.stop.iter().filter(|stop| self.held.ends_with(*stop)).max_by_key(|stop| stop.len())
+            if let Some(longest) = self
+                .stop
+                .iter()
+                .filter(|stop| self.held.ends_with(*stop))
+                .max_by_key(|stop| stop.len())
             {
                 self.held.truncate(self.held.len() - longest.len());
                 self.stopped_at = Some(longest.clone());
@@ -72,8 +97,10 @@ mod tests {
     /// What is released after each piece, and then at the end.
     fn released(pieces: &[&[u8]], stop: &[&str]) -> Vec<String> {
         let mut text = ReplyText::new(&stop.iter().map(|&stop| stop.into()).collect::<Vec<_>>());
-        let mut released: Vec<String> =
-            pieces.iter().map_while(|piece| text.stopped_at().is_none().then(|| text.push(piece))).collect();
+        let mut released: Vec<String> = pieces
+            .iter()
+            .map_while(|piece| text.stopped_at().is_none().then(|| text.push(piece)))
+            .collect();
         released.push(text.finish());
         released
     }
@@ -81,12 +108,18 @@ mod tests {
     #[test]
     fn a_split_emoji_waits_and_a_stray_byte_is_replaced() {
         let pieces: [&[u8]; 5] = [b"a\xf0\x9f", b"\xa6", b"\x80\xff", b"b\xe2", b"c\xe2\x82"];
-        assert_eq!(released(&pieces, &[]), ["a", "", "🦀\u{fffd}", "b", "\u{fffd}c", "\u{fffd}"]);
+        assert_eq!(
+            released(&pieces, &[]),
+            ["a", "", "🦀\u{fffd}", "b", "\u{fffd}c", "\u{fffd}"]
+        );
     }
 
     #[test]
     fn a_possible_stop_is_held_until_it_is_decided() {
-        assert_eq!(released(&[b"aEN", b"d E", b"N", b"D!", b"more"], &["END"]), ["a", "ENd ", "", "", ""]);
+        assert_eq!(
+            released(&[b"aEN", b"d E", b"N", b"D!", b"more"], &["END"]),
+            ["a", "ENd ", "", "", ""]
+        );
         assert_eq!(released(&[b"aEN"], &["END", ""]), ["a", "EN"]);
     }
 

@@ -16,14 +16,19 @@ pub(crate) const UNDO: [(&str, &str); 2] = [(BREAK, ""), (LITERAL, ESCAPE)];
 pub(crate) struct Shield(AhoCorasick);
 
 impl Shield {
-    pub(crate) fn new<'a>(control_tokens: impl IntoIterator<Item = &'a str>) -> Result<Self, BuildError> {
+    pub(crate) fn new<'a>(
+        control_tokens: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Self, BuildError> {
         AhoCorasick::new(control_tokens.into_iter().filter(|token| !token.is_empty())).map(Self)
     }
 
     pub(crate) fn protect(&self, text: &str) -> String {
         let text = text.replace(ESCAPE, LITERAL);
-        let mut cuts: Vec<usize> =
-            self.0.find_overlapping_iter(&text).map(|found| text.ceil_char_boundary(found.start() + 1)).collect();
+        let mut cuts: Vec<usize> = self
+            .0
+            .find_overlapping_iter(&text)
+            .map(|found| text.ceil_char_boundary(found.start() + 1))
+            .collect();
         cuts.sort_unstable();
         cuts.dedup();
         let mut protected = String::with_capacity(text.len());

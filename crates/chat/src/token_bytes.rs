@@ -17,14 +17,20 @@ pub(crate) enum Spelling {
 impl Spelling {
     /// Reads the `decoder` of a `tokenizer.json`.
     pub(crate) fn of(decoder: &Value) -> Self {
-        let steps = decoder["decoders"].as_array().map_or(std::slice::from_ref(decoder), Vec::as_slice);
+        let steps = decoder["decoders"]
+            .as_array()
+            .map_or(std::slice::from_ref(decoder), Vec::as_slice);
         let step = |kind: &str| steps.iter().find(|step| step["type"] == kind);
         if step("ByteLevel").is_some() {
             Self::ByteLevel
         } else if let Some(metaspace) = step("Metaspace") {
-            Self::Pieces { leading_space: metaspace["prepend_scheme"] != "never" }
+            Self::Pieces {
+                leading_space: metaspace["prepend_scheme"] != "never",
+            }
         } else if step("ByteFallback").or(step("Replace")).is_some() {
-            Self::Pieces { leading_space: step("Strip").is_some() }
+            Self::Pieces {
+                leading_space: step("Strip").is_some(),
+            }
         } else {
             Self::Plain
         }
@@ -34,7 +40,9 @@ impl Spelling {
         let decoded = match self {
             Self::ByteLevel => entry.chars().map(byte_level_byte).collect(),
             Self::Pieces { .. } => {
-                let hex = entry.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+                let hex = entry
+                    .strip_prefix("<0x")
+                    .and_then(|rest| rest.strip_suffix('>'));
                 let byte = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok());
                 Some(byte.map_or_else(|| entry.replace('▁', " ").into_bytes(), |byte| vec![byte]))
             }
@@ -49,6 +57,8 @@ fn byte_level_byte(character: char) -> Option<u8> {
     let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
     match u8::try_from(character) {
         Ok(byte) => Some(byte).filter(is_printable),
-        Err(_) => (0..=u8::MAX).filter(|byte| !is_printable(byte)).nth(character as usize - 0x100),
+        Err(_) => (0..=u8::MAX)
+            .filter(|byte| !is_printable(byte))
+            .nth(character as usize - 0x100),
     }
 }

@@ -48,7 +48,9 @@ impl Tokenizer {
         {
             inner.with_normalizer(None::<NormalizerWrapper>)?;
             inner.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
-            spelling = Spelling::Pieces { leading_space: scheme != PrependScheme::Never };
+            spelling = Spelling::Pieces {
+                leading_space: scheme != PrependScheme::Never,
+            };
         }
         // Some faults of a file show only when it is used.
         inner.encode_fast("a", true)?;
@@ -61,10 +63,16 @@ impl Tokenizer {
             }
             bytes.resize(bytes.len().max(id as usize + 1), Vec::new());
             let is_verbatim = spelling == Spelling::ByteLevel && added.contains_key(&id);
-            bytes[id as usize] = if is_verbatim { entry.into_bytes() } else { spelling.bytes(&entry) };
+            bytes[id as usize] = if is_verbatim {
+                entry.into_bytes()
+            } else {
+                spelling.bytes(&entry)
+            };
         }
         let memo = Memo::new(added.values())?;
-        added.retain(|_, token| token.special || config.named_tokens().any(|(_, text)| text == token.content));
+        added.retain(|_, token| {
+            token.special || config.named_tokens().any(|(_, text)| text == token.content)
+        });
         Ok(Self {
             inner,
             spelling,
@@ -95,17 +103,28 @@ impl Tokenizer {
 
     /// Control tokens included.
     pub fn decode(&self, tokens: &[Token]) -> String {
-        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.bytes(token)).copied().collect();
+        let bytes: Vec<u8> = tokens
+            .iter()
+            .flat_map(|&token| self.bytes(token))
+            .copied()
+            .collect();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
     pub fn text(&self, token: Token) -> TokenText {
-        TokenText { token, bytes: self.bytes(token).to_vec() }
+        TokenText {
+            token,
+            bytes: self.bytes(token).to_vec(),
+        }
     }
 
     /// What a token adds to a reply: nothing, if it is a control token.
     pub fn visible_bytes(&self, token: Token) -> &[u8] {
-        if self.is_control(token) { &[] } else { self.bytes(token) }
+        if self.is_control(token) {
+            &[]
+        } else {
+            self.bytes(token)
+        }
     }
 
     /// Each token, with what it adds to a reply.
@@ -115,7 +134,10 @@ impl Tokenizer {
 
     /// Whether a text's first token carries a space that is not part of the text.
     pub fn adds_leading_space(&self) -> bool {
-        self.spelling == Spelling::Pieces { leading_space: true }
+        self.spelling
+            == Spelling::Pieces {
+                leading_space: true,
+            }
     }
 
     /// Refuses so many bytes of text if they cannot fit, whatever they are.
@@ -129,21 +151,36 @@ impl Tokenizer {
     /// Refuses a text that is far too long, in time and memory that the context bounds.
     pub(crate) fn check_length(&self, text: &str, context: usize) -> Result<(), PromptError> {
         self.check_size(text.len(), context)?;
-        if text.len() <= context.saturating_mul(USUAL_BYTES_PER_TOKEN_AT_MOST).max(PIECE_BYTES) {
+        if text.len()
+            <= context
+                .saturating_mul(USUAL_BYTES_PER_TOKEN_AT_MOST)
+                .max(PIECE_BYTES)
+        {
             return Ok(());
         }
         let mut at_least = 0;
         let mut rest = text;
         while !rest.is_empty() && at_least <= context {
             let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
-            at_least += self.encode_rendered(piece)?.len().saturating_sub(TOKENS_OF_A_CUT);
+            at_least += self
+                .encode_rendered(piece)?
+                .len()
+                .saturating_sub(TOKENS_OF_A_CUT);
             rest = after;
         }
-        if at_least > context { Err(PromptError::TooLong { at_least }) } else { Ok(()) }
+        if at_least > context {
+            Err(PromptError::TooLong { at_least })
+        } else {
+            Ok(())
+        }
     }
 
     /// Control tokens in the text are taken as such.
-    pub(crate) fn encode(&self, text: &str, with_opening_tokens: bool) -> Result<Vec<Token>, PromptError> {
+    pub(crate) fn encode(
+        &self,
+        text: &str,
+        with_opening_tokens: bool,
+    ) -> Result<Vec<Token>, PromptError> {
         let encoding = self
             .inner
             .encode_fast(text, with_opening_tokens)
@@ -157,17 +194,28 @@ impl Tokenizer {
     }
 
     /// The same as `encode_rendered`, and faster for a text that has grown since it was last seen in this scope.
-    pub(crate) fn encode_growing(&self, scope: Scope, text: &str) -> Result<Vec<Token>, PromptError> {
-        self.memo.encode(scope, text, |piece| self.encode_rendered(piece))
+    pub(crate) fn encode_growing(
+        &self,
+        scope: Scope,
+        text: &str,
+    ) -> Result<Vec<Token>, PromptError> {
+        self.memo
+            .encode(scope, text, |piece| self.encode_rendered(piece))
     }
 
     /// Encodes a template's output as it is, but for the marks of `protect`.
     pub(crate) fn encode_rendered(&self, text: &str) -> Result<Vec<Token>, PromptError> {
         let encode = || {
-            let mut pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+            let mut pieces = self
+                .inner
+                .get_added_vocabulary()
+                .extract_and_normalize(self.inner.get_normalizer(), text);
             if text.contains(shield::ESCAPE) {
-                pieces
-                    .normalize(|piece| shield::UNDO.into_iter().try_for_each(|(from, to)| piece.replace(from, to)))?;
+                pieces.normalize(|piece| {
+                    shield::UNDO
+                        .into_iter()
+                        .try_for_each(|(from, to)| piece.replace(from, to))
+                })?;
             }
             if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
                 pre_tokenizer.pre_tokenize(&mut pieces)?;
@@ -182,5 +230,7 @@ impl Tokenizer {
 
 /// Files from the time of Llama 2 put a space after every control token. `transformers` overrides that, and so do we.
 fn prepends_to_every_piece(normalizer: &Value) -> bool {
-    normalizer["normalizers"].as_array().is_some_and(|steps| steps.iter().any(|step| step["type"] == "Prepend"))
+    normalizer["normalizers"]
+        .as_array()
+        .is_some_and(|steps| steps.iter().any(|step| step["type"] == "Prepend"))
 }

@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 
 use crate::{
-    Batch, DeltaRule, Draw, HostRows, KvFormat, MatrixSource, Part, Porter, Recurrence, RecurrenceRows, Router,
-    WeightFormat,
+    Batch, DeltaRule, Draw, HostRows, KvFormat, MatrixSource, Part, Porter, Recurrence,
+    RecurrenceRows, Router, WeightFormat,
 };
 
 /// The number of positions in a KV page.
@@ -57,7 +57,8 @@ impl Heads {
 
     /// The positions that the token at `position` attends to.
     pub fn visible(&self, position: usize) -> std::ops::Range<usize> {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+        self.window
+            .map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
     }
 }
 
@@ -83,7 +84,11 @@ pub struct HeadNorms<V> {
 }
 
 impl<V> HeadNorms<V> {
-    pub const NONE: Self = Self { query: None, key: None, value: None };
+    pub const NONE: Self = Self {
+        query: None,
+        key: None,
+        value: None,
+    };
 }
 
 /// How the pairs of a head turn with their position.
@@ -150,13 +155,22 @@ pub trait Backend: Send + 'static {
     /// Stacks parts of one width.
     fn load_parts(&mut self, parts: &[Part<'_>]) -> Result<Self::Matrix, ComputeError>;
 
-    fn load_matrix(&mut self, source: &dyn MatrixSource, format: WeightFormat) -> Result<Self::Matrix, ComputeError> {
+    fn load_matrix(
+        &mut self,
+        source: &dyn MatrixSource,
+        format: WeightFormat,
+    ) -> Result<Self::Matrix, ComputeError> {
         self.load_parts(&[Part { source, format }])
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, ComputeError>;
 
-    fn buffer(&mut self, max_rows: usize, width: usize, precision: Precision) -> Result<Self::Buffer, ComputeError>;
+    fn buffer(
+        &mut self,
+        max_rows: usize,
+        width: usize,
+        precision: Precision,
+    ) -> Result<Self::Buffer, ComputeError>;
 
     /// Stands for all in this back end that decides the bytes of a page or a state. It must change when their layout or
     /// their rounding does, since they outlive the process.
@@ -177,17 +191,31 @@ pub trait Backend: Send + 'static {
     /// The memory that one layer takes in one slot.
     fn state_bytes(&self, shape: Recurrence) -> usize;
 
-    fn states(&mut self, shape: Recurrence, layers: usize, slots: usize) -> Result<Self::States, ComputeError>;
+    fn states(
+        &mut self,
+        shape: Recurrence,
+        layers: usize,
+        slots: usize,
+    ) -> Result<Self::States, ComputeError>;
 
     fn state_porter(&self, states: &Self::States) -> Result<Box<dyn Porter>, ComputeError>;
 
-    fn routes(&mut self, max_rows: usize, experts: usize, chosen: usize) -> Result<Self::Routes, ComputeError>;
+    fn routes(
+        &mut self,
+        max_rows: usize,
+        experts: usize,
+        chosen: usize,
+    ) -> Result<Self::Routes, ComputeError>;
 
     /// Looks up rows of a table that has one part.
     fn embed(&mut self, table: &Self::Matrix, rows: &[u32], out: &mut Self::Buffer);
 
     /// Makes room for steps that take up to `max_rows` rows from each of the tables that are off the device.
-    fn prepare_for_host_rows(&mut self, _widths: &[usize], _max_rows: usize) -> Result<(), ComputeError> {
+    fn prepare_for_host_rows(
+        &mut self,
+        _widths: &[usize],
+        _max_rows: usize,
+    ) -> Result<(), ComputeError> {
         Ok(())
     }
 
@@ -197,7 +225,13 @@ pub trait Backend: Send + 'static {
     }
 
     /// Like `embed`, for one of the tables of `rows`. `order` counts within `rows`.
-    fn embed_from_host(&mut self, rows: &Arc<dyn HostRows>, table: usize, order: &[u32], out: &mut Self::Buffer);
+    fn embed_from_host(
+        &mut self,
+        rows: &Arc<dyn HostRows>,
+        table: usize,
+        order: &[u32],
+        out: &mut Self::Buffer,
+    );
 
     /// Selects rows of a buffer.
     fn gather(&mut self, x: &Self::Buffer, rows: &[u32], out: &mut Self::Buffer);
@@ -212,7 +246,13 @@ pub trait Backend: Send + 'static {
     );
 
     /// `residual = (residual + norm(delta)) * factor`. A row is normalized in groups that are as wide as the norm.
-    fn norm_add(&mut self, residual: &mut Self::Buffer, delta: &Self::Buffer, norm: &Norm<Self::Vector>, factor: f32);
+    fn norm_add(
+        &mut self,
+        residual: &mut Self::Buffer,
+        delta: &Self::Buffer,
+        norm: &Norm<Self::Vector>,
+        factor: f32,
+    );
 
     fn scale(&mut self, x: &mut Self::Buffer, factor: f32);
 
@@ -220,10 +260,22 @@ pub trait Backend: Send + 'static {
     fn soft_cap(&mut self, x: &mut Self::Buffer, cap: f32);
 
     /// `out = x · weightsᵀ + bias`.
-    fn matmul(&mut self, x: &Self::Buffer, weights: &Self::Matrix, bias: Option<&Self::Vector>, out: &mut Self::Buffer);
+    fn matmul(
+        &mut self,
+        x: &Self::Buffer,
+        weights: &Self::Matrix,
+        bias: Option<&Self::Vector>,
+        out: &mut Self::Buffer,
+    );
 
     /// Sends each token of the batch to the experts with the highest logits.
-    fn route(&mut self, batch: &Batch, logits: &Self::Buffer, router: &Router<Self::Vector>, out: &mut Self::Routes);
+    fn route(
+        &mut self,
+        batch: &Batch,
+        logits: &Self::Buffer,
+        router: &Router<Self::Vector>,
+        out: &mut Self::Routes,
+    );
 
     /// Gives a row for each route. `x` has one for each token, or for each route. Each part of `experts` is one of them,
     /// and all have one shape and format.
@@ -255,7 +307,12 @@ pub trait Backend: Send + 'static {
     );
 
     /// Gives each token of the batch the cosines, then the sines, of its position times each frequency.
-    fn rotations(&mut self, batch: &Batch, rotation: &Rotation<Self::Vector>, out: &mut Self::Buffer);
+    fn rotations(
+        &mut self,
+        batch: &Batch,
+        rotation: &Rotation<Self::Vector>,
+        out: &mut Self::Buffer,
+    );
 
     /// Normalizes and rotates queries in place, and keys on their way to a layer's pages. Stores values too. Element `i` of a
     /// head pairs with element `i + size / 2`. What is stored saturates at the range of `f16`. A memory is used up.
@@ -270,7 +327,14 @@ pub trait Backend: Send + 'static {
     );
 
     /// Causal attention of the queries in `qkv` over the pages, with scores scaled by `1 / sqrt(size)`.
-    fn attend(&mut self, batch: &Batch, qkv: &Self::Buffer, pool: &Self::KvPool, layer: usize, out: &mut Self::Buffer);
+    fn attend(
+        &mut self,
+        batch: &Batch,
+        qkv: &Self::Buffer,
+        pool: &Self::KvPool,
+        layer: usize,
+        out: &mut Self::Buffer,
+    );
 
     /// Takes each sequence's state in one recurrent layer through the batch.
     fn recur(
@@ -285,7 +349,11 @@ pub trait Backend: Send + 'static {
     fn draw(&mut self, logits: &mut Self::Buffer, draws: &[Draw]);
 
     /// Waits for the device and returns one row. A failure of any earlier operation surfaces here.
-    fn read<'a>(&'a mut self, buffer: &'a Self::Buffer, row: usize) -> Result<&'a [f32], ComputeError>;
+    fn read<'a>(
+        &'a mut self,
+        buffer: &'a Self::Buffer,
+        row: usize,
+    ) -> Result<&'a [f32], ComputeError>;
 
     /// Waits likewise, and returns the tokens drawn since the last call. A row that was not finite gives `None`.
     fn finish(&mut self) -> Result<Vec<Option<u32>>, ComputeError>;

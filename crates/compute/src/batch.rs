@@ -53,10 +53,15 @@ impl Batch {
     /// Panics if a page would be written twice, since kernels store the rows in parallel.
     pub fn push(&mut self, positions: Range<usize>, pages: impl IntoIterator<Item = u32>) {
         let (first_row, table) = (self.slots.len(), self.add_table(0, &positions, pages));
-        self.slots.extend(positions.map(|position| (position, self.sequences.len())));
+        self.slots
+            .extend(positions.map(|position| (position, self.sequences.len())));
         self.by_prefix.take();
         let page_tables = [table.clone(), table];
-        self.sequences.push(Sequence { rows: first_row..self.rows(), state: StateSlots::default(), page_tables });
+        self.sequences.push(Sequence {
+            rows: first_row..self.rows(),
+            state: StateSlots::default(),
+            page_tables,
+        });
     }
 
     /// Gives the newest sequence other pages for the layers with a window. Those before the window are not read.
@@ -71,14 +76,26 @@ impl Batch {
     }
 
     fn newest(&mut self) -> &mut Sequence {
-        self.sequences.last_mut().expect("a sequence has been pushed")
+        self.sequences
+            .last_mut()
+            .expect("a sequence has been pushed")
     }
 
-    fn add_table(&mut self, kind: usize, written: &Range<usize>, pages: impl IntoIterator<Item = u32>) -> Range<usize> {
+    fn add_table(
+        &mut self,
+        kind: usize,
+        written: &Range<usize>,
+        pages: impl IntoIterator<Item = u32>,
+    ) -> Range<usize> {
         let first = self.page_tables.len();
         self.page_tables.extend(pages);
-        for &page in &self.page_tables[first..][written.start / PAGE_TOKENS..written.end.div_ceil(PAGE_TOKENS)] {
-            assert!(!self.written_pages[kind].contains(&page), "a batch writes page {page} twice");
+        for &page in &self.page_tables[first..]
+            [written.start / PAGE_TOKENS..written.end.div_ceil(PAGE_TOKENS)]
+        {
+            assert!(
+                !self.written_pages[kind].contains(&page),
+                "a batch writes page {page} twice"
+            );
             self.written_pages[kind].push(page);
         }
         first..self.page_tables.len()
@@ -96,17 +113,31 @@ impl Batch {
     /// and nor do those of layers with a window.
     pub fn by_prefix(&self) -> &[Neighbour] {
         let read_only = |index: usize| {
-            let Sequence { rows, page_tables: [table, _], .. } = &self.sequences[index];
-            let first = self.slots[rows.clone()].first().map_or(0, |&(position, _)| position);
+            let Sequence {
+                rows,
+                page_tables: [table, _],
+                ..
+            } = &self.sequences[index];
+            let first = self.slots[rows.clone()]
+                .first()
+                .map_or(0, |&(position, _)| position);
             &self.page_tables[table.clone()][..first / PAGE_TOKENS]
         };
         self.by_prefix.get_or_init(|| {
             let mut order: Vec<usize> = (0..self.sequences.len()).collect();
             order.sort_by_key(|&index| read_only(index));
-            let before = std::iter::once(&[][..]).chain(order.iter().map(|&index| read_only(index)));
+            let before =
+                std::iter::once(&[][..]).chain(order.iter().map(|&index| read_only(index)));
             let neighbour = |(&sequence, before): (&usize, &[u32])| {
-                let shared_pages = read_only(sequence).iter().zip(before).take_while(|(a, b)| a == b).count();
-                Neighbour { sequence, shared_pages }
+                let shared_pages = read_only(sequence)
+                    .iter()
+                    .zip(before)
+                    .take_while(|(a, b)| a == b)
+                    .count();
+                Neighbour {
+                    sequence,
+                    shared_pages,
+                }
             };
             order.iter().zip(before).map(neighbour).collect()
         })

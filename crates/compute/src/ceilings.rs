@@ -41,7 +41,10 @@ impl MatrixSource for Noise {
     }
 }
 
-fn time<B: Backend>(backend: &mut B, mut operate: impl FnMut(&mut B)) -> Result<Duration, ComputeError> {
+fn time<B: Backend>(
+    backend: &mut B,
+    mut operate: impl FnMut(&mut B),
+) -> Result<Duration, ComputeError> {
     let mut best = Duration::MAX;
     for _ in 0..3 {
         let start = Instant::now();
@@ -63,13 +66,16 @@ impl Ceilings {
             let mut output = backend.buffer(rows, side, Precision::Full)?;
             backend.embed(&weights, &(0..rows as u32).collect::<Vec<_>>(), &mut input);
             backend.finish()?;
-            let multiplying = time(&mut backend, |backend| backend.matmul(&input, &weights, None, &mut output))?;
+            let multiplying = time(&mut backend, |backend| {
+                backend.matmul(&input, &weights, None, &mut output)
+            })?;
             if side == FULL_SIDE || multiplying > LONG_ENOUGH {
                 let passing = time(&mut backend, |backend| backend.scale(&mut output, -1.0))?;
                 let products = (REPEATS * rows * side * side) as f64 / multiplying.as_secs_f64();
                 return Ok(Self {
                     // Each number is read and written.
-                    bytes_per_s: (REPEATS * rows * side * 2 * size_of::<f32>()) as f64 / passing.as_secs_f64(),
+                    bytes_per_s: (REPEATS * rows * side * 2 * size_of::<f32>()) as f64
+                        / passing.as_secs_f64(),
                     float_products_per_s: products,
                     quantized_products_per_s: products,
                 });

@@ -26,10 +26,17 @@ impl KvFormat {
     /// A number is `level * range / levels()`. Returns the range and the levels.
     #[inline(always)]
     pub(crate) fn quantize(self, head: &[f32]) -> (f16, impl Iterator<Item = i16>) {
-        let largest = head.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        let largest = head
+            .iter()
+            .fold(0.0, |largest, value| value.abs().max(largest));
         // A little more than the largest, so that rounding the range never clips it.
         let range = to_finite_f16(largest * 1.001 + f16::MIN_POSITIVE_SUBNORMAL.to_f32_const());
         let (inverse, most) = (self.levels() / range.to_f32(), self.levels() as i16);
-        (range, head.iter().map(move |value| ((value * inverse + 0.5_f32.copysign(*value)) as i16).clamp(!most, most)))
+        (
+            range,
+            head.iter().map(move |value| {
+                ((value * inverse + 0.5_f32.copysign(*value)) as i16).clamp(!most, most)
+            }),
+        )
     }
 }

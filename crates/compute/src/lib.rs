@@ -16,7 +16,8 @@ mod routes;
 mod sampler;
 
 pub use backend::{
-    Activation, Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS, Precision, Rotation, Values,
+    Activation, Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS, Precision, Rotation,
+    Values,
 };
 pub use batch::{Batch, Neighbour, Sequence, StateSlots};
 pub use ceilings::Ceilings;

@@ -30,7 +30,10 @@ impl Porter for Vec<Box<dyn Porter>> {
     }
 
     fn host_memory(&self, bytes: usize) -> Result<HostMemory, ComputeError> {
-        self.first().map_or_else(|| Ok(Box::new(vec![0u8; bytes]) as HostMemory), |part| part.host_memory(bytes))
+        self.first().map_or_else(
+            || Ok(Box::new(vec![0u8; bytes]) as HostMemory),
+            |part| part.host_memory(bytes),
+        )
     }
 
     fn copy_out(&self, slot: u32, mut to: &mut [u8]) -> Result<(), ComputeError> {

@@ -42,7 +42,11 @@ impl Recurrence {
     }
 
     pub(crate) fn key_head(&self, value_head: usize) -> usize {
-        if self.takes_turns { value_head % self.key_heads } else { value_head / (self.value_heads / self.key_heads) }
+        if self.takes_turns {
+            value_head % self.key_heads
+        } else {
+            value_head / (self.value_heads / self.key_heads)
+        }
     }
 }
 

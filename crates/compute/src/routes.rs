@@ -22,11 +22,18 @@ pub struct Routes {
 
 impl Routes {
     pub(crate) fn new(chosen: usize) -> Self {
-        Self { chosen, all: Vec::new() }
+        Self {
+            chosen,
+            all: Vec::new(),
+        }
     }
 
     /// Of equally likely experts, the first is taken.
-    pub(crate) fn choose<'a>(&mut self, logits: impl Iterator<Item = &'a [f32]>, router: &Router<Vec<f32>>) {
+    pub(crate) fn choose<'a>(
+        &mut self,
+        logits: impl Iterator<Item = &'a [f32]>,
+        router: &Router<Vec<f32>>,
+    ) {
         self.all.clear();
         let mut order = Vec::new();
         for logits in logits {
@@ -40,7 +47,10 @@ impl Routes {
                 true => order.iter().copied().map(odds).sum(),
                 false => (0..logits.len()).map(odds).sum(),
             };
-            let route = |&expert: &usize| Route { expert, weight: odds(expert) / total * router.gains[expert] };
+            let route = |&expert: &usize| Route {
+                expert,
+                weight: odds(expert) / total * router.gains[expert],
+            };
             self.all.extend(order.iter().map(route));
         }
     }

@@ -50,7 +50,9 @@ pub struct Sampler {
 
 pub fn all_finite(logits: &[f32]) -> bool {
     // Not `all`, whose early exit would keep this from being vectorized.
-    logits.iter().fold(true, |finite, logit| finite & logit.is_finite())
+    logits
+        .iter()
+        .fold(true, |finite, logit| finite & logit.is_finite())
 }
 
 impl Sampler {
@@ -60,24 +62,50 @@ impl Sampler {
             return None;
         }
         logits.clone_into(&mut self.adjusted);
-        for &Adjustment { token, penalty, bias } in &draw.adjustments {
+        for &Adjustment {
+            token,
+            penalty,
+            bias,
+        } in &draw.adjustments
+        {
             let logit = &mut self.adjusted[token as usize];
-            let penalized = if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
+            let penalized = if *logit > 0.0 {
+                *logit / penalty
+            } else {
+                *logit * penalty
+            };
             *logit = penalized.clamp(f32::MIN, f32::MAX) + bias;
         }
-        for (logits, word) in self.adjusted.chunks_mut(32).zip(draw.allowed.iter().flatten()) {
+        for (logits, word) in self
+            .adjusted
+            .chunks_mut(32)
+            .zip(draw.allowed.iter().flatten())
+        {
             for (bit, logit) in logits.iter_mut().enumerate() {
                 // An allowed token that is banned still beats one that is not allowed.
-                *logit = if word >> bit & 1 == 1 { logit.max(f32::MIN) } else { f32::NEG_INFINITY };
+                *logit = if word >> bit & 1 == 1 {
+                    logit.max(f32::MIN)
+                } else {
+                    f32::NEG_INFINITY
+                };
             }
         }
         let highest = highest(&self.adjusted);
-        let best = || self.adjusted.iter().position(|&logit| logit == highest).unwrap_or(0) as u32;
+        let best = || {
+            self.adjusted
+                .iter()
+                .position(|&logit| logit == highest)
+                .unwrap_or(0) as u32
+        };
         if draw.temperature == 0.0 {
             return Some(best());
         }
         let candidates = &mut self.candidates;
-        collect(&self.adjusted, highest - NEGLIGIBLE * draw.temperature, candidates);
+        collect(
+            &self.adjusted,
+            highest - NEGLIGIBLE * draw.temperature,
+            candidates,
+        );
         if draw.top_k > 0 {
             keep_best(candidates, draw.top_k);
         }
@@ -95,13 +123,27 @@ impl Sampler {
     }
 
     /// The log-probability of `picked`, and the `count` likeliest tokens with theirs.
-    pub fn logprobs(&mut self, logits: &[f32], picked: u32, count: usize) -> (f32, impl Iterator<Item = (u32, f32)>) {
+    pub fn logprobs(
+        &mut self,
+        logits: &[f32],
+        picked: u32,
+        count: usize,
+    ) -> (f32, impl Iterator<Item = (u32, f32)>) {
         let highest = highest(logits);
-        let log_total = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum::<f64>().ln() as f32;
+        let log_total = logits
+            .iter()
+            .map(|logit| f64::from((logit - highest).exp()))
+            .sum::<f64>()
+            .ln() as f32;
         let logprob = move |logit: f32| logit - highest - log_total;
         collect(logits, f32::NEG_INFINITY, &mut self.candidates);
         keep_best(&mut self.candidates, count);
-        (logprob(logits[picked as usize]), self.candidates.iter().map(move |&(token, logit)| (token, logprob(logit))))
+        (
+            logprob(logits[picked as usize]),
+            self.candidates
+                .iter()
+                .map(move |&(token, logit)| (token, logprob(logit))),
+        )
     }
 }
 
@@ -111,7 +153,11 @@ fn highest(logits: &[f32]) -> f32 {
 
 fn collect(logits: &[f32], floor: f32, candidates: &mut Vec<Candidate>) {
     candidates.clear();
-    candidates.extend((0..).zip(logits.iter().copied()).filter(|&(_, logit)| logit >= floor));
+    candidates.extend(
+        (0..)
+            .zip(logits.iter().copied())
+            .filter(|&(_, logit)| logit >= floor),
+    );
 }
 
 /// Ties go to the lower token id, so that the order is the same every time.
@@ -140,7 +186,10 @@ fn keep_nucleus(candidates: &mut Vec<Candidate>, share: f64) {
 }
 
 fn total_weight(candidates: &[Candidate]) -> f64 {
-    candidates.iter().map(|&(_, weight)| f64::from(weight)).sum()
+    candidates
+        .iter()
+        .map(|&(_, weight)| f64::from(weight))
+        .sum()
 }
 
 /// The index at which the running total of the weights passes `threshold`.

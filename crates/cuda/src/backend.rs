@@ -5,8 +5,9 @@ use std::sync::Arc;
 use bytemuck::cast_slice;
 use half::bf16;
 use reflexd_compute::{
-    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows, KvFormat, Norm, Part,
-    Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Values, WeightFormat,
+    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows,
+    KvFormat, Norm, Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Values,
+    WeightFormat,
 };
 
 use crate::attention::{self, KvPool, StagedBatch};
@@ -52,7 +53,10 @@ impl Cuda {
     pub fn new(gpu: &Gpu) -> Result<Self, Unusable> {
         let mut cuda = Self::with_scratch(gpu, SCRATCH_BYTES)?;
         self_test::run(&mut cuda).map_err(|error| {
-            let problem = format!("a trial product with cuBLAS {} failed: {error}", cuda.cublas());
+            let problem = format!(
+                "a trial product with cuBLAS {} failed: {error}",
+                cuda.cublas()
+            );
             Unusable::new(problem, "update cuBLAS and the driver")
         })?;
         Ok(cuda)
@@ -91,12 +95,19 @@ impl Cuda {
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<&DeviceMemory, ComputeError> {
-        Ok(self.allocations.push_mut(Arc::new(DeviceMemory::new(&self.stream, bytes)?)))
+        Ok(self
+            .allocations
+            .push_mut(Arc::new(DeviceMemory::new(&self.stream, bytes)?)))
     }
 
     fn porter(&self, stripes: Vec<Stripe>, slots: usize) -> Result<Box<dyn Porter>, ComputeError> {
         let stream = self.stream.sibling().map_err(failure)?;
-        Ok(Box::new(StripePorter { stripes, slots, stream, _memory: self.allocations.clone() }))
+        Ok(Box::new(StripePorter {
+            stripes,
+            slots,
+            stream,
+            _memory: self.allocations.clone(),
+        }))
     }
 
     fn grow_transfer(&mut self, bytes: usize) -> Result<(), ComputeError> {
@@ -115,11 +126,16 @@ impl Cuda {
     fn select(&mut self, from: Rows, rows: &[u32], out: &mut Buffer) {
         let (indices, count) = self.stage_indices(rows);
         let arguments = arguments![from, indices, out.reshape(count, out.width), out.width];
-        self.queue.launch_rows("gather_rows", out.chunks(), count, arguments);
+        self.queue
+            .launch_rows("gather_rows", out.chunks(), count, arguments);
     }
 
     fn stage(&mut self, batch: &Batch) -> (&mut StagedBatch, &mut Queue) {
-        (self.batch.get_or_insert_with(|| StagedBatch::new(&mut self.queue, batch)), &mut self.queue)
+        (
+            self.batch
+                .get_or_insert_with(|| StagedBatch::new(&mut self.queue, batch)),
+            &mut self.queue,
+        )
     }
 }
 
@@ -136,10 +152,16 @@ impl Backend for Cuda {
     }
 
     fn load_parts(&mut self, parts: &[Part<'_>]) -> Result<Matrix, ComputeError> {
-        let (bytes, columns) = (parts.iter().map(Matrix::bytes).sum(), parts[0].source.columns());
+        let (bytes, columns) = (
+            parts.iter().map(Matrix::bytes).sum(),
+            parts[0].source.columns(),
+        );
         let working_bytes = Matrix::working_bytes(columns);
-        if parts.iter().any(|part| part.format.is_quantized()) && working_bytes > self.scratch.bytes {
-            return Err(ComputeError::Device(format!("a matrix of {columns} columns is too wide to quantize")));
+        if parts.iter().any(|part| part.format.is_quantized()) && working_bytes > self.scratch.bytes
+        {
+            return Err(ComputeError::Device(format!(
+                "a matrix of {columns} columns is too wide to quantize"
+            )));
         }
         let address = self.allocate(bytes)?.address;
         self.grow_transfer(bytes.min(UPLOAD_BYTES).max(working_bytes))?;
@@ -147,14 +169,24 @@ impl Backend for Cuda {
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Buffer, ComputeError> {
-        let (vector, bytes) = (self.buffer(1, values.len(), Precision::Full)?, size_of_val(values));
+        let (vector, bytes) = (
+            self.buffer(1, values.len(), Precision::Full)?,
+            size_of_val(values),
+        );
         self.grow_transfer(bytes)?;
         self.transfer.bytes().map_err(failure)?[..bytes].copy_from_slice(cast_slice(values));
-        self.transfer.start_upload(0..bytes, vector.address).map_err(failure)?;
+        self.transfer
+            .start_upload(0..bytes, vector.address)
+            .map_err(failure)?;
         Ok(vector)
     }
 
-    fn buffer(&mut self, max_rows: usize, width: usize, precision: Precision) -> Result<Buffer, ComputeError> {
+    fn buffer(
+        &mut self,
+        max_rows: usize,
+        width: usize,
+        precision: Precision,
+    ) -> Result<Buffer, ComputeError> {
         if sample::scratch_bytes(&self.queue, width) > self.scratch.bytes {
             return Err(ComputeError::Device(format!(
                 "rows of {width} numbers are too wide for the GPU; use --device cpu"
@@ -179,7 +211,15 @@ impl Backend for Cuda {
 
     fn kv_pool(&mut self, layers: &[Heads], pages: usize) -> Result<KvPool, ComputeError> {
         let address = self.allocate(pages * self.page_bytes(layers))?.address;
-        KvPool::new(&self.queue, self.multiprocessors, &self.scratch, layers, self.kv_format, pages, address)
+        KvPool::new(
+            &self.queue,
+            self.multiprocessors,
+            &self.scratch,
+            layers,
+            self.kv_format,
+            pages,
+            address,
+        )
     }
 
     fn copy_page(&mut self, pool: &mut KvPool, from: u32, to: u32) {
@@ -194,16 +234,30 @@ impl Backend for Cuda {
         recurrence::state_bytes(shape)
     }
 
-    fn states(&mut self, shape: Recurrence, layers: usize, slots: usize) -> Result<States, ComputeError> {
-        States::new(shape, layers, slots, |bytes| Ok(self.allocate(bytes)?.address))
+    fn states(
+        &mut self,
+        shape: Recurrence,
+        layers: usize,
+        slots: usize,
+    ) -> Result<States, ComputeError> {
+        States::new(shape, layers, slots, |bytes| {
+            Ok(self.allocate(bytes)?.address)
+        })
     }
 
     fn state_porter(&self, states: &States) -> Result<Box<dyn Porter>, ComputeError> {
         self.porter(states.stripes(), states.slots)
     }
 
-    fn routes(&mut self, max_rows: usize, experts: usize, chosen: usize) -> Result<Routes, ComputeError> {
-        Routes::new(max_rows, experts, chosen, |bytes| Ok(self.allocate(bytes)?.address))
+    fn routes(
+        &mut self,
+        max_rows: usize,
+        experts: usize,
+        chosen: usize,
+    ) -> Result<Routes, ComputeError> {
+        Routes::new(max_rows, experts, chosen, |bytes| {
+            Ok(self.allocate(bytes)?.address)
+        })
     }
 
     fn embed(&mut self, table: &Matrix, rows: &[u32], out: &mut Buffer) {
@@ -211,7 +265,11 @@ impl Backend for Cuda {
         table.look_up(&mut self.queue, indices, count, out);
     }
 
-    fn prepare_for_host_rows(&mut self, widths: &[usize], max_rows: usize) -> Result<(), ComputeError> {
+    fn prepare_for_host_rows(
+        &mut self,
+        widths: &[usize],
+        max_rows: usize,
+    ) -> Result<(), ComputeError> {
         self.queue.open_feed(widths, max_rows)
     }
 
@@ -219,7 +277,13 @@ impl Backend for Cuda {
         self.queue.expect(rows)
     }
 
-    fn embed_from_host(&mut self, rows: &Arc<dyn HostRows>, table: usize, order: &[u32], out: &mut Buffer) {
+    fn embed_from_host(
+        &mut self,
+        rows: &Arc<dyn HostRows>,
+        table: usize,
+        order: &[u32],
+        out: &mut Buffer,
+    ) {
         let from = self.queue.receive(rows, table);
         self.select(from, order, out);
     }
@@ -229,37 +293,88 @@ impl Backend for Cuda {
         self.select(x.view(), rows, out);
     }
 
-    fn add_norm(&mut self, residual: &mut Buffer, delta: Option<&Buffer>, norm: &Norm<Buffer>, out: &mut Buffer) {
+    fn add_norm(
+        &mut self,
+        residual: &mut Buffer,
+        delta: Option<&Buffer>,
+        norm: &Norm<Buffer>,
+        out: &mut Buffer,
+    ) {
         let (rows, width) = (residual.rows, residual.width);
-        assert!(norm.gain.width == width && delta.is_none_or(|delta| (delta.rows, delta.width) == (rows, width)));
-        let (delta, out) = (delta.map_or(Rows::default(), Buffer::view), out.reshape(rows, width));
+        assert!(
+            norm.gain.width == width
+                && delta.is_none_or(|delta| (delta.rows, delta.width) == (rows, width))
+        );
+        let (delta, out) = (
+            delta.map_or(Rows::default(), Buffer::view),
+            out.reshape(rows, width),
+        );
         self.queue.launch(
             "add_norm",
             [rows, 1],
-            arguments![residual.view(), delta, norm.gain.view(), norm.epsilon, out, width],
+            arguments![
+                residual.view(),
+                delta,
+                norm.gain.view(),
+                norm.epsilon,
+                out,
+                width
+            ],
         );
     }
 
-    fn norm_add(&mut self, residual: &mut Buffer, delta: &Buffer, norm: &Norm<Buffer>, factor: f32) {
+    fn norm_add(
+        &mut self,
+        residual: &mut Buffer,
+        delta: &Buffer,
+        norm: &Norm<Buffer>,
+        factor: f32,
+    ) {
         let (rows, width) = (residual.rows, norm.gain.width);
-        assert!((delta.rows, delta.width) == (rows, residual.width) && residual.width.is_multiple_of(width));
-        let arguments = arguments![residual.view(), delta.view(), norm.gain.view(), norm.epsilon, factor, width];
-        self.queue.launch("norm_add", [rows, residual.width / width], arguments);
+        assert!(
+            (delta.rows, delta.width) == (rows, residual.width)
+                && residual.width.is_multiple_of(width)
+        );
+        let arguments = arguments![
+            residual.view(),
+            delta.view(),
+            norm.gain.view(),
+            norm.epsilon,
+            factor,
+            width
+        ];
+        self.queue
+            .launch("norm_add", [rows, residual.width / width], arguments);
     }
 
     fn scale(&mut self, x: &mut Buffer, factor: f32) {
-        self.queue.launch_rows("scale_rows", x.chunks(), x.rows, arguments![x.view(), factor, x.width]);
+        self.queue.launch_rows(
+            "scale_rows",
+            x.chunks(),
+            x.rows,
+            arguments![x.view(), factor, x.width],
+        );
     }
 
     fn soft_cap(&mut self, x: &mut Buffer, cap: f32) {
-        self.queue.launch_rows("soft_cap", x.chunks(), x.rows, arguments![x.view(), cap, x.width]);
+        self.queue.launch_rows(
+            "soft_cap",
+            x.chunks(),
+            x.rows,
+            arguments![x.view(), cap, x.width],
+        );
     }
 
     fn matmul(&mut self, x: &Buffer, weights: &Matrix, bias: Option<&Buffer>, out: &mut Buffer) {
         weights.multiply(&mut self.queue, &self.scratch, x, out);
         if let Some(bias) = bias {
             assert_eq!(bias.width, out.width);
-            self.queue.launch_rows("add_bias", out.chunks(), out.rows, arguments![out.view(), bias.view(), out.width]);
+            self.queue.launch_rows(
+                "add_bias",
+                out.chunks(),
+                out.rows,
+                arguments![out.view(), bias.view(), out.width],
+            );
         }
     }
 
@@ -272,20 +387,43 @@ impl Backend for Cuda {
         experts.multiply_routed(&mut self.queue, x, routes, out);
     }
 
-    fn combine(&mut self, routed: &Buffer, routes: &Routes, shared: Option<[&Buffer; 2]>, out: &mut Buffer) {
+    fn combine(
+        &mut self,
+        routed: &Buffer,
+        routes: &Routes,
+        shared: Option<[&Buffer; 2]>,
+        out: &mut Buffer,
+    ) {
         routes.combine(&mut self.queue, routed, shared, out);
     }
 
-    fn gate(&mut self, activation: Activation, gates: &Buffer, values: &Buffer, first_value: usize, out: &mut Buffer) {
-        assert!(gates.rows == values.rows && out.width <= gates.width && first_value + out.width <= values.width);
+    fn gate(
+        &mut self,
+        activation: Activation,
+        gates: &Buffer,
+        values: &Buffer,
+        first_value: usize,
+        out: &mut Buffer,
+    ) {
+        assert!(
+            gates.rows == values.rows
+                && out.width <= gates.width
+                && first_value + out.width <= values.width
+        );
         let kernel = match activation {
             Activation::Silu => "gated_silu",
             Activation::Gelu => "gated_gelu",
             Activation::Sigmoid => "gated_sigmoid",
         };
-        let arguments =
-            arguments![gates.view(), values.view(), first_value, out.reshape(gates.rows, out.width), out.width];
-        self.queue.launch_rows(kernel, out.chunks(), out.rows, arguments);
+        let arguments = arguments![
+            gates.view(),
+            values.view(),
+            first_value,
+            out.reshape(gates.rows, out.width),
+            out.width
+        ];
+        self.queue
+            .launch_rows(kernel, out.chunks(), out.rows, arguments);
     }
 
     fn rotations(&mut self, batch: &Batch, rotation: &Rotation<Buffer>, out: &mut Buffer) {
@@ -303,17 +441,19 @@ impl Backend for Cuda {
         (pool, layer): (&mut KvPool, usize),
     ) {
         let (staged, queue) = self.stage(batch);
-        staged.pages(queue, batch, pool.heads(layer)).rotate_and_store(
-            queue,
-            qkv,
-            values,
-            norms,
-            rotations,
-            (pool, layer),
-        );
+        staged
+            .pages(queue, batch, pool.heads(layer))
+            .rotate_and_store(queue, qkv, values, norms, rotations, (pool, layer));
     }
 
-    fn attend(&mut self, batch: &Batch, qkv: &Buffer, pool: &KvPool, layer: usize, out: &mut Buffer) {
+    fn attend(
+        &mut self,
+        batch: &Batch,
+        qkv: &Buffer,
+        pool: &KvPool,
+        layer: usize,
+        out: &mut Buffer,
+    ) {
         let scratch = self.scratch.address;
         let (staged, queue) = self.stage(batch);
         staged.attend(queue, batch, qkv, (pool, layer), scratch, out);
@@ -338,21 +478,38 @@ impl Backend for Cuda {
     fn read<'a>(&'a mut self, buffer: &'a Buffer, row: usize) -> Result<&'a [f32], ComputeError> {
         assert!(row < buffer.rows);
         let size = number_bytes(buffer.precision);
-        let (from, bytes) = (buffer.address + (row * stride(buffer.width) * size) as Address, buffer.width * size);
+        let (from, bytes) = (
+            buffer.address + (row * stride(buffer.width) * size) as Address,
+            buffer.width * size,
+        );
         self.grow_transfer(bytes)?;
         self.batch = None;
-        self.queue.run(|| self.transfer.start_download(from, 0..bytes).map_err(failure), &mut self.drawn)?;
+        self.queue.run(
+            || {
+                self.transfer
+                    .start_download(from, 0..bytes)
+                    .map_err(failure)
+            },
+            &mut self.drawn,
+        )?;
         let numbers = &self.transfer.bytes().map_err(failure)?[..bytes];
         if buffer.precision == Precision::Full {
             return Ok(cast_slice(numbers));
         }
-        self.row = cast_slice::<u8, bf16>(numbers).iter().map(|number| number.to_f32()).collect();
+        self.row = cast_slice::<u8, bf16>(numbers)
+            .iter()
+            .map(|number| number.to_f32())
+            .collect();
         Ok(&self.row)
     }
 
     fn finish(&mut self) -> Result<Vec<Option<u32>>, ComputeError> {
         self.batch = None;
         self.queue.run(|| Ok(()), &mut self.drawn)?;
-        Ok(self.drawn.drain(..).map(|token| Some(token).filter(|&token| token != sample::NO_TOKEN)).collect())
+        Ok(self
+            .drawn
+            .drain(..)
+            .map(|token| Some(token).filter(|&token| token != sample::NO_TOKEN))
+            .collect())
     }
 }

@@ -35,8 +35,19 @@ impl Buffer {
         padded_rows(max_rows) * stride(width) * number_bytes(precision)
     }
 
-    pub(crate) fn new(address: Address, max_rows: usize, width: usize, precision: Precision) -> Self {
-        Self { address, width, precision, rows: 0, capacity: padded_rows(max_rows) }
+    pub(crate) fn new(
+        address: Address,
+        max_rows: usize,
+        width: usize,
+        precision: Precision,
+    ) -> Self {
+        Self {
+            address,
+            width,
+            precision,
+            rows: 0,
+            capacity: padded_rows(max_rows),
+        }
     }
 
     pub(crate) fn chunks(&self) -> usize {
@@ -45,12 +56,19 @@ impl Buffer {
 
     pub(crate) fn view(&self) -> Rows {
         let is_full = u32::from(self.precision == Precision::Full);
-        Rows { address: self.address, stride: stride(self.width) as u32, is_full }
+        Rows {
+            address: self.address,
+            stride: stride(self.width) as u32,
+            is_full,
+        }
     }
 
     /// Its view as the output of an operation that gives this shape.
     pub(crate) fn reshape(&mut self, rows: usize, width: usize) -> Rows {
-        assert!(rows <= self.capacity && width == self.width, "{rows} rows of {width} do not fit this buffer");
+        assert!(
+            rows <= self.capacity && width == self.width,
+            "{rows} rows of {width} do not fit this buffer"
+        );
         self.rows = rows;
         self.view()
     }

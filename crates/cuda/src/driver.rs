@@ -45,7 +45,11 @@ impl Stream {
     pub(crate) fn open(device: sys::CUdevice) -> Result<Arc<Self>, DriverError> {
         // SAFETY: the device is one that the driver gave.
         let context = unsafe { result::primary_ctx::retain(device) }?;
-        let mut stream = Self { device, context, raw: std::ptr::null_mut() };
+        let mut stream = Self {
+            device,
+            context,
+            raw: std::ptr::null_mut(),
+        };
         stream.bind()?;
         stream.raw = result::stream::create(StreamKind::NonBlocking)?;
         Ok(Arc::new(stream))
@@ -75,9 +79,12 @@ impl Stream {
     ) -> Result<(), DriverError> {
         let stream = self.bind()?;
         let started = pieces.try_for_each(|(from, bytes)| {
-            let own = to.split_off_mut(..bytes).ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE))?;
+            let own = to
+                .split_off_mut(..bytes)
+                .ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE))?;
             // SAFETY: `own` stays borrowed until the wait below, which every path reaches.
-            unsafe { sys::cuMemcpyDtoHAsync_v2(own.as_mut_ptr().cast(), from, bytes, stream) }.result()
+            unsafe { sys::cuMemcpyDtoHAsync_v2(own.as_mut_ptr().cast(), from, bytes, stream) }
+                .result()
         });
         started.and(self.wait())
     }
@@ -90,7 +97,9 @@ impl Stream {
     ) -> Result<(), DriverError> {
         let stream = self.bind()?;
         let started = pieces.try_for_each(|(to, bytes)| {
-            let own = from.split_off(..bytes).ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE))?;
+            let own = from
+                .split_off(..bytes)
+                .ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE))?;
             // SAFETY: as in `gather`.
             unsafe { sys::cuMemcpyHtoDAsync_v2(to, own.as_ptr().cast(), bytes, stream) }.result()
         });
@@ -108,7 +117,9 @@ impl Drop for Stream {
         // SAFETY: everything that uses the stream or the context holds this value, so nothing does any more.
         unsafe {
             if !self.raw.is_null() {
-                self.bind().and_then(|raw| result::stream::destroy(raw)).ok();
+                self.bind()
+                    .and_then(|raw| result::stream::destroy(raw))
+                    .ok();
             }
             result::primary_ctx::release(self.device).ok();
         }
@@ -135,7 +146,10 @@ impl Event {
 
     fn create(stream: &Arc<Stream>, flags: sys::CUevent_flags) -> Result<Self, DriverError> {
         stream.bind()?;
-        Ok(Self { stream: Arc::clone(stream), raw: result::event::create(flags)? })
+        Ok(Self {
+            stream: Arc::clone(stream),
+            raw: result::event::create(flags)?,
+        })
     }
 
     pub(crate) fn record(&self) -> Result<(), DriverError> {
@@ -151,7 +165,9 @@ impl Event {
 
     pub(crate) fn wait(&self) -> Result<(), DriverError> {
         // SAFETY: the event is live.
-        self.stream.bind().and_then(|_| unsafe { result::event::synchronize(self.raw) })
+        self.stream
+            .bind()
+            .and_then(|_| unsafe { result::event::synchronize(self.raw) })
     }
 
     /// Both are timed, and have been reached.
@@ -173,7 +189,10 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once. The driver keeps it for the waits that are under way.
-        self.stream.bind().and_then(|_| unsafe { result::event::destroy(self.raw) }).ok();
+        self.stream
+            .bind()
+            .and_then(|_| unsafe { result::event::destroy(self.raw) })
+            .ok();
     }
 }
 
@@ -186,10 +205,20 @@ pub(crate) struct DeviceMemory {
 impl DeviceMemory {
     pub(crate) fn new(stream: &Arc<Stream>, bytes: usize) -> Result<Self, ComputeError> {
         // SAFETY: the memory is only ever reached through the driver, so its contents cannot harm the host.
-        match stream.bind().and_then(|_| unsafe { result::malloc_sync(bytes) }) {
-            Ok(address) => Ok(Self { stream: Arc::clone(stream), address, bytes }),
+        match stream
+            .bind()
+            .and_then(|_| unsafe { result::malloc_sync(bytes) })
+        {
+            Ok(address) => Ok(Self {
+                stream: Arc::clone(stream),
+                address,
+                bytes,
+            }),
             Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
-                Err(ComputeError::OutOfDeviceMemory { bytes, free: stream.memory().map_err(failure)?.free })
+                Err(ComputeError::OutOfDeviceMemory {
+                    bytes,
+                    free: stream.memory().map_err(failure)?.free,
+                })
             }
             Err(error) => Err(failure(error)),
         }
@@ -204,7 +233,10 @@ impl DeviceMemory {
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
         // SAFETY: it is freed once, and the driver first waits for the work that may use it.
-        self.stream.bind().and_then(|_| unsafe { result::free_sync(self.address) }).ok();
+        self.stream
+            .bind()
+            .and_then(|_| unsafe { result::free_sync(self.address) })
+            .ok();
     }
 }
 
@@ -229,10 +261,14 @@ impl Graph {
             result::stream::begin_capture(raw, mode).map_err(failure)?;
             let issued = issue();
             let executable = result::stream::end_capture(raw).and_then(|graph| {
-                let executable = result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0));
+                let executable =
+                    result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0));
                 result::graph::destroy(graph).and(executable)
             });
-            let graph = executable.map(|executable| Self { stream: Arc::clone(stream), executable });
+            let graph = executable.map(|executable| Self {
+                stream: Arc::clone(stream),
+                executable,
+            });
             issued.and(graph.map_err(failure))
         }
     }
@@ -246,6 +282,9 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once. The driver lets a launch that is under way finish.
-        self.stream.bind().and_then(|_| unsafe { result::graph::exec_destroy(self.executable) }).ok();
+        self.stream
+            .bind()
+            .and_then(|_| unsafe { result::graph::exec_destroy(self.executable) })
+            .ok();
     }
 }

@@ -45,7 +45,14 @@ impl Routes {
         let routes = padded_rows(max_rows) * chosen;
         let (experts, weights) = (allocate(routes * WORD)?, allocate(routes * WORD)?);
         let members = allocate((routes + count * TILE_ROUTES[1]) * WORD)?;
-        Ok(Self { count, chosen, experts, weights, members, rows: 0 })
+        Ok(Self {
+            count,
+            chosen,
+            experts,
+            weights,
+            members,
+            rows: 0,
+        })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -62,20 +69,56 @@ impl Routes {
         self.len().min(self.len() / self.tile_routes() + self.count)
     }
 
-    pub(crate) fn choose(&mut self, queue: &mut Queue, slots: Argument, logits: &Buffer, router: &Router<Buffer>) {
+    pub(crate) fn choose(
+        &mut self,
+        queue: &mut Queue,
+        slots: Argument,
+        logits: &Buffer,
+        router: &Router<Buffer>,
+    ) {
         assert_eq!(logits.width, self.count);
         self.rows = logits.rows;
-        let mut arguments = arguments![logits.view(), slots, router.gains.address, self.count, self.chosen];
-        arguments.extend(arguments![usize::from(router.normalizes), self.experts, self.weights]);
+        let mut arguments = arguments![
+            logits.view(),
+            slots,
+            router.gains.address,
+            self.count,
+            self.chosen
+        ];
+        arguments.extend(arguments![
+            usize::from(router.normalizes),
+            self.experts,
+            self.weights
+        ]);
         queue.launch("choose_experts", [self.rows, 1], arguments);
         let places = self.tiles() * self.tile_routes();
-        let arguments = arguments![self.experts, self.len(), self.count, self.tile_routes(), self.members, places];
+        let arguments = arguments![
+            self.experts,
+            self.len(),
+            self.count,
+            self.tile_routes(),
+            self.members,
+            places
+        ];
         queue.launch("group_routes", [1, 1], arguments);
     }
 
-    pub(crate) fn combine(&self, queue: &mut Queue, routed: &Buffer, shared: Option<[&Buffer; 2]>, out: &mut Buffer) {
+    pub(crate) fn combine(
+        &self,
+        queue: &mut Queue,
+        routed: &Buffer,
+        shared: Option<[&Buffer; 2]>,
+        out: &mut Buffer,
+    ) {
         let [shared, logits] = shared.map_or([Rows::default(); 2], |both| both.map(Buffer::view));
-        let mut arguments = arguments![routed.view(), self.experts, self.weights, self.chosen, shared, logits];
+        let mut arguments = arguments![
+            routed.view(),
+            self.experts,
+            self.weights,
+            self.chosen,
+            shared,
+            logits
+        ];
         arguments.extend(arguments![out.reshape(self.rows, routed.width), out.width]);
         queue.launch_rows("combine_experts", out.chunks(), self.rows, arguments);
     }

@@ -53,9 +53,24 @@ fn signatures() -> impl Iterator<Item = (&'static str, Signature)> {
     PTX.split(".entry ").skip(1).filter_map(|entry| {
         let (name, rest) = entry.split_once('(')?;
         let (parameters, rest) = rest.split_once(')')?;
-        let parameters = parameters.split(".param ").filter_map(|text| Some(text.trim().rsplit_once(' ')?.0)).collect();
-        let threads = rest.trim_start().strip_prefix(".maxntid ")?.split(',').next()?.parse().ok()?;
-        Some((name, Signature { parameters, threads }))
+        let parameters = parameters
+            .split(".param ")
+            .filter_map(|text| Some(text.trim().rsplit_once(' ')?.0))
+            .collect();
+        let threads = rest
+            .trim_start()
+            .strip_prefix(".maxntid ")?
+            .split(',')
+            .next()?
+            .parse()
+            .ok()?;
+        Some((
+            name,
+            Signature {
+                parameters,
+                threads,
+            },
+        ))
     })
 }
 
@@ -63,7 +78,11 @@ impl Signature {
     /// Lays the arguments out as a struct. Panics if they are not what the kernel takes.
     fn pack(&self, kernel: &str, arguments: &[Value]) -> Vec<u8> {
         let types = arguments.iter().map(|argument| argument.encoding().0);
-        assert!(types.eq(self.parameters.iter().copied()), "{kernel} takes {:?}, not {arguments:?}", self.parameters);
+        assert!(
+            types.eq(self.parameters.iter().copied()),
+            "{kernel} takes {:?}, not {arguments:?}",
+            self.parameters
+        );
         let mut packed = Vec::new();
         for (_, alignment, bytes) in arguments.iter().map(Value::encoding) {
             packed.resize(packed.len().next_multiple_of(alignment), 0);
@@ -88,10 +107,16 @@ impl Module {
         stream.bind()?;
         // SAFETY: the text ends with a null.
         let raw = unsafe { result::module::load_data(PTX.as_ptr().cast()) }?;
-        let mut module = Self { stream: Arc::clone(stream), raw, kernels: HashMap::new() };
+        let mut module = Self {
+            stream: Arc::clone(stream),
+            raw,
+            kernels: HashMap::new(),
+        };
         for (name, signature) in signatures() {
             // SAFETY: the module is loaded.
-            let function = unsafe { result::module::get_function(raw, CString::new(name).unwrap_or_default()) }?;
+            let function = unsafe {
+                result::module::get_function(raw, CString::new(name).unwrap_or_default())
+            }?;
             module.kernels.insert(name, (function, signature));
         }
         Ok(module)
@@ -102,17 +127,32 @@ impl Module {
     }
 
     /// Lets a kernel have this much dynamic shared memory. Returns how many of its blocks a multiprocessor then holds.
-    pub(crate) fn allow_shared_memory(&self, kernel: &str, bytes: usize) -> Result<usize, DriverError> {
+    pub(crate) fn allow_shared_memory(
+        &self,
+        kernel: &str,
+        bytes: usize,
+    ) -> Result<usize, DriverError> {
         const ALL_OF_THE_CACHE: i32 = 100;
         let (function, signature) = &self.kernels[kernel];
         self.stream.bind()?;
         // SAFETY: the function belongs to the loaded module.
         unsafe {
-            let set = |attribute, value| result::function::set_function_attribute(*function, attribute, value);
-            set(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as i32)?;
-            set(Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, ALL_OF_THE_CACHE)?;
-            Ok(result::occupancy::max_active_block_per_multiprocessor(*function, signature.threads as i32, bytes)?
-                as usize)
+            let set = |attribute, value| {
+                result::function::set_function_attribute(*function, attribute, value)
+            };
+            set(
+                Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                bytes as i32,
+            )?;
+            set(
+                Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                ALL_OF_THE_CACHE,
+            )?;
+            Ok(result::occupancy::max_active_block_per_multiprocessor(
+                *function,
+                signature.threads as i32,
+                bytes,
+            )? as usize)
         }
     }
 
@@ -134,12 +174,28 @@ impl Module {
             (&raw mut len).cast(),
             option(sys::CU_LAUNCH_PARAM_END_AS_INT),
         ];
-        let ([x, y], threads, shared) = (grid.map(|blocks| blocks as u32), signature.threads, shared_bytes as u32);
+        let ([x, y], threads, shared) = (
+            grid.map(|blocks| blocks as u32),
+            signature.threads,
+            shared_bytes as u32,
+        );
         let stream = self.stream.bind()?;
         // SAFETY: the driver copies the arguments before it returns. Kernels get device addresses only, so a wrong one
         // fails the context and cannot touch the host.
         unsafe {
-            sys::cuLaunchKernel(*function, x, y, 1, threads, 1, 1, shared, stream, null_mut(), options.as_mut_ptr())
+            sys::cuLaunchKernel(
+                *function,
+                x,
+                y,
+                1,
+                threads,
+                1,
+                1,
+                shared,
+                stream,
+                null_mut(),
+                options.as_mut_ptr(),
+            )
         }
         .result()
     }
@@ -148,7 +204,10 @@ impl Module {
 impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: it is unloaded once, and its functions go with `self`.
-        self.stream.bind().and_then(|_| unsafe { result::module::unload(self.raw) }).ok();
+        self.stream
+            .bind()
+            .and_then(|_| unsafe { result::module::unload(self.raw) })
+            .ok();
     }
 }
 
@@ -157,7 +216,10 @@ mod tests {
     use super::{PTX, Rows, Signature, Value, signatures};
 
     fn gather_rows() -> Signature {
-        signatures().find(|(name, _)| *name == "gather_rows").unwrap().1
+        signatures()
+            .find(|(name, _)| *name == "gather_rows")
+            .unwrap()
+            .1
     }
 
     #[test]
@@ -165,7 +227,10 @@ mod tests {
         assert_eq!(signatures().count(), PTX.matches(".entry ").count());
         assert_eq!(
             gather_rows(),
-            Signature { parameters: vec![".align 8 .b8", ".u64", ".align 8 .b8", ".u32"], threads: 256 }
+            Signature {
+                parameters: vec![".align 8 .b8", ".u64", ".align 8 .b8", ".u32"],
+                threads: 256
+            }
         );
     }
 
@@ -173,6 +238,9 @@ mod tests {
     #[should_panic = "gather_rows takes"]
     fn arguments_of_the_right_size_but_the_wrong_type_are_caught() {
         let rows = Value::Rows(Rows::default());
-        gather_rows().pack("gather_rows", &[rows, Value::Address(0), rows, Value::Float(1.0)]);
+        gather_rows().pack(
+            "gather_rows",
+            &[rows, Value::Address(0), rows, Value::Float(1.0)],
+        );
     }
 }

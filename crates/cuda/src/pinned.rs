@@ -24,12 +24,23 @@ unsafe impl Sync for PinnedBytes {}
 impl PinnedBytes {
     pub(crate) fn new(stream: &Arc<Stream>, len: usize) -> Result<Self, ComputeError> {
         // SAFETY: the memory is initialized below, before a reference to it exists.
-        let first = stream.bind().and_then(|_| unsafe { result::malloc_host(len, 0) }).map_err(|error| {
-            ComputeError::Device(format!("could not pin {} MiB of host memory: {}", len >> 20, describe(error)))
-        })?;
+        let first = stream
+            .bind()
+            .and_then(|_| unsafe { result::malloc_host(len, 0) })
+            .map_err(|error| {
+                ComputeError::Device(format!(
+                    "could not pin {} MiB of host memory: {}",
+                    len >> 20,
+                    describe(error)
+                ))
+            })?;
         // SAFETY: the allocation has `len` bytes.
         unsafe { first.cast::<u8>().write_bytes(0, len) };
-        Ok(Self { stream: Arc::clone(stream), first: first.cast(), len })
+        Ok(Self {
+            stream: Arc::clone(stream),
+            first: first.cast(),
+            len,
+        })
     }
 }
 
@@ -52,7 +63,10 @@ impl DerefMut for PinnedBytes {
 impl Drop for PinnedBytes {
     fn drop(&mut self) {
         // SAFETY: it is freed once, and the driver first waits for the copies that may use it.
-        self.stream.bind().and_then(|_| unsafe { result::free_host(self.first.cast()) }).ok();
+        self.stream
+            .bind()
+            .and_then(|_| unsafe { result::free_host(self.first.cast()) })
+            .ok();
     }
 }
 
@@ -66,7 +80,11 @@ pub(crate) struct Pinned {
 
 impl Pinned {
     pub(crate) fn new(stream: &Arc<Stream>, len: usize) -> Result<Self, ComputeError> {
-        Ok(Self { memory: PinnedBytes::new(stream, len)?, is_busy: false, uploaded: None })
+        Ok(Self {
+            memory: PinnedBytes::new(stream, len)?,
+            is_busy: false,
+            uploaded: None,
+        })
     }
 
     /// For uploads alone. Touching it waits for its own, and not for later work on the stream.
@@ -78,7 +96,10 @@ impl Pinned {
 
     /// Makes the later work of another stream wait for the last upload. It must have an event.
     pub(crate) fn hold_up(&self, other: &Stream) -> Result<(), DriverError> {
-        self.uploaded.as_ref().expect("it was made with an event").hold_up(other)
+        self.uploaded
+            .as_ref()
+            .expect("it was made with an event")
+            .hold_up(other)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -87,29 +108,45 @@ impl Pinned {
 
     pub(crate) fn bytes(&mut self) -> Result<&mut [u8], DriverError> {
         if self.is_busy {
-            self.uploaded.as_ref().map_or_else(|| self.memory.stream.wait(), Event::wait)?;
+            self.uploaded
+                .as_ref()
+                .map_or_else(|| self.memory.stream.wait(), Event::wait)?;
             self.is_busy = false;
         }
         Ok(&mut self.memory)
     }
 
-    pub(crate) fn start_upload(&mut self, from: Range<usize>, to: Address) -> Result<(), DriverError> {
+    pub(crate) fn start_upload(
+        &mut self,
+        from: Range<usize>,
+        to: Address,
+    ) -> Result<(), DriverError> {
         let (first, stream) = self.start_copy(&from)?;
         // SAFETY: the range is in bounds, and the host leaves it alone while `is_busy`.
         unsafe { sys::cuMemcpyHtoDAsync_v2(to, first.cast(), from.len(), stream) }.result()?;
         self.uploaded.as_ref().map_or(Ok(()), Event::record)
     }
 
-    pub(crate) fn start_download(&mut self, from: Address, to: Range<usize>) -> Result<(), DriverError> {
+    pub(crate) fn start_download(
+        &mut self,
+        from: Address,
+        to: Range<usize>,
+    ) -> Result<(), DriverError> {
         assert!(self.uploaded.is_none());
         let (first, stream) = self.start_copy(&to)?;
         // SAFETY: as in `start_upload`.
         unsafe { sys::cuMemcpyDtoHAsync_v2(first.cast(), from, to.len(), stream) }.result()
     }
 
-    fn start_copy(&mut self, range: &Range<usize>) -> Result<(*mut u8, sys::CUstream), DriverError> {
+    fn start_copy(
+        &mut self,
+        range: &Range<usize>,
+    ) -> Result<(*mut u8, sys::CUstream), DriverError> {
         assert!(range.start <= range.end && range.end <= self.memory.len);
         self.is_busy = true;
-        Ok((self.memory.first.wrapping_add(range.start), self.memory.stream.bind()?))
+        Ok((
+            self.memory.first.wrapping_add(range.start),
+            self.memory.stream.bind()?,
+        ))
     }
 }

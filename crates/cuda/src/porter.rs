@@ -27,8 +27,15 @@ pub(crate) struct StripePorter {
 impl StripePorter {
     fn pieces(&self, slot: u32) -> impl Iterator<Item = (Address, usize)> {
         assert!((slot as usize) < self.slots);
-        let piece =
-            move |&Stripe { address, slot_bytes }| (address + (slot as usize * slot_bytes) as Address, slot_bytes);
+        let piece = move |&Stripe {
+                              address,
+                              slot_bytes,
+                          }| {
+            (
+                address + (slot as usize * slot_bytes) as Address,
+                slot_bytes,
+            )
+        };
         self.stripes.iter().map(piece)
     }
 }
@@ -47,6 +54,8 @@ impl Porter for StripePorter {
     }
 
     fn copy_in(&self, slot: u32, from: &[u8]) -> Result<(), ComputeError> {
-        self.stream.scatter(self.pieces(slot), from).map_err(failure)
+        self.stream
+            .scatter(self.pieces(slot), from)
+            .map_err(failure)
     }
 }

@@ -11,8 +11,10 @@ use crate::driver::describe;
 const OLDEST_DRIVER: (i32, i32) = (12, 2);
 const OLDEST_CAPABILITY: (i32, i32) = (8, 0);
 
-const FREE_THE_GPU: &str = "stop what nvidia-smi shows on this GPU, or choose another with --device cuda:N";
-const INSTALL_DRIVER: &str = "install NVIDIA's driver 535 or later, and give a container the GPU with --gpus all";
+const FREE_THE_GPU: &str =
+    "stop what nvidia-smi shows on this GPU, or choose another with --device cuda:N";
+const INSTALL_DRIVER: &str =
+    "install NVIDIA's driver 535 or later, and give a container the GPU with --gpus all";
 
 /// Why there is no GPU to serve from.
 #[derive(Debug, thiserror::Error)]
@@ -24,7 +26,10 @@ pub struct Unusable {
 
 impl Unusable {
     pub(crate) fn new(problem: impl ToString, cure: impl ToString) -> Self {
-        Self { problem: problem.to_string(), cure: cure.to_string() }
+        Self {
+            problem: problem.to_string(),
+            cure: cure.to_string(),
+        }
     }
 
     pub fn full() -> Self {
@@ -35,11 +40,21 @@ impl Unusable {
 impl From<DriverError> for Unusable {
     fn from(error: DriverError) -> Self {
         let cure = match error.0 {
-            CUresult::CUDA_ERROR_NO_DEVICE => "check that nvidia-smi lists a GPU, and CUDA_VISIBLE_DEVICES",
-            CUresult::CUDA_ERROR_STUB_LIBRARY => "take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH",
-            CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => "reboot, so that the kernel module matches the libraries",
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY | CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE => FREE_THE_GPU,
-            CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND => "install the driver's libnvidia-ptxjitcompiler",
+            CUresult::CUDA_ERROR_NO_DEVICE => {
+                "check that nvidia-smi lists a GPU, and CUDA_VISIBLE_DEVICES"
+            }
+            CUresult::CUDA_ERROR_STUB_LIBRARY => {
+                "take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH"
+            }
+            CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
+                "reboot, so that the kernel module matches the libraries"
+            }
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY | CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE => {
+                FREE_THE_GPU
+            }
+            CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND => {
+                "install the driver's libnvidia-ptxjitcompiler"
+            }
             _ => "check that nvidia-smi works",
         };
         Self::new(format!("the NVIDIA driver says: {}", describe(error)), cure)
@@ -65,23 +80,34 @@ impl Driver {
     pub fn load() -> Result<Self, Unusable> {
         // SAFETY: this runs the initializers of the system's driver library, which any use of a GPU trusts.
         if !unsafe { sys::is_culib_present() } {
-            return Err(Unusable::new("there is no NVIDIA driver (libcuda.so.1)", INSTALL_DRIVER));
+            return Err(Unusable::new(
+                "there is no NVIDIA driver (libcuda.so.1)",
+                INSTALL_DRIVER,
+            ));
         }
         result::init()?;
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.
         unsafe { sys::cuDriverGetVersion(&raw mut version) }.result()?;
-        let driver =
-            Self { version: (version / 1000, version % 1000 / 10), gpus: result::device::get_count()? as usize };
+        let driver = Self {
+            version: (version / 1000, version % 1000 / 10),
+            gpus: result::device::get_count()? as usize,
+        };
         if driver.version < OLDEST_DRIVER {
-            return Err(Unusable::new(format!("the NVIDIA driver is too old ({driver})"), INSTALL_DRIVER));
+            return Err(Unusable::new(
+                format!("the NVIDIA driver is too old ({driver})"),
+                INSTALL_DRIVER,
+            ));
         }
         Ok(driver)
     }
 
     pub fn gpu(self, ordinal: usize) -> Result<Gpu, Unusable> {
         if ordinal >= self.gpus {
-            let problem = format!("there is no GPU cuda:{ordinal}, as the driver shows {}", self.gpus);
+            let problem = format!(
+                "there is no GPU cuda:{ordinal}, as the driver shows {}",
+                self.gpus
+            );
             return Err(Unusable::new(problem, "`reflexd doctor` lists them"));
         }
         let device = result::device::get(ordinal as i32)?;
@@ -91,7 +117,8 @@ impl Driver {
             driver: self,
             device,
             name: result::device::get_name(device)?,
-            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+                as usize,
             capability: (
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
@@ -114,6 +141,10 @@ impl fmt::Display for Driver {
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (major, minor) = self.capability;
-        write!(f, "{}, sm_{major}{minor}, {} multiprocessors", self.name, self.multiprocessors)
+        write!(
+            f,
+            "{}, sm_{major}{minor}, {} multiprocessors",
+            self.name, self.multiprocessors
+        )
     }
 }

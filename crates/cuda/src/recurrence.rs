@@ -36,11 +36,15 @@ impl StagedRuns {
             from: state.from.map_or(-1, u32::cast_signed),
             to: state.to.cast_signed(),
         };
-        let of_rows: Vec<Run> = (0..batch.rows()).map(|row| run(batch.sequence_of(row))).collect();
+        let of_rows: Vec<Run> = (0..batch.rows())
+            .map(|row| run(batch.sequence_of(row)))
+            .collect();
         let all: Vec<Run> = batch.sequences().iter().map(run).collect();
         let count = padded_rows(all.len());
         Self {
-            of_rows: queue.staging.records(&of_rows, padded_rows(of_rows.len()), Run::default()),
+            of_rows: queue
+                .staging
+                .records(&of_rows, padded_rows(of_rows.len()), Run::default()),
             all: queue.staging.records(&all, count, Run::default()),
             count,
         }
@@ -77,12 +81,20 @@ impl States {
                 shape.key_size
             )));
         }
-        Ok(Self { shape, layers, slots, address: allocate(layers * slots * state_bytes(shape))? })
+        Ok(Self {
+            shape,
+            layers,
+            slots,
+            address: allocate(layers * slots * state_bytes(shape))?,
+        })
     }
 
     fn stripe(&self, layer: usize) -> Stripe {
         let slot_bytes = state_bytes(self.shape);
-        Stripe { address: self.address + (layer * self.slots * slot_bytes) as Address, slot_bytes }
+        Stripe {
+            address: self.address + (layer * self.slots * slot_bytes) as Address,
+            slot_bytes,
+        }
     }
 
     pub(crate) fn stripes(&self) -> Vec<Stripe> {
@@ -95,27 +107,77 @@ impl States {
         runs: StagedRuns,
         weights: &DeltaRule<Buffer>,
         layer: usize,
-        RecurrenceRows { projected, strengths, convolved, out }: RecurrenceRows<'_, Buffer>,
+        RecurrenceRows {
+            projected,
+            strengths,
+            convolved,
+            out,
+        }: RecurrenceRows<'_, Buffer>,
     ) {
-        let shape @ Recurrence { key_heads, value_heads, key_size, value_size, taps, takes_turns } = self.shape;
-        let (rows, channels, slot_floats) = (projected.rows, shape.channels(), state_bytes(shape) / size_of::<f32>());
+        let shape @ Recurrence {
+            key_heads,
+            value_heads,
+            key_size,
+            value_size,
+            taps,
+            takes_turns,
+        } = self.shape;
+        let (rows, channels, slot_floats) = (
+            projected.rows,
+            shape.channels(),
+            state_bytes(shape) / size_of::<f32>(),
+        );
         let history = self.stripe(layer).address;
         let columns = history + (history_floats(shape) * size_of::<f32>()) as Address;
         let (projected, x) = (projected.view(), convolved.reshape(rows, channels));
 
-        let mut arguments = arguments![projected, runs.of_rows, history, slot_floats, weights.convolution.address];
+        let mut arguments = arguments![
+            projected,
+            runs.of_rows,
+            history,
+            slot_floats,
+            weights.convolution.address
+        ];
         arguments.extend(arguments![taps, key_heads, key_size, channels, x]);
-        queue.launch("convolve", [2 * key_heads + shape.value_width().div_ceil(MAX_KEYS), rows], arguments);
+        queue.launch(
+            "convolve",
+            [2 * key_heads + shape.value_width().div_ceil(MAX_KEYS), rows],
+            arguments,
+        );
         let arguments = arguments![projected, runs.all, history, slot_floats, taps, channels];
         queue.launch_rows("remember_inputs", channels, runs.count, arguments);
 
         let mut arguments = arguments![x, strengths.view(), runs.all, columns, slot_floats];
-        arguments.extend(arguments![weights.rates.address, weights.biases.address, key_heads, key_size]);
-        arguments.extend(arguments![value_heads, value_size, usize::from(takes_turns)]);
-        queue.launch_rows("delta_rule", shape.value_width() * COLUMN_LANES, runs.count, arguments);
+        arguments.extend(arguments![
+            weights.rates.address,
+            weights.biases.address,
+            key_heads,
+            key_size
+        ]);
+        arguments.extend(arguments![
+            value_heads,
+            value_size,
+            usize::from(takes_turns)
+        ]);
+        queue.launch_rows(
+            "delta_rule",
+            shape.value_width() * COLUMN_LANES,
+            runs.count,
+            arguments,
+        );
 
-        let mut arguments = arguments![x, 2 * shape.key_width(), projected, channels, weights.norm.gain.address];
-        arguments.extend(arguments![weights.norm.epsilon, value_size, out.reshape(rows, shape.value_width())]);
+        let mut arguments = arguments![
+            x,
+            2 * shape.key_width(),
+            projected,
+            channels,
+            weights.norm.gain.address
+        ];
+        arguments.extend(arguments![
+            weights.norm.epsilon,
+            value_size,
+            out.reshape(rows, shape.value_width())
+        ]);
         queue.launch("gated_norm", [value_heads, rows], arguments);
     }
 }

@@ -30,7 +30,9 @@ const CANDIDATE_BYTES: usize = 8;
 
 /// The tokens that each thread takes.
 fn list_length(queue: &Queue, vocabulary: usize) -> usize {
-    vocabulary.div_ceil(queue.module.threads("sample")).next_multiple_of(CHUNK)
+    vocabulary
+        .div_ceil(queue.module.threads("sample"))
+        .next_multiple_of(CHUNK)
 }
 
 /// What one draw needs.
@@ -46,28 +48,50 @@ pub(crate) fn draw(queue: &mut Queue, scratch: &DeviceMemory, logits: &Buffer, d
     for draws in draws.chunks(scratch.bytes / scratch_bytes(queue, vocabulary)) {
         let record = |draw: &Draw| {
             assert!(
-                draw.row < logits.rows && draw.adjustments.iter().all(|change| (change.token as usize) < vocabulary)
+                draw.row < logits.rows
+                    && draw
+                        .adjustments
+                        .iter()
+                        .all(|change| (change.token as usize) < vocabulary)
             );
             Record {
                 row: draw.row as i32,
                 adjustment_table: queue.staging.table(&draw.adjustments),
                 adjustments: draw.adjustments.len() as i32,
-                allowed_table: draw
-                    .allowed
-                    .as_ref()
-                    .map_or(-1, |bits| queue.staging.table(&bits[..vocabulary.div_ceil(32)])),
+                allowed_table: draw.allowed.as_ref().map_or(-1, |bits| {
+                    queue.staging.table(&bits[..vocabulary.div_ceil(32)])
+                }),
                 temperature: draw.temperature,
-                top_k: if draw.top_k < vocabulary { draw.top_k as i32 } else { 0 },
+                top_k: if draw.top_k < vocabulary {
+                    draw.top_k as i32
+                } else {
+                    0
+                },
                 top_p: draw.top_p,
                 min_p: draw.min_p,
                 chance: draw.chance as f32,
             }
         };
-        let (records, count): (Vec<Record>, _) = (draws.iter().map(record).collect(), padded_rows(draws.len()));
-        let records = queue.staging.records(&records, count, Record { row: -1, ..Record::zeroed() });
+        let (records, count): (Vec<Record>, _) =
+            (draws.iter().map(record).collect(), padded_rows(draws.len()));
+        let records = queue.staging.records(
+            &records,
+            count,
+            Record {
+                row: -1,
+                ..Record::zeroed()
+            },
+        );
         let tokens = queue.staging.results(draws.len(), count);
-        let arguments =
-            arguments![logits.view(), vocabulary, records, Argument::Tables, scratch.address, list_length, tokens];
+        let arguments = arguments![
+            logits.view(),
+            vocabulary,
+            records,
+            Argument::Tables,
+            scratch.address,
+            list_length,
+            tokens
+        ];
         queue.launch("sample", [count, 1], arguments);
     }
 }

@@ -21,18 +21,28 @@ pub(crate) struct Claim {
 impl Claim {
     /// A running sequence's claim on the tokens that it knows and has not computed.
     pub(crate) fn own(sequence: usize, gap: usize, priority: Priority) -> Self {
-        Self { sequence, tokens: gap, tokens_to_reply: gap, priority }
+        Self {
+            sequence,
+            tokens: gap,
+            tokens_to_reply: gap,
+            priority,
+        }
     }
 }
 
 /// Returns how many tokens each sequence computes. `own` is oldest first, and no longer than `step_tokens`.
 pub(crate) fn share(own: &[Claim], waiting: &[Claim], step_tokens: usize) -> Vec<usize> {
     let is_stream = |claim: &Claim| claim.tokens == 1 && claim.priority == Priority::Bulk;
-    let mut grants: Vec<usize> = own.iter().map(|claim| usize::from(is_stream(claim))).collect();
+    let mut grants: Vec<usize> = own
+        .iter()
+        .map(|claim| usize::from(is_stream(claim)))
+        .collect();
     let streams: usize = grants.iter().sum();
     let mut left = match streams {
         0 => step_tokens,
-        _ => step_tokens.div_ceil(PROMPT_SHARE_BESIDE_STREAMS).min(step_tokens - streams),
+        _ => step_tokens
+            .div_ceil(PROMPT_SHARE_BESIDE_STREAMS)
+            .min(step_tokens - streams),
     };
 
     if let Some(oldest) = own.iter().position(|claim| !is_stream(claim)) {
@@ -42,7 +52,10 @@ pub(crate) fn share(own: &[Claim], waiting: &[Claim], step_tokens: usize) -> Vec
     // Then shortest first: a follow-up turn should not wait for somebody else's cold prompt.
     let mut claims = [own, waiting].concat();
     claims.sort_by_key(|claim| (claim.priority, claim.tokens_to_reply));
-    for Claim { sequence, tokens, .. } in claims {
+    for Claim {
+        sequence, tokens, ..
+    } in claims
+    {
         let more = tokens.saturating_sub(grants[sequence]).min(left);
         grants[sequence] += more;
         left -= more;
@@ -57,7 +70,10 @@ mod tests {
     use super::{Claim, share};
 
     fn bulk(gaps: &[usize]) -> Vec<Claim> {
-        gaps.iter().enumerate().map(|(sequence, &gap)| Claim::own(sequence, gap, Bulk)).collect()
+        gaps.iter()
+            .enumerate()
+            .map(|(sequence, &gap)| Claim::own(sequence, gap, Bulk))
+            .collect()
     }
 
     #[test]

@@ -31,12 +31,20 @@ struct Lineage {
 impl<T> Catalog<T> {
     /// For a tier that holds the ends of prefixes, whose starts are on the device.
     pub fn flat() -> Self {
-        Self { entries: BTreeMap::new(), leaves: BTreeSet::new(), lineage: None, bytes: 0 }
+        Self {
+            entries: BTreeMap::new(),
+            leaves: BTreeSet::new(),
+            lineage: None,
+            bytes: 0,
+        }
     }
 
     /// Keeps a page for as long as any block that follows it. So to use a prefix, only its end needs touching.
     pub fn rooted() -> Self {
-        Self { lineage: Some(Lineage::default()), ..Self::flat() }
+        Self {
+            lineage: Some(Lineage::default()),
+            ..Self::flat()
+        }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -57,12 +65,19 @@ impl<T> Catalog<T> {
 
     /// Whether a rooted catalog lacks the page before this block.
     pub fn is_orphan(&self, block: &Block) -> bool {
-        block.start > 0 && self.lineage.as_ref().is_some_and(|lineage| !lineage.pages.contains_key(&block.parent))
+        block.start > 0
+            && self
+                .lineage
+                .as_ref()
+                .is_some_and(|lineage| !lineage.pages.contains_key(&block.parent))
     }
 
     pub fn is_leaf(&self, block: &Block) -> bool {
         block.pool != Pool::Pages
-            || self.lineage.as_ref().is_none_or(|lineage| !lineage.children.contains_key(&block.key))
+            || self
+                .lineage
+                .as_ref()
+                .is_none_or(|lineage| !lineage.children.contains_key(&block.key))
     }
 
     pub fn insert(&mut self, block: Block, value: T, bytes: u64, used: u64) {
@@ -96,8 +111,13 @@ impl<T> Catalog<T> {
             if block.pool == Pool::Pages {
                 lineage.pages.remove(&block.key);
             }
-            let siblings = lineage.children.remove(&block.parent).filter(|&count| count > 1);
-            lineage.children.extend(siblings.map(|count| (block.parent, count - 1)));
+            let siblings = lineage
+                .children
+                .remove(&block.parent)
+                .filter(|&count| count > 1);
+            lineage
+                .children
+                .extend(siblings.map(|count| (block.parent, count - 1)));
         }
         self.file_parent_of(block);
         Some(entry.value)
@@ -109,7 +129,10 @@ impl<T> Catalog<T> {
     }
 
     pub(crate) fn oldest_after(&self, used: u64) -> Option<(u64, Block)> {
-        self.leaves.range((used + 1, Block::FIRST)..).next().copied()
+        self.leaves
+            .range((used + 1, Block::FIRST)..)
+            .next()
+            .copied()
     }
 
     pub fn evict(&mut self) -> Option<(Block, T)> {
@@ -118,14 +141,20 @@ impl<T> Catalog<T> {
     }
 
     fn file_parent_of(&mut self, block: &Block) {
-        if let Some(&parent) = self.lineage.as_ref().and_then(|lineage| lineage.pages.get(&block.parent)) {
+        if let Some(&parent) = self
+            .lineage
+            .as_ref()
+            .and_then(|lineage| lineage.pages.get(&block.parent))
+        {
             self.file(parent);
         }
     }
 
     /// Puts a block among the leaves, or takes it out.
     fn file(&mut self, block: Block) {
-        let Some(entry) = self.entries.get(&block) else { return };
+        let Some(entry) = self.entries.get(&block) else {
+            return;
+        };
         match self.is_leaf(&block) {
             true => self.leaves.insert((entry.used, block)),
             false => self.leaves.remove(&(entry.used, block)),
@@ -138,7 +167,13 @@ mod tests {
     use super::{Block, Catalog, Key, Pool};
 
     fn page(parent: u128, key: u128) -> Block {
-        Block { parent: Key(parent), pool: Pool::Pages, tokens: 4, key: Key(key), start: u32::from(parent > 0) }
+        Block {
+            parent: Key(parent),
+            pool: Pool::Pages,
+            tokens: 4,
+            key: Key(key),
+            start: u32::from(parent > 0),
+        }
     }
 
     fn order_of_eviction(mut catalog: Catalog<()>) -> Vec<u128> {
@@ -147,7 +182,9 @@ mod tests {
         }
         catalog.touch(&page(2, 3), 9);
         assert_eq!(catalog.bytes(), 50);
-        std::iter::from_fn(|| catalog.evict()).map(|(block, ())| block.key.0).collect()
+        std::iter::from_fn(|| catalog.evict())
+            .map(|(block, ())| block.key.0)
+            .collect()
     }
 
     #[test]

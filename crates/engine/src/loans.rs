@@ -22,7 +22,9 @@ impl Loans {
 
     /// The next block that the disk may drop. No two of the host's times may be equal, but for zero.
     pub fn lend<T>(&mut self, host: &Catalog<T>) -> Option<Block> {
-        let (used, block) = host.oldest_after(self.until).filter(|_| 2 * self.blocks.len() < host.count())?;
+        let (used, block) = host
+            .oldest_after(self.until)
+            .filter(|_| 2 * self.blocks.len() < host.count())?;
         self.until = used;
         self.blocks.insert(block);
         Some(block)

@@ -19,7 +19,8 @@ pub(crate) enum Parent {
 
 impl Parent {
     pub(crate) fn at_the_end(root: Key, path: &[PageId]) -> Self {
-        path.last().map_or(Self::Root(root), |&page| Self::Page(page))
+        path.last()
+            .map_or(Self::Root(root), |&page| Self::Page(page))
     }
 }
 
@@ -92,7 +93,14 @@ struct Turn {
 impl Page {
     fn blank() -> Self {
         let parent = Parent::Root(Key::default());
-        Self { tokens: Vec::new(), parent, children: Vec::new(), leases: 0, turn: Turn::default(), offered: None }
+        Self {
+            tokens: Vec::new(),
+            parent,
+            children: Vec::new(),
+            leases: 0,
+            turn: Turn::default(),
+            offered: None,
+        }
     }
 }
 
@@ -112,7 +120,16 @@ pub(crate) struct PrefixTree {
 impl PrefixTree {
     pub(crate) fn new(capacity: usize, page_tokens: usize) -> Self {
         let (pages, roots, free) = (Vec::new(), HashMap::new(), Vec::new());
-        Self { page_tokens, capacity, pages, roots, free, idle: BTreeMap::new(), ticks: 0, lost: Vec::new() }
+        Self {
+            page_tokens,
+            capacity,
+            pages,
+            roots,
+            free,
+            idle: BTreeMap::new(),
+            ticks: 0,
+            lost: Vec::new(),
+        }
     }
 
     pub(crate) fn pages_for(&self, tokens: usize) -> usize {
@@ -130,7 +147,10 @@ impl PrefixTree {
 
     /// The cached pages that would be evicted if so many were allocated.
     pub(crate) fn victims(&self, pages: usize) -> impl Iterator<Item = PageId> {
-        self.idle.values().copied().take(pages.saturating_sub(self.available() - self.idle.len()))
+        self.idle
+            .values()
+            .copied()
+            .take(pages.saturating_sub(self.available() - self.idle.len()))
     }
 
     /// The pages that have lost their contents since the last call.
@@ -139,7 +159,12 @@ impl PrefixTree {
     }
 
     pub(crate) fn find(&self, root: Key, tokens: &[Token]) -> Match {
-        let mut found = Match { root, whole: Vec::new(), part: None, len: 0 };
+        let mut found = Match {
+            root,
+            whole: Vec::new(),
+            part: None,
+            len: 0,
+        };
         for chunk in tokens.chunks(self.page_tokens) {
             let children = self.children(Parent::at_the_end(root, &found.whole)).iter();
             let best = children
@@ -163,17 +188,27 @@ impl PrefixTree {
 
     /// How far `available` would fall if `found` were leased and grown to `tokens` tokens.
     pub(crate) fn cost(&self, found: &Match, tokens: usize) -> usize {
-        let already_leased = found.whole.iter().filter(|&&id| self.page(id).leases > 0).count();
+        let already_leased = found
+            .whole
+            .iter()
+            .filter(|&&id| self.page(id).leases > 0)
+            .count();
         self.pages_for(tokens) - already_leased
     }
 
     /// Leases a match. A page that matches only in part needs the returned copy before the lease is used.
     pub(crate) fn lease(&mut self, found: Match, now: Duration) -> (PageLease, Option<PageCopy>) {
-        let mut lease = PageLease { root: found.root, pages: found.whole, len: found.len };
+        let mut lease = PageLease {
+            root: found.root,
+            pages: found.whole,
+            len: found.len,
+        };
         for &id in &lease.pages {
             self.hold(id);
         }
-        let Some((from, shared)) = found.part else { return (lease, None) };
+        let Some((from, shared)) = found.part else {
+            return (lease, None);
+        };
         let tokens = self.page(from).tokens[..shared].to_vec();
         self.touch(from, now);
         // With nothing else to evict this returns `from` itself, whose bytes are then in place already.
@@ -217,7 +252,9 @@ impl PrefixTree {
                 self.link(id, Parent::at_the_end(lease.root, &lease.pages[..index]));
             }
             let end = tokens.len().min((index + 1) * self.page_tokens);
-            self.pages[id.index()].tokens.extend_from_slice(&tokens[lease.len..end]);
+            self.pages[id.index()]
+                .tokens
+                .extend_from_slice(&tokens[lease.len..end]);
             lease.len = end;
             if self.is_full(id) {
                 lease.pages[index] = self.merge_with_twin(id);
@@ -227,7 +264,11 @@ impl PrefixTree {
 
     /// Ends a lease. What it computed stays cached until it is evicted, and the page at an index is wanted until
     /// `wanted_until(index)`, which must not rise with the index.
-    pub(crate) fn release(&mut self, mut lease: PageLease, wanted_until: impl Fn(usize) -> Duration) {
+    pub(crate) fn release(
+        &mut self,
+        mut lease: PageLease,
+        wanted_until: impl Fn(usize) -> Duration,
+    ) {
         self.trim(&mut lease);
         if let Some(&last) = lease.pages.last().filter(|&&last| !self.is_full(last)) {
             if let Some(covering) = self.sibling_covering(last) {
@@ -256,12 +297,17 @@ impl PrefixTree {
     }
 
     fn sibling_covering(&self, id: PageId) -> Option<PageId> {
-        self.siblings(id).find(|&other| self.page(other).tokens.starts_with(&self.page(id).tokens))
+        self.siblings(id)
+            .find(|&other| self.page(other).tokens.starts_with(&self.page(id).tokens))
     }
 
     fn remove_siblings_covered_by(&mut self, id: PageId) {
-        let covered = |other: &Page| other.leases == 0 && self.page(id).tokens.starts_with(&other.tokens);
-        let redundant: Vec<PageId> = self.siblings(id).filter(|&other| covered(self.page(other))).collect();
+        let covered =
+            |other: &Page| other.leases == 0 && self.page(id).tokens.starts_with(&other.tokens);
+        let redundant: Vec<PageId> = self
+            .siblings(id)
+            .filter(|&other| covered(self.page(other)))
+            .collect();
         for other in redundant {
             self.hold(other);
             self.remove_leaf(other);
@@ -278,7 +324,10 @@ impl PrefixTree {
                 self.remove_leaf(oldest);
             }
         }
-        let id = self.free.pop().expect("the scheduler allocates only pages that are available");
+        let id = self
+            .free
+            .pop()
+            .expect("the scheduler allocates only pages that are available");
         self.pages[id.index()].leases = 1;
         id
     }
@@ -301,7 +350,10 @@ impl PrefixTree {
         let page = &mut self.pages[id.index()];
         page.leases -= 1;
         self.ticks += 1;
-        page.turn = Turn { wanted_until: wanted_until.max(page.turn.wanted_until), tick: self.ticks };
+        page.turn = Turn {
+            wanted_until: wanted_until.max(page.turn.wanted_until),
+            tick: self.ticks,
+        };
         if page.leases == 0 {
             self.idle.insert(page.turn, id);
         }
@@ -345,7 +397,10 @@ impl PrefixTree {
     }
 
     fn siblings(&self, id: PageId) -> impl Iterator<Item = PageId> {
-        self.children(self.page(id).parent).iter().copied().filter(move |&other| other != id)
+        self.children(self.page(id).parent)
+            .iter()
+            .copied()
+            .filter(move |&other| other != id)
     }
 
     fn children(&self, parent: Parent) -> &[PageId] {
@@ -366,23 +421,37 @@ impl PrefixTree {
 #[cfg(test)]
 impl PrefixTree {
     /// Panics unless every page is in exactly one place and the tree agrees with `leases`, each given with its tokens.
-    pub(crate) fn assert_consistent<'a>(&self, leases: impl Iterator<Item = (&'a PageLease, &'a [Token])>) {
+    pub(crate) fn assert_consistent<'a>(
+        &self,
+        leases: impl Iterator<Item = (&'a PageLease, &'a [Token])>,
+    ) {
         let (mut holds, mut accounted) = (vec![0; self.pages.len()], self.free.clone());
         for (lease, tokens) in leases {
-            let held: Vec<Token> = lease.pages.iter().flat_map(|&id| self.page(id).tokens.clone()).collect();
+            let held: Vec<Token> = lease
+                .pages
+                .iter()
+                .flat_map(|&id| self.page(id).tokens.clone())
+                .collect();
             assert_eq!(held, tokens[..lease.len]);
             lease.pages.iter().for_each(|id| holds[id.index()] += 1);
             accounted.extend(&lease.pages[self.pages_for(lease.len)..]);
         }
         let mut idle = 0;
-        let roots = self.roots.iter().flat_map(|(&root, pages)| pages.iter().map(move |&id| (id, Parent::Root(root))));
+        let roots = self
+            .roots
+            .iter()
+            .flat_map(|(&root, pages)| pages.iter().map(move |&id| (id, Parent::Root(root))));
         let mut unvisited: Vec<_> = roots.collect();
         while let Some((id, parent)) = unvisited.pop() {
             let page = self.page(id);
             assert_eq!((page.parent, page.leases), (parent, holds[id.index()]));
             assert!(!page.tokens.is_empty());
             if self.is_full(id) {
-                assert_eq!(self.sibling_covering(id), None, "a full page is stored twice");
+                assert_eq!(
+                    self.sibling_covering(id),
+                    None,
+                    "a full page is stored twice"
+                );
             } else {
                 assert!(page.children.is_empty() && page.leases <= 1);
             }
@@ -398,6 +467,12 @@ impl PrefixTree {
         assert_eq!(idle, self.idle.len());
         assert!(self.pages.len() <= self.capacity);
         accounted.sort();
-        assert!(accounted.iter().map(|id| id.index()).eq(0..self.pages.len()), "a page leaked or is in two places");
+        assert!(
+            accounted
+                .iter()
+                .map(|id| id.index())
+                .eq(0..self.pages.len()),
+            "a page leaked or is in two places"
+        );
     }
 }

@@ -29,19 +29,48 @@ pub struct Inbox {
     gauge: Gauge,
 }
 
-pub fn channel(capacity: Capacity, store: Option<Arc<dyn Store>>, speculates: bool) -> (Engine, Inbox) {
+pub fn channel(
+    capacity: Capacity,
+    store: Option<Arc<dyn Store>>,
+    speculates: bool,
+) -> (Engine, Inbox) {
     let ((sender, submissions), drafts) = (mpsc::channel(), speculates.then(Arc::default));
     let gauge = Gauge::default();
-    gauge.set(Occupancy { pages: capacity.pages, ..Occupancy::default() });
-    let inbox = Inbox { submissions, store: store.clone(), drafts: drafts.clone(), gauge: gauge.clone() };
-    (Engine { submissions: sender, page_tokens: capacity.page_tokens, store, drafts, gauge }, inbox)
+    gauge.set(Occupancy {
+        pages: capacity.pages,
+        ..Occupancy::default()
+    });
+    let inbox = Inbox {
+        submissions,
+        store: store.clone(),
+        drafts: drafts.clone(),
+        gauge: gauge.clone(),
+    };
+    (
+        Engine {
+            submissions: sender,
+            page_tokens: capacity.page_tokens,
+            store,
+            drafts,
+            gauge,
+        },
+        inbox,
+    )
 }
 
 impl Engine {
     /// This may wait for a disk. If the engine has stopped, the listener is dropped without an update.
     pub fn submit(&self, request: Request, listener: Box<dyn Listener>) {
         let (store, speculates) = (self.store.as_deref(), self.drafts.is_some());
-        self.submissions.send(Submission::new(request, listener, self.page_tokens, store, speculates)).ok();
+        self.submissions
+            .send(Submission::new(
+                request,
+                listener,
+                self.page_tokens,
+                store,
+                speculates,
+            ))
+            .ok();
     }
 
     pub fn gauge(&self) -> Gauge {
@@ -60,12 +89,20 @@ impl Inbox {
     /// A step that fails ends it too, since a GPU that has faulted fails every later one.
     pub fn serve(self, executor: &mut dyn Executor) -> Result<(), StepError> {
         let start = Instant::now();
-        let mut scheduler = Scheduler::new(executor.capacity(), self.store.clone(), Box::new(move || start.elapsed()));
-        self.drafts.into_iter().for_each(|counts| scheduler.speculate(counts));
+        let mut scheduler = Scheduler::new(
+            executor.capacity(),
+            self.store.clone(),
+            Box::new(move || start.elapsed()),
+        );
+        self.drafts
+            .into_iter()
+            .for_each(|counts| scheduler.speculate(counts));
         while let Ok(submission) = self.submissions.recv() {
             scheduler.accept(submission);
             while !scheduler.is_idle() {
-                self.submissions.try_iter().for_each(|submission| scheduler.accept(submission));
+                self.submissions
+                    .try_iter()
+                    .for_each(|submission| scheduler.accept(submission));
                 scheduler.step(executor)?;
                 self.gauge.set(scheduler.occupancy());
                 if scheduler.is_only_restoring() {

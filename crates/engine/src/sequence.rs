@@ -82,14 +82,25 @@ impl Submission {
         store: Option<&dyn Store>,
         speculates: bool,
     ) -> Self {
-        let root = Key::root(store.map(Store::identity).unwrap_or_default(), request.scope);
+        let root = Key::root(
+            store.map(Store::identity).unwrap_or_default(),
+            request.scope,
+        );
         let prompt = Text::new(root, std::mem::take(&mut request.prompt), page_tokens);
         store.inspect(|store| {
-            store.look_for(&prompt.pages().collect::<Vec<_>>(), prompt.key(prompt.len() / page_tokens))
+            store.look_for(
+                &prompt.pages().collect::<Vec<_>>(),
+                prompt.key(prompt.len() / page_tokens),
+            )
         });
         // The first token is never drafted, and the last needs no draft.
         let drafter = (speculates && request.max_tokens > 2).then(|| Drafter::new(&prompt));
-        Self { prompt, request, drafter, listener }
+        Self {
+            prompt,
+            request,
+            drafter,
+            listener,
+        }
     }
 }
 
@@ -125,16 +136,29 @@ pub(crate) struct Sequence {
 impl Sequence {
     /// The prompt must hold between one and `max_len` tokens.
     pub(crate) fn new(submission: Submission, max_len: usize, arrival: u64) -> Self {
-        let Submission { prompt, request, drafter, listener } = submission;
+        let Submission {
+            prompt,
+            request,
+            drafter,
+            listener,
+        } = submission;
         let prompt_len = prompt.len();
-        let mut distinct = if request.sampling.repetition_penalty == 1.0 { Vec::new() } else { prompt.to_vec() };
+        let mut distinct = if request.sampling.repetition_penalty == 1.0 {
+            Vec::new()
+        } else {
+            prompt.to_vec()
+        };
         distinct.sort_unstable();
         distinct.dedup();
         let mut marks = request.marks;
         marks.retain(|mark| mark.position < prompt_len);
-        let is_at_the_end = |mark: &Mark| mark.worth > Worth::Chance && prompt_len - mark.position <= LAST_TOKENS;
+        let is_at_the_end =
+            |mark: &Mark| mark.worth > Worth::Chance && prompt_len - mark.position <= LAST_TOKENS;
         if request.priority == Priority::Bulk && !marks.iter().any(is_at_the_end) {
-            marks.push(Mark { position: prompt_len - 1, worth: Worth::Turn });
+            marks.push(Mark {
+                position: prompt_len - 1,
+                worth: Worth::Turn,
+            });
         }
         Self {
             marks,
@@ -148,7 +172,11 @@ impl Sequence {
             failed_restores: 0,
             prompt_len,
             max_len: prompt_len.saturating_add(request.max_tokens).min(max_len),
-            next_pick: if request.score_prompt { 0 } else { prompt_len - 1 },
+            next_pick: if request.score_prompt {
+                0
+            } else {
+                prompt_len - 1
+            },
             end_tokens: request.end_tokens,
             sampling: request.sampling,
             allowed: vec![Next::Any],
@@ -174,7 +202,11 @@ impl Sequence {
 
     /// Starts, or resumes after a preemption.
     pub(crate) fn start(&mut self, mut reuse: Reuse) {
-        reuse.obstacle = if self.failed_restores > 0 { Some(Obstacle::Unreadable) } else { reuse.obstacle };
+        reuse.obstacle = if self.failed_restores > 0 {
+            Some(Obstacle::Unreadable)
+        } else {
+            reuse.obstacle
+        };
         if !std::mem::replace(&mut self.started, true) {
             self.listener.send(Update::Started(reuse));
         }
@@ -192,11 +224,20 @@ impl Sequence {
     /// Appends at most so many guesses to its tokens, and says how many.
     pub(crate) fn draft(&mut self, archive: &Archive, price: f32, most: usize) -> usize {
         let is_streaming = self.is_streaming();
-        let Some(drafter) = self.drafter.as_mut().filter(|_| is_streaming) else { return 0 };
+        let Some(drafter) = self.drafter.as_mut().filter(|_| is_streaming) else {
+            return 0;
+        };
         let forced = self.listener.forced(drafter.forced_wanted(price).min(most));
         let mut draft = drafter.draft(&self.tokens, archive, forced, price);
-        let before_the_end = draft.iter().take_while(|token| !self.end_tokens.contains(token)).count();
-        draft.truncate(before_the_end.min(most).min(self.max_len - self.tokens.len() - 1));
+        let before_the_end = draft
+            .iter()
+            .take_while(|token| !self.end_tokens.contains(token))
+            .count();
+        draft.truncate(
+            before_the_end
+                .min(most)
+                .min(self.max_len - self.tokens.len() - 1),
+        );
         if draft.is_empty() {
             return 0;
         }
@@ -211,7 +252,8 @@ impl Sequence {
     }
 
     pub(crate) fn shorten_draft(&mut self, len: usize) {
-        self.tokens.truncate(self.tokens.len() - self.drafted() + len);
+        self.tokens
+            .truncate(self.tokens.len() - self.drafted() + len);
         self.allowed.truncate(len + 1);
     }
 
@@ -222,7 +264,10 @@ impl Sequence {
 
     pub(crate) fn archive_reply(&self, archive: &mut Archive) {
         if self.drafter.is_some() {
-            archive.add(self.tokens.root(), &self.tokens[self.prompt_len.saturating_sub(LEAD_IN_TOKENS)..]);
+            archive.add(
+                self.tokens.root(),
+                &self.tokens[self.prompt_len.saturating_sub(LEAD_IN_TOKENS)..],
+            );
         }
     }
 
@@ -273,7 +318,11 @@ impl Sequence {
         let (mut right, mut ending) = (0, None);
         for pick in picks {
             ending = self.accept(pick);
-            if ending.is_some() || draft.get(right).is_some_and(|guess| self.tokens.last() != Some(guess)) {
+            if ending.is_some()
+                || draft
+                    .get(right)
+                    .is_some_and(|guess| self.tokens.last() != Some(guess))
+            {
                 break;
             }
             right = draft.len().min(right + 1);
@@ -282,7 +331,8 @@ impl Sequence {
             0 => cache.publish(&mut self.lease, &self.tokens, end),
             _ => cache.publish_draft(&mut self.lease, &self.tokens, known + right, end),
         }
-        let is_complete = self.gap() == 0 || (self.tokens.len() == self.max_len && self.max_len > self.prompt_len);
+        let is_complete = self.gap() == 0
+            || (self.tokens.len() == self.max_len && self.max_len > self.prompt_len);
         (right, ending.or(is_complete.then_some(Ending::Length)))
     }
 
@@ -296,7 +346,10 @@ impl Sequence {
             self.listener.send(Update::Scored(pick));
             return None;
         }
-        let ending = self.end_tokens.contains(&pick.token).then_some(Ending::EndToken);
+        let ending = self
+            .end_tokens
+            .contains(&pick.token)
+            .then_some(Ending::EndToken);
         self.tokens.push(pick.token);
         if !self.distinct.is_empty()
             && let Err(place) = self.distinct.binary_search(&pick.token)

@@ -30,7 +30,13 @@ pub(crate) struct Shelf<Place> {
 
 impl<Place> Shelf<Place> {
     pub(crate) fn new(capacity: usize) -> Self {
-        Self { capacity, slots: Vec::new(), free: Vec::new(), idle: BTreeMap::new(), clock: 0 }
+        Self {
+            capacity,
+            slots: Vec::new(),
+            free: Vec::new(),
+            idle: BTreeMap::new(),
+            clock: 0,
+        }
     }
 
     pub(crate) fn capacity(&self) -> usize {
@@ -39,14 +45,22 @@ impl<Place> Shelf<Place> {
 
     /// Returns a slot with one hold on it, and the place that has lost it.
     pub(crate) fn take(&mut self) -> (u32, Option<Place>) {
-        let fresh = Slot { place: None, holds: 1, worth: Worth::Chance, idle_since: 0 };
+        let fresh = Slot {
+            place: None,
+            holds: 1,
+            worth: Worth::Chance,
+            idle_since: 0,
+        };
         if self.free.is_empty() && self.slots.len() < self.capacity {
             self.slots.push(fresh);
             return (self.slots.len() as u32 - 1, None);
         }
         let id = self.free.pop().or_else(|| Some(self.idle.pop_first()?.1));
         let id = id.expect("the scheduler runs no more sequences than there are slots for");
-        (id, std::mem::replace(&mut self.slots[id as usize], fresh).place)
+        (
+            id,
+            std::mem::replace(&mut self.slots[id as usize], fresh).place,
+        )
     }
 
     pub(crate) fn place(&self, id: u32) -> Option<&Place> {
@@ -104,13 +118,25 @@ impl<Place> Shelf<Place> {
     /// Panics unless every slot is in exactly one state, and has just these holds and places.
     pub(crate) fn assert_consistent(&self, held: &[u32], placed: usize) {
         for (id, slot) in (0..).zip(&self.slots) {
-            assert_eq!(slot.holds, held.iter().filter(|&&other| other == id).count());
+            assert_eq!(
+                slot.holds,
+                held.iter().filter(|&&other| other == id).count()
+            );
             let is_idle = self.idle.get(&slot.turn()) == Some(&id);
             let times_free = self.free.iter().filter(|&&other| other == id).count();
             assert_eq!(is_idle, slot.holds == 0 && slot.place.is_some());
-            assert_eq!(times_free, usize::from(slot.holds == 0 && slot.place.is_none()));
+            assert_eq!(
+                times_free,
+                usize::from(slot.holds == 0 && slot.place.is_none())
+            );
             assert!(slot.place.is_some() || slot.holds <= 1);
         }
-        assert_eq!(self.slots.iter().filter(|slot| slot.place.is_some()).count(), placed);
+        assert_eq!(
+            self.slots
+                .iter()
+                .filter(|slot| slot.place.is_some())
+                .count(),
+            placed
+        );
     }
 }

@@ -25,7 +25,10 @@ pub(crate) struct StateLease {
 
 impl StateLease {
     pub(crate) fn movement(&self) -> Option<StateMove> {
-        self.next.or(self.current).map(|to| StateMove { from: self.current, to })
+        self.next.or(self.current).map(|to| StateMove {
+            from: self.current,
+            to,
+        })
     }
 }
 
@@ -51,7 +54,11 @@ pub(crate) struct Snapshots {
 
 impl Snapshots {
     pub(crate) fn new(slots: usize, page_tokens: usize) -> Self {
-        Self { page_tokens, shelf: Shelf::new(slots), by_page: HashMap::new() }
+        Self {
+            page_tokens,
+            shelf: Shelf::new(slots),
+            by_page: HashMap::new(),
+        }
     }
 
     /// One slot is left over, for the snapshot that the next in the queue will resume from.
@@ -67,36 +74,58 @@ impl Snapshots {
     /// Those of all prefixes of `tokens`, whose pages are `path`. The longest comes last.
     pub(crate) fn along(&self, root: Key, path: &[PageId], tokens: &[Token]) -> Vec<Snapshot> {
         let mut found = Vec::new();
-        let pages = std::iter::once(Parent::Root(root)).chain(path.iter().copied().map(Parent::Page));
+        let pages =
+            std::iter::once(Parent::Root(root)).chain(path.iter().copied().map(Parent::Page));
         for (start, page) in (0..=tokens.len()).step_by(self.page_tokens).zip(pages) {
-            let matching = self.under(page).filter(|(_, place)| tokens[start..].starts_with(&place.tail));
-            found.extend(matching.map(|(slot, place)| Snapshot { position: start + place.tail.len(), slot }));
+            let matching = self
+                .under(page)
+                .filter(|(_, place)| tokens[start..].starts_with(&place.tail));
+            found.extend(matching.map(|(slot, place)| Snapshot {
+                position: start + place.tail.len(),
+                slot,
+            }));
         }
         found.sort_by_key(|snapshot| snapshot.position);
         found
     }
 
     fn under(&self, page: Parent) -> impl Iterator<Item = (u32, &Place)> {
-        self.by_page.get(&page).into_iter().flatten().filter_map(|&slot| Some((slot, self.shelf.place(slot)?)))
+        self.by_page
+            .get(&page)
+            .into_iter()
+            .flatten()
+            .filter_map(|&slot| Some((slot, self.shelf.place(slot)?)))
     }
 
     /// Resumes from the last of `along`. The conversation still has a use for those it marks, and for its last lasting one.
     pub(crate) fn lease(&mut self, along: &[Snapshot], marks: &Marks, worth: Worth) -> StateLease {
-        let Some((last, earlier)) = along.split_last() else { return StateLease::default() };
-        let last_lasting = earlier.iter().rposition(|snapshot| self.shelf.worth(snapshot.slot) == Worth::Lasting);
+        let Some((last, earlier)) = along.split_last() else {
+            return StateLease::default();
+        };
+        let last_lasting = earlier
+            .iter()
+            .rposition(|snapshot| self.shelf.worth(snapshot.slot) == Worth::Lasting);
         for (index, &snapshot) in earlier.iter().enumerate() {
-            match Some(index) == last_lasting || marks.has_lasting(snapshot.position..snapshot.position + 1) {
+            match Some(index) == last_lasting
+                || marks.has_lasting(snapshot.position..snapshot.position + 1)
+            {
                 true => self.refresh(snapshot),
                 false => self.shelf.supersede(snapshot.slot),
             }
         }
         self.shelf.hold(last.slot);
         self.shelf.promote(last.slot, worth);
-        StateLease { current: Some(last.slot), next: None }
+        StateLease {
+            current: Some(last.slot),
+            next: None,
+        }
     }
 
     pub(crate) fn reserve(&mut self, lease: &mut StateLease) {
-        if lease.current.is_none_or(|slot| self.shelf.place(slot).is_some()) {
+        if lease
+            .current
+            .is_none_or(|slot| self.shelf.place(slot).is_some())
+        {
             self.reserve_apart(lease);
         }
     }
@@ -124,7 +153,11 @@ impl Snapshots {
 
     /// The step has run.
     pub(crate) fn advance(&mut self, lease: &mut StateLease) {
-        if let Some(earlier) = lease.next.take().and_then(|next| lease.current.replace(next)) {
+        if let Some(earlier) = lease
+            .next
+            .take()
+            .and_then(|next| lease.current.replace(next))
+        {
             self.shelf.let_go(earlier);
         }
     }
@@ -141,8 +174,14 @@ impl Snapshots {
         let own = lease.current?;
         let full_pages = tokens.len() / self.page_tokens;
         let tail = tokens[full_pages * self.page_tokens..].to_vec();
-        let place = Place { page: Parent::at_the_end(root, &path[..full_pages]), tail };
-        let known = self.under(place.page).find(|(_, other)| **other == place).map(|(slot, _)| slot);
+        let place = Place {
+            page: Parent::at_the_end(root, &path[..full_pages]),
+            tail,
+        };
+        let known = self
+            .under(place.page)
+            .find(|(_, other)| **other == place)
+            .map(|(slot, _)| slot);
         if known.is_none() {
             self.by_page.entry(place.page).or_default().push(own);
             self.shelf.set_place(own, Some(place));
@@ -154,7 +193,11 @@ impl Snapshots {
 
     /// What has not been kept is lost.
     pub(crate) fn release(&mut self, lease: StateLease) {
-        lease.current.into_iter().chain(lease.next).for_each(|slot| self.shelf.let_go(slot));
+        lease
+            .current
+            .into_iter()
+            .chain(lease.next)
+            .for_each(|slot| self.shelf.let_go(slot));
     }
 
     /// The page has left the tree.
@@ -170,8 +213,16 @@ impl Snapshots {
 #[cfg(test)]
 impl Snapshots {
     pub(crate) fn assert_consistent<'a>(&self, leases: impl Iterator<Item = &'a StateLease>) {
-        let held: Vec<u32> = leases.flat_map(|lease| [lease.current, lease.next]).flatten().collect();
-        self.shelf.assert_consistent(&held, self.by_page.values().map(Vec::len).sum());
-        assert!(self.by_page.keys().all(|&page| self.under(page).all(|(_, place)| place.page == page)));
+        let held: Vec<u32> = leases
+            .flat_map(|lease| [lease.current, lease.next])
+            .flatten()
+            .collect();
+        self.shelf
+            .assert_consistent(&held, self.by_page.values().map(Vec::len).sum());
+        assert!(
+            self.by_page
+                .keys()
+                .all(|&page| self.under(page).all(|(_, place)| place.page == page))
+        );
     }
 }

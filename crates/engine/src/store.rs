@@ -41,12 +41,25 @@ pub struct Block {
 
 impl Block {
     /// Sorts before all others.
-    pub const FIRST: Self = Self { parent: Key(0), pool: Pool::Pages, tokens: 0, key: Key(0), start: 0 };
+    pub const FIRST: Self = Self {
+        parent: Key(0),
+        pool: Pool::Pages,
+        tokens: 0,
+        key: Key(0),
+        start: 0,
+    };
 
     /// Includes all snapshots that follow `parent`, and nothing else.
     pub fn states_after(parent: Key) -> std::ops::RangeInclusive<Self> {
-        let first = Self { parent, pool: Pool::States, ..Self::FIRST };
-        first..=Self { tokens: u32::MAX, ..first }
+        let first = Self {
+            parent,
+            pool: Pool::States,
+            ..Self::FIRST
+        };
+        first..=Self {
+            tokens: u32::MAX,
+            ..first
+        }
     }
 }
 
@@ -59,7 +72,10 @@ pub struct Resident {
 
 impl Resident {
     pub fn slot(&self) -> Slot {
-        Slot { pool: self.block.pool, index: self.index }
+        Slot {
+            pool: self.block.pool,
+            index: self.index,
+        }
     }
 }
 

@@ -22,14 +22,20 @@ pub(crate) struct Buffer {
 
 impl Buffers {
     pub(crate) fn new(porter: Box<dyn Porter>) -> Self {
-        Self { porter, spare: Spare::default() }
+        Self {
+            porter,
+            spare: Spare::default(),
+        }
     }
 
     /// It holds whatever it held last.
     pub(crate) fn take(&self) -> Result<Buffer, ComputeError> {
         let spare = lock(&self.spare).pop();
         let memory = spare.map_or_else(|| self.porter.host_memory(self.porter.slot_bytes()), Ok)?;
-        Ok(Buffer { memory, home: Arc::clone(&self.spare) })
+        Ok(Buffer {
+            memory,
+            home: Arc::clone(&self.spare),
+        })
     }
 
     pub(crate) fn copy_of(&self, slot: u32) -> Result<Buffer, ComputeError> {

@@ -29,7 +29,10 @@ impl Host {
     }
 
     pub(crate) fn for_blocks(count: usize, block_bytes: usize) -> Self {
-        Self::new(count as u64 * (block_bytes as u64 + OVERHEAD_BYTES), block_bytes)
+        Self::new(
+            count as u64 * (block_bytes as u64 + OVERHEAD_BYTES),
+            block_bytes,
+        )
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -78,7 +81,8 @@ impl Host {
     /// Threads that have made room at once may overfill it, by a block each.
     pub(crate) fn insert(&mut self, block: Block, buffer: Buffer) {
         self.ticks += 1;
-        self.catalog.insert(block, Arc::new(buffer), self.block_bytes, self.ticks);
+        self.catalog
+            .insert(block, Arc::new(buffer), self.block_bytes, self.ticks);
     }
 
     pub(crate) fn lend(&mut self) -> Option<Block> {

@@ -34,9 +34,22 @@ impl Loading {
     pub(crate) fn start(shelves: Arc<Shelves>, targets: Vec<Resident>) -> Self {
         let (next, first_failure) = (AtomicUsize::new(0), AtomicUsize::new(targets.len()));
         let (is_cancelled, found_damage) = Default::default();
-        let job = Arc::new(Job { shelves, targets, next, first_failure, is_cancelled, found_damage });
+        let job = Arc::new(Job {
+            shelves,
+            targets,
+            next,
+            first_failure,
+            is_cancelled,
+            found_damage,
+        });
         let own = Arc::clone(&job);
-        Self { job, thread: thread::Builder::new().name("cache-load".into()).spawn(move || own.run()).ok() }
+        Self {
+            job,
+            thread: thread::Builder::new()
+                .name("cache-load".into())
+                .spawn(move || own.run())
+                .ok(),
+        }
     }
 }
 
@@ -46,10 +59,19 @@ impl Load for Loading {
     }
 
     fn outcome(&mut self) -> Option<usize> {
-        if self.thread.as_ref().is_some_and(|thread| !thread.is_finished()) {
+        if self
+            .thread
+            .as_ref()
+            .is_some_and(|thread| !thread.is_finished())
+        {
             return None;
         }
-        Some(self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or(0))
+        Some(
+            self.thread
+                .take()
+                .and_then(|thread| thread.join().ok())
+                .unwrap_or(0),
+        )
     }
 }
 
@@ -63,20 +85,31 @@ impl Drop for Loading {
 impl Job {
     fn run(&self) -> usize {
         // Or the blocks that make way for the first of them could push the last out of the host.
-        self.targets.iter().for_each(|Resident { block, .. }| _ = self.shelves.host(block.pool).touch(block));
+        self.targets
+            .iter()
+            .for_each(|Resident { block, .. }| _ = self.shelves.host(block.pool).touch(block));
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let lanes = cores.min(MOST_LANES).min(self.targets.len());
         thread::scope(|scope| {
             for _ in 1..lanes {
                 // The others take the share of one that cannot start.
-                thread::Builder::new().spawn_scoped(scope, || self.work(lanes)).ok();
+                thread::Builder::new()
+                    .spawn_scoped(scope, || self.work(lanes))
+                    .ok();
             }
             self.work(lanes);
         });
         let loaded = self.first_failure.load(Ordering::Relaxed);
         // Damage seldom stops at one file, and the rest are about to be computed and written again.
-        if let Some(disk) = self.shelves.disk.as_ref().filter(|_| self.found_damage.load(Ordering::Relaxed)) {
-            self.targets[loaded..].iter().for_each(|target| disk.discard(&target.block));
+        if let Some(disk) = self
+            .shelves
+            .disk
+            .as_ref()
+            .filter(|_| self.found_damage.load(Ordering::Relaxed))
+        {
+            self.targets[loaded..]
+                .iter()
+                .for_each(|target| disk.discard(&target.block));
         }
         loaded
     }
@@ -88,8 +121,15 @@ impl Job {
                 return;
             }
             let target = self.targets[index];
-            match (!self.is_cancelled.load(Ordering::Relaxed)).then(|| self.load(target)).flatten() {
-                Some(tier) => lock(&self.shelves.pace).note(tier, target.block.pool, start.elapsed() / lanes as u32),
+            match (!self.is_cancelled.load(Ordering::Relaxed))
+                .then(|| self.load(target))
+                .flatten()
+            {
+                Some(tier) => lock(&self.shelves.pace).note(
+                    tier,
+                    target.block.pool,
+                    start.elapsed() / lanes as u32,
+                ),
                 None => _ = self.first_failure.fetch_min(index, Ordering::Relaxed),
             }
         }
@@ -102,13 +142,23 @@ impl Job {
             None => {
                 let disk = shelves.disk.as_ref().filter(|disk| disk.has(block))?;
                 let mut buffer = shelves.check(shelves.buffers(block.pool).take())?;
-                let note = |fault| self.found_damage.fetch_or(fault == Unread::ForGood, Ordering::Relaxed);
+                let note = |fault| {
+                    self.found_damage
+                        .fetch_or(fault == Unread::ForGood, Ordering::Relaxed)
+                };
                 disk.read(block, &mut buffer).map_err(note).ok()?;
                 (Tier::Disk, Arc::new(buffer))
             }
         };
         shelves.host(block.pool).demote(block);
         shelves.vacate(target.slot(), Caller::Background);
-        shelves.check(shelves.buffers(block.pool).porter.copy_in(target.index, &bytes)).map(|()| tier)
+        shelves
+            .check(
+                shelves
+                    .buffers(block.pool)
+                    .porter
+                    .copy_in(target.index, &bytes),
+            )
+            .map(|()| tier)
     }
 }

@@ -42,7 +42,11 @@ impl Residents {
     }
 
     pub(crate) fn states_after(&self, parent: Key) -> Vec<Block> {
-        lock(&self.labels).by_block.range(Block::states_after(parent)).map(|(&block, _)| block).collect()
+        lock(&self.labels)
+            .by_block
+            .range(Block::states_after(parent))
+            .map(|(&block, _)| block)
+            .collect()
     }
 
     pub(crate) fn read_block(&self, block: &Block) -> Option<Reading<'_>> {
@@ -57,12 +61,23 @@ impl Residents {
     fn read(&self, slot: Slot, labels: &mut Labels) -> Option<Reading<'_>> {
         let (block, copies) = labels.by_slot.get_mut(&slot)?;
         *copies += 1;
-        Some(Reading { residents: self, resident: Resident { block: *block, index: slot.index } })
+        Some(Reading {
+            residents: self,
+            resident: Resident {
+                block: *block,
+                index: slot.index,
+            },
+        })
     }
 
     /// Waits for the copies that are under way.
     pub(crate) fn remove(&self, slot: Slot) {
-        let is_busy = |labels: &mut Labels| labels.by_slot.get(&slot).is_some_and(|&(_, copies)| copies > 0);
+        let is_busy = |labels: &mut Labels| {
+            labels
+                .by_slot
+                .get(&slot)
+                .is_some_and(|&(_, copies)| copies > 0)
+        };
         let labels = self.copy_ended.wait_while(lock(&self.labels), is_busy);
         let labels = &mut *labels.unwrap_or_else(PoisonError::into_inner);
         if let Some((block, _)) = labels.by_slot.remove(&slot)
@@ -75,7 +90,10 @@ impl Residents {
 
 impl Drop for Reading<'_> {
     fn drop(&mut self) {
-        if let Some((_, copies)) = lock(&self.residents.labels).by_slot.get_mut(&self.resident.slot()) {
+        if let Some((_, copies)) = lock(&self.residents.labels)
+            .by_slot
+            .get_mut(&self.resident.slot())
+        {
             *copies -= 1;
         }
         self.residents.copy_ended.notify_all();

@@ -34,24 +34,35 @@ impl<T> Queue<T> {
     }
 
     fn wait_for_next(&self) -> Option<T> {
-        let state = self.changed.wait_while(lock(&self.state), |(items, is_open)| items.is_empty() && *is_open);
+        let state = self
+            .changed
+            .wait_while(lock(&self.state), |(items, is_open)| {
+                items.is_empty() && *is_open
+            });
         state.unwrap_or_else(PoisonError::into_inner).0.pop_front()
     }
 }
 
 impl<T: Send + 'static> Worker<T> {
     fn start(name: &str, work: impl Fn(T) + Send + 'static) -> io::Result<Self> {
-        let queue = Arc::new(Queue { state: Mutex::new((VecDeque::new(), true)), changed: Condvar::new() });
+        let queue = Arc::new(Queue {
+            state: Mutex::new((VecDeque::new(), true)),
+            changed: Condvar::new(),
+        });
         let own = Arc::clone(&queue);
         let run = move || std::iter::from_fn(|| own.wait_for_next()).for_each(work);
         let thread = thread::Builder::new().name(name.into()).spawn(run)?;
-        Ok(Self { queue, thread: Mutex::new(Some(thread)) })
+        Ok(Self {
+            queue,
+            thread: Mutex::new(Some(thread)),
+        })
     }
 }
 
 impl<T> Worker<T> {
     pub(crate) fn add(&self, more: impl Iterator<Item = T>) {
-        self.queue.change(|(items, _)| items.extend(more.take(MOST_WAITING.saturating_sub(items.len()))));
+        self.queue
+            .change(|(items, _)| items.extend(more.take(MOST_WAITING.saturating_sub(items.len()))));
     }
 
     pub(crate) fn replace(&self, all: Vec<T>) {
@@ -85,7 +96,9 @@ pub(crate) fn writer(shelves: Arc<Shelves>) -> io::Result<Worker<Block>> {
 }
 
 pub(crate) fn spiller(shelves: Arc<Shelves>) -> io::Result<Worker<Slot>> {
-    Worker::start("cache-spill", move |slot| shelves.spill(slot, Caller::Background))
+    Worker::start("cache-spill", move |slot| {
+        shelves.spill(slot, Caller::Background)
+    })
 }
 
 /// An idle server writes nothing, so expiry cannot wait for the writer. The thread ends after the shelves do.
@@ -94,10 +107,15 @@ pub(crate) fn sweep(shelves: &Arc<Shelves>, life: Duration) -> io::Result<()> {
     let run = move || {
         loop {
             thread::sleep(SWEEP_INTERVAL.min(life));
-            let Some(shelves) = shelves.upgrade() else { return };
+            let Some(shelves) = shelves.upgrade() else {
+                return;
+            };
             let Some(disk) = &shelves.disk else { return };
             disk.expire(life);
         }
     };
-    thread::Builder::new().name("cache-expire".into()).spawn(run).map(drop)
+    thread::Builder::new()
+        .name("cache-expire".into())
+        .spawn(run)
+        .map(drop)
 }

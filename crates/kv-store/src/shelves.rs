@@ -42,11 +42,26 @@ pub(crate) struct Shelves {
 }
 
 impl Shelves {
-    pub(crate) fn new(porters: [Box<dyn Porter>; 2], side: Pool, host_bytes: u64, disk: Option<Disk>) -> Self {
-        let in_use = porters.iter().filter(|porter| porter.slot_bytes() > 0).count().max(1) as u64;
+    pub(crate) fn new(
+        porters: [Box<dyn Porter>; 2],
+        side: Pool,
+        host_bytes: u64,
+        disk: Option<Disk>,
+    ) -> Self {
+        let in_use = porters
+            .iter()
+            .filter(|porter| porter.slot_bytes() > 0)
+            .count()
+            .max(1) as u64;
         let pool = |porter: Box<dyn Porter>, pool| {
-            let (bytes, waiting) =
-                (porter.slot_bytes(), if pool == Pool::States { WAITING_STATES } else { WAITING_PAGES });
+            let (bytes, waiting) = (
+                porter.slot_bytes(),
+                if pool == Pool::States {
+                    WAITING_STATES
+                } else {
+                    WAITING_PAGES
+                },
+            );
             let host = match host_bytes {
                 0 => Host::for_blocks(waiting, bytes),
                 _ => Host::new(host_bytes / in_use, bytes),
@@ -77,15 +92,30 @@ impl Shelves {
 
     /// What a block in memory counts as. Without a host tier it is only on its way to the disk.
     pub(crate) fn memory_tier(&self) -> Tier {
-        if self.has_host_tier { Tier::Host } else { Tier::Disk }
+        if self.has_host_tier {
+            Tier::Host
+        } else {
+            Tier::Disk
+        }
     }
 
     pub(crate) fn usage(&self) -> Vec<TierUse> {
         let [main, side] = self.pools.each_ref().map(|(_, host)| lock(host).bytes());
-        let host = TierUse { tier: Tier::Host, bytes: main + side, limit: self.host_bytes };
-        let disk =
-            self.disk.as_ref().map(|disk| TierUse { tier: Tier::Disk, bytes: disk.bytes(), limit: disk.limit() });
-        self.has_host_tier.then_some(host).into_iter().chain(disk).collect()
+        let host = TierUse {
+            tier: Tier::Host,
+            bytes: main + side,
+            limit: self.host_bytes,
+        };
+        let disk = self.disk.as_ref().map(|disk| TierUse {
+            tier: Tier::Disk,
+            bytes: disk.bytes(),
+            limit: disk.limit(),
+        });
+        self.has_host_tier
+            .then_some(host)
+            .into_iter()
+            .chain(disk)
+            .collect()
     }
 
     /// A slot that the scheduler has given up keeps its block until it is vacated, so the device counts too.
@@ -93,7 +123,10 @@ impl Shelves {
         if self.residents.has(block) || self.host(block.pool).has(block) {
             return Some(self.memory_tier());
         }
-        self.disk.as_ref().is_some_and(|disk| disk.has(block)).then_some(Tier::Disk)
+        self.disk
+            .as_ref()
+            .is_some_and(|disk| disk.has(block))
+            .then_some(Tier::Disk)
     }
 
     pub(crate) fn states_after(&self, parent: Key) -> Vec<Block> {
@@ -108,16 +141,27 @@ impl Shelves {
         // The device is asked first, since a block leaves it only after reaching the host.
         let reading = self.residents.read_block(block);
         let on_host = self.host(block.pool).get(block);
-        on_host.or_else(|| self.copy_out(block.pool, reading.as_ref()?.resident.index).map(Arc::new))
+        on_host.or_else(|| {
+            self.copy_out(block.pool, reading.as_ref()?.resident.index)
+                .map(Arc::new)
+        })
     }
 
     /// Copies a slot's block to the host, unless it would be of no use there.
     pub(crate) fn spill(&self, slot: Slot, caller: Caller) {
-        let Some(reading) = self.residents.read_slot(slot) else { return };
+        let Some(reading) = self.residents.read_slot(slot) else {
+            return;
+        };
         let block = reading.resident.block;
-        let is_wanted =
-            self.has_host_tier || self.disk.as_ref().is_some_and(|disk| disk.is_writable() && !disk.has(&block));
-        if !is_wanted || self.host(slot.pool).touch(&block) || !self.host(slot.pool).can_hold_a_block() {
+        let is_wanted = self.has_host_tier
+            || self
+                .disk
+                .as_ref()
+                .is_some_and(|disk| disk.is_writable() && !disk.has(&block));
+        if !is_wanted
+            || self.host(slot.pool).touch(&block)
+            || !self.host(slot.pool).can_hold_a_block()
+        {
             return;
         }
         let owed = self.host(slot.pool).make_room();
@@ -142,7 +186,9 @@ impl Shelves {
     }
 
     pub(crate) fn write(&self, block: Block, bytes: &[u8]) {
-        let Some(disk) = self.disk.as_ref().filter(|disk| disk.is_writable()) else { return };
+        let Some(disk) = self.disk.as_ref().filter(|disk| disk.is_writable()) else {
+            return;
+        };
         disk.write(block, bytes);
         let lend = || self.host(Pool::Pages).lend();
         while self.has_host_tier
@@ -160,11 +206,15 @@ impl Shelves {
     }
 
     fn copy_out(&self, pool: Pool, index: u32) -> Option<Buffer> {
-        self.check(self.buffers(pool).copy_of(index)).filter(|_| !self.is_abandoned())
+        self.check(self.buffers(pool).copy_of(index))
+            .filter(|_| !self.is_abandoned())
     }
 
     pub(crate) fn check<T>(&self, outcome: Result<T, ComputeError>) -> Option<T> {
-        let warn = |error| self.warning.call_once(|| tracing::warn!("the cache could not move a page: {error}"));
+        let warn = |error| {
+            self.warning
+                .call_once(|| tracing::warn!("the cache could not move a page: {error}"))
+        };
         outcome.map_err(warn).ok()
     }
 

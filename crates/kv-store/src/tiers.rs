@@ -37,14 +37,35 @@ pub struct Tiers {
 
 impl Tiers {
     pub fn start(options: Options) -> io::Result<Self> {
-        let Options { identity, porters, side, host_bytes, disk, disk_life, always_restores } = options;
+        let Options {
+            identity,
+            porters,
+            side,
+            host_bytes,
+            disk,
+            disk_life,
+            always_restores,
+        } = options;
         let shelves = Arc::new(Shelves::new(porters, side, host_bytes, disk));
-        let writer = shelves.disk.is_some().then(|| saving::writer(Arc::clone(&shelves))).transpose()?;
-        let spiller = shelves.has_host_tier.then(|| saving::spiller(Arc::clone(&shelves))).transpose()?;
+        let writer = shelves
+            .disk
+            .is_some()
+            .then(|| saving::writer(Arc::clone(&shelves)))
+            .transpose()?;
+        let spiller = shelves
+            .has_host_tier
+            .then(|| saving::spiller(Arc::clone(&shelves)))
+            .transpose()?;
         if let Some(life) = disk_life {
             saving::sweep(&shelves, life)?;
         }
-        Ok(Self { identity, always_restores, shelves, writer, spiller })
+        Ok(Self {
+            identity,
+            always_restores,
+            shelves,
+            writer,
+            spiller,
+        })
     }
 }
 
@@ -54,7 +75,10 @@ impl Store for Tiers {
     }
 
     fn look_for(&self, pages: &[Block], end: Key) {
-        self.shelves.disk.as_ref().inspect(|disk| disk.look_for(pages, end));
+        self.shelves
+            .disk
+            .as_ref()
+            .inspect(|disk| disk.look_for(pages, end));
     }
 
     fn usage(&self) -> Vec<TierUse> {
@@ -70,12 +94,18 @@ impl Store for Tiers {
     }
 
     fn cost(&self, tier: Tier, pool: Pool) -> Duration {
-        if self.always_restores { Duration::ZERO } else { lock(&self.shelves.pace).cost(tier, pool) }
+        if self.always_restores {
+            Duration::ZERO
+        } else {
+            lock(&self.shelves.pace).cost(tier, pool)
+        }
     }
 
     fn offer(&self, residents: Vec<Resident>) {
         self.shelves.residents.label(&residents);
-        self.writer.as_ref().inspect(|writer| writer.add(residents.iter().map(|resident| resident.block)));
+        self.writer
+            .as_ref()
+            .inspect(|writer| writer.add(residents.iter().map(|resident| resident.block)));
     }
 
     fn anticipate(&self, slots: Vec<Slot>) {
@@ -85,7 +115,9 @@ impl Store for Tiers {
     }
 
     fn vacate(&self, slots: &[Slot]) {
-        slots.iter().for_each(|&slot| self.shelves.vacate(slot, Caller::Scheduler));
+        slots
+            .iter()
+            .for_each(|&slot| self.shelves.vacate(slot, Caller::Scheduler));
     }
 
     fn load(&self, targets: Vec<Resident>) -> Box<dyn Load> {

@@ -22,14 +22,21 @@ impl Demands {
     /// For the tokens at these positions.
     pub fn attention_products(&self, positions: Range<usize>) -> usize {
         let of_layer = |(heads, _): &(Heads, usize)| {
-            2 * heads.query_width() * positions.clone().map(|position| heads.visible(position).len()).sum::<usize>()
+            2 * heads.query_width()
+                * positions
+                    .clone()
+                    .map(|position| heads.visible(position).len())
+                    .sum::<usize>()
         };
         self.attention.iter().map(of_layer).sum()
     }
 
     /// What the token at this position reads of the KV cache.
     pub fn cache_bytes(&self, position: usize) -> usize {
-        self.attention.iter().map(|(heads, bytes)| heads.visible(position).len() * bytes).sum()
+        self.attention
+            .iter()
+            .map(|(heads, bytes)| heads.visible(position).len() * bytes)
+            .sum()
     }
 }
 
@@ -38,11 +45,15 @@ impl Checkpoint {
         let (mut weights, mut weight_bytes) = (0, 0);
         for (name, tensor) in self.matrices() {
             let taken = match self.config.experts {
-                Some(mixture) if name.contains(".experts.") => tensor.len() * mixture.chosen / mixture.count,
+                Some(mixture) if name.contains(".experts.") => {
+                    tensor.len() * mixture.chosen / mixture.count
+                }
                 _ => tensor.len(),
             };
             weights += taken;
-            weight_bytes += backend.stored_format(quantization.format(name, tensor.format)).bytes(taken);
+            weight_bytes += backend
+                .stored_format(quantization.format(name, tensor.format))
+                .bytes(taken);
         }
         let output_products = self.config.vocabulary * self.config.hidden;
         let with_bytes = |heads| (heads, backend.page_bytes(&[heads]) / PAGE_TOKENS);
@@ -51,7 +62,11 @@ impl Checkpoint {
             layer_products: weights.saturating_sub(output_products),
             output_products,
             is_quantized: self.is_quantized() || quantization != Quantization::None,
-            attention: self.config.attention_layers().map(|(_, shape)| with_bytes(shape.heads)).collect(),
+            attention: self
+                .config
+                .attention_layers()
+                .map(|(_, shape)| with_bytes(shape.heads))
+                .collect(),
         }
     }
 }

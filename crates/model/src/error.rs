@@ -14,6 +14,9 @@ pub enum LoadError {
 
 impl LoadError {
     pub(crate) fn file(path: &Path, problem: impl ToString) -> Self {
-        Self::File { path: path.to_owned(), problem: problem.to_string() }
+        Self::File {
+            path: path.to_owned(),
+            problem: problem.to_string(),
+        }
     }
 }

@@ -53,8 +53,17 @@ pub struct Model<B: Backend> {
 }
 
 impl<B: Backend> Model<B> {
-    pub fn load(mut backend: B, checkpoint: &Checkpoint, options: ModelOptions) -> Result<Self, LoadError> {
-        let ModelOptions { quantization, tables, cache, step_tokens } = options;
+    pub fn load(
+        mut backend: B,
+        checkpoint: &Checkpoint,
+        options: ModelOptions,
+    ) -> Result<Self, LoadError> {
+        let ModelOptions {
+            quantization,
+            tables,
+            cache,
+            step_tokens,
+        } = options;
         let config = &checkpoint.config;
         let logit_rows = logit_rows(step_tokens);
         Ok(Self {
@@ -65,10 +74,18 @@ impl<B: Backend> Model<B> {
                 .map(|experts| backend.routes(step_tokens, experts.count, experts.chosen))
                 .transpose()?,
             config: config.clone(),
-            decoder: Decoder::load(&mut Loader { backend: &mut backend, checkpoint, quantization })?,
+            decoder: Decoder::load(&mut Loader {
+                backend: &mut backend,
+                checkpoint,
+                quantization,
+            })?,
             tables: Tables::load(&mut backend, &checkpoint.tables, tables, step_tokens)?,
             activations: Activations::new(config, |rows, width, precision| {
-                backend.buffer(rows * step_tokens.next_multiple_of(ROW_PADDING), width, precision)
+                backend.buffer(
+                    rows * step_tokens.next_multiple_of(ROW_PADDING),
+                    width,
+                    precision,
+                )
             })?,
             picked_hidden: backend.buffer(logit_rows, config.hidden, Precision::Half)?,
             logits: backend.buffer(logit_rows, config.vocabulary, Precision::Full)?,
@@ -84,7 +101,8 @@ impl<B: Backend> Model<B> {
 
     /// About what `load` takes on a GPU besides the weights and the KV pool.
     pub fn activation_bytes(config: &Config, step_tokens: usize) -> usize {
-        step_tokens * Activations::row_bytes(config) + logit_rows(step_tokens) * config.vocabulary * size_of::<f32>()
+        step_tokens * Activations::row_bytes(config)
+            + logit_rows(step_tokens) * config.vocabulary * size_of::<f32>()
     }
 
     pub fn backend(&self) -> &B {
@@ -102,30 +120,76 @@ impl<B: Backend> Model<B> {
 
     /// Replaces the cache, for a device whose free memory is known only once the model is on it.
     pub fn with_cache(mut self, size: CacheSize) -> Result<Self, ComputeError> {
-        self.pools = Pools::new(&mut self.backend, &self.config, size, self.pools.capacity.step_tokens)?;
+        self.pools = Pools::new(
+            &mut self.backend,
+            &self.config,
+            size,
+            self.pools.capacity.step_tokens,
+        )?;
         Ok(self)
     }
 
     /// Lays the step out, and starts to fetch its rows of the tables and those of `next_tokens`.
-    pub(crate) fn begin(&mut self, plan: &StepPlan<'_>, next_tokens: &[u32]) -> (&Decoder<B>, Pass<'_, B>) {
+    pub(crate) fn begin(
+        &mut self,
+        plan: &StepPlan<'_>,
+        next_tokens: &[u32],
+    ) -> (&Decoder<B>, Pass<'_, B>) {
         self.batch.clear();
         self.tokens.clear();
         self.picked_rows.clear();
         for span in &plan.spans {
             let first_row = self.batch.rows();
-            self.picked_rows
-                .extend(span.picks.clone().map(|position| (first_row + position - span.positions.start) as u32));
-            self.tokens.extend(span.tokens[span.positions.clone()].iter().map(|token| token.0));
-            self.batch.push(span.positions.clone(), span.pages.iter().map(|page| page.0));
+            self.picked_rows.extend(
+                span.picks
+                    .clone()
+                    .map(|position| (first_row + position - span.positions.start) as u32),
+            );
+            self.tokens.extend(
+                span.tokens[span.positions.clone()]
+                    .iter()
+                    .map(|token| token.0),
+            );
+            self.batch
+                .push(span.positions.clone(), span.pages.iter().map(|page| page.0));
             if !span.window_pages.is_empty() {
-                self.batch.set_window_pages(span.window_pages.iter().map(|page| page.0));
+                self.batch
+                    .set_window_pages(span.window_pages.iter().map(|page| page.0));
             }
-            span.state.inspect(|state| self.batch.set_state(StateSlots { from: state.from, to: state.to }));
+            span.state.inspect(|state| {
+                self.batch.set_state(StateSlots {
+                    from: state.from,
+                    to: state.to,
+                })
+            });
         }
         self.tables.begin_step(&self.tokens, next_tokens);
         self.pools.make_copies(&mut self.backend, plan);
-        let Self { backend, decoder, batch, tokens, every_row, tables, pools, routes, activations: x, .. } = self;
-        (decoder, Pass { every_row: &every_row[..batch.rows()], backend, batch, tokens, tables, pools, routes, x })
+        let Self {
+            backend,
+            decoder,
+            batch,
+            tokens,
+            every_row,
+            tables,
+            pools,
+            routes,
+            activations: x,
+            ..
+        } = self;
+        (
+            decoder,
+            Pass {
+                every_row: &every_row[..batch.rows()],
+                backend,
+                batch,
+                tokens,
+                tables,
+                pools,
+                routes,
+                x,
+            },
+        )
     }
 
     fn pick(&mut self, plan: &StepPlan<'_>) -> Result<Vec<Result<Pick, StepError>>, ComputeError> {
@@ -134,15 +198,21 @@ impl<B: Backend> Model<B> {
         let mut picks = Vec::with_capacity(self.picked_rows.len());
         for rows in self.picked_rows.chunks(self.logit_rows) {
             backend.gather(&self.activations.normed, rows, &mut self.picked_hidden);
-            self.decoder.logits(backend, &self.picked_hidden, &mut self.logits);
+            self.decoder
+                .logits(backend, &self.picked_hidden, &mut self.logits);
             let mut draws = Vec::new();
             for (row, (span, position)) in wanted.by_ref().take(rows.len()).enumerate() {
                 picks.push(if is_bare_draw(span, position) {
                     draws.push(self.sampler.draw_after(span, position, row));
                     None
                 } else {
-                    let mut pick = self.sampler.pick(backend.read(&self.logits, row)?, span, position);
-                    if let Ok(Pick { logprobs: Some(scores), .. }) = &mut pick
+                    let mut pick =
+                        self.sampler
+                            .pick(backend.read(&self.logits, row)?, span, position);
+                    if let Ok(Pick {
+                        logprobs: Some(scores),
+                        ..
+                    }) = &mut pick
                         && !scores.labels.is_empty()
                     {
                         scores.hidden = backend.read(&self.picked_hidden, row)?.to_vec();
@@ -153,12 +223,20 @@ impl<B: Backend> Model<B> {
             backend.draw(&mut self.logits, &draws);
         }
         let mut drawn = backend.finish()?.into_iter();
-        let picks = picks.into_iter().map(|pick| pick.unwrap_or_else(|| bare_pick(drawn.next().flatten())));
+        let picks = picks
+            .into_iter()
+            .map(|pick| pick.unwrap_or_else(|| bare_pick(drawn.next().flatten())));
         Ok(picks.collect())
     }
 
     fn step(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, ComputeError> {
-        let mut next_tokens: Vec<u32> = plan.upcoming.iter().copied().flatten().map(|token| token.0).collect();
+        let mut next_tokens: Vec<u32> = plan
+            .upcoming
+            .iter()
+            .copied()
+            .flatten()
+            .map(|token| token.0)
+            .collect();
         let needs_output = picked_positions(plan).next().is_some();
         let (decoder, mut pass) = self.begin(plan, &next_tokens);
         decoder.forward(&mut pass, needs_output);
@@ -178,21 +256,39 @@ impl<B: Backend> Model<B> {
 
         let failures = self.tables.failures();
         let outcome = |span: &Span<'_>| {
-            let needs = |key: u32| span.tokens[span.positions.clone()].iter().any(|token| token.0 == key);
-            failures.iter().find(|(key, _)| needs(*key)).map_or(Ok(()), |&(_, cause)| Err(StepError(cause.into())))
+            let needs = |key: u32| {
+                span.tokens[span.positions.clone()]
+                    .iter()
+                    .any(|token| token.0 == key)
+            };
+            failures
+                .iter()
+                .find(|(key, _)| needs(*key))
+                .map_or(Ok(()), |&(_, cause)| Err(StepError(cause.into())))
         };
-        Ok(StepOutput { picks, spans: plan.spans.iter().map(outcome).collect() })
+        Ok(StepOutput {
+            picks,
+            spans: plan.spans.iter().map(outcome).collect(),
+        })
     }
 }
 
 fn picked_positions<'a>(plan: &'a StepPlan<'_>) -> impl Iterator<Item = (&'a Span<'a>, usize)> {
-    plan.spans.iter().flat_map(|span| span.picks.clone().map(move |position| (span, position)))
+    plan.spans
+        .iter()
+        .flat_map(|span| span.picks.clone().map(move |position| (span, position)))
 }
 
 /// The first of a span's picks that is not among its tokens already.
 fn computed_next(span: &Span<'_>, picks: &[Result<Pick, StepError>]) -> Option<Token> {
-    let tokens = picks.iter().map_while(|pick| Some(pick.as_ref().ok()?.token));
-    let new = span.picks.clone().zip(tokens).find(|(position, token)| span.tokens.get(position + 1) != Some(token));
+    let tokens = picks
+        .iter()
+        .map_while(|pick| Some(pick.as_ref().ok()?.token));
+    let new = span
+        .picks
+        .clone()
+        .zip(tokens)
+        .find(|(position, token)| span.tokens.get(position + 1) != Some(token));
     new.filter(|_| span.draws_next).map(|(_, token)| token)
 }
 
@@ -203,6 +299,7 @@ impl<B: Backend> Executor for Model<B> {
     }
 
     fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {
-        self.step(plan).map_err(|error| StepError(error.to_string()))
+        self.step(plan)
+            .map_err(|error| StepError(error.to_string()))
     }
 }

@@ -26,10 +26,20 @@ pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>, LoadError> {
     if folder.join(WEIGHTS).exists() || !path.exists() {
         return Ok([WEIGHTS.to_owned()].into());
     }
-    let shards: BTreeSet<String> = read_json::<Index>(&path)?.weight_map.into_values().collect();
-    let is_inside = |name: &&String| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+    let shards: BTreeSet<String> = read_json::<Index>(&path)?
+        .weight_map
+        .into_values()
+        .collect();
+    let is_inside = |name: &&String| {
+        Path::new(name)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)))
+    };
     match shards.iter().find(|name| !is_inside(name)) {
-        Some(name) => Err(LoadError::file(&path, format!("the shard {name:?} is outside the model's folder"))),
+        Some(name) => Err(LoadError::file(
+            &path,
+            format!("the shard {name:?} is outside the model's folder"),
+        )),
         None => Ok(shards),
     }
 }

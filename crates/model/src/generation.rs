@@ -45,17 +45,31 @@ impl GenerationDefaults {
     pub(crate) fn read(folder: &Path) -> Result<Self, LoadError> {
         let config: SpecialTokens = files::read_json(&folder.join(files::CONFIG))?;
         let path = folder.join(files::GENERATION_CONFIG);
-        let json = if path.exists() { files::read_json(&path)? } else { serde_json::json!({}) };
+        let json = if path.exists() {
+            files::read_json(&path)?
+        } else {
+            serde_json::json!({})
+        };
         let mut defaults = Self::parse(&json).map_err(|problem| LoadError::file(&path, problem))?;
         defaults.end_tokens.extend(tokens(config.eos_token_id));
-        defaults.end_tokens.extend(tokens(config.text_config.and_then(|text| text.eos_token_id)));
+        defaults.end_tokens.extend(tokens(
+            config.text_config.and_then(|text| text.eos_token_id),
+        ));
         Ok(defaults)
     }
 
     pub(crate) fn parse(json: &Value) -> Result<Self, String> {
-        let (special, settings): (SpecialTokens, Settings) = (files::from_json(json)?, files::from_json(json)?);
-        let (end_tokens, suppressed) = (tokens(special.eos_token_id), tokens(special.suppress_tokens));
-        Ok(Self { end_tokens, suppressed, sampling: settings.sampling()? })
+        let (special, settings): (SpecialTokens, Settings) =
+            (files::from_json(json)?, files::from_json(json)?);
+        let (end_tokens, suppressed) = (
+            tokens(special.eos_token_id),
+            tokens(special.suppress_tokens),
+        );
+        Ok(Self {
+            end_tokens,
+            suppressed,
+            sampling: settings.sampling()?,
+        })
     }
 }
 
@@ -65,20 +79,30 @@ fn tokens(ids: Option<OneOrMany>) -> Vec<Token> {
         Some(OneOrMany::One(id)) => vec![id],
         Some(OneOrMany::Many(ids)) => ids,
     };
-    ids.into_iter().filter_map(|id| id.try_into().ok().map(Token)).collect()
+    ids.into_iter()
+        .filter_map(|id| id.try_into().ok().map(Token))
+        .collect()
 }
 
 impl Settings {
     fn sampling(&self) -> Result<Sampling, String> {
         let neutral = Sampling::default();
-        let checked = |name: &str, value: Option<f32>, default: f32, max: f32| match value.unwrap_or(default) {
+        let checked = |name: &str, value: Option<f32>, default: f32, max: f32| match value
+            .unwrap_or(default)
+        {
             value if (0.0..=max).contains(&value) => Ok(value),
             value => Err(format!("`{name}` cannot be {value}")),
         };
-        let temperature = if self.do_sample == Some(false) { Some(0.0) } else { self.temperature };
+        let temperature = if self.do_sample == Some(false) {
+            Some(0.0)
+        } else {
+            self.temperature
+        };
         Ok(Sampling {
             temperature: checked("temperature", temperature, neutral.temperature, f32::MAX)?,
-            top_k: self.top_k.map_or(neutral.top_k, |top_k| top_k.try_into().unwrap_or(0)),
+            top_k: self
+                .top_k
+                .map_or(neutral.top_k, |top_k| top_k.try_into().unwrap_or(0)),
             top_p: checked("top_p", self.top_p, neutral.top_p, 1.0)?,
             min_p: checked("min_p", self.min_p, neutral.min_p, 1.0)?,
             repetition_penalty: checked(

@@ -40,12 +40,20 @@ pub(crate) struct Parameters {
 
 impl RopeConfig {
     pub(crate) fn parameters(&self) -> Parameters {
-        let mut own = self.rope_scaling.clone().or_else(|| self.rope_parameters.clone()).unwrap_or_default();
+        let mut own = self
+            .rope_scaling
+            .clone()
+            .or_else(|| self.rope_parameters.clone())
+            .unwrap_or_default();
         let newer = self.rope_parameters.clone().unwrap_or_default();
-        own.partial_rotary_factor =
-            own.partial_rotary_factor.or(self.partial_rotary_factor).or(newer.partial_rotary_factor);
+        own.partial_rotary_factor = own
+            .partial_rotary_factor
+            .or(self.partial_rotary_factor)
+            .or(newer.partial_rotary_factor);
         own.rope_theta = own.rope_theta.or(self.rope_theta).or(newer.rope_theta);
-        own.original_max_position_embeddings = own.original_max_position_embeddings.or(self.max_position_embeddings);
+        own.original_max_position_embeddings = own
+            .original_max_position_embeddings
+            .or(self.max_position_embeddings);
         own
     }
 }
@@ -54,16 +62,27 @@ impl Parameters {
     /// Only this share of a head's pairs turn.
     pub(crate) fn proportional(theta: f32, share: f32) -> Self {
         let rope_type = Some("proportional".into());
-        Self { rope_type, rope_theta: Some(theta), partial_rotary_factor: Some(share), ..Self::default() }
+        Self {
+            rope_type,
+            rope_theta: Some(theta),
+            partial_rotary_factor: Some(share),
+            ..Self::default()
+        }
     }
 
     fn kind(&self) -> &str {
-        self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default")
+        self.rope_type
+            .as_deref()
+            .or(self.r#type.as_deref())
+            .unwrap_or("default")
     }
 
     /// YaRN is switched on by editing a configuration, whose `max_position_embeddings` is often left as it was.
     pub(crate) fn context(&self, stated: usize) -> Result<usize, String> {
-        let stretched = self.original_max_position_embeddings.zip(self.factor).filter(|_| self.kind() == "yarn");
+        let stretched = self
+            .original_max_position_embeddings
+            .zip(self.factor)
+            .filter(|_| self.kind() == "yarn");
         match stated.max(stretched.map_or(0, |(original, factor)| (original * factor) as usize)) {
             0 => Err("`max_position_embeddings` cannot be 0".into()),
             context => Ok(context),
@@ -83,9 +102,12 @@ impl Parameters {
         size: usize,
         default_share: f32,
     ) -> Result<(Rotation<Vec<f32>>, usize), String> {
-        let turning = (size as f32 * self.partial_rotary_factor.unwrap_or(default_share)).round() as usize;
+        let turning =
+            (size as f32 * self.partial_rotary_factor.unwrap_or(default_share)).round() as usize;
         if !(2..=size).contains(&turning) || !turning.is_multiple_of(2) {
-            return Err(format!("`partial_rotary_factor` would turn {turning} of a head's {size} elements"));
+            return Err(format!(
+                "`partial_rotary_factor` would turn {turning} of a head's {size} elements"
+            ));
         }
         let mut rotation = self.turn_all(turning)?;
         rotation.frequencies.resize(size / 2, 0.0);
@@ -94,33 +116,56 @@ impl Parameters {
 
     fn turn_all(&self, size: usize) -> Result<Rotation<Vec<f32>>, String> {
         let theta = positive("rope_theta", self.rope_theta.or(Some(10_000.0)))?;
-        let unscaled = (0..size).step_by(2).map(|index| theta.powf(index as f32 / size as f32).recip());
+        let unscaled = (0..size)
+            .step_by(2)
+            .map(|index| theta.powf(index as f32 / size as f32).recip());
         let factor = || positive("factor", self.factor);
         // Each frequency keeps a share of its speed, and is slowed by the factor in the rest.
-        let blend = |frequency: f32, kept: f32| Ok((1.0 - kept) * frequency / factor()? + kept * frequency);
+        let blend =
+            |frequency: f32, kept: f32| Ok((1.0 - kept) * frequency / factor()? + kept * frequency);
         let scale = |(pair, frequency): (usize, f32)| match self.kind() {
             "default" => Ok(frequency),
             "linear" => blend(frequency, 0.0),
             "llama3" => blend(frequency, self.kept_by_llama3(frequency)?),
             "yarn" => blend(frequency, self.kept_by_yarn(pair, size, theta)?),
-            "proportional" if pair >= (self.partial_rotary_factor.unwrap_or(1.0) * size as f32) as usize / 2 => Ok(0.0),
+            "proportional"
+                if pair
+                    >= (self.partial_rotary_factor.unwrap_or(1.0) * size as f32) as usize / 2 =>
+            {
+                Ok(0.0)
+            }
             "proportional" => Ok(frequency / positive("factor", self.factor.or(Some(1.0)))?),
             other => Err(format!(
                 "the RoPE scaling {other:?} is not supported; reflexd knows linear, llama3, proportional and yarn"
             )),
         };
-        let mut frequencies: Vec<f32> = unscaled.enumerate().map(scale).collect::<Result<_, _>>()?;
+        let mut frequencies: Vec<f32> =
+            unscaled.enumerate().map(scale).collect::<Result<_, _>>()?;
         if ![0, frequencies.len()].contains(&self.divisors.len()) {
-            return Err(format!("RoPE has {} divisors for {} frequencies", self.divisors.len(), frequencies.len()));
+            return Err(format!(
+                "RoPE has {} divisors for {} frequencies",
+                self.divisors.len(),
+                frequencies.len()
+            ));
         }
         for (frequency, &divisor) in frequencies.iter_mut().zip(&self.divisors) {
             *frequency /= positive("divisor", Some(divisor))?;
         }
-        Ok(Rotation { frequencies, magnitude: if self.kind() == "yarn" { self.yarn_magnitude()? } else { 1.0 } })
+        Ok(Rotation {
+            frequencies,
+            magnitude: if self.kind() == "yarn" {
+                self.yarn_magnitude()?
+            } else {
+                1.0
+            },
+        })
     }
 
     fn original_context(&self) -> Result<f32, String> {
-        positive("original_max_position_embeddings", self.original_max_position_embeddings)
+        positive(
+            "original_max_position_embeddings",
+            self.original_max_position_embeddings,
+        )
     }
 
     /// All for a frequency that turned many times within the original context, and nothing for one that turned few times.
@@ -137,25 +182,33 @@ impl Parameters {
     /// Likewise, but it falls evenly from pair to pair.
     fn kept_by_yarn(&self, pair: usize, size: usize, theta: f32) -> Result<f32, String> {
         let context = self.original_context()?;
-        let pair_with = |turns: f32| size as f32 * (context / (turns * TAU)).ln() / (2.0 * theta.ln());
+        let pair_with =
+            |turns: f32| size as f32 * (context / (turns * TAU)).ln() / (2.0 * theta.ln());
         let mut first = pair_with(positive("beta_fast", self.beta_fast.or(Some(32.0)))?);
         let mut last = pair_with(positive("beta_slow", self.beta_slow.or(Some(1.0)))?);
         if self.truncate != Some(false) {
             (first, last) = (first.floor(), last.ceil());
         }
         (first, last) = (first.max(0.0), last.min(size as f32 - 1.0));
-        Ok(1.0 - ((pair as f32 - first) / if first == last { 0.001 } else { last - first }).clamp(0.0, 1.0))
+        Ok(1.0
+            - ((pair as f32 - first) / if first == last { 0.001 } else { last - first })
+                .clamp(0.0, 1.0))
     }
 
     fn yarn_magnitude(&self) -> Result<f32, String> {
         let stretch = positive("factor", self.factor)?.max(1.0).ln();
         let scale = |weight: f32| 0.1 * weight * stretch + 1.0;
-        let weights = self.mscale.zip(self.mscale_all_dim).filter(|&(own, all)| own != 0.0 && all != 0.0);
+        let weights = self
+            .mscale
+            .zip(self.mscale_all_dim)
+            .filter(|&(own, all)| own != 0.0 && all != 0.0);
         let usual = weights.map_or(scale(1.0), |(own, all)| scale(own) / scale(all));
         positive("attention_factor", self.attention_factor.or(Some(usual)))
     }
 }
 
 fn positive(name: &str, value: Option<f32>) -> Result<f32, String> {
-    value.filter(|value| value.is_finite() && *value > 0.0).ok_or(format!("RoPE needs a positive `{name}`"))
+    value
+        .filter(|value| value.is_finite() && *value > 0.0)
+        .ok_or(format!("RoPE needs a positive `{name}`"))
 }

@@ -29,23 +29,41 @@ impl Group {
     pub(super) fn q4_0(block: &[f32; BLOCK]) -> Self {
         let unit = extreme(block) / -8.0;
         let inverse = reciprocal(unit);
-        Self::plain(unit, block.map(|value| ((value * inverse + 8.5) as i8).min(15) - 8))
+        Self::plain(
+            unit,
+            block.map(|value| ((value * inverse + 8.5) as i8).min(15) - 8),
+        )
     }
 
     pub fn plain(unit: f32, levels: [i8; BLOCK]) -> Self {
-        Self { unit: to_finite_f16(unit), scales: [1; 2], levels, ..Self::default() }
+        Self {
+            unit: to_finite_f16(unit),
+            scales: [1; 2],
+            levels,
+            ..Self::default()
+        }
     }
 
     pub fn to_f32(&self) -> [f32; BLOCK] {
-        let scales = self.scales.map(|scale| self.unit.to_f32() * f32::from(scale));
-        let offsets = self.offsets.map(|offset| self.offset_unit.to_f32() * f32::from(offset));
+        let scales = self
+            .scales
+            .map(|scale| self.unit.to_f32() * f32::from(scale));
+        let offsets = self
+            .offsets
+            .map(|offset| self.offset_unit.to_f32() * f32::from(offset));
         from_fn(|at| scales[2 * at / BLOCK] * f32::from(self.levels[at]) + offsets[2 * at / BLOCK])
     }
 }
 
 /// The first value of the largest magnitude.
 fn extreme(block: &[f32; BLOCK]) -> f32 {
-    block.iter().fold(0.0, |best, &value| if value.abs() > best.abs() { value } else { best })
+    block.iter().fold(0.0, |best, &value| {
+        if value.abs() > best.abs() {
+            value
+        } else {
+            best
+        }
+    })
 }
 
 fn reciprocal(unit: f32) -> f32 {

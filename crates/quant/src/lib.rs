@@ -54,12 +54,24 @@ impl Part<'_> {
 
     /// Likewise, with each row padded to whole groups.
     pub fn groups(&self, rows: Range<usize>) -> io::Result<Vec<Group>> {
-        self.source.read_groups(self.clip(&rows)).unwrap_or_else(|| {
-            let quantize = if self.format == WeightFormat::Q4_0 { Group::q4_0 } else { Group::q8_0 };
-            let values = self.floats(rows)?;
-            let blocks = values.chunks(self.source.columns()).flat_map(|row| row.chunks(BLOCK));
-            Ok(blocks.map(|block| quantize(&from_fn(|column| block.get(column).copied().unwrap_or(0.0)))).collect())
-        })
+        self.source
+            .read_groups(self.clip(&rows))
+            .unwrap_or_else(|| {
+                let quantize = if self.format == WeightFormat::Q4_0 {
+                    Group::q4_0
+                } else {
+                    Group::q8_0
+                };
+                let values = self.floats(rows)?;
+                let blocks = values
+                    .chunks(self.source.columns())
+                    .flat_map(|row| row.chunks(BLOCK));
+                Ok(blocks
+                    .map(|block| {
+                        quantize(&from_fn(|column| block.get(column).copied().unwrap_or(0.0)))
+                    })
+                    .collect())
+            })
     }
 
     fn clip(&self, rows: &Range<usize>) -> Range<usize> {
@@ -137,21 +149,44 @@ impl WeightFormat {
         let (halves, wholes) = (bytes.as_chunks().0, bytes.as_chunks().0);
         let out = out.iter_mut();
         match self {
-            Self::F32 => out.zip(wholes).for_each(|(out, &raw)| *out = convert(f32::from_le_bytes(raw))),
-            Self::F16 => out.zip(halves).for_each(|(out, &raw)| *out = convert(f16::from_le_bytes(raw).to_f32())),
-            Self::Bf16 => out.zip(halves).for_each(|(out, &raw)| *out = convert(bf16::from_le_bytes(raw).to_f32())),
-            _ => out.zip(self.groups(bytes).flat_map(|group| group.to_f32())).for_each(|(out, x)| *out = convert(x)),
+            Self::F32 => out
+                .zip(wholes)
+                .for_each(|(out, &raw)| *out = convert(f32::from_le_bytes(raw))),
+            Self::F16 => out
+                .zip(halves)
+                .for_each(|(out, &raw)| *out = convert(f16::from_le_bytes(raw).to_f32())),
+            Self::Bf16 => out
+                .zip(halves)
+                .for_each(|(out, &raw)| *out = convert(bf16::from_le_bytes(raw).to_f32())),
+            _ => out
+                .zip(self.groups(bytes).flat_map(|group| group.to_f32()))
+                .for_each(|(out, x)| *out = convert(x)),
         }
     }
 
     pub fn all_finite(self, bytes: &[u8]) -> bool {
         // An infinity or a NaN has every bit of its exponent set, and those are all in the top two bytes.
-        let exponent: u16 = if matches!(self, Self::F32 | Self::Bf16) { 0x7f80 } else { 0x7c00 };
+        let exponent: u16 = if matches!(self, Self::F32 | Self::Bf16) {
+            0x7f80
+        } else {
+            0x7c00
+        };
         let is_finite = |top| u16::from_le_bytes(top) & exponent != exponent;
         match self {
-            Self::F32 => bytes.as_chunks().0.iter().fold(true, |all, &[_, _, c, d]| all & is_finite([c, d])),
-            Self::F16 | Self::Bf16 => bytes.as_chunks().0.iter().fold(true, |all, &top| all & is_finite(top)),
-            _ => bytes.chunks_exact(self.block().1).flat_map(|block| ggml::units(self, block)).all(f16::is_finite),
+            Self::F32 => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .fold(true, |all, &[_, _, c, d]| all & is_finite([c, d])),
+            Self::F16 | Self::Bf16 => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .fold(true, |all, &top| all & is_finite(top)),
+            _ => bytes
+                .chunks_exact(self.block().1)
+                .flat_map(|block| ggml::units(self, block))
+                .all(f16::is_finite),
         }
     }
 
@@ -170,7 +205,11 @@ impl WeightFormat {
 #[inline]
 pub fn to_finite_f16(value: f32) -> f16 {
     let limit = f16::MAX.to_f32_const();
-    f16::from_f32(if value.abs() <= limit { value } else { limit.copysign(value) })
+    f16::from_f32(if value.abs() <= limit {
+        value
+    } else {
+        limit.copysign(value)
+    })
 }
 
 #[cfg(test)]
@@ -183,10 +222,22 @@ mod tests {
     fn every_number_is_finite_just_if_half_says_so() {
         for bits in 0..=u16::MAX {
             let [low, high] = bits.to_le_bytes();
-            assert_eq!(F16.all_finite(&[0, 0, low, high]), f16::from_bits(bits).is_finite());
-            assert_eq!(Bf16.all_finite(&[low, high, 0, 0]), bf16::from_bits(bits).is_finite());
-            assert_eq!(F32.all_finite(&[255, 255, low, high]), bf16::from_bits(bits).is_finite());
-            assert_eq!(Q6K.all_finite(&[&[255; 208][..], &[low, high]].concat()), f16::from_bits(bits).is_finite());
+            assert_eq!(
+                F16.all_finite(&[0, 0, low, high]),
+                f16::from_bits(bits).is_finite()
+            );
+            assert_eq!(
+                Bf16.all_finite(&[low, high, 0, 0]),
+                bf16::from_bits(bits).is_finite()
+            );
+            assert_eq!(
+                F32.all_finite(&[255, 255, low, high]),
+                bf16::from_bits(bits).is_finite()
+            );
+            assert_eq!(
+                Q6K.all_finite(&[&[255; 208][..], &[low, high]].concat()),
+                f16::from_bits(bits).is_finite()
+            );
         }
     }
 }

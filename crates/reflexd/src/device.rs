@@ -54,7 +54,9 @@ impl Opened {
     pub(crate) fn new(settings: &Settings) -> anyhow::Result<Self> {
         match settings.device() {
             Device::Cpu => Self::cpu(settings),
-            Device::Cuda(ordinal) => Self::cuda(ordinal).with_context(|| format!("cannot use cuda:{ordinal}")),
+            Device::Cuda(ordinal) => {
+                Self::cuda(ordinal).with_context(|| format!("cannot use cuda:{ordinal}"))
+            }
             Device::Auto => Self::cuda(0).or_else(|reason| {
                 tracing::info!("not using a GPU: {reason}");
                 Self::cpu(settings)
@@ -63,13 +65,22 @@ impl Opened {
     }
 
     fn cpu(settings: &Settings) -> anyhow::Result<Self> {
-        let (threads, isa) = (settings.threads.unwrap_or_else(default_threads), InstructionSet::best());
-        Ok(Self::Cpu(open_cpu(threads)?.into(), format!("the CPU ({isa}, {threads} threads)")))
+        let (threads, isa) = (
+            settings.threads.unwrap_or_else(default_threads),
+            InstructionSet::best(),
+        );
+        Ok(Self::Cpu(
+            open_cpu(threads)?.into(),
+            format!("the CPU ({isa}, {threads} threads)"),
+        ))
     }
 
     fn cuda(ordinal: usize) -> Result<Self, Unusable> {
         let gpu = Driver::load()?.gpu(ordinal)?;
-        Ok(Self::Cuda(open_gpu(&gpu)?.into(), format!("cuda:{ordinal} ({gpu})")))
+        Ok(Self::Cuda(
+            open_gpu(&gpu)?.into(),
+            format!("cuda:{ordinal} ({gpu})"),
+        ))
     }
 
     /// Another back end on the same device, for a second model.
@@ -81,39 +92,92 @@ impl Opened {
         }
     }
 
-    pub(crate) fn load(self, settings: &Settings, checkpoint: &Checkpoint, purpose: Purpose) -> anyhow::Result<Loaded> {
+    pub(crate) fn load(
+        self,
+        settings: &Settings,
+        checkpoint: &Checkpoint,
+        purpose: Purpose,
+    ) -> anyhow::Result<Loaded> {
         let quantization = settings.quantization();
         let options = |tables: &Choice, cache, step_tokens| {
-            tables.options().map(|tables| ModelOptions { quantization, tables, cache, step_tokens })
+            tables.options().map(|tables| ModelOptions {
+                quantization,
+                tables,
+                cache,
+                step_tokens,
+            })
         };
-        let kv_format = if purpose == Purpose::Serving { settings.kv_format() } else { KvFormat::default() };
+        let kv_format = if purpose == Purpose::Serving {
+            settings.kv_format()
+        } else {
+            KvFormat::default()
+        };
         match self {
             Self::Cpu(mut cpu, place) => {
                 cpu.set_kv_format(kv_format);
                 let free = Free::Host(memory::available()?);
-                let (needs, tables) =
-                    needs(&*cpu, free, [CPU_WORKING_BYTES, CPU_STEP_TOKENS], settings, checkpoint, purpose)?;
+                let (needs, tables) = needs(
+                    &*cpu,
+                    free,
+                    [CPU_WORKING_BYTES, CPU_STEP_TOKENS],
+                    settings,
+                    checkpoint,
+                    purpose,
+                )?;
                 let plan = announced_plan(&needs, free)?;
-                let model = Model::load(*cpu, checkpoint, options(&tables, plan.cache, CPU_STEP_TOKENS)?)?;
+                let model = Model::load(
+                    *cpu,
+                    checkpoint,
+                    options(&tables, plan.cache, CPU_STEP_TOKENS)?,
+                )?;
                 let (metrics, access) = (model.table_metrics(), access(&model, false)?);
-                Ok(Loaded { metrics, access, executor: Box::new(model), needs, plan, place, tables })
+                Ok(Loaded {
+                    metrics,
+                    access,
+                    executor: Box::new(model),
+                    needs,
+                    plan,
+                    place,
+                    tables,
+                })
             }
             Self::Cuda(mut cuda, place) => {
                 cuda.set_kv_format(kv_format);
-                let activation_bytes = Model::<Cuda>::activation_bytes(&checkpoint.config, GPU_STEP_TOKENS);
-                let (free, working_bytes) = (Free::Gpu(cuda.memory()?.free), activation_bytes + GPU_RESERVE_BYTES);
-                let (needs, tables) =
-                    needs(&*cuda, free, [working_bytes, GPU_STEP_TOKENS], settings, checkpoint, purpose)?;
+                let activation_bytes =
+                    Model::<Cuda>::activation_bytes(&checkpoint.config, GPU_STEP_TOKENS);
+                let (free, working_bytes) = (
+                    Free::Gpu(cuda.memory()?.free),
+                    activation_bytes + GPU_RESERVE_BYTES,
+                );
+                let (needs, tables) = needs(
+                    &*cuda,
+                    free,
+                    [working_bytes, GPU_STEP_TOKENS],
+                    settings,
+                    checkpoint,
+                    purpose,
+                )?;
                 // A first plan refuses what cannot fit before the long upload. The second knows what is really left.
                 announced_plan(&needs, free)?;
                 let least = CacheSize { pages: 1, side: 1 };
                 let model =
-                    Model::load(*cuda, checkpoint, options(&tables, least, GPU_STEP_TOKENS)?).map_err(with_cure)?;
+                    Model::load(*cuda, checkpoint, options(&tables, least, GPU_STEP_TOKENS)?)
+                        .map_err(with_cure)?;
                 let free = model.backend().memory()?.free + needs.weight_bytes + activation_bytes;
                 let plan = memory::plan(&needs, Free::Gpu(free))?;
-                let model = model.with_cache(plan.cache).map_err(|error| with_cure(error.into()))?;
+                let model = model
+                    .with_cache(plan.cache)
+                    .map_err(|error| with_cure(error.into()))?;
                 let (metrics, access) = (model.table_metrics(), access(&model, true)?);
-                Ok(Loaded { metrics, access, executor: Box::new(model), needs, plan, place, tables })
+                Ok(Loaded {
+                    metrics,
+                    access,
+                    executor: Box::new(model),
+                    needs,
+                    plan,
+                    place,
+                    tables,
+                })
             }
         }
     }
@@ -129,20 +193,32 @@ fn access(model: &Model<impl Backend>, is_on_a_gpu: bool) -> anyhow::Result<Acce
 }
 
 pub(crate) fn open_cpu(threads: NonZeroUsize) -> anyhow::Result<Cpu> {
-    ensure!(threads.get() <= MAX_THREADS, "--threads may be at most {MAX_THREADS}");
+    ensure!(
+        threads.get() <= MAX_THREADS,
+        "--threads may be at most {MAX_THREADS}"
+    );
     Ok(Cpu::new(threads, InstructionSet::best())?)
 }
 
 /// A GPU with no room for any model counts as unusable.
 pub(crate) fn open_gpu(gpu: &Gpu) -> Result<Cuda, Unusable> {
     let cuda = Cuda::new(gpu)?;
-    if cuda.memory().is_ok_and(|memory| memory.free > GPU_RESERVE_BYTES) { Ok(cuda) } else { Err(Unusable::full()) }
+    if cuda
+        .memory()
+        .is_ok_and(|memory| memory.free > GPU_RESERVE_BYTES)
+    {
+        Ok(cuda)
+    } else {
+        Err(Unusable::full())
+    }
 }
 
 /// Two threads on one core would only share its vector units.
 pub(crate) fn default_threads() -> NonZeroUsize {
     let allowed = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-    let cores = sysinfo::System::physical_core_count().ok().and_then(NonZeroUsize::new);
+    let cores = sysinfo::System::physical_core_count()
+        .ok()
+        .and_then(NonZeroUsize::new);
     allowed.min(cores.unwrap_or(allowed))
 }
 
@@ -162,15 +238,26 @@ fn needs(
         costs: checkpoint.config.cache_costs(backend),
         step_tokens,
         trained_context: checkpoint.config.trained_context,
-        context: served.and_then(|settings| settings.context).map(NonZeroUsize::get),
+        context: served
+            .and_then(|settings| settings.context)
+            .map(NonZeroUsize::get),
         kv_bytes: served
             .and_then(|settings| settings.kv_memory)
             .map(|size| size.as_u64().try_into().unwrap_or(usize::MAX)),
         is_judge: purpose == Purpose::Judging,
     };
-    let sizes = Sizes { in_files: checkpoint.table_bytes(), on_device: checkpoint.table_bytes_on(backend) };
+    let sizes = Sizes {
+        in_files: checkpoint.table_bytes(),
+        on_device: checkpoint.table_bytes_on(backend),
+    };
     let tables = Choice::new(settings.tables(), sizes, &needs, free, memory::available()?)?;
-    Ok((Needs { weight_bytes: needs.weight_bytes + tables.bytes_beside_weights, ..needs }, tables))
+    Ok((
+        Needs {
+            weight_bytes: needs.weight_bytes + tables.bytes_beside_weights,
+            ..needs
+        },
+        tables,
+    ))
 }
 
 fn announced_plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
@@ -183,7 +270,9 @@ fn announced_plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
 fn with_cure(error: LoadError) -> anyhow::Error {
     match error {
         LoadError::Compute(ComputeError::OutOfDeviceMemory { .. }) => {
-            anyhow!("{error}; stop what else nvidia-smi shows, or try --quant, a lower --kv-memory or --device cpu")
+            anyhow!(
+                "{error}; stop what else nvidia-smi shows, or try --quant, a lower --kv-memory or --device cpu"
+            )
         }
         other => other.into(),
     }

@@ -10,11 +10,24 @@ use crate::memory::{self, size};
 
 pub(crate) fn report() -> anyhow::Result<()> {
     let isa = InstructionSet::best();
-    line("CPU", &format!("{}, {isa} kernels, {} threads", std::env::consts::ARCH, default_threads()))?;
+    line(
+        "CPU",
+        &format!(
+            "{}, {isa} kernels, {} threads",
+            std::env::consts::ARCH,
+            default_threads()
+        ),
+    )?;
     if !isa.is_tuned() && cfg!(target_arch = "x86_64") {
-        line("  cure", "the tuned kernels need AVX2, FMA and F16C; a virtual machine may have to pass them through")?;
+        line(
+            "  cure",
+            "the tuned kernels need AVX2, FMA and F16C; a virtual machine may have to pass them through",
+        )?;
     }
-    line("memory", &format!("{} available", size(memory::available()?)))?;
+    line(
+        "memory",
+        &format!("{} available", size(memory::available()?)),
+    )?;
 
     let mut default = "cpu";
     match Driver::load() {
@@ -41,7 +54,10 @@ fn report_gpu(driver: Driver, ordinal: usize) -> anyhow::Result<bool> {
     match &opened {
         Ok(cuda) => {
             let MemoryInfo { free, total } = cuda.memory()?;
-            line("  memory", &format!("{} free of {}", size(free), size(total)))?;
+            line(
+                "  memory",
+                &format!("{} free of {}", size(free), size(total)),
+            )?;
             line("  cuBLAS", cuda.cublas())?;
         }
         Err(unusable) => problem(subject, unusable)?,

@@ -17,33 +17,56 @@ pub(crate) fn of_decoder(
     checkpoint: &Checkpoint,
     template: Option<&Path>,
 ) -> anyhow::Result<String> {
-    let beside_the_weights = [TOKENIZER].into_iter().chain(OPTIONAL).map(|name| checkpoint.path.join(name));
+    let beside_the_weights = [TOKENIZER]
+        .into_iter()
+        .chain(OPTIONAL)
+        .map(|name| checkpoint.path.join(name));
     let mut files = checkpoint.sources()?;
-    files.extend(open(beside_the_weights.filter(|path| path.exists()).chain(template.map(Path::to_owned)))?);
+    files.extend(open(
+        beside_the_weights
+            .filter(|path| path.exists())
+            .chain(template.map(Path::to_owned)),
+    )?);
     let fingerprint = of_files(settings, settings.quantization_name(), &files)?;
-    ensure!(!checkpoint.has_changed(), "{} changed while it was loaded; start again", checkpoint.path.display());
+    ensure!(
+        !checkpoint.has_changed(),
+        "{} changed while it was loaded; start again",
+        checkpoint.path.display()
+    );
     Ok(fingerprint)
 }
 
 pub(crate) fn of_encoder(settings: &Settings, folder: &Path) -> anyhow::Result<String> {
     let weights = weight_files(folder)?;
-    let names = [CONFIG, TOKENIZER].into_iter().chain(weights.iter().map(String::as_str));
+    let names = [CONFIG, TOKENIZER]
+        .into_iter()
+        .chain(weights.iter().map(String::as_str));
     of_files(settings, "", &open(names.map(|name| folder.join(name)))?)
 }
 
 fn open(paths: impl Iterator<Item = PathBuf>) -> anyhow::Result<Vec<File>> {
-    paths.map(|path| File::open(&path).with_context(|| path.display().to_string())).collect()
+    paths
+        .map(|path| File::open(&path).with_context(|| path.display().to_string()))
+        .collect()
 }
 
 fn of_files(settings: &Settings, quantization: &str, files: &[File]) -> anyhow::Result<String> {
     // The disk tier has the digests of the weights already, if there is one.
-    let memos =
-        if settings.has_disk_cache() { settings.cache_folder() } else { state_folder(settings.state_dir.clone()) };
+    let memos = if settings.has_disk_cache() {
+        settings.cache_folder()
+    } else {
+        state_folder(settings.state_dir.clone())
+    };
     let digests = Digests::kept_under(&memos?);
     let mut hasher = blake3::Hasher::new();
     hasher.update(quantization.as_bytes());
     for file in files {
-        hasher.update(digests.of(file).context("could not read a model's files again, to find its heads")?.as_bytes());
+        hasher.update(
+            digests
+                .of(file)
+                .context("could not read a model's files again, to find its heads")?
+                .as_bytes(),
+        );
     }
     Ok(hasher.finalize().to_string())
 }

@@ -42,17 +42,41 @@ async fn encoder(settings: &Settings, has_teacher: bool) -> anyhow::Result<Optio
     }
     let load = async {
         let is_wanted = has_teacher || settings.encoder_model.is_some();
-        let folder = hub::locate(name, if is_wanted { Wanted::Encoder } else { Wanted::CachedEncoder }).await?;
+        let folder = hub::locate(
+            name,
+            if is_wanted {
+                Wanted::Encoder
+            } else {
+                Wanted::CachedEncoder
+            },
+        )
+        .await?;
         // Half, since the judge may be computing at the same time.
-        let threads = NonZeroUsize::new(settings.threads.unwrap_or_else(default_threads).get().min(MOST_THREADS) / 2);
+        let threads = NonZeroUsize::new(
+            settings
+                .threads
+                .unwrap_or_else(default_threads)
+                .get()
+                .min(MOST_THREADS)
+                / 2,
+        );
         let cpu = Cpu::new(threads.unwrap_or(NonZeroUsize::MIN), InstructionSet::best())?;
-        let load = || SentenceEncoder::load(cpu, &folder, &folder.join(reflexd_chat::files::TOKENIZER));
-        let encoder = without_panic(|| load().map(|encoder| encoder.encode("A trial.").map(|_| encoder)));
+        let load =
+            || SentenceEncoder::load(cpu, &folder, &folder.join(reflexd_chat::files::TOKENIZER));
         let encoder =
-            encoder.context("its files do not work")??.map_err(|cause| anyhow!("it does not work: {cause}"))?;
-        let encode =
-            move |text: &str| encoder.encode(text).map(|Embedding { vector, is_cut }| Sentence { vector, is_cut });
-        anyhow::Ok(Encoder { fingerprint: fingerprint::of_encoder(settings, &folder)?, encode: Box::new(encode) })
+            without_panic(|| load().map(|encoder| encoder.encode("A trial.").map(|_| encoder)));
+        let encoder = encoder
+            .context("its files do not work")??
+            .map_err(|cause| anyhow!("it does not work: {cause}"))?;
+        let encode = move |text: &str| {
+            encoder
+                .encode(text)
+                .map(|Embedding { vector, is_cut }| Sentence { vector, is_cut })
+        };
+        anyhow::Ok(Encoder {
+            fingerprint: fingerprint::of_encoder(settings, &folder)?,
+            encode: Box::new(encode),
+        })
     };
     match load.await {
         Ok(encoder) => {
@@ -62,7 +86,10 @@ async fn encoder(settings: &Settings, has_teacher: bool) -> anyhow::Result<Optio
         Err(error) if settings.encoder_model.is_some() => Err(error.context("--encoder-model")),
         Err(error) => {
             if has_teacher {
-                warn!("learning without an encoder: {}", format!("{error:#}").escape_debug());
+                warn!(
+                    "learning without an encoder: {}",
+                    format!("{error:#}").escape_debug()
+                );
             }
             Ok(None)
         }

@@ -47,16 +47,33 @@ pub(crate) fn load(
     purpose: Purpose,
 ) -> anyhow::Result<Running> {
     let mut checkpoint = Checkpoint::open(path)?;
-    let template = settings.chat_template.as_deref().filter(|_| purpose == Purpose::Serving);
+    let template = settings
+        .chat_template
+        .as_deref()
+        .filter(|_| purpose == Purpose::Serving);
     let prompter = load_prompter(path, checkpoint.metadata.take(), template)?;
     ensure!(
         purpose == Purpose::Serving || prompter.describe_calls().is_some(),
         "{name} has no chat template, which a judge needs"
     );
-    let Loaded { executor, access, needs, plan, place, tables, metrics } =
-        device.load(settings, &checkpoint, purpose)?;
+    let Loaded {
+        executor,
+        access,
+        needs,
+        plan,
+        place,
+        tables,
+        metrics,
+    } = device.load(settings, &checkpoint, purpose)?;
 
-    info!("loaded {name}{} on {place}", if purpose == Purpose::Judging { ", the judge," } else { "" });
+    info!(
+        "loaded {name}{} on {place}",
+        if purpose == Purpose::Judging {
+            ", the judge,"
+        } else {
+            ""
+        }
+    );
     report_memory(&needs, &plan);
     if checkpoint.is_quantized() && settings.quantization() != Quantization::None {
         warn!("--quant does not change the weights that {name} has quantized already");
@@ -65,20 +82,40 @@ pub(crate) fn load(
     match prompter.describe_calls() {
         Some(_) if purpose == Purpose::Judging => {}
         Some(syntax) => info!("tool calls use {syntax}"),
-        None => warn!("the model has no chat template, so only /v1/completions works; --chat-template supplies one"),
+        None => warn!(
+            "the model has no chat template, so only /v1/completions works; --chat-template supplies one"
+        ),
     }
     let page_bytes = access.porters[0].slot_bytes() as u64;
     // A judge's prompts are never stored.
-    let store = if purpose == Purpose::Serving { tiers::open(settings, &checkpoint, access)? } else { None };
+    let store = if purpose == Purpose::Serving {
+        tiers::open(settings, &checkpoint, access)?
+    } else {
+        None
+    };
     let (engine, stopped) = spawn_engine(executor, store.clone(), settings.speculates())?;
     let counters = Counters::new(&engine, store, page_bytes, metrics);
     let limits = Limits {
         vocabulary: checkpoint.config.vocabulary,
         context: plan.context,
-        max_output_tokens: settings.max_output_tokens.map_or(usize::MAX, NonZeroUsize::get),
+        max_output_tokens: settings
+            .max_output_tokens
+            .map_or(usize::MAX, NonZeroUsize::get),
     };
-    let model = Arc::new(Generator::new(name, engine, prompter, checkpoint.generation.clone(), limits, counters));
-    Ok(Running { model, stopped, checkpoint, template: template.map(Path::to_owned) })
+    let model = Arc::new(Generator::new(
+        name,
+        engine,
+        prompter,
+        checkpoint.generation.clone(),
+        limits,
+        counters,
+    ));
+    Ok(Running {
+        model,
+        stopped,
+        checkpoint,
+        template: template.map(Path::to_owned),
+    })
 }
 
 /// `tokenizers` panics on some malformed files, which deserve the same one line as any other.
@@ -90,12 +127,27 @@ pub(crate) fn without_panic<T>(load: impl FnOnce() -> T) -> Option<T> {
     loaded.ok()
 }
 
-pub(crate) fn load_prompter(path: &Path, gguf: Option<Metadata>, template: Option<&Path>) -> anyhow::Result<Prompter> {
+pub(crate) fn load_prompter(
+    path: &Path,
+    gguf: Option<Metadata>,
+    template: Option<&Path>,
+) -> anyhow::Result<Prompter> {
     let (loaded, file) = match gguf {
-        Some(metadata) => (without_panic(|| Prompter::from_gguf(path, &metadata, template)), path.to_owned()),
-        None => (without_panic(|| Prompter::load(path, template)), path.join(reflexd_chat::files::TOKENIZER)),
+        Some(metadata) => (
+            without_panic(|| Prompter::from_gguf(path, &metadata, template)),
+            path.to_owned(),
+        ),
+        None => (
+            without_panic(|| Prompter::load(path, template)),
+            path.join(reflexd_chat::files::TOKENIZER),
+        ),
     };
-    Ok(loaded.ok_or_else(|| anyhow!("{}: the tokenizer that it describes does not work", file.display()))??)
+    Ok(loaded.ok_or_else(|| {
+        anyhow!(
+            "{}: the tokenizer that it describes does not work",
+            file.display()
+        )
+    })??)
 }
 
 fn spawn_engine(
@@ -110,27 +162,40 @@ fn spawn_engine(
             stop.send(error).ok();
         }
     };
-    std::thread::Builder::new().name("engine".into()).spawn(run).context("could not start the engine's thread")?;
+    std::thread::Builder::new()
+        .name("engine".into())
+        .spawn(run)
+        .context("could not start the engine's thread")?;
     Ok((engine, stopped))
 }
 
 fn report_memory(needs: &Needs, plan: &Plan) {
     let (context, trained) = (plan.context, needs.trained_context);
-    let (weights, cache) = (size(needs.weight_bytes), size(needs.cache_bytes(plan.cache)));
+    let (weights, cache) = (
+        size(needs.weight_bytes),
+        size(needs.cache_bytes(plan.cache)),
+    );
     let beside = match (plan.cache.side, needs.costs.window) {
         (0, _) => String::new(),
         (pages, Some(_)) => format!(", and {} in the layers with a window", pages * PAGE_TOKENS),
         (slots, None) => format!(", and {slots} recurrent states"),
     };
     let tokens = plan.cache.pages * PAGE_TOKENS;
-    info!("weights {weights}; KV cache up to {cache} ({tokens} tokens{beside}); context {context} tokens");
+    info!(
+        "weights {weights}; KV cache up to {cache} ({tokens} tokens{beside}); context {context} tokens"
+    );
     if context > trained {
         warn!(
             "--context is beyond the {trained} tokens that the model was trained for, so long prompts will get poor replies"
         );
     } else if context < trained && needs.context.is_none() {
-        let cure =
-            if needs.kv_bytes.is_some() { "raise --kv-memory" } else { "free memory, or try a stronger --quant" };
-        warn!("the KV cache limits the context to {context} of the model's {trained} tokens; {cure}");
+        let cure = if needs.kv_bytes.is_some() {
+            "raise --kv-memory"
+        } else {
+            "free memory, or try a stronger --quant"
+        };
+        warn!(
+            "the KV cache limits the context to {context} of the model's {trained} tokens; {cure}"
+        );
     }
 }

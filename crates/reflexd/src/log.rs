@@ -10,7 +10,10 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 /// How long a reader that has fallen behind is waited for, once.
-const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+const PATIENCE: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 200_000_000,
+};
 
 static IS_STUCK: AtomicBool = AtomicBool::new(false);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
@@ -21,7 +24,11 @@ struct Unblocked;
 impl Write for Unblocked {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut out = stderr().lock();
-        let patience = if IS_STUCK.load(Ordering::Relaxed) { Timespec::default() } else { PATIENCE };
+        let patience = if IS_STUCK.load(Ordering::Relaxed) {
+            Timespec::default()
+        } else {
+            PATIENCE
+        };
         let is_stuck = poll(&mut [PollFd::new(&out, PollFlags::OUT)], Some(&patience)) == Ok(0);
         IS_STUCK.store(is_stuck, Ordering::Relaxed);
         // An error would be reported on standard error again, with a panic.
@@ -49,14 +56,20 @@ pub(crate) fn dropped_lines() -> u64 {
 pub(crate) fn start() -> anyhow::Result<()> {
     let level = match std::env::var("REFLEXD_LOG").unwrap_or_default().as_str() {
         "" => LevelFilter::from(Level::INFO),
-        name => {
-            name.parse().map_err(|_| anyhow!("REFLEXD_LOG must be off, error, warn, info or debug, not {name:?}"))?
-        }
+        name => name.parse().map_err(|_| {
+            anyhow!("REFLEXD_LOG must be off, error, warn, info or debug, not {name:?}")
+        })?,
     };
     // Libraries are heard only when debugging.
-    let filter = Targets::new().with_target(if level >= Level::DEBUG { "" } else { "reflexd" }, level);
-    let log = tracing_subscriber::fmt::layer().with_target(false).with_writer(|| Unblocked);
-    let log = match std::env::var("REFLEXD_LOG_FORMAT").unwrap_or_default().as_str() {
+    let filter =
+        Targets::new().with_target(if level >= Level::DEBUG { "" } else { "reflexd" }, level);
+    let log = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .with_writer(|| Unblocked);
+    let log = match std::env::var("REFLEXD_LOG_FORMAT")
+        .unwrap_or_default()
+        .as_str()
+    {
         "" | "text" => log.with_ansi(stderr().is_terminal()).boxed(),
         "json" => log.json().flatten_event(true).boxed(),
         name => bail!("REFLEXD_LOG_FORMAT must be text or json, not {name:?}"),

@@ -60,8 +60,12 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Serve(settings) => log::start().and_then(|()| settings.with_config_file()).and_then(serve::serve),
-        Command::Presets => stdout().write_all(presets::listing().as_bytes()).map_err(Into::into),
+        Command::Serve(settings) => log::start()
+            .and_then(|()| settings.with_config_file())
+            .and_then(serve::serve),
+        Command::Presets => stdout()
+            .write_all(presets::listing().as_bytes())
+            .map_err(Into::into),
         Command::Doctor => doctor::report(),
         Command::Bench(arguments) => log::start().and_then(|()| bench::run(*arguments)),
         Command::Cache(arguments) => log::start().and_then(|()| cache::run(arguments)),
@@ -74,7 +78,10 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             // Causes can quote files and remote servers, whose text must not break the line or steer the terminal.
-            log::last_words(&format!("error: {}\n", format!("{error:#}").replace(char::is_control, " ")));
+            log::last_words(&format!(
+                "error: {}\n",
+                format!("{error:#}").replace(char::is_control, " ")
+            ));
             ExitCode::FAILURE
         }
     }

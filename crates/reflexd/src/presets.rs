@@ -18,16 +18,23 @@ fn all() -> Vec<Preset> {
     struct File {
         presets: Vec<Preset>,
     }
-    toml::from_str::<File>(include_str!("../presets.toml")).expect("a test reads this file").presets
+    toml::from_str::<File>(include_str!("../presets.toml"))
+        .expect("a test reads this file")
+        .presets
 }
 
 /// The hub id that a name stands for.
 pub(crate) fn resolve(name: &str) -> Option<String> {
-    all().into_iter().find(|preset| preset.name.eq_ignore_ascii_case(name)).map(|preset| preset.model)
+    all()
+        .into_iter()
+        .find(|preset| preset.name.eq_ignore_ascii_case(name))
+        .map(|preset| preset.model)
 }
 
 pub(crate) fn listing() -> String {
-    let rows = all().into_iter().map(|preset| [preset.name, preset.role, preset.model, preset.memory]);
+    let rows = all()
+        .into_iter()
+        .map(|preset| [preset.name, preset.role, preset.model, preset.memory]);
     table(["preset", "role", "model", "memory"], 3, rows)
 }
 
@@ -37,8 +44,17 @@ mod tests {
     fn the_manual_has_every_preset_as_it_is() {
         let manual = std::fs::read_to_string("../../docs/models.md").unwrap();
         assert!(!super::all().is_empty());
-        for super::Preset { name, model, role, memory } in super::all() {
-            assert!(manual.contains(&format!("| `{name}` | {role} | `{model}` | {memory} |")), "{name}");
+        for super::Preset {
+            name,
+            model,
+            role,
+            memory,
+        } in super::all()
+        {
+            assert!(
+                manual.contains(&format!("| `{name}` | {role} | `{model}` | {memory} |")),
+                "{name}"
+            );
         }
     }
 }

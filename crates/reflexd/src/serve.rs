@@ -58,26 +58,40 @@ pub(crate) struct Ended {
 }
 
 pub(crate) fn runtime() -> io::Result<Runtime> {
-    Builder::new_multi_thread().worker_threads(HTTP_THREADS).max_blocking_threads(BLOCKING_THREADS).enable_all().build()
+    Builder::new_multi_thread()
+        .worker_threads(HTTP_THREADS)
+        .max_blocking_threads(BLOCKING_THREADS)
+        .enable_all()
+        .build()
 }
 
 pub(crate) fn serve(settings: Settings) -> anyhow::Result<()> {
     let runtime = runtime()?;
-    let ended = runtime.block_on(async { anyhow::Ok(start(&settings).await?.serve_until(stop_signals()?).await) });
+    let ended = runtime
+        .block_on(async { anyhow::Ok(start(&settings).await?.serve_until(stop_signals()?).await) });
     // Dropping the runtime would wait for blocking work, such as a name look-up that never returns.
     runtime.shutdown_timeout(FAREWELL);
     let Ended { failure, flushed } = ended?;
-    let waited =
-        Builder::new_current_thread().enable_time().build()?.block_on(async { timeout(FLUSH_LIMIT, flushed).await });
+    let waited = Builder::new_current_thread()
+        .enable_time()
+        .build()?
+        .block_on(async { timeout(FLUSH_LIMIT, flushed).await });
     failure.map_or(Ok(()), Err)?;
-    waited.map_err(|_| anyhow!("stopped before all was written, since the disk took over {FLUSH_LIMIT:?}"))?;
+    waited.map_err(|_| {
+        anyhow!("stopped before all was written, since the disk took over {FLUSH_LIMIT:?}")
+    })?;
     info!("stopped");
     Ok(())
 }
 
 fn stop_signals() -> io::Result<impl Stream<Item = ()>> {
-    let arrivals = |kind| signal(kind).map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)));
-    Ok(stream::select(arrivals(SignalKind::terminate())?, arrivals(SignalKind::interrupt())?))
+    let arrivals = |kind| {
+        signal(kind).map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)))
+    };
+    Ok(stream::select(
+        arrivals(SignalKind::terminate())?,
+        arrivals(SignalKind::interrupt())?,
+    ))
 }
 
 pub(crate) async fn start(settings: &Settings) -> anyhow::Result<Started> {
@@ -94,7 +108,11 @@ pub(crate) async fn start(settings: &Settings) -> anyhow::Result<Started> {
         true => Some(learning::models(settings, &served, judge, prepared.has_teacher()).await?),
         false => None,
     };
-    let (trajectories, ledger_folder, halt) = (prepared.trajectories(), prepared.ledger_folder(), Halt::default());
+    let (trajectories, ledger_folder, halt) = (
+        prepared.trajectories(),
+        prepared.ledger_folder(),
+        Halt::default(),
+    );
     let cascade = prepared.into_cascade(served.model.clone(), judge.model.clone(), models);
     let mut counters = vec![("served", served.model.counters.clone())];
     let mut engines_stopped = vec![served.stopped];
@@ -132,17 +150,33 @@ fn access(settings: &Settings) -> anyhow::Result<Access> {
         !keys.is_empty() || settings.is_on_loopback() || settings.allow_keyless == Some(true),
         "--host {host} lets other machines in, and no key is set; give --api-key, or --allow-keyless to let in anyone"
     );
-    let hosts = settings.allowed_host.iter().map(String::as_str).chain([host]);
+    let hosts = settings
+        .allowed_host
+        .iter()
+        .map(String::as_str)
+        .chain([host]);
     Access::new(keys, hosts, settings.is_on_loopback())
 }
 
 impl Started {
     /// The first of `stops` lets the requests under way finish, and the second cuts them short.
     pub(crate) async fn serve_until(self, stops: impl Stream<Item = ()>) -> Ended {
-        let Self { address, listener, router, halt, drain, mut engines_stopped, flushed, .. } = self;
+        let Self {
+            address,
+            listener,
+            router,
+            halt,
+            drain,
+            mut engines_stopped,
+            flushed,
+            ..
+        } = self;
         let (mut stops, connections) = (pin!(stops), Connections::new(router));
         let mut death = Box::pin(async {
-            select_all(&mut engines_stopped).await.0.map_or_else(|_| "it crashed".to_owned(), |error| error.to_string())
+            select_all(&mut engines_stopped)
+                .await
+                .0
+                .map_or_else(|_| "it crashed".to_owned(), |error| error.to_string())
         });
         info!("listening on http://{address}");
         let mut cause = tokio::select! {
@@ -153,7 +187,10 @@ impl Started {
         let mut closed = pin!(connections.close());
         let mut is_closed = false;
         if cause.is_none() {
-            info!("stopping; requests under way have {} s to finish, or until a second signal", drain.as_secs());
+            info!(
+                "stopping; requests under way have {} s to finish, or until a second signal",
+                drain.as_secs()
+            );
             tokio::select! {
                 () = &mut closed => is_closed = true,
                 () = sleep(drain) => warn!("cutting short the requests that are left"),
@@ -163,7 +200,9 @@ impl Started {
         }
         if !is_closed {
             halt.call(match &cause {
-                Some(cause) => ApiError::new(ErrorKind::Internal, format!("The request failed: {cause}.")),
+                Some(cause) => {
+                    ApiError::new(ErrorKind::Internal, format!("The request failed: {cause}."))
+                }
                 None => ApiError {
                     retry_after_s: Some(1),
                     ..ApiError::new(ErrorKind::Unavailable, "The server is shutting down.")
@@ -178,15 +217,25 @@ impl Started {
             flushed.await;
             engines.await;
         });
-        Ended { failure: cause.map(|cause| anyhow!("the engine stopped: {cause}")), flushed }
+        Ended {
+            failure: cause.map(|cause| anyhow!("the engine stopped: {cause}")),
+            flushed,
+        }
     }
 }
 
 /// The served model, and the judge if that is another.
-async fn load_models(settings: &Settings, device: Opened) -> anyhow::Result<(Running, Option<Running>)> {
+async fn load_models(
+    settings: &Settings,
+    device: Opened,
+) -> anyhow::Result<(Running, Option<Running>)> {
     let folder = hub::locate(settings.model(), Wanted::Decoder).await?;
     // The judge goes first, since the served model takes most of the memory that is left.
-    let judge = match settings.judge_model.as_deref().filter(|name| *name != settings.model()) {
+    let judge = match settings
+        .judge_model
+        .as_deref()
+        .filter(|name| *name != settings.model())
+    {
         Some(name) => {
             let judge = async {
                 load(
@@ -201,12 +250,25 @@ async fn load_models(settings: &Settings, device: Opened) -> anyhow::Result<(Run
         }
         None => None,
     };
-    Ok((load(settings, device, settings.model(), &folder, Purpose::Serving)?, judge))
+    Ok((
+        load(
+            settings,
+            device,
+            settings.model(),
+            &folder,
+            Purpose::Serving,
+        )?,
+        judge,
+    ))
 }
 
 async fn bind((host, port): (&str, u16)) -> anyhow::Result<TcpListener> {
-    TcpListener::bind((host, port)).await.map_err(|error| match error.kind() {
-        io::ErrorKind::AddrInUse => anyhow!("port {port} on {host} is already in use; choose another with --port"),
-        _ => anyhow!("cannot listen on {host}:{port}: {error}; check --host and --port"),
-    })
+    TcpListener::bind((host, port))
+        .await
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                anyhow!("port {port} on {host} is already in use; choose another with --port")
+            }
+            _ => anyhow!("cannot listen on {host}:{port}: {error}; check --host and --port"),
+        })
 }

@@ -31,13 +31,21 @@ pub(crate) fn open(
     access: Access,
 ) -> anyhow::Result<Option<Arc<dyn Store>>> {
     let (host_bytes, mut disk) = (host_bytes(settings, access.is_on_a_gpu)?, disk(settings));
-    let identity = disk.as_ref().map(|disk| identity(settings, checkpoint, &access, disk)).transpose()?;
+    let identity = disk
+        .as_ref()
+        .map(|disk| identity(settings, checkpoint, &access, disk))
+        .transpose()?;
     // Or this model's pages would be stored under another's name.
     if disk.take_if(|_| checkpoint.has_changed()).is_some() {
-        warn!("keeping no disk cache, since the model's files changed while they were loaded; restart to use it");
+        warn!(
+            "keeping no disk cache, since the model's files changed while they were loaded; restart to use it"
+        );
     }
     let page_bytes = ByteSize(access.porters[0].slot_bytes() as u64);
-    if disk.as_ref().is_some_and(|disk| disk.limit() <= page_bytes.as_u64()) {
+    if disk
+        .as_ref()
+        .is_some_and(|disk| disk.limit() <= page_bytes.as_u64())
+    {
         warn!("the disk cache has no room for one page of {page_bytes}; check --disk-cache");
     }
     if host_bytes == 0 && disk.is_none() {
@@ -46,13 +54,19 @@ pub(crate) fn open(
     let tiers = Tiers::start(Options {
         identity: identity.unwrap_or_default(),
         porters: access.porters,
-        side: if matches!(access.side, SidePool::States { .. }) { Pool::States } else { Pool::Windows },
+        side: if matches!(access.side, SidePool::States { .. }) {
+            Pool::States
+        } else {
+            Pool::Windows
+        },
         host_bytes,
         disk,
         disk_life: settings.disk_cache_life(),
         always_restores: settings.always_restores(),
     });
-    Ok(Some(Arc::new(tiers.context("could not start the cache's threads")?)))
+    Ok(Some(Arc::new(
+        tiers.context("could not start the cache's threads")?,
+    )))
 }
 
 fn host_bytes(settings: &Settings, is_on_a_gpu: bool) -> anyhow::Result<u64> {
@@ -86,25 +100,44 @@ fn disk(settings: &Settings) -> Option<Disk> {
         }
         return None;
     }
-    let folder = settings.cache_folder().inspect_err(|error| warn!("keeping no disk cache: {error}"));
+    let folder = settings
+        .cache_folder()
+        .inspect_err(|error| warn!("keeping no disk cache: {error}"));
     let disk = Disk::open(folder.ok()?, limit);
     if let Some(life) = settings.disk_cache_life() {
         disk.expire(life);
     }
     disk.prepare();
     let (used, limit) = (ByteSize(disk.summary().bytes), ByteSize(disk.limit()));
-    info!("disk cache up to {limit} ({used} used) in {}", disk.folder().display());
+    info!(
+        "disk cache up to {limit} ({used} used) in {}",
+        disk.folder().display()
+    );
     Some(disk)
 }
 
 /// Changing what goes into this turns every stored entry into a miss.
-fn identity(settings: &Settings, checkpoint: &Checkpoint, access: &Access, disk: &Disk) -> anyhow::Result<Key> {
+fn identity(
+    settings: &Settings,
+    checkpoint: &Checkpoint,
+    access: &Access,
+    disk: &Disk,
+) -> anyhow::Result<Key> {
     let [main, side] = access.porters.each_ref().map(|porter| porter.slot_bytes());
     let mut hasher = blake3::Hasher::new();
-    hasher.update(format!("{}; {}; {main} {side}; ", access.numerics, settings.quantization_name()).as_bytes());
+    hasher.update(
+        format!(
+            "{}; {}; {main} {side}; ",
+            access.numerics,
+            settings.quantization_name()
+        )
+        .as_bytes(),
+    );
     let digests = Digests::kept_under(disk.folder());
     for file in checkpoint.sources()? {
-        let digest = digests.of(&file).context("could not read the model's files again, to name its cache")?;
+        let digest = digests
+            .of(&file)
+            .context("could not read the model's files again, to name its cache")?;
         hasher.update(digest.as_bytes());
     }
     Ok(Key::from_hash(hasher.finalize()))

@@ -6,7 +6,7 @@ mod plan;
 mod request;
 
 pub use plan::{
-    Capacity, Executor, Logprobs, PageCopy, PageId, Pick, SidePool, Span, StateMove, StepError, StepOutput, StepPlan,
-    window_pages,
+    Capacity, Executor, Logprobs, PageCopy, PageId, Pick, SidePool, Span, StateMove, StepError,
+    StepOutput, StepPlan, window_pages,
 };
 pub use request::{Mark, Next, Priority, Request, Sampling, Scope, Token, Worth};

@@ -70,7 +70,9 @@ impl Next {
     pub fn allows(&self, token: Token) -> bool {
         match self {
             Self::Any => true,
-            Self::Among(words) => words.get(token.index() / 32).is_some_and(|word| word >> (token.0 % 32) & 1 == 1),
+            Self::Among(words) => words
+                .get(token.index() / 32)
+                .is_some_and(|word| word >> (token.0 % 32) & 1 == 1),
             Self::End => false,
         }
     }

@@ -74,11 +74,19 @@ impl Blocks {
 
     /// Adds to the open block, after opening one of `kind` if it is of another.
     fn write(&mut self, kind: Option<Kind>, text: String, changes: &mut Vec<Change>) {
-        let open = self.list.last().filter(|_| self.last_is_open).map(|block| &block.kind);
+        let open = self
+            .list
+            .last()
+            .filter(|_| self.last_is_open)
+            .map(|block| &block.kind);
         if let Some(kind) = kind.filter(|kind| open != Some(kind)) {
             self.close(true, changes);
             changes.push(Change::Opened(self.list.len()));
-            self.list.push(Block { kind, text: String::new(), is_complete: false });
+            self.list.push(Block {
+                kind,
+                text: String::new(),
+                is_complete: false,
+            });
             self.last_is_open = true;
         }
         if let Some(block) = self.list.last_mut().filter(|_| !text.is_empty()) {
@@ -88,7 +96,11 @@ impl Blocks {
     }
 
     fn close(&mut self, is_complete: bool, changes: &mut Vec<Change>) {
-        if let Some(block) = self.list.last_mut().filter(|_| std::mem::take(&mut self.last_is_open)) {
+        if let Some(block) = self
+            .list
+            .last_mut()
+            .filter(|_| std::mem::take(&mut self.last_is_open))
+        {
             block.is_complete = is_complete;
             changes.push(Change::Closed(self.list.len() - 1));
         }

@@ -3,7 +3,15 @@
 use reflexd_chat::{CacheReport, Miss, Place};
 use serde_json::{Value, json};
 
-pub fn cache_body(CacheReport { device, host, disk, computed, miss }: &CacheReport) -> Value {
+pub fn cache_body(
+    CacheReport {
+        device,
+        host,
+        disk,
+        computed,
+        miss,
+    }: &CacheReport,
+) -> Value {
     json!({"device": device, "host": host, "disk": disk, "computed": computed, "miss": miss.as_ref().map(miss_body)})
 }
 

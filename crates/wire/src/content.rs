@@ -15,7 +15,9 @@ pub(crate) fn message(role: Role, content: &Field<'_>) -> Result<Message, ApiErr
         return Ok(Message::new(role, text));
     }
     let mut parts = Parts::new(role);
-    let mut items = content.items().map_err(|_| content.error("must be a string or an array of parts"))?;
+    let mut items = content
+        .items()
+        .map_err(|_| content.error("must be a string or an array of parts"))?;
     items.try_for_each(|part| parts.add(&part))?;
     Ok(parts.into_message())
 }
@@ -27,7 +29,10 @@ pub(crate) fn text(content: &Field<'_>) -> Result<String, ApiError> {
 
 impl Parts {
     pub(crate) fn new(role: Role) -> Self {
-        Self { message: Message::new(role, ""), has_text: false }
+        Self {
+            message: Message::new(role, ""),
+            has_text: false,
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -41,11 +46,20 @@ impl Parts {
     pub(crate) fn add(&mut self, part: &Field<'_>) -> Result<(), ApiError> {
         let message = &mut self.message;
         let text = match part.require("type")?.string()? {
-            "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.require("text")?,
+            "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
+                part.require("text")?
+            }
             "refusal" => part.require("refusal")?,
-            "image" | "image_url" | "input_image" if matches!(message.role, Role::User | Role::Tool) => {
-                let url = image_url(part).ok_or_else(|| part.unsupported("an image must be a URL or base64 data"))?;
-                message.images.push(Image { url, offset: message.text.len(), field: spell(&part.path()) });
+            "image" | "image_url" | "input_image"
+                if matches!(message.role, Role::User | Role::Tool) =>
+            {
+                let url = image_url(part)
+                    .ok_or_else(|| part.unsupported("an image must be a URL or base64 data"))?;
+                message.images.push(Image {
+                    url,
+                    offset: message.text.len(),
+                    field: spell(&part.path()),
+                });
                 return Ok(());
             }
             _ => {
@@ -54,15 +68,29 @@ impl Parts {
                 ));
             }
         };
-        message.text.extend([if std::mem::replace(&mut self.has_text, true) { "\n" } else { "" }, text.string()?]);
+        message.text.extend([
+            if std::mem::replace(&mut self.has_text, true) {
+                "\n"
+            } else {
+                ""
+            },
+            text.string()?,
+        ]);
         Ok(())
     }
 }
 
 fn image_url(part: &Field<'_>) -> Option<String> {
     let (url, source) = (&part.value["image_url"], &part.value["source"]);
-    match [url, &url["url"], &source["url"]].into_iter().find_map(|url| url.as_str()) {
+    match [url, &url["url"], &source["url"]]
+        .into_iter()
+        .find_map(|url| url.as_str())
+    {
         Some(url) => Some(url.to_owned()),
-        None => Some(format!("data:{};base64,{}", source["media_type"].as_str()?, source["data"].as_str()?)),
+        None => Some(format!(
+            "data:{};base64,{}",
+            source["media_type"].as_str()?,
+            source["data"].as_str()?
+        )),
     }
 }

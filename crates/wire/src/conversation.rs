@@ -15,7 +15,10 @@ const MAX_SCHEMA_BYTES: usize = 512 << 10;
 
 /// A string member that is empty when absent.
 pub(crate) fn string_or_empty(field: &Field<'_>, name: &str) -> Result<String, ApiError> {
-    Ok(field.optional(name, Field::string)?.unwrap_or_default().to_owned())
+    Ok(field
+        .optional(name, Field::string)?
+        .unwrap_or_default()
+        .to_owned())
 }
 
 /// A tool's name, after `prefix`.
@@ -49,7 +52,10 @@ pub(crate) fn function(field: &Field<'_>, prefix: &str, schema: &str) -> Result<
 }
 
 pub(crate) fn skipped_tool(kind: &str) -> String {
-    format!("skipping a tool of type {:?}, which this server cannot run", kind.chars().take(64).collect::<String>())
+    format!(
+        "skipping a tool of type {:?}, which this server cannot run",
+        kind.chars().take(64).collect::<String>()
+    )
 }
 
 pub(crate) fn call_mode(field: &Field<'_>) -> Result<CallMode, ApiError> {
@@ -67,7 +73,10 @@ pub(crate) fn require_call_of(name: String, conversation: &mut Conversation) {
 }
 
 /// `holder` has the `schema` of a format whose type is `json_schema`.
-pub(crate) fn answer_schema(format: &Field<'_>, holder: Option<&str>) -> Result<Option<Value>, ApiError> {
+pub(crate) fn answer_schema(
+    format: &Field<'_>,
+    holder: Option<&str>,
+) -> Result<Option<Value>, ApiError> {
     let kind = format.require("type")?;
     match kind.string()? {
         "text" => Ok(None),
@@ -80,9 +89,14 @@ pub(crate) fn answer_schema(format: &Field<'_>, holder: Option<&str>) -> Result<
     }
 }
 
-pub(crate) fn set_effort(effort: Option<Field<'_>>, conversation: &mut Conversation) -> Result<(), ApiError> {
+pub(crate) fn set_effort(
+    effort: Option<Field<'_>>,
+    conversation: &mut Conversation,
+) -> Result<(), ApiError> {
     if let Some(effort) = effort {
-        conversation.thinking = conversation.thinking.or(Some(!matches!(effort.string()?, "none" | "minimal")));
+        conversation.thinking = conversation
+            .thinking
+            .or(Some(!matches!(effort.string()?, "none" | "minimal")));
         conversation.effort = Some(effort.string()?.to_owned());
     }
     Ok(())
@@ -94,10 +108,15 @@ pub(crate) fn query(
     mut conversation: Conversation,
     defaults: &Sampling,
 ) -> Result<Query, ApiError> {
-    let history = if request.get("messages").is_some() { "messages" } else { "input" };
-    for (field, count, most) in
-        [(history, conversation.messages.len(), MAX_MESSAGES), ("tools", conversation.tools.len(), MAX_TOOLS)]
-    {
+    let history = if request.get("messages").is_some() {
+        "messages"
+    } else {
+        "input"
+    };
+    for (field, count, most) in [
+        (history, conversation.messages.len(), MAX_MESSAGES),
+        ("tools", conversation.tools.len(), MAX_TOOLS),
+    ] {
         if count > most {
             return Err(ApiError::invalid(
                 field,
@@ -106,25 +125,40 @@ pub(crate) fn query(
         }
     }
     if let Some(variables) = request.get("chat_template_kwargs") {
-        conversation.template_variables =
-            variables.members()?.map(|(name, field)| (name.to_owned(), field.value.clone())).collect();
+        conversation.template_variables = variables
+            .members()?
+            .map(|(name, field)| (name.to_owned(), field.value.clone()))
+            .collect();
     }
-    conversation.calls.at_most_one |= request.optional("parallel_tool_calls", Field::boolean)? == Some(false);
+    conversation.calls.at_most_one |=
+        request.optional("parallel_tool_calls", Field::boolean)? == Some(false);
 
     let mut names: Vec<&String> = conversation.tools.iter().map(|tool| &tool.name).collect();
     names.sort_unstable();
     if let Some([name, _]) = names.array_windows().find(|[a, b]| a == b) {
-        return Err(ApiError::invalid("tools", format!("`tools` has two tools named {name:?}.")));
+        return Err(ApiError::invalid(
+            "tools",
+            format!("`tools` has two tools named {name:?}."),
+        ));
     }
     let only = conversation.calls.only.as_ref();
-    if let Some(name) = only.into_iter().flatten().find(|name| names.binary_search(name).is_err()) {
+    if let Some(name) = only
+        .into_iter()
+        .flatten()
+        .find(|name| names.binary_search(name).is_err())
+    {
         return Err(ApiError::invalid(
             "tool_choice",
             format!("`tool_choice` names {name:?}, which is not among `tools`."),
         ));
     }
-    if conversation.calls.mode == CallMode::Required && only.map_or(names.len(), |only| only.len()) == 0 {
-        return Err(ApiError::invalid("tool_choice", "`tool_choice` requires a call, but there is no tool to call."));
+    if conversation.calls.mode == CallMode::Required
+        && only.map_or(names.len(), |only| only.len()) == 0
+    {
+        return Err(ApiError::invalid(
+            "tool_choice",
+            "`tool_choice` requires a call, but there is no tool to call.",
+        ));
     }
     options::query(request, vec![Prompt::Chat(conversation.into())], defaults)
 }

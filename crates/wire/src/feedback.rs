@@ -24,10 +24,16 @@ pub fn option_name(outcome: &Value) -> Option<String> {
 pub fn decode(body: &[u8]) -> Result<Feedback, ApiError> {
     let body = parse_object(body)?;
     let request = Field::root(&body);
-    let (decision, outcome) = (request.require("id")?.string()?.to_owned(), request.require("outcome")?);
-    let name =
-        option_name(outcome.value).ok_or_else(|| outcome.error("must be true or false, a choice, or a level"))?;
-    Ok(Feedback { decision, outcome: name })
+    let (decision, outcome) = (
+        request.require("id")?.string()?.to_owned(),
+        request.require("outcome")?,
+    );
+    let name = option_name(outcome.value)
+        .ok_or_else(|| outcome.error("must be true or false, a choice, or a level"))?;
+    Ok(Feedback {
+        decision,
+        outcome: name,
+    })
 }
 
 /// An empty body names no version.

@@ -69,7 +69,10 @@ impl Protocol {
     }
 
     pub fn field_names(self) -> reflexd_chat::FieldNames {
-        reflexd_chat::FieldNames { prompt: self.prompt_field(), format: self.format_field() }
+        reflexd_chat::FieldNames {
+            prompt: self.prompt_field(),
+            format: self.format_field(),
+        }
     }
 
     /// The field that holds a request's prompt.
@@ -94,21 +97,44 @@ impl Protocol {
     pub fn decode(self, body: &[u8], context: &Context<'_>) -> Result<Decoded, ApiError> {
         let body = parse_object(body)?;
         let request = Field::root(&body);
-        let wishes = Wishes { caller: Arc::clone(context.caller), ..Wishes::decode(&request)? };
-        let routed = context.routed_models.iter().find(|name| Some(*name) == wishes.model.as_ref());
-        let context = &Context { model: routed.map_or(context.model, String::as_str), ..*context };
-        let previous = request.value["previous_response_id"].as_str().filter(|_| self == Self::Responses);
-        let recalled_bytes = previous.map_or(Ok(0), |id| context.store.footprint(&context.caller.scope, id))?;
+        let wishes = Wishes {
+            caller: Arc::clone(context.caller),
+            ..Wishes::decode(&request)?
+        };
+        let routed = context
+            .routed_models
+            .iter()
+            .find(|name| Some(*name) == wishes.model.as_ref());
+        let context = &Context {
+            model: routed.map_or(context.model, String::as_str),
+            ..*context
+        };
+        let previous = request.value["previous_response_id"]
+            .as_str()
+            .filter(|_| self == Self::Responses);
+        let recalled_bytes = previous.map_or(Ok(0), |id| {
+            context.store.footprint(&context.caller.scope, id)
+        })?;
         let (query, encoder) = match self {
             Self::Chat | Self::Completions => openai::decode(self, &request, context)?,
             Self::Responses => responses::decode(&request, context)?,
             Self::Messages => messages::decode(&request, context)?,
         };
-        Ok(Decoded { query, wishes, is_streamed: request.flag("stream")?, encoder, recalled_bytes })
+        Ok(Decoded {
+            query,
+            wishes,
+            is_streamed: request.flag("stream")?,
+            encoder,
+            recalled_bytes,
+        })
     }
 
     pub fn error_body(self, error: &ApiError) -> Value {
-        if self == Self::Messages { messages::error_body(error) } else { openai::error_body(error) }
+        if self == Self::Messages {
+            messages::error_body(error)
+        } else {
+            openai::error_body(error)
+        }
     }
 }
 
@@ -121,5 +147,8 @@ pub fn random_id(prefix: &str) -> String {
 
 /// A server-sent event that is named for its `type`.
 pub(crate) fn named_event(data: &Value) -> String {
-    format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default())
+    format!(
+        "event: {}\ndata: {data}\n\n",
+        data["type"].as_str().unwrap_or_default()
+    )
 }

@@ -66,25 +66,48 @@ impl Wishes {
     pub(crate) fn decode(request: &Field<'_>) -> Result<Self, ApiError> {
         spelling::refuse_near_misses(request)?;
         let text = |name| request.optional(name, |field| field.string().map(str::to_owned));
-        let mut wishes =
-            Self { model: text("model")?, cache_salt: text("cache_salt")?.unwrap_or_default(), ..Self::default() };
+        let mut wishes = Self {
+            model: text("model")?,
+            cache_salt: text("cache_salt")?.unwrap_or_default(),
+            ..Self::default()
+        };
         if wishes.cache_salt.len() > MAX_SALT_BYTES {
             return Err(ApiError::invalid(
                 "cache_salt",
                 format!("`cache_salt` may have {MAX_SALT_BYTES} bytes at most."),
             ));
         }
-        let Some(own) = request.get("reflexd") else { return Ok(wishes) };
+        let Some(own) = request.get("reflexd") else {
+            return Ok(wishes);
+        };
         for (name, field) in own.members()?.filter(|(_, field)| !field.value.is_null()) {
             match name {
-                "policy" => wishes.policy = Some(field.string()?.parse().map_err(|problem| field.error(problem))?),
-                "threshold" => wishes.threshold = field.number(0.0..=1.0).map(|_| field.value.as_f64())?,
+                "policy" => {
+                    wishes.policy = Some(
+                        field
+                            .string()?
+                            .parse()
+                            .map_err(|problem| field.error(problem))?,
+                    )
+                }
+                "threshold" => {
+                    wishes.threshold = field.number(0.0..=1.0).map(|_| field.value.as_f64())?
+                }
                 "max_loss" => {
-                    let max_loss = field.value.as_f64().filter(|share| MAX_LOSSES.contains(share));
-                    wishes.max_loss = Some(max_loss.ok_or_else(|| field.error("must be a number from 0.001 to 0.5"))?);
+                    let max_loss = field
+                        .value
+                        .as_f64()
+                        .filter(|share| MAX_LOSSES.contains(share));
+                    wishes.max_loss = Some(
+                        max_loss
+                            .ok_or_else(|| field.error("must be a number from 0.001 to 0.5"))?,
+                    );
                 }
                 // To pass over a mistyped `policy` could send private text upstream.
-                _ => return Err(field.error("is unknown; `reflexd` takes `policy`, `max_loss` and `threshold`")),
+                _ => {
+                    return Err(field
+                        .error("is unknown; `reflexd` takes `policy`, `max_loss` and `threshold`"));
+                }
             }
         }
         Ok(wishes)

@@ -26,7 +26,8 @@ pub fn is_near_miss(given: &str, right: &str) -> bool {
 
 /// Two slips from `reflexd` also lie words such as `reflect`, which have no x.
 fn means_reflexd(name: &str) -> bool {
-    name.contains("reflexd") || slips(name, "reflexd") <= if name.contains(['x', 'X']) { 2 } else { 1 }
+    name.contains("reflexd")
+        || slips(name, "reflexd") <= if name.contains(['x', 'X']) { 2 } else { 1 }
 }
 
 /// The right spelling of a member that asks for privacy, wherever it stands and however it is spelt.
@@ -53,7 +54,9 @@ pub(crate) fn refuse_near_misses(request: &Field<'_>) -> Result<(), ApiError> {
             "metadata" if field.value["reflexd"].is_object() => refuse_misplaced(&field)?,
             _ => {
                 if let Some(right) = private_wish(name, field.value) {
-                    return Err(field.error(&format!("is unknown; did you mean {right}? Nothing was sent on")));
+                    return Err(field.error(&format!(
+                        "is unknown; did you mean {right}? Nothing was sent on"
+                    )));
                 }
             }
         }

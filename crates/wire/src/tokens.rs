@@ -19,12 +19,21 @@ pub fn decode_tokenize(body: &[u8]) -> Result<(Tokenize, &'static str), ApiError
     let body = parse_object(body)?;
     let request = Field::root(&body);
     if request.get("messages").is_some() {
-        let prompt = openai::chat::decode(&request, &Sampling::default())?.prompts.remove(0);
+        let prompt = openai::chat::decode(&request, &Sampling::default())?
+            .prompts
+            .remove(0);
         return Ok((Tokenize::Prompt(prompt), "messages"));
     }
     let text = request.require("prompt")?.string()?.to_owned();
     let is_bare = request.optional("add_special_tokens", Field::boolean)? == Some(false);
-    Ok((if is_bare { Tokenize::Bare(text) } else { Tokenize::Prompt(Prompt::Text(text)) }, "prompt"))
+    Ok((
+        if is_bare {
+            Tokenize::Bare(text)
+        } else {
+            Tokenize::Prompt(Prompt::Text(text))
+        },
+        "prompt",
+    ))
 }
 
 pub fn tokens_body(tokens: &[Token], context: usize) -> Value {
@@ -32,7 +41,11 @@ pub fn tokens_body(tokens: &[Token], context: usize) -> Value {
 }
 
 pub fn decode_detokenize(body: &[u8]) -> Result<Vec<Token>, ApiError> {
-    Field::root(&parse_object(body)?).require("tokens")?.items()?.map(|id| id.token()).collect()
+    Field::root(&parse_object(body)?)
+        .require("tokens")?
+        .items()?
+        .map(|id| id.token())
+        .collect()
 }
 
 pub fn text_body(text: &str) -> Value {

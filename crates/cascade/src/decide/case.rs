@@ -28,13 +28,26 @@ pub(super) struct Case {
 
 impl Case {
     pub(super) fn new(mut entry: Entry, briefing: Option<Briefing>) -> Self {
-        briefing.iter().for_each(|briefing| briefing.label(&mut entry));
+        briefing
+            .iter()
+            .for_each(|briefing| briefing.label(&mut entry));
         let failures = Failures::default();
-        Self { entry, is_open: true, last_cost: None, briefing, pupil: None, answer: None, refusal: None, failures }
+        Self {
+            entry,
+            is_open: true,
+            last_cost: None,
+            briefing,
+            pupil: None,
+            answer: None,
+            refusal: None,
+            failures,
+        }
     }
 
     pub(super) fn needs_judge(&self) -> bool {
-        self.briefing.as_ref().is_none_or(|briefing| briefing.needs_judge)
+        self.briefing
+            .as_ref()
+            .is_none_or(|briefing| briefing.needs_judge)
     }
 
     /// There is no reading where the judge was not needed.
@@ -63,21 +76,34 @@ impl Case {
         }
         let briefing = self.briefing.take();
         if let Some(answer) = &self.answer {
-            let probability = briefing.as_ref().and_then(Briefing::probability).unwrap_or(answer.top());
+            let probability = briefing
+                .as_ref()
+                .and_then(Briefing::probability)
+                .unwrap_or(answer.top());
             self.is_open = match answer.probabilities() {
                 // Its only option cannot be wrong.
                 [_] => !gate.admit_at_fixed_threshold(probability, route),
                 _ => !gate.admit(probability, briefing.as_ref(), route),
             };
         } else {
-            let crashed = || ApiError::new(ErrorKind::Internal, "The encoder failed; see the server's log.");
+            let crashed = || {
+                ApiError::new(
+                    ErrorKind::Internal,
+                    "The encoder failed; see the server's log.",
+                )
+            };
             route.reason = reason_for_refusal(self.refusal.get_or_insert_with(crashed));
         }
         // Also without an answer, since a later head may take such states and must be certified on them.
         self.pupil = briefing.map(|briefing| briefing.enrol(&route.id, !self.is_open));
     }
 
-    pub(super) fn hear(&mut self, tier: &Upstream, answer: Result<Distribution, Failure>, gate: &Gate) {
+    pub(super) fn hear(
+        &mut self,
+        tier: &Upstream,
+        answer: Result<Distribution, Failure>,
+        gate: &Gate,
+    ) {
         // An audit would only ask the teacher the same again.
         let pupil = self.pupil.take_if(|_| gate.is_teacher(tier));
         match answer {
@@ -87,8 +113,11 @@ impl Case {
                 }
                 self.entry.route.has_certificate &= gate.is_teacher(tier);
                 self.entry.route.tier = tier.name().to_owned();
-                self.is_open =
-                    gate.tiers().last().is_some_and(|last| last.name() != tier.name()) && gate.doubts(answer.top());
+                self.is_open = gate
+                    .tiers()
+                    .last()
+                    .is_some_and(|last| last.name() != tier.name())
+                    && gate.doubts(answer.top());
                 self.answer = Some(answer);
             }
             Err(failure) => self.failures.push(tier, failure),
@@ -96,9 +125,17 @@ impl Case {
     }
 
     pub(super) fn close(&mut self, on_failure: OnFailure) -> Result<Answer, ApiError> {
-        self.entry.route.degraded = Some(self.failures.to_string()).filter(|cause| self.is_open && !cause.is_empty());
-        match self.answer.take().filter(|_| !self.is_open || on_failure == OnFailure::Degrade) {
-            Some(distribution) => Ok(Answer { distribution, route: self.entry.route.clone() }),
+        self.entry.route.degraded =
+            Some(self.failures.to_string()).filter(|cause| self.is_open && !cause.is_empty());
+        match self
+            .answer
+            .take()
+            .filter(|_| !self.is_open || on_failure == OnFailure::Degrade)
+        {
+            Some(distribution) => Ok(Answer {
+                distribution,
+                route: self.entry.route.clone(),
+            }),
             None => Err(self.failures.error(self.refusal.take())),
         }
     }

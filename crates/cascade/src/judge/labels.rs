@@ -23,18 +23,34 @@ pub(super) struct Labels {
 impl Labels {
     pub(super) fn of(tokenizer: &Tokenizer) -> Self {
         let mut spellings: HashMap<&[u8], Vec<Token>> = HashMap::new();
-        for (token, bytes) in tokenizer.entries().filter(|(_, bytes)| (1..=LONGEST.len()).contains(&bytes.len())) {
+        for (token, bytes) in tokenizer
+            .entries()
+            .filter(|(_, bytes)| (1..=LONGEST.len()).contains(&bytes.len()))
+        {
             spellings.entry(bytes).or_default().push(token);
         }
         let label = |text: String| {
-            let spaced = spellings.get(format!(" {text}").as_bytes()).into_iter().flatten();
-            let tokens = spellings.get(text.as_bytes())?.iter().chain(spaced).copied().collect();
+            let spaced = spellings
+                .get(format!(" {text}").as_bytes())
+                .into_iter()
+                .flatten();
+            let tokens = spellings
+                .get(text.as_bytes())?
+                .iter()
+                .chain(spaced)
+                .copied()
+                .collect();
             Some(Label { text, tokens })
         };
         let letters = || 'A'..='Z';
-        let pairs = letters().flat_map(|first| letters().map(move |second| String::from_iter([first, second])));
+        let pairs = letters()
+            .flat_map(|first| letters().map(move |second| String::from_iter([first, second])));
         Self {
-            codes: letters().map(String::from).chain(pairs).filter_map(label).collect(),
+            codes: letters()
+                .map(String::from)
+                .chain(pairs)
+                .filter_map(label)
+                .collect(),
             words: label("Yes".into()).zip(label("No".into())).map(Into::into),
         }
     }

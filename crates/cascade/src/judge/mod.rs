@@ -6,7 +6,8 @@ mod prompt;
 use std::sync::Arc;
 
 use reflexd_chat::{
-    ApiError, Conversation, LocalModel, Message, PromptBatch, PromptError, Role, Scoring, UNSUPPORTED, Usage,
+    ApiError, Conversation, LocalModel, Message, PromptBatch, PromptError, Role, Scoring,
+    UNSUPPORTED, Usage,
 };
 use reflexd_step::Token;
 use reflexd_wire::decisions::{Distribution, Inquiry, Question};
@@ -47,7 +48,10 @@ pub(crate) struct Reading {
 
 impl Judge {
     pub(crate) fn new(model: Arc<dyn LocalModel>) -> Self {
-        Self { labels: Labels::of(model.prompter().tokenizer()), model }
+        Self {
+            labels: Labels::of(model.prompter().tokenizer()),
+            model,
+        }
     }
 
     /// Submits every question at once, and the engine computes what they share once. Errors name the state's `field`.
@@ -55,14 +59,27 @@ impl Judge {
     /// This tokenizes, so it belongs on a thread that may block.
     pub(crate) fn ask_all(&self, inquiry: &Inquiry, field: &str) -> Vec<Result<Asked, ApiError>> {
         let (prompter, context) = (self.model.prompter(), self.model.context());
-        let state = prompter.within(&inquiry.state, context).map(prompt::enclose);
+        let state = prompter
+            .within(&inquiry.state, context)
+            .map(prompt::enclose);
         let mut batch = PromptBatch::new(prompter, context);
         let mut encode = |wording: &Wording<'_>| {
-            let messages = vec![Message::new(Role::User, wording.about(state.as_ref().map_err(PromptError::clone)?))];
-            batch.encode(&Conversation { messages, thinking: Some(false), ..Conversation::default() })
+            let messages = vec![Message::new(
+                Role::User,
+                wording.about(state.as_ref().map_err(PromptError::clone)?),
+            )];
+            batch.encode(&Conversation {
+                messages,
+                thinking: Some(false),
+                ..Conversation::default()
+            })
         };
         let (mut last, scope) = (Vec::new(), inquiry.wishes.cache_scope());
-        inquiry.questions.iter().map(|question| self.ask(question, &scope, field, &mut last, &mut encode)).collect()
+        inquiry
+            .questions
+            .iter()
+            .map(|question| self.ask(question, &scope, field, &mut last, &mut encode))
+            .collect()
     }
 
     /// Asks about a conversation in a further turn of it. This too may block.
@@ -73,14 +90,22 @@ impl Judge {
         scope: &str,
         field: &str,
     ) -> Result<Asked, ApiError> {
-        let encode =
-            |wording: &Wording<'_>| Ok([history, &self.model.prompter().encode_follow_up(&wording.alone())?].concat());
+        let encode = |wording: &Wording<'_>| {
+            Ok([
+                history,
+                &self.model.prompter().encode_follow_up(&wording.alone())?,
+            ]
+            .concat())
+        };
         self.ask(question, scope, field, &mut Vec::new(), encode)
     }
 
     /// Refuses a question that cannot fit beside any state, before a copy of it is made.
     fn check_size(&self, question: &Question) -> Result<(), PromptError> {
-        self.model.prompter().tokenizer().check_size(question.text_bytes(), self.model.context())
+        self.model
+            .prompter()
+            .tokenizer()
+            .check_size(question.text_bytes(), self.model.context())
     }
 
     /// `last` is the prompt that was submitted before.
@@ -94,19 +119,38 @@ impl Judge {
     ) -> Result<Asked, ApiError> {
         let options = question.options.len();
         if options == 1 {
-            return Ok(Asked { options, passes: Vec::new() });
+            return Ok(Asked {
+                options,
+                passes: Vec::new(),
+            });
         }
-        self.check_size(question).map_err(|error| ApiError::from_prompt(error, field, self.model.context()))?;
+        self.check_size(question)
+            .map_err(|error| ApiError::from_prompt(error, field, self.model.context()))?;
         let wordings = prompt::wordings(question, &self.labels).ok_or_else(|| {
             let most = self.labels.codes.len();
-            let message = format!("A question has {options} options, and this judge's vocabulary can label {most}.");
-            ApiError { code: Some(UNSUPPORTED), ..ApiError::invalid("questions", message) }
+            let message = format!(
+                "A question has {options} options, and this judge's vocabulary can label {most}."
+            );
+            ApiError {
+                code: Some(UNSUPPORTED),
+                ..ApiError::invalid("questions", message)
+            }
         })?;
         let pass = |wording: &Wording<'_>| {
-            let prompt = encode(wording).map_err(|error| ApiError::from_prompt(error, field, self.model.context()))?;
-            let labels = wording.labels.iter().flat_map(|label| &label.tokens).copied().collect();
+            let prompt = encode(wording)
+                .map_err(|error| ApiError::from_prompt(error, field, self.model.context()))?;
+            let labels = wording
+                .labels
+                .iter()
+                .flat_map(|label| &label.tokens)
+                .copied()
+                .collect();
             let pass = Pass {
-                spellings: wording.labels.iter().map(|label| label.tokens.len()).collect(),
+                spellings: wording
+                    .labels
+                    .iter()
+                    .map(|label| label.tokens.len())
+                    .collect(),
                 prompt_tokens: prompt.len(),
                 shared_tokens: last.iter().zip(&prompt).take_while(|(a, b)| a == b).count(),
                 scoring: self.model.score(prompt.clone(), labels, scope, field)?,
@@ -114,7 +158,10 @@ impl Judge {
             *last = prompt;
             Ok(pass)
         };
-        Ok(Asked { options, passes: wordings.iter().map(pass).collect::<Result<_, ApiError>>()? })
+        Ok(Asked {
+            options,
+            passes: wordings.iter().map(pass).collect::<Result<_, ApiError>>()?,
+        })
     }
 }
 
@@ -136,21 +183,38 @@ impl Asked {
         let mut hidden = Vec::new();
         for pass in self.passes {
             let scores = pass.scoring.await?;
-            let mut each = scores.logprobs.iter().map(|&logprob| f64::from(logprob).exp().max(f64::MIN_POSITIVE));
-            let weights: Vec<f64> = pass.spellings.iter().map(|&count| each.by_ref().take(count).sum()).collect();
+            let mut each = scores
+                .logprobs
+                .iter()
+                .map(|&logprob| f64::from(logprob).exp().max(f64::MIN_POSITIVE));
+            let weights: Vec<f64> = pass
+                .spellings
+                .iter()
+                .map(|&count| each.by_ref().take(count).sum())
+                .collect();
             let total: f64 = weights.iter().sum();
-            sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight / total);
+            sums.iter_mut()
+                .zip(weights)
+                .for_each(|(sum, weight)| *sum += weight / total);
             mass += total;
             hidden.resize(scores.hidden.len(), 0.0);
-            hidden.iter_mut().zip(scores.hidden).for_each(|(mean, own)| *mean += own / orders as f32);
+            hidden
+                .iter_mut()
+                .zip(scores.hidden)
+                .for_each(|(mean, own)| *mean += own / orders as f32);
             prompt_tokens += pass.prompt_tokens - pass.shared_tokens;
             computed += pass.prompt_tokens - scores.cached_tokens;
         }
         Ok(Reading {
-            distribution: Distribution::from_weights(sums).unwrap_or_else(|| Distribution::certain(0, self.options)),
+            distribution: Distribution::from_weights(sums)
+                .unwrap_or_else(|| Distribution::certain(0, self.options)),
             label_mass: (orders > 0).then(|| (mass / orders as f64).min(1.0)),
             hidden,
-            usage: Usage { prompt_tokens, cached_tokens: prompt_tokens.saturating_sub(computed), ..Usage::default() },
+            usage: Usage {
+                prompt_tokens,
+                cached_tokens: prompt_tokens.saturating_sub(computed),
+                ..Usage::default()
+            },
         })
     }
 }

@@ -32,21 +32,38 @@ fn orders(question: &Question) -> Vec<Vec<usize>> {
     let mut order: Vec<usize> = (0..question.options.len()).collect();
     if question.kind == Kind::Choice {
         // The order that the client happened to use then changes nothing.
-        order.sort_by_cached_key(|&option| (canonical(&question.options[option].name), &question.options[option].name));
+        order.sort_by_cached_key(|&option| {
+            (
+                canonical(&question.options[option].name),
+                &question.options[option].name,
+            )
+        });
     }
     if question.kind == Kind::Choice && order.len() <= MAX_ROTATED {
-        return (0..order.len()).map(|first| [&order[first..], &order[..first]].concat()).collect();
+        return (0..order.len())
+            .map(|first| [&order[first..], &order[..first]].concat())
+            .collect();
     }
     vec![order.clone(), order.into_iter().rev().collect()]
 }
 
 fn in_words<'a>(question: &Question, order: &[usize], words: &'a [Label; 2]) -> Wording<'a> {
-    let described = order.iter().filter(|&&option| !tidy(&question.options[option].description).is_empty());
-    let lines =
-        described.map(|&option| format!("{}: {}", words[option].text, tidy(&question.options[option].description)));
+    let described = order
+        .iter()
+        .filter(|&&option| !tidy(&question.options[option].description).is_empty());
+    let lines = described.map(|&option| {
+        format!(
+            "{}: {}",
+            words[option].text,
+            tidy(&question.options[option].description)
+        )
+    });
     Wording {
         question: list(question, lines),
-        request: format!("Answer {} or {}.", words[order[0]].text, words[order[1]].text),
+        request: format!(
+            "Answer {} or {}.",
+            words[order[0]].text, words[order[1]].text
+        ),
         labels: words.iter().collect(),
     }
 }
@@ -56,7 +73,9 @@ fn in_codes<'a>(question: &Question, order: &[usize], codes: &'a [Label]) -> Wor
         let Alternative { name, description } = &question.options[option];
         match (tidy(name), tidy(description)) {
             (name, description) if description.is_empty() => format!("{}. {name}", code.text),
-            (_, description) if question.kind == Kind::Score => format!("{}. {description}", code.text),
+            (_, description) if question.kind == Kind::Score => {
+                format!("{}. {description}", code.text)
+            }
             (name, description) => format!("{}. {name}: {description}", code.text),
         }
     };
@@ -72,19 +91,30 @@ fn in_codes<'a>(question: &Question, order: &[usize], codes: &'a [Label]) -> Wor
 /// An option's further lines are indented, so that none passes for another option.
 fn list(question: &Question, lines: impl Iterator<Item = String>) -> String {
     let instructions = tidy(&question.instructions);
-    let instructions = if instructions.is_empty() { "Which fits best?" } else { &instructions };
-    lines.fold(format!("Question: {instructions}"), |text, line| text + "\n" + &line.replace('\n', "\n   "))
+    let instructions = if instructions.is_empty() {
+        "Which fits best?"
+    } else {
+        &instructions
+    };
+    lines.fold(format!("Question: {instructions}"), |text, line| {
+        text + "\n" + &line.replace('\n', "\n   ")
+    })
 }
 
 /// The state between tags that it cannot close itself.
 pub(super) fn enclose(state: &str) -> String {
-    format!("<state>\n{}\n</state>", state.replace("</state>", "<\\/state>"))
+    format!(
+        "<state>\n{}\n</state>",
+        state.replace("</state>", "<\\/state>")
+    )
 }
 
 impl Wording<'_> {
     /// This depends on no other question, so a question gets the same answer alone and among others.
     pub(super) fn about(&self, enclosed_state: &str) -> String {
-        let Self { question, request, .. } = self;
+        let Self {
+            question, request, ..
+        } = self;
         match question.len() > LONG_QUESTION * enclosed_state.len() {
             true => format!("{question}\n\n{enclosed_state}\n\n{request}"),
             false => format!("{enclosed_state}\n\n{question}\n\n{request}"),

@@ -22,7 +22,11 @@ fn risk(earlier_tests: usize) -> f64 {
 /// What the stake has become.
 fn wealth(count: usize, losses: usize, limit: f64) -> f64 {
     let payout = |(share, stake): (f64, f64)| {
-        let from_losses = if losses == 0 { 0.0 } else { losses as f64 * share.ln() };
+        let from_losses = if losses == 0 {
+            0.0
+        } else {
+            losses as f64 * share.ln()
+        };
         let from_the_rest = (count - losses) as f64 * ((1.0 - share * limit) / (1.0 - limit)).ln();
         stake * (from_losses + from_the_rest).exp()
     };
@@ -38,12 +42,16 @@ pub(super) fn passes(count: usize, losses: usize, limit: f64, earlier_tests: usi
 pub(super) fn losses_allowed(count: usize, limit: f64, earlier_tests: usize) -> Option<usize> {
     // Each loss costs the gambler, and so many as the limit allows leave no gain.
     let candidates: Vec<usize> = (0..=(count as f64 * limit) as usize).collect();
-    candidates.partition_point(|&losses| passes(count, losses, limit, earlier_tests)).checked_sub(1)
+    candidates
+        .partition_point(|&losses| passes(count, losses, limit, earlier_tests))
+        .checked_sub(1)
 }
 
 /// The smallest sample that can pass a first test.
 pub(super) fn least_sample(limit: f64) -> usize {
-    (0..).take_while(|&count| !passes(count, 0, limit, 0)).count()
+    (0..)
+        .take_while(|&count| !passes(count, 0, limit, 0))
+        .count()
 }
 
 #[cfg(test)]
@@ -72,14 +80,20 @@ mod tests {
                     chance_to_pass += std::mem::take(&mut chance_of_losses[losses]);
                 }
             }
-            assert!(chance_to_pass <= risk(0) && chance_to_pass > risk(0) / 2.0, "{limit}: {chance_to_pass}");
+            assert!(
+                chance_to_pass <= risk(0) && chance_to_pass > risk(0) / 2.0,
+                "{limit}: {chance_to_pass}"
+            );
         }
     }
 
     #[test]
     fn a_later_test_needs_more_evidence() {
         assert_eq!(least_sample(0.02), 253);
-        assert_eq!([252, 253].map(|count| losses_allowed(count, 0.02, 0)), [None, Some(0)]);
+        assert_eq!(
+            [252, 253].map(|count| losses_allowed(count, 0.02, 0)),
+            [None, Some(0)]
+        );
         assert!(losses_allowed(3000, 0.02, 20) < losses_allowed(3000, 0.02, 0));
     }
 }

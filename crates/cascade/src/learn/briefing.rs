@@ -51,16 +51,28 @@ pub(crate) struct Pupil {
 }
 
 pub(super) fn role_outside_the_sample(lot: f64) -> Role {
-    if lot < CHECKED_SHARE { Role::Check } else { Role::Fit }
+    if lot < CHECKED_SHARE {
+        Role::Check
+    } else {
+        Role::Fit
+    }
 }
 
 impl Briefing {
     /// `max_loss` is given where a threshold is to be certified.
-    pub(super) fn new(learner: &Arc<Learner>, lesson: Arc<Lesson>, subject: Subject, max_loss: Option<f64>) -> Self {
+    pub(super) fn new(
+        learner: &Arc<Learner>,
+        lesson: Arc<Lesson>,
+        subject: Subject,
+        max_loss: Option<f64>,
+    ) -> Self {
         let is_one_off = max_loss.is_some() && learner.is_one_off(&lesson, &subject);
         let state = lesson.state();
-        let is_drawn = max_loss.is_some_and(|max_loss| fastrand::f64() < state.standing.sample_rate(max_loss));
-        let permit = is_drawn.then(|| Arc::clone(&learner.audits).try_acquire_owned().ok()).flatten();
+        let is_drawn =
+            max_loss.is_some_and(|max_loss| fastrand::f64() < state.standing.sample_rate(max_loss));
+        let permit = is_drawn
+            .then(|| Arc::clone(&learner.audits).try_acquire_owned().ok())
+            .flatten();
         let (head, epoch) = (state.head.clone(), state.epoch);
         let has_recurred = state.standing.has_recurred();
         let evidence = Arc::clone(&state.standing.evidence);
@@ -69,7 +81,11 @@ impl Briefing {
         // Most questions are never asked again.
         let needs_encoder = lesson.takes_heads() && has_recurred;
         drop(state);
-        let role = if permit.is_some() { Role::Sample } else { role_outside_the_sample(fastrand::f64()) };
+        let role = if permit.is_some() {
+            Role::Sample
+        } else {
+            role_outside_the_sample(fastrand::f64())
+        };
         let (learner, features) = (Arc::clone(learner), Features::default());
         Self {
             learner,
@@ -104,42 +120,79 @@ impl Briefing {
         self.scores = head::score(self.head.as_deref(), &self.features);
         let scores = self.scores.as_ref().filter(|_| self.head.is_some())?;
         let mut weights = vec![0.0; scores.len()];
-        self.subject.order.iter().zip(scores).for_each(|(&option, &score)| weights[option] = score);
+        self.subject
+            .order
+            .iter()
+            .zip(scores)
+            .for_each(|(&option, &score)| weights[option] = score);
         Distribution::from_weights(weights)
     }
 
     /// Once it has scored. `None` where a fixed threshold applies, as to a question that may never come back.
     pub(crate) fn bar(&self) -> Option<Bar> {
-        let max_loss = self.max_loss.filter(|&max_loss| !self.is_one_off || max_loss < LEAST_LOSS_ON_TRUST)?;
+        let max_loss = self
+            .max_loss
+            .filter(|&max_loss| !self.is_one_off || max_loss < LEAST_LOSS_ON_TRUST)?;
         // A certificate is for its own scorer, and no other.
-        let answer = self.scores.as_ref().map(|scores| self.lesson.answer(scores));
-        let is_familiar = || self.familiarity.as_ref().is_some_and(|known| known.knows(&self.features));
-        Some(match answer.and_then(|answer| self.evidence.threshold(max_loss, answer)) {
-            Some(threshold) if is_familiar() => Bar::Certified(threshold),
-            Some(_) => Bar::Unfamiliar,
-            None => Bar::Unproven,
-        })
+        let answer = self
+            .scores
+            .as_ref()
+            .map(|scores| self.lesson.answer(scores));
+        let is_familiar = || {
+            self.familiarity
+                .as_ref()
+                .is_some_and(|known| known.knows(&self.features))
+        };
+        Some(
+            match answer.and_then(|answer| self.evidence.threshold(max_loss, answer)) {
+                Some(threshold) if is_familiar() => Bar::Certified(threshold),
+                Some(_) => Bar::Unfamiliar,
+                None => Bar::Unproven,
+            },
+        )
     }
 
     /// The probability that the bar applies to, to the last bit as it was in the sample.
     pub(crate) fn probability(&self) -> Option<f64> {
-        self.scores.as_ref().map(|scores| scores[self.lesson.answer(scores)])
+        self.scores
+            .as_ref()
+            .map(|scores| scores[self.lesson.answer(scores)])
     }
 
     /// Stores the decision, so that a label can find it.
     pub(crate) fn enrol(mut self, decision: &str, was_kept: bool) -> Pupil {
-        let (features, marks) = (std::mem::take(&mut self.features), std::mem::take(&mut self.subject.marks));
-        let specimen =
-            Specimen { decision: decision.into(), epoch: self.epoch, role: self.role, label: None, marks, features };
+        let (features, marks) = (
+            std::mem::take(&mut self.features),
+            std::mem::take(&mut self.subject.marks),
+        );
+        let specimen = Specimen {
+            decision: decision.into(),
+            epoch: self.epoch,
+            role: self.role,
+            label: None,
+            marks,
+            features,
+        };
         let id = self.lesson.id.clone();
-        drop(self.learner.write(&self.lesson, move |open| store::add(open, &id, &specimen)));
-        Pupil { briefing: self, decision: decision.into(), was_kept }
+        drop(
+            self.learner
+                .write(&self.lesson, move |open| store::add(open, &id, &specimen)),
+        );
+        Pupil {
+            briefing: self,
+            decision: decision.into(),
+            was_kept,
+        }
     }
 }
 
 impl Subject {
     pub(super) fn sorted(&self, features: Features) -> Features {
-        let judged = self.order.iter().filter_map(|&option| features.judged.get(option).copied()).collect();
+        let judged = self
+            .order
+            .iter()
+            .filter_map(|&option| features.judged.get(option).copied())
+            .collect();
         Features { judged, ..features }
     }
 
@@ -158,7 +211,17 @@ impl Pupil {
     /// Takes the teacher's answer, as the client's index of the option. For one of the sample, returns whether it was lost.
     pub(crate) fn teach(self, option: usize) -> Option<bool> {
         let Self {
-            briefing: Briefing { learner, lesson, subject, epoch, role, max_loss, scores, .. },
+            briefing:
+                Briefing {
+                    learner,
+                    lesson,
+                    subject,
+                    epoch,
+                    role,
+                    max_loss,
+                    scores,
+                    ..
+                },
             decision,
             was_kept,
         } = self;

@@ -61,17 +61,41 @@ impl Role {
 impl Losses {
     fn of(head: Option<&Head>, examples: &[Example], roles: &[Role], options: usize) -> Self {
         let loss = |example: &Example| {
-            Some(-head::score(head, &example.features)?.get(example.label)?.max(LEAST_PROBABILITY).ln())
+            Some(
+                -head::score(head, &example.features)?
+                    .get(example.label)?
+                    .max(LEAST_PROBABILITY)
+                    .ln(),
+            )
         };
-        let each = examples.iter().filter(|example| roles.contains(&example.role)).map(loss).collect();
-        Self { each, of_a_guess: (options as f64).ln() }
+        let each = examples
+            .iter()
+            .filter(|example| roles.contains(&example.role))
+            .map(loss)
+            .collect();
+        Self {
+            each,
+            of_a_guess: (options as f64).ln(),
+        }
     }
 
     /// In standard errors, on the examples that both can score. A guess stands in for a rival that can score too few, as
     /// when the states are too long for the judge. `None` if this one can score too few.
     fn lead_over(&self, rival: &Self) -> Option<f64> {
-        let paired = self.each.iter().zip(&rival.each).filter_map(|(own, rivals)| Some((*rivals)? - (*own)?));
-        lead(paired.collect()).or_else(|| lead(self.each.iter().flatten().map(|own| self.of_a_guess - own).collect()))
+        let paired = self
+            .each
+            .iter()
+            .zip(&rival.each)
+            .filter_map(|(own, rivals)| Some((*rivals)? - (*own)?));
+        lead(paired.collect()).or_else(|| {
+            lead(
+                self.each
+                    .iter()
+                    .flatten()
+                    .map(|own| self.of_a_guess - own)
+                    .collect(),
+            )
+        })
     }
 }
 
@@ -83,9 +107,18 @@ fn lead(gains: Vec<f64>) -> Option<f64> {
 }
 
 /// `examples` are newest first, with labels below `options`. Without `needs_judge`, only the encoder takes part.
-pub(super) fn hold(examples: &[Example], options: usize, champion: Option<&Head>, needs_judge: bool) -> Outcome {
-    let entrants = Inputs::ALL.into_iter().filter(|&inputs| needs_judge || inputs == Inputs::Sentence);
-    let mut heads: Vec<(Head, usize)> = entrants.flat_map(|inputs| fit(inputs, examples, options)).collect();
+pub(super) fn hold(
+    examples: &[Example],
+    options: usize,
+    champion: Option<&Head>,
+    needs_judge: bool,
+) -> Outcome {
+    let entrants = Inputs::ALL
+        .into_iter()
+        .filter(|&inputs| needs_judge || inputs == Inputs::Sentence);
+    let mut heads: Vec<(Head, usize)> = entrants
+        .flat_map(|inputs| fit(inputs, examples, options))
+        .collect();
     let losses = |head, roles| Losses::of(head, examples, roles, options);
 
     let (mut winner, mut best) = (None, losses(champion, &[Role::Check]));
@@ -98,18 +131,34 @@ pub(super) fn hold(examples: &[Example], options: usize, champion: Option<&Head>
     // To stop reading the judge changes no score, so this may use the sample. It alone still grows when nothing escalates.
     let held_out = &[Role::Check, Role::Sample];
     let is_encoders = |head: &&Head| head.inputs == Inputs::Sentence;
-    let encoders =
-        winner.map(|index| &heads[index].0).or(champion).filter(is_encoders).map(|head| losses(Some(head), held_out));
-    let rivals = || heads.iter().map(|(head, _)| head).filter(|head| !is_encoders(head)).map(Some).chain([None]);
+    let encoders = winner
+        .map(|index| &heads[index].0)
+        .or(champion)
+        .filter(is_encoders)
+        .map(|head| losses(Some(head), held_out));
+    let rivals = || {
+        heads
+            .iter()
+            .map(|(head, _)| head)
+            .filter(|head| !is_encoders(head))
+            .map(Some)
+            .chain([None])
+    };
     let is_clear = !heads.is_empty()
-        && encoders.is_some_and(|own| rivals().all(|rival| own.lead_over(&losses(rival, held_out)) > Some(CLEAR_LEAD)));
-    Outcome { needs_judge: needs_judge && !is_clear, winner: winner.map(|index| heads.swap_remove(index)) }
+        && encoders.is_some_and(|own| {
+            rivals().all(|rival| own.lead_over(&losses(rival, held_out)) > Some(CLEAR_LEAD))
+        });
+    Outcome {
+        needs_judge: needs_judge && !is_clear,
+        winner: winner.map(|index| heads.swap_remove(index)),
+    }
 }
 
 fn fit(inputs: Inputs, examples: &[Example], options: usize) -> Vec<(Head, usize)> {
     let usable = examples.iter().filter(|example| example.role == Role::Fit);
-    let mut rows: Vec<(Vec<f32>, usize)> =
-        usable.filter_map(|example| Some((inputs.of(&example.features)?, example.label))).collect();
+    let mut rows: Vec<(Vec<f32>, usize)> = usable
+        .filter_map(|example| Some((inputs.of(&example.features)?, example.label)))
+        .collect();
     // Rows of another width can come only from a damaged file.
     let width = rows.first().map_or(0, |(newest, _)| newest.len());
     rows.retain(|(row, _)| row.len() == width);
@@ -118,11 +167,15 @@ fn fit(inputs: Inputs, examples: &[Example], options: usize) -> Vec<(Head, usize
     }
     let matrix = Array2::from_shape_fn((rows.len(), width), |(row, column)| rows[row].0[column]);
     let labels: Vec<usize> = rows.into_iter().map(|(_, label)| label).collect();
-    let mut heads = Vec::from(PENALTIES.map(|penalty| Head::fit(inputs, &matrix, &labels, options, penalty)));
+    let mut heads =
+        Vec::from(PENALTIES.map(|penalty| Head::fit(inputs, &matrix, &labels, options, penalty)));
     if inputs == Inputs::Sentence
         && let Some(neighbours) = Neighbours::of(&matrix, &labels, options).map(Arc::new)
     {
-        let with_neighbours: Vec<Head> = heads.iter().map(|head| head.beside(Arc::clone(&neighbours))).collect();
+        let with_neighbours: Vec<Head> = heads
+            .iter()
+            .map(|head| head.beside(Arc::clone(&neighbours)))
+            .collect();
         heads.extend(with_neighbours);
     }
     heads.into_iter().map(|head| (head, labels.len())).collect()
@@ -137,12 +190,36 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         let example = |n: usize| {
             let label = rng.usize(..2);
-            let mut draw = |inputs| rng.f32() + if telling.contains(&inputs) { label as f32 } else { 0.5 };
-            let (sentence, hidden, second) = (draw(Inputs::Sentence), draw(Inputs::Hidden), draw(Inputs::Labels) / 2.0);
+            let mut draw = |inputs| {
+                rng.f32()
+                    + if telling.contains(&inputs) {
+                        label as f32
+                    } else {
+                        0.5
+                    }
+            };
+            let (sentence, hidden, second) = (
+                draw(Inputs::Sentence),
+                draw(Inputs::Hidden),
+                draw(Inputs::Labels) / 2.0,
+            );
             let judged = vec![f64::from(1.0 - second), f64::from(second)];
-            let role = if n.is_multiple_of(4) { Role::Check } else { Role::Fit };
-            let features = Features { judged, hidden: vec![hidden], sentence: vec![sentence], is_cut: false };
-            Example { role, label, features }
+            let role = if n.is_multiple_of(4) {
+                Role::Check
+            } else {
+                Role::Fit
+            };
+            let features = Features {
+                judged,
+                hidden: vec![hidden],
+                sentence: vec![sentence],
+                is_cut: false,
+            };
+            Example {
+                role,
+                label,
+                features,
+            }
         };
         (0..400).map(example).collect()
     }
@@ -161,7 +238,9 @@ mod tests {
     #[test]
     fn the_encoder_wins_where_the_judge_can_take_no_state() {
         let mut examples = examples(&[Inputs::Sentence]);
-        examples.iter_mut().for_each(|example| (example.features.judged, example.features.hidden) = Default::default());
+        examples.iter_mut().for_each(|example| {
+            (example.features.judged, example.features.hidden) = Default::default()
+        });
         assert!(!hold(&examples, 2, None, true).needs_judge);
     }
 
@@ -174,7 +253,8 @@ mod tests {
             .filter(|example| example.role == Role::Check)
             .for_each(|example| example.role = Role::Sample);
         assert!(
-            !hold(&examples, 2, Some(&champion), true).needs_judge && hold(&examples, 2, None, true).winner.is_none()
+            !hold(&examples, 2, Some(&champion), true).needs_judge
+                && hold(&examples, 2, None, true).winner.is_none()
         );
     }
 

@@ -31,7 +31,11 @@ impl Sums {
     fn observe(&mut self, limit: f64, was_lost: bool) {
         let weigh = |sum: f64, feared: f64| {
             let feared = feared.min((1.0 + limit) / 2.0);
-            let ratio = if was_lost { feared / limit } else { (1.0 - feared) / (1.0 - limit) };
+            let ratio = if was_lost {
+                feared / limit
+            } else {
+                (1.0 - feared) / (1.0 - limit)
+            };
             (sum + ratio.ln()).max(0.0)
         };
         self.sudden = weigh(self.sudden, SUDDEN_LOSS.max(4.0 * limit));
@@ -41,14 +45,19 @@ impl Sums {
 
 impl Watch {
     pub(super) fn new(max_loss: f64) -> Self {
-        Self { max_loss, overall: Sums::default(), by_answer: Vec::new() }
+        Self {
+            max_loss,
+            overall: Sums::default(),
+            by_answer: Vec::new(),
+        }
     }
 
     /// `promised` is the teacher's answer, if that has a promise of its own.
     pub(super) fn observe(&mut self, promised: Option<usize>, was_lost: bool) {
         self.overall.observe(self.max_loss, was_lost);
         if let Some((label, limit)) = promised.zip(answer_limit(self.max_loss)) {
-            self.by_answer.resize_with(self.by_answer.len().max(label + 1), Sums::default);
+            self.by_answer
+                .resize_with(self.by_answer.len().max(label + 1), Sums::default);
             self.by_answer[label].observe(limit, was_lost);
         }
     }
@@ -63,6 +72,7 @@ impl Watch {
     }
 
     pub(super) fn is_alarmed(&self) -> bool {
-        self.all_sums().any(|sums| sums.sudden.max(sums.slight) >= ALARM)
+        self.all_sums()
+            .any(|sums| sums.sudden.max(sums.slight) >= ALARM)
     }
 }

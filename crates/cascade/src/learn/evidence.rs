@@ -79,7 +79,10 @@ impl Record {
 
     /// A test whose sample was too small to pass has taken no risk, and does not count.
     fn earlier_tests(&self, limit: f64) -> usize {
-        self.earlier.len() - self.earlier.partition_point(|&count| !bound::passes(count, 0, limit, 0))
+        self.earlier.len()
+            - self
+                .earlier
+                .partition_point(|&count| !bound::passes(count, 0, limit, 0))
     }
 
     pub(super) fn is_large_enough(&self, limit: f64) -> bool {
@@ -91,7 +94,11 @@ impl Record {
     /// The loss only grows as the threshold falls, so to lower it until the bound fails is one test and not many.
     fn threshold(&self, limit: f64) -> Option<f64> {
         let allowed = bound::losses_allowed(self.count, limit, self.earlier_tests(limit))?;
-        Some(self.wrong.get(allowed).map_or(0.0, |first_too_many| first_too_many.next_up()))
+        Some(
+            self.wrong
+                .get(allowed)
+                .map_or(0.0, |first_too_many| first_too_many.next_up()),
+        )
     }
 }
 
@@ -102,8 +109,10 @@ impl Evidence {
         if sample.len() >= MOST_SAMPLED {
             self.end_test();
         }
-        self.overall.replace(sample.iter().take(MOST_SAMPLED).flatten());
-        self.by_answer.resize_with(promised_answers, Record::default);
+        self.overall
+            .replace(sample.iter().take(MOST_SAMPLED).flatten());
+        self.by_answer
+            .resize_with(promised_answers, Record::default);
         for (label, record) in self.by_answer.iter_mut().enumerate() {
             record.replace(sample.iter().flatten().filter(|trial| trial.label == label));
         }
@@ -121,7 +130,12 @@ impl Evidence {
     pub(super) fn threshold(&self, max_loss: f64, answer: usize) -> Option<f64> {
         let mut threshold = self.overall.threshold(max_loss)?;
         if let Some(limit) = answer_limit(max_loss) {
-            for (_, other) in self.by_answer.iter().enumerate().filter(|&(label, _)| label != answer) {
+            for (_, other) in self
+                .by_answer
+                .iter()
+                .enumerate()
+                .filter(|&(label, _)| label != answer)
+            {
                 threshold = threshold.max(other.threshold(limit)?);
             }
         }
@@ -131,7 +145,9 @@ impl Evidence {
     /// The highest that any answer must reach. `None` until all can stay.
     pub(super) fn highest_threshold(&self, max_loss: f64) -> Option<f64> {
         let mut answers = 0..self.by_answer.len().max(1);
-        answers.try_fold(0.0, |highest: f64, answer| Some(highest.max(self.threshold(max_loss, answer)?)))
+        answers.try_fold(0.0, |highest: f64, answer| {
+            Some(highest.max(self.threshold(max_loss, answer)?))
+        })
     }
 }
 
@@ -141,7 +157,16 @@ mod tests {
 
     /// Each part is so many trials of an answer, the right one, and a probability.
     fn sample(parts: &[(usize, usize, usize, f64)]) -> Vec<Option<Trial>> {
-        let part = |&(count, answer, label, probability)| vec![Some(Trial { probability, answer, label }); count];
+        let part = |&(count, answer, label, probability)| {
+            vec![
+                Some(Trial {
+                    probability,
+                    answer,
+                    label
+                });
+                count
+            ]
+        };
         parts.iter().flat_map(part).collect()
     }
 
@@ -153,7 +178,9 @@ mod tests {
 
     #[test]
     fn wrong_answers_of_one_probability_are_all_shut_out_together() {
-        let threshold = |wrong| evidence(&sample(&[(900, 0, 0, 1.0), (wrong, 0, 1, 1.0)]), 0).threshold(0.02, 0);
+        let threshold = |wrong| {
+            evidence(&sample(&[(900, 0, 0, 1.0), (wrong, 0, 1, 1.0)]), 0).threshold(0.02, 0)
+        };
         assert!(threshold(100) > Some(1.0));
         assert_eq!(threshold(3), Some(0.0));
     }
@@ -161,7 +188,10 @@ mod tests {
     #[test]
     fn while_an_answer_has_too_few_examples_no_other_stays() {
         let evidence = evidence(&sample(&[(5000, 0, 0, 0.99), (10, 1, 1, 0.99)]), 2);
-        assert_eq!([0, 1].map(|answer| evidence.threshold(0.02, answer)), [None, Some(0.0)]);
+        assert_eq!(
+            [0, 1].map(|answer| evidence.threshold(0.02, answer)),
+            [None, Some(0.0)]
+        );
         assert_eq!(evidence.highest_threshold(0.02), None);
     }
 
@@ -169,7 +199,10 @@ mod tests {
     fn a_rare_answer_that_is_often_missed_raises_the_threshold_of_the_others() {
         let sample = sample(&[(9000, 0, 0, 0.99), (40, 1, 1, 0.9), (20, 0, 1, 0.97)]);
         assert_eq!(evidence(&sample, 0).threshold(0.02, 0), Some(0.0));
-        assert_eq!(evidence(&sample, 2).threshold(0.02, 0), Some(0.97_f64.next_up()));
+        assert_eq!(
+            evidence(&sample, 2).threshold(0.02, 0),
+            Some(0.97_f64.next_up())
+        );
     }
 
     #[test]
@@ -191,6 +224,9 @@ mod tests {
             evidence.replace(&sample, 0);
             evidence.overall.earlier.len()
         };
-        assert_eq!([MOST_SAMPLED - 1, MOST_SAMPLED].map(tests_after_two_looks), [0, 1]);
+        assert_eq!(
+            [MOST_SAMPLED - 1, MOST_SAMPLED].map(tests_after_two_looks),
+            [0, 1]
+        );
     }
 }

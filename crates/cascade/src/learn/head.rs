@@ -63,7 +63,10 @@ impl Inputs {
     }
 
     pub(super) fn of(self, features: &Features) -> Option<Vec<f32>> {
-        let labels = features.judged.iter().map(|probability| probability.max(LEAST_PROBABILITY).ln() as f32);
+        let labels = features
+            .judged
+            .iter()
+            .map(|probability| probability.max(LEAST_PROBABILITY).ln() as f32);
         let row: Vec<f32> = match self {
             Self::Sentence => features.sentence.clone(),
             Self::Labels => labels.collect(),
@@ -85,16 +88,26 @@ fn softmax(logits: &mut ArrayViewMut1<'_, f32>) -> f32 {
 
 impl Head {
     /// `rows` has one for each of `labels`, which are below `options`. `penalty` weighs the squares of the weights.
-    pub(super) fn fit(inputs: Inputs, rows: &Array2<f32>, labels: &[usize], options: usize, penalty: f32) -> Self {
+    pub(super) fn fit(
+        inputs: Inputs,
+        rows: &Array2<f32>,
+        labels: &[usize],
+        options: usize,
+        penalty: f32,
+    ) -> Self {
         // Rows are centred and brought to length one, so that one penalty suits inputs of any scale and number.
         let (count, width) = (rows.nrows() as f32, rows.ncols());
         let mean = rows.sum_axis(Axis(0)) / count;
-        let scale =
-            rows.std_axis(Axis(0), 0.0).mapv(|deviation| deviation.max(LEAST_DEVIATION) * (width as f32).sqrt());
+        let scale = rows
+            .std_axis(Axis(0), 0.0)
+            .mapv(|deviation| deviation.max(LEAST_DEVIATION) * (width as f32).sqrt());
         let mut x = Array2::ones((rows.nrows(), width + 1));
-        x.slice_mut(s![.., ..width]).assign(&((rows - &mean) / &scale));
+        x.slice_mut(s![.., ..width])
+            .assign(&((rows - &mean) / &scale));
 
-        let shaped = |flat: &Array1<f32>| Array2::from_shape_fn((width + 1, options), |(i, k)| flat[i * options + k]);
+        let shaped = |flat: &Array1<f32>| {
+            Array2::from_shape_fn((width + 1, options), |(i, k)| flat[i * options + k])
+        };
         let evaluate = |flat: &Array1<f32>| {
             let (mut errors, mut loss) = (x.dot(&shaped(flat)), penalty / 2.0 * flat.dot(flat));
             for (mut row, &label) in errors.rows_mut().into_iter().zip(labels) {
@@ -102,33 +115,51 @@ impl Head {
                 loss += softmax(&mut row) - logit;
                 row[label] -= 1.0;
             }
-            (loss / count, (Array1::from_iter(x.t().dot(&errors)) + flat * penalty) / count)
+            (
+                loss / count,
+                (Array1::from_iter(x.t().dot(&errors)) + flat * penalty) / count,
+            )
         };
         let mut weights = shaped(&minimize((width + 1) * options, evaluate));
 
         let (mut slopes, mut biases) = weights.multi_slice_mut((s![..width, ..], s![width, ..]));
         slopes /= &scale.insert_axis(Axis(1));
         biases -= &mean.dot(&slopes);
-        Self { inputs, weights, neighbours: None }
+        Self {
+            inputs,
+            weights,
+            neighbours: None,
+        }
     }
 
     pub(super) fn beside(&self, neighbours: Arc<Neighbours>) -> Self {
-        Self { inputs: self.inputs, weights: &self.weights * SHARE_BESIDE_NEIGHBOURS, neighbours: Some(neighbours) }
+        Self {
+            inputs: self.inputs,
+            weights: &self.weights * SHARE_BESIDE_NEIGHBOURS,
+            neighbours: Some(neighbours),
+        }
     }
 
     /// The probability of each option, if the features have this head's inputs.
     pub(super) fn score(&self, features: &Features) -> Option<Vec<f64>> {
-        let mut row = self.inputs.of(features).filter(|row| row.len() + 1 == self.weights.nrows())?;
+        let mut row = self
+            .inputs
+            .of(features)
+            .filter(|row| row.len() + 1 == self.weights.nrows())?;
         let mut logits = Array1::zeros(self.weights.ncols());
         if let Some(neighbours) = &self.neighbours {
             logits -= &neighbours.penalties(&row, self.weights.ncols())?;
         }
         row.push(1.0);
-        ArrayView1::from(&row).iter().zip(self.weights.rows()).for_each(|(&x, weights)| logits.scaled_add(x, &weights));
+        ArrayView1::from(&row)
+            .iter()
+            .zip(self.weights.rows())
+            .for_each(|(&x, weights)| logits.scaled_add(x, &weights));
         // In 64 bits, so that very sure answers can still be told apart.
         let top = logits.fold(f32::NEG_INFINITY, |top, &logit| top.max(logit));
         let odds = logits.mapv(|logit| f64::from(logit - top).exp());
-        Some((&odds / odds.sum()).to_vec()).filter(|scores| scores.iter().all(|score| score.is_finite()))
+        Some((&odds / odds.sum()).to_vec())
+            .filter(|scores| scores.iter().all(|score| score.is_finite()))
     }
 }
 
@@ -149,12 +180,32 @@ mod tests {
     #[test]
     fn with_little_penalty_it_finds_the_frequencies_of_its_labels() {
         let inputs = [100.0, 100.0, 100.0, 100.0, 103.0, 103.0, 103.0, 103.0];
-        let rows = Array2::from_shape_fn((8, 2), |(row, column)| if column == 0 { inputs[row] } else { 7.0 });
+        let rows = Array2::from_shape_fn(
+            (8, 2),
+            |(row, column)| if column == 0 { inputs[row] } else { 7.0 },
+        );
         let head = Head::fit(Inputs::Sentence, &rows, &[0, 0, 1, 2, 0, 1, 2, 2], 3, 1e-4);
         for (input, expected) in [(100.0, [0.5, 0.25, 0.25]), (103.0, [0.25, 0.25, 0.5])] {
-            let scores = head.score(&Features { sentence: vec![input, 7.0], ..Features::default() }).unwrap();
-            assert!(scores.iter().zip(expected).all(|(score, p)| (score - p).abs() < 0.005), "{scores:?}");
+            let scores = head
+                .score(&Features {
+                    sentence: vec![input, 7.0],
+                    ..Features::default()
+                })
+                .unwrap();
+            assert!(
+                scores
+                    .iter()
+                    .zip(expected)
+                    .all(|(score, p)| (score - p).abs() < 0.005),
+                "{scores:?}"
+            );
         }
-        assert_eq!(head.score(&Features { sentence: vec![1.0], ..Features::default() }), None);
+        assert_eq!(
+            head.score(&Features {
+                sentence: vec![1.0],
+                ..Features::default()
+            }),
+            None
+        );
     }
 }

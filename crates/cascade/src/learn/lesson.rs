@@ -70,7 +70,11 @@ pub(super) struct State {
 
 impl Lesson {
     pub(super) fn new(id: String, about: About, state: State) -> Self {
-        Self { id, about, state: Mutex::new(state) }
+        Self {
+            id,
+            about,
+            state: Mutex::new(state),
+        }
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
@@ -81,7 +85,10 @@ impl Lesson {
     pub(super) fn is_behind(&self, other: &Self) -> bool {
         let others = other.state().standing.decisions;
         let own = self.state();
-        own.latest_version == 0 && own.epoch == 0 && !own.is_pinned && own.standing.decisions < others
+        own.latest_version == 0
+            && own.epoch == 0
+            && !own.is_pinned
+            && own.standing.decisions < others
     }
 
     /// Options that vary can have a threshold, but no head.
@@ -93,17 +100,29 @@ impl Lesson {
     /// draft's two verdicts is ever given locally.
     pub(super) fn promised_answers(&self) -> usize {
         let About { kind, options, .. } = &self.about;
-        if *options <= MOST_PROMISED_ANSWERS && kind != POOL && kind != DRAFTS { *options } else { 0 }
+        if *options <= MOST_PROMISED_ANSWERS && kind != POOL && kind != DRAFTS {
+            *options
+        } else {
+            0
+        }
     }
 
     /// The option that would be answered. A draft is never replaced by its opposite, so it is always the answer.
     pub(super) fn answer(&self, scores: &[f64]) -> usize {
-        if self.about.kind == DRAFTS { 0 } else { Distribution::mode_of(scores) }
+        if self.about.kind == DRAFTS {
+            0
+        } else {
+            Distribution::mode_of(scores)
+        }
     }
 
     pub(super) fn trial(&self, scores: &[f64], label: usize) -> Trial {
         let answer = self.answer(scores);
-        Trial { probability: scores[answer], answer, label }
+        Trial {
+            probability: scores[answer],
+            answer,
+            label,
+        }
     }
 }
 
@@ -117,7 +136,9 @@ impl State {
     }
 
     pub(super) fn has_encoder_head(&self) -> bool {
-        self.head.as_ref().is_some_and(|head| head.inputs == Inputs::Sentence)
+        self.head
+            .as_ref()
+            .is_some_and(|head| head.inputs == Inputs::Sentence)
     }
 
     pub(super) fn is_fit_due(&self) -> bool {

@@ -46,17 +46,32 @@ pub enum Change {
 }
 
 fn not_found(field: &str, message: &str) -> ApiError {
-    ApiError { kind: ErrorKind::NotFound, code: Some("not_found"), ..ApiError::invalid(field, message) }
+    ApiError {
+        kind: ErrorKind::NotFound,
+        code: Some("not_found"),
+        ..ApiError::invalid(field, message)
+    }
 }
 
 async fn stored<T>(outcome: oneshot::Receiver<Result<T, String>>) -> Result<T, ApiError> {
-    let outcome = outcome.await.unwrap_or_else(|_| Err("its thread has stopped".into()));
-    outcome.map_err(|cause| ApiError::new(ErrorKind::Internal, format!("The store of learned heads failed: {cause}.")))
+    let outcome = outcome
+        .await
+        .unwrap_or_else(|_| Err("its thread has stopped".into()));
+    outcome.map_err(|cause| {
+        ApiError::new(
+            ErrorKind::Internal,
+            format!("The store of learned heads failed: {cause}."),
+        )
+    })
 }
 
 /// What was calibrated belongs to whoever runs the server. Where keys are not checked, they ask without one.
 fn is_visible(lesson: &Lesson, caller: &Caller) -> bool {
-    let runs_the_server = if caller.name.is_empty() { caller.scope.is_empty() } else { caller.is_operator };
+    let runs_the_server = if caller.name.is_empty() {
+        caller.scope.is_empty()
+    } else {
+        caller.is_operator
+    };
     lesson.about.scope == caller.scope || (runs_the_server && lesson.about.scope == CALIBRATED)
 }
 
@@ -65,27 +80,53 @@ impl Learner {
         &self,
         read: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, ApiError> {
-        stored(self.database.submit(|writer| writer.commit(|open| read(open)))).await
+        stored(
+            self.database
+                .submit(|writer| writer.commit(|open| read(open))),
+        )
+        .await
     }
 
     fn lesson(&self, caller: &Caller, id: &str) -> Result<Arc<Lesson>, ApiError> {
-        let lesson = self.lessons().get(id).filter(|lesson| is_visible(lesson, caller)).cloned();
-        lesson.ok_or_else(|| not_found("id", "This API key has no such head. /v1/heads lists those that it has."))
+        let lesson = self
+            .lessons()
+            .get(id)
+            .filter(|lesson| is_visible(lesson, caller))
+            .cloned();
+        lesson.ok_or_else(|| {
+            not_found(
+                "id",
+                "This API key has no such head. /v1/heads lists those that it has.",
+            )
+        })
     }
 
     /// `outcome` is the name of the option that was right. Returns the id of the head that it teaches.
-    pub async fn take_feedback(&self, caller: &Caller, decision: String, outcome: &str) -> Result<String, ApiError> {
+    pub async fn take_feedback(
+        &self,
+        caller: &Caller,
+        decision: String,
+        outcome: &str,
+    ) -> Result<String, ApiError> {
         let unknown = || {
-            let why = "it is another API key's, or too old, or no local answer was judged and given";
-            not_found("id", &format!("There is no such decision to learn from: {why}."))
+            let why =
+                "it is another API key's, or too old, or no local answer was judged and given";
+            not_found(
+                "id",
+                &format!("There is no such decision to learn from: {why}."),
+            )
         };
         let id = decision.clone();
-        let found = self.read(move |open| store::find(open, &id)).await?.filter(|_| !decision.is_empty());
+        let found = self
+            .read(move |open| store::find(open, &id))
+            .await?
+            .filter(|_| !decision.is_empty());
         let found = found.ok_or_else(unknown)?;
         let lesson = self.lesson(caller, &found.lesson).map_err(|_| unknown())?;
         let label = found.marks.iter().position(|&each| each == mark(outcome));
-        let label =
-            label.ok_or_else(|| ApiError::invalid("outcome", "`outcome` is none of that decision's options."))?;
+        let label = label.ok_or_else(|| {
+            ApiError::invalid("outcome", "`outcome` is none of that decision's options.")
+        })?;
         if found.role != Role::Sample {
             lesson.state().count_example();
         }
@@ -100,26 +141,57 @@ impl Learner {
     /// The start of a head's question, unless it has been forgotten.
     pub fn title(&self, id: &str) -> Option<String> {
         let lesson = self.lessons().get(id).cloned()?;
-        Some(format!("{}{}", if lesson.takes_heads() { "" } else { "With new options: " }, lesson.about.title))
+        Some(format!(
+            "{}{}",
+            if lesson.takes_heads() {
+                ""
+            } else {
+                "With new options: "
+            },
+            lesson.about.title
+        ))
     }
 
     /// The questions that have recurred, the most asked first.
     pub async fn list(&self, caller: &Caller) -> Result<Vec<HeadReport>, ApiError> {
-        let is_listed = |lesson: &&Arc<Lesson>| is_visible(lesson, caller) && lesson.state().standing.has_recurred();
+        let is_listed = |lesson: &&Arc<Lesson>| {
+            is_visible(lesson, caller) && lesson.state().standing.has_recurred()
+        };
         let with_staleness = |lesson: &Arc<Lesson>| (Arc::clone(lesson), self.is_stale(lesson));
-        let lessons: Vec<_> = self.lessons().values().filter(is_listed).map(with_staleness).collect();
-        let report_all =
-            move |open: &Connection| lessons.iter().map(|(lesson, is_stale)| report(open, lesson, *is_stale)).collect();
+        let lessons: Vec<_> = self
+            .lessons()
+            .values()
+            .filter(is_listed)
+            .map(with_staleness)
+            .collect();
+        let report_all = move |open: &Connection| {
+            lessons
+                .iter()
+                .map(|(lesson, is_stale)| report(open, lesson, *is_stale))
+                .collect()
+        };
         let mut reports: Vec<HeadReport> = self.read(report_all).await?;
         reports.sort_by(|a, b| b.decisions.cmp(&a.decisions).then_with(|| a.id.cmp(&b.id)));
         Ok(reports)
     }
 
-    pub async fn change(&self, caller: &Caller, id: &str, change: Change) -> Result<HeadReport, ApiError> {
+    pub async fn change(
+        &self,
+        caller: &Caller,
+        id: &str,
+        change: Change,
+    ) -> Result<HeadReport, ApiError> {
         let lesson = self.lesson(caller, id)?;
-        let (id, options, in_force) = (lesson.id.clone(), lesson.about.options, lesson.state().version);
+        let (id, options, in_force) = (
+            lesson.id.clone(),
+            lesson.about.options,
+            lesson.state().version,
+        );
         let find = move |open: &Connection| {
-            let earlier = store::versions(open, &id)?.iter().map(|each| each.version).rfind(|&each| each < in_force);
+            let earlier = store::versions(open, &id)?
+                .iter()
+                .map(|each| each.version)
+                .rfind(|&each| each < in_force);
             let version = match change {
                 Change::Pin(Some(version)) => version,
                 Change::Pin(None) | Change::Unpin => in_force,
@@ -174,9 +246,16 @@ fn report(open: &Connection, lesson: &Lesson, is_stale: bool) -> rusqlite::Resul
         decisions: state.standing.decisions,
         last_used: state.last_used,
         sample: evidence.overall.count,
-        sample_by_answer: evidence.by_answer.iter().map(|record| record.count).collect(),
-        thresholds: [Policy::Fast, Policy::Balanced, Policy::Quality]
-            .map(|policy| evidence.highest_threshold(max_loss_of(policy)).filter(|_| !is_stale)),
+        sample_by_answer: evidence
+            .by_answer
+            .iter()
+            .map(|record| record.count)
+            .collect(),
+        thresholds: [Policy::Fast, Policy::Balanced, Policy::Quality].map(|policy| {
+            evidence
+                .highest_threshold(max_loss_of(policy))
+                .filter(|_| !is_stale)
+        }),
         withdrawals: state.epoch,
         version: state.version,
         is_pinned: state.is_pinned,

@@ -88,7 +88,8 @@ fn write(
     database.submit(move |writer| {
         let stored = lesson.state().clone();
         if !stored.is_forgotten {
-            writer.commit(|open| change(open).and_then(|()| store::save(open, &lesson, &stored)))?;
+            writer
+                .commit(|open| change(open).and_then(|()| store::save(open, &lesson, &stored)))?;
         }
         let mut now = lesson.state();
         if now.revision == stored.revision {
@@ -107,7 +108,10 @@ fn lookalikes<'a>(
     lessons.values().filter(|other| {
         let About { scope, title, .. } = &other.about;
         let is_visible = *scope == newcomer.about.scope || scope == CALIBRATED;
-        other.id != newcomer.id && is_visible && subject.resembles(title) && other.state().has_learned_anything()
+        other.id != newcomer.id
+            && is_visible
+            && subject.resembles(title)
+            && other.state().has_learned_anything()
     })
 }
 
@@ -121,20 +125,38 @@ impl Learner {
                 return Ok(None);
             }
             let reader = database::open_to_read(folder, &store::FORMAT)?;
-            let lessons = store::lessons(&reader)?.into_iter().map(|lesson| (lesson.id.clone(), Arc::new(lesson)));
+            let lessons = store::lessons(&reader)?
+                .into_iter()
+                .map(|lesson| (lesson.id.clone(), Arc::new(lesson)));
             let lessons = Mutex::new(lessons.collect());
-            let (studies, audits) =
-                (study::spawn(folder.to_owned(), database.clone())?, Semaphore::new(MOST_AUDITS_AT_ONCE).into());
+            let (studies, audits) = (
+                study::spawn(folder.to_owned(), database.clone())?,
+                Semaphore::new(MOST_AUDITS_AT_ONCE).into(),
+            );
             let (models, fingerprint) = Default::default();
-            Ok(Some(Self { models, fingerprint, lessons, database, studies, audits, _lock: lock }))
+            Ok(Some(Self {
+                models,
+                fingerprint,
+                lessons,
+                database,
+                studies,
+                audits,
+                _lock: lock,
+            }))
         };
         store::FORMAT.blame(folder, start())
     }
 
     /// The store is opened first, so that a fault in it shows before the models are downloaded.
     pub fn with_models(self, models: Models) -> Self {
-        let learner = Self { fingerprint: models.fingerprint(), models, ..self };
-        let is_lost = |lesson: &&Arc<Lesson>| learner.is_stale(lesson) && lesson.state().has_learned_anything();
+        let learner = Self {
+            fingerprint: models.fingerprint(),
+            models,
+            ..self
+        };
+        let is_lost = |lesson: &&Arc<Lesson>| {
+            learner.is_stale(lesson) && lesson.state().has_learned_anything()
+        };
         let stale = learner.lessons().values().filter(is_lost).count();
         if stale > 0 {
             tracing::warn!(
@@ -151,18 +173,33 @@ impl Learner {
 
     /// Empty if there is no encoder, or if it fails. This belongs on a thread that may block.
     pub(crate) fn encode(&self, state: &str) -> Sentence {
-        let encoded = self.models.encoder.as_ref().map(|encoder| (encoder.encode)(state)).transpose();
-        encoded.inspect_err(|cause| tracing::error!("the encoder failed: {cause}")).ok().flatten().unwrap_or_default()
+        let encoded = self
+            .models
+            .encoder
+            .as_ref()
+            .map(|encoder| (encoder.encode)(state))
+            .transpose();
+        encoded
+            .inspect_err(|cause| tracing::error!("the encoder failed: {cause}"))
+            .ok()
+            .flatten()
+            .unwrap_or_default()
     }
 
     pub(crate) fn brief_on_draft(self: &Arc<Self>, class: Class<'_>, drafter: &str) -> Briefing {
         self.brief(class, Subject::of_drafts(drafter, &self.models.drafter))
     }
 
-    pub(crate) fn brief_on_question(self: &Arc<Self>, class: Class<'_>, question: &Question) -> Briefing {
+    pub(crate) fn brief_on_question(
+        self: &Arc<Self>,
+        class: Class<'_>,
+        question: &Question,
+    ) -> Briefing {
         let subject = Subject::of_question(question);
         let lesson = self.attend(class, &subject);
-        if question.kind == Kind::Choice && lesson.state().standing.decisions < SIGHTINGS_TO_LEAVE_THE_POOL {
+        if question.kind == Kind::Choice
+            && lesson.state().standing.decisions < SIGHTINGS_TO_LEAVE_THE_POOL
+        {
             return self.brief(class, subject.pooled(question));
         }
         Briefing::new(self, lesson, subject, class.max_loss)
@@ -175,7 +212,10 @@ impl Learner {
     /// Whether it may never come back, for all that is known. One that resembles a learned question will.
     fn is_one_off(&self, lesson: &Lesson, subject: &Subject) -> bool {
         let has_recurred = lesson.state().standing.has_recurred();
-        !has_recurred && lookalikes(&self.lessons(), lesson, subject).next().is_none()
+        !has_recurred
+            && lookalikes(&self.lessons(), lesson, subject)
+                .next()
+                .is_none()
     }
 
     fn lessons(&self) -> MutexGuard<'_, HashMap<String, Arc<Lesson>>> {
@@ -183,7 +223,10 @@ impl Learner {
     }
 
     fn id(&self, scope: &str, teacher: &str, subject: &Subject) -> String {
-        format!("head_{}", digest([scope, teacher, &self.fingerprint, &subject.key]))
+        format!(
+            "head_{}",
+            digest([scope, teacher, &self.fingerprint, &subject.key])
+        )
     }
 
     /// Finds or starts the lesson, and counts a decision for it.
@@ -192,20 +235,27 @@ impl Learner {
         let calibrated = lessons.get(&self.id(CALIBRATED, "", subject));
         let mut known = lessons.get(&id).cloned();
         // A key that asked a few times before the question was calibrated must not miss out. Its examples stay.
-        if let Some(overtaken) = known.take_if(|own| calibrated.is_some_and(|original| own.is_behind(original))) {
+        if let Some(overtaken) =
+            known.take_if(|own| calibrated.is_some_and(|original| own.is_behind(original)))
+        {
             overtaken.state().is_forgotten = true;
         }
-        let lesson = known.clone().unwrap_or_else(|| self.start(id.clone(), class.scope, subject, calibrated));
+        let lesson = known
+            .clone()
+            .unwrap_or_else(|| self.start(id.clone(), class.scope, subject, calibrated));
         let mut state = lesson.state();
         state.standing.decisions += 1;
         state.last_used = Timestamp::now().as_second();
         let has_just_recurred = state.standing.decisions == SIGHTINGS_TO_RECUR;
         drop(state);
         if has_just_recurred
-            && let Some(other) = lookalikes(&lessons, &lesson, subject).find(|other| other.about.kind == subject.kind)
+            && let Some(other) = lookalikes(&lessons, &lesson, subject)
+                .find(|other| other.about.kind == subject.kind)
         {
             let (new, old) = (&lesson.id, &other.id);
-            tracing::warn!("{new} starts anew: it resembles {old}, but its wording, options, teacher or models differ");
+            tracing::warn!(
+                "{new} starts anew: it resembles {old}, but its wording, options, teacher or models differ"
+            );
         }
         if known.is_none() || has_just_recurred {
             lessons.insert(id, Arc::clone(&lesson));
@@ -224,9 +274,22 @@ impl Learner {
         }
     }
 
-    fn start(&self, id: String, scope: &str, subject: &Subject, calibrated: Option<&Arc<Lesson>>) -> Arc<Lesson> {
-        let state = calibrated.map(|model| State { has_new_evidence: true, ..model.state().clone() });
-        let lesson = Arc::new(Lesson::new(id.clone(), self.about(scope, subject), state.unwrap_or_default()));
+    fn start(
+        &self,
+        id: String,
+        scope: &str,
+        subject: &Subject,
+        calibrated: Option<&Arc<Lesson>>,
+    ) -> Arc<Lesson> {
+        let state = calibrated.map(|model| State {
+            has_new_evidence: true,
+            ..model.state().clone()
+        });
+        let lesson = Arc::new(Lesson::new(
+            id.clone(),
+            self.about(scope, subject),
+            state.unwrap_or_default(),
+        ));
         if let Some(model) = calibrated.map(|model| model.id.clone()) {
             drop(self.write(&lesson, move |open| store::copy(open, &model, &id)));
         }
@@ -236,11 +299,17 @@ impl Learner {
     /// Forgets the longest unused of the newcomer's like, if there are too many. It is from the scope that has the most.
     fn make_room(&self, lessons: &mut HashMap<String, Arc<Lesson>>, newcomer: &Arc<Lesson>) {
         let own = newcomer.state().standing.has_recurred();
-        let others = lessons.values().filter(|lesson| lesson.id != newcomer.id && lesson.about.scope != CALIBRATED);
+        let others = lessons
+            .values()
+            .filter(|lesson| lesson.id != newcomer.id && lesson.about.scope != CALIBRATED);
         let rank = |lesson: &Arc<Lesson>| {
             let state = lesson.state();
             // One that has a sample or a head to lose goes last.
-            let worth = (state.is_pinned, state.has_learned_anything(), state.last_used);
+            let worth = (
+                state.is_pinned,
+                state.has_learned_anything(),
+                state.last_used,
+            );
             (state.standing.has_recurred() == own).then(|| (worth, Arc::clone(lesson)))
         };
         let like: Vec<_> = others.filter_map(rank).collect();
@@ -248,9 +317,11 @@ impl Learner {
             return;
         }
         let mut shares: HashMap<&str, usize> = HashMap::new();
-        like.iter().for_each(|(_, lesson)| *shares.entry(&lesson.about.scope).or_default() += 1);
-        if let Some((_, least)) =
-            like.iter().min_by_key(|(worth, lesson)| (Reverse(shares[&*lesson.about.scope]), *worth))
+        like.iter()
+            .for_each(|(_, lesson)| *shares.entry(&lesson.about.scope).or_default() += 1);
+        if let Some((_, least)) = like
+            .iter()
+            .min_by_key(|(worth, lesson)| (Reverse(shares[&*lesson.about.scope]), *worth))
         {
             lessons.remove(&least.id);
             drop(self.erase(least));
@@ -260,7 +331,8 @@ impl Learner {
     fn erase(&self, lesson: &Lesson) -> oneshot::Receiver<Result<(), String>> {
         lesson.state().is_forgotten = true;
         let id = lesson.id.clone();
-        self.database.submit(move |writer| writer.commit(|open| store::delete(open, &id)))
+        self.database
+            .submit(move |writer| writer.commit(|open| store::delete(open, &id)))
     }
 
     fn write(

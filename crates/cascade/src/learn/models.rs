@@ -28,6 +28,11 @@ pub struct Sentence {
 impl Models {
     /// Of the judge and the encoder together.
     pub(super) fn fingerprint(&self) -> String {
-        digest([&*self.judge, self.encoder.as_ref().map_or("", |encoder| &encoder.fingerprint)])
+        digest([
+            &*self.judge,
+            self.encoder
+                .as_ref()
+                .map_or("", |encoder| &encoder.fingerprint),
+        ])
     }
 }

@@ -22,17 +22,24 @@ pub(super) struct Neighbours {
 impl Neighbours {
     /// `rows` has one for each of `labels`. `None` if they are all alike.
     pub(super) fn of(rows: &Array2<f32>, labels: &[usize], options: usize) -> Option<Self> {
-        let slope = Some(SHARPNESS / rows.var_axis(Axis(0), 0.0).sum()).filter(|slope| slope.is_finite())?;
+        let slope = Some(SHARPNESS / rows.var_axis(Axis(0), 0.0).sum())
+            .filter(|slope| slope.is_finite())?;
         let most = (MOST_CENTRES / options).min(MOST_CENTRES_OF_AN_OPTION);
         let mut centres = Array2::zeros((0, rows.ncols()));
         let mut owners = Vec::new();
         for option in 0..options {
-            let own: Vec<usize> = (0..labels.len()).filter(|&row| labels[row] == option).collect();
+            let own: Vec<usize> = (0..labels.len())
+                .filter(|&row| labels[row] == option)
+                .collect();
             let found = Centres::find(&rows.select(Axis(0), &own), most, 1);
             centres.append(Axis(0), found.rows().view()).ok()?;
             owners.resize(centres.nrows(), option as u32);
         }
-        Some(Self { centres: Centres::new(centres), owners, slope })
+        Some(Self {
+            centres: Centres::new(centres),
+            owners,
+            slope,
+        })
     }
 
     /// What each option's logit loses. One that has no example counts as being as far as the farthest centre.
@@ -57,7 +64,11 @@ mod tests {
     #[test]
     fn an_option_on_both_sides_of_another_is_nearest_on_both() {
         let neighbours = Neighbours::of(&array![[-1.0], [0.0], [1.0]], &[0, 1, 0], 3).unwrap();
-        for (vector, expected) in [(-1.0, [0.0, 1.0, 4.0]), (0.0, [1.0, 0.0, 1.0]), (1.0, [0.0, 1.0, 4.0])] {
+        for (vector, expected) in [
+            (-1.0, [0.0, 1.0, 4.0]),
+            (0.0, [1.0, 0.0, 1.0]),
+            (1.0, [0.0, 1.0, 4.0]),
+        ] {
             let distances = neighbours.penalties(&[vector], 3).unwrap() / neighbours.slope;
             assert_eq!(distances.to_vec(), expected);
         }

@@ -21,16 +21,36 @@ struct Judge {
     slope: f64,
 }
 
-const GOOD: Judge = Judge { claimed: 0.4, floor: 0.0, slope: 0.4 };
-const USELESS: Judge = Judge { claimed: 0.5, floor: 0.5, slope: 0.0 };
-const OVERCONFIDENT: Judge = Judge { claimed: 0.01, floor: 0.04, slope: 0.4 };
-const FLAWLESS: Judge = Judge { claimed: 0.4, floor: 0.0, slope: 0.0 };
+const GOOD: Judge = Judge {
+    claimed: 0.4,
+    floor: 0.0,
+    slope: 0.4,
+};
+const USELESS: Judge = Judge {
+    claimed: 0.5,
+    floor: 0.5,
+    slope: 0.0,
+};
+const OVERCONFIDENT: Judge = Judge {
+    claimed: 0.01,
+    floor: 0.04,
+    slope: 0.4,
+};
+const FLAWLESS: Judge = Judge {
+    claimed: 0.4,
+    floor: 0.0,
+    slope: 0.0,
+};
 
 impl Judge {
     fn answer(self, label: usize, rng: &mut Rng) -> Trial {
         let doubt = rng.f64().powi(3);
         let is_right = rng.f64() >= self.floor + self.slope * doubt;
-        Trial { probability: 1.0 - self.claimed * doubt, answer: if is_right { label } else { 1 - label }, label }
+        Trial {
+            probability: 1.0 - self.claimed * doubt,
+            answer: if is_right { label } else { 1 - label },
+            label,
+        }
     }
 
     fn true_loss(self, threshold: f64) -> f64 {
@@ -40,7 +60,11 @@ impl Judge {
 
     /// Once half the labels have changed.
     fn drifted(self) -> Self {
-        Self { floor: 0.5 + self.floor / 2.0, slope: self.slope / 2.0, ..self }
+        Self {
+            floor: 0.5 + self.floor / 2.0,
+            slope: self.slope / 2.0,
+            ..self
+        }
     }
 }
 
@@ -56,7 +80,13 @@ struct Stream {
 impl Stream {
     fn new(seed: u64, promised_answers: usize) -> Self {
         let rng = Rng::with_seed(seed);
-        Self { rng, standing: Standing::default(), promised_answers, sample: Vec::new(), labels_for_a_look: None }
+        Self {
+            rng,
+            standing: Standing::default(),
+            promised_answers,
+            sample: Vec::new(),
+            labels_for_a_look: None,
+        }
     }
 
     fn threshold(&self) -> Option<f64> {
@@ -72,7 +102,9 @@ impl Stream {
         let is_kept = threshold.is_some_and(|threshold| trial.probability >= threshold);
         if is_sampled {
             self.sample.push(Some(trial));
-            let is_eager = self.labels_for_a_look.is_some_and(|labels| self.sample.len().is_multiple_of(labels));
+            let is_eager = self
+                .labels_for_a_look
+                .is_some_and(|labels| self.sample.len().is_multiple_of(labels));
             if self.standing.observe(BUDGET, is_kept, Some(trial)) {
                 self.sample.clear();
             } else if self.standing.is_look_due() || is_eager {
@@ -102,17 +134,26 @@ fn run(judge: Judge, before_each: impl Fn(&mut Stream, usize)) -> (u64, f64) {
         let mut was_too_low = false;
         for decision in 0..DECISIONS {
             before_each(&mut stream, decision);
-            was_too_low |= stream.threshold().is_some_and(|threshold| judge.true_loss(threshold) > BUDGET);
+            was_too_low |= stream
+                .threshold()
+                .is_some_and(|threshold| judge.true_loss(threshold) > BUDGET);
             kept += u32::from(stream.decide(judge, COMMON).0);
         }
         ever_too_low += u64::from(was_too_low);
     }
-    (ever_too_low, f64::from(kept) / (STREAMS as f64 * DECISIONS as f64))
+    (
+        ever_too_low,
+        f64::from(kept) / (STREAMS as f64 * DECISIONS as f64),
+    )
 }
 
 #[test]
 fn at_most_one_stream_in_twenty_ever_has_too_low_a_threshold() {
-    for (name, judge) in [("good", GOOD), ("useless", USELESS), ("overconfident", OVERCONFIDENT)] {
+    for (name, judge) in [
+        ("good", GOOD),
+        ("useless", USELESS),
+        ("overconfident", OVERCONFIDENT),
+    ] {
         let (ever_too_low, kept) = run(judge, |_, _| {});
         println!("{name}: ever too low in {ever_too_low} streams; kept {kept:.2}");
         assert!(ever_too_low <= STREAMS / 20, "{name}");
@@ -128,7 +169,9 @@ fn that_holds_for_repeated_looks_and_new_heads() {
             stream.replace_the_head(GOOD);
         }
     });
-    println!("a look after every fourth label, and 30 heads: ever too low in {ever_too_low} streams; kept {kept:.2}");
+    println!(
+        "a look after every fourth label, and 30 heads: ever too low in {ever_too_low} streams; kept {kept:.2}"
+    );
     assert!(ever_too_low <= STREAMS / 20 && kept >= 0.3);
 }
 
@@ -137,18 +180,28 @@ fn that_holds_for_repeated_looks_and_new_heads() {
 fn a_rare_answer_is_not_certified_away() {
     const STREAMS: u64 = 200;
     const DECISIONS: usize = 20_000;
-    let blind = Judge { floor: 1.0, ..FLAWLESS };
+    let blind = Judge {
+        floor: 1.0,
+        ..FLAWLESS
+    };
     let mostly_right = Judge { slope: 0.8, ..GOOD };
-    for (name, on_the_rare, least_kept) in [("blind", blind, 0.0), ("mostly right", mostly_right, 0.25)] {
+    for (name, on_the_rare, least_kept) in
+        [("blind", blind, 0.0), ("mostly right", mostly_right, 0.25)]
+    {
         let [mut ever_too_low, mut rare, mut missed, mut kept] = [0_u32; 4];
         for seed in 0..STREAMS {
             let mut stream = Stream::new(seed, 2);
             let mut was_too_low = false;
             for _ in 0..DECISIONS {
-                was_too_low |= stream.threshold().is_some_and(|bar| on_the_rare.true_loss(bar) > ANSWER_LIMIT);
+                was_too_low |= stream
+                    .threshold()
+                    .is_some_and(|bar| on_the_rare.true_loss(bar) > ANSWER_LIMIT);
                 let is_rare = stream.rng.f64() < 0.01;
-                let (is_kept, is_right) =
-                    if is_rare { stream.decide(on_the_rare, RARE) } else { stream.decide(FLAWLESS, COMMON) };
+                let (is_kept, is_right) = if is_rare {
+                    stream.decide(on_the_rare, RARE)
+                } else {
+                    stream.decide(FLAWLESS, COMMON)
+                };
                 rare += u32::from(is_rare);
                 missed += u32::from(is_rare && is_kept && !is_right);
                 kept += u32::from(is_kept);
@@ -157,8 +210,13 @@ fn a_rare_answer_is_not_certified_away() {
         }
         let missed = f64::from(missed) / f64::from(rare);
         let kept = f64::from(kept) / (STREAMS as f64 * DECISIONS as f64);
-        println!("{name} on a rare answer: ever too low in {ever_too_low} streams; missed {missed:.3}; kept {kept:.2}");
-        assert!(u64::from(ever_too_low) <= STREAMS / 20 && missed <= ANSWER_LIMIT && kept >= least_kept, "{name}");
+        println!(
+            "{name} on a rare answer: ever too low in {ever_too_low} streams; missed {missed:.3}; kept {kept:.2}"
+        );
+        assert!(
+            u64::from(ever_too_low) <= STREAMS / 20 && missed <= ANSWER_LIMIT && kept >= least_kept,
+            "{name}"
+        );
     }
 }
 
@@ -169,7 +227,10 @@ fn a_change_of_half_the_labels_withdraws_the_certificate_within_500_decisions() 
         for _ in 0..6000 {
             stream.decide(GOOD, COMMON);
         }
-        assert!(stream.threshold().is_some(), "a false alarm in stream {seed}");
+        assert!(
+            stream.threshold().is_some(),
+            "a false alarm in stream {seed}"
+        );
         let mut decisions = 0;
         while stream.threshold().is_some() {
             stream.decide(GOOD.drifted(), COMMON);
@@ -185,7 +246,13 @@ fn a_change_of_half_the_labels_withdraws_the_certificate_within_500_decisions() 
 }
 
 fn certified_for_both_answers() -> Standing {
-    let right = |n: usize| Some(Trial { probability: 1.0, answer: n % 2, label: n % 2 });
+    let right = |n: usize| {
+        Some(Trial {
+            probability: 1.0,
+            answer: n % 2,
+            label: n % 2,
+        })
+    };
     let mut standing = Standing::default();
     standing.look(&(0..1000).map(right).collect::<Vec<_>>(), 2);
     standing
@@ -193,11 +260,16 @@ fn certified_for_both_answers() -> Standing {
 
 /// Right, but for one rare case among so many.
 fn missing_one_in(count: usize, n: usize) -> Option<Trial> {
-    Some(Trial { probability: 1.0, answer: COMMON, label: if n % count == count - 1 { RARE } else { COMMON } })
+    Some(Trial {
+        probability: 1.0,
+        answer: COMMON,
+        label: if n % count == count - 1 { RARE } else { COMMON },
+    })
 }
 
 #[test]
-fn missing_a_rare_answer_withdraws_the_certificate_although_the_overall_loss_is_within_the_budget() {
+fn missing_a_rare_answer_withdraws_the_certificate_although_the_overall_loss_is_within_the_budget()
+{
     let mut standing = certified_for_both_answers();
     assert!((0..1000).any(|n| standing.observe(BUDGET, true, missing_one_in(100, n))));
 }
@@ -205,6 +277,13 @@ fn missing_a_rare_answer_withdraws_the_certificate_although_the_overall_loss_is_
 #[test]
 fn traffic_under_a_loose_budget_does_not_hide_the_excess_over_a_tight_one() {
     let mut standing = Standing::default();
-    standing.look(&[Some(Trial { probability: 1.0, answer: COMMON, label: COMMON }); 1000], 0);
+    standing.look(
+        &[Some(Trial {
+            probability: 1.0,
+            answer: COMMON,
+            label: COMMON,
+        }); 1000],
+        0,
+    );
     assert!((0..3000).any(|n| standing.observe([0.006, 0.05][n % 2], true, missing_one_in(33, n))));
 }

@@ -62,8 +62,15 @@ impl Standing {
                 fullness = fullness.min(record.count as f64 * limit / LOSSES_WANTED_OF_AN_ANSWER);
             }
         }
-        let is_suspicious = self.watches.iter().any(|watch| watch.max_loss == max_loss && watch.is_suspicious());
-        let floor = if is_suspicious { SUSPICIOUS_SAMPLE_RATE } else { LEAST_SAMPLE_RATE };
+        let is_suspicious = self
+            .watches
+            .iter()
+            .any(|watch| watch.max_loss == max_loss && watch.is_suspicious());
+        let floor = if is_suspicious {
+            SUSPICIOUS_SAMPLE_RATE
+        } else {
+            LEAST_SAMPLE_RATE
+        };
         floor.max(FIRST_SAMPLE_RATE * (1.0 - fullness))
     }
 
@@ -77,11 +84,15 @@ impl Standing {
             self.watches.insert(0, Watch::new(max_loss));
         }
         let evidence = &self.evidence;
-        let promised = trial.map(|trial| trial.label).filter(|&label| label < evidence.by_answer.len());
+        let promised = trial
+            .map(|trial| trial.label)
+            .filter(|&label| label < evidence.by_answer.len());
         for watch in &mut self.watches {
             let would_keep = |trial: Trial| match watch.max_loss == max_loss {
                 true => was_kept,
-                false => evidence.threshold(watch.max_loss, trial.answer).is_some_and(|bar| trial.probability >= bar),
+                false => evidence
+                    .threshold(watch.max_loss, trial.answer)
+                    .is_some_and(|bar| trial.probability >= bar),
             };
             let was_lost = trial.is_some_and(|trial| !trial.is_right() && would_keep(trial));
             watch.observe(promised, was_lost);

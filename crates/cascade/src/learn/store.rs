@@ -62,12 +62,27 @@ pub struct Version {
     pub examples: u32,
 }
 
-fn bytes<T: Copy, const N: usize>(numbers: impl IntoIterator<Item = T>, spell: fn(T) -> [u8; N]) -> Vec<u8> {
+fn bytes<T: Copy, const N: usize>(
+    numbers: impl IntoIterator<Item = T>,
+    spell: fn(T) -> [u8; N],
+) -> Vec<u8> {
     numbers.into_iter().flat_map(spell).collect()
 }
 
-fn numbers<T, const N: usize>(row: &Row<'_>, column: &str, read: fn([u8; N]) -> T) -> Result<Vec<T>> {
-    Ok(row.get_ref(column)?.as_blob()?.as_chunks().0.iter().copied().map(read).collect())
+fn numbers<T, const N: usize>(
+    row: &Row<'_>,
+    column: &str,
+    read: fn([u8; N]) -> T,
+) -> Result<Vec<T>> {
+    Ok(row
+        .get_ref(column)?
+        .as_blob()?
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(read)
+        .collect())
 }
 
 fn floats<'a>(floats: impl IntoIterator<Item = &'a f32>) -> Vec<u8> {
@@ -76,17 +91,27 @@ fn floats<'a>(floats: impl IntoIterator<Item = &'a f32>) -> Vec<u8> {
 
 fn centres(row: &Row<'_>, count: usize) -> Result<Centres> {
     let flat = numbers(row, "centres", f32::from_le_bytes)?;
-    let rows = Array2::from_shape_vec((count, flat.len() / count.max(1)), flat).map_err(FromSqlError::other)?;
+    let rows = Array2::from_shape_vec((count, flat.len() / count.max(1)), flat)
+        .map_err(FromSqlError::other)?;
     Ok(Centres::new(rows))
 }
 
 fn json<T: DeserializeOwned>(text: &str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| rusqlite::Error::FromSqlConversionFailure(0, Type::Text, error.into()))
+    serde_json::from_str(text)
+        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(0, Type::Text, error.into()))
 }
 
-fn named<T: Copy>(row: &Row<'_>, column: &str, all: [T; 3], name: fn(T) -> &'static str) -> Result<T> {
+fn named<T: Copy>(
+    row: &Row<'_>,
+    column: &str,
+    all: [T; 3],
+    name: fn(T) -> &'static str,
+) -> Result<T> {
     let text = row.get_ref(column)?.as_str()?;
-    Ok(all.into_iter().find(|&each| name(each) == text).ok_or(FromSqlError::InvalidType)?)
+    Ok(all
+        .into_iter()
+        .find(|&each| name(each) == text)
+        .ok_or(FromSqlError::InvalidType)?)
 }
 
 pub(super) fn lessons(open: &Connection) -> Result<Vec<Lesson>> {
@@ -102,31 +127,65 @@ pub(super) fn lessons(open: &Connection) -> Result<Vec<Lesson>> {
             Option<String>,
         ) = row.try_into()?;
         let mut state: State = json(&state)?;
-        state.standing.evidence = Arc::new(evidence.as_deref().map(json).transpose()?.unwrap_or_default());
+        state.standing.evidence = Arc::new(
+            evidence
+                .as_deref()
+                .map(json)
+                .transpose()?
+                .unwrap_or_default(),
+        );
         state.head = head(open, &id, state.version, options.into())?.map(Arc::new);
         state.familiarity = familiarity(open, &id)?.map(Arc::new);
         if state.head.is_none() && state.version > 0 {
             // A write has failed, and the evidence is about a head that is not there.
             (state.version, state.standing.evidence) = Default::default();
         }
-        Ok(Lesson::new(id, About { scope, models, kind, title, options: options.into() }, state))
+        Ok(Lesson::new(
+            id,
+            About {
+                scope,
+                models,
+                kind,
+                title,
+                options: options.into(),
+            },
+            state,
+        ))
     };
     open.prepare("SELECT lessons.*, evidence FROM lessons LEFT JOIN evidence ON lesson = id")?
         .query_map([], lesson)?
         .collect()
 }
 
-pub(super) fn head(open: &Connection, lesson: &str, version: u32, options: usize) -> Result<Option<Head>> {
+pub(super) fn head(
+    open: &Connection,
+    lesson: &str,
+    version: u32,
+    options: usize,
+) -> Result<Option<Head>> {
     let head = |row: &Row<'_>| {
         let flat = numbers(row, "weights", f32::from_le_bytes)?;
-        let weights =
-            Array2::from_shape_vec((flat.len() / options.max(1), options), flat).map_err(FromSqlError::other)?;
+        let weights = Array2::from_shape_vec((flat.len() / options.max(1), options), flat)
+            .map_err(FromSqlError::other)?;
         let owners = numbers(row, "owners", u32::from_le_bytes)?;
-        let neighbours = Neighbours { centres: centres(row, owners.len())?, owners, slope: row.get("slope")? };
+        let neighbours = Neighbours {
+            centres: centres(row, owners.len())?,
+            owners,
+            slope: row.get("slope")?,
+        };
         let neighbours = (!neighbours.owners.is_empty()).then(|| Arc::new(neighbours));
-        Ok(Head { inputs: named(row, "inputs", Inputs::ALL, Inputs::name)?, weights, neighbours })
+        Ok(Head {
+            inputs: named(row, "inputs", Inputs::ALL, Inputs::name)?,
+            weights,
+            neighbours,
+        })
     };
-    open.query_row("SELECT * FROM heads WHERE lesson = ? AND version = ?", params![lesson, version], head).optional()
+    open.query_row(
+        "SELECT * FROM heads WHERE lesson = ? AND version = ?",
+        params![lesson, version],
+        head,
+    )
+    .optional()
 }
 
 fn familiarity(open: &Connection, lesson: &str) -> Result<Option<Familiarity>> {
@@ -138,58 +197,136 @@ fn familiarity(open: &Connection, lesson: &str) -> Result<Option<Familiarity>> {
             knows_cut_states: row.get("knows_cut_states")?,
         })
     };
-    open.query_row("SELECT * FROM familiarity WHERE lesson = ?", [lesson], familiarity).optional()
+    open.query_row(
+        "SELECT * FROM familiarity WHERE lesson = ?",
+        [lesson],
+        familiarity,
+    )
+    .optional()
 }
 
 pub(super) fn versions(open: &Connection, lesson: &str) -> Result<Vec<Version>> {
     let version = |row: &Row<'_>| {
-        row.try_into().map(|(version, created, inputs, examples)| Version { version, created, inputs, examples })
+        row.try_into()
+            .map(|(version, created, inputs, examples)| Version {
+                version,
+                created,
+                inputs,
+                examples,
+            })
     };
-    let query = "SELECT version, time, inputs, examples FROM heads WHERE lesson = ? ORDER BY version";
-    open.prepare_cached(query)?.query_map([lesson], version)?.collect()
+    let query =
+        "SELECT version, time, inputs, examples FROM heads WHERE lesson = ? ORDER BY version";
+    open.prepare_cached(query)?
+        .query_map([lesson], version)?
+        .collect()
 }
 
 /// A head and the evidence for it are in one transaction, so a crash cannot part them.
 pub(super) fn save(open: &Connection, lesson: &Lesson, state: &State) -> Result<()> {
-    let (id, About { scope, models, kind, title, options }) = (&lesson.id, &lesson.about);
-    let values = params![id, scope, kind, title, *options as i64, serde_json::json!(state).to_string(), models];
-    open.prepare_cached("INSERT OR REPLACE INTO lessons VALUES (?, ?, ?, ?, ?, ?, ?)")?.execute(values)?;
+    let (
+        id,
+        About {
+            scope,
+            models,
+            kind,
+            title,
+            options,
+        },
+    ) = (&lesson.id, &lesson.about);
+    let values = params![
+        id,
+        scope,
+        kind,
+        title,
+        *options as i64,
+        serde_json::json!(state).to_string(),
+        models
+    ];
+    open.prepare_cached("INSERT OR REPLACE INTO lessons VALUES (?, ?, ?, ?, ?, ?, ?)")?
+        .execute(values)?;
     if let Some((head, examples)) = state.head.as_ref().zip(state.new_head) {
         save_head(open, id, state.version, head, examples)?;
     }
     if state.has_new_evidence {
         let evidence = serde_json::json!(*state.standing.evidence).to_string();
-        open.execute("INSERT OR REPLACE INTO evidence VALUES (?, ?)", [id, &evidence])?;
+        open.execute(
+            "INSERT OR REPLACE INTO evidence VALUES (?, ?)",
+            [id, &evidence],
+        )?;
         save_familiarity(open, id, state.familiarity.as_deref())?;
         prune(open, lesson, state.epoch)?;
     }
     Ok(())
 }
 
-fn save_head(open: &Connection, lesson: &str, version: u32, head: &Head, examples: usize) -> Result<()> {
-    let (centres, owners, slope) = head.neighbours.as_deref().map_or_else(Default::default, |neighbours| {
-        let owners = bytes(neighbours.owners.iter().copied(), u32::to_le_bytes);
-        (floats(neighbours.centres.rows()), owners, neighbours.slope)
-    });
-    let values =
-        params![lesson, version, head.inputs.name(), examples as i64, floats(&head.weights), centres, owners, slope];
-    open.execute("INSERT OR REPLACE INTO heads VALUES (?, ?, unixepoch(), ?, ?, ?, ?, ?, ?)", values)?;
-    open.execute("DELETE FROM heads WHERE lesson = ? AND version < ? - ?", params![lesson, version, OLD_VERSIONS])?;
+fn save_head(
+    open: &Connection,
+    lesson: &str,
+    version: u32,
+    head: &Head,
+    examples: usize,
+) -> Result<()> {
+    let (centres, owners, slope) =
+        head.neighbours
+            .as_deref()
+            .map_or_else(Default::default, |neighbours| {
+                let owners = bytes(neighbours.owners.iter().copied(), u32::to_le_bytes);
+                (floats(neighbours.centres.rows()), owners, neighbours.slope)
+            });
+    let values = params![
+        lesson,
+        version,
+        head.inputs.name(),
+        examples as i64,
+        floats(&head.weights),
+        centres,
+        owners,
+        slope
+    ];
+    open.execute(
+        "INSERT OR REPLACE INTO heads VALUES (?, ?, unixepoch(), ?, ?, ?, ?, ?, ?)",
+        values,
+    )?;
+    open.execute(
+        "DELETE FROM heads WHERE lesson = ? AND version < ? - ?",
+        params![lesson, version, OLD_VERSIONS],
+    )?;
     Ok(())
 }
 
-fn save_familiarity(open: &Connection, lesson: &str, familiarity: Option<&Familiarity>) -> Result<()> {
+fn save_familiarity(
+    open: &Connection,
+    lesson: &str,
+    familiarity: Option<&Familiarity>,
+) -> Result<()> {
     open.execute("DELETE FROM familiarity WHERE lesson = ?", [lesson])?;
-    if let Some(Familiarity { inputs, centres, reach, knows_cut_states }) = familiarity {
+    if let Some(Familiarity {
+        inputs,
+        centres,
+        reach,
+        knows_cut_states,
+    }) = familiarity
+    {
         let rows = centres.rows();
-        let values = params![lesson, inputs.name(), rows.nrows() as i64, floats(rows), reach, knows_cut_states];
+        let values = params![
+            lesson,
+            inputs.name(),
+            rows.nrows() as i64,
+            floats(rows),
+            reach,
+            knows_cut_states
+        ];
         open.execute("INSERT INTO familiarity VALUES (?, ?, ?, ?, ?, ?)", values)?;
     }
     Ok(())
 }
 
 fn prune(open: &Connection, lesson: &Lesson, epoch: u32) -> Result<()> {
-    open.execute("DELETE FROM examples WHERE lesson = ? AND epoch < ?", params![lesson.id, epoch])?;
+    open.execute(
+        "DELETE FROM examples WHERE lesson = ? AND epoch < ?",
+        params![lesson.id, epoch],
+    )?;
     // Feedback alone adds none to the sample, so it must not push any out.
     let prune = "DELETE FROM examples WHERE number IN (
         SELECT number FROM (
@@ -199,49 +336,89 @@ fn prune(open: &Connection, lesson: &Lesson, epoch: u32) -> Result<()> {
                     AS place_of_its_answer
             FROM examples WHERE lesson = ? AND role = ? AND label NOTNULL
         ) WHERE place > ? AND place_of_its_answer > ?)";
-    let of_an_answer = if lesson.promised_answers() > 0 { KEPT_OF_AN_ANSWER } else { 0 };
+    let of_an_answer = if lesson.promised_answers() > 0 {
+        KEPT_OF_AN_ANSWER
+    } else {
+        0
+    };
     for role in Role::ALL {
-        let most = if role == Role::Sample { MOST_SAMPLED } else { MOST_EXAMPLES };
-        open.execute(prune, params![lesson.id, role.name(), most as i64, of_an_answer as i64])?;
+        let most = if role == Role::Sample {
+            MOST_SAMPLED
+        } else {
+            MOST_EXAMPLES
+        };
+        open.execute(
+            prune,
+            params![lesson.id, role.name(), most as i64, of_an_answer as i64],
+        )?;
     }
     Ok(())
 }
 
 pub(super) fn add(open: &Connection, lesson: &str, specimen: &Specimen) -> Result<()> {
-    let Specimen { decision, epoch, role, label, marks, features } = specimen;
-    open.prepare_cached("INSERT INTO examples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(params![
+    let Specimen {
         decision,
-        lesson,
         epoch,
-        role.name(),
-        label.map(|label| label as i64),
-        label.is_some(),
-        bytes(marks.iter().copied(), u32::to_le_bytes),
-        bytes(features.judged.iter().copied(), f64::to_le_bytes),
-        floats(&features.hidden),
-        floats(&features.sentence),
-        features.is_cut,
-    ])?;
-    let expire = "DELETE FROM examples INDEXED BY examples_that_wait WHERE label ISNULL AND number <= ?";
-    open.prepare_cached(expire)?.execute([open.last_insert_rowid() - MOST_WAITING]).map(drop)
+        role,
+        label,
+        marks,
+        features,
+    } = specimen;
+    open.prepare_cached("INSERT INTO examples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+        .execute(params![
+            decision,
+            lesson,
+            epoch,
+            role.name(),
+            label.map(|label| label as i64),
+            label.is_some(),
+            bytes(marks.iter().copied(), u32::to_le_bytes),
+            bytes(features.judged.iter().copied(), f64::to_le_bytes),
+            floats(&features.hidden),
+            floats(&features.sentence),
+            features.is_cut,
+        ])?;
+    let expire =
+        "DELETE FROM examples INDEXED BY examples_that_wait WHERE label ISNULL AND number <= ?";
+    open.prepare_cached(expire)?
+        .execute([open.last_insert_rowid() - MOST_WAITING])
+        .map(drop)
 }
 
 /// Feedback that came first stands.
 pub(super) fn teach(open: &Connection, decision: &str, label: usize) -> Result<()> {
     let update = "UPDATE examples SET label = coalesce(label, ?), is_taught = 1 WHERE decision = ?";
-    open.prepare_cached(update)?.execute(params![label as i64, decision]).map(drop)
+    open.prepare_cached(update)?
+        .execute(params![label as i64, decision])
+        .map(drop)
 }
 
 pub(super) fn correct(open: &Connection, decision: &str, label: usize) -> Result<()> {
-    open.execute("UPDATE examples SET label = ? WHERE decision = ?", params![label as i64, decision]).map(drop)
+    open.execute(
+        "UPDATE examples SET label = ? WHERE decision = ?",
+        params![label as i64, decision],
+    )
+    .map(drop)
 }
 
 pub(super) fn find(open: &Connection, decision: &str) -> Result<Option<Found>> {
     let found = |row: &Row<'_>| {
-        let (role, marks) = (named(row, "role", Role::ALL, Role::name)?, numbers(row, "marks", u32::from_le_bytes)?);
-        Ok(Found { lesson: row.get("lesson")?, role, marks })
+        let (role, marks) = (
+            named(row, "role", Role::ALL, Role::name)?,
+            numbers(row, "marks", u32::from_le_bytes)?,
+        );
+        Ok(Found {
+            lesson: row.get("lesson")?,
+            role,
+            marks,
+        })
     };
-    open.query_row("SELECT lesson, role, marks FROM examples WHERE decision = ?", [decision], found).optional()
+    open.query_row(
+        "SELECT lesson, role, marks FROM examples WHERE decision = ?",
+        [decision],
+        found,
+    )
+    .optional()
 }
 
 /// Those with a label, newest first. Users do not report at random, so feedback alone adds none to the sample.
@@ -261,7 +438,9 @@ pub(super) fn examples(open: &Connection, lesson: &str, epoch: u32) -> Result<Ve
     };
     let query = "SELECT * FROM examples WHERE lesson = ? AND epoch = ? AND label NOTNULL
         AND (is_taught OR role != 'sample') ORDER BY number DESC";
-    open.prepare_cached(query)?.query_map(params![lesson, epoch], example)?.collect()
+    open.prepare_cached(query)?
+        .query_map(params![lesson, epoch], example)?
+        .collect()
 }
 
 /// Gives the lesson `to` the heads and the examples of `from`.
@@ -285,7 +464,9 @@ pub(super) fn delete(open: &Connection, lesson: &str) -> Result<()> {
         "heads WHERE lesson",
         "examples WHERE lesson",
     ];
-    places
-        .iter()
-        .try_for_each(|place| open.prepare_cached(&format!("DELETE FROM {place} = ?"))?.execute([lesson]).map(drop))
+    places.iter().try_for_each(|place| {
+        open.prepare_cached(&format!("DELETE FROM {place} = ?"))?
+            .execute([lesson])
+            .map(drop)
+    })
 }

@@ -28,7 +28,11 @@ pub(crate) struct Subject {
 
 pub(super) fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     let mut hasher = blake3::Hasher::new();
-    parts.into_iter().for_each(|part| _ = hasher.update(&(part.len() as u64).to_le_bytes()).update(part.as_bytes()));
+    parts.into_iter().for_each(|part| {
+        _ = hasher
+            .update(&(part.len() as u64).to_le_bytes())
+            .update(part.as_bytes())
+    });
     hasher.finalize().to_hex()[..ID_DIGITS].to_owned()
 }
 
@@ -40,27 +44,39 @@ pub(super) fn mark(name: &str) -> u32 {
 impl Subject {
     pub(crate) fn of_question(question: &Question) -> Self {
         let options = &question.options;
-        let texts: Vec<[String; 2]> =
-            options.iter().map(|option| [canonical(&option.name), canonical(&option.description)]).collect();
+        let texts: Vec<[String; 2]> = options
+            .iter()
+            .map(|option| [canonical(&option.name), canonical(&option.description)])
+            .collect();
         let mut order: Vec<usize> = (0..options.len()).collect();
         if question.kind == Kind::Choice {
             order.sort_by_key(|&option| (&texts[option][0], &options[option].name));
         }
-        let sorted_texts = order.iter().flat_map(|&option| &texts[option]).map(String::as_str);
+        let sorted_texts = order
+            .iter()
+            .flat_map(|&option| &texts[option])
+            .map(String::as_str);
         let kind = question.kind.name();
         let instructions = canonical(&question.instructions);
         Self {
             key: digest([kind, &instructions].into_iter().chain(sorted_texts)),
             kind,
             title: instructions[..instructions.floor_char_boundary(TITLE_BYTES)].to_owned(),
-            marks: order.iter().map(|&option| mark(&options[option].name)).collect(),
+            marks: order
+                .iter()
+                .map(|&option| mark(&options[option].name))
+                .collect(),
             order,
         }
     }
 
     /// All choices with this one's instructions.
     pub(super) fn pooled(&self, question: &Question) -> Self {
-        Self { key: digest([POOL, &canonical(&question.instructions)]), kind: POOL, ..self.clone() }
+        Self {
+            key: digest([POOL, &canonical(&question.instructions)]),
+            kind: POOL,
+            ..self.clone()
+        }
     }
 
     pub(super) fn of_drafts(name: &str, fingerprint: &str) -> Self {
@@ -77,7 +93,9 @@ impl Subject {
     /// Whether a person would take the two instructions for the same.
     pub(super) fn resembles(&self, title: &str) -> bool {
         fn letters(text: &str) -> impl Iterator<Item = char> {
-            text.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase)
+            text.chars()
+                .filter(|c| c.is_alphanumeric())
+                .flat_map(char::to_lowercase)
         }
         letters(&self.title).eq(letters(title))
     }

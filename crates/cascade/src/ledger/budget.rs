@@ -28,8 +28,14 @@ pub(super) struct Budget {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Denial {
-    #[error("{whose} daily budget has ${left:.4} left, and at its length limit the call could cost ${needed:.4}")]
-    Spent { whose: &'static str, left: f64, needed: f64 },
+    #[error(
+        "{whose} daily budget has ${left:.4} left, and at its length limit the call could cost ${needed:.4}"
+    )]
+    Spent {
+        whose: &'static str,
+        left: f64,
+        needed: f64,
+    },
     #[error("the ledger cannot keep the daily budget: {0}")]
     Unrecorded(String),
 }
@@ -89,11 +95,24 @@ fn today() -> String {
 }
 
 impl Booking {
-    fn add_to(&self, connection: &Connection, Account { day, tier, key }: &Account) -> rusqlite::Result<usize> {
+    fn add_to(
+        &self,
+        connection: &Connection,
+        Account { day, tier, key }: &Account,
+    ) -> rusqlite::Result<usize> {
         let upsert = "INSERT INTO spending VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?8) ON CONFLICT DO UPDATE SET
             calls = calls + ?3, unpriced_calls = unpriced_calls + ?8,
             spent_nano_usd = min(spent_nano_usd + ?4, ?7), reserved_nano_usd = reserved_nano_usd + ?5";
-        let values = params![day, tier, self.calls, self.spent, self.reserved, key, MAX_NANOS, self.unpriced_calls];
+        let values = params![
+            day,
+            tier,
+            self.calls,
+            self.spent,
+            self.reserved,
+            key,
+            MAX_NANOS,
+            self.unpriced_calls
+        ];
         connection.prepare_cached(upsert)?.execute(values)
     }
 }
@@ -102,23 +121,35 @@ impl Cap {
     fn left(&self, connection: &Connection, day: &str) -> rusqlite::Result<i64> {
         let taken = "SELECT coalesce(sum(spent_nano_usd + reserved_nano_usd), 0) FROM spending
             WHERE day = ?1 AND (?2 ISNULL OR key = ?2)";
-        Ok(self.nanos - connection.query_row(taken, params![day, self.key], |row| row.get::<_, i64>(0))?)
+        Ok(self.nanos
+            - connection.query_row(taken, params![day, self.key], |row| row.get::<_, i64>(0))?)
     }
 }
 
 impl Budget {
     pub(super) fn new(daily_usd: Option<f64>) -> Self {
-        Self { daily_nanos: daily_usd.map(nanos), ..Self::default() }
+        Self {
+            daily_nanos: daily_usd.map(nanos),
+            ..Self::default()
+        }
     }
 
     fn caps(&self, caller: &Caller) -> Vec<Cap> {
-        let own = caller.daily_budget_usd.map(|usd| Cap { key: Some(caller.name.clone()), nanos: nanos(usd) });
-        own.into_iter().chain(self.daily_nanos.map(|nanos| Cap { key: None, nanos })).collect()
+        let own = caller.daily_budget_usd.map(|usd| Cap {
+            key: Some(caller.name.clone()),
+            nanos: nanos(usd),
+        });
+        own.into_iter()
+            .chain(self.daily_nanos.map(|nanos| Cap { key: None, nanos }))
+            .collect()
     }
 
     fn held_against(&self, cap: &Cap) -> i64 {
         let reserved = self.reserved_nanos.borrow();
-        cap.key.as_ref().map_or_else(|| reserved.values().sum(), |key| reserved.get(key).copied().unwrap_or(0))
+        cap.key.as_ref().map_or_else(
+            || reserved.values().sum(),
+            |key| reserved.get(key).copied().unwrap_or(0),
+        )
     }
 
     fn try_to_reserve(
@@ -129,10 +160,17 @@ impl Budget {
         needed: i64,
     ) -> Result<Room, Denial> {
         let reserve = |open: &rusqlite::Transaction<'_>| {
-            let left: Vec<i64> = caps.iter().map(|cap| cap.left(open, &account.day)).collect::<Result<_, _>>()?;
+            let left: Vec<i64> = caps
+                .iter()
+                .map(|cap| cap.left(open, &account.day))
+                .collect::<Result<_, _>>()?;
             let fits = left.iter().all(|&left| needed <= left);
             if fits {
-                Booking { reserved: needed, ..Booking::default() }.add_to(open, account)?;
+                Booking {
+                    reserved: needed,
+                    ..Booking::default()
+                }
+                .add_to(open, account)?;
             }
             Ok((fits, left))
         };
@@ -145,14 +183,29 @@ impl Budget {
             });
             return Ok(Room::Reserved);
         }
-        let Some((cap, left)) = caps.iter().zip(left).find(|(cap, left)| needed > left + self.held_against(cap)) else {
+        let Some((cap, left)) = caps
+            .iter()
+            .zip(left)
+            .find(|(cap, left)| needed > left + self.held_against(cap))
+        else {
             return Ok(Room::Held);
         };
-        let whose = if cap.key.is_some() { "the key's" } else { "the" };
-        let denial = Denial::Spent { whose, left: usd(left.max(0)), needed: usd(needed) };
+        let whose = if cap.key.is_some() {
+            "the key's"
+        } else {
+            "the"
+        };
+        let denial = Denial::Spent {
+            whose,
+            left: usd(left.max(0)),
+            needed: usd(needed),
+        };
         let mut warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
         if warned.insert(cap.key.clone(), account.day.clone()).as_ref() != Some(&account.day) {
-            tracing::warn!(key = cap.key, "calls to upstreams are being skipped: {denial}");
+            tracing::warn!(
+                key = cap.key,
+                "calls to upstreams are being skipped: {denial}"
+            );
         }
         Err(denial)
     }
@@ -173,7 +226,11 @@ impl Ledger {
         at_most_usd: f64,
         slot: &mut Option<OwnedSemaphorePermit>,
     ) -> Result<Reservation, Denial> {
-        let account = || Account { day: today(), tier: tier.to_owned(), key: caller.name.clone() };
+        let account = || Account {
+            day: today(),
+            tier: tier.to_owned(),
+            key: caller.name.clone(),
+        };
         let needed = nanos(at_most_usd);
         if needed == 0 || !self.has_budget_for(caller) {
             return Ok(Reservation::new(self.clone(), account(), 0));
@@ -183,12 +240,18 @@ impl Ledger {
             let (ledger, account, caps) = (self.clone(), account(), self.budget.caps(caller));
             // The job makes the reservation itself, so that it is given back even if nobody waits for it any more.
             let outcome = self.database.submit(move |writer| {
-                match ledger.budget.try_to_reserve(writer, &account, &caps, needed)? {
+                match ledger
+                    .budget
+                    .try_to_reserve(writer, &account, &caps, needed)?
+                {
                     Room::Reserved => Ok(Some(Reservation::new(ledger, account, needed))),
                     Room::Held => Ok(None),
                 }
             });
-            match outcome.await.map_err(|_| Denial::Unrecorded("its thread has stopped".into()))?? {
+            match outcome
+                .await
+                .map_err(|_| Denial::Unrecorded("its thread has stopped".into()))??
+            {
                 Some(reservation) => return Ok(reservation),
                 None => *slot = None,
             }
@@ -199,16 +262,33 @@ impl Ledger {
 
 impl Reservation {
     fn new(ledger: Ledger, account: Account, nanos: i64) -> Self {
-        Self { is_used: false, spent_usd: 0.0, is_unpriced: false, unknown_usd: 0.0, ledger, account, nanos }
+        Self {
+            is_used: false,
+            spent_usd: 0.0,
+            is_unpriced: false,
+            unknown_usd: 0.0,
+            ledger,
+            account,
+            nanos,
+        }
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (account, budget, reserved) = (std::mem::take(&mut self.account), self.ledger.budget.clone(), self.nanos);
+        let (account, budget, reserved) = (
+            std::mem::take(&mut self.account),
+            self.ledger.budget.clone(),
+            self.nanos,
+        );
         let labels = [account.key.clone(), account.tier.clone()];
         if self.is_unpriced {
-            *self.ledger.totals().unpriced_calls.entry(labels).or_default() += 1;
+            *self
+                .ledger
+                .totals()
+                .unpriced_calls
+                .entry(labels)
+                .or_default() += 1;
         } else {
             *self.ledger.totals().spent_usd.entry(labels).or_default() += self.spent_usd;
         }
@@ -221,7 +301,9 @@ impl Drop for Reservation {
         };
         drop(self.ledger.database.submit(move |writer| {
             writer.commit(|open| booking.add_to(open, &account)).ok();
-            budget.reserved_nanos.send_modify(|all| *all.entry(account.key).or_default() -= reserved);
+            budget
+                .reserved_nanos
+                .send_modify(|all| *all.entry(account.key).or_default() -= reserved);
         }));
     }
 }
@@ -250,8 +332,16 @@ mod tests {
         first.spent_usd = 0.2;
         drop(first);
         second.await.unwrap().spent_usd = 0.2;
-        assert!(matches!(ledger.reserve("b", &anyone, 0.7, &mut None).await, Err(Denial::Spent { left: 0.6, .. })));
-        assert!(ledger.reserve("free", &anyone, 0.0, &mut None).await.is_ok());
+        assert!(matches!(
+            ledger.reserve("b", &anyone, 0.7, &mut None).await,
+            Err(Denial::Spent { left: 0.6, .. })
+        ));
+        assert!(
+            ledger
+                .reserve("free", &anyone, 0.0, &mut None)
+                .await
+                .is_ok()
+        );
     }
 
     #[tokio::test]
@@ -259,21 +349,37 @@ mod tests {
         let (folder, anyone) = (tempfile::tempdir().unwrap(), Caller::default());
         let [one, other] = [(); 2].map(|()| Ledger::open(folder.path(), Some(1.0)).unwrap());
         let _held = one.reserve("a", &anyone, 0.7, &mut None).await.unwrap();
-        assert!(matches!(other.reserve("a", &anyone, 0.7, &mut None).await, Err(Denial::Spent { .. })));
+        assert!(matches!(
+            other.reserve("a", &anyone, 0.7, &mut None).await,
+            Err(Denial::Spent { .. })
+        ));
     }
 
     #[tokio::test]
     async fn a_call_must_fit_both_its_key_s_budget_and_the_server_s() {
         let folder = tempfile::tempdir().unwrap();
         let ledger = Ledger::open(folder.path(), Some(1.0)).unwrap();
-        let [ana, ben] =
-            ["ana", "ben"].map(|name| Caller { name: name.into(), daily_budget_usd: Some(0.6), ..Caller::default() });
-        ledger.reserve("a", &ana, 0.5, &mut None).await.unwrap().spent_usd = 0.5;
+        let [ana, ben] = ["ana", "ben"].map(|name| Caller {
+            name: name.into(),
+            daily_budget_usd: Some(0.6),
+            ..Caller::default()
+        });
+        ledger
+            .reserve("a", &ana, 0.5, &mut None)
+            .await
+            .unwrap()
+            .spent_usd = 0.5;
         assert!(matches!(
             ledger.reserve("a", &ana, 0.2, &mut None).await,
-            Err(Denial::Spent { whose: "the key's", .. })
+            Err(Denial::Spent {
+                whose: "the key's",
+                ..
+            })
         ));
-        assert!(matches!(ledger.reserve("a", &ben, 0.6, &mut None).await, Err(Denial::Spent { whose: "the", .. })));
+        assert!(matches!(
+            ledger.reserve("a", &ben, 0.6, &mut None).await,
+            Err(Denial::Spent { whose: "the", .. })
+        ));
         assert!(ledger.reserve("a", &ben, 0.5, &mut None).await.is_ok());
     }
 }

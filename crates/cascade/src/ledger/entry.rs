@@ -64,11 +64,17 @@ pub struct Trajectory {
 
 impl Entry {
     pub(crate) fn of_question(request: &str, key: &str, question: &Question, route: Route) -> Self {
-        Self { question: Some(question.id.clone()), ..Self::new(request, key, question.kind.name(), route) }
+        Self {
+            question: Some(question.id.clone()),
+            ..Self::new(request, key, question.kind.name(), route)
+        }
     }
 
     pub(crate) fn of_turn(request: &str, key: &str, conversation: String, route: Route) -> Self {
-        Self { conversation: Some(conversation), ..Self::new(request, key, "chat", route) }
+        Self {
+            conversation: Some(conversation),
+            ..Self::new(request, key, "chat", route)
+        }
     }
 
     fn new(request: &str, key: &str, kind: &'static str, route: Route) -> Self {
@@ -93,8 +99,12 @@ impl Entry {
 
     /// The row for an audit of this one.
     pub(crate) fn audit(&self, teacher: &str) -> Self {
-        let blank =
-            Self::new(&self.request, &self.key, self.kind, Route::new(self.route.id.clone(), teacher, Reason::Audit));
+        let blank = Self::new(
+            &self.request,
+            &self.key,
+            self.kind,
+            Route::new(self.route.id.clone(), teacher, Reason::Audit),
+        );
         Self {
             question: self.question.clone(),
             conversation: self.conversation.clone(),
@@ -106,11 +116,19 @@ impl Entry {
     pub(crate) fn end_audit(&mut self, cost: Cost, started: Instant, was_answered: bool) {
         self.charge(cost);
         self.latency = started.elapsed();
-        self.outcome = if was_answered { Outcome::Answered } else { Outcome::Failed };
+        self.outcome = if was_answered {
+            Outcome::Answered
+        } else {
+            Outcome::Failed
+        };
     }
 
     pub(crate) fn charge(&mut self, cost: Cost) {
-        self.route.cost_usd = self.route.cost_usd.zip(cost.usd()).map(|(before, more)| before + more);
+        self.route.cost_usd = self
+            .route
+            .cost_usd
+            .zip(cost.usd())
+            .map(|(before, more)| before + more);
         self.upstream += cost.usage;
     }
 
@@ -124,7 +142,9 @@ impl Entry {
 
     /// A degraded answer saves nothing.
     pub(super) fn worth_usd(&self) -> f64 {
-        self.upstream_only_usd.filter(|_| self.is_sound_answer()).unwrap_or(0.0)
+        self.upstream_only_usd
+            .filter(|_| self.is_sound_answer())
+            .unwrap_or(0.0)
     }
 
     fn add_to_its_minute(&self, connection: &Connection) -> rusqlite::Result<usize> {
@@ -145,11 +165,16 @@ impl Entry {
     }
 
     pub(super) fn insert(&self, connection: &Connection) -> rusqlite::Result<()> {
-        let counts =
-            |usage: Usage| [usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens].map(|n| n as i64);
+        let counts = |usage: Usage| {
+            [
+                usage.prompt_tokens,
+                usage.cached_tokens,
+                usage.generated_tokens,
+            ]
+            .map(|n| n as i64)
+        };
         let (route, local, upstream) = (&self.route, counts(self.local), counts(self.upstream));
-        let insert =
-            "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        let insert = "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         connection.prepare_cached(insert)?.execute(params![
             route.id,
             self.request,
@@ -183,8 +208,26 @@ impl Entry {
 
 impl Trajectory {
     pub(super) fn insert(&self, connection: &Connection) -> rusqlite::Result<usize> {
-        let Self { request, key, conversation, path, body, reply } = self;
-        let values = params![request, conversation, Timestamp::now().as_millisecond(), path, body, reply, key];
-        connection.execute("INSERT INTO trajectories VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+        let Self {
+            request,
+            key,
+            conversation,
+            path,
+            body,
+            reply,
+        } = self;
+        let values = params![
+            request,
+            conversation,
+            Timestamp::now().as_millisecond(),
+            path,
+            body,
+            reply,
+            key
+        ];
+        connection.execute(
+            "INSERT INTO trajectories VALUES (?, ?, ?, ?, ?, ?, ?)",
+            values,
+        )
     }
 }

@@ -52,7 +52,11 @@ pub struct Spending {
 const IN_RANGE: &str = "date(time / 1000, 'unixepoch') >= ?1";
 
 impl Journal {
-    pub fn open(folder: &Path, since: Option<Date>, key: Option<String>) -> Result<Self, StoreError> {
+    pub fn open(
+        folder: &Path,
+        since: Option<Date>,
+        key: Option<String>,
+    ) -> Result<Self, StoreError> {
         let connection = FORMAT.blame(folder, database::open_to_read(folder, &FORMAT))?;
         Ok(Self {
             connection,
@@ -64,7 +68,11 @@ impl Journal {
 
     /// The condition on the key. Each has its own text, so that the index is used.
     pub(super) fn own(&self) -> &'static str {
-        if self.key.is_some() { "key = ?2" } else { "?2 ISNULL" }
+        if self.key.is_some() {
+            "key = ?2"
+        } else {
+            "?2 ISNULL"
+        }
     }
 
     pub(super) fn filter(&self) -> impl Params {
@@ -89,8 +97,17 @@ impl Journal {
             self.own()
         );
         self.collect(&query, self.filter(), |row| {
-            let (kind, tier, reason, count, degraded, unanswered, mean_latency_ms, cost_usd, upstream_only_usd) =
-                row.try_into()?;
+            let (
+                kind,
+                tier,
+                reason,
+                count,
+                degraded,
+                unanswered,
+                mean_latency_ms,
+                cost_usd,
+                upstream_only_usd,
+            ) = row.try_into()?;
             Ok(RouteTotal {
                 kind,
                 tier,
@@ -114,15 +131,26 @@ impl Journal {
         );
         self.collect(&query, self.filter(), |row| {
             let (day, tier, calls, unpriced_calls, spent, reserved) = row.try_into()?;
-            Ok(Spending { day, tier, calls, unpriced_calls, spent_usd: usd(spent), reserved_usd: usd(reserved) })
+            Ok(Spending {
+                day,
+                tier,
+                calls,
+                unpriced_calls,
+                spent_usd: usd(spent),
+                reserved_usd: usd(reserved),
+            })
         })
     }
 
     /// Writes a line of JSON for each entry. The inner error is `out`'s.
     pub fn export_entries(&self, out: &mut impl Write) -> Result<io::Result<()>, StoreError> {
-        self.export(&format!("SELECT * FROM decisions WHERE {IN_RANGE} AND {} ORDER BY rowid", self.own()), |entry| {
-            writeln!(out, "{}", Value::Object(entry))
-        })
+        self.export(
+            &format!(
+                "SELECT * FROM decisions WHERE {IN_RANGE} AND {} ORDER BY rowid",
+                self.own()
+            ),
+            |entry| writeln!(out, "{}", Value::Object(entry)),
+        )
     }
 
     /// Writes a line of JSON for each conversation, a turn at a time, since one can be far larger than memory.
@@ -139,12 +167,16 @@ impl Journal {
             match (&open, &conversation) {
                 (last, next) if last == next => write!(out, ",")?,
                 (None, next) => write!(out, r#"{{"conversation":{},"turns":["#, json!(next))?,
-                (Some(_), next) => write!(out, "]}}\n{{\"conversation\":{},\"turns\":[", json!(next))?,
+                (Some(_), next) => {
+                    write!(out, "]}}\n{{\"conversation\":{},\"turns\":[", json!(next))?
+                }
             }
             open = conversation;
             for text in ["body", "reply"] {
-                turn[text] =
-                    turn[text].as_str().and_then(|json| serde_json::from_str(json).ok()).unwrap_or(turn[text].take());
+                turn[text] = turn[text]
+                    .as_str()
+                    .and_then(|json| serde_json::from_str(json).ok())
+                    .unwrap_or(turn[text].take());
             }
             write!(out, "{}", Value::Object(turn))
         })?;
@@ -157,7 +189,10 @@ impl Journal {
         values: impl Params,
         read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
     ) -> Result<Vec<T>, StoreError> {
-        let rows = self.connection.prepare(query).and_then(|mut query| query.query_map(values, read)?.collect());
+        let rows = self
+            .connection
+            .prepare(query)
+            .and_then(|mut query| query.query_map(values, read)?.collect());
         FORMAT.blame(&self.folder, rows.map_err(Problem::from))
     }
 
@@ -183,7 +218,11 @@ fn as_json(row: &Row<'_>) -> rusqlite::Result<Map<String, Value>> {
     let member = |(index, name): (usize, &str)| {
         let value = match row.get_ref(index)? {
             ValueRef::Integer(time) if name == "time" => {
-                json!(Timestamp::from_millisecond(time).ok().map(|time| time.to_string()))
+                json!(
+                    Timestamp::from_millisecond(time)
+                        .ok()
+                        .map(|time| time.to_string())
+                )
             }
             ValueRef::Integer(flag) if name == "certified" => (flag != 0).into(),
             ValueRef::Integer(integer) => integer.into(),
@@ -193,5 +232,9 @@ fn as_json(row: &Row<'_>) -> rusqlite::Result<Map<String, Value>> {
         };
         Ok((name.to_owned(), value))
     };
-    row.as_ref().column_names().enumerate().map(member).collect()
+    row.as_ref()
+        .column_names()
+        .enumerate()
+        .map(member)
+        .collect()
 }

@@ -39,8 +39,15 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn open(folder: &Path, daily_budget_usd: Option<f64>) -> Result<Self, StoreError> {
-        let (database, budget) = (Database::open(folder, &FORMAT)?, Budget::new(daily_budget_usd).into());
-        Ok(Self { database, budget, totals: Arc::default() })
+        let (database, budget) = (
+            Database::open(folder, &FORMAT)?,
+            Budget::new(daily_budget_usd).into(),
+        );
+        Ok(Self {
+            database,
+            budget,
+            totals: Arc::default(),
+        })
     }
 
     pub fn totals(&self) -> MutexGuard<'_, Totals> {
@@ -50,12 +57,16 @@ impl Ledger {
     /// An answer is worth more than its record, so a failure is only logged.
     pub(crate) fn record(&self, entries: Vec<Entry>) -> impl Future<Output = ()> + use<> {
         entries.iter().for_each(|entry| self.totals().add(entry));
-        let write = move |open: &Transaction<'_>| entries.iter().try_for_each(|entry| entry.insert(open));
+        let write =
+            move |open: &Transaction<'_>| entries.iter().try_for_each(|entry| entry.insert(open));
         let written = self.database.submit(|writer| writer.commit(write));
         async { drop(written.await) }
     }
 
     pub fn keep(&self, trajectory: Trajectory) {
-        drop(self.database.submit(move |writer| writer.commit(|open| trajectory.insert(open))));
+        drop(
+            self.database
+                .submit(move |writer| writer.commit(|open| trajectory.insert(open))),
+        );
     }
 }

@@ -18,9 +18,18 @@ pub struct Totals {
 
 impl Totals {
     pub(super) fn add(&mut self, entry: &Entry) {
-        let outcome =
-            if entry.is_answer() && entry.route.degraded.is_some() { "degraded" } else { entry.outcome.name() };
-        let labels = [&entry.key, entry.kind, &entry.route.tier, entry.route.reason.name(), outcome];
+        let outcome = if entry.is_answer() && entry.route.degraded.is_some() {
+            "degraded"
+        } else {
+            entry.outcome.name()
+        };
+        let labels = [
+            &entry.key,
+            entry.kind,
+            &entry.route.tier,
+            entry.route.reason.name(),
+            outcome,
+        ];
         *self.routes.entry(labels.map(str::to_owned)).or_default() += 1;
         *self.upstream_only_usd.entry(entry.key.clone()).or_default() += entry.worth_usd();
     }

@@ -51,15 +51,24 @@ impl Journal {
             ) GROUP BY day, key ORDER BY day, key"
         );
         self.collect(&query, self.filter(), |row| {
-            let (day, key, answers, kept, spent, upstream_only_usd, unpriced_calls) = row.try_into()?;
-            Ok(Balance { day, key, answers, kept, spent_usd: usd(spent), upstream_only_usd, unpriced_calls })
+            let (day, key, answers, kept, spent, upstream_only_usd, unpriced_calls) =
+                row.try_into()?;
+            Ok(Balance {
+                day,
+                key,
+                answers,
+                kept,
+                spent_usd: usd(spent),
+                upstream_only_usd,
+                unpriced_calls,
+            })
         })
     }
 
     /// For the last `spans` of so many minutes each, by head and then by time.
     pub fn stretches(&self, spans: u32, minutes: u32) -> Result<Vec<Stretch>, StoreError> {
-        let first =
-            (Timestamp::now().as_second() / 60 / i64::from(minutes) + 1 - i64::from(spans)) * i64::from(minutes);
+        let first = (Timestamp::now().as_second() / 60 / i64::from(minutes) + 1 - i64::from(spans))
+            * i64::from(minutes);
         let query = format!(
             "SELECT head, key, minute / ?3 * ?3 * 60 AS start, sum(answers), sum(kept), sum(sampled), sum(lost), max(max_loss)
             FROM minutes WHERE minute >= ?1 AND head != '' AND {} GROUP BY head, start ORDER BY head, start",
@@ -67,7 +76,16 @@ impl Journal {
         );
         self.collect(&query, params![first, self.key, minutes], |row| {
             let (head, key, start, answers, kept, sampled, lost, max_loss) = row.try_into()?;
-            Ok(Stretch { head, key, start, answers, kept, sampled, lost, max_loss })
+            Ok(Stretch {
+                head,
+                key,
+                start,
+                answers,
+                kept,
+                sampled,
+                lost,
+                max_loss,
+            })
         })
     }
 }

@@ -14,8 +14,7 @@ use crate::learn::Pupil;
 use crate::ledger::Entry;
 use crate::upstream::{Bill, Occasion, Outline, Upstream};
 
-const QUESTION: &str =
-    "Does the draft give the same answer as the reference, or take the same step, whatever its wording?";
+const QUESTION: &str = "Does the draft give the same answer as the reference, or take the same step, whatever its wording?";
 
 /// Of each text that the teacher compares.
 const MAX_BYTES: usize = 8192;
@@ -29,8 +28,14 @@ pub(super) struct Examinee {
 impl Turn {
     /// `reference` is the teacher's reply, if the turn has got one. Otherwise only a sampled draft is worth the call.
     pub(super) fn audit(self: &Arc<Self>, reference: Option<Choice>, out: &mut Outlet) {
-        let teacher = self.gate.teacher().filter(|_| self.gate.max_loss().is_some());
-        let Some((teacher, Examinee { pupil, draft })) = teacher.cloned().zip(out.examinee.take()) else { return };
+        let teacher = self
+            .gate
+            .teacher()
+            .filter(|_| self.gate.max_loss().is_some());
+        let Some((teacher, Examinee { pupil, draft })) = teacher.cloned().zip(out.examinee.take())
+        else {
+            return;
+        };
         if reference.is_none() && !pupil.is_sampled() {
             return;
         }
@@ -39,8 +44,11 @@ impl Turn {
             let _turn = teacher.audit_slot().await;
             let (started, bill) = (Instant::now(), Bill::new(&turn.caller, &turn.cache_scope));
             let compare = async {
-                let reference =
-                    if let Some(reference) = reference { reference } else { turn.ask(&teacher, &bill).await? };
+                let reference = if let Some(reference) = reference {
+                    reference
+                } else {
+                    turn.ask(&teacher, &bill).await?
+                };
                 turn.is_same(&teacher, &draft, &reference, &mut entry).await
             };
             let is_same = compare.await;
@@ -51,10 +59,24 @@ impl Turn {
     }
 
     async fn ask(&self, teacher: &Arc<Upstream>, bill: &Bill) -> Option<Choice> {
-        let (mut whole, mut reply) =
-            (teacher.chat(&self.query, &self.conversation, true, bill).await.ok()?, Reply::default());
-        whole.next().await.ok()?.into_iter().for_each(|event| reply.absorb(event));
-        teacher.observe(Outline::of_turn(&self.conversation), Occasion::Audit, reply.usage);
+        let (mut whole, mut reply) = (
+            teacher
+                .chat(&self.query, &self.conversation, true, bill)
+                .await
+                .ok()?,
+            Reply::default(),
+        );
+        whole
+            .next()
+            .await
+            .ok()?
+            .into_iter()
+            .for_each(|event| reply.absorb(event));
+        teacher.observe(
+            Outline::of_turn(&self.conversation),
+            Occasion::Audit,
+            reply.usage,
+        );
         reply.choices.pop()
     }
 
@@ -71,14 +93,32 @@ impl Turn {
         } else if draft.text.trim() == reference.text.trim() {
             return Some(true);
         }
-        let request = self.conversation.messages.iter().rfind(|message| message.role == Role::User);
-        let [request, draft, reference] = [request.map_or("", |message| &message.text), &draft.text, &reference.text]
-            .map(|text| &text[..text.floor_char_boundary(MAX_BYTES)]);
-        let state: Arc<str> = json!({"request": request, "draft": draft, "reference": reference}).to_string().into();
+        let request = self
+            .conversation
+            .messages
+            .iter()
+            .rfind(|message| message.role == Role::User);
+        let [request, draft, reference] = [
+            request.map_or("", |message| &message.text),
+            &draft.text,
+            &reference.text,
+        ]
+        .map(|text| &text[..text.floor_char_boundary(MAX_BYTES)]);
+        let state: Arc<str> = json!({"request": request, "draft": draft, "reference": reference})
+            .to_string()
+            .into();
         let questions = vec![Arc::new(Question::yes_or_no(QUESTION))];
-        let wishes =
-            Wishes { caller: Arc::clone(&self.caller), cache_salt: self.cache_salt.clone(), ..Wishes::default() };
-        let inquiry = Inquiry { state_json: Arc::clone(&state), state, questions, wishes };
+        let wishes = Wishes {
+            caller: Arc::clone(&self.caller),
+            cache_salt: self.cache_salt.clone(),
+            ..Wishes::default()
+        };
+        let inquiry = Inquiry {
+            state_json: Arc::clone(&state),
+            state,
+            questions,
+            wishes,
+        };
         let (answers, cost) = teacher.decide(inquiry, Occasion::Audit).await;
         entry.charge(cost);
         match answers.first()? {

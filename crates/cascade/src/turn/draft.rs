@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{ApiError, Choice, Conversation, Event, Finish, PromptError, Reason, Reply, cache_scope};
+use reflexd_chat::{
+    ApiError, Choice, Conversation, Event, Finish, PromptError, Reason, Reply, cache_scope,
+};
 use reflexd_step::{Scope, Token};
 use reflexd_wire::decisions::Question;
 use serde_json::json;
@@ -58,8 +60,13 @@ impl Draft {
     pub(super) fn fault(&self, conversation: &Conversation) -> Option<Reason> {
         match self.choice() {
             _ if self.is_looping => Some(Reason::Looping),
-            Some(Choice { finish: Some(Finish::Length), .. }) => Some(Reason::Truncated),
-            Some(choice) if stuck::repeats_calls(&conversation.messages, &choice.calls) => Some(Reason::Looping),
+            Some(Choice {
+                finish: Some(Finish::Length),
+                ..
+            }) => Some(Reason::Truncated),
+            Some(choice) if stuck::repeats_calls(&conversation.messages, &choice.calls) => {
+                Some(Reason::Looping)
+            }
             Some(choice) if validity::is_valid(conversation, choice) => None,
             _ => Some(Reason::Invalid),
         }
@@ -79,16 +86,27 @@ impl Draft {
         field: &str,
     ) -> Result<Asked, ApiError> {
         let history = self.history(cascade, conversation, cache_scope(scope));
-        let history = history.map_err(|error| ApiError::from_prompt(error, field, cascade.judge.model.context()))?;
-        cascade.judge.ask_after(&history, &Question::yes_or_no(QUESTION), scope, field)
+        let history = history
+            .map_err(|error| ApiError::from_prompt(error, field, cascade.judge.model.context()))?;
+        cascade
+            .judge
+            .ask_after(&history, &Question::yes_or_no(QUESTION), scope, field)
     }
 
     /// The conversation and the draft, in the judge's tokens and without an end token.
-    fn history(&self, cascade: &Cascade, conversation: &Conversation, scope: Scope) -> Result<Vec<Token>, PromptError> {
+    fn history(
+        &self,
+        cascade: &Cascade,
+        conversation: &Conversation,
+        scope: Scope,
+    ) -> Result<Vec<Token>, PromptError> {
         let judge = &cascade.judge.model;
         let (prompter, context) = (judge.prompter(), judge.context());
         if Arc::ptr_eq(judge, &cascade.drafter) {
-            let end = self.tokens.iter().rposition(|&token| !prompter.visible_bytes(token).is_empty());
+            let end = self
+                .tokens
+                .iter()
+                .rposition(|&token| !prompter.visible_bytes(token).is_empty());
             return Ok([
                 &prompter.encode_turn(scope, conversation, context)?,
                 &self.tokens[..end.map_or(0, |last| last + 1)],
@@ -96,11 +114,26 @@ impl Draft {
             .concat());
         }
         let Choice { text, calls, .. } = self.choice().cloned().unwrap_or_default();
-        let calls =
-            calls.iter().map(|call| format!(r#"{{"name": {}, "arguments": {}}}"#, json!(call.name), call.arguments));
-        let lines: Vec<String> = Some(text).filter(|text| !text.is_empty()).into_iter().chain(calls).collect();
-        let prompt =
-            prompter.encode_turn(scope, &Conversation { thinking: Some(false), ..conversation.clone() }, context)?;
+        let calls = calls.iter().map(|call| {
+            format!(
+                r#"{{"name": {}, "arguments": {}}}"#,
+                json!(call.name),
+                call.arguments
+            )
+        });
+        let lines: Vec<String> = Some(text)
+            .filter(|text| !text.is_empty())
+            .into_iter()
+            .chain(calls)
+            .collect();
+        let prompt = prompter.encode_turn(
+            scope,
+            &Conversation {
+                thinking: Some(false),
+                ..conversation.clone()
+            },
+            context,
+        )?;
         Ok([prompt, prompter.encode_reply(&lines.join("\n"))?].concat())
     }
 }

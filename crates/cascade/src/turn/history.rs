@@ -13,16 +13,28 @@ const ID_DIGITS: usize = 32;
 ///
 /// Reasoning is left out, since some harnesses drop it from earlier turns. No two scopes have a hash in common.
 pub(super) fn prompts(scope: &str, conversation: &Conversation) -> Vec<Hash> {
-    let (mut hasher, mut hashes) = (Hasher::new_keyed(blake3::hash(scope.as_bytes()).as_bytes()), Vec::new());
+    let (mut hasher, mut hashes) = (
+        Hasher::new_keyed(blake3::hash(scope.as_bytes()).as_bytes()),
+        Vec::new(),
+    );
     for message in &conversation.messages {
         if message.role == Role::Assistant {
             hashes.push(hasher.finalize());
         }
         let said = message.without_billing_header();
-        let calls = message.calls.iter().flat_map(|call| [call.name.as_str(), &call.arguments]);
+        let calls = message
+            .calls
+            .iter()
+            .flat_map(|call| [call.name.as_str(), &call.arguments]);
         let images = message.images.iter().map(|image| image.url.as_str());
-        for text in [message.role.name(), &said].into_iter().chain(calls).chain(images) {
-            hasher.update(&text.len().to_le_bytes()).update(text.as_bytes());
+        for text in [message.role.name(), &said]
+            .into_iter()
+            .chain(calls)
+            .chain(images)
+        {
+            hasher
+                .update(&text.len().to_le_bytes())
+                .update(text.as_bytes());
         }
     }
     hashes.push(hasher.finalize());
@@ -46,13 +58,18 @@ impl Escalations {
     pub(super) fn remember(&self, prompts: &[Hash], tier: &str) {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         known.truncate(REMEMBERED - 1);
-        prompts.last().into_iter().for_each(|prompt| known.push_front((*prompt, tier.to_owned())));
+        prompts
+            .last()
+            .into_iter()
+            .for_each(|prompt| known.push_front((*prompt, tier.to_owned())));
     }
 
     /// The tier that one of the last `turns` went up to.
     pub(super) fn tier_within(&self, prompts: &[Hash], turns: usize) -> Option<String> {
         let known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut earlier = prompts.iter().rev().skip(1).take(turns);
-        earlier.find_map(|prompt| known.iter().find(|(hash, _)| hash == prompt)).map(|(_, tier)| tier.clone())
+        earlier
+            .find_map(|prompt| known.iter().find(|(hash, _)| hash == prompt))
+            .map(|(_, tier)| tier.clone())
     }
 }

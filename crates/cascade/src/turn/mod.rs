@@ -12,7 +12,9 @@ use std::sync::Arc;
 
 use blake3::Hash;
 use futures_util::stream::{self, StreamExt};
-use reflexd_chat::{ApiError, Conversation, Event, Events, Finish, Prompt, Query, Reason, UNSUPPORTED, Usage};
+use reflexd_chat::{
+    ApiError, Conversation, Event, Events, Finish, Prompt, Query, Reason, UNSUPPORTED, Usage,
+};
 use reflexd_wire::{Caller, Protocol, Wishes};
 use tokio::sync::mpsc;
 
@@ -66,7 +68,10 @@ fn is_unsound(reason: Reason) -> bool {
 
 fn unsupported(field: &str, why: &str) -> ApiError {
     let message = format!("`{field}` is not supported: {why}. The model `local` can.");
-    ApiError { code: Some(UNSUPPORTED), ..ApiError::invalid(field, message) }
+    ApiError {
+        code: Some(UNSUPPORTED),
+        ..ApiError::invalid(field, message)
+    }
 }
 
 impl Cascade {
@@ -80,20 +85,38 @@ impl Cascade {
         is_streamed: bool,
     ) -> Result<Events, ApiError> {
         let conversation = match &query.prompts[..] {
-            [Prompt::Chat(_)] if query.choices > 1 => Err(unsupported("n", "the cascade cannot give several replies")),
+            [Prompt::Chat(_)] if query.choices > 1 => {
+                Err(unsupported("n", "the cascade cannot give several replies"))
+            }
             [Prompt::Chat(_)] if query.sampling.logprobs.is_some() => {
                 Err(unsupported("logprobs", "the cascade cannot give them"))
             }
             [Prompt::Chat(conversation)] => Ok(Conversation::clone(conversation)),
-            _ => Err(unsupported("model", "the cascade cannot continue a bare prompt")),
+            _ => Err(unsupported(
+                "model",
+                "the cascade cannot continue a bare prompt",
+            )),
         }?;
         let cache_scope = wishes.cache_scope();
-        let (gate, prompts) =
-            (Gate::new(&self, wishes, Upstream::can_chat)?, history::prompts(&cache_scope, &conversation));
-        let entry = Entry::of_turn(request, &wishes.caller.name, history::id_from(&prompts), gate.first_route());
+        let (gate, prompts) = (
+            Gate::new(&self, wishes, Upstream::can_chat)?,
+            history::prompts(&cache_scope, &conversation),
+        );
+        let entry = Entry::of_turn(
+            request,
+            &wishes.caller.name,
+            history::id_from(&prompts),
+            gate.first_route(),
+        );
         let (client, mut events) = mpsc::channel(1);
         let bill = Bill::new(&wishes.caller, &cache_scope);
-        let mut outlet = Outlet::new(Arc::clone(&self), entry, bill, Outline::of_turn(&conversation), client);
+        let mut outlet = Outlet::new(
+            Arc::clone(&self),
+            entry,
+            bill,
+            Outline::of_turn(&conversation),
+            client,
+        );
         let turn = Arc::new(Turn {
             cascade: self,
             query,
@@ -111,22 +134,36 @@ impl Cascade {
             outlet.close(outcome).await;
         });
         // The work is polled as part of the stream, and not spawned, so that it is dropped with it.
-        Ok(stream::select(work.filter_map(async |()| None), stream::poll_fn(move |context| events.poll_recv(context)))
-            .boxed())
+        Ok(stream::select(
+            work.filter_map(async |()| None),
+            stream::poll_fn(move |context| events.poll_recv(context)),
+        )
+        .boxed())
     }
 }
 
 impl Turn {
     async fn answer(self: &Arc<Self>, out: &mut Outlet) -> Result<(), ApiError> {
-        let Cascade { options, escalations, .. } = &*self.cascade;
+        let Cascade {
+            options,
+            escalations,
+            ..
+        } = &*self.cascade;
         let last_tier = escalations.tier_within(&self.prompts, options.sticky_turns);
         let (reason, fallback) = match &self.gate {
             Gate::Shut(_) => return self.answer_locally(out).await,
             Gate::Pinned(_) => (Reason::Pinned, Fallback::Undrafted),
-            _ if self.conversation.images().next().is_some() => (Reason::Images, Fallback::Undrafted),
+            _ if self.conversation.images().next().is_some() => {
+                (Reason::Images, Fallback::Undrafted)
+            }
             _ if last_tier.is_some() => (Reason::Sticky, Fallback::Undrafted),
-            _ if stuck::is_stuck(&self.conversation.messages) => (Reason::Stuck, Fallback::Undrafted),
-            _ => self.draft(out).await.unwrap_or_else(|error| (reason_for_refusal(&error), Fallback::Refusal(error))),
+            _ if stuck::is_stuck(&self.conversation.messages) => {
+                (Reason::Stuck, Fallback::Undrafted)
+            }
+            _ => self
+                .draft(out)
+                .await
+                .unwrap_or_else(|error| (reason_for_refusal(&error), Fallback::Refusal(error))),
         };
         out.entry.route.reason = reason;
         if let (Reason::Confident, Fallback::Draft(events)) = (reason, &fallback) {
@@ -139,7 +176,11 @@ impl Turn {
                 // The other reasons are those of an earlier turn, or will hold for the next anyway.
                 if !matches!(
                     reason,
-                    Reason::Sticky | Reason::Pinned | Reason::Images | Reason::TooLong | Reason::Unproven
+                    Reason::Sticky
+                        | Reason::Pinned
+                        | Reason::Images
+                        | Reason::TooLong
+                        | Reason::Unproven
                 ) {
                     escalations.remember(&self.prompts, reply.tier.name());
                 }
@@ -157,9 +198,14 @@ impl Turn {
     async fn start(self: &Arc<Self>, max_tokens: Option<usize>) -> Result<Events, ApiError> {
         let turn = Arc::clone(self);
         let start = move || {
-            let mut query = Query { max_tokens, ..turn.query.clone() };
+            let mut query = Query {
+                max_tokens,
+                ..turn.query.clone()
+            };
             query.sampling.logprobs = Some(0);
-            turn.cascade.drafter.respond(&query, &turn.cache_scope, turn.protocol.field_names())
+            turn.cascade
+                .drafter
+                .respond(&query, &turn.cache_scope, turn.protocol.field_names())
         };
         off_the_runtime(start).await
     }
@@ -179,7 +225,11 @@ impl Turn {
     }
 
     /// Writes a reply that nobody sees yet. It stops early if it loops.
-    async fn write(self: &Arc<Self>, max_tokens: usize, out: &mut Outlet) -> Result<(Draft, Vec<Event>), ApiError> {
+    async fn write(
+        self: &Arc<Self>,
+        max_tokens: usize,
+        out: &mut Outlet,
+    ) -> Result<(Draft, Vec<Event>), ApiError> {
         let mut events = self.start(Some(max_tokens)).await?;
         let mut draft = Draft::default();
         let mut held = Vec::new();
@@ -188,21 +238,30 @@ impl Turn {
         {
             held.extend(draft.absorb(event?));
         }
-        out.entry.local += Usage { generated_tokens: draft.len(), ..draft.reply.usage };
+        out.entry.local += Usage {
+            generated_tokens: draft.len(),
+            ..draft.reply.usage
+        };
         Ok((draft, held))
     }
 
     /// Writes a draft, and says whether it may stand.
     async fn draft(self: &Arc<Self>, out: &mut Outlet) -> Result<(Reason, Fallback), ApiError> {
-        let (asked, most) = (self.query.max_tokens.unwrap_or(usize::MAX), self.cascade.options.draft_tokens);
+        let (asked, most) = (
+            self.query.max_tokens.unwrap_or(usize::MAX),
+            self.cascade.options.draft_tokens,
+        );
         let (draft, held) = self.write(asked.min(most), out).await?;
         if asked == 0 {
             // The client only wanted its prompt cached.
             return Ok((Reason::Confident, Fallback::Draft(held)));
         }
-        let was_cut_short =
-            draft.is_looping || (draft.finish() == Some(&Finish::Length) && draft.len() == most && most < asked);
-        let reason = self.judge(draft, out).await.unwrap_or_else(|error| reason_for_refusal(&error));
+        let was_cut_short = draft.is_looping
+            || (draft.finish() == Some(&Finish::Length) && draft.len() == most && most < asked);
+        let reason = self
+            .judge(draft, out)
+            .await
+            .unwrap_or_else(|error| reason_for_refusal(&error));
         let fallback = match reason {
             _ if was_cut_short => Fallback::Undrafted,
             _ if is_unsound(reason) => Fallback::Unsound(held),
@@ -212,8 +271,13 @@ impl Turn {
     }
 
     /// A whole reply, if the local model can write one that is sound.
-    async fn write_soundly(self: &Arc<Self>, out: &mut Outlet) -> Result<Option<Vec<Event>>, ApiError> {
-        let (draft, held) = self.write(self.query.max_tokens.unwrap_or(usize::MAX), out).await?;
+    async fn write_soundly(
+        self: &Arc<Self>,
+        out: &mut Outlet,
+    ) -> Result<Option<Vec<Event>>, ApiError> {
+        let (draft, held) = self
+            .write(self.query.max_tokens.unwrap_or(usize::MAX), out)
+            .await?;
         let turn = Arc::clone(self);
         let fault = off_the_runtime(move || Ok(draft.fault(&turn.conversation))).await?;
         Ok(Some(held).filter(|_| !fault.is_some_and(is_unsound)))
@@ -244,20 +308,39 @@ impl Turn {
         out.entry.local += reading.usage;
         out.entry.route.label_mass = reading.label_mass;
         let judged = reading.distribution.probabilities()[0].min(draft.ceiling());
-        let Cascade { learner, drafter, .. } = &*self.cascade;
-        let class = self.cascade.class(&self.caller.scope, &self.gate, Upstream::can_chat);
-        let mut briefing = learner.as_ref().map(|learner| learner.brief_on_draft(class, drafter.name()));
+        let Cascade {
+            learner, drafter, ..
+        } = &*self.cascade;
+        let class = self
+            .cascade
+            .class(&self.caller.scope, &self.gate, Upstream::can_chat);
+        let mut briefing = learner
+            .as_ref()
+            .map(|learner| learner.brief_on_draft(class, drafter.name()));
         if let Some(briefing) = &mut briefing {
             briefing.label(&mut out.entry);
-            briefing.score(Features { judged: vec![judged, 1.0 - judged], ..reading.features() });
+            briefing.score(Features {
+                judged: vec![judged, 1.0 - judged],
+                ..reading.features()
+            });
         }
-        let probability = briefing.as_ref().and_then(Briefing::probability).unwrap_or(judged);
+        let probability = briefing
+            .as_ref()
+            .and_then(Briefing::probability)
+            .unwrap_or(judged);
         let route = &mut out.entry.route;
         let is_kept = self.gate.admit(probability, briefing.as_ref(), route);
         // Feedback is about the reply that the client saw, so it must not find a draft that was replaced.
-        let id = if is_kept { route.id.clone() } else { format!("{}_draft", route.id) };
+        let id = if is_kept {
+            route.id.clone()
+        } else {
+            format!("{}_draft", route.id)
+        };
         let draft = draft.choice().cloned().unwrap_or_default();
-        out.examinee = briefing.map(|briefing| Examinee { pupil: briefing.enrol(&id, is_kept), draft });
+        out.examinee = briefing.map(|briefing| Examinee {
+            pupil: briefing.enrol(&id, is_kept),
+            draft,
+        });
         Ok(route.reason)
     }
 
@@ -269,16 +352,25 @@ impl Turn {
     ) -> Result<(), ApiError> {
         out.entry.route.degraded = Some(failures.to_string());
         let is_pinned = matches!(self.gate, Gate::Pinned(_));
-        let on_failure = if is_pinned { OnFailure::Error } else { self.cascade.options.on_failure };
+        let on_failure = if is_pinned {
+            OnFailure::Error
+        } else {
+            self.cascade.options.on_failure
+        };
         let refused = |refusal| failures.error(Some(refusal));
         let events = match (fallback, on_failure) {
             (Fallback::Refusal(refusal), _) => return Err(refused(refusal)),
             (_, OnFailure::Error) | (Fallback::Unsound(_), OnFailure::Auto) => None,
             (Fallback::Draft(events) | Fallback::Unsound(events), _) => Some(events),
-            (Fallback::Undrafted, OnFailure::Auto) => self.write_soundly(out).await.map_err(refused)?,
-            (Fallback::Undrafted, OnFailure::Degrade) => return self.answer_locally(out).await.map_err(refused),
+            (Fallback::Undrafted, OnFailure::Auto) => {
+                self.write_soundly(out).await.map_err(refused)?
+            }
+            (Fallback::Undrafted, OnFailure::Degrade) => {
+                return self.answer_locally(out).await.map_err(refused);
+            }
         };
-        out.release(events.ok_or_else(|| failures.error(None))?).await;
+        out.release(events.ok_or_else(|| failures.error(None))?)
+            .await;
         Ok(())
     }
 }

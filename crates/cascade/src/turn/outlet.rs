@@ -33,7 +33,17 @@ impl Outlet {
         client: mpsc::Sender<Result<Event, ApiError>>,
     ) -> Self {
         let started = Instant::now();
-        Self { entry, bill, examinee: None, outline, cascade, client, started, ending: Vec::new(), is_recorded: false }
+        Self {
+            entry,
+            bill,
+            examinee: None,
+            outline,
+            cascade,
+            client,
+            started,
+            ending: Vec::new(),
+            is_recorded: false,
+        }
     }
 
     pub(super) async fn release(&mut self, events: impl IntoIterator<Item = Event>) {
@@ -47,12 +57,17 @@ impl Outlet {
 
     /// Whoever has seen the end of a reply will find it in the ledger.
     pub(super) async fn close(mut self, outcome: Result<(), ApiError>) {
-        self.entry.outcome = if outcome.is_ok() { Outcome::Answered } else { Outcome::Failed };
+        self.entry.outcome = if outcome.is_ok() {
+            Outcome::Answered
+        } else {
+            Outcome::Failed
+        };
         self.record().await;
         let last = match outcome {
-            Ok(()) => {
-                std::iter::once(Event::Routed(self.entry.route.clone())).chain(self.ending.drain(..)).map(Ok).collect()
-            }
+            Ok(()) => std::iter::once(Event::Routed(self.entry.route.clone()))
+                .chain(self.ending.drain(..))
+                .map(Ok)
+                .collect(),
             Err(error) => vec![Err(error)],
         };
         for event in last {
@@ -62,8 +77,13 @@ impl Outlet {
 
     /// What the last tier has charged for this reply, or else would have.
     fn upstream_only_usd(&self) -> Option<f64> {
-        let usage =
-            self.ending.iter().find_map(|event| if let Event::Usage(usage) = event { Some(*usage) } else { None })?;
+        let usage = self.ending.iter().find_map(|event| {
+            if let Event::Usage(usage) = event {
+                Some(*usage)
+            } else {
+                None
+            }
+        })?;
         let last_tier = self.cascade.tiers.iter().rfind(|tier| tier.can_chat())?;
         if self.entry.route.tier == last_tier.name() {
             last_tier.observe(self.outline, Occasion::Answer, usage);

@@ -56,29 +56,50 @@ pub(super) struct Charge {
 
 impl Prices {
     pub(super) fn check(&self) -> Result<(), String> {
-        let mut all = [Some(self.input), self.cached_input, self.cache_write, Some(self.output)].into_iter().flatten();
+        let mut all = [
+            Some(self.input),
+            self.cached_input,
+            self.cache_write,
+            Some(self.output),
+        ]
+        .into_iter()
+        .flatten();
         let is_valid = all.all(|price| (0.0..=MAX_PRICE).contains(&price));
         if is_valid {
             Ok(())
         } else {
-            Err(format!("its prices must be from 0 to {MAX_PRICE} dollars for a million tokens"))
+            Err(format!(
+                "its prices must be from 0 to {MAX_PRICE} dollars for a million tokens"
+            ))
         }
     }
 
     pub(super) fn of(&self, usage: Usage) -> f64 {
-        let fresh = usage.prompt_tokens.saturating_sub(usage.cached_tokens + usage.cache_write_tokens);
+        let fresh = usage
+            .prompt_tokens
+            .saturating_sub(usage.cached_tokens + usage.cache_write_tokens);
         let parts = [
             (fresh, self.input),
             (usage.cached_tokens, self.cached_input.unwrap_or(self.input)),
-            (usage.cache_write_tokens, self.cache_write.unwrap_or(self.input)),
+            (
+                usage.cache_write_tokens,
+                self.cache_write.unwrap_or(self.input),
+            ),
             (usage.generated_tokens, self.output),
         ];
-        parts.into_iter().map(|(tokens, price)| tokens as f64 * price).sum::<f64>() / TOKENS_PRICED
+        parts
+            .into_iter()
+            .map(|(tokens, price)| tokens as f64 * price)
+            .sum::<f64>()
+            / TOKENS_PRICED
     }
 
     /// With every input token at the dearest of its prices.
     pub(super) fn at_most(&self, input_tokens: usize, output_tokens: usize) -> f64 {
-        let input = [self.cached_input, self.cache_write].into_iter().flatten().fold(self.input, f64::max);
+        let input = [self.cached_input, self.cache_write]
+            .into_iter()
+            .flatten()
+            .fold(self.input, f64::max);
         (input_tokens as f64 * input + output_tokens as f64 * self.output) / TOKENS_PRICED
     }
 }
@@ -99,21 +120,35 @@ impl Cost {
                 generated_tokens: share(self.usage.generated_tokens),
                 reasoning_tokens: share(self.usage.reasoning_tokens),
             };
-            Self { usd: self.usd / shares as f64, usage, ..self }
+            Self {
+                usd: self.usd / shares as f64,
+                usage,
+                ..self
+            }
         })
     }
 }
 
 impl Bill {
     pub(crate) fn new(payer: &Arc<Caller>, cache_scope: &str) -> Self {
-        let salt =
-            blake3::Hash::from(blake3::derive_key("reflexd: a salt for an upstream's cache", cache_scope.as_bytes()));
+        let salt = blake3::Hash::from(blake3::derive_key(
+            "reflexd: a salt for an upstream's cache",
+            cache_scope.as_bytes(),
+        ));
         let is_private = !payer.name.is_empty() || cache_scope != payer.scope;
-        Self { payer: Arc::clone(payer), cache_salt: salt.to_hex().as_str().into(), is_private, total: Arc::default() }
+        Self {
+            payer: Arc::clone(payer),
+            cache_salt: salt.to_hex().as_str().into(),
+            is_private,
+            total: Arc::default(),
+        }
     }
 
     pub(super) fn usage(&self) -> Usage {
-        self.total.lock().unwrap_or_else(PoisonError::into_inner).usage
+        self.total
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .usage
     }
 
     /// Leaves it empty, so that of several who share a call only one pays.
@@ -126,7 +161,11 @@ fn checked(size: Size, counted: Usage, reply_bytes: usize) -> Usage {
     static WARNING: Once = Once::new();
     let booked = size.checked(counted, reply_bytes);
     if booked != counted {
-        let Usage { prompt_tokens, generated_tokens, .. } = counted;
+        let Usage {
+            prompt_tokens,
+            generated_tokens,
+            ..
+        } = counted;
         WARNING.call_once(|| {
             tracing::warn!(
                 "an upstream counted {prompt_tokens} tokens in and {generated_tokens} out, which cannot be true of its \
@@ -138,20 +177,41 @@ fn checked(size: Size, counted: Usage, reply_bytes: usize) -> Usage {
 }
 
 impl Charge {
-    pub(super) fn new(size: Size, prices: Option<Prices>, reservation: Reservation, bill: &Bill) -> Self {
-        Self { usage: size.estimate(0), size, prices, reservation, bill: bill.clone() }
+    pub(super) fn new(
+        size: Size,
+        prices: Option<Prices>,
+        reservation: Reservation,
+        bill: &Bill,
+    ) -> Self {
+        Self {
+            usage: size.estimate(0),
+            size,
+            prices,
+            reservation,
+            bill: bill.clone(),
+        }
     }
 
     /// A silent upstream may be reasoning, up to its limit and at our cost.
     pub(super) fn timed_out(&mut self, after: Duration) -> Failure {
-        let unseen = self.size.max_output_tokens.unwrap_or(0).saturating_sub(self.usage.generated_tokens);
+        let unseen = self
+            .size
+            .max_output_tokens
+            .unwrap_or(0)
+            .saturating_sub(self.usage.generated_tokens);
         self.reservation.unknown_usd = self.prices.unwrap_or_default().at_most(0, unseen);
-        Failure::new(Kind::Timeout, format!("timed out after {} s", after.as_secs_f64()))
+        Failure::new(
+            Kind::Timeout,
+            format!("timed out after {} s", after.as_secs_f64()),
+        )
     }
 
     /// Takes the upstream's own count of a System One reply, which has no text and was given no limit.
     pub(super) fn correct(&mut self, counted: Option<Usage>) {
-        let size = Size { max_output_tokens: None, ..self.size };
+        let size = Size {
+            max_output_tokens: None,
+            ..self.size
+        };
         self.usage = counted.map_or(self.usage, |counted| checked(size, counted, 0));
     }
 
@@ -159,7 +219,10 @@ impl Charge {
     pub(super) fn follow(&mut self, reply: &ReplyDecoder) {
         let bytes = reply.generated_bytes();
         let estimate = self.size.estimate(bytes);
-        let so_far = Usage { generated_tokens: estimate.generated_tokens, ..reply.usage_so_far().unwrap_or(estimate) };
+        let so_far = Usage {
+            generated_tokens: estimate.generated_tokens,
+            ..reply.usage_so_far().unwrap_or(estimate)
+        };
         self.usage = match reply.usage() {
             Some(counted) => checked(self.size, counted, bytes),
             None => self.size.checked(so_far, bytes),
@@ -169,7 +232,9 @@ impl Charge {
     /// For a reply that could not be read. A refusal is free, if nothing came before it.
     pub(super) fn failure(&mut self, cause: String) -> Failure {
         let failure = Failure::within_reply(cause);
-        if matches!(failure.kind, Kind::Refused | Kind::Overflow) && self.usage.generated_tokens == 0 {
+        if matches!(failure.kind, Kind::Refused | Kind::Overflow)
+            && self.usage.generated_tokens == 0
+        {
             self.usage = Usage::default();
         }
         failure
@@ -180,7 +245,11 @@ impl Drop for Charge {
     fn drop(&mut self) {
         self.reservation.spent_usd = self.prices.unwrap_or_default().of(self.usage);
         self.reservation.is_unpriced = self.prices.is_none() && self.usage != Usage::default();
-        let mut total = self.bill.total.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut total = self
+            .bill
+            .total
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         total.usd += self.reservation.spent_usd;
         total.is_unknown |= self.reservation.is_unpriced;
         total.usage += self.usage;

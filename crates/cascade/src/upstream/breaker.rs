@@ -37,7 +37,8 @@ impl Breaker {
 
     /// What is left of the pause that the tier asked for.
     pub(super) fn pause(&self, now: Instant) -> Duration {
-        self.paused_until.map_or(Duration::ZERO, |until| until.saturating_duration_since(now))
+        self.paused_until
+            .map_or(Duration::ZERO, |until| until.saturating_duration_since(now))
     }
 
     pub(super) fn asked_for_pause(&mut self, now: Instant, pause: Duration) {
@@ -55,7 +56,11 @@ impl Breaker {
 
     pub(super) fn failed(&mut self, now: Instant, cause: &str) {
         // The upstream's own words may quote one key's request, and every key hears this.
-        cause.split(": ").next().unwrap_or_default().clone_into(&mut self.last_cause);
+        cause
+            .split(": ")
+            .next()
+            .unwrap_or_default()
+            .clone_into(&mut self.last_cause);
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         if self.failures_in_a_row >= FAILURES_TO_OPEN {
             self.open_until = Some(now + COOLDOWN);
@@ -76,9 +81,17 @@ mod tests {
             assert!(breaker.admit(start).is_ok());
             breaker.failed(start, "answered 500: private");
         }
-        assert!(breaker.admit(start + COOLDOWN / 2).unwrap_err().ends_with("it last answered 500"));
+        assert!(
+            breaker
+                .admit(start + COOLDOWN / 2)
+                .unwrap_err()
+                .ends_with("it last answered 500")
+        );
         let later = start + COOLDOWN;
-        assert_eq!([(); 2].map(|()| breaker.admit(later).is_ok()), [true, false]);
+        assert_eq!(
+            [(); 2].map(|()| breaker.admit(later).is_ok()),
+            [true, false]
+        );
         breaker.answered();
         breaker.failed(later, "");
         assert!(breaker.admit(later).is_ok());

@@ -102,7 +102,8 @@ impl UpstreamConfig {
     }
 
     pub(super) fn decision_timeout(&self) -> Duration {
-        self.timeout_s.map_or(DECISION_TIMEOUT, Duration::from_secs_f64)
+        self.timeout_s
+            .map_or(DECISION_TIMEOUT, Duration::from_secs_f64)
     }
 
     /// `None` for System One.
@@ -116,11 +117,23 @@ impl UpstreamConfig {
     }
 
     pub(super) fn check(&self) -> Result<(), String> {
-        let reserved = OWN_FIELDS.into_iter().find(|name| self.extra_body.contains_key(*name));
-        if self.name.is_empty() || self.name.contains(char::is_control) || [LOCAL, AUTO].contains(&&*self.name) {
-            Err(format!("its name must be one line of text, and neither {LOCAL} nor {AUTO}"))
-        } else if !self.timeout_s.is_none_or(|seconds| seconds > 0.0 && seconds <= DAY_SECONDS) {
-            Err(format!("timeout_s must be above 0 and at most {DAY_SECONDS}"))
+        let reserved = OWN_FIELDS
+            .into_iter()
+            .find(|name| self.extra_body.contains_key(*name));
+        if self.name.is_empty()
+            || self.name.contains(char::is_control)
+            || [LOCAL, AUTO].contains(&&*self.name)
+        {
+            Err(format!(
+                "its name must be one line of text, and neither {LOCAL} nor {AUTO}"
+            ))
+        } else if !self
+            .timeout_s
+            .is_none_or(|seconds| seconds > 0.0 && seconds <= DAY_SECONDS)
+        {
+            Err(format!(
+                "timeout_s must be above 0 and at most {DAY_SECONDS}"
+            ))
         } else if let Some(name) = reserved {
             Err(format!("extra_body cannot set {name}"))
         } else {
@@ -130,26 +143,45 @@ impl UpstreamConfig {
 
     /// The message does not repeat the URL, which may hold a secret.
     pub(super) fn endpoint(&self) -> Result<Url, String> {
-        let url = Url::parse(&self.url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = Url::parse(&self.url)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"));
         let mut url = url.ok_or("its URL must be like https://HOST/v1")?;
-        let (base, route) = (url.path().trim_end_matches('/'), self.api().map_or("systemone", Api::path));
+        let (base, route) = (
+            url.path().trim_end_matches('/'),
+            self.api().map_or("systemone", Api::path),
+        );
         if base.ends_with(&format!("/{route}")) {
             return Err(format!("its URL must end before /{route}"));
         }
-        url.set_path(&format!("{}/{route}", if base.is_empty() { "/v1" } else { base }));
+        url.set_path(&format!(
+            "{}/{route}",
+            if base.is_empty() { "/v1" } else { base }
+        ));
         Ok(url)
     }
 
     pub(super) fn key(&self) -> Result<Option<String>, String> {
-        let Some(variable) = &self.api_key_env else { return Ok(None) };
+        let Some(variable) = &self.api_key_env else {
+            return Ok(None);
+        };
         // What looks like no variable's name is probably the key itself, and must stay out of the log.
-        if !variable.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-            return Err("api_key_env must be the name of an environment variable, not the key".into());
+        if !variable
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || c == '_')
+        {
+            return Err(
+                "api_key_env must be the name of an environment variable, not the key".into(),
+            );
         }
         match std::env::var(variable).unwrap_or_default().trim() {
-            "" => Err(format!("the environment variable {variable}, which should hold its key, is not set")),
+            "" => Err(format!(
+                "the environment variable {variable}, which should hold its key, is not set"
+            )),
             key if key.chars().all(|c| c.is_ascii_graphic()) => Ok(Some(key.to_owned())),
-            _ => Err(format!("the key in {variable} has characters that no key has")),
+            _ => Err(format!(
+                "the key in {variable} has characters that no key has"
+            )),
         }
     }
 }

@@ -77,19 +77,34 @@ impl Outline {
             questions.update(question.json.as_bytes());
         }
         let bytes = inquiry.state.len() + questions.count() as usize;
-        Self { questions: Some(questions.finalize()), bytes, answers: inquiry.questions.len() }
+        Self {
+            questions: Some(questions.finalize()),
+            bytes,
+            answers: inquiry.questions.len(),
+        }
     }
 
     pub(crate) fn of_turn(conversation: &Conversation) -> Self {
-        let tools = conversation.tools.iter().map(|tool| tool.parameters.to_string().len());
+        let tools = conversation
+            .tools
+            .iter()
+            .map(|tool| tool.parameters.to_string().len());
         let images = conversation.images().count() * IMAGE_TOKENS * BYTES_PER_TOKEN;
-        Self { questions: None, bytes: conversation.text_bytes() + tools.sum::<usize>() + images, answers: 1 }
+        Self {
+            questions: None,
+            bytes: conversation.text_bytes() + tools.sum::<usize>() + images,
+            answers: 1,
+        }
     }
 
     /// For where the tier has counted nothing yet.
     pub(crate) fn guess(self) -> Usage {
         let generated_tokens = TOKENS_PER_ANSWER * self.answers;
-        Usage { prompt_tokens: self.bytes / BYTES_PER_TOKEN, generated_tokens, ..Usage::default() }
+        Usage {
+            prompt_tokens: self.bytes / BYTES_PER_TOKEN,
+            generated_tokens,
+            ..Usage::default()
+        }
     }
 
     fn topics(self, occasion: Occasion) -> Vec<Topic> {
@@ -117,7 +132,8 @@ impl Line {
 
     /// The slope stays near `usual_slope` until the points are further apart than `telling`.
     fn at(&self, x: usize, usual_slope: f64, telling: f64) -> f64 {
-        let slope = (self.products + telling.powi(2) * usual_slope) / (self.squares + telling.powi(2));
+        let slope =
+            (self.products + telling.powi(2) * usual_slope) / (self.squares + telling.powi(2));
         (self.mean_y + slope.max(0.0) * (x as f64 - self.mean_x)).max(1.0)
     }
 }
@@ -129,7 +145,8 @@ fn cached_share(usage: Usage) -> f64 {
 impl Observed {
     fn add(&mut self, outline: Outline, usage: Usage) {
         self.input_by_bytes.add(outline.bytes, usage.prompt_tokens);
-        self.output_by_answers.add(outline.answers, usage.generated_tokens);
+        self.output_by_answers
+            .add(outline.answers, usage.generated_tokens);
         self.input = DECAY * self.input + usage.prompt_tokens as f64;
         self.cached = DECAY * self.cached + usage.cached_tokens as f64;
         self.written = DECAY * self.written + usage.cache_write_tokens as f64;
@@ -137,10 +154,17 @@ impl Observed {
     }
 
     fn estimate(&self, outline: Outline, guess: Usage) -> Usage {
-        let input = self.input_by_bytes.at(outline.bytes, 1.0 / BYTES_PER_TOKEN as f64, TELLING_BYTES);
-        let output = self.output_by_answers.at(outline.answers, TOKENS_PER_ANSWER as f64, 1.0);
+        let input =
+            self.input_by_bytes
+                .at(outline.bytes, 1.0 / BYTES_PER_TOKEN as f64, TELLING_BYTES);
+        let output = self
+            .output_by_answers
+            .at(outline.answers, TOKENS_PER_ANSWER as f64, 1.0);
         // With all the traffic its cache would hit as the local one did, but only as far as it has shown that it can.
-        let cached = input * cached_share(guess).min(self.best_cached_share).max(self.cached / self.input.max(1.0));
+        let cached = input
+            * cached_share(guess)
+                .min(self.best_cached_share)
+                .max(self.cached / self.input.max(1.0));
         let written = (input - cached) * self.written / (self.input - self.cached).max(1.0);
         Usage {
             prompt_tokens: input.round() as usize,
@@ -174,7 +198,10 @@ impl Estimator {
     /// `guess` stands until the tier has answered anything of the kind.
     pub(super) fn estimate(&self, outline: Outline, guess: Usage) -> Usage {
         let topics = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let most_alike = outline.topics(Occasion::Audit).into_iter().find_map(|topic| topics.get(&topic));
+        let most_alike = outline
+            .topics(Occasion::Audit)
+            .into_iter()
+            .find_map(|topic| topics.get(&topic));
         most_alike.map_or(guess, |observed| observed.estimate(outline, guess))
     }
 }
@@ -184,22 +211,41 @@ mod tests {
     use super::{Estimator, Occasion, Outline, Usage};
 
     fn turn(bytes: usize) -> Outline {
-        Outline { questions: None, bytes, answers: 1 }
+        Outline {
+            questions: None,
+            bytes,
+            answers: 1,
+        }
     }
 
     fn usage(prompt_tokens: usize, cached_tokens: usize, generated_tokens: usize) -> Usage {
-        Usage { prompt_tokens, cached_tokens, generated_tokens, ..Usage::default() }
+        Usage {
+            prompt_tokens,
+            cached_tokens,
+            generated_tokens,
+            ..Usage::default()
+        }
     }
 
     #[test]
     fn it_finds_what_a_tier_adds_and_takes_the_length_of_a_reply_from_audits() {
         let estimator = Estimator::default();
-        assert_eq!(estimator.estimate(turn(100), usage(1, 0, 2)), usage(1, 0, 2));
+        assert_eq!(
+            estimator.estimate(turn(100), usage(1, 0, 2)),
+            usage(1, 0, 2)
+        );
         for bytes in [1000, 9000, 5000] {
             estimator.observe(turn(bytes), Occasion::Audit, usage(300 + bytes / 2, 0, 40));
-            estimator.observe(turn(bytes), Occasion::Answer, usage(300 + bytes / 2, 0, 900));
+            estimator.observe(
+                turn(bytes),
+                Occasion::Answer,
+                usage(300 + bytes / 2, 0, 900),
+            );
         }
-        assert_eq!(estimator.estimate(turn(20_000), usage(100, 90, 2)), usage(10_300, 0, 40));
+        assert_eq!(
+            estimator.estimate(turn(20_000), usage(100, 90, 2)),
+            usage(10_300, 0, 40)
+        );
     }
 
     #[test]
@@ -208,7 +254,11 @@ mod tests {
         for cached in [0, 800] {
             estimator.observe(turn(4000), Occasion::Answer, usage(1000, cached, 1));
         }
-        let cached = |local| estimator.estimate(turn(4000), usage(100, local, 1)).cached_tokens;
+        let cached = |local| {
+            estimator
+                .estimate(turn(4000), usage(100, local, 1))
+                .cached_tokens
+        };
         assert_eq!([0, 60, 99].map(cached), [401, 600, 800]);
     }
 }

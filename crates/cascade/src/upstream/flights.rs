@@ -26,7 +26,11 @@ impl<T> Default for Flights<T> {
 
 impl<T: Clone + Send + Sync + 'static> Flights<T> {
     /// Runs `work`, unless work with this key is under way. `None` if its task died.
-    pub(super) async fn join(&self, key: Hash, work: impl Future<Output = T> + Send + 'static) -> Option<T> {
+    pub(super) async fn join(
+        &self,
+        key: Hash,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Option<T> {
         match self.board(key, work) {
             Ok(mut outcome) => outcome.wait_for(Option::is_some).await.ok()?.clone(),
             Err(work) => Some(work.await),
@@ -49,7 +53,13 @@ impl<T: Clone + Send + Sync + 'static> Flights<T> {
         flights.insert(key, board.clone());
         // A runtime that is shutting down drops the task at once, which takes the lock.
         drop(flights);
-        tokio::spawn(Landing { flights: Self(Arc::clone(&self.0)), key }.after(work, board));
+        tokio::spawn(
+            Landing {
+                flights: Self(Arc::clone(&self.0)),
+                key,
+            }
+            .after(work, board),
+        );
         Ok(outcome)
     }
 }
@@ -76,7 +86,11 @@ impl<T> Landing<T> {
 
 impl<T> Drop for Landing<T> {
     fn drop(&mut self) {
-        self.flights.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.key);
+        self.flights
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .remove(&self.key);
     }
 }
 
@@ -94,7 +108,13 @@ mod tests {
             sleep(Duration::from_secs(seconds)).await;
             outcome
         };
-        timeout(Duration::from_secs(patience), flights.join(blake3::hash(b""), work)).await.ok().flatten()
+        timeout(
+            Duration::from_secs(patience),
+            flights.join(blake3::hash(b""), work),
+        )
+        .await
+        .ok()
+        .flatten()
     }
 
     #[tokio::test(start_paused = true)]
@@ -111,9 +131,12 @@ mod tests {
     async fn callers_who_leave_pile_up_only_so_much() {
         let flights = Flights::<()>::default();
         for number in 0..2 * MAX_FLIGHTS {
-            timeout(Duration::from_secs(1), flights.join(blake3::hash(&number.to_le_bytes()), std::future::pending()))
-                .await
-                .unwrap_err();
+            timeout(
+                Duration::from_secs(1),
+                flights.join(blake3::hash(&number.to_le_bytes()), std::future::pending()),
+            )
+            .await
+            .unwrap_err();
         }
         assert_eq!(flights.0.lock().unwrap().len(), MAX_FLIGHTS);
     }

@@ -69,7 +69,11 @@ impl Upstream {
         let key = config.key()?;
         Ok(Self {
             transport: Transport::new(config.endpoint()?, config.api(), key.as_deref())?,
-            identity: format!("{}\n{}", config.endpoint()?, config.model.as_deref().unwrap_or_default()),
+            identity: format!(
+                "{}\n{}",
+                config.endpoint()?,
+                config.model.as_deref().unwrap_or_default()
+            ),
             key,
             slots: Arc::new(Semaphore::new(config.concurrency.get().into())),
             audit_slots: Semaphore::new(config.concurrency.get().div_ceil(2).into()),
@@ -116,8 +120,15 @@ impl Upstream {
 
     /// An upstream's words on one short line, without the key that they may quote.
     fn printable(&self, cause: &str) -> String {
-        let cause = self.key.as_ref().map_or_else(|| cause.to_owned(), |key| cause.replace(key, "[key]"));
-        cause.chars().take(MAX_CAUSE_CHARACTERS).map(|c| if c.is_control() { ' ' } else { c }).collect()
+        let cause = self
+            .key
+            .as_ref()
+            .map_or_else(|| cause.to_owned(), |key| cause.replace(key, "[key]"));
+        cause
+            .chars()
+            .take(MAX_CAUSE_CHARACTERS)
+            .map(|c| if c.is_control() { ' ' } else { c })
+            .collect()
     }
 
     fn breaker(&self) -> MutexGuard<'_, Breaker> {
@@ -131,7 +142,9 @@ impl Upstream {
         bill: &Bill,
         read: impl Fn(Response, Ticket, Instant) -> Read,
     ) -> Result<T, Failure> {
-        self.breaker().admit(Instant::now()).map_err(|cause| Failure::new(Kind::Skipped, cause))?;
+        self.breaker()
+            .admit(Instant::now())
+            .map_err(|cause| Failure::new(Kind::Skipped, cause))?;
         self.concessions.apply_to(&mut order);
         let (mut retries, mut conceded) = (0, Vec::new());
         loop {
@@ -146,14 +159,21 @@ impl Upstream {
                 self.breaker().asked_for_pause(Instant::now(), pause);
             }
             match failure.kind {
-                Kind::Refused if let Some(concession) = order.concede(&failure.cause) => conceded.push(concession),
+                Kind::Refused if let Some(concession) = order.concede(&failure.cause) => {
+                    conceded.push(concession)
+                }
                 Kind::Refused if order.put_format_in_words(&failure.cause) => {
-                    tracing::warn!("the tier {} refuses an answer's schema, so it is asked in words", self.name());
+                    tracing::warn!(
+                        "the tier {} refuses an answer's schema, so it is asked in words",
+                        self.name()
+                    );
                 }
                 Kind::Passing(pause)
-                    if retries < self.config.retries && pause.is_none_or(|pause| pause <= MAX_WAIT) =>
+                    if retries < self.config.retries
+                        && pause.is_none_or(|pause| pause <= MAX_WAIT) =>
                 {
-                    let backoff = FIRST_BACKOFF.mul_f64(2_f64.powi(retries.min(4).into()) * (1.0 + fastrand::f64()));
+                    let backoff = FIRST_BACKOFF
+                        .mul_f64(2_f64.powi(retries.min(4).into()) * (1.0 + fastrand::f64()));
                     sleep(backoff).await;
                     retries += 1;
                 }
@@ -175,7 +195,11 @@ impl Upstream {
             }
             Kind::Refused | Kind::Overflow | Kind::BadAnswer => self.breaker().answered(),
         }
-        tracing::warn!("the tier {} {}", self.name(), self.printable(&failure.cause));
+        tracing::warn!(
+            "the tier {} {}",
+            self.name(),
+            self.printable(&failure.cause)
+        );
         failure
     }
 
@@ -191,7 +215,10 @@ impl Upstream {
         let sent = timeout_at(deadline, self.transport.post(body)).await;
         match sent.map_err(|_| ticket.charge.timed_out(order.timeout))? {
             Ok(response) => read(response, ticket, deadline).await,
-            Err(Unanswered { failure, may_be_charged }) => {
+            Err(Unanswered {
+                failure,
+                may_be_charged,
+            }) => {
                 if !may_be_charged {
                     ticket.charge.usage = Usage::default();
                 }
@@ -204,29 +231,53 @@ impl Upstream {
     async fn ticket(&self, order: &Order, body: &str, bill: &Bill) -> Result<Ticket, Failure> {
         let skipped = |why: &str| Failure::new(Kind::Skipped, format!("was skipped, as {why}"));
         let take_slot = || async {
-            let slot = timeout(order.timeout, Arc::clone(&self.slots).acquire_owned()).await.ok().and_then(Result::ok);
+            let slot = timeout(order.timeout, Arc::clone(&self.slots).acquire_owned())
+                .await
+                .ok()
+                .and_then(Result::ok);
             slot.ok_or_else(|| skipped("it stayed at its limit of concurrent calls"))
         };
         let mut slot = Some(take_slot().await?);
         let pause = self.breaker().pause(Instant::now());
         if pause > MAX_WAIT {
-            return Err(skipped(&format!("it asked for a pause of {} s more", pause.as_secs())));
+            return Err(skipped(&format!(
+                "it asked for a pause of {} s more",
+                pause.as_secs()
+            )));
         } else if !pause.is_zero() {
             sleep(pause).await;
         }
         let size = order.size(body);
         let prices = self.config.prices.unwrap_or_default();
-        let at_most_usd = prices.at_most(size.most_input_tokens(), size.max_output_tokens.unwrap_or(0));
-        let reserved = timeout(order.timeout, self.ledger.reserve(self.name(), &bill.payer, at_most_usd, &mut slot));
-        match reserved.await.map_err(|_| skipped("other calls held the rest of the daily budget"))? {
+        let at_most_usd = prices.at_most(
+            size.most_input_tokens(),
+            size.max_output_tokens.unwrap_or(0),
+        );
+        let reserved = timeout(
+            order.timeout,
+            self.ledger
+                .reserve(self.name(), &bill.payer, at_most_usd, &mut slot),
+        );
+        match reserved
+            .await
+            .map_err(|_| skipped("other calls held the rest of the daily budget"))?
+        {
             Ok(mut reservation) => {
-                let _slot = if let Some(slot) = slot { slot } else { take_slot().await? };
+                let _slot = if let Some(slot) = slot {
+                    slot
+                } else {
+                    take_slot().await?
+                };
                 reservation.is_used = true;
-                Ok(Ticket { charge: Charge::new(size, self.config.prices, reservation, bill), _slot })
+                Ok(Ticket {
+                    charge: Charge::new(size, self.config.prices, reservation, bill),
+                    _slot,
+                })
             }
-            Err(denial @ Denial::Spent { .. }) => {
-                Err(Failure { kind: Kind::BudgetSpent, ..skipped(&denial.to_string()) })
-            }
+            Err(denial @ Denial::Spent { .. }) => Err(Failure {
+                kind: Kind::BudgetSpent,
+                ..skipped(&denial.to_string())
+            }),
             Err(denial) => Err(skipped(&denial.to_string())),
         }
     }

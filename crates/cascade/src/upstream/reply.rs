@@ -37,18 +37,32 @@ impl Upstream {
         is_held: bool,
         bill: &Bill,
     ) -> Result<UpstreamReply, Failure> {
-        let api = self.config.api().ok_or_else(|| Failure::new(Kind::Refused, "makes only decisions"))?;
+        let api = self
+            .config
+            .api()
+            .ok_or_else(|| Failure::new(Kind::Refused, "makes only decisions"))?;
         let (sampling, stop) = (&query.stated_sampling, &query.stop);
-        let turn = Turn { model: None, conversation, sampling, stop, max_tokens: query.max_tokens, is_chat: true };
+        let turn = Turn {
+            model: None,
+            conversation,
+            sampling,
+            stop,
+            max_tokens: query.max_tokens,
+            is_chat: true,
+        };
         let read = |response, ticket, deadline| async move {
-            let mut reply = UpstreamReply::open(self, response, api.decoder(turn), ticket, deadline).await?;
+            let mut reply =
+                UpstreamReply::open(self, response, api.decoder(turn), ticket, deadline).await?;
             reply.read_on(deadline).await?;
             while is_held && reply.reading.is_some() {
-                reply.read_on(Instant::now() + self.config.chat_timeout()).await?;
+                reply
+                    .read_on(Instant::now() + self.config.chat_timeout())
+                    .await?;
             }
             Ok(reply)
         };
-        self.call(Order::of_turn(self, api, turn, bill)?, bill, read).await
+        self.call(Order::of_turn(self, api, turn, bill)?, bill, read)
+            .await
     }
 }
 
@@ -64,12 +78,22 @@ impl UpstreamReply {
             let body = timeout_at(deadline, transport::read_json(response))
                 .await
                 .map_err(|_| ticket.charge.timed_out(tier.config.chat_timeout()))??;
-            decoder.push_whole(&body).map_err(|cause| ticket.charge.failure(cause))?;
+            decoder
+                .push_whole(&body)
+                .map_err(|cause| ticket.charge.failure(cause))?;
             futures_util::stream::empty().boxed()
         } else {
             transport::read_events(response).boxed()
         };
-        Ok(Self { tier: Arc::clone(tier), ready: Vec::new(), reading: Some(Reading { data, decoder, ticket }) })
+        Ok(Self {
+            tier: Arc::clone(tier),
+            ready: Vec::new(),
+            reading: Some(Reading {
+                data,
+                decoder,
+                ticket,
+            }),
+        })
     }
 
     /// What has been read and not yet asked for. Of a reply that was held, that is all of it.
@@ -90,10 +114,19 @@ impl UpstreamReply {
 
     /// Reads until there are more events. Keep-alives do not put the deadline off, or a call might never end.
     async fn read_on(&mut self, mut deadline: Instant) -> Result<(), Failure> {
-        let Some(Reading { data, decoder, ticket: Ticket { charge, .. } }) = &mut self.reading else { return Ok(()) };
+        let Some(Reading {
+            data,
+            decoder,
+            ticket: Ticket { charge, .. },
+        }) = &mut self.reading
+        else {
+            return Ok(());
+        };
         let timeout = self.tier.config.chat_timeout();
         while !decoder.is_over() {
-            let next = timeout_at(deadline, data.next()).await.map_err(|_| charge.timed_out(timeout))?;
+            let next = timeout_at(deadline, data.next())
+                .await
+                .map_err(|_| charge.timed_out(timeout))?;
             let Some(next) = next.transpose()? else { break };
             if decoder.push(&next).map_err(|cause| charge.failure(cause))? {
                 deadline = Instant::now() + timeout;
@@ -107,7 +140,8 @@ impl UpstreamReply {
             }
         }
         charge.follow(decoder);
-        self.ready.extend(decoder.finish().map_err(Failure::passing)?);
+        self.ready
+            .extend(decoder.finish().map_err(Failure::passing)?);
         self.ready.push(Event::Usage(charge.usage));
         self.reading = None;
         self.tier.breaker().answered();

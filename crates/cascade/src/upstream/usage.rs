@@ -33,7 +33,9 @@ pub(super) struct Size {
 }
 
 fn held_between(count: usize, least: usize, most: usize) -> Option<usize> {
-    (least..=most.saturating_mul(OVERRUN)).contains(&count).then_some(count.min(most))
+    (least..=most.saturating_mul(OVERRUN))
+        .contains(&count)
+        .then_some(count.min(most))
 }
 
 impl Size {
@@ -60,8 +62,13 @@ impl Size {
             counted.cached_tokens = 0;
             counted.cache_write_tokens = 0;
         }
-        let most_output = reply_bytes.saturating_add(self.max_output_tokens.unwrap_or(UNSEEN_TOKENS_AT_MOST));
-        let output = held_between(counted.generated_tokens, reply_bytes.div_ceil(MOST_BYTES_PER_TOKEN), most_output);
+        let most_output =
+            reply_bytes.saturating_add(self.max_output_tokens.unwrap_or(UNSEEN_TOKENS_AT_MOST));
+        let output = held_between(
+            counted.generated_tokens,
+            reply_bytes.div_ceil(MOST_BYTES_PER_TOKEN),
+            most_output,
+        );
         counted.generated_tokens = output.unwrap_or(estimate.generated_tokens);
         counted.reasoning_tokens = counted.reasoning_tokens.min(counted.generated_tokens);
         counted
@@ -74,11 +81,25 @@ mod tests {
 
     #[test]
     fn only_a_count_that_cannot_be_true_is_replaced() {
-        let size = Size { bytes: 40_000, text_bytes: 16_000, images: 0, max_output_tokens: Some(5000) };
+        let size = Size {
+            bytes: 40_000,
+            text_bytes: 16_000,
+            images: 0,
+            max_output_tokens: Some(5000),
+        };
         let checked = |[prompt_tokens, generated_tokens]: [usize; 2]| {
-            let counted = Usage { prompt_tokens, cached_tokens: 1, generated_tokens, ..Usage::default() };
+            let counted = Usage {
+                prompt_tokens,
+                cached_tokens: 1,
+                generated_tokens,
+                ..Usage::default()
+            };
             let usage = size.checked(counted, 400);
-            [usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens]
+            [
+                usage.prompt_tokens,
+                usage.cached_tokens,
+                usage.generated_tokens,
+            ]
         };
         assert_eq!(checked([6000, 4900]), [6000, 1, 4900]);
         assert_eq!(checked([39_000, 60]), [39_000, 1, 60]);

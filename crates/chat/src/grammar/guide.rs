@@ -36,7 +36,10 @@ pub struct Guide {
 const FAILURE: &str = "its grammar could not be followed";
 
 fn failure(error: impl ToString) -> StepError {
-    StepError(format!("{FAILURE}: {}", error.to_string().lines().next().unwrap_or_default()))
+    StepError(format!(
+        "{FAILURE}: {}",
+        error.to_string().lines().next().unwrap_or_default()
+    ))
 }
 
 impl Guide {
@@ -55,7 +58,8 @@ impl Guide {
     ) -> Self {
         let is_forced = conversation.is_forced();
         let may_reason = is_forced && matches!(parser.phase, Phase::Start);
-        let reasoning_token = reasoning_token.filter(|token| may_reason && token.0 < vocabulary.end());
+        let reasoning_token =
+            reasoning_token.filter(|token| may_reason && token.0 < vocabulary.end());
         let is_in_grammar = is_forced && !parser.is_reasoning();
         Self {
             vocabulary,
@@ -76,8 +80,14 @@ impl Guide {
     /// A guide for one reply, made from one that has not been used.
     pub fn fork(&self) -> Self {
         // A shallow clone would share its lexer's states, which would then grow with every reply until their limit.
-        let fresh = || Self { matcher: self.matcher.deep_clone(), ..self.clone() };
-        Self { scout: Some(fresh().into()), ..fresh() }
+        let fresh = || Self {
+            matcher: self.matcher.deep_clone(),
+            ..self.clone()
+        };
+        Self {
+            scout: Some(fresh().into()),
+            ..fresh()
+        }
     }
 
     pub fn has_called(&self) -> bool {
@@ -86,18 +96,38 @@ impl Guide {
 
     /// At most so many tokens that spell what the grammar leaves no choice about.
     pub fn forced(&self, most: usize) -> Vec<Token> {
-        let (Some(scout), mut ahead) = (&self.scout, None) else { return Vec::new() };
-        let following = |&token: &Token| {
-            self.vocabulary.forced(&ahead.get_or_insert_with(|| scout.clone()).after(Some(token)).ok()?)
+        let (Some(scout), mut ahead) = (&self.scout, None) else {
+            return Vec::new();
         };
-        std::iter::successors(self.vocabulary.forced(&self.next), following).take(most).collect()
+        let following = |&token: &Token| {
+            self.vocabulary.forced(
+                &ahead
+                    .get_or_insert_with(|| scout.clone())
+                    .after(Some(token))
+                    .ok()?,
+            )
+        };
+        std::iter::successors(self.vocabulary.forced(&self.next), following)
+            .take(most)
+            .collect()
     }
 
     /// What `after` would say to each of these tokens in turn, up to the first that it would not allow.
     pub fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
         self.foreseen.clear();
-        let Some(mut ahead) = self.scout.clone() else { return Vec::new() };
-        let take = |&token: &Token| Some((token, ahead.next.allows(token).then(|| ahead.after(Some(token)))?.ok()?));
+        let Some(mut ahead) = self.scout.clone() else {
+            return Vec::new();
+        };
+        let take = |&token: &Token| {
+            Some((
+                token,
+                ahead
+                    .next
+                    .allows(token)
+                    .then(|| ahead.after(Some(token)))?
+                    .ok()?,
+            ))
+        };
         self.foreseen.extend(draft.iter().map_while(take));
         self.foreseen.iter().map(|(_, next)| next.clone()).collect()
     }
@@ -125,11 +155,15 @@ impl Guide {
         let vocabulary = &self.vocabulary;
         if self.is_in_grammar {
             let mut mask = self.matcher.compute_mask_or_eos().map_err(failure)?;
-            self.inputs.iter_mut().try_for_each(|input| input.narrow(vocabulary, &mut mask)).map_err(failure)?;
+            self.inputs
+                .iter_mut()
+                .try_for_each(|input| input.narrow(vocabulary, &mut mask))
+                .map_err(failure)?;
             if mask.is_zero() {
                 return Err(failure("no token fits"));
             }
-            self.reasoning_token.inspect(|token| mask.allow_token(token.0));
+            self.reasoning_token
+                .inspect(|token| mask.allow_token(token.0));
             return Ok(vocabulary.next(mask));
         }
         let rest_of_tag = self.parser.rest_of_tag();
@@ -147,7 +181,10 @@ impl Guide {
         let bytes = &self.vocabulary.bytes[token.index()];
         self.is_in_grammar &= self.reasoning_token.take() != Some(token);
         if self.is_in_grammar {
-            self.inputs.iter_mut().try_for_each(|input| input.accept(&self.vocabulary, bytes)).map_err(failure)?;
+            self.inputs
+                .iter_mut()
+                .try_for_each(|input| input.accept(&self.vocabulary, bytes))
+                .map_err(failure)?;
             return self.matcher.consume_token(token.0).map_err(failure);
         }
         self.parser.push(&self.characters.push(bytes));

@@ -19,20 +19,38 @@ pub(super) fn reply(syntax: CallSyntax, conversation: &Conversation, tools: &[To
     let (mut writer, markup) = (Writer::default(), syntax.markup());
     let mut options = Vec::new();
     if !tools.is_empty() {
-        let one = |tool: &Tool| format!("{} {}", literal(&markup.header(&tool.name)), writer.arguments(syntax, tool));
+        let one = |tool: &Tool| {
+            format!(
+                "{} {}",
+                literal(&markup.header(&tool.name)),
+                writer.arguments(syntax, tool)
+            )
+        };
         let any = tools.iter().map(one).collect::<Vec<_>>().join(" | ");
         let call = format!("{} {}", writer.rule(&any), literal(markup.close));
         let between = markup.between.filter(|_| !conversation.calls.at_most_one);
-        let more = between.map(|between| format!("({} {call})*", literal(&[between, markup.open].concat())));
-        let open = if conversation.is_forced() { literal(markup.open) } else { String::new() };
+        let more = between
+            .map(|between| format!("({} {call})*", literal(&[between, markup.open].concat())));
+        let open = if conversation.is_forced() {
+            literal(markup.open)
+        } else {
+            String::new()
+        };
         options.push(format!("{open} {call} {}", more.unwrap_or_default()));
     }
-    if let Some(answer) = conversation.answer_schema.as_ref().filter(|_| conversation.calls.mode != CallMode::Required)
+    if let Some(answer) = conversation
+        .answer_schema
+        .as_ref()
+        .filter(|_| conversation.calls.mode != CallMode::Required)
     {
         options.push(writer.rule(&schema::answer(answer)));
     }
     // Models put a blank line after their reasoning.
-    let space = if conversation.is_forced() { r#"(" " | "\n" | "\n\n")?"# } else { "" };
+    let space = if conversation.is_forced() {
+        r#"(" " | "\n" | "\n\n")?"#
+    } else {
+        ""
+    };
     let start = format!("start: {space} ({})\n", options.join(" | "));
     start + &writer.rules + &common_rules(syntax)
 }
@@ -86,27 +104,45 @@ impl Writer {
         let root = &tool.parameters;
         match syntax {
             CallSyntax::JsonInTags | CallSyntax::Llama3 => {
-                let mut parameters = if root.is_object() { root.clone() } else { json!({}) };
+                let mut parameters = if root.is_object() {
+                    root.clone()
+                } else {
+                    json!({})
+                };
                 parameters["type"] = "object".into();
                 self.rule(&schema::arguments(&parameters))
             }
             CallSyntax::Xml => one_of(objects(root).map(|object| self.xml_members(object, root))),
-            CallSyntax::Gemma4 => one_of(objects(root).map(|object| self.gemma_members(object, root))),
+            CallSyntax::Gemma4 => {
+                one_of(objects(root).map(|object| self.gemma_members(object, root)))
+            }
         }
     }
 
     fn xml_members(&mut self, object: &Value, root: &Value) -> String {
-        let Some(properties) = properties(object) else { return "members".into() };
+        let Some(properties) = properties(object) else {
+            return "members".into();
+        };
         let member = |(name, property, is_required): (&str, &Value, bool)| {
             let key = literal(&[XML_PARAMETER, name, XML_AFTER_KEY].concat());
-            format!("({key} {}){}", self.xml_value(property, root), if is_required { "" } else { "?" })
+            format!(
+                "({key} {}){}",
+                self.xml_value(property, root),
+                if is_required { "" } else { "?" }
+            )
         };
-        properties.into_iter().map(member).collect::<Vec<_>>().join(" ")
+        properties
+            .into_iter()
+            .map(member)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     /// With the tag that ends it.
     fn xml_value(&mut self, property: &Value, root: &Value) -> String {
-        let (shapes, ended) = (shapes(property, root), |text: &str| literal(&[text, XML_AFTER_VALUE].concat()));
+        let (shapes, ended) = (shapes(property, root), |text: &str| {
+            literal(&[text, XML_AFTER_VALUE].concat())
+        });
         if shapes.iter().any(|shape| shape.takes_any_string()) {
             return "text".into();
         }
@@ -114,12 +150,18 @@ impl Writer {
             Shape::Exactly(Value::String(text)) => ended(text),
             Shape::Exactly(value) => ended(&value.to_string()),
             // The templates write these as Python does, and so the models may.
-            Shape::Typed("boolean", _) => one_of(["true", "false", "True", "False"].into_iter().map(ended)),
+            Shape::Typed("boolean", _) => {
+                one_of(["true", "false", "True", "False"].into_iter().map(ended))
+            }
             Shape::Typed("null", _) => one_of(["null", "None"].into_iter().map(ended)),
             Shape::Typed(kind, schema) => {
                 let mut schema = schema::standalone(schema, root);
                 schema["type"] = kind.into();
-                format!("{} {}", self.rule(&schema::arguments(&schema)), literal(XML_AFTER_VALUE))
+                format!(
+                    "{} {}",
+                    self.rule(&schema::arguments(&schema)),
+                    literal(XML_AFTER_VALUE)
+                )
             }
             Shape::Any => "text".into(),
         }))
@@ -127,17 +169,31 @@ impl Writer {
 
     /// From after an object's opening brace. The model has learned to write keys in alphabetical order.
     fn gemma_members(&mut self, object: &Value, root: &Value) -> String {
-        let Some(mut properties) = properties(object) else { return "members".into() };
+        let Some(mut properties) = properties(object) else {
+            return "members".into();
+        };
         // A key is bare, so one with punctuation in it could not be read back.
         properties.retain(|(name, ..)| !name.contains([':', ',', '{', '}', '[', ']']));
         properties.sort_by_key(|(name, ..)| name.to_lowercase());
         // What may come if no member has been written yet, and if one has.
         let (mut first, mut later) = (literal("}"), literal("}"));
         for (name, property, is_required) in properties.into_iter().rev() {
-            let member = format!("{} {} {later}", literal(&format!("{name}:")), self.gemma_value(property, root));
-            let or = |rest: &str| if is_required { String::new() } else { format!("| {rest}") };
-            (first, later) =
-                (self.rule(&format!("{member} {}", or(&first))), self.rule(&format!("\",\" {member} {}", or(&later))));
+            let member = format!(
+                "{} {} {later}",
+                literal(&format!("{name}:")),
+                self.gemma_value(property, root)
+            );
+            let or = |rest: &str| {
+                if is_required {
+                    String::new()
+                } else {
+                    format!("| {rest}")
+                }
+            };
+            (first, later) = (
+                self.rule(&format!("{member} {}", or(&first))),
+                self.rule(&format!("\",\" {member} {}", or(&later))),
+            );
         }
         first
     }
@@ -153,10 +209,18 @@ impl Writer {
         self.named.insert(ptr::from_ref(schema), name.clone());
         self.depth += 1;
         let body = one_of(shapes(schema, root).into_iter().map(|shape| match shape {
-            Shape::Exactly(Value::String(text)) => literal(&[GEMMA_QUOTE, text, GEMMA_QUOTE].concat()),
-            Shape::Exactly(value) if !value.is_array() && !value.is_object() => literal(&value.to_string()),
-            Shape::Typed(kind @ ("string" | "integer" | "number" | "boolean" | "null"), _) => kind.to_owned(),
-            Shape::Typed("object", object) => format!("\"{{\" {}", self.gemma_members(object, root)),
+            Shape::Exactly(Value::String(text)) => {
+                literal(&[GEMMA_QUOTE, text, GEMMA_QUOTE].concat())
+            }
+            Shape::Exactly(value) if !value.is_array() && !value.is_object() => {
+                literal(&value.to_string())
+            }
+            Shape::Typed(kind @ ("string" | "integer" | "number" | "boolean" | "null"), _) => {
+                kind.to_owned()
+            }
+            Shape::Typed("object", object) => {
+                format!("\"{{\" {}", self.gemma_members(object, root))
+            }
             Shape::Typed("array", array) => {
                 let item = self.gemma_value(&array["items"], root);
                 format!(r#""[" ({item} ("," {item})*)? "]""#)
@@ -171,12 +235,24 @@ impl Writer {
 
 /// The schemas of the objects that a tool takes. Null stands for any object.
 fn objects(parameters: &Value) -> impl Iterator<Item = &Value> {
-    shapes(parameters, parameters)
-        .into_iter()
-        .map(|shape| if let Shape::Typed("object", object) = shape { object } else { &Value::Null })
+    shapes(parameters, parameters).into_iter().map(|shape| {
+        if let Shape::Typed("object", object) = shape {
+            object
+        } else {
+            &Value::Null
+        }
+    })
 }
 
 fn one_of(options: impl Iterator<Item = String>) -> String {
-    let options: Vec<String> = options.map(|option| if option.is_empty() { literal("") } else { option }).collect();
+    let options: Vec<String> = options
+        .map(|option| {
+            if option.is_empty() {
+                literal("")
+            } else {
+                option
+            }
+        })
+        .collect();
     format!("({})", options.join(" | "))
 }

@@ -43,7 +43,9 @@ pub enum GrammarError {
 
 /// The Lark grammar of what a regular expression matches.
 pub fn regex_grammar(regex: &str) -> String {
-    GrammarWithLexer::from_regex(regex).lark_grammar.unwrap_or_default()
+    GrammarWithLexer::from_regex(regex)
+        .lark_grammar
+        .unwrap_or_default()
 }
 
 /// The model's tokens, as llguidance and the guides need them.
@@ -76,7 +78,13 @@ pub struct Grammars {
 impl Grammars {
     /// `size` is the model's number of logits.
     pub fn new(prompter: Arc<Prompter>, size: usize, end_tokens: Vec<Token>) -> Self {
-        Self { prompter, size, end_tokens, vocabulary: OnceLock::new(), cache: Mutex::default() }
+        Self {
+            prompter,
+            size,
+            end_tokens,
+            vocabulary: OnceLock::new(),
+            cache: Mutex::default(),
+        }
     }
 
     /// The guide for a reply that `parser` will read, if it needs one, and the names of tools whose arguments it cannot
@@ -91,7 +99,10 @@ impl Grammars {
         if tools.is_empty() && conversation.answer_schema.is_none() {
             return Ok(None);
         }
-        let Dialect { calls: syntax, reasoning } = self.prompter.dialect();
+        let Dialect {
+            calls: syntax,
+            reasoning,
+        } = self.prompter.dialect();
         if syntax == CallSyntax::Llama3
             && !tools.is_empty()
             && conversation.answer_schema.is_some()
@@ -105,10 +116,20 @@ impl Grammars {
             schema::check_width(schema).map_err(GrammarError::Answer)?;
         }
         let too_wide = loosen_wide_tools(&mut tools, conversation.calls.mode)?;
-        let vocabulary = self.vocabulary.get_or_init(|| self.read_vocabulary()).clone().map_err(GrammarError::Tools)?;
+        let vocabulary = self
+            .vocabulary
+            .get_or_init(|| self.read_vocabulary())
+            .clone()
+            .map_err(GrammarError::Tools)?;
         let source = lark::reply(syntax, conversation, &tools);
-        let Compiled { matcher, mut loosened } = self.cached(scope, &source, || match vocabulary.compile(&source) {
-            Ok(matcher) => Ok(Compiled { matcher, loosened: Vec::new() }),
+        let Compiled {
+            matcher,
+            mut loosened,
+        } = self.cached(scope, &source, || match vocabulary.compile(&source) {
+            Ok(matcher) => Ok(Compiled {
+                matcher,
+                loosened: Vec::new(),
+            }),
             Err(_) => vocabulary.compile_loosened(syntax, conversation, tools.clone()),
         })?;
 
@@ -116,15 +137,30 @@ impl Grammars {
 
         let mut inputs = Vec::new();
         for tool in &tools {
-            let Some(source) = &tool.input_grammar else { continue };
-            let compile = || vocabulary.compile(source).map(|matcher| Compiled { matcher, loosened: Vec::new() });
+            let Some(source) = &tool.input_grammar else {
+                continue;
+            };
+            let compile = || {
+                vocabulary.compile(source).map(|matcher| Compiled {
+                    matcher,
+                    loosened: Vec::new(),
+                })
+            };
             match self.cached(scope, source, compile) {
                 Ok(compiled) => inputs.push(ToolInput::new(syntax, &tool.name, compiled.matcher)),
                 Err(_) => loosened.push(tool.name.clone()),
             }
         }
-        let reasoning_token = reasoning.and_then(|markup| self.prompter.tokenizer().find(markup.first_token));
-        let guide = Guide::new(vocabulary, parser.clone(), matcher, inputs, conversation, reasoning_token);
+        let reasoning_token =
+            reasoning.and_then(|markup| self.prompter.tokenizer().find(markup.first_token));
+        let guide = Guide::new(
+            vocabulary,
+            parser.clone(),
+            matcher,
+            inputs,
+            conversation,
+            reasoning_token,
+        );
         Ok(Some((guide, loosened)))
     }
 
@@ -137,7 +173,10 @@ impl Grammars {
     ) -> Result<Compiled, E> {
         let lock = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         let mut cache = lock();
-        if let Some(index) = cache.iter().position(|(owner, known, _)| *owner == scope && known == source) {
+        if let Some(index) = cache
+            .iter()
+            .position(|(owner, known, _)| *owner == scope && known == source)
+        {
             cache[..=index].rotate_right(1);
             return Ok(cache[0].2.clone());
         }
@@ -150,19 +189,38 @@ impl Grammars {
     }
 
     fn read_vocabulary(&self) -> Result<Arc<Vocabulary>, String> {
-        let visible =
-            |token: Token| if self.end_tokens.contains(&token) { &[] } else { self.prompter.visible_bytes(token) };
-        let mut bytes: Vec<Vec<u8>> = (0..self.size as u32).map(|id| visible(Token(id)).to_vec()).collect();
+        let visible = |token: Token| {
+            if self.end_tokens.contains(&token) {
+                &[]
+            } else {
+                self.prompter.visible_bytes(token)
+            }
+        };
+        let mut bytes: Vec<Vec<u8>> = (0..self.size as u32)
+            .map(|id| visible(Token(id)).to_vec())
+            .collect();
         let is_special = |byte: &u8| matches!(byte, b'"' | b'\\' | ..b' ');
-        let needing_escapes =
-            (0..).zip(&bytes).filter(|(_, bytes)| bytes.iter().any(is_special)).map(|(id, _)| id).collect();
+        let needing_escapes = (0..)
+            .zip(&bytes)
+            .filter(|(_, bytes)| bytes.iter().any(is_special))
+            .map(|(id, _)| id)
+            .collect();
         bytes.push([&[TokTrie::SPECIAL_TOKEN_MARKER][..], b"<end>"].concat());
-        let trie = TokTrie::from(&TokRxInfo::new(bytes.len() as u32, self.size as u32), &bytes);
+        let trie = TokTrie::from(
+            &TokRxInfo::new(bytes.len() as u32, self.size as u32),
+            &bytes,
+        );
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
+        let mut factory =
+            ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
         let limits = factory.quiet().limits_mut();
         (limits.verbose_errors, limits.max_items_in_row) = (false, MAX_ALTERNATIVES);
-        Ok(Arc::new(Vocabulary { bytes, needing_escapes, end_tokens: self.end_tokens.clone(), factory }))
+        Ok(Arc::new(Vocabulary {
+            bytes,
+            needing_escapes,
+            end_tokens: self.end_tokens.clone(),
+            factory,
+        }))
     }
 }
 
@@ -170,7 +228,9 @@ impl Grammars {
 fn loosen_wide_tools(tools: &mut [Tool], mode: CallMode) -> Result<Vec<String>, GrammarError> {
     let mut loosened = Vec::new();
     for tool in tools {
-        let Err(problem) = schema::check_width(&tool.parameters) else { continue };
+        let Err(problem) = schema::check_width(&tool.parameters) else {
+            continue;
+        };
         if mode == CallMode::Required {
             return Err(GrammarError::Tools(format!("in {}, {problem}", tool.name)));
         }
@@ -186,28 +246,50 @@ fn cause(message: &str) -> String {
     if message.starts_with("panic") {
         return "it is too large for the grammar compiler".into();
     }
-    let message = message.strip_prefix("at ").and_then(|rest| rest.split_once(": ")).map_or(message, |(_, rest)| rest);
-    let is_excerpt =
-        |line: &str| line.split_once('|').is_some_and(|(margin, _)| margin.trim().chars().all(|c| c.is_ascii_digit()));
-    let lines: Vec<&str> = message.lines().take_while(|line| !is_excerpt(line)).map(str::trim).collect();
+    let message = message
+        .strip_prefix("at ")
+        .and_then(|rest| rest.split_once(": "))
+        .map_or(message, |(_, rest)| rest);
+    let is_excerpt = |line: &str| {
+        line.split_once('|')
+            .is_some_and(|(margin, _)| margin.trim().chars().all(|c| c.is_ascii_digit()))
+    };
+    let lines: Vec<&str> = message
+        .lines()
+        .take_while(|line| !is_excerpt(line))
+        .map(str::trim)
+        .collect();
     lines.join(" ").chars().take(400).collect()
 }
 
 impl Vocabulary {
     fn compile(&self, source: &str) -> Result<Matcher, String> {
         if source.len() > MAX_SOURCE_BYTES {
-            return Err(format!("the grammar has over {} KiB", MAX_SOURCE_BYTES >> 10));
+            return Err(format!(
+                "the grammar has over {} KiB",
+                MAX_SOURCE_BYTES >> 10
+            ));
         }
         let compile = || {
-            let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(source.to_owned())));
+            let mut matcher = Matcher::new(
+                self.factory
+                    .create_parser(TopLevelGrammar::from_lark(source.to_owned())),
+            );
             // The first mask is the slowest, and shows a grammar that nothing can match.
-            matcher.compute_mask_or_eos().map(|_| matcher).map_err(|error| cause(&error.to_string()))
+            matcher
+                .compute_mask_or_eos()
+                .map(|_| matcher)
+                .map_err(|error| cause(&error.to_string()))
         };
-        let builder = thread::Builder::new().stack_size((2 << 20) + source.len() * STACK_PER_SOURCE_BYTE);
+        let builder =
+            thread::Builder::new().stack_size((2 << 20) + source.len() * STACK_PER_SOURCE_BYTE);
         thread::scope(|scope| {
-            let compiler =
-                builder.spawn_scoped(scope, compile).map_err(|error| format!("no thread could compile it: {error}"))?;
-            compiler.join().unwrap_or_else(|_| Err("the compiler failed".into()))
+            let compiler = builder
+                .spawn_scoped(scope, compile)
+                .map_err(|error| format!("no thread could compile it: {error}"))?;
+            compiler
+                .join()
+                .unwrap_or_else(|_| Err("the compiler failed".into()))
         })
     }
 
@@ -219,12 +301,21 @@ impl Vocabulary {
         mut tools: Vec<Tool>,
     ) -> Result<Compiled, GrammarError> {
         if conversation.answer_schema.is_some() {
-            let alone = Conversation { answer_schema: conversation.answer_schema.clone(), ..Conversation::default() };
-            self.compile(&lark::reply(syntax, &alone, &[])).map_err(GrammarError::Answer)?;
+            let alone = Conversation {
+                answer_schema: conversation.answer_schema.clone(),
+                ..Conversation::default()
+            };
+            self.compile(&lark::reply(syntax, &alone, &[]))
+                .map_err(GrammarError::Answer)?;
         }
         let mut loosened = Vec::new();
         let compiles = |tool: &Tool| {
-            self.compile(&lark::reply(syntax, &Conversation::default(), std::slice::from_ref(tool))).is_ok()
+            self.compile(&lark::reply(
+                syntax,
+                &Conversation::default(),
+                std::slice::from_ref(tool),
+            ))
+            .is_ok()
         };
         for tool in tools.iter_mut().filter(|tool| !compiles(tool)) {
             schema::drop_patterns(&mut tool.parameters);
@@ -233,7 +324,9 @@ impl Vocabulary {
             }
             loosened.push(tool.name.clone());
         }
-        let matcher = self.compile(&lark::reply(syntax, conversation, &tools)).map_err(GrammarError::Tools)?;
+        let matcher = self
+            .compile(&lark::reply(syntax, conversation, &tools))
+            .map_err(GrammarError::Tools)?;
         Ok(Compiled { matcher, loosened })
     }
 

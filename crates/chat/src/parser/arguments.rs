@@ -22,9 +22,22 @@ impl ArgumentReader {
             CallSyntax::JsonInTags | CallSyntax::Llama3 => (Self::Json(JsonReader::default()), ""),
             CallSyntax::Xml => {
                 let parameters = parameters.cloned().unwrap_or_default();
-                (Self::Xml(XmlReader { parameters, value: None, has_members: false }), "{")
+                (
+                    Self::Xml(XmlReader {
+                        parameters,
+                        value: None,
+                        has_members: false,
+                    }),
+                    "{",
+                )
             }
-            CallSyntax::Gemma4 => (Self::Gemma(GemmaReader { depth: 1, in_string: false }), "{"),
+            CallSyntax::Gemma4 => (
+                Self::Gemma(GemmaReader {
+                    depth: 1,
+                    in_string: false,
+                }),
+                "{",
+            ),
         }
     }
 
@@ -90,24 +103,44 @@ pub(crate) struct XmlReader {
 impl XmlReader {
     fn shapes_of(&self, key: &str) -> Vec<Shape<'_>> {
         let root = &self.parameters;
-        let property = |object| if let Shape::Typed(_, object) = object { object["properties"].get(key) } else { None };
-        let found: Vec<_> =
-            shapes(root, root).into_iter().filter_map(property).flat_map(|schema| shapes(schema, root)).collect();
-        if found.is_empty() { vec![Shape::Any] } else { found }
+        let property = |object| {
+            if let Shape::Typed(_, object) = object {
+                object["properties"].get(key)
+            } else {
+                None
+            }
+        };
+        let found: Vec<_> = shapes(root, root)
+            .into_iter()
+            .filter_map(property)
+            .flat_map(|schema| shapes(schema, root))
+            .collect();
+        if found.is_empty() {
+            vec![Shape::Any]
+        } else {
+            found
+        }
     }
 
     /// Text that reads as JSON of another type which the schema takes is that, and all else is a string.
     fn to_json(&self, key: &str, text: &str) -> String {
         let shapes = self.shapes_of(key);
-        let is_taken = |value: Value| !value.is_string() && shapes.iter().any(|shape| shape.takes(&value));
-        let must_be_json = !shapes.iter().any(|shape| shape.is_string() || shape.takes_any_string());
+        let is_taken =
+            |value: Value| !value.is_string() && shapes.iter().any(|shape| shape.takes(&value));
+        let must_be_json = !shapes
+            .iter()
+            .any(|shape| shape.is_string() || shape.takes_any_string());
         let json = match text {
             "True" => "true",
             "False" => "false",
             "None" if !shapes.contains(&Shape::Exactly(&text.into())) => "null",
             _ => text,
         };
-        if must_be_json || serde_json::from_str(json).is_ok_and(is_taken) { json.to_owned() } else { quoted(text) }
+        if must_be_json || serde_json::from_str(json).is_ok_and(is_taken) {
+            json.to_owned()
+        } else {
+            quoted(text)
+        }
     }
 
     fn push(&mut self, held: &mut String, json: &mut String) -> bool {
@@ -118,12 +151,18 @@ impl XmlReader {
                 return true;
             }
             None => {
-                let Some(key) = held.strip_prefix(XML_PARAMETER).and_then(|rest| rest.strip_suffix(XML_AFTER_KEY))
+                let Some(key) = held
+                    .strip_prefix(XML_PARAMETER)
+                    .and_then(|rest| rest.strip_suffix(XML_AFTER_KEY))
                 else {
                     return false;
                 };
                 let is_string = self.shapes_of(key).into_iter().all(Shape::is_string);
-                let comma = if std::mem::replace(&mut self.has_members, true) { ", " } else { "" };
+                let comma = if std::mem::replace(&mut self.has_members, true) {
+                    ", "
+                } else {
+                    ""
+                };
                 json.extend([comma, &quoted(key), ": ", if is_string { "\"" } else { "" }]);
                 self.value = Some((key.to_owned(), is_string));
                 held.clear();
@@ -160,7 +199,9 @@ impl GemmaReader {
             held.clear();
             json.push('"');
             self.in_string = true;
-        } else if let Some(punctuation) = held.chars().last().filter(|last| ":,{}[]".contains(*last)) {
+        } else if let Some(punctuation) =
+            held.chars().last().filter(|last| ":,{}[]".contains(*last))
+        {
             let word = &held[..held.len() - 1];
             match punctuation {
                 ':' => json.extend([&quoted(word), ": "]),
@@ -168,7 +209,8 @@ impl GemmaReader {
                 _ => *json += held,
             }
             held.clear();
-            self.depth = (self.depth + usize::from(punctuation == '{')).saturating_sub(usize::from(punctuation == '}'));
+            self.depth = (self.depth + usize::from(punctuation == '{'))
+                .saturating_sub(usize::from(punctuation == '}'));
         }
         self.depth == 0
     }

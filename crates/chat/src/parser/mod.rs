@@ -65,7 +65,11 @@ impl Parser {
         Self::new(Dialect::PLAIN, &Conversation::default(), false)
     }
 
-    pub(crate) fn new(dialect: Dialect, conversation: &Conversation, prompt_opens_reasoning: bool) -> Self {
+    pub(crate) fn new(
+        dialect: Dialect,
+        conversation: &Conversation,
+        prompt_opens_reasoning: bool,
+    ) -> Self {
         let tools: Arc<[Tool]> = conversation.callable().cloned().collect();
         let calls = if tools.is_empty() {
             Calls::Never
@@ -163,12 +167,17 @@ impl Parser {
     }
 
     fn look_for_reasoning(&mut self) {
-        let (open, begun) = (self.dialect.reasoning.map_or("", |markup| markup.open), self.held.trim_start());
+        let (open, begun) = (
+            self.dialect.reasoning.map_or("", |markup| markup.open),
+            self.held.trim_start(),
+        );
         if begun == open {
             (self.phase, self.skips_space, self.held) = (Phase::Reasoning, true, String::new());
         } else if !open.starts_with(begun) || self.held.len() > MAX_HELD_SPACE {
             self.phase = Phase::Answer;
-            take(&mut self.held).chars().for_each(|character| self.accept(character));
+            take(&mut self.held)
+                .chars()
+                .for_each(|character| self.accept(character));
         }
     }
 
@@ -186,9 +195,16 @@ impl Parser {
 
     fn look_for_name(&mut self) {
         let markup = self.dialect.calls.markup();
-        let name = self.held.strip_prefix(markup.before_name).and_then(|rest| rest.strip_suffix(markup.after_name));
+        let name = self
+            .held
+            .strip_prefix(markup.before_name)
+            .and_then(|rest| rest.strip_suffix(markup.after_name));
         if let Some(name) = name.map(str::to_owned) {
-            let parameters = self.tools.iter().find(|tool| tool.name == name).map(|tool| &tool.parameters);
+            let parameters = self
+                .tools
+                .iter()
+                .find(|tool| tool.name == name)
+                .map(|tool| &tool.parameters);
             let (reader, opening) = ArgumentReader::new(self.dialect.calls, parameters);
             (self.phase, self.held) = (Phase::Arguments(reader), String::new());
             self.emit(Piece::Call(name));
@@ -198,20 +214,26 @@ impl Parser {
 
     /// Takes what can no longer be part of the closing tag, or of the white space before it. Says if the tag is whole.
     fn release(&mut self) -> (String, bool) {
-        let Some(tag) = self.closing_tag() else { return (take(&mut self.held), false) };
+        let Some(tag) = self.closing_tag() else {
+            return (take(&mut self.held), false);
+        };
         if let Some(before) = self.held.strip_suffix(tag) {
             let text = before.trim_end().to_owned();
             self.held.clear();
             return (text, true);
         }
         let before = &self.held[..tag_start(&self.held, tag)];
-        let end = before.trim_end().len().max(before.floor_char_boundary(before.len().saturating_sub(MAX_HELD_SPACE)));
+        let end = before
+            .trim_end()
+            .len()
+            .max(before.floor_char_boundary(before.len().saturating_sub(MAX_HELD_SPACE)));
         (self.held.drain(..end).collect(), false)
     }
 
     fn emit(&mut self, piece: Piece) {
         match (self.pieces.last_mut(), piece) {
-            (_, Piece::Reasoning(text) | Piece::Text(text) | Piece::Arguments(text)) if text.is_empty() => {}
+            (_, Piece::Reasoning(text) | Piece::Text(text) | Piece::Arguments(text))
+                if text.is_empty() => {}
             (Some(Piece::Reasoning(last)), Piece::Reasoning(text))
             | (Some(Piece::Text(last)), Piece::Text(text))
             | (Some(Piece::Arguments(last)), Piece::Arguments(text)) => *last += &text,
@@ -222,5 +244,9 @@ impl Parser {
 
 /// Where the longest ending of `text` that `tag` starts with begins. Tags are ASCII.
 fn tag_start(text: &str, tag: &str) -> usize {
-    text.len() - (0..=tag.len()).rev().find(|&len| text.ends_with(&tag[..len])).unwrap_or(0)
+    text.len()
+        - (0..=tag.len())
+            .rev()
+            .find(|&len| text.ends_with(&tag[..len]))
+            .unwrap_or(0)
 }

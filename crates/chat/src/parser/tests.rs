@@ -30,8 +30,7 @@ const OUTPUTS: [(CallSyntax, &str); 4] = [
 ];
 
 fn parser(calls: CallSyntax) -> Parser {
-    let properties =
-        json!({"line": {"type": "string"}, "count": {"type": "integer"}, "note": {"type": ["string", "null"]}});
+    let properties = json!({"line": {"type": "string"}, "count": {"type": "integer"}, "note": {"type": ["string", "null"]}});
     let tool = |name: &str| Tool {
         parameters: json!({"properties": properties}),
         ..Tool::taking_text(name.into(), String::new(), None)
@@ -39,30 +38,61 @@ fn parser(calls: CallSyntax) -> Parser {
     let reasoning = Some(ReasoningMarkup::ALL[usize::from(calls == CallSyntax::Gemma4)]);
     Parser::new(
         Dialect { calls, reasoning },
-        &Conversation { tools: vec![tool("run"), tool("stop")], ..Conversation::default() },
+        &Conversation {
+            tools: vec![tool("run"), tool("stop")],
+            ..Conversation::default()
+        },
         false,
     )
 }
 
 /// The pieces of a whole reply, with neighbours of one kind joined.
-fn parse<'a>(calls: CallSyntax, tokens: impl IntoIterator<Item = &'a [u8]>, was_cut: bool) -> Vec<Piece> {
-    let (mut parser, mut characters, mut joined) = (parser(calls), ReplyText::default(), Parser::plain());
-    let mut pieces: Vec<Piece> = tokens.into_iter().flat_map(|bytes| parser.push(&characters.push(bytes))).collect();
+fn parse<'a>(
+    calls: CallSyntax,
+    tokens: impl IntoIterator<Item = &'a [u8]>,
+    was_cut: bool,
+) -> Vec<Piece> {
+    let (mut parser, mut characters, mut joined) =
+        (parser(calls), ReplyText::default(), Parser::plain());
+    let mut pieces: Vec<Piece> = tokens
+        .into_iter()
+        .flat_map(|bytes| parser.push(&characters.push(bytes)))
+        .collect();
     pieces.extend(parser.push(&characters.finish()));
-    pieces.into_iter().chain(parser.finish(was_cut)).for_each(|piece| joined.emit(piece));
+    pieces
+        .into_iter()
+        .chain(parser.finish(was_cut))
+        .for_each(|piece| joined.emit(piece));
     joined.pieces
 }
 
 #[test]
 fn every_syntax_gives_the_same_pieces() {
-    let arguments = r#"{"line": "a \"}\"\n🦀", "count": 2, "more": {"on": [true, null]}, "note": "7"}"#;
-    let call =
-        |name: &str, arguments: &str| [Piece::Call(name.into()), Piece::Arguments(arguments.into()), Piece::CallEnd];
-    let prose = [Piece::Reasoning("Use <tool_call>?".into()), Piece::Text("I <3 é.".into())];
+    let arguments =
+        r#"{"line": "a \"}\"\n🦀", "count": 2, "more": {"on": [true, null]}, "note": "7"}"#;
+    let call = |name: &str, arguments: &str| {
+        [
+            Piece::Call(name.into()),
+            Piece::Arguments(arguments.into()),
+            Piece::CallEnd,
+        ]
+    };
+    let prose = [
+        Piece::Reasoning("Use <tool_call>?".into()),
+        Piece::Text("I <3 é.".into()),
+    ];
     let all = [&prose[..], &call("run", arguments), &call("stop", "{}")].concat();
     for (syntax, output) in OUTPUTS {
-        let expected = if syntax == CallSyntax::Llama3 { &all[2..5] } else { &all };
-        assert_eq!(parse(syntax, [output.as_bytes()], false), expected, "{syntax:?}");
+        let expected = if syntax == CallSyntax::Llama3 {
+            &all[2..5]
+        } else {
+            &all
+        };
+        assert_eq!(
+            parse(syntax, [output.as_bytes()], false),
+            expected,
+            "{syntax:?}"
+        );
     }
 }
 
@@ -73,7 +103,10 @@ fn a_reply_cut_anywhere_shows_no_markup() {
             for piece in parse(syntax, [&output.as_bytes()[..end]], true) {
                 let Piece::Text(text) = piece else { continue };
                 // One character is not yet markup.
-                assert!("I <3 é.".starts_with(text.trim_end_matches(['<', '{', '\n'])), "{syntax:?} shows {text:?}");
+                assert!(
+                    "I <3 é.".starts_with(text.trim_end_matches(['<', '{', '\n'])),
+                    "{syntax:?} shows {text:?}"
+                );
             }
         }
     }
@@ -81,16 +114,22 @@ fn a_reply_cut_anywhere_shows_no_markup() {
 
 #[test]
 fn text_that_only_resembles_markup_is_kept_whole() {
-    for (syntax, text) in
-        [(CallSyntax::Xml, " <thin <tool_cal> <think>\n\n<tool"), (CallSyntax::Llama3, "See {\"name\": \"run\"} ")]
-    {
-        assert_eq!(parse(syntax, [text.as_bytes()], false), [Piece::Text(text.into())]);
+    for (syntax, text) in [
+        (CallSyntax::Xml, " <thin <tool_cal> <think>\n\n<tool"),
+        (CallSyntax::Llama3, "See {\"name\": \"run\"} "),
+    ] {
+        assert_eq!(
+            parse(syntax, [text.as_bytes()], false),
+            [Piece::Text(text.into())]
+        );
     }
 }
 
 #[test]
 fn endless_white_space_is_not_held_back() {
-    assert!(matches!(&parser(CallSyntax::Xml).push(&" ".repeat(1000))[..], [Piece::Text(text)] if text.len() > 900));
+    assert!(
+        matches!(&parser(CallSyntax::Xml).push(&" ".repeat(1000))[..], [Piece::Text(text)] if text.len() > 900)
+    );
 }
 
 #[test]

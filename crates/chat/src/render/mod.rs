@@ -23,11 +23,17 @@ pub(crate) struct Renderer {
 
 impl Renderer {
     pub(crate) fn new(template: Template, source: &str) -> Self {
-        Self { traits: Traits::probe(&template, source), template }
+        Self {
+            traits: Traits::probe(&template, source),
+            template,
+        }
     }
 
     pub(crate) fn dialect(&self) -> Dialect {
-        Dialect { calls: self.traits.calls.unwrap_or(CallSyntax::JsonInTags), reasoning: self.traits.reasoning }
+        Dialect {
+            calls: self.traits.calls.unwrap_or(CallSyntax::JsonInTags),
+            reasoning: self.traits.reasoning,
+        }
     }
 
     pub(crate) fn describe_calls(&self) -> &'static str {
@@ -48,13 +54,28 @@ impl Renderer {
     ) -> Result<String, Error> {
         let messages = repairs::fit(conversation, &self.traits);
         // Reasoning that stays in the history keeps the next prompt an extension of this one.
-        let mut variables =
-            Map::from_iter([("preserve_thinking".into(), true.into()), ("clear_thinking".into(), false.into())]);
-        let thinking = if conversation.prefill.is_empty() { conversation.thinking } else { Some(false) };
+        let mut variables = Map::from_iter([
+            ("preserve_thinking".into(), true.into()),
+            ("clear_thinking".into(), false.into()),
+        ]);
+        let thinking = if conversation.prefill.is_empty() {
+            conversation.thinking
+        } else {
+            Some(false)
+        };
         variables.extend(thinking.map(|on| ("enable_thinking".into(), on.into())));
-        variables.extend(conversation.effort.as_deref().map(|effort| ("reasoning_effort".into(), effort.into())));
+        variables.extend(
+            conversation
+                .effort
+                .as_deref()
+                .map(|effort| ("reasoning_effort".into(), effort.into())),
+        );
         variables.extend(conversation.template_variables.clone());
-        let tools = if self.traits.calls.is_some() { &conversation.tools[..] } else { &[] };
+        let tools = if self.traits.calls.is_some() {
+            &conversation.tools[..]
+        } else {
+            &[]
+        };
         variables.extend(standard_variables(&messages, tools, self.traits.calls));
 
         let mut variables = Value::Object(variables);
@@ -64,10 +85,20 @@ impl Renderer {
 }
 
 /// What `transformers` gives every template.
-fn standard_variables(messages: &[Message], tools: &[Tool], syntax: Option<CallSyntax>) -> [(String, Value); 4] {
+fn standard_variables(
+    messages: &[Message],
+    tools: &[Tool],
+    syntax: Option<CallSyntax>,
+) -> [(String, Value); 4] {
     let tools = (!tools.is_empty()).then(|| tools.iter().map(tool_value).collect::<Value>());
     [
-        ("messages".into(), messages.iter().map(|message| message_value(message, syntax)).collect()),
+        (
+            "messages".into(),
+            messages
+                .iter()
+                .map(|message| message_value(message, syntax))
+                .collect(),
+        ),
         ("tools".into(), tools.into()),
         ("documents".into(), Value::Null),
         ("add_generation_prompt".into(), true.into()),
@@ -110,8 +141,13 @@ fn protect_all(value: &mut Value, protect: &impl Fn(&str) -> String) {
         Value::String(text) => *text = protect(text),
         Value::Array(items) => items.iter_mut().for_each(|item| protect_all(item, protect)),
         Value::Object(members) => {
-            members.values_mut().for_each(|member| protect_all(member, protect));
-            *members = std::mem::take(members).into_iter().map(|(key, member)| (protect(&key), member)).collect();
+            members
+                .values_mut()
+                .for_each(|member| protect_all(member, protect));
+            *members = std::mem::take(members)
+                .into_iter()
+                .map(|(key, member)| (protect(&key), member))
+                .collect();
         }
         Value::Null | Value::Bool(_) | Value::Number(_) => {}
     }

@@ -7,10 +7,15 @@ use crate::{Conversation, Message, Role};
 
 pub(super) fn fit(conversation: &Conversation, traits: &Traits) -> Vec<Message> {
     let mut messages = conversation.messages.clone();
-    for message in messages.iter_mut().filter(|message| message.role == Role::System) {
+    for message in messages
+        .iter_mut()
+        .filter(|message| message.role == Role::System)
+    {
         message.text = message.without_billing_header();
     }
-    merge_neighbours(&mut messages, |index, role| index == 0 && role == Role::System);
+    merge_neighbours(&mut messages, |index, role| {
+        index == 0 && role == Role::System
+    });
     sort_results(&mut messages);
     if !traits.takes_late_system {
         demote_late_system(&mut messages);
@@ -22,7 +27,9 @@ pub(super) fn fit(conversation: &Conversation, traits: &Traits) -> Vec<Message> 
         Some(CallSyntax::JsonInTags | CallSyntax::Xml) => {}
     }
     if !traits.takes_system
-        && let Some(first) = messages.first_mut().filter(|first| first.role == Role::System)
+        && let Some(first) = messages
+            .first_mut()
+            .filter(|first| first.role == Role::System)
     {
         first.role = Role::User;
     }
@@ -33,14 +40,24 @@ pub(super) fn fit(conversation: &Conversation, traits: &Traits) -> Vec<Message> 
 }
 
 pub(super) fn append_paragraph(text: &mut String, more: &str) {
-    text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n\n" }, more]);
+    text.extend([
+        if text.is_empty() || more.is_empty() {
+            ""
+        } else {
+            "\n\n"
+        },
+        more,
+    ]);
 }
 
 /// Adds each message to the one before if they have one role, and `should` holds for that one's index and role.
 fn merge_neighbours(messages: &mut Vec<Message>, should: impl Fn(usize, Role) -> bool) {
     for message in std::mem::take(messages) {
         let index = messages.len().wrapping_sub(1);
-        match messages.last_mut().filter(|last| last.role == message.role && should(index, last.role)) {
+        match messages
+            .last_mut()
+            .filter(|last| last.role == message.role && should(index, last.role))
+        {
             Some(last) => {
                 append_paragraph(&mut last.text, &message.text);
                 append_paragraph(&mut last.reasoning, &message.reasoning);
@@ -54,9 +71,14 @@ fn merge_neighbours(messages: &mut Vec<Message>, should: impl Fn(usize, Role) ->
 /// Most templates show no ids, so only their order pairs results with calls.
 fn sort_results(messages: &mut [Message]) {
     for turn in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
-        let [caller, results @ ..] = turn else { continue };
+        let [caller, results @ ..] = turn else {
+            continue;
+        };
         results.sort_by_cached_key(|result| {
-            caller.calls.iter().position(|call| Some(&call.id) == result.answers.as_ref())
+            caller
+                .calls
+                .iter()
+                .position(|call| Some(&call.id) == result.answers.as_ref())
         });
     }
 }
@@ -68,7 +90,10 @@ fn demote_late_system(messages: &mut Vec<Message>) {
             Some(last) if message.role == Role::System && last.role == Role::Tool => {
                 append_paragraph(&mut last.text, &message.text)
             }
-            Some(_) if message.role == Role::System => messages.push(Message { role: Role::User, ..message }),
+            Some(_) if message.role == Role::System => messages.push(Message {
+                role: Role::User,
+                ..message
+            }),
             _ => messages.push(message),
         }
     }
@@ -78,8 +103,10 @@ fn demote_late_system(messages: &mut Vec<Message>) {
 fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
     let split = |mut message: Message| {
         let others = message.calls.split_off(message.calls.len().min(1));
-        std::iter::once(message)
-            .chain(others.into_iter().map(|call| Message { calls: vec![call], ..Message::new(Role::Assistant, "") }))
+        std::iter::once(message).chain(others.into_iter().map(|call| Message {
+            calls: vec![call],
+            ..Message::new(Role::Assistant, "")
+        }))
     };
     messages.into_iter().flat_map(split).collect()
 }

@@ -20,13 +20,25 @@ pub(crate) fn to_json(value: &minijinja::Value, options: Kwargs) -> Result<Strin
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         value.sort_all_objects();
     }
-    let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(MAX_INDENT));
+    let indent = options
+        .get::<Option<usize>>("indent")?
+        .map(|indent| indent.min(MAX_INDENT));
     let [item_separator, key_separator] = match options.get::<Option<Vec<String>>>("separators")? {
-        Some(separators) => separators.try_into().map_err(|_| invalid("`separators` must be a pair".into()))?,
-        None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
+        Some(separators) => separators
+            .try_into()
+            .map_err(|_| invalid("`separators` must be a pair".into()))?,
+        None => [
+            if indent.is_some() { "," } else { ", " }.into(),
+            ": ".into(),
+        ],
     };
     let mut json = String::new();
-    Style { indent, item_separator, key_separator }.write(&value, 0, &mut json);
+    Style {
+        indent,
+        item_separator,
+        key_separator,
+    }
+    .write(&value, 0, &mut json);
     if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
         json = escape_non_ascii(&json);
     }
@@ -37,18 +49,29 @@ pub(crate) fn to_json(value: &minijinja::Value, options: Kwargs) -> Result<Strin
 /// As the filter writes it by default.
 pub(super) fn on_one_line(value: &Value) -> String {
     let mut json = String::new();
-    Style { indent: None, item_separator: ", ".into(), key_separator: ": ".into() }.write(value, 0, &mut json);
+    Style {
+        indent: None,
+        item_separator: ", ".into(),
+        key_separator: ": ".into(),
+    }
+    .write(value, 0, &mut json);
     json
 }
 
 impl Style {
     fn write(&self, value: &Value, depth: usize, out: &mut String) {
         let (open, close, entries): (_, _, Vec<_>) = match value {
-            Value::Array(items) if !items.is_empty() => ('[', ']', items.iter().map(|item| (None, item)).collect()),
-            Value::Object(map) if !map.is_empty() => {
-                ('{', '}', map.iter().map(|(key, item)| (Some(key), item)).collect())
+            Value::Array(items) if !items.is_empty() => {
+                ('[', ']', items.iter().map(|item| (None, item)).collect())
             }
-            Value::Number(number) if number.is_f64() => return out.extend(number.as_f64().map(python_float)),
+            Value::Object(map) if !map.is_empty() => (
+                '{',
+                '}',
+                map.iter().map(|(key, item)| (Some(key), item)).collect(),
+            ),
+            Value::Number(number) if number.is_f64() => {
+                return out.extend(number.as_f64().map(python_float));
+            }
             _ => return out.push_str(&value.to_string()),
         };
         out.push(open);
@@ -58,7 +81,10 @@ impl Style {
             }
             self.break_line(depth + 1, out);
             if let Some(key) = key {
-                out.extend([&Value::from(key.as_str()).to_string(), self.key_separator.as_str()]);
+                out.extend([
+                    &Value::from(key.as_str()).to_string(),
+                    self.key_separator.as_str(),
+                ]);
             }
             self.write(item, depth + 1, out);
         }
@@ -77,18 +103,22 @@ impl Style {
 /// Python changes to an exponent at the same sizes as Rust's `Debug`, but gives it a sign and two digits.
 pub(super) fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+    match text
+        .split_once('e')
+        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
+    {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text,
     }
 }
 
 fn escape_non_ascii(json: &str) -> String {
-    json.encode_utf16().fold(String::new(), |mut escaped, unit| {
-        match u8::try_from(unit) {
-            Ok(byte @ ..0x7f) => escaped.push(byte.into()),
-            _ => write!(escaped, "\\u{unit:04x}").unwrap_or_default(),
-        }
-        escaped
-    })
+    json.encode_utf16()
+        .fold(String::new(), |mut escaped, unit| {
+            match u8::try_from(unit) {
+                Ok(byte @ ..0x7f) => escaped.push(byte.into()),
+                _ => write!(escaped, "\\u{unit:04x}").unwrap_or_default(),
+            }
+            escaped
+        })
 }

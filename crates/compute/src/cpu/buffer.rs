@@ -16,8 +16,16 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    pub(super) fn new(arena: &mut Arena, max_rows: usize, width: usize) -> Result<Self, ComputeError> {
-        Ok(Self { values: arena.allocate(max_rows * width.next_multiple_of(BLOCK))?, rows: 0, width })
+    pub(super) fn new(
+        arena: &mut Arena,
+        max_rows: usize,
+        width: usize,
+    ) -> Result<Self, ComputeError> {
+        Ok(Self {
+            values: arena.allocate(max_rows * width.next_multiple_of(BLOCK))?,
+            rows: 0,
+            width,
+        })
     }
 
     pub(super) fn rows(&self) -> usize {
@@ -49,7 +57,12 @@ impl Buffer {
     }
 
     /// Sets the number of rows and calls `work(index, row)` for each, in parallel.
-    pub(super) fn fill(&mut self, workers: &mut Workers, rows: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
+    pub(super) fn fill(
+        &mut self,
+        workers: &mut Workers,
+        rows: usize,
+        work: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
         let (width, stride) = (self.width, self.stride());
         workers.for_chunks(self.padded_mut(rows), TASK_ROWS * stride, |task, chunk| {
             for (index, row) in chunk.chunks_exact_mut(stride).enumerate() {

@@ -51,27 +51,33 @@ impl<const PANELS: usize> PanelKernel for Multiply<PANELS> {
     #[inline(always)]
     fn run<P: Panels>(self, simd: P) {
         if self.integers {
-            let (weights, inputs) = black_box(([simd.load_bytes(&[1; _]); PANELS], [[[1, -1]; TILE_ROWS]; STEPS]));
+            let (weights, inputs) = black_box((
+                [simd.load_bytes(&[1; _]); PANELS],
+                [[[1, -1]; TILE_ROWS]; STEPS],
+            ));
             let mut sums = [[simd.zero_ints(); PANELS]; TILE_ROWS];
             for _ in 0..ROUNDS {
                 for step in black_box(&inputs) {
                     for row in 0..TILE_ROWS {
                         for panel in 0..PANELS {
-                            sums[row][panel] = simd.dot_pairs(weights[panel], &step[row], sums[row][panel]);
+                            sums[row][panel] =
+                                simd.dot_pairs(weights[panel], &step[row], sums[row][panel]);
                         }
                     }
                 }
             }
             black_box(sums);
         } else {
-            let (weights, inputs) = black_box(([simd.splat(0.5); PANELS], [[0.25; TILE_ROWS]; STEPS]));
+            let (weights, inputs) =
+                black_box(([simd.splat(0.5); PANELS], [[0.25; TILE_ROWS]; STEPS]));
             let mut sums = [[simd.splat(0.0); PANELS]; TILE_ROWS];
             for _ in 0..ROUNDS {
                 for step in black_box(&inputs) {
                     for row in 0..TILE_ROWS {
                         let input = simd.splat(step[row]);
                         for panel in 0..PANELS {
-                            sums[row][panel] = simd.mul_add(weights[panel], input, sums[row][panel]);
+                            sums[row][panel] =
+                                simd.mul_add(weights[panel], input, sums[row][panel]);
                         }
                     }
                 }
@@ -95,9 +101,12 @@ impl Cpu {
         let (isa, chunk) = (self.isa, READ_CHUNK_BYTES / size_of::<f32>());
         let mut memory = self.arena.allocate::<f32>(READ_BYTES / size_of::<f32>())?;
         // Pages that were never written are all the same page.
-        self.workers.for_chunks(&mut memory, chunk, |_, values| values.fill(1.0));
+        self.workers
+            .for_chunks(&mut memory, chunk, |_, values| values.fill(1.0));
         let bytes_per_s = best_rate(READ_BYTES, || {
-            self.workers.for_chunks(&mut memory, chunk, |_, values| isa.run_on_panels(Read(values)));
+            self.workers.for_chunks(&mut memory, chunk, |_, values| {
+                isa.run_on_panels(Read(values))
+            });
         });
 
         let tasks = TASKS_A_THREAD * self.workers.threads();
@@ -108,8 +117,14 @@ impl Cpu {
                     isa.run_on_panels(Multiply::<1> { integers });
                 }
             };
-            best_rate(tasks * ROUNDS * STEPS * TILE_ROWS * at_once, || self.workers.run(tasks, multiply))
+            best_rate(tasks * ROUNDS * STEPS * TILE_ROWS * at_once, || {
+                self.workers.run(tasks, multiply)
+            })
         });
-        Ok(Ceilings { bytes_per_s, float_products_per_s, quantized_products_per_s })
+        Ok(Ceilings {
+            bytes_per_s,
+            float_products_per_s,
+            quantized_products_per_s,
+        })
     }
 }

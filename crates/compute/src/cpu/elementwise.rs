@@ -16,7 +16,9 @@ pub(super) fn inverse_root_mean_square<S: Simd>(simd: S, x: &[f32], epsilon: f32
         let values = simd.load_padded(chunk);
         squares = simd.mul_add(values, values, squares);
     }
-    (simd.sum(squares) / x.len() as f32 + epsilon).sqrt().recip()
+    (simd.sum(squares) / x.len() as f32 + epsilon)
+        .sqrt()
+        .recip()
 }
 
 #[inline(always)]
@@ -58,7 +60,11 @@ impl Kernel for NormAdd<'_> {
     fn run<S: Simd>(self, simd: S) {
         assert_eq!(self.residual.len(), self.delta.len());
         let Norm { gain, epsilon } = self.norm;
-        for (sums, delta) in self.residual.chunks_mut(gain.len()).zip(self.delta.chunks(gain.len())) {
+        for (sums, delta) in self
+            .residual
+            .chunks_mut(gain.len())
+            .zip(self.delta.chunks(gain.len()))
+        {
             let scale = inverse_root_mean_square(simd, delta, *epsilon);
             for ((sum, delta), gain) in sums.iter_mut().zip(delta).zip(gain) {
                 *sum = (*sum + delta * scale * gain) * self.factor;
@@ -70,7 +76,13 @@ impl Kernel for NormAdd<'_> {
 /// `numerator / (1 + 2 ^ exponent)`.
 #[inline(always)]
 fn logistic<S: Simd>(simd: S, numerator: S::F32s, exponent: S::F32s) -> S::F32s {
-    simd.div(numerator, simd.add(simd.splat(1.0), simd.exp2(simd.min(exponent, simd.splat(126.0)))))
+    simd.div(
+        numerator,
+        simd.add(
+            simd.splat(1.0),
+            simd.exp2(simd.min(exponent, simd.splat(126.0))),
+        ),
+    )
 }
 
 #[inline(always)]
@@ -106,7 +118,11 @@ impl Kernel for Gate<'_> {
                 Activation::Silu => silu(simd, x),
                 Activation::Sigmoid => logistic(simd, simd.splat(1.0), exponent),
                 Activation::Gelu => {
-                    let slope = simd.mul_add(simd.mul(x, x), simd.splat(GELU_CUBIC), simd.splat(GELU_LINEAR));
+                    let slope = simd.mul_add(
+                        simd.mul(x, x),
+                        simd.splat(GELU_CUBIC),
+                        simd.splat(GELU_LINEAR),
+                    );
                     logistic(simd, x, simd.mul(exponent, slope))
                 }
             };
@@ -125,9 +141,17 @@ impl Kernel for SoftCap<'_> {
     fn run<S: Simd>(self, simd: S) {
         for chunk in self.x.chunks_mut(LANES) {
             let x = simd.load_padded(chunk);
-            let raised = logistic(simd, simd.splat(2.0 * self.cap), simd.mul(x, simd.splat(-2.0 * LOG2_E / self.cap)));
+            let raised = logistic(
+                simd,
+                simd.splat(2.0 * self.cap),
+                simd.mul(x, simd.splat(-2.0 * LOG2_E / self.cap)),
+            );
             // The product keeps a NaN visible, which the bounds on the exponent would hide.
-            store(simd, simd.mul_add(x, simd.splat(0.0), simd.sub(raised, simd.splat(self.cap))), chunk);
+            store(
+                simd,
+                simd.mul_add(x, simd.splat(0.0), simd.sub(raised, simd.splat(self.cap))),
+                chunk,
+            );
         }
     }
 }
@@ -157,7 +181,10 @@ impl Kernel for PrepareHeads<'_> {
             }
         }
         let (cosines, sines) = self.rotation.split_at(size / 2);
-        for (heads, norm) in [(self.queries, &self.norms.query), (self.keys, &self.norms.key)] {
+        for (heads, norm) in [
+            (self.queries, &self.norms.query),
+            (self.keys, &self.norms.key),
+        ] {
             for head in heads.chunks_exact_mut(size) {
                 if let Some(norm) = norm {
                     normalize(simd, head, norm);

@@ -43,7 +43,10 @@ pub(super) fn padded_size(heads: &Heads) -> usize {
 }
 
 pub(super) fn page_bytes(layers: &[Heads], format: KvFormat) -> usize {
-    layers.iter().map(|&heads| heads.kv * LayerLayout::new(heads, format).head_bytes).sum()
+    layers
+        .iter()
+        .map(|&heads| heads.kv * LayerLayout::new(heads, format).head_bytes)
+        .sum()
 }
 
 impl LayerLayout {
@@ -56,7 +59,16 @@ impl LayerLayout {
         let values = key_ranges + size_of::<Line>();
         let value_ranges = values + padded_size(&heads) * line;
         let head_bytes = value_ranges + value_range_bytes;
-        Self { heads, format, start: 0, page_bytes: 0, key_ranges, values, value_ranges, head_bytes }
+        Self {
+            heads,
+            format,
+            start: 0,
+            page_bytes: 0,
+            key_ranges,
+            values,
+            value_ranges,
+            head_bytes,
+        }
     }
 
     #[inline(always)]
@@ -78,11 +90,16 @@ impl KvPool {
             page_bytes: whole,
             ..LayerLayout::new(heads, format)
         };
-        Ok(Self { pages: Slots::new(arena, pages, whole)?, layers: layers.iter().enumerate().map(layout).collect() })
+        Ok(Self {
+            pages: Slots::new(arena, pages, whole)?,
+            layers: layers.iter().enumerate().map(layout).collect(),
+        })
     }
 
     pub(super) fn copy_page(&mut self, from: u32, to: u32) {
-        self.pages.lock().copy_within(self.pages.range(from), self.pages.range(to).start);
+        self.pages
+            .lock()
+            .copy_within(self.pages.range(from), self.pages.range(to).start);
     }
 }
 
@@ -111,7 +128,10 @@ impl Reader<'_> {
     /// One line for each position, holding elements `first..first + LINE` of the head.
     #[inline(always)]
     pub(super) fn values<T: Pod>(&self, page: u32, head: usize, first: usize) -> &[Line<T>] {
-        self.lines(self.layout.head(page, head) + self.layout.values + first * size_of::<Line<T>>(), PAGE_TOKENS)
+        self.lines(
+            self.layout.head(page, head) + self.layout.values + first * size_of::<Line<T>>(),
+            PAGE_TOKENS,
+        )
     }
 
     #[inline(always)]
@@ -131,19 +151,39 @@ impl Writer<'_> {
     /// # Safety
     /// No other thread may store to the same slot of the same page at the same time.
     pub(super) unsafe fn store(&self, page: u32, slot: usize, keys: &[f32], values: &[f32]) {
-        let LayerLayout { heads, format, key_ranges, values: value_lines, value_ranges, .. } = self.layout;
-        for (head, (key, value)) in keys.chunks_exact(heads.size).zip(values.chunks_exact(heads.size)).enumerate() {
-            let (start, (key_range, key_levels)) = (self.layout.head(page, head), format.quantize(key));
+        let LayerLayout {
+            heads,
+            format,
+            key_ranges,
+            values: value_lines,
+            value_ranges,
+            ..
+        } = self.layout;
+        for (head, (key, value)) in keys
+            .chunks_exact(heads.size)
+            .zip(values.chunks_exact(heads.size))
+            .enumerate()
+        {
+            let (start, (key_range, key_levels)) =
+                (self.layout.head(page, head), format.quantize(key));
             // SAFETY: each of these writes only what belongs to `slot`.
             unsafe {
                 self.store_across(start + key_ranges, slot, [key_range].into_iter());
                 if format == KvFormat::Bits16 {
                     self.store_across(start, slot, key_levels);
-                    self.store_along(start + value_lines, slot, value.iter().map(|&value| to_finite_f16(value)));
+                    self.store_along(
+                        start + value_lines,
+                        slot,
+                        value.iter().map(|&value| to_finite_f16(value)),
+                    );
                 } else {
                     let (value_range, value_levels) = format.quantize(value);
                     self.store_across(start, slot, key_levels.map(|level| level as i8));
-                    self.store_along(start + value_lines, slot, value_levels.map(|level| level as i8));
+                    self.store_along(
+                        start + value_lines,
+                        slot,
+                        value_levels.map(|level| level as i8),
+                    );
                     self.store_across(start + value_ranges, slot, [value_range].into_iter());
                 }
             }
@@ -154,11 +194,17 @@ impl Writer<'_> {
     ///
     /// # Safety
     /// As for `store`.
-    unsafe fn store_across<T: Pod>(&self, start: usize, slot: usize, numbers: impl Iterator<Item = T>) {
+    unsafe fn store_across<T: Pod>(
+        &self,
+        start: usize,
+        slot: usize,
+        numbers: impl Iterator<Item = T>,
+    ) {
         for (line, number) in numbers.enumerate() {
             let at = start + (line * LINE + slot) * size_of::<T>();
             // SAFETY: this element belongs to `slot` alone.
-            unsafe { self.bytes.slice(at..at + size_of::<T>()) }.copy_from_slice(bytemuck::bytes_of(&number));
+            unsafe { self.bytes.slice(at..at + size_of::<T>()) }
+                .copy_from_slice(bytemuck::bytes_of(&number));
         }
     }
 
@@ -166,12 +212,20 @@ impl Writer<'_> {
     ///
     /// # Safety
     /// As for `store`.
-    unsafe fn store_along<T: Pod>(&self, start: usize, slot: usize, mut numbers: impl Iterator<Item = T>) {
+    unsafe fn store_along<T: Pod>(
+        &self,
+        start: usize,
+        slot: usize,
+        mut numbers: impl Iterator<Item = T>,
+    ) {
         for part in 0..self.layout.heads.size.div_ceil(LINE) {
             let at = start + (part * PAGE_TOKENS + slot) * size_of::<Line<T>>();
             // SAFETY: this line belongs to `slot` alone.
-            let line: &mut [T] = cast_slice_mut(unsafe { self.bytes.slice(at..at + size_of::<Line<T>>()) });
-            line.iter_mut().zip(&mut numbers).for_each(|(stored, number)| *stored = number);
+            let line: &mut [T] =
+                cast_slice_mut(unsafe { self.bytes.slice(at..at + size_of::<Line<T>>()) });
+            line.iter_mut()
+                .zip(&mut numbers)
+                .for_each(|(stored, number)| *stored = number);
         }
     }
 }

@@ -45,7 +45,9 @@ impl<B: Block> Packed for Slab<B> {
     fn unpack_row(&self, row: usize, out: &mut [f32]) {
         let panel = &self[row / PANEL * out.len().div_ceil(BLOCK * B::GROUPS)..];
         for (group, out) in out.chunks_mut(BLOCK).enumerate() {
-            out.copy_from_slice(&panel[group / B::GROUPS].unpack(row % PANEL, group % B::GROUPS)[..out.len()]);
+            out.copy_from_slice(
+                &panel[group / B::GROUPS].unpack(row % PANEL, group % B::GROUPS)[..out.len()],
+            );
         }
     }
 
@@ -55,7 +57,11 @@ impl<B: Block> Packed for Slab<B> {
 }
 
 impl Matrix {
-    pub(super) fn load(parts: &[Part<'_>], arena: &mut Arena, workers: &mut Workers) -> Result<Self, ComputeError> {
+    pub(super) fn load(
+        parts: &[Part<'_>],
+        arena: &mut Arena,
+        workers: &mut Workers,
+    ) -> Result<Self, ComputeError> {
         let load = |&part: &Part<'_>| {
             let pack = match part.format {
                 WeightFormat::F32 => pack::<FloatBlock<f32>>,
@@ -74,9 +80,15 @@ impl Matrix {
                 WeightFormat::Iq4Nl => pack::<blocks::Iq4Nl>,
                 WeightFormat::Iq4Xs => pack::<blocks::Iq4Xs>,
             };
-            pack(part, arena, workers).map(|panels| PackedPart { rows: part.source.rows(), panels })
+            pack(part, arena, workers).map(|panels| PackedPart {
+                rows: part.source.rows(),
+                panels,
+            })
         };
-        Ok(Self { columns: parts[0].source.columns(), parts: parts.iter().map(load).collect::<Result<_, _>>()? })
+        Ok(Self {
+            columns: parts[0].source.columns(),
+            parts: parts.iter().map(load).collect::<Result<_, _>>()?,
+        })
     }
 
     /// Of a matrix that has one part.
@@ -86,7 +98,11 @@ impl Matrix {
     }
 }
 
-fn pack<B: Block>(part: Part<'_>, arena: &mut Arena, workers: &mut Workers) -> Result<Box<dyn Packed>, ComputeError> {
+fn pack<B: Block>(
+    part: Part<'_>,
+    arena: &mut Arena,
+    workers: &mut Workers,
+) -> Result<Box<dyn Packed>, ComputeError> {
     let panel_blocks = part.source.columns().div_ceil(BLOCK * B::GROUPS);
     let mut blocks: Slab<B> = arena.allocate(part.source.rows().div_ceil(PANEL) * panel_blocks)?;
     let failure = OnceLock::new();
@@ -95,5 +111,7 @@ fn pack<B: Block>(part: Part<'_>, arena: &mut Arena, workers: &mut Workers) -> R
             failure.get_or_init(|| error);
         }
     });
-    failure.into_inner().map_or(Ok(Box::new(blocks)), |error| Err(ComputeError::Source(error)))
+    failure.into_inner().map_or(Ok(Box::new(blocks)), |error| {
+        Err(ComputeError::Source(error))
+    })
 }

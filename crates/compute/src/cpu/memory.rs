@@ -34,7 +34,11 @@ impl Arena {
                 return self.allocate(len);
             }
         };
-        Ok(Slab { start: mapping.as_mut_ptr().wrapping_add(offset).cast(), len, _mapping: mapping })
+        Ok(Slab {
+            start: mapping.as_mut_ptr().wrapping_add(offset).cast(),
+            len,
+            _mapping: mapping,
+        })
     }
 }
 

@@ -35,8 +35,17 @@ pub(super) fn layer_len(shape: Recurrence) -> usize {
 }
 
 impl States {
-    pub(super) fn new(arena: &mut Arena, shape: Recurrence, layers: usize, slots: usize) -> Result<Self, ComputeError> {
-        Ok(Self { shape, layers, numbers: Slots::new(arena, slots, layers * layer_len(shape))? })
+    pub(super) fn new(
+        arena: &mut Arena,
+        shape: Recurrence,
+        layers: usize,
+        slots: usize,
+    ) -> Result<Self, ComputeError> {
+        Ok(Self {
+            shape,
+            layers,
+            numbers: Slots::new(arena, slots, layers * layer_len(shape))?,
+        })
     }
 }
 
@@ -46,22 +55,37 @@ pub(super) fn recur(
     batch: &Batch,
     weights: &DeltaRule<Vec<f32>>,
     (states, layer): (&mut States, usize),
-    RecurrenceRows { projected, strengths, convolved, out }: RecurrenceRows<'_, Buffer>,
+    RecurrenceRows {
+        projected,
+        strengths,
+        convolved,
+        out,
+    }: RecurrenceRows<'_, Buffer>,
 ) {
     let (shape, layers, numbers) = (states.shape, states.layers, &mut **states.numbers.lock());
     let (channels, kept) = (shape.channels(), shape.taps - 1);
     let start = |slot: u32| (slot as usize * layers + layer) * layer_len(shape);
     // The input from so many tokens before a row, unless the sequence had not begun.
-    let earlier = |sequence: &Sequence, row: usize, back: usize| match (sequence.rows.start + back).checked_sub(row + 1)
+    let earlier = |sequence: &Sequence, row: usize, back: usize| match (sequence.rows.start + back)
+        .checked_sub(row + 1)
     {
         None => Some(Ok(row - back)),
-        Some(age) => sequence.state.from.map(|slot| Err(start(slot) + (kept - 1 - age) * channels)),
+        Some(age) => sequence
+            .state
+            .from
+            .map(|slot| Err(start(slot) + (kept - 1 - age) * channels)),
     };
     convolved.fill(workers, batch.rows(), |row, out| {
         out.fill(0.0);
         for (back, weights) in weights.convolution.rchunks(channels).enumerate() {
-            let Some(place) = earlier(batch.sequence_of(row), row, back) else { break };
-            isa.run(AddProducts { x: place.map_or_else(|at| &numbers[at..], |row| projected.row(row)), weights, out });
+            let Some(place) = earlier(batch.sequence_of(row), row, back) else {
+                break;
+            };
+            isa.run(AddProducts {
+                x: place.map_or_else(|at| &numbers[at..], |row| projected.row(row)),
+                weights,
+                out,
+            });
         }
         isa.run(Activate { shape, row: out });
     });
@@ -69,7 +93,9 @@ pub(super) fn recur(
         for back in (0..kept).rev() {
             let to = start(sequence.state.to) + (kept - 1 - back) * channels;
             match earlier(sequence, sequence.rows.end - 1, back) {
-                Some(Ok(row)) => numbers[to..to + channels].copy_from_slice(&projected.row(row)[..channels]),
+                Some(Ok(row)) => {
+                    numbers[to..to + channels].copy_from_slice(&projected.row(row)[..channels])
+                }
                 Some(Err(from)) => numbers.copy_within(from..from + channels, to),
                 None => numbers[to..to + channels].fill(0.0),
             }
@@ -79,7 +105,10 @@ pub(super) fn recur(
     let (out_stride, numbers) = (out.stride(), Disjoint::new(numbers));
     let results = Disjoint::new(out.padded_mut(batch.rows()));
     workers.run(batch.sequences().len() * shape.value_heads, |task, _| {
-        let (sequence, head) = (&batch.sequences()[task / shape.value_heads], task % shape.value_heads);
+        let (sequence, head) = (
+            &batch.sequences()[task / shape.value_heads],
+            task % shape.value_heads,
+        );
         let place = |slot: u32| {
             let first = start(slot) + history_len(shape) + head * head_len(shape);
             first..first + head_len(shape)
@@ -89,14 +118,29 @@ pub(super) fn recur(
         match sequence.state.from {
             None => matrix.fill(0.0),
             // SAFETY: likewise, no sequence writes this slot.
-            Some(from) if from != sequence.state.to => matrix.copy_from_slice(unsafe { numbers.read(place(from)) }),
+            Some(from) if from != sequence.state.to => {
+                matrix.copy_from_slice(unsafe { numbers.read(place(from)) })
+            }
             Some(_) => {}
         }
         let (rows, out) = (sequence.rows.clone(), (&results, out_stride));
-        isa.run(Head { shape, head, rows, matrix, weights, convolved, strengths, out });
+        isa.run(Head {
+            shape,
+            head,
+            rows,
+            matrix,
+            weights,
+            convolved,
+            strengths,
+            out,
+        });
     });
     out.fill(workers, batch.rows(), |row, out| {
-        isa.run(GatedNorm { weights, gates: &projected.row(row)[channels..], out })
+        isa.run(GatedNorm {
+            weights,
+            gates: &projected.row(row)[channels..],
+            out,
+        })
     });
 }
 
@@ -128,7 +172,12 @@ impl Kernel for Activate<'_> {
             store(simd, silu(simd, simd.load_padded(chunk)), chunk);
         }
         let (size, heads) = (self.shape.key_size as f32, self.shape.key_heads);
-        for (index, head) in self.row.chunks_mut(self.shape.key_size).take(2 * heads).enumerate() {
+        for (index, head) in self
+            .row
+            .chunks_mut(self.shape.key_size)
+            .take(2 * heads)
+            .enumerate()
+        {
             let divisor = if index < heads { size } else { size.sqrt() };
             let scale = inverse_root_mean_square(simd, head, LENGTH_EPSILON / size) / divisor;
             for x in head {
@@ -153,20 +202,45 @@ struct Head<'a> {
 impl Kernel for Head<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self { shape, head, weights, out: (out, out_stride), .. } = self;
+        let Self {
+            shape,
+            head,
+            weights,
+            out: (out, out_stride),
+            ..
+        } = self;
         let first_key = shape.key_head(head) * shape.key_size;
-        for (index, strip) in self.matrix.as_chunks_mut::<STRIP>().0.chunks_mut(shape.key_size).enumerate() {
-            let (first, len) = (head * shape.value_size + index * STRIP, STRIP.min(shape.value_size - index * STRIP));
+        for (index, strip) in self
+            .matrix
+            .as_chunks_mut::<STRIP>()
+            .0
+            .chunks_mut(shape.key_size)
+            .enumerate()
+        {
+            let (first, len) = (
+                head * shape.value_size + index * STRIP,
+                STRIP.min(shape.value_size - index * STRIP),
+            );
             for row in self.rows.clone() {
                 let (x, strengths) = (self.convolved.row(row), self.strengths.row(row));
                 let (query, key) = (&x[first_key..], &x[shape.key_width() + first_key..]);
                 let mut value = [0.0; STRIP];
                 value[..len].copy_from_slice(&x[2 * shape.key_width() + first..][..len]);
-                let kept = retention(weights.rates[head], strengths[shape.value_heads + head] + weights.biases[head]);
-                let result = update(simd, strip, [query, key], &value, [kept, sigmoid(strengths[head])]);
+                let kept = retention(
+                    weights.rates[head],
+                    strengths[shape.value_heads + head] + weights.biases[head],
+                );
+                let result = update(
+                    simd,
+                    strip,
+                    [query, key],
+                    &value,
+                    [kept, sigmoid(strengths[head])],
+                );
                 let start = row * out_stride + first;
                 // SAFETY: these columns of this row are this task's alone.
-                unsafe { out.slice(start..start + len) }.copy_from_slice(&result.as_flattened()[..len]);
+                unsafe { out.slice(start..start + len) }
+                    .copy_from_slice(&result.as_flattened()[..len]);
             }
         }
     }
@@ -187,15 +261,30 @@ fn update<S: Simd>(
         }
     }
     for (change, value) in changes.iter_mut().zip(value.as_chunks().0) {
-        *change = simd.mul(simd.sub(simd.load(value), simd.mul(*change, kept)), simd.splat(strength));
+        *change = simd.mul(
+            simd.sub(simd.load(value), simd.mul(*change, kept)),
+            simd.splat(strength),
+        );
     }
     let mut sums = [simd.splat(0.0); VECTORS];
     for ((line, &key), &query) in strip.iter_mut().zip(key).zip(query) {
-        for ((part, change), sum) in line.as_chunks_mut().0.iter_mut().zip(changes).zip(&mut sums) {
+        for ((part, change), sum) in line
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(changes)
+            .zip(&mut sums)
+        {
             // Without the rounding to zero, a state that only decays would spend a long time among the slow subnormals.
             let tiny = simd.splat(1e-20);
-            let updated =
-                simd.sub(simd.mul_add(change, simd.splat(key), simd.mul_add(simd.load(part), kept, tiny)), tiny);
+            let updated = simd.sub(
+                simd.mul_add(
+                    change,
+                    simd.splat(key),
+                    simd.mul_add(simd.load(part), kept, tiny),
+                ),
+                tiny,
+            );
             *part = simd.to_array(updated);
             *sum = simd.mul_add(updated, simd.splat(query), *sum);
         }
@@ -220,7 +309,11 @@ impl Kernel for GatedNorm<'_> {
             normalize(simd, head, &self.weights.norm);
         }
         for (out, gates) in self.out.chunks_mut(LANES).zip(self.gates.chunks(LANES)) {
-            store(simd, simd.mul(silu(simd, simd.load_padded(gates)), simd.load_padded(out)), out);
+            store(
+                simd,
+                simd.mul(silu(simd, simd.load_padded(gates)), simd.load_padded(out)),
+                out,
+            );
         }
     }
 }

@@ -14,8 +14,15 @@ pub(super) struct Slots<T> {
 }
 
 impl<T: Pod> Slots<T> {
-    pub(super) fn new(arena: &mut Arena, slots: usize, slot_len: usize) -> Result<Self, ComputeError> {
-        Ok(Self { memory: Arc::new(Mutex::new(arena.allocate(slots.saturating_mul(slot_len))?)), slot_len })
+    pub(super) fn new(
+        arena: &mut Arena,
+        slots: usize,
+        slot_len: usize,
+    ) -> Result<Self, ComputeError> {
+        Ok(Self {
+            memory: Arc::new(Mutex::new(arena.allocate(slots.saturating_mul(slot_len))?)),
+            slot_len,
+        })
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Slab<T>> {

@@ -57,11 +57,22 @@ pub(super) fn multiply<B: Block>(isa: InstructionSet, weights: &[B], strip: &Str
     }
     WIDENED.with_borrow_mut(|lines| {
         let bytes = panel_blocks * size_of::<B::Wide>();
-        lines.resize(lines.len().max(bytes.div_ceil(size_of::<Line>())), Line::zeroed());
+        lines.resize(
+            lines.len().max(bytes.div_ceil(size_of::<Line>())),
+            Line::zeroed(),
+        );
         let wide: &mut [B::Wide] = cast_slice_mut(&mut cast_slice_mut::<_, u8>(lines)[..bytes]);
         for (panel, blocks) in strip.panels.clone().zip(weights.chunks(panel_blocks)) {
             isa.run_on_panels(Widen { blocks, wide });
-            multiply_tiles(isa, wide, &Strip { panels: panel..panel + 1, columns: strip.columns.clone(), ..*strip });
+            multiply_tiles(
+                isa,
+                wide,
+                &Strip {
+                    panels: panel..panel + 1,
+                    columns: strip.columns.clone(),
+                    ..*strip
+                },
+            );
         }
     });
 }
@@ -85,12 +96,19 @@ fn multiply_tiles<B: Multiplicand>(isa: InstructionSet, weights: &[B], strip: &S
     let mut rest = strip.rows;
     while !rest.is_empty() {
         let is_first = rest.len() == strip.rows.len();
-        let tile = Tile { weights, strip, rows: rest, is_first };
+        let tile = Tile {
+            weights,
+            strip,
+            rows: rest,
+            is_first,
+        };
         let done = match rest.len() {
             1 => Tokens::<B, 1>(tile).run_with(isa),
             2 => Tokens::<B, 2>(tile).run_with(isa),
             3 | 4 | 7 | 8 => Tokens::<B, 4>(tile).run_with(isa),
-            11.. if B::IS_QUANTIZED && isa.run_wide(Tokens::<B, WIDE_TILE_TOKENS>(tile)) => WIDE_TILE_TOKENS,
+            11.. if B::IS_QUANTIZED && isa.run_wide(Tokens::<B, WIDE_TILE_TOKENS>(tile)) => {
+                WIDE_TILE_TOKENS
+            }
             _ => Tokens::<B, TILE_TOKENS>(tile).run_with(isa),
         };
         rest = &rest[done.min(rest.len())..];
@@ -119,10 +137,23 @@ impl<B: Multiplicand, const T: usize> Tokens<'_, B, T> {
 impl<B: Multiplicand, const T: usize> PanelKernel for Tokens<'_, B, T> {
     #[inline(always)]
     fn run<P: Panels>(self, simd: P) {
-        let Tile { weights, strip, rows, is_first } = self.0;
-        let Operands { inputs, groups, fan_out, bias, ref out, out_stride } = *strip.operands;
+        let Tile {
+            weights,
+            strip,
+            rows,
+            is_first,
+        } = self.0;
+        let Operands {
+            inputs,
+            groups,
+            fan_out,
+            bias,
+            ref out,
+            out_stride,
+        } = *strip.operands;
         let inputs: [&[B::Input]; T] = from_fn(|token| {
-            &B::inputs(inputs)[rows[token.min(rows.len() - 1)] as usize / fan_out * groups..][..groups]
+            &B::inputs(inputs)[rows[token.min(rows.len() - 1)] as usize / fan_out * groups..]
+                [..groups]
         });
         let (panel_blocks, group_bytes) = (groups / B::GROUPS, size_of::<B>() / B::GROUPS);
         for (panel, blocks) in strip.panels.clone().zip(weights.chunks_exact(panel_blocks)) {
@@ -141,7 +172,9 @@ impl<B: Multiplicand, const T: usize> PanelKernel for Tokens<'_, B, T> {
                     |group| {
                         if is_first {
                             for offset in (0..group_bytes).step_by(64) {
-                                simd.prefetch(ahead.wrapping_byte_add(group * group_bytes + offset));
+                                simd.prefetch(
+                                    ahead.wrapping_byte_add(group * group_bytes + offset),
+                                );
                             }
                         }
                     },
@@ -161,7 +194,9 @@ impl<B: Multiplicand, const T: usize> PanelKernel for Tokens<'_, B, T> {
                     None => out.copy_from_slice(&result[..out.len()]),
                 }
                 if let Some(bias) = bias {
-                    out.iter_mut().zip(&bias[first..]).for_each(|(out, bias)| *out += bias);
+                    out.iter_mut()
+                        .zip(&bias[first..])
+                        .for_each(|(out, bias)| *out += bias);
                 }
             }
         }

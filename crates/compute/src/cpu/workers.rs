@@ -34,11 +34,18 @@ impl Board {
     /// Does tasks until none is left to claim, and says whether there was any.
     fn work(&self, worker: usize) -> bool {
         let mut done = 0;
-        while let Ok(unclaimed) = self.unclaimed.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1)) {
+        while let Ok(unclaimed) = self
+            .unclaimed
+            .fetch_update(AcqRel, Acquire, |count| count.checked_sub(1))
+        {
             // SAFETY: `Workers::run` publishes its job before any task can be claimed, and keeps it alive until
             // `unfinished` is zero, which cannot happen while this thread holds a claim.
             let job = unsafe { &*self.job.load(Relaxed) };
-            if catch_unwind(AssertUnwindSafe(|| (job.work)(job.tasks - unclaimed, worker))).is_err() {
+            if catch_unwind(AssertUnwindSafe(|| {
+                (job.work)(job.tasks - unclaimed, worker)
+            }))
+            .is_err()
+            {
                 self.panicked.store(true, Relaxed);
             }
             done += 1;
@@ -82,10 +89,17 @@ pub struct Workers {
 impl Workers {
     /// The calling thread counts as one of `threads`.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let mut workers = Self { board: Arc::default(), helpers: Vec::new() };
+        let mut workers = Self {
+            board: Arc::default(),
+            helpers: Vec::new(),
+        };
         for worker in 1..threads {
             let board = Arc::clone(&workers.board);
-            workers.helpers.push(thread::Builder::new().name("compute".into()).spawn(move || board.help(worker))?);
+            workers.helpers.push(
+                thread::Builder::new()
+                    .name("compute".into())
+                    .spawn(move || board.help(worker))?,
+            );
         }
         Ok(workers)
     }
@@ -103,18 +117,28 @@ impl Workers {
         board.job.store((&raw const job).cast_mut().cast(), Relaxed);
         board.unfinished.store(tasks, Relaxed);
         board.unclaimed.store(tasks, Release);
-        self.helpers.iter().take(tasks - 1).for_each(|helper| helper.thread().unpark());
+        self.helpers
+            .iter()
+            .take(tasks - 1)
+            .for_each(|helper| helper.thread().unpark());
         board.work(0);
         while !spin_until(|| board.unfinished.load(Acquire) == 0) {}
         assert!(!board.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 
     /// Calls `work(index, chunk)` for each chunk of `items`.
-    pub fn for_chunks<T: Send>(&mut self, items: &mut [T], chunk: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+    pub fn for_chunks<T: Send>(
+        &mut self,
+        items: &mut [T],
+        chunk: usize,
+        work: impl Fn(usize, &mut [T]) + Sync,
+    ) {
         let (len, items) = (items.len(), Disjoint::new(items));
         self.run(len.div_ceil(chunk), |index, _| {
             // SAFETY: each index comes once, and the chunks of different indices do not overlap.
-            work(index, unsafe { items.slice(index * chunk..len.min((index + 1) * chunk)) });
+            work(index, unsafe {
+                items.slice(index * chunk..len.min((index + 1) * chunk))
+            });
         });
     }
 }
@@ -141,7 +165,11 @@ unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
     pub(super) fn new(items: &'a mut [T]) -> Self {
-        Self { start: items.as_mut_ptr(), len: items.len(), borrow: PhantomData }
+        Self {
+            start: items.as_mut_ptr(),
+            len: items.len(),
+            borrow: PhantomData,
+        }
     }
 
     /// # Safety
@@ -174,7 +202,9 @@ mod tests {
         let mut workers = Workers::new(4).unwrap();
         let mut counts = [0; 37];
         for _ in 0..5000 {
-            workers.for_chunks(&mut counts, 3, |_, chunk| chunk.iter_mut().for_each(|count| *count += 1));
+            workers.for_chunks(&mut counts, 3, |_, chunk| {
+                chunk.iter_mut().for_each(|count| *count += 1)
+            });
         }
         assert_eq!(counts, [5000; 37]);
     }
@@ -182,6 +212,8 @@ mod tests {
     #[test]
     #[should_panic(expected = "a kernel panicked")]
     fn a_panic_reaches_the_caller_instead_of_hanging_it() {
-        Workers::new(3).unwrap().run(16, |task, _| assert_ne!(task, 9));
+        Workers::new(3)
+            .unwrap()
+            .run(16, |task, _| assert_ne!(task, 9));
     }
 }

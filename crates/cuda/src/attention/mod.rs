@@ -53,9 +53,19 @@ pub(crate) struct StagedPages {
 }
 
 fn stage_slots(queue: &mut Queue, batch: &Batch, page: impl Fn(usize) -> u32) -> Argument {
-    let slot = |row| Slot { position: batch.position(row) as i32, page: page(row) as i32 };
+    let slot = |row| Slot {
+        position: batch.position(row) as i32,
+        page: page(row) as i32,
+    };
     let slots: Vec<Slot> = (0..batch.rows()).map(slot).collect();
-    queue.staging.records(&slots, padded_rows(slots.len()), Slot { position: 0, page: -1 })
+    queue.staging.records(
+        &slots,
+        padded_rows(slots.len()),
+        Slot {
+            position: 0,
+            page: -1,
+        },
+    )
 }
 
 impl StagedPages {
@@ -70,7 +80,10 @@ impl StagedPages {
     ) {
         let (stack, pages) = pool.layers[layer];
         let heads = pool.stacks[stack].heads;
-        assert_eq!((qkv.rows, qkv.width, rotations.width), (self.rows, values.row_width(heads), heads.size));
+        assert_eq!(
+            (qkv.rows, qkv.width, rotations.width),
+            (self.rows, values.row_width(heads), heads.size)
+        );
         let (memory, kv_heads) = match values {
             Values::Projected => (Rows::default(), heads.kv),
             Values::Remembered(memory) => (memory.view(), heads.kv),
@@ -78,11 +91,20 @@ impl StagedPages {
         };
         let mut arguments = arguments![qkv.view(), memory, rotations.view(), self.slots];
         for norm in [&norms.query, &norms.key, &norms.value] {
-            let (gain, epsilon) =
-                norm.as_ref().map(|Norm { gain, epsilon }| (gain.view(), *epsilon)).unwrap_or_default();
+            let (gain, epsilon) = norm
+                .as_ref()
+                .map(|Norm { gain, epsilon }| (gain.view(), *epsilon))
+                .unwrap_or_default();
             arguments.extend(arguments![gain, epsilon]);
         }
-        arguments.extend(arguments![pages, heads.query, kv_heads, heads.size, head_chunks(heads), pool.is_8_bit()]);
+        arguments.extend(arguments![
+            pages,
+            heads.query,
+            kv_heads,
+            heads.size,
+            head_chunks(heads),
+            pool.is_8_bit()
+        ]);
         let threads = (heads.query + 2 * kv_heads) * head_chunks(heads) / 2;
         queue.launch_rows("rotate_and_store", threads, self.rows, arguments);
     }
@@ -94,7 +116,13 @@ impl StagedBatch {
         if rows > MAX_GRAPH_ROWS {
             queue.will_not_recur();
         }
-        Self { rows, pages: [None, None], slots: stage_slots(queue, batch, |_| 0), runs: None, plans: Vec::new() }
+        Self {
+            rows,
+            pages: [None, None],
+            slots: stage_slots(queue, batch, |_| 0),
+            runs: None,
+            plans: Vec::new(),
+        }
     }
 
     pub(crate) fn slots(&self) -> Argument {
@@ -102,21 +130,37 @@ impl StagedBatch {
     }
 
     pub(crate) fn runs(&mut self, queue: &mut Queue, batch: &Batch) -> StagedRuns {
-        *self.runs.get_or_insert_with(|| StagedRuns::new(queue, batch))
+        *self
+            .runs
+            .get_or_insert_with(|| StagedRuns::new(queue, batch))
     }
 
     pub(crate) fn pages(&mut self, queue: &mut Queue, batch: &Batch, heads: Heads) -> &StagedPages {
         self.pages[usize::from(heads.window.is_some())].get_or_insert_with(|| StagedPages {
             rows: self.rows,
             slots: stage_slots(queue, batch, |row| batch.page(row, heads)),
-            tables: batch.sequences().iter().map(|each| queue.staging.table(batch.page_table(each, heads))).collect(),
+            tables: batch
+                .sequences()
+                .iter()
+                .map(|each| queue.staging.table(batch.page_table(each, heads)))
+                .collect(),
         })
     }
 
-    pub(crate) fn rotations(&self, queue: &mut Queue, rotation: &Rotation<Buffer>, out: &mut Buffer) {
+    pub(crate) fn rotations(
+        &self,
+        queue: &mut Queue,
+        rotation: &Rotation<Buffer>,
+        out: &mut Buffer,
+    ) {
         let (pairs, frequencies) = (rotation.frequencies.width, rotation.frequencies.address);
-        let arguments =
-            arguments![self.slots, frequencies, rotation.magnitude, pairs, out.reshape(self.rows, 2 * pairs)];
+        let arguments = arguments![
+            self.slots,
+            frequencies,
+            rotation.magnitude,
+            pairs,
+            out.reshape(self.rows, 2 * pairs)
+        ];
         queue.launch("rotations", [self.rows, 1], arguments);
     }
 
@@ -132,15 +176,39 @@ impl StagedBatch {
         let (stack, pages) = pool.layers[layer];
         let stack = &pool.stacks[stack];
         let (heads, plan) = (stack.heads, self.plan(queue, batch, stack));
-        assert!(qkv.rows == self.rows && qkv.width >= heads.query_width() && out.precision == Precision::Half);
+        assert!(
+            qkv.rows == self.rows
+                && qkv.width >= heads.query_width()
+                && out.precision == Precision::Half
+        );
         let out = out.reshape(self.rows, heads.query_width());
-        for ((tiles, count), pass) in
-            plan.tiles.into_iter().zip(stack.means.passes).filter(|((_, count), _)| *count > 0)
+        for ((tiles, count), pass) in plan
+            .tiles
+            .into_iter()
+            .zip(stack.means.passes)
+            .filter(|((_, count), _)| *count > 0)
         {
-            let mut arguments =
-                arguments![qkv.view(), pages, tiles, Argument::Tables, heads.query, heads.kv, heads.size];
-            arguments.extend(arguments![heads.window.unwrap_or(usize::MAX), pool.is_8_bit(), out, scratch]);
-            queue.launch_with_shared_memory(pass.kernel.name, [heads.kv, count], pass.kernel.shared_bytes(), arguments);
+            let mut arguments = arguments![
+                qkv.view(),
+                pages,
+                tiles,
+                Argument::Tables,
+                heads.query,
+                heads.kv,
+                heads.size
+            ];
+            arguments.extend(arguments![
+                heads.window.unwrap_or(usize::MAX),
+                pool.is_8_bit(),
+                out,
+                scratch
+            ]);
+            queue.launch_with_shared_memory(
+                pass.kernel.name,
+                [heads.kv, count],
+                pass.kernel.shared_bytes(),
+                arguments,
+            );
         }
         if let (rows, count @ 1..) = plan.split_rows {
             let arguments = arguments![scratch, rows, heads.size, head_chunks(heads), out];
@@ -154,21 +222,45 @@ impl StagedBatch {
             return *known;
         }
         let tables = &self.pages(queue, batch, heads).tables;
-        let plan = Plan::new(batch, tables, heads, stack.means, |members| queue.staging.table(members));
-        let (mut counts, mut split_rows) = (plan.tiles.each_ref().map(Vec::len), plan.split_rows.len());
-        if batch.sequences().iter().all(|sequence| sequence.rows.len() <= MAX_STREAM_ROWS) {
+        let plan = Plan::new(batch, tables, heads, stack.means, |members| {
+            queue.staging.table(members)
+        });
+        let (mut counts, mut split_rows) =
+            (plan.tiles.each_ref().map(Vec::len), plan.split_rows.len());
+        if batch
+            .sequences()
+            .iter()
+            .all(|sequence| sequence.rows.len() <= MAX_STREAM_ROWS)
+        {
             // Grids that depend on little but the number of rows let one graph serve every context length.
             let [decode, prefill] = stack.means.passes;
             let unsplit = self.rows * heads.group().div_ceil(decode.kernel.queries) + self.rows / 2;
-            counts = [unsplit + decode.resident_tiles, counts[1].next_multiple_of(2 * prefill.resident_tiles)];
+            counts = [
+                unsplit + decode.resident_tiles,
+                counts[1].next_multiple_of(2 * prefill.resident_tiles),
+            ];
             split_rows = if split_rows > 0 { self.rows } else { 0 };
         } else {
             queue.will_not_recur();
         }
-        let mut stage = |tiles: &[Tile], count| (queue.staging.records(tiles, count, Tile::default()), count);
+        let mut stage =
+            |tiles: &[Tile], count| (queue.staging.records(tiles, count, Tile::default()), count);
         let tiles = [0, 1].map(|pass| stage(&plan.tiles[pass], counts[pass]));
-        let split_rows = (queue.staging.records(&plan.split_rows, split_rows, SplitRow::default()), split_rows);
-        self.plans.push(StagedPlan { heads, tiles, split_rows });
-        StagedPlan { heads, tiles, split_rows }
+        let split_rows = (
+            queue
+                .staging
+                .records(&plan.split_rows, split_rows, SplitRow::default()),
+            split_rows,
+        );
+        self.plans.push(StagedPlan {
+            heads,
+            tiles,
+            split_rows,
+        });
+        StagedPlan {
+            heads,
+            tiles,
+            split_rows,
+        }
     }
 }

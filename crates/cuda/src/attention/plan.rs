@@ -24,13 +24,29 @@ pub(super) struct Kernel {
 /// For each padded head size, the kernels for decode and for prefill.
 pub(super) const KERNELS: [[Kernel; 2]; 4] = {
     const fn kernel(name: &'static str, padded_head: usize, queries: usize) -> Kernel {
-        Kernel { name, padded_head, queries }
+        Kernel {
+            name,
+            padded_head,
+            queries,
+        }
     }
     [
-        [kernel("attend_decode_64", 64, 16), kernel("attend_prefill_64", 64, 128)],
-        [kernel("attend_decode_128", 128, 16), kernel("attend_prefill_128", 128, 128)],
-        [kernel("attend_decode_256", 256, 16), kernel("attend_prefill_256", 256, 64)],
-        [kernel("attend_decode_512", 512, 16), kernel("attend_prefill_512", 512, 32)],
+        [
+            kernel("attend_decode_64", 64, 16),
+            kernel("attend_prefill_64", 64, 128),
+        ],
+        [
+            kernel("attend_decode_128", 128, 16),
+            kernel("attend_prefill_128", 128, 128),
+        ],
+        [
+            kernel("attend_decode_256", 256, 16),
+            kernel("attend_prefill_256", 256, 64),
+        ],
+        [
+            kernel("attend_decode_512", 512, 16),
+            kernel("attend_prefill_512", 512, 32),
+        ],
     ]
 };
 
@@ -122,38 +138,74 @@ impl Division {
         let sequences = batch.sequences();
         let mut family_of = vec![None; sequences.len()];
         for (index, family) in families.iter().enumerate() {
-            family.sequences.iter().for_each(|&sequence| family_of[sequence] = Some(index));
+            family
+                .sequences
+                .iter()
+                .for_each(|&sequence| family_of[sequence] = Some(index));
         }
         let own = sequences.iter().zip(&family_of).map(|(sequence, family)| {
-            let pages = heads.visible(batch.position(sequence.rows.end - 1)).len().div_ceil(PAGE_TOKENS);
-            (sequence.rows.len(), pages - family.map_or(0, |family| families[family].pages))
+            let pages = heads
+                .visible(batch.position(sequence.rows.end - 1))
+                .len()
+                .div_ceil(PAGE_TOKENS);
+            (
+                sequence.rows.len(),
+                pages - family.map_or(0, |family| families[family].pages),
+            )
         });
         let reading = |(rows, pages)| {
             let is_prefill = rows > 1 && rows * heads.group() > passes[0].kernel.queries;
-            Reading { rows, pages, pass: usize::from(is_prefill), splits: 1 }
+            Reading {
+                rows,
+                pages,
+                pass: usize::from(is_prefill),
+                splits: 1,
+            }
         };
-        let shared = families.iter().map(|family| (family.rows(batch).count(), family.pages));
+        let shared = families
+            .iter()
+            .map(|family| (family.rows(batch).count(), family.pages));
         let mut readings: Vec<Reading> = own.chain(shared).map(reading).collect();
-        for (index, Pass { kernel, resident_tiles }) in passes.into_iter().enumerate() {
-            let work = |reading: &Reading| (reading.rows * heads.group()).div_ceil(kernel.queries) * reading.pages;
-            let all: usize = readings.iter().filter(|reading| reading.pass == index).map(work).sum();
+        for (
+            index,
+            Pass {
+                kernel,
+                resident_tiles,
+            },
+        ) in passes.into_iter().enumerate()
+        {
+            let work = |reading: &Reading| {
+                (reading.rows * heads.group()).div_ceil(kernel.queries) * reading.pages
+            };
+            let all: usize = readings
+                .iter()
+                .filter(|reading| reading.pass == index)
+                .map(work)
+                .sum();
             let split_pages = all.div_ceil(resident_tiles).max(MIN_SPLIT_PAGES);
             for reading in readings.iter_mut().filter(|reading| reading.pass == index) {
                 reading.splits = (reading.pages / split_pages).clamp(1, MAX_SPLITS);
             }
         }
-        Self { families, family_of, readings }
+        Self {
+            families,
+            family_of,
+            readings,
+        }
     }
 
     fn row_partials(&self, sequence: usize) -> usize {
-        let shared = self.family_of[sequence].map(|family| self.readings[self.family_of.len() + family].splits);
+        let shared = self.family_of[sequence]
+            .map(|family| self.readings[self.family_of.len() + family].splits);
         self.readings[sequence].splits + shared.unwrap_or(0)
     }
 
     fn partials(&self) -> usize {
-        let each =
-            (0..self.family_of.len()).map(|sequence| (self.readings[sequence].rows, self.row_partials(sequence)));
-        each.filter(|&(_, partials)| partials > 1).map(|(rows, partials)| rows * partials).sum()
+        let each = (0..self.family_of.len())
+            .map(|sequence| (self.readings[sequence].rows, self.row_partials(sequence)));
+        each.filter(|&(_, partials)| partials > 1)
+            .map(|(rows, partials)| rows * partials)
+            .sum()
     }
 }
 
@@ -166,7 +218,10 @@ impl Plan {
         Means { passes, partials }: Means,
         mut stage: impl FnMut(&[[i32; 2]]) -> i32,
     ) -> Self {
-        let shared = heads.window.is_none().then(|| Division::new(batch, heads, passes, families(batch)));
+        let shared = heads
+            .window
+            .is_none()
+            .then(|| Division::new(batch, heads, passes, families(batch)));
         // Without families they always fit.
         let division = shared.filter(|shared| shared.partials() <= partials);
         let division = division.unwrap_or_else(|| Division::new(batch, heads, passes, Vec::new()));
@@ -174,14 +229,17 @@ impl Plan {
         let (mut plan, mut partials) = (Self::default(), 0);
         // For each row, where the partial results of its family go.
         let mut shared_partials = vec![0; batch.rows()];
-        for (index, (sequence, &reading)) in batch.sequences().iter().zip(&division.readings).enumerate() {
+        for (index, (sequence, &reading)) in
+            batch.sequences().iter().zip(&division.readings).enumerate()
+        {
             let (rows, row_partials) = (sequence.rows.clone(), division.row_partials(index));
             let tile = Tile {
                 page_table: page_tables[index],
                 position_offset: batch.position(rows.start) as i32 - rows.start as i32,
                 partial_offset: partials as i32 - (rows.start * row_partials) as i32,
                 row_partials: row_partials as i32,
-                first_page: division.family_of[index].map_or(0, |family| division.families[family].pages as i32),
+                first_page: division.family_of[index]
+                    .map_or(0, |family| division.families[family].pages as i32),
                 members: -1,
                 ..Tile::default()
             };
@@ -196,8 +254,15 @@ impl Plan {
                 partials += row_partials;
             }
         }
-        for (family, &reading) in division.families.iter().zip(&division.readings[page_tables.len()..]) {
-            let members: Vec<[i32; 2]> = family.rows(batch).map(|row| [row as i32, shared_partials[row]]).collect();
+        for (family, &reading) in division
+            .families
+            .iter()
+            .zip(&division.readings[page_tables.len()..])
+        {
+            let members: Vec<[i32; 2]> = family
+                .rows(batch)
+                .map(|row| [row as i32, shared_partials[row]])
+                .collect();
             let tile = Tile {
                 page_table: page_tables[family.sequences[0]],
                 position_offset: (family.pages * PAGE_TOKENS - 1) as i32,
@@ -209,7 +274,14 @@ impl Plan {
         plan
     }
 
-    fn cut(&mut self, like: Tile, first_row: usize, reading: Reading, heads: Heads, passes: [Pass; 2]) {
+    fn cut(
+        &mut self,
+        like: Tile,
+        first_row: usize,
+        reading: Reading,
+        heads: Heads,
+        passes: [Pass; 2],
+    ) {
         let (size, splits) = (passes[reading.pass].kernel.queries, reading.splits as i32);
         let all = first_row * heads.group()..(first_row + reading.rows) * heads.group();
         // Later queries see more pages, so they start first.
@@ -232,11 +304,18 @@ mod tests {
 
     use super::{KERNELS, Means, Pass, Plan};
 
-    const LLAMA_8B: Heads = Heads { query: 32, kv: 8, size: 128, window: None };
+    const LLAMA_8B: Heads = Heads {
+        query: 32,
+        kv: 8,
+        size: 128,
+        window: None,
+    };
 
     /// The blocks of decode and of prefill on an H100, which holds 792 and 264, for spans of (position, tokens).
     fn blocks(spans: &[(usize, usize)]) -> [usize; 2] {
-        plan(spans, 0, usize::MAX).tiles.map(|tiles| tiles.len() * 8)
+        plan(spans, 0, usize::MAX)
+            .tiles
+            .map(|tiles| tiles.len() * 8)
     }
 
     fn plan(spans: &[(usize, usize)], shared_pages: u32, partials: usize) -> Plan {
@@ -244,13 +323,23 @@ mod tests {
         for (index, &(start, len)) in (0..).zip(spans) {
             batch.push(
                 start..start + len,
-                (0..shared_pages).chain((index + 1) * 10_000..).take((start + len).div_ceil(PAGE_TOKENS)),
+                (0..shared_pages)
+                    .chain((index + 1) * 10_000..)
+                    .take((start + len).div_ceil(PAGE_TOKENS)),
             );
         }
         let [decode, prefill] = KERNELS[1];
-        let passes =
-            [(decode, 792), (prefill, 264)].map(|(kernel, blocks)| Pass { kernel, resident_tiles: blocks / 8 });
-        Plan::new(&batch, &vec![0; spans.len()], LLAMA_8B, Means { passes, partials }, |_| 0)
+        let passes = [(decode, 792), (prefill, 264)].map(|(kernel, blocks)| Pass {
+            kernel,
+            resident_tiles: blocks / 8,
+        });
+        Plan::new(
+            &batch,
+            &vec![0; spans.len()],
+            LLAMA_8B,
+            Means { passes, partials },
+            |_| 0,
+        )
     }
 
     #[test]
@@ -259,7 +348,12 @@ mod tests {
             let [own, shared] = plan(&[(32_100, 1); 32], 1000, partials).tiles;
             assert!(own.iter().all(|tile| tile.first_page == own_first_page));
             // Each has all queries, and its own share of the pages.
-            assert!(shared.iter().zip(0..).all(|(tile, split)| (tile.queries, tile.split) == (128, split)));
+            assert!(
+                shared
+                    .iter()
+                    .zip(0..)
+                    .all(|(tile, split)| (tile.queries, tile.split) == (128, split))
+            );
             assert_eq!(shared.len(), trunk_tiles);
         }
     }

@@ -32,7 +32,10 @@ pub struct KvPool {
 }
 
 fn padded_head(heads: Heads) -> usize {
-    heads.size.next_power_of_two().max(KERNELS[0][0].padded_head)
+    heads
+        .size
+        .next_power_of_two()
+        .max(KERNELS[0][0].padded_head)
 }
 
 pub(super) fn head_chunks(heads: Heads) -> usize {
@@ -48,11 +51,16 @@ fn page_chunks(heads: Heads, format: KvFormat) -> usize {
 }
 
 pub(crate) fn page_bytes(layers: &[Heads], format: KvFormat) -> usize {
-    layers.iter().map(|&heads| page_chunks(heads, format) * CHUNK_BYTES).sum()
+    layers
+        .iter()
+        .map(|&heads| page_chunks(heads, format) * CHUNK_BYTES)
+        .sum()
 }
 
 fn kernels(heads: Heads) -> Result<[Kernel; 2], ComputeError> {
-    let kernels = KERNELS.into_iter().find(|[decode, _]| decode.padded_head == padded_head(heads));
+    let kernels = KERNELS
+        .into_iter()
+        .find(|[decode, _]| decode.padded_head == padded_head(heads));
     kernels.filter(|_| heads.group() <= MAX_GROUP).ok_or_else(|| {
         ComputeError::Device(format!(
             "the GPU kernels take heads of up to 512 numbers in groups of up to {MAX_GROUP}, not of {} in groups of {}; \
@@ -74,23 +82,49 @@ impl KvPool {
         pages: usize,
         mut address: Address,
     ) -> Result<Self, ComputeError> {
-        let mut pool = Self { stacks: Vec::new(), layers: vec![(0, 0); layers.len()], pages, format };
+        let mut pool = Self {
+            stacks: Vec::new(),
+            layers: vec![(0, 0); layers.len()],
+            pages,
+            format,
+        };
         for &heads in layers {
             if pool.stacks.iter().any(|stack| stack.heads == heads) {
                 continue;
             }
             let pass = |kernel: Kernel| {
-                let blocks = queue.module.allow_shared_memory(kernel.name, kernel.shared_bytes());
-                let on_the_chip = blocks.map_err(crate::driver::failure)? * multiprocessors / heads.kv;
+                let blocks = queue
+                    .module
+                    .allow_shared_memory(kernel.name, kernel.shared_bytes());
+                let on_the_chip =
+                    blocks.map_err(crate::driver::failure)? * multiprocessors / heads.kv;
                 // The two passes share the scratch memory for their partial results.
-                let resident_tiles = on_the_chip.min(scratch.bytes / 2 / kernel.partial_bytes(heads)).max(1);
-                Ok::<_, ComputeError>(Pass { kernel, resident_tiles })
+                let resident_tiles = on_the_chip
+                    .min(scratch.bytes / 2 / kernel.partial_bytes(heads))
+                    .max(1);
+                Ok::<_, ComputeError>(Pass {
+                    kernel,
+                    resident_tiles,
+                })
             };
             let [decode, prefill] = kernels(heads)?;
             let partials = scratch.bytes / (heads.query * decode.query_partial_bytes());
-            let means = Means { passes: [pass(decode)?, pass(prefill)?], partials };
-            let mut stack = Stack { heads, means, address, layers: 0 };
-            for (place, _) in pool.layers.iter_mut().zip(layers).filter(|(_, other)| **other == heads) {
+            let means = Means {
+                passes: [pass(decode)?, pass(prefill)?],
+                partials,
+            };
+            let mut stack = Stack {
+                heads,
+                means,
+                address,
+                layers: 0,
+            };
+            for (place, _) in pool
+                .layers
+                .iter_mut()
+                .zip(layers)
+                .filter(|(_, other)| **other == heads)
+            {
                 *place = (pool.stacks.len(), address);
                 address += (pages * page_bytes(&[heads], format)) as Address;
                 stack.layers += 1;

@@ -12,21 +12,39 @@ const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cublas/lib"];
 
 /// The libraries to try, in order. A bare name is left to the loader, which knows `LD_LIBRARY_PATH` and the system's.
 pub(super) fn candidates(majors: &[i32]) -> impl Iterator<Item = PathBuf> {
-    let toolkits =
-        TOOLKIT_VARIABLES.into_iter().filter_map(env::var_os).map(PathBuf::from).chain(TOOLKITS.map(Into::into));
+    let toolkits = TOOLKIT_VARIABLES
+        .into_iter()
+        .filter_map(env::var_os)
+        .map(PathBuf::from)
+        .chain(TOOLKITS.map(Into::into));
     let in_toolkits = toolkits.flat_map(|root| ["lib64", "lib"].map(|folder| root.join(folder)));
     // Python is asked only if all else fails.
-    let in_wheels =
-        std::iter::once_with(python_path).flatten().flat_map(|root| WHEEL_FOLDERS.map(|folder| root.join(folder)));
+    let in_wheels = std::iter::once_with(python_path)
+        .flatten()
+        .flat_map(|root| WHEEL_FOLDERS.map(|folder| root.join(folder)));
     // A relative folder would let the working directory supply a library.
-    let folders = in_toolkits.chain(in_wheels).filter(|folder| folder.is_absolute());
-    let files = |folder: PathBuf| majors.iter().map(move |major| folder.join(format!("libcublas.so.{major}")));
+    let folders = in_toolkits
+        .chain(in_wheels)
+        .filter(|folder| folder.is_absolute());
+    let files = |folder: PathBuf| {
+        majors
+            .iter()
+            .map(move |major| folder.join(format!("libcublas.so.{major}")))
+    };
     files(PathBuf::new()).chain(folders.flat_map(files).filter(|file| file.exists()))
 }
 
 fn python_path() -> Vec<PathBuf> {
     let mut python = Command::new("python3");
-    python.args(["-c", "import sys; print(*sys.path, sep='\\n')"]).stdin(Stdio::null());
-    let listing = python.output().map(|output| output.stdout).unwrap_or_default();
-    String::from_utf8_lossy(&listing).lines().map(|line| Path::new(line).to_owned()).collect()
+    python
+        .args(["-c", "import sys; print(*sys.path, sep='\\n')"])
+        .stdin(Stdio::null());
+    let listing = python
+        .output()
+        .map(|output| output.stdout)
+        .unwrap_or_default();
+    String::from_utf8_lossy(&listing)
+        .lines()
+        .map(|line| Path::new(line).to_owned())
+        .collect()
 }

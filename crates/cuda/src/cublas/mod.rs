@@ -66,8 +66,15 @@ unsafe impl Send for Cublas {}
 
 impl Cublas {
     /// The workspace must outlive the result.
-    pub(crate) fn find(driver: Driver, stream: &Arc<Stream>, workspace: &DeviceMemory) -> Result<Self, Unusable> {
-        let majors: Vec<i32> = MAJOR_VERSIONS.into_iter().filter(|&major| major <= driver.version.0).collect();
+    pub(crate) fn find(
+        driver: Driver,
+        stream: &Arc<Stream>,
+        workspace: &DeviceMemory,
+    ) -> Result<Self, Unusable> {
+        let majors: Vec<i32> = MAJOR_VERSIONS
+            .into_iter()
+            .filter(|&major| major <= driver.version.0)
+            .collect();
         let mut problem = None;
         for path in locate::candidates(&majors) {
             // SAFETY: this runs the initializers of a library that the user installed as cuBLAS.
@@ -80,12 +87,21 @@ impl Cublas {
             match opened {
                 Ok(cublas) => return Ok(cublas),
                 Err(error) => {
-                    let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
-                    problem.get_or_insert(format!("cuBLAS at {} does not work: {cause}", path.display()));
+                    let cause = error
+                        .source()
+                        .map_or_else(|| error.to_string(), ToString::to_string);
+                    problem.get_or_insert(format!(
+                        "cuBLAS at {} does not work: {cause}",
+                        path.display()
+                    ));
                 }
             }
         }
-        let package = if driver.version.0 >= 13 { "nvidia-cublas" } else { "nvidia-cublas-cu12" };
+        let package = if driver.version.0 >= 13 {
+            "nvidia-cublas"
+        } else {
+            "nvidia-cublas-cu12"
+        };
         Err(Unusable::new(
             problem.unwrap_or_else(|| format!("there is no cuBLAS for this driver ({driver})")),
             format!("run `pip install {package}`, or add its folder to LD_LIBRARY_PATH"),
@@ -100,20 +116,43 @@ impl Cublas {
     ) -> Result<Self, Box<dyn std::error::Error>> {
         // SAFETY: the signatures are those of cublas_api.h, and every pointer is to something live.
         unsafe {
-            let property = library.get::<unsafe extern "C" fn(c_int, &mut c_int) -> Status>("cublasGetProperty")?;
-            let create = library.get::<unsafe extern "C" fn(&mut Handle) -> Status>("cublasCreate_v2")?;
-            let set_stream = library.get::<unsafe extern "C" fn(Handle, CUstream) -> Status>("cublasSetStream_v2")?;
-            let set_workspace =
-                library.get::<unsafe extern "C" fn(Handle, Address, usize) -> Status>("cublasSetWorkspace_v2")?;
-            let set_math = library.get::<unsafe extern "C" fn(Handle, c_int) -> Status>("cublasSetMathMode")?;
-            let (gemm, destroy) = (*library.get("cublasGemmEx")?, *library.get("cublasDestroy_v2")?);
+            let property = library
+                .get::<unsafe extern "C" fn(c_int, &mut c_int) -> Status>("cublasGetProperty")?;
+            let create =
+                library.get::<unsafe extern "C" fn(&mut Handle) -> Status>("cublasCreate_v2")?;
+            let set_stream = library
+                .get::<unsafe extern "C" fn(Handle, CUstream) -> Status>("cublasSetStream_v2")?;
+            let set_workspace = library
+                .get::<unsafe extern "C" fn(Handle, Address, usize) -> Status>(
+                    "cublasSetWorkspace_v2",
+                )?;
+            let set_math = library
+                .get::<unsafe extern "C" fn(Handle, c_int) -> Status>("cublasSetMathMode")?;
+            let (gemm, destroy) = (
+                *library.get("cublasGemmEx")?,
+                *library.get("cublasDestroy_v2")?,
+            );
 
             let mut version = [0; 3];
-            (0..).zip(&mut version).try_for_each(|(part, number)| check(property(part, number)))?;
-            let description = format!("{}.{}.{} ({})", version[0], version[1], version[2], path.display());
+            (0..)
+                .zip(&mut version)
+                .try_for_each(|(part, number)| check(property(part, number)))?;
+            let description = format!(
+                "{}.{}.{} ({})",
+                version[0],
+                version[1],
+                version[2],
+                path.display()
+            );
             let (raw_stream, mut handle) = (stream.bind().map_err(failure)?, null_mut());
             check(create(&mut handle))?;
-            let cublas = Self { stream: Arc::clone(stream), handle, gemm, destroy, description };
+            let cublas = Self {
+                stream: Arc::clone(stream),
+                handle,
+                gemm,
+                destroy,
+                description,
+            };
             // In this order, since setting the stream forgets the workspace.
             check(set_stream(handle, raw_stream))?;
             check(set_workspace(handle, workspace.address, workspace.bytes))?;
@@ -123,8 +162,14 @@ impl Cublas {
     }
 
     pub(crate) fn multiply(&self, product: &Product) -> Result<(), ComputeError> {
-        let Product { x, weights, out, .. } = *product;
-        let (outputs, tokens, columns) = (product.outputs as c_int, product.tokens as c_int, x.stride as c_int);
+        let Product {
+            x, weights, out, ..
+        } = *product;
+        let (outputs, tokens, columns) = (
+            product.outputs as c_int,
+            product.tokens as c_int,
+            x.stride as c_int,
+        );
         let out_type = if out.is_full == 1 { F32 } else { BF16 };
         self.stream.bind().map_err(failure)?;
         // cuBLAS is column-major, so to it this is outᵀ = weights · xᵀ.
@@ -161,5 +206,7 @@ fn check(status: Status) -> Result<(), ComputeError> {
         13 => "a kernel failed",
         _ => "an internal error",
     };
-    Err(ComputeError::Device(format!("cuBLAS gave status {status}: {meaning}")))
+    Err(ComputeError::Device(format!(
+        "cuBLAS gave status {status}: {meaning}"
+    )))
 }

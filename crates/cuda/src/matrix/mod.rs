@@ -53,17 +53,32 @@ impl Matrix {
     }
 
     /// Packs on all cores straight into `pinned`, and sends it whenever it is full.
-    pub(crate) fn upload(parts: &[Part<'_>], pinned: &mut Pinned, address: Address) -> Result<Self, ComputeError> {
+    pub(crate) fn upload(
+        parts: &[Part<'_>],
+        pinned: &mut Pinned,
+        address: Address,
+    ) -> Result<Self, ComputeError> {
         let (mut stored, mut bands_left, mut end) = (Vec::new(), Vec::new(), address);
         for &part in parts {
-            let (rows, columns, format) = (part.source.rows(), part.source.columns(), stored_format(part.format));
-            stored.push(Stored { address: end, rows, columns, format });
-            bands_left.extend((0..bands(rows)).map(|band| (part, band, band_bytes(format, columns))));
+            let (rows, columns, format) = (
+                part.source.rows(),
+                part.source.columns(),
+                stored_format(part.format),
+            );
+            stored.push(Stored {
+                address: end,
+                rows,
+                columns,
+                format,
+            });
+            bands_left
+                .extend((0..bands(rows)).map(|band| (part, band, band_bytes(format, columns))));
             end += Self::bytes(&part) as Address;
         }
         let (mut bands_left, mut to) = (bands_left.into_iter().peekable(), address);
         while bands_left.peek().is_some() {
-            let (mut room, mut batch, mut bytes) = (pinned.bytes().map_err(failure)?, Vec::new(), 0);
+            let (mut room, mut batch, mut bytes) =
+                (pinned.bytes().map_err(failure)?, Vec::new(), 0);
             while let Some((part, band, len)) = bands_left.next_if(|&(.., len)| len <= room.len()) {
                 let out;
                 (out, room) = room.split_at_mut(len);
@@ -78,7 +93,13 @@ impl Matrix {
     }
 
     /// `indices` holds `count` row numbers.
-    pub(crate) fn look_up(&self, queue: &mut Queue, indices: Argument, count: usize, out: &mut Buffer) {
+    pub(crate) fn look_up(
+        &self,
+        queue: &mut Queue,
+        indices: Argument,
+        count: usize,
+        out: &mut Buffer,
+    ) {
         let table = &self.0[0];
         let to = out.reshape(count, table.columns);
         if table.format.is_quantized() {
@@ -89,11 +110,19 @@ impl Matrix {
         }
     }
 
-    pub(crate) fn multiply(&self, queue: &mut Queue, scratch: &DeviceMemory, x: &Buffer, out: &mut Buffer) {
+    pub(crate) fn multiply(
+        &self,
+        queue: &mut Queue,
+        scratch: &DeviceMemory,
+        x: &Buffer,
+        out: &mut Buffer,
+    ) {
         assert!(x.width == self.0[0].columns && x.precision == Precision::Half);
         let whole = out.reshape(x.rows, self.0.iter().map(|part| part.rows).sum());
-        let from_column =
-            |first: usize| Rows { address: whole.address + (first * number_bytes(out.precision)) as Address, ..whole };
+        let from_column = |first: usize| Rows {
+            address: whole.address + (first * number_bytes(out.precision)) as Address,
+            ..whole
+        };
         let mut first = 0;
         for part in &self.0 {
             assert!(first % BLOCK_ROWS == 0);
@@ -102,26 +131,55 @@ impl Matrix {
         }
     }
 
-    pub(crate) fn multiply_routed(&self, queue: &mut Queue, x: &Buffer, routes: &Routes, out: &mut Buffer) {
+    pub(crate) fn multiply_routed(
+        &self,
+        queue: &mut Queue,
+        x: &Buffer,
+        routes: &Routes,
+        out: &mut Buffer,
+    ) {
         let first = &self.0[0];
-        assert!(self.0.iter().all(|part| (part.rows, part.format) == (first.rows, first.format)));
+        assert!(
+            self.0
+                .iter()
+                .all(|part| (part.rows, part.format) == (first.rows, first.format))
+        );
         assert!(x.width == first.columns && x.precision == Precision::Half);
         let routing = arguments![routes.members, routes.experts, routes.len() / x.rows];
         let out = out.reshape(routes.len(), first.rows);
-        first.multiply_fused(queue, x, [routes.tile_routes(), routes.tiles() * routes.tile_routes()], out, routing);
+        first.multiply_fused(
+            queue,
+            x,
+            [routes.tile_routes(), routes.tiles() * routes.tile_routes()],
+            out,
+            routing,
+        );
     }
 }
 
 fn pack_on_all_cores(bands: &mut [(Part<'_>, usize, &mut [u8])]) -> Result<(), ComputeError> {
-    let per_thread = bands.len().div_ceil(thread::available_parallelism().map_or(1, NonZeroUsize::get));
+    let per_thread = bands
+        .len()
+        .div_ceil(thread::available_parallelism().map_or(1, NonZeroUsize::get));
     thread::scope(|scope| {
         let workers = bands.chunks_mut(per_thread).map(|share| {
-            let pack = || share.iter_mut().try_for_each(|(part, band, out)| pack_band(*part, *band, out));
+            let pack = || {
+                share
+                    .iter_mut()
+                    .try_for_each(|(part, band, out)| pack_band(*part, *band, out))
+            };
             thread::Builder::new().spawn_scoped(scope, pack)
         });
-        workers.collect::<io::Result<Vec<_>>>().map_err(ComputeError::Thread)?.into_iter().try_for_each(|worker| {
-            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(ComputeError::Source)
-        })
+        workers
+            .collect::<io::Result<Vec<_>>>()
+            .map_err(ComputeError::Thread)?
+            .into_iter()
+            .try_for_each(|worker| {
+                worker
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                    .map_err(ComputeError::Source)
+            })
     })
 }
 
@@ -143,10 +201,21 @@ impl Stored {
     }
 
     fn as_bf16_at(&self, address: Address) -> Rows {
-        Rows { address, stride: stride(self.columns) as u32, is_full: 0 }
+        Rows {
+            address,
+            stride: stride(self.columns) as u32,
+            is_full: 0,
+        }
     }
 
-    fn expand(&self, queue: &mut Queue, first_band: Address, indices: Argument, count: usize, to: Rows) {
+    fn expand(
+        &self,
+        queue: &mut Queue,
+        first_band: Address,
+        indices: Argument,
+        count: usize,
+        to: Rows,
+    ) {
         let arguments = arguments![first_band, self.row_tiles(), indices, to];
         queue.launch_rows(self.kernels()[0], 4 * self.row_tiles(), count, arguments);
     }
@@ -159,28 +228,76 @@ impl Stored {
         out: Rows,
         routing: Vec<Argument>,
     ) {
-        let (kernel, block_bands) =
-            if tile == TILE_ROUTES[0] { (self.kernels()[1], 1) } else { (self.kernels()[2], 2) };
-        let arguments = [arguments![self.address, self.row_tiles(), bands(self.rows), x.view(), tokens, out], routing];
-        queue.launch(kernel, [bands(self.rows) / block_bands * tokens.div_ceil(tile), 1], arguments.concat());
+        let (kernel, block_bands) = if tile == TILE_ROUTES[0] {
+            (self.kernels()[1], 1)
+        } else {
+            (self.kernels()[2], 2)
+        };
+        let arguments = [
+            arguments![
+                self.address,
+                self.row_tiles(),
+                bands(self.rows),
+                x.view(),
+                tokens,
+                out
+            ],
+            routing,
+        ];
+        queue.launch(
+            kernel,
+            [bands(self.rows) / block_bands * tokens.div_ceil(tile), 1],
+            arguments.concat(),
+        );
     }
 
     /// `out` gives the output from one of its columns on.
-    fn multiply(&self, queue: &mut Queue, scratch: &DeviceMemory, x: &Buffer, out: impl Fn(usize) -> Rows) {
+    fn multiply(
+        &self,
+        queue: &mut Queue,
+        scratch: &DeviceMemory,
+        x: &Buffer,
+        out: impl Fn(usize) -> Rows,
+    ) {
         let (tokens, outputs) = (x.rows, self.rows.next_multiple_of(BLOCK_ROWS));
-        let whole = Product { x: x.view(), tokens, weights: self.address, outputs, out: out(0) };
+        let whole = Product {
+            x: x.view(),
+            tokens,
+            weights: self.address,
+            outputs,
+            out: out(0),
+        };
         if !self.format.is_quantized() {
             queue.multiply(whole);
         } else if tokens <= MAX_FUSED_TOKENS {
             let tile = TILE_ROUTES[usize::from(tokens > TILE_ROUTES[0])];
-            self.multiply_fused(queue, x, [tile, tokens], whole.out, arguments![NULL, NULL, 1_usize]);
+            self.multiply_fused(
+                queue,
+                x,
+                [tile, tokens],
+                whole.out,
+                arguments![NULL, NULL, 1_usize],
+            );
         } else {
-            let at_once = (scratch.bytes / Matrix::working_bytes(self.columns) * BLOCK_ROWS).min(MAX_EXPANDED_ROWS);
+            let at_once = (scratch.bytes / Matrix::working_bytes(self.columns) * BLOCK_ROWS)
+                .min(MAX_EXPANDED_ROWS);
             for first in (0..outputs).step_by(at_once) {
-                let first_band = self.address + (first / BAND_ROWS * band_bytes(self.format, self.columns)) as Address;
+                let first_band = self.address
+                    + (first / BAND_ROWS * band_bytes(self.format, self.columns)) as Address;
                 let count = at_once.min(outputs - first);
-                self.expand(queue, first_band, NULL.into(), count, self.as_bf16_at(scratch.address));
-                queue.multiply(Product { weights: scratch.address, outputs: count, out: out(first), ..whole });
+                self.expand(
+                    queue,
+                    first_band,
+                    NULL.into(),
+                    count,
+                    self.as_bf16_at(scratch.address),
+                );
+                queue.multiply(Product {
+                    weights: scratch.address,
+                    outputs: count,
+                    out: out(first),
+                    ..whole
+                });
             }
         }
     }

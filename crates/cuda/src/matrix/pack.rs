@@ -50,15 +50,26 @@ pub(super) fn pack_band(part: Part<'_>, band: usize, out: &mut [u8]) -> io::Resu
     if format == Bf16 {
         out.fill(0);
         let out = bytemuck::cast_slice_mut::<u8, bf16>(out).chunks_mut(stride(columns));
-        out.zip(part.floats(rows)?.chunks(columns)).for_each(|(out, row)| out[..columns].convert_from_f32_slice(row));
+        out.zip(part.floats(rows)?.chunks(columns))
+            .for_each(|(out, row)| out[..columns].convert_from_f32_slice(row));
         return Ok(());
     }
     let mut groups = part.groups(rows)?;
     if format == Q8_0 && part.format != Q8_0 {
         groups.iter_mut().for_each(|group| *group = as_bytes(group));
     }
-    let group = |row: usize, index: usize| groups.chunks(columns.div_ceil(BLOCK)).nth(row)?.get(index).copied();
-    let tile = |index: usize| Tile(from_fn(|row| from_fn(|half| group(row, 2 * index + half).unwrap_or_default())));
+    let group = |row: usize, index: usize| {
+        groups
+            .chunks(columns.div_ceil(BLOCK))
+            .nth(row)?
+            .get(index)
+            .copied()
+    };
+    let tile = |index: usize| {
+        Tile(from_fn(|row| {
+            from_fn(|half| group(row, 2 * index + half).unwrap_or_default())
+        }))
+    };
     let mut words = Vec::with_capacity(out.len() / size_of::<u32>());
     for (index, tile) in (0..stride(columns) / TILE_COLUMNS).map(tile).enumerate() {
         match format {
@@ -92,7 +103,11 @@ impl Tile {
     }
 
     fn levels(&self, lane: usize, share: usize, zero: u8) -> [u8; 8] {
-        from_fn(|column| self.group(lane, share).levels[lane % 4 * 8 + column].cast_unsigned().wrapping_add(zero))
+        from_fn(|column| {
+            self.group(lane, share).levels[lane % 4 * 8 + column]
+                .cast_unsigned()
+                .wrapping_add(zero)
+        })
     }
 
     fn bytes(&self) -> impl Iterator<Item = u32> {
@@ -102,8 +117,14 @@ impl Tile {
 
     /// `bits` bits of a share's levels, with even columns in a word's low half and odd ones in its high half.
     fn fields(&self, lane: usize, share: usize, zero: u8, first_bit: usize, bits: usize) -> u32 {
-        let fields = self.levels(lane, share, zero).map(|level| u32::from(level >> first_bit) % (1 << bits));
-        fields.iter().enumerate().map(|(column, field)| field << (column / 2 * bits + column % 2 * 16)).sum()
+        let fields = self
+            .levels(lane, share, zero)
+            .map(|level| u32::from(level >> first_bit) % (1 << bits));
+        fields
+            .iter()
+            .enumerate()
+            .map(|(column, field)| field << (column / 2 * bits + column % 2 * 16))
+            .sum()
     }
 
     fn nibbles(&self, zero: u8) -> impl Iterator<Item = u32> {
@@ -128,12 +149,23 @@ impl Tile {
         for (word, lane) in (0..high_bits * LANES).map(|at| (at / LANES, at % LANES)) {
             let shares = (word * 4 / high_bits..(word + 1) * 4 / high_bits).enumerate();
             words.push(
-                shares.map(|(at, share)| self.fields(lane, share, zero, 4, high_bits) << (4 * high_bits * at)).sum(),
+                shares
+                    .map(|(at, share)| {
+                        self.fields(lane, share, zero, 4, high_bits) << (4 * high_bits * at)
+                    })
+                    .sum(),
             );
         }
-        let factor =
-            |group: &Group, second| if second == 1 && format != Q6K { group.offsets[0] } else { group.scales[second] };
-        let factors = |at: usize| from_fn(|share| factor(self.group(at / 2 * 4, share), at % 2).cast_unsigned());
+        let factor = |group: &Group, second| {
+            if second == 1 && format != Q6K {
+                group.offsets[0]
+            } else {
+                group.scales[second]
+            }
+        };
+        let factors = |at: usize| {
+            from_fn(|share| factor(self.group(at / 2 * 4, share), at % 2).cast_unsigned())
+        };
         words.extend((0..BAND_ROWS).map(factors).map(u32::from_le_bytes));
     }
 }

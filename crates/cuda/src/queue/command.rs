@@ -6,7 +6,12 @@ use crate::module::{Rows, Value};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Command {
-    Launch { kernel: &'static str, grid: [usize; 2], shared_bytes: usize, arguments: Vec<Argument> },
+    Launch {
+        kernel: &'static str,
+        grid: [usize; 2],
+        shared_bytes: usize,
+        arguments: Vec<Argument>,
+    },
     Multiply(Product),
 }
 

@@ -66,21 +66,51 @@ impl PartialEq for Load {
 
 /// The numbers that a row of these tables takes in a slot.
 fn span(widths: &[usize]) -> usize {
-    widths.iter().map(|width| width.next_multiple_of(CHUNK)).sum()
+    widths
+        .iter()
+        .map(|width| width.next_multiple_of(CHUNK))
+        .sum()
 }
 
 impl Feed {
-    pub(super) fn new(compute: &Arc<Stream>, widths: &[usize], max_rows: usize) -> Result<Self, ComputeError> {
+    pub(super) fn new(
+        compute: &Arc<Stream>,
+        widths: &[usize],
+        max_rows: usize,
+    ) -> Result<Self, ComputeError> {
         let copies = compute.sibling().map_err(failure)?;
         let slot = |numbers: usize| {
             let bytes = numbers * size_of::<bf16>();
-            let (staging, device) = (Pinned::with_event(&copies, bytes)?, DeviceMemory::new(compute, bytes)?);
-            Ok(Slot { staging, device, consumed: Event::new(compute).map_err(failure)?, load: None })
+            let (staging, device) = (
+                Pinned::with_event(&copies, bytes)?,
+                DeviceMemory::new(compute, bytes)?,
+            );
+            Ok(Slot {
+                staging,
+                device,
+                consumed: Event::new(compute).map_err(failure)?,
+                load: None,
+            })
         };
-        let ring = if max_rows > MAX_GRAPH_ROWS { RING_SLOTS.min(widths.len()) } else { 0 };
-        let widest = |slot: usize| widths.chunks(1).skip(slot).step_by(RING_SLOTS).map(span).max().unwrap_or(0);
+        let ring = if max_rows > MAX_GRAPH_ROWS {
+            RING_SLOTS.min(widths.len())
+        } else {
+            0
+        };
+        let widest = |slot: usize| {
+            widths
+                .chunks(1)
+                .skip(slot)
+                .step_by(RING_SLOTS)
+                .map(span)
+                .max()
+                .unwrap_or(0)
+        };
         let sizes = (0..ring).map(|slot| max_rows * widest(slot));
-        let slots = [max_rows.min(MAX_GRAPH_ROWS) * span(widths)].into_iter().chain(sizes).map(slot);
+        let slots = [max_rows.min(MAX_GRAPH_ROWS) * span(widths)]
+            .into_iter()
+            .chain(sizes)
+            .map(slot);
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         Ok(Self {
             widths: widths.to_vec(),
@@ -89,7 +119,8 @@ impl Feed {
             delivered: Vec::new(),
             stalls: Vec::new(),
             expected: None,
-            workers: Workers::new((cores / 2).clamp(1, MOST_THREADS)).map_err(ComputeError::Thread)?,
+            workers: Workers::new((cores / 2).clamp(1, MOST_THREADS))
+                .map_err(ComputeError::Thread)?,
             compute: Arc::clone(compute),
             copies,
         })
@@ -97,17 +128,33 @@ impl Feed {
 
     fn load_with(&self, rows: &Arc<dyn HostRows>, table: usize) -> Load {
         let is_small = rows.count() <= MAX_GRAPH_ROWS;
-        let (tables, slot) =
-            if is_small { (0..self.widths.len(), BULK) } else { (table..table + 1, 1 + table % RING_SLOTS) };
-        Load { rows: Arc::clone(rows), tables, slot }
+        let (tables, slot) = if is_small {
+            (0..self.widths.len(), BULK)
+        } else {
+            (table..table + 1, 1 + table % RING_SLOTS)
+        };
+        Load {
+            rows: Arc::clone(rows),
+            tables,
+            slot,
+        }
     }
 
     /// Notes that a table's rows are read by one command, after so many others. Returns where they will be.
-    pub(super) fn order(&mut self, rows: &Arc<dyn HostRows>, table: usize, commands: usize) -> Rows {
+    pub(super) fn order(
+        &mut self,
+        rows: &Arc<dyn HostRows>,
+        table: usize,
+        commands: usize,
+    ) -> Rows {
         let load = self.load_with(rows, table);
         let offset = span(&self.widths[load.tables.start..table]) * size_of::<bf16>();
         let address = self.slots[load.slot].device.address + offset as Address;
-        let place = Rows { address, stride: span(&self.widths[load.tables.clone()]) as u32, is_full: 0 };
+        let place = Rows {
+            address,
+            stride: span(&self.widths[load.tables.clone()]) as u32,
+            is_full: 0,
+        };
         if load.slot != BULK || self.orders.back().is_none_or(|(_, last)| *last != load) {
             self.orders.push_back((commands, load));
         }
@@ -123,10 +170,13 @@ impl Feed {
     ///
     /// Returns whether only the next command reads it. If so, `release` must follow that command.
     pub(super) fn deliver(&mut self) -> Result<bool, DriverError> {
-        let Some((_, load)) = self.orders.pop_front() else { return Ok(false) };
+        let Some((_, load)) = self.orders.pop_front() else {
+            return Ok(false);
+        };
         let index = self.delivered.len();
         if self.stalls.len() == index {
-            self.stalls.push([Event::timed(&self.compute)?, Event::timed(&self.compute)?]);
+            self.stalls
+                .push([Event::timed(&self.compute)?, Event::timed(&self.compute)?]);
         }
         self.stalls[index][0].record()?;
         self.send(&load)?;
@@ -137,7 +187,9 @@ impl Feed {
 
     /// Lets the slot that was last waited for be filled again, once the commands so far have run.
     pub(super) fn release(&self) -> Result<(), DriverError> {
-        self.delivered.last().map_or(Ok(()), |load| self.slots[load.slot].consumed.record())
+        self.delivered
+            .last()
+            .map_or(Ok(()), |load| self.slots[load.slot].consumed.record())
     }
 
     /// Once all of a step's commands have been issued.
@@ -145,18 +197,26 @@ impl Feed {
         if self.delivered.last().is_some_and(|load| load.slot == BULK) {
             self.release()?;
         }
-        self.expected.take().map_or(Ok(()), |rows| self.send_ahead(&rows))
+        self.expected
+            .take()
+            .map_or(Ok(()), |rows| self.send_ahead(&rows))
     }
 
     /// Once the step has run, or has failed.
     pub(super) fn settle(&mut self) -> Result<(), DriverError> {
         self.orders.clear();
         let mut stalls = self.delivered.drain(..).zip(&self.stalls);
-        stalls.try_for_each(|(load, [came, passed])| passed.since(came).map(|time| load.rows.note_stall(time)))
+        stalls.try_for_each(|(load, [came, passed])| {
+            passed.since(came).map(|time| load.rows.note_stall(time))
+        })
     }
 
     /// An idle device would have to wait for the host to fill the ring, so only a small load is sent to it early.
-    pub(super) fn expect(&mut self, rows: &Arc<dyn HostRows>, is_idle: bool) -> Result<(), DriverError> {
+    pub(super) fn expect(
+        &mut self,
+        rows: &Arc<dyn HostRows>,
+        is_idle: bool,
+    ) -> Result<(), DriverError> {
         if !is_idle {
             self.expected = Some(Arc::clone(rows));
         } else if rows.count() <= MAX_GRAPH_ROWS {
@@ -182,19 +242,27 @@ impl Feed {
             return Ok(());
         }
         let widths = &self.widths[load.tables.clone()];
-        let tables: Vec<_> = load.tables.clone().map(|table| load.rows.wait(table)).collect();
+        let tables: Vec<_> = load
+            .tables
+            .clone()
+            .map(|table| load.rows.wait(table))
+            .collect();
         let (row_numbers, row_bytes) = (span(widths), span(widths) * size_of::<bf16>());
-        let (bytes, task_rows) = (load.rows.count() * row_bytes, TASK_BYTES.div_ceil(row_bytes));
+        let (bytes, task_rows) = (
+            load.rows.count() * row_bytes,
+            TASK_BYTES.div_ceil(row_bytes),
+        );
         let staged = bytemuck::cast_slice_mut(&mut slot.staging.bytes()?[..bytes]);
-        self.workers.for_chunks(staged, task_rows * row_numbers, |task, out| {
-            for (row, mut out) in (task * task_rows..).zip(out.chunks_mut(row_numbers)) {
-                for ((format, rows), &width) in tables.iter().zip(widths) {
-                    let own;
-                    (own, out) = out.split_at_mut(width.next_multiple_of(CHUNK));
-                    pack(*format, rows[row], width, own);
+        self.workers
+            .for_chunks(staged, task_rows * row_numbers, |task, out| {
+                for (row, mut out) in (task * task_rows..).zip(out.chunks_mut(row_numbers)) {
+                    for ((format, rows), &width) in tables.iter().zip(widths) {
+                        let own;
+                        (own, out) = out.split_at_mut(width.next_multiple_of(CHUNK));
+                        pack(*format, rows[row], width, own);
+                    }
                 }
-            }
-        });
+            });
         slot.consumed.hold_up(&self.copies)?;
         slot.staging.start_upload(0..bytes, slot.device.address)?;
         slot.load = Some(load.clone());

@@ -33,10 +33,20 @@ impl Graphs {
         commands: &[Command],
         issue: impl FnOnce() -> Result<(), ComputeError>,
     ) -> Result<(), ComputeError> {
-        let Some(index) = self.0.iter().position(|known| known.placement == placement && known.commands == commands)
+        let Some(index) = self
+            .0
+            .iter()
+            .position(|known| known.placement == placement && known.commands == commands)
         else {
             self.0.truncate(CAPACITY - 1);
-            self.0.insert(0, Known { placement, commands: commands.to_vec(), graph: None });
+            self.0.insert(
+                0,
+                Known {
+                    placement,
+                    commands: commands.to_vec(),
+                    graph: None,
+                },
+            );
             return issue();
         };
         self.0[..=index].rotate_right(1);

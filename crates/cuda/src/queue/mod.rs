@@ -43,7 +43,11 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn new(stream: &Arc<Stream>, module: Module, cublas: Cublas) -> Result<Self, ComputeError> {
+    pub(crate) fn new(
+        stream: &Arc<Stream>,
+        module: Module,
+        cublas: Cublas,
+    ) -> Result<Self, ComputeError> {
         let (staging, stream) = (Staging::new(stream)?, Arc::clone(stream));
         Ok(Self {
             commands: Vec::new(),
@@ -57,7 +61,12 @@ impl Queue {
         })
     }
 
-    pub(crate) fn launch(&mut self, kernel: &'static str, grid: [usize; 2], arguments: Vec<Argument>) {
+    pub(crate) fn launch(
+        &mut self,
+        kernel: &'static str,
+        grid: [usize; 2],
+        arguments: Vec<Argument>,
+    ) {
         self.launch_with_shared_memory(kernel, grid, 0, arguments);
     }
 
@@ -68,19 +77,38 @@ impl Queue {
         shared_bytes: usize,
         arguments: Vec<Argument>,
     ) {
-        self.commands.push(Command::Launch { kernel, grid, shared_bytes, arguments });
+        self.commands.push(Command::Launch {
+            kernel,
+            grid,
+            shared_bytes,
+            arguments,
+        });
     }
 
     /// Launches at least `threads` threads for each of `rows` rows, which are the grid's second dimension.
-    pub(crate) fn launch_rows(&mut self, kernel: &'static str, threads: usize, rows: usize, arguments: Vec<Argument>) {
-        self.launch(kernel, [threads.div_ceil(self.module.threads(kernel)), rows], arguments);
+    pub(crate) fn launch_rows(
+        &mut self,
+        kernel: &'static str,
+        threads: usize,
+        rows: usize,
+        arguments: Vec<Argument>,
+    ) {
+        self.launch(
+            kernel,
+            [threads.div_ceil(self.module.threads(kernel)), rows],
+            arguments,
+        );
     }
 
     pub(crate) fn multiply(&mut self, product: Product) {
         self.commands.push(Command::Multiply(product));
     }
 
-    pub(crate) fn open_feed(&mut self, widths: &[usize], max_rows: usize) -> Result<(), ComputeError> {
+    pub(crate) fn open_feed(
+        &mut self,
+        widths: &[usize],
+        max_rows: usize,
+    ) -> Result<(), ComputeError> {
         self.feed = Some(Feed::new(&self.stream, widths, max_rows)?);
         Ok(())
     }
@@ -88,12 +116,19 @@ impl Queue {
     /// Makes the next command wait for a table's rows. Returns where it will find them.
     pub(crate) fn receive(&mut self, rows: &Arc<dyn HostRows>, table: usize) -> Rows {
         self.may_recur &= rows.count() <= MAX_GRAPH_ROWS;
-        self.feed.as_mut().expect("the feed has been opened").order(rows, table, self.commands.len())
+        self.feed.as_mut().expect("the feed has been opened").order(
+            rows,
+            table,
+            self.commands.len(),
+        )
     }
 
     pub(crate) fn expect(&mut self, rows: &Arc<dyn HostRows>) -> Result<(), ComputeError> {
         let is_idle = self.commands.is_empty();
-        self.feed.as_mut().map_or(Ok(()), |feed| feed.expect(rows, is_idle)).map_err(failure)
+        self.feed
+            .as_mut()
+            .map_or(Ok(()), |feed| feed.expect(rows, is_idle))
+            .map_err(failure)
     }
 
     /// Keeps this step from taking the place of a useful graph.
@@ -107,8 +142,16 @@ impl Queue {
         then: impl FnOnce() -> Result<(), ComputeError>,
         results: &mut Vec<u32>,
     ) -> Result<(), ComputeError> {
-        let outcome = self.start().and_then(|()| then()).and_then(|()| self.staging.collect(results));
-        let outcome = outcome.and(self.feed.as_mut().map_or(Ok(()), Feed::settle).map_err(failure));
+        let outcome = self
+            .start()
+            .and_then(|()| then())
+            .and_then(|()| self.staging.collect(results));
+        let outcome = outcome.and(
+            self.feed
+                .as_mut()
+                .map_or(Ok(()), Feed::settle)
+                .map_err(failure),
+        );
         self.commands.clear();
         self.staging.clear();
         self.may_recur = true;
@@ -125,23 +168,44 @@ impl Queue {
         while let Some(next) = self.feed.as_ref().and_then(Feed::next_order) {
             self.issue(issued..next, placement)?;
             issued = next;
-            if self.feed.as_mut().map_or(Ok(false), Feed::deliver).map_err(failure)? {
+            if self
+                .feed
+                .as_mut()
+                .map_or(Ok(false), Feed::deliver)
+                .map_err(failure)?
+            {
                 issued += 1;
                 self.issue(next..issued, placement)?;
-                self.feed.iter().try_for_each(Feed::release).map_err(failure)?;
+                self.feed
+                    .iter()
+                    .try_for_each(Feed::release)
+                    .map_err(failure)?;
             }
         }
         self.issue(issued..self.commands.len(), placement)?;
-        self.feed.iter_mut().try_for_each(Feed::move_on).map_err(failure)
+        self.feed
+            .iter_mut()
+            .try_for_each(Feed::move_on)
+            .map_err(failure)
     }
 
     fn issue(&mut self, range: Range<usize>, placement: Placement) -> Result<(), ComputeError> {
         let commands = &self.commands[range];
         let issue = || {
             commands.iter().try_for_each(|command| match command {
-                Command::Launch { kernel, grid, shared_bytes, arguments } => {
-                    let values: Vec<Value> = arguments.iter().map(|argument| argument.resolve(placement)).collect();
-                    self.module.launch(kernel, *grid, *shared_bytes, &values).map_err(failure)
+                Command::Launch {
+                    kernel,
+                    grid,
+                    shared_bytes,
+                    arguments,
+                } => {
+                    let values: Vec<Value> = arguments
+                        .iter()
+                        .map(|argument| argument.resolve(placement))
+                        .collect();
+                    self.module
+                        .launch(kernel, *grid, *shared_bytes, &values)
+                        .map_err(failure)
                 }
                 Command::Multiply(product) => self.cublas.multiply(product),
             })

@@ -28,7 +28,10 @@ pub(crate) struct Staging {
 
 impl Staging {
     pub(super) fn new(stream: &Arc<Stream>) -> Result<Self, ComputeError> {
-        let (host, device) = (Pinned::new(stream, FIRST_BYTES)?, DeviceMemory::new(stream, FIRST_BYTES)?);
+        let (host, device) = (
+            Pinned::new(stream, FIRST_BYTES)?,
+            DeviceMemory::new(stream, FIRST_BYTES)?,
+        );
         Ok(Self {
             stream: Arc::clone(stream),
             records: Vec::new(),
@@ -44,8 +47,10 @@ impl Staging {
         assert!(records.len() <= len);
         let start = self.records.len();
         self.records.extend_from_slice(cast_slice(records));
-        (records.len()..len).for_each(|_| self.records.extend_from_slice(bytemuck::bytes_of(&filler)));
-        self.records.resize(self.records.len().next_multiple_of(ALIGNMENT), 0);
+        (records.len()..len)
+            .for_each(|_| self.records.extend_from_slice(bytemuck::bytes_of(&filler)));
+        self.records
+            .resize(self.records.len().next_multiple_of(ALIGNMENT), 0);
         Argument::Records(start)
     }
 
@@ -68,23 +73,35 @@ impl Staging {
         let len = records + tables.len();
         if len > self.host.len() {
             let bytes = len.next_power_of_two();
-            (self.host, self.device) = (Pinned::new(&self.stream, bytes)?, DeviceMemory::new(&self.stream, bytes)?);
+            (self.host, self.device) = (
+                Pinned::new(&self.stream, bytes)?,
+                DeviceMemory::new(&self.stream, bytes)?,
+            );
         }
         let host = self.host.bytes().map_err(failure)?;
         host[..records].copy_from_slice(&self.records);
         host[records..len].copy_from_slice(tables);
         // Even with nothing to send, since this is also what makes `collect` wait.
-        self.host.start_upload(0..len.max(ALIGNMENT), self.device.address).map_err(failure)?;
-        Ok(Placement { records: self.device.address, tables: self.device.address + records as Address })
+        self.host
+            .start_upload(0..len.max(ALIGNMENT), self.device.address)
+            .map_err(failure)?;
+        Ok(Placement {
+            records: self.device.address,
+            tables: self.device.address + records as Address,
+        })
     }
 
     /// Waits for the device, and appends the results to `words`.
     pub(super) fn collect(&mut self, words: &mut Vec<u32>) -> Result<(), ComputeError> {
         for range in &self.results {
-            self.host.start_download(self.device.address + range.start as Address, range.clone()).map_err(failure)?;
+            self.host
+                .start_download(self.device.address + range.start as Address, range.clone())
+                .map_err(failure)?;
         }
         let host = self.host.bytes().map_err(failure)?;
-        self.results.iter().for_each(|range| words.extend_from_slice(cast_slice(&host[range.clone()])));
+        self.results
+            .iter()
+            .for_each(|range| words.extend_from_slice(cast_slice(&host[range.clone()])));
         Ok(())
     }
 

@@ -37,8 +37,13 @@ pub(crate) struct Lease {
 
 impl Lease {
     fn marked(marks: &[Mark], reused: usize) -> Self {
-        let mut lease = Self { reused, ..Self::default() };
-        marks.iter().for_each(|mark| lease.marks.add(mark.position, mark.worth));
+        let mut lease = Self {
+            reused,
+            ..Self::default()
+        };
+        marks
+            .iter()
+            .for_each(|mark| lease.marks.add(mark.position, mark.worth));
         lease
     }
 
@@ -98,15 +103,29 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub(crate) fn new(
-        Capacity { pages, page_tokens, step_tokens, side }: Capacity,
+        Capacity {
+            pages,
+            page_tokens,
+            step_tokens,
+            side,
+        }: Capacity,
         store: Option<Arc<dyn Store>>,
     ) -> Self {
         let side = match side {
             SidePool::None => Side::None,
-            SidePool::Window { tokens, pages } => Side::Windows(Windows::new(tokens, pages, page_tokens, step_tokens)),
+            SidePool::Window { tokens, pages } => {
+                Side::Windows(Windows::new(tokens, pages, page_tokens, step_tokens))
+            }
             SidePool::States { slots } => Side::Snapshots(Snapshots::new(slots, page_tokens)),
         };
-        Self { page_tokens, step_tokens, tree: PrefixTree::new(pages, page_tokens), side, store, now: Duration::ZERO }
+        Self {
+            page_tokens,
+            step_tokens,
+            tree: PrefixTree::new(pages, page_tokens),
+            side,
+            store,
+            now: Duration::ZERO,
+        }
     }
 
     pub(crate) fn store(&self) -> Option<&dyn Store> {
@@ -131,7 +150,15 @@ impl Cache {
                 snapshots.last().map_or(0, |snapshot| snapshot.position)
             }
         };
-        Found { pages: if len == seen { longest } else { self.tree.find(root, &tokens[..len]) }, snapshots, seen }
+        Found {
+            pages: if len == seen {
+                longest
+            } else {
+                self.tree.find(root, &tokens[..len])
+            },
+            snapshots,
+            seen,
+        }
     }
 
     /// Whether these leases and a new one can all close the gaps between where their sequences resume and what they know.
@@ -142,10 +169,20 @@ impl Cache {
         newcomer: Option<(&Found, Range<usize>)>,
     ) -> bool {
         // A spare page for each of the others, or the newcomer would be preempted at the next page boundary.
-        let spare = if newcomer.is_some() { leases.clone().count() } else { 0 };
-        let owed = leases.clone().map(|(lease, gap)| self.tree.pages_for(gap.end) - lease.pages().len());
-        let cost = newcomer.as_ref().map(|(found, gap)| self.tree.cost(&found.pages, gap.end));
-        let gaps = leases.map(|(_, gap)| gap).chain(newcomer.map(|(_, gap)| gap));
+        let spare = if newcomer.is_some() {
+            leases.clone().count()
+        } else {
+            0
+        };
+        let owed = leases
+            .clone()
+            .map(|(lease, gap)| self.tree.pages_for(gap.end) - lease.pages().len());
+        let cost = newcomer
+            .as_ref()
+            .map(|(found, gap)| self.tree.cost(&found.pages, gap.end));
+        let gaps = leases
+            .map(|(_, gap)| gap)
+            .chain(newcomer.map(|(_, gap)| gap));
         let fits_beside = match &self.side {
             Side::None => true,
             Side::Windows(windows) => windows.has_room(gaps, spare),
@@ -156,7 +193,8 @@ impl Cache {
 
     /// Keeps what a waiting sequence will resume from.
     pub(crate) fn refresh(&mut self, found: &Found) {
-        if let (Side::Snapshots(snapshots), Some(&last)) = (&mut self.side, found.snapshots.last()) {
+        if let (Side::Snapshots(snapshots), Some(&last)) = (&mut self.side, found.snapshots.last())
+        {
             snapshots.refresh(last);
         }
     }
@@ -164,7 +202,14 @@ impl Cache {
     pub(crate) fn lease(&mut self, found: Found, marks: &[Mark], copies: &mut Copies) -> Lease {
         let (mut lease, len) = (Lease::marked(marks, found.len()), found.len());
         // Two requests part there, and a third may.
-        lease.marks.add(found.seen, if found.seen - len >= self.page_tokens { Worth::Lasting } else { Worth::Turn });
+        lease.marks.add(
+            found.seen,
+            if found.seen - len >= self.page_tokens {
+                Worth::Lasting
+            } else {
+                Worth::Turn
+            },
+        );
         let mut window_source = None;
         match &mut self.side {
             Side::None => {}
@@ -173,7 +218,10 @@ impl Cache {
                 window_source = found.pages.part().and_then(|page| windows.of(page));
             }
             Side::Snapshots(snapshots) => {
-                let worth = lease.marks.take(len..len + NEAR_TOKENS + 1).unwrap_or(Worth::Turn);
+                let worth = lease
+                    .marks
+                    .take(len..len + NEAR_TOKENS + 1)
+                    .unwrap_or(Worth::Turn);
                 lease.state = snapshots.lease(&found.snapshots, &lease.marks, worth);
             }
         }
@@ -183,7 +231,9 @@ impl Cache {
         if let (Side::Windows(windows), Some(source), Some(&page)) =
             (&mut self.side, window_source, pages.pages().last())
         {
-            copies.window_pages.extend(windows.append_copy(&mut lease.window, page, source));
+            copies
+                .window_pages
+                .extend(windows.append_copy(&mut lease.window, page, source));
         }
         Lease { pages, ..lease }
     }
@@ -215,7 +265,13 @@ impl Cache {
     }
 
     /// Publishes the first `right` tokens of the `computed`, or none that are new if a recurrent state is past them.
-    pub(crate) fn publish_draft(&mut self, lease: &mut Lease, text: &Text, right: usize, computed: usize) {
+    pub(crate) fn publish_draft(
+        &mut self,
+        lease: &mut Lease,
+        text: &Text,
+        right: usize,
+        computed: usize,
+    ) {
         match &mut self.side {
             Side::Snapshots(snapshots) if right < computed => snapshots.revert(&mut lease.state),
             _ => self.publish(lease, text, right),
@@ -229,7 +285,8 @@ impl Cache {
 
     /// Records that the lease now holds the first `len` tokens, which lets other requests find them.
     pub(crate) fn publish(&mut self, lease: &mut Lease, text: &Text, len: usize) {
-        let (computed, first_state) = (lease.len()..len, lease.state().and_then(|state| state.from));
+        let (computed, first_state) =
+            (lease.len()..len, lease.state().and_then(|state| state.from));
         self.publish_from(lease, text, computed.clone());
         // What it resumed from counts as used in the tiers too. Until now its last page may have awaited a copy.
         if computed.start == lease.reused && lease.reused > 0 && !computed.is_empty() {
@@ -251,7 +308,12 @@ impl Cache {
         self.offer_pages(lease, text, computed);
         match &mut self.side {
             Side::None => {}
-            Side::Windows(windows) => windows.publish(&mut lease.window, lease.pages.pages(), written, &lease.marks),
+            Side::Windows(windows) => windows.publish(
+                &mut lease.window,
+                lease.pages.pages(),
+                written,
+                &lease.marks,
+            ),
             Side::Snapshots(snapshots) => {
                 snapshots.advance(&mut lease.state);
                 let worth = lease.marks.take(written.end..written.end + 1);
@@ -262,7 +324,13 @@ impl Cache {
 
     fn keep_snapshot(&mut self, lease: &Lease, text: &Text, worth: Worth) {
         if let Side::Snapshots(snapshots) = &mut self.side
-            && let Some(slot) = snapshots.keep(&lease.state, text.root(), lease.pages(), &text[..lease.len()], worth)
+            && let Some(slot) = snapshots.keep(
+                &lease.state,
+                text.root(),
+                lease.pages(),
+                &text[..lease.len()],
+                worth,
+            )
             && worth > Worth::Chance
         {
             self.offer_snapshot(lease, text, lease.len(), slot);
@@ -275,16 +343,23 @@ impl Cache {
             self.keep_snapshot(&lease, text, worth);
             self.offer_window(&lease, text, lease.len());
         }
-        let [trunk, own] = outlook.grace(lease.reused, lease.len()).map(|grace| self.now + grace);
+        let [trunk, own] = outlook
+            .grace(lease.reused, lease.len())
+            .map(|grace| self.now + grace);
         match &mut self.side {
             Side::None => {}
-            Side::Windows(windows) => {
-                windows.release(lease.window, &lease.marks, outlook.worth().unwrap_or(Worth::Chance))
-            }
+            Side::Windows(windows) => windows.release(
+                lease.window,
+                &lease.marks,
+                outlook.worth().unwrap_or(Worth::Chance),
+            ),
             Side::Snapshots(snapshots) => snapshots.release(lease.state),
         }
         let trunk_pages = lease.reused / self.page_tokens;
-        self.tree.release(lease.pages, |index| if index < trunk_pages { trunk } else { own });
+        self.tree.release(
+            lease.pages,
+            |index| if index < trunk_pages { trunk } else { own },
+        );
         self.forget_lost_pages();
     }
 
@@ -306,11 +381,16 @@ impl Cache {
         &self,
         leases: impl Iterator<Item = (&'a Lease, &'a [reflexd_step::Token])> + Clone,
     ) {
-        self.tree.assert_consistent(leases.clone().map(|(lease, tokens)| (&lease.pages, tokens)));
+        self.tree
+            .assert_consistent(leases.clone().map(|(lease, tokens)| (&lease.pages, tokens)));
         match &self.side {
             Side::None => {}
-            Side::Windows(windows) => windows.assert_consistent(leases.map(|(lease, _)| &lease.window)),
-            Side::Snapshots(snapshots) => snapshots.assert_consistent(leases.map(|(lease, _)| &lease.state)),
+            Side::Windows(windows) => {
+                windows.assert_consistent(leases.map(|(lease, _)| &lease.window))
+            }
+            Side::Snapshots(snapshots) => {
+                snapshots.assert_consistent(leases.map(|(lease, _)| &lease.state))
+            }
         }
     }
 }

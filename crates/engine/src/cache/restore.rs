@@ -39,31 +39,53 @@ impl Cache {
         found: &Found,
         token_time: Option<Duration>,
     ) -> Result<Restore, Option<Obstacle>> {
-        let mut obstacle = (found.seen > found.len() + NEAR_TOKENS).then_some(Obstacle::NotResumable);
-        let Some(store) = self.store.as_deref() else { return Err(obstacle) };
+        let mut obstacle =
+            (found.seen > found.len() + NEAR_TOKENS).then_some(Obstacle::NotResumable);
+        let Some(store) = self.store.as_deref() else {
+            return Err(obstacle);
+        };
         let near = found.seen / self.page_tokens;
         for farthest in [Tier::Disk, Tier::Host] {
-            let find = |block: Block| Some((block, store.find(&block).filter(|&tier| tier <= farthest)?));
-            let pages = (near..wanted / self.page_tokens).map_while(|index| find(text.page(Pool::Pages, index)));
+            let find =
+                |block: Block| Some((block, store.find(&block).filter(|&tier| tier <= farthest)?));
+            let pages = (near..wanted / self.page_tokens)
+                .map_while(|index| find(text.page(Pool::Pages, index)));
             let mut blocks: Vec<(Block, Tier)> = pages.collect();
             let pages = near + blocks.len();
             let stop = match &self.side {
                 Side::None => Some((pages * self.page_tokens, Vec::new())),
                 Side::Windows(_) => self.last_stored_window(text, found, pages, find),
-                Side::Snapshots(_) => self.last_stored_snapshot(store, text, found.len()..wanted, pages, find),
+                Side::Snapshots(_) => {
+                    self.last_stored_snapshot(store, text, found.len()..wanted, pages, find)
+                }
             };
-            let Some((len, beside)) = stop.filter(|(len, _)| *len > found.len() + NEAR_TOKENS) else {
+            let Some((len, beside)) = stop.filter(|(len, _)| *len > found.len() + NEAR_TOKENS)
+            else {
                 let has_more = pages * self.page_tokens > found.len() + NEAR_TOKENS;
                 return Err(obstacle.or(has_more.then_some(Obstacle::NotResumable)));
             };
             let kept = near.min(len / self.page_tokens);
             blocks.truncate(len / self.page_tokens - kept);
             blocks.extend(beside);
-            let cost: Duration = blocks.iter().map(|(block, tier)| store.cost(*tier, block.pool)).sum();
-            if token_time.is_none_or(|time| cost <= time.saturating_mul((len - found.len()) as u32)) {
-                let start = self.tree.find(text.root(), &text[..kept * self.page_tokens]);
+            let cost: Duration = blocks
+                .iter()
+                .map(|(block, tier)| store.cost(*tier, block.pool))
+                .sum();
+            if token_time.is_none_or(|time| cost <= time.saturating_mul((len - found.len()) as u32))
+            {
+                let start = self
+                    .tree
+                    .find(text.root(), &text[..kept * self.page_tokens]);
                 let seen = found.seen.max(pages * self.page_tokens);
-                return Ok(Restore { start: Found { pages: start, snapshots: Vec::new(), seen }, len, blocks });
+                return Ok(Restore {
+                    start: Found {
+                        pages: start,
+                        snapshots: Vec::new(),
+                        seen,
+                    },
+                    len,
+                    blocks,
+                });
             }
             obstacle = Some(Obstacle::SlowTier);
         }
@@ -77,12 +99,27 @@ impl Cache {
         mut pages: usize,
         find: impl Fn(Block) -> Option<(Block, Tier)>,
     ) -> Option<Stop> {
-        let Side::Windows(windows) = &self.side else { return None };
-        let near = self.tree.find(text.root(), &text[..found.seen - found.seen % self.page_tokens]);
-        let is_on_device = |index: usize| near.whole().get(index).is_some_and(|&page| windows.of(page).is_some());
+        let Side::Windows(windows) = &self.side else {
+            return None;
+        };
+        let near = self.tree.find(
+            text.root(),
+            &text[..found.seen - found.seen % self.page_tokens],
+        );
+        let is_on_device = |index: usize| {
+            near.whole()
+                .get(index)
+                .is_some_and(|&page| windows.of(page).is_some())
+        };
         while pages * self.page_tokens > found.len() {
-            let gaps = windows.seen_from(pages * self.page_tokens).rev().filter(|&index| !is_on_device(index));
-            match gaps.map(|index| find(text.page(Pool::Windows, index)).ok_or(index)).collect() {
+            let gaps = windows
+                .seen_from(pages * self.page_tokens)
+                .rev()
+                .filter(|&index| !is_on_device(index));
+            match gaps
+                .map(|index| find(text.page(Pool::Windows, index)).ok_or(index))
+                .collect()
+            {
                 Ok(blocks) => return Some((pages * self.page_tokens, blocks)),
                 Err(lost) => pages = lost,
             }
@@ -104,16 +141,36 @@ impl Cache {
             if len <= useful.start || len > useful.end || text.tail(Pool::States, len) != state {
                 return None;
             }
-            let tail = (state.tokens > 0).then_some(Block { pool: Pool::Pages, ..state });
-            Some((len, tail.into_iter().chain([state]).map(&find).collect::<Option<_>>()?))
+            let tail = (state.tokens > 0).then_some(Block {
+                pool: Pool::Pages,
+                ..state
+            });
+            Some((
+                len,
+                tail.into_iter()
+                    .chain([state])
+                    .map(&find)
+                    .collect::<Option<_>>()?,
+            ))
         };
-        (useful.start / self.page_tokens..=pages).rev().find_map(|pages| {
-            store.states_after(text.key(pages)).into_iter().filter_map(stop).max_by_key(|stop| stop.0)
-        })
+        (useful.start / self.page_tokens..=pages)
+            .rev()
+            .find_map(|pages| {
+                store
+                    .states_after(text.key(pages))
+                    .into_iter()
+                    .filter_map(stop)
+                    .max_by_key(|stop| stop.0)
+            })
     }
 
     /// Leases what the device has, and empty slots for the rest. The caller has checked `has_room`.
-    pub(crate) fn lease_for(&mut self, restore: Restore, on_device: usize, marks: &[Mark]) -> (Lease, Restoring) {
+    pub(crate) fn lease_for(
+        &mut self,
+        restore: Restore,
+        on_device: usize,
+        marks: &[Mark],
+    ) -> (Lease, Restoring) {
         let Restore { start, len, blocks } = restore;
         let mut lease = Lease::marked(marks, start.pages.len());
         if start.seen >= len + self.page_tokens {
@@ -121,9 +178,14 @@ impl Cache {
         }
         match &mut self.side {
             Side::None => {}
-            Side::Windows(windows) => lease.window = windows.lease_with_gaps(start.pages.whole(), len),
+            Side::Windows(windows) => {
+                lease.window = windows.lease_with_gaps(start.pages.whole(), len)
+            }
             Side::Snapshots(snapshots) => {
-                let worth = lease.marks.take(len..len + NEAR_TOKENS + 1).unwrap_or(Worth::Turn);
+                let worth = lease
+                    .marks
+                    .take(len..len + NEAR_TOKENS + 1)
+                    .unwrap_or(Worth::Turn);
                 lease.marks.add(len, worth.max(Worth::Turn));
                 snapshots.reserve(&mut lease.state);
             }
@@ -140,8 +202,19 @@ impl Cache {
             };
             Resident { block, index }
         };
-        let (targets, tiers) = (blocks.iter().map(target).collect(), blocks.iter().map(|(_, tier)| *tier).collect());
-        (lease, Restoring { len, targets, tiers, on_device })
+        let (targets, tiers) = (
+            blocks.iter().map(target).collect(),
+            blocks.iter().map(|(_, tier)| *tier).collect(),
+        );
+        (
+            lease,
+            Restoring {
+                len,
+                targets,
+                tiers,
+                on_device,
+            },
+        )
     }
 
     /// Publishes the first `loaded` blocks. Returns `None` if the lease cannot go on from them, and has been ended.
@@ -152,8 +225,13 @@ impl Cache {
         restoring: &Restoring,
         loaded: usize,
     ) -> Option<Reuse> {
-        let pages = restoring.targets[..loaded].iter().filter(|target| target.block.pool == Pool::Pages);
-        let len = lease.len() + pages.map(|target| target.block.tokens as usize).sum::<usize>();
+        let pages = restoring.targets[..loaded]
+            .iter()
+            .filter(|target| target.block.pool == Pool::Pages);
+        let len = lease.len()
+            + pages
+                .map(|target| target.block.tokens as usize)
+                .sum::<usize>();
         self.offer_pages(lease, text, 0..lease.len());
         if loaded < restoring.targets.len() {
             // Pages are of use without their window or snapshot, since a request may resume before them.
@@ -180,12 +258,28 @@ impl Cache {
 impl Restoring {
     /// Tokens whose pages the device had, but could not resume at, count for the tier that made up for that.
     fn reuse(&self, len: usize) -> Reuse {
-        let mut reuse = Reuse { device: self.on_device, ..Reuse::default() };
+        let mut reuse = Reuse {
+            device: self.on_device,
+            ..Reuse::default()
+        };
         for (Resident { block, .. }, &tier) in self.targets.iter().zip(&self.tiers) {
-            let (start, end) = (block.start as usize, (block.start as usize + block.tokens as usize).min(len));
-            reuse.add(tier, if block.pool == Pool::Pages { end.saturating_sub(start.max(self.on_device)) } else { 0 });
+            let (start, end) = (
+                block.start as usize,
+                (block.start as usize + block.tokens as usize).min(len),
+            );
+            reuse.add(
+                tier,
+                if block.pool == Pool::Pages {
+                    end.saturating_sub(start.max(self.on_device))
+                } else {
+                    0
+                },
+            );
         }
-        reuse.add(self.tiers.last().copied().unwrap_or(Tier::Host), len - reuse.tokens());
+        reuse.add(
+            self.tiers.last().copied().unwrap_or(Tier::Host),
+            len - reuse.tokens(),
+        );
         reuse
     }
 }

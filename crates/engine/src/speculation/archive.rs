@@ -34,12 +34,26 @@ impl Volume {
 
 impl Archive {
     pub(crate) fn add(&mut self, scope: Key, reply: &[Token]) {
-        if self.0.first().is_none_or(|newer| newer.tokens.len() >= VOLUME_TOKENS) {
+        if self
+            .0
+            .first()
+            .is_none_or(|newer| newer.tokens.len() >= VOLUME_TOKENS)
+        {
             self.0.truncate(1);
-            self.0
-                .insert(0, Volume { tokens: Vec::new(), suffixes: Suffixes::new(VOLUME_TOKENS), replies: Vec::new() });
+            self.0.insert(
+                0,
+                Volume {
+                    tokens: Vec::new(),
+                    suffixes: Suffixes::new(VOLUME_TOKENS),
+                    replies: Vec::new(),
+                },
+            );
         }
-        let Volume { tokens, suffixes, replies } = &mut self.0[0];
+        let Volume {
+            tokens,
+            suffixes,
+            replies,
+        } = &mut self.0[0];
         tokens.extend(reply);
         replies.push((tokens.len(), scope));
         tokens.push(SEPARATOR);
@@ -69,7 +83,13 @@ mod tests {
         let (mut archive, reply) = (Archive::default(), [1, 2, 3, 4].map(Token));
         archive.add(Key(7), &reply);
         assert_eq!(archive.find(Key(7), &reply[..2]), Some((2, &reply[2..])));
-        assert_eq!([archive.find(Key(7 + (1 << 64)), &reply[..2]), archive.find(Key(7), &reply)], [None; 2]);
+        assert_eq!(
+            [
+                archive.find(Key(7 + (1 << 64)), &reply[..2]),
+                archive.find(Key(7), &reply)
+            ],
+            [None; 2]
+        );
     }
 
     #[test]

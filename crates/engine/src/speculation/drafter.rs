@@ -19,7 +19,14 @@ const LOOKAHEAD: usize = 256;
 const REPLY_TOKENS: usize = 1024;
 
 /// The shortest match of each class, and the chance that the next token matches too, until the sequence shows otherwise.
-const CLASSES: [(usize, f32); 6] = [(0, 0.15), (3, 0.25), (4, 0.4), (6, 0.55), (10, 0.75), (20, 0.9)];
+const CLASSES: [(usize, f32); 6] = [
+    (0, 0.15),
+    (3, 0.25),
+    (4, 0.4),
+    (6, 0.55),
+    (10, 0.75),
+    (20, 0.9),
+];
 
 /// A grammar forces bytes, which a model may spell in other tokens than were drafted.
 const FORCED_CHANCE: f32 = 0.8;
@@ -28,7 +35,10 @@ const FORCED_CHANCE: f32 = 0.8;
 const MEMORY: f32 = 16.0;
 
 fn class(len: usize) -> usize {
-    CLASSES.iter().rposition(|&(shortest, _)| len >= shortest).unwrap_or(0)
+    CLASSES
+        .iter()
+        .rposition(|&(shortest, _)| len >= shortest)
+        .unwrap_or(0)
 }
 
 fn learn(chance: &mut f32, was_right: bool) {
@@ -64,11 +74,19 @@ impl Drafter {
 
     /// Finding each costs a mask. One is always wanted, to learn from.
     pub(crate) fn forced_wanted(&self, price: f32) -> usize {
-        worth_drafting(std::iter::repeat(self.forced_chance), price).0.max(1)
+        worth_drafting(std::iter::repeat(self.forced_chance), price)
+            .0
+            .max(1)
     }
 
     /// The guesses that are worth their `price`, which is a share of the time that an undrafted token takes.
-    pub(crate) fn draft(&mut self, text: &Text, archive: &Archive, forced: Vec<Token>, price: f32) -> Vec<Token> {
+    pub(crate) fn draft(
+        &mut self,
+        text: &Text,
+        archive: &Archive,
+        forced: Vec<Token>,
+        price: f32,
+    ) -> Vec<Token> {
         self.catch_up(text);
         if self.len < SURE_LEN || self.sequel.is_empty() {
             self.search(text, archive);
@@ -76,9 +94,13 @@ impl Drafter {
         self.forced = forced.into();
         let chances = (self.len..).map(|len| self.chances[class(len)]);
         let (repeated, repeated_gain) = worth_drafting(chances.take(self.sequel.len()), price);
-        let (forced, forced_gain) = worth_drafting(self.forced.iter().map(|_| self.forced_chance), price);
-        let (tokens, count) =
-            if forced_gain > repeated_gain { (&self.forced, forced) } else { (&self.sequel, repeated) };
+        let (forced, forced_gain) =
+            worth_drafting(self.forced.iter().map(|_| self.forced_chance), price);
+        let (tokens, count) = if forced_gain > repeated_gain {
+            (&self.forced, forced)
+        } else {
+            (&self.sequel, repeated)
+        };
         tokens.iter().copied().take(count).collect()
     }
 
@@ -99,7 +121,15 @@ impl Drafter {
                 (len, rest.iter().copied().take(LOOKAHEAD).collect())
             }
             // A repeat that reaches the text's end goes round again.
-            (Some(own), _) => (own.len, text[own.end..].iter().copied().cycle().take(LOOKAHEAD).collect()),
+            (Some(own), _) => (
+                own.len,
+                text[own.end..]
+                    .iter()
+                    .copied()
+                    .cycle()
+                    .take(LOOKAHEAD)
+                    .collect(),
+            ),
             _ => return,
         };
         if len > self.len || self.sequel.is_empty() {
@@ -110,7 +140,9 @@ impl Drafter {
 
 /// Says whether the first of the guesses was `token`. If not, the rest are void too.
 fn mark(guesses: &mut VecDeque<Token>, token: Token, chance: &mut f32) -> bool {
-    let Some(guess) = guesses.pop_front() else { return false };
+    let Some(guess) = guesses.pop_front() else {
+        return false;
+    };
     learn(chance, guess == token);
     if guess != token {
         guesses.clear();
@@ -139,6 +171,14 @@ mod tests {
     fn a_draft_is_as_long_as_pays() {
         let count = |chance, price| worth_drafting(std::iter::repeat(chance), price).0;
         // At even odds, none to three guesses give 1, 1.5 / 1.1, 1.75 / 1.2 and 1.875 / 1.3 tokens in a unit of time.
-        assert_eq!([count(0.5, 0.1), count(0.5, 0.5), count(0.99, 0.01), count(1.0, 1.0)], [2, 0, MAX_DRAFT, 0]);
+        assert_eq!(
+            [
+                count(0.5, 0.1),
+                count(0.5, 0.5),
+                count(0.99, 0.01),
+                count(1.0, 1.0)
+            ],
+            [2, 0, MAX_DRAFT, 0]
+        );
     }
 }

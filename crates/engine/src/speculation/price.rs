@@ -33,7 +33,11 @@ impl Price {
             seconds = seconds.min(OUTLIER * self.seconds * (tokens / self.tokens).max(1.0));
         }
         self.steps = MEMORY.min(self.steps + 1.0);
-        let (weight, more_tokens, more_seconds) = (self.steps.recip(), tokens - self.tokens, seconds - self.seconds);
+        let (weight, more_tokens, more_seconds) = (
+            self.steps.recip(),
+            tokens - self.tokens,
+            seconds - self.seconds,
+        );
         self.tokens += weight * more_tokens;
         self.seconds += weight * more_seconds;
         self.variance = (1.0 - weight) * (self.variance + weight * more_tokens * more_tokens);
@@ -62,12 +66,25 @@ mod tests {
     #[test]
     fn the_price_follows_the_machine() {
         let mut price = Price::default();
-        for (overhead, each, expected) in [(9, 1, [0.1, 0.5]), (0, 2, [1.0, 1.0]), (20, 0, [0.02, 0.02])] {
+        for (overhead, each, expected) in [
+            (9, 1, [0.1, 0.5]),
+            (0, 2, [1.0, 1.0]),
+            (20, 0, [0.02, 0.02]),
+        ] {
             for tokens in [1, 1, 12, 4].repeat(200) {
-                price.note(tokens, Duration::from_millis(overhead + each * tokens as u64));
+                price.note(
+                    tokens,
+                    Duration::from_millis(overhead + each * tokens as u64),
+                );
             }
             let found = [price.among(1), price.among(9)];
-            assert!(found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 0.05), "{found:?}");
+            assert!(
+                found
+                    .iter()
+                    .zip(expected)
+                    .all(|(found, expected)| (found - expected).abs() < 0.05),
+                "{found:?}"
+            );
         }
     }
 }

@@ -9,12 +9,21 @@ use super::fake::{Rig, expected_reply};
 use crate::Ending;
 
 fn rig(pages: usize) -> Rig {
-    Rig::new(Capacity { pages, page_tokens: 4, step_tokens: 16, side: SidePool::None })
+    Rig::new(Capacity {
+        pages,
+        page_tokens: 4,
+        step_tokens: 16,
+        side: SidePool::None,
+    })
 }
 
 /// A request whose prompt is the given runs of token ids.
 pub(super) fn request<const N: usize>(runs: [Range<u32>; N], max_tokens: usize) -> Request {
-    Request { prompt: runs.into_iter().flatten().map(Token).collect(), max_tokens, ..Request::default() }
+    Request {
+        prompt: runs.into_iter().flatten().map(Token).collect(),
+        max_tokens,
+        ..Request::default()
+    }
 }
 
 pub(super) fn counting(ids: Range<u32>, max_tokens: usize) -> Request {
@@ -22,7 +31,10 @@ pub(super) fn counting(ids: Range<u32>, max_tokens: usize) -> Request {
 }
 
 pub(super) fn assert_right(client: &Client, request: &Request) {
-    assert_eq!((client.reply(), client.ending().unwrap()), expected_reply(request, usize::MAX));
+    assert_eq!(
+        (client.reply(), client.ending().unwrap()),
+        expected_reply(request, usize::MAX)
+    );
 }
 
 #[test]
@@ -49,9 +61,14 @@ fn reuse_reaches_the_exact_token_inside_a_page() {
 fn a_follow_up_turn_reuses_the_reply_without_a_copy() {
     let (mut rig, mut request) = (rig(64), counting(0..10, 9));
     let reply = rig.complete(&request).reply();
-    request.prompt.extend(reply.into_iter().chain([Token(50), Token(51)]));
+    request
+        .prompt
+        .extend(reply.into_iter().chain([Token(50), Token(51)]));
     // The reply's last token was drawn but never computed.
-    assert_eq!((rig.complete(&request).cached_tokens(), rig.model.copies), (Some(18), 0));
+    assert_eq!(
+        (rig.complete(&request).cached_tokens(), rig.model.copies),
+        (Some(18), 0)
+    );
 }
 
 #[test]
@@ -61,7 +78,12 @@ fn cold_requests_that_arrive_together_compute_their_trunk_once() {
     let clients = requests.each_ref().map(|request| rig.submit(request));
     rig.finish();
     assert_eq!(rig.model.computed, 50 + 4 * 3);
-    assert_eq!(clients.each_ref().map(|client| client.cached_tokens().unwrap()), [0, 50, 50, 50]);
+    assert_eq!(
+        clients
+            .each_ref()
+            .map(|client| client.cached_tokens().unwrap()),
+        [0, 50, 50, 50]
+    );
 }
 
 #[test]
@@ -74,7 +96,11 @@ fn forks_share_the_pages_of_their_prompt() {
         rig.submit(&fork)
     });
     (0..4).for_each(|_| rig.step());
-    assert!(clients.iter().all(|client| !client.reply().is_empty() && client.ending().is_none()));
+    assert!(
+        clients
+            .iter()
+            .all(|client| !client.reply().is_empty() && client.ending().is_none())
+    );
 }
 
 #[test]
@@ -84,7 +110,10 @@ fn a_follower_takes_over_when_its_leader_leaves() {
     rig.step();
     leader.leave();
     rig.finish();
-    assert_eq!((follower.cached_tokens(), rig.model.computed), (Some(16), 101));
+    assert_eq!(
+        (follower.cached_tokens(), rig.model.computed),
+        (Some(16), 101)
+    );
 }
 
 #[test]
@@ -97,7 +126,10 @@ fn a_short_request_hurries_the_leader_that_it_waits_for() {
     rig.step();
     let short = rig.submit(&request([3000..3010, 0..2], 1));
     (0..2).for_each(|_| rig.step());
-    assert_eq!((short.cached_tokens(), short.ending()), (Some(10), Some(Ending::Length)));
+    assert_eq!(
+        (short.cached_tokens(), short.ending()),
+        (Some(10), Some(Ending::Length))
+    );
 }
 
 #[test]
@@ -132,8 +164,14 @@ fn admission_ignores_max_tokens_and_preemption_loses_nothing() {
     rig.step();
     assert!(clients.iter().all(|client| client.reply().len() == 1));
     rig.finish();
-    assert!(rig.model.computed > 2 * 35, "nothing was recomputed, so nothing was preempted");
-    clients.iter().zip(&requests).for_each(|(client, request)| assert_right(client, request));
+    assert!(
+        rig.model.computed > 2 * 35,
+        "nothing was recomputed, so nothing was preempted"
+    );
+    clients
+        .iter()
+        .zip(&requests)
+        .for_each(|(client, request)| assert_right(client, request));
 }
 
 #[test]
@@ -144,19 +182,28 @@ fn a_client_that_leaves_stops_its_work_and_a_retry_resumes() {
         (0..steps).for_each(|_| rig.step());
         client.leave();
         rig.step();
-        assert_eq!((client.ending(), rig.model.computed), (Some(Ending::Cancelled), done));
+        assert_eq!(
+            (client.ending(), rig.model.computed),
+            (Some(Ending::Cancelled), done)
+        );
         assert_eq!(rig.complete(&request).cached_tokens(), Some(done.min(39)));
     }
 }
 
 fn decision(ids: Range<u32>) -> Request {
-    Request { priority: Priority::Decision, ..counting(ids, 1) }
+    Request {
+        priority: Priority::Decision,
+        ..counting(ids, 1)
+    }
 }
 
 #[test]
 fn a_decision_goes_ahead_of_prompts_that_wait_for_pages() {
     let mut rig = rig(12);
-    let (first, second) = (rig.submit(&counting(0..40, 1)), rig.submit(&counting(100..140, 1)));
+    let (first, second) = (
+        rig.submit(&counting(0..40, 1)),
+        rig.submit(&counting(100..140, 1)),
+    );
     rig.step();
     let decision = rig.submit(&decision(200..230));
     while decision.ending().is_none() {
@@ -182,24 +229,37 @@ fn a_scored_prompt_reports_every_token_even_when_cached() {
     rig.complete(&request);
     request.score_prompt = true;
     let client = rig.complete(&request);
-    assert_eq!((client.scored(), client.reply()), (request.prompt[1..].to_vec(), vec![]));
+    assert_eq!(
+        (client.scored(), client.reply()),
+        (request.prompt[1..].to_vec(), vec![])
+    );
 }
 
 #[test]
 fn prompts_that_cannot_run_fail_and_replies_stop_at_capacity() {
     let mut rig = rig(4);
     for ids in [0..0, 0..17] {
-        assert!(matches!(rig.complete(&counting(ids, 1)).ending(), Some(Ending::Failed(_))));
+        assert!(matches!(
+            rig.complete(&counting(ids, 1)).ending(),
+            Some(Ending::Failed(_))
+        ));
     }
     let client = rig.complete(&counting(0..10, usize::MAX));
-    assert_eq!((client.reply().len(), client.ending()), (6, Some(Ending::Length)));
+    assert_eq!(
+        (client.reply().len(), client.ending()),
+        (6, Some(Ending::Length))
+    );
 }
 
 #[test]
 fn a_failed_pick_ends_only_its_own_request() {
     let mut rig = rig(64);
     let (mut poisoned, healthy) = (counting(0..5, 4), counting(100..105, 4));
-    (poisoned.sampling.seed, poisoned.score_prompt, rig.model.poisoned_seed) = (13, true, Some(13));
+    (
+        poisoned.sampling.seed,
+        poisoned.score_prompt,
+        rig.model.poisoned_seed,
+    ) = (13, true, Some(13));
     let (first, second) = (rig.submit(&poisoned), rig.submit(&healthy));
     rig.finish();
     assert!(matches!(first.ending(), Some(Ending::Failed(_))));

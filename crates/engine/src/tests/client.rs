@@ -39,19 +39,43 @@ impl Client {
     }
 
     fn select<T>(&self, select: impl Fn(&Update) -> Option<T>) -> Vec<T> {
-        self.updates.lock().unwrap().iter().filter_map(select).collect()
+        self.updates
+            .lock()
+            .unwrap()
+            .iter()
+            .filter_map(select)
+            .collect()
     }
 
     pub(super) fn reply(&self) -> Vec<Token> {
-        self.select(|update| if let Update::Generated(pick) = update { Some(pick.token) } else { None })
+        self.select(|update| {
+            if let Update::Generated(pick) = update {
+                Some(pick.token)
+            } else {
+                None
+            }
+        })
     }
 
     pub(super) fn scored(&self) -> Vec<Token> {
-        self.select(|update| if let Update::Scored(pick) = update { Some(pick.token) } else { None })
+        self.select(|update| {
+            if let Update::Scored(pick) = update {
+                Some(pick.token)
+            } else {
+                None
+            }
+        })
     }
 
     pub(super) fn ending(&self) -> Option<Ending> {
-        self.select(|update| if let Update::Ended(ending) = update { Some(ending.clone()) } else { None }).pop()
+        self.select(|update| {
+            if let Update::Ended(ending) = update {
+                Some(ending.clone())
+            } else {
+                None
+            }
+        })
+        .pop()
     }
 
     pub(super) fn cached_tokens(&self) -> Option<usize> {
@@ -59,7 +83,13 @@ impl Client {
     }
 
     pub(super) fn reuse(&self) -> Option<Reuse> {
-        let mut starts = self.select(|update| if let Update::Started(reuse) = update { Some(*reuse) } else { None });
+        let mut starts = self.select(|update| {
+            if let Update::Started(reuse) = update {
+                Some(*reuse)
+            } else {
+                None
+            }
+        });
         assert!(starts.len() <= 1, "a request started twice");
         starts.pop()
     }

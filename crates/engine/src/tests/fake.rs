@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use reflexd_step::{
-    Capacity, Executor, PageCopy, PageId, Pick, Request, SidePool, Span, StepError, StepOutput, StepPlan, Token,
+    Capacity, Executor, PageCopy, PageId, Pick, Request, SidePool, Span, StepError, StepOutput,
+    StepPlan, Token,
 };
 
 use super::client::Client;
@@ -19,7 +20,10 @@ pub(super) const VOCABULARY: u32 = 5;
 pub(super) const REPETITIVE: u64 = 3;
 
 fn mix(state: u64, value: u64) -> u64 {
-    (state ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+    (state ^ value)
+        .wrapping_add(1)
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .rotate_left(29)
 }
 
 fn draw(slots: impl Iterator<Item = u64>, seed: u64) -> Token {
@@ -40,7 +44,9 @@ fn running_hashes(tokens: &[Token]) -> impl Iterator<Item = u64> {
 pub(super) fn expected_reply(request: &Request, max_len: usize) -> (Vec<Token>, Ending) {
     let mut tokens = request.prompt.clone();
     let mut ending = Ending::Length;
-    while ending == Ending::Length && tokens.len() < max_len.min(request.prompt.len() + request.max_tokens) {
+    while ending == Ending::Length
+        && tokens.len() < max_len.min(request.prompt.len() + request.max_tokens)
+    {
         let token = draw(running_hashes(&tokens), request.sampling.seed);
         tokens.push(token);
         if request.end_tokens.contains(&token) {
@@ -75,7 +81,11 @@ pub(super) struct FakeModel {
 
 impl FakeModel {
     fn with_store(&mut self, act: impl FnOnce(&FakeStore, &mut Memory<'_>)) {
-        let mut memory = Memory { main: &mut self.slots, side: &mut self.side, page_tokens: self.capacity.page_tokens };
+        let mut memory = Memory {
+            main: &mut self.slots,
+            side: &mut self.side,
+            page_tokens: self.capacity.page_tokens,
+        };
         self.store.as_ref().inspect(|store| act(store, &mut memory));
     }
 
@@ -87,17 +97,32 @@ impl FakeModel {
         match self.capacity.side {
             SidePool::None => {}
             SidePool::Window { tokens, .. } => {
-                let slot = |position| slot_in(span.window_pages, self.capacity.page_tokens, position);
-                span.positions.clone().for_each(|position| self.side[slot(position)] = written(position));
+                let slot =
+                    |position| slot_in(span.window_pages, self.capacity.page_tokens, position);
+                span.positions
+                    .clone()
+                    .for_each(|position| self.side[slot(position)] = written(position));
                 let mut seen = (start + 1).saturating_sub(tokens)..start;
-                assert!(seen.all(|position| self.side[slot(position)] == hashes[position]), "a window is stale");
+                assert!(
+                    seen.all(|position| self.side[slot(position)] == hashes[position]),
+                    "a window is stale"
+                );
             }
             SidePool::States { .. } => {
                 let state = span.state.unwrap();
                 let before = start.checked_sub(1).map(|last| hashes[last]);
-                assert_eq!(state.from.map(|slot| self.side[slot as usize]), before, "a state is another prefix's");
+                assert_eq!(
+                    state.from.map(|slot| self.side[slot as usize]),
+                    before,
+                    "a state is another prefix's"
+                );
                 let moves = plan.spans.iter().map(|other| other.state.unwrap());
-                assert_eq!(moves.filter(|other| other.to == state.to || other.from == Some(state.to)).count(), 1);
+                assert_eq!(
+                    moves
+                        .filter(|other| other.to == state.to || other.from == Some(state.to))
+                        .count(),
+                    1
+                );
                 self.side[state.to as usize] = written(end - 1);
             }
         }
@@ -110,7 +135,10 @@ fn slot_in(pages: &[PageId], page_tokens: usize, position: usize) -> usize {
 
 fn copy_pages(slots: &mut [u64], size: usize, copies: &[PageCopy]) {
     for copy in copies {
-        slots.copy_within(copy.from.index() * size..(copy.from.index() + 1) * size, copy.to.index() * size);
+        slots.copy_within(
+            copy.from.index() * size..(copy.from.index() + 1) * size,
+            copy.to.index() * size,
+        );
     }
 }
 
@@ -137,27 +165,43 @@ impl Executor for FakeModel {
         for span in &plan.spans {
             let slot = |position| slot_in(span.pages, size, position);
             for position in span.positions.clone() {
-                assert!(!written.contains(&slot(position)), "two spans write one slot");
+                assert!(
+                    !written.contains(&slot(position)),
+                    "two spans write one slot"
+                );
                 written.push(slot(position));
-                let before = position.checked_sub(1).map_or(0, |before| self.slots[slot(before)]);
+                let before = position
+                    .checked_sub(1)
+                    .map_or(0, |before| self.slots[slot(before)]);
                 self.slots[slot(position)] = mix(before, span.tokens[position].0.into());
             }
             let read = |end: usize| (0..end).map(|position| self.slots[slot(position)]);
             let end = span.positions.end;
-            assert!(read(end).eq(running_hashes(&span.tokens[..end])), "a page holds another sequence");
+            assert!(
+                read(end).eq(running_hashes(&span.tokens[..end])),
+                "a page holds another sequence"
+            );
             for position in span.picks.clone() {
                 assert!(span.positions.contains(&position));
                 let known = span.tokens[..span.known].get(position + 1).copied();
                 let token = known.unwrap_or_else(|| draw(read(position + 1), span.sampling.seed));
                 picks.push(match self.poisoned_seed == Some(span.sampling.seed) {
                     true => Err(StepError("not a number".into())),
-                    false => Ok(Pick { token, logprobs: None }),
+                    false => Ok(Pick {
+                        token,
+                        logprobs: None,
+                    }),
                 });
             }
-            let fails = span.positions.clone().any(|position| Some(span.tokens[position]) == self.unreadable_token);
+            let fails = span
+                .positions
+                .clone()
+                .any(|position| Some(span.tokens[position]) == self.unreadable_token);
             self.run_beside(span, plan, fails);
             if fails {
-                span.positions.clone().for_each(|position| self.slots[slot(position)] = 0xdead);
+                span.positions
+                    .clone()
+                    .for_each(|position| self.slots[slot(position)] = 0xdead);
                 spans.push(Err(StepError("a row is missing".into())));
             } else {
                 spans.push(Ok(()));
@@ -166,8 +210,13 @@ impl Executor for FakeModel {
         assert!((1..=self.capacity.step_tokens).contains(&written.len()));
         self.computed += written.len();
         *self.clock.lock().unwrap() += self.overhead + Duration::from_millis(written.len() as u64);
-        let computed = plan.spans.iter().flat_map(|span| &span.tokens[span.positions.clone()]);
-        self.surprises += computed.filter(|token| !self.announced.contains(token)).count();
+        let computed = plan
+            .spans
+            .iter()
+            .flat_map(|span| &span.tokens[span.positions.clone()]);
+        self.surprises += computed
+            .filter(|token| !self.announced.contains(token))
+            .count();
         self.announced = plan.upcoming.concat();
         let drawing = plan.spans.iter().filter(|span| span.draws_next).count();
         assert!(self.announced.len() + drawing <= self.capacity.step_tokens);
@@ -212,8 +261,14 @@ impl Rig {
             poisoned_seed: None,
             unreadable_token: None,
         };
-        let (clock, store) = (Arc::clone(&model.clock), store.map(|store| store as Arc<dyn Store>));
-        Self { scheduler: Scheduler::new(capacity, store, Box::new(move || *clock.lock().unwrap())), model }
+        let (clock, store) = (
+            Arc::clone(&model.clock),
+            store.map(|store| store as Arc<dyn Store>),
+        );
+        Self {
+            scheduler: Scheduler::new(capacity, store, Box::new(move || *clock.lock().unwrap())),
+            model,
+        }
     }
 
     /// On a machine where drafts are cheap.
@@ -230,7 +285,8 @@ impl Rig {
 
     /// Only the tiers are left. It must be idle.
     pub(super) fn restart(&mut self) {
-        self.model.with_store(|store, memory| store.contents().outlive(memory));
+        self.model
+            .with_store(|store, memory| store.contents().outlive(memory));
         *self = Self::start(self.model.capacity, self.model.store.take());
     }
 
@@ -240,12 +296,14 @@ impl Rig {
 
     /// Ends the oldest restore, if there is one. Its block at `damaged` fails.
     pub(super) fn deliver(&mut self, damaged: usize) {
-        self.model.with_store(|store, memory| store.contents().deliver(memory, damaged));
+        self.model
+            .with_store(|store, memory| store.contents().deliver(memory, damaged));
     }
 
     pub(super) fn submit(&mut self, request: &Request) -> Client {
         let client = Client::default();
-        self.scheduler.submit(request.clone(), Box::new(client.clone()));
+        self.scheduler
+            .submit(request.clone(), Box::new(client.clone()));
         client
     }
 

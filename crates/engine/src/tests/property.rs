@@ -3,7 +3,9 @@
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
-use reflexd_step::{Capacity, Mark, Priority, Request, Sampling, Scope, SidePool, Token, Worth, window_pages};
+use reflexd_step::{
+    Capacity, Mark, Priority, Request, Sampling, Scope, SidePool, Token, Worth, window_pages,
+};
 
 use super::client::Client;
 use super::fake::{REPETITIVE, Rig, VOCABULARY, expected_reply};
@@ -33,7 +35,10 @@ fn request() -> impl Strategy<Value = Request> {
     let tokens = |len| prop::collection::vec(token(), len);
     let priority = prop_oneof![3 => Just(Priority::Bulk), 1 => Just(Priority::Decision)];
     let worth = prop::sample::select(&[Worth::Chance, Worth::Turn, Worth::Lasting][..]);
-    let marks = prop::collection::vec((0..70usize, worth).prop_map(|(position, worth)| Mark { position, worth }), 0..6);
+    let marks = prop::collection::vec(
+        (0..70usize, worth).prop_map(|(position, worth)| Mark { position, worth }),
+        0..6,
+    );
     (
         tokens(0..12),
         0..24usize,
@@ -43,16 +48,21 @@ fn request() -> impl Strategy<Value = Request> {
         priority,
         marks,
     )
-        .prop_map(|(prompt, max_tokens, end_tokens, score_prompt, seed, priority, marks)| Request {
-            scope: Scope([u8::from(seed == 2); 32]),
-            marks,
-            priority,
-            prompt,
-            max_tokens,
-            end_tokens,
-            score_prompt,
-            sampling: Sampling { seed, ..Sampling::default() },
-        })
+        .prop_map(
+            |(prompt, max_tokens, end_tokens, score_prompt, seed, priority, marks)| Request {
+                scope: Scope([u8::from(seed == 2); 32]),
+                marks,
+                priority,
+                prompt,
+                max_tokens,
+                end_tokens,
+                score_prompt,
+                sampling: Sampling {
+                    seed,
+                    ..Sampling::default()
+                },
+            },
+        )
 }
 
 fn action() -> impl Strategy<Value = Action> {
@@ -69,26 +79,64 @@ fn action() -> impl Strategy<Value = Action> {
 }
 
 fn capacity() -> impl Strategy<Value = Capacity> {
-    let sizes = (2..40usize, 1..7usize, 1..24usize, 0..3, 1..16usize, 0..12usize);
+    let sizes = (
+        2..40usize,
+        1..7usize,
+        1..24usize,
+        0..3,
+        1..16usize,
+        0..12usize,
+    );
     sizes.prop_map(|(pages, page_tokens, step_tokens, kind, tokens, spare)| {
-        let window =
-            SidePool::Window { tokens, pages: window_pages(tokens, step_tokens, page_tokens).min(pages) + spare };
-        let side = [SidePool::None, window, SidePool::States { slots: 2 + spare }][kind as usize];
-        Capacity { pages, page_tokens, step_tokens, side }
+        let window = SidePool::Window {
+            tokens,
+            pages: window_pages(tokens, step_tokens, page_tokens).min(pages) + spare,
+        };
+        let side = [
+            SidePool::None,
+            window,
+            SidePool::States { slots: 2 + spare },
+        ][kind as usize];
+        Capacity {
+            pages,
+            page_tokens,
+            step_tokens,
+            side,
+        }
     })
 }
 
 /// What a client has received so far must be the start of the right answer, and all of it once it has ended well.
-fn check(request: &Request, client: &Client, max_len: usize, any_step_failed: bool, has_tiers: bool) {
+fn check(
+    request: &Request,
+    client: &Client,
+    max_len: usize,
+    any_step_failed: bool,
+    has_tiers: bool,
+) {
     let (reply, ending) = expected_reply(request, max_len);
-    let scored = if request.score_prompt { &request.prompt[1..] } else { &[] };
+    let scored = if request.score_prompt {
+        &request.prompt[1..]
+    } else {
+        &[]
+    };
     assert!(reply.starts_with(&client.reply()) && scored.starts_with(&client.scored()));
-    assert!(client.cached_tokens().is_none_or(|cached| cached < request.prompt.len()));
+    assert!(
+        client
+            .cached_tokens()
+            .is_none_or(|cached| cached < request.prompt.len())
+    );
     match client.ending() {
-        None => assert!(!client.is_gone() || has_tiers, "a client left and its request outlived a step"),
+        None => assert!(
+            !client.is_gone() || has_tiers,
+            "a client left and its request outlived a step"
+        ),
         Some(Ending::Cancelled) => assert!(client.is_gone()),
         Some(Ending::Failed(_)) => assert!(any_step_failed),
-        Some(actual) => assert_eq!((client.reply(), &client.scored()[..], actual), (reply, scored, ending)),
+        Some(actual) => assert_eq!(
+            (client.reply(), &client.scored()[..], actual),
+            (reply, scored, ending)
+        ),
     }
 }
 

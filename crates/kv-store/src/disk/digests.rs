@@ -23,12 +23,17 @@ pub struct Digests {
 
 impl Digests {
     pub fn kept_under(parent: &Path) -> Self {
-        Self { folder: parent.join(FOLDER) }
+        Self {
+            folder: parent.join(FOLDER),
+        }
     }
 
     pub fn of(&self, file: &File) -> io::Result<Hash> {
         let memo = self.memo_of(file)?;
-        if let Some(known) = memo.as_ref().and_then(|path| Hash::from_hex(fs::read(path).ok()?).ok()) {
+        if let Some(known) = memo
+            .as_ref()
+            .and_then(|path| Hash::from_hex(fs::read(path).ok()?).ok())
+        {
             return Ok(known);
         }
         let (mut hasher, mut buffer) = (blake3::Hasher::new(), vec![0; READ_BYTES]);
@@ -40,7 +45,9 @@ impl Digests {
             // Failing to remember it costs only time.
             fs::remove_file(&path).ok();
             let created = create_folder(&self.folder).and_then(|()| entry::create_private(&path));
-            created.and_then(|mut memo| memo.write_all(digest.to_hex().as_bytes())).ok();
+            created
+                .and_then(|mut memo| memo.write_all(digest.to_hex().as_bytes()))
+                .ok();
         }
         Ok(digest)
     }
@@ -49,9 +56,24 @@ impl Digests {
     fn memo_of(&self, file: &File) -> io::Result<Option<PathBuf>> {
         let status = file.metadata()?;
         let changed = UNIX_EPOCH.checked_add(Duration::from_secs(status.ctime().unsigned_abs()));
-        let is_settled = changed.and_then(|time| time.elapsed().ok()).is_some_and(|age| age > SETTLED);
-        let times = [status.ctime(), status.ctime_nsec(), status.mtime(), status.mtime_nsec()];
-        let facts = format!("{} {} {} {times:?}", status.dev(), status.ino(), status.len());
-        Ok(is_settled.then(|| self.folder.join(blake3::hash(facts.as_bytes()).to_hex().as_str())))
+        let is_settled = changed
+            .and_then(|time| time.elapsed().ok())
+            .is_some_and(|age| age > SETTLED);
+        let times = [
+            status.ctime(),
+            status.ctime_nsec(),
+            status.mtime(),
+            status.mtime_nsec(),
+        ];
+        let facts = format!(
+            "{} {} {} {times:?}",
+            status.dev(),
+            status.ino(),
+            status.len()
+        );
+        Ok(is_settled.then(|| {
+            self.folder
+                .join(blake3::hash(facts.as_bytes()).to_hex().as_str())
+        }))
     }
 }

@@ -63,11 +63,13 @@ fn shard_of(parent: Key) -> u8 {
 }
 
 fn size_on_disk(len: u64) -> u64 {
-    len.checked_next_multiple_of(FILE_SYSTEM_BLOCK).unwrap_or(len)
+    len.checked_next_multiple_of(FILE_SYSTEM_BLOCK)
+        .unwrap_or(len)
 }
 
 fn microseconds(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as u64)
+    time.duration_since(UNIX_EPOCH)
+        .map_or(0, |since| since.as_micros() as u64)
 }
 
 fn new_partial(shard: &Path) -> PathBuf {
@@ -86,7 +88,11 @@ impl Disk {
             fixed_limit,
             catalog: Mutex::new(Catalog::rooted()),
             changes: Mutex::default(),
-            state: Mutex::new(State { limit: 0, next_survey: Instant::now(), paused_until: Instant::now() }),
+            state: Mutex::new(State {
+                limit: 0,
+                next_survey: Instant::now(),
+                paused_until: Instant::now(),
+            }),
             write_warning: Once::new(),
             read_warning: Once::new(),
         };
@@ -104,7 +110,9 @@ impl Disk {
     pub fn try_writing(&self) -> io::Result<()> {
         let (shard, block) = (self.shard(0), Block::FIRST);
         let partial = new_partial(&shard);
-        create_folder(&shard).and_then(|()| entry::write(&partial, &block, &[])).and(fs::remove_file(&partial))
+        create_folder(&shard)
+            .and_then(|()| entry::write(&partial, &block, &[]))
+            .and(fs::remove_file(&partial))
     }
 
     pub fn folder(&self) -> &Path {
@@ -121,9 +129,13 @@ impl Disk {
 
     fn limit_now(&self) -> u64 {
         self.fixed_limit.unwrap_or_else(|| {
-            let room = self.folder.ancestors().find_map(|path| rustix::fs::statvfs(path.join(".")).ok());
+            let room = self
+                .folder
+                .ancestors()
+                .find_map(|path| rustix::fs::statvfs(path.join(".")).ok());
             let free = room.map_or(0, |room| room.f_bavail.saturating_mul(room.f_frsize));
-            (free.saturating_add(lock(&self.catalog).bytes()) / DEFAULT_SHARE).min(DEFAULT_MOST_BYTES)
+            (free.saturating_add(lock(&self.catalog).bytes()) / DEFAULT_SHARE)
+                .min(DEFAULT_MOST_BYTES)
         })
     }
 
@@ -140,7 +152,9 @@ impl Disk {
     }
 
     pub(crate) fn states_after(&self, parent: Key) -> Vec<Block> {
-        lock(&self.catalog).range(Block::states_after(parent)).collect()
+        lock(&self.catalog)
+            .range(Block::states_after(parent))
+            .collect()
     }
 
     pub(crate) fn is_writable(&self) -> bool {
@@ -158,26 +172,35 @@ impl Disk {
         drop(catalog);
         // A file's time tells other processes, and the next run. Those at the ends of prefixes are compared first,
         // so for the others once an hour is enough.
-        let is_due = |last_used: u64| is_leaf || last_used / HOUR_MICROSECONDS != microseconds(now) / HOUR_MICROSECONDS;
+        let is_due = |last_used: u64| {
+            is_leaf || last_used / HOUR_MICROSECONDS != microseconds(now) / HOUR_MICROSECONDS
+        };
         let is_gone = || {
             let touched = entry::open(&self.path(block)).and_then(|file| file.set_modified(now));
             touched.is_err_and(|error| error.kind() == ErrorKind::NotFound)
         };
-        last_used.is_none_or(|last_used| is_due(last_used) && is_gone()) && !is_orphan && self.is_writable()
+        last_used.is_none_or(|last_used| is_due(last_used) && is_gone())
+            && !is_orphan
+            && self.is_writable()
     }
 
     pub(crate) fn write(&self, block: Block, bytes: &[u8]) {
         let (shard, path) = (self.shard(shard_of(block.parent)), self.path(&block));
         let partial = new_partial(&shard);
-        let written = create_folder(&shard).and_then(|()| entry::write(&partial, &block, bytes)).and_then(|()| {
-            let _changing = lock(&self.changes);
-            fs::rename(&partial, path)?;
-            let size = size_on_disk((entry::HEADER_BYTES + bytes.len()) as u64);
-            lock(&self.catalog).insert(block, (), size, microseconds(SystemTime::now()));
-            Ok(())
-        });
+        let written = create_folder(&shard)
+            .and_then(|()| entry::write(&partial, &block, bytes))
+            .and_then(|()| {
+                let _changing = lock(&self.changes);
+                fs::rename(&partial, path)?;
+                let size = size_on_disk((entry::HEADER_BYTES + bytes.len()) as u64);
+                lock(&self.catalog).insert(block, (), size, microseconds(SystemTime::now()));
+                Ok(())
+            });
         // A file that is not found has been cleared away under it.
-        if let Some(error) = written.err().filter(|error| error.kind() != ErrorKind::NotFound) {
+        if let Some(error) = written
+            .err()
+            .filter(|error| error.kind() != ErrorKind::NotFound)
+        {
             fs::remove_file(partial).ok();
             self.give_up_for_now(&error);
         }
@@ -186,11 +209,14 @@ impl Disk {
     /// Whether trimming it would lose something recent.
     pub(crate) fn is_crowded(&self) -> bool {
         let recent = microseconds(SystemTime::now() - Loans::RECENT);
-        self.next_to_go(self.limit()).is_some_and(|(used, _)| used > recent)
+        self.next_to_go(self.limit())
+            .is_some_and(|(used, _)| used > recent)
     }
 
     fn next_to_go(&self, limit: u64) -> Option<(u64, Block)> {
-        Some(lock(&self.catalog)).filter(|catalog| catalog.bytes() > limit)?.oldest()
+        Some(lock(&self.catalog))
+            .filter(|catalog| catalog.bytes() > limit)?
+            .oldest()
     }
 
     fn give_up_for_now(&self, error: &io::Error) {
@@ -201,7 +227,10 @@ impl Disk {
             )
         });
         lock(&self.state).paused_until = Instant::now() + PAUSE;
-        if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
+        if matches!(
+            error.kind(),
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+        ) {
             // The ledger shares this disk, and old entries should not keep new ones out for ever.
             let bytes = lock(&self.catalog).bytes();
             self.trim(bytes - bytes / DEFAULT_SHARE);
@@ -216,14 +245,23 @@ impl Disk {
     pub fn expire(&self, life: Duration) {
         self.survey();
         let cutoff = SystemTime::now().checked_sub(life).map_or(0, microseconds);
-        self.discard_each(|| lock(&self.catalog).oldest().filter(|&(used, _)| used < cutoff));
+        self.discard_each(|| {
+            lock(&self.catalog)
+                .oldest()
+                .filter(|&(used, _)| used < cutoff)
+        });
     }
 
     /// A block that another process has used meanwhile gets that time instead.
     fn discard_each(&self, next: impl Fn() -> Option<(u64, Block)>) {
         while let Some((used, block)) = next() {
-            match fs::symlink_metadata(self.path(&block)).and_then(|status| status.modified()).map(microseconds) {
-                Ok(elsewhere) if elsewhere > used => _ = lock(&self.catalog).touch(&block, elsewhere),
+            match fs::symlink_metadata(self.path(&block))
+                .and_then(|status| status.modified())
+                .map(microseconds)
+            {
+                Ok(elsewhere) if elsewhere > used => {
+                    _ = lock(&self.catalog).touch(&block, elsewhere)
+                }
                 _ => self.discard(&block),
             }
         }
@@ -241,7 +279,8 @@ impl Disk {
             Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Unread::ForNow,
             Some(Errno::NOENT) => Unread::ForGood,
             _ => {
-                self.read_warning.call_once(|| warn!("the disk cache is dropping {}: {error}", path.display()));
+                self.read_warning
+                    .call_once(|| warn!("the disk cache is dropping {}: {error}", path.display()));
                 Unread::ForGood
             }
         })

@@ -43,7 +43,12 @@ impl<B: Backend> Block<B> {
             feed_norm: loader.norm(&in_layer(layer, names.feed_forward_norm), config.hidden)?,
             feed: match config.layers[layer].intermediate {
                 Some(width) => Feed::Dense(FeedForward::load(loader, &mlp, width, Silu)?),
-                None => Feed::Sparse(Experts::load(loader, (&mlp, "gate"), &vec![1.0; config.mixture().count], Silu)?),
+                None => Feed::Sparse(Experts::load(
+                    loader,
+                    (&mlp, "gate"),
+                    &vec![1.0; config.mixture().count],
+                    Silu,
+                )?),
             },
         })
     }
@@ -56,15 +61,30 @@ fn load_attention<B: Backend>(
 ) -> Result<Attention<B>, LoadError> {
     let (config, size) = (&loader.checkpoint.config, shape.heads.size);
     let mut head_norm = |name: &str, epsilon: Option<f32>| -> Result<_, LoadError> {
-        let Some(epsilon) = epsilon else { return Ok(None) };
-        let gains = loader.gains(&format!("{}.{name}", config.architecture.names().attention(layer)), size)?;
-        let gains = config.head_order(size).into_iter().map(|element| gains[element]).collect();
-        Ok(Some(Norm { epsilon, ..loader.norm_from(gains, 1.0)? }))
+        let Some(epsilon) = epsilon else {
+            return Ok(None);
+        };
+        let gains = loader.gains(
+            &format!("{}.{name}", config.architecture.names().attention(layer)),
+            size,
+        )?;
+        let gains = config
+            .head_order(size)
+            .into_iter()
+            .map(|element| gains[element])
+            .collect();
+        Ok(Some(Norm {
+            epsilon,
+            ..loader.norm_from(gains, 1.0)?
+        }))
     };
     let norms = HeadNorms {
         query: head_norm("q_norm", config.head_norm_epsilon)?,
         key: head_norm("k_norm", config.head_norm_epsilon)?,
-        value: head_norm("m_norm", (shape.values == Values::Remembered(())).then_some(MEMORY_EPSILON))?,
+        value: head_norm(
+            "m_norm",
+            (shape.values == Values::Remembered(())).then_some(MEMORY_EPSILON),
+        )?,
     };
     Attention::load(loader, layer, shape, norms)
 }
@@ -77,7 +97,12 @@ pub(crate) fn forward<B: Backend>(
 ) {
     for (layer, block) in blocks.iter().enumerate() {
         let Pass { backend, x, .. } = pass;
-        backend.add_norm(&mut x.residual, (layer > 0).then_some(&x.delta), &block.mixer_norm, &mut x.normed);
+        backend.add_norm(
+            &mut x.residual,
+            (layer > 0).then_some(&x.delta),
+            &block.mixer_norm,
+            &mut x.normed,
+        );
         match &block.mixer {
             Mixer::Attention(attention) => {
                 watch(layer, attention.project(pass));
@@ -86,7 +111,12 @@ pub(crate) fn forward<B: Backend>(
             Mixer::Recurrent(delta_net) => delta_net.apply(pass),
         }
         let Pass { backend, x, .. } = pass;
-        backend.add_norm(&mut x.residual, Some(&x.delta), &block.feed_norm, &mut x.normed);
+        backend.add_norm(
+            &mut x.residual,
+            Some(&x.delta),
+            &block.feed_norm,
+            &mut x.normed,
+        );
         match &block.feed {
             Feed::Dense(feed_forward) => feed_forward.apply(pass),
             Feed::Sparse(experts) => {

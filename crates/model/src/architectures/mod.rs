@@ -33,20 +33,37 @@ impl<B: Backend> Decoder<B> {
     pub(crate) fn load(loader: &mut Loader<'_, B>) -> Result<Self, LoadError> {
         let config = &loader.checkpoint.config;
         let input_name = config.architecture.names().input_table;
-        let output_name = if config.tied_embeddings { input_name } else { OUTPUT_TABLE };
-        let rotations = config.rotations.iter().map(|Rotation { frequencies, magnitude }| {
-            loader.backend.load_vector(frequencies).map(|frequencies| Rotation { frequencies, magnitude: *magnitude })
-        });
+        let output_name = if config.tied_embeddings {
+            input_name
+        } else {
+            OUTPUT_TABLE
+        };
+        let rotations = config.rotations.iter().map(
+            |Rotation {
+                 frequencies,
+                 magnitude,
+             }| {
+                loader
+                    .backend
+                    .load_vector(frequencies)
+                    .map(|frequencies| Rotation {
+                        frequencies,
+                        magnitude: *magnitude,
+                    })
+            },
+        );
         Ok(Self {
             rotations: rotations.collect::<Result<_, _>>()?,
             input_table: loader.checkpoint.table_id(input_name),
             output_table: loader.matrix(output_name, [config.vocabulary, config.hidden])?,
             body: match config.architecture {
-                Architecture::Gemma4 { layer_input, logit_cap } => {
-                    Body::Gemma4(Gemma4::load(loader, layer_input, logit_cap)?)
-                }
+                Architecture::Gemma4 {
+                    layer_input,
+                    logit_cap,
+                } => Body::Gemma4(Gemma4::load(loader, layer_input, logit_cap)?),
                 Architecture::Llama | Architecture::Hybrid { .. } | Architecture::Memory { .. } => {
-                    let blocks = (0..config.layers.len()).map(|layer| llama::Block::load(loader, layer));
+                    let blocks =
+                        (0..config.layers.len()).map(|layer| llama::Block::load(loader, layer));
                     Body::Llama(blocks.collect::<Result<_, _>>()?)
                 }
             },
@@ -55,7 +72,17 @@ impl<B: Backend> Decoder<B> {
     }
 
     /// Starts the residual and the rotations.
-    pub(crate) fn embed(&self, Pass { backend, batch, tokens, tables, x, .. }: &mut Pass<'_, B>) {
+    pub(crate) fn embed(
+        &self,
+        Pass {
+            backend,
+            batch,
+            tokens,
+            tables,
+            x,
+            ..
+        }: &mut Pass<'_, B>,
+    ) {
         match self.input_table {
             Some(table) => tables.look_up(backend, table, &mut x.residual),
             None => backend.embed(&self.output_table, tokens, &mut x.residual),
@@ -79,12 +106,21 @@ impl<B: Backend> Decoder<B> {
             }
         };
         let Pass { backend, x, .. } = pass;
-        backend.add_norm(&mut x.residual, has_delta.then_some(&x.delta), &self.final_norm, &mut x.normed);
+        backend.add_norm(
+            &mut x.residual,
+            has_delta.then_some(&x.delta),
+            &self.final_norm,
+            &mut x.normed,
+        );
     }
 
     pub(crate) fn logits(&self, backend: &mut B, hidden: &B::Buffer, out: &mut B::Buffer) {
         backend.matmul(hidden, &self.output_table, None, out);
-        if let Body::Gemma4(Gemma4 { logit_cap: Some(cap), .. }) = self.body {
+        if let Body::Gemma4(Gemma4 {
+            logit_cap: Some(cap),
+            ..
+        }) = self.body
+        {
             backend.soft_cap(out, cap);
         }
     }

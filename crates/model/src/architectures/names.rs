@@ -9,8 +9,13 @@ pub(crate) const OUTPUT_TABLE: &str = "lm_head.weight";
 pub(crate) const LAYER_INPUT_TABLE: &str = "model.embed_tokens_per_layer.weight";
 
 /// The ends of the names of small matrices that choose experts or set a decay. Rounding them would save little and cost much.
-pub(crate) const DECIDING: [&str; 5] =
-    [".mlp.gate.weight", ".router.proj.weight", ".shared_expert_gate.weight", ".in_proj_a.weight", ".in_proj_b.weight"];
+pub(crate) const DECIDING: [&str; 5] = [
+    ".mlp.gate.weight",
+    ".router.proj.weight",
+    ".shared_expert_gate.weight",
+    ".in_proj_a.weight",
+    ".in_proj_b.weight",
+];
 
 pub(crate) struct Names {
     pub(crate) input_table: &'static str,
@@ -33,7 +38,10 @@ pub(crate) const MEMORY: Names = Names {
     feed_forward_norm: "mlp_norm",
 };
 
-const GEMMA4: Names = Names { feed_forward_norm: "pre_feedforward_layernorm", ..LLAMA };
+const GEMMA4: Names = Names {
+    feed_forward_norm: "pre_feedforward_layernorm",
+    ..LLAMA
+};
 
 pub(crate) fn in_layer(layer: usize, part: &str) -> String {
     format!("model.layers.{layer}.{part}")
@@ -63,12 +71,25 @@ impl Config {
     /// The tensors of which a step needs only its tokens' rows, with their widths, in the order that it needs them.
     pub(crate) fn tables(&self) -> Vec<(String, usize)> {
         let names = self.architecture.names();
-        let mut tables = Vec::from_iter((!self.tied_embeddings).then(|| (names.input_table.to_owned(), self.hidden)));
-        if let Architecture::Gemma4 { layer_input: Some(layer_input), .. } = self.architecture {
-            tables.push((LAYER_INPUT_TABLE.to_owned(), self.layers.len() * layer_input));
+        let mut tables = Vec::from_iter(
+            (!self.tied_embeddings).then(|| (names.input_table.to_owned(), self.hidden)),
+        );
+        if let Architecture::Gemma4 {
+            layer_input: Some(layer_input),
+            ..
+        } = self.architecture
+        {
+            tables.push((
+                LAYER_INPUT_TABLE.to_owned(),
+                self.layers.len() * layer_input,
+            ));
         }
-        let remembering = self.attention_layers().filter(|(_, layer)| layer.values == Values::Remembered(()));
-        tables.extend(remembering.map(|(index, layer)| (names.memory(index), layer.heads.kv_width())));
+        let remembering = self
+            .attention_layers()
+            .filter(|(_, layer)| layer.values == Values::Remembered(()));
+        tables.extend(
+            remembering.map(|(index, layer)| (names.memory(index), layer.heads.kv_width())),
+        );
         tables
     }
 }

@@ -8,7 +8,8 @@ use serde::de::IgnoredAny;
 
 use super::LayerType::{self, FullAttention, SlidingAttention};
 use super::{
-    Architecture, AttentionShape, Config, Layer, MAX_COUNT, MAX_WIDTH, Mixture, bounded, heads, require_activation,
+    Architecture, AttentionShape, Config, Layer, MAX_COUNT, MAX_WIDTH, Mixture, bounded, heads,
+    require_activation,
 };
 use crate::rope::Parameters;
 
@@ -73,43 +74,73 @@ struct Ropes {
 impl Fields {
     pub(super) fn resolve(&self, family: Family) -> Result<Config, String> {
         self.refuse_other_variants()?;
-        let (window, layer_input, context) =
-            if family == Family::Original { (512, 256, 131_072) } else { (1024, 0, 262_144) };
+        let (window, layer_input, context) = if family == Family::Original {
+            (512, 256, 131_072)
+        } else {
+            (1024, 0, 262_144)
+        };
         let count = bounded("num_hidden_layers", self.num_hidden_layers, MAX_COUNT)?;
-        let types = (0..count).map(|index| self.layer_type(index)).collect::<Result<Vec<_>, _>>()?;
+        let types = (0..count)
+            .map(|index| self.layer_type(index))
+            .collect::<Result<Vec<_>, _>>()?;
         let first_sharing = count.saturating_sub(self.num_kv_shared_layers.unwrap_or(0));
         let intermediate = bounded("intermediate_size", self.intermediate_size, MAX_WIDTH)?;
         let (mut layers, mut rotations) = (Vec::new(), Vec::new());
         for (index, &kind) in types.iter().enumerate() {
             let heads = self.heads(index, kind, window)?;
             let rotation = self.rope(kind).rotation(heads.size)?;
-            let rope = rotations.iter().position(|known| *known == rotation).unwrap_or_else(|| {
-                rotations.push(rotation);
-                rotations.len() - 1
-            });
+            let rope = rotations
+                .iter()
+                .position(|known| *known == rotation)
+                .unwrap_or_else(|| {
+                    rotations.push(rotation);
+                    rotations.len() - 1
+                });
             let values_are_keys = self.attention_k_eq_v == Some(true) && kind == FullAttention;
-            let mut shape = AttentionShape { rope, values_are_keys, ..AttentionShape::plain(heads, index) };
+            let mut shape = AttentionShape {
+                rope,
+                values_are_keys,
+                ..AttentionShape::plain(heads, index)
+            };
             if index >= first_sharing {
-                let source = types[..first_sharing].iter().rposition(|&other| other == kind);
+                let source = types[..first_sharing]
+                    .iter()
+                    .rposition(|&other| other == kind);
                 let source = source.filter(|&source| self.heads(source, kind, window) == Ok(heads));
-                shape.cache = source.ok_or(format!("layer {index} shares keys, and no earlier one is of its kind"))?;
+                shape.cache = source.ok_or(format!(
+                    "layer {index} shares keys, and no earlier one is of its kind"
+                ))?;
                 shape.values = Values::Shared;
             }
             let is_double = index >= first_sharing && self.use_double_wide_mlp == Some(true);
-            layers.push(Layer { attention: Some(shape), intermediate: Some(intermediate << usize::from(is_double)) });
+            layers.push(Layer {
+                attention: Some(shape),
+                intermediate: Some(intermediate << usize::from(is_double)),
+            });
         }
-        let layer_input = Some(self.hidden_size_per_layer_input.unwrap_or(layer_input)).filter(|&width| width > 0);
-        if layer_input.is_some() && self.vocab_size_per_layer_input.is_some_and(|rows| rows != self.vocab_size) {
+        let layer_input = Some(self.hidden_size_per_layer_input.unwrap_or(layer_input))
+            .filter(|&width| width > 0);
+        if layer_input.is_some()
+            && self
+                .vocab_size_per_layer_input
+                .is_some_and(|rows| rows != self.vocab_size)
+        {
             return Err("a second vocabulary size is not supported".into());
         }
         let mixture = || {
-            let [count, chosen, width] = [self.num_experts, self.top_k_experts, self.moe_intermediate_size];
+            let [count, chosen, width] = [
+                self.num_experts,
+                self.top_k_experts,
+                self.moe_intermediate_size,
+            ];
             Mixture::new(count.unwrap_or(0), chosen.unwrap_or(0), width.unwrap_or(0))
         };
         let norm_epsilon = self.rms_norm_eps.unwrap_or(1e-6);
         Ok(Config {
             vocabulary: bounded("vocab_size", self.vocab_size, MAX_WIDTH)?,
-            trained_context: self.rope(FullAttention).context(self.max_position_embeddings.unwrap_or(context))?,
+            trained_context: self
+                .rope(FullAttention)
+                .context(self.max_position_embeddings.unwrap_or(context))?,
             architecture: Architecture::Gemma4 {
                 layer_input: layer_input
                     .map(|width| bounded("hidden_size_per_layer_input", width, MAX_COUNT))
@@ -118,7 +149,9 @@ impl Fields {
             },
             layers,
             recurrence: None,
-            experts: (self.enable_moe_block == Some(true)).then(mixture).transpose()?,
+            experts: (self.enable_moe_block == Some(true))
+                .then(mixture)
+                .transpose()?,
             hidden: bounded("hidden_size", self.hidden_size, MAX_WIDTH)?,
             norm_epsilon,
             head_norm_epsilon: Some(norm_epsilon),
@@ -134,7 +167,10 @@ impl Fields {
             Err("`use_bidirectional_attention` is not supported".into())
         } else if self.rope_scaling.is_some() {
             Err("`rope_scaling` is not supported for Gemma 4".into())
-        } else if self.final_logit_softcapping.is_some_and(|cap| !cap.is_normal()) {
+        } else if self
+            .final_logit_softcapping
+            .is_some_and(|cap| !cap.is_normal())
+        {
             Err("this `final_logit_softcapping` is not supported".into())
         } else {
             Ok(())
@@ -145,7 +181,10 @@ impl Fields {
         match &self.layer_types {
             // `transformers` insists on that.
             _ if index + 1 == self.num_hidden_layers => Ok(FullAttention),
-            Some(types) => types.get(index).copied().ok_or("`layer_types` is too short".into()),
+            Some(types) => types
+                .get(index)
+                .copied()
+                .ok_or("`layer_types` is too short".into()),
             None if (index + 1).is_multiple_of(FULL_ATTENTION_PERIOD) => Ok(FullAttention),
             None => Ok(SlidingAttention),
         }
@@ -153,18 +192,37 @@ impl Fields {
 
     fn heads(&self, index: usize, kind: LayerType, window: usize) -> Result<Heads, String> {
         let own = match &self.per_layer_config {
-            Some(layers) => layers.iter().find(|(number, _)| number.parse() == Ok(index)).map(|(_, &own)| own),
+            Some(layers) => layers
+                .iter()
+                .find(|(number, _)| number.parse() == Ok(index))
+                .map(|(_, &own)| own),
             None => (kind == FullAttention).then(|| Overrides {
                 head_dim: self.global_head_dim.or(Some(512)),
-                num_key_value_heads: self.num_global_key_value_heads.filter(|_| self.attention_k_eq_v == Some(true)),
+                num_key_value_heads: self
+                    .num_global_key_value_heads
+                    .filter(|_| self.attention_k_eq_v == Some(true)),
             }),
         };
-        let Overrides { head_dim, num_key_value_heads } = own.unwrap_or_default();
+        let Overrides {
+            head_dim,
+            num_key_value_heads,
+        } = own.unwrap_or_default();
         let query = bounded("num_attention_heads", self.num_attention_heads, MAX_COUNT)?;
-        let kv = bounded("num_key_value_heads", num_key_value_heads.unwrap_or(self.num_key_value_heads), MAX_COUNT)?;
-        let window = bounded("sliding_window", self.sliding_window.unwrap_or(window), usize::MAX)?;
+        let kv = bounded(
+            "num_key_value_heads",
+            num_key_value_heads.unwrap_or(self.num_key_value_heads),
+            MAX_COUNT,
+        )?;
+        let window = bounded(
+            "sliding_window",
+            self.sliding_window.unwrap_or(window),
+            usize::MAX,
+        )?;
         let heads = heads(query, kv, head_dim.or(self.head_dim).unwrap_or(256))?;
-        Ok(Heads { window: (kind == SlidingAttention).then_some(window), ..heads })
+        Ok(Heads {
+            window: (kind == SlidingAttention).then_some(window),
+            ..heads
+        })
     }
 
     fn rope(&self, kind: LayerType) -> Parameters {

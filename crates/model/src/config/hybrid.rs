@@ -4,7 +4,8 @@ use reflexd_compute::Recurrence;
 use serde::Deserialize;
 
 use super::{
-    Architecture, AttentionShape, Config, Layer, MAX_COUNT, MAX_WIDTH, Mixture, bounded, heads, require_activation,
+    Architecture, AttentionShape, Config, Layer, MAX_COUNT, MAX_WIDTH, Mixture, bounded, heads,
+    require_activation,
 };
 use crate::rope::RopeConfig;
 
@@ -51,11 +52,20 @@ impl Fields {
         let query = bounded("num_attention_heads", self.num_attention_heads, MAX_COUNT)?;
         let kv = bounded("num_key_value_heads", self.num_key_value_heads, MAX_COUNT)?;
         let heads = heads(query, kv, self.head_dim.unwrap_or(256))?;
-        let dense = || bounded("intermediate_size", self.intermediate_size.unwrap_or(12_288), MAX_WIDTH);
+        let dense = || {
+            bounded(
+                "intermediate_size",
+                self.intermediate_size.unwrap_or(12_288),
+                MAX_WIDTH,
+            )
+        };
         let intermediate = (!has_experts).then(dense).transpose()?;
         let layer = |index| {
             let attends = self.layer_type(index)? == LayerType::FullAttention;
-            Ok(Layer { attention: attends.then_some(AttentionShape::plain(heads, index)), intermediate })
+            Ok(Layer {
+                attention: attends.then_some(AttentionShape::plain(heads, index)),
+                intermediate,
+            })
         };
         let layers = 0..bounded("num_hidden_layers", self.num_hidden_layers, MAX_COUNT)?;
         let layers: Vec<Layer> = layers.map(layer).collect::<Result<_, String>>()?;
@@ -65,7 +75,11 @@ impl Fields {
             vocabulary: bounded("vocab_size", self.vocab_size, MAX_WIDTH)?,
             trained_context: rope.context(self.max_position_embeddings.unwrap_or(32_768))?,
             architecture: Architecture::Hybrid { is_folded: false },
-            recurrence: layers.iter().any(|layer| layer.attention.is_none()).then(|| self.recurrence()).transpose()?,
+            recurrence: layers
+                .iter()
+                .any(|layer| layer.attention.is_none())
+                .then(|| self.recurrence())
+                .transpose()?,
             experts: has_experts.then(|| self.mixture()).transpose()?,
             layers,
             hidden: bounded("hidden_size", self.hidden_size, MAX_WIDTH)?,
@@ -79,7 +93,10 @@ impl Fields {
 
     fn layer_type(&self, index: usize) -> Result<LayerType, String> {
         match &self.layer_types {
-            Some(types) => types.get(index).copied().ok_or("`layer_types` is too short".into()),
+            Some(types) => types
+                .get(index)
+                .copied()
+                .ok_or("`layer_types` is too short".into()),
             None if (index + 1).is_multiple_of(self.full_attention_interval.unwrap_or(4)) => {
                 Ok(LayerType::FullAttention)
             }
@@ -88,25 +105,44 @@ impl Fields {
     }
 
     fn recurrence(&self) -> Result<Recurrence, String> {
-        let count = |name, given: Option<usize>, default| bounded(name, given.unwrap_or(default), MAX_COUNT);
+        let count = |name, given: Option<usize>, default| {
+            bounded(name, given.unwrap_or(default), MAX_COUNT)
+        };
         let shape = Recurrence {
             key_heads: count("linear_num_key_heads", self.linear_num_key_heads, 16)?,
             value_heads: count("linear_num_value_heads", self.linear_num_value_heads, 32)?,
             key_size: count("linear_key_head_dim", self.linear_key_head_dim, 128)?,
             value_size: count("linear_value_head_dim", self.linear_value_head_dim, 128)?,
-            taps: bounded("linear_conv_kernel_dim", self.linear_conv_kernel_dim.unwrap_or(4), MAX_TAPS)?,
+            taps: bounded(
+                "linear_conv_kernel_dim",
+                self.linear_conv_kernel_dim.unwrap_or(4),
+                MAX_TAPS,
+            )?,
             takes_turns: false,
         };
         match shape.value_heads.is_multiple_of(shape.key_heads) {
             true => Ok(shape),
-            false => Err(format!("{} value heads cannot share {} key heads", shape.value_heads, shape.key_heads)),
+            false => Err(format!(
+                "{} value heads cannot share {} key heads",
+                shape.value_heads, shape.key_heads
+            )),
         }
     }
 
     fn mixture(&self) -> Result<Mixture, String> {
         let shared = self.shared_expert_intermediate_size.unwrap_or(512);
-        let shared_width = Some(bounded("shared_expert_intermediate_size", shared, MAX_WIDTH)?);
-        let (count, chosen) = (self.num_experts.unwrap_or(256), self.num_experts_per_tok.unwrap_or(8));
-        Ok(Mixture { shared_width, ..Mixture::new(count, chosen, self.moe_intermediate_size.unwrap_or(512))? })
+        let shared_width = Some(bounded(
+            "shared_expert_intermediate_size",
+            shared,
+            MAX_WIDTH,
+        )?);
+        let (count, chosen) = (
+            self.num_experts.unwrap_or(256),
+            self.num_experts_per_tok.unwrap_or(8),
+        );
+        Ok(Mixture {
+            shared_width,
+            ..Mixture::new(count, chosen, self.moe_intermediate_size.unwrap_or(512))?
+        })
     }
 }

@@ -4,8 +4,8 @@ use reflexd_compute::Heads;
 use serde::{Deserialize, Deserializer};
 
 use super::{
-    Architecture, AttentionShape, Config, Layer, LayerType, MAX_COUNT, MAX_WIDTH, Mixture, bounded, heads,
-    require_activation,
+    Architecture, AttentionShape, Config, Layer, LayerType, MAX_COUNT, MAX_WIDTH, Mixture, bounded,
+    heads, require_activation,
 };
 use crate::rope::RopeConfig;
 
@@ -55,17 +55,38 @@ impl Fields {
         require_activation(self.hidden_act.as_deref(), &["silu", "swish"])?;
         let hidden = bounded("hidden_size", self.hidden_size, MAX_WIDTH)?;
         let query = bounded("num_attention_heads", self.num_attention_heads, MAX_COUNT)?;
-        let kv = bounded("num_key_value_heads", self.num_key_value_heads.unwrap_or(query), MAX_COUNT)?;
-        let default_size = if variant == Variant::Qwen3 { 128 } else { hidden / query };
+        let kv = bounded(
+            "num_key_value_heads",
+            self.num_key_value_heads.unwrap_or(query),
+            MAX_COUNT,
+        )?;
+        let default_size = if variant == Variant::Qwen3 {
+            128
+        } else {
+            hidden / query
+        };
         let heads = heads(query, kv, self.head_dim.unwrap_or(default_size))?;
-        let experts = (variant == Variant::Qwen3Moe).then(|| self.mixture()).transpose()?;
+        let experts = (variant == Variant::Qwen3Moe)
+            .then(|| self.mixture())
+            .transpose()?;
         let dense = || {
-            bounded("intermediate_size", self.intermediate_size.ok_or("missing field `intermediate_size`")?, MAX_WIDTH)
+            bounded(
+                "intermediate_size",
+                self.intermediate_size
+                    .ok_or("missing field `intermediate_size`")?,
+                MAX_WIDTH,
+            )
         };
         let layer = |index| {
-            let heads = Heads { window: self.window(variant, index)?, ..heads };
+            let heads = Heads {
+                window: self.window(variant, index)?,
+                ..heads
+            };
             let intermediate = experts.is_none().then(dense).transpose()?;
-            Ok(Layer { attention: Some(AttentionShape::plain(heads, index)), intermediate })
+            Ok(Layer {
+                attention: Some(AttentionShape::plain(heads, index)),
+                intermediate,
+            })
         };
         let norm_epsilon = self.rms_norm_eps.unwrap_or(1e-6);
         let layers = 0..bounded("num_hidden_layers", self.num_hidden_layers, MAX_COUNT)?;
@@ -83,7 +104,8 @@ impl Fields {
             experts,
             hidden,
             norm_epsilon,
-            head_norm_epsilon: matches!(variant, Variant::Qwen3 | Variant::Qwen3Moe).then_some(norm_epsilon),
+            head_norm_epsilon: matches!(variant, Variant::Qwen3 | Variant::Qwen3Moe)
+                .then_some(norm_epsilon),
             rotations: vec![rope.parameters().rotation(heads.size)?],
             turning: None,
             tied_embeddings: self.tie_word_embeddings.unwrap_or(false),
@@ -91,10 +113,19 @@ impl Fields {
     }
 
     fn mixture(&self) -> Result<Mixture, String> {
-        let (count, chosen) = (self.num_experts.or(self.num_local_experts), self.num_experts_per_tok);
-        let mixture =
-            Mixture::new(count.unwrap_or(128), chosen.unwrap_or(8), self.moe_intermediate_size.unwrap_or(768))?;
-        Ok(Mixture { normalizes: self.norm_topk_prob == Some(true), ..mixture })
+        let (count, chosen) = (
+            self.num_experts.or(self.num_local_experts),
+            self.num_experts_per_tok,
+        );
+        let mixture = Mixture::new(
+            count.unwrap_or(128),
+            chosen.unwrap_or(8),
+            self.moe_intermediate_size.unwrap_or(768),
+        )?;
+        Ok(Mixture {
+            normalizes: self.norm_topk_prob == Some(true),
+            ..mixture
+        })
     }
 
     fn window(&self, variant: Variant, layer: usize) -> Result<Option<usize>, String> {
@@ -104,9 +135,14 @@ impl Fields {
             (Variant::Qwen3Moe, _) => self.use_sliding_window == Some(true),
             (Variant::Qwen2 | Variant::Qwen3, _) if self.use_sliding_window != Some(true) => false,
             (_, None) => layer >= self.max_window_layers.unwrap_or(28),
-            (_, Some(types)) => *types.get(layer).ok_or("`layer_types` is too short")? == LayerType::SlidingAttention,
+            (_, Some(types)) => {
+                *types.get(layer).ok_or("`layer_types` is too short")?
+                    == LayerType::SlidingAttention
+            }
         };
         let window = self.sliding_window.unwrap_or(Some(4096)).filter(|_| slides);
-        window.map(|window| bounded("sliding_window", window, usize::MAX)).transpose()
+        window
+            .map(|window| bounded("sliding_window", window, usize::MAX))
+            .transpose()
     }
 }

@@ -30,7 +30,11 @@ impl Architecture {
 
     /// What a norm adds to the gains in its file.
     pub(crate) fn gain_offset(self) -> f32 {
-        if self == (Self::Hybrid { is_folded: false }) { 1.0 } else { 0.0 }
+        if self == (Self::Hybrid { is_folded: false }) {
+            1.0
+        } else {
+            0.0
+        }
     }
 }
 
@@ -56,7 +60,13 @@ pub(crate) struct AttentionShape {
 
 impl AttentionShape {
     pub(super) fn plain(heads: Heads, layer: usize) -> Self {
-        Self { heads, values: Values::Projected, values_are_keys: false, cache: layer, rope: 0 }
+        Self {
+            heads,
+            values: Values::Projected,
+            values_are_keys: false,
+            cache: layer,
+            rope: 0,
+        }
     }
 }
 
@@ -74,10 +84,18 @@ pub(crate) struct Mixture {
 
 impl Mixture {
     pub(super) fn new(count: usize, chosen: usize, width: usize) -> Result<Self, String> {
-        let (count, width) =
-            (bounded("num_experts", count, MAX_COUNT)?, bounded("moe_intermediate_size", width, MAX_WIDTH)?);
+        let (count, width) = (
+            bounded("num_experts", count, MAX_COUNT)?,
+            bounded("moe_intermediate_size", width, MAX_WIDTH)?,
+        );
         match (1..=count).contains(&chosen) {
-            true => Ok(Self { count, chosen, width, normalizes: true, shared_width: None }),
+            true => Ok(Self {
+                count,
+                chosen,
+                width,
+                normalizes: true,
+                shared_width: None,
+            }),
             false => Err(format!("a token cannot take {chosen} of {count} experts")),
         }
     }
@@ -109,19 +127,28 @@ impl Config {
 
     /// Each with its number among all layers.
     pub(crate) fn attention_layers(&self) -> impl Iterator<Item = (usize, AttentionShape)> {
-        self.layers.iter().enumerate().filter_map(|(index, layer)| Some((index, layer.attention?)))
+        self.layers
+            .iter()
+            .enumerate()
+            .filter_map(|(index, layer)| Some((index, layer.attention?)))
     }
 
     /// The shapes of the layers that have keys and values of their own.
     pub(crate) fn cached_layers(&self) -> Vec<Heads> {
-        let own = self.attention_layers().filter(|(_, shape)| shape.values != Values::Shared);
+        let own = self
+            .attention_layers()
+            .filter(|(_, shape)| shape.values != Values::Shared);
         own.map(|(_, shape)| shape.heads).collect()
     }
 
     /// Layers with a window have a pool of their own.
     pub(crate) fn place_in_pool(&self, own: AttentionShape) -> usize {
-        let earlier = self.attention_layers().take_while(|&(index, _)| index < own.cache);
-        earlier.filter(|(_, other)| other.heads.window.is_some() == own.heads.window.is_some()).count()
+        let earlier = self
+            .attention_layers()
+            .take_while(|&(index, _)| index < own.cache);
+        earlier
+            .filter(|(_, other)| other.heads.window.is_some() == own.heads.window.is_some())
+            .count()
     }
 
     pub(crate) fn mixture(&self) -> Mixture {
@@ -130,8 +157,13 @@ impl Config {
 
     /// The order of the elements of queries and keys in which each pairs with the one half a head further on.
     pub(crate) fn head_order(&self, size: usize) -> Vec<usize> {
-        let (pairs, turning) = self.turning.map_or((size / 2, size), |turning| (turning / 2, turning));
+        let (pairs, turning) = self
+            .turning
+            .map_or((size / 2, size), |turning| (turning / 2, turning));
         let middle = turning + size / 2 - pairs;
-        [0..pairs, turning..middle, pairs..turning, middle..size].into_iter().flatten().collect()
+        [0..pairs, turning..middle, pairs..turning, middle..size]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 }

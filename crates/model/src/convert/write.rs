@@ -35,18 +35,41 @@ impl<'a> Writer<'a> {
         let (mut file, header_bytes) = (File::create(path)?, most_tensors * HEADER_BYTES_A_TENSOR);
         file.seek(SeekFrom::Start(8 + header_bytes as u64))?;
         let header = Map::from_iter([("__metadata__".into(), json!({"format": "pt"}))]);
-        Ok(Self { path, file, header, header_bytes, data_bytes: 0 })
+        Ok(Self {
+            path,
+            file,
+            header,
+            header_bytes,
+            data_bytes: 0,
+        })
     }
 
-    fn add_bytes(&mut self, name: String, float: WeightFormat, shape: &[usize], bytes: &[u8]) -> Result<(), LoadError> {
+    fn add_bytes(
+        &mut self,
+        name: String,
+        float: WeightFormat,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<(), LoadError> {
         let (dtype, start) = (format!("{float:?}").to_uppercase(), self.data_bytes);
         self.data_bytes += bytes.len();
-        self.header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [start, self.data_bytes]}));
-        self.file.write_all(bytes).map_err(|error| LoadError::file(self.path, error))
+        self.header.insert(
+            name,
+            json!({"dtype": dtype, "shape": shape, "data_offsets": [start, self.data_bytes]}),
+        );
+        self.file
+            .write_all(bytes)
+            .map_err(|error| LoadError::file(self.path, error))
     }
 
     /// As bf16 if `like` is that. What is made here would underflow in f16.
-    fn add(&mut self, name: String, like: WeightFormat, shape: &[usize], values: &[f32]) -> Result<(), LoadError> {
+    fn add(
+        &mut self,
+        name: String,
+        like: WeightFormat,
+        shape: &[usize],
+        values: &[f32],
+    ) -> Result<(), LoadError> {
         if like != WeightFormat::Bf16 {
             return self.add_bytes(name, WeightFormat::F32, shape, bytemuck::cast_slice(values));
         }
@@ -61,7 +84,8 @@ impl<'a> Writer<'a> {
         }
         header.resize(self.header_bytes, b' ');
         self.file.rewind()?;
-        self.file.write_all(&[&(self.header_bytes as u64).to_le_bytes(), &header[..]].concat())?;
+        self.file
+            .write_all(&[&(self.header_bytes as u64).to_le_bytes(), &header[..]].concat())?;
         self.file.sync_all()
     }
 }
@@ -73,7 +97,9 @@ fn renamed(name: &str) -> String {
         (LLAMA.attention, MEMORY.attention),
         (LLAMA.feed_forward_norm, MEMORY.feed_forward_norm),
     ];
-    parts.into_iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new))
+    parts
+        .into_iter()
+        .fold(name.to_owned(), |name, (old, new)| name.replace(old, new))
 }
 
 pub(super) fn weights(
@@ -83,18 +109,30 @@ pub(super) fn weights(
     path: &Path,
     advance: &dyn Fn(),
 ) -> Result<(), LoadError> {
-    let (tensors, failed) = (&source.tensors, |error: io::Error| LoadError::file(path, error));
+    let (tensors, failed) = (&source.tensors, |error: io::Error| {
+        LoadError::file(path, error)
+    });
     let is_replaced = |name: &str| {
-        let part = fits.iter().find_map(|fit| name.strip_prefix(&LLAMA.attention(fit.layer)));
+        let part = fits
+            .iter()
+            .find_map(|fit| name.strip_prefix(&LLAMA.attention(fit.layer)));
         part.is_some_and(|part| part.starts_with(".v_proj.") || part == ".o_proj.weight")
     };
     let is_needed = |name: &str| name.ends_with(".weight") || name.ends_with(".bias");
-    let mut kept: Vec<_> = tensors.iter().filter(|(name, _)| is_needed(name) && !is_replaced(name)).collect();
+    let mut kept: Vec<_> = tensors
+        .iter()
+        .filter(|(name, _)| is_needed(name) && !is_replaced(name))
+        .collect();
     kept.sort_by_key(|&(name, _)| name);
     let mut writer = Writer::create(path, kept.len() + 3 * fits.len()).map_err(failed)?;
     for (name, tensor) in kept {
         let tensor = tensors.get(name, &tensor.shape)?;
-        writer.add_bytes(renamed(name), tensor.format, &tensor.shape, &tensor.bytes()?)?;
+        writer.add_bytes(
+            renamed(name),
+            tensor.format,
+            &tensor.shape,
+            &tensor.bytes()?,
+        )?;
     }
     for layer in 0..source.config.layers.len() {
         if let Some(fit) = fits.iter().find(|fit| fit.layer == layer) {
@@ -112,30 +150,70 @@ fn add_layer(
     mut table: DMatrix<f32>,
 ) -> Result<(), LoadError> {
     let (config, heads) = (&source.config, heads(source));
-    let (name, size) = (format!("{}.o_proj.weight", LLAMA.attention(fit.layer)), heads.size);
-    let output = source.tensors.get(&name, &[config.hidden, heads.query_width()])?;
+    let (name, size) = (
+        format!("{}.o_proj.weight", LLAMA.attention(fit.layer)),
+        heads.size,
+    );
+    let output = source
+        .tensors
+        .get(&name, &[config.hidden, heads.query_width()])?;
     let mut transposed = DMatrix::from_vec(heads.query_width(), config.hidden, output.values()?);
     for head in 0..heads.query {
-        let folded = fit.heads[head / heads.group()].map.transpose().cast::<f32>() * transposed.rows(head * size, size);
+        let folded = fit.heads[head / heads.group()]
+            .map
+            .transpose()
+            .cast::<f32>()
+            * transposed.rows(head * size, size);
         transposed.rows_mut(head * size, size).copy_from(&folded);
     }
-    writer.add(renamed(&name), output.format, &output.shape, transposed.as_slice())?;
+    writer.add(
+        renamed(&name),
+        output.format,
+        &output.shape,
+        transposed.as_slice(),
+    )?;
 
     let gain = (table.amax().max(1.0) / LINEAR_SHARE).log2().ceil().exp2();
     table *= MEMORY_EPSILON.sqrt() / gain;
     // The first layer converts exactly, which rounding would spoil.
-    let like = if fit.layer == 0 { WeightFormat::F32 } else { output.format };
-    writer.add(MEMORY.memory(fit.layer), like, &[config.vocabulary, heads.kv_width()], table.as_slice())?;
-    writer.add(format!("{}.m_norm.weight", MEMORY.attention(fit.layer)), output.format, &[size], &vec![gain; size])
+    let like = if fit.layer == 0 {
+        WeightFormat::F32
+    } else {
+        output.format
+    };
+    writer.add(
+        MEMORY.memory(fit.layer),
+        like,
+        &[config.vocabulary, heads.kv_width()],
+        table.as_slice(),
+    )?;
+    writer.add(
+        format!("{}.m_norm.weight", MEMORY.attention(fit.layer)),
+        output.format,
+        &[size],
+        &vec![gain; size],
+    )
 }
 
 /// Returns what it has had to add to the published layout.
-pub(super) fn config(source: &Checkpoint, layers: &[usize], path: &Path) -> Result<Vec<&'static str>, LoadError> {
-    let (original, config): (Value, _) = (files::read_json(&source.path.join(files::CONFIG))?, &source.config);
-    let (heads, has) = (heads(source), |part: &str| source.tensors.contains(&in_layer(0, part)));
-    let rope = [&original["rope_scaling"], &original["rope_parameters"]].into_iter().find(|rope| rope.is_object());
+pub(super) fn config(
+    source: &Checkpoint,
+    layers: &[usize],
+    path: &Path,
+) -> Result<Vec<&'static str>, LoadError> {
+    let (original, config): (Value, _) = (
+        files::read_json(&source.path.join(files::CONFIG))?,
+        &source.config,
+    );
+    let (heads, has) = (heads(source), |part: &str| {
+        source.tensors.contains(&in_layer(0, part))
+    });
+    let rope = [&original["rope_scaling"], &original["rope_parameters"]]
+        .into_iter()
+        .find(|rope| rope.is_object());
     let rope = rope.unwrap_or(&Value::Null);
-    let thetas = [rope, &original, &original["rope_parameters"]].map(|place| place["rope_theta"].as_f64());
+    let thetas =
+        [rope, &original, &original["rope_parameters"]].map(|place| place["rope_theta"].as_f64());
     let mut written = json!({
         "model_type": "memory", "architectures": ["MemoryForCausalLM"],
         "vocab_size": config.vocabulary, "hidden_size": config.hidden, "num_hidden_layers": config.layers.len(),
@@ -147,11 +225,27 @@ pub(super) fn config(source: &Checkpoint, layers: &[usize], path: &Path) -> Resu
         "max_position_embeddings": config.trained_context, "tie_word_embeddings": config.tied_embeddings,
         "bos_token_id": original["bos_token_id"], "eos_token_id": original["eos_token_id"],
     });
-    let is_scaled = ["rope_type", "type"].iter().any(|key| rope[key].as_str().is_some_and(|kind| kind != "default"));
+    let is_scaled = ["rope_type", "type"]
+        .iter()
+        .any(|key| rope[key].as_str().is_some_and(|kind| kind != "default"));
     let keys = [
-        ("memory_layers", layers.len() < config.layers.len(), json!(layers)),
-        ("head_dim", heads.query_width() != config.hidden, json!(heads.size)),
-        ("qk_norm_eps", config.head_norm_epsilon.is_some_and(|own| own != MEMORY_EPSILON), written["norm_eps"].clone()),
+        (
+            "memory_layers",
+            layers.len() < config.layers.len(),
+            json!(layers),
+        ),
+        (
+            "head_dim",
+            heads.query_width() != config.hidden,
+            json!(heads.size),
+        ),
+        (
+            "qk_norm_eps",
+            config
+                .head_norm_epsilon
+                .is_some_and(|own| own != MEMORY_EPSILON),
+            written["norm_eps"].clone(),
+        ),
         ("rope_scaling", is_scaled, rope.clone()),
     ];
     let mut extensions = Vec::new();
@@ -159,7 +253,9 @@ pub(super) fn config(source: &Checkpoint, layers: &[usize], path: &Path) -> Resu
         written[key] = value;
         extensions.push(key);
     }
-    extensions.extend((has("self_attn.o_proj.bias") || has("mlp.up_proj.bias")).then_some("further biases"));
+    extensions.extend(
+        (has("self_attn.o_proj.bias") || has("mlp.up_proj.bias")).then_some("further biases"),
+    );
     std::fs::write(path, format!("{written:#}\n")).map_err(|error| LoadError::file(path, error))?;
     Ok(extensions)
 }

@@ -76,7 +76,9 @@ impl Config {
     pub(super) fn read(folder: &Path) -> Result<Self, LoadError> {
         let path = folder.join(CONFIG);
         let json: Value = read_json(&path)?;
-        let is_absolute = json.get("position_embedding_type").is_none_or(|kind| kind == "absolute");
+        let is_absolute = json
+            .get("position_embedding_type")
+            .is_none_or(|kind| kind == "absolute");
         if json["model_type"] != "bert" || json["hidden_act"] != "gelu" || !is_absolute {
             return Err(LoadError::file(
                 &path,
@@ -84,11 +86,21 @@ impl Config {
             ));
         }
         let config: Self = read_json(&path)?;
-        let Self { vocab_size, hidden_size, intermediate_size, type_vocab_size, .. } = config;
+        let Self {
+            vocab_size,
+            hidden_size,
+            intermediate_size,
+            type_vocab_size,
+            ..
+        } = config;
         let is_sound = ![vocab_size, hidden_size, intermediate_size, type_vocab_size].contains(&0)
             && hidden_size.is_multiple_of(config.num_attention_heads)
             && config.max_position_embeddings >= MIN_POSITIONS;
-        if is_sound { Ok(config) } else { Err(LoadError::file(&path, "its sizes do not fit together")) }
+        if is_sound {
+            Ok(config)
+        } else {
+            Err(LoadError::file(&path, "its sizes do not fit together"))
+        }
     }
 }
 
@@ -99,25 +111,48 @@ impl Loader<'_> {
 
     /// Short texts are bound by the reading of the weights, which 16 bits halve.
     fn matrix(&mut self, names: &[String], shape: [usize; 2]) -> Result<Matrix, LoadError> {
-        let parts = names.iter().map(|name| self.tensors.get(&format!("{name}.weight"), &shape));
-        Ok(self.cpu.load_matrix(&Stacked(parts.collect::<Result<_, _>>()?), WeightFormat::F16)?)
+        let parts = names
+            .iter()
+            .map(|name| self.tensors.get(&format!("{name}.weight"), &shape));
+        Ok(self.cpu.load_matrix(
+            &Stacked(parts.collect::<Result<_, _>>()?),
+            WeightFormat::F16,
+        )?)
     }
 
-    fn linear(&mut self, names: &[String], outputs: usize, inputs: usize) -> Result<Linear, LoadError> {
-        let biases = names.iter().map(|name| self.values(&format!("{name}.bias"), &[outputs]));
+    fn linear(
+        &mut self,
+        names: &[String],
+        outputs: usize,
+        inputs: usize,
+    ) -> Result<Linear, LoadError> {
+        let biases = names
+            .iter()
+            .map(|name| self.values(&format!("{name}.bias"), &[outputs]));
         let bias = biases.collect::<Result<Vec<_>, _>>()?.concat();
         Ok(Linear {
             weights: self.matrix(names, [outputs, inputs])?,
             input: self.cpu.buffer(self.max_tokens, inputs, Precision::Full)?,
-            output: self.cpu.buffer(self.max_tokens, bias.len(), Precision::Full)?,
+            output: self
+                .cpu
+                .buffer(self.max_tokens, bias.len(), Precision::Full)?,
             bias,
         })
     }
 
     fn norm(&self, prefix: &str) -> Result<LayerNorm, LoadError> {
-        let part =
-            |name| self.values(&format!("{prefix}.LayerNorm.{name}"), &[self.config.hidden_size]).map(Array1::from);
-        Ok(LayerNorm { gain: part("weight")?, bias: part("bias")?, epsilon: self.config.layer_norm_eps })
+        let part = |name| {
+            self.values(
+                &format!("{prefix}.LayerNorm.{name}"),
+                &[self.config.hidden_size],
+            )
+            .map(Array1::from)
+        };
+        Ok(LayerNorm {
+            gain: part("weight")?,
+            bias: part("bias")?,
+            epsilon: self.config.layer_norm_eps,
+        })
     }
 
     fn layer(&mut self, index: usize) -> Result<Layer, LoadError> {
@@ -140,14 +175,24 @@ impl Loader<'_> {
 
 fn array(buffer: &Buffer, rows: usize, width: usize) -> Array2<f32> {
     let mut array = Array2::zeros((rows, width));
-    array.outer_iter_mut().enumerate().for_each(|(index, mut row)| row.assign(&ndarray::aview1(buffer.row(index))));
+    array
+        .outer_iter_mut()
+        .enumerate()
+        .for_each(|(index, mut row)| row.assign(&ndarray::aview1(buffer.row(index))));
     array
 }
 
 impl Linear {
     fn apply(&mut self, cpu: &mut Cpu, x: &Array2<f32>) -> Array2<f32> {
-        cpu.write(&mut self.input, x.nrows(), |index, row| ndarray::aview_mut1(row).assign(&x.row(index)));
-        cpu.matmul(&self.input, &self.weights, Some(&self.bias), &mut self.output);
+        cpu.write(&mut self.input, x.nrows(), |index, row| {
+            ndarray::aview_mut1(row).assign(&x.row(index))
+        });
+        cpu.matmul(
+            &self.input,
+            &self.weights,
+            Some(&self.bias),
+            &mut self.output,
+        );
         array(&self.output, x.nrows(), self.bias.len())
     }
 }
@@ -167,8 +212,9 @@ fn attend(qkv: &Array2<f32>, heads: usize) -> Array2<f32> {
     let width = qkv.ncols() / 3;
     let (size, mut out) = (width / heads, Array2::zeros((qkv.nrows(), width)));
     for (head, mut own) in out.axis_chunks_iter_mut(Axis(1), size).enumerate() {
-        let [queries, keys, values] =
-            [0, 1, 2].map(|part| part * width + head * size).map(|at| qkv.slice(s![.., at..at + size]));
+        let [queries, keys, values] = [0, 1, 2]
+            .map(|part| part * width + head * size)
+            .map(|at| qkv.slice(s![.., at..at + size]));
         let mut scores = queries.dot(&keys.t()) / (size as f32).sqrt();
         for mut row in scores.outer_iter_mut() {
             let top = row.fold(f32::NEG_INFINITY, |top, &score| top.max(score));
@@ -183,18 +229,38 @@ fn attend(qkv: &Array2<f32>, heads: usize) -> Array2<f32> {
 impl Bert {
     pub(super) fn load(mut cpu: Cpu, folder: &Path, max_tokens: usize) -> Result<Self, LoadError> {
         let config = Config::read(folder)?;
-        let (hidden, max_tokens) = (config.hidden_size, max_tokens.min(config.max_position_embeddings));
-        let mut loader = Loader { cpu: &mut cpu, tensors: Tensors::open(folder)?, config: &config, max_tokens };
-        let table = |name, rows| loader.values(&format!("embeddings.{name}_embeddings.weight"), &[rows, hidden]);
-        let (positions, types) =
-            (table("position", config.max_position_embeddings)?, table("token_type", config.type_vocab_size)?);
+        let (hidden, max_tokens) = (
+            config.hidden_size,
+            max_tokens.min(config.max_position_embeddings),
+        );
+        let mut loader = Loader {
+            cpu: &mut cpu,
+            tensors: Tensors::open(folder)?,
+            config: &config,
+            max_tokens,
+        };
+        let table = |name, rows| {
+            loader.values(
+                &format!("embeddings.{name}_embeddings.weight"),
+                &[rows, hidden],
+            )
+        };
+        let (positions, types) = (
+            table("position", config.max_position_embeddings)?,
+            table("token_type", config.type_vocab_size)?,
+        );
         Ok(Self {
             positions: Array2::from_shape_fn((max_tokens, hidden), |(row, column)| {
                 positions[row * hidden + column] + types[column]
             }),
-            words: loader.matrix(&["embeddings.word_embeddings".into()], [config.vocab_size, hidden])?,
+            words: loader.matrix(
+                &["embeddings.word_embeddings".into()],
+                [config.vocab_size, hidden],
+            )?,
             input_norm: loader.norm("embeddings")?,
-            layers: (0..config.num_hidden_layers).map(|index| loader.layer(index)).collect::<Result<_, _>>()?,
+            layers: (0..config.num_hidden_layers)
+                .map(|index| loader.layer(index))
+                .collect::<Result<_, _>>()?,
             embedded: cpu.buffer(max_tokens, hidden, Precision::Full)?,
             cpu,
             config,
@@ -206,17 +272,26 @@ impl Bert {
     pub(super) fn forward(&mut self, tokens: &[u32]) -> Option<Array2<f32>> {
         let (cpu, count) = (&mut self.cpu, tokens.len());
         if !(1..=self.max_tokens).contains(&count)
-            || tokens.iter().any(|&token| token as usize >= self.config.vocab_size)
+            || tokens
+                .iter()
+                .any(|&token| token as usize >= self.config.vocab_size)
         {
             return None;
         }
         cpu.embed(&self.words, tokens, &mut self.embedded);
         let words = array(&self.embedded, count, self.config.hidden_size);
-        let mut x = self.input_norm.apply(words + self.positions.slice(s![..count, ..]));
+        let mut x = self
+            .input_norm
+            .apply(words + self.positions.slice(s![..count, ..]));
         for layer in &mut self.layers {
             let attended = attend(&layer.qkv.apply(cpu, &x), self.config.num_attention_heads);
-            x = layer.attention_norm.apply(layer.attended.apply(cpu, &attended) + x);
-            let inner = layer.up.apply(cpu, &x).mapv_into(|z| z * (1.0 + libm::erff(z * FRAC_1_SQRT_2)) / 2.0);
+            x = layer
+                .attention_norm
+                .apply(layer.attended.apply(cpu, &attended) + x);
+            let inner = layer
+                .up
+                .apply(cpu, &x)
+                .mapv_into(|z| z * (1.0 + libm::erff(z * FRAC_1_SQRT_2)) / 2.0);
             x = layer.output_norm.apply(layer.down.apply(cpu, &inner) + x);
         }
         Some(x)

@@ -38,10 +38,15 @@ impl SentenceEncoder {
 
     pub fn load(cpu: Cpu, folder: &Path, tokenizer: &Path) -> Result<Self, LoadError> {
         let model = Bert::load(cpu, folder, MAX_TOKENS)?;
-        let truncation = TruncationParams { max_length: model.max_tokens, ..TruncationParams::default() };
+        let truncation = TruncationParams {
+            max_length: model.max_tokens,
+            ..TruncationParams::default()
+        };
         let load_tokenizer = || -> tokenizers::Result<Tokenizer> {
             let mut loaded = Tokenizer::from_file(tokenizer)?;
-            loaded.with_padding(None).with_truncation(Some(truncation))?;
+            loaded
+                .with_padding(None)
+                .with_truncation(Some(truncation))?;
             Ok(loaded)
         };
         Ok(Self {
@@ -53,14 +58,26 @@ impl SentenceEncoder {
     /// Reads only the start of a long text. This blocks, and takes one text at a time.
     pub fn encode(&self, text: &str) -> Result<Embedding, String> {
         let start = &text[..text.floor_char_boundary(MAX_BYTES)];
-        let tokens = self.tokenizer.encode_fast(start, true).map_err(|error| error.to_string())?;
-        let states = self.model.lock().unwrap_or_else(PoisonError::into_inner).forward(tokens.get_ids());
-        let sum = states.ok_or("its tokenizer does not fit its model")?.sum_axis(Axis(0));
+        let tokens = self
+            .tokenizer
+            .encode_fast(start, true)
+            .map_err(|error| error.to_string())?;
+        let states = self
+            .model
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .forward(tokens.get_ids());
+        let sum = states
+            .ok_or("its tokenizer does not fit its model")?
+            .sum_axis(Axis(0));
         let vector = (&sum / sum.dot(&sum).sqrt()).to_vec();
         if !vector.iter().all(|x| x.is_finite()) {
             return Err("its output is not finite".into());
         }
-        Ok(Embedding { vector, is_cut: start.len() < text.len() || !tokens.get_overflowing().is_empty() })
+        Ok(Embedding {
+            vector,
+            is_cut: start.len() < text.len() || !tokens.get_overflowing().is_empty(),
+        })
     }
 }
 
@@ -84,8 +101,15 @@ mod tests {
         assert_eq!(expected.len(), 3);
         for (text, theirs) in expected {
             let ours = encoder.encode(&text).unwrap().vector;
-            assert!(ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() < 1e-3), "{text}");
+            assert!(
+                ours.len() == theirs.len()
+                    && ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() < 1e-3),
+                "{text}"
+            );
         }
-        assert_eq!([10, 1000].map(|words| encoder.encode(&"a ".repeat(words)).unwrap().is_cut), [false, true]);
+        assert_eq!(
+            [10, 1000].map(|words| encoder.encode(&"a ".repeat(words)).unwrap().is_cut),
+            [false, true]
+        );
     }
 }

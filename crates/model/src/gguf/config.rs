@@ -31,7 +31,10 @@ const OPTIONAL: [(&str, &str); 17] = [
     ("expert_used_count", "num_experts_per_tok"),
     ("expert_used_count", "top_k_experts"),
     ("expert_feed_forward_length", "moe_intermediate_size"),
-    ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+    (
+        "expert_shared_feed_forward_length",
+        "shared_expert_intermediate_size",
+    ),
     ("full_attention_interval", "full_attention_interval"),
     ("ssm.conv_kernel", "linear_conv_kernel_dim"),
     ("ssm.state_size", "linear_key_head_dim"),
@@ -39,7 +42,10 @@ const OPTIONAL: [(&str, &str); 17] = [
     ("ssm.time_step_rank", "linear_num_value_heads"),
     ("attention.sliding_window", "sliding_window"),
     ("attention.shared_kv_layers", "num_kv_shared_layers"),
-    ("embedding_length_per_layer_input", "hidden_size_per_layer_input"),
+    (
+        "embedding_length_per_layer_input",
+        "hidden_size_per_layer_input",
+    ),
     ("final_logit_softcapping", "final_logit_softcapping"),
 ];
 
@@ -51,26 +57,42 @@ pub(super) struct Keys<'a> {
 
 impl<'a> Keys<'a> {
     pub(super) fn new(metadata: &'a Map<String, Value>) -> Result<Self, String> {
-        let architecture =
-            metadata.get("general.architecture").and_then(Value::as_str).ok_or("it names no architecture")?;
+        let architecture = metadata
+            .get("general.architecture")
+            .and_then(Value::as_str)
+            .ok_or("it names no architecture")?;
         let &(_, model_type) = ARCHITECTURES.iter().find(|(known, _)| *known == architecture).ok_or_else(|| {
             let known = ARCHITECTURES.map(|(known, _)| known).join(", ");
             format!("the architecture {architecture:?} is not supported; from GGUF, reflexd serves {known}")
         })?;
-        if metadata.get("general.type").is_some_and(|kind| kind != "model") {
-            return Err(format!("it holds no model, but has the type {}", metadata["general.type"]));
+        if metadata
+            .get("general.type")
+            .is_some_and(|kind| kind != "model")
+        {
+            return Err(format!(
+                "it holds no model, but has the type {}",
+                metadata["general.type"]
+            ));
         } else if let Some(key) = metadata.keys().find(|key| key.contains(".hadamard.")) {
             return Err(format!("rotated weights ({key}) are not supported"));
         }
-        Ok(Self { metadata, architecture, model_type })
+        Ok(Self {
+            metadata,
+            architecture,
+            model_type,
+        })
     }
 
     fn get(&self, key: &str) -> &'a Value {
-        self.metadata.get(&format!("{}.{key}", self.architecture)).unwrap_or(&Value::Null)
+        self.metadata
+            .get(&format!("{}.{key}", self.architecture))
+            .unwrap_or(&Value::Null)
     }
 
     fn require(&self, key: &str) -> Result<&'a Value, String> {
-        Some(self.get(key)).filter(|value| !value.is_null()).ok_or(format!("it has no `{}.{key}`", self.architecture))
+        Some(self.get(key))
+            .filter(|value| !value.is_null())
+            .ok_or(format!("it has no `{}.{key}`", self.architecture))
     }
 
     fn count(&self, key: &str) -> Result<u64, String> {
@@ -87,7 +109,10 @@ impl<'a> Keys<'a> {
 
     /// The blocks that draft further tokens come last, and do not count.
     pub(super) fn layers(&self) -> Result<usize, String> {
-        Ok(self.count("block_count")?.saturating_sub(self.get("nextn_predict_layers").as_u64().unwrap_or(0)) as usize)
+        Ok(self
+            .count("block_count")?
+            .saturating_sub(self.get("nextn_predict_layers").as_u64().unwrap_or(0))
+            as usize)
     }
 
     /// `find` takes a tensor's name in the file.
@@ -107,13 +132,21 @@ impl<'a> Keys<'a> {
         for (key, field) in REQUIRED {
             config[field] = self.require(key)?.clone();
         }
-        for (key, field) in OPTIONAL.into_iter().filter(|(key, _)| !self.get(key).is_null()) {
+        for (key, field) in OPTIONAL
+            .into_iter()
+            .filter(|(key, _)| !self.get(key).is_null())
+        {
             config[field] = self.in_layer(key, 0).clone();
         }
         if self.get("attention.key_length").is_null() {
-            config["head_dim"] = (self.count("embedding_length")? / self.count("attention.head_count")?).into();
+            config["head_dim"] =
+                (self.count("embedding_length")? / self.count("attention.head_count")?).into();
         }
-        if let Some((turning, size)) = self.get("rope.dimension_count").as_f64().zip(config["head_dim"].as_f64()) {
+        if let Some((turning, size)) = self
+            .get("rope.dimension_count")
+            .as_f64()
+            .zip(config["head_dim"].as_f64())
+        {
             config["rope_parameters"]["partial_rotary_factor"] = (turning / size).into();
         }
         match self.architecture {
@@ -129,14 +162,19 @@ impl<'a> Keys<'a> {
 
     fn rope(&self, divisors: &[f32]) -> Result<Value, String> {
         let scaling = |key: &str| self.get(&format!("rope.scaling.{key}"));
-        let factor =
-            scaling("factor").as_f64().or(self.get("rope.scale_linear").as_f64()).filter(|&factor| factor != 0.0);
+        let factor = scaling("factor")
+            .as_f64()
+            .or(self.get("rope.scale_linear").as_f64())
+            .filter(|&factor| factor != 0.0);
         let kind = match scaling("type").as_str().unwrap_or("linear") {
             "none" => "default",
             "linear" if factor.is_none() => "default",
             other => other,
         };
-        if let Some(key) = ["attn_factor", "yarn_log_multiplier"].into_iter().find(|key| !scaling(key).is_null()) {
+        if let Some(key) = ["attn_factor", "yarn_log_multiplier"]
+            .into_iter()
+            .find(|key| !scaling(key).is_null())
+        {
             return Err(format!("`rope.scaling.{key}` is not supported"));
         }
         Ok(json!({
@@ -148,29 +186,45 @@ impl<'a> Keys<'a> {
     }
 
     fn layer_types(&self, key: &str, marked: &str) -> Option<Vec<String>> {
-        let name = |is_marked: &Value| format!("{}_attention", if *is_marked == true { marked } else { "full" });
+        let name = |is_marked: &Value| {
+            format!(
+                "{}_attention",
+                if *is_marked == true { marked } else { "full" }
+            )
+        };
         Some(self.get(key).as_array()?.iter().map(name).collect())
     }
 
     fn describe_hybrid(&self, config: &mut Value) -> Result<(), String> {
-        config["linear_value_head_dim"] = (self.count("ssm.inner_size")? / self.count("ssm.time_step_rank")?).into();
-        config["layer_types"] = self.layer_types("attention.recurrent_layers", "linear").into();
+        config["linear_value_head_dim"] =
+            (self.count("ssm.inner_size")? / self.count("ssm.time_step_rank")?).into();
+        config["layer_types"] = self
+            .layer_types("attention.recurrent_layers", "linear")
+            .into();
         Ok(())
     }
 
     fn describe_gemma(&self, config: &mut Value, has: impl Fn(&str) -> bool) -> Result<(), String> {
-        let types =
-            self.layer_types("attention.sliding_window_pattern", "sliding").ok_or("it has no window pattern")?;
-        let full = types.iter().position(|kind| kind == "full_attention").ok_or("no layer sees the whole context")?;
+        let types = self
+            .layer_types("attention.sliding_window_pattern", "sliding")
+            .ok_or("it has no window pattern")?;
+        let full = types
+            .iter()
+            .position(|kind| kind == "full_attention")
+            .ok_or("no layer sees the whole context")?;
         let widths = [0, types.len() - 1].map(|layer| self.in_layer("feed_forward_length", layer));
         let sliding_rope = json!({"rope_theta": self.get("rope.freq_base_swa")});
         config["rope_parameters"] =
             json!({"full_attention": config["rope_parameters"], "sliding_attention": sliding_rope});
-        config["global_head_dim"] =
-            std::mem::replace(&mut config["head_dim"], self.count("attention.key_length_swa")?.into());
-        config["attention_k_eq_v"] =
-            (!has(&format!("blk.{full}.attn_v.weight")) && has(&format!("blk.{full}.attn_k.weight"))).into();
-        config["num_global_key_value_heads"] = self.in_layer("attention.head_count_kv", full).clone();
+        config["global_head_dim"] = std::mem::replace(
+            &mut config["head_dim"],
+            self.count("attention.key_length_swa")?.into(),
+        );
+        config["attention_k_eq_v"] = (!has(&format!("blk.{full}.attn_v.weight"))
+            && has(&format!("blk.{full}.attn_k.weight")))
+        .into();
+        config["num_global_key_value_heads"] =
+            self.in_layer("attention.head_count_kv", full).clone();
         config["use_double_wide_mlp"] = (widths[0] != widths[1]).into();
         config["enable_moe_block"] = has("blk.0.ffn_gate_inp.weight").into();
         config["layer_types"] = types.into();
@@ -180,13 +234,23 @@ impl<'a> Keys<'a> {
     pub(super) fn generation(&self) -> Value {
         let get = |key: &str| self.metadata.get(key).unwrap_or(&Value::Null);
         let sampling = |key: &str| get(&format!("general.sampling.{key}"));
-        let ends = ["eos", "eot", "eom"].map(|name| get(&format!("tokenizer.ggml.{name}_token_id")).as_u64());
-        let entries = get("tokenizer.ggml.tokens").as_array().into_iter().flatten().zip(0..);
+        let ends = ["eos", "eot", "eom"]
+            .map(|name| get(&format!("tokenizer.ggml.{name}_token_id")).as_u64());
+        let entries = get("tokenizer.ggml.tokens")
+            .as_array()
+            .into_iter()
+            .flatten()
+            .zip(0..);
         let is_end = |entry: &Value, id: u64| {
             let is_ordinary = get("tokenizer.ggml.token_type")[id as usize] == 1;
-            !is_ordinary && entry.as_str().is_some_and(|entry| END_TOKENS.contains(&entry))
+            !is_ordinary
+                && entry
+                    .as_str()
+                    .is_some_and(|entry| END_TOKENS.contains(&entry))
         };
-        let named = entries.filter(|&(entry, id)| is_end(entry, id)).map(|(_, id)| id);
+        let named = entries
+            .filter(|&(entry, id)| is_end(entry, id))
+            .map(|(_, id)| id);
         json!({
             "eos_token_id": ends.into_iter().flatten().chain(named).collect::<Vec<_>>(),
             "suppress_tokens": get("tokenizer.ggml.suppress_tokens"),

@@ -60,9 +60,18 @@ fn damaged(problem: impl std::fmt::Display) -> io::Error {
 
 impl Header {
     pub(super) fn read(path: &Path) -> io::Result<Self> {
-        let shard = Arc::new(Shard { path: path.to_owned(), file: File::open(path)? });
+        let shard = Arc::new(Shard {
+            path: path.to_owned(),
+            file: File::open(path)?,
+        });
         let (input, file_bytes) = (BufReader::new(&shard.file), shard.file.metadata()?.len());
-        let mut reader = Reader { path, input, position: 0, file_bytes, values: 0 };
+        let mut reader = Reader {
+            path,
+            input,
+            position: 0,
+            file_bytes,
+            values: 0,
+        };
         if reader.bytes()? != *b"GGUF" {
             return Err(io::Error::other(
                 "this is not a GGUF file; for safetensors give the folder, and for a Git LFS pointer run `git lfs pull`",
@@ -70,28 +79,62 @@ impl Header {
         }
         match reader.u32()? {
             2 | 3 => {}
-            0x200_0000 | 0x300_0000 => return Err(io::Error::other("big-endian GGUF files are not supported")),
-            other => return Err(io::Error::other(format!("GGUF version {other} is not supported, only 2 and 3"))),
+            0x200_0000 | 0x300_0000 => {
+                return Err(io::Error::other("big-endian GGUF files are not supported"));
+            }
+            other => {
+                return Err(io::Error::other(format!(
+                    "GGUF version {other} is not supported, only 2 and 3"
+                )));
+            }
         }
-        let (tensor_count, key_count) = (reader.count(MAX_TENSORS, "tensors")?, reader.count(MAX_TENSORS, "keys")?);
-        let metadata: Map<_, _> = (0..key_count).map(|_| reader.entry()).collect::<Result<_, _>>()?;
-        let listed: Vec<_> = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<_, _>>()?;
-        let alignment = metadata.get("general.alignment").map_or(Some(32), Value::as_u64);
-        let alignment = alignment.filter(|bytes| bytes.is_power_of_two()).ok_or(damaged("its alignment is invalid"))?;
+        let (tensor_count, key_count) = (
+            reader.count(MAX_TENSORS, "tensors")?,
+            reader.count(MAX_TENSORS, "keys")?,
+        );
+        let metadata: Map<_, _> = (0..key_count)
+            .map(|_| reader.entry())
+            .collect::<Result<_, _>>()?;
+        let listed: Vec<_> = (0..tensor_count)
+            .map(|_| reader.tensor())
+            .collect::<Result<_, _>>()?;
+        let alignment = metadata
+            .get("general.alignment")
+            .map_or(Some(32), Value::as_u64);
+        let alignment = alignment
+            .filter(|bytes| bytes.is_power_of_two())
+            .ok_or(damaged("its alignment is invalid"))?;
         let data_start = reader.position.next_multiple_of(alignment);
 
         let mut end = 0;
         let mut tensors = Vec::new();
         // As llama.cpp insists, each tensor follows the one before, so that a wrong offset or shape cannot pass.
-        for Listed { name, format, shape, offset } in listed {
-            let weights =
-                shape.iter().try_fold(1, |all: usize, &len| all.checked_mul(len)).filter(|&all| all < 1 << 48);
-            let Some(weights) = weights.filter(|_| Some(offset) == u64::checked_next_multiple_of(end, alignment))
+        for Listed {
+            name,
+            format,
+            shape,
+            offset,
+        } in listed
+        {
+            let weights = shape
+                .iter()
+                .try_fold(1, |all: usize, &len| all.checked_mul(len))
+                .filter(|&all| all < 1 << 48);
+            let Some(weights) =
+                weights.filter(|_| Some(offset) == u64::checked_next_multiple_of(end, alignment))
             else {
-                return Err(damaged(format!("the place or the shape of {name} is impossible")));
+                return Err(damaged(format!(
+                    "the place or the shape of {name} is impossible"
+                )));
             };
             end = offset.saturating_add(format.bytes(weights) as u64);
-            tensors.push(Tensor::new(name, format, shape, &shard, data_start.saturating_add(offset)));
+            tensors.push(Tensor::new(
+                name,
+                format,
+                shape,
+                &shard,
+                data_start.saturating_add(offset),
+            ));
         }
         match data_start.saturating_add(end) {
             needed if end > 0 && needed > file_bytes => Err(cut_off(path, file_bytes, needed)),
@@ -132,8 +175,13 @@ impl Reader<'_> {
     }
 
     fn count(&mut self, most: u64, what: &str) -> io::Result<u64> {
-        self.u64()
-            .and_then(|count| if count <= most { Ok(count) } else { Err(damaged(format!("it claims {count} {what}"))) })
+        self.u64().and_then(|count| {
+            if count <= most {
+                Ok(count)
+            } else {
+                Err(damaged(format!("it claims {count} {what}")))
+            }
+        })
     }
 
     fn text(&mut self) -> io::Result<String> {
@@ -151,7 +199,12 @@ impl Reader<'_> {
         }
         let (kind, count) = (self.u32()?, self.count(MAX_VALUES - self.values, "values")?);
         self.values += count;
-        Ok((key, (0..count).map(|_| self.value(kind)).collect::<Result<_, _>>()?))
+        Ok((
+            key,
+            (0..count)
+                .map(|_| self.value(kind))
+                .collect::<Result<_, _>>()?,
+        ))
     }
 
     fn value(&mut self, kind: u32) -> io::Result<Value> {
@@ -177,20 +230,43 @@ impl Reader<'_> {
         if !(1..=MAX_DIMENSIONS).contains(&dimensions) {
             return Err(damaged(format!("a tensor has {dimensions} dimensions")));
         }
-        let mut shape = (0..dimensions).map(|_| Ok(self.u64()? as usize)).collect::<io::Result<Vec<_>>>()?;
+        let mut shape = (0..dimensions)
+            .map(|_| Ok(self.u64()? as usize))
+            .collect::<io::Result<Vec<_>>>()?;
         let format = format_of(self.u32()? as usize, &name)?;
         if shape.contains(&0) || !shape[0].is_multiple_of(format.block_weights()) {
-            return Err(damaged(format!("the rows of {name} are not whole blocks of its type")));
+            return Err(damaged(format!(
+                "the rows of {name} are not whole blocks of its type"
+            )));
         }
         shape.reverse();
-        Ok(Listed { name, format, shape, offset: self.u64()? })
+        Ok(Listed {
+            name,
+            format,
+            shape,
+            offset: self.u64()?,
+        })
     }
 }
 
 fn format_of(number: usize, tensor: &str) -> io::Result<WeightFormat> {
-    let name = |number: usize| TYPE_NAMES.split(' ').nth(number).map_or(format!("number {number}"), str::to_owned);
-    FORMATS.iter().find(|(known, _)| *known == number).map(|&(_, format)| format).ok_or_else(|| {
-        let (own, known) = (name(number), FORMATS.map(|(number, _)| name(number)).join(", "));
-        io::Error::other(format!("{tensor} has the type {own}, which is not supported; reflexd reads {known}"))
-    })
+    let name = |number: usize| {
+        TYPE_NAMES
+            .split(' ')
+            .nth(number)
+            .map_or(format!("number {number}"), str::to_owned)
+    };
+    FORMATS
+        .iter()
+        .find(|(known, _)| *known == number)
+        .map(|&(_, format)| format)
+        .ok_or_else(|| {
+            let (own, known) = (
+                name(number),
+                FORMATS.map(|(number, _)| name(number)).join(", "),
+            );
+            io::Error::other(format!(
+                "{tensor} has the type {own}, which is not supported; reflexd reads {known}"
+            ))
+        })
 }

@@ -36,9 +36,18 @@ pub fn parts(name: &str) -> Vec<String> {
     let split = || {
         let (start, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
         let (stem, number) = start.rsplit_once('-')?;
-        let parse = |digits: &str| digits.parse::<u16>().ok().filter(|&number| digits.len() == 5 && number > 0);
+        let parse = |digits: &str| {
+            digits
+                .parse::<u16>()
+                .ok()
+                .filter(|&number| digits.len() == 5 && number > 0)
+        };
         let numbers = parse(number).and(parse(count)).map(|count| 1..=count)?;
-        Some(numbers.map(|number| format!("{stem}-{number:05}-of-{count}.gguf")).collect())
+        Some(
+            numbers
+                .map(|number| format!("{stem}-{number:05}-of-{count}.gguf"))
+                .collect(),
+        )
     };
     split().unwrap_or_else(|| vec![name.to_owned()])
 }
@@ -50,23 +59,45 @@ fn read_header(path: &Path) -> Result<Header, LoadError> {
 /// The first part's metadata, with the tensors of all.
 fn read_parts(path: &Path) -> Result<Header, LoadError> {
     let paths: Vec<PathBuf> = match path.file_name().and_then(|name| name.to_str()) {
-        Some(name) => parts(name).into_iter().map(|part| path.with_file_name(part)).collect(),
+        Some(name) => parts(name)
+            .into_iter()
+            .map(|part| path.with_file_name(part))
+            .collect(),
         None => vec![path.to_owned()],
     };
-    if let Some(missing) = paths.iter().find(|part| !part.exists()).filter(|_| paths.len() > 1) {
-        return Err(LoadError::file(missing, "this part is missing; download the model again"));
+    if let Some(missing) = paths
+        .iter()
+        .find(|part| !part.exists())
+        .filter(|_| paths.len() > 1)
+    {
+        return Err(LoadError::file(
+            missing,
+            "this part is missing; download the model again",
+        ));
     }
     let mut whole = read_header(&paths[0])?;
-    if let Some(count) =
-        whole.metadata.get("split.count").and_then(Value::as_u64).filter(|&count| count > paths.len() as u64)
+    if let Some(count) = whole
+        .metadata
+        .get("split.count")
+        .and_then(Value::as_u64)
+        .filter(|&count| count > paths.len() as u64)
     {
-        let problem = format!("it is one of {count} parts, which must have names like model-00001-of-{count:05}.gguf");
+        let problem = format!(
+            "it is one of {count} parts, which must have names like model-00001-of-{count:05}.gguf"
+        );
         return Err(LoadError::file(path, problem));
     }
     for (number, path) in paths.iter().enumerate().skip(1) {
         let part = read_header(path)?;
-        if part.metadata.get("split.no").is_none_or(|own| *own != number) {
-            return Err(LoadError::file(path, format!("this is not part {} of the model", number + 1)));
+        if part
+            .metadata
+            .get("split.no")
+            .is_none_or(|own| *own != number)
+        {
+            return Err(LoadError::file(
+                path,
+                format!("this is not part {} of the model", number + 1),
+            ));
         }
         whole.tensors.extend(part.tensors);
     }
@@ -75,51 +106,98 @@ fn read_parts(path: &Path) -> Result<Header, LoadError> {
 
 pub(crate) fn open(path: &Path) -> Result<Contents, LoadError> {
     let invalid = |problem: String| LoadError::file(path, problem);
-    let Header { metadata, tensors: listed } = read_parts(path)?;
+    let Header {
+        metadata,
+        tensors: listed,
+    } = read_parts(path)?;
     let keys = Keys::new(&metadata).map_err(invalid)?;
     let find = |name: &str| listed.iter().find(|tensor| tensor.name == name);
-    let divisors = find(ROPE_DIVISORS).filter(|tensor| tensor.len() <= MAX_COUNT && !tensor.format.is_quantized());
-    let divisors = divisors.map(Tensor::values).transpose()?.unwrap_or_default();
-    let mut config = keys.config(find, &divisors).and_then(|json| Config::parse(&json)).map_err(invalid)?;
+    let divisors = find(ROPE_DIVISORS)
+        .filter(|tensor| tensor.len() <= MAX_COUNT && !tensor.format.is_quantized());
+    let divisors = divisors
+        .map(Tensor::values)
+        .transpose()?
+        .unwrap_or_default();
+    let mut config = keys
+        .config(find, &divisors)
+        .and_then(|json| Config::parse(&json))
+        .map_err(invalid)?;
 
     let mut tensors = Tensors::new(path);
-    let blocks = metadata[&format!("{}.block_count", keys.architecture)].as_u64().unwrap_or(0) as usize;
+    let blocks = metadata[&format!("{}.block_count", keys.architecture)]
+        .as_u64()
+        .unwrap_or(0) as usize;
     for tensor in listed {
-        let drafts =
-            names::in_block(&tensor.name).is_some_and(|(layer, _)| (config.layers.len()..blocks).contains(&layer));
+        let drafts = names::in_block(&tensor.name)
+            .is_some_and(|(layer, _)| (config.layers.len()..blocks).contains(&layer));
         if !drafts && (tensor.name != ROPE_DIVISORS || divisors.is_empty()) {
             let name = names::translate(&tensor.name, keys.architecture == "gemma4");
-            tensors
-                .insert(name.ok_or_else(|| invalid(format!("the tensor {} is not supported", tensor.name)))?, tensor);
+            tensors.insert(
+                name.ok_or_else(|| {
+                    invalid(format!("the tensor {} is not supported", tensor.name))
+                })?,
+                tensor,
+            );
         }
     }
     if let Architecture::Hybrid { is_folded } = &mut config.architecture {
         *is_folded = true;
-        config.recurrence.iter_mut().for_each(|shape| shape.takes_turns = true);
+        config
+            .recurrence
+            .iter_mut()
+            .for_each(|shape| shape.takes_turns = true);
     }
     split_projections(&config, &mut tensors)?;
     if keys.architecture == "llama" {
         unpair_heads(&config, &mut tensors)?;
     }
     let generation = GenerationDefaults::parse(&keys.generation()).map_err(invalid)?;
-    Ok(Contents { config, generation, tensors, metadata })
+    Ok(Contents {
+        config,
+        generation,
+        tensors,
+        metadata,
+    })
 }
 
 /// Some files have a block's projections of one input in one tensor.
 fn split_projections(config: &Config, tensors: &mut Tensors) -> Result<(), LoadError> {
     for (layer, own) in config.layers.iter().enumerate() {
-        let mut split = |fused, parts: &[_]| split(tensors, config.hidden, |part| in_layer(layer, part), fused, parts);
+        let mut split = |fused, parts: &[_]| {
+            split(
+                tensors,
+                config.hidden,
+                |part| in_layer(layer, part),
+                fused,
+                parts,
+            )
+        };
         match (own.attention, config.recurrence) {
             (Some(AttentionShape { heads, .. }), _) => {
-                let queries = heads.query_width() * (1 + usize::from(config.architecture.has_gated_attention()));
+                let queries = heads.query_width()
+                    * (1 + usize::from(config.architecture.has_gated_attention()));
                 let keys = heads.kv_width();
-                split(QKV, &[("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)])?;
+                split(
+                    QKV,
+                    &[
+                        ("self_attn.q_proj", queries),
+                        ("self_attn.k_proj", keys),
+                        ("self_attn.v_proj", keys),
+                    ],
+                )?;
             }
             (None, Some(shape)) => {
-                split(QKV_AND_GATE, &[(QKV, shape.channels()), ("linear_attn.in_proj_z", shape.value_width())])?;
+                split(
+                    QKV_AND_GATE,
+                    &[
+                        (QKV, shape.channels()),
+                        ("linear_attn.in_proj_z", shape.value_width()),
+                    ],
+                )?;
                 split(
                     STRENGTHS,
-                    &["linear_attn.in_proj_b", "linear_attn.in_proj_a"].map(|part| (part, shape.value_heads)),
+                    &["linear_attn.in_proj_b", "linear_attn.in_proj_a"]
+                        .map(|part| (part, shape.value_heads)),
                 )?;
             }
             _ => {}
@@ -139,7 +217,13 @@ fn split(
     for (kind, columns) in [("weight", inputs), ("bias", 1)] {
         let name = |part: &str| format!("{}.{kind}", module(part));
         if tensors.contains(&name(fused)) {
-            let (whole, mut first) = (tensors.get(&name(fused), &[parts.iter().map(|part| part.1).sum(), columns])?, 0);
+            let (whole, mut first) = (
+                tensors.get(
+                    &name(fused),
+                    &[parts.iter().map(|part| part.1).sum(), columns],
+                )?,
+                0,
+            );
             tensors.remove(&name(fused));
             for &(part, rows) in parts {
                 tensors.insert(name(part), whole.rows(first..first + rows));

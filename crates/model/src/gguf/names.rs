@@ -64,7 +64,10 @@ const GEMMA_MODULES: [(&str, &str); 9] = [
     ("post_norm", "post_per_layer_input_norm"),
 ];
 
-const BLOCK_TENSORS: [(&str, &str); 2] = [("ssm_a", "linear_attn.A_log"), ("ssm_dt.bias", "linear_attn.dt_bias")];
+const BLOCK_TENSORS: [(&str, &str); 2] = [
+    ("ssm_a", "linear_attn.A_log"),
+    ("ssm_dt.bias", "linear_attn.dt_bias"),
+];
 
 const GEMMA_TENSORS: [(&str, &str); 3] = [
     ("layer_output_scale.weight", "layer_scalar"),
@@ -79,20 +82,35 @@ pub(super) fn in_block(name: &str) -> Option<(usize, &str)> {
 }
 
 pub(super) fn translate(name: &str, is_gemma: bool) -> Option<String> {
-    let Some((layer, rest)) = in_block(name) else { return in_module(&MODULES, name) };
-    let (tensors, modules, experts): (&[_], &[_], _) =
-        if is_gemma { (&GEMMA_TENSORS, &GEMMA_MODULES, "experts") } else { (&BLOCK_TENSORS, &[], "mlp.experts") };
-    let projection = rest.strip_prefix("ffn_").and_then(|rest| rest.strip_suffix("_exps.weight"));
+    let Some((layer, rest)) = in_block(name) else {
+        return in_module(&MODULES, name);
+    };
+    let (tensors, modules, experts): (&[_], &[_], _) = if is_gemma {
+        (&GEMMA_TENSORS, &GEMMA_MODULES, "experts")
+    } else {
+        (&BLOCK_TENSORS, &[], "mlp.experts")
+    };
+    let projection = rest
+        .strip_prefix("ffn_")
+        .and_then(|rest| rest.strip_suffix("_exps.weight"));
     let own = projection.map(|projection| format!("{experts}.{projection}_proj"));
-    let own = own.or_else(|| look_up(tensors, rest).map(str::to_owned)).or_else(|| in_module(modules, rest));
-    own.or_else(|| in_module(&BLOCK_MODULES, rest)).map(|own| in_layer(layer, &own))
+    let own = own
+        .or_else(|| look_up(tensors, rest).map(str::to_owned))
+        .or_else(|| in_module(modules, rest));
+    own.or_else(|| in_module(&BLOCK_MODULES, rest))
+        .map(|own| in_layer(layer, &own))
 }
 
 fn in_module(modules: &[(&str, &'static str)], name: &str) -> Option<String> {
-    let (module, kind) = name.rsplit_once('.').filter(|(_, kind)| ["weight", "bias"].contains(kind))?;
+    let (module, kind) = name
+        .rsplit_once('.')
+        .filter(|(_, kind)| ["weight", "bias"].contains(kind))?;
     Some(format!("{}.{kind}", look_up(modules, module)?))
 }
 
 fn look_up(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
-    table.iter().find(|(known, _)| *known == name).map(|&(_, own)| own)
+    table
+        .iter()
+        .find(|(known, _)| *known == name)
+        .map(|&(_, own)| own)
 }

@@ -60,7 +60,10 @@ pub(crate) struct Mixing<Buffer> {
 pub(crate) struct ByShape<Shape, T>(Vec<(Shape, T)>);
 
 impl<Shape: Copy + PartialEq, T> ByShape<Shape, T> {
-    fn new<E>(shapes: impl Iterator<Item = Shape>, mut make: impl FnMut(Shape) -> Result<T, E>) -> Result<Self, E> {
+    fn new<E>(
+        shapes: impl Iterator<Item = Shape>,
+        mut make: impl FnMut(Shape) -> Result<T, E>,
+    ) -> Result<Self, E> {
         let mut made: Vec<(Shape, T)> = Vec::new();
         for shape in shapes {
             if made.iter().all(|(known, _)| *known != shape) {
@@ -71,7 +74,12 @@ impl<Shape: Copy + PartialEq, T> ByShape<Shape, T> {
     }
 
     pub(crate) fn of(&mut self, shape: Shape) -> &mut T {
-        &mut self.0.iter_mut().find(|(known, _)| *known == shape).expect("every layer's shape has buffers").1
+        &mut self
+            .0
+            .iter_mut()
+            .find(|(known, _)| *known == shape)
+            .expect("every layer's shape has buffers")
+            .1
     }
 }
 
@@ -81,10 +89,18 @@ impl<Buffer> Activations<Buffer> {
         config: &Config,
         mut make_rows: impl FnMut(usize, usize, Precision) -> Result<Buffer, E>,
     ) -> Result<Self, E> {
-        let mixing = |Mixture { count, chosen, width, .. }| {
+        let mixing = |Mixture {
+                          count,
+                          chosen,
+                          width,
+                          ..
+                      }| {
             Ok(Mixing {
                 logits: make_rows(1, count, Full)?,
-                gating: Gating { gates: make_rows(chosen, width, Half)?, gated: make_rows(chosen, width, Half)? },
+                gating: Gating {
+                    gates: make_rows(chosen, width, Half)?,
+                    gated: make_rows(chosen, width, Half)?,
+                },
                 up: make_rows(chosen, width, Half)?,
                 routed: make_rows(chosen, config.hidden, Half)?,
                 dense: make_rows(1, config.hidden, Full)?,
@@ -94,10 +110,17 @@ impl<Buffer> Activations<Buffer> {
         let mixture = config.experts.map(mixing).transpose()?;
         let mut make = |width, precision| make_rows(1, width, precision);
         let gating = |make: &mut dyn FnMut(usize, Precision) -> Result<Buffer, E>, gates, gated| {
-            Ok(Gating { gates: make(gates, Half)?, gated: make(gated, Half)? })
+            Ok(Gating {
+                gates: make(gates, Half)?,
+                gated: make(gated, Half)?,
+            })
         };
         let shared_expert = config.experts.and_then(|mixture| mixture.shared_width);
-        let widths = config.layers.iter().filter_map(|layer| layer.intermediate).chain(shared_expert);
+        let widths = config
+            .layers
+            .iter()
+            .filter_map(|layer| layer.intermediate)
+            .chain(shared_expert);
         let recurrence = config.recurrence.map(|shape| {
             Ok(Recurring {
                 projected: make(shape.channels() + shape.value_width(), Full)?,
@@ -119,20 +142,32 @@ impl<Buffer> Activations<Buffer> {
                 .map(|rotation| make(2 * rotation.frequencies.len(), Full))
                 .collect::<Result<_, _>>()?,
             attention: ByShape::new(
-                config.attention_layers().map(|(_, own)| (own.heads, own.values)),
+                config
+                    .attention_layers()
+                    .map(|(_, own)| (own.heads, own.values)),
                 |(heads, values)| {
-                    let (has_gate, width) = (config.architecture.has_gated_attention(), heads.query_width());
+                    let (has_gate, width) = (
+                        config.architecture.has_gated_attention(),
+                        heads.query_width(),
+                    );
                     Ok(Attending {
                         qkv: make(values.row_width(heads), Full)?,
                         mixed: make(width, Half)?,
-                        memory: (values == Values::Remembered(())).then(|| make(heads.kv_width(), Half)).transpose()?,
-                        gating: has_gate.then(|| gating(&mut make, width, width)).transpose()?,
+                        memory: (values == Values::Remembered(()))
+                            .then(|| make(heads.kv_width(), Half))
+                            .transpose()?,
+                        gating: has_gate
+                            .then(|| gating(&mut make, width, width))
+                            .transpose()?,
                     })
                 },
             )?,
             feed_forward: ByShape::new(widths, |width| gating(&mut make, 2 * width, width))?,
             layer_inputs: match config.architecture {
-                Architecture::Gemma4 { layer_input: Some(layer_input), .. } => Some(LayerInputs {
+                Architecture::Gemma4 {
+                    layer_input: Some(layer_input),
+                    ..
+                } => Some(LayerInputs {
                     projected: make(config.layers.len() * layer_input, Half)?,
                     combined: make(config.layers.len() * layer_input, Half)?,
                     gating: gating(&mut make, layer_input, layer_input)?,

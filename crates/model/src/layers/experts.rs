@@ -30,35 +30,75 @@ impl<B: Backend> Experts<B> {
         activation: Activation,
     ) -> Result<Self, LoadError> {
         let config = &loader.checkpoint.config;
-        let (Mixture { count, width, normalizes, shared_width, .. }, hidden) = (config.mixture(), config.hidden);
+        let (
+            Mixture {
+                count,
+                width,
+                normalizes,
+                shared_width,
+                ..
+            },
+            hidden,
+        ) = (config.mixture(), config.hidden);
         let experts = format!("{prefix}.experts");
         let shared = shared_width.map(|width| {
-            let expert = FeedForward::load(loader, &format!("{prefix}.shared_expert"), width, activation)?;
-            Ok::<_, LoadError>((expert, loader.linear(prefix, &[("shared_expert_gate", 1)], hidden)?))
+            let expert = FeedForward::load(
+                loader,
+                &format!("{prefix}.shared_expert"),
+                width,
+                activation,
+            )?;
+            Ok::<_, LoadError>((
+                expert,
+                loader.linear(prefix, &[("shared_expert_gate", 1)], hidden)?,
+            ))
         });
         Ok(Self {
             activation,
             shared: shared.transpose()?,
             logits: loader.linear(prefix, &[(router, count)], hidden)?,
-            router: Router { normalizes, gains: loader.backend.load_vector(gains)? },
+            router: Router {
+                normalizes,
+                gains: loader.backend.load_vector(gains)?,
+            },
             gate: load_all(loader, &experts, "gate_proj", [count, width, hidden])?,
             up: load_all(loader, &experts, "up_proj", [count, width, hidden])?,
             down: load_all(loader, &experts, "down_proj", [count, hidden, width])?,
         })
     }
 
-    pub(crate) fn route(&self, Pass { backend, batch, routes, x, .. }: &mut Pass<'_, B>) {
+    pub(crate) fn route(
+        &self,
+        Pass {
+            backend,
+            batch,
+            routes,
+            x,
+            ..
+        }: &mut Pass<'_, B>,
+    ) {
         let (own, routes) = x.mixture.as_mut().zip(routes.as_mut()).expect(HAS_BUFFERS);
         self.logits.apply(backend, &x.normed, &mut own.logits);
         backend.route(batch, &own.logits, &self.router, routes);
     }
 
     /// Follows the last routes.
-    pub(crate) fn apply(&self, Pass { backend, routes, x, .. }: &mut Pass<'_, B>) {
+    pub(crate) fn apply(
+        &self,
+        Pass {
+            backend, routes, x, ..
+        }: &mut Pass<'_, B>,
+    ) {
         let (own, routes) = x.mixture.as_mut().zip(routes.as_ref()).expect(HAS_BUFFERS);
         backend.matmul_routed(&x.normed, &self.gate, routes, &mut own.gating.gates);
         backend.matmul_routed(&x.normed, &self.up, routes, &mut own.up);
-        backend.gate(self.activation, &own.gating.gates, &own.up, 0, &mut own.gating.gated);
+        backend.gate(
+            self.activation,
+            &own.gating.gates,
+            &own.up,
+            0,
+            &mut own.gating.gated,
+        );
         backend.matmul_routed(&own.gating.gated, &self.down, routes, &mut own.routed);
         if let Some((expert, logit)) = &self.shared {
             expert.apply_to(backend, &x.normed, &mut x.feed_forward, &mut own.dense);
@@ -82,18 +122,32 @@ fn load_all<B: Backend>(
     [count, rows, columns]: [usize; 3],
 ) -> Result<B::Matrix, LoadError> {
     let tensors = &loader.checkpoint.tensors;
-    let (whole, fused) = (format!("{prefix}.{projection}"), format!("{prefix}.gate_up_proj"));
+    let (whole, fused) = (
+        format!("{prefix}.{projection}"),
+        format!("{prefix}.gate_up_proj"),
+    );
     let expert = |index: usize| {
         if tensors.contains(&whole) {
             Ok(tensors.get(&whole, &[count, rows, columns])?.matrix(index))
         } else if tensors.contains(&fused) && projection != "down_proj" {
             let first = if projection == "up_proj" { rows } else { 0 };
-            Ok(tensors.get(&fused, &[count, 2 * rows, columns])?.matrix(index).rows(first..first + rows))
+            Ok(tensors
+                .get(&fused, &[count, 2 * rows, columns])?
+                .matrix(index)
+                .rows(first..first + rows))
         } else {
-            tensors.get(&format!("{prefix}.{index}.{projection}.weight"), &[rows, columns])
+            tensors.get(
+                &format!("{prefix}.{index}.{projection}.weight"),
+                &[rows, columns],
+            )
         }
     };
     let experts = (0..count).map(expert).collect::<Result<Vec<_>, _>>()?;
     let format = loader.quantization.format(&whole, experts[0].format);
-    loader.load_parts(experts.into_iter().map(|expert| (format, Stacked(vec![expert]))).collect())
+    loader.load_parts(
+        experts
+            .into_iter()
+            .map(|expert| (format, Stacked(vec![expert])))
+            .collect(),
+    )
 }

@@ -32,12 +32,14 @@ pub(crate) struct Pass<'a, B: Backend> {
 
 impl<B: Backend> Pass<'_, B> {
     pub(crate) fn norm_residual(&mut self, norm: &Norm<B::Vector>) {
-        self.backend.add_norm(&mut self.x.residual, None, norm, &mut self.x.normed);
+        self.backend
+            .add_norm(&mut self.x.residual, None, norm, &mut self.x.normed);
     }
 
     /// Into `normed`, since only a buffer of half precision can be multiplied.
     pub(crate) fn copy_residual(&mut self) {
-        self.backend.gather(&self.x.residual, self.every_row, &mut self.x.normed);
+        self.backend
+            .gather(&self.x.residual, self.every_row, &mut self.x.normed);
     }
 }
 
@@ -88,7 +90,13 @@ impl<B: Backend> FeedForward<B> {
     ) {
         let own = buffers.of(self.width);
         self.gate_up.apply(backend, x, &mut own.gates);
-        backend.gate(self.activation, &own.gates, &own.gates, self.width, &mut own.gated);
+        backend.gate(
+            self.activation,
+            &own.gates,
+            &own.gates,
+            self.width,
+            &mut own.gated,
+        );
         self.down.apply(backend, &own.gated, out);
     }
 }

@@ -23,13 +23,22 @@ pub(crate) fn is_bare_draw(span: &Span<'_>, position: usize) -> bool {
 }
 
 pub(crate) fn bare_pick(token: Option<u32>) -> Result<Pick, StepError> {
-    let damaged = || StepError("the model's logits are not finite, so its weights may be damaged".into());
-    Ok(Pick { token: Token(token.ok_or_else(damaged)?), logprobs: None })
+    let damaged =
+        || StepError("the model's logits are not finite, so its weights may be damaged".into());
+    Ok(Pick {
+        token: Token(token.ok_or_else(damaged)?),
+        logprobs: None,
+    })
 }
 
 impl Sampler {
     /// Scores the token after `position` if it is known, and draws it if not.
-    pub(crate) fn pick(&mut self, logits: &[f32], span: &Span<'_>, position: usize) -> Result<Pick, StepError> {
+    pub(crate) fn pick(
+        &mut self,
+        logits: &[f32],
+        span: &Span<'_>,
+        position: usize,
+    ) -> Result<Pick, StepError> {
         let mut pick = bare_pick(match span.tokens[..span.known].get(position + 1) {
             Some(known) => all_finite(logits).then_some(known.0),
             None => {
@@ -41,8 +50,15 @@ impl Sampler {
             let (picked, top) = self.host.logprobs(logits, pick.token.0, count);
             let label = |label: &Token| logits[label.index()] - logits[pick.token.index()] + picked;
             let labels = span.sampling.labels.iter().map(label).collect();
-            let top = top.map(|(token, logprob)| (Token(token), logprob)).collect();
-            Logprobs { picked, top, labels, hidden: Vec::new() }
+            let top = top
+                .map(|(token, logprob)| (Token(token), logprob))
+                .collect();
+            Logprobs {
+                picked,
+                top,
+                labels,
+                hidden: Vec::new(),
+            }
         });
         Ok(pick)
     }
@@ -70,25 +86,46 @@ impl Sampler {
         let mut adjustments: Vec<Adjustment> = Vec::new();
         let mut adjust = |token: Token, penalty: f32, bias: f32| {
             places.resize(places.len().max(token.index() + 1), 0);
-            match adjustments.get_mut(places[token.index()]).filter(|known| known.token == token.0) {
+            match adjustments
+                .get_mut(places[token.index()])
+                .filter(|known| known.token == token.0)
+            {
                 Some(known) => known.bias += bias,
                 None => {
                     places[token.index()] = adjustments.len();
-                    adjustments.push(Adjustment { token: token.0, penalty, bias });
+                    adjustments.push(Adjustment {
+                        token: token.0,
+                        penalty,
+                        bias,
+                    });
                 }
             }
         };
         // This comes first, since only a token's first mention sets its penalty.
-        let drafted = if span.distinct.is_empty() { &[] } else { &before[span.known..] };
-        span.distinct.iter().chain(drafted).for_each(|&token| adjust(token, sampling.repetition_penalty, 0.0));
+        let drafted = if span.distinct.is_empty() {
+            &[]
+        } else {
+            &before[span.known..]
+        };
+        span.distinct
+            .iter()
+            .chain(drafted)
+            .for_each(|&token| adjust(token, sampling.repetition_penalty, 0.0));
         if sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 {
             before[span.prompt_len..].clone_into(&mut self.generated);
             self.generated.sort_unstable();
             for run in self.generated.chunk_by(Token::eq) {
-                adjust(run[0], 1.0, -sampling.presence_penalty - sampling.frequency_penalty * run.len() as f32);
+                adjust(
+                    run[0],
+                    1.0,
+                    -sampling.presence_penalty - sampling.frequency_penalty * run.len() as f32,
+                );
             }
         }
-        sampling.logit_bias.iter().for_each(|&(token, bias)| adjust(token, 1.0, bias));
+        sampling
+            .logit_bias
+            .iter()
+            .for_each(|&(token, bias)| adjust(token, 1.0, bias));
         adjustments
     }
 }

@@ -50,11 +50,22 @@ impl Reader {
             tensor.expect_scattered_reads();
             let mut numbers = vec![0.0; tensor.shape[1]];
             for row in [0, tensor.shape[0] - 1] {
-                tensor.read(row, &mut numbers).map_err(ComputeError::Source)?;
+                tensor
+                    .read(row, &mut numbers)
+                    .map_err(ComputeError::Source)?;
             }
         }
-        let ahead = options.prefetch.then(spawn).transpose().map_err(ComputeError::Thread)?;
-        Ok(Self { tensors: tensors.into(), seals: tensors.iter().map(Seal::of).collect(), options, ahead })
+        let ahead = options
+            .prefetch
+            .then(spawn)
+            .transpose()
+            .map_err(ComputeError::Thread)?;
+        Ok(Self {
+            tensors: tensors.into(),
+            seals: tensors.iter().map(Seal::of).collect(),
+            options,
+            ahead,
+        })
     }
 
     pub(super) fn start(&self, keys: Vec<u32>) -> Arc<Fetch> {
@@ -84,7 +95,10 @@ fn spawn() -> std::io::Result<mpsc::Sender<Weak<Fetch>>> {
             }
         }
     };
-    std::thread::Builder::new().name("tables".into()).spawn(run).map(|_| sender)
+    std::thread::Builder::new()
+        .name("tables".into())
+        .spawn(run)
+        .map(|_| sender)
 }
 
 impl Fetch {
@@ -95,10 +109,21 @@ impl Fetch {
     /// One row for each key.
     pub(super) fn wait(&self, table: usize) -> &[u8] {
         self.batches[table].rows.get_or_init(|| {
-            let ahead = if self.options.prefetch { TABLES_AHEAD } else { 0 };
-            for (batch, tensor) in self.batches.iter().zip(&*self.tensors).skip(table).take(1 + ahead) {
+            let ahead = if self.options.prefetch {
+                TABLES_AHEAD
+            } else {
+                0
+            };
+            for (batch, tensor) in self
+                .batches
+                .iter()
+                .zip(&*self.tensors)
+                .skip(table)
+                .take(1 + ahead)
+            {
                 if batch.is_announced.set(()).is_ok() {
-                    runs(&self.keys, PAGE_BYTES / tensor.row_bytes()).for_each(|rows| tensor.announce(rows));
+                    runs(&self.keys, PAGE_BYTES / tensor.row_bytes())
+                        .for_each(|rows| tensor.announce(rows));
                 }
             }
             std::thread::sleep(self.options.read_delay);
@@ -112,7 +137,12 @@ impl Fetch {
 
     fn read(&self, tensor: &Tensor, seal: &Seal) -> Vec<u8> {
         let mut rows = vec![0; self.keys.len() * tensor.row_bytes()];
-        for ((&key, row), failure) in self.keys.iter().zip(rows.chunks_mut(tensor.row_bytes())).zip(&self.failures) {
+        for ((&key, row), failure) in self
+            .keys
+            .iter()
+            .zip(rows.chunks_mut(tensor.row_bytes()))
+            .zip(&self.failures)
+        {
             if let Err(problem) = tensor.read_bytes(key as usize, row) {
                 // The step goes on for its other requests, and the pages that they may come to share must stay finite.
                 row.fill(0);
@@ -123,7 +153,12 @@ impl Fetch {
         if seal.is_broken(tensor) {
             rows.fill(0);
             for failure in &self.failures {
-                failure.get_or_init(|| format!("the file of the table {} has been overwritten; restart", tensor.name));
+                failure.get_or_init(|| {
+                    format!(
+                        "the file of the table {} has been overwritten; restart",
+                        tensor.name
+                    )
+                });
             }
         }
         rows

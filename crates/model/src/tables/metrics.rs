@@ -34,6 +34,7 @@ impl TableMetrics {
     }
 
     pub(super) fn add_stall(&self, time: Duration) {
-        self.stall_nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
+        self.stall_nanoseconds
+            .fetch_add(time.as_nanos() as u64, Relaxed);
     }
 }

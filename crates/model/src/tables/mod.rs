@@ -36,7 +36,11 @@ pub struct TableOptions {
 
 impl From<Placement> for TableOptions {
     fn from(placement: Placement) -> Self {
-        Self { placement, prefetch: true, read_delay: Duration::ZERO }
+        Self {
+            placement,
+            prefetch: true,
+            read_delay: Duration::ZERO,
+        }
     }
 }
 
@@ -52,7 +56,12 @@ pub(crate) struct Tables<B: Backend> {
 
 enum Place<B: Backend> {
     Device(Vec<B::Matrix>),
-    Elsewhere { source: Source, prefetch: bool, step: Arc<Rows>, guess: Option<Arc<Rows>> },
+    Elsewhere {
+        source: Source,
+        prefetch: bool,
+        step: Arc<Rows>,
+        guess: Option<Arc<Rows>>,
+    },
 }
 
 impl<B: Backend> Tables<B> {
@@ -65,15 +74,26 @@ impl<B: Backend> Tables<B> {
     ) -> Result<Self, LoadError> {
         let metrics = Arc::<TableMetrics>::default();
         let place = if options.placement == Placement::Device || tensors.is_empty() {
-            let load = |tensor: &Tensor| backend.load_matrix(&Stacked(vec![tensor.clone()]), tensor.format);
+            let load = |tensor: &Tensor| {
+                backend.load_matrix(&Stacked(vec![tensor.clone()]), tensor.format)
+            };
             Place::Device(tensors.iter().map(load).collect::<Result<_, _>>()?)
         } else {
             let widths: Vec<usize> = tensors.iter().map(|tensor| tensor.shape[1]).collect();
             backend.prepare_for_host_rows(&widths, max_keys)?;
             let source = Source::open(tensors, options, Arc::clone(&metrics))?;
-            Place::Elsewhere { step: source.rows(&[], None), source, prefetch: options.prefetch, guess: None }
+            Place::Elsewhere {
+                step: source.rows(&[], None),
+                source,
+                prefetch: options.prefetch,
+                guess: None,
+            }
         };
-        Ok(Self { place, order: Vec::new(), metrics })
+        Ok(Self {
+            place,
+            order: Vec::new(),
+            metrics,
+        })
     }
 
     /// `keys` has one for each row of the batch. `next` are those that the step after it is likely to have.
@@ -81,9 +101,15 @@ impl<B: Backend> Tables<B> {
         self.order.clear();
         match &mut self.place {
             Place::Device(_) => self.order.extend_from_slice(keys),
-            Place::Elsewhere { source, step, guess, .. } => {
+            Place::Elsewhere {
+                source,
+                step,
+                guess,
+                ..
+            } => {
                 *step = source.rows(keys, guess.take());
-                self.order.extend(keys.iter().map(|&key| step.place_of(key)));
+                self.order
+                    .extend(keys.iter().map(|&key| step.place_of(key)));
                 self.metrics.count(&self.order, source.row_bytes());
             }
         }
@@ -92,7 +118,12 @@ impl<B: Backend> Tables<B> {
 
     /// Starts to fetch the rows of the next step, as far as an earlier guess has not.
     pub(crate) fn guess(&mut self, keys: &[u32]) {
-        if let Place::Elsewhere { source, prefetch: true, guess, .. } = &mut self.place
+        if let Place::Elsewhere {
+            source,
+            prefetch: true,
+            guess,
+            ..
+        } = &mut self.place
             && !keys.is_empty()
         {
             *guess = Some(source.rows(keys, guess.take()));
@@ -101,7 +132,12 @@ impl<B: Backend> Tables<B> {
 
     /// Lets the back end take the guessed rows on to its device.
     pub(crate) fn share_guess(&self, backend: &mut B) -> Result<(), ComputeError> {
-        let Place::Elsewhere { guess: Some(rows), .. } = &self.place else { return Ok(()) };
+        let Place::Elsewhere {
+            guess: Some(rows), ..
+        } = &self.place
+        else {
+            return Ok(());
+        };
         backend.expect_host_rows(&(Arc::clone(rows) as Arc<dyn HostRows>))
     }
 
@@ -110,7 +146,12 @@ impl<B: Backend> Tables<B> {
         match &self.place {
             Place::Device(matrices) => backend.embed(&matrices[table], &self.order, out),
             Place::Elsewhere { step, .. } => {
-                backend.embed_from_host(&(Arc::clone(step) as Arc<dyn HostRows>), table, &self.order, out);
+                backend.embed_from_host(
+                    &(Arc::clone(step) as Arc<dyn HostRows>),
+                    table,
+                    &self.order,
+                    out,
+                );
             }
         }
     }

@@ -45,9 +45,22 @@ impl Source {
     ) -> Result<Self, ComputeError> {
         let (reader, resident) = match options.placement {
             Placement::File => (Some(Reader::open(tensors, options)?), Vec::new()),
-            Placement::Device | Placement::Host => (None, tensors.iter().map(Tensor::bytes).collect::<Result<_, _>>()?),
+            Placement::Device | Placement::Host => (
+                None,
+                tensors
+                    .iter()
+                    .map(Tensor::bytes)
+                    .collect::<Result<_, _>>()?,
+            ),
         };
-        Ok(Self { tables: Arc::new(Shared { tensors: tensors.to_vec(), resident, metrics }), reader })
+        Ok(Self {
+            tables: Arc::new(Shared {
+                tensors: tensors.to_vec(),
+                resident,
+                metrics,
+            }),
+            reader,
+        })
     }
 
     /// For one key, in all tables together.
@@ -58,9 +71,20 @@ impl Source {
     /// Starts to fetch what `guess` lacks. If that is nothing, the guess itself is returned.
     pub(super) fn rows(&self, keys: &[u32], guess: Option<Arc<Rows>>) -> Arc<Rows> {
         // A read that failed for an earlier request may succeed now.
-        let (keys, guess) = (distinct(keys), guess.filter(|guess| guess.failures().next().is_none()));
-        let guessed = |key: &u32| guess.as_ref().and_then(|guess| Some((guess, guess.keys.binary_search(key).ok()?)));
-        let missing: Vec<u32> = keys.iter().copied().filter(|key| guessed(key).is_none()).collect();
+        let (keys, guess) = (
+            distinct(keys),
+            guess.filter(|guess| guess.failures().next().is_none()),
+        );
+        let guessed = |key: &u32| {
+            guess
+                .as_ref()
+                .and_then(|guess| Some((guess, guess.keys.binary_search(key).ok()?)))
+        };
+        let missing: Vec<u32> = keys
+            .iter()
+            .copied()
+            .filter(|key| guessed(key).is_none())
+            .collect();
         if let (Some(guess), []) = (&guess, &missing[..]) {
             return Arc::clone(guess);
         }
@@ -68,11 +92,18 @@ impl Source {
             let fetch = reader.start(missing.clone());
             let place = |key: &u32| match guessed(key) {
                 Some((guess, place)) => guess.fetched[place].clone(),
-                None => (Arc::clone(&fetch), missing.partition_point(|other| other < key)),
+                None => (
+                    Arc::clone(&fetch),
+                    missing.partition_point(|other| other < key),
+                ),
             };
             keys.iter().map(place).collect()
         });
-        Arc::new(Rows { tables: Arc::clone(&self.tables), keys, fetched })
+        Arc::new(Rows {
+            tables: Arc::clone(&self.tables),
+            keys,
+            fetched,
+        })
     }
 }
 
@@ -84,7 +115,10 @@ impl Rows {
 
     /// Among what has been read so far.
     pub(super) fn failures(&self) -> impl Iterator<Item = (u32, &str)> {
-        self.keys.iter().zip(&self.fetched).filter_map(|(&key, (fetch, place))| Some((key, fetch.failure(*place)?)))
+        self.keys
+            .iter()
+            .zip(&self.fetched)
+            .filter_map(|(&key, (fetch, place))| Some((key, fetch.failure(*place)?)))
     }
 }
 
@@ -94,15 +128,25 @@ impl HostRows for Rows {
     }
 
     fn has_arrived(&self, table: usize) -> bool {
-        self.fetched.iter().all(|(fetch, _)| fetch.has_arrived(table))
+        self.fetched
+            .iter()
+            .all(|(fetch, _)| fetch.has_arrived(table))
     }
 
     fn wait(&self, table: usize) -> (WeightFormat, Vec<&[u8]>) {
         let tensor = &self.tables.tensors[table];
         let row = |place: usize| place * tensor.row_bytes()..(place + 1) * tensor.row_bytes();
         let rows = match self.tables.resident.get(table) {
-            Some(whole) => self.keys.iter().map(|&key| &whole[row(key as usize)]).collect(),
-            None => self.fetched.iter().map(|(fetch, place)| &fetch.wait(table)[row(*place)]).collect(),
+            Some(whole) => self
+                .keys
+                .iter()
+                .map(|&key| &whole[row(key as usize)])
+                .collect(),
+            None => self
+                .fetched
+                .iter()
+                .map(|(fetch, place)| &fetch.wait(table)[row(*place)])
+                .collect(),
         };
         (tensor.format, rows)
     }

@@ -45,11 +45,16 @@ impl MatrixSource for Stacked {
             let mut groups = Vec::new();
             for (tensor, rows) in self.pieces(rows) {
                 let mut bytes = vec![0; rows.len() * tensor.row_bytes()];
-                tensor.read_bytes(rows.start, &mut bytes).map_err(|problem| tensor.blame(&problem))?;
+                tensor
+                    .read_bytes(rows.start, &mut bytes)
+                    .map_err(|problem| tensor.blame(&problem))?;
                 groups.extend(tensor.format.groups(&bytes));
             }
             Ok(groups)
         };
-        self.0.iter().all(|tensor| tensor.format.is_quantized()).then(read)
+        self.0
+            .iter()
+            .all(|tensor| tensor.format.is_quantized())
+            .then(read)
     }
 }

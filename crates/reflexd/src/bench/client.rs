@@ -58,7 +58,8 @@ impl Exchange {
 
     /// Unlike the gaps, this does not depend on how tokens are grouped into events.
     pub(super) fn time_per_token(&self) -> Option<Duration> {
-        (self.duration - self.first_token()).checked_div(self.tokens.output.saturating_sub(1).try_into().ok()?)
+        (self.duration - self.first_token())
+            .checked_div(self.tokens.output.saturating_sub(1).try_into().ok()?)
     }
 
     pub(super) fn gaps(&self) -> impl Iterator<Item = Duration> {
@@ -68,7 +69,9 @@ impl Exchange {
 
 /// With `/v1` if it has no path, and with the slash that joining needs.
 pub(super) fn base_url(text: &str) -> Result<Url, &'static str> {
-    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let url = Url::parse(text)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https"));
     let mut url = url.ok_or("it must start with http:// or https://")?;
     if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {
         return Err("it may have neither a user nor a query; a key goes in REFLEXD_BENCH_API_KEY");
@@ -84,7 +87,11 @@ fn root_cause(error: &dyn std::error::Error) -> Fault {
 
 /// A server's words must not steer the terminal, or fill it.
 fn quoted(text: &str) -> String {
-    text.trim().chars().take(COMPLAINT_CHARACTERS).collect::<String>().replace(char::is_control, " ")
+    text.trim()
+        .chars()
+        .take(COMPLAINT_CHARACTERS)
+        .collect::<String>()
+        .replace(char::is_control, " ")
 }
 
 async fn accepted(response: Response) -> Result<Response, Fault> {
@@ -94,42 +101,85 @@ async fn accepted(response: Response) -> Result<Response, Fault> {
     }
     let body = response.text().await.unwrap_or_default();
     let said = serde_json::from_str(&body).map_or_else(|_| body.clone(), |body| complaint(&body));
-    let hint = if status == StatusCode::UNAUTHORIZED { format!("; set {KEY_VARIABLE}") } else { String::new() };
-    Err(format!("status {}: {}{hint}", status.as_u16(), quoted(&said)))
+    let hint = if status == StatusCode::UNAUTHORIZED {
+        format!("; set {KEY_VARIABLE}")
+    } else {
+        String::new()
+    };
+    Err(format!(
+        "status {}: {}{hint}",
+        status.as_u16(),
+        quoted(&said)
+    ))
 }
 
 fn without_error(body: Value) -> Result<Value, Fault> {
-    if body["error"].is_null() { Ok(body) } else { Err(quoted(&complaint(&body))) }
+    if body["error"].is_null() {
+        Ok(body)
+    } else {
+        Err(quoted(&complaint(&body)))
+    }
 }
 
 /// The fee in a reply's `reflexd`. One that is stated as unknown is NaN, which makes every sum of it unknown too.
 pub(super) fn stated_fee(route: &Value) -> Option<f64> {
-    route.get("cost_usd").map(|fee| fee.as_f64().unwrap_or(f64::NAN))
+    route
+        .get("cost_usd")
+        .map(|fee| fee.as_f64().unwrap_or(f64::NAN))
 }
 
 impl Client {
-    pub(super) async fn connect(base: Url, model: Option<&str>, timeout: Duration) -> anyhow::Result<Self> {
+    pub(super) async fn connect(
+        base: Url,
+        model: Option<&str>,
+        timeout: Duration,
+    ) -> anyhow::Result<Self> {
         // A redirect would take the key to a host that nobody named.
-        let mut http = reqwest::Client::builder().timeout(timeout).redirect(Policy::none());
+        let mut http = reqwest::Client::builder()
+            .timeout(timeout)
+            .redirect(Policy::none());
         let host = base.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()) {
+        if host == "localhost"
+            || host
+                .parse::<IpAddr>()
+                .is_ok_and(|address| address.is_loopback())
+        {
             http = http.no_proxy();
         }
-        let key = std::env::var(KEY_VARIABLE).ok().filter(|key| !key.is_empty());
+        let key = std::env::var(KEY_VARIABLE)
+            .ok()
+            .filter(|key| !key.is_empty());
         let (models, fingerprint) = Default::default();
-        let client = Self { http: http.build()?, base, key, model: String::new(), models, fingerprint };
+        let client = Self {
+            http: http.build()?,
+            base,
+            key,
+            model: String::new(),
+            models,
+            fingerprint,
+        };
 
         let response = client.send(Method::GET, "models", String::new()).await;
-        let response = response.map_err(|cause| anyhow!("cannot reach {}: {cause}", client.base))?;
+        let response =
+            response.map_err(|cause| anyhow!("cannot reach {}: {cause}", client.base))?;
         let list: Value = match accepted(response).await {
             Ok(response) => response.json().await.unwrap_or_default(),
             Err(_) if model.is_some() => Value::Null,
             Err(cause) => {
-                return Err(anyhow!("{}models answered {cause}; check --url, or give --model-name", client.base));
+                return Err(anyhow!(
+                    "{}models answered {cause}; check --url, or give --model-name",
+                    client.base
+                ));
             }
         };
-        let model = model.or(list["data"][0]["id"].as_str()).context("the server lists no model; give --model-name")?;
-        Ok(Self { model: model.to_owned(), models: list, ..client })
+        let model = model
+            .or(list["data"][0]["id"].as_str())
+            .context("the server lists no model; give --model-name")?;
+        Ok(Self {
+            model: model.to_owned(),
+            models: list,
+            ..client
+        })
     }
 
     /// A cascade would take an unknown name for `auto`.
@@ -140,15 +190,30 @@ impl Client {
 
     pub(super) fn facts(&self) -> ServerFacts {
         let owner = self.models["data"][0]["owned_by"].as_str().map(quoted);
-        let names: Vec<&str> = owner.iter().chain(self.fingerprint.get()).map(String::as_str).collect();
-        let software = if names.is_empty() { self.base.authority().to_owned() } else { names.join(" ") };
-        ServerFacts { url: Some(self.base.to_string()), software, model: self.model.clone(), settings: None }
+        let names: Vec<&str> = owner
+            .iter()
+            .chain(self.fingerprint.get())
+            .map(String::as_str)
+            .collect();
+        let software = if names.is_empty() {
+            self.base.authority().to_owned()
+        } else {
+            names.join(" ")
+        };
+        ServerFacts {
+            url: Some(self.base.to_string()),
+            software,
+            model: self.model.clone(),
+            settings: None,
+        }
     }
 
     async fn send(&self, method: Method, path: &str, body: String) -> Result<Response, Fault> {
         let mut request = self.http.request(method, format!("{}{path}", self.base));
         if !body.is_empty() {
-            request = request.header("content-type", "application/json").body(body);
+            request = request
+                .header("content-type", "application/json")
+                .body(body);
         }
         if let Some(key) = &self.key {
             request = request.bearer_auth(key);
@@ -158,7 +223,10 @@ impl Client {
 
     pub(super) async fn has_route(&self, path: &str) -> Result<bool, Fault> {
         let status = self.send(Method::POST, path, "{}".into()).await?.status();
-        Ok(!matches!(status, StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED | StatusCode::NOT_IMPLEMENTED))
+        Ok(!matches!(
+            status,
+            StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED | StatusCode::NOT_IMPLEMENTED
+        ))
     }
 
     pub(super) async fn post(&self, path: &str, body: String) -> Result<Value, Fault> {
@@ -181,24 +249,44 @@ impl Client {
             ("stream", json!(true)),
             ("stream_options", json!({"include_usage": true})),
         ];
-        for (name, value) in fixed.into_iter().chain((!may_end).then(|| ("ignore_eos", json!(true)))) {
+        for (name, value) in fixed
+            .into_iter()
+            .chain((!may_end).then(|| ("ignore_eos", json!(true))))
+        {
             body[name] = value;
         }
         let (body, start) = (body.to_string(), Instant::now());
         let response = accepted(self.send(Method::POST, path, body).await?).await?;
         let mut events = std::pin::pin!(SseByteStream::new(response.bytes_stream()));
         let (mut exchange, mut tokens) = (Exchange::default(), None);
-        while let Some(event) =
-            events.try_next().await.map_err(|error| format!("the stream broke: {}", root_cause(&error)))?
+        while let Some(event) = events
+            .try_next()
+            .await
+            .map_err(|error| format!("the stream broke: {}", root_cause(&error)))?
         {
             let now = start.elapsed();
-            let Some(data) = event.data.filter(|data| !matches!(data.trim(), "" | "[DONE]")) else { continue };
-            let chunk = without_error(serde_json::from_str(&data).map_err(|_| "an event was not JSON")?)?;
+            let Some(data) = event
+                .data
+                .filter(|data| !matches!(data.trim(), "" | "[DONE]"))
+            else {
+                continue;
+            };
+            let chunk =
+                without_error(serde_json::from_str(&data).map_err(|_| "an event was not JSON")?)?;
             let (choice, delta) = (&chunk["choices"][0], &chunk["choices"][0]["delta"]);
-            let text = choice["text"].as_str().or(delta["content"].as_str()).unwrap_or_default();
-            let has =
-                |name: &str| delta[name].as_str().is_some_and(|text| !text.is_empty()) || !delta[name][0].is_null();
-            if !text.is_empty() || ["reasoning_content", "reasoning", "tool_calls"].into_iter().any(has) {
+            let text = choice["text"]
+                .as_str()
+                .or(delta["content"].as_str())
+                .unwrap_or_default();
+            let has = |name: &str| {
+                delta[name].as_str().is_some_and(|text| !text.is_empty())
+                    || !delta[name][0].is_null()
+            };
+            if !text.is_empty()
+                || ["reasoning_content", "reasoning", "tool_calls"]
+                    .into_iter()
+                    .any(has)
+            {
                 exchange.arrivals.push(now);
             }
             exchange.text += text;
@@ -209,6 +297,11 @@ impl Client {
             }
         }
         let tokens = tokens.ok_or("the reply was not a stream that ends with its usage")?;
-        Ok(Exchange { duration: start.elapsed(), tokens, is_short: tokens.output < length as u64, ..exchange })
+        Ok(Exchange {
+            duration: start.elapsed(),
+            tokens,
+            is_short: tokens.output < length as u64,
+            ..exchange
+        })
     }
 }

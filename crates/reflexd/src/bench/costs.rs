@@ -38,15 +38,25 @@ pub(super) struct Tokens {
 
 fn dollars(text: &str) -> Result<f64, &'static str> {
     let price = text.trim().trim_start_matches('$').parse().ok();
-    price.filter(|price| (0.0..=MILLION).contains(price)).ok_or("a price is a number of dollars from 0 to 1000000")
+    price
+        .filter(|price| (0.0..=MILLION).contains(price))
+        .ok_or("a price is a number of dollars from 0 to 1000000")
 }
 
 impl FromStr for TokenPrices {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.split(',').map(dollars).collect::<Result<Vec<_>, _>>()?[..] {
-            [input, cached_input, output] => Ok(Self { input, cached_input, output }),
+        match text
+            .split(',')
+            .map(dollars)
+            .collect::<Result<Vec<_>, _>>()?[..]
+        {
+            [input, cached_input, output] => Ok(Self {
+                input,
+                cached_input,
+                output,
+            }),
             _ => Err("give three prices: of input, of cached input and of output"),
         }
     }
@@ -56,9 +66,17 @@ impl Tokens {
     pub(super) fn of_usage(usage: &Value) -> Option<Self> {
         // Bounded, so that no sum overflows.
         let count = |value: &Value| value.as_u64().map(|count| count.min(u32::MAX.into()));
-        let (prompt, output) = (count(&usage["prompt_tokens"])?, count(&usage["completion_tokens"])?);
-        let cached = count(&usage["prompt_tokens_details"]["cached_tokens"]).map(|cached| cached.min(prompt));
-        Some(Self { prompt, cached, output })
+        let (prompt, output) = (
+            count(&usage["prompt_tokens"])?,
+            count(&usage["completion_tokens"])?,
+        );
+        let cached = count(&usage["prompt_tokens_details"]["cached_tokens"])
+            .map(|cached| cached.min(prompt));
+        Some(Self {
+            prompt,
+            cached,
+            output,
+        })
     }
 
     pub(super) fn hit_rate(self) -> Option<f64> {
@@ -70,7 +88,11 @@ impl Sum for Tokens {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
         all.fold(Self::default(), |sum, next| Self {
             prompt: sum.prompt + next.prompt,
-            cached: sum.cached.into_iter().chain(next.cached).reduce(|a, b| a + b),
+            cached: sum
+                .cached
+                .into_iter()
+                .chain(next.cached)
+                .reduce(|a, b| a + b),
             output: sum.output + next.output,
         })
     }
@@ -88,7 +110,8 @@ impl Prices {
 
     pub(super) fn upstream(self, tokens: Tokens) -> Option<f64> {
         let (prices, cached) = (self.upstream_prices?, tokens.cached?);
-        let input = (tokens.prompt - cached) as f64 * prices.input + cached as f64 * prices.cached_input;
+        let input =
+            (tokens.prompt - cached) as f64 * prices.input + cached as f64 * prices.cached_input;
         Some((input + tokens.output as f64 * prices.output) / MILLION)
     }
 }

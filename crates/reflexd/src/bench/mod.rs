@@ -64,7 +64,10 @@ struct Measure<Workload: Args> {
     #[command(flatten, next_help_heading = "Prices")]
     prices: Prices,
 
-    #[command(flatten, next_help_heading = "The server that is started without --url")]
+    #[command(
+        flatten,
+        next_help_heading = "The server that is started without --url"
+    )]
     settings: Box<Settings>,
 }
 
@@ -97,31 +100,59 @@ struct Target {
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     match arguments.mode {
-        Mode::Raw(Measure { workload, target, prices, settings }) => {
+        Mode::Raw(Measure {
+            workload,
+            target,
+            prices,
+            settings,
+        }) => {
             let mut settings = settings.with_config_file()?;
             // Replies to random tokens repeat themselves, so guessing would flatter the figures.
             settings.speculate.get_or_insert(Switch::Off);
             target.check_outputs(&[])?;
             let describes_the_server = target.url.is_none() || settings.names_a_model();
-            let yardstick =
-                describes_the_server.then(|| until_interrupted(raw::Yardstick::measure(&settings))).transpose()?;
-            target.measure(settings, prices, async |client| Ok(workload.run(client, prices, yardstick.as_ref()).await))
+            let yardstick = describes_the_server
+                .then(|| until_interrupted(raw::Yardstick::measure(&settings)))
+                .transpose()?;
+            target.measure(settings, prices, async |client| {
+                Ok(workload.run(client, prices, yardstick.as_ref()).await)
+            })
         }
-        Mode::Replay(Measure { workload, target, prices, settings }) => {
+        Mode::Replay(Measure {
+            workload,
+            target,
+            prices,
+            settings,
+        }) => {
             target.check_outputs(&workload.inputs())?;
             let (settings, tasks) = (target.server_settings(*settings)?, workload.tasks()?);
-            target.measure(settings, prices, async |client| Ok(workload.run(client, prices, &tasks).await))
+            target.measure(settings, prices, async |client| {
+                Ok(workload.run(client, prices, &tasks).await)
+            })
         }
-        Mode::Decisions(Measure { workload, target, prices, settings }) => {
+        Mode::Decisions(Measure {
+            workload,
+            target,
+            prices,
+            settings,
+        }) => {
             target.check_outputs(&workload.inputs())?;
             let (settings, rows) = (target.server_settings(*settings)?, workload.rows()?);
             let model = target.model_name.as_deref();
-            target.measure(settings, prices, async |client| workload.run(client, prices, model, &rows).await)
+            target.measure(settings, prices, async |client| {
+                workload.run(client, prices, model, &rows).await
+            })
         }
         Mode::Compare { runs, html } => {
-            html.as_deref().map(|html| check_output("--html", html, &runs)).transpose()?;
-            let reports = runs.iter().map(|path| Report::read(path)).collect::<anyhow::Result<Vec<_>>>()?;
-            report::mismatches(&reports).for_each(|mismatch| tracing::warn!("{}", mismatch.escape_debug()));
+            html.as_deref()
+                .map(|html| check_output("--html", html, &runs))
+                .transpose()?;
+            let reports = runs
+                .iter()
+                .map(|path| Report::read(path))
+                .collect::<anyhow::Result<Vec<_>>>()?;
+            report::mismatches(&reports)
+                .for_each(|mismatch| tracing::warn!("{}", mismatch.escape_debug()));
             show(&reports, html.as_deref())
         }
         Mode::Weights(options) => options.write(),
@@ -144,12 +175,29 @@ fn until_interrupted<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow
 
 /// Before a long run, not after it.
 fn check_output(flag: &str, path: &Path, inputs: &[PathBuf]) -> anyhow::Result<()> {
-    let has_folder = std::path::absolute(path).is_ok_and(|path| path.parent().is_some_and(Path::is_dir));
-    ensure!(has_folder && !path.is_dir(), "{flag} must name a file in a folder that exists: {}", path.display());
-    let place = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    ensure!(inputs.iter().all(|input| place(input) != place(path)), "{flag} would overwrite {}", path.display());
+    let has_folder =
+        std::path::absolute(path).is_ok_and(|path| path.parent().is_some_and(Path::is_dir));
+    ensure!(
+        has_folder && !path.is_dir(),
+        "{flag} must name a file in a folder that exists: {}",
+        path.display()
+    );
+    let place = |path: &Path| {
+        path.canonicalize()
+            .or_else(|_| std::path::absolute(path))
+            .ok()
+    };
+    ensure!(
+        inputs.iter().all(|input| place(input) != place(path)),
+        "{flag} would overwrite {}",
+        path.display()
+    );
     let is_a_run = flag == "--html" && path.is_file() && Report::read(path).is_ok();
-    ensure!(!is_a_run, "--html would overwrite the saved run {}", path.display());
+    ensure!(
+        !is_a_run,
+        "--html would overwrite the saved run {}",
+        path.display()
+    );
     Ok(())
 }
 
@@ -164,7 +212,9 @@ impl Target {
     fn check_outputs(&self, inputs: &[PathBuf]) -> anyhow::Result<()> {
         let mut taken = inputs.to_vec();
         for (flag, path) in [("--json", &self.json), ("--html", &self.html)] {
-            path.as_deref().map(|path| check_output(flag, path, &taken)).transpose()?;
+            path.as_deref()
+                .map(|path| check_output(flag, path, &taken))
+                .transpose()?;
             taken.extend(path.clone());
         }
         Ok(())
@@ -172,7 +222,9 @@ impl Target {
 
     fn server_settings(&self, settings: Settings) -> anyhow::Result<Settings> {
         if self.url.is_some() && settings.shapes_the_model() {
-            tracing::warn!("with --url, MODEL and its settings have no effect; --model-name sets a request's `model`");
+            tracing::warn!(
+                "with --url, MODEL and its settings have no effect; --model-name sets a request's `model`"
+            );
         }
         settings.with_config_file()
     }
@@ -188,7 +240,12 @@ impl Target {
         let state = state.context("cannot make a temporary folder; check TMPDIR")?;
         let (server, findings) = until_interrupted(async {
             let connect = async |url| {
-                Client::connect(url, self.model_name.as_deref(), Duration::from_secs(self.timeout.into())).await
+                Client::connect(
+                    url,
+                    self.model_name.as_deref(),
+                    Duration::from_secs(self.timeout.into()),
+                )
+                .await
             };
             if let Some(url) = &self.url {
                 let client = connect(url.clone()).await?;
@@ -202,8 +259,17 @@ impl Target {
             let measured = async {
                 let client = connect(url).await?;
                 let findings = workload(&client).await?;
-                let (software, settings) = (report::VERSION.into(), Some(describe(&settings, &place)));
-                Ok((ServerFacts { url: None, software, settings, ..client.facts() }, findings))
+                let (software, settings) =
+                    (report::VERSION.into(), Some(describe(&settings, &place)));
+                Ok((
+                    ServerFacts {
+                        url: None,
+                        software,
+                        settings,
+                        ..client.facts()
+                    },
+                    findings,
+                ))
             };
             tokio::select! {
                 measured = measured => measured,
@@ -212,10 +278,17 @@ impl Target {
         })?;
 
         let report = Report::new(self.name.clone(), server, prices, findings);
-        let saved = self.json.as_deref().map(|path| report.write(path)).transpose();
+        let saved = self
+            .json
+            .as_deref()
+            .map(|path| report.write(path))
+            .transpose();
         show(std::slice::from_ref(&report), self.html.as_deref())?;
         saved?;
-        ensure!(report.findings.errors.is_empty(), "some requests failed, so the figures leave them out");
+        ensure!(
+            report.findings.errors.is_empty(),
+            "some requests failed, so the figures leave them out"
+        );
         Ok(())
     }
 }

@@ -22,7 +22,10 @@ pub(super) struct Pace {
 }
 
 fn rate(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|rate| (1e-4..=1e6).contains(rate)).ok_or("it must be from 0.0001 to 1000000")
+    text.parse()
+        .ok()
+        .filter(|rate| (1e-4..=1e6).contains(rate))
+        .ok_or("it must be from 0.0001 to 1000000")
 }
 
 pub(super) fn progress(requests: usize) -> ProgressBar {
@@ -33,14 +36,27 @@ pub(super) fn progress(requests: usize) -> ProgressBar {
 
 impl Pace {
     pub(super) fn or_concurrency(self, usual: usize) -> Self {
-        Self { concurrency: self.concurrency.or(NonZeroUsize::new(usual).filter(|_| self.rate.is_none())), ..self }
+        Self {
+            concurrency: self
+                .concurrency
+                .or(NonZeroUsize::new(usual).filter(|_| self.rate.is_none())),
+            ..self
+        }
     }
 
     /// Returns the outcomes in any order, and the time until the last.
-    pub(super) async fn run<T>(self, tasks: impl Iterator<Item = impl Future<Output = T>>) -> (Vec<T>, Duration) {
+    pub(super) async fn run<T>(
+        self,
+        tasks: impl Iterator<Item = impl Future<Output = T>>,
+    ) -> (Vec<T>, Duration) {
         let start = Instant::now();
         let outcomes = match self.rate {
-            None => stream::iter(tasks).buffer_unordered(self.concurrency.map_or(1, NonZeroUsize::get)).collect().await,
+            None => {
+                stream::iter(tasks)
+                    .buffer_unordered(self.concurrency.map_or(1, NonZeroUsize::get))
+                    .collect()
+                    .await
+            }
             Some(rate) => {
                 // Poisson arrivals, and the same ones for every server.
                 let (mut random, mut next) = (fastrand::Rng::with_seed(0), start);
@@ -77,10 +93,30 @@ mod tests {
                 going.set(going.get() - 1);
                 (before + 1, began.as_secs())
             };
-            pace.run((0..400).map(task)).await.0.into_iter().max().unwrap()
+            pace.run((0..400).map(task))
+                .await
+                .0
+                .into_iter()
+                .max()
+                .unwrap()
         };
-        assert_eq!(most_at_once(Pace { concurrency: NonZeroUsize::new(3), rate: None }).await.0, 3);
-        let (at_once, last_start) = most_at_once(Pace { concurrency: None, rate: Some(2.0) }).await;
-        assert!(at_once == 400 && (170..230).contains(&last_start), "{at_once} {last_start}");
+        assert_eq!(
+            most_at_once(Pace {
+                concurrency: NonZeroUsize::new(3),
+                rate: None
+            })
+            .await
+            .0,
+            3
+        );
+        let (at_once, last_start) = most_at_once(Pace {
+            concurrency: None,
+            rate: Some(2.0),
+        })
+        .await;
+        assert!(
+            at_once == 400 && (170..230).contains(&last_start),
+            "{at_once} {last_start}"
+        );
     }
 }

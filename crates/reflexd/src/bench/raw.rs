@@ -69,32 +69,58 @@ impl Yardstick {
     pub(super) async fn measure(settings: &Settings) -> anyhow::Result<Self> {
         let device = Opened::new(settings)?;
         let checkpoint = Checkpoint::open(&hub::locate(settings.model(), Wanted::Decoder).await?)?;
-        fn demands(backend: &mut impl Backend, checkpoint: &Checkpoint, settings: &Settings) -> Demands {
+        fn demands(
+            backend: &mut impl Backend,
+            checkpoint: &Checkpoint,
+            settings: &Settings,
+        ) -> Demands {
             backend.set_kv_format(settings.kv_format());
             checkpoint.demands(backend, settings.quantization())
         }
         let (demands, ceilings, place) = match device {
-            Opened::Cpu(mut cpu, place) => (demands(&mut *cpu, &checkpoint, settings), cpu.measure_ceilings()?, place),
-            Opened::Cuda(mut cuda, place) => {
-                (demands(&mut *cuda, &checkpoint, settings), Ceilings::of_operations(*cuda)?, place)
-            }
+            Opened::Cpu(mut cpu, place) => (
+                demands(&mut *cpu, &checkpoint, settings),
+                cpu.measure_ceilings()?,
+                place,
+            ),
+            Opened::Cuda(mut cuda, place) => (
+                demands(&mut *cuda, &checkpoint, settings),
+                Ceilings::of_operations(*cuda)?,
+                place,
+            ),
         };
-        Ok(Self { ceilings, demands, vocabulary: checkpoint.config.vocabulary, place })
+        Ok(Self {
+            ceilings,
+            demands,
+            vocabulary: checkpoint.config.vocabulary,
+            place,
+        })
     }
 
     /// The least time in which one request's products can be done.
     fn arithmetic_s(&self, positions: Range<usize>, logits: usize) -> f64 {
-        let Self { ceilings, demands, .. } = self;
-        let rate = if demands.is_quantized { ceilings.quantized_products_per_s } else { ceilings.float_products_per_s };
-        let with_weights = positions.len() * demands.layer_products + logits * demands.output_products;
-        with_weights as f64 / rate + demands.attention_products(positions) as f64 / ceilings.float_products_per_s
+        let Self {
+            ceilings, demands, ..
+        } = self;
+        let rate = if demands.is_quantized {
+            ceilings.quantized_products_per_s
+        } else {
+            ceilings.float_products_per_s
+        };
+        let with_weights =
+            positions.len() * demands.layer_products + logits * demands.output_products;
+        with_weights as f64 / rate
+            + demands.attention_products(positions) as f64 / ceilings.float_products_per_s
     }
 
     /// The least time in which a batch's steps can read the weights, and each page once.
     fn reading_s(&self, positions: Range<usize>, batch: usize, shared: usize) -> f64 {
-        let shared_bytes = shared.checked_sub(1).map_or(0, |last| self.demands.cache_bytes(last));
+        let shared_bytes = shared
+            .checked_sub(1)
+            .map_or(0, |last| self.demands.cache_bytes(last));
         let step = |position| {
-            self.demands.weight_bytes + batch * self.demands.cache_bytes(position) - (batch - 1) * shared_bytes
+            self.demands.weight_bytes + batch * self.demands.cache_bytes(position)
+                - (batch - 1) * shared_bytes
         };
         positions.map(|position| step(position) as f64).sum::<f64>() / self.ceilings.bytes_per_s
     }
@@ -116,39 +142,64 @@ struct Session<'a> {
 impl Session<'_> {
     /// Unseeded, since a prompt that an earlier run left in the cache would not be computed.
     fn random(&self, tokens: usize) -> Vec<u32> {
-        (0..tokens).map(|_| fastrand::u32(self.vocabulary.clone())).collect()
+        (0..tokens)
+            .map(|_| fastrand::u32(self.vocabulary.clone()))
+            .collect()
     }
 
     /// Adds `new` tokens to each context, and asks for all their replies at once.
-    async fn time(&self, contexts: &[&[u32]], new: usize, length: usize, into: &mut Timings) -> Result<(), Fault> {
-        let bodies: Vec<_> =
-            contexts.iter().map(|context| json!({"prompt": ([context, &self.random(new)[..]].concat())})).collect();
+    async fn time(
+        &self,
+        contexts: &[&[u32]],
+        new: usize,
+        length: usize,
+        into: &mut Timings,
+    ) -> Result<(), Fault> {
+        let bodies: Vec<_> = contexts
+            .iter()
+            .map(|context| json!({"prompt": ([context, &self.random(new)[..]].concat())}))
+            .collect();
         let ask = async |body| {
             let exchange = self.client.stream(COMPLETIONS, body, length, false).await?;
             self.progress.inc(1);
             match exchange.tokens.output {
                 output if output == length as u64 => Ok(exchange),
-                output => Err(format!("a reply had {output} tokens, not {length}; the context may be too short")),
+                output => Err(format!(
+                    "a reply had {output} tokens, not {length}; the context may be too short"
+                )),
             }
         };
         let start = Instant::now();
-        into.exchanges.extend(try_join_all(bodies.into_iter().map(ask)).await?);
+        into.exchanges
+            .extend(try_join_all(bodies.into_iter().map(ask)).await?);
         into.walls.push(start.elapsed());
         Ok(())
     }
 }
 
 impl Options {
-    pub(super) async fn run(&self, client: &Client, prices: Prices, yardstick: Option<&Yardstick>) -> Findings {
+    pub(super) async fn run(
+        &self,
+        client: &Client,
+        prices: Prices,
+        yardstick: Option<&Yardstick>,
+    ) -> Findings {
         // The last tokens of a vocabulary are often special.
-        let vocabulary = yardstick.map_or(PLAIN_TOKENS, |yardstick| match yardstick.vocabulary as u32 {
-            size if size < 2 * PLAIN_TOKENS.end => size / 2..size,
-            size => PLAIN_TOKENS.start..size / 4 * 3,
+        let vocabulary = yardstick.map_or(PLAIN_TOKENS, |yardstick| {
+            match yardstick.vocabulary as u32 {
+                size if size < 2 * PLAIN_TOKENS.end => size / 2..size,
+                size => PLAIN_TOKENS.start..size / 4 * 3,
+            }
         });
         let requests = self.depth.len() * self.batch.iter().sum::<usize>() * (1 + 2 * self.runs);
-        let session = Session { client, vocabulary, progress: progress(requests) };
+        let session = Session {
+            client,
+            vocabulary,
+            progress: progress(requests),
+        };
         let mut findings = Findings::new("raw", self);
-        findings.ceilings = yardstick.map(|yardstick| (yardstick.ceilings, yardstick.place.clone()).into());
+        findings.ceilings =
+            yardstick.map(|yardstick| (yardstick.ceilings, yardstick.place.clone()).into());
         for &depth in &self.depth {
             let mut contexts = Vec::new();
             for &batch in &self.batch {
@@ -156,11 +207,17 @@ impl Options {
                 session.progress.set_message(name.clone());
                 let distinct = if self.shared { 1 } else { batch };
                 contexts.resize_with(contexts.len().max(distinct), || session.random(depth));
-                let contexts: Vec<&[u32]> = (0..batch).map(|index| &contexts[index % distinct][..]).collect();
+                let contexts: Vec<&[u32]> = (0..batch)
+                    .map(|index| &contexts[index % distinct][..])
+                    .collect();
                 match self.time(&session, &contexts).await {
-                    Ok(timings) => {
-                        findings.rows.push(self.row(Row::new(&name), [depth, batch], timings, prices, yardstick))
-                    }
+                    Ok(timings) => findings.rows.push(self.row(
+                        Row::new(&name),
+                        [depth, batch],
+                        timings,
+                        prices,
+                        yardstick,
+                    )),
                     Err(fault) => findings.fail(format!("{name}: {fault}")),
                 }
             }
@@ -168,12 +225,22 @@ impl Options {
         findings
     }
 
-    async fn time(&self, session: &Session<'_>, contexts: &[&[u32]]) -> Result<[Timings; 2], Fault> {
+    async fn time(
+        &self,
+        session: &Session<'_>,
+        contexts: &[&[u32]],
+    ) -> Result<[Timings; 2], Fault> {
         let [mut warming, mut prefill, mut decode] = Default::default();
-        session.time(contexts, 1, self.output_tokens.min(8), &mut warming).await?;
+        session
+            .time(contexts, 1, self.output_tokens.min(8), &mut warming)
+            .await?;
         for _ in 0..self.runs {
-            session.time(contexts, self.prompt_tokens, 1, &mut prefill).await?;
-            session.time(contexts, 1, self.output_tokens, &mut decode).await?;
+            session
+                .time(contexts, self.prompt_tokens, 1, &mut prefill)
+                .await?;
+            session
+                .time(contexts, 1, self.output_tokens, &mut decode)
+                .await?;
         }
         Ok([prefill, decode])
     }
@@ -190,29 +257,67 @@ impl Options {
             (
                 &prefill,
                 self.prompt_tokens,
-                [Figure::PrefillRate, Figure::ColdFirstToken, Figure::UsdPerMillionPrefilled],
+                [
+                    Figure::PrefillRate,
+                    Figure::ColdFirstToken,
+                    Figure::UsdPerMillionPrefilled,
+                ],
             ),
-            (&decode, self.output_tokens, [Figure::DecodeRate, Figure::CachedFirstToken, Figure::UsdPerMillionOutput]),
+            (
+                &decode,
+                self.output_tokens,
+                [
+                    Figure::DecodeRate,
+                    Figure::CachedFirstToken,
+                    Figure::UsdPerMillionOutput,
+                ],
+            ),
         ];
         let [prefill_s, decode_s] = phases.map(|(timings, tokens, [rate, first_token, price])| {
-            let (wall, tokens) = (percentile(timings.walls.clone(), 50).unwrap_or_default(), (batch * tokens) as f64);
+            let (wall, tokens) = (
+                percentile(timings.walls.clone(), 50).unwrap_or_default(),
+                (batch * tokens) as f64,
+            );
             row.set(rate, tokens / wall.as_secs_f64());
-            row.set_median(first_token, timings.exchanges.iter().map(Exchange::first_token));
-            row.set(price, prices.machine(wall).map(|usd| usd / tokens * MILLION));
+            row.set_median(
+                first_token,
+                timings.exchanges.iter().map(Exchange::first_token),
+            );
+            row.set(
+                price,
+                prices.machine(wall).map(|usd| usd / tokens * MILLION),
+            );
             wall.as_secs_f64()
         });
-        row.set_percentiles(Figure::BETWEEN_TOKENS, decode.exchanges.iter().flat_map(Exchange::gaps));
+        row.set_percentiles(
+            Figure::BETWEEN_TOKENS,
+            decode.exchanges.iter().flat_map(Exchange::gaps),
+        );
         if depth > 0 {
             row.set(
                 Figure::HitRate,
-                decode.exchanges.iter().map(|exchange| exchange.tokens).sum::<Tokens>().hit_rate(),
+                decode
+                    .exchanges
+                    .iter()
+                    .map(|exchange| exchange.tokens)
+                    .sum::<Tokens>()
+                    .hit_rate(),
             );
         }
         if let Some(yardstick) = yardstick {
-            let (prompt, reply) = (depth..depth + self.prompt_tokens, depth..depth + self.output_tokens);
+            let (prompt, reply) = (
+                depth..depth + self.prompt_tokens,
+                depth..depth + self.output_tokens,
+            );
             let shared = if self.shared { depth } else { 0 };
-            row.set(Figure::PrefillArithmetic, batch as f64 * yardstick.arithmetic_s(prompt, 1) / prefill_s);
-            row.set(Figure::DecodeBandwidth, yardstick.reading_s(reply.clone(), batch, shared) / decode_s);
+            row.set(
+                Figure::PrefillArithmetic,
+                batch as f64 * yardstick.arithmetic_s(prompt, 1) / prefill_s,
+            );
+            row.set(
+                Figure::DecodeBandwidth,
+                yardstick.reading_s(reply.clone(), batch, shared) / decode_s,
+            );
             row.set(
                 Figure::DecodeArithmetic,
                 batch as f64 * yardstick.arithmetic_s(reply, self.output_tokens) / decode_s,

@@ -58,7 +58,15 @@ impl Shape {
             Self::Smol1B7 => ([24, 2048, 8192, 32, 32, 49_152], true),
             Self::Llama8B => ([32, 4096, 14_336, 32, 8, 128_256], false),
         };
-        Sizes { layers, hidden, intermediate, heads, kv_heads, vocabulary, is_tied }
+        Sizes {
+            layers,
+            hidden,
+            intermediate,
+            heads,
+            kv_heads,
+            vocabulary,
+            is_tied,
+        }
     }
 }
 
@@ -83,7 +91,11 @@ impl View for RandomTensor {
         }
         let mut bytes = vec![0; self.data_len()];
         fastrand::Rng::with_seed(self.seed).fill(&mut bytes);
-        bytes.as_chunks_mut().0.iter_mut().for_each(|[_, high]: &mut [u8; 2]| *high = *high & 0x80 | SMALL_EXPONENT);
+        bytes
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .for_each(|[_, high]: &mut [u8; 2]| *high = *high & 0x80 | SMALL_EXPONENT);
         bytes.into()
     }
 
@@ -94,7 +106,12 @@ impl View for RandomTensor {
 
 impl Sizes {
     fn tensors(&self) -> impl Iterator<Item = (String, RandomTensor)> {
-        let Self { hidden, intermediate, vocabulary, .. } = *self;
+        let Self {
+            hidden,
+            intermediate,
+            vocabulary,
+            ..
+        } = *self;
         let kv_width = hidden / self.heads * self.kv_heads;
         let parts = [
             ("input_layernorm", vec![hidden]),
@@ -107,13 +124,22 @@ impl Sizes {
             ("mlp.up_proj", vec![intermediate, hidden]),
             ("mlp.down_proj", vec![hidden, intermediate]),
         ];
-        let mut shapes =
-            vec![("model.embed_tokens".to_owned(), vec![vocabulary, hidden]), ("model.norm".into(), vec![hidden])];
+        let mut shapes = vec![
+            ("model.embed_tokens".to_owned(), vec![vocabulary, hidden]),
+            ("model.norm".into(), vec![hidden]),
+        ];
         shapes.extend((!self.is_tied).then(|| ("lm_head".into(), vec![vocabulary, hidden])));
         for layer in 0..self.layers {
-            shapes.extend(parts.iter().map(|(part, shape)| (format!("model.layers.{layer}.{part}"), shape.clone())));
+            shapes.extend(
+                parts
+                    .iter()
+                    .map(|(part, shape)| (format!("model.layers.{layer}.{part}"), shape.clone())),
+            );
         }
-        shapes.into_iter().zip(0..).map(|((name, shape), seed)| (name + ".weight", RandomTensor { shape, seed }))
+        shapes
+            .into_iter()
+            .zip(0..)
+            .map(|((name, shape), seed)| (name + ".weight", RandomTensor { shape, seed }))
     }
 
     fn config(&self) -> Value {
@@ -131,17 +157,30 @@ impl Sizes {
 fn tokenizer(size: usize) -> Value {
     // Bytes that cannot be printed are spelt with the characters from 256 up.
     let alphabet = ('!'..='~').chain('¡'..='¬').chain('®'..='\u{143}');
-    let mut texts: Vec<String> =
-        CONTROL_TOKENS.map(String::from).into_iter().chain(alphabet.map(String::from)).collect();
-    let mut stems: Vec<String> = ['Ġ'].into_iter().chain('a'..='z').map(String::from).collect();
+    let mut texts: Vec<String> = CONTROL_TOKENS
+        .map(String::from)
+        .into_iter()
+        .chain(alphabet.map(String::from))
+        .collect();
+    let mut stems: Vec<String> = ['Ġ']
+        .into_iter()
+        .chain('a'..='z')
+        .map(String::from)
+        .collect();
     let mut merges = Vec::new();
     while texts.len() < size {
-        let (stem, letter) = (stems[merges.len() / 26].clone(), char::from(b'a' + (merges.len() % 26) as u8));
+        let (stem, letter) = (
+            stems[merges.len() / 26].clone(),
+            char::from(b'a' + (merges.len() % 26) as u8),
+        );
         merges.push(format!("{stem} {letter}"));
         stems.push(format!("{stem}{letter}"));
         texts.push(format!("{stem}{letter}"));
     }
-    let vocabulary: Map<String, Value> = texts.into_iter().zip((0..).map(|id: usize| json!(id))).collect();
+    let vocabulary: Map<String, Value> = texts
+        .into_iter()
+        .zip((0..).map(|id: usize| json!(id)))
+        .collect();
     let control = |(id, text): (usize, &&str)| json!({"id": id, "content": text, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true});
     json!({
@@ -152,21 +191,31 @@ fn tokenizer(size: usize) -> Value {
 
 fn write(sizes: &Sizes, folder: &Path) -> anyhow::Result<()> {
     fs::create_dir_all(folder)?;
-    ensure!(folder.read_dir()?.next().is_none(), "the folder is not empty");
+    ensure!(
+        folder.read_dir()?.next().is_none(),
+        "the folder is not empty"
+    );
     let metadata = [("format".to_owned(), "pt".to_owned())].into();
-    safetensors::serialize_to_file(sizes.tensors(), Some(metadata), &folder.join("model.safetensors"))?;
+    safetensors::serialize_to_file(
+        sizes.tensors(),
+        Some(metadata),
+        &folder.join("model.safetensors"),
+    )?;
     let tokenizer_config = json!({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": CONTROL_TOKENS[1], "chat_template": CHAT_TEMPLATE});
     let files = [
         ("tokenizer.json", tokenizer(sizes.vocabulary)),
         ("tokenizer_config.json", tokenizer_config),
         ("config.json", sizes.config()),
     ];
-    Ok(files.into_iter().try_for_each(|(name, value)| fs::write(folder.join(name), value.to_string()))?)
+    Ok(files
+        .into_iter()
+        .try_for_each(|(name, value)| fs::write(folder.join(name), value.to_string()))?)
 }
 
 impl Options {
     pub(super) fn write(self) -> anyhow::Result<()> {
-        write(&self.shape.sizes(), &self.folder).with_context(|| self.folder.display().to_string())?;
+        write(&self.shape.sizes(), &self.folder)
+            .with_context(|| self.folder.display().to_string())?;
         tracing::info!("wrote random weights to {}", self.folder.display());
         Ok(())
     }

@@ -51,11 +51,18 @@ struct Folder {
 impl Folder {
     fn open(self) -> anyhow::Result<Disk> {
         let file = self.config.as_deref().map(Settings::read).transpose()?;
-        let (cache_dir, state_dir) = file.map(|file| (file.cache_dir, file.state_dir)).unwrap_or_default();
+        let (cache_dir, state_dir) = file
+            .map(|file| (file.cache_dir, file.state_dir))
+            .unwrap_or_default();
         let folder = cache_folder(self.cache_dir.or(cache_dir), self.state_dir.or(state_dir))?;
         // One that cannot be read would pass for an empty one.
-        if folder.try_exists().with_context(|| folder.display().to_string())? {
-            folder.read_dir().with_context(|| folder.display().to_string())?;
+        if folder
+            .try_exists()
+            .with_context(|| folder.display().to_string())?
+        {
+            folder
+                .read_dir()
+                .with_context(|| folder.display().to_string())?;
         }
         Ok(Disk::open(folder, None))
     }
@@ -68,7 +75,8 @@ pub(crate) fn run(Arguments { action, folder }: Arguments) -> anyhow::Result<()>
         Action::Clear(folder) => {
             let disk = folder.open()?;
             let (bytes, folder) = (ByteSize(disk.summary().bytes), disk.folder().display());
-            disk.clear().with_context(|| format!("cannot clear {folder}"))?;
+            disk.clear()
+                .with_context(|| format!("cannot clear {folder}"))?;
             format!("Removed {bytes} from {folder}.\n")
         }
     };
@@ -76,7 +84,14 @@ pub(crate) fn run(Arguments { action, folder }: Arguments) -> anyhow::Result<()>
 }
 
 fn describe(disk: &Disk) -> String {
-    let Summary { bytes, tokens, pages, others, prefixes, oldest } = disk.summary();
+    let Summary {
+        bytes,
+        tokens,
+        pages,
+        others,
+        prefixes,
+        oldest,
+    } = disk.summary();
     let oldest = oldest.and_then(|time| Timestamp::try_from(time).ok());
     let rows = [
         ("Folder", disk.folder().display().to_string()),
@@ -85,7 +100,11 @@ fn describe(disk: &Disk) -> String {
         ("Pages", pages.to_string()),
         ("Distinct prefixes", prefixes.to_string()),
         ("Snapshots and window pages", others.to_string()),
-        ("Next to go was last used", oldest.map_or("-".to_owned(), |time| format!("{time:.0}"))),
+        (
+            "Next to go was last used",
+            oldest.map_or("-".to_owned(), |time| format!("{time:.0}")),
+        ),
     ];
-    rows.map(|(name, value)| format!("{name:<28}{value}\n")).concat()
+    rows.map(|(name, value)| format!("{name:<28}{value}\n"))
+        .concat()
 }

@@ -38,49 +38,111 @@ pub(super) struct Arguments {
     settings: Settings,
 }
 
-async fn compute(model: &Generator, request: &Saved, keys: &Keys, key: Option<&str>) -> Result<Reply, ApiError> {
+async fn compute(
+    model: &Generator,
+    request: &Saved,
+    keys: &Keys,
+    key: Option<&str>,
+) -> Result<Reply, ApiError> {
     let unknown = || {
         ApiError::new(
             ErrorKind::Unauthenticated,
             "the server has keys, and this request has none of them; give --client-key",
         )
     };
-    let caller = &keys.caller(key.or(request.api_key.as_deref()).map(str::as_bytes)).ok_or_else(unknown)?;
+    let caller = &keys
+        .caller(key.or(request.api_key.as_deref()).map(str::as_bytes))
+        .ok_or_else(unknown)?;
     let (store, sampling) = (&Arc::new(Store::new(0)), &model.default_sampling);
-    let context = Context { model: model.name(), routed_models: &[], now: 0, sampling, store, caller };
-    let Decoded { query, wishes, .. } = request.protocol.decode(request.body.to_string().as_bytes(), &context)?;
-    let (query, scope) = (Query { max_tokens: Some(0), choices: 1, echo: false, ..query }, wishes.cache_scope());
+    let context = Context {
+        model: model.name(),
+        routed_models: &[],
+        now: 0,
+        sampling,
+        store,
+        caller,
+    };
+    let Decoded { query, wishes, .. } = request
+        .protocol
+        .decode(request.body.to_string().as_bytes(), &context)?;
+    let (query, scope) = (
+        Query {
+            max_tokens: Some(0),
+            choices: 1,
+            echo: false,
+            ..query
+        },
+        wishes.cache_scope(),
+    );
     let absorb = async |mut reply: Reply, event| {
         reply.absorb(event);
         Ok(reply)
     };
-    model.respond(&query, &scope, request.protocol.field_names())?.try_fold(Reply::default(), absorb).await
+    model
+        .respond(&query, &scope, request.protocol.field_names())?
+        .try_fold(Reply::default(), absorb)
+        .await
 }
 
-pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) -> anyhow::Result<String> {
+pub(super) fn run(
+    Arguments {
+        file,
+        route,
+        client_key,
+        settings,
+    }: Arguments,
+) -> anyhow::Result<String> {
     let settings = settings.with_config_file()?;
-    ensure!(settings.has_disk_cache(), "--disk-cache is 0, so there is nothing to warm");
-    let (requests, folder) = (saved_requests::read(&file, route)?, settings.cache_folder()?);
+    ensure!(
+        settings.has_disk_cache(),
+        "--disk-cache is 0, so there is nothing to warm"
+    );
+    let (requests, folder) = (
+        saved_requests::read(&file, route)?,
+        settings.cache_folder()?,
+    );
     let keys = Keys::new(&settings)?;
     let writable = Disk::open(folder.clone(), None).try_writing();
-    writable
-        .map_err(|error| anyhow!("cannot write to {}: {error}; check --state-dir or --cache-dir", folder.display()))?;
+    writable.map_err(|error| {
+        anyhow!(
+            "cannot write to {}: {error}; check --state-dir or --cache-dir",
+            folder.display()
+        )
+    })?;
     let mut longest = 0;
     let warm = async {
         let (device, name) = (Opened::new(&settings)?, settings.model());
-        let Running { model, stopped, .. } =
-            load(&settings, device, name, &hub::locate(name, Wanted::Decoder).await?, Purpose::Serving)?;
+        let Running { model, stopped, .. } = load(
+            &settings,
+            device,
+            name,
+            &hub::locate(name, Wanted::Decoder).await?,
+            Purpose::Serving,
+        )?;
         let mut outcome = Ok(());
         for request in &requests {
             match compute(&model, request, &keys, client_key.as_deref()).await {
                 Ok(Reply { usage, choices, .. }) => {
                     longest = longest.max(usage.prompt_tokens / choices.len().max(1));
-                    let (place, tokens, cached) = (&request.place, usage.prompt_tokens, usage.cached_tokens);
-                    let remark = if tokens < PAGE_TOKENS { "; that is less than a page, so none is kept" } else { "" };
-                    writeln!(stdout(), "At {place}: {tokens} tokens, of which {cached} were cached already{remark}.")?;
+                    let (place, tokens, cached) =
+                        (&request.place, usage.prompt_tokens, usage.cached_tokens);
+                    let remark = if tokens < PAGE_TOKENS {
+                        "; that is less than a page, so none is kept"
+                    } else {
+                        ""
+                    };
+                    writeln!(
+                        stdout(),
+                        "At {place}: {tokens} tokens, of which {cached} were cached already{remark}."
+                    )?;
                 }
                 Err(error) => {
-                    outcome = Err(anyhow!("{}: {}: {}", file.display(), request.place, error.message));
+                    outcome = Err(anyhow!(
+                        "{}: {}: {}",
+                        file.display(),
+                        request.place,
+                        error.message
+                    ));
                     break;
                 }
             }
@@ -92,7 +154,10 @@ pub(super) fn run(Arguments { file, route, client_key, settings }: Arguments) ->
         }
         outcome
     };
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(warm)?;
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(warm)?;
     let disk = Disk::open(folder, None);
     let kept = disk.summary().tokens;
     ensure!(

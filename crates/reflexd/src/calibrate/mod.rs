@@ -34,13 +34,21 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments { file, columns, html, settings } = arguments;
+    let Arguments {
+        file,
+        columns,
+        html,
+        settings,
+    } = arguments;
     let settings = settings.with_config_file()?;
     let rows = labelled_rows::read(&file, &columns)?;
-    let (count, instructions) = (rows.len(), rows[0].inquiry.questions[0].instructions.clone());
+    let (count, instructions) = (
+        rows.len(),
+        rows[0].inquiry.questions[0].instructions.clone(),
+    );
     let folder = state_folder(settings.state_dir.clone())?;
-    let learner =
-        Learner::open(&folder)?.with_context(|| format!("a server is using {}; stop it first", folder.display()))?;
+    let learner = Learner::open(&folder)?
+        .with_context(|| format!("a server is using {}; stop it first", folder.display()))?;
 
     let html = html.unwrap_or_else(|| folder.join("calibration.html"));
     let is_input = |path: PathBuf| {
@@ -49,26 +57,56 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
             .flatten()
             .any(|input| input.canonicalize().is_ok_and(|input| input == path))
     };
-    ensure!(!html.canonicalize().is_ok_and(is_input), "--html names one of the input files");
-    let has_folder = std::path::absolute(&html).is_ok_and(|html| html.parent().is_some_and(Path::is_dir));
-    ensure!(has_folder && !html.is_dir(), "--html must name a file in a folder that exists: {}", html.display());
+    ensure!(
+        !html.canonicalize().is_ok_and(is_input),
+        "--html names one of the input files"
+    );
+    let has_folder =
+        std::path::absolute(&html).is_ok_and(|html| html.parent().is_some_and(Path::is_dir));
+    ensure!(
+        has_folder && !html.is_dir(),
+        "--html must name a file in a folder that exists: {}",
+        html.display()
+    );
 
     let learn = async {
         let (device, name) = (Opened::new(&settings)?, settings.judge_model());
-        let purpose = if name == settings.model() { Purpose::Serving } else { Purpose::Judging };
-        let judge = load(&settings, device, name, &hub::locate(name, Wanted::Decoder).await?, purpose)?;
+        let purpose = if name == settings.model() {
+            Purpose::Serving
+        } else {
+            Purpose::Judging
+        };
+        let judge = load(
+            &settings,
+            device,
+            name,
+            &hub::locate(name, Wanted::Decoder).await?,
+            purpose,
+        )?;
         let learner = learner.with_models(learning::models(&settings, &judge, &judge, true).await?);
         let progress = ProgressBar::new(count as u64);
-        let calibration = learner.calibrate(judge.model, rows, || progress.inc(1)).await;
+        let calibration = learner
+            .calibrate(judge.model, rows, || progress.inc(1))
+            .await;
         progress.finish_and_clear();
         calibration.map_err(|cause| anyhow!("cannot calibrate: {cause}"))
     };
-    let calibration = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(learn)?;
+    let calibration = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(learn)?;
 
-    let report = Report { instructions: &instructions, rows: count, calibration: &calibration };
+    let report = Report {
+        instructions: &instructions,
+        rows: count,
+        calibration: &calibration,
+    };
     print!("{}", report.text());
     std::fs::write(&html, report.page())
         .with_context(|| format!("the head is stored, but not its curve: {}", html.display()))?;
-    println!("The curve is in {}. A server with these settings will use this head.", html.display());
+    println!(
+        "The curve is in {}. A server with these settings will use this head.",
+        html.display()
+    );
     Ok(())
 }

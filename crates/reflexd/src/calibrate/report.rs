@@ -6,8 +6,11 @@ use reflexd_wire::Policy;
 use crate::html::escaped;
 use crate::table::table;
 
-const POLICIES: [(&str, Policy); 3] =
-    [("fast", Policy::Fast), ("balanced", Policy::Balanced), ("quality", Policy::Quality)];
+const POLICIES: [(&str, Policy); 3] = [
+    ("fast", Policy::Fast),
+    ("balanced", Policy::Balanced),
+    ("quality", Policy::Quality),
+];
 const CALIBRATION_BINS: usize = 10;
 const CURVE_POINTS: usize = 200;
 
@@ -36,7 +39,8 @@ fn percent(share: f64) -> String {
 
 impl Report<'_> {
     fn share(&self, test: impl Fn(&&Trial) -> bool) -> f64 {
-        self.calibration.sample.iter().filter(test).count() as f64 / self.calibration.sample.len().max(1) as f64
+        self.calibration.sample.iter().filter(test).count() as f64
+            / self.calibration.sample.len().max(1) as f64
     }
 
     fn keeping(&self, is_kept: impl Fn(&Trial) -> bool) -> Point {
@@ -60,31 +64,54 @@ impl Report<'_> {
     }
 
     pub(super) fn text(&self) -> String {
-        let Calibration { id, inputs, sample, unread, .. } = self.calibration;
+        let Calibration {
+            id,
+            inputs,
+            sample,
+            unread,
+            ..
+        } = self.calibration;
         let mut notes = String::new();
         let row = |(name, policy): (&str, Policy)| {
             let budget = max_loss_of(policy);
             let figures = match self.calibration.terms(budget) {
                 Ok(Terms { threshold, audited }) => {
                     let Point { kept, loss } = self.under(budget);
-                    [format!("{threshold:.4}"), percent(kept), percent(loss), percent(1.0 - kept + kept * audited)]
+                    [
+                        format!("{threshold:.4}"),
+                        percent(kept),
+                        percent(loss),
+                        percent(1.0 - kept + kept * audited),
+                    ]
                 }
-                Err(Shortfall { answer, rows, needed }) => {
-                    let which = answer.map(|answer| format!(" with the label {answer:?}, and there are {rows}"));
-                    notes += &format!("To certify {name} takes {needed} held-out rows{}.\n", which.unwrap_or_default());
+                Err(Shortfall {
+                    answer,
+                    rows,
+                    needed,
+                }) => {
+                    let which = answer
+                        .map(|answer| format!(" with the label {answer:?}, and there are {rows}"));
+                    notes += &format!(
+                        "To certify {name} takes {needed} held-out rows{}.\n",
+                        which.unwrap_or_default()
+                    );
                     ["none", "-", "-", "-"].map(str::to_owned)
                 }
             };
             let [threshold, kept, loss, fee] = figures;
             [name.to_owned(), percent(budget), threshold, kept, loss, fee]
         };
-        let policies =
-            table(["Policy", "Budget", "Threshold", "Kept", "Loss", "Fee"], 1, POLICIES.into_iter().map(row));
+        let policies = table(
+            ["Policy", "Budget", "Threshold", "Kept", "Loss", "Fee"],
+            1,
+            POLICIES.into_iter().map(row),
+        );
         if inputs.is_none() {
             notes += "No head beat the judge. One needs the same options in every row, and 100 rows besides those held out.\n";
         }
         if *unread > 0 {
-            notes += &format!("{unread} held-out rows were too long for the judge, and are left out.\n");
+            notes +=
+                &format!("{unread} held-out rows were too long for the judge, and are left out.\n");
         }
         format!(
             "Head: {id}\nInputs: {}\nRows: {}, of which {} held out\nAccuracy: {}\nCalibration error: {:.3}\n\n{policies}\
@@ -99,9 +126,17 @@ impl Report<'_> {
 
     pub(super) fn page(&self) -> String {
         let place = |loss: f64, share: f64| (loss / MAX_LOSS_SHOWN * WIDTH, (1.0 - share) * HEIGHT);
-        let mut thresholds: Vec<f64> = self.calibration.sample.iter().map(|trial| trial.probability).collect();
+        let mut thresholds: Vec<f64> = self
+            .calibration
+            .sample
+            .iter()
+            .map(|trial| trial.probability)
+            .collect();
         thresholds.sort_by(|a, b| b.total_cmp(a));
-        let steps = thresholds.iter().step_by(thresholds.len().div_ceil(CURVE_POINTS).max(1)).chain(thresholds.last());
+        let steps = thresholds
+            .iter()
+            .step_by(thresholds.len().div_ceil(CURVE_POINTS).max(1))
+            .chain(thresholds.last());
         let points: Vec<Point> = steps
             .map(|&threshold| self.keeping(|trial| trial.probability >= threshold))
             .take_while(|point| point.loss <= MAX_LOSS_SHOWN)
@@ -123,7 +158,10 @@ impl Report<'_> {
         };
         let tick = |step: u8| {
             let share = f64::from(step) / 5.0;
-            let ((x, y), loss) = (place(share * MAX_LOSS_SHOWN, share), 100.0 * share * MAX_LOSS_SHOWN);
+            let ((x, y), loss) = (
+                place(share * MAX_LOSS_SHOWN, share),
+                100.0 * share * MAX_LOSS_SHOWN,
+            );
             format!(
                 r#"<path d="M0 {y:.0}H{WIDTH}M{x:.0} 0V{HEIGHT}"/><text x="-8" y="{y:.0}" dy="4" text-anchor="end">{:.0}%</text>
 <text x="{x:.0}" y="{HEIGHT}" dy="18" text-anchor="middle">{loss:.0}%</text>"#,

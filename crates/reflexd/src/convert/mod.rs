@@ -51,27 +51,48 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments { model, text, out, layers, max_tokens, threads } = arguments;
+    let Arguments {
+        model,
+        text,
+        out,
+        layers,
+        max_tokens,
+        threads,
+    } = arguments;
     let cpu = || open_cpu(threads.unwrap_or_else(default_threads));
     // Of the rest of a long file, none is read.
     let most_bytes = max_tokens.saturating_mul(MOST_BYTES_A_TOKEN) as u64;
-    let text = text_file::read_start(&text, most_bytes).with_context(|| text.display().to_string())?;
-    let is_free = !out.exists() || fs::read_dir(&out).is_ok_and(|mut entries| entries.next().is_none());
+    let text =
+        text_file::read_start(&text, most_bytes).with_context(|| text.display().to_string())?;
+    let is_free =
+        !out.exists() || fs::read_dir(&out).is_ok_and(|mut entries| entries.next().is_none());
     ensure!(
         is_free,
         "{} is not empty; delete it if a conversion was interrupted, or give --out a new folder",
         out.display()
     );
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let folder = runtime.block_on(hub::locate(&model, Wanted::Decoder))?;
     let checkpoint = Checkpoint::open(&folder)?;
     Converter::check(&checkpoint)?;
     let total = checkpoint.config.layer_count();
     let count = layers.map_or(total, NonZeroUsize::get);
-    ensure!(count <= total, "--layers is {count}, and the model has {total}");
-    let passages = Passages::new(&load_prompter(&folder, None, None)?, &checkpoint.config, &text, max_tokens)?;
-    let (needed, free) =
-        (Converter::bytes_needed(&cpu()?, &checkpoint, passages.distinct_tokens()), memory::available()?);
+    ensure!(
+        count <= total,
+        "--layers is {count}, and the model has {total}"
+    );
+    let passages = Passages::new(
+        &load_prompter(&folder, None, None)?,
+        &checkpoint.config,
+        &text,
+        max_tokens,
+    )?;
+    let (needed, free) = (
+        Converter::bytes_needed(&cpu()?, &checkpoint, passages.distinct_tokens()),
+        memory::available()?,
+    );
     ensure!(
         needed <= free,
         "too little memory: this needs about {}, and {} is free; try fewer --max-tokens",
@@ -82,31 +103,62 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     // The first layer alone converts exactly, whatever a prompt begins with.
     let opening = passages.opening.as_ref().filter(|_| count > 1);
     fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
-    copy_the_tokenizer(&folder, &out, opening.filter(|opening| !opening.is_added_to_text))?;
+    copy_the_tokenizer(
+        &folder,
+        &out,
+        opening.filter(|opening| !opening.is_added_to_text),
+    )?;
 
-    let before = perplexity("scoring the original", &mut converter.reader, &passages.held_out)?;
+    let before = perplexity(
+        "scoring the original",
+        &mut converter.reader,
+        &passages.held_out,
+    )?;
     let bar = progress("reading the text", passages.fitted.len());
-    bar.wrap_iter(passages.fitted.iter()).for_each(|passage| converter.observe(passage));
+    bar.wrap_iter(passages.fitted.iter())
+        .for_each(|passage| converter.observe(passage));
     let bar = progress("fitting and writing the layers", 2 * total);
     let Converted { layers, extensions } = converter.write(count, &out, &|| bar.inc(1))?;
     drop(bar);
-    let after =
-        perplexity("scoring the result", &mut Reader::load(cpu()?, &Checkpoint::open(&out)?)?, &passages.held_out)?;
+    let after = perplexity(
+        "scoring the result",
+        &mut Reader::load(cpu()?, &Checkpoint::open(&out)?)?,
+        &passages.held_out,
+    )?;
 
     let tokens = |passages: &[Vec<Token>]| passages.iter().map(Vec::len).sum::<usize>();
-    let which = if count < total { format!(" (numbers {layers:?})") } else { String::new() };
-    println!("Converted {count} of {total} layers{which}, fitted on {} tokens.", tokens(&passages.fitted));
+    let which = if count < total {
+        format!(" (numbers {layers:?})")
+    } else {
+        String::new()
+    };
+    println!(
+        "Converted {count} of {total} layers{which}, fitted on {} tokens.",
+        tokens(&passages.fitted)
+    );
     let held_out = tokens(&passages.held_out);
     println!(
         "Perplexity on {held_out} held-out tokens: {before:.2} before, {after:.2} after ({:.2} times).",
         after / before
     );
-    if let Some(Opening { text, begins_chats, .. }) = opening {
-        let chats = if *begins_chats { "Chats begin with it too" } else { "Chats do NOT, so they will get nonsense" };
-        println!("Every prompt must begin with {text:?}. Its tokenizer adds that to plain text. {chats}.");
+    if let Some(Opening {
+        text, begins_chats, ..
+    }) = opening
+    {
+        let chats = if *begins_chats {
+            "Chats begin with it too"
+        } else {
+            "Chats do NOT, so they will get nonsense"
+        };
+        println!(
+            "Every prompt must begin with {text:?}. Its tokenizer adds that to plain text. {chats}."
+        );
     }
     if !extensions.is_empty() {
-        println!("Beyond the published layout, it uses: {}.", extensions.join(", "));
+        println!(
+            "Beyond the published layout, it uses: {}.",
+            extensions.join(", ")
+        );
     }
     println!(
         "This is a demonstration, larger and no better than the original. Serve it with: reflexd serve {}",
@@ -121,20 +173,36 @@ fn progress(task: &str, steps: usize) -> ProgressBar {
 }
 
 fn perplexity(task: &str, reader: &mut Reader, passages: &[Vec<Token>]) -> anyhow::Result<f64> {
-    let scores = progress(task, passages.len()).wrap_iter(passages.iter()).map(|passage| reader.score(passage));
+    let scores = progress(task, passages.len())
+        .wrap_iter(passages.iter())
+        .map(|passage| reader.score(passage));
     let logprobs = scores.collect::<Result<Vec<_>, _>>()?.concat();
     Ok((-logprobs.iter().copied().map(f64::from).sum::<f64>() / logprobs.len() as f64).exp())
 }
 
 /// With the other small files.
-fn copy_the_tokenizer(from: &Path, to: &Path, added_opening: Option<&Opening>) -> anyhow::Result<()> {
+fn copy_the_tokenizer(
+    from: &Path,
+    to: &Path,
+    added_opening: Option<&Opening>,
+) -> anyhow::Result<()> {
     use reflexd_chat::files::{OPTIONAL, TOKENIZER};
-    for name in
-        OPTIONAL.into_iter().chain([TOKENIZER, files::GENERATION_CONFIG]).filter(|name| from.join(name).exists())
+    for name in OPTIONAL
+        .into_iter()
+        .chain([TOKENIZER, files::GENERATION_CONFIG])
+        .filter(|name| from.join(name).exists())
     {
         let copy = || {
             let mut text = text_file::read(&from.join(name))?;
-            if let (TOKENIZER, Some(Opening { token, text: spelling, .. })) = (name, added_opening) {
+            if let (
+                TOKENIZER,
+                Some(Opening {
+                    token,
+                    text: spelling,
+                    ..
+                }),
+            ) = (name, added_opening)
+            {
                 let mut tokenizer: Value = serde_json::from_str(&text)?;
                 tokenizer["post_processor"] = opening_with(*token, spelling);
                 text = tokenizer.to_string();
@@ -148,8 +216,10 @@ fn copy_the_tokenizer(from: &Path, to: &Path, added_opening: Option<&Opening>) -
 
 /// A post-processor, as `tokenizer.json` spells it.
 fn opening_with(token: Token, spelling: &str) -> Value {
-    let (opening, text) =
-        (json!({"SpecialToken": {"id": spelling, "type_id": 0}}), |id| json!({"Sequence": {"id": id, "type_id": 0}}));
+    let (opening, text) = (
+        json!({"SpecialToken": {"id": spelling, "type_id": 0}}),
+        |id| json!({"Sequence": {"id": id, "type_id": 0}}),
+    );
     json!({
         "type": "TemplateProcessing", "single": [opening, text("A")], "pair": [opening, text("A"), text("B")],
         "special_tokens": {spelling: {"id": spelling, "ids": [token.0], "tokens": [spelling]}},

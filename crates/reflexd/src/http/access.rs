@@ -28,8 +28,12 @@ pub(crate) struct Access {
 
 /// Claude Code may send both headers, with a key in only one.
 fn sent_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split(|&byte| byte == b' ').next_back());
-    bearer.into_iter().chain(headers.get("x-api-key").map(|value| value.as_bytes()))
+    let bearer = headers
+        .get(AUTHORIZATION)
+        .and_then(|value| value.as_bytes().split(|&byte| byte == b' ').next_back());
+    bearer
+        .into_iter()
+        .chain(headers.get("x-api-key").map(|value| value.as_bytes()))
 }
 
 impl Access {
@@ -39,14 +43,23 @@ impl Access {
         hosts: impl Iterator<Item = &'a str>,
         is_on_loopback: bool,
     ) -> anyhow::Result<Self> {
-        Ok(Self { keys, guard: BrowserGuard::new(hosts)?, is_on_loopback })
+        Ok(Self {
+            keys,
+            guard: BrowserGuard::new(hosts)?,
+            is_on_loopback,
+        })
     }
 
     pub(crate) fn announce(&self) {
         if !self.keys.is_empty() {
-            info!("requests need one of the keys named {}", self.keys.names().join(", "));
+            info!(
+                "requests need one of the keys named {}",
+                self.keys.names().join(", ")
+            );
         } else if !self.is_on_loopback {
-            warn!("no key is set, so anyone who can reach this port can use the model and spend the budget");
+            warn!(
+                "no key is set, so anyone who can reach this port can use the model and spend the budget"
+            );
         }
     }
 
@@ -61,25 +74,40 @@ impl Access {
     }
 
     /// A caller who is refused is still named, for the log.
-    pub(super) fn admit(&self, request: &Request, route: &str) -> (Arc<Caller>, Result<(), ApiError>) {
+    pub(super) fn admit(
+        &self,
+        request: &Request,
+        route: &str,
+    ) -> (Arc<Caller>, Result<(), ApiError>) {
         let (mut sent, audience) = (sent_keys(request.headers()).peekable(), audience(route));
         if audience == Audience::Anyone {
             return (Arc::default(), Ok(()));
         } else if self.keys.is_empty() {
-            return (self.keys.caller(sent.next()).unwrap_or_default(), self.guard.check(request));
+            return (
+                self.keys.caller(sent.next()).unwrap_or_default(),
+                self.guard.check(request),
+            );
         }
         let message = match sent.peek() {
             Some(_) => "This server does not know that API key.",
-            None => "This server needs an API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`.",
+            None => {
+                "This server needs an API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+            }
         };
         let Some(key) = sent.find_map(|sent| self.keys.find(sent)) else {
             return (
                 Arc::default(),
-                Err(ApiError { code: Some("invalid_api_key"), ..ApiError::new(ErrorKind::Unauthenticated, message) }),
+                Err(ApiError {
+                    code: Some("invalid_api_key"),
+                    ..ApiError::new(ErrorKind::Unauthenticated, message)
+                }),
             );
         };
         let outcome = if audience == Audience::Operators && !key.caller.is_operator {
-            Err(ApiError::new(ErrorKind::Forbidden, "This route needs an operator's key, which --operator-key sets."))
+            Err(ApiError::new(
+                ErrorKind::Forbidden,
+                "This route needs an operator's key, which --operator-key sets.",
+            ))
         } else if request.method() == Method::POST && is_metered(route) {
             key.count_request()
         } else {

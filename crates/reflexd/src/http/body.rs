@@ -28,21 +28,35 @@ pub(super) struct Received {
 }
 
 fn too_large() -> ApiError {
-    ApiError::new(ErrorKind::TooLarge, format!("The request body is over {} MiB.", MAX_BODY_BYTES >> 20))
+    ApiError::new(
+        ErrorKind::TooLarge,
+        format!("The request body is over {} MiB.", MAX_BODY_BYTES >> 20),
+    )
 }
 
 /// In lower case, and empty if it is absent.
 pub(super) fn header_text(headers: &HeaderMap, name: HeaderName) -> String {
-    String::from_utf8_lossy(headers.get(name).map_or(&[][..], |value| value.as_bytes())).trim().to_ascii_lowercase()
+    String::from_utf8_lossy(headers.get(name).map_or(&[][..], |value| value.as_bytes()))
+        .trim()
+        .to_ascii_lowercase()
 }
 
 async fn receive(body: Body, ticket: &mut Ticket) -> Result<Vec<u8>, ApiError> {
-    let (declared, mut chunks, mut bytes) = (body.size_hint().lower(), body.into_data_stream(), Vec::new());
+    let (declared, mut chunks, mut bytes) = (
+        body.size_hint().lower(),
+        body.into_data_stream(),
+        Vec::new(),
+    );
     let read = async {
         if declared > MAX_BODY_BYTES as u64 {
             return Err(too_large());
         }
-        let broken = |error| ApiError::new(ErrorKind::Invalid, format!("The request body broke off: {error}."));
+        let broken = |error| {
+            ApiError::new(
+                ErrorKind::Invalid,
+                format!("The request body broke off: {error}."),
+            )
+        };
         while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
             if bytes.len() + chunk.len() > MAX_BODY_BYTES {
                 return Err(too_large());
@@ -53,7 +67,13 @@ async fn receive(body: Body, ticket: &mut Ticket) -> Result<Vec<u8>, ApiError> {
         Ok(())
     };
     let late = |_| {
-        ApiError::new(ErrorKind::SlowClient, format!("The request body took over {} s to arrive.", PATIENCE.as_secs()))
+        ApiError::new(
+            ErrorKind::SlowClient,
+            format!(
+                "The request body took over {} s to arrive.",
+                PATIENCE.as_secs()
+            ),
+        )
     };
     timeout(PATIENCE, read).await.map_err(late)??;
     Ok(bytes)
@@ -67,7 +87,12 @@ impl FromRequest<App> for Received {
             [CONTENT_ENCODING, CONTENT_TYPE].map(|name| header_text(request.headers(), name));
         let mut ticket = app.queue.ticket();
         let bytes = receive(request.into_body(), &mut ticket).await;
-        Ok(Self { bytes, encoding, content_type, ticket })
+        Ok(Self {
+            bytes,
+            encoding,
+            content_type,
+            ticket,
+        })
     }
 }
 
@@ -84,7 +109,10 @@ impl Received {
         // TypeSafe's clients send images so.
         if self.content_type.starts_with("multipart/") {
             let message = "A multipart body is not supported: this server reads JSON, and the judge reads no images.";
-            return Err(ApiError { code: Some(UNSUPPORTED), ..ApiError::new(ErrorKind::Invalid, message) });
+            return Err(ApiError {
+                code: Some(UNSUPPORTED),
+                ..ApiError::new(ErrorKind::Invalid, message)
+            });
         }
         let plain = match encoding {
             "" | "identity" => Ok(bytes),
@@ -98,17 +126,25 @@ impl Received {
             }
         };
         let plain = plain.map_err(|error| {
-            ApiError::new(ErrorKind::Invalid, format!("The request body is not valid {encoding}: {error}."))
+            ApiError::new(
+                ErrorKind::Invalid,
+                format!("The request body is not valid {encoding}: {error}."),
+            )
         })?;
         if plain.len() > MAX_BODY_BYTES {
             return Err(too_large());
         }
-        self.ticket.hold_bytes(footprint(&plain)?).map(|()| (plain, self.ticket))
+        self.ticket
+            .hold_bytes(footprint(&plain)?)
+            .map(|()| (plain, self.ticket))
     }
 }
 
 /// By one byte at most.
 fn read_past_the_limit(decoder: impl Read) -> std::io::Result<Vec<u8>> {
     let mut plain = Vec::new();
-    decoder.take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut plain).map(|_| plain)
+    decoder
+        .take(MAX_BODY_BYTES as u64 + 1)
+        .read_to_end(&mut plain)
+        .map(|_| plain)
 }

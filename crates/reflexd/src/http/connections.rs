@@ -24,21 +24,38 @@ impl Connections {
     pub(crate) fn new(router: Router) -> Self {
         // The usual limit of 1,024 files would be reached before the queue is full.
         let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
-        Self { router, open: GracefulShutdown::new() }
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: maximum,
+                maximum,
+            },
+        )
+        .ok();
+        Self {
+            router,
+            open: GracefulShutdown::new(),
+        }
     }
 
     pub(crate) async fn accept(&self, mut listener: TcpListener) -> Infallible {
         let mut protocol = http1::Builder::new();
-        protocol.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+        protocol
+            .timer(TokioTimer::new())
+            .header_read_timeout(PATIENCE);
         loop {
             let (socket, _) = Listener::accept(&mut listener).await;
             // Without this, small stream chunks would wait for acknowledgements.
             socket.set_nodelay(true).ok();
             #[cfg(target_os = "linux")]
-            socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(PATIENCE)).ok();
+            socket2::SockRef::from(&socket)
+                .set_tcp_user_timeout(Some(PATIENCE))
+                .ok();
             let service = TowerToHyperService::new(self.router.clone());
-            tokio::spawn(self.open.watch(protocol.serve_connection(TokioIo::new(socket), service)));
+            tokio::spawn(
+                self.open
+                    .watch(protocol.serve_connection(TokioIo::new(socket), service)),
+            );
         }
     }
 

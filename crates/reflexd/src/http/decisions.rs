@@ -19,15 +19,26 @@ impl App {
         body: Received,
     ) -> Result<Response, ApiError> {
         let body = body.queued()?;
-        let decode = move || body.open().and_then(|(body, ticket)| Ok((protocol.decode(&body)?, body, ticket)));
+        let decode = move || {
+            body.open()
+                .and_then(|(body, ticket)| Ok((protocol.decode(&body)?, body, ticket)))
+        };
         let ((mut inquiry, encoder), body, mut ticket) = off_the_runtime(decode).await?;
         ticket.hold_places(inquiry.questions.len())?;
         inquiry.wishes.caller = Arc::clone(&exchange.caller);
         let recording = self.recording(exchange, protocol.path(), &body);
-        let verdict = Arc::clone(&self.cascade).decide(&exchange.id, inquiry, protocol.state_field()).await;
-        let reply = verdict.inspect(|verdict| exchange.decided(verdict)).map(|verdict| encoder.encode(&verdict));
+        let verdict = Arc::clone(&self.cascade)
+            .decide(&exchange.id, inquiry, protocol.state_field())
+            .await;
+        let reply = verdict
+            .inspect(|verdict| exchange.decided(verdict))
+            .map(|verdict| encoder.encode(&verdict));
         if let Some(recording) = recording {
-            recording.end(reply.clone().unwrap_or_else(|error| protocol.error_body(&error).to_string()));
+            recording.end(
+                reply
+                    .clone()
+                    .unwrap_or_else(|error| protocol.error_body(&error).to_string()),
+            );
         }
         reply.map(json_text)
     }

@@ -20,7 +20,10 @@ const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
 /// Waits a little for the first event, so that work which fails at once can still get its status.
 pub(super) async fn begun(mut events: Events) -> Result<Events, ApiError> {
-    let first = timeout(KEEP_ALIVE, events.next()).await.unwrap_or_default().transpose()?;
+    let first = timeout(KEEP_ALIVE, events.next())
+        .await
+        .unwrap_or_default()
+        .transpose()?;
     Ok(stream::iter(first.map(Ok)).chain(events).boxed())
 }
 
@@ -60,18 +63,32 @@ pub(super) fn streamed(events: Events, mut encoder: Box<dyn Encoder>) -> Respons
             }
         }
     });
-    let texts = stream::iter(Some(opening).filter(|text| !text.is_empty())).chain(rest).map(Ok::<_, Infallible>);
-    ([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], Body::from_stream(texts)).into_response()
+    let texts = stream::iter(Some(opening).filter(|text| !text.is_empty()))
+        .chain(rest)
+        .map(Ok::<_, Infallible>);
+    (
+        [
+            (CONTENT_TYPE, "text/event-stream"),
+            (CACHE_CONTROL, "no-cache"),
+        ],
+        Body::from_stream(texts),
+    )
+        .into_response()
 }
 
 /// Nothing is sent until the outcome is known, since a keep-alive would have to come after the status.
-pub(super) async fn whole(mut events: Events, mut encoder: Box<dyn Encoder>) -> Result<Response, ApiError> {
+pub(super) async fn whole(
+    mut events: Events,
+    mut encoder: Box<dyn Encoder>,
+) -> Result<Response, ApiError> {
     while let Some(event) = events.next().await {
         let event = event.inspect_err(|error| drop(encoder.fail(error)))?;
         encoder.push(event);
     }
     // With log-probabilities this can take seconds.
-    off_the_runtime(move || Ok(encoder.whole())).await.map(json_text)
+    off_the_runtime(move || Ok(encoder.whole()))
+        .await
+        .map(json_text)
 }
 
 #[cfg(test)]
@@ -92,9 +109,16 @@ mod tests {
     use super::{KEEP_ALIVE, streamed, whole};
 
     /// A reply whose only event comes after three and a half intervals of virtual time.
-    fn late(protocol: Protocol, stream: bool, event: Result<Event, ApiError>) -> (Events, Box<dyn Encoder>) {
-        let prompt =
-            if protocol == Protocol::Completions { json!("a") } else { json!([{"role": "user", "content": "a"}]) };
+    fn late(
+        protocol: Protocol,
+        stream: bool,
+        event: Result<Event, ApiError>,
+    ) -> (Events, Box<dyn Encoder>) {
+        let prompt = if protocol == Protocol::Completions {
+            json!("a")
+        } else {
+            json!([{"role": "user", "content": "a"}])
+        };
         let body = json!({protocol.prompt_field(): prompt, "stream": stream}).to_string();
         let context = Context {
             model: "model",
@@ -108,30 +132,67 @@ mod tests {
             tokio::time::sleep(KEEP_ALIVE * 7 / 2).await;
             event
         });
-        (events.boxed(), protocol.decode(body.as_bytes(), &context).unwrap().encoder)
+        (
+            events.boxed(),
+            protocol.decode(body.as_bytes(), &context).unwrap().encoder,
+        )
     }
 
     async fn text(response: Response) -> String {
-        String::from_utf8(axum::body::to_bytes(response.into_body(), usize::MAX).await.unwrap().into()).unwrap()
+        String::from_utf8(
+            axum::body::to_bytes(response.into_body(), usize::MAX)
+                .await
+                .unwrap()
+                .into(),
+        )
+        .unwrap()
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_silent_stream_sends_what_its_clients_count_as_life_and_then_its_error() {
         for (protocol, keep_alive, count, failure) in [
-            (Protocol::Completions, ": keep-alive\n\n", 3, r#"data: {"error":{"message":"It broke.""#),
-            (Protocol::Responses, "event: response.in_progress\n", 4, "event: response.failed\n"),
+            (
+                Protocol::Completions,
+                ": keep-alive\n\n",
+                3,
+                r#"data: {"error":{"message":"It broke.""#,
+            ),
+            (
+                Protocol::Responses,
+                "event: response.in_progress\n",
+                4,
+                "event: response.failed\n",
+            ),
             (Protocol::Messages, "event: ping\n", 3, "event: error\n"),
         ] {
-            let (events, encoder) = late(protocol, true, Err(ApiError::new(ErrorKind::Internal, "It broke.")));
+            let (events, encoder) = late(
+                protocol,
+                true,
+                Err(ApiError::new(ErrorKind::Internal, "It broke.")),
+            );
             let body = text(streamed(events, encoder)).await;
-            assert_eq!(body.split_once(failure).expect(&body).0.matches(keep_alive).count(), count, "{body}");
+            assert_eq!(
+                body.split_once(failure)
+                    .expect(&body)
+                    .0
+                    .matches(keep_alive)
+                    .count(),
+                count,
+                "{body}"
+            );
         }
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_whole_reply_that_fails_late_has_the_status_of_its_error() {
-        let (events, encoder) =
-            late(Protocol::Completions, false, Err(ApiError::new(ErrorKind::Internal, "It broke.")));
-        assert_eq!(whole(events, encoder).await.unwrap_err().kind, ErrorKind::Internal);
+        let (events, encoder) = late(
+            Protocol::Completions,
+            false,
+            Err(ApiError::new(ErrorKind::Internal, "It broke.")),
+        );
+        assert_eq!(
+            whole(events, encoder).await.unwrap_err().kind,
+            ErrorKind::Internal
+        );
     }
 }

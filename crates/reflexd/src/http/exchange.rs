@@ -54,11 +54,27 @@ pub(super) struct Facts {
 /// Stands before every route.
 pub(super) async fn around(State(app): State<App>, request: Request, next: Next) -> Response {
     let mut request = request.map(lingering);
-    let route = request.extensions().get().map_or(NO_ROUTE, MatchedPath::as_str).to_owned();
+    let route = request
+        .extensions()
+        .get()
+        .map_or(NO_ROUTE, MatchedPath::as_str)
+        .to_owned();
     let (caller, admission) = app.access.admit(&request, &route);
-    let (id, method, uri) = (random_id("req_"), request.method().clone(), request.uri().clone());
+    let (id, method, uri) = (
+        random_id("req_"),
+        request.method().clone(),
+        request.uri().clone(),
+    );
     let (started, traffic, facts) = (Instant::now(), app.traffic, Mutex::default());
-    let exchange = Arc::new(Exchange { id, caller, route, method, started, traffic, facts });
+    let exchange = Arc::new(Exchange {
+        id,
+        caller,
+        route,
+        method,
+        started,
+        traffic,
+        facts,
+    });
     request.extensions_mut().insert(Arc::clone(&exchange));
     let mut response = match admission {
         Ok(()) => tokio::select! {
@@ -69,7 +85,9 @@ pub(super) async fn around(State(app): State<App>, request: Request, next: Next)
         Err(error) => Failure::at(&uri, error).into_response(),
     };
     exchange.facts().sent_status = Some(response.status().as_u16());
-    response.headers_mut().extend(HeaderValue::from_str(&exchange.id).map(|id| (REQUEST_ID_HEADER, id)));
+    response
+        .headers_mut()
+        .extend(HeaderValue::from_str(&exchange.id).map(|id| (REQUEST_ID_HEADER, id)));
     response
 }
 
@@ -79,7 +97,12 @@ impl Exchange {
     }
 
     /// Lasts as long as the events do, and so does the ticket.
-    pub(super) fn watch(self: Arc<Self>, events: Events, wishes: &Wishes, ticket: Ticket) -> Events {
+    pub(super) fn watch(
+        self: Arc<Self>,
+        events: Events,
+        wishes: &Wishes,
+        ticket: Ticket,
+    ) -> Events {
         self.facts().is_salted = !wishes.cache_salt.is_empty();
         self.facts().events_status = Some(CLIENT_LEFT);
         let mut ticket = Some(ticket);
@@ -90,18 +113,33 @@ impl Exchange {
             match event {
                 Ok(Event::Cached(report)) => *facts.cache.get_or_insert_default() += report.clone(),
                 Ok(Event::Routed(route)) => facts.tier = Some(route.tier.clone()),
-                Ok(Event::Usage(usage)) => (facts.usage, facts.events_status) = (Some(*usage), None),
-                Ok(_) => drop(facts.first_output.get_or_insert_with(|| self.started.elapsed())),
-                Err(ApiError { kind, .. }) => facts.events_status = Some(reflexd_wire::http_status(*kind)),
+                Ok(Event::Usage(usage)) => {
+                    (facts.usage, facts.events_status) = (Some(*usage), None)
+                }
+                Ok(_) => drop(
+                    facts
+                        .first_output
+                        .get_or_insert_with(|| self.started.elapsed()),
+                ),
+                Err(ApiError { kind, .. }) => {
+                    facts.events_status = Some(reflexd_wire::http_status(*kind))
+                }
             }
         };
         events.inspect(note).boxed()
     }
 
     pub(super) fn decided(&self, verdict: &Verdict) {
-        let escalated = verdict.answers.iter().map(|answer| answer.route.tier.as_str()).find(|tier| *tier != LOCAL);
+        let escalated = verdict
+            .answers
+            .iter()
+            .map(|answer| answer.route.tier.as_str())
+            .find(|tier| *tier != LOCAL);
         let mut facts = self.facts();
-        (facts.usage, facts.tier) = (Some(verdict.usage), Some(escalated.unwrap_or(LOCAL).to_owned()));
+        (facts.usage, facts.tier) = (
+            Some(verdict.usage),
+            Some(escalated.unwrap_or(LOCAL).to_owned()),
+        );
     }
 }
 
@@ -133,6 +171,10 @@ impl Drop for Exchange {
                 )
             };
         }
-        if status == 200 && is_polled(&self.route) { log_at!(Level::DEBUG) } else { log_at!(Level::INFO) }
+        if status == 200 && is_polled(&self.route) {
+            log_at!(Level::DEBUG)
+        } else {
+            log_at!(Level::INFO)
+        }
     }
 }

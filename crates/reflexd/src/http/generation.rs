@@ -13,10 +13,25 @@ use super::exchange::Exchange;
 use super::{App, delivery, now};
 
 impl App {
-    fn decode(&self, protocol: Protocol, caller: &Arc<Caller>, body: &[u8]) -> Result<Decoded, ApiError> {
-        let (model, sampling, store) = (self.model.name(), &self.model.default_sampling, &self.store);
-        protocol
-            .decode(body, &Context { model, routed_models: &self.routed_models, now: now(), sampling, store, caller })
+    fn decode(
+        &self,
+        protocol: Protocol,
+        caller: &Arc<Caller>,
+        body: &[u8],
+    ) -> Result<Decoded, ApiError> {
+        let (model, sampling, store) =
+            (self.model.name(), &self.model.default_sampling, &self.store);
+        protocol.decode(
+            body,
+            &Context {
+                model,
+                routed_models: &self.routed_models,
+                now: now(),
+                sampling,
+                store,
+                caller,
+            },
+        )
     }
 
     pub(super) async fn generate(
@@ -28,8 +43,13 @@ impl App {
         let body = body.queued()?;
         let start = move || {
             let (body, mut ticket) = body.open()?;
-            let Decoded { query, wishes, is_streamed, mut encoder, recalled_bytes } =
-                self.decode(protocol, &exchange.caller, &body)?;
+            let Decoded {
+                query,
+                wishes,
+                is_streamed,
+                mut encoder,
+                recalled_bytes,
+            } = self.decode(protocol, &exchange.caller, &body)?;
             self.cascade.check_model(&wishes)?;
             ticket.hold_places(query.prompts.len() * query.choices)?;
             ticket.hold_more_bytes(recalled_bytes)?;
@@ -37,12 +57,22 @@ impl App {
             if let Some(recording) = self.recording(&exchange, protocol.path(), &body) {
                 encoder = recording.around(encoder, &query, &scope, protocol);
             }
-            let is_routed = wishes.model.as_ref().is_some_and(|name| self.routed_models.contains(name));
+            let is_routed = wishes
+                .model
+                .as_ref()
+                .is_some_and(|name| self.routed_models.contains(name));
             let started = match is_routed {
-                true => Arc::clone(&self.cascade).respond(&exchange.id, query, &wishes, protocol, is_streamed),
+                true => Arc::clone(&self.cascade).respond(
+                    &exchange.id,
+                    query,
+                    &wishes,
+                    protocol,
+                    is_streamed,
+                ),
                 false => self.model.respond(&query, &scope, protocol.field_names()),
             };
-            let started = started.map(|events| exchange.watch(self.halt.interrupting(events), &wishes, ticket));
+            let started = started
+                .map(|events| exchange.watch(self.halt.interrupting(events), &wishes, ticket));
             Ok((started, encoder, is_streamed, is_routed))
         };
         let (mut started, mut encoder, is_streamed, is_routed) = off_the_runtime(start).await?;
@@ -62,16 +92,29 @@ impl App {
     }
 
     pub(super) fn count_tokens(&self, body: &[u8]) -> Result<Value, ApiError> {
-        let prompt = self.decode(Protocol::Messages, &Arc::default(), body)?.query.prompts.remove(0);
-        Ok(messages::count_body(self.model.tokenize(&tokens::Tokenize::Prompt(prompt), "messages")?.len()))
+        let prompt = self
+            .decode(Protocol::Messages, &Arc::default(), body)?
+            .query
+            .prompts
+            .remove(0);
+        Ok(messages::count_body(
+            self.model
+                .tokenize(&tokens::Tokenize::Prompt(prompt), "messages")?
+                .len(),
+        ))
     }
 
     pub(super) fn tokenize(&self, body: &[u8]) -> Result<Value, ApiError> {
         let (input, field) = tokens::decode_tokenize(body)?;
-        Ok(tokens::tokens_body(&self.model.tokenize(&input, field)?, self.model.context()))
+        Ok(tokens::tokens_body(
+            &self.model.tokenize(&input, field)?,
+            self.model.context(),
+        ))
     }
 
     pub(super) fn detokenize(&self, body: &[u8]) -> Result<Value, ApiError> {
-        Ok(tokens::text_body(&self.model.detokenize(&tokens::decode_detokenize(body)?)?))
+        Ok(tokens::text_body(
+            &self.model.detokenize(&tokens::decode_detokenize(body)?)?,
+        ))
     }
 }

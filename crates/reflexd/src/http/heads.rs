@@ -14,7 +14,10 @@ use super::{App, Failure, Id, reply};
 
 fn learner(app: &App) -> Result<&Learner, ApiError> {
     app.cascade.learner().ok_or_else(|| {
-        ApiError::new(ErrorKind::Conflict, "This server learns nothing, since it has no --state-dir of its own.")
+        ApiError::new(
+            ErrorKind::Conflict,
+            "This server learns nothing, since it has no --state-dir of its own.",
+        )
     })
 }
 
@@ -40,26 +43,36 @@ pub(super) async fn take_feedback(
 ) -> Result<Json<Value>, Failure> {
     let take = async {
         let given = off_the_runtime(move || feedback::decode(&body.open()?.0)).await?;
-        let head = learner(&app)?.take_feedback(&exchange.caller, given.decision.clone(), &given.outcome).await?;
+        let head = learner(&app)?
+            .take_feedback(&exchange.caller, given.decision.clone(), &given.outcome)
+            .await?;
         Ok(json!({"id": given.decision, "object": "feedback", "head": head}))
     };
     reply(take.await)
 }
 
-pub(super) async fn list(State(app): State<App>, Extension(exchange): Current) -> Result<Json<Value>, Failure> {
+pub(super) async fn list(
+    State(app): State<App>,
+    Extension(exchange): Current,
+) -> Result<Json<Value>, Failure> {
     let heads = async { learner(&app)?.list(&exchange.caller).await }.await;
     reply(heads.map(|heads| json!({"object": "list", "data": heads.into_iter().map(head_body).collect::<Value>()})))
 }
 
 /// `change` is given the version that the body names.
 pub(super) fn changing(change: fn(Option<u32>) -> Change) -> MethodRouter<App> {
-    post(move |State(app): State<App>, Extension(exchange): Current, Id(id): Id, body: Received| async move {
-        let changed = async {
-            let version = off_the_runtime(move || feedback::decode_version(&body.open()?.0)).await?;
-            learner(&app)?.change(&exchange.caller, &id, change(version)).await
-        };
-        reply(changed.await.map(head_body))
-    })
+    post(
+        move |State(app): State<App>, Extension(exchange): Current, Id(id): Id, body: Received| async move {
+            let changed = async {
+                let version =
+                    off_the_runtime(move || feedback::decode_version(&body.open()?.0)).await?;
+                learner(&app)?
+                    .change(&exchange.caller, &id, change(version))
+                    .await
+            };
+            reply(changed.await.map(head_body))
+        },
+    )
 }
 
 pub(super) async fn forget(

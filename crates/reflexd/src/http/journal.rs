@@ -30,15 +30,26 @@ impl App {
         since: Option<Date>,
         read: impl FnOnce(&Journal) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let missing =
-            || ApiError::new(ErrorKind::Conflict, "This server keeps no ledger, since it has no --state-dir.");
-        let (folder, key) =
-            (self.ledger_folder.clone().ok_or_else(missing)?, (!caller.is_operator).then(|| caller.name.clone()));
+        let missing = || {
+            ApiError::new(
+                ErrorKind::Conflict,
+                "This server keeps no ledger, since it has no --state-dir.",
+            )
+        };
+        let (folder, key) = (
+            self.ledger_folder.clone().ok_or_else(missing)?,
+            (!caller.is_operator).then(|| caller.name.clone()),
+        );
         off_the_runtime(move || {
-            Journal::open(&folder, since, key).and_then(|journal| read(&journal)).map_err(|error| {
-                tracing::error!("cannot read the ledger: {error}");
-                ApiError::new(ErrorKind::Internal, "The ledger cannot be read. The server's log says why.")
-            })
+            Journal::open(&folder, since, key)
+                .and_then(|journal| read(&journal))
+                .map_err(|error| {
+                    tracing::error!("cannot read the ledger: {error}");
+                    ApiError::new(
+                        ErrorKind::Internal,
+                        "The ledger cannot be read. The server's log says why.",
+                    )
+                })
         })
         .await
     }
@@ -50,11 +61,14 @@ pub(super) async fn list(
     page: Result<Query<Page>, QueryRejection>,
 ) -> Result<Json<Value>, Failure> {
     let list = async {
-        let Query(Page { limit, before }) =
-            page.map_err(|error| ApiError::new(ErrorKind::Invalid, format!("{}.", error.body_text())))?;
-        let limit = Some(limit.unwrap_or(DEFAULT_ROWS)).filter(|limit| (1..=MAX_ROWS).contains(limit));
+        let Query(Page { limit, before }) = page.map_err(|error| {
+            ApiError::new(ErrorKind::Invalid, format!("{}.", error.body_text()))
+        })?;
         let limit =
-            limit.ok_or_else(|| ApiError::invalid("limit", format!("`limit` must be from 1 to {MAX_ROWS}.")))?;
+            Some(limit.unwrap_or(DEFAULT_ROWS)).filter(|limit| (1..=MAX_ROWS).contains(limit));
+        let limit = limit.ok_or_else(|| {
+            ApiError::invalid("limit", format!("`limit` must be from 1 to {MAX_ROWS}."))
+        })?;
         let read = move |journal: &Journal| journal.latest(before.unwrap_or(i64::MAX), limit + 1);
         let mut rows = app.read_journal(&exchange.caller, None, read).await?;
         let has_more = rows.len() > limit as usize;

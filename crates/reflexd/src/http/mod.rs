@@ -67,7 +67,12 @@ impl FromRequestParts<App> for Id {
     type Rejection = Infallible;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Infallible> {
-        Ok(Self(Path::from_request_parts(parts, app).await.map(|Path(id)| id).unwrap_or_default()))
+        Ok(Self(
+            Path::from_request_parts(parts, app)
+                .await
+                .map(|Path(id)| id)
+                .unwrap_or_default(),
+        ))
     }
 }
 
@@ -127,7 +132,12 @@ pub(crate) fn router(services: Services) -> Router {
     for (path, kind, text) in dashboard::FILES {
         router = router.route(path, dashboard::file(kind, text));
     }
-    for protocol in [Protocol::Chat, Protocol::Completions, Protocol::Responses, Protocol::Messages] {
+    for protocol in [
+        Protocol::Chat,
+        Protocol::Completions,
+        Protocol::Responses,
+        Protocol::Messages,
+    ] {
         router = router.route(protocol.path(), generating(protocol));
     }
     for protocol in [DecisionProtocol::SystemOne, DecisionProtocol::OpenAi] {
@@ -141,27 +151,52 @@ pub(crate) fn router(services: Services) -> Router {
         .route("/v1/journal", get(journal::list))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
-        .route(STORED_RESPONSE, get(retrieve_response).delete(delete_response))
-        .route("/v1/messages/count_tokens", computing(Protocol::Messages, App::count_tokens))
+        .route(
+            STORED_RESPONSE,
+            get(retrieve_response).delete(delete_response),
+        )
+        .route(
+            "/v1/messages/count_tokens",
+            computing(Protocol::Messages, App::count_tokens),
+        )
         .route("/v1/feedback", post(heads::take_feedback))
         .route("/v1/heads", get(heads::list))
         .route("/v1/heads/{id}", delete(heads::forget))
         .route("/v1/heads/{id}/pin", heads::changing(Change::Pin))
         .route("/v1/heads/{id}/unpin", heads::changing(|_| Change::Unpin))
-        .route("/v1/heads/{id}/rollback", heads::changing(|_| Change::RollBack))
+        .route(
+            "/v1/heads/{id}/rollback",
+            heads::changing(|_| Change::RollBack),
+        )
         .route("/tokenize", computing(Protocol::Chat, App::tokenize))
         .route("/detokenize", computing(Protocol::Chat, App::detokenize))
         .fallback(async |method: Method, uri: Uri| {
-            let hint = if uri.path().starts_with("/v1/") { "" } else { " The API is under /v1." };
+            let hint = if uri.path().starts_with("/v1/") {
+                ""
+            } else {
+                " The API is under /v1."
+            };
             Failure::at(
                 &uri,
-                ApiError::new(ErrorKind::NotFound, format!("There is no route {method} {}.{hint}", uri.path())),
+                ApiError::new(
+                    ErrorKind::NotFound,
+                    format!("There is no route {method} {}.{hint}", uri.path()),
+                ),
             )
         })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            Failure::at(&uri, ApiError::new(ErrorKind::WrongMethod, format!("{} does not take {method}.", uri.path())))
+            Failure::at(
+                &uri,
+                ApiError::new(
+                    ErrorKind::WrongMethod,
+                    format!("{} does not take {method}.", uri.path()),
+                ),
+            )
         })
-        .layer(middleware::from_fn_with_state(app.clone(), exchange::around))
+        .layer(middleware::from_fn_with_state(
+            app.clone(),
+            exchange::around,
+        ))
         .with_state(app)
 }
 
@@ -184,12 +219,17 @@ impl App {
     }
 
     fn recording(&self, exchange: &Exchange, path: &'static str, body: &[u8]) -> Option<Recording> {
-        self.trajectories.as_ref().map(|ledger| Recording::new(ledger, exchange, path, body))
+        self.trajectories
+            .as_ref()
+            .map(|ledger| Recording::new(ledger, exchange, path, body))
     }
 }
 
 fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_secs()
 }
 
 fn json_text(body: impl Into<Body>) -> Response {
@@ -197,28 +237,51 @@ fn json_text(body: impl Into<Body>) -> Response {
 }
 
 fn reply(outcome: Result<Value, ApiError>) -> Result<Json<Value>, Failure> {
-    outcome.map(Json).map_err(|error| Failure::of(Protocol::Chat, error))
+    outcome
+        .map(Json)
+        .map_err(|error| Failure::of(Protocol::Chat, error))
 }
 
 fn generating(protocol: Protocol) -> MethodRouter<App> {
-    post(move |State(app): State<App>, Extension(exchange): Current, body: Received| async move {
-        app.generate(protocol, exchange, body).await.map_err(|error| Failure::of(protocol, error))
-    })
+    post(
+        move |State(app): State<App>, Extension(exchange): Current, body: Received| async move {
+            app.generate(protocol, exchange, body)
+                .await
+                .map_err(|error| Failure::of(protocol, error))
+        },
+    )
 }
 
 fn deciding(protocol: DecisionProtocol) -> MethodRouter<App> {
-    post(move |State(app): State<App>, Extension(exchange): Current, body: Received| async move {
-        let reply = app.decide(protocol, &exchange, body).await.map_err(|error| Failure::of_decision(protocol, error));
-        ([(system_one::REQUEST_ID_HEADER, exchange.id.clone())], reply)
-    })
+    post(
+        move |State(app): State<App>, Extension(exchange): Current, body: Received| async move {
+            let reply = app
+                .decide(protocol, &exchange, body)
+                .await
+                .map_err(|error| Failure::of_decision(protocol, error));
+            (
+                [(system_one::REQUEST_ID_HEADER, exchange.id.clone())],
+                reply,
+            )
+        },
+    )
 }
 
 /// A route that needs no model, only its tokenizer.
-fn computing(protocol: Protocol, answer: fn(&App, &[u8]) -> Result<Value, ApiError>) -> MethodRouter<App> {
+fn computing(
+    protocol: Protocol,
+    answer: fn(&App, &[u8]) -> Result<Value, ApiError>,
+) -> MethodRouter<App> {
     post(move |State(app): State<App>, body: Received| async move {
-        let compute =
-            move || body.open().and_then(|(body, _ticket)| answer(&app, &body)).map(|value| value.to_string());
-        off_the_runtime(compute).await.map(json_text).map_err(|error| Failure::of(protocol, error))
+        let compute = move || {
+            body.open()
+                .and_then(|(body, _ticket)| answer(&app, &body))
+                .map(|value| value.to_string())
+        };
+        off_the_runtime(compute)
+            .await
+            .map(json_text)
+            .map_err(|error| Failure::of(protocol, error))
     })
 }
 

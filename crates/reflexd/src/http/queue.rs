@@ -32,7 +32,10 @@ impl Stock {
     fn grow(&self, share: &mut usize, wanted: usize) -> bool {
         let more = wanted.min(self.limit).saturating_sub(*share);
         let add = |taken: usize| taken.checked_add(more).filter(|&total| total <= self.limit);
-        let fits = self.taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok();
+        let fits = self
+            .taken
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, add)
+            .is_ok();
         *share += if fits { more } else { 0 };
         fits
     }
@@ -40,12 +43,19 @@ impl Stock {
 
 impl Queue {
     pub(super) fn new(places: usize) -> Self {
-        let [places, bytes] = [places, MAX_BYTES].map(|limit| Stock { taken: AtomicUsize::new(0), limit });
+        let [places, bytes] = [places, MAX_BYTES].map(|limit| Stock {
+            taken: AtomicUsize::new(0),
+            limit,
+        });
         Self { places, bytes }
     }
 
     pub(super) fn ticket(self: &Arc<Self>) -> Ticket {
-        Ticket { queue: Arc::clone(self), places: 0, bytes: 0 }
+        Ticket {
+            queue: Arc::clone(self),
+            places: 0,
+            bytes: 0,
+        }
     }
 
     pub(super) fn taken_and_limit(&self) -> (usize, usize) {
@@ -54,14 +64,21 @@ impl Queue {
 }
 
 fn unless(fits: bool, message: impl FnOnce() -> String) -> Result<(), ApiError> {
-    if fits { Ok(()) } else { Err(ApiError::too_many("server_busy", RETRY_AFTER_S, message())) }
+    if fits {
+        Ok(())
+    } else {
+        Err(ApiError::too_many("server_busy", RETRY_AFTER_S, message()))
+    }
 }
 
 impl Ticket {
     pub(super) fn hold_places(&mut self, count: usize) -> Result<(), ApiError> {
         let places = &self.queue.places;
         unless(places.grow(&mut self.places, count), || {
-            format!("The server is busy: its queue of {} has no room for this request. Try again soon.", places.limit)
+            format!(
+                "The server is busy: its queue of {} has no room for this request. Try again soon.",
+                places.limit
+            )
         })
     }
 
@@ -71,14 +88,23 @@ impl Ticket {
 
     pub(super) fn hold_bytes(&mut self, count: usize) -> Result<(), ApiError> {
         unless(self.queue.bytes.grow(&mut self.bytes, count), || {
-            format!("The server is busy: it holds {} MiB of request bodies. Try again soon.", MAX_BYTES >> 20)
+            format!(
+                "The server is busy: it holds {} MiB of request bodies. Try again soon.",
+                MAX_BYTES >> 20
+            )
         })
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.queue.places.taken.fetch_sub(self.places, Ordering::Relaxed);
-        self.queue.bytes.taken.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.queue
+            .places
+            .taken
+            .fetch_sub(self.places, Ordering::Relaxed);
+        self.queue
+            .bytes
+            .taken
+            .fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }

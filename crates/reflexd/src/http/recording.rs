@@ -21,12 +21,30 @@ struct Recorded {
 
 impl Recording {
     /// It is a conversation of its own, unless it is given one.
-    pub(super) fn new(ledger: &Ledger, exchange: &Exchange, path: &'static str, body: &[u8]) -> Self {
-        let body = String::from_utf8_lossy(body).trim_start_matches('\u{feff}').to_owned();
-        let (conversation, request, key) = (exchange.id.clone(), exchange.id.clone(), exchange.caller.name.clone());
+    pub(super) fn new(
+        ledger: &Ledger,
+        exchange: &Exchange,
+        path: &'static str,
+        body: &[u8],
+    ) -> Self {
+        let body = String::from_utf8_lossy(body)
+            .trim_start_matches('\u{feff}')
+            .to_owned();
+        let (conversation, request, key) = (
+            exchange.id.clone(),
+            exchange.id.clone(),
+            exchange.caller.name.clone(),
+        );
         Self {
             ledger: ledger.clone(),
-            trajectory: Trajectory { request, key, conversation, path, body, reply: "null".into() },
+            trajectory: Trajectory {
+                request,
+                key,
+                conversation,
+                path,
+                body,
+                reply: "null".into(),
+            },
         }
     }
 
@@ -44,7 +62,11 @@ impl Recording {
         if let [Prompt::Chat(conversation)] = &query.prompts[..] {
             self.trajectory.conversation = conversation_id(scope, conversation);
         }
-        Box::new(Recorded { encoder, protocol, recording: Some(self) })
+        Box::new(Recorded {
+            encoder,
+            protocol,
+            recording: Some(self),
+        })
     }
 }
 
@@ -62,7 +84,9 @@ impl Encoder for Recorded {
     fn push(&mut self, event: Event) -> String {
         let recording = self.recording.take_if(|_| matches!(event, Event::Usage(_)));
         let text = self.encoder.push(event);
-        recording.into_iter().for_each(|recording| recording.end(self.encoder.whole()));
+        recording
+            .into_iter()
+            .for_each(|recording| recording.end(self.encoder.whole()));
         text
     }
 

@@ -50,8 +50,15 @@ pub(super) struct RecentMiss {
 impl Traffic {
     pub(super) fn new() -> Self {
         // From a millisecond to nine minutes.
-        let latencies = || Latencies::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 20)));
-        Self { whole: latencies(), first_token: latencies(), each_token: latencies(), tallies: Mutex::default() }
+        let latencies = || {
+            Latencies::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 20)))
+        };
+        Self {
+            whole: latencies(),
+            first_token: latencies(),
+            each_token: latencies(),
+            tallies: Mutex::default(),
+        }
     }
 
     /// By the key's name.
@@ -67,9 +74,27 @@ impl Traffic {
         }
         let mut tallies = self.tallies();
         let tally = tallies.entry(exchange.caller.name.clone()).or_default();
-        *tally.requests.entry((exchange.route.clone(), status)).or_default() += 1;
-        let Some(report @ CacheReport { device, host, disk, computed, miss }) = &facts.cache else { return };
-        for (sum, tokens) in tally.prompt_tokens.iter_mut().zip([device, host, disk, computed]) {
+        *tally
+            .requests
+            .entry((exchange.route.clone(), status))
+            .or_default() += 1;
+        let Some(
+            report @ CacheReport {
+                device,
+                host,
+                disk,
+                computed,
+                miss,
+            },
+        ) = &facts.cache
+        else {
+            return;
+        };
+        for (sum, tokens) in tally
+            .prompt_tokens
+            .iter_mut()
+            .zip([device, host, disk, computed])
+        {
             *sum += *tokens as u64;
         }
         tally.output_tokens += facts.usage.map_or(0, |usage| usage.generated_tokens as u64);
@@ -86,10 +111,15 @@ impl Traffic {
     }
 
     fn time(&self, route: &str, facts: &Facts, elapsed: Duration) {
-        let observe =
-            |latencies: &Latencies, seconds| latencies.get_or_create(&[("route", route.to_owned())]).observe(seconds);
+        let observe = |latencies: &Latencies, seconds| {
+            latencies
+                .get_or_create(&[("route", route.to_owned())])
+                .observe(seconds)
+        };
         observe(&self.whole, elapsed.as_secs_f64());
-        let Some((first, usage)) = facts.first_output.zip(facts.usage) else { return };
+        let Some((first, usage)) = facts.first_output.zip(facts.usage) else {
+            return;
+        };
         observe(&self.first_token, first.as_secs_f64());
         // The cascade holds a draft back, and releases it all at once.
         if usage.generated_tokens > 1 && facts.tier.is_none() {

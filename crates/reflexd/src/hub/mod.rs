@@ -30,15 +30,22 @@ pub(crate) async fn locate(model: &str, wanted: Wanted) -> anyhow::Result<PathBu
     let path = Path::new(model);
     let is_gguf = model.to_lowercase().ends_with(".gguf");
     if let Some(file) = lone_gguf(path) {
-        bail!("{model} has no config.json; to serve a GGUF file, name it, as in {}", file.display());
+        bail!(
+            "{model} has no config.json; to serve a GGUF file, name it, as in {}",
+            file.display()
+        );
     } else if path.is_dir() || (path.is_file() && wanted == Wanted::Decoder) {
         return Ok(path.to_owned());
     } else if path.exists() {
-        bail!("{model} is a file; give the folder that holds config.json, tokenizer.json and the safetensors weights");
+        bail!(
+            "{model} is a file; give the folder that holds config.json, tokenizer.json and the safetensors weights"
+        );
     }
     let preset = presets::resolve(model).filter(|_| wanted == Wanted::Decoder);
     let full_name = preset.as_deref().unwrap_or(model);
-    let tagged = full_name.split_once(':').filter(|(_, tag)| !tag.is_empty() && wanted == Wanted::Decoder);
+    let tagged = full_name
+        .split_once(':')
+        .filter(|(_, tag)| !tag.is_empty() && wanted == Wanted::Decoder);
     let (id, tag) = tagged.map_or((full_name, None), |(id, tag)| (id, Some(tag)));
     if is_gguf && tag.is_none() {
         bail!("there is no file {model}");
@@ -47,7 +54,8 @@ pub(crate) async fn locate(model: &str, wanted: Wanted) -> anyhow::Result<PathBu
             "the model {model:?} is neither a folder nor a hub id like owner/name, nor a GGUF file, nor a name that `reflexd presets` lists"
         );
     }
-    let client = HFClient::new().context("cannot set up the Hugging Face client; check HF_ENDPOINT")?;
+    let client =
+        HFClient::new().context("cannot set up the Hugging Face client; check HF_ENDPOINT")?;
     let repository = Repository::new(&client, id, tag, wanted);
     let path = fetch(&repository, wanted).await?;
     if let Some(name) = path.file_name().filter(|_| tag.is_some()) {
@@ -61,10 +69,17 @@ async fn fetch(repository: &Repository<'_>, wanted: Wanted) -> anyhow::Result<Pa
     if is_offline() || wanted == Wanted::CachedEncoder {
         return cached;
     }
-    let patience = if cached.is_ok() { PATIENCE_WITH_A_CACHED_COPY } else { STALL };
+    let patience = if cached.is_ok() {
+        PATIENCE_WITH_A_CACHED_COPY
+    } else {
+        STALL
+    };
     match (repository.newest(patience).await, cached) {
         (Err(error), Ok(folder)) if error.is::<Unavailable>() => {
-            tracing::warn!("using the cached copy: {}", error.to_string().escape_debug());
+            tracing::warn!(
+                "using the cached copy: {}",
+                error.to_string().escape_debug()
+            );
             Ok(folder)
         }
         (newest, _) => newest,
@@ -74,18 +89,26 @@ async fn fetch(repository: &Repository<'_>, wanted: Wanted) -> anyhow::Result<Pa
 /// One in a folder that holds no other kind of model.
 fn lone_gguf(folder: &Path) -> Option<PathBuf> {
     let paths = folder.read_dir().ok()?.flatten().map(|entry| entry.path());
-    paths.filter(|path| path.extension() == Some("gguf".as_ref())).min().filter(|_| !folder.join(CONFIG).exists())
+    paths
+        .filter(|path| path.extension() == Some("gguf".as_ref()))
+        .min()
+        .filter(|_| !folder.join(CONFIG).exists())
 }
 
 fn is_hub_id(model: &str) -> bool {
     let is_name = |name: &str| {
         name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    model.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
+    model
+        .split_once('/')
+        .is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }
 
 /// `hf-hub` does not read this variable itself.
 fn is_offline() -> bool {
-    std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| matches!(&*value.to_lowercase(), "1" | "on" | "true" | "yes"))
+    std::env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| matches!(&*value.to_lowercase(), "1" | "on" | "true" | "yes"))
 }

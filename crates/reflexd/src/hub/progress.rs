@@ -23,12 +23,17 @@ pub(super) struct Progress {
 
 impl Progress {
     pub(super) fn new(name: &str) -> Self {
-        let style = ProgressStyle::with_template("{prefix} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
+        let style = ProgressStyle::with_template(
+            "{prefix} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
+        );
         let bar = ProgressBar::no_length()
             .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
             .with_prefix(name.escape_debug().to_string())
             .with_finish(ProgressFinish::AndClear);
-        Self { bar, is_alive: Arc::default() }
+        Self {
+            bar,
+            is_alive: Arc::default(),
+        }
     }
 
     /// The size that the hub gave for the file, once a transfer has begun.
@@ -46,17 +51,27 @@ impl Progress {
 
 impl ProgressHandler for Progress {
     fn on_progress(&self, event: &ProgressEvent) {
-        let (bar, ProgressEvent::Download(event)) = (&self.bar, event) else { return };
+        let (bar, ProgressEvent::Download(event)) = (&self.bar, event) else {
+            return;
+        };
         self.is_alive.store(true, Ordering::Relaxed);
         match event {
             DownloadEvent::Start { total_bytes, .. } => {
                 if *total_bytes >= ANNOUNCE_BYTES && bar.length().is_none() {
-                    tracing::info!("downloading {} ({})", bar.prefix(), bytesize::ByteSize(*total_bytes));
+                    tracing::info!(
+                        "downloading {} ({})",
+                        bar.prefix(),
+                        bytesize::ByteSize(*total_bytes)
+                    );
                 }
                 bar.set_length(*total_bytes);
             }
-            DownloadEvent::Progress { files } => files.iter().for_each(|file| bar.set_position(file.bytes_completed)),
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => bar.set_position(*bytes_completed),
+            DownloadEvent::Progress { files } => files
+                .iter()
+                .for_each(|file| bar.set_position(file.bytes_completed)),
+            DownloadEvent::AggregateProgress {
+                bytes_completed, ..
+            } => bar.set_position(*bytes_completed),
             DownloadEvent::Complete => bar.finish_and_clear(),
         }
     }
@@ -74,7 +89,9 @@ mod tests {
         let (progress, start) = (Progress::new("file"), Instant::now());
         let events = async {
             for _ in 0..9 {
-                progress.on_progress(&ProgressEvent::Download(DownloadEvent::Progress { files: Vec::new() }));
+                progress.on_progress(&ProgressEvent::Download(DownloadEvent::Progress {
+                    files: Vec::new(),
+                }));
                 sleep(STALL * 4 / 7).await;
             }
         };

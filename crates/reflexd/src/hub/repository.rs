@@ -40,14 +40,32 @@ pub(super) struct Repository<'a> {
 }
 
 impl<'a> Repository<'a> {
-    pub(super) fn new(client: &'a HFClient, id: &'a str, tag: Option<&'a str>, wanted: Wanted) -> Self {
+    pub(super) fn new(
+        client: &'a HFClient,
+        id: &'a str,
+        tag: Option<&'a str>,
+        wanted: Wanted,
+    ) -> Self {
         let (owner, name) = hf_hub::split_id(id);
-        Self { client, remote: client.model(owner, name), id, tag, wanted }
+        Self {
+            client,
+            remote: client.model(owner, name),
+            id,
+            tag,
+            wanted,
+        }
     }
 
     pub(super) async fn cached(&self) -> anyhow::Result<PathBuf> {
-        let Some(tag) = self.tag else { return self.fetch(Source::Cache).await };
-        let missing = || anyhow!("{}:{tag} is not in the cache, and HF_HUB_OFFLINE forbids a download", self.id);
+        let Some(tag) = self.tag else {
+            return self.fetch(Source::Cache).await;
+        };
+        let missing = || {
+            anyhow!(
+                "{}:{tag} is not in the cache, and HF_HUB_OFFLINE forbids a download",
+                self.id
+            )
+        };
         gguf::cached(&self.in_cache("snapshots"), tag).ok_or_else(missing)
     }
 
@@ -65,13 +83,24 @@ impl<'a> Repository<'a> {
     }
 
     async fn newest_gguf(&self, tag: &str, patience: Duration) -> anyhow::Result<PathBuf> {
-        let answer = timeout(patience, self.remote.info().send()).await.unwrap_or_else(|_| Err(silence(patience)));
-        let listing = answer.and_then(|info| Ok((checked(info.sha.unwrap_or_default())?, info.siblings)));
+        let answer = timeout(patience, self.remote.info().send())
+            .await
+            .unwrap_or_else(|_| Err(silence(patience)));
+        let listing =
+            answer.and_then(|info| Ok((checked(info.sha.unwrap_or_default())?, info.siblings)));
         let (commit, files) = listing.map_err(|error| self.explain("the files", &error, false))?;
-        let files: Vec<String> = files.into_iter().flatten().map(|file| file.rfilename).collect();
+        let files: Vec<String> = files
+            .into_iter()
+            .flatten()
+            .map(|file| file.rfilename)
+            .collect();
         let parts = gguf::choose(&files, tag).ok_or_else(|| match gguf::tags(&files) {
             tags if tags.is_empty() => Unavailable(format!("{} has no GGUF files", self.id)),
-            tags => Unavailable(format!("{} has no GGUF file for {tag}; it has {}", self.id, tags.join(", "))),
+            tags => Unavailable(format!(
+                "{} has no GGUF file for {tag}; it has {}",
+                self.id,
+                tags.join(", ")
+            )),
         })?;
         let mut paths = Vec::new();
         for part in &parts {
@@ -81,13 +110,24 @@ impl<'a> Repository<'a> {
     }
 
     async fn newest_commit(&self, patience: Duration) -> Result<String, Unavailable> {
-        let answer = timeout(patience, self.remote.get_file_metadata().filepath(files::CONFIG).send()).await;
-        let commit = answer.unwrap_or_else(|_| Err(silence(patience))).and_then(|file| checked(file.commit_hash));
+        let answer = timeout(
+            patience,
+            self.remote
+                .get_file_metadata()
+                .filepath(files::CONFIG)
+                .send(),
+        )
+        .await;
+        let commit = answer
+            .unwrap_or_else(|_| Err(silence(patience)))
+            .and_then(|file| checked(file.commit_hash));
         commit.map_err(|error| self.explain(files::CONFIG, &error, false))
     }
 
     fn in_cache(&self, folder: &str) -> PathBuf {
-        self.client.cache_dir().join(format!("models--{}/{folder}", self.id.replace('/', "--")))
+        self.client
+            .cache_dir()
+            .join(format!("models--{}/{folder}", self.id.replace('/', "--")))
     }
 
     fn point_branch_at(&self, commit: &str) -> io::Result<()> {
@@ -103,14 +143,19 @@ impl<'a> Repository<'a> {
 
     async fn fetch(&self, source: Source<'_>) -> anyhow::Result<PathBuf> {
         let config = self.require(files::CONFIG, source).await?;
-        let folder = config.parent().context("the hub's cache has no snapshot folder")?;
+        let folder = config
+            .parent()
+            .context("the hub's cache has no snapshot folder")?;
         // Refuse an unsupported model before its weights are downloaded.
         match self.wanted {
             Wanted::Decoder => drop(Config::read(folder)?),
             Wanted::Encoder | Wanted::CachedEncoder => SentenceEncoder::check(folder)?,
         }
         self.require(reflexd_chat::files::TOKENIZER, source).await?;
-        for name in reflexd_chat::files::OPTIONAL.into_iter().chain([files::GENERATION_CONFIG, files::WEIGHTS_INDEX]) {
+        for name in reflexd_chat::files::OPTIONAL
+            .into_iter()
+            .chain([files::GENERATION_CONFIG, files::WEIGHTS_INDEX])
+        {
             self.download(name, source).await?;
         }
         for name in files::weight_files(folder)? {
@@ -132,51 +177,85 @@ impl<'a> Repository<'a> {
     }
 
     /// Returns `None` if there is no such file.
-    async fn download(&self, name: &str, source: Source<'_>) -> Result<Option<PathBuf>, Unavailable> {
+    async fn download(
+        &self,
+        name: &str,
+        source: Source<'_>,
+    ) -> Result<Option<PathBuf>, Unavailable> {
         let (revision, offline) = match source {
             Source::Cache => (BRANCH, true),
             Source::Hub { commit } => (commit, false),
         };
         let progress = Progress::new(name);
         loop {
-            let request = self.remote.download_file().filename(name).revision(revision).local_files_only(offline);
+            let request = self
+                .remote
+                .download_file()
+                .filename(name)
+                .revision(revision)
+                .local_files_only(offline);
             let result = tokio::select! {
                 result = request.progress(progress.clone()).send() => result,
                 () = progress.stalled() => Err(silence(STALL)),
             };
-            match result.and_then(|path| keep_if_whole(&path, progress.announced_bytes()).map(|()| path)) {
+            match result
+                .and_then(|path| keep_if_whole(&path, progress.announced_bytes()).map(|()| path))
+            {
                 Ok(path) => return Ok(Some(path)),
-                Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => return Ok(None),
-                Err(HFError::CacheLockTimeout { .. }) => {
-                    tracing::info!("waiting for another process to download {}", name.escape_debug());
+                Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => {
+                    return Ok(None);
                 }
-                Err(error) => return Err(self.explain(name, &error, progress.announced_bytes().is_some())),
+                Err(HFError::CacheLockTimeout { .. }) => {
+                    tracing::info!(
+                        "waiting for another process to download {}",
+                        name.escape_debug()
+                    );
+                }
+                Err(error) => {
+                    return Err(self.explain(name, &error, progress.announced_bytes().is_some()));
+                }
             }
         }
     }
 
     fn explain(&self, name: &str, error: &HFError, had_started: bool) -> Unavailable {
         let id = self.id;
-        let cause = std::iter::successors(Some(error as &dyn Error), |&error| error.source()).last().unwrap_or(error);
+        let cause = std::iter::successors(Some(error as &dyn Error), |&error| error.source())
+            .last()
+            .unwrap_or(error);
         Unavailable(match error {
-            HFError::AuthRequired { context } | HFError::Forbidden { context } => match context.error_code.as_deref() {
-                Some("GatedRepo") => {
-                    format!("{id} is gated: accept its terms at https://huggingface.co/{id} and set HF_TOKEN")
+            HFError::AuthRequired { context } | HFError::Forbidden { context } => {
+                match context.error_code.as_deref() {
+                    Some("GatedRepo") => {
+                        format!(
+                            "{id} is gated: accept its terms at https://huggingface.co/{id} and set HF_TOKEN"
+                        )
+                    }
+                    _ => format!(
+                        "{id} is not a folder, and is not on the hub, or is private or gated ({}); check its spelling and HF_TOKEN",
+                        context.status
+                    ),
                 }
-                _ => format!(
-                    "{id} is not a folder, and is not on the hub, or is private or gated ({}); check its spelling and HF_TOKEN",
-                    context.status
-                ),
-            },
+            }
             HFError::EntryNotFound { .. } => {
-                format!("{id} is not a folder, nor a model with a {name} on the hub; check its spelling, {GGUF_HINT}")
+                format!(
+                    "{id} is not a folder, nor a model with a {name} on the hub; check its spelling, {GGUF_HINT}"
+                )
             }
             HFError::RepoNotFound { .. } => format!("{id} is not on the hub; check its spelling"),
             HFError::Io(error) => {
-                format!("cannot store {name} in {}: {error}; check HF_HOME", self.client.cache_dir().display())
+                format!(
+                    "cannot store {name} in {}: {error}; check HF_HOME",
+                    self.client.cache_dir().display()
+                )
             }
-            _ if had_started => format!("the download of {name} of {id} was cut off ({cause}); run the command again"),
-            _ => format!("cannot get {name} of {id} from {}: {cause}", self.client.endpoint()),
+            _ if had_started => format!(
+                "the download of {name} of {id} was cut off ({cause}); run the command again"
+            ),
+            _ => format!(
+                "cannot get {name} of {id} from {}: {cause}",
+                self.client.endpoint()
+            ),
         })
     }
 }
@@ -184,7 +263,11 @@ impl<'a> Repository<'a> {
 /// A commit becomes the name of a folder.
 fn checked(commit: String) -> Result<String, HFError> {
     let is_hash = commit.len() == 40 && commit.chars().all(|c| c.is_ascii_hexdigit());
-    if is_hash { Ok(commit) } else { Err(HFError::Other("its answer names no commit".into())) }
+    if is_hash {
+        Ok(commit)
+    } else {
+        Err(HFError::Other("its answer names no commit".into()))
+    }
 }
 
 fn silence(time: Duration) -> HFError {
@@ -195,11 +278,14 @@ fn silence(time: Duration) -> HFError {
 fn keep_if_whole(link: &Path, announced_bytes: Option<u64>) -> Result<(), HFError> {
     let bytes = fs::metadata(link)?.len();
     // Zero stands for "unknown".
-    let Some(announced) = announced_bytes.filter(|&announced| announced != 0 && announced != bytes) else {
+    let Some(announced) = announced_bytes.filter(|&announced| announced != 0 && announced != bytes)
+    else {
         return Ok(());
     };
     let blob = fs::canonicalize(link)?;
     fs::remove_file(link)?;
     fs::remove_file(blob)?;
-    Err(HFError::Other(format!("the hub sent {bytes} bytes for a file of {announced}")))
+    Err(HFError::Other(format!(
+        "the hub sent {bytes} bytes for a file of {announced}"
+    )))
 }

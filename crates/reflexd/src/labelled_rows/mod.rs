@@ -25,29 +25,47 @@ struct Record {
 
 impl Record {
     fn get(&self, wanted: &str) -> Option<&Value> {
-        self.members.iter().find(|(name, _)| name == wanted).map(|(_, value)| value)
+        self.members
+            .iter()
+            .find(|(name, _)| name == wanted)
+            .map(|(_, value)| value)
     }
 }
 
 /// There is at least one row, and all have the same instructions.
 pub(crate) fn read(path: &Path, columns: &Columns) -> anyhow::Result<Vec<LabelledRow>> {
     let named = |path: &Path| path.display().to_string();
-    let question = columns.question.as_deref().map(|path| read_question(path).with_context(|| named(path)));
+    let question = columns
+        .question
+        .as_deref()
+        .map(|path| read_question(path).with_context(|| named(path)));
     read_rows(path, columns, question.transpose()?.as_ref()).with_context(|| named(path))
 }
 
 fn read_question(path: &Path) -> anyhow::Result<Value> {
-    let question: Value = serde_json::from_str(&text_file::read(path)?).context("this is not JSON")?;
+    let question: Value =
+        serde_json::from_str(&text_file::read(path)?).context("this is not JSON")?;
     decode(&"".into(), &question)?;
     Ok(question)
 }
 
-fn read_rows(path: &Path, columns: &Columns, question: Option<&Value>) -> anyhow::Result<Vec<LabelledRow>> {
+fn read_rows(
+    path: &Path,
+    columns: &Columns,
+    question: Option<&Value>,
+) -> anyhow::Result<Vec<LabelledRow>> {
     let text = text_file::read(path)?;
-    let is_an_array = text.trim_start().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['{', ']']));
-    ensure!(!is_an_array, "this is a JSON array; write one object on each line");
+    let is_an_array = text
+        .trim_start()
+        .strip_prefix('[')
+        .is_some_and(|rest| rest.trim_start().starts_with(['{', ']']));
+    ensure!(
+        !is_an_array,
+        "this is a JSON array; write one object on each line"
+    );
     // A comment or a fence above the objects should be named as the fault, and not be taken for a header.
-    let is_json = text.trim_start().starts_with('{') || text.lines().take(3).any(|line| line.starts_with("{\""));
+    let is_json = text.trim_start().starts_with('{')
+        || text.lines().take(3).any(|line| line.starts_with("{\""));
     let (records, separator) = if is_json {
         (json_lines(&text)?, None)
     } else {
@@ -57,20 +75,26 @@ fn read_rows(path: &Path, columns: &Columns, question: Option<&Value>) -> anyhow
     let mut rows: Vec<LabelledRow> = Vec::new();
     for record in &records {
         let row = || {
-            let asked =
-                question.or(record.get("question")).context("there is no question; give one with --question")?;
+            let asked = question
+                .or(record.get("question"))
+                .context("there is no question; give one with --question")?;
             let inquiry = decode(columns.state(record)?, asked)?;
             let own = &inquiry.questions[0];
             ensure!(
-                rows.first().is_none_or(|first| can_pool(&first.inquiry.questions[0], own)),
+                rows.first()
+                    .is_none_or(|first| can_pool(&first.inquiry.questions[0], own)),
                 "its question is not the first row's"
             );
             let label = columns.label(record)?;
             ensure!(
-                !separator.is_some_and(|separator| has_swallowed_rows(record, label, separator, own)),
+                !separator
+                    .is_some_and(|separator| has_swallowed_rows(record, label, separator, own)),
                 "a quoted cell runs on into what look like further rows; check its quotes, or use JSON lines"
             );
-            Ok(LabelledRow { label: option(label, own)?, inquiry })
+            Ok(LabelledRow {
+                label: option(label, own)?,
+                inquiry,
+            })
         };
         rows.push(row().with_context(|| format!("line {}", record.line))?);
     }
@@ -80,33 +104,55 @@ fn read_rows(path: &Path, columns: &Columns, question: Option<&Value>) -> anyhow
 }
 
 /// A stray quote that a later one happens to close makes well-formed CSV. Labels then turn up inside the cell.
-fn has_swallowed_rows(record: &Record, label: &Value, separator: char, question: &Question) -> bool {
-    let label_column = record.members.iter().position(|(_, cell)| std::ptr::eq(cell, label));
+fn has_swallowed_rows(
+    record: &Record,
+    label: &Value,
+    separator: char,
+    question: &Question,
+) -> bool {
+    let label_column = record
+        .members
+        .iter()
+        .position(|(_, cell)| std::ptr::eq(cell, label));
     let is_number = |cell: &str| cell.parse::<f64>().is_ok();
     let is_row = |line: &str| {
         let cells: Vec<&str> = line.split(separator).collect();
         // Prose has "yes, " and "1,200" too, but with a space after the comma, or beside labels that are words.
         let is_label = |cell: &&str| {
-            is_number(cell) == label.as_str().is_some_and(is_number) && option(&(*cell).into(), question).is_ok()
+            is_number(cell) == label.as_str().is_some_and(is_number)
+                && option(&(*cell).into(), question).is_ok()
         };
         cells.len() == record.members.len()
             && cells.iter().all(|cell| !cell.starts_with(' '))
-            && label_column.and_then(|column| cells.get(column)).is_some_and(is_label)
+            && label_column
+                .and_then(|column| cells.get(column))
+                .is_some_and(is_label)
     };
     let is_spread = |cell: &&str| cell.contains('\n');
-    record.members.iter().filter_map(|(_, cell)| cell.as_str()).filter(is_spread).any(|cell| cell.lines().any(is_row))
+    record
+        .members
+        .iter()
+        .filter_map(|(_, cell)| cell.as_str())
+        .filter(is_spread)
+        .any(|cell| cell.lines().any(is_row))
 }
 
-pub(crate) fn decode(state: &Value, question: &Value) -> anyhow::Result<reflexd_wire::decisions::Inquiry> {
+pub(crate) fn decode(
+    state: &Value,
+    question: &Value,
+) -> anyhow::Result<reflexd_wire::decisions::Inquiry> {
     let body = json!({"state": state, "questions": {"q": question}}).to_string();
     let decoded = DecisionProtocol::SystemOne.decode(body.as_bytes());
-    Ok(decoded.map_err(|error| anyhow!(error.message.replace("questions.q", "question")))?.0)
+    Ok(decoded
+        .map_err(|error| anyhow!(error.message.replace("questions.q", "question")))?
+        .0)
 }
 
 /// Only a choice may have other options in each row.
 fn can_pool(first: &Question, other: &Question) -> bool {
     first.json == other.json
-        || ([first.kind, other.kind] == [Kind::Choice; 2] && first.instructions == other.instructions)
+        || ([first.kind, other.kind] == [Kind::Choice; 2]
+            && first.instructions == other.instructions)
 }
 
 fn normal(name: &str) -> String {
@@ -122,22 +168,46 @@ fn option(label: &Value, question: &Question) -> anyhow::Result<usize> {
         (_, other) => other.to_owned(),
     };
     let options = || question.options.iter();
-    let level = || options().position(|level| question.kind == Kind::Score && normal(&level.description) == loose);
+    let level = || {
+        options()
+            .position(|level| question.kind == Kind::Score && normal(&level.description) == loose)
+    };
     let named = options()
         .position(|each| each.name == given)
         .or_else(|| options().position(|each| normal(&each.name) == loose));
     named.or_else(level).with_context(|| {
-        let names: Vec<&str> = options().map(|each| each.name.as_str()).take(OPTIONS_SHOWN).collect();
-        let more = if question.options.len() > OPTIONS_SHOWN { " and more" } else { "" };
+        let names: Vec<&str> = options()
+            .map(|each| each.name.as_str())
+            .take(OPTIONS_SHOWN)
+            .collect();
+        let more = if question.options.len() > OPTIONS_SHOWN {
+            " and more"
+        } else {
+            ""
+        };
         format!("the label {label} is none of the question's options: {names:?}{more}")
     })
 }
 
 fn json_lines(text: &str) -> anyhow::Result<Vec<Record>> {
     let record = |(line, number): (&str, usize)| {
-        let members: Map<String, Value> = serde_json::from_str(line)
-            .map_err(|error| anyhow!("line {number}: this is not one JSON object, from column {}", error.column()))?;
-        Ok(Record { line: number, members: members.into_iter().map(|(name, value)| (normal(&name), value)).collect() })
+        let members: Map<String, Value> = serde_json::from_str(line).map_err(|error| {
+            anyhow!(
+                "line {number}: this is not one JSON object, from column {}",
+                error.column()
+            )
+        })?;
+        Ok(Record {
+            line: number,
+            members: members
+                .into_iter()
+                .map(|(name, value)| (normal(&name), value))
+                .collect(),
+        })
     };
-    text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()).map(record).collect()
+    text.lines()
+        .zip(1..)
+        .filter(|(line, _)| !line.trim().is_empty())
+        .map(record)
+        .collect()
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt};
 use reflexd_chat::{
-    ApiError, CacheReport, Event, Events, Finish, Parser, Piece, Prompt, Prompter, Query, ReplyText, Score,
-    ScoredToken, Usage,
+    ApiError, CacheReport, Event, Events, Finish, Parser, Piece, Prompt, Prompter, Query,
+    ReplyText, Score, ScoredToken, Usage,
 };
 use reflexd_engine::{Ending, Update};
 use reflexd_step::{Pick, Request, Token};
@@ -45,8 +45,12 @@ impl Choice {
         request: &Request,
         parser: Parser,
     ) -> Self {
-        let (is_chat, counts_prompt) = (matches!(prompt, Prompt::Chat(_)), index.is_multiple_of(query.choices));
-        let is_continued = matches!(prompt, Prompt::Chat(conversation) if !conversation.prefill.is_empty());
+        let (is_chat, counts_prompt) = (
+            matches!(prompt, Prompt::Chat(_)),
+            index.is_multiple_of(query.choices),
+        );
+        let is_continued =
+            matches!(prompt, Prompt::Chat(conversation) if !conversation.prefill.is_empty());
         let mut choice = Self {
             index,
             is_chat,
@@ -55,21 +59,43 @@ impl Choice {
             answer: ReplyText::new(&query.stop),
             has_called: false,
             end_tokens: request.end_tokens.clone(),
-            drop_leading_space: is_chat && !is_continued && prompter.tokenizer().adds_leading_space(),
-            echo: if query.echo { Echo::new(prompt, prompter.tokenizer()) } else { Echo::default() },
+            drop_leading_space: is_chat
+                && !is_continued
+                && prompter.tokenizer().adds_leading_space(),
+            echo: if query.echo {
+                Echo::new(prompt, prompter.tokenizer())
+            } else {
+                Echo::default()
+            },
             prompter,
             witness: None,
             cache: None,
-            usage: Usage { prompt_tokens: if counts_prompt { request.prompt.len() } else { 0 }, ..Usage::default() },
+            usage: Usage {
+                prompt_tokens: if counts_prompt {
+                    request.prompt.len()
+                } else {
+                    0
+                },
+                ..Usage::default()
+            },
             events: Vec::new(),
         };
-        let first = request.score_prompt.then(|| choice.echoed(Pick { token: request.prompt[0], logprobs: None }));
+        let first = request.score_prompt.then(|| {
+            choice.echoed(Pick {
+                token: request.prompt[0],
+                logprobs: None,
+            })
+        });
         choice.output(choice.echo.text().to_owned(), first);
         choice
     }
 
     /// The request is cancelled at a stop string, or when the stream is dropped.
-    pub(super) fn run(self, updates: UnboundedReceiver<Update>, witness: Option<Witness>) -> Events {
+    pub(super) fn run(
+        self,
+        updates: UnboundedReceiver<Update>,
+        witness: Option<Witness>,
+    ) -> Events {
         let batches = stream::unfold(Some((Self { witness, ..self }, updates)), async |state| {
             let (mut choice, mut updates) = state?;
             let flow = choice.accept(updates.recv().await);
@@ -83,7 +109,8 @@ impl Choice {
         match update {
             Some(Update::Started(reuse)) => {
                 if let Some(witness) = &mut self.witness {
-                    (self.usage.cached_tokens, self.cache) = (reuse.tokens(), Some(witness.report(reuse)));
+                    (self.usage.cached_tokens, self.cache) =
+                        (reuse.tokens(), Some(witness.report(reuse)));
                 }
             }
             Some(Update::Scored(pick)) => {
@@ -91,7 +118,9 @@ impl Choice {
                 self.output(String::new(), Some(token));
             }
             Some(Update::Generated(pick)) => return self.generated(pick),
-            Some(Update::Ended(Ending::EndToken)) if self.has_called => return self.finish(Finish::Calls),
+            Some(Update::Ended(Ending::EndToken)) if self.has_called => {
+                return self.finish(Finish::Calls);
+            }
             Some(Update::Ended(Ending::EndToken)) => return self.finish(Finish::Stop),
             Some(Update::Ended(Ending::Length)) => return self.finish(Finish::Length),
             Some(Update::Ended(Ending::Failed(_) | Ending::Cancelled)) | None => {
@@ -104,7 +133,9 @@ impl Choice {
 
     fn generated(&mut self, pick: Pick) -> ControlFlow<()> {
         self.usage.generated_tokens += 1;
-        self.witness.iter_mut().for_each(|witness| witness.generated(pick.token));
+        self.witness
+            .iter_mut()
+            .for_each(|witness| witness.generated(pick.token));
         let offset = self.echo.characters() + self.characters.characters();
         let mut bytes = match pick.token {
             token if self.end_tokens.contains(&token) => &[],
@@ -119,7 +150,10 @@ impl Choice {
         self.usage.reasoning_tokens += usize::from(was_reasoning || self.parser.is_reasoning());
         let token = pick.logprobs.is_some().then(|| self.scored(pick, offset));
         self.emit(pieces, token);
-        self.answer.stopped_at().map(str::to_owned).map_or(Continue(()), |stop| self.end(Finish::StopString(stop)))
+        self.answer
+            .stopped_at()
+            .map(str::to_owned)
+            .map_or(Continue(()), |stop| self.end(Finish::StopString(stop)))
     }
 
     /// `token` goes with the answer's text, or alone if there is none.
@@ -137,7 +171,11 @@ impl Choice {
                 Piece::Call(name) => {
                     self.flush_answer();
                     self.has_called = true;
-                    Event::CallStarted { choice, id: format!("call_{:024x}", fastrand::u128(..1 << 96)), name }
+                    Event::CallStarted {
+                        choice,
+                        id: format!("call_{:024x}", fastrand::u128(..1 << 96)),
+                        name,
+                    }
                 }
                 Piece::Arguments(text) => Event::Arguments { choice, text },
                 Piece::CallEnd => Event::CallEnded { choice },
@@ -153,7 +191,9 @@ impl Choice {
     }
 
     fn echoed(&mut self, pick: Pick) -> ScoredToken {
-        let offset = self.echo.advance(self.prompter.tokenizer().bytes(pick.token));
+        let offset = self
+            .echo
+            .advance(self.prompter.tokenizer().bytes(pick.token));
         self.scored(pick, offset)
     }
 
@@ -161,14 +201,26 @@ impl Choice {
         let tokenizer = self.prompter.tokenizer();
         let score = pick.logprobs.map(|logprobs| Score {
             logprob: logprobs.picked,
-            top: logprobs.top.into_iter().map(|(token, logprob)| (tokenizer.text(token), logprob)).collect(),
+            top: logprobs
+                .top
+                .into_iter()
+                .map(|(token, logprob)| (tokenizer.text(token), logprob))
+                .collect(),
         });
-        ScoredToken { text: tokenizer.text(pick.token), offset, score }
+        ScoredToken {
+            text: tokenizer.text(pick.token),
+            offset,
+            score,
+        }
     }
 
     fn output(&mut self, text: String, token: Option<ScoredToken>) {
         if !text.is_empty() || token.is_some() {
-            self.events.push(Ok(Event::Output { choice: self.index, text, tokens: token.into_iter().collect() }));
+            self.events.push(Ok(Event::Output {
+                choice: self.index,
+                text,
+                tokens: token.into_iter().collect(),
+            }));
         }
     }
 
@@ -176,14 +228,28 @@ impl Choice {
         let mut pieces = self.parser.push(&self.characters.finish());
         pieces.extend(self.parser.finish(reason == Finish::Length));
         self.emit(pieces, None);
-        self.end(self.answer.stopped_at().map_or(reason, |stop| Finish::StopString(stop.to_owned())))
+        self.end(
+            self.answer
+                .stopped_at()
+                .map_or(reason, |stop| Finish::StopString(stop.to_owned())),
+        )
     }
 
     fn end(&mut self, reason: Finish) -> ControlFlow<()> {
         self.flush_answer();
         self.witness.iter_mut().for_each(Witness::finished);
-        self.events.extend(self.cache.take().map(Event::Cached).map(Ok));
-        self.events.extend([Event::Finished { choice: self.index, reason }, Event::Usage(self.usage)].map(Ok));
+        self.events
+            .extend(self.cache.take().map(Event::Cached).map(Ok));
+        self.events.extend(
+            [
+                Event::Finished {
+                    choice: self.index,
+                    reason,
+                },
+                Event::Usage(self.usage),
+            ]
+            .map(Ok),
+        );
         Break(())
     }
 }

@@ -49,12 +49,21 @@ impl Counters {
     /// Nearest first.
     pub(crate) fn fills(&self) -> Vec<Fill> {
         let occupancy = self.occupancy.read();
-        let [bytes, limit] = [occupancy.filled_pages, occupancy.pages].map(|pages| pages as u64 * self.page_bytes);
-        let below = self.store.iter().flat_map(|store| store.usage()).map(|TierUse { tier, bytes, limit }| Fill {
-            tier: if tier == Tier::Host { "host" } else { "disk" },
+        let [bytes, limit] =
+            [occupancy.filled_pages, occupancy.pages].map(|pages| pages as u64 * self.page_bytes);
+        let below = self.store.iter().flat_map(|store| store.usage()).map(
+            |TierUse { tier, bytes, limit }| Fill {
+                tier: if tier == Tier::Host { "host" } else { "disk" },
+                bytes,
+                limit,
+            },
+        );
+        std::iter::once(Fill {
+            tier: "device",
             bytes,
             limit,
-        });
-        std::iter::once(Fill { tier: "device", bytes, limit }).chain(below).collect()
+        })
+        .chain(below)
+        .collect()
     }
 }

@@ -18,7 +18,11 @@ impl Echo {
             Prompt::Tokens(tokens) => tokenizer.decode(tokens),
             Prompt::Chat(_) => String::new(),
         };
-        Self { characters: text.chars().count(), text, ..Self::default() }
+        Self {
+            characters: text.chars().count(),
+            text,
+            ..Self::default()
+        }
     }
 
     pub(super) fn text(&self) -> &str {
@@ -31,9 +35,19 @@ impl Echo {
 
     /// Passes the next token and returns its offset in characters. What the tokenizer added to the text takes no room.
     pub(super) fn advance(&mut self, token: &[u8]) -> usize {
-        let (offset, rest) = (self.passed_characters, &self.text.as_bytes()[self.passed_bytes..]);
-        let spellings = [token, token.strip_prefix(b" ").unwrap_or(token), "\u{fffd}".as_bytes()];
-        let passed = spellings.into_iter().find(|spelling| rest.starts_with(spelling)).unwrap_or_default();
+        let (offset, rest) = (
+            self.passed_characters,
+            &self.text.as_bytes()[self.passed_bytes..],
+        );
+        let spellings = [
+            token,
+            token.strip_prefix(b" ").unwrap_or(token),
+            "\u{fffd}".as_bytes(),
+        ];
+        let passed = spellings
+            .into_iter()
+            .find(|spelling| rest.starts_with(spelling))
+            .unwrap_or_default();
         let ends = self.passed_bytes + 1..=self.passed_bytes + passed.len();
         self.passed_characters += ends.filter(|&end| self.text.is_char_boundary(end)).count();
         self.passed_bytes += passed.len();

@@ -14,7 +14,12 @@ pub(super) fn between_messages(
     is_new_question: bool,
 ) -> Vec<Mark> {
     let ends = (1..prompt.len()).filter(|&position| end_tokens.contains(&prompt[position - 1]));
-    let header = |end: usize| prompt[end..].iter().take(SEPARATOR_TOKENS + 1).position(|&token| is_control(token));
+    let header = |end: usize| {
+        prompt[end..]
+            .iter()
+            .take(SEPARATOR_TOKENS + 1)
+            .position(|&token| is_control(token))
+    };
     let starts: Vec<usize> = ends.map(|end| end + header(end).unwrap_or(0)).collect();
     let worth = |index: usize| match starts.len() - index {
         // After the system prompt.
@@ -24,7 +29,14 @@ pub(super) fn between_messages(
         1 | 2 => Worth::Turn,
         _ => Worth::Chance,
     };
-    starts.iter().enumerate().map(|(index, &position)| Mark { position, worth: worth(index) }).collect()
+    starts
+        .iter()
+        .enumerate()
+        .map(|(index, &position)| Mark {
+            position,
+            worth: worth(index),
+        })
+        .collect()
 }
 
 #[cfg(test)]
@@ -34,7 +46,10 @@ mod tests {
 
     #[test]
     fn the_first_and_the_last_two_boundaries_count_most() {
-        let prompt: Vec<Token> = "<s> <u> <a> <t> <a".bytes().map(|byte| Token(byte.into())).collect();
+        let prompt: Vec<Token> = "<s> <u> <a> <t> <a"
+            .bytes()
+            .map(|byte| Token(byte.into()))
+            .collect();
         let marks = |is_new_question| {
             let marks = super::between_messages(
                 &prompt,
@@ -42,9 +57,15 @@ mod tests {
                 |token| token == Token(b'<'.into()),
                 is_new_question,
             );
-            marks.into_iter().map(|mark| (mark.position, mark.worth)).collect::<Vec<_>>()
+            marks
+                .into_iter()
+                .map(|mark| (mark.position, mark.worth))
+                .collect::<Vec<_>>()
         };
-        assert_eq!(marks(false), [(4, Lasting), (8, Chance), (12, Turn), (16, Turn)]);
+        assert_eq!(
+            marks(false),
+            [(4, Lasting), (8, Chance), (12, Turn), (16, Turn)]
+        );
         assert_eq!(marks(true)[3], (16, Lasting));
     }
 }

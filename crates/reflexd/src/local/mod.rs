@@ -14,8 +14,8 @@ use std::sync::Arc;
 use futures_util::stream::{self, StreamExt};
 use reflexd_chat::{ApiError, FieldNames};
 use reflexd_chat::{
-    CallMode, Event, Events, GrammarError, Grammars, Guide, LabelScores, LocalModel, Parser, Prompt, PromptError,
-    Prompter, Query, Role, Scoring, Usage, cache_scope,
+    CallMode, Event, Events, GrammarError, Grammars, Guide, LabelScores, LocalModel, Parser,
+    Prompt, PromptError, Prompter, Query, Role, Scoring, Usage, cache_scope,
 };
 use reflexd_engine::{Engine, Update};
 use reflexd_model::GenerationDefaults;
@@ -61,7 +61,9 @@ impl Generator {
         counters: Counters,
     ) -> Self {
         let end_tokens = defaults.end_tokens.into_iter().chain(prompter.end_token());
-        let end_tokens: Vec<Token> = end_tokens.filter(|token| token.index() < limits.vocabulary).collect();
+        let end_tokens: Vec<Token> = end_tokens
+            .filter(|token| token.index() < limits.vocabulary)
+            .collect();
         let prompter = Arc::new(prompter);
         Self {
             name: name.to_owned(),
@@ -69,7 +71,11 @@ impl Generator {
             warnings: Warnings::default(),
             relatives: Arc::default(),
             end_tokens,
-            suppressed: defaults.suppressed.into_iter().filter(|token| token.index() < limits.vocabulary).collect(),
+            suppressed: defaults
+                .suppressed
+                .into_iter()
+                .filter(|token| token.index() < limits.vocabulary)
+                .collect(),
             limits,
             default_sampling: defaults.sampling,
             counters,
@@ -89,7 +95,8 @@ impl Generator {
     }
 
     pub(crate) fn detokenize(&self, tokens: &[Token]) -> Result<String, ApiError> {
-        self.check_vocabulary(tokens.iter(), "tokens").map(|()| self.prompter.tokenizer().decode(tokens))
+        self.check_vocabulary(tokens.iter(), "tokens")
+            .map(|()| self.prompter.tokenizer().decode(tokens))
     }
 
     /// What parses the reply to a prompt, and what constrains it.
@@ -99,12 +106,17 @@ impl Generator {
         request: &Request,
         fields: FieldNames,
     ) -> Result<(Parser, Option<Guide>), ApiError> {
-        let Prompt::Chat(conversation) = prompt else { return Ok((Parser::plain(), None)) };
+        let Prompt::Chat(conversation) = prompt else {
+            return Ok((Parser::plain(), None));
+        };
         let parser = self.prompter.parser(conversation, &request.prompt);
-        let guided = self.grammars.guide(request.scope, conversation, &parser).map_err(|error| match error {
-            GrammarError::Answer(_) => ApiError::invalid(fields.format, error.to_string()),
-            GrammarError::Tools(_) => ApiError::invalid("tools", error.to_string()),
-        })?;
+        let guided = self
+            .grammars
+            .guide(request.scope, conversation, &parser)
+            .map_err(|error| match error {
+                GrammarError::Answer(_) => ApiError::invalid(fields.format, error.to_string()),
+                GrammarError::Tools(_) => ApiError::invalid("tools", error.to_string()),
+            })?;
         let (guide, loosened) = guided.unzip();
         for name in loosened.into_iter().flatten() {
             self.warnings.log_once(&format!(
@@ -118,29 +130,57 @@ impl Generator {
         ApiError::from_prompt(error, field, self.limits.context)
     }
 
-    fn request(&self, query: &Query, prompt: &Prompt, scope: Scope, field: &str) -> Result<Request, ApiError> {
+    fn request(
+        &self,
+        query: &Query,
+        prompt: &Prompt,
+        scope: Scope,
+        field: &str,
+    ) -> Result<Request, ApiError> {
         let context = self.limits.context;
         let tokens = match prompt {
             Prompt::Chat(conversation) => self.prompter.encode_turn(scope, conversation, context),
             _ => self.prompter.encode(prompt, context),
         };
         let tokens = tokens.map_err(|error| self.explain(error, field))?;
-        let wanted = query.max_tokens.unwrap_or(usize::MAX).min(self.limits.max_output_tokens);
+        let wanted = query
+            .max_tokens
+            .unwrap_or(usize::MAX)
+            .min(self.limits.max_output_tokens);
         self.check_prompt(&tokens, wanted, field)?;
 
-        let mut sampling = Sampling { seed: query.seed.unwrap_or_else(|| fastrand::u64(..)), ..query.sampling.clone() };
-        sampling.logit_bias.extend(self.suppressed.iter().map(|&token| (token, f32::NEG_INFINITY)));
+        let mut sampling = Sampling {
+            seed: query.seed.unwrap_or_else(|| fastrand::u64(..)),
+            ..query.sampling.clone()
+        };
+        sampling.logit_bias.extend(
+            self.suppressed
+                .iter()
+                .map(|&token| (token, f32::NEG_INFINITY)),
+        );
         if query.ignore_end {
-            sampling.logit_bias.extend(self.end_tokens.iter().map(|&token| (token, f32::NEG_INFINITY)));
+            sampling.logit_bias.extend(
+                self.end_tokens
+                    .iter()
+                    .map(|&token| (token, f32::NEG_INFINITY)),
+            );
         }
-        if matches!(prompt, Prompt::Chat(chat) if chat.calls.mode == CallMode::None && !chat.tools.is_empty()) {
-            let opening = self.prompter.call_token().filter(|token| token.index() < self.limits.vocabulary);
-            sampling.logit_bias.extend(opening.map(|token| (token, f32::NEG_INFINITY)));
+        if matches!(prompt, Prompt::Chat(chat) if chat.calls.mode == CallMode::None && !chat.tools.is_empty())
+        {
+            let opening = self
+                .prompter
+                .call_token()
+                .filter(|token| token.index() < self.limits.vocabulary);
+            sampling
+                .logit_bias
+                .extend(opening.map(|token| (token, f32::NEG_INFINITY)));
         }
         // Control tokens never reach the reply's text, where stop strings are looked for.
-        let stop_tokens = query.stop.iter().filter_map(|stop| self.prompter.tokenizer().control_token(stop));
-        let is_new_question =
-            matches!(prompt, Prompt::Chat(chat) if chat.messages.last().is_some_and(|last| last.role == Role::User));
+        let stop_tokens = query
+            .stop
+            .iter()
+            .filter_map(|stop| self.prompter.tokenizer().control_token(stop));
+        let is_new_question = matches!(prompt, Prompt::Chat(chat) if chat.messages.last().is_some_and(|last| last.role == Role::User));
         let is_control = |token| self.prompter.tokenizer().is_control(token);
         Ok(Request {
             scope,
@@ -156,27 +196,55 @@ impl Generator {
 
     fn subject<'a>(&'a self, prompt: &'a Prompt, request: &Request) -> Subject<'a> {
         let (tokens, is_scored) = (request.prompt.clone(), request.score_prompt);
-        Subject { prompt, tokens, is_scored, prompter: &self.prompter, end_tokens: &self.end_tokens }
+        Subject {
+            prompt,
+            tokens,
+            is_scored,
+            prompter: &self.prompter,
+            end_tokens: &self.end_tokens,
+        }
     }
 
-    fn check_prompt(&self, tokens: &[Token], max_tokens: usize, field: &str) -> Result<(), ApiError> {
+    fn check_prompt(
+        &self,
+        tokens: &[Token],
+        max_tokens: usize,
+        field: &str,
+    ) -> Result<(), ApiError> {
         if tokens.is_empty() {
-            Err(ApiError::invalid(field, format!("`{field}` must come to at least one token.")))
+            Err(ApiError::invalid(
+                field,
+                format!("`{field}` must come to at least one token."),
+            ))
         } else if tokens.len() + max_tokens.min(1) > self.limits.context {
-            Err(ApiError::context_overflow(field, self.limits.context, tokens.len(), true))
+            Err(ApiError::context_overflow(
+                field,
+                self.limits.context,
+                tokens.len(),
+                true,
+            ))
         } else {
             self.check_vocabulary(tokens.iter(), field)
         }
     }
 
-    fn check_vocabulary<'a>(&self, mut tokens: impl Iterator<Item = &'a Token>, field: &str) -> Result<(), ApiError> {
+    fn check_vocabulary<'a>(
+        &self,
+        mut tokens: impl Iterator<Item = &'a Token>,
+        field: &str,
+    ) -> Result<(), ApiError> {
         let size = self.limits.vocabulary;
-        tokens.find(|token| token.index() >= size).map_or(Ok(()), |Token(id)| {
-            Err(ApiError::invalid(
-                field,
-                format!("`{field}` holds the token id {id}, but this model's ids end at {}.", size - 1),
-            ))
-        })
+        tokens
+            .find(|token| token.index() >= size)
+            .map_or(Ok(()), |Token(id)| {
+                Err(ApiError::invalid(
+                    field,
+                    format!(
+                        "`{field}` holds the token id {id}, but this model's ids end at {}.",
+                        size - 1
+                    ),
+                ))
+            })
     }
 }
 
@@ -195,10 +263,19 @@ impl LocalModel for Generator {
 
     fn respond(&self, query: &Query, scope: &str, fields: FieldNames) -> Result<Events, ApiError> {
         let scope = cache_scope(scope);
-        self.check_vocabulary(query.sampling.logit_bias.iter().map(|(token, _)| token), "logit_bias")?;
-        let requests = query.prompts.iter().map(|prompt| self.request(query, prompt, scope, fields.prompt));
+        self.check_vocabulary(
+            query.sampling.logit_bias.iter().map(|(token, _)| token),
+            "logit_bias",
+        )?;
+        let requests = query
+            .prompts
+            .iter()
+            .map(|prompt| self.request(query, prompt, scope, fields.prompt));
         let requests: Vec<Request> = requests.collect::<Result<_, _>>()?;
-        query.warnings.iter().for_each(|warning| self.warnings.log_once(warning));
+        query
+            .warnings
+            .iter()
+            .for_each(|warning| self.warnings.log_once(warning));
 
         // Each choice is a request of its own. The engine makes the later ones wait for the first, and share its pages.
         let mut choices = Vec::new();
@@ -206,12 +283,25 @@ impl LocalModel for Generator {
             let (parser, guide) = self.readers(prompt, &request, fields)?;
             for fork in 0..query.choices {
                 let mut request = request.clone();
-                request.sampling.seed = request.sampling.seed.wrapping_add(SEED_STRIDE.wrapping_mul(fork as u64));
-                let choice =
-                    Choice::new(choices.len(), Arc::clone(&self.prompter), query, prompt, &request, parser.clone());
+                request.sampling.seed = request
+                    .sampling
+                    .seed
+                    .wrapping_add(SEED_STRIDE.wrapping_mul(fork as u64));
+                let choice = Choice::new(
+                    choices.len(),
+                    Arc::clone(&self.prompter),
+                    query,
+                    prompt,
+                    &request,
+                    parser.clone(),
+                );
                 let subject = (fork == 0).then(|| self.subject(prompt, &request));
-                let updates =
-                    updates::submit(&self.engine, request, guide.as_ref().map(Guide::fork), Some(&self.counters));
+                let updates = updates::submit(
+                    &self.engine,
+                    request,
+                    guide.as_ref().map(Guide::fork),
+                    Some(&self.counters),
+                );
                 // Only now, so that the engine need not wait for it.
                 let witness = subject.map(|subject| Witness::new(&self.relatives, scope, subject));
                 choices.push(choice.run(updates, witness));
@@ -220,18 +310,44 @@ impl LocalModel for Generator {
         Ok(merge(choices))
     }
 
-    fn score(&self, prompt: Vec<Token>, labels: Vec<Token>, scope: &str, field: &str) -> Result<Scoring, ApiError> {
+    fn score(
+        &self,
+        prompt: Vec<Token>,
+        labels: Vec<Token>,
+        scope: &str,
+        field: &str,
+    ) -> Result<Scoring, ApiError> {
         self.check_prompt(&prompt, 1, field)?;
         self.check_vocabulary(labels.iter(), field)?;
-        let sampling = Sampling { temperature: 0.0, logprobs: Some(0), labels, ..Sampling::default() };
+        let sampling = Sampling {
+            temperature: 0.0,
+            logprobs: Some(0),
+            labels,
+            ..Sampling::default()
+        };
         let (scope, priority) = (cache_scope(scope), Priority::Decision);
-        let request = Request { scope, prompt, max_tokens: 1, sampling, priority, ..Request::default() };
+        let request = Request {
+            scope,
+            prompt,
+            max_tokens: 1,
+            sampling,
+            priority,
+            ..Request::default()
+        };
         let mut updates = updates::submit(&self.engine, request, None, None);
         Ok(Box::pin(async move {
             match (updates.recv().await, updates.recv().await) {
-                (Some(Update::Started(reuse)), Some(Update::Generated(Pick { logprobs: Some(all), .. }))) => {
-                    Ok(LabelScores { logprobs: all.labels, hidden: all.hidden, cached_tokens: reuse.tokens() })
-                }
+                (
+                    Some(Update::Started(reuse)),
+                    Some(Update::Generated(Pick {
+                        logprobs: Some(all),
+                        ..
+                    })),
+                ) => Ok(LabelScores {
+                    logprobs: all.labels,
+                    hidden: all.hidden,
+                    cached_tokens: reuse.tokens(),
+                }),
                 (first, second) => Err(updates::failure(second.or(first))),
             }
         }))

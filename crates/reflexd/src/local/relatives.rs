@@ -32,14 +32,28 @@ pub(super) struct Kinship {
 
 fn common_prefix(a: &[Token], b: &[Token]) -> usize {
     const STRIDE: usize = 64;
-    let start = a.chunks_exact(STRIDE).zip(b.chunks_exact(STRIDE)).take_while(|(a, b)| a == b).count() * STRIDE;
-    start + a[start..].iter().zip(&b[start..]).take_while(|(a, b)| a == b).count()
+    let start = a
+        .chunks_exact(STRIDE)
+        .zip(b.chunks_exact(STRIDE))
+        .take_while(|(a, b)| a == b)
+        .count()
+        * STRIDE;
+    start
+        + a[start..]
+            .iter()
+            .zip(&b[start..])
+            .take_while(|(a, b)| a == b)
+            .count()
 }
 
 fn are_close(a: &[Token], b: &[Token], shared: usize) -> bool {
     let go_on_alike = || {
-        let [a, b]: [HashSet<&[Token]>; 2] =
-            [a, b].map(|text| text[shared..].windows(RUN_TOKENS).take(COMPARED_TOKENS).collect());
+        let [a, b]: [HashSet<&[Token]>; 2] = [a, b].map(|text| {
+            text[shared..]
+                .windows(RUN_TOKENS)
+                .take(COMPARED_TOKENS)
+                .collect()
+        });
         a.intersection(&b).count() >= (a.len().min(b.len()) / 2).clamp(1, ENOUGH_RUNS)
     };
     2 * shared >= a.len().min(b.len()) || go_on_alike()
@@ -53,8 +67,9 @@ impl Relatives {
     pub(super) fn remember(&self, scope: Scope, tokens: Vec<Token>) {
         let mut texts = self.texts();
         // The last token first, since conversations share long trunks.
-        let is_superseded =
-            |text: &[Token]| tokens.get(text.len().wrapping_sub(1)) == text.last() && tokens.starts_with(text);
+        let is_superseded = |text: &[Token]| {
+            tokens.get(text.len().wrapping_sub(1)) == text.last() && tokens.starts_with(text)
+        };
         texts.retain(|(own, text)| *own != scope || !is_superseded(text));
         texts.push_front((scope, tokens.into()));
         let mut total = 0;
@@ -67,14 +82,26 @@ impl Relatives {
     }
 
     pub(super) fn of(&self, scope: Scope, prompt: &[Token]) -> Kinship {
-        let texts: Vec<Arc<[Token]>> =
-            self.texts().iter().filter(|(own, _)| *own == scope).map(|(_, text)| Arc::clone(text)).collect();
-        let mut ranked: Vec<(usize, Arc<[Token]>)> =
-            texts.into_iter().map(|text| (common_prefix(&text, prompt), text)).collect();
+        let texts: Vec<Arc<[Token]>> = self
+            .texts()
+            .iter()
+            .filter(|(own, _)| *own == scope)
+            .map(|(_, text)| Arc::clone(text))
+            .collect();
+        let mut ranked: Vec<(usize, Arc<[Token]>)> = texts
+            .into_iter()
+            .map(|text| (common_prefix(&text, prompt), text))
+            .collect();
         let parts = |(shared, text): &(usize, Arc<[Token]>)| *shared < text.len().min(prompt.len());
         ranked.sort_by_key(|relative| (Reverse(relative.0), parts(relative)));
         let shared = ranked.first().map_or(0, |(shared, _)| *shared);
-        let closest = ranked.into_iter().take(CANDIDATES).find(|(shared, text)| are_close(text, prompt, *shared));
-        Kinship { shared, parting: closest.filter(parts).map(|(shared, text)| (text, shared)) }
+        let closest = ranked
+            .into_iter()
+            .take(CANDIDATES)
+            .find(|(shared, text)| are_close(text, prompt, *shared));
+        Kinship {
+            shared,
+            parting: closest.filter(parts).map(|(shared, text)| (text, shared)),
+        }
     }
 }

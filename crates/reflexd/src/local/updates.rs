@@ -30,15 +30,22 @@ impl Listener for Forwarder {
     }
 
     fn after(&mut self, last: Option<Token>) -> Result<Next, StepError> {
-        self.guide.as_mut().map_or(Ok(Next::Any), |guide| guide.after(last))
+        self.guide
+            .as_mut()
+            .map_or(Ok(Next::Any), |guide| guide.after(last))
     }
 
     fn forced(&self, most: usize) -> Vec<Token> {
-        self.guide.as_ref().map_or_else(Vec::new, |guide| guide.forced(most))
+        self.guide
+            .as_ref()
+            .map_or_else(Vec::new, |guide| guide.forced(most))
     }
 
     fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
-        self.guide.as_mut().map_or_else(|| vec![Next::Any; draft.len()], |guide| guide.foresee(draft))
+        self.guide.as_mut().map_or_else(
+            || vec![Next::Any; draft.len()],
+            |guide| guide.foresee(draft),
+        )
     }
 
     fn awaits_tool(&self) -> bool {
@@ -55,7 +62,14 @@ pub(super) fn submit(
 ) -> mpsc::UnboundedReceiver<Update> {
     let (sender, updates) = mpsc::unbounded_channel();
     let generated = counters.map(|counters| Arc::clone(&counters.generated));
-    engine.submit(request, Box::new(Forwarder { updates: sender, guide, generated }));
+    engine.submit(
+        request,
+        Box::new(Forwarder {
+            updates: sender,
+            guide,
+            generated,
+        }),
+    );
     updates
 }
 
@@ -63,7 +77,10 @@ pub(super) fn submit(
 pub(super) fn failure(last: Option<Update>) -> ApiError {
     let cause = match last {
         Some(Update::Ended(Ending::Failed(error))) if Guide::has_caused(&error) => {
-            return ApiError::new(ErrorKind::Invalid, format!("The request's schema is too complex: {error}."));
+            return ApiError::new(
+                ErrorKind::Invalid,
+                format!("The request's schema is too complex: {error}."),
+            );
         }
         Some(Update::Ended(Ending::Failed(error))) => error.to_string(),
         _ => "the engine stopped".to_owned(),

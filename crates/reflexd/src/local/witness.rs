@@ -38,30 +38,53 @@ impl Subject<'_> {
     fn divergence(&self, relative: &[Token], token: usize) -> Divergence {
         let tokenizer = self.prompter.tokenizer();
         // Bytes, since the two may part in the middle of a character.
-        let bytes =
-            |tokens: &[Token]| tokens.iter().flat_map(|&token| tokenizer.bytes(token)).copied().collect::<Vec<u8>>();
+        let bytes = |tokens: &[Token]| {
+            tokens
+                .iter()
+                .flat_map(|&token| tokenizer.bytes(token))
+                .copied()
+                .collect::<Vec<u8>>()
+        };
         let mut before = bytes(&self.tokens[token.saturating_sub(QUOTED_TOKENS)..token]);
-        let cut = before.split_off(before.len() - before.utf8_chunks().last().map_or(0, |last| last.invalid().len()));
+        let cut = before.split_off(
+            before.len()
+                - before
+                    .utf8_chunks()
+                    .last()
+                    .map_or(0, |last| last.invalid().len()),
+        );
         let [cached, sent] = [relative, &self.tokens].map(|text| {
-            let after = [cut.clone(), bytes(&text[token..text.len().min(token + QUOTED_TOKENS)])].concat();
+            let after = [
+                cut.clone(),
+                bytes(&text[token..text.len().min(token + QUOTED_TOKENS)]),
+            ]
+            .concat();
             String::from_utf8_lossy(&after)
                 .trim_end_matches(char::REPLACEMENT_CHARACTER)
                 .chars()
                 .take(QUOTED_CHARACTERS)
                 .collect::<String>()
         });
-        let before: Vec<char> =
-            String::from_utf8_lossy(&before).trim_start_matches(char::REPLACEMENT_CHARACTER).chars().collect();
+        let before: Vec<char> = String::from_utf8_lossy(&before)
+            .trim_start_matches(char::REPLACEMENT_CHARACTER)
+            .chars()
+            .collect();
         let place = match self.prompt {
-            Prompt::Chat(conversation) => self.prompter.locate(conversation, &self.tokens[..token], self.end_tokens),
+            Prompt::Chat(conversation) => {
+                self.prompter
+                    .locate(conversation, &self.tokens[..token], self.end_tokens)
+            }
             Prompt::Text(_) | Prompt::Tokens(_) => None,
         };
-        let is_retokenized =
-            |short: &str, long: &str| short.chars().nth(QUOTED_TOKENS / 2).is_some() && long.starts_with(short);
+        let is_retokenized = |short: &str, long: &str| {
+            short.chars().nth(QUOTED_TOKENS / 2).is_some() && long.starts_with(short)
+        };
         Divergence {
             token,
             place,
-            before: before[before.len().saturating_sub(QUOTED_CHARACTERS)..].iter().collect(),
+            before: before[before.len().saturating_sub(QUOTED_CHARACTERS)..]
+                .iter()
+                .collect(),
             is_only_in_tokens: is_retokenized(&cached, &sent) || is_retokenized(&sent, &cached),
             sent,
         }
@@ -72,11 +95,17 @@ impl Witness {
     /// This may render the conversation, so it belongs on a thread that may block.
     pub(super) fn new(relatives: &Arc<Relatives>, scope: Scope, subject: Subject<'_>) -> Self {
         // A scored prompt is computed in full, whatever came before.
-        let kinship = if subject.is_scored { Default::default() } else { relatives.of(scope, &subject.tokens) };
+        let kinship = if subject.is_scored {
+            Default::default()
+        } else {
+            relatives.of(scope, &subject.tokens)
+        };
         Self {
             relatives: Arc::clone(relatives),
             scope,
-            divergence: kinship.parting.map(|(relative, token)| subject.divergence(&relative, token)),
+            divergence: kinship
+                .parting
+                .map(|(relative, token)| subject.divergence(&relative, token)),
             reusable: kinship.shared.min(subject.tokens.len().saturating_sub(1)),
             prompt_len: subject.tokens.len(),
             computed: 0,
@@ -88,7 +117,10 @@ impl Witness {
         let token = reuse.tokens();
         // The tiers below the device keep whole pages, so less than one is no loss.
         let has_lost = token + PAGE_TOKENS <= self.reusable;
-        let divergence = self.divergence.take().filter(|divergence| divergence.token >= token);
+        let divergence = self
+            .divergence
+            .take()
+            .filter(|divergence| divergence.token >= token);
         let lost = |cause| Some(Miss::Lost { token, cause });
         let miss = match (reuse.obstacle, divergence) {
             (Some(Obstacle::Unreadable), _) => lost(Loss::Unreadable),
@@ -122,7 +154,8 @@ impl Drop for Witness {
     fn drop(&mut self) {
         self.tokens.truncate(self.computed);
         if !self.tokens.is_empty() {
-            self.relatives.remember(self.scope, std::mem::take(&mut self.tokens));
+            self.relatives
+                .remember(self.scope, std::mem::take(&mut self.tokens));
         }
     }
 }

@@ -16,11 +16,16 @@ impl Settings {
     /// Fills in what the flags and variables left unset from the file that `--config` names.
     pub(crate) fn with_config_file(self) -> anyhow::Result<Self> {
         refuse_misspelt_variables()?;
-        let Some(path) = &self.config else { return Ok(self) };
+        let Some(path) = &self.config else {
+            return Ok(self);
+        };
         let file = Self::read(path)?;
         // A model's name is for the URL beside it, so a URL from a flag takes neither that nor the tiers from the file.
-        let (file_model, upstreams) =
-            if self.upstream.is_some() { (None, Vec::new()) } else { (file.upstream_model, file.upstreams) };
+        let (file_model, upstreams) = if self.upstream.is_some() {
+            (None, Vec::new())
+        } else {
+            (file.upstream_model, file.upstreams)
+        };
         Ok(Self {
             model: self.model.or(file.model),
             host: self.host.or(file.host),
@@ -70,15 +75,29 @@ impl Settings {
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
         let text = text_file::read(path).with_context(|| path.display().to_string())?;
         let mut settings: Self = toml::from_str(&text).map_err(|error| {
-            let line = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default().matches('\n').count();
+            let line = error
+                .span()
+                .and_then(|span| text.get(..span.start))
+                .unwrap_or_default()
+                .matches('\n')
+                .count();
             let hint = table_hint(text.lines().nth(line).unwrap_or_default().trim());
-            anyhow!("{}: line {}: {}{hint}", path.display(), line + 1, explain(error.message()))
+            anyhow!(
+                "{}: line {}: {}{hint}",
+                path.display(),
+                line + 1,
+                explain(error.message())
+            )
         })?;
         // No shell has expanded it, and it would become a folder named `~`.
-        for folder in [&mut settings.state_dir, &mut settings.cache_dir].into_iter().flatten() {
+        for folder in [&mut settings.state_dir, &mut settings.cache_dir]
+            .into_iter()
+            .flatten()
+        {
             if let Ok(below_home) = folder.strip_prefix("~") {
-                *folder =
-                    std::env::home_dir().context("a folder starts with ~, but there is no home")?.join(below_home);
+                *folder = std::env::home_dir()
+                    .context("a folder starts with ~, but there is no home")?
+                    .join(below_home);
             }
         }
         Ok(settings)
@@ -88,10 +107,18 @@ impl Settings {
 /// A mistyped flag or key is refused, and `REFLEXD_POLCY=local` must not send text upstream either.
 fn refuse_misspelt_variables() -> anyhow::Result<()> {
     let flags = Settings::augment_args(Command::new(""));
-    let known: Vec<&str> = flags.get_arguments().filter_map(|flag| flag.get_env()?.to_str()).collect();
+    let known: Vec<&str> = flags
+        .get_arguments()
+        .filter_map(|flag| flag.get_env()?.to_str())
+        .collect();
     for (name, _) in std::env::vars_os() {
-        let Some(name) = name.to_str().filter(|name| !known.contains(name)) else { continue };
-        if let Some(right) = known.iter().find(|right| strsim::osa_distance(&name.to_uppercase(), right) <= 1) {
+        let Some(name) = name.to_str().filter(|name| !known.contains(name)) else {
+            continue;
+        };
+        if let Some(right) = known
+            .iter()
+            .find(|right| strsim::osa_distance(&name.to_uppercase(), right) <= 1)
+        {
             bail!("the variable {name} is unknown; did you mean {right}?");
         }
     }
@@ -102,7 +129,9 @@ fn unless_empty(given: Vec<String>, in_file: Vec<String>) -> Vec<String> {
     if given.is_empty() { in_file } else { given }
 }
 
-pub(super) fn one_or_several<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+pub(super) fn one_or_several<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<String>, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "this must be a string or a list of strings")]
     enum Strings {
@@ -135,18 +164,30 @@ fn explain(message: &str) -> String {
     if let Some((found, expected)) = message.rsplit_once(", expected ")
         && found.starts_with("invalid type: ")
     {
-        return format!("{}, expected {expected}", found.split(['"', '`']).next().unwrap_or_default().trim_end());
+        return format!(
+            "{}, expected {expected}",
+            found
+                .split(['"', '`'])
+                .next()
+                .unwrap_or_default()
+                .trim_end()
+        );
     }
     let mut names = message.split('`').skip(1).step_by(2);
     let (true, Some(unknown)) = (message.starts_with("unknown field "), names.next()) else {
         return message.to_owned();
     };
-    let nearest = names.map(|name| (strsim::jaro(unknown, name), name)).max_by(|a, b| a.0.total_cmp(&b.0));
+    let nearest = names
+        .map(|name| (strsim::jaro(unknown, name), name))
+        .max_by(|a, b| a.0.total_cmp(&b.0));
     let flags = Settings::augment_args(Command::new(""));
-    let is_a_setting = unknown != "config" && flags.get_arguments().any(|flag| flag.get_id() == unknown);
+    let is_a_setting =
+        unknown != "config" && flags.get_arguments().any(|flag| flag.get_id() == unknown);
     match nearest.filter(|(likeness, _)| *likeness >= MIN_LIKENESS) {
         Some((_, nearest)) => format!("unknown field `{unknown}`; did you mean `{nearest}`?"),
-        _ if is_a_setting => format!("unknown field `{unknown}`; the server's own settings go above the first table"),
+        _ if is_a_setting => {
+            format!("unknown field `{unknown}`; the server's own settings go above the first table")
+        }
         _ => message.to_owned(),
     }
 }

@@ -68,11 +68,21 @@ pub(crate) struct Settings {
     quant: Option<Quant>,
 
     /// Where to keep the tables that tokens index; auto goes by free memory [default: auto]
-    #[arg(long, env = "REFLEXD_TABLES", value_name = "auto|device|host|file", hide_possible_values = true)]
+    #[arg(
+        long,
+        env = "REFLEXD_TABLES",
+        value_name = "auto|device|host|file",
+        hide_possible_values = true
+    )]
     tables: Option<Tables>,
 
     /// Guess tokens ahead from the prompt, earlier replies and grammars; replies stay the same [default: on]
-    #[arg(long, env = "REFLEXD_SPECULATE", value_name = "on|off", hide_possible_values = true)]
+    #[arg(
+        long,
+        env = "REFLEXD_SPECULATE",
+        value_name = "on|off",
+        hide_possible_values = true
+    )]
     pub(crate) speculate: Option<Switch>,
 
     /// A Jinja file that replaces the model's chat template
@@ -84,13 +94,25 @@ pub(crate) struct Settings {
     pub(crate) state_dir: Option<PathBuf>,
 
     /// A key that clients must send; repeat it, or join several with commas [default: no key is checked]
-    #[arg(long, env = "REFLEXD_API_KEY", hide_env_values = true, value_name = "KEY", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "REFLEXD_API_KEY",
+        hide_env_values = true,
+        value_name = "KEY",
+        value_delimiter = ','
+    )]
     #[arg(help_heading = ACCESS)]
     #[serde(default, deserialize_with = "file::one_or_several")]
     pub(crate) api_key: Vec<String>,
 
     /// Likewise, for a key that may also read /metrics and every key's figures
-    #[arg(long, env = "REFLEXD_OPERATOR_KEY", hide_env_values = true, value_name = "KEY", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "REFLEXD_OPERATOR_KEY",
+        hide_env_values = true,
+        value_name = "KEY",
+        value_delimiter = ','
+    )]
     #[arg(help_heading = ACCESS)]
     #[serde(default, deserialize_with = "file::one_or_several")]
     pub(crate) operator_key: Vec<String>,
@@ -216,13 +238,27 @@ pub(crate) fn is_an_amount(usd: f64) -> bool {
 }
 
 pub(crate) fn state_folder(given: Option<PathBuf>) -> anyhow::Result<PathBuf> {
-    let folder = |variable| std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    let usual =
-        || Some(folder("XDG_STATE_HOME").or_else(|| Some(folder("HOME")?.join(".local/state")))?.join("reflexd"));
-    given.or_else(usual).context("HOME is not set, and there is no --state-dir")
+    let folder = |variable| {
+        std::env::var_os(variable)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
+    let usual = || {
+        Some(
+            folder("XDG_STATE_HOME")
+                .or_else(|| Some(folder("HOME")?.join(".local/state")))?
+                .join("reflexd"),
+        )
+    };
+    given
+        .or_else(usual)
+        .context("HOME is not set, and there is no --state-dir")
 }
 
-pub(crate) fn cache_folder(given: Option<PathBuf>, state_dir: Option<PathBuf>) -> anyhow::Result<PathBuf> {
+pub(crate) fn cache_folder(
+    given: Option<PathBuf>,
+    state_dir: Option<PathBuf>,
+) -> anyhow::Result<PathBuf> {
     given.map_or_else(|| Ok(state_folder(state_dir)?.join("cache")), Ok)
 }
 
@@ -230,8 +266,22 @@ impl Settings {
     /// On a free port of this machine, with no keys, and with a state folder of its own unless one is named.
     pub(crate) fn for_a_benchmark(self, state_dir: &Path) -> Self {
         let (api_key, operator_key, keys, requests_per_minute, key_budget_usd) = Default::default();
-        let (host, port, state_dir) = (None, Some(0), self.state_dir.or_else(|| Some(state_dir.to_owned())));
-        Self { host, port, state_dir, api_key, operator_key, keys, requests_per_minute, key_budget_usd, ..self }
+        let (host, port, state_dir) = (
+            None,
+            Some(0),
+            self.state_dir.or_else(|| Some(state_dir.to_owned())),
+        );
+        Self {
+            host,
+            port,
+            state_dir,
+            api_key,
+            operator_key,
+            keys,
+            requests_per_minute,
+            key_budget_usd,
+            ..self
+        }
     }
 
     pub(crate) fn names_a_model(&self) -> bool {
@@ -239,9 +289,15 @@ impl Settings {
     }
 
     pub(crate) fn shapes_the_model(&self) -> bool {
-        let sizes = [self.kv_memory, self.host_cache, self.disk_cache].iter().any(Option::is_some);
+        let sizes = [self.kv_memory, self.host_cache, self.disk_cache]
+            .iter()
+            .any(Option::is_some);
         let choices = self.quant.is_some() || self.speculate.is_some() || self.kv_bits.is_some();
-        self.names_a_model() || sizes || choices || self.threads.or(self.context).is_some() || self.device.is_some()
+        self.names_a_model()
+            || sizes
+            || choices
+            || self.threads.or(self.context).is_some()
+            || self.device.is_some()
     }
 
     pub(crate) fn model(&self) -> &str {
@@ -262,12 +318,18 @@ impl Settings {
     }
 
     pub(crate) fn address(&self) -> (&str, u16) {
-        (self.host.as_deref().unwrap_or("127.0.0.1"), self.port.unwrap_or(8080))
+        (
+            self.host.as_deref().unwrap_or("127.0.0.1"),
+            self.port.unwrap_or(8080),
+        )
     }
 
     pub(crate) fn is_on_loopback(&self) -> bool {
         let (host, _) = self.address();
-        host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+        host == "localhost"
+            || host
+                .parse()
+                .is_ok_and(|address: IpAddr| address.is_loopback())
     }
 
     pub(crate) fn has_key_budgets(&self) -> bool {

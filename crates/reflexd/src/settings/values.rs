@@ -22,8 +22,12 @@ impl FromStr for Device {
             "cpu" => Ok(Self::Cpu),
             "cuda" => Ok(Self::Cuda(0)),
             _ => {
-                let ordinal = text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-                ordinal.map(Self::Cuda).ok_or("a device is auto, cpu, cuda, or cuda:N for the GPU numbered N")
+                let ordinal = text
+                    .strip_prefix("cuda:")
+                    .and_then(|ordinal| ordinal.parse().ok());
+                ordinal
+                    .map(Self::Cuda)
+                    .ok_or("a device is auto, cpu, cuda, or cuda:N for the GPU numbered N")
             }
         }
     }
@@ -69,7 +73,8 @@ impl TryFrom<i64> for KvBits {
     type Error = &'static str;
 
     fn try_from(bits: i64) -> Result<Self, Self::Error> {
-        <Self as ValueEnum>::from_str(&bits.to_string(), false).map_err(|_| "kv_bits must be 16 or 8")
+        <Self as ValueEnum>::from_str(&bits.to_string(), false)
+            .map_err(|_| "kv_bits must be 16 or 8")
     }
 }
 

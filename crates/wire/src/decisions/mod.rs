@@ -83,15 +83,29 @@ pub struct VerdictEncoder {
 impl Question {
     /// Of its instructions and its options.
     pub fn text_bytes(&self) -> usize {
-        let options = self.options.iter().map(|option| option.name.len() + option.description.len());
+        let options = self
+            .options
+            .iter()
+            .map(|option| option.name.len() + option.description.len());
         self.instructions.len() + options.sum::<usize>()
     }
 
     /// One of reflexd's own.
     pub fn yes_or_no(instructions: &str) -> Self {
-        let options = ["yes", "no"].map(|name| Alternative { name: name.into(), description: String::new() }).into();
+        let options = ["yes", "no"]
+            .map(|name| Alternative {
+                name: name.into(),
+                description: String::new(),
+            })
+            .into();
         let json = serde_json::json!({"type": "noul", "instructions": instructions}).to_string();
-        Self { id: "q".into(), kind: Kind::YesOrNo, instructions: instructions.into(), options, json }
+        Self {
+            id: "q".into(),
+            kind: Kind::YesOrNo,
+            instructions: instructions.into(),
+            options,
+            json,
+        }
     }
 }
 
@@ -108,12 +122,20 @@ impl Kind {
 
 impl DecisionProtocol {
     pub fn path(self) -> &'static str {
-        if self == Self::SystemOne { "/v1/systemone" } else { "/v1/decisions" }
+        if self == Self::SystemOne {
+            "/v1/systemone"
+        } else {
+            "/v1/decisions"
+        }
     }
 
     /// The field that holds the state.
     pub fn state_field(self) -> &'static str {
-        if self == Self::SystemOne { "state" } else { "input" }
+        if self == Self::SystemOne {
+            "state"
+        } else {
+            "input"
+        }
     }
 
     pub fn decode(self, body: &[u8]) -> Result<(Inquiry, VerdictEncoder), ApiError> {
@@ -123,22 +145,44 @@ impl DecisionProtocol {
                 Self::SystemOne => system_one::decode(&Field::root(&value), body)?,
                 Self::OpenAi => openai::decode(&Field::root(&value))?,
             };
-            let (request_questions, questions) = (value["questions"].take(), inquiry.questions.clone());
-            Ok((inquiry, VerdictEncoder { protocol: self, request_questions, questions }))
+            let (request_questions, questions) =
+                (value["questions"].take(), inquiry.questions.clone());
+            Ok((
+                inquiry,
+                VerdictEncoder {
+                    protocol: self,
+                    request_questions,
+                    questions,
+                },
+            ))
         };
-        decode().map_err(|error| if self == Self::SystemOne { system_one::with_schema_status(error) } else { error })
+        decode().map_err(|error| {
+            if self == Self::SystemOne {
+                system_one::with_schema_status(error)
+            } else {
+                error
+            }
+        })
     }
 
     pub fn error_body(self, error: &ApiError) -> Value {
-        if self == Self::SystemOne { system_one::error_body(error) } else { crate::openai::error_body(error) }
+        if self == Self::SystemOne {
+            system_one::error_body(error)
+        } else {
+            crate::openai::error_body(error)
+        }
     }
 }
 
 impl VerdictEncoder {
     pub fn encode(&self, verdict: &Verdict) -> String {
         match self.protocol {
-            DecisionProtocol::SystemOne => system_one::encode(&self.request_questions, &self.questions, verdict),
-            DecisionProtocol::OpenAi => openai::encode(&self.request_questions, &self.questions, verdict),
+            DecisionProtocol::SystemOne => {
+                system_one::encode(&self.request_questions, &self.questions, verdict)
+            }
+            DecisionProtocol::OpenAi => {
+                openai::encode(&self.request_questions, &self.questions, verdict)
+            }
         }
         .to_string()
     }
@@ -153,7 +197,12 @@ fn as_text(content: &Value) -> String {
 }
 
 /// The items of a list or a map, which must have at least one.
-fn counted<T>(field: &Field<'_>, items: impl Iterator<Item = T>, most: usize, what: &str) -> Result<Vec<T>, ApiError> {
+fn counted<T>(
+    field: &Field<'_>,
+    items: impl Iterator<Item = T>,
+    most: usize,
+    what: &str,
+) -> Result<Vec<T>, ApiError> {
     let items: Vec<T> = items.take(most + 1).collect();
     if (1..=most).contains(&items.len()) {
         Ok(items)

@@ -26,18 +26,29 @@ pub(super) const MAX_LEVELS: usize = 10;
 const SUM_TOLERANCE: f64 = 0.1;
 
 pub(super) fn decode(request: &Field<'_>, body: &[u8]) -> Result<Inquiry, ApiError> {
-    if let Some(assets) = request.get("assets").filter(|assets| *assets.value != json!({})) {
+    if let Some(assets) = request
+        .get("assets")
+        .filter(|assets| *assets.value != json!({}))
+    {
         return Err(assets.unsupported(NO_IMAGES));
     }
-    let (state, questions) = (content(&request.require("state")?)?, request.require("questions")?);
+    let (state, questions) = (
+        content(&request.require("state")?)?,
+        request.require("questions")?,
+    );
     // Parsing would round a number of many digits, so an upstream gets the client's own text.
     let whole = verbatim_members(std::str::from_utf8(without_bom(body)).unwrap_or_default());
     let texts = verbatim_members(whole.get("questions").copied().unwrap_or_default());
     let verbatim = |texts: &HashMap<String, &str>, name: &str, value: &Value| {
-        texts.get(name).map_or_else(|| value.to_string(), |text| (*text).to_owned())
+        texts
+            .get(name)
+            .map_or_else(|| value.to_string(), |text| (*text).to_owned())
     };
-    let question = |(id, field): (&str, Field<'_>)| question(id, &field, verbatim(&texts, id, field.value));
-    let questions = counted(&questions, questions.members()?, MAX_QUESTIONS, "questions")?.into_iter().map(question);
+    let question =
+        |(id, field): (&str, Field<'_>)| question(id, &field, verbatim(&texts, id, field.value));
+    let questions = counted(&questions, questions.members()?, MAX_QUESTIONS, "questions")?
+        .into_iter()
+        .map(question);
     Ok(Inquiry {
         state: state.into(),
         state_json: verbatim(&whole, "state", &request.value["state"]).into(),
@@ -48,7 +59,10 @@ pub(super) fn decode(request: &Field<'_>, body: &[u8]) -> Result<Inquiry, ApiErr
 
 fn verbatim_members(object: &str) -> HashMap<String, &str> {
     let members: HashMap<String, &RawValue> = serde_json::from_str(object).unwrap_or_default();
-    members.into_iter().map(|(name, value)| (name, value.get())).collect()
+    members
+        .into_iter()
+        .map(|(name, value)| (name, value.get()))
+        .collect()
 }
 
 fn content(field: &Field<'_>) -> Result<String, ApiError> {
@@ -58,7 +72,11 @@ fn content(field: &Field<'_>) -> Result<String, ApiError> {
     }
 }
 
-pub(super) fn question(id: &str, field: &Field<'_>, json: String) -> Result<Arc<Question>, ApiError> {
+pub(super) fn question(
+    id: &str,
+    field: &Field<'_>,
+    json: String,
+) -> Result<Arc<Question>, ApiError> {
     let kind = field.require("type")?;
     let kind = match kind.string()? {
         "noul" => Kind::YesOrNo,
@@ -68,46 +86,89 @@ pub(super) fn question(id: &str, field: &Field<'_>, json: String) -> Result<Arc<
         _ => return Err(kind.error("must be noul, choice or score")),
     };
     refuse_misplaced(field)?;
-    let (instructions, options) = (field.optional("instructions", content)?, options(kind, field)?);
-    let has_criteria = ["true", "false"].into_iter().any(|name| !field.value["criteria"][name].is_null());
+    let (instructions, options) = (
+        field.optional("instructions", content)?,
+        options(kind, field)?,
+    );
+    let has_criteria = ["true", "false"]
+        .into_iter()
+        .any(|name| !field.value["criteria"][name].is_null());
     if kind == Kind::YesOrNo && instructions.is_none() && !has_criteria {
         return Err(field.error("needs `instructions` or `criteria`"));
     }
-    Ok(Arc::new(Question { id: id.to_owned(), kind, instructions: instructions.unwrap_or_default(), options, json }))
+    Ok(Arc::new(Question {
+        id: id.to_owned(),
+        kind,
+        instructions: instructions.unwrap_or_default(),
+        options,
+        json,
+    }))
 }
 
 fn options(kind: Kind, question: &Field<'_>) -> Result<Vec<Alternative>, ApiError> {
     let option = |name: String, description: Option<Field<'_>>| {
-        Ok(Alternative { name, description: description.as_ref().map(content).transpose()?.unwrap_or_default() })
+        Ok(Alternative {
+            name,
+            description: description
+                .as_ref()
+                .map(content)
+                .transpose()?
+                .unwrap_or_default(),
+        })
     };
     match kind {
         Kind::YesOrNo => {
             if let Some(criteria) = question.get("criteria")
-                && let Some((_, unknown)) = criteria.members()?.find(|(name, _)| !matches!(*name, "true" | "false"))
+                && let Some((_, unknown)) = criteria
+                    .members()?
+                    .find(|(name, _)| !matches!(*name, "true" | "false"))
             {
                 return Err(unknown.error("is unknown; a noul's criteria are `true` and `false`"));
             }
-            let side = |key| question.optional("criteria", |criteria| Ok(criteria.object()?.get(key)));
-            Ok(vec![option("yes".into(), side("true")?.flatten())?, option("no".into(), side("false")?.flatten())?])
+            let side =
+                |key| question.optional("criteria", |criteria| Ok(criteria.object()?.get(key)));
+            Ok(vec![
+                option("yes".into(), side("true")?.flatten())?,
+                option("no".into(), side("false")?.flatten())?,
+            ])
         }
         Kind::Choice => {
             let criteria = question.require("criteria")?;
             let names = counted(&criteria, criteria.members()?, MAX_OPTIONS, "options")?;
-            names.into_iter().map(|(name, _)| option(name.to_owned(), criteria.get(name))).collect()
+            names
+                .into_iter()
+                .map(|(name, _)| option(name.to_owned(), criteria.get(name)))
+                .collect()
         }
         Kind::Score => {
             let criteria = question.require("criteria")?;
             let levels = counted(&criteria, criteria.items()?, MAX_LEVELS, "levels")?;
-            levels.into_iter().enumerate().map(|(level, field)| option(level.to_string(), Some(field))).collect()
+            levels
+                .into_iter()
+                .enumerate()
+                .map(|(level, field)| option(level.to_string(), Some(field)))
+                .collect()
         }
     }
 }
 
 pub(super) fn encode(asked: &Value, questions: &[Arc<Question>], verdict: &Verdict) -> Value {
-    let answer = |(question, Answer { distribution, route }): (&Arc<Question>, &Answer)| {
+    let answer = |(
+        question,
+        Answer {
+            distribution,
+            route,
+        },
+    ): (&Arc<Question>, &Answer)| {
         let names = || question.options.iter().map(|option| option.name.as_str());
-        let probabilities: Value = names().zip(distribution.probabilities().iter().copied()).collect();
-        let levels = asked[&question.id]["criteria"].as_array().into_iter().flatten().cloned();
+        let probabilities: Value = names()
+            .zip(distribution.probabilities().iter().copied())
+            .collect();
+        let levels = asked[&question.id]["criteria"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .cloned();
         let body = match question.kind {
             Kind::YesOrNo => json!({"type": "noul", "noul": distribution.probabilities()[0]}),
             Kind::Choice => json!({
@@ -131,7 +192,10 @@ pub(super) fn encode(asked: &Value, questions: &[Arc<Question>], verdict: &Verdi
 /// A body that breaks the schema has a status of its own. One that only asks too much has a code, and keeps its 400.
 pub(super) fn with_schema_status(error: ApiError) -> ApiError {
     if error.kind == ErrorKind::Invalid && error.code.is_none() {
-        ApiError { kind: ErrorKind::BreaksSchema, ..error }
+        ApiError {
+            kind: ErrorKind::BreaksSchema,
+            ..error
+        }
     } else {
         error
     }
@@ -167,36 +231,66 @@ pub fn model_body(name: &str, description: &str, date: &str) -> Value {
 /// A request to an upstream. `extra` may add members.
 pub fn request_body(model: &str, inquiry: &Inquiry, extra: &Map<String, Value>) -> String {
     let member = |name: &str, json: &str| format!("{}:{json}", Value::from(name));
-    let questions: Vec<String> =
-        inquiry.questions.iter().map(|question| member(&question.id, &question.json)).collect();
+    let questions: Vec<String> = inquiry
+        .questions
+        .iter()
+        .map(|question| member(&question.id, &question.json))
+        .collect();
     let mut members = vec![
         member("model", &Value::from(model).to_string()),
         member("state", &inquiry.state_json),
         member("questions", &format!("{{{}}}", questions.join(","))),
     ];
-    members.extend(extra.iter().map(|(name, value)| member(name, &value.to_string())));
+    members.extend(
+        extra
+            .iter()
+            .map(|(name, value)| member(name, &value.to_string())),
+    );
     format!("{{{}}}", members.join(","))
 }
 
 pub fn read_usage(reply: &Value) -> Option<Usage> {
     let usage = &reply["usage"];
-    let (prompt_tokens, generated) = (token_count(&usage["input_tokens"])?, token_count(&usage["output_tokens"]));
-    Some(Usage { prompt_tokens, generated_tokens: generated.unwrap_or(0), ..Usage::default() })
+    let (prompt_tokens, generated) = (
+        token_count(&usage["input_tokens"])?,
+        token_count(&usage["output_tokens"]),
+    );
+    Some(Usage {
+        prompt_tokens,
+        generated_tokens: generated.unwrap_or(0),
+        ..Usage::default()
+    })
 }
 
 /// An upstream's answer to one question, or what is wrong with it.
 pub fn read_answer(reply: &Value, question: &Question) -> Result<Distribution, &'static str> {
-    let answer = reply["answers"].get(&question.id).ok_or("left the question out")?;
+    let answer = reply["answers"]
+        .get(&question.id)
+        .ok_or("left the question out")?;
     let is_option = |name: &str| question.options.iter().any(|option| option.name == name);
     let weights = if question.kind == Kind::YesOrNo {
         answer["noul"].as_f64().map(|yes| vec![yes, 1.0 - yes])
     } else {
-        let given = answer["probabilities"].as_object().ok_or("gave no probabilities")?;
-        if !given.keys().map(String::as_str).chain(answer["choice"].as_str()).all(is_option) {
+        let given = answer["probabilities"]
+            .as_object()
+            .ok_or("gave no probabilities")?;
+        if !given
+            .keys()
+            .map(String::as_str)
+            .chain(answer["choice"].as_str())
+            .all(is_option)
+        {
             return Err("answered outside the options");
         }
-        question.options.iter().map(|option| given.get(&option.name).map_or(Some(0.0), Value::as_f64)).collect()
+        question
+            .options
+            .iter()
+            .map(|option| given.get(&option.name).map_or(Some(0.0), Value::as_f64))
+            .collect()
     };
-    let weights = weights.filter(|weights| (weights.iter().sum::<f64>() - 1.0).abs() <= SUM_TOLERANCE);
-    weights.and_then(Distribution::from_weights).ok_or("gave probabilities that make no distribution")
+    let weights =
+        weights.filter(|weights| (weights.iter().sum::<f64>() - 1.0).abs() <= SUM_TOLERANCE);
+    weights
+        .and_then(Distribution::from_weights)
+        .ok_or("gave probabilities that make no distribution")
 }

@@ -30,7 +30,11 @@ fn content(kind: &Kind, text: &str, signature: &str) -> Value {
 
 impl MessageEncoder {
     pub(super) fn new(model: &str) -> Self {
-        Self { id: random_id("msg_"), model: model.to_owned(), blocks: Blocks::default() }
+        Self {
+            id: random_id("msg_"),
+            model: model.to_owned(),
+            blocks: Blocks::default(),
+        }
     }
 
     fn stop(&self) -> (Option<&str>, Option<&str>) {
@@ -57,8 +61,12 @@ impl MessageEncoder {
 
     fn message(&self) -> Value {
         let (reason, sequence) = self.stop();
-        let content: Value =
-            self.blocks.list.iter().map(|block| content(&block.kind, &block.text, SIGNATURE)).collect();
+        let content: Value = self
+            .blocks
+            .list
+            .iter()
+            .map(|block| content(&block.kind, &block.text, SIGNATURE))
+            .collect();
         let message = json!({
             "id": self.id, "type": "message", "role": "assistant", "model": self.model, "content": content,
             "stop_reason": reason, "stop_sequence": sequence, "usage": self.usage(),
@@ -79,15 +87,21 @@ impl MessageEncoder {
                 Kind::Call { .. } => delta(index, "input_json_delta", "partial_json", &text),
             }],
             Change::Closed(index) => {
-                let signature =
-                    (*kind(index) == Kind::Reasoning).then(|| delta(index, "signature_delta", "signature", SIGNATURE));
-                signature.into_iter().chain([json!({"type": "content_block_stop", "index": index})]).collect()
+                let signature = (*kind(index) == Kind::Reasoning)
+                    .then(|| delta(index, "signature_delta", "signature", SIGNATURE));
+                signature
+                    .into_iter()
+                    .chain([json!({"type": "content_block_stop", "index": index})])
+                    .collect()
             }
             Change::Done => {
                 let (reason, sequence) = self.stop();
                 let stop = json!({"stop_reason": reason, "stop_sequence": sequence});
                 let delta = json!({"type": "message_delta", "delta": stop, "usage": self.usage()});
-                vec![self.blocks.with_own_member(delta), json!({"type": "message_stop"})]
+                vec![
+                    self.blocks.with_own_member(delta),
+                    json!({"type": "message_stop"}),
+                ]
             }
         }
     }
@@ -100,7 +114,11 @@ impl Encoder for MessageEncoder {
 
     fn push(&mut self, event: Event) -> String {
         let changes = self.blocks.absorb(event);
-        changes.into_iter().flat_map(|change| self.events(change)).map(|event| named_event(&event)).collect()
+        changes
+            .into_iter()
+            .flat_map(|change| self.events(change))
+            .map(|event| named_event(&event))
+            .collect()
     }
 
     fn keep_alive(&mut self) -> String {

@@ -13,7 +13,10 @@ use crate::field::Field;
 
 pub(crate) fn decode(request: &Field<'_>, defaults: &Sampling) -> Result<Query, ApiError> {
     let field = request.require("messages")?;
-    let messages: Vec<Message> = field.items()?.map(|item| message(&item)).collect::<Result<_, _>>()?;
+    let messages: Vec<Message> = field
+        .items()?
+        .map(|item| message(&item))
+        .collect::<Result<_, _>>()?;
     if messages.is_empty() {
         return Err(field.error("must hold at least one message"));
     }
@@ -23,29 +26,48 @@ pub(crate) fn decode(request: &Field<'_>, defaults: &Sampling) -> Result<Query, 
     {
         return Err(old.unsupported("use `tools` and `tool_choice`"));
     }
-    let (mut conversation, mut warnings) = (Conversation { messages, ..Conversation::default() }, Vec::new());
+    let (mut conversation, mut warnings) = (
+        Conversation {
+            messages,
+            ..Conversation::default()
+        },
+        Vec::new(),
+    );
     for tool in request.list("tools")? {
         match tool.optional("type", Field::string)?.unwrap_or("function") {
-            "function" => {
-                conversation.tools.push(conversation::function(&tool.require("function")?, "", "parameters")?)
-            }
+            "function" => conversation.tools.push(conversation::function(
+                &tool.require("function")?,
+                "",
+                "parameters",
+            )?),
             "custom" => return Err(tool.unsupported("custom tools are served by /v1/responses")),
             hosted => warnings.push(conversation::skipped_tool(hosted)),
         }
     }
-    request.optional("tool_choice", |choice| tool_choice(choice, &mut conversation))?;
-    let schema =
-        request.optional("response_format", |format| conversation::answer_schema(format, Some("json_schema")))?;
+    request.optional("tool_choice", |choice| {
+        tool_choice(choice, &mut conversation)
+    })?;
+    let schema = request.optional("response_format", |format| {
+        conversation::answer_schema(format, Some("json_schema"))
+    })?;
     conversation.answer_schema = schema.flatten();
     conversation::set_effort(request.get("reasoning_effort"), &mut conversation)?;
 
-    let mut query = Query { warnings, ..conversation::query(request, conversation, defaults)? };
+    let mut query = Query {
+        warnings,
+        ..conversation::query(request, conversation, defaults)?
+    };
     let limit = |name| request.optional(name, |field| field.count(1..=i64::MAX));
     query.max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
-    let top = request.optional("top_logprobs", |field| field.count(0..=MAX_TOP_LOGPROBS))?.unwrap_or(0);
+    let top = request
+        .optional("top_logprobs", |field| field.count(0..=MAX_TOP_LOGPROBS))?
+        .unwrap_or(0);
     query.sampling.logprobs = request.flag("logprobs")?.then_some(top);
     if top > 0 && query.sampling.logprobs.is_none() {
-        return Err(ApiError::invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true."));
+        return Err(ApiError::invalid(
+            "top_logprobs",
+            "`top_logprobs` needs `logprobs` to be true.",
+        ));
     }
     Ok(query)
 }
@@ -56,7 +78,13 @@ fn tool_choice(choice: &Field<'_>, conversation: &mut Conversation) -> Result<()
         conversation.calls.mode = conversation::call_mode(choice)?;
     } else if let Some(allowed) = choice.get("allowed_tools") {
         conversation.calls.mode = conversation::call_mode(&allowed.require("mode")?)?;
-        conversation.calls.only = Some(allowed.list("tools")?.iter().map(name).collect::<Result<_, _>>()?);
+        conversation.calls.only = Some(
+            allowed
+                .list("tools")?
+                .iter()
+                .map(name)
+                .collect::<Result<_, _>>()?,
+        );
     } else {
         conversation::require_call_of(name(choice)?, conversation);
     }
@@ -64,18 +92,29 @@ fn tool_choice(choice: &Field<'_>, conversation: &mut Conversation) -> Result<()
 }
 
 fn message(field: &Field<'_>) -> Result<Message, ApiError> {
-    let (role, said) = (field.require("role")?, |role| content::message(role, &field.require("content")?));
+    let (role, said) = (field.require("role")?, |role| {
+        content::message(role, &field.require("content")?)
+    });
     match role.string()? {
         "system" | "developer" => said(Role::System),
         "user" => said(Role::User),
         "tool" => Ok(said(Role::Tool)?.answering(field.optional("tool_call_id", Field::string)?)),
         "assistant" => {
             // Routers rename the first to the second.
-            let reasoning = ["reasoning_content", "reasoning"].into_iter().find_map(|name| field.value[name].as_str());
+            let reasoning = ["reasoning_content", "reasoning"]
+                .into_iter()
+                .find_map(|name| field.value[name].as_str());
             Ok(Message {
                 reasoning: reasoning.unwrap_or_default().to_owned(),
-                calls: field.list("tool_calls")?.iter().map(call).collect::<Result<_, _>>()?,
-                ..Message::new(Role::Assistant, field.optional("content", text)?.unwrap_or_default())
+                calls: field
+                    .list("tool_calls")?
+                    .iter()
+                    .map(call)
+                    .collect::<Result<_, _>>()?,
+                ..Message::new(
+                    Role::Assistant,
+                    field.optional("content", text)?.unwrap_or_default(),
+                )
             })
         }
         _ => Err(role.error("must be system, developer, user, assistant or tool")),
@@ -84,9 +123,12 @@ fn message(field: &Field<'_>) -> Result<Message, ApiError> {
 
 fn call(field: &Field<'_>) -> Result<Call, ApiError> {
     let function = field.require("function")?;
-    let arguments = function
-        .get("arguments")
-        .map(|field| field.value.as_str().map_or_else(|| field.value.to_string(), str::to_owned));
+    let arguments = function.get("arguments").map(|field| {
+        field
+            .value
+            .as_str()
+            .map_or_else(|| field.value.to_string(), str::to_owned)
+    });
     Ok(Call {
         id: string_or_empty(field, "id")?,
         name: function.require("name")?.string()?.to_owned(),
@@ -102,14 +144,23 @@ pub(super) struct Logprobs<'a> {
 
 impl<'a> Logprobs<'a> {
     pub(super) fn new(tokens: &'a [ScoredToken]) -> Self {
-        Self { content: EachToken(tokens, scored), refusal: () }
+        Self {
+            content: EachToken(tokens, scored),
+            refusal: (),
+        }
     }
 }
 
 fn scored(token: &ScoredToken) -> Value {
     let entry = |text: &TokenText, logprob: f32| json!({"token": label(text), "logprob": logprob, "bytes": text.bytes});
-    let Some(score) = &token.score else { return Value::Null };
+    let Some(score) = &token.score else {
+        return Value::Null;
+    };
     let mut picked = entry(&token.text, score.logprob);
-    picked["top_logprobs"] = score.top.iter().map(|(text, logprob)| entry(text, *logprob)).collect();
+    picked["top_logprobs"] = score
+        .top
+        .iter()
+        .map(|(text, logprob)| entry(text, *logprob))
+        .collect();
     picked
 }

@@ -21,12 +21,21 @@ pub(crate) fn decode(
     context: &Context<'_>,
 ) -> Result<(Query, Box<dyn Encoder>), ApiError> {
     let is_chat = protocol == Protocol::Chat;
-    let mut query =
-        if is_chat { chat::decode(request, context.sampling) } else { completions::decode(request, context.sampling) }?;
-    query.stop = request.optional("stop", options::stop_strings)?.unwrap_or_default();
-    query.choices = request.optional("n", |n| n.count(1..=MAX_CHOICES as i64))?.unwrap_or(1);
+    let mut query = if is_chat {
+        chat::decode(request, context.sampling)
+    } else {
+        completions::decode(request, context.sampling)
+    }?;
+    query.stop = request
+        .optional("stop", options::stop_strings)?
+        .unwrap_or_default();
+    query.choices = request
+        .optional("n", |n| n.count(1..=MAX_CHOICES as i64))?
+        .unwrap_or(1);
     if query.choices * query.prompts.len() > MAX_CHOICES {
-        let message = format!("A request may ask for {MAX_CHOICES} replies, counting `n` for each item of `prompt`.");
+        let message = format!(
+            "A request may ask for {MAX_CHOICES} replies, counting `n` for each item of `prompt`."
+        );
         return Err(ApiError::invalid("prompt", message));
     }
     if let Some(best_of) = request.get("best_of")
@@ -34,8 +43,14 @@ pub(crate) fn decode(
     {
         return Err(best_of.unsupported("ask for `n` replies with `logprobs`, and rank them"));
     }
-    let include_usage = request.optional("stream_options", |options| options.flag("include_usage"))?.unwrap_or(false);
-    let delivery = if request.flag("stream")? { Delivery::Streamed { include_usage } } else { Delivery::Whole };
+    let include_usage = request
+        .optional("stream_options", |options| options.flag("include_usage"))?
+        .unwrap_or(false);
+    let delivery = if request.flag("stream")? {
+        Delivery::Streamed { include_usage }
+    } else {
+        Delivery::Whole
+    };
     let encoder = CompletionEncoder::new(is_chat, delivery, &query, context);
     Ok((query, Box::new(encoder)))
 }

@@ -39,7 +39,10 @@ enum Logprobs<'a> {
 }
 
 /// An array whose items are made as they are written. As one `Value` it would take twenty times its text's memory.
-pub(super) struct EachToken<'a>(pub(super) &'a [ScoredToken], pub(super) fn(&ScoredToken) -> Value);
+pub(super) struct EachToken<'a>(
+    pub(super) &'a [ScoredToken],
+    pub(super) fn(&ScoredToken) -> Value,
+);
 
 impl Serialize for EachToken<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -55,7 +58,9 @@ pub(super) enum Delivery {
 
 impl Delivery {
     fn includes_usage(self) -> bool {
-        self != Self::Streamed { include_usage: false }
+        self != Self::Streamed {
+            include_usage: false,
+        }
     }
 }
 
@@ -84,8 +89,11 @@ fn message(choice: &reflexd_chat::Choice) -> Value {
         message["reasoning_content"] = choice.reasoning.as_str().into();
     }
     if !choice.calls.is_empty() {
-        message["tool_calls"] =
-            choice.calls.iter().map(|call| call_body(&call.id, &call.name, &call.arguments)).collect();
+        message["tool_calls"] = choice
+            .calls
+            .iter()
+            .map(|call| call_body(&call.id, &call.name, &call.arguments))
+            .collect();
     }
     message
 }
@@ -93,7 +101,16 @@ fn message(choice: &reflexd_chat::Choice) -> Value {
 impl Encoder for CompletionEncoder {
     fn opening(&mut self) -> String {
         let choices = if self.is_chat { self.calls.len() } else { 0 };
-        (0..choices).map(|index| self.chunk(index, json!({"role": "assistant", "content": ""}), None, None)).collect()
+        (0..choices)
+            .map(|index| {
+                self.chunk(
+                    index,
+                    json!({"role": "assistant", "content": ""}),
+                    None,
+                    None,
+                )
+            })
+            .collect()
     }
 
     fn push(&mut self, event: Event) -> String {
@@ -102,19 +119,35 @@ impl Encoder for CompletionEncoder {
             return String::new();
         }
         match event {
-            Event::Output { choice, text, tokens } => {
-                self.chunk(choice, json!({"content": text}), self.logprobs.then_some(&tokens), None)
+            Event::Output {
+                choice,
+                text,
+                tokens,
+            } => self.chunk(
+                choice,
+                json!({"content": text}),
+                self.logprobs.then_some(&tokens),
+                None,
+            ),
+            Event::Reasoning { choice, text } => {
+                self.chunk(choice, json!({"reasoning_content": text}), None, None)
             }
-            Event::Reasoning { choice, text } => self.chunk(choice, json!({"reasoning_content": text}), None, None),
             Event::CallStarted { choice, id, name } => {
                 self.calls[choice] += 1;
                 self.call_chunk(choice, call_body(&id, &name, ""))
             }
-            Event::Arguments { choice, text } => self.call_chunk(choice, json!({"function": {"arguments": text}})),
+            Event::Arguments { choice, text } => {
+                self.call_chunk(choice, json!({"function": {"arguments": text}}))
+            }
             Event::CallEnded { .. } | Event::Cached(_) | Event::Routed(_) => String::new(),
-            Event::Finished { choice, reason } => self.chunk(choice, json!({}), None, Some(&reason)),
+            Event::Finished { choice, reason } => {
+                self.chunk(choice, json!({}), None, Some(&reason))
+            }
             Event::Usage(usage) if self.delivery.includes_usage() => {
-                format!("data: {}\n\n{DONE}", self.envelope(self.delivery, Vec::new(), Some(usage)))
+                format!(
+                    "data: {}\n\n{DONE}",
+                    self.envelope(self.delivery, Vec::new(), Some(usage))
+                )
             }
             Event::Usage(_) => DONE.into(),
         }
@@ -125,20 +158,30 @@ impl Encoder for CompletionEncoder {
     }
 
     fn whole(&self) -> String {
-        let choices = self.reply.choices.iter().enumerate().map(|(index, choice)| {
-            self.choice(
-                index,
-                ("message", message(choice)),
-                self.logprobs.then_some(&choice.tokens),
-                choice.finish.as_ref(),
-            )
-        });
+        let choices = self
+            .reply
+            .choices
+            .iter()
+            .enumerate()
+            .map(|(index, choice)| {
+                self.choice(
+                    index,
+                    ("message", message(choice)),
+                    self.logprobs.then_some(&choice.tokens),
+                    choice.finish.as_ref(),
+                )
+            });
         self.envelope(Delivery::Whole, choices.collect(), Some(self.reply.usage))
     }
 }
 
 impl CompletionEncoder {
-    pub(super) fn new(is_chat: bool, delivery: Delivery, query: &Query, context: &Context<'_>) -> Self {
+    pub(super) fn new(
+        is_chat: bool,
+        delivery: Delivery,
+        query: &Query,
+        context: &Context<'_>,
+    ) -> Self {
         Self {
             is_chat,
             delivery,
@@ -151,9 +194,18 @@ impl CompletionEncoder {
         }
     }
 
-    fn chunk(&self, index: usize, delta: Value, tokens: Option<&[ScoredToken]>, finish: Option<&Finish>) -> String {
+    fn chunk(
+        &self,
+        index: usize,
+        delta: Value,
+        tokens: Option<&[ScoredToken]>,
+        finish: Option<&Finish>,
+    ) -> String {
         let choice = self.choice(index, ("delta", delta), tokens, finish);
-        format!("data: {}\n\n", self.envelope(self.delivery, vec![choice], None))
+        format!(
+            "data: {}\n\n",
+            self.envelope(self.delivery, vec![choice], None)
+        )
     }
 
     fn call_chunk(&self, index: usize, mut call: Value) -> String {
@@ -170,10 +222,18 @@ impl CompletionEncoder {
         finish: Option<&Finish>,
     ) -> Choice<'a> {
         let (content, logprobs) = if self.is_chat {
-            (json!({key: message}), tokens.map(chat::Logprobs::new).map(Logprobs::Chat))
+            (
+                json!({key: message}),
+                tokens.map(chat::Logprobs::new).map(Logprobs::Chat),
+            )
         } else {
             let text = message["content"].as_str().unwrap_or_default();
-            (json!({"text": text}), tokens.map(completions::Logprobs::new).map(Logprobs::Completions))
+            (
+                json!({"text": text}),
+                tokens
+                    .map(completions::Logprobs::new)
+                    .map(Logprobs::Completions),
+            )
         };
         let finish_reason = finish.map(|finish| match finish {
             Finish::Stop | Finish::StopString(_) => "stop",
@@ -181,19 +241,38 @@ impl CompletionEncoder {
             Finish::Length => "length",
             Finish::Filtered => "content_filter",
         });
-        Choice { index, content, logprobs, finish_reason }
+        Choice {
+            index,
+            content,
+            logprobs,
+            finish_reason,
+        }
     }
 
-    fn envelope(&self, delivery: Delivery, choices: Vec<Choice<'_>>, usage: Option<Usage>) -> String {
+    fn envelope(
+        &self,
+        delivery: Delivery,
+        choices: Vec<Choice<'_>>,
+        usage: Option<Usage>,
+    ) -> String {
         let object = match (self.is_chat, delivery) {
             (true, Delivery::Whole) => "chat.completion",
             (true, Delivery::Streamed { .. }) => "chat.completion.chunk",
             (false, _) => "text_completion",
         };
-        let usage = delivery.includes_usage().then(|| usage.map(usage_body).into());
+        let usage = delivery
+            .includes_usage()
+            .then(|| usage.map(usage_body).into());
         let reflexd = own_member(self.reply.route.as_ref(), self.reply.cache.as_ref());
-        let envelope =
-            Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage, reflexd };
+        let envelope = Envelope {
+            id: &self.id,
+            object,
+            created: self.created,
+            model: &self.model,
+            choices,
+            usage,
+            reflexd,
+        };
         serde_json::to_string(&envelope).expect("all keys are strings")
     }
 }
@@ -213,6 +292,8 @@ pub(super) fn label(text: &TokenText) -> String {
     match std::str::from_utf8(&text.bytes) {
         Ok("") => format!("token_id:{}", text.token.0),
         Ok(text) => text.to_owned(),
-        Err(_) => text.bytes.iter().fold("bytes:".to_owned(), |label, byte| format!("{label}\\x{byte:02x}")),
+        Err(_) => text.bytes.iter().fold("bytes:".to_owned(), |label, byte| {
+            format!("{label}\\x{byte:02x}")
+        }),
     }
 }

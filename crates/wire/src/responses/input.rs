@@ -15,13 +15,22 @@ pub(super) fn add(item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), A
             match role.string()? {
                 "system" | "developer" => messages.push(content::message(Role::System, &said)?),
                 "user" => messages.push(content::message(Role::User, &said)?),
-                "assistant" => turn(messages, |turn| turn.text.is_empty() && turn.calls.is_empty()).text = text(&said)?,
+                "assistant" => {
+                    turn(messages, |turn| {
+                        turn.text.is_empty() && turn.calls.is_empty()
+                    })
+                    .text = text(&said)?
+                }
                 _ => return Err(role.error("must be system, developer, user or assistant")),
             }
         }
         "reasoning" => {
             let [content, summary] = ["content", "summary"].map(|name| item.optional(name, text));
-            if let Some(reasoning) = content?.into_iter().chain(summary?).find(|text| !text.is_empty()) {
+            if let Some(reasoning) = content?
+                .into_iter()
+                .chain(summary?)
+                .find(|text| !text.is_empty())
+            {
                 turn(messages, |_| false).reasoning = reasoning;
             }
         }
@@ -30,8 +39,13 @@ pub(super) fn add(item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), A
                 "function_call" => string_or_empty(item, "arguments")?,
                 _ => json!({Tool::INPUT: string_or_empty(item, "input")?}).to_string(),
             };
-            let name = prefix(item.optional("namespace", Field::string)?) + item.require("name")?.string()?;
-            turn(messages, |_| true).calls.push(Call { id: string_or_empty(item, "call_id")?, name, arguments });
+            let name = prefix(item.optional("namespace", Field::string)?)
+                + item.require("name")?.string()?;
+            turn(messages, |_| true).calls.push(Call {
+                id: string_or_empty(item, "call_id")?,
+                name,
+                arguments,
+            });
         }
         "function_call_output" | "custom_tool_call_output" => {
             let result = content::message(Role::Tool, &item.require("output")?)?;
@@ -39,8 +53,14 @@ pub(super) fn add(item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), A
         }
         // Another provider ran it, and its findings are in the message that follows.
         "web_search_call" => {}
-        "item_reference" => return Err(item.unsupported("send the item itself, or use `previous_response_id`")),
-        _ => return Err(item.unsupported("this server reads messages, reasoning, and function and custom tool calls")),
+        "item_reference" => {
+            return Err(item.unsupported("send the item itself, or use `previous_response_id`"));
+        }
+        _ => {
+            return Err(item.unsupported(
+                "this server reads messages, reasoning, and function and custom tool calls",
+            ));
+        }
     }
     Ok(())
 }

@@ -52,7 +52,11 @@ impl ResponseEncoder {
         context: &Context<'_>,
     ) -> Self {
         let id = random_id("resp_");
-        let asked = |name: &str, default: Value| request.get(name).map_or(default, |field| field.value.clone());
+        let asked = |name: &str, default: Value| {
+            request
+                .get(name)
+                .map_or(default, |field| field.value.clone())
+        };
         let blank = json!({
             "id": id, "object": "response", "created_at": context.now, "model": context.model, "status": "in_progress",
             "output": [], "usage": null, "error": null, "incomplete_details": null, "store": history.is_some(),
@@ -80,13 +84,20 @@ impl ResponseEncoder {
     }
 
     fn event(&mut self, name: &str, members: Value) -> String {
-        let head = json!({"type": format!("response.{name}"), "sequence_number": self.sequence_number});
+        let head =
+            json!({"type": format!("response.{name}"), "sequence_number": self.sequence_number});
         self.sequence_number += 1;
         named_event(&merged(head, members))
     }
 
     fn item_event(&mut self, index: usize, name: &str, members: Value) -> String {
-        self.event(name, merged(json!({"output_index": index, "item_id": self.item_id(index)}), members))
+        self.event(
+            name,
+            merged(
+                json!({"output_index": index, "item_id": self.item_id(index)}),
+                members,
+            ),
+        )
     }
 
     fn is_custom(&self, index: usize) -> bool {
@@ -109,45 +120,72 @@ impl ResponseEncoder {
         if !self.is_custom(index) {
             return text.clone();
         }
-        serde_json::from_str::<Value>(text).unwrap_or_default()[Tool::INPUT].as_str().unwrap_or_default().to_owned()
+        serde_json::from_str::<Value>(text).unwrap_or_default()[Tool::INPUT]
+            .as_str()
+            .unwrap_or_default()
+            .to_owned()
     }
 
     fn part(&self, index: usize, text: &str) -> Option<Value> {
         match self.blocks.list[index].kind {
             Kind::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
-            Kind::Text => Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})),
+            Kind::Text => Some(
+                json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),
+            ),
             Kind::Call { .. } => None,
         }
     }
 
     /// Without its content unless it `is_closed`.
     fn item(&self, index: usize, is_closed: bool) -> Value {
-        let (block, text) = (&self.blocks.list[index], if is_closed { self.content(index) } else { String::new() });
+        let (block, text) = (
+            &self.blocks.list[index],
+            if is_closed {
+                self.content(index)
+            } else {
+                String::new()
+            },
+        );
         let parts = Vec::from_iter(self.part(index, &text).filter(|_| is_closed));
         let own = match &block.kind {
             Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": parts}),
             Kind::Text => json!({"type": "message", "role": "assistant", "content": parts}),
             Kind::Call { id, name } => {
                 let origin = self.origins.get(name);
-                let (kind, key) =
-                    if self.is_custom(index) { ("custom_tool_call", "input") } else { ("function_call", "arguments") };
-                let mut call =
-                    json!({"type": kind, "call_id": id, "name": origin.map_or(name, |tool| &tool.name), key: text});
+                let (kind, key) = if self.is_custom(index) {
+                    ("custom_tool_call", "input")
+                } else {
+                    ("function_call", "arguments")
+                };
+                let mut call = json!({"type": kind, "call_id": id, "name": origin.map_or(name, |tool| &tool.name), key: text});
                 if let Some(namespace) = origin.and_then(|tool| tool.namespace.as_deref()) {
                     call["namespace"] = namespace.into();
                 }
                 call
             }
         };
-        let closed = if block.is_complete { "completed" } else { "incomplete" };
-        merged(json!({"id": self.item_id(index), "status": if is_closed { closed } else { "in_progress" }}), own)
+        let closed = if block.is_complete {
+            "completed"
+        } else {
+            "incomplete"
+        };
+        merged(
+            json!({"id": self.item_id(index), "status": if is_closed { closed } else { "in_progress" }}),
+            own,
+        )
     }
 
     fn opened(&mut self, index: usize) -> String {
-        let mut events =
-            self.event("output_item.added", json!({"output_index": index, "item": self.item(index, false)}));
+        let mut events = self.event(
+            "output_item.added",
+            json!({"output_index": index, "item": self.item(index, false)}),
+        );
         if let Some(part) = self.part(index, "") {
-            events += &self.item_event(index, "content_part.added", json!({"content_index": 0, "part": part}));
+            events += &self.item_event(
+                index,
+                "content_part.added",
+                json!({"content_index": 0, "part": part}),
+            );
         }
         events
     }
@@ -156,15 +194,25 @@ impl ResponseEncoder {
     fn family(&self, index: usize) -> (&'static str, Value, &'static str) {
         match self.blocks.list[index].kind {
             Kind::Reasoning => ("reasoning_text", json!({"content_index": 0}), "text"),
-            Kind::Text => ("output_text", json!({"content_index": 0, "logprobs": []}), "text"),
-            Kind::Call { .. } if self.is_custom(index) => ("custom_tool_call_input", json!({}), "input"),
+            Kind::Text => (
+                "output_text",
+                json!({"content_index": 0, "logprobs": []}),
+                "text",
+            ),
+            Kind::Call { .. } if self.is_custom(index) => {
+                ("custom_tool_call_input", json!({}), "input")
+            }
             Kind::Call { .. } => ("function_call_arguments", json!({}), "arguments"),
         }
     }
 
     fn grew(&mut self, index: usize, delta: &str) -> String {
         let (family, members, _) = self.family(index);
-        self.item_event(index, &format!("{family}.delta"), merged(members, json!({"delta": delta})))
+        self.item_event(
+            index,
+            &format!("{family}.delta"),
+            merged(members, json!({"delta": delta})),
+        )
     }
 
     fn closed(&mut self, index: usize) -> String {
@@ -174,12 +222,28 @@ impl ResponseEncoder {
         if part.is_none() && !self.blocks.list[index].is_complete {
             return String::new();
         }
-        let mut events = if self.is_custom(index) { self.grew(index, &text) } else { String::new() };
-        events += &self.item_event(index, &format!("{family}.done"), merged(members, json!({key: text})));
+        let mut events = if self.is_custom(index) {
+            self.grew(index, &text)
+        } else {
+            String::new()
+        };
+        events += &self.item_event(
+            index,
+            &format!("{family}.done"),
+            merged(members, json!({key: text})),
+        );
         if let Some(part) = part {
-            events += &self.item_event(index, "content_part.done", json!({"content_index": 0, "part": part}));
+            events += &self.item_event(
+                index,
+                "content_part.done",
+                json!({"content_index": 0, "part": part}),
+            );
         }
-        events + &self.event("output_item.done", json!({"output_index": index, "item": self.item(index, true)}))
+        events
+            + &self.event(
+                "output_item.done",
+                json!({"output_index": index, "item": self.item(index, true)}),
+            )
     }
 
     fn was_cut(&self) -> bool {
@@ -189,7 +253,9 @@ impl ResponseEncoder {
     /// A client that set no limit does not expect a cut, and would run half of a call.
     fn output(&self) -> Vec<Value> {
         let expects_a_cut = !self.blank["max_output_tokens"].is_null();
-        let is_shown = |block: &Block| block.is_complete || expects_a_cut || !matches!(block.kind, Kind::Call { .. });
+        let is_shown = |block: &Block| {
+            block.is_complete || expects_a_cut || !matches!(block.kind, Kind::Call { .. })
+        };
         (0..self.blocks.list.len())
             .filter(|&index| is_shown(&self.blocks.list[index]))
             .map(|index| self.item(index, true))
@@ -197,14 +263,19 @@ impl ResponseEncoder {
     }
 
     fn response(&self) -> Value {
-        let reason = if self.blocks.finish == Some(Finish::Filtered) { "content_filter" } else { "max_output_tokens" };
+        let reason = if self.blocks.finish == Some(Finish::Filtered) {
+            "content_filter"
+        } else {
+            "max_output_tokens"
+        };
         let outcome = json!({
             "status": if self.was_cut() { "incomplete" } else { "completed" },
             "incomplete_details": self.was_cut().then(|| json!({"reason": reason})),
             "output": self.output(),
             "usage": usage_body(self.blocks.usage),
         });
-        self.blocks.with_own_member(merged(self.blank.clone(), outcome))
+        self.blocks
+            .with_own_member(merged(self.blank.clone(), outcome))
     }
 
     fn done(&mut self) -> String {
@@ -213,7 +284,14 @@ impl ResponseEncoder {
             history.extend(self.output());
             self.store.insert(&self.scope, &self.id, &response, history);
         }
-        self.event(if self.was_cut() { "incomplete" } else { "completed" }, json!({"response": response}))
+        self.event(
+            if self.was_cut() {
+                "incomplete"
+            } else {
+                "completed"
+            },
+            json!({"response": response}),
+        )
     }
 }
 
@@ -223,13 +301,17 @@ impl Encoder for ResponseEncoder {
     }
 
     fn push(&mut self, event: Event) -> String {
-        let changes = self.blocks.absorb(event).into_iter().map(|change| match change {
-            Change::Opened(index) => self.opened(index),
-            Change::Grew(index, _) if self.is_custom(index) => String::new(),
-            Change::Grew(index, delta) => self.grew(index, &delta),
-            Change::Closed(index) => self.closed(index),
-            Change::Done => self.done(),
-        });
+        let changes = self
+            .blocks
+            .absorb(event)
+            .into_iter()
+            .map(|change| match change {
+                Change::Opened(index) => self.opened(index),
+                Change::Grew(index, _) if self.is_custom(index) => String::new(),
+                Change::Grew(index, delta) => self.grew(index, &delta),
+                Change::Closed(index) => self.closed(index),
+                Change::Done => self.done(),
+            });
         changes.collect()
     }
 
@@ -244,9 +326,16 @@ impl Encoder for ResponseEncoder {
             return String::new();
         }
         // Codex compacts its history on this code, and retries on the other.
-        let code = error.code.filter(|code| *code == OVERFLOW).unwrap_or("server_error");
-        let failure = json!({"status": "failed", "error": {"code": code, "message": error.message}});
-        self.event("failed", json!({"response": merged(self.blank.clone(), failure)}))
+        let code = error
+            .code
+            .filter(|code| *code == OVERFLOW)
+            .unwrap_or("server_error");
+        let failure =
+            json!({"status": "failed", "error": {"code": code, "message": error.message}});
+        self.event(
+            "failed",
+            json!({"response": merged(self.blank.clone(), failure)}),
+        )
     }
 
     fn whole(&self) -> String {

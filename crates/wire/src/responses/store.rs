@@ -39,7 +39,10 @@ impl Stored {
 
 impl Store {
     pub fn new(max_bytes: usize) -> Self {
-        Self { max_bytes, entries: Mutex::default() }
+        Self {
+            max_bytes,
+            entries: Mutex::default(),
+        }
     }
 
     pub fn response(&self, scope: &str, id: &str) -> Result<String, ApiError> {
@@ -59,7 +62,10 @@ impl Store {
 
     /// Of the history of a response, or zero if there is no such one.
     pub(crate) fn footprint(&self, scope: &str, id: &str) -> Result<usize, ApiError> {
-        self.read(scope, id, |stored| crate::footprint(stored.history.as_bytes())).unwrap_or(Ok(0))
+        self.read(scope, id, |stored| {
+            crate::footprint(stored.history.as_bytes())
+        })
+        .unwrap_or(Ok(0))
     }
 
     pub(super) fn history(&self, scope: &str, id: &Field<'_>) -> Result<Vec<Value>, ApiError> {
@@ -68,7 +74,9 @@ impl Store {
             code: Some("previous_response_not_found"),
             ..ApiError::invalid("previous_response_id", unknown())
         };
-        history.and_then(|history| serde_json::from_str(&history).ok()).ok_or_else(missing)
+        history
+            .and_then(|history| serde_json::from_str(&history).ok())
+            .ok_or_else(missing)
     }
 
     pub(super) fn insert(&self, scope: &str, id: &str, response: &Value, history: Vec<Value>) {
@@ -80,12 +88,15 @@ impl Store {
         };
         let bytes = |stored: &Stored| stored.response.len() + stored.history.len();
         // One that could never fit must not push all the others out.
-        let Some(room) = self.max_bytes.checked_sub(bytes(&stored)) else { return };
+        let Some(room) = self.max_bytes.checked_sub(bytes(&stored)) else {
+            return;
+        };
         let mut entries = self.lock();
         let mut used: usize = entries.iter().map(bytes).sum();
         while used > room || entries.len() >= MAX_RESPONSES {
             let weight = |each: &Stored| if used > room { bytes(each) } else { 1 };
-            let Some(oldest) = oldest_of_the_largest_scope(&entries, weight).and_then(|index| entries.remove(index))
+            let Some(oldest) = oldest_of_the_largest_scope(&entries, weight)
+                .and_then(|index| entries.remove(index))
             else {
                 break;
             };
@@ -107,9 +118,14 @@ impl Store {
 }
 
 /// So that one key cannot push out all that the others have.
-fn oldest_of_the_largest_scope(entries: &VecDeque<Stored>, weight: impl Fn(&Stored) -> usize) -> Option<usize> {
+fn oldest_of_the_largest_scope(
+    entries: &VecDeque<Stored>,
+    weight: impl Fn(&Stored) -> usize,
+) -> Option<usize> {
     let mut shares: HashMap<&str, usize> = HashMap::new();
-    entries.iter().for_each(|stored| *shares.entry(&stored.scope).or_default() += weight(stored));
+    entries
+        .iter()
+        .for_each(|stored| *shares.entry(&stored.scope).or_default() += weight(stored));
     let (largest, _) = shares.into_iter().max_by_key(|(_, share)| *share)?;
     entries.iter().position(|stored| stored.scope == largest)
 }
@@ -126,13 +142,21 @@ mod tests {
         store.response("", "a").unwrap();
         insert("c", 100);
         insert("huge", 300);
-        assert_eq!(["a", "b", "c", "huge"].map(|id| store.response("", id).is_ok()), [true, false, true, false]);
+        assert_eq!(
+            ["a", "b", "c", "huge"].map(|id| store.response("", id).is_ok()),
+            [true, false, true, false]
+        );
     }
 
     #[test]
     fn a_scope_that_stores_much_pushes_out_its_own() {
         let store = Store::new(250);
-        for (scope, id, bytes) in [("quiet", "a", 10), ("busy", "b", 100), ("busy", "c", 100), ("busy", "d", 100)] {
+        for (scope, id, bytes) in [
+            ("quiet", "a", 10),
+            ("busy", "b", 100),
+            ("busy", "c", 100),
+            ("busy", "d", 100),
+        ] {
             store.insert(scope, id, &"x".repeat(bytes).into(), Vec::new());
         }
         assert!(store.response("quiet", "a").is_ok() && store.response("busy", "b").is_err());

@@ -23,14 +23,22 @@ pub(super) struct Tools {
 
 /// What goes before the names of a namespace's tools.
 pub(super) fn prefix(namespace: Option<&str>) -> String {
-    namespace.map(|namespace| format!("{namespace}__")).unwrap_or_default()
+    namespace
+        .map(|namespace| format!("{namespace}__"))
+        .unwrap_or_default()
 }
 
-pub(super) fn read(request: &Field<'_>, conversation: &mut Conversation) -> Result<Tools, ApiError> {
+pub(super) fn read(
+    request: &Field<'_>,
+    conversation: &mut Conversation,
+) -> Result<Tools, ApiError> {
     let mut tools = Tools::default();
     tools.add_all(request, None, &mut conversation.tools)?;
-    let Some(choice) = request.get("tool_choice") else { return Ok(tools) };
-    let name = |tool: &Field<'_>| tool_name(tool, &prefix(tool.optional("namespace", Field::string)?));
+    let Some(choice) = request.get("tool_choice") else {
+        return Ok(tools);
+    };
+    let name =
+        |tool: &Field<'_>| tool_name(tool, &prefix(tool.optional("namespace", Field::string)?));
     if !choice.value.is_object() {
         conversation.calls.mode = conversation::call_mode(&choice)?;
         return Ok(tools);
@@ -39,8 +47,12 @@ pub(super) fn read(request: &Field<'_>, conversation: &mut Conversation) -> Resu
         "function" | "custom" => conversation::require_call_of(name(&choice)?, conversation),
         "allowed_tools" => {
             conversation.calls.mode = conversation::call_mode(&choice.require("mode")?)?;
-            let named = choice.list("tools")?.into_iter().filter(|tool| tool.get("name").is_some());
-            conversation.calls.only = Some(named.map(|tool| name(&tool)).collect::<Result<_, _>>()?);
+            let named = choice
+                .list("tools")?
+                .into_iter()
+                .filter(|tool| tool.get("name").is_some());
+            conversation.calls.only =
+                Some(named.map(|tool| name(&tool)).collect::<Result<_, _>>()?);
         }
         _ => return Err(choice.unsupported("this server runs no tools of its own")),
     }
@@ -48,9 +60,16 @@ pub(super) fn read(request: &Field<'_>, conversation: &mut Conversation) -> Resu
 }
 
 impl Tools {
-    fn add_all(&mut self, holder: &Field<'_>, namespace: Option<&str>, flat: &mut Vec<Tool>) -> Result<(), ApiError> {
+    fn add_all(
+        &mut self,
+        holder: &Field<'_>,
+        namespace: Option<&str>,
+        flat: &mut Vec<Tool>,
+    ) -> Result<(), ApiError> {
         for field in holder.list("tools")? {
-            let (kind, name) = (field.require("type")?.string()?, || field.require("name")?.string());
+            let (kind, name) = (field.require("type")?.string()?, || {
+                field.require("name")?.string()
+            });
             let tool = match kind {
                 "function" => conversation::function(&field, &prefix(namespace), "parameters")?,
                 "custom" => {
@@ -86,7 +105,10 @@ fn grammar(format: &Field<'_>) -> Result<Option<String>, ApiError> {
     if format.require("type")?.string()? != "grammar" {
         return Ok(None);
     }
-    let (syntax, definition) = (format.require("syntax")?, format.require("definition")?.string()?);
+    let (syntax, definition) = (
+        format.require("syntax")?,
+        format.require("definition")?.string()?,
+    );
     match syntax.string()? {
         "lark" => Ok(Some(definition.to_owned())),
         "regex" => Ok(Some(reflexd_chat::regex_grammar(definition))),

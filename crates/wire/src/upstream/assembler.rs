@@ -54,19 +54,30 @@ impl Assembler {
 
     /// Changes whenever the upstream says something.
     pub(super) fn progress(&self) -> (usize, usize, bool) {
-        (self.generated_bytes, self.calls.len(), self.finish.is_some())
+        (
+            self.generated_bytes,
+            self.calls.len(),
+            self.finish.is_some(),
+        )
     }
 
     pub(super) fn reasoning(&mut self, text: &str) {
         self.generated_bytes += text.len();
         if !text.is_empty() && self.calls.is_empty() && self.answer.stopped_at().is_none() {
-            self.events.push(Event::Reasoning { choice: 0, text: text.to_owned() });
+            self.events.push(Event::Reasoning {
+                choice: 0,
+                text: text.to_owned(),
+            });
         }
     }
 
     pub(super) fn text(&mut self, text: &str) {
         self.generated_bytes += text.len();
-        if self.calls.is_empty() { self.output(text) } else { self.late_text += text }
+        if self.calls.is_empty() {
+            self.output(text)
+        } else {
+            self.late_text += text
+        }
     }
 
     /// Starts a call, unless it is the one that its slot holds already.
@@ -81,11 +92,23 @@ impl Assembler {
         }
         self.release_held_text();
         let call = Call {
-            id: if id.is_empty() { random_id("call_") } else { id.to_owned() },
-            name: self.original_names.get(name).map_or(name, String::as_str).to_owned(),
+            id: if id.is_empty() {
+                random_id("call_")
+            } else {
+                id.to_owned()
+            },
+            name: self
+                .original_names
+                .get(name)
+                .map_or(name, String::as_str)
+                .to_owned(),
             arguments: String::new(),
         };
-        self.calls.push(PendingCall { slot: slot.clone(), call, sent: None });
+        self.calls.push(PendingCall {
+            slot: slot.clone(),
+            call,
+            sent: None,
+        });
         self.pass_calls_on(false);
         Ok(())
     }
@@ -103,16 +126,29 @@ impl Assembler {
 
     /// Gives a call's arguments in one piece, unless they came in fragments.
     pub(super) fn whole_arguments(&mut self, slot: &Value, text: &str) -> Result<(), String> {
-        let is_blank =
-            self.calls.iter().rfind(|known| known.slot == *slot).is_some_and(|known| known.call.arguments.is_empty());
-        if is_blank { self.arguments(slot, text) } else { Ok(()) }
+        let is_blank = self
+            .calls
+            .iter()
+            .rfind(|known| known.slot == *slot)
+            .is_some_and(|known| known.call.arguments.is_empty());
+        if is_blank {
+            self.arguments(slot, text)
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn end(&mut self) -> Result<(), String> {
-        let finish = self.finish.clone().ok_or("ended its reply before it was complete")?;
+        let finish = self
+            .finish
+            .clone()
+            .ok_or("ended its reply before it was complete")?;
         // A call without arguments has none, unless it is the one that was cut off.
         let complete = self.calls.len().saturating_sub(finish.is_cut().into());
-        for pending in self.calls[..complete].iter_mut().filter(|pending| pending.call.arguments.trim().is_empty()) {
+        for pending in self.calls[..complete]
+            .iter_mut()
+            .filter(|pending| pending.call.arguments.trim().is_empty())
+        {
             pending.call.arguments += "{}";
         }
         self.pass_calls_on(true);
@@ -147,7 +183,11 @@ impl Assembler {
 
     fn emit(&mut self, text: String) {
         if !text.is_empty() {
-            self.events.push(Event::Output { choice: 0, text, tokens: Vec::new() });
+            self.events.push(Event::Output {
+                choice: 0,
+                text,
+                tokens: Vec::new(),
+            });
         }
     }
 
@@ -159,11 +199,18 @@ impl Assembler {
             && let Some(PendingCall { call, sent, .. }) = self.calls.get_mut(self.current)
         {
             if sent.is_none() {
-                self.events.push(Event::CallStarted { choice: 0, id: call.id.clone(), name: call.name.clone() });
+                self.events.push(Event::CallStarted {
+                    choice: 0,
+                    id: call.id.clone(),
+                    name: call.name.clone(),
+                });
             }
             let fresh = &call.arguments[sent.replace(call.arguments.len()).unwrap_or(0)..];
             if !fresh.is_empty() {
-                self.events.push(Event::Arguments { choice: 0, text: fresh.to_owned() });
+                self.events.push(Event::Arguments {
+                    choice: 0,
+                    text: fresh.to_owned(),
+                });
             }
             if !((is_whole || self.current + 1 < count) && is_object(&call.arguments)) {
                 break;

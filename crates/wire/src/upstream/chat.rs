@@ -11,10 +11,16 @@ const MAX_STOP_STRINGS: usize = 4;
 
 pub(super) fn request(turn: Turn<'_>) -> Value {
     let conversation = turn.conversation;
-    let format = conversation.answer_schema.as_ref().map(|schema| match portable::is_any_object(schema) {
-        true => json!({"type": "json_object"}),
-        false => json!({"type": "json_schema", "json_schema": portable::named_schema(schema)}),
-    });
+    let format =
+        conversation
+            .answer_schema
+            .as_ref()
+            .map(|schema| match portable::is_any_object(schema) {
+                true => json!({"type": "json_object"}),
+                false => {
+                    json!({"type": "json_schema", "json_schema": portable::named_schema(schema)})
+                }
+            });
     let mut body = json!({
         "model": turn.model,
         "messages": messages(&conversation.messages),
@@ -34,11 +40,21 @@ pub(super) fn request(turn: Turn<'_>) -> Value {
         };
         body["parallel_tool_calls"] = conversation.calls.at_most_one.then_some(false).into();
     }
-    turn.sampling.iter().for_each(|(name, value)| body[name] = value.clone());
+    turn.sampling
+        .iter()
+        .for_each(|(name, value)| body[name] = value.clone());
     body
 }
 
-fn tool(Tool { name, description, parameters, is_strict, .. }: &Tool) -> Value {
+fn tool(
+    Tool {
+        name,
+        description,
+        parameters,
+        is_strict,
+        ..
+    }: &Tool,
+) -> Value {
     let mut function = json!({"name": name, "description": description, "parameters": parameters});
     if *is_strict {
         function["strict"] = true.into();
@@ -59,7 +75,11 @@ fn messages(history: &[Message]) -> Vec<Value> {
         messages.extend(run.iter().map(message));
         // A tool's message can hold no image, and none may come between two results.
         let results = run.iter().filter(|message| message.role == Role::Tool);
-        let images: Vec<Value> = results.flat_map(|result| &result.images).map(Piece::Image).map(part).collect();
+        let images: Vec<Value> = results
+            .flat_map(|result| &result.images)
+            .map(Piece::Image)
+            .map(part)
+            .collect();
         if !images.is_empty() {
             messages.push(json!({"role": "user", "content": images}));
         }
@@ -68,7 +88,11 @@ fn messages(history: &[Message]) -> Vec<Value> {
 }
 
 fn message(message: &Message) -> Value {
-    let call = |Call { id, name, arguments }: &Call| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+    let call = |Call {
+                    id,
+                    name,
+                    arguments,
+                }: &Call| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
     let mut value = json!({"role": message.role.name(), "content": message.text});
     match message.role {
         Role::Tool => value["tool_call_id"] = message.answers.as_deref().into(),
@@ -86,10 +110,15 @@ fn message(message: &Message) -> Value {
 
 /// A chunk and a whole reply differ only in the `key` that their choice's content has.
 pub(super) fn read(body: &Value, key: &str, reply: &mut Assembler) -> Result<(), String> {
-    reply.usage = openai_usage(&body["usage"], "prompt_tokens", "completion_tokens").or(reply.usage);
+    reply.usage =
+        openai_usage(&body["usage"], "prompt_tokens", "completion_tokens").or(reply.usage);
     let choice = &body["choices"][0];
     let content = &choice[key];
-    reply.reasoning(content["reasoning_content"].as_str().unwrap_or(text(&content["reasoning"])));
+    reply.reasoning(
+        content["reasoning_content"]
+            .as_str()
+            .unwrap_or(text(&content["reasoning"])),
+    );
     reply.text(text(&content["content"]));
     reply.text(text(&content["refusal"]));
     for (place, call) in items(&content["tool_calls"]).iter().enumerate() {
@@ -102,8 +131,11 @@ pub(super) fn read(body: &Value, key: &str, reply: &mut Assembler) -> Result<(),
     }
     match &*text(&choice["finish_reason"]).to_lowercase() {
         "" => {}
-        "error" | "abort" | "insufficient_system_resource" => return Err("ended its reply with an error".into()),
-        "stop" | "tool_calls" | "function_call" | "eos" | "eos_token" | "end_turn" | "stop_sequence" => {
+        "error" | "abort" | "insufficient_system_resource" => {
+            return Err("ended its reply with an error".into());
+        }
+        "stop" | "tool_calls" | "function_call" | "eos" | "eos_token" | "end_turn"
+        | "stop_sequence" => {
             reply.finish = Some(Finish::Stop);
         }
         "content_filter" => reply.finish = Some(Finish::Filtered),

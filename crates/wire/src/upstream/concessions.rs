@@ -24,7 +24,11 @@ const OPTIONAL: [&[&str]; 18] = [
     &[LIMIT],
 ];
 
-const FORMATS: [&[&str]; 3] = [&["response_format"], &["text"], &["output_config", "format"]];
+const FORMATS: [&[&str]; 3] = [
+    &["response_format"],
+    &["text"],
+    &["output_config", "format"],
+];
 
 const SALT: &str = "cache_salt";
 
@@ -46,8 +50,12 @@ fn lookup<'a>(body: &'a Value, path: &[&str]) -> Option<&'a Value> {
 impl Concession {
     /// The field of `body` that a complaint names.
     pub fn named_in(complaint: &str, body: &Value) -> Option<Self> {
-        let words: Vec<&str> = complaint.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').collect();
-        let mut named = OPTIONAL.into_iter().filter(|path| path.last().is_some_and(|name| words.contains(name)));
+        let words: Vec<&str> = complaint
+            .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+            .collect();
+        let mut named = OPTIONAL
+            .into_iter()
+            .filter(|path| path.last().is_some_and(|name| words.contains(name)));
         named.find_map(|path| {
             // Each caller has another salt, and the refusal is of them all.
             let value = Some(lookup(body, path)?.clone()).filter(|_| path != [SALT]);
@@ -57,7 +65,10 @@ impl Concession {
 
     /// Gives up structured output, for a prompt that asks for its format in words too.
     pub fn of_format(body: &Value) -> Option<Self> {
-        FORMATS.into_iter().find(|path| lookup(body, path).is_some()).map(|path| Self { path, value: None })
+        FORMATS
+            .into_iter()
+            .find(|path| lookup(body, path).is_some())
+            .map(|path| Self { path, value: None })
     }
 
     pub fn is_of_format(&self) -> bool {
@@ -69,7 +80,10 @@ impl Concession {
     }
 
     pub fn apply(&self, body: &mut Value) {
-        if self.value.as_ref().is_none_or(|value| lookup(body, self.path) == Some(value))
+        if self
+            .value
+            .as_ref()
+            .is_none_or(|value| lookup(body, self.path) == Some(value))
             && let Some(removed) = remove(body, self.path)
             && self.path == [LIMIT]
         {
@@ -85,7 +99,10 @@ fn remove(object: &mut Value, path: &[&str]) -> Option<Value> {
         return members.shift_remove(*name);
     }
     let removed = remove(members.get_mut(*name)?, rest);
-    if members[*name].as_object().is_some_and(|inner| inner.is_empty()) {
+    if members[*name]
+        .as_object()
+        .is_some_and(|inner| inner.is_empty())
+    {
         members.shift_remove(*name);
     }
     removed

@@ -58,7 +58,10 @@ impl Api {
         if self != Self::Messages && !turn.conversation.prefill.is_empty() {
             return Err("cannot continue the assistant's text");
         }
-        let turn = Turn { conversation: &portable::fit(turn.conversation), ..turn };
+        let turn = Turn {
+            conversation: &portable::fit(turn.conversation),
+            ..turn
+        };
         let mut body = match self {
             Self::Chat => chat::request(turn),
             Self::Responses => responses::request(turn),
@@ -71,7 +74,10 @@ impl Api {
     }
 
     pub fn decoder(self, turn: Turn<'_>) -> ReplyDecoder {
-        ReplyDecoder { api: self, reply: Assembler::new(portable::original_names(turn.conversation), turn.stop) }
+        ReplyDecoder {
+            api: self,
+            reply: Assembler::new(portable::original_names(turn.conversation), turn.stop),
+        }
     }
 }
 
@@ -82,7 +88,8 @@ impl ReplyDecoder {
             self.reply.is_over = true;
             return Ok(true);
         }
-        let event: Value = serde_json::from_str(data).map_err(|_| "sent an event that is not JSON")?;
+        let event: Value =
+            serde_json::from_str(data).map_err(|_| "sent an event that is not JSON")?;
         fail_on_error(&event)?;
         let before = self.reply.progress();
         match self.api {
@@ -93,7 +100,10 @@ impl ReplyDecoder {
         let is_idle = match self.api {
             Api::Chat => self.reply.progress() == before,
             Api::Responses | Api::Messages => {
-                matches!(text(&event["type"]), "ping" | "keepalive" | "response.in_progress")
+                matches!(
+                    text(&event["type"]),
+                    "ping" | "keepalive" | "response.in_progress"
+                )
             }
         };
         Ok(!is_idle)
@@ -142,7 +152,10 @@ impl ReplyDecoder {
 }
 
 fn fail_on_error(body: &Value) -> Result<(), String> {
-    match [body, &body["response"]].into_iter().find(|part| !part["error"].is_null() || part["type"] == "error") {
+    match [body, &body["response"]]
+        .into_iter()
+        .find(|part| !part["error"].is_null() || part["type"] == "error")
+    {
         Some(failed) => Err(format!("reported an error: {}", complaint(failed))),
         None => Ok(()),
     }
@@ -150,7 +163,10 @@ fn fail_on_error(body: &Value) -> Result<(), String> {
 
 /// The message of any provider's error body, with the field and the code that it names. The rest may echo the request.
 pub fn complaint(body: &Value) -> String {
-    let error = ["error", "detail"].into_iter().find_map(|name| body.get(name)).unwrap_or(body);
+    let error = ["error", "detail"]
+        .into_iter()
+        .find_map(|name| body.get(name))
+        .unwrap_or(body);
     let Some(message) = error.as_str().or(error["message"].as_str()) else {
         let faults = items(error).iter().map(|fault| match &fault["loc"] {
             Value::Array(_) => format!("{} at {}", text(&fault["msg"]), fault["loc"]),
@@ -158,22 +174,30 @@ pub fn complaint(body: &Value) -> String {
         });
         return faults.collect::<Vec<_>>().join("; ");
     };
-    let kinds = ["param", "code", "error_type", "type"].into_iter().filter_map(|name| error[name].as_str());
+    let kinds = ["param", "code", "error_type", "type"]
+        .into_iter()
+        .filter_map(|name| error[name].as_str());
     let details = kinds.filter(|kind| *kind != "error");
     details
         .filter(|detail| !message.contains(detail))
-        .fold(message.to_owned(), |text, detail| format!("{text} ({detail})"))
+        .fold(message.to_owned(), |text, detail| {
+            format!("{text} ({detail})")
+        })
 }
 
 /// Bounded, so that no sum of an upstream's counts can overflow.
 pub(crate) fn token_count(value: &Value) -> Option<usize> {
-    value.as_u64().map(|count| count.min(u32::MAX.into()) as usize)
+    value
+        .as_u64()
+        .map(|count| count.min(u32::MAX.into()) as usize)
 }
 
 /// OpenAI's two protocols count alike, under other names.
 fn openai_usage(usage: &Value, input: &str, output: &str) -> Option<Usage> {
-    let (prompt_tokens, generated_tokens) = (token_count(&usage[input])?, token_count(&usage[output])?);
-    let detail = |of: &str, name: &str| token_count(&usage[format!("{of}_details")][name]).unwrap_or(0);
+    let (prompt_tokens, generated_tokens) =
+        (token_count(&usage[input])?, token_count(&usage[output])?);
+    let detail =
+        |of: &str, name: &str| token_count(&usage[format!("{of}_details")][name]).unwrap_or(0);
     let cached_tokens = detail(input, "cached_tokens").min(prompt_tokens);
     Some(Usage {
         prompt_tokens,

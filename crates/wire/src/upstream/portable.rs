@@ -33,12 +33,22 @@ pub(super) fn fit(original: &Conversation) -> Conversation {
         }
         for (place, call) in message.calls.iter_mut().enumerate() {
             call.name = plain(&call.name, MAX_NAME_BYTES);
-            call.id = if call.id.is_empty() { format!("call_{index}_{place}") } else { plain(&call.id, MAX_ID_BYTES) };
+            call.id = if call.id.is_empty() {
+                format!("call_{index}_{place}")
+            } else {
+                plain(&call.id, MAX_ID_BYTES)
+            };
             made.push_back(call.id.clone());
         }
         if message.role == Role::Tool {
-            let id = message.answers.as_deref().filter(|id| !id.is_empty()).map(|id| plain(id, MAX_ID_BYTES));
-            message.answers = id.or_else(|| std::iter::from_fn(|| made.pop_front()).find(|id| !answered.contains(id)));
+            let id = message
+                .answers
+                .as_deref()
+                .filter(|id| !id.is_empty())
+                .map(|id| plain(id, MAX_ID_BYTES));
+            message.answers = id.or_else(|| {
+                std::iter::from_fn(|| made.pop_front()).find(|id| !answered.contains(id))
+            });
             answered.extend(message.answers.clone());
         }
     }
@@ -47,7 +57,11 @@ pub(super) fn fit(original: &Conversation) -> Conversation {
 
 /// The client's name for each name that an upstream sees.
 pub(super) fn original_names(original: &Conversation) -> HashMap<String, String> {
-    original.tools.iter().map(|tool| (plain(&tool.name, MAX_NAME_BYTES), tool.name.clone())).collect()
+    original
+        .tools
+        .iter()
+        .map(|tool| (plain(&tool.name, MAX_NAME_BYTES), tool.name.clone()))
+        .collect()
 }
 
 /// Providers take only ASCII letters, digits, `_` and `-`. A digest keeps names apart that had to change.
@@ -56,15 +70,25 @@ fn plain(name: &str, max_bytes: usize) -> String {
     if (1..=max_bytes).contains(&name.len()) && name.chars().all(is_plain) {
         return name.to_owned();
     }
-    let start = name.chars().map(|c| if is_plain(c) { c } else { '_' }).take(max_bytes - DIGEST_BYTES - 1);
-    format!("{}_{}", start.collect::<String>(), &blake3::hash(name.as_bytes()).to_hex()[..DIGEST_BYTES])
+    let start = name
+        .chars()
+        .map(|c| if is_plain(c) { c } else { '_' })
+        .take(max_bytes - DIGEST_BYTES - 1);
+    format!(
+        "{}_{}",
+        start.collect::<String>(),
+        &blake3::hash(name.as_bytes()).to_hex()[..DIGEST_BYTES]
+    )
 }
 
 /// A message's text and images in their order, without blank text, which Anthropic refuses.
 pub(super) fn pieces(message: &Message) -> Vec<Piece<'_>> {
     let (mut pieces, mut start) = (Vec::new(), 0);
     for image in &message.images {
-        pieces.extend([Piece::Text(&message.text[start..image.offset]), Piece::Image(image)]);
+        pieces.extend([
+            Piece::Text(&message.text[start..image.offset]),
+            Piece::Image(image),
+        ]);
         start = image.offset;
     }
     pieces.push(Piece::Text(&message.text[start..]));
@@ -104,11 +128,16 @@ fn is_closed(schema: &Value) -> bool {
     match schema {
         Value::Array(items) => items.iter().all(is_closed),
         Value::Object(members) => {
-            let required: HashSet<&str> = super::items(&schema["required"]).iter().map(super::text).collect();
+            let required: HashSet<&str> = super::items(&schema["required"])
+                .iter()
+                .map(super::text)
+                .collect();
             let is_required = |name: &String| required.contains(name.as_str());
             let closes = || {
                 schema["additionalProperties"] == false
-                    && schema["properties"].as_object().is_some_and(|properties| properties.keys().all(is_required))
+                    && schema["properties"]
+                        .as_object()
+                        .is_some_and(|properties| properties.keys().all(is_required))
             };
             (schema["type"] != "object" || closes()) && members.values().all(is_closed)
         }

@@ -43,14 +43,24 @@ pub(super) fn request(turn: Turn<'_>) -> Value {
 }
 
 /// Without `strict` a tool would be made so, and its optional parameters required.
-fn tool(Tool { name, description, parameters, is_strict, .. }: &Tool) -> Value {
+fn tool(
+    Tool {
+        name,
+        description,
+        parameters,
+        is_strict,
+        ..
+    }: &Tool,
+) -> Value {
     json!({"type": "function", "name": name, "description": description, "parameters": parameters, "strict": is_strict})
 }
 
 fn content(message: &Message) -> Value {
     let part = |piece| match piece {
         Piece::Text(text) => json!({"type": "input_text", "text": text}),
-        Piece::Image(image) => json!({"type": "input_image", "image_url": image.url, "detail": "auto"}),
+        Piece::Image(image) => {
+            json!({"type": "input_image", "image_url": image.url, "detail": "auto"})
+        }
     };
     if message.images.is_empty() {
         message.text.as_str().into()
@@ -61,17 +71,32 @@ fn content(message: &Message) -> Value {
 
 fn input_items(message: &Message) -> Vec<Value> {
     if message.role == Role::Tool {
-        return vec![json!({"type": "function_call_output", "call_id": message.answers, "output": content(message)})];
+        return vec![
+            json!({"type": "function_call_output", "call_id": message.answers, "output": content(message)}),
+        ];
     }
     let said = message.role != Role::Assistant || !message.text.is_empty();
     let said = said.then(|| json!({"role": message.role.name(), "content": content(message)}));
-    let call = |Call { id, name, arguments }: &Call| json!({"type": "function_call", "call_id": id, "name": name, "arguments": arguments});
-    said.into_iter().chain(message.calls.iter().map(call)).collect()
+    let call = |Call {
+                    id,
+                    name,
+                    arguments,
+                }: &Call| json!({"type": "function_call", "call_id": id, "name": name, "arguments": arguments});
+    said.into_iter()
+        .chain(message.calls.iter().map(call))
+        .collect()
 }
 
 pub(super) fn read_event(event: &Value, reply: &mut Assembler) -> Result<(), String> {
-    let (slot, item, delta) = (&event["output_index"], &event["item"], text(&event["delta"]));
-    match text(&event["type"]).strip_prefix("response.").unwrap_or_default() {
+    let (slot, item, delta) = (
+        &event["output_index"],
+        &event["item"],
+        text(&event["delta"]),
+    );
+    match text(&event["type"])
+        .strip_prefix("response.")
+        .unwrap_or_default()
+    {
         "output_text.delta" | "refusal.delta" => reply.text(delta),
         "reasoning_text.delta" | "reasoning_summary_text.delta" => reply.reasoning(delta),
         "output_item.added" if item["type"] == "function_call" => {
@@ -81,7 +106,9 @@ pub(super) fn read_event(event: &Value, reply: &mut Assembler) -> Result<(), Str
         "output_item.done" if item["type"] == "function_call" => read_call(slot, item, reply)?,
         kind @ ("completed" | "incomplete") => {
             // The event's name and the response's status can disagree, and either may be the one that tells of a cut.
-            let status = event["response"]["status"].as_str().filter(|&status| status != "completed");
+            let status = event["response"]["status"]
+                .as_str()
+                .filter(|&status| status != "completed");
             read_outcome(status.unwrap_or(kind), &event["response"], reply);
         }
         "failed" => return Err("ended its reply with an error".into()),
@@ -92,7 +119,9 @@ pub(super) fn read_event(event: &Value, reply: &mut Assembler) -> Result<(), Str
 
 pub(super) fn read_whole(response: &Value, reply: &mut Assembler) -> Result<(), String> {
     for (slot, item) in items(&response["output"]).iter().enumerate() {
-        let parts = items(&item["content"]).iter().chain(items(&item["summary"]));
+        let parts = items(&item["content"])
+            .iter()
+            .chain(items(&item["summary"]));
         let texts = parts.map(|part| part["text"].as_str().unwrap_or(text(&part["refusal"])));
         match text(&item["type"]) {
             "message" => texts.for_each(|text| reply.text(text)),
@@ -118,5 +147,8 @@ fn read_outcome(status: &str, response: &Value, reply: &mut Assembler) {
         ("incomplete", _) => Some(Finish::Length),
         _ => None,
     };
-    (reply.usage, reply.is_over) = (openai_usage(&response["usage"], "input_tokens", "output_tokens"), true);
+    (reply.usage, reply.is_over) = (
+        openai_usage(&response["usage"], "input_tokens", "output_tokens"),
+        true,
+    );
 }

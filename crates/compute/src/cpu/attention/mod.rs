@@ -85,17 +85,31 @@ pub(super) fn attend(
 ) {
     let heads = kv.layout.heads;
     assert!(qkv.width() >= heads.query_width() && out.width() == heads.query_width());
-    scratch.workers.resize_with(workers.threads(), Mutex::default);
+    scratch
+        .workers
+        .resize_with(workers.threads(), Mutex::default);
     plan_tiles(batch, &heads, &mut scratch.rows, &mut scratch.tiles);
     let (out_stride, out) = (out.stride(), Disjoint::new(out.padded_mut(batch.rows())));
     let rows = &scratch.rows;
-    let attention = Attention { isa, batch, rows, qkv, kv, heads, scratch: &scratch.workers, out, out_stride };
+    let attention = Attention {
+        isa,
+        batch,
+        rows,
+        qkv,
+        kv,
+        heads,
+        scratch: &scratch.workers,
+        out,
+        out_stride,
+    };
 
     let tiles = &scratch.tiles[..];
     let wanted_tasks = TASKS_PER_THREAD * workers.threads();
     let segments: usize = tiles.iter().map(|tile| tile.segments.len()).sum();
     if tiles.len() >= wanted_tasks || segments == tiles.len() {
-        workers.run(tiles.len(), |task, worker| attention.whole_tile(&tiles[task], worker));
+        workers.run(tiles.len(), |task, worker| {
+            attention.whole_tile(&tiles[task], worker)
+        });
     } else {
         attention.plan_pieces(tiles, segments.div_ceil(wanted_tasks), &mut scratch.pieces);
         attention.tiles_in_pieces(workers, tiles, &scratch.pieces, &mut scratch.partials);
@@ -106,18 +120,35 @@ fn plan_tiles(batch: &Batch, heads: &Heads, rows: &mut Vec<usize>, tiles: &mut V
     let tile_rows = TILE_QUERIES.div_ceil(heads.group());
     rows.clear();
     tiles.clear();
-    for family in batch.by_prefix().chunk_by(|_, next| heads.window.is_none() && next.shared_pages >= SEGMENT_PAGES) {
+    for family in batch
+        .by_prefix()
+        .chunk_by(|_, next| heads.window.is_none() && next.shared_pages >= SEGMENT_PAGES)
+    {
         let start = rows.len();
-        rows.extend(family.iter().flat_map(|member| batch.sequences()[member.sequence].rows.clone()));
+        rows.extend(
+            family
+                .iter()
+                .flat_map(|member| batch.sequences()[member.sequence].rows.clone()),
+        );
         for first in (start..rows.len()).step_by(tile_rows) {
             let own = first..rows.len().min(first + tile_rows);
-            let last = rows[own.clone()].iter().map(|&row| batch.position(row)).fold(0, usize::max);
-            let segments = heads.visible(batch.position(rows[first])).start / SEGMENT_TOKENS..last / SEGMENT_TOKENS + 1;
-            tiles.extend((0..heads.kv).map(|kv_head| Tile { rows: own.clone(), kv_head, segments: segments.clone() }));
+            let last = rows[own.clone()]
+                .iter()
+                .map(|&row| batch.position(row))
+                .fold(0, usize::max);
+            let segments = heads.visible(batch.position(rows[first])).start / SEGMENT_TOKENS
+                ..last / SEGMENT_TOKENS + 1;
+            tiles.extend((0..heads.kv).map(|kv_head| Tile {
+                rows: own.clone(),
+                kv_head,
+                segments: segments.clone(),
+            }));
         }
     }
     // Neighbours read the same keys, which keeps them in the cache; small tiles come last and even out the threads.
-    tiles.sort_unstable_by_key(|tile| (tile.kv_head, Reverse(tile.rows.len() * tile.segments.len())));
+    tiles.sort_unstable_by_key(|tile| {
+        (tile.kv_head, Reverse(tile.rows.len() * tile.segments.len()))
+    });
 }
 
 impl Attention<'_> {
@@ -127,7 +158,13 @@ impl Attention<'_> {
         self.start_totals(tile, &mut scratch.totals);
         scratch.partials.resize(self.partials_len(tile), 0.0);
         for index in tile.segments.clone() {
-            self.attend_to_segment(tile, index, &scratch.queries, &scratch.query_values, &mut scratch.partials);
+            self.attend_to_segment(
+                tile,
+                index,
+                &scratch.queries,
+                &scratch.query_values,
+                &mut scratch.partials,
+            );
             self.fold(&mut scratch.totals, &scratch.partials);
         }
         self.write_output(tile, &mut scratch.totals);
@@ -140,12 +177,22 @@ impl Attention<'_> {
                 let segments = first..tile.segments.end.min(first + piece_segments);
                 let start = pieces.last().map_or(0, |piece| piece.partials.end);
                 let partials = start..start + segments.len() * self.partials_len(tile);
-                pieces.push(Piece { tile: index, segments, partials });
+                pieces.push(Piece {
+                    tile: index,
+                    segments,
+                    partials,
+                });
             }
         }
     }
 
-    fn tiles_in_pieces(&self, workers: &mut Workers, tiles: &[Tile], pieces: &[Piece], partials: &mut Vec<f32>) {
+    fn tiles_in_pieces(
+        &self,
+        workers: &mut Workers,
+        tiles: &[Tile],
+        pieces: &[Piece],
+        partials: &mut Vec<f32>,
+    ) {
         partials.resize(pieces.last().map_or(0, |piece| piece.partials.end), 0.0);
         let shared = Disjoint::new(partials);
         workers.run(pieces.len(), |task, worker| {
@@ -154,7 +201,11 @@ impl Attention<'_> {
             self.load_queries(tile, scratch);
             // SAFETY: `plan_pieces` lays the pieces' ranges end to end, and each piece is one task.
             let partials = unsafe { shared.slice(piece.partials.clone()) };
-            for (index, out) in piece.segments.clone().zip(partials.chunks_exact_mut(self.partials_len(tile))) {
+            for (index, out) in piece
+                .segments
+                .clone()
+                .zip(partials.chunks_exact_mut(self.partials_len(tile)))
+            {
                 self.attend_to_segment(tile, index, &scratch.queries, &scratch.query_values, out);
             }
         });
@@ -162,7 +213,8 @@ impl Attention<'_> {
             let (tile, totals) = (&tiles[task], &mut self.scratch(worker).totals);
             self.start_totals(tile, totals);
             for piece in pieces.iter().filter(|piece| piece.tile == task) {
-                let segments = partials[piece.partials.clone()].chunks_exact(self.partials_len(tile));
+                let segments =
+                    partials[piece.partials.clone()].chunks_exact(self.partials_len(tile));
                 segments.for_each(|segment| self.fold(totals, segment));
             }
             self.write_output(tile, totals);
@@ -170,21 +222,44 @@ impl Attention<'_> {
     }
 
     fn scratch(&self, worker: usize) -> MutexGuard<'_, WorkerScratch> {
-        self.scratch[worker].lock().unwrap_or_else(PoisonError::into_inner)
+        self.scratch[worker]
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Writes a partial for each of a tile's queries, with one pass for each run of rows that have the same pages there.
-    fn attend_to_segment(&self, tile: &Tile, index: usize, queries: &[Query], values: &[f32], partials: &mut [f32]) {
-        let table = |row: usize| self.batch.page_table(self.batch.sequence_of(row), self.heads);
+    fn attend_to_segment(
+        &self,
+        tile: &Tile,
+        index: usize,
+        queries: &[Query],
+        values: &[f32],
+        partials: &mut [f32],
+    ) {
+        let table = |row: usize| {
+            self.batch
+                .page_table(self.batch.sequence_of(row), self.heads)
+        };
         let pages = |row: usize| table(row).get(index * SEGMENT_PAGES..(index + 1) * SEGMENT_PAGES);
-        let go_together =
-            |&a: &usize, &b: &usize| std::ptr::eq(table(a), table(b)) || pages(a).is_some() && pages(a) == pages(b);
+        let go_together = |&a: &usize, &b: &usize| {
+            std::ptr::eq(table(a), table(b)) || pages(a).is_some() && pages(a) == pages(b)
+        };
         let (size, partial_len, mut first) = (self.heads.size, self.partial_len(), 0);
         for rows in self.rows[tile.rows.clone()].chunk_by(go_together) {
             let end = first + rows.len() * self.heads.group();
-            let segment = Segment { kv: &self.kv, head: tile.kv_head, pages: table(rows[0]), index };
+            let segment = Segment {
+                kv: &self.kv,
+                head: tile.kv_head,
+                pages: table(rows[0]),
+                index,
+            };
             let partials = &mut partials[first * partial_len..end * partial_len];
-            segment.attend(self.isa, &queries[first..end], &values[first * size..end * size], partials);
+            segment.attend(
+                self.isa,
+                &queries[first..end],
+                &values[first * size..end * size],
+                partials,
+            );
             first = end;
         }
     }
@@ -192,9 +267,9 @@ impl Attention<'_> {
     /// The row and the first column of each of a tile's queries, which are also those of its output.
     fn places(&self, tile: &Tile) -> impl Iterator<Item = (usize, usize)> {
         let (group, size) = (self.heads.group(), self.heads.size);
-        self.rows[tile.rows.clone()]
-            .iter()
-            .flat_map(move |&row| (0..group).map(move |head| (row, (tile.kv_head * group + head) * size)))
+        self.rows[tile.rows.clone()].iter().flat_map(move |&row| {
+            (0..group).map(move |head| (row, (tile.kv_head * group + head) * size))
+        })
     }
 
     fn load_queries(&self, tile: &Tile, scratch: &mut WorkerScratch) {
@@ -203,8 +278,14 @@ impl Attention<'_> {
         scratch.queries.clear();
         scratch.query_values.clear();
         for (row, column) in self.places(tile) {
-            scratch.queries.push(Query { visible: self.heads.visible(self.batch.position(row)) });
-            scratch.query_values.extend(self.qkv.row(row)[column..][..self.heads.size].iter().map(|x| x * scale));
+            scratch.queries.push(Query {
+                visible: self.heads.visible(self.batch.position(row)),
+            });
+            scratch.query_values.extend(
+                self.qkv.row(row)[column..][..self.heads.size]
+                    .iter()
+                    .map(|x| x * scale),
+            );
         }
     }
 
@@ -219,7 +300,9 @@ impl Attention<'_> {
 
     fn start_totals(&self, tile: &Tile, totals: &mut Vec<f32>) {
         totals.resize(self.partials_len(tile), 0.0);
-        totals.chunks_exact_mut(self.partial_len()).for_each(|total| Partial::view(total).clear());
+        totals
+            .chunks_exact_mut(self.partial_len())
+            .for_each(|total| Partial::view(total).clear());
     }
 
     fn fold(&self, totals: &mut [f32], partials: &[f32]) {
@@ -230,7 +313,10 @@ impl Attention<'_> {
     }
 
     fn write_output(&self, tile: &Tile, totals: &mut [f32]) {
-        for ((row, column), total) in self.places(tile).zip(totals.chunks_exact_mut(self.partial_len())) {
+        for ((row, column), total) in self
+            .places(tile)
+            .zip(totals.chunks_exact_mut(self.partial_len()))
+        {
             let start = row * self.out_stride + column;
             // SAFETY: each head of each row belongs to one tile, whose output one task writes.
             Partial::view(total).finish(unsafe { self.out.slice(start..start + self.heads.size) });

@@ -16,8 +16,14 @@ impl<'a> Partial<'a> {
 
     #[inline(always)]
     pub(super) fn view(floats: &'a mut [f32]) -> Self {
-        let [highest, weight, values @ ..] = floats else { unreachable!("a partial has at least two floats") };
-        Self { highest, weight, values }
+        let [highest, weight, values @ ..] = floats else {
+            unreachable!("a partial has at least two floats")
+        };
+        Self {
+            highest,
+            weight,
+            values,
+        }
     }
 
     /// Makes it the result of seeing no key.
@@ -32,7 +38,11 @@ impl<'a> Partial<'a> {
             return;
         }
         let ratio = (-(*self.highest - other_highest).abs()).exp2();
-        let (kept, added) = if other_highest > *self.highest { (ratio, 1.0) } else { (1.0, ratio) };
+        let (kept, added) = if other_highest > *self.highest {
+            (ratio, 1.0)
+        } else {
+            (1.0, ratio)
+        };
         *self.highest = self.highest.max(other_highest);
         *self.weight = *self.weight * kept + other_weight * added;
         for (value, other) in self.values.iter_mut().zip(other_values) {

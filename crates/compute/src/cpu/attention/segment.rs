@@ -37,15 +37,31 @@ pub(super) struct Segment<'a> {
 
 impl Segment<'_> {
     /// Writes one partial for each query. Their scaled elements are in `values`.
-    pub(super) fn attend(&self, isa: InstructionSet, queries: &[Query], values: &[f32], partials: &mut [f32]) {
+    pub(super) fn attend(
+        &self,
+        isa: InstructionSet,
+        queries: &[Query],
+        values: &[f32],
+        partials: &mut [f32],
+    ) {
         match self.kv.layout.format {
             KvFormat::Bits16 => self.attend_as::<Bits16>(isa, queries, values, partials),
             KvFormat::Bits8 => self.attend_as::<Bits8>(isa, queries, values, partials),
         }
     }
 
-    fn attend_as<F: Format>(&self, isa: InstructionSet, queries: &[Query], values: &[f32], partials: &mut [f32]) {
-        let (size, partial_len, mut first) = (values.len() / queries.len(), partials.len() / queries.len(), 0);
+    fn attend_as<F: Format>(
+        &self,
+        isa: InstructionSet,
+        queries: &[Query],
+        values: &[f32],
+        partials: &mut [f32],
+    ) {
+        let (size, partial_len, mut first) = (
+            values.len() / queries.len(),
+            partials.len() / queries.len(),
+            0,
+        );
         while first < queries.len() {
             let count = match queries.len() - first {
                 WIDE_QUERIES.. if isa.is_wide() => WIDE_QUERIES,
@@ -65,8 +81,13 @@ impl Segment<'_> {
                 4 => isa.run_on_panels(Pass::<F, 4, 1>(operands, PhantomData)),
                 5 => isa.run_on_panels(Pass::<F, 5, 1>(operands, PhantomData)),
                 WIDE_QUERIES => _ = isa.run_wide(Pass::<F, WIDE_QUERIES, 2>(operands, PhantomData)),
-                _ if isa.is_wide() => _ = isa.run_wide(Pass::<F, NARROW_QUERIES, 2>(operands, PhantomData)),
-                _ => isa.run(InHalves(Pass::<F, NARROW_QUERIES, 1>(operands, PhantomData))),
+                _ if isa.is_wide() => {
+                    _ = isa.run_wide(Pass::<F, NARROW_QUERIES, 2>(operands, PhantomData))
+                }
+                _ => isa.run(InHalves(Pass::<F, NARROW_QUERIES, 1>(
+                    operands,
+                    PhantomData,
+                ))),
             }
             first += count;
         }
@@ -74,7 +95,11 @@ impl Segment<'_> {
 
     /// The part of `positions` that lies in this segment, counted from its start.
     fn clip(&self, positions: &Range<usize>) -> Range<usize> {
-        let clip = |position: usize| position.saturating_sub(self.index * SEGMENT_TOKENS).min(SEGMENT_TOKENS);
+        let clip = |position: usize| {
+            position
+                .saturating_sub(self.index * SEGMENT_TOKENS)
+                .min(SEGMENT_TOKENS)
+        };
         clip(positions.start)..clip(positions.end)
     }
 
@@ -103,12 +128,21 @@ impl<F: Format, const Q: usize, const V: usize> PanelKernel for Pass<'_, F, Q, V
 
     #[inline(always)]
     fn run<S: Panels>(self, simd: S) {
-        let Operands { segment, queries, values, partials } = self.0;
+        let Operands {
+            segment,
+            queries,
+            values,
+            partials,
+        } = self.0;
         let (kv, head, heads) = (segment.kv, segment.head, &segment.kv.layout.heads);
         let partial_len = partials.len() / Q;
-        let keys = segment.clip(&queries.iter().fold(queries[0].visible.clone(), |all, Query { visible }| {
-            all.start.min(visible.start)..all.end.max(visible.end)
-        }));
+        let keys = segment.clip(
+            &queries
+                .iter()
+                .fold(queries[0].visible.clone(), |all, Query { visible }| {
+                    all.start.min(visible.start)..all.end.max(visible.end)
+                }),
+        );
         let pages = keys.start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS);
         let Scores(scores) = &mut Scores([[0.0; SEGMENT_TOKENS]; Q]);
 
@@ -136,10 +170,15 @@ impl<F: Format, const Q: usize, const V: usize> PanelKernel for Pass<'_, F, Q, V
             }
         }
 
-        for ((query, scores), partial) in queries.iter().zip(&mut *scores).zip(partials.chunks_exact_mut(partial_len)) {
+        for ((query, scores), partial) in queries
+            .iter()
+            .zip(&mut *scores)
+            .zip(partials.chunks_exact_mut(partial_len))
+        {
             let scored = pages.start * PAGE_TOKENS..pages.end * PAGE_TOKENS;
             let partial = Partial::view(partial);
-            (*partial.highest, *partial.weight) = softmax(simd, scores, scored, segment.clip(&query.visible));
+            (*partial.highest, *partial.weight) =
+                softmax(simd, scores, scored, segment.clip(&query.visible));
         }
 
         if F::HAS_VALUE_RANGES {
@@ -147,8 +186,15 @@ impl<F: Format, const Q: usize, const V: usize> PanelKernel for Pass<'_, F, Q, V
             for page in pages.clone() {
                 let ranges = kv.value_ranges(segment.page(page), head).as_chunks().0;
                 for scores in &mut *scores {
-                    for (weights, range) in scores[page * PAGE_TOKENS..].as_chunks_mut().0.iter_mut().zip(ranges) {
-                        *weights = simd.to_array(simd.mul(simd.load(weights), simd.mul(simd.load_f16(range), level)));
+                    for (weights, range) in scores[page * PAGE_TOKENS..]
+                        .as_chunks_mut()
+                        .0
+                        .iter_mut()
+                        .zip(ranges)
+                    {
+                        *weights = simd.to_array(
+                            simd.mul(simd.load(weights), simd.mul(simd.load_f16(range), level)),
+                        );
                     }
                 }
             }
@@ -158,8 +204,10 @@ impl<F: Format, const Q: usize, const V: usize> PanelKernel for Pass<'_, F, Q, V
             let (first, lane) = (element / LINE * LINE, element % LINE);
             let mut sums = [[simd.splat(0.0); V]; Q];
             for page in pages.clone() {
-                let weights: [&[f32]; Q] = from_fn(|query| &scores[query][page * PAGE_TOKENS..][..PAGE_TOKENS]);
-                let upcoming = &kv.keys::<F::Key>(segment.page(page + SEGMENT_PAGES), head)[first..];
+                let weights: [&[f32]; Q] =
+                    from_fn(|query| &scores[query][page * PAGE_TOKENS..][..PAGE_TOKENS]);
+                let upcoming =
+                    &kv.keys::<F::Key>(segment.page(page + SEGMENT_PAGES), head)[first..];
                 let lines = kv.values::<F::Value>(segment.page(page), head, first);
                 accumulate(simd, weights, lines, lane, upcoming, &mut sums);
             }
@@ -243,9 +291,16 @@ impl Element for f16 {
 }
 
 #[inline(always)]
-fn load<S: Panels, T: Element, const V: usize>(simd: S, line: &Line<T>, lane: usize) -> [S::Floats; V] {
+fn load<S: Panels, T: Element, const V: usize>(
+    simd: S,
+    line: &Line<T>,
+    lane: usize,
+) -> [S::Floats; V] {
     let mut vectors = [simd.splat(0.0); V];
-    for (vector, elements) in vectors.iter_mut().zip(line[lane..][..V * PANEL].as_chunks().0) {
+    for (vector, elements) in vectors
+        .iter_mut()
+        .zip(line[lane..][..V * PANEL].as_chunks().0)
+    {
         *vector = T::load(simd, elements);
     }
     vectors
@@ -260,7 +315,12 @@ fn store<S: Panels, const V: usize>(simd: S, vectors: [S::Floats; V], out: &mut 
 
 /// Turns the `scored` scores into weights, exactly zero outside `visible`. Returns the highest score and their total.
 #[inline(always)]
-fn softmax<S: Panels>(simd: S, scores: &mut [f32], scored: Range<usize>, visible: Range<usize>) -> (f32, f32) {
+fn softmax<S: Panels>(
+    simd: S,
+    scores: &mut [f32],
+    scored: Range<usize>,
+    visible: Range<usize>,
+) -> (f32, f32) {
     if visible.is_empty() {
         scores.fill(0.0);
         return (f32::NEG_INFINITY, 0.0);
@@ -273,7 +333,10 @@ fn softmax<S: Panels>(simd: S, scores: &mut [f32], scored: Range<usize>, visible
     for vector in &*vectors {
         highest = simd.max(highest, simd.load(vector));
     }
-    let highest = simd.to_array(highest).into_iter().fold(f32::NEG_INFINITY, f32::max);
+    let highest = simd
+        .to_array(highest)
+        .into_iter()
+        .fold(f32::NEG_INFINITY, f32::max);
 
     // Added half a panel at a time, which is the order that stored caches were computed in.
     let mut totals = [0.0; LANES];

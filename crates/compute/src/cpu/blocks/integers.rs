@@ -53,7 +53,11 @@ impl IntegerInput {
         for (level, value) in levels.iter_mut().zip(values) {
             *level = (value * inverse + ROUNDER).to_bits() as i16;
         }
-        for (half_sum, half) in self.half_sums.iter_mut().zip(levels.chunks_exact(BLOCK / 2)) {
+        for (half_sum, half) in self
+            .half_sums
+            .iter_mut()
+            .zip(levels.chunks_exact(BLOCK / 2))
+        {
             let mut sum = 0;
             for &level in half {
                 sum += i32::from(level);

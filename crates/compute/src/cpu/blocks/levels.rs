@@ -43,7 +43,10 @@ impl Levels for Bytes {
     }
 
     fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]) {
-        self.0.iter_mut().zip(levels.chunks(2)).for_each(|(pairs, pair)| pairs[2 * row..][..2].copy_from_slice(pair));
+        self.0
+            .iter_mut()
+            .zip(levels.chunks(2))
+            .for_each(|(pairs, pair)| pairs[2 * row..][..2].copy_from_slice(pair));
     }
 }
 
@@ -62,9 +65,18 @@ pub(in crate::cpu) struct Words([[u16; 2 * PANEL]; PAIRS]);
 impl Words {
     /// `scales` are for the whole group, for each half of it, or absent.
     #[inline(always)]
-    pub(super) fn widen<P: Panels>(&mut self, simd: P, levels: &impl Pairs, scales: &[[i8; PANEL]]) {
+    pub(super) fn widen<P: Panels>(
+        &mut self,
+        simd: P,
+        levels: &impl Pairs,
+        scales: &[[i8; PANEL]],
+    ) {
         for_pairs!(pair in 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 { self.0[pair] = cast(levels.load(simd, pair)) });
-        for (run, scales) in self.0.chunks_exact_mut(PAIRS / scales.len().max(1)).zip(scales) {
+        for (run, scales) in self
+            .0
+            .chunks_exact_mut(PAIRS / scales.len().max(1))
+            .zip(scales)
+        {
             let factors: [u16; 2 * PANEL] = cast(scales.map(|scale| [i16::from(scale); 2]));
             for words in run {
                 for (word, factor) in words.iter_mut().zip(factors) {
@@ -94,13 +106,17 @@ impl<const BITS: usize> Plane<BITS> {
 
     fn get(&self, row: usize, column: usize) -> i8 {
         let bit = column / 2 * BITS;
-        self.0.get(bit / 16).map_or(0, |words| (words[2 * row + column % 2] >> (bit % 16) & Self::MASK) as i8)
+        self.0.get(bit / 16).map_or(0, |words| {
+            (words[2 * row + column % 2] >> (bit % 16) & Self::MASK) as i8
+        })
     }
 
     fn set_row(&mut self, row: usize, fields: [i8; BLOCK]) {
         for (index, words) in self.0.iter_mut().enumerate() {
             for side in 0..2 {
-                let field = |bit: usize| (fields[(16 * index + bit) / BITS * 2 + side] as u16 & Self::MASK) << bit;
+                let field = |bit: usize| {
+                    (fields[(16 * index + bit) / BITS * 2 + side] as u16 & Self::MASK) << bit
+                };
                 words[2 * row + side] = (0..16).step_by(BITS).map(field).sum();
             }
         }
@@ -109,14 +125,30 @@ impl<const BITS: usize> Plane<BITS> {
     /// A pair's fields, with zeros above them.
     #[inline(always)]
     fn at_bottom<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts {
-        simd.and(simd.shift_down(simd.load_words(&self.0[pair * BITS / 16]), pair * BITS % 16), Self::MASK)
+        simd.and(
+            simd.shift_down(simd.load_words(&self.0[pair * BITS / 16]), pair * BITS % 16),
+            Self::MASK,
+        )
     }
 
     /// A pair's fields from bit `first` on, extended as signed or unsigned, with rubbish below them.
     #[inline(always)]
-    fn starting_at_bit<P: Panels>(&self, simd: P, pair: usize, first: usize, is_signed: bool) -> P::Shorts {
-        let top = simd.shift_up(simd.load_words(&self.0[pair * BITS / 16]), 16 - BITS - pair * BITS % 16);
-        if is_signed { simd.shift_down_signed(top, 16 - BITS - first) } else { simd.shift_down(top, 16 - BITS - first) }
+    fn starting_at_bit<P: Panels>(
+        &self,
+        simd: P,
+        pair: usize,
+        first: usize,
+        is_signed: bool,
+    ) -> P::Shorts {
+        let top = simd.shift_up(
+            simd.load_words(&self.0[pair * BITS / 16]),
+            16 - BITS - pair * BITS % 16,
+        );
+        if is_signed {
+            simd.shift_down_signed(top, 16 - BITS - first)
+        } else {
+            simd.shift_down(top, 16 - BITS - first)
+        }
     }
 }
 
@@ -129,12 +161,17 @@ pub(in crate::cpu) struct Planes<const LOW: usize, const HIGH: usize, const SIGN
 }
 
 // SAFETY: both fields are arrays of `u16`, so there is no padding.
-unsafe impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Pod for Planes<LOW, HIGH, SIGNED> {}
+unsafe impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Pod
+    for Planes<LOW, HIGH, SIGNED>
+{
+}
 
 impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Levels for Planes<LOW, HIGH, SIGNED> {
     fn row(&self, row: usize) -> [i8; BLOCK] {
         let above = if SIGNED { 8 - LOW - HIGH } else { 0 };
-        from_fn(|column| (self.low.get(row, column) | self.high.get(row, column) << LOW) << above >> above)
+        from_fn(|column| {
+            (self.low.get(row, column) | self.high.get(row, column) << LOW) << above >> above
+        })
     }
 
     fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]) {
@@ -150,7 +187,10 @@ impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Pairs for Planes<L
             (0, true) => self.low.starting_at_bit(simd, pair, 0, true),
             (0, false) => self.low.at_bottom(simd, pair),
             _ => {
-                let high = simd.and(self.high.starting_at_bit(simd, pair, LOW, SIGNED), !Plane::<LOW>::MASK);
+                let high = simd.and(
+                    self.high.starting_at_bit(simd, pair, LOW, SIGNED),
+                    !Plane::<LOW>::MASK,
+                );
                 simd.or(self.low.at_bottom(simd, pair), high)
             }
         }
@@ -168,7 +208,15 @@ impl Levels for Uneven {
     }
 
     fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]) {
-        self.0.set_row(row, levels.map(|level| UNEVEN_LEVELS.iter().map(|&other| i8::from(other < level)).sum()));
+        self.0.set_row(
+            row,
+            levels.map(|level| {
+                UNEVEN_LEVELS
+                    .iter()
+                    .map(|&other| i8::from(other < level))
+                    .sum()
+            }),
+        );
     }
 }
 

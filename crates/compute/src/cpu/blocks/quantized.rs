@@ -14,7 +14,12 @@ use crate::{BLOCK, Group, Part};
 /// A group has `SCALES` scales, and as many offsets if `OFFSETS` is one. Without scales, the units apply as they are.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
-pub(in crate::cpu) struct QuantizedBlock<L, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> {
+pub(in crate::cpu) struct QuantizedBlock<
+    L,
+    const GROUPS: usize,
+    const SCALES: usize,
+    const OFFSETS: usize,
+> {
     units: [f16; PANEL],
     offset_units: [[f16; PANEL]; OFFSETS],
     scales: [[[i8; PANEL]; SCALES]; GROUPS],
@@ -38,10 +43,16 @@ impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> 
             for (index, group) in groups.iter().enumerate() {
                 let (block, index) = (&mut panel[index / GROUPS], index % GROUPS);
                 block.units[row] = group.unit;
-                block.scales[index].iter_mut().zip(group.scales).for_each(|(scales, scale)| scales[row] = scale);
+                block.scales[index]
+                    .iter_mut()
+                    .zip(group.scales)
+                    .for_each(|(scales, scale)| scales[row] = scale);
                 for (units, offsets) in block.offset_units.iter_mut().zip(&mut block.offsets) {
                     units[row] = group.offset_unit;
-                    offsets[index].iter_mut().zip(group.offsets).for_each(|(offsets, offset)| offsets[row] = offset);
+                    offsets[index]
+                        .iter_mut()
+                        .zip(group.offsets)
+                        .for_each(|(offsets, offset)| offsets[row] = offset);
                 }
                 block.levels[index].set_row(row, &group.levels);
             }
@@ -50,12 +61,20 @@ impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> 
     }
 
     fn unpack(&self, row: usize, group: usize) -> [f32; BLOCK] {
-        let halves = |all: &[[i8; PANEL]; SCALES]| [all.first(), all.last()].map(|all| all.map_or(1, |all| all[row]));
+        let halves = |all: &[[i8; PANEL]; SCALES]| {
+            [all.first(), all.last()].map(|all| all.map_or(1, |all| all[row]))
+        };
         let group = Group {
             unit: self.units[row],
-            offset_unit: self.offset_units.first().map_or(f16::ZERO, |units| units[row]),
+            offset_unit: self
+                .offset_units
+                .first()
+                .map_or(f16::ZERO, |units| units[row]),
             scales: halves(&self.scales[group]),
-            offsets: self.offsets.first().map_or([0; 2], |offsets| halves(&offsets[group])),
+            offsets: self
+                .offsets
+                .first()
+                .map_or([0; 2], |offsets| halves(&offsets[group])),
             levels: self.levels[group].row(row),
         };
         group.to_f32()
@@ -91,7 +110,8 @@ impl<L: Pairs, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> M
         sums: &mut [P::Floats; T],
         before: impl Fn(usize),
     ) {
-        let ([mut dots, mut totals], scales_sums) = ([[simd.zero_ints(); T]; 2], SCALES > 0 && !L::IS_SCALED);
+        let ([mut dots, mut totals], scales_sums) =
+            ([[simd.zero_ints(); T]; 2], SCALES > 0 && !L::IS_SCALED);
         for (group, (levels, scales)) in self.levels.iter().zip(&self.scales).enumerate() {
             before(group);
             for_pairs!(pair in 0 1 2 3 4 5 6 7 { add_pair(simd, levels, [group, pair], inputs, &mut dots) });
@@ -104,16 +124,32 @@ impl<L: Pairs, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> M
             }
         }
         let units = simd.load_f16(&self.units);
-        for ((sum, total), input) in sums.iter_mut().zip(if scales_sums { totals } else { dots }).zip(inputs) {
-            *sum = simd.mul_add(simd.to_floats(total), simd.mul(units, simd.splat(input[0].scale)), *sum);
+        for ((sum, total), input) in sums
+            .iter_mut()
+            .zip(if scales_sums { totals } else { dots })
+            .zip(inputs)
+        {
+            *sum = simd.mul_add(
+                simd.to_floats(total),
+                simd.mul(units, simd.splat(input[0].scale)),
+                *sum,
+            );
         }
         for (units, offsets) in self.offset_units.iter().zip(&self.offsets) {
             let units = simd.load_f16(units);
             for (group, offsets) in offsets.iter().enumerate() {
                 for run in 0..SCALES.max(1) {
-                    let offsets = if SCALES == 0 { units } else { simd.mul(units, simd.load_i8(&offsets[run])) };
+                    let offsets = if SCALES == 0 {
+                        units
+                    } else {
+                        simd.mul(units, simd.load_i8(&offsets[run]))
+                    };
                     for (sum, input) in sums.iter_mut().zip(inputs) {
-                        let total = if SCALES == 2 { input[group].half_sums[run] } else { input[group].sum };
+                        let total = if SCALES == 2 {
+                            input[group].half_sums[run]
+                        } else {
+                            input[group].sum
+                        };
                         *sum = simd.mul_add(offsets, simd.splat(total), *sum);
                     }
                 }
@@ -138,7 +174,12 @@ fn add_pair<P: Panels, const T: usize>(
 
 /// Moves `dots`, scaled, into `totals`.
 #[inline(always)]
-fn carry<P: Panels, const T: usize>(simd: P, dots: &mut [P::Ints; T], scales: &[i8; PANEL], totals: &mut [P::Ints; T]) {
+fn carry<P: Panels, const T: usize>(
+    simd: P,
+    dots: &mut [P::Ints; T],
+    scales: &[i8; PANEL],
+    totals: &mut [P::Ints; T],
+) {
     for (dot, total) in dots.iter_mut().zip(totals) {
         (*dot, *total) = (simd.zero_ints(), simd.mul_add_ints(*dot, scales, *total));
     }

@@ -16,7 +16,9 @@ pub(super) struct Avx512 {
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
-        is_x86_feature_detected!("avx512bw").then(|| Self { has_vnni: is_x86_feature_detected!("avx512vnni") })
+        is_x86_feature_detected!("avx512bw").then(|| Self {
+            has_vnni: is_x86_feature_detected!("avx512vnni"),
+        })
     }
 
     pub(super) fn run<K: PanelKernel>(self, kernel: K) {
@@ -30,7 +32,11 @@ impl Avx512 {
         }
         // SAFETY: only `detect` makes an `Avx512`, so the CPU has these features.
         unsafe {
-            if K::MULTIPLIES_INTEGERS && self.has_vnni { run_with_vnni(kernel) } else { run_without_vnni(kernel) }
+            if K::MULTIPLIES_INTEGERS && self.has_vnni {
+                run_with_vnni(kernel)
+            } else {
+                run_without_vnni(kernel)
+            }
         }
     }
 }

@@ -9,7 +9,9 @@ use wide::{i16x16, i32x8};
 #[inline(always)]
 pub(super) fn prefetch<T>(address: *const T) {
     // SAFETY: a prefetch never faults, whatever the address.
-    unsafe { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+    unsafe {
+        asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
+    }
 }
 
 /// `sdot` takes only bytes, and activations have 16 bits. These widening products add as they multiply, and the tokens
@@ -20,8 +22,15 @@ pub(super) fn dot_pairs(a: i16x16, &[first, second]: &[i16; 2], sums: i32x8) -> 
     // SAFETY: every AArch64 target that has the standard library has NEON.
     unsafe {
         let (even, odd) = (vuzp1q_s16(a, b), vuzp2q_s16(a, b));
-        let low = vmlal_n_s16(vmlal_n_s16(low, vget_low_s16(even), first), vget_low_s16(odd), second);
-        cast([low, vmlal_high_n_s16(vmlal_high_n_s16(high, even, first), odd, second)])
+        let low = vmlal_n_s16(
+            vmlal_n_s16(low, vget_low_s16(even), first),
+            vget_low_s16(odd),
+            second,
+        );
+        cast([
+            low,
+            vmlal_high_n_s16(vmlal_high_n_s16(high, even, first), odd, second),
+        ])
     }
 }
 

@@ -29,7 +29,10 @@ struct Layer<B: Backend> {
 
 impl<B: Backend> LayerInputs<B> {
     pub(super) fn load(loader: &mut Loader<'_, B>, width: usize) -> Result<Self, LoadError> {
-        let (hidden, count) = (loader.checkpoint.config.hidden, loader.checkpoint.config.layers.len());
+        let (hidden, count) = (
+            loader.checkpoint.config.hidden,
+            loader.checkpoint.config.layers.len(),
+        );
         let layer = |layer| -> Result<_, LoadError> {
             let prefix = format!("model.layers.{layer}");
             Ok(Layer {
@@ -41,11 +44,20 @@ impl<B: Backend> LayerInputs<B> {
         Ok(Self {
             width,
             layers: (0..count).map(layer).collect::<Result<_, _>>()?,
-            table: loader.checkpoint.table_id(LAYER_INPUT_TABLE).expect("a model with layer inputs has this table"),
-            projection: loader.linear("model", &[("per_layer_model_projection", count * width)], hidden)?,
+            table: loader
+                .checkpoint
+                .table_id(LAYER_INPUT_TABLE)
+                .expect("a model with layer inputs has this table"),
+            projection: loader.linear(
+                "model",
+                &[("per_layer_model_projection", count * width)],
+                hidden,
+            )?,
             // The table's rows count `sqrt(width)` times. This leaves that to the factor on their sum.
-            projection_norm: loader
-                .norm_from(loader.gains("model.per_layer_projection_norm", width)?, (width as f32).sqrt().recip())?,
+            projection_norm: loader.norm_from(
+                loader.gains("model.per_layer_projection_norm", width)?,
+                (width as f32).sqrt().recip(),
+            )?,
         })
     }
 
@@ -53,22 +65,40 @@ impl<B: Backend> LayerInputs<B> {
     pub(super) fn project(&self, pass: &mut Pass<'_, B>) {
         pass.copy_residual();
         let inputs = pass.x.layer_inputs.as_mut().expect(HAS_BUFFERS);
-        self.projection.apply(pass.backend, &pass.x.normed, &mut inputs.projected);
+        self.projection
+            .apply(pass.backend, &pass.x.normed, &mut inputs.projected);
     }
 
     /// Adds a layer's input to the residual, and scales the sum.
     pub(super) fn add(&self, pass: &mut Pass<'_, B>, layer: usize, factor: f32) {
         pass.copy_residual();
-        let Pass { backend, tables, x, .. } = pass;
-        let (inputs, own) = (x.layer_inputs.as_mut().expect(HAS_BUFFERS), &self.layers[layer]);
+        let Pass {
+            backend, tables, x, ..
+        } = pass;
+        let (inputs, own) = (
+            x.layer_inputs.as_mut().expect(HAS_BUFFERS),
+            &self.layers[layer],
+        );
         if layer == 0 {
             tables.look_up(backend, self.table, &mut inputs.combined);
             let factor = (self.width as f32).sqrt() * FRAC_1_SQRT_2;
-            backend.norm_add(&mut inputs.combined, &inputs.projected, &self.projection_norm, factor);
+            backend.norm_add(
+                &mut inputs.combined,
+                &inputs.projected,
+                &self.projection_norm,
+                factor,
+            );
         }
         own.gate.apply(backend, &x.normed, &mut inputs.gating.gates);
-        backend.gate(Gelu, &inputs.gating.gates, &inputs.combined, layer * self.width, &mut inputs.gating.gated);
-        own.projection.apply(backend, &inputs.gating.gated, &mut x.delta);
+        backend.gate(
+            Gelu,
+            &inputs.gating.gates,
+            &inputs.combined,
+            layer * self.width,
+            &mut inputs.gating.gated,
+        );
+        own.projection
+            .apply(backend, &inputs.gating.gated, &mut x.delta);
         backend.norm_add(&mut x.residual, &x.delta, &own.norm, factor);
     }
 }

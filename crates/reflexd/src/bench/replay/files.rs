@@ -23,7 +23,9 @@ fn is_record(value: &Value) -> bool {
 fn recorded(records: &[Value]) -> anyhow::Result<Task> {
     let mut turns: Vec<Turn> = Vec::new();
     for (record, number) in records.iter().zip(1..) {
-        let Ok(protocol) = protocol_at(record["path"].as_str().unwrap_or_default()) else { continue };
+        let Ok(protocol) = protocol_at(record["path"].as_str().unwrap_or_default()) else {
+            continue;
+        };
         turns.extend(
             chats::recorded(protocol, &record["body"], &record["reply"])
                 .with_context(|| format!("request {number}"))?,
@@ -33,7 +35,10 @@ fn recorded(records: &[Value]) -> anyhow::Result<Task> {
 }
 
 fn task(value: &Value, place: [usize; 2], tools: &Value) -> anyhow::Result<Task> {
-    if let Some(messages) = value.as_array().or_else(|| MESSAGE_LISTS.iter().find_map(|name| value[name].as_array())) {
+    if let Some(messages) = value
+        .as_array()
+        .or_else(|| MESSAGE_LISTS.iter().find_map(|name| value[name].as_array()))
+    {
         chats::conversation(messages, value.get("tools").unwrap_or(tools))
     } else if let Some(records) = value["turns"].as_array() {
         recorded(records)
@@ -54,7 +59,10 @@ pub(super) fn read(path: &Path, number: usize, tools: &Value) -> anyhow::Result<
     if let [(_, Value::Array(items))] = &mut values[..]
         && !items.first().is_some_and(is_message)
     {
-        values = std::mem::take(items).into_iter().map(|item| (0, item)).collect();
+        values = std::mem::take(items)
+            .into_iter()
+            .map(|item| (0, item))
+            .collect();
     }
     let (lines, values): (Vec<usize>, Vec<Value>) = values.into_iter().unzip();
     let mut tasks = match values.first() {
@@ -62,11 +70,20 @@ pub(super) fn read(path: &Path, number: usize, tools: &Value) -> anyhow::Result<
         Some(first) if is_record(first) => vec![recorded(&values)?],
         _ => {
             let read = |(index, value): (usize, &Value)| {
-                let place =
-                    || if lines[index] == 0 { format!("item {}", index + 1) } else { format!("line {}", lines[index]) };
+                let place = || {
+                    if lines[index] == 0 {
+                        format!("item {}", index + 1)
+                    } else {
+                        format!("line {}", lines[index])
+                    }
+                };
                 task(value, [number, index], tools).with_context(place)
             };
-            values.iter().enumerate().map(read).collect::<anyhow::Result<_>>()?
+            values
+                .iter()
+                .enumerate()
+                .map(read)
+                .collect::<anyhow::Result<_>>()?
         }
     };
     tasks.retain(|task| !task.is_empty());

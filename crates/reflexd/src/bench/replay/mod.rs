@@ -93,8 +93,14 @@ struct Outcome {
 }
 
 fn mark_first_message(messages: &mut Value, mark: u64) {
-    let Some(content) = messages.pointer_mut("/0/content") else { return };
-    let text = if content.is_array() { content.pointer_mut("/0/text") } else { Some(content) };
+    let Some(content) = messages.pointer_mut("/0/content") else {
+        return;
+    };
+    let text = if content.is_array() {
+        content.pointer_mut("/0/text")
+    } else {
+        Some(content)
+    };
     if let Some(Value::String(text)) = text {
         text.insert_str(0, &format!("Run {mark}.\n"));
     }
@@ -119,13 +125,21 @@ impl Options {
             let read = || anyhow::Ok(serde_json::from_str::<Value>(&text_file::read(path)?)?);
             read().with_context(|| path.display().to_string())
         };
-        let tools = self.tools.as_ref().map(read_tools).transpose()?.unwrap_or_default();
+        let tools = self
+            .tools
+            .as_ref()
+            .map(read_tools)
+            .transpose()?
+            .unwrap_or_default();
         let mut all = Vec::new();
         for (number, path) in (0..).zip(&self.file) {
-            all.extend(files::read(path, number, &tools).with_context(|| path.display().to_string())?);
+            all.extend(
+                files::read(path, number, &tools).with_context(|| path.display().to_string())?,
+            );
         }
         all.truncate(tasks.unwrap_or(usize::MAX));
-        all.iter_mut().for_each(|task| task.truncate(turns.unwrap_or(usize::MAX)));
+        all.iter_mut()
+            .for_each(|task| task.truncate(turns.unwrap_or(usize::MAX)));
         Ok(all)
     }
 
@@ -134,15 +148,30 @@ impl Options {
         // Of one length, so that every run has as many tokens.
         let mark = (!self.warm).then(|| fastrand::u64(100_000..1_000_000));
         let pace = self.pace.or_concurrency(USUAL_AGENTS);
-        let (outcomes, wall) = pace.run(tasks.iter().map(|task| self.converse(client, task, mark, &progress))).await;
+        let (outcomes, wall) = pace
+            .run(
+                tasks
+                    .iter()
+                    .map(|task| self.converse(client, task, mark, &progress)),
+            )
+            .await;
         let mut findings = Findings::new("replay", self);
         findings.workload["concurrency"] = json!(pace)["concurrency"].take();
         findings.rows.push(row(&outcomes, wall, prices));
-        outcomes.into_iter().filter_map(|outcome| outcome.fault).for_each(|fault| findings.fail(fault));
+        outcomes
+            .into_iter()
+            .filter_map(|outcome| outcome.fault)
+            .for_each(|fault| findings.fail(fault));
         findings
     }
 
-    async fn converse(&self, client: &Client, task: &Task, mark: Option<u64>, progress: &ProgressBar) -> Outcome {
+    async fn converse(
+        &self,
+        client: &Client,
+        task: &Task,
+        mark: Option<u64>,
+        progress: &ProgressBar,
+    ) -> Outcome {
         let (mut history, mut outcome) = (Vec::new(), Outcome::default());
         for turn in task {
             let (path, mut body) = match &turn.prompt {
@@ -151,16 +180,27 @@ impl Options {
                     (CHAT, json!({"messages": history}))
                 }
                 Prompt::Recorded(body) => (CHAT, body.clone()),
-                Prompt::Blocks(blocks) => {
-                    (COMPLETIONS, json!({"prompt": blocks.tokens(self.shrink.get(), mark.unwrap_or(0))}))
-                }
+                Prompt::Blocks(blocks) => (
+                    COMPLETIONS,
+                    json!({"prompt": blocks.tokens(self.shrink.get(), mark.unwrap_or(0))}),
+                ),
             };
             if let Some((messages, mark)) = body.get_mut("messages").zip(mark) {
                 mark_first_message(messages, mark);
             }
-            let shrink = if path == COMPLETIONS { self.shrink.get() } else { 1 };
-            let recorded = turn.output_tokens.map(|tokens| tokens.div_ceil(shrink).max(1));
-            let length = self.output_tokens.map(NonZeroUsize::get).or(recorded).unwrap_or(USUAL_OUTPUT_TOKENS);
+            let shrink = if path == COMPLETIONS {
+                self.shrink.get()
+            } else {
+                1
+            };
+            let recorded = turn
+                .output_tokens
+                .map(|tokens| tokens.div_ceil(shrink).max(1));
+            let length = self
+                .output_tokens
+                .map(NonZeroUsize::get)
+                .or(recorded)
+                .unwrap_or(USUAL_OUTPUT_TOKENS);
             match client.stream(path, body, length, self.natural_ends).await {
                 Ok(exchange) => {
                     history.push(json!({"role": "assistant", "content": exchange.text}));
@@ -169,7 +209,10 @@ impl Options {
                 }
                 Err(fault) => {
                     progress.inc((task.len() - outcome.exchanges.len()) as u64);
-                    return Outcome { fault: Some(fault), ..outcome };
+                    return Outcome {
+                        fault: Some(fault),
+                        ..outcome
+                    };
                 }
             }
         }
@@ -179,8 +222,14 @@ impl Options {
 
 fn row(outcomes: &[Outcome], wall: Duration, prices: Prices) -> Row {
     let exchanges = || outcomes.iter().flat_map(|outcome| &outcome.exchanges);
-    let (tokens, seconds) = (exchanges().map(|exchange| exchange.tokens).sum::<Tokens>(), wall.as_secs_f64());
-    let done = outcomes.iter().filter(|outcome| outcome.fault.is_none()).count() as f64;
+    let (tokens, seconds) = (
+        exchanges().map(|exchange| exchange.tokens).sum::<Tokens>(),
+        wall.as_secs_f64(),
+    );
+    let done = outcomes
+        .iter()
+        .filter(|outcome| outcome.fault.is_none())
+        .count() as f64;
     let mut row = Row::new("agents");
     row.set(Figure::Wall, seconds);
     row.set(Figure::Tasks, done);
@@ -189,15 +238,27 @@ fn row(outcomes: &[Outcome], wall: Duration, prices: Prices) -> Row {
     row.set_percentiles(Figure::FIRST_TOKEN, exchanges().map(Exchange::first_token));
     row.set_median(
         Figure::OpeningFirstToken,
-        outcomes.iter().filter_map(|outcome| outcome.exchanges.first()).map(Exchange::first_token),
+        outcomes
+            .iter()
+            .filter_map(|outcome| outcome.exchanges.first())
+            .map(Exchange::first_token),
     );
     row.set_median(
         Figure::FollowUpFirstToken,
-        outcomes.iter().flat_map(|outcome| outcome.exchanges.iter().skip(1)).map(Exchange::first_token),
+        outcomes
+            .iter()
+            .flat_map(|outcome| outcome.exchanges.iter().skip(1))
+            .map(Exchange::first_token),
     );
     row.set_percentiles(Figure::BETWEEN_TOKENS, exchanges().flat_map(Exchange::gaps));
-    row.set_median(Figure::TimePerToken, exchanges().filter_map(Exchange::time_per_token));
-    row.set(Figure::ShortReplies, exchanges().filter(|exchange| exchange.is_short).count() as f64);
+    row.set_median(
+        Figure::TimePerToken,
+        exchanges().filter_map(Exchange::time_per_token),
+    );
+    row.set(
+        Figure::ShortReplies,
+        exchanges().filter(|exchange| exchange.is_short).count() as f64,
+    );
     row.set(Figure::PromptTokens, tokens.prompt as f64);
     row.set(Figure::OutputTokens, tokens.output as f64);
     row.set(Figure::HitRate, tokens.hit_rate());
@@ -205,14 +266,22 @@ fn row(outcomes: &[Outcome], wall: Duration, prices: Prices) -> Row {
     row.set(Figure::PromptRate, tokens.prompt as f64 / seconds);
     row.set(Figure::OutputRate, tokens.output as f64 / seconds);
 
-    let fee = exchanges().filter_map(|exchange| exchange.fee_usd).reduce(|a, b| a + b);
+    let fee = exchanges()
+        .filter_map(|exchange| exchange.fee_usd)
+        .reduce(|a, b| a + b);
     let (total, upstream) = (prices.total(wall, fee), prices.upstream(tokens));
     let millions = (tokens.prompt + tokens.output) as f64 / MILLION;
     row.set(Figure::Fee, fee);
     row.set(Figure::UsdPerMillion, total.map(|usd| usd / millions));
-    row.set(Figure::UsdPerMillionOutput, total.map(|usd| usd / tokens.output as f64 * MILLION));
+    row.set(
+        Figure::UsdPerMillionOutput,
+        total.map(|usd| usd / tokens.output as f64 * MILLION),
+    );
     row.set(Figure::UsdPerTask, total.map(|usd| usd / done));
-    row.set(Figure::UpstreamUsdPerMillion, upstream.map(|usd| usd / millions));
+    row.set(
+        Figure::UpstreamUsdPerMillion,
+        upstream.map(|usd| usd / millions),
+    );
     row.set(Figure::UpstreamUsdPerTask, upstream.map(|usd| usd / done));
     row
 }
@@ -226,12 +295,26 @@ mod tests {
     fn costs_match_the_example_in_the_manual() {
         let task = |_| {
             let mut exchange = Exchange::default();
-            exchange.tokens = Tokens { prompt: 95_000, cached: Some(90_000), output: 5_000 };
+            exchange.tokens = Tokens {
+                prompt: 95_000,
+                cached: Some(90_000),
+                output: 5_000,
+            };
             exchange.fee_usd = Some(0.005);
-            Outcome { exchanges: vec![exchange], fault: None }
+            Outcome {
+                exchanges: vec![exchange],
+                fault: None,
+            }
         };
-        let prices = Prices { machine_usd_per_hour: Some(2.0), upstream_prices: "3,0.3,15".parse().ok() };
-        let row = row(&(0..10).map(task).collect::<Vec<_>>(), Duration::from_secs(90), prices);
+        let prices = Prices {
+            machine_usd_per_hour: Some(2.0),
+            upstream_prices: "3,0.3,15".parse().ok(),
+        };
+        let row = row(
+            &(0..10).map(task).collect::<Vec<_>>(),
+            Duration::from_secs(90),
+            prices,
+        );
         for (figure, by_hand) in [
             (Figure::UsdPerMillion, 0.10),
             (Figure::UsdPerMillionOutput, 2.00),
@@ -239,7 +322,11 @@ mod tests {
             (Figure::UpstreamUsdPerMillion, 1.17),
             (Figure::UpstreamUsdPerTask, 0.117),
         ] {
-            assert!((row.get(figure).unwrap() - by_hand).abs() < 1e-12, "{figure:?}: {:?}", row.get(figure));
+            assert!(
+                (row.get(figure).unwrap() - by_hand).abs() < 1e-12,
+                "{figure:?}: {:?}",
+                row.get(figure)
+            );
         }
     }
 }

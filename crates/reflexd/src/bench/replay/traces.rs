@@ -49,13 +49,18 @@ impl Blocks {
             let mut random = Rng::with_seed(hasher.finish());
             (0..count).map(move |_| random.u32(PLAIN_TOKENS))
         }
-        let (count, end_of) = (self.tokens.div_ceil(shrink), |blocks: usize| blocks * self.block_tokens / shrink);
+        let (count, end_of) = (self.tokens.div_ceil(shrink), |blocks: usize| {
+            blocks * self.block_tokens / shrink
+        });
         let blocks = self
             .ids
             .iter()
             .enumerate()
             .flat_map(|(at, id)| random((mark, self.scope, id), end_of(at + 1) - end_of(at)));
-        blocks.chain(random((mark, self.place), count)).take(count).collect()
+        blocks
+            .chain(random((mark, self.place), count))
+            .take(count)
+            .collect()
     }
 }
 
@@ -65,7 +70,9 @@ pub(super) fn is_trace(value: &Value) -> bool {
 
 fn flatten(mut entry: Entry, start: f64, requests: &mut Vec<Entry>) {
     entry.t += start;
-    std::mem::take(&mut entry.requests).into_iter().for_each(|inner| flatten(inner, entry.t, requests));
+    std::mem::take(&mut entry.requests)
+        .into_iter()
+        .for_each(|inner| flatten(inner, entry.t, requests));
     if entry.r#in > 0 {
         requests.push(entry);
     }
@@ -75,16 +82,30 @@ fn flatten(mut entry: Entry, start: f64, requests: &mut Vec<Entry>) {
 pub(super) fn task(value: &Value, place: [usize; 2]) -> anyhow::Result<Task> {
     let entry = Entry::deserialize(value)?;
     let block_tokens = entry.block_size.unwrap_or(USUAL_BLOCK_TOKENS);
-    ensure!((1..=MAX_TOKENS).contains(&block_tokens), "its block_size must be from 1 to {MAX_TOKENS}");
+    ensure!(
+        (1..=MAX_TOKENS).contains(&block_tokens),
+        "its block_size must be from 1 to {MAX_TOKENS}"
+    );
     let scope = (!entry.requests.is_empty() && entry.hash_id_scope != "global").then_some(place);
     let mut requests = Vec::new();
     flatten(entry, 0.0, &mut requests);
     requests.sort_by(|a, b| a.t.total_cmp(&b.t));
     let turn = |(number, request): (usize, Entry)| {
-        ensure!(request.r#in <= MAX_TOKENS, "a request has more than {MAX_TOKENS} tokens");
-        let blocks =
-            Blocks { scope, ids: request.hash_ids, block_tokens, tokens: request.r#in, place: (place, number) };
-        Ok(Turn { prompt: Prompt::Blocks(blocks), output_tokens: request.out })
+        ensure!(
+            request.r#in <= MAX_TOKENS,
+            "a request has more than {MAX_TOKENS} tokens"
+        );
+        let blocks = Blocks {
+            scope,
+            ids: request.hash_ids,
+            block_tokens,
+            tokens: request.r#in,
+            place: (place, number),
+        };
+        Ok(Turn {
+            prompt: Prompt::Blocks(blocks),
+            output_tokens: request.out,
+        })
     };
     requests.into_iter().enumerate().map(turn).collect()
 }

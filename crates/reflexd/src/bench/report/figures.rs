@@ -81,20 +81,29 @@ const PERCENTILES: [usize; 3] = [50, 90, 99];
 
 /// To three digits, or to the nearest whole number.
 pub(super) fn rounded(value: f64) -> String {
-    let decimals = if value == 0.0 { 0.0 } else { (2.0 - value.abs().log10().floor()).clamp(0.0, 10.0) };
+    let decimals = if value == 0.0 {
+        0.0
+    } else {
+        (2.0 - value.abs().log10().floor()).clamp(0.0, 10.0)
+    };
     format!("{value:.*}", decimals as usize)
 }
 
 /// By nearest rank, so it is a time that was measured.
 pub(in crate::bench) fn percentile(mut times: Vec<Duration>, percent: usize) -> Option<Duration> {
     times.sort_unstable();
-    times.get((times.len() * percent).div_ceil(100).checked_sub(1)?).copied()
+    times
+        .get((times.len() * percent).div_ceil(100).checked_sub(1)?)
+        .copied()
 }
 
 impl Figure {
-    pub(in crate::bench) const FIRST_TOKEN: [Self; 3] = [Self::FirstToken50, Self::FirstToken90, Self::FirstToken99];
-    pub(in crate::bench) const BETWEEN_TOKENS: [Self; 3] = [Self::Between50, Self::Between90, Self::Between99];
-    pub(in crate::bench) const LATENCY: [Self; 3] = [Self::Latency50, Self::Latency90, Self::Latency99];
+    pub(in crate::bench) const FIRST_TOKEN: [Self; 3] =
+        [Self::FirstToken50, Self::FirstToken90, Self::FirstToken99];
+    pub(in crate::bench) const BETWEEN_TOKENS: [Self; 3] =
+        [Self::Between50, Self::Between90, Self::Between99];
+    pub(in crate::bench) const LATENCY: [Self; 3] =
+        [Self::Latency50, Self::Latency90, Self::Latency99];
 
     pub(super) fn label(self) -> &'static str {
         self.facts().1
@@ -127,7 +136,10 @@ pub(in crate::bench) struct Row {
 
 impl Row {
     pub(in crate::bench) fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), figures: Map::new() }
+        Self {
+            name: name.to_owned(),
+            figures: Map::new(),
+        }
     }
 
     pub(in crate::bench) fn get(&self, figure: Figure) -> Option<f64> {
@@ -136,20 +148,35 @@ impl Row {
 
     pub(in crate::bench) fn set(&mut self, figure: Figure, value: impl Into<Option<f64>>) {
         if let Some(value) = value.into().filter(|value| value.is_finite()) {
-            let value = if figure.is_a_count() { Value::from(value as u64) } else { value.into() };
+            let value = if figure.is_a_count() {
+                Value::from(value as u64)
+            } else {
+                value.into()
+            };
             self.figures.insert(figure.facts().0.into(), value);
         }
     }
 
     fn set_percentile(&mut self, figure: Figure, times: Vec<Duration>, percent: usize) {
-        self.set(figure, percentile(times, percent).map(|time| 1000.0 * time.as_secs_f64()));
+        self.set(
+            figure,
+            percentile(times, percent).map(|time| 1000.0 * time.as_secs_f64()),
+        );
     }
 
-    pub(in crate::bench) fn set_median(&mut self, figure: Figure, times: impl Iterator<Item = Duration>) {
+    pub(in crate::bench) fn set_median(
+        &mut self,
+        figure: Figure,
+        times: impl Iterator<Item = Duration>,
+    ) {
         self.set_percentile(figure, times.collect(), 50);
     }
 
-    pub(in crate::bench) fn set_percentiles(&mut self, figures: [Figure; 3], times: impl Iterator<Item = Duration>) {
+    pub(in crate::bench) fn set_percentiles(
+        &mut self,
+        figures: [Figure; 3],
+        times: impl Iterator<Item = Duration>,
+    ) {
         let times: Vec<Duration> = times.collect();
         for (figure, percent) in figures.into_iter().zip(PERCENTILES) {
             self.set_percentile(figure, times.clone(), percent);
@@ -164,19 +191,32 @@ mod tests {
     #[test]
     fn percentiles_go_by_nearest_rank() {
         let of = |count| {
-            PERCENTILES.map(|percent| percentile((1..=count).rev().map(Duration::from_secs).collect(), percent))
+            PERCENTILES.map(|percent| {
+                percentile(
+                    (1..=count).rev().map(Duration::from_secs).collect(),
+                    percent,
+                )
+            })
         };
         let seconds = |values: [u64; 3]| values.map(|value| Some(Duration::from_secs(value)));
         assert_eq!(
             [of(200), of(3), of(1), of(0)],
-            [seconds([100, 180, 198]), seconds([2, 3, 3]), seconds([1; 3]), [None; 3]]
+            [
+                seconds([100, 180, 198]),
+                seconds([2, 3, 3]),
+                seconds([1; 3]),
+                [None; 3]
+            ]
         );
     }
 
     #[test]
     fn the_manual_has_every_key() {
         let manual = std::fs::read_to_string("../../docs/bench.md").unwrap();
-        for key in Figure::ALL.iter().map(|figure| figure.facts().0.replace("p90", "p50").replace("p99", "p50")) {
+        for key in Figure::ALL
+            .iter()
+            .map(|figure| figure.facts().0.replace("p90", "p50").replace("p99", "p50"))
+        {
             assert!(manual.contains(&format!("`{key}`")), "{key}");
         }
     }

@@ -78,20 +78,42 @@ pub(super) struct DeviceCeilings {
 
 impl From<(Ceilings, String)> for DeviceCeilings {
     fn from((ceilings, device): (Ceilings, String)) -> Self {
-        let Ceilings { bytes_per_s, float_products_per_s, quantized_products_per_s } = ceilings;
-        Self { device, bytes_per_s, float_products_per_s, quantized_products_per_s }
+        let Ceilings {
+            bytes_per_s,
+            float_products_per_s,
+            quantized_products_per_s,
+        } = ceilings;
+        Self {
+            device,
+            bytes_per_s,
+            float_products_per_s,
+            quantized_products_per_s,
+        }
     }
 }
 
 impl Findings {
     pub(super) fn new(mode: &str, workload: &impl Serialize) -> Self {
         let workload = serde_json::to_value(workload).unwrap_or_default();
-        Self { mode: mode.into(), workload, ceilings: None, rows: Vec::new(), errors: BTreeMap::new() }
+        Self {
+            mode: mode.into(),
+            workload,
+            ceilings: None,
+            rows: Vec::new(),
+            errors: BTreeMap::new(),
+        }
     }
 
     pub(super) fn fail(&mut self, error: String) {
         let has_room = self.errors.len() < MAX_ERRORS || self.errors.contains_key(&error);
-        *self.errors.entry(if has_room { error } else { "other errors".into() }).or_default() += 1;
+        *self
+            .errors
+            .entry(if has_room {
+                error
+            } else {
+                "other errors".into()
+            })
+            .or_default() += 1;
     }
 }
 
@@ -101,9 +123,15 @@ impl Machine {
             .with_cpu(CpuRefreshKind::nothing())
             .with_memory(MemoryRefreshKind::nothing().with_ram());
         let system = System::new_with_specifics(wanted).ok();
-        let cpu = system.as_ref().and_then(|system| system.cpus().first()).map(|cpu| cpu.brand().trim());
+        let cpu = system
+            .as_ref()
+            .and_then(|system| system.cpus().first())
+            .map(|cpu| cpu.brand().trim());
         Self {
-            cpu: cpu.filter(|brand| !brand.is_empty()).unwrap_or(std::env::consts::ARCH).into(),
+            cpu: cpu
+                .filter(|brand| !brand.is_empty())
+                .unwrap_or(std::env::consts::ARCH)
+                .into(),
             kernels: InstructionSet::best().to_string(),
             cores: crate::device::default_threads().get(),
             memory_bytes: system.as_ref().map_or(0, System::total_memory),
@@ -113,8 +141,16 @@ impl Machine {
 }
 
 impl Report {
-    pub(super) fn new(name: Option<String>, server: ServerFacts, prices: Prices, findings: Findings) -> Self {
-        let (name, time) = (name.unwrap_or_else(|| server.software.clone()), format!("{:.0}", jiff::Timestamp::now()));
+    pub(super) fn new(
+        name: Option<String>,
+        server: ServerFacts,
+        prices: Prices,
+        findings: Findings,
+    ) -> Self {
+        let (name, time) = (
+            name.unwrap_or_else(|| server.software.clone()),
+            format!("{:.0}", jiff::Timestamp::now()),
+        );
         Self {
             format: FORMAT,
             name,
@@ -129,27 +165,53 @@ impl Report {
 
     pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
         let read = || {
-            let value: Value = serde_json::from_str(&text_file::read(path)?).context("this is not JSON")?;
-            let format = value["format"].as_u64().context("this is not a file that `reflexd bench --json` wrote")?;
-            ensure!(format <= FORMAT, "its format, {format}, is that of a newer reflexd");
+            let value: Value =
+                serde_json::from_str(&text_file::read(path)?).context("this is not JSON")?;
+            let format = value["format"]
+                .as_u64()
+                .context("this is not a file that `reflexd bench --json` wrote")?;
+            ensure!(
+                format <= FORMAT,
+                "its format, {format}, is that of a newer reflexd"
+            );
             Ok(serde_json::from_value(value)?)
         };
         read().with_context(|| path.display().to_string())
     }
 
     pub(super) fn write(&self, path: &Path) -> anyhow::Result<()> {
-        std::fs::write(path, serde_json::to_string_pretty(self)? + "\n").with_context(|| path.display().to_string())
+        std::fs::write(path, serde_json::to_string_pretty(self)? + "\n")
+            .with_context(|| path.display().to_string())
     }
 
     /// What was measured, where and how.
     fn notes(&self) -> Vec<String> {
-        let (Machine { cpu, cores, memory_bytes, system, .. }, server) = (&self.machine, &self.server);
-        let place = server.url.clone().unwrap_or_else(|| listed(server.settings.as_ref().unwrap_or(&Value::Null)));
+        let (
+            Machine {
+                cpu,
+                cores,
+                memory_bytes,
+                system,
+                ..
+            },
+            server,
+        ) = (&self.machine, &self.server);
+        let place = server
+            .url
+            .clone()
+            .unwrap_or_else(|| listed(server.settings.as_ref().unwrap_or(&Value::Null)));
         let memory = bytesize::ByteSize(*memory_bytes);
         let mut notes = vec![
             format!("{} with {} ({place})", server.software, server.model),
-            format!("{}: {}", self.findings.mode, listed(&self.findings.workload)),
-            format!("Measured at {} by {}, on {cpu}, {cores} cores, {memory}, {system}", self.time, self.measured_by),
+            format!(
+                "{}: {}",
+                self.findings.mode,
+                listed(&self.findings.workload)
+            ),
+            format!(
+                "Measured at {} by {}, on {cpu}, {cores} cores, {memory}, {system}",
+                self.time, self.measured_by
+            ),
         ];
         notes.extend(self.findings.ceilings.as_ref().map(|ceilings| {
             let [bytes, floats, quantized] =
@@ -160,14 +222,23 @@ impl Report {
                 ceilings.device
             )
         }));
-        notes.extend(self.prices.machine_usd_per_hour.map(|usd| format!("The machine costs ${usd} an hour")));
+        notes.extend(
+            self.prices
+                .machine_usd_per_hour
+                .map(|usd| format!("The machine costs ${usd} an hour")),
+        );
         notes.extend(self.prices.upstream_prices.map(|each| {
             format!(
                 "Upstream, a million tokens cost ${} in, ${} cached and ${} out",
                 each.input, each.cached_input, each.output
             )
         }));
-        notes.extend(self.findings.errors.iter().map(|(error, count)| format!("Failed ({count}): {error}")));
+        notes.extend(
+            self.findings
+                .errors
+                .iter()
+                .map(|(error, count)| format!("Failed ({count}): {error}")),
+        );
         notes
     }
 }
@@ -180,18 +251,38 @@ fn listed(object: &Value) -> String {
         Value::String(text) => Some(format!("{name} {text}")),
         other => Some(format!("{name} {other}")),
     };
-    object.as_object().into_iter().flatten().filter_map(describe).collect::<Vec<_>>().join(", ")
+    object
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter_map(describe)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// Runs that stand side by side, but did not do the same work.
 pub(super) fn mismatches(reports: &[Report]) -> impl Iterator<Item = String> {
     reports.iter().filter_map(|report| {
-        let first = reports.iter().find(|other| other.findings.mode == report.findings.mode)?;
-        let (theirs, own) = (&first.findings.workload, report.findings.workload.as_object()?);
-        let differing: Vec<&str> =
-            own.iter().filter(|(name, value)| theirs.get(name) != Some(value)).map(|(name, _)| &**name).collect();
-        (!differing.is_empty())
-            .then(|| format!("the workloads of {} and {} differ in {}", first.name, report.name, differing.join(", ")))
+        let first = reports
+            .iter()
+            .find(|other| other.findings.mode == report.findings.mode)?;
+        let (theirs, own) = (
+            &first.findings.workload,
+            report.findings.workload.as_object()?,
+        );
+        let differing: Vec<&str> = own
+            .iter()
+            .filter(|(name, value)| theirs.get(name) != Some(value))
+            .map(|(name, _)| &**name)
+            .collect();
+        (!differing.is_empty()).then(|| {
+            format!(
+                "the workloads of {} and {} differ in {}",
+                first.name,
+                report.name,
+                differing.join(", ")
+            )
+        })
     })
 }
 
@@ -213,24 +304,39 @@ fn by_mode(reports: &[Report]) -> Vec<(&str, Vec<Column<'_>>)> {
         });
         let columns = &mut modes[index].1;
         for row in &findings.rows {
-            let after = columns.iter().rposition(|column| column.row.name == row.name);
-            columns.insert(after.map_or(columns.len(), |last| last + 1), Column { run, row });
+            let after = columns
+                .iter()
+                .rposition(|column| column.row.name == row.name);
+            columns.insert(
+                after.map_or(columns.len(), |last| last + 1),
+                Column { run, row },
+            );
         }
     }
     modes
 }
 
 fn figures_in<'a>(columns: &'a [Column<'_>]) -> impl Iterator<Item = Figure> + 'a {
-    Figure::ALL.iter().copied().filter(|&figure| columns.iter().any(|column| column.row.get(figure).is_some()))
+    Figure::ALL.iter().copied().filter(|&figure| {
+        columns
+            .iter()
+            .any(|column| column.row.get(figure).is_some())
+    })
 }
 
 /// Runs that share a name within a mode are numbered.
 fn names(reports: &[Report]) -> Vec<String> {
     let name = |(index, report): (usize, &Report)| {
-        let is_alike = |other: &&Report| other.name == report.name && other.findings.mode == report.findings.mode;
+        let is_alike = |other: &&Report| {
+            other.name == report.name && other.findings.mode == report.findings.mode
+        };
         match reports.iter().filter(is_alike).count() {
             1 => report.name.clone(),
-            _ => format!("{} #{}", report.name, reports[..=index].iter().filter(is_alike).count()),
+            _ => format!(
+                "{} #{}",
+                report.name,
+                reports[..=index].iter().filter(is_alike).count()
+            ),
         }
     };
     reports.iter().enumerate().map(name).collect()

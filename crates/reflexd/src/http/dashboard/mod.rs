@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
-use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS,
+};
 use axum::routing::{MethodRouter, get};
 use axum::{Extension, Json};
 use jiff::tz::TimeZone;
@@ -22,7 +24,11 @@ use super::{App, Failure, now, reply};
 /// By path, with their types.
 pub(super) const FILES: [(&str, &str, &str); 5] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
-    ("/dashboard/style.css", "text/css; charset=utf-8", include_str!("style.css")),
+    (
+        "/dashboard/style.css",
+        "text/css; charset=utf-8",
+        include_str!("style.css"),
+    ),
     ("/dashboard/app.js", SCRIPT, include_str!("app.js")),
     ("/dashboard/draw.js", SCRIPT, include_str!("draw.js")),
     ("/dashboard/try.js", SCRIPT, include_str!("try.js")),
@@ -62,7 +68,10 @@ fn may_see(caller: &Caller, key: &str) -> bool {
 fn miss_body(key: &str, miss: &RecentMiss, may_quote: bool) -> Value {
     let mut body = cache_body(&miss.report);
     // The reader may learn why and where another's prompt missed, and nothing of what it says.
-    if let Some(members) = body["miss"].as_object_mut().filter(|_| !may_quote || miss.is_salted) {
+    if let Some(members) = body["miss"]
+        .as_object_mut()
+        .filter(|_| !may_quote || miss.is_salted)
+    {
         members.retain(|name, _| ["reason", "token", "message", "role"].contains(&name.as_str()));
     }
     json!({"request": miss.request, "time": miss.time, "key": key, "cache": body})
@@ -72,10 +81,14 @@ fn miss_body(key: &str, miss: &RecentMiss, may_quote: bool) -> Value {
 pub(super) async fn status(State(app): State<App>, Extension(exchange): Current) -> Json<Value> {
     let (caller, tallies) = (&exchange.caller, app.traffic.tallies());
     let visible = || tallies.iter().filter(|(key, _)| may_see(caller, key));
-    let prompt_tokens: [u64; SOURCES.len()] =
-        std::array::from_fn(|source| visible().map(|(_, tally)| tally.prompt_tokens[source]).sum());
-    let mut misses: Vec<_> =
-        visible().flat_map(|(key, tally)| tally.recent_misses.iter().map(move |miss| (key, miss))).collect();
+    let prompt_tokens: [u64; SOURCES.len()] = std::array::from_fn(|source| {
+        visible()
+            .map(|(_, tally)| tally.prompt_tokens[source])
+            .sum()
+    });
+    let mut misses: Vec<_> = visible()
+        .flat_map(|(key, tally)| tally.recent_misses.iter().map(move |miss| (key, miss)))
+        .collect();
     misses.sort_by_key(|(_, miss)| std::cmp::Reverse(miss.time));
     let describe = |(key, miss): (&String, _)| miss_body(key, miss, app.access.is_personal());
 
@@ -83,7 +96,10 @@ pub(super) async fn status(State(app): State<App>, Extension(exchange): Current)
     let occupancy = counters.occupancy.read();
     let (prefilled, generated) = match caller.is_operator {
         true => (occupancy.prefilled_tokens, counters.generated_tokens()),
-        false => (computed, visible().map(|(_, tally)| tally.output_tokens).sum()),
+        false => (
+            computed,
+            visible().map(|(_, tally)| tally.output_tokens).sum(),
+        ),
     };
     Json(json!({
         "model": app.model.name(), "version": env!("CARGO_PKG_VERSION"), "uptime_s": now().saturating_sub(app.started),
@@ -98,15 +114,29 @@ impl App {
     /// The most asked first. What was forgotten is left out.
     fn questions(&self, caller: &Caller, stretches: Vec<Stretch>) -> Vec<Value> {
         let mut by_head: BTreeMap<String, Vec<Stretch>> = BTreeMap::new();
-        stretches.into_iter().for_each(|stretch| by_head.entry(stretch.head.clone()).or_default().push(stretch));
+        stretches.into_iter().for_each(|stretch| {
+            by_head
+                .entry(stretch.head.clone())
+                .or_default()
+                .push(stretch)
+        });
         let mut heads: Vec<_> = by_head.into_iter().collect();
-        heads.sort_by_key(|(_, stretches)| -stretches.iter().map(|stretch| stretch.answers).sum::<i64>());
+        heads.sort_by_key(|(_, stretches)| {
+            -stretches.iter().map(|stretch| stretch.answers).sum::<i64>()
+        });
         let describe = |(head, stretches): (String, Vec<Stretch>)| {
-            let (title, key) = (self.cascade.learner()?.title(&head)?, &stretches.first()?.key);
+            let (title, key) = (
+                self.cascade.learner()?.title(&head)?,
+                &stretches.first()?.key,
+            );
             let title = self.access.may_quote(caller, key).then_some(title);
             Some(json!({"head": head, "key": key, "title": title, "stretches": stretches}))
         };
-        heads.into_iter().filter_map(describe).take(MAX_QUESTIONS).collect()
+        heads
+            .into_iter()
+            .filter_map(describe)
+            .take(MAX_QUESTIONS)
+            .collect()
     }
 }
 
@@ -117,14 +147,23 @@ pub(super) async fn savings(
     window: Result<Query<Window>, QueryRejection>,
 ) -> Result<Json<Value>, Failure> {
     let read = async {
-        let hours = window.ok().map(|window| window.hours).filter(|hours| (1..=24 * DAYS as u16).contains(hours));
-        let hours =
-            hours.ok_or_else(|| ApiError::invalid("hours", format!("`hours` must be from 1 to {}.", 24 * DAYS)))?;
-        let (minutes, today) =
-            (u32::from(hours) * 60 / SPANS, Timestamp::now().to_zoned_datetime(TimeZone::UTC).date());
+        let hours = window
+            .ok()
+            .map(|window| window.hours)
+            .filter(|hours| (1..=24 * DAYS as u16).contains(hours));
+        let hours = hours.ok_or_else(|| {
+            ApiError::invalid("hours", format!("`hours` must be from 1 to {}.", 24 * DAYS))
+        })?;
+        let (minutes, today) = (
+            u32::from(hours) * 60 / SPANS,
+            Timestamp::now().to_zoned_datetime(TimeZone::UTC).date(),
+        );
         let since = today.saturating_sub((DAYS - 1).days());
-        let read = move |journal: &Journal| Ok((journal.balances()?, journal.stretches(SPANS, minutes)?));
-        let (balances, stretches) = app.read_journal(&exchange.caller, Some(since), read).await?;
+        let read =
+            move |journal: &Journal| Ok((journal.balances()?, journal.stretches(SPANS, minutes)?));
+        let (balances, stretches) = app
+            .read_journal(&exchange.caller, Some(since), read)
+            .await?;
         Ok(json!({
             "now": now(), "today": today.to_string(), "days": DAYS, "spans": SPANS, "span_s": minutes * 60,
             "daily_budget_usd": exchange.caller.daily_budget_usd, "balances": balances,
