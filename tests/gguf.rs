@@ -4,8 +4,9 @@ use std::fs;
 use std::num::NonZeroUsize;
 
 use reflexd_chat::{Prompt, Prompter};
+use reflexd_checkpoint::gguf;
 use reflexd_compute::{Cpu, InstructionSet, Reference};
-use reflexd_model::{Checkpoint, Model, ModelOptions, Placement, Quantization, gguf};
+use reflexd_model::{Checkpoint, Model, ModelOptions, Placement, Quantization};
 use reflexd_step::Token;
 use serde_json::{Value, json};
 use tempfile::TempDir;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use reflexd_chat::{ApiError, Event};
-use reflexd_wire::responses::Store;
+use reflexd_wire::responses::NoStore;
 use reflexd_wire::{Context, Decoded, Encoder, Protocol};
 use serde_json::Value;
 
@@ -15,7 +15,7 @@ pub(crate) const PROTOCOLS: [Protocol; 4] = [
 ];
 
 pub(crate) fn decode(protocol: Protocol, body: &[u8]) -> Result<Decoded, ApiError> {
-    let (store, caller) = (&Arc::new(Store::new(1 << 20)), &Arc::default());
+    let (store, caller) = (Arc::new(NoStore), &Arc::default());
     protocol.decode(
         body,
         &Context {

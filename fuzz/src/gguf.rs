@@ -4,7 +4,8 @@ use std::fs;
 use std::io::Write;
 
 use reflexd_chat::Prompter;
-use reflexd_model::{Checkpoint, gguf};
+use reflexd_checkpoint::gguf;
+use reflexd_model::Checkpoint;
 
 use crate::tiny;
 

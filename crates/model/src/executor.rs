@@ -5,20 +5,19 @@ use std::sync::Arc;
 use reflexd_compute::{Backend, Batch, ComputeError, Porter, Precision, StateSlots};
 use reflexd_step::{Capacity, Executor, Pick, Span, StepError, StepOutput, StepPlan, Token};
 
-use crate::architectures::Decoder;
-use crate::layers::{Activations, Pass};
-use crate::loader::Loader;
-use crate::pools::Pools;
+use crate::checkpoint::Checkpoint;
+use crate::decoder::Decoder;
+use crate::error::LoadError;
+use crate::kv_cache::{CacheSize, KvCache};
+use crate::quantization::Quantization;
 use crate::sampler::{Sampler, bare_pick, is_bare_draw};
-use crate::tables::Tables;
-use crate::{CacheSize, Checkpoint, Config, LoadError, Quantization, TableMetrics, TableOptions};
+use crate::spec::Spec;
+use crate::step::{Rows, Step, Workspace};
+use crate::tables::{TableMetrics, TableOptions, Tables};
 
-/// Rows of logits are large, so they are computed for only this fraction of a step at a time, and for so many at most.
+/// Rows of logits are large, so they are computed for only this fraction of a step at a time.
 const LOGIT_SHARE: usize = 8;
 const MAX_LOGIT_ROWS: usize = 128;
-
-/// A back end may pad a step to a multiple of so many rows, and each of those has its routes.
-const ROW_PADDING: usize = 8;
 
 fn logit_rows(step_tokens: usize) -> usize {
     step_tokens.div_ceil(LOGIT_SHARE).min(MAX_LOGIT_ROWS)
@@ -35,19 +34,17 @@ pub struct ModelOptions {
 
 pub struct Model<B: Backend> {
     backend: B,
-    decoder: Decoder<B>,
+    decoder: Box<dyn Decoder<B>>,
+    spec: Spec,
     tables: Tables<B>,
-    config: Config,
-    pools: Pools<B>,
-    routes: Option<B::Routes>,
-    activations: Activations<B::Buffer>,
+    cache: KvCache<B>,
+    workspace: Workspace<B>,
+    /// The hidden states that the next logits are computed from.
     picked_hidden: B::Buffer,
     logits: B::Buffer,
-    logit_rows: usize,
     sampler: Sampler,
     batch: Batch,
     tokens: Vec<u32>,
-    every_row: Vec<u32>,
     /// The rows of the batch that yield a pick.
     picked_rows: Vec<u32>,
 }
@@ -58,60 +55,53 @@ impl<B: Backend> Model<B> {
         checkpoint: &Checkpoint,
         options: ModelOptions,
     ) -> Result<Self, LoadError> {
-        let ModelOptions {
-            quantization,
+        let step_tokens = options.step_tokens;
+        let config = checkpoint.config;
+        // These come first, so that a shape which the back end refuses does not wait for the
+        // weights.
+        let cache = KvCache::new(&mut backend, &checkpoint.spec, options.cache, step_tokens)?;
+        let workspace = Workspace::new(&mut backend, &checkpoint.workspace, step_tokens)?;
+
+        let (decoder, spec) = checkpoint.load_decoder(&mut backend, options.quantization)?;
+        let tables = Tables::load(&mut backend, &spec.tables, options.tables, step_tokens)?;
+        let rows = logit_rows(step_tokens);
+        Ok(Self {
+            picked_hidden: backend.buffer(rows, config.hidden_size, Precision::Half)?,
+            logits: backend.buffer(rows, config.vocab_size, Precision::Full)?,
+            backend,
+            decoder,
+            spec,
             tables,
             cache,
-            step_tokens,
-        } = options;
-        let config = &checkpoint.config;
-        let logit_rows = logit_rows(step_tokens);
-        Ok(Self {
-            // First, so that a shape which the back end refuses does not wait for the weights.
-            pools: Pools::new(&mut backend, config, cache, step_tokens)?,
-            routes: config
-                .experts
-                .map(|experts| backend.routes(step_tokens, experts.count, experts.chosen))
-                .transpose()?,
-            config: config.clone(),
-            decoder: Decoder::load(&mut Loader {
-                backend: &mut backend,
-                checkpoint,
-                quantization,
-            })?,
-            tables: Tables::load(&mut backend, &checkpoint.tables, tables, step_tokens)?,
-            activations: Activations::new(config, |rows, width, precision| {
-                backend.buffer(
-                    rows * step_tokens.next_multiple_of(ROW_PADDING),
-                    width,
-                    precision,
-                )
-            })?,
-            picked_hidden: backend.buffer(logit_rows, config.hidden, Precision::Half)?,
-            logits: backend.buffer(logit_rows, config.vocabulary, Precision::Full)?,
-            logit_rows,
+            workspace,
             sampler: Sampler::default(),
             batch: Batch::default(),
             tokens: Vec::new(),
-            every_row: (0..step_tokens as u32).collect(),
             picked_rows: Vec::new(),
-            backend,
         })
     }
 
-    /// About what `load` takes on a GPU besides the weights and the KV pool.
-    pub fn activation_bytes(config: &Config, step_tokens: usize) -> usize {
-        step_tokens * Activations::row_bytes(config)
-            + logit_rows(step_tokens) * config.vocabulary * size_of::<f32>()
+    /// About what `load` takes on a GPU besides the weights and the KV cache.
+    pub fn activation_bytes(checkpoint: &Checkpoint, step_tokens: usize) -> usize {
+        let logit_bytes = logit_rows(step_tokens) * checkpoint.config.vocab_size * size_of::<f32>();
+        step_tokens * checkpoint.workspace.bytes_per_token() + logit_bytes
     }
 
     pub fn backend(&self) -> &B {
         &self.backend
     }
 
-    /// For the main pool of the cache, and for its side pool.
+    pub fn backend_mut(&mut self) -> &mut B {
+        &mut self.backend
+    }
+
+    pub fn into_backend(self) -> B {
+        self.backend
+    }
+
+    /// One for the main pool of the cache, and one for its side pool.
     pub fn porters(&self) -> Result<[Box<dyn Porter>; 2], ComputeError> {
-        self.pools.porters(&self.backend)
+        self.cache.porters(&self.backend)
     }
 
     pub fn table_metrics(&self) -> Arc<TableMetrics> {
@@ -120,116 +110,13 @@ impl<B: Backend> Model<B> {
 
     /// Replaces the cache, for a device whose free memory is known only once the model is on it.
     pub fn with_cache(mut self, size: CacheSize) -> Result<Self, ComputeError> {
-        self.pools = Pools::new(
-            &mut self.backend,
-            &self.config,
-            size,
-            self.pools.capacity.step_tokens,
-        )?;
+        let step_tokens = self.cache.capacity.step_tokens;
+        self.cache = KvCache::new(&mut self.backend, &self.spec, size, step_tokens)?;
         Ok(self)
     }
 
-    /// Lays the step out, and starts to fetch its rows of the tables and those of `next_tokens`.
-    pub(crate) fn begin(
-        &mut self,
-        plan: &StepPlan<'_>,
-        next_tokens: &[u32],
-    ) -> (&Decoder<B>, Pass<'_, B>) {
-        self.batch.clear();
-        self.tokens.clear();
-        self.picked_rows.clear();
-        for span in &plan.spans {
-            let first_row = self.batch.rows();
-            self.picked_rows.extend(
-                span.picks
-                    .clone()
-                    .map(|position| (first_row + position - span.positions.start) as u32),
-            );
-            self.tokens.extend(
-                span.tokens[span.positions.clone()]
-                    .iter()
-                    .map(|token| token.0),
-            );
-            self.batch
-                .push(span.positions.clone(), span.pages.iter().map(|page| page.0));
-            if !span.window_pages.is_empty() {
-                self.batch
-                    .set_window_pages(span.window_pages.iter().map(|page| page.0));
-            }
-            span.state.inspect(|state| {
-                self.batch.set_state(StateSlots {
-                    from: state.from,
-                    to: state.to,
-                })
-            });
-        }
-        self.tables.begin_step(&self.tokens, next_tokens);
-        self.pools.make_copies(&mut self.backend, plan);
-        let Self {
-            backend,
-            decoder,
-            batch,
-            tokens,
-            every_row,
-            tables,
-            pools,
-            routes,
-            activations: x,
-            ..
-        } = self;
-        (
-            decoder,
-            Pass {
-                every_row: &every_row[..batch.rows()],
-                backend,
-                batch,
-                tokens,
-                tables,
-                pools,
-                routes,
-                x,
-            },
-        )
-    }
-
-    fn pick(&mut self, plan: &StepPlan<'_>) -> Result<Vec<Result<Pick, StepError>>, ComputeError> {
-        let (backend, mut wanted) = (&mut self.backend, picked_positions(plan));
-        // `None` stands for a token that the back end is drawing.
-        let mut picks = Vec::with_capacity(self.picked_rows.len());
-        for rows in self.picked_rows.chunks(self.logit_rows) {
-            backend.gather(&self.activations.normed, rows, &mut self.picked_hidden);
-            self.decoder
-                .logits(backend, &self.picked_hidden, &mut self.logits);
-            let mut draws = Vec::new();
-            for (row, (span, position)) in wanted.by_ref().take(rows.len()).enumerate() {
-                picks.push(if is_bare_draw(span, position) {
-                    draws.push(self.sampler.draw_after(span, position, row));
-                    None
-                } else {
-                    let mut pick =
-                        self.sampler
-                            .pick(backend.read(&self.logits, row)?, span, position);
-                    if let Ok(Pick {
-                        logprobs: Some(scores),
-                        ..
-                    }) = &mut pick
-                        && !scores.labels.is_empty()
-                    {
-                        scores.hidden = backend.read(&self.picked_hidden, row)?.to_vec();
-                    }
-                    Some(pick)
-                });
-            }
-            backend.draw(&mut self.logits, &draws);
-        }
-        let mut drawn = backend.finish()?.into_iter();
-        let picks = picks
-            .into_iter()
-            .map(|pick| pick.unwrap_or_else(|| bare_pick(drawn.next().flatten())));
-        Ok(picks.collect())
-    }
-
     fn step(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, ComputeError> {
+        self.lay_out(plan);
         let mut next_tokens: Vec<u32> = plan
             .upcoming
             .iter()
@@ -237,39 +124,108 @@ impl<B: Backend> Model<B> {
             .flatten()
             .map(|token| token.0)
             .collect();
-        let needs_output = picked_positions(plan).next().is_some();
-        let (decoder, mut pass) = self.begin(plan, &next_tokens);
-        decoder.forward(&mut pass, needs_output);
-        // Drawn tokens will change the guess.
+        self.tables.begin_step(&self.tokens, &next_tokens);
+        self.cache.copy_pages(&mut self.backend, plan);
+
+        let hidden = self.decoder.forward(&mut Step {
+            backend: &mut self.backend,
+            batch: &self.batch,
+            tokens: &self.tokens,
+            needs_logits: !self.picked_rows.is_empty(),
+            tables: &self.tables,
+            cache: &mut self.cache,
+            workspace: &self.workspace,
+        });
+        // A drawn token would change which rows the next step needs, so then their upload waits.
         if !plan.spans.iter().any(|span| span.draws_next) {
-            self.tables.share_guess(&mut self.backend)?;
+            self.tables.upload_prefetched(&mut self.backend)?;
         }
-        let picks = self.pick(plan)?;
+        let picks = self.pick(plan, &hidden)?;
 
         let mut rest = &picks[..];
         for span in &plan.spans {
             let own = rest.split_off(..span.picks.len()).unwrap_or_default();
-            next_tokens.extend(computed_next(span, own).map(|token| token.0));
+            if let Some(token) = computed_next(span, own) {
+                next_tokens.push(token.0);
+            }
         }
-        self.tables.guess(&next_tokens);
-        self.tables.share_guess(&mut self.backend)?;
+        self.tables.prefetch(&next_tokens);
+        self.tables.upload_prefetched(&mut self.backend)?;
 
         let failures = self.tables.failures();
-        let outcome = |span: &Span<'_>| {
-            let needs = |key: u32| {
-                span.tokens[span.positions.clone()]
-                    .iter()
-                    .any(|token| token.0 == key)
-            };
-            failures
-                .iter()
-                .find(|(key, _)| needs(*key))
-                .map_or(Ok(()), |&(_, cause)| Err(StepError(cause.into())))
-        };
-        Ok(StepOutput {
-            picks,
-            spans: plan.spans.iter().map(outcome).collect(),
-        })
+        let spans = plan
+            .spans
+            .iter()
+            .map(|span| outcome(span, &failures))
+            .collect();
+        Ok(StepOutput { picks, spans })
+    }
+
+    /// Lays the plan's spans end to end, as the rows of a batch.
+    fn lay_out(&mut self, plan: &StepPlan<'_>) {
+        self.batch.clear();
+        self.tokens.clear();
+        self.picked_rows.clear();
+        for span in &plan.spans {
+            for position in span.picks.clone() {
+                let row = self.batch.rows() + position - span.positions.start;
+                self.picked_rows.push(row as u32);
+            }
+            let tokens = &span.tokens[span.positions.clone()];
+            self.tokens.extend(tokens.iter().map(|token| token.0));
+            self.batch
+                .push(span.positions.clone(), span.pages.iter().map(|page| page.0));
+            if !span.window_pages.is_empty() {
+                self.batch
+                    .set_window_pages(span.window_pages.iter().map(|page| page.0));
+            }
+            if let Some(state) = span.state {
+                self.batch.set_state(StateSlots {
+                    from: state.from,
+                    to: state.to,
+                });
+            }
+        }
+    }
+
+    fn pick(
+        &mut self,
+        plan: &StepPlan<'_>,
+        hidden: &Rows<B>,
+    ) -> Result<Vec<Result<Pick, StepError>>, ComputeError> {
+        let backend = &mut self.backend;
+        let mut wanted = picked_positions(plan);
+        // `None` stands for a token that the back end is drawing.
+        let mut picks = Vec::with_capacity(self.picked_rows.len());
+        for rows in self
+            .picked_rows
+            .chunks(logit_rows(self.cache.capacity.step_tokens))
+        {
+            backend.gather(hidden, rows, &mut self.picked_hidden);
+            self.decoder
+                .logits(backend, &self.picked_hidden, &mut self.logits);
+            let mut draws = Vec::new();
+            for (row, (span, position)) in wanted.by_ref().take(rows.len()).enumerate() {
+                if is_bare_draw(span, position) {
+                    draws.push(self.sampler.draw_after(span, position, row));
+                    picks.push(None);
+                    continue;
+                }
+                let logits = backend.read(&self.logits, row)?;
+                let mut pick = self.sampler.pick(logits, span, position);
+                if let Ok(pick) = &mut pick
+                    && let Some(scores) = &mut pick.logprobs
+                    && !scores.labels.is_empty()
+                {
+                    scores.hidden = backend.read(&self.picked_hidden, row)?.to_vec();
+                }
+                picks.push(Some(pick));
+            }
+            backend.draw(&mut self.logits, &draws);
+        }
+        let mut drawn = backend.finish()?.into_iter();
+        let or_drawn = |pick: Option<_>| pick.unwrap_or_else(|| bare_pick(drawn.next().flatten()));
+        Ok(picks.into_iter().map(or_drawn).collect())
     }
 }
 
@@ -279,23 +235,36 @@ fn picked_positions<'a>(plan: &'a StepPlan<'_>) -> impl Iterator<Item = (&'a Spa
         .flat_map(|span| span.picks.clone().map(move |position| (span, position)))
 }
 
-/// The first of a span's picks that is not among its tokens already.
+/// The token that the next step will compute: the first pick that is not in the span already.
 fn computed_next(span: &Span<'_>, picks: &[Result<Pick, StepError>]) -> Option<Token> {
-    let tokens = picks
+    if !span.draws_next {
+        return None;
+    }
+    for (position, pick) in span.picks.clone().zip(picks) {
+        let token = pick.as_ref().ok()?.token;
+        if span.tokens.get(position + 1) != Some(&token) {
+            return Some(token);
+        }
+    }
+    None
+}
+
+/// A span fails if one of its tokens got zeros for a row of a table.
+fn outcome(span: &Span<'_>, failures: &[(u32, &str)]) -> Result<(), StepError> {
+    let tokens = &span.tokens[span.positions.clone()];
+    match failures
         .iter()
-        .map_while(|pick| Some(pick.as_ref().ok()?.token));
-    let new = span
-        .picks
-        .clone()
-        .zip(tokens)
-        .find(|(position, token)| span.tokens.get(position + 1) != Some(token));
-    new.filter(|_| span.draws_next).map(|(_, token)| token)
+        .find(|&&(key, _)| tokens.contains(&Token(key)))
+    {
+        Some(&(_, cause)) => Err(StepError(cause.into())),
+        None => Ok(()),
+    }
 }
 
 /// Every token in a plan must be in the model's vocabulary.
 impl<B: Backend> Executor for Model<B> {
     fn capacity(&self) -> Capacity {
-        self.pools.capacity
+        self.cache.capacity
     }
 
     fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {

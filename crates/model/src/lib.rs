@@ -1,33 +1,37 @@
-//! Checkpoints, architectures, tables and sampling. This crate knows no scheduling and no particular device.
+//! Model families, the layers that they are made of, tables and sampling. This crate knows no
+//! scheduling and no particular device.
+//!
+//! A [`Checkpoint`] is a model's files, matched with a family from the registry. A [`Model`] is
+//! that family's decoder on a back end, and runs the scheduler's steps.
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
-mod architectures;
 mod checkpoint;
 mod config;
-pub mod convert;
-mod demands;
-mod encoder;
+mod cost;
+mod decoder;
+mod dry_run;
 mod error;
 mod executor;
-pub mod files;
-mod generation;
-pub mod gguf;
+mod families;
+mod kv_cache;
 mod layers;
 mod loader;
-mod pools;
+mod pool;
+mod quantization;
+mod registry;
 mod rope;
 mod sampler;
+mod spec;
+mod step;
 mod tables;
-mod tensors;
 
 pub use checkpoint::Checkpoint;
 pub use config::Config;
-pub use demands::Demands;
-pub use encoder::{Embedding, SentenceEncoder};
+pub use cost::StepCost;
 pub use error::LoadError;
 pub use executor::{Model, ModelOptions};
-pub use generation::GenerationDefaults;
-pub use loader::Quantization;
-pub use pools::{CacheCosts, CacheSize};
+pub use families::memory::HEAD_NORM_EPSILON as MEMORY_EPSILON;
+pub use kv_cache::{CacheCosts, CacheSize};
+pub use quantization::Quantization;
 pub use tables::{Placement, TableMetrics, TableOptions};

@@ -1,82 +1,179 @@
 //! Moves named tensors onto a back end, fusing and quantizing them on the way.
 
-use reflexd_compute::{Backend, Norm, PART_ROWS, Part, WeightFormat};
+use std::fmt::Display;
 
-use crate::architectures::names::{DECIDING, LLAMA, MEMORY, OUTPUT_TABLE};
-use crate::layers::Linear;
-use crate::tensors::{Stacked, Tensor};
-use crate::{Checkpoint, LoadError};
+use reflexd_checkpoint::{Stacked, Tensor, Tensors};
+use reflexd_compute::{Backend, Part, WeightFormat};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Quantization {
-    /// Keep the checkpoint's own type.
-    #[default]
-    None,
-    Q8_0,
-    Q4_0,
-}
+use crate::config::Config;
+use crate::error::LoadError;
+use crate::quantization::{Quantization, Tolerance};
+use crate::spec::{MatrixSpec, Spec};
+use crate::tables::TableId;
 
-impl Quantization {
-    /// The format in which to keep the matrix of this name, whose file has it as `own`.
-    pub(crate) fn format(self, name: &str, own: WeightFormat) -> WeightFormat {
-        match self {
-            _ if own.is_quantized() || DECIDING.iter().any(|end| name.ends_with(end)) => own,
-            // The token tables suffer most from four bits.
-            Self::Q4_0
-                if ![LLAMA.input_table, MEMORY.input_table, OUTPUT_TABLE].contains(&name) =>
-            {
-                WeightFormat::Q4_0
-            }
-            Self::Q4_0 | Self::Q8_0 => WeightFormat::Q8_0,
-            Self::None => own,
-        }
-    }
+/// A place in the checkpoint's tree of modules. Names are relative to that place.
+pub(crate) struct Loader<'a, B> {
+    pub(crate) backend: &'a mut B,
+    pub(crate) config: Config,
+    /// llama.cpp's converter rewrites some tensors, which their families must allow for.
+    pub(crate) is_gguf: bool,
+    pub(crate) quantization: Quantization,
+    pub(crate) tensors: &'a mut Tensors,
+    pub(crate) spec: &'a mut Spec,
+    /// Empty at the root, and otherwise ends in a dot.
+    pub(crate) prefix: String,
 }
 
 /// A linear layer that is still in its file.
 #[derive(Clone)]
 pub(crate) struct Projection {
-    weights: Tensor,
-    bias: Option<Tensor>,
-    format: WeightFormat,
+    pub(crate) weight: Tensor,
+    pub(crate) bias: Option<Tensor>,
+    pub(crate) tolerance: Tolerance,
 }
 
 impl Projection {
-    /// Only these outputs, in this order.
-    pub(crate) fn select(&self, outputs: &[usize]) -> Self {
-        let select = |tensor: &Tensor| tensor.select(outputs.iter().copied());
+    /// Keeps these outputs of each head, in this order.
+    pub(crate) fn select_in_heads(&self, head_size: usize, outputs: &[usize]) -> Self {
+        let mut rows = Vec::new();
+        for head_start in (0..self.weight.shape[0]).step_by(head_size) {
+            rows.extend(outputs.iter().map(|output| head_start + output));
+        }
+        let select = |tensor: &Tensor| tensor.select(rows.iter().copied());
         Self {
-            weights: select(&self.weights),
+            weight: select(&self.weight),
             bias: self.bias.as_ref().map(select),
-            format: self.format,
+            tolerance: self.tolerance,
+        }
+    }
+
+    /// Keeps it from being quantized.
+    pub(crate) fn exact(self) -> Self {
+        Self {
+            tolerance: Tolerance::Exact,
+            ..self
         }
     }
 }
 
-pub(crate) struct Loader<'a, B> {
-    pub(crate) backend: &'a mut B,
-    pub(crate) checkpoint: &'a Checkpoint,
-    pub(crate) quantization: Quantization,
-}
-
 impl<B: Backend> Loader<'_, B> {
-    pub(crate) fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, LoadError> {
-        Ok(self.checkpoint.tensors.get(name, shape)?.values()?)
+    /// A loader for one of the modules here.
+    pub(crate) fn at(&mut self, module: impl Display) -> Loader<'_, B> {
+        let prefix = format!("{}{module}.", self.prefix);
+        Loader {
+            prefix,
+            ..self.root()
+        }
     }
 
-    pub(crate) fn matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<B::Matrix, LoadError> {
-        let tensor = self.checkpoint.tensors.get(name, &shape)?;
-        self.load_parts(vec![(
-            self.quantization.format(name, tensor.format),
-            Stacked(vec![tensor]),
-        )])
+    pub(crate) fn root(&mut self) -> Loader<'_, B> {
+        Loader {
+            backend: self.backend,
+            config: self.config,
+            is_gguf: self.is_gguf,
+            quantization: self.quantization,
+            tensors: self.tensors,
+            spec: self.spec,
+            prefix: String::new(),
+        }
     }
 
-    pub(crate) fn load_parts(
+    /// Calls `load` at `layers.0`, `layers.1` and so on, with the layer's number.
+    pub(crate) fn layers<T>(
         &mut self,
-        parts: Vec<(WeightFormat, Stacked)>,
+        mut load: impl FnMut(Loader<B>, usize) -> Result<T, LoadError>,
+    ) -> Result<Vec<T>, LoadError> {
+        (0..self.config.num_hidden_layers)
+            .map(|index| load(self.at(format!("layers.{index}")), index))
+            .collect()
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.tensors.contains(&self.full_name(name))
+    }
+
+    pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, LoadError> {
+        Ok(self.tensors.get(&self.full_name(name), shape)?)
+    }
+
+    /// Reads a small tensor to the host.
+    pub(crate) fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, LoadError> {
+        Ok(self.tensor(name, shape)?.values()?)
+    }
+
+    /// A module's `weight`, and its `bias` if it has one.
+    pub(crate) fn projection(
+        &self,
+        module: &str,
+        inputs: usize,
+        outputs: usize,
+    ) -> Result<Projection, LoadError> {
+        let bias_name = format!("{module}.bias");
+        let bias = if self.contains(&bias_name) {
+            Some(self.tensor(&bias_name, &[outputs])?)
+        } else {
+            None
+        };
+        Ok(Projection {
+            weight: self.tensor(&format!("{module}.weight"), &[outputs, inputs])?,
+            bias,
+            tolerance: Tolerance::FourBits,
+        })
+    }
+
+    /// If the file has several projections of one input in the module `fused`, makes them look like
+    /// separate modules. Each part comes with its number of outputs.
+    pub(crate) fn unfuse(
+        &mut self,
+        fused: &str,
+        inputs: usize,
+        parts: &[(&str, usize)],
+    ) -> Result<(), LoadError> {
+        let outputs = parts.iter().map(|(_, outputs)| outputs).sum();
+        for (kind, columns) in [("weight", inputs), ("bias", 1)] {
+            let name = format!("{fused}.{kind}");
+            if !self.contains(&name) {
+                continue;
+            }
+            let whole = self.tensor(&name, &[outputs, columns])?;
+            let mut first = 0;
+            for &(part, rows) in parts {
+                let name = self.full_name(&format!("{part}.{kind}"));
+                self.tensors.insert(name, whole.rows(first..first + rows));
+                first += rows;
+            }
+        }
+        Ok(())
+    }
+
+    /// Registers a module's `weight` as a table with a row for each token of the vocabulary. Where
+    /// tables are kept is decided later.
+    pub(crate) fn table(&mut self, module: &str, width: usize) -> Result<TableId, LoadError> {
+        let tensor = self.tensor(
+            &format!("{module}.weight"),
+            &[self.config.vocab_size, width],
+        )?;
+        self.spec.tables.push(tensor);
+        Ok(TableId(self.spec.tables.len() - 1))
+    }
+
+    /// Counts a matrix among the model's weights, and returns the format to keep it in.
+    pub(crate) fn register(&mut self, tensor: &Tensor, tolerance: Tolerance) -> WeightFormat {
+        self.spec.matrices.push(MatrixSpec {
+            in_file: tensor.format,
+            tolerance,
+            weights: tensor.size(),
+            active_weights: tensor.size(),
+        });
+        self.quantization.format(tensor.format, tolerance)
+    }
+
+    /// Puts registered matrices on the back end, one below the other.
+    pub(crate) fn upload(
+        &mut self,
+        parts: &[(WeightFormat, Stacked)],
     ) -> Result<B::Matrix, LoadError> {
-        let parts: Vec<Part<'_>> = parts
+        let parts: Vec<Part> = parts
             .iter()
             .map(|(format, source)| Part {
                 source,
@@ -86,101 +183,7 @@ impl<B: Backend> Loader<'_, B> {
         Ok(self.backend.load_parts(&parts)?)
     }
 
-    pub(crate) fn projection(
-        &self,
-        prefix: &str,
-        outputs: usize,
-        inputs: usize,
-    ) -> Result<Projection, LoadError> {
-        let (tensors, [weights, bias]) = (
-            &self.checkpoint.tensors,
-            ["weight", "bias"].map(|end| format!("{prefix}.{end}")),
-        );
-        let bias = tensors
-            .contains(&bias)
-            .then(|| tensors.get(&bias, &[outputs]))
-            .transpose()?;
-        let tensor = tensors.get(&weights, &[outputs, inputs])?;
-        Ok(Projection {
-            format: self.quantization.format(&weights, tensor.format),
-            weights: tensor,
-            bias,
-        })
-    }
-
-    /// Fuses the projections under `prefix`, each given with its number of outputs.
-    pub(crate) fn linear(
-        &mut self,
-        prefix: &str,
-        parts: &[(&str, usize)],
-        inputs: usize,
-    ) -> Result<Linear<B>, LoadError> {
-        let projections = parts
-            .iter()
-            .map(|(part, len)| self.projection(&format!("{prefix}.{part}"), *len, inputs));
-        self.fuse(&projections.collect::<Result<Vec<_>, _>>()?)
-    }
-
-    /// Neighbours of one format become one part of the matrix. Where parts would not line up, all is widened instead.
-    pub(crate) fn fuse(&mut self, projections: &[Projection]) -> Result<Linear<B>, LoadError> {
-        let stack =
-            |run: &[Projection]| Stacked(run.iter().map(|each| each.weights.clone()).collect());
-        let runs: Vec<&[Projection]> = projections.chunk_by(|a, b| a.format == b.format).collect();
-        let lines_up = |run: &&[Projection]| {
-            run.iter().map(|each| each.weights.shape[0]).sum::<usize>() % PART_ROWS == 0
-        };
-        let parts = match runs.iter().rev().skip(1).all(lines_up) {
-            true => runs
-                .into_iter()
-                .map(|run| (run[0].format, stack(run)))
-                .collect(),
-            false => vec![(WeightFormat::F32, stack(projections))],
-        };
-        let mut bias = Vec::new();
-        for Projection {
-            weights, bias: own, ..
-        } in projections
-        {
-            bias.extend(
-                own.as_ref()
-                    .map_or_else(|| Ok(vec![0.0; weights.shape[0]]), Tensor::values)?,
-            );
-        }
-        let has_bias = projections.iter().any(|each| each.bias.is_some());
-        Ok(Linear {
-            weights: self.load_parts(parts)?,
-            bias: has_bias
-                .then(|| self.backend.load_vector(&bias))
-                .transpose()?,
-        })
-    }
-
-    pub(crate) fn gains(&self, prefix: &str, width: usize) -> Result<Vec<f32>, LoadError> {
-        let offset = self.checkpoint.config.architecture.gain_offset();
-        Ok(self
-            .values(&format!("{prefix}.weight"), &[width])?
-            .into_iter()
-            .map(|gain| gain + offset)
-            .collect())
-    }
-
-    pub(crate) fn norm(
-        &mut self,
-        prefix: &str,
-        width: usize,
-    ) -> Result<Norm<B::Vector>, LoadError> {
-        self.norm_from(self.gains(prefix, width)?, 1.0)
-    }
-
-    pub(crate) fn norm_from(
-        &mut self,
-        mut gains: Vec<f32>,
-        factor: f32,
-    ) -> Result<Norm<B::Vector>, LoadError> {
-        gains.iter_mut().for_each(|gain| *gain *= factor);
-        Ok(Norm {
-            gain: self.backend.load_vector(&gains)?,
-            epsilon: self.checkpoint.config.norm_epsilon,
-        })
+    fn full_name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
     }
 }

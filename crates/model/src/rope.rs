@@ -2,22 +2,13 @@
 
 use std::f32::consts::TAU;
 
+use reflexd_checkpoint::Fields;
+use reflexd_checkpoint::files::from_json;
 use reflexd_compute::Rotation;
 use serde::Deserialize;
 
-/// The part of `config.json` that concerns rotation.
-#[derive(Deserialize)]
-pub(crate) struct RopeConfig {
-    rope_theta: Option<f32>,
-    partial_rotary_factor: Option<f32>,
-    /// Before `transformers` 5.
-    rope_scaling: Option<Parameters>,
-    rope_parameters: Option<Parameters>,
-    max_position_embeddings: Option<f32>,
-}
-
 #[derive(Clone, Default, Deserialize)]
-pub(crate) struct Parameters {
+pub(crate) struct RopeParameters {
     rope_theta: Option<f32>,
     partial_rotary_factor: Option<f32>,
     rope_type: Option<String>,
@@ -33,41 +24,40 @@ pub(crate) struct Parameters {
     beta_fast: Option<f32>,
     beta_slow: Option<f32>,
     truncate: Option<bool>,
-    /// One for each frequency. A GGUF file has these in place of some kinds of scaling.
+    /// A GGUF file has a divisor for each frequency in place of some kinds of scaling.
     #[serde(default)]
     divisors: Vec<f32>,
 }
 
-impl RopeConfig {
-    pub(crate) fn parameters(&self) -> Parameters {
-        let mut own = self
-            .rope_scaling
-            .clone()
-            .or_else(|| self.rope_parameters.clone())
-            .unwrap_or_default();
-        let newer = self.rope_parameters.clone().unwrap_or_default();
-        own.partial_rotary_factor = own
-            .partial_rotary_factor
-            .or(self.partial_rotary_factor)
-            .or(newer.partial_rotary_factor);
-        own.rope_theta = own.rope_theta.or(self.rope_theta).or(newer.rope_theta);
-        own.original_max_position_embeddings = own
-            .original_max_position_embeddings
-            .or(self.max_position_embeddings);
-        own
-    }
-}
-
-impl Parameters {
-    /// Only this share of a head's pairs turn.
-    pub(crate) fn proportional(theta: f32, share: f32) -> Self {
-        let rope_type = Some("proportional".into());
-        Self {
-            rope_type,
-            rope_theta: Some(theta),
-            partial_rotary_factor: Some(share),
-            ..Self::default()
+impl RopeParameters {
+    /// Of a model with parameters for each type of layer, these are the ones for full attention.
+    pub(crate) fn read(fields: &Fields) -> Result<Self, String> {
+        if let Some(full) = fields.given["rope_parameters"].get("full_attention") {
+            return from_json(full).map_err(|problem| format!("rope_parameters: {problem}"));
         }
+        let newer: Self = fields.optional("rope_parameters")?.unwrap_or_default();
+        // Before `transformers` 5 they were in `rope_scaling`, and in fields of their own.
+        let older: Option<Self> = fields.optional("rope_scaling")?;
+        let own = older.unwrap_or_else(|| newer.clone());
+        let theta = own
+            .rope_theta
+            .or(fields.given_only("rope_theta")?)
+            .or(newer.rope_theta)
+            .or(fields.optional("rope_theta")?);
+        let rotary_share = own
+            .partial_rotary_factor
+            .or(fields.given_only("partial_rotary_factor")?)
+            .or(newer.partial_rotary_factor)
+            .or(fields.optional("partial_rotary_factor")?);
+        let original_context = own
+            .original_max_position_embeddings
+            .or(fields.given_only("max_position_embeddings")?);
+        Ok(Self {
+            rope_theta: theta,
+            partial_rotary_factor: rotary_share,
+            original_max_position_embeddings: original_context,
+            ..own
+        })
     }
 
     fn kind(&self) -> &str {
@@ -77,71 +67,55 @@ impl Parameters {
             .unwrap_or("default")
     }
 
-    /// YaRN is switched on by editing a configuration, whose `max_position_embeddings` is often left as it was.
+    /// The context that the model can take. YaRN is switched on by editing a configuration, whose
+    /// `max_position_embeddings` is often left as it was.
     pub(crate) fn context(&self, stated: usize) -> Result<usize, String> {
-        let stretched = self
-            .original_max_position_embeddings
-            .zip(self.factor)
-            .filter(|_| self.kind() == "yarn");
-        match stated.max(stretched.map_or(0, |(original, factor)| (original * factor) as usize)) {
-            0 => Err("`max_position_embeddings` cannot be 0".into()),
-            context => Ok(context),
+        let mut context = stated;
+        if self.kind() == "yarn"
+            && let Some(original) = self.original_max_position_embeddings
+            && let Some(factor) = self.factor
+        {
+            context = context.max((original * factor) as usize);
         }
+        if context == 0 {
+            return Err("`max_position_embeddings` cannot be 0".into());
+        }
+        Ok(context)
     }
 
     pub(crate) fn rotation(&self, head_size: usize) -> Result<Rotation<Vec<f32>>, String> {
-        match self.partial_rotary_factor.unwrap_or(1.0) {
-            share if share == 1.0 || self.kind() == "proportional" => self.turn_all(head_size),
-            _ => Err("`partial_rotary_factor` is not supported".into()),
+        if self.rotary_share() != 1.0 && self.kind() != "proportional" {
+            return Err("`partial_rotary_factor` is not supported".into());
         }
+        self.whole_rotation(head_size)
     }
 
-    /// For a head whose first few elements turn, as if they were a head of their own. Also returns how many do.
+    /// For a head whose first few elements rotate, as if they were a head of their own. Also
+    /// returns how many do.
     pub(crate) fn partial_rotation(
         &self,
-        size: usize,
-        default_share: f32,
+        head_size: usize,
     ) -> Result<(Rotation<Vec<f32>>, usize), String> {
-        let turning =
-            (size as f32 * self.partial_rotary_factor.unwrap_or(default_share)).round() as usize;
-        if !(2..=size).contains(&turning) || !turning.is_multiple_of(2) {
+        let rotary_dim = (head_size as f32 * self.rotary_share()).round() as usize;
+        if !(2..=head_size).contains(&rotary_dim) || !rotary_dim.is_multiple_of(2) {
             return Err(format!(
-                "`partial_rotary_factor` would turn {turning} of a head's {size} elements"
+                "`partial_rotary_factor` would turn {rotary_dim} of a head's {head_size} elements"
             ));
         }
-        let mut rotation = self.turn_all(turning)?;
-        rotation.frequencies.resize(size / 2, 0.0);
-        Ok((rotation, turning))
+        let mut rotation = self.whole_rotation(rotary_dim)?;
+        rotation.frequencies.resize(head_size / 2, 0.0);
+        Ok((rotation, rotary_dim))
     }
 
-    fn turn_all(&self, size: usize) -> Result<Rotation<Vec<f32>>, String> {
-        let theta = positive("rope_theta", self.rope_theta.or(Some(10_000.0)))?;
-        let unscaled = (0..size)
-            .step_by(2)
-            .map(|index| theta.powf(index as f32 / size as f32).recip());
-        let factor = || positive("factor", self.factor);
-        // Each frequency keeps a share of its speed, and is slowed by the factor in the rest.
-        let blend =
-            |frequency: f32, kept: f32| Ok((1.0 - kept) * frequency / factor()? + kept * frequency);
-        let scale = |(pair, frequency): (usize, f32)| match self.kind() {
-            "default" => Ok(frequency),
-            "linear" => blend(frequency, 0.0),
-            "llama3" => blend(frequency, self.kept_by_llama3(frequency)?),
-            "yarn" => blend(frequency, self.kept_by_yarn(pair, size, theta)?),
-            "proportional"
-                if pair
-                    >= (self.partial_rotary_factor.unwrap_or(1.0) * size as f32) as usize / 2 =>
-            {
-                Ok(0.0)
-            }
-            "proportional" => Ok(frequency / positive("factor", self.factor.or(Some(1.0)))?),
-            other => Err(format!(
-                "the RoPE scaling {other:?} is not supported; reflexd knows linear, llama3, proportional and yarn"
-            )),
-        };
-        let mut frequencies: Vec<f32> =
-            unscaled.enumerate().map(scale).collect::<Result<_, _>>()?;
-        if ![0, frequencies.len()].contains(&self.divisors.len()) {
+    fn rotary_share(&self) -> f32 {
+        self.partial_rotary_factor.unwrap_or(1.0)
+    }
+
+    fn whole_rotation(&self, size: usize) -> Result<Rotation<Vec<f32>>, String> {
+        let mut frequencies = (0..size / 2)
+            .map(|pair| self.frequency(pair, size))
+            .collect::<Result<Vec<f32>, _>>()?;
+        if !self.divisors.is_empty() && self.divisors.len() != frequencies.len() {
             return Err(format!(
                 "RoPE has {} divisors for {} frequencies",
                 self.divisors.len(),
@@ -151,14 +125,43 @@ impl Parameters {
         for (frequency, &divisor) in frequencies.iter_mut().zip(&self.divisors) {
             *frequency /= positive("divisor", Some(divisor))?;
         }
+        let magnitude = match self.kind() {
+            "yarn" => self.yarn_magnitude()?,
+            _ => 1.0,
+        };
         Ok(Rotation {
             frequencies,
-            magnitude: if self.kind() == "yarn" {
-                self.yarn_magnitude()?
-            } else {
-                1.0
-            },
+            magnitude,
         })
+    }
+
+    fn frequency(&self, pair: usize, size: usize) -> Result<f32, String> {
+        let theta = positive("rope_theta", self.rope_theta.or(Some(10_000.0)))?;
+        let unscaled = theta.powf((2 * pair) as f32 / size as f32).recip();
+        // A frequency keeps a share of its speed, and is slowed by the factor in the rest.
+        let kept = match self.kind() {
+            "default" => return Ok(unscaled),
+            "linear" => 0.0,
+            "llama3" => self.kept_by_llama3(unscaled)?,
+            "yarn" => self.kept_by_yarn(pair, size, theta)?,
+            "proportional" => {
+                let rotated_pairs = (self.rotary_share() * size as f32) as usize / 2;
+                let factor = positive("factor", self.factor.or(Some(1.0)))?;
+                return Ok(if pair < rotated_pairs {
+                    unscaled / factor
+                } else {
+                    0.0
+                });
+            }
+            other => {
+                return Err(format!(
+                    "the RoPE scaling {other:?} is not supported; \
+                     reflexd knows linear, llama3, proportional and yarn"
+                ));
+            }
+        };
+        let factor = positive("factor", self.factor)?;
+        Ok((1.0 - kept) * unscaled / factor + kept * unscaled)
     }
 
     fn original_context(&self) -> Result<f32, String> {
@@ -168,7 +171,8 @@ impl Parameters {
         )
     }
 
-    /// All for a frequency that turned many times within the original context, and nothing for one that turned few times.
+    /// A frequency that turned many times within the original context keeps all its speed, and one
+    /// that turned few times keeps none.
     fn kept_by_llama3(&self, frequency: f32) -> Result<f32, String> {
         let few = positive("low_freq_factor", self.low_freq_factor)?;
         let many = positive("high_freq_factor", self.high_freq_factor)?;
@@ -179,7 +183,7 @@ impl Parameters {
         })
     }
 
-    /// Likewise, but it falls evenly from pair to pair.
+    /// As for `llama3`, except that the share falls evenly from pair to pair.
     fn kept_by_yarn(&self, pair: usize, size: usize, theta: f32) -> Result<f32, String> {
         let context = self.original_context()?;
         let pair_with =
@@ -187,22 +191,22 @@ impl Parameters {
         let mut first = pair_with(positive("beta_fast", self.beta_fast.or(Some(32.0)))?);
         let mut last = pair_with(positive("beta_slow", self.beta_slow.or(Some(1.0)))?);
         if self.truncate != Some(false) {
-            (first, last) = (first.floor(), last.ceil());
+            first = first.floor();
+            last = last.ceil();
         }
-        (first, last) = (first.max(0.0), last.min(size as f32 - 1.0));
-        Ok(1.0
-            - ((pair as f32 - first) / if first == last { 0.001 } else { last - first })
-                .clamp(0.0, 1.0))
+        first = first.max(0.0);
+        last = last.min(size as f32 - 1.0);
+        let span = if first == last { 0.001 } else { last - first };
+        Ok(1.0 - ((pair as f32 - first) / span).clamp(0.0, 1.0))
     }
 
     fn yarn_magnitude(&self) -> Result<f32, String> {
         let stretch = positive("factor", self.factor)?.max(1.0).ln();
         let scale = |weight: f32| 0.1 * weight * stretch + 1.0;
-        let weights = self
-            .mscale
-            .zip(self.mscale_all_dim)
-            .filter(|&(own, all)| own != 0.0 && all != 0.0);
-        let usual = weights.map_or(scale(1.0), |(own, all)| scale(own) / scale(all));
+        let usual = match (self.mscale, self.mscale_all_dim) {
+            (Some(own), Some(all)) if own != 0.0 && all != 0.0 => scale(own) / scale(all),
+            _ => scale(1.0),
+        };
         positive("attention_factor", self.attention_factor.or(Some(usual)))
     }
 }

@@ -143,8 +143,7 @@ impl Opened {
             }
             Self::Cuda(mut cuda, place) => {
                 cuda.set_kv_format(kv_format);
-                let activation_bytes =
-                    Model::<Cuda>::activation_bytes(&checkpoint.config, GPU_STEP_TOKENS);
+                let activation_bytes = Model::<Cuda>::activation_bytes(checkpoint, GPU_STEP_TOKENS);
                 let (free, working_bytes) = (
                     Free::Gpu(cuda.memory()?.free),
                     activation_bytes + GPU_RESERVE_BYTES,
@@ -235,7 +234,7 @@ fn needs(
     let needs = Needs {
         weight_bytes: checkpoint.weight_bytes(backend, settings.quantization()),
         working_bytes,
-        costs: checkpoint.config.cache_costs(backend),
+        costs: checkpoint.cache_costs(backend),
         step_tokens,
         trained_context: checkpoint.config.trained_context,
         context: served

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use reflexd_chat::files::{OPTIONAL, TOKENIZER};
+use reflexd_checkpoint::files::{CONFIG, weight_files};
 use reflexd_kv_store::Digests;
 use reflexd_model::Checkpoint;
-use reflexd_model::files::{CONFIG, weight_files};
 
 use crate::settings::{Settings, state_folder};
 

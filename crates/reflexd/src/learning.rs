@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use anyhow::{Context, anyhow};
 use reflexd_cascade::{Encoder, Models, Sentence};
 use reflexd_compute::{Cpu, InstructionSet};
-use reflexd_model::{Embedding, SentenceEncoder};
+use reflexd_encoder::{Embedding, SentenceEncoder};
 use tracing::{info, warn};
 
 use crate::device::default_threads;

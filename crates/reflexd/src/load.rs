@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use reflexd_chat::Prompter;
+use reflexd_checkpoint::gguf::Metadata;
 use reflexd_compute::PAGE_TOKENS;
 use reflexd_engine::{Engine, Store};
-use reflexd_model::gguf::Metadata;
 use reflexd_model::{Checkpoint, Quantization};
 use reflexd_step::{Executor, StepError};
 use tokio::sync::oneshot;
@@ -96,7 +96,7 @@ pub(crate) fn load(
     let (engine, stopped) = spawn_engine(executor, store.clone(), settings.speculates())?;
     let counters = Counters::new(&engine, store, page_bytes, metrics);
     let limits = Limits {
-        vocabulary: checkpoint.config.vocabulary,
+        vocabulary: checkpoint.config.vocab_size,
         context: plan.context,
         max_output_tokens: settings
             .max_output_tokens

@@ -7,7 +7,7 @@ use reflexd_step::Sampling;
 use serde_json::Value;
 
 use crate::field::{Field, parse_object};
-use crate::responses::Store;
+use crate::responses::ResponseStore;
 use crate::{Caller, Wishes, messages, openai, responses};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub enum Protocol {
 }
 
 /// What a codec needs to know of the server.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Context<'a> {
     pub model: &'a str,
     /// The names that do not mean that model. A reply carries the one it was asked by.
@@ -28,7 +28,7 @@ pub struct Context<'a> {
     pub now: u64,
     /// For the settings that a request leaves out.
     pub sampling: &'a Sampling,
-    pub store: &'a Arc<Store>,
+    pub store: Arc<dyn ResponseStore>,
     pub caller: &'a Arc<Caller>,
 }
 
@@ -107,13 +107,13 @@ impl Protocol {
             .find(|name| Some(*name) == wishes.model.as_ref());
         let context = &Context {
             model: routed.map_or(context.model, String::as_str),
-            ..*context
+            ..context.clone()
         };
         let previous = request.value["previous_response_id"]
             .as_str()
             .filter(|_| self == Self::Responses);
         let recalled_bytes = previous.map_or(Ok(0), |id| {
-            context.store.footprint(&context.caller.scope, id)
+            responses::history_footprint(&*context.store, &context.caller.scope, id)
         })?;
         let (query, encoder) = match self {
             Self::Chat | Self::Completions => openai::decode(self, &request, context)?,

@@ -105,8 +105,9 @@ impl Wishes {
                 }
                 // To pass over a mistyped `policy` could send private text upstream.
                 _ => {
-                    return Err(field
-                        .error("is unknown; `reflexd` takes `policy`, `max_loss` and `threshold`"));
+                    return Err(field.error(
+                        "is unknown; `reflexd` takes `policy`, `max_loss` and `threshold`",
+                    ));
                 }
             }
         }

@@ -1,158 +1,124 @@
-//! Attention, whose values are projected, remembered from a table, or another layer's.
+//! Causal attention over the paged KV cache.
 
-use reflexd_compute::{Activation, Backend, HeadNorms, Values};
+use reflexd_compute::{Backend, HeadNorms, Heads, Precision, Values};
 
-use super::{Linear, Pass};
-use crate::LoadError;
-use crate::config::{Architecture, AttentionShape};
+use super::linear::Linear;
+use super::norm::RmsNorm;
+use crate::error::LoadError;
 use crate::loader::Loader;
-use crate::tables::TableId;
+use crate::step::{Rows, Step};
 
-pub(crate) struct Attention<B: Backend> {
-    shape: AttentionShape,
-    /// Among the layers of its pool.
-    cache: usize,
-    qkv: Linear<B>,
-    norms: HeadNorms<B::Vector>,
-    memory: Option<TableId>,
-    gate: Option<Linear<B>>,
-    output: Linear<B>,
+/// The usual attention block, with its projections.
+pub(crate) struct SelfAttention<B: Backend> {
+    qkv_proj: Linear<B>,
+    attn: PagedAttention<B>,
+    o_proj: Linear<B>,
 }
 
-impl<B: Backend> Attention<B> {
+#[derive(Clone, Copy)]
+pub(crate) struct AttentionOptions {
+    pub(crate) heads: Heads,
+    /// Whether each head's queries and keys go through `q_norm` and `k_norm`.
+    pub(crate) has_qk_norm: bool,
+    /// Whether GGUF files interleave the two halves of each head's queries and keys. They do for
+    /// the architectures in which llama.cpp rotates neighbouring elements together.
+    pub(crate) gguf_interleaves: bool,
+}
+
+impl<B: Backend> SelfAttention<B> {
     pub(crate) fn load(
-        loader: &mut Loader<'_, B>,
-        layer: usize,
-        shape: AttentionShape,
-        norms: HeadNorms<B::Vector>,
+        mut loader: Loader<B>,
+        options: AttentionOptions,
     ) -> Result<Self, LoadError> {
-        let (config, heads) = (&loader.checkpoint.config, shape.heads);
-        let (names, queries, keys) = (
-            config.architecture.names(),
-            heads.query_width(),
-            heads.kv_width(),
-        );
-        let prefix = names.attention(layer);
-        let project = |name: &str, outputs| {
-            loader.projection(&format!("{prefix}.{name}"), outputs, config.hidden)
-        };
-        let (mut parts, gate) = match config.architecture {
-            Architecture::Hybrid { .. } => {
-                // Each head's queries are followed by its gates.
-                let (both, order) = (
-                    project("q_proj", 2 * queries)?,
-                    config.head_order(heads.size),
-                );
-                let gates: Vec<usize> = (heads.size..2 * heads.size).collect();
-                let keys = project("k_proj", keys)?.select(&in_each(heads.kv, heads.size, &order));
-                let [queries, gates] = [order, gates]
-                    .map(|rows| both.select(&in_each(heads.query, 2 * heads.size, &rows)));
-                (vec![queries, keys], Some(gates))
-            }
-            _ if shape.values == Values::Shared => (vec![project("q_proj", queries)?], None),
-            other => {
-                let gate = other
-                    .has_gated_attention()
-                    .then(|| project("gate", queries))
-                    .transpose()?;
-                (
-                    vec![project("q_proj", queries)?, project("k_proj", keys)?],
-                    gate,
-                )
-            }
-        };
-        if shape.values == Values::Projected {
-            parts.push(project(
-                if shape.values_are_keys {
-                    "k_proj"
-                } else {
-                    "v_proj"
-                },
-                keys,
-            )?);
+        let heads = options.heads;
+        let hidden = loader.config.hidden_size;
+        let parts = [
+            ("q_proj", heads.query_width()),
+            ("k_proj", heads.kv_width()),
+            ("v_proj", heads.kv_width()),
+        ];
+        loader.unfuse("qkv_proj", hidden, &parts)?;
+        let mut q = loader.projection("q_proj", hidden, heads.query_width())?;
+        let mut k = loader.projection("k_proj", hidden, heads.kv_width())?;
+        let v = loader.projection("v_proj", hidden, heads.kv_width())?;
+        if loader.is_gguf && options.gguf_interleaves {
+            let even = (0..heads.size).step_by(2);
+            let odd = (1..heads.size).step_by(2);
+            let halves: Vec<usize> = even.chain(odd).collect();
+            q = q.select_in_heads(heads.size, &halves);
+            k = k.select_in_heads(heads.size, &halves);
+        }
+
+        let mut norms = HeadNorms::NONE;
+        if options.has_qk_norm {
+            norms.query = Some(RmsNorm::load_of_width(loader.at("q_norm"), heads.size)?.0);
+            norms.key = Some(RmsNorm::load_of_width(loader.at("k_norm"), heads.size)?.0);
         }
         Ok(Self {
-            shape,
-            cache: config.place_in_pool(shape),
-            norms,
-            memory: loader.checkpoint.table_id(&names.memory(layer)),
-            qkv: loader.fuse(&parts)?,
-            gate: gate.map(|gate| loader.fuse(&[gate])).transpose()?,
-            output: loader.linear(&prefix, &[("o_proj", config.hidden)], queries)?,
+            qkv_proj: Linear::fuse(&mut loader, &[q, k, v])?,
+            attn: PagedAttention::new(&mut loader, heads, norms),
+            o_proj: Linear::load(&mut loader, "o_proj", heads.query_width(), hidden)?,
         })
     }
 
-    pub(crate) fn apply(&self, pass: &mut Pass<'_, B>) {
-        self.project(pass);
-        self.mix(pass);
-    }
-
-    /// Returns the queries, keys and values before any norm or rotation.
-    pub(crate) fn project<'a>(
-        &self,
-        Pass { backend, x, .. }: &'a mut Pass<'_, B>,
-    ) -> &'a B::Buffer {
-        let qkv = &mut x.attention.of((self.shape.heads, self.shape.values)).qkv;
-        self.qkv.apply(backend, &x.normed, qkv);
-        qkv
-    }
-
-    pub(crate) fn mix(
-        &self,
-        Pass {
-            backend,
-            batch,
-            tables,
-            pools,
-            x,
-            ..
-        }: &mut Pass<'_, B>,
-    ) {
-        let AttentionShape {
-            heads,
-            values,
-            rope,
-            ..
-        } = self.shape;
-        let (own, pool) = (x.attention.of((heads, values)), pools.pages(heads));
-        let values = match self.memory.zip(own.memory.as_mut()) {
-            Some((table, memory)) => {
-                tables.look_up(backend, table, memory);
-                Values::Remembered(memory)
-            }
-            None if values == Values::Shared => Values::Shared,
-            None => Values::Projected,
-        };
-        backend.rotate_and_store(
-            batch,
-            &mut own.qkv,
-            values,
-            &self.norms,
-            &x.rotations[rope],
-            (pool, self.cache),
-        );
-        backend.attend(batch, &own.qkv, pool, self.cache, &mut own.mixed);
-        let mixed = match self.gate.as_ref().zip(own.gating.as_mut()) {
-            Some((gate, gating)) => {
-                gate.apply(backend, &x.normed, &mut gating.gates);
-                backend.gate(
-                    Activation::Sigmoid,
-                    &gating.gates,
-                    &own.mixed,
-                    0,
-                    &mut gating.gated,
-                );
-                &gating.gated
-            }
-            None => &own.mixed,
-        };
-        self.output.apply(backend, mixed, &mut x.delta);
+    pub(crate) fn forward(&self, step: &mut Step<B>, x: &Rows<B>, rope: &Rows<B>) -> Rows<B> {
+        let qkv = self.qkv_proj.forward_full(step, x);
+        let x = self.attn.forward(step, qkv, Values::Projected, rope);
+        self.o_proj.forward(step, &x)
     }
 }
 
-/// The same rows of each of some heads.
-pub(crate) fn in_each(heads: usize, head_rows: usize, rows: &[usize]) -> Vec<usize> {
-    (0..heads)
-        .flat_map(|head| rows.iter().map(move |row| head * head_rows + row))
-        .collect()
+/// Attention itself, for a family with projections of its own. It normalizes and rotates each head,
+/// stores the keys and values, and scales the scores by `1 / sqrt(head size)`.
+pub(crate) struct PagedAttention<B: Backend> {
+    heads: Heads,
+    norms: HeadNorms<B::Vector>,
+    /// The layer of its pool that has its keys and values.
+    pub(crate) kv_layer: usize,
+}
+
+impl<B: Backend> PagedAttention<B> {
+    /// A layer with keys and values of its own.
+    pub(crate) fn new(loader: &mut Loader<B>, heads: Heads, norms: HeadNorms<B::Vector>) -> Self {
+        let kv_layer = loader.spec.add_kv_layer(heads);
+        Self::sharing(loader, heads, norms, kv_layer)
+    }
+
+    /// A layer that attends to the keys and values of an earlier one with the same heads.
+    pub(crate) fn sharing(
+        loader: &mut Loader<B>,
+        heads: Heads,
+        norms: HeadNorms<B::Vector>,
+        kv_layer: usize,
+    ) -> Self {
+        loader.spec.attention_layers.push(heads);
+        Self {
+            heads,
+            norms,
+            kv_layer,
+        }
+    }
+
+    /// `values` says what `qkv` holds.
+    pub(crate) fn forward(
+        &self,
+        step: &mut Step<B>,
+        mut qkv: Rows<B>,
+        values: Values<&mut B::Buffer>,
+        rope: &Rows<B>,
+    ) -> Rows<B> {
+        let mut out = step.new_rows(self.heads.query_width(), Precision::Half);
+        let pool = step.cache.pages(self.heads);
+        step.backend.rotate_and_store(
+            step.batch,
+            &mut qkv,
+            values,
+            &self.norms,
+            rope,
+            (pool, self.kv_layer),
+        );
+        step.backend
+            .attend(step.batch, &qkv, pool, self.kv_layer, &mut out);
+        out
+    }
 }

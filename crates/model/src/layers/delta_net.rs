@@ -1,99 +1,89 @@
 //! Gated DeltaNet, which keeps a state of fixed size in place of keys and values.
 
-use reflexd_compute::{Backend, DeltaRule, RecurrenceRows};
+use reflexd_compute::{Backend, DeltaRule, Precision, Recurrence, RecurrenceRows};
 
-use super::{Linear, Pass};
-use crate::LoadError;
-use crate::architectures::names::in_layer;
-use crate::config::Architecture;
+use super::linear::Linear;
+use super::norm::RmsNorm;
+use crate::error::LoadError;
 use crate::loader::Loader;
+use crate::step::{Rows, Step};
 
-pub(crate) struct DeltaNet<B: Backend> {
-    /// Among the recurrent layers.
-    index: usize,
-    projection: Linear<B>,
-    strengths: Linear<B>,
+pub(crate) struct GatedDeltaNet<B: Backend> {
+    shape: Recurrence,
+    /// Its index among the recurrent layers.
+    state_layer: usize,
+    in_proj_qkvz: Linear<B>,
+    in_proj_ba: Linear<B>,
     rule: DeltaRule<B::Vector>,
-    output: Linear<B>,
+    out_proj: Linear<B>,
 }
 
-impl<B: Backend> DeltaNet<B> {
-    pub(crate) fn load(loader: &mut Loader<'_, B>, layer: usize) -> Result<Self, LoadError> {
-        let (config, prefix) = (&loader.checkpoint.config, in_layer(layer, "linear_attn"));
-        let shape = config
-            .recurrence
-            .expect("a layer without attention is recurrent");
-        let (hidden, heads, channels) = (config.hidden, shape.value_heads, shape.channels());
-        let values =
-            |name: &str, shape: &[usize]| loader.values(&format!("{prefix}.{name}"), shape);
-        let by_channel = values("conv1d.weight", &[channels, 1, shape.taps])?;
-        let by_tap =
-            (0..shape.taps).flat_map(|tap| by_channel[tap..].iter().step_by(shape.taps).copied());
-        let (biases, gains) = (
-            values("dt_bias", &[heads])?,
-            values("norm.weight", &[shape.value_size])?,
-        );
-        let mut rates = values("A_log", &[heads])?;
-        if config.architecture == (Architecture::Hybrid { is_folded: false }) {
-            rates.iter_mut().for_each(|rate| *rate = -rate.exp());
-        }
+impl<B: Backend> GatedDeltaNet<B> {
+    pub(crate) fn load(mut loader: Loader<B>, shape: Recurrence) -> Result<Self, LoadError> {
+        let hidden = loader.config.hidden_size;
+        let heads = shape.value_heads;
+        let qkv_and_z = [
+            ("in_proj_qkv", shape.channels()),
+            ("in_proj_z", shape.value_width()),
+        ];
+        loader.unfuse("in_proj_qkv_z", hidden, &qkv_and_z)?;
+        loader.unfuse(
+            "in_proj_b_a",
+            hidden,
+            &[("in_proj_b", heads), ("in_proj_a", heads)],
+        )?;
+        let qkv = loader.projection("in_proj_qkv", hidden, shape.channels())?;
+        let z = loader.projection("in_proj_z", hidden, shape.value_width())?;
+        let b = loader.projection("in_proj_b", hidden, heads)?.exact();
+        let a = loader.projection("in_proj_a", hidden, heads)?.exact();
         Ok(Self {
-            index: config.layers[..layer]
-                .iter()
-                .filter(|earlier| earlier.attention.is_none())
-                .count(),
-            projection: loader.linear(
-                &prefix,
-                &[
-                    ("in_proj_qkv", channels),
-                    ("in_proj_z", shape.value_width()),
-                ],
-                hidden,
-            )?,
-            strengths: loader.linear(
-                &prefix,
-                &[("in_proj_b", heads), ("in_proj_a", heads)],
-                hidden,
-            )?,
-            rule: DeltaRule {
-                convolution: loader.backend.load_vector(&by_tap.collect::<Vec<_>>())?,
-                rates: loader.backend.load_vector(&rates)?,
-                biases: loader.backend.load_vector(&biases)?,
-                norm: loader.norm_from(gains, 1.0)?,
-            },
-            output: loader.linear(&prefix, &[("out_proj", hidden)], shape.value_width())?,
+            shape,
+            state_layer: loader.spec.add_recurrent_layer(shape),
+            in_proj_qkvz: Linear::fuse(&mut loader, &[qkv, z])?,
+            in_proj_ba: Linear::fuse(&mut loader, &[b, a])?,
+            rule: load_rule(&mut loader, shape)?,
+            out_proj: Linear::load(&mut loader, "out_proj", shape.value_width(), hidden)?,
         })
     }
 
-    pub(crate) fn apply(
-        &self,
-        Pass {
-            backend,
-            batch,
-            pools,
-            x,
-            ..
-        }: &mut Pass<'_, B>,
-    ) {
-        let rows = x
-            .recurrence
-            .as_mut()
-            .expect("a recurrent model has these buffers");
-        self.projection
-            .apply(backend, &x.normed, &mut rows.projected);
-        self.strengths
-            .apply(backend, &x.normed, &mut rows.strengths);
-        backend.recur(
-            batch,
-            &self.rule,
-            (pools.states(), self.index),
-            RecurrenceRows {
-                projected: &rows.projected,
-                strengths: &rows.strengths,
-                convolved: &mut rows.convolved,
-                out: &mut rows.out,
-            },
-        );
-        self.output.apply(backend, &rows.out, &mut x.delta);
+    pub(crate) fn forward(&self, step: &mut Step<B>, x: &Rows<B>) -> Rows<B> {
+        let qkvz = self.in_proj_qkvz.forward_full(step, x);
+        let ba = self.in_proj_ba.forward_full(step, x);
+        let mut convolved = step.new_rows(self.shape.channels(), Precision::Full);
+        let mut out = step.new_rows(self.shape.value_width(), Precision::Half);
+        let rows = RecurrenceRows {
+            projected: &*qkvz,
+            strengths: &*ba,
+            convolved: &mut *convolved,
+            out: &mut *out,
+        };
+        let states = (step.cache.states(), self.state_layer);
+        step.backend.recur(step.batch, &self.rule, states, rows);
+        self.out_proj.forward(step, &out)
     }
+}
+
+fn load_rule<B: Backend>(
+    loader: &mut Loader<B>,
+    shape: Recurrence,
+) -> Result<DeltaRule<B::Vector>, LoadError> {
+    let by_channel = loader.values("conv1d.weight", &[shape.channels(), 1, shape.taps])?;
+    let mut by_tap = Vec::new();
+    for tap in 0..shape.taps {
+        by_tap.extend(by_channel[tap..].iter().step_by(shape.taps));
+    }
+    let biases = loader.values("dt_bias", &[shape.value_heads])?;
+    let mut rates = loader.values("A_log", &[shape.value_heads])?;
+    // llama.cpp's converter has already turned the logarithms into rates.
+    if !loader.is_gguf {
+        for rate in &mut rates {
+            *rate = -rate.exp();
+        }
+    }
+    Ok(DeltaRule {
+        convolution: loader.backend.load_vector(&by_tap)?,
+        rates: loader.backend.load_vector(&rates)?,
+        biases: loader.backend.load_vector(&biases)?,
+        norm: RmsNorm::load_of_width(loader.at("norm"), shape.value_size)?.0,
+    })
 }

@@ -6,11 +6,12 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 
+use reflexd_checkpoint::Tensor;
 use reflexd_compute::ComputeError;
 
 use super::TableOptions;
 use super::seal::Seal;
-use crate::tensors::Tensor;
+use crate::error::LoadError;
 
 /// While one table is read, the disk is already at work on so many more.
 const TABLES_AHEAD: usize = 4;
@@ -45,14 +46,12 @@ struct Batch {
 }
 
 impl Reader {
-    pub(super) fn open(tensors: &[Tensor], options: TableOptions) -> Result<Self, ComputeError> {
+    pub(super) fn open(tensors: &[Tensor], options: TableOptions) -> Result<Self, LoadError> {
         for tensor in tensors {
             tensor.expect_scattered_reads();
             let mut numbers = vec![0.0; tensor.shape[1]];
             for row in [0, tensor.shape[0] - 1] {
-                tensor
-                    .read(row, &mut numbers)
-                    .map_err(ComputeError::Source)?;
+                tensor.read(row, &mut numbers)?;
             }
         }
         let ahead = options
@@ -123,7 +122,7 @@ impl Fetch {
             {
                 if batch.is_announced.set(()).is_ok() {
                     runs(&self.keys, PAGE_BYTES / tensor.row_bytes())
-                        .for_each(|rows| tensor.announce(rows));
+                        .for_each(|rows| tensor.prefetch(rows));
                 }
             }
             std::thread::sleep(self.options.read_delay);

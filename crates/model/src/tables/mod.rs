@@ -15,8 +15,8 @@ use reflexd_compute::{Backend, ComputeError, HostRows};
 
 pub use self::metrics::TableMetrics;
 use self::rows::{Rows, Source};
-use crate::LoadError;
-use crate::tensors::{Stacked, Tensor};
+use crate::error::LoadError;
+use reflexd_checkpoint::{Stacked, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
@@ -113,11 +113,11 @@ impl<B: Backend> Tables<B> {
                 self.metrics.count(&self.order, source.row_bytes());
             }
         }
-        self.guess(next);
+        self.prefetch(next);
     }
 
     /// Starts to fetch the rows of the next step, as far as an earlier guess has not.
-    pub(crate) fn guess(&mut self, keys: &[u32]) {
+    pub(crate) fn prefetch(&mut self, keys: &[u32]) {
         if let Place::Elsewhere {
             source,
             prefetch: true,
@@ -131,7 +131,7 @@ impl<B: Backend> Tables<B> {
     }
 
     /// Lets the back end take the guessed rows on to its device.
-    pub(crate) fn share_guess(&self, backend: &mut B) -> Result<(), ComputeError> {
+    pub(crate) fn upload_prefetched(&self, backend: &mut B) -> Result<(), ComputeError> {
         let Place::Elsewhere {
             guess: Some(rows), ..
         } = &self.place

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use reflexd_compute::{ComputeError, HostRows, WeightFormat};
+use reflexd_checkpoint::Tensor;
+use reflexd_compute::{HostRows, WeightFormat};
 
 use super::file::{Fetch, Reader};
 use super::{Placement, TableMetrics, TableOptions};
-use crate::tensors::Tensor;
+use crate::error::LoadError;
 
 pub(super) struct Source {
     tables: Arc<Shared>,
@@ -42,7 +43,7 @@ impl Source {
         tensors: &[Tensor],
         options: TableOptions,
         metrics: Arc<TableMetrics>,
-    ) -> Result<Self, ComputeError> {
+    ) -> Result<Self, LoadError> {
         let (reader, resident) = match options.placement {
             Placement::File => (Some(Reader::open(tensors, options)?), Vec::new()),
             Placement::Device | Placement::Host => (

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use crate::tensors::Tensor;
+use reflexd_checkpoint::Tensor;
 
 /// Other weights differ in nearly every row, so a few tell them from a file that was touched or copied over itself.
 const COMPARED_ROWS: usize = 32;

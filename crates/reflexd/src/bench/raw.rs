@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
 use reflexd_compute::{Backend, Ceilings};
-use reflexd_model::{Checkpoint, Demands};
+use reflexd_model::{Checkpoint, StepCost};
 use serde::Serialize;
 use serde_json::json;
 
@@ -60,7 +60,7 @@ pub(super) struct Options {
 /// What this machine can do, and what the model asks of it.
 pub(super) struct Yardstick {
     ceilings: Ceilings,
-    demands: Demands,
+    demands: StepCost,
     vocabulary: usize,
     place: String,
 }
@@ -73,9 +73,9 @@ impl Yardstick {
             backend: &mut impl Backend,
             checkpoint: &Checkpoint,
             settings: &Settings,
-        ) -> Demands {
+        ) -> StepCost {
             backend.set_kv_format(settings.kv_format());
-            checkpoint.demands(backend, settings.quantization())
+            StepCost::new(checkpoint, backend, settings.quantization())
         }
         let (demands, ceilings, place) = match device {
             Opened::Cpu(mut cpu, place) => (
@@ -92,7 +92,7 @@ impl Yardstick {
         Ok(Self {
             ceilings,
             demands,
-            vocabulary: checkpoint.config.vocabulary,
+            vocabulary: checkpoint.config.vocab_size,
             place,
         })
     }

@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 use reflexd_chat::{ApiError, ErrorKind, LocalModel, Query, Reply};
 use reflexd_compute::PAGE_TOKENS;
 use reflexd_kv_store::Disk;
-use reflexd_wire::responses::Store;
+use reflexd_wire::responses::NoStore;
 use reflexd_wire::{Context, Decoded, Protocol};
 
 use crate::device::{Opened, Purpose};
@@ -53,7 +53,7 @@ async fn compute(
     let caller = &keys
         .caller(key.or(request.api_key.as_deref()).map(str::as_bytes))
         .ok_or_else(unknown)?;
-    let (store, sampling) = (&Arc::new(Store::new(0)), &model.default_sampling);
+    let (store, sampling) = (Arc::new(NoStore), &model.default_sampling);
     let context = Context {
         model: model.name(),
         routed_models: &[],

@@ -102,7 +102,7 @@ mod tests {
     use reflexd_chat::Event;
     use reflexd_chat::Events;
     use reflexd_step::Sampling;
-    use reflexd_wire::responses::Store;
+    use reflexd_wire::responses::NoStore;
     use reflexd_wire::{Context, Encoder, Protocol};
     use serde_json::json;
 
@@ -125,7 +125,7 @@ mod tests {
             routed_models: &[],
             now: 0,
             sampling: &Sampling::default(),
-            store: &Arc::new(Store::new(0)),
+            store: Arc::new(NoStore),
             caller: &Arc::default(),
         };
         let events = stream::once(async {

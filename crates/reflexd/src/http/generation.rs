@@ -19,8 +19,11 @@ impl App {
         caller: &Arc<Caller>,
         body: &[u8],
     ) -> Result<Decoded, ApiError> {
-        let (model, sampling, store) =
-            (self.model.name(), &self.model.default_sampling, &self.store);
+        let (model, sampling, store) = (
+            self.model.name(),
+            &self.model.default_sampling,
+            Arc::clone(&self.store),
+        );
         protocol.decode(
             body,
             &Context {

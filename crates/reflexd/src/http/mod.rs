@@ -18,6 +18,7 @@ mod metrics;
 mod models;
 mod queue;
 mod recording;
+mod stored_responses;
 mod traffic;
 
 use std::convert::Infallible;
@@ -37,7 +38,6 @@ use reflexd_cascade::{Cascade, Change, Ledger, off_the_runtime};
 use reflexd_chat::{ApiError, ErrorKind};
 use reflexd_wire::Protocol;
 use reflexd_wire::decisions::{DecisionProtocol, system_one};
-use reflexd_wire::responses::Store;
 use serde_json::{Value, json};
 
 pub(crate) use self::access::Access;
@@ -49,6 +49,7 @@ use self::failure::Failure;
 pub(crate) use self::halt::Halt;
 use self::queue::Queue;
 use self::recording::Recording;
+use self::stored_responses::Store;
 use self::traffic::Traffic;
 use crate::local::{Counters, Generator};
 

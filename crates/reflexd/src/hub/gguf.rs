@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use reflexd_model::gguf::parts;
+use reflexd_checkpoint::gguf::parts;
 
 /// Repositories keep these beside their models.
 const ACCESSORIES: [&str; 3] = ["mmproj", "imatrix", "mtp-"];

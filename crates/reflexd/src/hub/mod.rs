@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use hf_hub::HFClient;
-use reflexd_model::files::CONFIG;
+use reflexd_checkpoint::files::CONFIG;
 
 use self::progress::STALL;
 use self::repository::{Repository, Unavailable};

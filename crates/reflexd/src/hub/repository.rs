@@ -7,7 +7,9 @@ use std::{fs, io};
 
 use anyhow::{Context, anyhow};
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
-use reflexd_model::{Config, SentenceEncoder, files};
+use reflexd_checkpoint::files;
+use reflexd_encoder::SentenceEncoder;
+use reflexd_model::Checkpoint;
 use tokio::time::timeout;
 
 use super::progress::{Progress, STALL};
@@ -148,7 +150,7 @@ impl<'a> Repository<'a> {
             .context("the hub's cache has no snapshot folder")?;
         // Refuse an unsupported model before its weights are downloaded.
         match self.wanted {
-            Wanted::Decoder => drop(Config::read(folder)?),
+            Wanted::Decoder => Checkpoint::check_config(folder)?,
             Wanted::Encoder | Wanted::CachedEncoder => SentenceEncoder::check(folder)?,
         }
         self.require(reflexd_chat::files::TOKENIZER, source).await?;

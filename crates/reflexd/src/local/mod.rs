@@ -17,8 +17,8 @@ use reflexd_chat::{
     CallMode, Event, Events, GrammarError, Grammars, Guide, LabelScores, LocalModel, Parser,
     Prompt, PromptError, Prompter, Query, Role, Scoring, Usage, cache_scope,
 };
+use reflexd_checkpoint::GenerationDefaults;
 use reflexd_engine::{Engine, Update};
-use reflexd_model::GenerationDefaults;
 use reflexd_step::{Pick, Priority, Request, Sampling, Scope, Token};
 use reflexd_wire::tokens::Tokenize;
 

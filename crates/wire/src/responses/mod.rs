@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use self::reply::ResponseEncoder;
 pub(crate) use self::reply::usage_body;
-pub use self::store::Store;
+pub(crate) use self::store::history_footprint;
+pub use self::store::{NO_SUCH_RESPONSE, NoStore, ResponseStore, StoredResponse};
 use crate::field::Field;
 use crate::{Context, Encoder, conversation};
 
@@ -29,7 +30,7 @@ pub(crate) fn decode(
     }
     let mut items = request
         .optional("previous_response_id", |id| {
-            context.store.history(&context.caller.scope, id)
+            store::history(&*context.store, &context.caller.scope, id)
         })?
         .unwrap_or_default();
     let mut conversation = Conversation::default();

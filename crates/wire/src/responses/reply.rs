@@ -6,7 +6,7 @@ use std::sync::Arc;
 use reflexd_chat::{ApiError, Event, Finish, OVERFLOW, Query, Tool, Usage};
 use serde_json::{Value, json};
 
-use super::Store;
+use super::store::{ResponseStore, StoredResponse};
 use super::tools::Origin;
 use crate::blocks::{Block, Blocks, Change, Kind};
 use crate::field::Field;
@@ -21,7 +21,7 @@ pub(super) struct ResponseEncoder {
     blocks: Blocks,
     /// The items before this response, if it is to be stored.
     history: Option<Vec<Value>>,
-    store: Arc<Store>,
+    store: Arc<dyn ResponseStore>,
     scope: String,
     sequence_number: usize,
 }
@@ -77,7 +77,7 @@ impl ResponseEncoder {
             origins,
             blocks: Blocks::default(),
             history,
-            store: Arc::clone(context.store),
+            store: Arc::clone(&context.store),
             scope: context.caller.scope.clone(),
             sequence_number: 0,
         }
@@ -282,7 +282,12 @@ impl ResponseEncoder {
         let response = self.response();
         if let Some(mut history) = self.history.take() {
             history.extend(self.output());
-            self.store.insert(&self.scope, &self.id, &response, history);
+            self.store.insert(StoredResponse {
+                id: self.id.clone(),
+                scope: self.scope.clone(),
+                response: response.to_string(),
+                history: Value::Array(history).to_string(),
+            });
         }
         self.event(
             if self.was_cut() {

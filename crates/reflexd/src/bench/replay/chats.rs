@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow, bail};
 use reflexd_chat::{LOCAL, Prompt as Asked};
-use reflexd_wire::responses::Store;
+use reflexd_wire::responses::NoStore;
 use reflexd_wire::upstream::{self, Api};
 use reflexd_wire::{Context, Protocol};
 use serde_json::{Map, Value, json};
@@ -71,7 +71,7 @@ pub(super) fn recorded(
     body: &Value,
     reply: &Value,
 ) -> anyhow::Result<Option<Turn>> {
-    let (store, caller) = (&Arc::new(Store::new(0)), &Arc::default());
+    let (store, caller) = (Arc::new(NoStore), &Arc::default());
     let context = Context {
         model: LOCAL,
         routed_models: &[],

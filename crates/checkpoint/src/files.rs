@@ -1,0 +1,54 @@
+//! The files in a model's folder.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Component, Path};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::error::FileError;
+
+pub const CONFIG: &str = "config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const WEIGHTS: &str = "model.safetensors";
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: HashMap<String, String>,
+}
+
+/// The names of the files that hold the weights: the shards if the folder has an index, or else
+/// the single file.
+pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>, FileError> {
+    let path = folder.join(WEIGHTS_INDEX);
+    // A model saved twice into one folder can leave a stale index, so the single file wins, as it
+    // does in `transformers`.
+    if folder.join(WEIGHTS).exists() || !path.exists() {
+        return Ok([WEIGHTS.to_owned()].into());
+    }
+    let index: Index = read_json(&path)?;
+    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
+    for name in &shards {
+        let mut parts = Path::new(name).components();
+        if !parts.all(|part| matches!(part, Component::Normal(_))) {
+            let problem = format!("the shard {name:?} is outside the model's folder");
+            return Err(FileError::new(&path, problem));
+        }
+    }
+    Ok(shards)
+}
+
+/// The error gives the path to the value that is at fault.
+pub fn from_json<T: DeserializeOwned>(json: &Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FileError> {
+    let text = std::fs::read_to_string(path).map_err(|error| FileError::new(path, error))?;
+    // Windows editors put a byte order mark first.
+    let text = text.trim_start_matches('\u{feff}');
+    let mut json = serde_json::Deserializer::from_str(text);
+    serde_path_to_error::deserialize(&mut json).map_err(|error| FileError::new(path, error))
+}

@@ -1,0 +1,21 @@
+//! Reads a model's files: `config.json`, safetensors and GGUF. This crate knows no model families
+//! and no devices.
+//!
+//! Internal to reflexd. Its interface may change in any release.
+
+mod error;
+mod fields;
+pub mod files;
+mod generation;
+pub mod gguf;
+mod safetensors;
+mod stacked;
+mod tensor;
+mod tensors;
+
+pub use error::FileError;
+pub use fields::{Fields, MAX_COUNT, MAX_WIDTH, bounded};
+pub use generation::GenerationDefaults;
+pub use stacked::Stacked;
+pub use tensor::Tensor;
+pub use tensors::Tensors;

@@ -1,0 +1,111 @@
+//! A back end that computes on the CPU, and records the keys and values on their way to the cache.
+//! So the model that is watched is the one that is served, and has no hook for it.
+
+use std::sync::Arc;
+
+use reflexd_compute::{
+    Activation, Backend, Batch, ComputeError, Cpu, DeltaRule, Draw, HeadNorms, Heads, HostRows,
+    KvFormat, Norm, Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Values,
+};
+
+use crate::observations::Observations;
+
+type Matrix = <Cpu as Backend>::Matrix;
+type Vector = <Cpu as Backend>::Vector;
+type Buffer = <Cpu as Backend>::Buffer;
+type KvPool = <Cpu as Backend>::KvPool;
+type States = <Cpu as Backend>::States;
+type Routes = <Cpu as Backend>::Routes;
+type Outcome<T> = Result<T, ComputeError>;
+
+pub(crate) struct Observer {
+    pub(crate) cpu: Cpu,
+    pub(crate) observations: Observations,
+    /// Where each token of the step is in the observations. Without it, nothing is recorded.
+    pub(crate) places: Option<Vec<usize>>,
+}
+
+/// Defines methods that the CPU answers.
+macro_rules! delegate {
+    ($(fn $name:ident(&self $(, $argument:ident: $type:ty)*) -> $result:ty;)*) => {
+        $(fn $name(&self $(, $argument: $type)*) -> $result {
+            self.cpu.$name($($argument),*)
+        })*
+    };
+    ($(fn $name:ident(&mut self $(, $argument:ident: $type:ty)*) $(-> $result:ty)?;)*) => {
+        $(fn $name(&mut self $(, $argument: $type)*) $(-> $result)? {
+            self.cpu.$name($($argument),*)
+        })*
+    };
+}
+
+impl Backend for Observer {
+    type Matrix = Matrix;
+    type Vector = Vector;
+    type Buffer = Buffer;
+    type KvPool = KvPool;
+    type States = States;
+    type Routes = Routes;
+
+    fn rotate_and_store(
+        &mut self,
+        batch: &Batch,
+        qkv: &mut Buffer,
+        values: Values<&mut Buffer>,
+        norms: &HeadNorms<Vector>,
+        rotations: &Buffer,
+        (pool, layer): (&mut KvPool, usize),
+    ) {
+        if let Some(places) = &self.places {
+            self.observations.add(layer, places, |row| qkv.row(row));
+        }
+        self.cpu
+            .rotate_and_store(batch, qkv, values, norms, rotations, (pool, layer));
+    }
+
+    fn read<'a>(&'a mut self, buffer: &'a Buffer, row: usize) -> Outcome<&'a [f32]> {
+        self.cpu.read(buffer, row)
+    }
+
+    delegate! {
+        fn numerics(&self) -> String;
+        fn page_bytes(&self, layers: &[Heads]) -> usize;
+        fn page_porter(&self, pool: &KvPool) -> Outcome<Box<dyn Porter>>;
+        fn state_bytes(&self, shape: Recurrence) -> usize;
+        fn state_porter(&self, states: &States) -> Outcome<Box<dyn Porter>>;
+    }
+
+    delegate! {
+        fn load_parts(&mut self, parts: &[Part<'_>]) -> Outcome<Matrix>;
+        fn load_vector(&mut self, values: &[f32]) -> Outcome<Vector>;
+        fn buffer(&mut self, rows: usize, width: usize, precision: Precision) -> Outcome<Buffer>;
+        fn set_kv_format(&mut self, format: KvFormat);
+        fn kv_pool(&mut self, layers: &[Heads], pages: usize) -> Outcome<KvPool>;
+        fn copy_page(&mut self, pool: &mut KvPool, from: u32, to: u32);
+        fn states(&mut self, shape: Recurrence, layers: usize, slots: usize) -> Outcome<States>;
+        fn routes(&mut self, rows: usize, experts: usize, chosen: usize) -> Outcome<Routes>;
+        fn embed(&mut self, table: &Matrix, rows: &[u32], out: &mut Buffer);
+        fn embed_from_host(&mut self, rows: &Arc<dyn HostRows>, table: usize, order: &[u32],
+            out: &mut Buffer);
+        fn gather(&mut self, x: &Buffer, rows: &[u32], out: &mut Buffer);
+        fn add_norm(&mut self, residual: &mut Buffer, x: Option<&Buffer>, norm: &Norm<Vector>,
+            out: &mut Buffer);
+        fn norm_add(&mut self, residual: &mut Buffer, x: &Buffer, norm: &Norm<Vector>, factor: f32);
+        fn scale(&mut self, x: &mut Buffer, factor: f32);
+        fn soft_cap(&mut self, x: &mut Buffer, cap: f32);
+        fn matmul(&mut self, x: &Buffer, weights: &Matrix, bias: Option<&Vector>, out: &mut Buffer);
+        fn route(&mut self, batch: &Batch, x: &Buffer, router: &Router<Vector>, out: &mut Routes);
+        fn matmul_routed(&mut self, x: &Buffer, all: &Matrix, routes: &Routes, out: &mut Buffer);
+        fn combine(&mut self, routed: &Buffer, routes: &Routes, shared: Option<[&Buffer; 2]>,
+            out: &mut Buffer);
+        fn gate(&mut self, activation: Activation, gates: &Buffer, values: &Buffer, first: usize,
+            out: &mut Buffer);
+        fn rotations(&mut self, batch: &Batch, rotation: &Rotation<Vector>, out: &mut Buffer);
+        fn attend(&mut self, batch: &Batch, qkv: &Buffer, pool: &KvPool, layer: usize,
+            out: &mut Buffer);
+        fn recur(&mut self, batch: &Batch, rule: &DeltaRule<Vector>, states: (&mut States, usize),
+            rows: RecurrenceRows<'_, Buffer>);
+        fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]);
+        fn finish(&mut self) -> Outcome<Vec<Option<u32>>>;
+    }
+}

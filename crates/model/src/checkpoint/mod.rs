@@ -1,0 +1,239 @@
+//! A model's folder or GGUF file, matched with its family and checked, but not yet loaded.
+
+mod description;
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use reflexd_checkpoint::gguf::{Gguf, Metadata};
+use reflexd_checkpoint::{Fields, FileError, GenerationDefaults, Tensors, files};
+use reflexd_compute::{Backend, Heads};
+
+use self::description::Description;
+use crate::config::Config;
+use crate::decoder::Decoder;
+use crate::dry_run::{self, DryRun};
+use crate::error::LoadError;
+use crate::kv_cache::CacheCosts;
+use crate::loader::Loader;
+use crate::quantization::Quantization;
+use crate::registry;
+use crate::spec::Spec;
+use crate::step::WorkspaceShapes;
+
+const OUTPUT_EMBEDDINGS: &str = "lm_head.weight";
+
+pub struct Checkpoint {
+    pub path: PathBuf,
+    pub model_type: String,
+    pub config: Config,
+    pub generation: GenerationDefaults,
+    /// A GGUF file's metadata, which describes its tokenizer.
+    pub metadata: Option<Metadata>,
+    pub tensors: Tensors,
+    pub(crate) spec: Spec,
+    pub(crate) workspace: WorkspaceShapes,
+    fields: Fields,
+    is_gguf: bool,
+    /// When each of the sources had last changed, as it was opened.
+    change_times: Vec<(i64, i64)>,
+}
+
+impl Checkpoint {
+    /// Refuses a folder whose `config.json` cannot be served, before its weights are downloaded.
+    pub fn check_config(folder: &Path) -> Result<(), FileError> {
+        describe_folder(folder).map(drop)
+    }
+
+    pub fn open(path: &Path) -> Result<Self, LoadError> {
+        if path.is_file() {
+            let file = Gguf::open(path)?;
+            let description =
+                Description::from_gguf(&file).map_err(|problem| FileError::new(path, problem))?;
+            let tensors = file.tensors(description.family.gguf_tensors)?;
+            let generation = file.generation()?;
+            Self::new(path, description, tensors, generation, Some(file.metadata))
+        } else {
+            let description = describe_folder(path)?;
+            let generation = GenerationDefaults::read(path)?;
+            Self::new(path, description, Tensors::open(path)?, generation, None)
+        }
+    }
+
+    fn new(
+        path: &Path,
+        description: Description,
+        tensors: Tensors,
+        generation: GenerationDefaults,
+        metadata: Option<Metadata>,
+    ) -> Result<Self, LoadError> {
+        let mut checkpoint = Self {
+            path: path.to_owned(),
+            model_type: description.model_type,
+            config: description.config,
+            generation,
+            is_gguf: metadata.is_some(),
+            metadata,
+            tensors,
+            spec: Spec::default(),
+            workspace: WorkspaceShapes::default(),
+            fields: description.fields,
+            change_times: Vec::new(),
+        };
+        checkpoint.check_layer_count()?;
+        checkpoint.tie_embeddings(description.family.input_embeddings)?;
+        checkpoint.change_times = checkpoint.change_times();
+
+        let (decoder, spec) = checkpoint.load_decoder(&mut DryRun, Quantization::None)?;
+        checkpoint.workspace = dry_run::workspace_shapes(&*decoder, &spec)?;
+        checkpoint.spec = spec;
+        Ok(checkpoint)
+    }
+
+    fn check_layer_count(&self) -> Result<(), FileError> {
+        let layers = self.config.num_hidden_layers;
+        let next_layer = format!("model.layers.{layers}.");
+        if self
+            .tensors
+            .iter()
+            .any(|(name, _)| name.starts_with(&next_layer))
+        {
+            let problem =
+                format!("the weights have more layers than its `num_hidden_layers`, {layers}");
+            return Err(FileError::new(&self.config_path(), problem));
+        }
+        Ok(())
+    }
+
+    /// Some fine-tunes train their own output embeddings and leave the flag set. As in
+    /// `transformers`, the weights win.
+    fn tie_embeddings(&mut self, input_embeddings: &str) -> Result<(), FileError> {
+        if !self.config.tie_word_embeddings {
+            return Ok(());
+        }
+        let shape = [self.config.vocab_size, self.config.hidden_size];
+        if self
+            .tensors
+            .differ(input_embeddings, OUTPUT_EMBEDDINGS, shape)?
+        {
+            self.config.tie_word_embeddings = false;
+        } else {
+            self.tensors.remove(OUTPUT_EMBEDDINGS);
+        }
+        Ok(())
+    }
+
+    /// The spec is the same on every back end.
+    pub(crate) fn load_decoder<B: Backend>(
+        &self,
+        backend: &mut B,
+        quantization: Quantization,
+    ) -> Result<(Box<dyn Decoder<B>>, Spec), LoadError> {
+        let family = registry::find(&self.model_type).expect("it was found at opening");
+        let mut spec = Spec::default();
+        let loader = Loader {
+            backend,
+            config: self.config,
+            is_gguf: self.is_gguf,
+            quantization,
+            tensors: &mut self.tensors.clone(),
+            spec: &mut spec,
+            prefix: "model.".into(),
+        };
+        let decoder = (family.load)(&self.fields, loader)?;
+        Ok((decoder, spec))
+    }
+
+    /// The file that has the configuration.
+    pub fn config_path(&self) -> PathBuf {
+        if self.is_gguf {
+            self.path.clone()
+        } else {
+            self.path.join(files::CONFIG)
+        }
+    }
+
+    /// The files that decide what the model computes. Those with weights are the very ones that it
+    /// is loaded from.
+    pub fn sources(&self) -> Result<Vec<File>, FileError> {
+        let shards = self.tensors.shards();
+        let config = self.config_path();
+        let mut files = Vec::new();
+        if !shards.contains_key(&*config) {
+            files.push(File::open(&config).map_err(|error| FileError::new(&config, error))?);
+        }
+        for (path, file) in shards {
+            files.push(
+                file.try_clone()
+                    .map_err(|error| FileError::new(path, error))?,
+            );
+        }
+        Ok(files)
+    }
+
+    /// Whether the sources may no longer be what was read from them.
+    pub fn has_changed(&self) -> bool {
+        self.change_times() != self.change_times
+    }
+
+    fn change_times(&self) -> Vec<(i64, i64)> {
+        self.sources()
+            .unwrap_or_default()
+            .iter()
+            .filter_map(|file| file.metadata().ok())
+            .map(|status| (status.ctime(), status.ctime_nsec()))
+            .collect()
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.tensors
+            .iter()
+            .any(|(_, tensor)| tensor.format.is_quantized())
+    }
+
+    /// The shapes of the layers that have keys and values of their own.
+    pub fn kv_layers(&self) -> &[Heads] {
+        &self.spec.kv_layers
+    }
+
+    pub fn cache_costs(&self, backend: &impl Backend) -> CacheCosts {
+        CacheCosts::new(backend, &self.spec)
+    }
+
+    /// The memory that the weights will take once loaded, without the tables.
+    pub fn weight_bytes(&self, backend: &impl Backend, quantization: Quantization) -> usize {
+        self.spec
+            .matrices
+            .iter()
+            .map(|matrix| {
+                matrix
+                    .stored_format(backend, quantization)
+                    .bytes(matrix.weights)
+            })
+            .sum()
+    }
+
+    /// The size of the tables in the files, which is also what they take in host memory.
+    pub fn table_bytes(&self) -> usize {
+        self.spec
+            .tables
+            .iter()
+            .map(|table| table.format.bytes(table.size()))
+            .sum()
+    }
+
+    pub fn table_bytes_on(&self, backend: &impl Backend) -> usize {
+        self.spec
+            .tables
+            .iter()
+            .map(|table| backend.stored_format(table.format).bytes(table.size()))
+            .sum()
+    }
+}
+
+fn describe_folder(folder: &Path) -> Result<Description, FileError> {
+    let path = folder.join(files::CONFIG);
+    let json = files::read_json(&path)?;
+    Description::from_json(&json).map_err(|problem| FileError::new(&path, problem))
+}

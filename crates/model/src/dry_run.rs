@@ -1,0 +1,133 @@
+//! A back end that holds and computes nothing.
+//!
+//! A model is loaded on it and run once as soon as its files are opened. That checks every tensor's
+//! name and shape, and tells how much memory the model needs, before a weight is read.
+
+use std::sync::Arc;
+
+use reflexd_compute::{
+    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows,
+    KvFormat, Norm, Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Values,
+};
+
+use crate::decoder::Decoder;
+use crate::error::LoadError;
+use crate::kv_cache::{CacheSize, KvCache};
+use crate::spec::Spec;
+use crate::step::{Step, Workspace, WorkspaceShapes};
+use crate::tables::{Placement, Tables};
+
+pub(crate) struct DryRun;
+
+/// The buffers that the decoder's forward pass takes.
+pub(crate) fn workspace_shapes(
+    decoder: &dyn Decoder<DryRun>,
+    spec: &Spec,
+) -> Result<WorkspaceShapes, LoadError> {
+    let backend = &mut DryRun;
+    let workspace = Workspace::new(backend, &WorkspaceShapes::default(), 1)?;
+    let tables = Tables::load(backend, &spec.tables, Placement::Device.into(), 1)?;
+    let mut cache = KvCache::new(backend, spec, CacheSize { pages: 1, side: 1 }, 1)?;
+    decoder.forward(&mut Step {
+        backend,
+        batch: &Batch::default(),
+        tokens: &[],
+        needs_logits: true,
+        tables: &tables,
+        cache: &mut cache,
+        workspace: &workspace,
+    });
+    Ok(workspace.shapes())
+}
+
+type Done = Result<(), ComputeError>;
+
+/// Defines methods that ignore their arguments.
+macro_rules! do_nothing {
+    ($(fn $name:ident($($argument:ty),*);)*) => {
+        $(fn $name(&mut self, $(_: $argument),*) {})*
+    };
+}
+
+impl Backend for DryRun {
+    type Matrix = ();
+    type Vector = ();
+    type Buffer = ();
+    type KvPool = ();
+    type States = ();
+    type Routes = ();
+
+    do_nothing! {
+        fn set_kv_format(KvFormat);
+        fn copy_page(&mut (), u32, u32);
+        fn embed(&(), &[u32], &mut ());
+        fn embed_from_host(&Arc<dyn HostRows>, usize, &[u32], &mut ());
+        fn gather(&(), &[u32], &mut ());
+        fn add_norm(&mut (), Option<&()>, &Norm<()>, &mut ());
+        fn norm_add(&mut (), &(), &Norm<()>, f32);
+        fn scale(&mut (), f32);
+        fn soft_cap(&mut (), f32);
+        fn matmul(&(), &(), Option<&()>, &mut ());
+        fn route(&Batch, &(), &Router<()>, &mut ());
+        fn matmul_routed(&(), &(), &(), &mut ());
+        fn combine(&(), &(), Option<[&(); 2]>, &mut ());
+        fn gate(Activation, &(), &(), usize, &mut ());
+        fn rotations(&Batch, &Rotation<()>, &mut ());
+        fn rotate_and_store(&Batch, &mut (), Values<&mut ()>, &HeadNorms<()>, &(), (&mut (), usize));
+        fn attend(&Batch, &(), &(), usize, &mut ());
+        fn recur(&Batch, &DeltaRule<()>, (&mut (), usize), RecurrenceRows<'_, ()>);
+        fn draw(&mut (), &[Draw]);
+    }
+
+    fn load_parts(&mut self, _: &[Part<'_>]) -> Done {
+        Ok(())
+    }
+
+    fn load_vector(&mut self, _: &[f32]) -> Done {
+        Ok(())
+    }
+
+    fn buffer(&mut self, _: usize, _: usize, _: Precision) -> Done {
+        Ok(())
+    }
+
+    fn kv_pool(&mut self, _: &[Heads], _: usize) -> Done {
+        Ok(())
+    }
+
+    fn states(&mut self, _: Recurrence, _: usize, _: usize) -> Done {
+        Ok(())
+    }
+
+    fn routes(&mut self, _: usize, _: usize, _: usize) -> Done {
+        Ok(())
+    }
+
+    fn numerics(&self) -> String {
+        String::new()
+    }
+
+    fn page_bytes(&self, _: &[Heads]) -> usize {
+        0
+    }
+
+    fn state_bytes(&self, _: Recurrence) -> usize {
+        0
+    }
+
+    fn page_porter(&self, (): &()) -> Result<Box<dyn Porter>, ComputeError> {
+        Ok(Box::new(Vec::new()))
+    }
+
+    fn state_porter(&self, (): &()) -> Result<Box<dyn Porter>, ComputeError> {
+        Ok(Box::new(Vec::new()))
+    }
+
+    fn read(&mut self, (): &(), _: usize) -> Result<&[f32], ComputeError> {
+        Ok(&[])
+    }
+
+    fn finish(&mut self) -> Result<Vec<Option<u32>>, ComputeError> {
+        Ok(Vec::new())
+    }
+}

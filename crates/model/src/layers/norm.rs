@@ -1,0 +1,68 @@
+//! Root-mean-square normalization, fused with the addition to the residual.
+
+use reflexd_compute::{Backend, Norm, Precision};
+
+use crate::error::LoadError;
+use crate::loader::Loader;
+use crate::step::{Rows, Step};
+
+pub(crate) struct RmsNorm<B: Backend>(pub(crate) Norm<B::Vector>);
+
+impl<B: Backend> RmsNorm<B> {
+    /// A norm of the hidden size.
+    pub(crate) fn load(loader: Loader<B>) -> Result<Self, LoadError> {
+        let width = loader.config.hidden_size;
+        Self::load_of_width(loader, width)
+    }
+
+    pub(crate) fn load_of_width(mut loader: Loader<B>, width: usize) -> Result<Self, LoadError> {
+        let gains = loader.values("weight", &[width])?;
+        Self::new(&mut loader, &gains)
+    }
+
+    /// For gains that a family has changed, or that the checkpoint does not have.
+    pub(crate) fn new(loader: &mut Loader<B>, gains: &[f32]) -> Result<Self, LoadError> {
+        Ok(Self(Norm {
+            gain: loader.backend.load_vector(gains)?,
+            epsilon: loader.config.rms_norm_eps,
+        }))
+    }
+
+    pub(crate) fn with_epsilon(self, epsilon: f32) -> Self {
+        Self(Norm { epsilon, ..self.0 })
+    }
+
+    /// Adds `x` to the residual, and returns the norm of the sum. Before the first layer there is
+    /// no `x`.
+    pub(crate) fn forward(
+        &self,
+        step: &mut Step<B>,
+        x: impl Into<Option<Rows<B>>>,
+        residual: &mut Rows<B>,
+    ) -> Rows<B> {
+        let x: Option<Rows<B>> = x.into();
+        let mut out = step.new_rows(residual.shape.width, Precision::Half);
+        step.backend
+            .add_norm(residual, x.as_deref(), &self.0, &mut out);
+        out
+    }
+
+    /// The norm of `x` in full precision, for more to be added to.
+    pub(crate) fn forward_full(&self, step: &mut Step<B>, mut x: Rows<B>) -> Rows<B> {
+        let mut out = step.new_rows(x.shape.width, Precision::Full);
+        step.backend.add_norm(&mut x, None, &self.0, &mut out);
+        out
+    }
+
+    /// `residual = (residual + norm(x)) * factor`, for a norm that comes after its layer. Rows that
+    /// are wider than the norm are normalized in groups.
+    pub(crate) fn add_to(
+        &self,
+        step: &mut Step<B>,
+        x: &Rows<B>,
+        residual: &mut Rows<B>,
+        factor: f32,
+    ) {
+        step.backend.norm_add(residual, x, &self.0, factor);
+    }
+}

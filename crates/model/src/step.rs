@@ -1,0 +1,164 @@
+//! What the layers of one forward pass work with, and the values that they hand to each other.
+
+use reflexd_compute::{Activation, Backend, Batch, ComputeError, Precision};
+
+use crate::kv_cache::KvCache;
+use crate::pool::{Lease, Pool};
+use crate::tables::Tables;
+
+/// A back end may pad a step to a multiple of this many tokens, and each of those has its routes.
+const TOKEN_PADDING: usize = 8;
+
+const ALLOCATED: &str = "the dry run has found every buffer, and cannot fail to make one itself";
+
+/// Activations, with a row for each token of the step or for each of its routes.
+pub(crate) type Rows<B> = Lease<RowsShape, <B as Backend>::Buffer>;
+
+/// The experts that each token of the step goes to.
+pub(crate) type Routes<B> = Lease<RoutesShape, <B as Backend>::Routes>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct RowsShape {
+    pub(crate) rows_per_token: usize,
+    pub(crate) width: usize,
+    pub(crate) precision: Precision,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct RoutesShape {
+    pub(crate) experts: usize,
+    pub(crate) experts_per_token: usize,
+}
+
+/// The buffers that one forward pass needs.
+#[derive(Default)]
+pub(crate) struct WorkspaceShapes {
+    rows: Vec<RowsShape>,
+    routes: Vec<RoutesShape>,
+}
+
+/// Those buffers on a back end, allocated once for the largest step.
+pub(crate) struct Workspace<B: Backend> {
+    max_tokens: usize,
+    rows: Pool<RowsShape, B::Buffer>,
+    routes: Pool<RoutesShape, B::Routes>,
+    /// The numbers from zero up, with which a gather copies all rows.
+    row_numbers: Vec<u32>,
+}
+
+pub(crate) struct Step<'a, B: Backend> {
+    pub(crate) backend: &'a mut B,
+    pub(crate) batch: &'a Batch,
+    pub(crate) tokens: &'a [u32],
+    /// False in a step that only fills the cache. Its final hidden states are not read.
+    pub(crate) needs_logits: bool,
+    pub(crate) tables: &'a Tables<B>,
+    pub(crate) cache: &'a mut KvCache<B>,
+    pub(crate) workspace: &'a Workspace<B>,
+}
+
+impl RowsShape {
+    fn allocate<B: Backend>(
+        self,
+        backend: &mut B,
+        tokens: usize,
+    ) -> Result<B::Buffer, ComputeError> {
+        let rows = self.rows_per_token * tokens.next_multiple_of(TOKEN_PADDING);
+        backend.buffer(rows, self.width, self.precision)
+    }
+}
+
+impl RoutesShape {
+    fn allocate<B: Backend>(
+        self,
+        backend: &mut B,
+        tokens: usize,
+    ) -> Result<B::Routes, ComputeError> {
+        backend.routes(tokens, self.experts, self.experts_per_token)
+    }
+}
+
+impl WorkspaceShapes {
+    /// What one token takes on a back end that uses half precision where it may.
+    pub(crate) fn bytes_per_token(&self) -> usize {
+        let bytes = |shape: &RowsShape| {
+            let number_bytes = match shape.precision {
+                Precision::Full => 4,
+                Precision::Half => 2,
+            };
+            shape.rows_per_token * shape.width * number_bytes
+        };
+        self.rows.iter().map(bytes).sum()
+    }
+}
+
+impl<B: Backend> Workspace<B> {
+    pub(crate) fn new(
+        backend: &mut B,
+        shapes: &WorkspaceShapes,
+        max_tokens: usize,
+    ) -> Result<Self, ComputeError> {
+        Ok(Self {
+            max_tokens,
+            routes: Pool::new(&shapes.routes, |shape| shape.allocate(backend, max_tokens))?,
+            rows: Pool::new(&shapes.rows, |shape| shape.allocate(backend, max_tokens))?,
+            row_numbers: (0..max_tokens as u32).collect(),
+        })
+    }
+
+    pub(crate) fn shapes(&self) -> WorkspaceShapes {
+        WorkspaceShapes {
+            rows: self.rows.shapes(),
+            routes: self.routes.shapes(),
+        }
+    }
+}
+
+impl<B: Backend> Step<'_, B> {
+    /// A buffer with a row for each token, for an operation to fill.
+    pub(crate) fn new_rows(&mut self, width: usize, precision: Precision) -> Rows<B> {
+        self.new_rows_of(RowsShape {
+            rows_per_token: 1,
+            width,
+            precision,
+        })
+    }
+
+    pub(crate) fn new_rows_of(&mut self, shape: RowsShape) -> Rows<B> {
+        let tokens = self.workspace.max_tokens;
+        let make = || shape.allocate(self.backend, tokens).expect(ALLOCATED);
+        self.workspace.rows.take(shape, make)
+    }
+
+    pub(crate) fn new_routes(&mut self, shape: RoutesShape) -> Routes<B> {
+        let tokens = self.workspace.max_tokens;
+        let make = || shape.allocate(self.backend, tokens).expect(ALLOCATED);
+        self.workspace.routes.take(shape, make)
+    }
+
+    pub(crate) fn scale(&mut self, x: &mut Rows<B>, factor: f32) {
+        self.backend.scale(x, factor);
+    }
+
+    /// A copy in half precision, which is the only one that a linear layer takes.
+    pub(crate) fn half_copy(&mut self, x: &Rows<B>) -> Rows<B> {
+        let mut out = self.new_rows(x.shape.width, Precision::Half);
+        let all = &self.workspace.row_numbers[..self.batch.rows()];
+        self.backend.gather(x, all, &mut out);
+        out
+    }
+
+    /// `activation(gates) * values`, with the columns of `values` from `first_value` on.
+    pub(crate) fn gate(
+        &mut self,
+        activation: Activation,
+        gates: &Rows<B>,
+        values: &Rows<B>,
+        first_value: usize,
+    ) -> Rows<B> {
+        let mut out = self.new_rows_of(gates.shape);
+        self.backend
+            .gate(activation, gates, values, first_value, &mut out);
+        out
+    }
+}
