@@ -9,6 +9,7 @@ mod observations;
 mod observer;
 mod passages;
 mod reader;
+mod tokenizer;
 mod write;
 
 use std::path::Path;
@@ -20,6 +21,7 @@ use reflexd_model::{Checkpoint, LoadError, Quantization};
 use self::fit::{Fitter, LayerFit};
 pub use self::passages::{Opening, Passages};
 pub use self::reader::Reader;
+pub use self::tokenizer::copy_tokenizer;
 
 const CONVERTIBLE: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
 

@@ -9,10 +9,11 @@ use reflexd_cascade::{
     Cascade, Learner, Ledger, Models, OnFailure, Options, Upstream, UpstreamConfig,
 };
 use reflexd_chat::LocalModel;
+use reflexd_http::is_an_amount;
 use reflexd_wire::{MAX_LOSSES, Policy};
 use tracing::{info, warn};
 
-use crate::settings::{Settings, is_an_amount, state_folder};
+use crate::settings::{Settings, state_folder};
 
 const KEY_VARIABLE: &str = "REFLEXD_UPSTREAM_API_KEY";
 

@@ -2,23 +2,19 @@
 
 use std::fs;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use reflexd_checkpoint::files;
-use reflexd_convert::{Converted, Converter, Opening, Passages, Reader};
+use reflexd_convert::{Converted, Converter, Opening, Passages, Reader, copy_tokenizer};
+use reflexd_hub::{self as hub, Wanted};
+use reflexd_loader::memory::{self, size};
+use reflexd_loader::{default_threads, load_prompter, open_cpu};
 use reflexd_model::Checkpoint;
 use reflexd_step::Token;
-use serde_json::{Value, json};
+use reflexd_user_files::text_file;
 use tracing::info;
-
-use crate::device::{default_threads, open_cpu};
-use crate::hub::{self, Wanted};
-use crate::load::load_prompter;
-use crate::memory::{self, size};
-use crate::text_file;
 
 const MOST_BYTES_A_TOKEN: usize = 16;
 
@@ -101,7 +97,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     // The first layer alone converts exactly, whatever a prompt begins with.
     let opening = passages.opening.as_ref().filter(|_| count > 1);
     fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
-    copy_the_tokenizer(
+    copy_tokenizer(
         &folder,
         &out,
         opening.filter(|opening| !opening.is_added_to_text),
@@ -177,50 +173,4 @@ fn perplexity(task: &str, reader: &mut Reader, passages: &[Vec<Token>]) -> anyho
         .map(|passage| reader.score(passage));
     let logprobs = scores.collect::<Result<Vec<_>, _>>()?.concat();
     Ok((-logprobs.iter().copied().map(f64::from).sum::<f64>() / logprobs.len() as f64).exp())
-}
-
-/// With the other small files.
-fn copy_the_tokenizer(
-    from: &Path,
-    to: &Path,
-    added_opening: Option<&Opening>,
-) -> anyhow::Result<()> {
-    use reflexd_chat::files::{OPTIONAL, TOKENIZER};
-    for name in OPTIONAL
-        .into_iter()
-        .chain([TOKENIZER, files::GENERATION_CONFIG])
-        .filter(|name| from.join(name).exists())
-    {
-        let copy = || {
-            let mut text = text_file::read(&from.join(name))?;
-            if let (
-                TOKENIZER,
-                Some(Opening {
-                    token,
-                    text: spelling,
-                    ..
-                }),
-            ) = (name, added_opening)
-            {
-                let mut tokenizer: Value = serde_json::from_str(&text)?;
-                tokenizer["post_processor"] = opening_with(*token, spelling);
-                text = tokenizer.to_string();
-            }
-            anyhow::Ok(fs::write(to.join(name), text)?)
-        };
-        copy().with_context(|| format!("cannot copy {name} to {}", to.display()))?;
-    }
-    Ok(())
-}
-
-/// A post-processor, as `tokenizer.json` spells it.
-fn opening_with(token: Token, spelling: &str) -> Value {
-    let (opening, text) = (
-        json!({"SpecialToken": {"id": spelling, "type_id": 0}}),
-        |id| json!({"Sequence": {"id": id, "type_id": 0}}),
-    );
-    json!({
-        "type": "TemplateProcessing", "single": [opening, text("A")], "pair": [opening, text("A"), text("B")],
-        "special_tokens": {spelling: {"id": spelling, "ids": [token.0], "tokens": [spelling]}},
-    })
 }

@@ -4,9 +4,8 @@ use std::io::{self, Write};
 
 use reflexd_compute::InstructionSet;
 use reflexd_cuda::{Driver, MemoryInfo, Unusable};
-
-use crate::device::{default_threads, open_gpu};
-use crate::memory::{self, size};
+use reflexd_loader::memory::{self, size};
+use reflexd_loader::{default_threads, open_gpu};
 
 pub(crate) fn report() -> anyhow::Result<()> {
     let isa = InstructionSet::best();

@@ -6,12 +6,10 @@ use anyhow::{Context, anyhow};
 use reflexd_cascade::{Encoder, Models, Sentence};
 use reflexd_compute::{Cpu, InstructionSet};
 use reflexd_encoder::{Embedding, SentenceEncoder};
+use reflexd_hub::{self as hub, Wanted};
+use reflexd_loader::{Running, default_threads, fingerprint, without_panic};
 use tracing::{info, warn};
 
-use crate::device::default_threads;
-use crate::fingerprint;
-use crate::hub::{self, Wanted};
-use crate::load::{Running, without_panic};
 use crate::settings::Settings;
 
 const DEFAULT_ENCODER: &str = "sentence-transformers/all-MiniLM-L6-v2";
@@ -28,8 +26,8 @@ pub(crate) async fn models(
     has_teacher: bool,
 ) -> anyhow::Result<Models> {
     Ok(Models {
-        judge: judge.fingerprint(settings)?,
-        drafter: drafter.fingerprint(settings)?,
+        judge: judge.fingerprint(&settings.load_options())?,
+        drafter: drafter.fingerprint(&settings.load_options())?,
         encoder: encoder(settings, has_teacher).await?,
     })
 }
@@ -74,7 +72,7 @@ async fn encoder(settings: &Settings, has_teacher: bool) -> anyhow::Result<Optio
                 .map(|Embedding { vector, is_cut }| Sentence { vector, is_cut })
         };
         anyhow::Ok(Encoder {
-            fingerprint: fingerprint::of_encoder(settings, &folder)?,
+            fingerprint: fingerprint::of_encoder(&settings.load_options(), &folder)?,
             encode: Box::new(encode),
         })
     };

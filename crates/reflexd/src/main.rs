@@ -5,28 +5,13 @@ mod cache;
 mod calibrate;
 mod cascade;
 mod convert;
-mod device;
 mod doctor;
-mod fingerprint;
-mod html;
-mod http;
-mod hub;
 mod journal;
-mod keys;
-mod labelled_rows;
 mod learning;
-mod load;
-mod local;
 mod log;
-mod memory;
-mod presets;
-mod saved_requests;
+mod routes;
 mod serve;
 mod settings;
-mod table;
-mod tables;
-mod text_file;
-mod tiers;
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
@@ -63,9 +48,7 @@ fn main() -> ExitCode {
         Command::Serve(settings) => log::start()
             .and_then(|()| settings.with_config_file())
             .and_then(serve::serve),
-        Command::Presets => stdout()
-            .write_all(presets::listing().as_bytes())
-            .map_err(Into::into),
+        Command::Presets => list_presets(),
         Command::Doctor => doctor::report(),
         Command::Bench(arguments) => log::start().and_then(|()| bench::run(*arguments)),
         Command::Cache(arguments) => log::start().and_then(|()| cache::run(arguments)),
@@ -85,6 +68,14 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn list_presets() -> anyhow::Result<()> {
+    let rows = reflexd_hub::presets::all()
+        .into_iter()
+        .map(|preset| [preset.name, preset.role, preset.model, preset.memory]);
+    let listing = reflexd_formatting::table(["preset", "role", "model", "memory"], 3, rows);
+    Ok(stdout().write_all(listing.as_bytes())?)
 }
 
 fn complete(shell: Shell) -> anyhow::Result<()> {

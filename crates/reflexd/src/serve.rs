@@ -10,6 +10,9 @@ use axum::Router;
 use futures_util::future::{BoxFuture, join_all, select_all};
 use futures_util::stream::{self, Stream, StreamExt};
 use reflexd_chat::{ApiError, ErrorKind};
+use reflexd_http::{Access, Connections, Halt};
+use reflexd_hub::{self as hub, Wanted};
+use reflexd_loader::{Opened, Purpose, Running, Stopped, load};
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,12 +20,8 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::cascade::Prepared;
-use crate::device::{Opened, Purpose};
-use crate::http::{self, Access, Connections, Halt, Services};
-use crate::hub::{self, Wanted};
-use crate::keys::Keys;
 use crate::learning;
-use crate::load::{Running, Stopped, load};
+use crate::routes::{self, Services};
 use crate::settings::Settings;
 
 /// HTTP is light work, and every further thread competes with the kernels for cores.
@@ -99,7 +98,7 @@ pub(crate) async fn start(settings: &Settings) -> anyhow::Result<Started> {
     // Bind first, so that a taken port is reported before a long download. Early clients wait in the backlog.
     let listener = bind(settings.address()).await?;
     let prepared = Prepared::new(settings)?;
-    let device = Opened::new(settings)?;
+    let device = Opened::new(&settings.load_options())?;
     let (Opened::Cpu(_, place) | Opened::Cuda(_, place)) = &device;
     let place = place.clone();
     let (served, second_judge) = load_models(settings, device).await?;
@@ -122,7 +121,7 @@ pub(crate) async fn start(settings: &Settings) -> anyhow::Result<Started> {
     }
     let (flushed, max_queue) = (Box::pin(cascade.closing()), settings.max_queue());
     access.announce();
-    let router = http::router(Services {
+    let router = routes::router(Services {
         model: served.model,
         counters,
         cascade,
@@ -145,7 +144,7 @@ pub(crate) async fn start(settings: &Settings) -> anyhow::Result<Started> {
 }
 
 fn access(settings: &Settings) -> anyhow::Result<Access> {
-    let (keys, (host, _)) = (Keys::new(settings)?, settings.address());
+    let (keys, (host, _)) = (settings.keys()?, settings.address());
     ensure!(
         !keys.is_empty() || settings.is_on_loopback() || settings.allow_keyless == Some(true),
         "--host {host} lets other machines in, and no key is set; give --api-key, or --allow-keyless to let in anyone"
@@ -239,8 +238,8 @@ async fn load_models(
         Some(name) => {
             let judge = async {
                 load(
-                    settings,
-                    device.twin(settings)?,
+                    &settings.load_options(),
+                    device.twin(&settings.load_options())?,
                     name,
                     &hub::locate(name, Wanted::Decoder).await?,
                     Purpose::Judging,
@@ -252,7 +251,7 @@ async fn load_models(
     };
     Ok((
         load(
-            settings,
+            &settings.load_options(),
             device,
             settings.model(),
             &folder,

@@ -9,16 +9,15 @@ use clap::Args;
 use futures_util::TryStreamExt;
 use reflexd_chat::{ApiError, ErrorKind, LocalModel, Query, Reply};
 use reflexd_compute::PAGE_TOKENS;
+use reflexd_generate::Generator;
+use reflexd_http::Keys;
+use reflexd_hub::{self as hub, Wanted};
 use reflexd_kv_store::Disk;
+use reflexd_loader::{Opened, Purpose, Running, load};
+use reflexd_user_files::saved_requests::{self, Saved};
 use reflexd_wire::responses::NoStore;
 use reflexd_wire::{Context, Decoded, Protocol};
 
-use crate::device::{Opened, Purpose};
-use crate::hub::{self, Wanted};
-use crate::keys::Keys;
-use crate::load::{Running, load};
-use crate::local::Generator;
-use crate::saved_requests::{self, Saved};
 use crate::settings::Settings;
 
 #[derive(Args)]
@@ -101,7 +100,7 @@ pub(super) fn run(
         saved_requests::read(&file, route)?,
         settings.cache_folder()?,
     );
-    let keys = Keys::new(&settings)?;
+    let keys = settings.keys()?;
     let writable = Disk::open(folder.clone(), None).try_writing();
     writable.map_err(|error| {
         anyhow!(
@@ -111,9 +110,9 @@ pub(super) fn run(
     })?;
     let mut longest = 0;
     let warm = async {
-        let (device, name) = (Opened::new(&settings)?, settings.model());
+        let (device, name) = (Opened::new(&settings.load_options())?, settings.model());
         let Running { model, stopped, .. } = load(
-            &settings,
+            &settings.load_options(),
             device,
             name,
             &hub::locate(name, Wanted::Decoder).await?,

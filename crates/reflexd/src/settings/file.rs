@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail};
 use clap::{Args, Command};
+use reflexd_user_files::text_file;
 use serde::{Deserialize, Deserializer};
 
 use super::Settings;
-use crate::text_file;
 
 /// Below this likeness, from 0 to 1, a suggestion would be a guess.
 const MIN_LIKENESS: f64 = 0.8;

@@ -13,13 +13,14 @@ use bytesize::ByteSize;
 use clap::Args;
 use reflexd_cascade::{OnFailure, UpstreamConfig};
 use reflexd_compute::KvFormat;
+use reflexd_http::{KeyConfig, KeyOptions, Keys};
+use reflexd_loader::{Device, LoadOptions};
 use reflexd_model::{Placement, Quantization};
 use reflexd_wire::Policy;
 use serde::Deserialize;
 
-pub(crate) use self::values::{Device, Switch};
+pub(crate) use self::values::Switch;
 use self::values::{KvBits, Quant, Restore, Tables};
-use crate::keys::KeyConfig;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
@@ -233,10 +234,6 @@ pub(crate) struct Settings {
     pub(crate) store_trajectories: Option<bool>,
 }
 
-pub(crate) fn is_an_amount(usd: f64) -> bool {
-    usd >= 0.0 && usd.is_finite()
-}
-
 pub(crate) fn state_folder(given: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     let folder = |variable| {
         std::env::var_os(variable)
@@ -308,15 +305,6 @@ impl Settings {
         self.judge_model.as_deref().unwrap_or(self.model())
     }
 
-    /// Stored heads depend on these.
-    pub(crate) fn quantization_name(&self) -> &'static str {
-        match self.quantization() {
-            Quantization::None => "none",
-            Quantization::Q8_0 => "q8_0",
-            Quantization::Q4_0 => "q4_0",
-        }
-    }
-
     pub(crate) fn address(&self) -> (&str, u16) {
         (
             self.host.as_deref().unwrap_or("127.0.0.1"),
@@ -348,50 +336,57 @@ impl Settings {
         self.disk_cache != Some(ByteSize(0))
     }
 
-    /// `None` if entries stay until their room is needed.
-    pub(crate) fn disk_cache_life(&self) -> Option<Duration> {
-        let days = u64::from(self.disk_cache_days.unwrap_or(7));
-        (days > 0).then(|| Duration::from_hours(24 * days))
-    }
-
     pub(crate) fn cache_folder(&self) -> anyhow::Result<PathBuf> {
         cache_folder(self.cache_dir.clone(), self.state_dir.clone())
     }
 
-    pub(crate) fn device(&self) -> Device {
-        self.device.unwrap_or(Device::Auto)
-    }
-
-    pub(crate) fn kv_format(&self) -> KvFormat {
-        match self.kv_bits {
-            None | Some(KvBits::Sixteen) => KvFormat::Bits16,
-            Some(KvBits::Eight) => KvFormat::Bits8,
+    pub(crate) fn load_options(&self) -> LoadOptions {
+        let days = u64::from(self.disk_cache_days.unwrap_or(7));
+        // The disk tier has the digests of the weights already, if there is one.
+        let digest_folder = if self.has_disk_cache() {
+            self.cache_folder()
+        } else {
+            state_folder(self.state_dir.clone())
+        };
+        LoadOptions {
+            device: self.device.unwrap_or(Device::Auto),
+            threads: self.threads,
+            quantization: match self.quant {
+                None | Some(Quant::None) => Quantization::None,
+                Some(Quant::Q8_0) => Quantization::Q8_0,
+                Some(Quant::Q4_0) => Quantization::Q4_0,
+            },
+            tables: match self.tables {
+                None | Some(Tables::Auto) => None,
+                Some(Tables::Device) => Some(Placement::Device),
+                Some(Tables::Host) => Some(Placement::Host),
+                Some(Tables::File) => Some(Placement::File),
+            },
+            chat_template: self.chat_template.clone(),
+            context: self.context,
+            max_output_tokens: self.max_output_tokens,
+            speculates: !matches!(self.speculate, Some(Switch::Off)),
+            kv_format: match self.kv_bits {
+                None | Some(KvBits::Sixteen) => KvFormat::Bits16,
+                Some(KvBits::Eight) => KvFormat::Bits8,
+            },
+            kv_memory: self.kv_memory,
+            host_cache: self.host_cache,
+            disk_cache: self.disk_cache,
+            disk_cache_life: (days > 0).then(|| Duration::from_hours(24 * days)),
+            always_restores: matches!(self.restore, Some(Restore::Always)),
+            cache_folder: self.cache_folder().map_err(|error| error.to_string()),
+            digest_folder: digest_folder.map_err(|error| error.to_string()),
         }
     }
 
-    pub(crate) fn speculates(&self) -> bool {
-        !matches!(self.speculate, Some(Switch::Off))
-    }
-
-    pub(crate) fn always_restores(&self) -> bool {
-        matches!(self.restore, Some(Restore::Always))
-    }
-
-    /// `None` for `auto`.
-    pub(crate) fn tables(&self) -> Option<Placement> {
-        match self.tables? {
-            Tables::Auto => None,
-            Tables::Device => Some(Placement::Device),
-            Tables::Host => Some(Placement::Host),
-            Tables::File => Some(Placement::File),
-        }
-    }
-
-    pub(crate) fn quantization(&self) -> Quantization {
-        match self.quant {
-            None | Some(Quant::None) => Quantization::None,
-            Some(Quant::Q8_0) => Quantization::Q8_0,
-            Some(Quant::Q4_0) => Quantization::Q4_0,
-        }
+    pub(crate) fn keys(&self) -> anyhow::Result<Keys> {
+        Keys::new(&KeyOptions {
+            api_key: &self.api_key,
+            operator_key: &self.operator_key,
+            keys: &self.keys,
+            requests_per_minute: self.requests_per_minute,
+            key_budget_usd: self.key_budget_usd,
+        })
     }
 }

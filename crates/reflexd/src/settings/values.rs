@@ -1,45 +1,7 @@
 //! The values that settings choose between.
 
-use std::str::FromStr;
-
 use clap::ValueEnum;
 use serde::Deserialize;
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) enum Device {
-    Auto,
-    Cpu,
-    Cuda(usize),
-}
-
-impl FromStr for Device {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            _ => {
-                let ordinal = text
-                    .strip_prefix("cuda:")
-                    .and_then(|ordinal| ordinal.parse().ok());
-                ordinal
-                    .map(Self::Cuda)
-                    .ok_or("a device is auto, cpu, cuda, or cuda:N for the GPU numbered N")
-            }
-        }
-    }
-}
-
-impl TryFrom<String> for Device {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
-    }
-}
 
 #[derive(Clone, Copy, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]

@@ -1,0 +1,48 @@
+//! The three kinds of workload, with their files read and ready to run.
+
+use reflexd_user_files::labelled_rows::LabelledRow;
+
+use crate::client::Client;
+use crate::costs::Prices;
+use crate::report::Findings;
+use crate::{decisions, raw, replay};
+
+pub struct Workload(Kind);
+
+enum Kind {
+    Raw(raw::Options, Option<raw::Yardstick>),
+    Replay(replay::Options, Vec<replay::Task>),
+    Decisions(decisions::Options, Vec<LabelledRow>),
+}
+
+impl Workload {
+    pub fn raw(options: raw::Options, yardstick: Option<raw::Yardstick>) -> Self {
+        Self(Kind::Raw(options, yardstick))
+    }
+
+    pub fn replay(options: replay::Options) -> anyhow::Result<Self> {
+        let tasks = options.tasks()?;
+        Ok(Self(Kind::Replay(options, tasks)))
+    }
+
+    pub fn decisions(options: decisions::Options) -> anyhow::Result<Self> {
+        let rows = options.rows()?;
+        Ok(Self(Kind::Decisions(options, rows)))
+    }
+
+    /// `model` is the name that the user gave, if any.
+    pub(crate) async fn run(
+        &self,
+        client: &Client,
+        prices: Prices,
+        model: Option<&str>,
+    ) -> anyhow::Result<Findings> {
+        match &self.0 {
+            Kind::Raw(options, yardstick) => {
+                Ok(options.run(client, prices, yardstick.as_ref()).await)
+            }
+            Kind::Replay(options, tasks) => Ok(options.run(client, prices, tasks).await),
+            Kind::Decisions(options, rows) => options.run(client, prices, model, rows).await,
+        }
+    }
+}

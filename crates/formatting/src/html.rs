@@ -1,0 +1,9 @@
+//! Keeps text as text in a page.
+
+/// Safe between tags, and in an attribute within double quotes.
+pub fn escaped(text: &str) -> String {
+    text.replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
+}

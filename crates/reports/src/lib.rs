@@ -1,0 +1,9 @@
+//! Describes what the cascade has learned and spent, as text and as pages.
+//!
+//! Internal to reflexd. Its interface may change in any release.
+
+mod calibration;
+mod ledger;
+
+pub use calibration::CalibrationReport;
+pub use ledger::ledger_summary;
