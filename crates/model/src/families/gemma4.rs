@@ -4,7 +4,6 @@
 //! to the keys and values of earlier ones. One size has experts beside its MLPs.
 
 use std::collections::HashMap;
-use std::f32::consts::FRAC_1_SQRT_2;
 
 use reflexd_checkpoint::Fields;
 use reflexd_checkpoint::gguf::{Gguf, TensorNames};
@@ -17,8 +16,8 @@ use crate::config::{LayerType, checked_heads};
 use crate::decoder::{Decoder, Family};
 use crate::error::LoadError;
 use crate::layers::{
-    Embeddings, Experts, Linear, Mlp, MoeConfig, PagedAttention, RmsNorm, RotaryEmbedding, Router,
-    Table,
+    Embeddings, Experts, Linear, Mlp, MoeConfig, PagedAttention, PerLayerInput, PerLayerInputs,
+    RmsNorm, RotaryEmbedding, Router,
 };
 use crate::loader::Loader;
 use crate::rope::RopeParameters;
@@ -449,7 +448,8 @@ impl<B: Backend> Attention<B> {
         // Gemma does not scale its scores, so the queries' gains undo what attention will do.
         let undo_scale = (heads.size as f32).sqrt();
         let mut norms = HeadNorms::NONE;
-        norms.query = Some(scaled_norm(&mut loader, "q_norm.weight", heads.size, undo_scale)?.0);
+        norms.query =
+            Some(RmsNorm::load_scaled(&mut loader, "q_norm.weight", heads.size, undo_scale)?.0);
 
         let attn = if let Some(source) = config.kv_source {
             PagedAttention::sharing(&mut loader, heads, norms, kv_layers[source])
@@ -498,7 +498,7 @@ impl<B: Backend> Moe<B> {
         let gains = loader.values("router.per_expert_scale", &[config.shape.experts])?;
         Ok(Self {
             post_feedforward_layernorm_1: RmsNorm::load(loader.at("post_feedforward_layernorm_1"))?,
-            router_norm: scaled_norm(
+            router_norm: RmsNorm::load_scaled(
                 loader,
                 "router.scale",
                 hidden,
@@ -526,97 +526,4 @@ impl<B: Backend> Moe<B> {
             .add_to(step, &x, &mut sum, 1.0);
         step.half_copy(&sum)
     }
-}
-
-/// Makes the inputs of all layers, side by side, from a table and from the token's embedding.
-struct PerLayerInputs<B: Backend> {
-    embed_tokens_per_layer: Table,
-    per_layer_model_projection: Linear<B>,
-    per_layer_projection_norm: RmsNorm<B>,
-    width: usize,
-}
-
-impl<B: Backend> PerLayerInputs<B> {
-    fn load(loader: &mut Loader<B>, width: usize) -> Result<Self, LoadError> {
-        let hidden = loader.config.hidden_size;
-        let all = loader.config.num_hidden_layers * width;
-        // The table's rows count `sqrt(width)` times. So the norm is divided by that, and `combine`
-        // multiplies the sum by it.
-        let factor = (width as f32).sqrt().recip();
-        Ok(Self {
-            embed_tokens_per_layer: Table::load(loader, "embed_tokens_per_layer", all)?,
-            per_layer_model_projection: Linear::load(
-                loader,
-                "per_layer_model_projection",
-                hidden,
-                all,
-            )?,
-            per_layer_projection_norm: scaled_norm(
-                loader,
-                "per_layer_projection_norm.weight",
-                width,
-                factor,
-            )?,
-            width,
-        })
-    }
-
-    fn project(&self, step: &mut Step<B>, embeddings: &Rows<B>) -> Rows<B> {
-        let x = step.half_copy(embeddings);
-        self.per_layer_model_projection.forward(step, &x)
-    }
-
-    fn combine(&self, step: &mut Step<B>, projected: &Rows<B>) -> Rows<B> {
-        let mut inputs = self.embed_tokens_per_layer.forward(step);
-        let factor = (self.width as f32).sqrt() * FRAC_1_SQRT_2;
-        self.per_layer_projection_norm
-            .add_to(step, projected, &mut inputs, factor);
-        inputs
-    }
-}
-
-/// Mixes one layer's input into the residual.
-struct PerLayerInput<B: Backend> {
-    per_layer_input_gate: Linear<B>,
-    per_layer_projection: Linear<B>,
-    post_per_layer_input_norm: RmsNorm<B>,
-}
-
-impl<B: Backend> PerLayerInput<B> {
-    fn load(loader: &mut Loader<B>, width: usize) -> Result<Self, LoadError> {
-        let hidden = loader.config.hidden_size;
-        Ok(Self {
-            per_layer_input_gate: Linear::load(loader, "per_layer_input_gate", hidden, width)?,
-            per_layer_projection: Linear::load(loader, "per_layer_projection", width, hidden)?,
-            post_per_layer_input_norm: RmsNorm::load(loader.at("post_per_layer_input_norm"))?,
-        })
-    }
-
-    fn forward(
-        &self,
-        step: &mut Step<B>,
-        residual: &mut Rows<B>,
-        inputs: &Rows<B>,
-        layer: usize,
-        layer_scalar: f32,
-    ) {
-        let x = step.half_copy(residual);
-        let gate = self.per_layer_input_gate.forward(step, &x);
-        let x = step.gate(Gelu, &gate, inputs, layer * gate.shape.width);
-        let x = self.per_layer_projection.forward(step, &x);
-        self.post_per_layer_input_norm
-            .add_to(step, &x, residual, layer_scalar);
-    }
-}
-
-/// A norm whose gains take in a constant factor, which saves an operation.
-fn scaled_norm<B: Backend>(
-    loader: &mut Loader<B>,
-    tensor: &str,
-    width: usize,
-    factor: f32,
-) -> Result<RmsNorm<B>, LoadError> {
-    let weights = loader.values(tensor, &[width])?;
-    let gains: Vec<f32> = weights.iter().map(|weight| weight * factor).collect();
-    RmsNorm::new(loader, &gains)
 }

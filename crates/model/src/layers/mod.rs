@@ -11,6 +11,7 @@ mod linear;
 mod mlp;
 mod moe;
 mod norm;
+mod per_layer_inputs;
 mod rotary;
 
 pub(crate) use self::attention::{AttentionOptions, PagedAttention, SelfAttention};
@@ -21,4 +22,5 @@ pub(crate) use self::linear::Linear;
 pub(crate) use self::mlp::Mlp;
 pub(crate) use self::moe::{Experts, MoeConfig, Router};
 pub(crate) use self::norm::RmsNorm;
+pub(crate) use self::per_layer_inputs::{PerLayerInput, PerLayerInputs};
 pub(crate) use self::rotary::RotaryEmbedding;

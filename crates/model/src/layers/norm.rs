@@ -20,6 +20,19 @@ impl<B: Backend> RmsNorm<B> {
         Self::new(&mut loader, &gains)
     }
 
+    /// A norm whose gains, from the tensor of this name, take in a constant factor. That saves an
+    /// operation.
+    pub(crate) fn load_scaled(
+        loader: &mut Loader<B>,
+        tensor: &str,
+        width: usize,
+        factor: f32,
+    ) -> Result<Self, LoadError> {
+        let weights = loader.values(tensor, &[width])?;
+        let gains: Vec<f32> = weights.iter().map(|weight| weight * factor).collect();
+        Self::new(loader, &gains)
+    }
+
     /// For gains that a family has changed, or that the checkpoint does not have.
     pub(crate) fn new(loader: &mut Loader<B>, gains: &[f32]) -> Result<Self, LoadError> {
         Ok(Self(Norm {
