@@ -22,7 +22,18 @@ from make_references import HERE, VOCABULARY, byte_level_tokenizer, load, logits
 from make_table_references import END_TOKEN, chat
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-TWINS = ["llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_moe"]
+TWINS = [
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma4",
+    "gemma4_moe",
+    "smollm3",
+    "granitemoehybrid",
+]
 
 FLAGS = {"qwen2": ["--fuse-qkv"], "qwen3_5_moe": ["--no-mtp"]}
 
@@ -45,7 +56,7 @@ def convert(folder: Path, out: Path, kind: str, *flags: str) -> None:
     """llama.cpp's converter, which knows real tokenizers by their hashes and has to be told of the tiny one."""
     text_model = importlib.import_module("conversion.base").TextModel
     text_model.get_vocab_base_pre = lambda *_: "gpt-2"
-    for module, name in [("gemma", "Gemma4Model"), ("llama", "LlamaModel")]:
+    for module, name in [("gemma", "Gemma4Model"), ("llama", "LlamaModel"), ("granite", "GraniteHybridModel")]:
         getattr(importlib.import_module(f"conversion.{module}"), name).set_vocab = text_model._set_vocab_gpt2
     sys.argv = ["convert", str(folder), "--outfile", str(out), "--outtype", kind, *flags]
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")

@@ -1,4 +1,4 @@
-"""Write the tiny test checkpoints, and what `transformers` computes for them and for SmolLM2-135M.
+"""Write the tiny test checkpoints, and what `transformers` computes for them and for some released ones.
 
     pip install -r models/requirements.txt
     python models/make_references.py
@@ -23,6 +23,13 @@ Logits = Callable[[list[int]], torch.Tensor]
 HERE = Path(__file__).resolve().parent
 TEXT = (HERE.parent / "LICENSE").read_text()
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Each released model, with the name of its file of results and the number of positions in that.
+RELEASED = [
+    (SMOLLM2, "smollm2-135m", 2000),
+    ("ibm-granite/granite-4.0-350m", "granite-4.0-350m", 600),
+    ("HuggingFaceTB/SmolLM3-3B", "smollm3-3b", 600),
+]
 
 # More rows than either tokenizer has tokens, as in Qwen's checkpoints.
 VOCABULARY = 421
@@ -111,6 +118,24 @@ TINIES = [
         old_spelling=True,
     ),
     Tiny("qwen3", torch.bfloat16, {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 3e4}}),
+    Tiny("smollm3", torch.bfloat16, {"num_hidden_layers": 4, "pad_token_id": None}),
+    Tiny(
+        "granitemoehybrid",
+        torch.bfloat16,
+        {
+            "layer_types": ["attention", "attention"],
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 100,
+            "mamba_n_heads": 2,
+            "position_embedding_type": "rope",
+            "attention_multiplier": 0.15,
+            "embedding_multiplier": 5.0,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 0.7,
+        },
+        old_spelling=True,
+    ),
 ]
 
 
@@ -150,19 +175,18 @@ def sentencepiece_tokenizer() -> transformers.PreTrainedTokenizerFast:
 
 
 def write_checkpoint(tiny: Tiny, folder: Path) -> None:
-    config = transformers.AutoConfig.for_model(
-        tiny.model_type,
-        vocab_size=VOCABULARY,
-        hidden_size=72,
-        intermediate_size=100,
-        num_hidden_layers=2,
-        num_attention_heads=6,
-        num_key_value_heads=2,
-        max_position_embeddings=1024,
-        bos_token_id=1,
-        eos_token_id=2,
-        **tiny.config,
-    )
+    usual = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    config = transformers.AutoConfig.for_model(tiny.model_type, **(usual | tiny.config))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         # Large enough that attention is sharp, and that a dropped gain or bias changes the result.
@@ -183,6 +207,8 @@ def respell_as_transformers_4(path: Path) -> None:
     config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
     config["torch_dtype"] = config.pop("dtype")
     config.pop("layer_types", None)
+    if config["model_type"] == "granitemoehybrid":
+        config["layer_types"] = ["attention"] * config["num_hidden_layers"]
     path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
@@ -234,8 +260,9 @@ def write_tiny(tiny: Tiny) -> None:
     write_json(folder / "expected.json", chat(model, tokenizer) | scores(exact, rounded, tokenizer))
 
 
-def write_smollm2() -> None:
-    model, tokenizer = load(SMOLLM2), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+def write_released(hub_id: str, name: str, positions: int) -> None:
+    model = load(hub_id)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub_id)
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
 
     def label(token: int) -> str:
@@ -246,13 +273,14 @@ def write_smollm2() -> None:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
-    tokens = tokenizer(TEXT)["input_ids"][:2001]
+    tokens = tokenizer(TEXT)["input_ids"][: positions + 1]
     top = [{label(token): logprob for token, logprob in best} for best in top_five(logits_of(model), tokens[:-1])]
-    write_json(HERE / "smollm2-135m.expected.json", {**chat(model, tokenizer), "tokens": tokens, "top": top})
+    write_json(HERE / f"{name}.expected.json", {**chat(model, tokenizer), "tokens": tokens, "top": top})
 
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     for checkpoint in TINIES:
         write_tiny(checkpoint)
-    write_smollm2()
+    for released in RELEASED:
+        write_released(*released)

@@ -17,7 +17,7 @@ use crate::support::{
 };
 
 /// Each is beside the checkpoint that it was converted from.
-const TWINS: [&str; 8] = [
+const TWINS: [&str; 10] = [
     "llama/model-BF16.gguf",
     "qwen2/model-F32.gguf",
     "qwen3/model-BF16.gguf",
@@ -26,6 +26,8 @@ const TWINS: [&str; 8] = [
     "qwen3_5_moe/model-BF16.gguf",
     "gemma4/model-BF16.gguf",
     "gemma4_moe/model-BF16.gguf",
+    "smollm3/model-BF16.gguf",
+    "granitemoehybrid/model-BF16.gguf",
 ];
 
 #[test]

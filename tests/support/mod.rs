@@ -22,7 +22,7 @@ pub(crate) use self::server::{Server, binary, failure, reflexd, serve};
 pub(crate) use self::state::{State, eventually, files_under, probe, random_prompt};
 pub(crate) use self::upstream::{CALL_USD, FROM_ABOVE, Says, Upstream, chunk};
 
-pub(crate) const ARCHITECTURES: [&str; 11] = [
+pub(crate) const ARCHITECTURES: [&str; 13] = [
     "llama",
     "mistral",
     "qwen2",
@@ -34,6 +34,8 @@ pub(crate) const ARCHITECTURES: [&str; 11] = [
     "gemma4",
     "gemma4_moe",
     "gemma4_unified",
+    "smollm3",
+    "granitemoehybrid",
 ];
 
 /// A Llama whose matrices have every quantized type between them.

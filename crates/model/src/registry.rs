@@ -13,12 +13,14 @@ use crate::loader::Loader;
 fn all<B: Backend>() -> Vec<Entry<B>> {
     vec![
         Entry::of::<gemma4::Gemma4Config>(),
+        Entry::of::<granite::GraniteConfig>(),
         Entry::of::<llama::LlamaConfig>(),
         Entry::of::<memory::MemoryConfig>(),
         Entry::of::<mistral::MistralConfig>(),
         Entry::of::<qwen2::Qwen2Config>(),
         Entry::of::<qwen3::Qwen3Config>(),
         Entry::of::<qwen3_5::Qwen35Config>(),
+        Entry::of::<smollm3::SmolLm3Config>(),
     ]
 }
 
