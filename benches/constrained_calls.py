@@ -8,6 +8,7 @@ The file is the Berkeley Function Calling Leaderboard's, from github.com/Shishir
 import argparse
 import json
 import statistics
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,8 @@ def main() -> None:
                     chat(server, **shared, tool_choice="none", ignore_eos=True, max_tokens=tokens)[1] / seconds
                 )
     print(json.dumps({**counts, "constrained/free decode speed": round(statistics.median(ratios), 3)}))
+    if counts["invalid"] or not counts["valid"]:
+        sys.exit("some calls were invalid, or none was complete")
 
 
 if __name__ == "__main__":

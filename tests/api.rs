@@ -61,6 +61,7 @@ fn a_stream_adds_up_to_the_unstreamed_reply() {
         (&last["usage"], &last["choices"]),
         (&whole["usage"], &json!([]))
     );
+    assert_eq!(choices(&whole).len(), 3);
     for (index, choice) in choices(&whole).iter().enumerate() {
         let own: Vec<&Value> = chunks
             .iter()

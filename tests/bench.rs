@@ -238,7 +238,7 @@ fn the_journal_is_replayed_as_it_was_recorded_in_any_protocol() {
     );
     let server = setup.start(&[]);
     let body = json!({"model": "local", "system": "Be brief.", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5});
-    let (_, reply) = server.post("/v1/messages", body);
+    let reply = server.post_ok("/v1/messages", body);
     server.decide(one_question("Done."));
     eventually("both are stored", || {
         setup.export("--trajectories").len() == 2

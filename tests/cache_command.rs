@@ -62,16 +62,13 @@ fn a_warmed_request_comes_from_the_disk_until_that_is_cleared() {
         assert_eq!(row(&cache(&state, &[]).unwrap(), "Tokens"), 0);
         warm(&state, model, &format!("{body:#}"), &[]).unwrap();
         let shown = cache(&state, &["show"]).unwrap();
-        let report =
-            state.serve(model, &[]).post("/v1/messages", &body).1["reflexd"]["cache"].take();
-        assert!(
-            report["disk"].as_u64() > Some(200) && report["computed"].as_u64() <= Some(32),
-            "{report}"
-        );
-        assert!(
-            Some(row(&shown, "Tokens")) >= report["disk"].as_u64(),
-            "{shown}"
-        );
+        let server = state.serve(model, &[]);
+        let report = server.post_ok("/v1/messages", &body)["reflexd"]["cache"].take();
+        drop(server);
+        let from_disk = report["disk"].as_u64().unwrap();
+        assert!(from_disk > 200, "{report}");
+        assert!(report["computed"].as_u64().unwrap() <= 32, "{report}");
+        assert!(row(&shown, "Tokens") >= from_disk, "{shown}");
 
         let others = ["00/notes.partial", "digests/notes.txt"]
             .map(|name| state.path().join("cache").join(name));
@@ -109,12 +106,8 @@ fn a_running_server_finds_what_is_warmed_for_its_client_s_key() {
     )
     .unwrap();
     let is_warm = |(key, topic)| {
-        let (_, reply) = server.post_with(
-            "/v1/messages",
-            &[("x-api-key", key)],
-            request(topic).to_string().into(),
-        );
-        reply["reflexd"]["cache"]["disk"].as_u64() > Some(100)
+        let reply = server.post_ok_as(key, "/v1/messages", request(topic));
+        reply["reflexd"]["cache"]["disk"].as_u64().unwrap() > 100
     };
     assert_eq!(
         [("one", "rust"), ("two", "cuda"), ("two", "rust")].map(is_warm),

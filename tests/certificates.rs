@@ -116,6 +116,7 @@ fn a_head_belongs_to_the_content_of_its_models_and_not_to_their_names() {
     let mut server = start(judge.path(), encoder.path());
     ask_until(&server, is_learned);
     let learned = head(&server)["id"].take();
+    assert!(learned.is_string());
     assert_eq!(server.terminate(), Some(0));
 
     for swapped in [&judge, &encoder] {

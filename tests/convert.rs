@@ -73,6 +73,7 @@ fn the_first_layer_converts_exactly() {
                 .filter_map(Value::as_f64)
                 .collect::<Vec<_>>()
         });
+        assert_eq!(original.len(), 599);
         let worst = ours
             .iter()
             .zip(&original)

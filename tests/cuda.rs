@@ -1,11 +1,13 @@
 //! Each tiny checkpoint on the GPU against the CPU, through the API.
 
 use std::fs;
+use std::ops::RangeInclusive;
 use std::process::Command;
 
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
+use crate::cache::cached;
 use crate::support::{
     ALL_TYPES, Expected, Server, State, copy_of, emulator, has_real_gpu, one_question, probe,
     random_prompt, serve, tiny, with,
@@ -73,97 +75,144 @@ fn assert_matches_the_cpu(architecture: &str, device: &str, flags: &[&str]) {
     );
 }
 
-/// Rounding can send a token to another expert, which has no bound but must stay rare. Where each takes all, it cannot.
+/// What it may cost that rounding sends a token to another expert. This is twice the most that it
+/// costs `transformers` in bf16 on any of the tiny models.
+const REROUTING_TOLERANCE: f64 = 4.6;
+
+/// Rounding can send a token to another expert, which must stay rare. It cannot happen where each
+/// token takes all five experts, so that variant of the model is held to a tight bound.
 fn assert_experts_match_the_cpu(architecture: &str, device: &str) {
-    assert_within(f64::INFINITY, architecture, device, &[]);
+    assert_within(REROUTING_TOLERANCE, architecture, device, &[]);
+
     let folder = copy_of(architecture);
-    let config = fs::read_to_string(folder.path().join("config.json")).unwrap();
-    let all = |config: String, key| {
-        config.replace(&format!("\"{key}\": "), &format!("\"{key}\": 5, \"was\": "))
-    };
-    fs::write(
-        folder.path().join("config.json"),
-        ["num_experts_per_tok", "top_k_experts"]
-            .into_iter()
-            .fold(config, all),
-    )
-    .unwrap();
+    let path = folder.path().join("config.json");
+    let original = fs::read_to_string(&path).unwrap();
+    let mut config = original.clone();
+    for key in ["num_experts_per_tok", "top_k_experts"] {
+        config = config.replace(&format!("\"{key}\": "), &format!("\"{key}\": 5, \"was\": "));
+    }
+    assert_ne!(config, original);
+    fs::write(path, config).unwrap();
+
     assert_within(0.1, folder.path().to_str().unwrap(), device, &[]);
 }
 
-fn assert_within(tolerance: f64, architecture: &str, device: &str, flags: &[&str]) {
-    let tokens = &Expected::of(if architecture == "mistral" {
-        architecture
-    } else {
-        "llama"
-    })
-    .tokens;
-    let cpu = Server::tiny(architecture, flags);
-    let trace = NamedTempFile::new().unwrap();
-    let gpu = Server::start(
-        on_gpu(architecture, device, flags).env("REFLEXD_EMULATOR_TRACE", trace.path()),
-    );
-    assert!(gpu.log.contains(" on cuda:"), "{}", gpu.log);
+/// A request, and how many of its tokens come from the cache.
+struct Case {
+    name: &'static str,
+    body: Value,
+    cached: RangeInclusive<u64>,
+}
 
+/// Each case finds in the cache what the earlier ones have left there.
+fn cases(tokens: &[u32], is_recurrent: bool) -> [Case; 4] {
     // The bias makes both generate the same tokens, and does not enter the log-probabilities.
     let decode = json!({"max_tokens": 40, "logit_bias": {"70": 100}});
     let branch = [&tokens[..300], &tokens[..25]].concat();
+    let ragged = json!([tokens[..20], branch, tokens[..470]]);
+    let ragged_hits = 19 + 300 + 469;
+
     // A recurrent model resumes only at a snapshot, and leaves one where it has missed one.
-    let hits = if cpu.log.contains("recurrent states") {
-        [0, 0, 549]
+    [
+        Case {
+            name: "prefill",
+            body: json!({"prompt": tokens, "echo": true, "max_tokens": 0}),
+            cached: 0..=0,
+        },
+        Case {
+            name: "decode after a hit",
+            body: with(json!({"prompt": tokens[..550]}), decode.clone()),
+            cached: if is_recurrent { 0..=0 } else { 549..=549 },
+        },
+        Case {
+            name: "a ragged batch of hits",
+            body: with(json!({"prompt": ragged}), decode),
+            // These prompts can resume only at each other's snapshots, which depend on their order.
+            cached: if is_recurrent {
+                0..=19 + 20 + 300
+            } else {
+                ragged_hits..=ragged_hits
+            },
+        },
+        Case {
+            name: "a repeat",
+            body: json!({"prompt": tokens[..550], "max_tokens": 1}),
+            cached: 549..=549,
+        },
+    ]
+}
+
+fn assert_within(tolerance: f64, architecture: &str, device: &str, flags: &[&str]) {
+    let tokenized_for = if architecture == "mistral" {
+        architecture
     } else {
-        [549, 19 + 300 + 469, 549]
+        "llama"
     };
-    let cases = [
-        (
-            "prefill",
-            json!({"prompt": tokens, "echo": true, "max_tokens": 0}),
-            0,
-        ),
-        (
-            "decode after a hit",
-            with(json!({"prompt": tokens[..550]}), decode.clone()),
-            hits[0],
-        ),
-        (
-            "a ragged batch of hits",
-            with(
-                json!({"prompt": [tokens[..20], branch, tokens[..470]]}),
-                decode.clone(),
-            ),
-            hits[1],
-        ),
-        (
-            "a repeat",
-            json!({"prompt": tokens[..550], "max_tokens": 1}),
-            hits[2],
-        ),
-    ];
-    for (case, body, cached) in cases {
-        let body = with(body, json!({"logprobs": 20}));
+    let tokens = Expected::of(tokenized_for).tokens;
+    let cpu = Server::tiny(architecture, flags);
+    let gpu = Server::start(&mut on_gpu(architecture, device, flags));
+    assert!(gpu.log.contains(" on cuda:"), "{}", gpu.log);
+
+    for case in cases(&tokens, cpu.log.contains("recurrent states")) {
+        let label = format!("{architecture} {flags:?}, {}", case.name);
+        let body = with(case.body, json!({"logprobs": 20}));
         let reply = gpu.complete(body.clone());
+
         let all = differences(&reply, &cpu.complete(body));
-        let (difference, usual) = (all[all.len() - 1], all[all.len() * 19 / 20]);
+        let largest = all[all.len() - 1];
+        let usual = all[all.len() * 19 / 20];
         println!(
-            "{architecture} {flags:?}, {case}: largest difference {difference:.4} of {tolerance:.4} allowed, {usual:.4} for 19 in 20"
+            "{label}: largest difference {largest:.4} of {tolerance:.4} allowed, {usual:.4} for 19 in 20"
         );
+        assert!(largest <= tolerance, "{label} is off by {largest}");
+        assert!(usual <= 0.1, "{label} is often off by {usual}");
+
+        let cached = cached(&reply);
         assert!(
-            difference <= tolerance && usual <= 0.1,
-            "{architecture} {flags:?} is off by {difference} in {case}"
-        );
-        assert!(
-            reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() >= Some(cached),
-            "{case}"
+            case.cached.contains(&cached),
+            "{label} had {cached} cached tokens"
         );
     }
-    let replays = fs::read_to_string(trace.path())
-        .unwrap()
-        .matches("cuGraphLaunch")
-        .count();
-    assert!(
-        replays >= 70 || has_real_gpu(),
-        "only {replays} of about 80 decode steps were graphs"
-    );
+}
+
+/// Only the emulator can trace the calls to the driver.
+#[test]
+fn on_the_emulator_every_model_decodes_in_graphs() {
+    let models: [(&str, &[&str]); _] = [
+        ("llama", &[]),
+        ("llama", &["--quant", "q8_0"]),
+        ("llama", &["--kv-bits", "8"]),
+        ("mistral", &[]),
+        ("qwen2", &[]),
+        ("qwen3", &[]),
+        ("qwen3", &["--quant", "q4_0"]),
+        ("qwen3_moe", &[]),
+        ("qwen3_5/model-BF16.gguf", &[]),
+        ("qwen3_5_moe", &[]),
+        ("memory", &["--tables", "host"]),
+        ("gemma4", &["--tables", "file"]),
+        ("gemma4_moe", &[]),
+        ("gemma4_unified", &[]),
+        (ALL_TYPES, &[]),
+    ];
+    let single = json!(random_prompt(1, 20));
+    let ragged = json!([5, 10, 20].map(|len| random_prompt(len as u64, len)));
+
+    for (model, flags) in models {
+        let trace = NamedTempFile::new().unwrap();
+        let mut command = on_gpu(model, "cuda:0", flags);
+        let server = Server::start(command.env("REFLEXD_EMULATOR_TRACE", trace.path()));
+        for prompt in [&single, &ragged] {
+            server.complete(json!({"prompt": prompt, "max_tokens": 40, "logit_bias": {"70": 100}, "logprobs": 20}));
+        }
+
+        let calls = fs::read_to_string(trace.path()).unwrap();
+        let replays = calls.matches("cuGraphLaunch").count();
+        assert!(
+            replays >= 70,
+            "{model} {flags:?}: only {replays} of about 80 decode steps were graphs"
+        );
+    }
 }
 
 #[test]
@@ -334,6 +383,7 @@ fn the_device_draws_what_the_host_would() {
             settings,
         );
         let text = |body| server.complete(body)["choices"][0]["text"].clone();
+        assert_ne!(text(body.clone()), "");
         assert_eq!(text(body.clone()), text(with(body, json!({"logprobs": 0}))));
     }
 }

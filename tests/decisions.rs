@@ -88,21 +88,18 @@ fn an_answer_is_the_same_alone_or_among_others_and_in_either_protocol() {
         {"type": "choice", "instructions": "What now?", "choices": choices},
         {"type": "score", "instructions": "How bad?", "levels": [{"label": "fine"}, {"label": "bad"}, {"label": "worse"}]},
     ]);
-    let (ours, theirs) = (
-        &together["answers"],
-        server
-            .post(
-                "/v1/decisions",
-                json!({"input": all["state"], "questions": questions}),
-            )
-            .1,
-    );
-    assert_eq!(theirs["answers"][0]["probability"], ours["z"]["noul"]);
+    let body = json!({"input": all["state"], "questions": questions});
+    let theirs = &server.post_ok("/v1/decisions", body)["answers"];
+    let ours = &together["answers"];
     assert_eq!(
-        theirs["answers"][1]["probabilities"][1]["probability"],
-        ours["m"]["probabilities"]["ask"]
+        theirs[0]["probability"],
+        ours["z"]["noul"].as_f64().unwrap()
     );
-    assert_eq!(theirs["answers"][2]["score"], ours["a"]["score"]);
+    assert_eq!(
+        theirs[1]["probabilities"][1]["probability"],
+        ours["m"]["probabilities"]["ask"].as_f64().unwrap()
+    );
+    assert_eq!(theirs[2]["score"], ours["a"]["score"].as_f64().unwrap());
 }
 
 #[test]

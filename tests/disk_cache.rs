@@ -45,10 +45,9 @@ fn what_memory_has_lost_comes_back_without_a_restart() {
         let cold = [1, 2, 3, 4].map(|seed| probe(&server, &random_prompt(seed, 1000)).0);
         state.wait_for(1, last_file);
         let (warm, cache) = probe(&server, &random_prompt(1, 1000));
-        assert!(
-            warm == cold[0] && cache["computed"] == 1000 - restored && cache["disk"] != 0,
-            "{model}: {cache}"
-        );
+        assert_eq!(warm, cold[0], "{model}");
+        assert_eq!(cache["computed"], 1000 - restored, "{model}: {cache}");
+        assert!(cache["disk"].as_u64().unwrap() > 0, "{model}: {cache}");
     }
 }
 
@@ -168,10 +167,10 @@ fn what_has_been_unused_for_seven_days_is_removed() {
 #[test]
 fn with_a_limit_of_zero_nothing_is_written() {
     let state = State::new();
-    probe(
-        &state.serve("llama", &["--disk-cache", "0"]),
-        &random_prompt(1, 1000),
-    );
+    let mut server = state.serve("llama", &["--disk-cache", "0"]);
+    probe(&server, &random_prompt(1, 1000));
+    // A clean stop waits for any writes that are under way.
+    assert_eq!(server.terminate(), Some(0));
     assert!(!state.path().join("cache").exists());
 }
 
@@ -189,7 +188,9 @@ fn it_is_on_by_default_in_the_home_folder() {
 #[test]
 fn entries_of_format_1_are_read() {
     let (state, stored) = (State::new(), repository().join("tests/formats/cache-1"));
-    for file in files_under(&stored) {
+    let files = files_under(&stored);
+    assert_eq!(files.len(), 2);
+    for file in files {
         let copy = state
             .path()
             .join("cache")

@@ -106,7 +106,7 @@ fn damaged_snapshots_and_windows_are_misses() {
             (expected, &json!("unreadable")),
             "{model}"
         );
-        assert!(cache["disk"].as_u64() < Some(*restored));
+        assert!(cache["disk"].as_u64().unwrap() < *restored);
     }
 }
 

@@ -77,6 +77,7 @@ fn each_fault_gives_the_local_answer_with_its_cause_or_an_error() {
             server.decide(one_question("x"))["answers"]["q"].take(),
             server.chat(turn()),
         );
+        assert!(answer["probabilities"].is_object(), "{answer}");
         assert_eq!(
             answer["probabilities"],
             server.decide(local(one_question("x")))["answers"]["q"]["probabilities"]

@@ -196,11 +196,11 @@ fn a_sharded_model_downloads_once_and_then_works_without_the_hub() {
     );
     hub.turn(Mood::Healthy);
     assert_chats(&mut hub.serve("tiny/mistral"));
-    assert!(
-        hub.turn(Mood::Down)
-            .iter()
-            .all(|request| request.starts_with("HEAD"))
-    );
+    let requests = hub.turn(Mood::Down);
+    assert!(!requests.is_empty(), "it did not look for a newer version");
+    for request in requests {
+        assert!(request.starts_with("HEAD"), "{request}");
+    }
 
     assert_chats(hub.serve("tiny/mistral").env("HF_HUB_OFFLINE", "1"));
     assert_eq!(hub.turn(Mood::Down), [""; 0]);
@@ -250,11 +250,14 @@ fn a_gguf_is_found_by_its_tag_and_downloaded_alone_and_whole() {
     );
     assert!(failure(&mut hub.serve("tiny/ggml_types")).contains("as in owner/name:Q4_K_M"));
     let requests = hub.turn(Mood::Down);
-    assert!(requests.iter().all(|request| {
-        ["HEAD", "/api/", ".gguf"]
-            .iter()
-            .any(|part| request.contains(part))
-    }));
+    assert!(!requests.is_empty());
+    for request in requests {
+        let needed = ["HEAD", "/api/", ".gguf"];
+        assert!(
+            needed.iter().any(|part| request.contains(part)),
+            "{request}"
+        );
+    }
     assert_chats(hub.serve(model).env("HF_HUB_OFFLINE", "1"));
     assert!(
         assert_chats(&mut hub.serve(model))

@@ -107,11 +107,8 @@ fn two_keys_share_no_cached_token_in_memory_or_on_disk_and_a_salt_narrows_furthe
         );
     }
     let judged = |key| {
-        server.post_as(
-            key,
-            "/v1/systemone",
-            with(one_question("x"), json!({"model": "local"})),
-        );
+        let body = with(one_question("x"), json!({"model": "local"}));
+        server.post_ok_as(key, "/v1/systemone", body);
         server.get_as(key, "/v1/journal?limit=1").1["data"][0]["local_cached_tokens"]
             .as_u64()
             .unwrap()
@@ -206,8 +203,13 @@ fn two_keys_share_no_draft() {
 fn two_keys_share_no_journal_row_and_no_quote_of_a_prompt() {
     let setup = team(&Upstream::proper(), "");
     let server = setup.start(&[]);
-    let ids = [ANA, BEN, ANA]
-        .map(|key| server.post_as(key, "/v1/systemone", one_question("x")).1["answers"]["q"]["reflexd"]["id"].take());
+    let ids = [ANA, BEN, ANA].map(|key| {
+        let reply = server.post_ok_as(key, "/v1/systemone", one_question("x"));
+        reply["answers"]["q"]["reflexd"]["id"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    });
     let page = |key, query: &str| server.get_as(key, &format!("/v1/journal{query}")).1;
     let rows = |key, query: &str| {
         page(key, query)["data"]
@@ -242,43 +244,30 @@ fn two_keys_share_no_journal_row_and_no_quote_of_a_prompt() {
         1
     );
 
-    server.post_as(
-        ANA,
-        "/v1/systemone",
-        one_question("The third time makes it a recurring question."),
-    );
-    for hour in [1, 2] {
-        server.post_as(
-            ANA,
-            "/v1/completions",
-            json!({"prompt": format!("It is private that at {hour} {}", "we meet. ".repeat(30)), "max_tokens": 1}),
-        );
-    }
-    let shown = |key| {
-        ["status", "savings?hours=1"]
-            .map(|part| {
-                server
-                    .get_as(key, &format!("/dashboard/{part}"))
-                    .1
-                    .to_string()
-            })
-            .concat()
+    let state = "The third time makes it a recurring question.";
+    server.post_ok_as(ANA, "/v1/systemone", one_question(state));
+    let send_diverging_prompts = |key, more: Value| {
+        for hour in [1, 2] {
+            let prompt = format!("It is private that at {hour} {}", "we meet. ".repeat(30));
+            let body = with(json!({"prompt": prompt, "max_tokens": 1}), more.clone());
+            server.post_ok_as(key, "/v1/completions", body);
+        }
     };
-    let has = |key, text| shown(key).contains(text);
+    let has = |key, text| {
+        let status = server.get_ok_as(key, "/dashboard/status");
+        let savings = server.get_ok_as(key, "/dashboard/savings?hours=1");
+        format!("{status}{savings}").contains(text)
+    };
+
+    send_diverging_prompts(ANA, json!({}));
     eventually("the miss is shown", || {
         has(ANA, "diverged") && has(ANA, "What now?")
     });
     assert!(!has(ANA, "private"));
     assert!(has(OPS, "diverged") && !has(OPS, "private") && !has(OPS, "What now?"));
     assert!(!has(BEN, "diverged") && !has(BEN, "\"ana\""));
-    for hour in [1, 2] {
-        let prompt = format!("It is private that at {hour} {}", "we meet. ".repeat(30));
-        server.post_as(
-            BEN,
-            "/v1/completions",
-            json!({"prompt": prompt, "max_tokens": 1, "cache_salt": "x"}),
-        );
-    }
+
+    send_diverging_prompts(BEN, json!({"cache_salt": "x"}));
     eventually("the salted miss is shown", || has(BEN, "diverged"));
     assert!(!has(BEN, "private"));
 }
@@ -358,18 +347,23 @@ fn no_key_is_in_a_log_a_reply_a_file_or_an_upstream_s_request() {
                 .unwrap();
         }
     }
-    server.terminate();
-    seen.extend([server.log.clone(), server.stop()]);
-    seen.extend(
-        upstream
-            .heard()
-            .into_iter()
-            .map(|heard| heard.head + &heard.text),
-    );
-    let stored = files_under(setup.state_dir())
-        .into_iter()
-        .filter(|file| !file.ends_with("reflexd.toml"));
-    seen.extend(stored.map(|file| String::from_utf8_lossy(&fs::read(file).unwrap()).into_owned()));
+    assert_eq!(server.terminate(), Some(0));
+    seen += &server.log;
+    seen += &server.stop();
+
+    assert!(!upstream.heard().is_empty());
+    for heard in upstream.heard() {
+        seen += &heard.head;
+        seen += &heard.text;
+    }
+
+    let mut files = files_under(setup.state_dir());
+    files.retain(|file| !file.ends_with("reflexd.toml"));
+    assert!(files.contains(&setup.state_dir().join("ledger.sqlite")));
+    for file in files {
+        seen += &String::from_utf8_lossy(&fs::read(file).unwrap());
+    }
+
     assert!(seen.contains("key=\"ana\"") && !seen.contains("-secret"));
 }
 

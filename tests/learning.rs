@@ -69,7 +69,8 @@ fn a_question_is_learned_outlives_a_kill_stays_with_its_key_and_is_withdrawn_whe
         ["unproven", "frontier"]
     );
     ask_until(&server, |head| head["withdrawals"] == 1 && is_learned(head));
-    assert_ne!(ask(&server, 0)["choice"], easy_case(0).1);
+    assert_eq!(easy_case(0).1, "stop");
+    assert_eq!(ask(&server, 0)["choice"], "retry");
 }
 
 #[test]
@@ -178,11 +179,14 @@ fn feedback_alone_teaches_a_head() {
             json!({"id": ask(&server, n)["reflexd"]["id"], "outcome": outcome}),
         )
     };
-    assert!(
-        (0..MOST_DECISIONS).any(
-            |n| tell(n, easy_case(n).1.into()).0 == 200 && head(&server)["skips_judge"] == true
-        )
-    );
+    for n in 0..MOST_DECISIONS {
+        let (status, body) = tell(n, easy_case(n).1.into());
+        assert_eq!(status, 200, "{body}");
+        if head(&server)["skips_judge"] == true {
+            break;
+        }
+    }
+    assert_eq!(head(&server)["skips_judge"], true);
     assert!((0..20).all(|n| ask(&server, n)["choice"] == easy_case(n).1));
     for (outcome, cause) in [
         (json!("panic"), "none of that decision's options"),

@@ -37,9 +37,13 @@ fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
     let entries = setup.export("--jsonl");
     assert_eq!(entries.len(), 3);
     for (entry, reply) in entries.iter().zip(&routes) {
-        for name in ["id", "tier", "reason", "probability", "cost_usd"] {
+        for name in ["id", "tier", "reason", "cost_usd"] {
+            assert!(!entry[name].is_null(), "{name} is missing from {entry}");
             assert_eq!(entry[name], reply["reflexd"][name]);
         }
+        // The turn that was pinned to the upstream has no probability.
+        assert_eq!(entry["probability"].is_null(), entry["reason"] == "pinned");
+        assert_eq!(entry["probability"], reply["reflexd"]["probability"]);
         assert!(
             entry["latency_ms"].as_f64() > Some(0.0)
                 && entry["upstream_only_usd"].as_f64() > Some(0.0),
@@ -66,7 +70,9 @@ fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
         Ok(String::new())
     );
 
-    for file in files_under(setup.state_dir()) {
+    let files = files_under(setup.state_dir());
+    assert!(files.contains(&setup.state_dir().join("ledger.sqlite")));
+    for file in files {
         assert!(!String::from_utf8_lossy(&fs::read(&file).unwrap()).contains("private"));
         assert!(
             file.ends_with("reflexd.toml")
@@ -171,7 +177,7 @@ fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
         FROM_ABOVE
     );
     assert_eq!(
-        conversations[0]["conversation"],
+        conversations[0]["conversation"].as_str().unwrap(),
         setup.export("--jsonl")[1]["conversation"]
     );
 }

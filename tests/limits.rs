@@ -122,7 +122,14 @@ fn a_request_at_each_limit_is_served_and_one_past_it_is_refused() {
         (CHAT, messages, 20_000, 200_000, 400, "the limit is 20000"),
         (CHAT, tools, 2048, 100_000, 400, "the limit is 2048"),
         (CHAT, schema, MIB / 2, 20 * MIB, 400, "over 512 KiB"),
-        ("/v1/systemone", questions, 400, 50_000, 422, "400"),
+        (
+            "/v1/systemone",
+            questions,
+            400,
+            50_000,
+            422,
+            "1 to 400 questions",
+        ),
     ] {
         [limit + 1, far]
             .into_iter()

@@ -76,8 +76,8 @@ fn every_protocol_says_it_streamed_or_not() {
     .iter()
     .zip(1..)
     {
-        server.post(path, body(path, stamped(10 * minute)));
-        let whole = server.post(path, body(path, stamped(10 * minute + 1))).1;
+        server.post_ok(path, body(path, stamped(10 * minute)));
+        let whole = server.post_ok(path, body(path, stamped(10 * minute + 1)));
         let events = server.stream(path, body(path, stamped(10 * minute + 2)));
         let mut reports = events
             .iter()

@@ -128,7 +128,7 @@ fn each_request_has_one_line_in_the_log_with_the_id_of_its_reply() {
         .and_then(|_| left.shutdown(std::net::Shutdown::Both))
         .unwrap();
     server.get("/health");
-    server.terminate();
+    assert_eq!(server.terminate(), Some(0));
 
     let log = server.stop();
     let lines = log
@@ -183,13 +183,14 @@ fn a_log_that_nobody_reads_stalls_no_request() {
         .try_for_each(|_| get("/v1/models").map(drop))
         .and_then(|()| get("/metrics"));
     child.kill().and_then(|()| child.wait()).unwrap();
-    assert!(
-        metrics
-            .unwrap()
-            .lines()
-            .any(|line| line.starts_with("reflexd_dropped_log_lines_total")
-                && !line.ends_with(" 0.0"))
-    );
+
+    let metrics = metrics.unwrap();
+    let line = metrics
+        .lines()
+        .find(|line| line.starts_with("reflexd_dropped_log_lines_total"))
+        .expect(&metrics);
+    let (_, dropped) = line.rsplit_once(' ').unwrap();
+    assert!(dropped.parse::<f64>().unwrap() > 0.0, "{line}");
 }
 
 #[test]

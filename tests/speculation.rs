@@ -36,8 +36,11 @@ fn every_architecture_gives_the_same_bits_greedy_or_sampled() {
                 sampling,
                 ..request.clone()
             }];
+            let drafted = bits(drafting.run(&request).0);
+            let expected = bits(plain.run(&request).0);
+            assert_eq!(expected.len(), 60);
             assert!(
-                bits(drafting.run(&request).0) == bits(plain.run(&request).0),
+                drafted == expected,
                 "{architecture}: {temperature}, {penalty}"
             );
         }

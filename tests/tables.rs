@@ -55,7 +55,10 @@ fn crowd(backend: impl Backend, architecture: &str, options: ModelOptions) -> im
             .count(),
         2
     );
-    (updates.map(bits), bits(later.0), later.1)
+    let (later_updates, computed) = later;
+    let later_bits = bits(later_updates);
+    assert_eq!(later_bits.len(), 38);
+    (updates.map(bits), later_bits, computed)
 }
 
 fn assert_alike<B: Backend>(backend: fn() -> B, architecture: &str, options: ModelOptions) {
@@ -233,7 +236,9 @@ fn assert_a_bad_row_fails_its_request_alone<B: Backend>(backend: fn() -> B) {
     );
 
     fs::write(&path, whole).unwrap();
-    assert!(harmed.run(&[run(170..200, 1)]) == engine().run(&[run(170..200, 1)]));
+    let retried = harmed.run(&[run(170..200, 1)]);
+    assert_eq!(retried.0.last(), Some(&Update::Ended(Ending::Length)));
+    assert!(retried == engine().run(&[run(170..200, 1)]));
 }
 
 /// Whether a second step survives that its rows are spoilt a while after the first.

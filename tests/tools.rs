@@ -280,7 +280,9 @@ fn every_choice_follows_the_answers_schema() {
     let format = json!({"type": "json_schema", "json_schema": {"name": "place", "schema": schema}});
     let reply = server()
         .chat(json!({"messages": hello(), "response_format": format, "n": 4, "logprobs": true, "temperature": 2}));
-    for choice in reply["choices"].as_array().unwrap() {
+    let choices = reply["choices"].as_array().unwrap();
+    assert_eq!(choices.len(), 4);
+    for choice in choices {
         let answer: Value =
             serde_json::from_str(choice["message"]["content"].as_str().unwrap()).unwrap();
         assert_eq!(

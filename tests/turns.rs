@@ -85,7 +85,7 @@ fn ask(server: &Server, path: &str, body: &Value, is_streamed: bool) -> (Value, 
     let mut reply = if is_streamed {
         server.stream(path, body.clone()).into()
     } else {
-        server.post(path, body).1
+        server.post_ok(path, body)
     };
     let mut route = Value::Null;
     strip(&mut reply, &mut route);
@@ -385,9 +385,11 @@ fn a_call_and_its_result_cross_from_each_protocol_to_each_kind_of_upstream() {
             "{path} to {kind}"
         );
         // The upstream has just cached this prompt, so equal counts show that it was given the same one.
+        let usage = server.post_ok(path, &body)["usage"].take();
+        assert!(usage.is_object(), "{path} to {kind}");
         assert_eq!(
-            server.post(path, &body).1["usage"],
-            above.post(path, &body).1["usage"],
+            usage,
+            above.post_ok(path, &body)["usage"],
             "{path} to {kind}"
         );
     }

@@ -71,7 +71,11 @@ def page(browser, request):
     if folder := os.environ.get("SCREENSHOTS"):
         page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
     page.close()
-    assert faults == [] and all(url.startswith("http://127.0.0.1:") and "sk-" not in url for url in urls)
+    assert faults == []
+    assert urls
+    for url in urls:
+        assert url.startswith("http://127.0.0.1:")
+        assert "sk-" not in url
 
 
 def sign_in(page, server, key):

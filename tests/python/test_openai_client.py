@@ -34,8 +34,11 @@ def test_the_stream_accumulator_gets_the_unstreamed_reply(client):
     ) as stream:
         stream.until_done()
         streamed = stream.current_completion_snapshot
+    assert len(whole.choices) == 2
     for ours, theirs in zip(streamed.choices, whole.choices, strict=True):
-        assert (ours.message.content, ours.finish_reason) == (theirs.message.content, "length")
+        assert ours.message.content == theirs.message.content
+        assert ours.finish_reason == "length"
+        assert len(ours.logprobs.content) == 6
         assert ours.logprobs.content == theirs.logprobs.content
     assert streamed.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
 

@@ -37,5 +37,7 @@ def test_the_emulated_gpu_completes_a_prompt_as_the_cpu_does(client, serve):
         return reply.choices[0].text
 
     emulator = Path(__file__).parents[2] / "kernels/emulator/run"
+    expected = complete(client)
+    assert expected.strip()
     with serve("HuggingFaceTB/SmolLM2-135M-Instruct", launcher=[emulator], device="cuda") as gpu:
-        assert complete(gpu) == complete(client)
+        assert complete(gpu) == expected

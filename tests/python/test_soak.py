@@ -65,7 +65,9 @@ def exchange(port, rng):
             time.sleep(rng.random() / 5)
             return manner, None, None
         reply = connection.getresponse()
-        seen = manner, reply.headers["x-request-id"], reply.status
+        request_id = reply.headers["x-request-id"]
+        assert request_id, "the reply has no id"
+        seen = manner, request_id, reply.status
         text = reply.read(rng.randint(1, 200))
         if manner == "leaves":
             return seen

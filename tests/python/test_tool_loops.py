@@ -6,6 +6,7 @@ Strict validation checks each reply and event against the clients' own types, an
 import json
 
 import anthropic
+import openai
 import pydantic
 import pytest
 
@@ -74,7 +75,7 @@ def test_responses(client, streamed, stored):
     if stored:
         assert client.responses.retrieve(second.id).output_text == second.output_text
         client.responses.delete(second.id)
-        with pytest.raises(Exception, match="no such response"):
+        with pytest.raises(openai.NotFoundError, match="no such response"):
             client.responses.retrieve(second.id)
 
 

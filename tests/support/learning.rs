@@ -32,13 +32,11 @@ pub(crate) fn ask(server: &Server, n: usize) -> Value {
     server.decide(one_question(&easy_case(n).0))["answers"]["q"].take()
 }
 
+/// The first head that the server lists, or null if it has none yet.
 pub(crate) fn head(server: &Server) -> Value {
-    server
-        .get("/v1/heads")
-        .1
-        .pointer("/data/0")
-        .cloned()
-        .unwrap_or_default()
+    let heads = server.get_ok("/v1/heads");
+    let first = heads["data"].as_array().unwrap().first();
+    first.cloned().unwrap_or_default()
 }
 
 #[track_caller]

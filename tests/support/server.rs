@@ -100,9 +100,10 @@ impl Server {
             reader,
             folder,
         };
+        // A line that is not UTF-8 must not hide the later ones from tests that search the log.
         let mut lines = BufReader::new(server.child.stderr.take().unwrap())
-            .lines()
-            .map_while(Result::ok);
+            .split(b'\n')
+            .map(|line| String::from_utf8_lossy(&line.unwrap()).into_owned());
         while let Some(line) = lines.next() {
             if let Some((_, address)) = line.split_once("listening on http://") {
                 // A line of JSON goes on after it.
@@ -188,6 +189,17 @@ impl Server {
         parsed(self.send("GET", path, &[("x-api-key", key)], ""))
     }
 
+    /// Like the other methods that end in `ok`, this fails unless the status is 200.
+    #[track_caller]
+    pub(crate) fn get_ok(&self, path: &str) -> Value {
+        succeeded(self.get(path))
+    }
+
+    #[track_caller]
+    pub(crate) fn get_ok_as(&self, key: &str, path: &str) -> Value {
+        succeeded(self.get_as(key, path))
+    }
+
     /// `name` has its labels.
     pub(crate) fn sample(&self, key: &str, name: &str) -> f64 {
         let text = self
@@ -217,6 +229,16 @@ impl Server {
 
     pub(crate) fn post(&self, path: &str, body: impl ToString) -> (u16, Value) {
         self.post_with(path, &[], body.to_string().into())
+    }
+
+    #[track_caller]
+    pub(crate) fn post_ok(&self, path: &str, body: impl ToString) -> Value {
+        succeeded(self.post(path, body))
+    }
+
+    #[track_caller]
+    pub(crate) fn post_ok_as(&self, key: &str, path: &str, body: impl ToString) -> Value {
+        succeeded(self.post_as(key, path, body))
     }
 
     pub(crate) fn post_with(
@@ -253,17 +275,23 @@ impl Server {
 
     #[track_caller]
     pub(crate) fn decide(&self, body: Value) -> Value {
-        succeeded(self.post("/v1/systemone", body))
+        let reply = self.post_ok("/v1/systemone", body);
+        assert!(!reply["answers"].as_object().unwrap().is_empty(), "{reply}");
+        reply
     }
 
     #[track_caller]
     pub(crate) fn chat(&self, body: Value) -> Value {
-        succeeded(self.post("/v1/chat/completions", body))
+        let reply = self.post_ok("/v1/chat/completions", body);
+        assert_has_choices(&reply, "message");
+        reply
     }
 
     #[track_caller]
     pub(crate) fn complete(&self, body: Value) -> Value {
-        succeeded(self.post("/v1/completions", body))
+        let reply = self.post_ok("/v1/completions", body);
+        assert_has_choices(&reply, "text");
+        reply
     }
 
     /// The events of a stream, which must end with `[DONE]` if it is one of completions.
@@ -274,21 +302,22 @@ impl Server {
             .send()
             .unwrap();
         assert_eq!(response.headers()["content-type"], "text/event-stream");
-        let (text, end) = (
-            response.text().unwrap(),
-            if path.ends_with("completions") {
-                "data: [DONE]\n\n"
-            } else {
-                "\n\n"
-            },
-        );
-        let data = text
+
+        let end = if path.ends_with("completions") {
+            "data: [DONE]\n\n"
+        } else {
+            "\n\n"
+        };
+        let text = response.text().unwrap();
+        let events: Vec<Value> = text
             .strip_suffix(end)
             .unwrap()
             .lines()
-            .filter_map(|line| line.strip_prefix("data: "));
-        data.map(|chunk| serde_json::from_str(chunk).unwrap())
-            .collect()
+            .filter_map(|line| line.strip_prefix("data: "))
+            .map(|data| serde_json::from_str(data).unwrap())
+            .collect();
+        assert!(!events.is_empty(), "the stream has no events: {text}");
+        events
     }
 }
 
@@ -307,4 +336,11 @@ fn parsed(response: Response) -> (u16, Value) {
 fn succeeded((status, body): (u16, Value)) -> Value {
     assert_eq!(status, 200, "{body}");
     body
+}
+
+/// A missing field reads as null, so two replies that both lacked these would compare as equal.
+#[track_caller]
+fn assert_has_choices(reply: &Value, field: &str) {
+    assert!(!reply["choices"][0][field].is_null(), "{reply}");
+    assert!(reply["usage"]["prompt_tokens"].is_u64(), "{reply}");
 }

@@ -1,6 +1,7 @@
 //! A state folder, and the disk cache in it as a user finds it there.
 
 use std::ffi::OsStr;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -24,6 +25,8 @@ pub(crate) fn random_prompt(seed: u64, len: usize) -> Vec<u32> {
 pub(crate) fn probe(server: &Server, prompt: &[u32]) -> (Value, Value) {
     let body = json!({"prompt": prompt, "max_tokens": 4, "ignore_eos": true, "temperature": 0, "logprobs": 20});
     let mut reply = server.complete(body);
+    let positions = &reply["choices"][0]["logprobs"]["top_logprobs"];
+    assert_eq!(positions.as_array().unwrap().len(), 4, "{reply}");
     (reply["choices"].take(), reply["reflexd"]["cache"].take())
 }
 
@@ -36,21 +39,23 @@ pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// A folder that does not exist, perhaps because a server has just removed it, has no files.
 pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
-    let children = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path());
-    children
-        .flat_map(|path| {
-            if path.is_dir() {
-                files_under(&path)
-            } else {
-                vec![path]
-            }
-        })
-        .collect()
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Vec::new(),
+        entries => entries.unwrap(),
+    };
+
+    let mut files = Vec::new();
+    for entry in entries {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            files.extend(files_under(&path));
+        } else {
+            files.push(path);
+        }
+    }
+    files
 }
 
 impl State {
