@@ -34,7 +34,8 @@ def json_schema(schema: dict[str, Any]) -> dict[str, Any]:
 
 def chat(server: Server, **body: Any) -> tuple[Any, float]:
     start = time.perf_counter()
-    return server.post("/v1/chat/completions", **body), time.perf_counter() - start
+    reply = server.post("/v1/chat/completions", **body)
+    return reply, time.perf_counter() - start
 
 
 def main() -> None:
@@ -61,12 +62,12 @@ def main() -> None:
             else:
                 call = reply["choices"][0]["message"]["tool_calls"][0]["function"]
                 validator = jsonschema.Draft202012Validator(schemas[call["name"]])
-                counts["valid" if validator.is_valid(json.loads(call["arguments"])) else "invalid"] += 1
+                is_valid = validator.is_valid(json.loads(call["arguments"]))
+                counts["valid" if is_valid else "invalid"] += 1
             if len(ratios) < args.timed:
                 tokens = reply["usage"]["completion_tokens"]
-                ratios.append(
-                    chat(server, **shared, tool_choice="none", ignore_eos=True, max_tokens=tokens)[1] / seconds
-                )
+                _, free_seconds = chat(server, **shared, tool_choice="none", ignore_eos=True, max_tokens=tokens)
+                ratios.append(free_seconds / seconds)
     print(json.dumps({**counts, "constrained/free decode speed": round(statistics.median(ratios), 3)}))
     if counts["invalid"] or not counts["valid"]:
         sys.exit("some calls were invalid, or none was complete")

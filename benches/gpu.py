@@ -65,16 +65,20 @@ def prompt(shape: Shape | Hybrid, tokens: int) -> list[int]:
 
 
 def decode_rate(server: Server, shape: Shape | Hybrid, work: Decode) -> float:
-    """Once the prompts are cached, the time that further tokens add to a request."""
+    """Tokens per second, from the time that further tokens add to a request whose prompts are cached."""
     prompts = [prompt(shape, work.context) for _ in range(work.batch)]
     seconds = partial(server.seconds_to_complete, prompts, temperature=work.temperature)
     seconds(work.steps)
-    return work.batch * work.steps / statistics.median(seconds(1 + work.steps) - seconds(1) for _ in range(3))
+    added = statistics.median(seconds(1 + work.steps) - seconds(1) for _ in range(3))
+    return work.batch * work.steps / added
 
 
 class Run:
     def __init__(self, binaries: Path, results: Path, log: IO[str], is_real: bool) -> None:
-        self.binaries, self.results, self.log, self.is_real = binaries, results, log, is_real
+        self.binaries = binaries
+        self.results = results
+        self.log = log
+        self.is_real = is_real
         self.machine = ""
         self.probe: list[float] = []
         self.suite = REAL if is_real else REHEARSAL
@@ -104,7 +108,8 @@ class Run:
 
     def execute(self, command: list[Any], limit_s: float) -> subprocess.CompletedProcess[str]:
         # Unlike Python's own, this timeout also ends the servers that a test has started.
-        timeout = ["timeout", "--kill-after", "2", f"{max(1, min(limit_s, self.deadline - time.monotonic())):.0f}"]
+        limit_s = max(1, min(limit_s, self.deadline - time.monotonic()))
+        timeout = ["timeout", "--kill-after", "2", f"{limit_s:.0f}"]
         environment = {**os.environ, "REFLEXD_TEST_GPU": "1", "REFLEXD_BINARY": str(self.binaries / "reflexd")}
         folder = ROOT / "crates/reflexd"
         result = subprocess.run(
@@ -120,10 +125,10 @@ class Run:
             # `cargo test` runs them all on the emulator, so one is enough to show that they start from here.
             listed = self.execute([self.binaries / binary, *selection, "--list"], 10).stdout
             selection = ["--exact", re.findall(r"^(\S+): test$", listed, re.MULTILINE)[0]]
-        options = [*selection, "--nocapture", "--test-threads", "4" if tests.startswith("cuda::") else "1"]
-        result = self.execute(
-            [*self.launcher, *sanitizer, self.binaries / binary, *options], 60 if self.is_real else 200
-        )
+        threads = "4" if tests.startswith("cuda::") else "1"
+        options = [*selection, "--nocapture", "--test-threads", threads]
+        limit_s = 60 if self.is_real else 200
+        result = self.execute([*self.launcher, *sanitizer, self.binaries / binary, *options], limit_s)
         if result.returncode or not re.search(r"ok\. [1-9]\d* passed", result.stdout):
             raise RuntimeError(f"exit status {result.returncode}; see gpu.log")
 
@@ -170,7 +175,8 @@ class Run:
 
     def measure_tiers(self, checkpoint: Path) -> None:
         """The device has room for one prompt, and the host for two."""
-        shape, tokens = self.suite.shape, self.suite.prefill_tokens // 32 * 32
+        shape = self.suite.shape
+        tokens = self.suite.prefill_tokens // 32 * 32
         size = tokens * shape.kv_bytes_per_token
         flags = ["--kv-memory", size + 64 * shape.kv_bytes_per_token, "--host-cache", 2 * size, "--restore", "always"]
         with self.serving(checkpoint, *flags, disk=str(8 * size)) as server:
@@ -178,7 +184,7 @@ class Run:
             for source, others_before in [("computed", 1), ("device", 0), ("host", 1), ("disk", 4)]:
                 for _ in range(others_before):
                     server.seconds_to_complete(prompt(shape, tokens + 1), 1)
-                # So that the writer is neither behind nor in the way.
+                # The pause lets the disk's writer finish, so that it is neither behind nor in the way.
                 time.sleep(1)
                 start = time.perf_counter()
                 moved = server.complete(prompt=own, max_tokens=1)["reflexd"]["cache"][source]
@@ -197,32 +203,36 @@ class Run:
         ]:
             with tempfile.TemporaryDirectory() as folder:
                 shape.write_random_checkpoint(Path(folder))
-                self.paper |= {name: self.paper_row(Path(folder), shape, tables) for name, tables in rows.items()}
-        host, device = self.paper["host tables"], self.paper["device tables"]
+                for name, tables in rows.items():
+                    self.paper[name] = self.paper_row(Path(folder), shape, tables)
+        host = self.paper["host tables"]
+        device = self.paper["device tables"]
         self.paper["host/device"] = {time: round(host[time] / device[time], 3) for time in ["prefill ms", "decode ms"]}
 
     def paper_row(self, checkpoint: Path, shape: Shape, tables: str) -> dict[str, Any]:
-        work, log_path = self.suite.paper_batch, checkpoint / "log"
+        work = self.suite.paper_batch
+        log_path = checkpoint / "log"
         with log_path.open("w") as log, self.serving(checkpoint, "--tables", tables, log=log) as server:
             batches = [[prompt(shape, work.context) for _ in range(work.batch)] for _ in range(8)]
             prefill = statistics.median([server.seconds_to_complete(batch, 1) for batch in batches][1:])
             decode = work.batch / decode_rate(server, shape, work)
-        print(logged := log_path.read_text(), file=self.log)
+        logged = log_path.read_text()
+        print(logged, file=self.log)
         [weights] = re.findall(r"weights (.+?);", logged)
         return {"prefill ms": round(1000 * prefill, 2), "decode ms": round(1000 * decode, 3), "GPU weights": weights}
 
     def measure_hybrid(self, name: str, shape: Hybrid) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            shape.write_random_file(path := Path(folder) / "model.gguf")
+            path = Path(folder) / "model.gguf"
+            shape.write_random_file(path)
             with self.serving(path) as server:
                 tokens = self.suite.prefill_tokens
                 timings = [server.seconds_to_complete(prompt(shape, tokens), 1) for _ in range(3)]
-                rates = {
-                    f"decode, batch {work.batch}": decode_rate(server, shape, work) for work in self.suite.decodes[:2]
-                }
-        self.hybrids[name] = {
-            f"{work} tokens/s": round(rate, 1) for work, rate in (rates | {"prefill": tokens / min(timings)}).items()
-        }
+                rates = {}
+                for work in self.suite.decodes[:2]:
+                    rates[f"decode, batch {work.batch}"] = decode_rate(server, shape, work)
+        rates["prefill"] = tokens / min(timings)
+        self.hybrids[name] = {f"{label} tokens/s": round(rate, 1) for label, rate in rates.items()}
 
     def compare_probes(self) -> None:
         difference = statistics.fmean(abs(a - b) for a, b in zip(self.probe, self.theirs["probe"], strict=True))
@@ -233,18 +243,20 @@ class Run:
             raise RuntimeError("the log-probabilities are not PyTorch's, so the figures mean nothing")
 
     def figures(self) -> dict[str, Any]:
-        shape, tokens = self.suite.shape, self.suite.prefill_tokens
+        shape = self.suite.shape
+        tokens = self.suite.prefill_tokens
         # For each workload, the ceiling that it is held to and how much of that one token takes.
         costs = {"prefill": ("flop/s", shape.prefill_flops(tokens) / tokens)}
         costs |= {work.name: ("bytes/s", work.bytes_per_step(shape) / work.batch) for work in self.suite.decodes}
         figures: dict[str, Any] = {ceiling: self.theirs.get(ceiling) for ceiling in ["bytes/s", "flop/s"]}
         for name, rate in self.ours.items():
-            (ceiling, cost), peer = costs[name], self.theirs.get(name)
+            ceiling, cost = costs[name]
+            peer = self.theirs.get(name)
             figures[name] = {
                 "tokens/s": round(rate, 1),
-                f"share of {ceiling}": figures[ceiling] and round(rate * cost / figures[ceiling], 3),
-                "PyTorch tokens/s": peer and round(peer, 1),
-                "reflexd/PyTorch": peer and round(rate / peer, 2),
+                f"share of {ceiling}": round(rate * cost / figures[ceiling], 3) if figures[ceiling] else None,
+                "PyTorch tokens/s": round(peer, 1) if peer else None,
+                "reflexd/PyTorch": round(rate / peer, 2) if peer else None,
             }
         figures |= {f"Memory Attention paper: {name}": row for name, row in self.paper.items()}
         figures |= {f"{name} in K-quants": row for name, row in self.hybrids.items()}
@@ -262,9 +274,11 @@ class Run:
         }
 
     def everything(self, with_pytorch: bool) -> None:
-        self.machine = machine = self.execute([*self.launcher, self.binaries / "reflexd", "doctor"], 90).stdout
-        if "auto takes cuda:0" not in machine or ("Emulated" in machine) == self.is_real:
-            sys.exit(f"{machine}This needs a usable {'real GPU' if self.is_real else 'emulator'}.")
+        self.machine = self.execute([*self.launcher, self.binaries / "reflexd", "doctor"], 90).stdout
+        is_emulated = "Emulated" in self.machine
+        if "auto takes cuda:0" not in self.machine or is_emulated == self.is_real:
+            sys.exit(f"{self.machine}This needs a usable {'real GPU' if self.is_real else 'emulator'}.")
+
         self.attempt("kernels", partial(self.check, "cuda_kernels", ""))
         self.attempt("models", partial(self.check, "end_to_end", "cuda::"))
         with tempfile.TemporaryDirectory() as folder:
@@ -281,7 +295,7 @@ class Run:
         self.attempt("the Memory Attention paper's rows", self.measure_tables)
         for name, shape in (REAL_HYBRIDS if self.is_real else REHEARSAL_HYBRIDS).items():
             self.attempt(name, partial(self.measure_hybrid, name, shape))
-        # Last, since their time is the hardest to foresee.
+        # These come last, since their time is the hardest to foresee.
         self.attempt("kernels under racecheck", partial(self.check, "cuda_kernels", "every_barrier", "racecheck"))
         self.attempt("models under memcheck", partial(self.check, "end_to_end", "cuda::quantized", "memcheck"))
         self.attempt("kernels under memcheck", partial(self.check, "cuda_kernels", "match", "memcheck"))

@@ -7,10 +7,16 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-F32, Q4_K, Q6_K = 0, 12, 14
+# These are GGUF's numbers for the types of tensors.
+F32 = 0
+Q4_K = 12
+Q6_K = 14
+
 BLOCK_WEIGHTS = 256
 ALIGNMENT = 32
-RECURRENT_HEAD, ATTENTION_HEAD, TAPS = 128, 256, 4
+RECURRENT_HEAD = 128
+ATTENTION_HEAD = 256
+TAPS = 4
 NOISE_BLOCKS = 40_009
 
 Tensors = dict[str, tuple[int, list[int]]]
@@ -38,14 +44,16 @@ def encode_value(value: str | float | list[str]) -> bytes:
         return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(map(encode_text, value))
     if isinstance(value, str):
         return struct.pack("<I", 8) + encode_text(value)
-    return struct.pack("<II", 4, value) if isinstance(value, int) else struct.pack("<If", 6, value)
+    if isinstance(value, int):
+        return struct.pack("<II", 4, value)
+    return struct.pack("<If", 6, value)
 
 
 @dataclass(frozen=True)
 class Hybrid:
     layers: int
     hidden: int
-    # Of the feed-forward layer, or of each expert and the shared one.
+    # This is the width of the feed-forward layer, or of each expert and of the shared one.
     intermediate: int
     heads: int
     kv_heads: int
@@ -55,12 +63,14 @@ class Hybrid:
 
     def mixer(self, layer: int) -> Tensors:
         if layer % 4 == 3:
-            queries, keys = self.heads * ATTENTION_HEAD, self.kv_heads * ATTENTION_HEAD
+            queries = self.heads * ATTENTION_HEAD
+            keys = self.kv_heads * ATTENTION_HEAD
             rows = {"attn_q": (Q4_K, 2 * queries), "attn_k": (Q4_K, keys), "attn_v": (Q6_K, keys)}
             own = {f"attn_{each}_norm.weight": (F32, [ATTENTION_HEAD]) for each in "qk"}
             own["attn_output.weight"] = (Q4_K, [self.hidden, queries])
         else:
-            heads, values = self.value_heads, self.value_heads * RECURRENT_HEAD
+            heads = self.value_heads
+            values = self.value_heads * RECURRENT_HEAD
             rows = {"attn_qkv": (Q6_K, 2 * values), "attn_gate": (Q4_K, values)}
             rows |= {"ssm_beta": (F32, heads), "ssm_alpha": (F32, heads)}
             own = {"ssm_a": (F32, [heads]), "ssm_dt.bias": (F32, [heads]), "ssm_norm.weight": (F32, [RECURRENT_HEAD])}
@@ -68,7 +78,8 @@ class Hybrid:
         return own | {f"{name}.weight": (kind, [count, self.hidden]) for name, (kind, count) in rows.items()}
 
     def feed(self) -> Tensors:
-        wide, narrow = (Q4_K, [self.intermediate, self.hidden]), (Q6_K, [self.hidden, self.intermediate])
+        wide = (Q4_K, [self.intermediate, self.hidden])
+        narrow = (Q6_K, [self.hidden, self.intermediate])
         dense = {"ffn_gate": wide, "ffn_up": wide, "ffn_down": narrow}
         if self.experts:
             routed = {f"{name}_exps": (kind, [self.experts, *shape]) for name, (kind, shape) in dense.items()}
@@ -77,7 +88,8 @@ class Hybrid:
         return {f"{name}.weight": each for name, each in dense.items()}
 
     def tensors(self) -> Tensors:
-        table, norm = [self.vocabulary, self.hidden], (F32, [self.hidden])
+        table = [self.vocabulary, self.hidden]
+        norm = (F32, [self.hidden])
         tensors = {"token_embd.weight": (Q4_K, table), "output.weight": (Q6_K, table), "output_norm.weight": norm}
         for layer in range(self.layers):
             own = self.mixer(layer) | self.feed() | {"attn_norm.weight": norm, "post_attention_norm.weight": norm}
@@ -110,19 +122,28 @@ class Hybrid:
         }
 
     def write_random_file(self, path: Path) -> None:
-        metadata, tensors, sizes = self.metadata(), self.tensors(), dict[str, int]()
+        metadata = self.metadata()
+        tensors = self.tensors()
+        sizes = dict[str, int]()
         header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata))
         header += b"".join(encode_text(key) + encode_value(value) for key, value in metadata.items())
         for name, (kind, shape) in tensors.items():
             place = struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), kind, sum(sizes.values()))
             header += encode_text(name) + place
-            size = math.prod(shape) * len(noise(kind)) // NOISE_BLOCKS // (1 if kind == F32 else BLOCK_WEIGHTS)
+            blocks = math.prod(shape) if kind == F32 else math.prod(shape) // BLOCK_WEIGHTS
+            size = blocks * len(noise(kind)) // NOISE_BLOCKS
             sizes[name] = size + -size % ALIGNMENT
+
         with path.open("wb") as file:
             file.write(header + bytes(-len(header) % ALIGNMENT))
             for name, size in sizes.items():
-                constant = 1.0 if name.endswith("norm.weight") else -0.1 if name.endswith("ssm_a") else None
-                values = struct.pack("<f", constant) * (size // 4) if constant else noise(tensors[name][0])
+                if name.endswith("norm.weight"):
+                    values = struct.pack("<f", 1.0) * (size // 4)
+                elif name.endswith("ssm_a"):
+                    values = struct.pack("<f", -0.1) * (size // 4)
+                else:
+                    kind, _ = tensors[name]
+                    values = noise(kind)
                 for done in range(0, size, len(values)):
                     file.write(memoryview(values)[: size - done])
 

@@ -14,8 +14,10 @@ import torch
 import transformers
 from gpu_workloads import REAL, REHEARSAL, Decode
 
-CHECKPOINT, IS_REAL = sys.argv[1], sys.argv[2] == "real"
-SUITE, DEVICE = (REAL, "cuda") if IS_REAL else (REHEARSAL, "cpu")
+CHECKPOINT = sys.argv[1]
+IS_REAL = sys.argv[2] == "real"
+SUITE = REAL if IS_REAL else REHEARSAL
+DEVICE = "cuda" if IS_REAL else "cpu"
 
 
 def report(name: str, value: object) -> None:
@@ -23,7 +25,7 @@ def report(name: str, value: object) -> None:
 
 
 def seconds(work: Callable[[], object], repeats: int) -> float:
-    """For one run: the median of three timings, after one that warms up."""
+    """The seconds that one run takes: the median of three timings, after one that warms up."""
     timings = []
     for _ in range(4):
         start = time.perf_counter()
@@ -44,14 +46,16 @@ def tokens(*shape: int) -> Any:
 
 def report_ceilings() -> None:
     side = 8192 if IS_REAL else 64
-    source, target = noise(16 * side, side), noise(16 * side, side)
+    source = noise(16 * side, side)
+    target = noise(16 * side, side)
     # A copy reads and writes each byte.
     report("bytes/s", 2 * source.nbytes / seconds(lambda: target.copy_(source), 10))
     report("flop/s", 2 * side**3 / seconds(lambda: source[:side] @ target[:side].T, 20))
 
 
 def decode_rate(model: Any, work: Decode) -> float:
-    shape, cache = SUITE.shape, transformers.DynamicCache(config=model.config)
+    shape = SUITE.shape
+    cache = transformers.DynamicCache(config=model.config)
     for layer in range(shape.layers):
         past = noise(work.batch, shape.kv_heads, work.context, shape.hidden // shape.heads)
         cache.update(past, past, layer)
@@ -67,7 +71,9 @@ def main() -> None:
     prompt = tokens(1, SUITE.prefill_tokens)
     report("prefill", SUITE.prefill_tokens / seconds(lambda: model(prompt, logits_to_keep=1), 1))
     probe = torch.tensor(SUITE.probe, device=DEVICE)
-    report("probe", model(probe[None]).logits[0, :-1].float().log_softmax(-1).gather(1, probe[1:, None])[:, 0].tolist())
+    logprobs = model(probe[None]).logits[0, :-1].float().log_softmax(-1)
+    report("probe", logprobs.gather(1, probe[1:, None])[:, 0].tolist())
+
     # cuDNN would plan afresh for each new length.
     torch.backends.cuda.enable_cudnn_sdp(False)
     for work in SUITE.decodes:

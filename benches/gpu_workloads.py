@@ -1,6 +1,7 @@
 """The model and the workloads that the GPU benchmark runs, and what each must read or multiply at the least."""
 
 import json
+import math
 import random
 import shlex
 import shutil
@@ -57,13 +58,14 @@ class Shape:
 
     def write_random_checkpoint(self, folder: Path) -> None:
         """Its weights have random signs and mantissas, since a GPU multiplies zeros faster."""
-        table, norm = [self.vocabulary, self.hidden], [self.hidden]
+        table = [self.vocabulary, self.hidden]
+        norm = [self.hidden]
         shapes = {"model.embed_tokens": table, "lm_head": table, "model.norm": norm}
         parts = {**self.layer_matrices, "input_layernorm": norm, "post_attention_layernorm": norm}
         shapes |= {f"model.layers.{n}.{part}": shape for n in range(self.layers) for part, shape in parts.items()}
         if self.is_memory_attention:
             shapes = self.as_memory_attention(shapes)
-        sizes = {name: BF16_BYTES * shape[0] * (shape[1:] or [1])[0] for name, shape in shapes.items()}
+        sizes = {name: BF16_BYTES * math.prod(shape) for name, shape in shapes.items()}
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
         offset = 0
         for name, size in sizes.items():
@@ -72,7 +74,7 @@ class Shape:
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
 
-        # Magnitudes from 1/128 to 1/32. Each tensor repeats a different part of it.
+        # The magnitudes are from 1/128 to 1/32. Each tensor repeats a different part of this noise.
         noise = bytearray(random.Random(0).randbytes(BF16_BYTES * 4_000_037))
         noise[1::2] = noise[1::2].translate(bytes(byte & 0x80 | 0x3C for byte in range(256)))
         with (folder / "model.safetensors").open("wb") as file:
@@ -131,14 +133,14 @@ class Decode:
 @dataclass(frozen=True)
 class Suite:
     shape: Shape
-    # What `reflexd bench weights` calls that shape.
+    # This is what `reflexd bench weights` calls that shape.
     shape_name: str
     prefill_tokens: int
     decodes: list[Decode]
-    # For the three rows of the Memory Attention paper: its standard model, and the batch that it prefills and decodes.
+    # The three rows of the Memory Attention paper use its standard model, and the batch that it prefills and decodes.
     paper_shape: Shape
     paper_batch: Decode
-    # Runs of `reflexd bench`, each of one row.
+    # These are the arguments of runs of `reflexd bench`, each of which gives one row.
     over_http: dict[str, str]
 
     @property
@@ -147,7 +149,7 @@ class Suite:
         return random.Random(0).choices(range(self.shape.vocabulary), k=self.prefill_tokens // 8)
 
 
-# Llama 3's 8B.
+# This has the shape of Llama 3's 8B.
 REAL = Suite(
     Shape(layers=32, hidden=4096, intermediate=14336, heads=32, kv_heads=8, vocabulary=128_256),
     shape_name="llama3-8b",

@@ -87,7 +87,9 @@ def calibration_error(results: list[Result]) -> float:
 
 
 def summary(cases: list[Case], results: list[Result]) -> dict[str, Any]:
-    hits, count, draws = sum(result.is_right for result in results), len(results), random.Random(0)
+    hits = sum(result.is_right for result in results)
+    count = len(results)
+    draws = random.Random(0)
     errors = [calibration_error(draws.choices(results, k=count)) for _ in range(RESAMPLES)]
     cuts = statistics.quantiles(errors, n=40)
     kept = {at: [result.is_right for result in results if result.probability >= at] for at in (0.7, 0.9, 0.99)}
@@ -108,8 +110,10 @@ def accuracy(server: Server, data: Path, sample: int | None) -> None:
     sets = {"LLMBar": llmbar(data), **{f"BFCL {name}": bfcl(data, name) for name in ("multiple", "irrelevance")}}
     for name, every_case in sets.items():
         cases = list(every_case)
-        cases = random.Random(0).sample(cases, sample) if sample else cases
-        print(json.dumps({"set": name, **summary(cases, [judge(server, case) for case in cases])}), flush=True)
+        if sample:
+            cases = random.Random(0).sample(cases, sample)
+        results = [judge(server, case) for case in cases]
+        print(json.dumps({"set": name, **summary(cases, results)}), flush=True)
 
 
 def random_text(server: Server, draws: random.Random, tokens: int) -> str:
@@ -126,13 +130,16 @@ def batch(server: Server) -> None:
     def seconds(count: int) -> float:
         texts = [random_text(server, draws, QUESTION_TOKENS) for _ in range(count)]
         questions = {str(n): {"type": "noul", "instructions": text} for n, text in enumerate(texts)}
-        state, start = random_text(server, draws, STATE_TOKENS), time.perf_counter()
+        state = random_text(server, draws, STATE_TOKENS)
+        start = time.perf_counter()
         server.post("/v1/systemone", state=state, questions=questions)
         return time.perf_counter() - start
 
     pairs = [(seconds(1), seconds(20)) for _ in range(5)]
-    one, twenty = (round(statistics.median(side), 2) for side in zip(*pairs, strict=True))
-    print(json.dumps({"one, s": one, "twenty, s": twenty, "ratios": sorted(round(b / a, 2) for a, b in pairs)}))
+    one = round(statistics.median(one for one, _ in pairs), 2)
+    twenty = round(statistics.median(twenty for _, twenty in pairs), 2)
+    ratios = sorted(round(twenty / one, 2) for one, twenty in pairs)
+    print(json.dumps({"one, s": one, "twenty, s": twenty, "ratios": ratios}))
 
 
 def main() -> None:
@@ -142,7 +149,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=Path("target/release/reflexd"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quant", default="none")
-    parser.add_argument("--cases", type=int, help="a seeded sample of so many from each set")
+    parser.add_argument("--cases", type=int, help="take a seeded sample of this many cases from each set")
     args = parser.parse_args()
     if args.measure == "accuracy" and not args.data:
         parser.error("accuracy needs DATA")

@@ -24,10 +24,10 @@ from typing import Any
 from judge import llmbar, rows
 from server import Server, running
 
-# The two small sets are measured after so many decisions.
+# The two small sets are measured after this many decisions.
 WARM_UP = 150
 
-# With --chat, a completion follows one in so many decisions, and every one beside a fit.
+# With --chat, a completion follows one in this many decisions, and every decision during a fit.
 DECISIONS_A_CHAT = 12
 
 
@@ -76,9 +76,8 @@ def llmbar_by_gpt4(data: Path) -> list[list[Case]]:
 def gsm8k(data: Path) -> list[list[Case]]:
     def case(row: Any) -> Case:
         state = f"Problem: {row['prompt']}\nDraft:{row['weak_response']}"
-        return Case(
-            state, {"type": "noul", "instructions": "Is this draft right?"}, "yes" if row["weak_correct"] else "no"
-        )
+        question = {"type": "noul", "instructions": "Is this draft right?"}
+        return Case(state, question, "yes" if row["weak_correct"] else "no")
 
     return [list(map(case, rows(data / "routellm/gsm8k.jsonl")))]
 
@@ -119,12 +118,24 @@ def is_fitting(server: Server) -> bool:
 
 
 def decide(server: Server, number: int, case: Case) -> Result:
-    met_a_fit, start = is_fitting(server), time.perf_counter()
+    met_a_fit = is_fitting(server)
+    start = time.perf_counter()
     answer = server.post("/v1/systemone", state=case.state, questions={number: case.question})["answers"][str(number)]
-    seconds, route = time.perf_counter() - start, answer["reflexd"]
-    given = answer["choice"] if answer["type"] == "choice" else "yes" if answer["noul"] >= 0.5 else "no"
+    seconds = time.perf_counter() - start
+    route = answer["reflexd"]
+
+    if answer["type"] == "choice":
+        given = answer["choice"]
+    elif answer["noul"] >= 0.5:
+        given = "yes"
+    else:
+        given = "no"
     return Result(
-        route["tier"] == "local", given != case.upstream_says, route["label_mass"] is not None, seconds, met_a_fit
+        is_kept=route["tier"] == "local",
+        is_lost=given != case.upstream_says,
+        read_the_judge=route["label_mass"] is not None,
+        seconds=seconds,
+        met_a_fit=met_a_fit,
     )
 
 
@@ -161,7 +172,8 @@ def main() -> None:
     parser.add_argument("--intent", help="ask of Banking77 only whether a message has this intent")
     args = parser.parse_args()
 
-    parts, draws = SETS[args.set](args.data), random.Random(args.seed)
+    parts = SETS[args.set](args.data)
+    draws = random.Random(args.seed)
     if args.intent:
         parts = one_against_the_rest(parts, args.intent)
     cases = [case for part in parts for case in draws.sample(part, len(part))]
@@ -173,13 +185,15 @@ def main() -> None:
         )
         config.flush()
         with running(args.binary, "serve", args.model, "--policy", args.policy, "--config", config.name) as server:
-            results, chats = [], []
+            results = []
+            chats = []
             for number, case in enumerate(cases):
                 results.append(decide(server, number, case))
                 fit = is_fitting(server)
                 if args.chat and (fit or number % DECISIONS_A_CHAT == 0):
                     chats.append((fit, chat(server, number)))
-            time.sleep(1)  # for the last audit
+            # The last audit may still be under way.
+            time.sleep(1)
 
     measured = results[first:]
     report = {

@@ -81,7 +81,8 @@ def running(
         watchdog = threading.Timer(limit_s, process.kill)
         watchdog.start()
         try:
-            server, deadline = Server(port, process.pid), time.monotonic() + START_TIMEOUT_S
+            server = Server(port, process.pid)
+            deadline = time.monotonic() + START_TIMEOUT_S
             while not server.is_healthy():
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"this did not start: {' '.join(arguments)}")

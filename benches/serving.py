@@ -62,15 +62,14 @@ class Bench:
         cases += [("prose", f"Write a story about {topic}.", PROSE_TOKENS, 0.8) for topic in TOPICS]
         rates: dict[str, list[list[float]]] = {"rewrite": [], "prose": []}
         for run in range(self.runs):
-            # New servers, which have not seen the replies.
+            # Each run has new servers, which have not seen the replies.
             with self.reflexd("--speculate", "off") as plain, self.reflexd() as guessing:
                 for name, prompt, tokens, temperature in cases:
-                    pair = [
-                        decode(each, prompt, tokens, temperature=temperature, seed=run) for each in [plain, guessing]
-                    ]
-                    if pair[0][1] != pair[1][1]:
+                    plain_s, plain_text = decode(plain, prompt, tokens, temperature=temperature, seed=run)
+                    guessing_s, guessing_text = decode(guessing, prompt, tokens, temperature=temperature, seed=run)
+                    if plain_text != guessing_text:
                         sys.exit("speculation changed a reply")
-                    rates[name].append([round(tokens / seconds, 1) for seconds, _ in pair])
+                    rates[name].append([round(tokens / plain_s, 1), round(tokens / guessing_s, 1)])
         for name, pairs in rates.items():
             ratio = statistics.median(on / off for off, on in pairs)
             report(workload=name, ratio=round(ratio, 3), tokens_per_s_off_and_on=pairs)
@@ -97,7 +96,8 @@ class Bench:
         for agents in [8, 80] * self.runs:
             with self.reflexd("--speculate", "off") as server:
                 flags = ["--tasks", agents, "--concurrency", agents, "--turns", 2, "--output-tokens", 24]
-                [figures], peak_mb = bench(self.binary, "replay", "--url", server.url, *flags), server.peak_memory_mb()
+                [figures] = bench(self.binary, "replay", "--url", server.url, *flags)
+                peak_mb = server.peak_memory_mb()
             report(agents=agents, s_each=round(figures["wall_s"] / agents, 2), mb_each=round(peak_mb / agents, 1))
 
     def idle(self) -> None:

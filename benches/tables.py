@@ -26,7 +26,8 @@ DECODE_TOKENS = 128
 # At this temperature hardly a token comes twice, so nearly every row is read from the disk.
 WILD = 2.0
 
-NO_PREFETCH, SLOW_DISK = "REFLEXD_BENCH_NO_PREFETCH=1", "REFLEXD_BENCH_READ_DELAY_MS=2"
+NO_PREFETCH = "REFLEXD_BENCH_NO_PREFETCH=1"
+SLOW_DISK = "REFLEXD_BENCH_READ_DELAY_MS=2"
 
 
 def evict(model: Path) -> None:
@@ -54,10 +55,12 @@ def decode(prompt: list[int], temperature: float, server: Server) -> float:
 
 
 def speeds(servers: dict[str, Server], model: Path, tokens: list[int], rounds: int) -> None:
-    vocabulary, draws = json.loads((model / "config.json").read_text())["vocab_size"], random.Random(0)
+    vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
+    draws = random.Random(0)
     rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for index in range(rounds):
-        opening, noise = tokens[:1], draws.sample(range(vocabulary), PREFILL_TOKENS + 2)
+        opening = tokens[:1]
+        noise = draws.sample(range(vocabulary), PREFILL_TOKENS + 2)
         workloads: dict[str, Callable[[Server], float]] = {
             "prefill of text": partial(prefill, opening + tokens[1 + index * PREFILL_TOKENS :][: PREFILL_TOKENS - 1]),
             "prefill of distinct tokens": partial(prefill, opening + noise[3:]),
@@ -95,14 +98,18 @@ def main() -> None:
             return stack.enter_context(running("env", *variables, args.binary, "serve", args.model, *flags))
 
         servers = {"host": start("host"), "file": start("file"), "file without prefetch": start("file", NO_PREFETCH)}
-        text, tokens = args.text.read_text(), list[int]()
+        text = args.text.read_text()
+        tokens = list[int]()
         for first in range(0, len(text), 4000):
-            tokens += servers["host"].post("/tokenize", prompt=text[first : first + 4000])["tokens"][bool(first) :]
+            piece = servers["host"].post("/tokenize", prompt=text[first : first + 4000])["tokens"]
+            # Only the first piece keeps the token that opens a prompt.
+            tokens += piece[1:] if first else piece
         if len(tokens) <= (args.rounds + 1) * PREFILL_TOKENS:
             raise SystemExit(f"{args.text} has only {len(tokens)} tokens")
         speeds(servers, args.model, tokens, args.rounds)
 
-        host, file = (from_proc(servers[name], "status", "VmRSS") * 1024 for name in ("host", "file"))
+        host = from_proc(servers["host"], "status", "VmRSS") * 1024
+        file = from_proc(servers["file"], "status", "VmRSS") * 1024
         row_bytes = counter(servers["file"], "table_bytes") / counter(servers["file"], "table_rows")
         table = row_bytes * json.loads((args.model / "config.json").read_text())["vocab_size"]
         print(f"resident: host {host / 1e6:.0f} MB, file {file / 1e6:.0f} MB;", end=" ")

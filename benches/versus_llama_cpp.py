@@ -88,7 +88,7 @@ class Bench:
             return {figure: their_rate(figure) for figure in shapes}
 
         def ours() -> Figures:
-            """Whole HTTP requests."""
+            """Unlike llama.cpp's figures, these are of whole HTTP requests."""
             lengths = ["--prompt-tokens", PREFILL_TOKENS, "--output-tokens", DECODE_TOKENS]
             [row] = bench(
                 self.binary, "raw", *self.settings(quant), *lengths, "--depth", depth, "--batch", 1, "--runs", 1

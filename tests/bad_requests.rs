@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::assertions::assert_contains;
 use crate::support::{Server, with};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -11,6 +12,7 @@ fn user(content: Value) -> Value {
     json!({"messages": [{"role": "user", "content": content}]})
 }
 
+/// Returns the error's object, for further checks.
 #[track_caller]
 fn assert_error(
     (status, body): (u16, Value),
@@ -19,23 +21,17 @@ fn assert_error(
     cause: &str,
 ) -> Value {
     let error = &body["error"];
-    assert_eq!(
-        (status, error["param"].as_str()),
-        (expected_status, field),
-        "{body}"
-    );
-    assert!(
-        error["type"] == "invalid_request_error"
-            && error["message"].as_str().unwrap().contains(cause),
-        "{body}"
-    );
+    assert_eq!(status, expected_status, "{body}");
+    assert_eq!(error["param"].as_str(), field, "{body}");
+    assert_eq!(error["type"], "invalid_request_error", "{body}");
+    assert_contains(error["message"].as_str().unwrap(), cause);
     error.clone()
 }
 
 #[test]
 fn a_bad_field_is_named_with_its_cause() {
     let server = Server::tiny("mistral", &[]);
-    let chat = [
+    let chat_cases = [
         (json!({"messages": null}), "messages", "is required"),
         (json!({"messages": []}), "messages", "at least one"),
         (json!({"messages": "hi"}), "messages", "must be an array"),
@@ -172,7 +168,12 @@ fn a_bad_field_is_named_with_its_cause() {
             "must be text",
         ),
         (
-            json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "cat"}}}}),
+            json!({
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"schema": {"type": "cat"}},
+                },
+            }),
             "response_format",
             "cannot be used",
         ),
@@ -182,15 +183,12 @@ fn a_bad_field_is_named_with_its_cause() {
             "must be an object",
         ),
     ];
-    for (fields, field, cause) in chat {
-        assert_error(
-            server.post(CHAT, with(user(json!("hi")), fields)),
-            400,
-            Some(field),
-            cause,
-        );
+    for (fields, field, cause) in chat_cases {
+        let body = with(user(json!("hi")), fields);
+        assert_error(server.post(CHAT, body), 400, Some(field), cause);
     }
-    let completions = [
+
+    let completion_cases = [
         (json!({}), "prompt", "is required"),
         (json!({"prompt": []}), "prompt", "at least one token"),
         (json!({"prompt": {}}), "prompt", "a string or an array"),
@@ -212,13 +210,12 @@ fn a_bad_field_is_named_with_its_cause() {
             "not supported",
         ),
     ];
-    for (body, field, cause) in completions {
+    for (body, field, cause) in completion_cases {
         assert_error(server.post(COMPLETIONS, body), 400, Some(field), cause);
     }
-    assert_eq!(
-        server.complete(json!({"prompt": "a", "max_tokens": 1}))["usage"]["completion_tokens"],
-        1
-    );
+
+    let reply = server.complete(json!({"prompt": "a", "max_tokens": 1}));
+    assert_eq!(reply["usage"]["completion_tokens"], 1);
 }
 
 #[test]
@@ -264,11 +261,10 @@ fn overflow_is_the_400_that_makes_harnesses_compact() {
     for (path, field, body, count) in overflows {
         let error = assert_error(server.post(path, body), 400, Some(field), count);
         assert_eq!(error["code"], "context_length_exceeded");
+        let message = error["message"].as_str().unwrap();
         assert!(
-            error["message"]
-                .as_str()
-                .unwrap()
-                .starts_with("This model's maximum context length is 64 tokens.")
+            message.starts_with("This model's maximum context length is 64 tokens."),
+            "{message}"
         );
     }
 }
@@ -276,9 +272,11 @@ fn overflow_is_the_400_that_makes_harnesses_compact() {
 #[test]
 fn responses_and_messages_refuse_in_their_own_shapes() {
     let server = Server::tiny("llama", &["--context", "64"]);
-    let image =
-        json!([{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]);
-    for (body, field, cause) in [
+    let image = json!([
+        {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]},
+    ]);
+
+    let cases = [
         (json!({}), "input", "at least one item"),
         (json!({"input": image}), "input[0].content[0]", "no images"),
         (
@@ -301,18 +299,16 @@ fn responses_and_messages_refuse_in_their_own_shapes() {
             "input",
             "maximum context length is 64",
         ),
-    ] {
+    ];
+    for (body, field, cause) in cases {
         assert_error(server.post("/v1/responses", body), 400, Some(field), cause);
     }
-    assert_error(
-        server.post("/detokenize", json!({"tokens": [421]})),
-        400,
-        Some("tokens"),
-        "ids end at 420",
-    );
+
+    let reply = server.post("/detokenize", json!({"tokens": [421]}));
+    assert_error(reply, 400, Some("tokens"), "ids end at 420");
 
     let result = json!([{"type": "tool_result", "content": [{"type": "image"}]}]);
-    for ((status, body), expected_status, kind, cause) in [
+    let cases = [
         (
             server.post("/v1/messages", user(result)),
             400,
@@ -337,17 +333,13 @@ fn responses_and_messages_refuse_in_their_own_shapes() {
             "not_found_error",
             "There is no route",
         ),
-    ] {
-        assert_eq!(
-            (status, &body["type"], &body["error"]["type"]),
-            (expected_status, &json!("error"), &json!(kind))
-        );
-        assert!(
-            body["error"]["message"]
-                .as_str()
-                .unwrap()
-                .starts_with(cause),
-            "{body}"
-        );
+    ];
+    for ((status, body), expected_status, kind, cause) in cases {
+        assert_eq!(status, expected_status);
+        assert_eq!(body["type"], "error");
+        assert_eq!(body["error"]["type"], kind);
+
+        let message = body["error"]["message"].as_str().unwrap();
+        assert!(message.starts_with(cause), "{body}");
     }
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use sysinfo::{Pid, ProcessesToUpdate, System};
 
-use crate::support::{Expected, Server, with};
+use crate::support::{Expected, Server};
 
+/// The number of a reply's prompt tokens that came from the cache.
 pub(crate) fn cached(reply: &Value) -> u64 {
     reply["usage"]["prompt_tokens_details"]["cached_tokens"]
         .as_u64()
@@ -16,60 +17,76 @@ pub(crate) fn cached(reply: &Value) -> u64 {
 
 #[test]
 fn a_warm_request_reports_its_hit_and_gives_the_same_reply() {
-    let (server, expected) = (Server::tiny("qwen3", &[]), Expected::of("qwen3"));
-    let body = json!({"messages": expected.messages, "temperature": 0, "max_tokens": 30, "logprobs": true});
-    let (cold, warm) = (server.chat(body.clone()), server.chat(body));
-    assert_eq!(
-        (cached(&cold), cached(&warm)),
-        (0, expected.prompt.len() as u64 - 1)
-    );
-    assert_eq!(
-        (&cold["choices"], &warm["usage"]["prompt_tokens"]),
-        (&warm["choices"], &json!(expected.prompt.len()))
-    );
+    let server = Server::tiny("qwen3", &[]);
+    let expected = Expected::of("qwen3");
+    let body = json!({
+        "messages": expected.messages,
+        "temperature": 0,
+        "max_tokens": 30,
+        "logprobs": true,
+    });
+    let cold = server.chat(body.clone());
+    let warm = server.chat(body);
+    assert_eq!(cached(&cold), 0);
+    assert_eq!(cached(&warm), expected.prompt.len() as u64 - 1);
+    assert_eq!(cold["choices"], warm["choices"]);
+    assert_eq!(warm["usage"]["prompt_tokens"], json!(expected.prompt.len()));
 
     let follow_up = [&expected.prompt[..], &expected.reply, &[9]].concat();
-    assert_eq!(
-        cached(&server.complete(json!({"prompt": follow_up}))),
-        follow_up.len() as u64 - 1
-    );
+    let reply = server.complete(json!({"prompt": follow_up}));
+    assert_eq!(cached(&reply), follow_up.len() as u64 - 1);
 }
 
 #[test]
 fn clients_that_arrive_together_compute_their_trunk_once() {
-    let (server, trunk) = (Server::tiny("llama", &[]), Expected::of("llama").tokens);
-    let ask =
-        |own: u32| cached(&server.complete(json!({"prompt": ([&trunk[..], &[own; 3]].concat())})));
+    let server = Server::tiny("llama", &[]);
+    let trunk = Expected::of("llama").tokens;
+    let ask = |own: u32| {
+        let prompt = [&trunk[..], &[own; 3]].concat();
+        cached(&server.complete(json!({"prompt": prompt})))
+    };
+
     let mut hits = thread::scope(|scope| {
-        [10, 11, 12, 13]
-            .map(|own| scope.spawn(move || ask(own)))
-            .map(|hit| hit.join().unwrap())
+        let clients = [10, 11, 12, 13].map(|own| scope.spawn(move || ask(own)));
+        clients.map(|client| client.join().unwrap())
     });
     hits.sort_unstable();
     assert_eq!(hits, [0, 600, 600, 600]);
 }
 
-/// Waits until a whole interval in which the server did, or did not, use the CPU.
-fn wait_until_busy_is(wanted: bool, server: &Server) {
-    let (mut system, pid) = (System::new().unwrap(), Pid::from_u32(server.process_id()));
+#[derive(Debug, PartialEq)]
+enum Activity {
+    Busy,
+    Idle,
+}
+
+/// Waits until the server's use of the CPU has been as wanted in two intervals. With only one,
+/// parsing a request could be mistaken for work on it.
+fn wait_until(wanted: Activity, server: &Server) {
+    let mut system = System::new().unwrap();
+    let pid = Pid::from_u32(server.process_id());
     let mut cpu_time = || {
         system.refresh_processes(ProcessesToUpdate::Some(&[pid]), false);
         system.process(pid).unwrap().accumulated_cpu_time()
     };
-    let mut intervals = (0..100).map(|_| {
+
+    let mut matches = 0;
+    for _ in 0..100 {
         let before = cpu_time();
         thread::sleep(Duration::from_millis(200));
-        cpu_time() > before
-    });
-    // Twice, so that parsing the request is not mistaken for work on it.
-    assert!(
-        intervals
-            .by_ref()
-            .filter(|&busy| busy == wanted)
-            .nth(1)
-            .is_some(),
-        "busy never became {wanted}"
-    );
+        let activity = if cpu_time() > before {
+            Activity::Busy
+        } else {
+            Activity::Idle
+        };
+        if activity == wanted {
+            matches += 1;
+        }
+        if matches == 2 {
+            return;
+        }
+    }
+    panic!("the server never became {wanted:?}");
 }
 
 /// Left alone, each of these requests would run for hours.
@@ -86,19 +103,28 @@ fn a_client_that_leaves_stops_the_work_and_what_was_done_stays_cached() {
             "1",
         ],
     );
-    for (token, (prompt_len, stream)) in
-        (10..).zip([(1, true), (1, false), (200_000, true), (200_000, false)])
-    {
-        let endless = json!({"logit_bias": {token.to_string(): 100}, "max_tokens": 800_000, "stream": stream});
-        let connection = server.begin_post(
-            "/v1/completions",
-            &with(json!({"prompt": vec![token; prompt_len]}), endless),
-        );
-        wait_until_busy_is(true, &server);
-        // It blocks nobody, and each step of this request advances it too.
+
+    let cases = [
+        (10, 1, true),
+        (11, 1, false),
+        (12, 200_000, true),
+        (13, 200_000, false),
+    ];
+    for (token, prompt_len, stream) in cases {
+        let endless = json!({
+            "prompt": vec![token; prompt_len],
+            "logit_bias": {token.to_string(): 100},
+            "max_tokens": 800_000,
+            "stream": stream,
+        });
+        let connection = server.begin_post("/v1/completions", &endless);
+        wait_until(Activity::Busy, &server);
+
+        // The endless request does not block this one, and advances with each of its steps.
         server.complete(json!({"prompt": [9], "max_tokens": 80, "ignore_eos": true}));
         drop(connection);
-        wait_until_busy_is(false, &server);
+        wait_until(Activity::Idle, &server);
+
         let retry = server.complete(json!({"prompt": vec![token; 60], "max_tokens": 1}));
         assert_eq!(cached(&retry), 59);
     }

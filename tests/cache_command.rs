@@ -1,53 +1,39 @@
-//! `reflexd cache`.
+//! `reflexd cache`, which shows, warms and clears the disk cache.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{State, binary, tiny};
+use crate::assertions::assert_contains;
+use crate::support::{State, binary, outcome, tiny};
 
-/// Its output, or else its error.
 fn cache(state: &State, arguments: &[&str]) -> Result<String, String> {
-    let output = state
-        .use_in(binary())
+    let mut command = state.use_in(binary());
+    command
         .env("REFLEXD_DEVICE", "cpu")
         .arg("cache")
-        .args(arguments)
-        .output()
-        .unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    if output.status.success() {
-        Ok(text(output.stdout))
-    } else {
-        Err(text(output.stderr))
-    }
+        .args(arguments);
+    outcome(&mut command)
 }
 
+/// Runs `reflexd cache warm` on a file with the text `saved`.
 fn warm(state: &State, model: &str, saved: &str, flags: &[&str]) -> Result<String, String> {
     let file = state.path().join("saved.json");
     fs::write(&file, saved).unwrap();
-    cache(
-        state,
-        &[
-            &[
-                "warm",
-                file.to_str().unwrap(),
-                tiny(model).to_str().unwrap(),
-            ],
-            flags,
-        ]
-        .concat(),
-    )
+
+    let model = tiny(model);
+    let mut arguments = vec!["warm", file.to_str().unwrap(), model.to_str().unwrap()];
+    arguments.extend(flags);
+    cache(state, &arguments)
 }
 
+/// The number in the row of a report that has this name.
 fn row(report: &str, name: &str) -> u64 {
-    report
+    let value = report
         .lines()
         .find_map(|line| line.strip_prefix(name))
-        .unwrap()
-        .trim()
-        .parse()
-        .unwrap()
+        .unwrap();
+    value.trim().parse().unwrap()
 }
 
 fn request(topic: &str) -> Value {
@@ -58,7 +44,8 @@ fn request(topic: &str) -> Value {
 #[test]
 fn a_warmed_request_comes_from_the_disk_until_that_is_cleared() {
     for model in ["qwen3", "qwen3_5"] {
-        let (state, body) = (State::new(), request("rust"));
+        let state = State::new();
+        let body = request("rust");
         assert_eq!(row(&cache(&state, &[]).unwrap(), "Tokens"), 0);
         warm(&state, model, &format!("{body:#}"), &[]).unwrap();
         let shown = cache(&state, &["show"]).unwrap();
@@ -70,19 +57,19 @@ fn a_warmed_request_comes_from_the_disk_until_that_is_cleared() {
         assert!(report["computed"].as_u64().unwrap() <= 32, "{report}");
         assert!(row(&shown, "Tokens") >= from_disk, "{shown}");
 
+        // Clearing must leave alone the files that reflexd did not write.
         let others = ["00/notes.partial", "digests/notes.txt"]
             .map(|name| state.path().join("cache").join(name));
         for path in &others {
-            fs::create_dir_all(path.parent().unwrap())
-                .and_then(|()| fs::write(path, "mine"))
-                .unwrap();
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "mine").unwrap();
         }
         assert!(cache(&state, &["clear"]).unwrap().starts_with("Removed "));
-        assert!(state.entries("").len() == 2 && others.iter().all(|path| path.exists()));
-        assert_eq!(
-            state.serve(model, &[]).post("/v1/messages", &body).1["reflexd"]["cache"]["disk"],
-            0
-        );
+        assert_eq!(state.entries("").len(), 2);
+        assert!(others.iter().all(|path| path.exists()));
+
+        let reply = state.serve(model, &[]).post_ok("/v1/messages", &body);
+        assert_eq!(reply["reflexd"]["cache"]["disk"], 0);
     }
 }
 
@@ -90,34 +77,31 @@ fn a_warmed_request_comes_from_the_disk_until_that_is_cleared() {
 fn a_running_server_finds_what_is_warmed_for_its_client_s_key() {
     let state = State::new();
     let server = state.serve("qwen3", &[]);
-    let record = json!({"path": "/v1/messages?beta=true", "headers": {"X-Api-Key": "one"}, "body": request("rust")});
-    warm(
-        &state,
-        "qwen3",
-        &format!("{{\"path\": \"/v1/models\"}}\n{record}\n"),
-        &[],
-    )
-    .unwrap();
-    warm(
-        &state,
-        "qwen3",
-        &json!([request("cuda")]).to_string(),
-        &["--client-key", "two"],
-    )
-    .unwrap();
-    let is_warm = |(key, topic)| {
+    let record = json!({
+        "path": "/v1/messages?beta=true",
+        "headers": {"X-Api-Key": "one"},
+        "body": request("rust"),
+    });
+    let recording = format!("{{\"path\": \"/v1/models\"}}\n{record}\n");
+    warm(&state, "qwen3", &recording, &[]).unwrap();
+    let bodies = json!([request("cuda")]).to_string();
+    warm(&state, "qwen3", &bodies, &["--client-key", "two"]).unwrap();
+
+    let is_warm = |key, topic| {
         let reply = server.post_ok_as(key, "/v1/messages", request(topic));
         reply["reflexd"]["cache"]["disk"].as_u64().unwrap() > 100
     };
-    assert_eq!(
-        [("one", "rust"), ("two", "cuda"), ("two", "rust")].map(is_warm),
-        [true, true, false]
-    );
+
+    assert!(is_warm("one", "rust"));
+    assert!(is_warm("two", "cuda"));
+    assert!(!is_warm("two", "rust"));
 }
 
 #[test]
 fn what_cannot_be_warmed_is_named() {
-    let (state, good) = (State::new(), request("rust").to_string());
+    let state = State::new();
+    let good = request("rust").to_string();
+
     let cases: [(&str, &[&str], &str); 6] = [
         ("", &[], "it holds no request with a prompt"),
         (
@@ -144,12 +128,8 @@ fn what_cannot_be_warmed_is_named() {
     ];
     for (saved, flags, cause) in cases {
         let error = warm(&state, "qwen3", saved, flags).unwrap_err();
-        assert!(
-            error
-                .lines()
-                .last()
-                .is_some_and(|line| line.starts_with("error: ") && line.contains(cause)),
-            "{error}"
-        );
+        let last_line = error.lines().last().unwrap();
+        assert!(last_line.starts_with("error: "), "{error}");
+        assert_contains(last_line, cause);
     }
 }

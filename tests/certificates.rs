@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use crate::assertions::assert_contains;
 use crate::support::learning::{
     MOST_DECISIONS, ask, ask_until, assert_kept, head, is_learned, setup, teacher,
 };
@@ -19,7 +20,9 @@ fn answer(server: &Server, body: Value) -> Value {
 fn a_rare_answer_is_never_lost_and_the_rest_stays_once_it_is_certified() {
     let upstream = teacher(Arc::default());
     let server = setup(&upstream, "").start(&[]);
-    let (rare, common) = (|n: usize| 2 * n, |n: usize| 2 * n + 1);
+    // The even cases say `stop`, and the odd ones say `retry`.
+    let rare = |n: usize| 2 * n;
+    let common = |n: usize| 2 * n + 1;
     for n in 0..800 {
         assert_eq!(
             ask(&server, common(n))["reflexd"]["tier"],
@@ -27,19 +30,20 @@ fn a_rare_answer_is_never_lost_and_the_rest_stays_once_it_is_certified() {
             "no one can tell what a `stop` looks like"
         );
     }
-    assert!(
-        head(&server)["sample_by_answer"][0].as_u64() > Some(500)
-            && head(&server)["sample_by_answer"][1] == 0
-    );
-    let is_kept_in_round = |round: usize| {
+
+    let sample = &head(&server)["sample_by_answer"];
+    assert!(sample[0].as_u64().unwrap() > 500, "{sample}");
+    assert_eq!(sample[1], 0);
+
+    for round in 0..MOST_DECISIONS / 10 {
         assert_eq!(ask(&server, rare(round))["choice"], "stop");
-        (0..9).any(|n| ask(&server, common(9 * round + n))["reflexd"]["tier"] == "local")
-    };
-    assert!(
-        (0..MOST_DECISIONS / 10).any(is_kept_in_round),
-        "{}",
-        head(&server)
-    );
+        for n in 9 * round..9 * (round + 1) {
+            if ask(&server, common(n))["reflexd"]["tier"] == "local" {
+                return;
+            }
+        }
+    }
+    panic!("the common answer was never kept: {}", head(&server));
 }
 
 #[test]
@@ -49,19 +53,18 @@ fn a_state_unlike_the_others_goes_up_also_after_a_restart() {
     let mut server = setup.start(&[]);
     ask_until(&server, is_learned);
     assert_eq!(server.terminate(), Some(0));
+
     let server = setup.start(&[]);
     assert_kept(&ask(&server, 1), 1);
-    for state in [
+    let states = [
         "rm -rf /".to_owned(),
         "stop or retry? It is hard to say.".to_owned(),
         "retry. ".repeat(100),
-    ] {
+    ];
+    for state in states {
         let route = answer(&server, one_question(&state))["reflexd"].take();
-        assert_eq!(
-            [&route["reason"], &route["tier"]],
-            ["unfamiliar", "frontier"],
-            "{state}"
-        );
+        assert_eq!(route["reason"], "unfamiliar", "{state}");
+        assert_eq!(route["tier"], "frontier", "{state}");
     }
 }
 
@@ -85,18 +88,20 @@ fn an_odd_state_that_the_head_gets_wrong_does_not_become_familiar_by_coming_agai
 fn a_server_that_cannot_learn_keeps_nothing_on_trust() {
     let upstream = teacher(Arc::default());
     let setup = setup(&upstream, "");
-    let (_learning, second) = (setup.start(&[]), setup.start(&[]));
+    let _learning = setup.start(&[]);
+    let second = setup.start(&[]);
     assert_eq!(ask(&second, 0)["reflexd"]["reason"], "unproven");
+
     let trusting = with(one_question("x"), json!({"reflexd": {"threshold": 0}}));
     assert_eq!(answer(&second, trusting)["reflexd"]["tier"], "local");
 }
 
-/// Twice gives the first weights back.
+/// Flips the lowest bit of one weight, so a second call restores the first weights.
 fn change_a_weight(folder: &Path) {
     let path = folder.join("model.safetensors");
     let mut bytes = fs::read(&path).unwrap();
-    let lowest_of_a_number = bytes.len() - 4;
-    bytes[lowest_of_a_number] ^= 1;
+    let lowest_byte = bytes.len() - 4;
+    bytes[lowest_byte] ^= 1;
     fs::write(path, bytes).unwrap();
 }
 
@@ -112,7 +117,9 @@ fn a_head_belongs_to_the_content_of_its_models_and_not_to_their_names() {
             encoder.to_str().unwrap(),
         ])
     };
-    let (judge, encoder) = (copy_of("llama"), copy_of("bert"));
+
+    let judge = copy_of("llama");
+    let encoder = copy_of("bert");
     let mut server = start(judge.path(), encoder.path());
     ask_until(&server, is_learned);
     let learned = head(&server)["id"].take();
@@ -122,22 +129,19 @@ fn a_head_belongs_to_the_content_of_its_models_and_not_to_their_names() {
     for swapped in [&judge, &encoder] {
         change_a_weight(swapped.path());
         let server = start(judge.path(), encoder.path());
-        assert!((0..20).all(|n| ask(&server, n)["reflexd"]["reason"] == "unproven"));
-        assert_eq!(
-            [&head(&server)["id"], &head(&server)["stale"]],
-            [&learned, &json!(true)]
-        );
-        assert!(
-            server
-                .log
-                .contains("not known to be for this judge and encoder"),
-            "{}",
-            server.log
-        );
+        for n in 0..20 {
+            assert_eq!(ask(&server, n)["reflexd"]["reason"], "unproven");
+        }
+        assert_eq!(head(&server)["id"], learned);
+        assert_eq!(head(&server)["stale"], true);
+        assert_contains(&server.log, "not known to be for this judge and encoder");
         change_a_weight(swapped.path());
     }
-    let (moved_judge, moved_encoder) = (copy_of("llama"), copy_of("bert"));
-    assert_kept(&ask(&start(moved_judge.path(), moved_encoder.path()), 0), 0);
+
+    let moved_judge = copy_of("llama");
+    let moved_encoder = copy_of("bert");
+    let server = start(moved_judge.path(), moved_encoder.path());
+    assert_kept(&ask(&server, 0), 0);
 }
 
 #[test]
@@ -146,33 +150,29 @@ fn white_space_does_not_lose_a_head_and_a_real_change_is_logged() {
     let server = setup(&upstream, "").start(&[]);
     ask_until(&server, is_learned);
     let asking = |instructions: &str, criteria: Value| {
-        let question =
-            json!({"type": "choice", "instructions": instructions, "criteria": criteria});
-        answer(
-            &server,
-            with(
-                one_question(&easy_case(0).0),
-                json!({"questions": {"q": question}}),
-            ),
-        )
+        let question = json!({
+            "type": "choice",
+            "instructions": instructions,
+            "criteria": criteria,
+        });
+        let (state, _) = easy_case(0);
+        let body = with(one_question(&state), json!({"questions": {"q": question}}));
+        answer(&server, body)
     };
+
     for instructions in ["What now? ", "\u{feff}What now?\r\n", "  What\u{a0} now?"] {
-        assert_kept(
-            &asking(instructions, json!({"retry": " ", "stop": null})),
-            0,
-        );
+        let answer = asking(instructions, json!({"retry": " ", "stop": null}));
+        assert_kept(&answer, 0);
     }
-    assert_eq!(
-        asking("What now?", json!({"retry": null, " stop": null}))["reflexd"]["certified"],
-        true
-    );
+
+    let spaced_option = asking("What now?", json!({"retry": null, " stop": null}));
+    assert_eq!(spaced_option["reflexd"]["certified"], true);
 
     for _ in 0..3 {
-        assert_eq!(
-            asking("what now", json!({"retry": null, "stop": null}))["reflexd"]["certified"],
-            false
-        );
+        let reworded = asking("what now", json!({"retry": null, "stop": null}));
+        assert_eq!(reworded["reflexd"]["certified"], false);
     }
+
     let resembles = format!("it resembles {}", head(&server)["id"].as_str().unwrap());
     eventually("the log says why", || {
         server.later_log().contains(&resembles)

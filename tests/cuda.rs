@@ -7,16 +7,19 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
+use crate::assertions::assert_contains;
 use crate::cache::cached;
 use crate::support::{
     ALL_TYPES, Expected, Server, State, copy_of, emulator, has_real_gpu, one_question, probe,
     random_prompt, serve, tiny, with,
 };
 
-/// On the emulator, `cuda:1` runs threads backwards.
+/// A command that serves a model on the real GPU, or else on the emulated `device`. The emulator's
+/// `cuda:1` runs threads backwards.
 fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
     let mut command = serve(tiny(architecture), arguments);
     if has_real_gpu() {
+        // A real driver and cuBLAS may need this machine's variables to be found.
         let is_ours = |name: &str| name.starts_with("REFLEXD_") || name.starts_with("HF_");
         command
             .envs(std::env::vars().filter(|(name, _)| !is_ours(name)))
@@ -30,49 +33,45 @@ fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
     command
 }
 
-/// The differences between two replies in rising order, over the five likeliest tokens of the second at every position.
+/// The likeliest tokens at each position of each choice of a reply.
+fn positions(reply: &Value) -> Vec<&Value> {
+    let choices = reply["choices"].as_array().unwrap();
+    choices
+        .iter()
+        .flat_map(|choice| choice["logprobs"]["top_logprobs"].as_array().unwrap())
+        .filter(|position| position.is_object())
+        .collect()
+}
+
+/// The differences between two replies in rising order, over the five likeliest tokens of the
+/// second at every position.
 fn differences(actual: &Value, expected: &Value) -> Vec<f64> {
-    let positions = |reply: &Value| -> Vec<Value> {
-        let lists = reply["choices"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|choice| &choice["logprobs"]["top_logprobs"]);
-        lists
-            .flat_map(|list| list.as_array().unwrap().clone())
-            .filter(Value::is_object)
-            .collect()
-    };
-    let (actual, expected) = (positions(actual), positions(expected));
-    assert!(actual.len() == expected.len() && !actual.is_empty());
-    let differences = actual.iter().zip(&expected).flat_map(|(actual, expected)| {
-        let best = expected.as_object().unwrap().iter().take(5);
-        best.map(move |(token, logprob)| {
-            (logprob_of(actual, token) - logprob.as_f64().unwrap()).abs()
-        })
-    });
-    let mut differences: Vec<f64> = differences.collect();
+    let actual = positions(actual);
+    let expected = positions(expected);
+    assert_eq!(actual.len(), expected.len());
+    assert!(!actual.is_empty());
+
+    let mut differences = Vec::new();
+    for (actual, expected) in actual.into_iter().zip(expected) {
+        for (token, logprob) in expected.as_object().unwrap().iter().take(5) {
+            let difference = logprob_of(actual, token) - logprob.as_f64().unwrap();
+            differences.push(difference.abs());
+        }
+    }
     differences.sort_by(f64::total_cmp);
     differences
 }
 
 /// A token that is not listed is at most as likely as the last that is.
 fn logprob_of(listed: &Value, token: &str) -> f64 {
-    listed
-        .get(token)
-        .or(listed.as_object().unwrap().values().next_back())
-        .unwrap()
-        .as_f64()
-        .unwrap()
+    let listed = listed.as_object().unwrap();
+    let least = listed.values().next_back().unwrap();
+    listed.get(token).unwrap_or(least).as_f64().unwrap()
 }
 
 fn assert_matches_the_cpu(architecture: &str, device: &str, flags: &[&str]) {
-    assert_within(
-        f64::max(0.1, 2.0 * Expected::of(architecture).bf16_error),
-        architecture,
-        device,
-        flags,
-    );
+    let tolerance = f64::max(0.1, 2.0 * Expected::of(architecture).bf16_error);
+    assert_within(tolerance, architecture, device, flags);
 }
 
 /// What it may cost that rounding sends a token to another expert. This is twice the most that it
@@ -92,6 +91,7 @@ fn assert_experts_match_the_cpu(architecture: &str, device: &str) {
         config = config.replace(&format!("\"{key}\": "), &format!("\"{key}\": 5, \"was\": "));
     }
     assert_ne!(config, original);
+
     fs::write(path, config).unwrap();
 
     assert_within(0.1, folder.path().to_str().unwrap(), device, &[]);
@@ -151,7 +151,7 @@ fn assert_within(tolerance: f64, architecture: &str, device: &str, flags: &[&str
     let tokens = Expected::of(tokenized_for).tokens;
     let cpu = Server::tiny(architecture, flags);
     let gpu = Server::start(&mut on_gpu(architecture, device, flags));
-    assert!(gpu.log.contains(" on cuda:"), "{}", gpu.log);
+    assert_contains(&gpu.log, " on cuda:");
 
     for case in cases(&tokens, cpu.log.contains("recurrent states")) {
         let label = format!("{architecture} {flags:?}, {}", case.name);
@@ -162,7 +162,8 @@ fn assert_within(tolerance: f64, architecture: &str, device: &str, flags: &[&str
         let largest = all[all.len() - 1];
         let usual = all[all.len() * 19 / 20];
         println!(
-            "{label}: largest difference {largest:.4} of {tolerance:.4} allowed, {usual:.4} for 19 in 20"
+            "{label}: largest difference {largest:.4} of {tolerance:.4} allowed, \
+             {usual:.4} for 19 in 20"
         );
         assert!(largest <= tolerance, "{label} is off by {largest}");
         assert!(usual <= 0.1, "{label} is often off by {usual}");
@@ -203,7 +204,12 @@ fn on_the_emulator_every_model_decodes_in_graphs() {
         let mut command = on_gpu(model, "cuda:0", flags);
         let server = Server::start(command.env("REFLEXD_EMULATOR_TRACE", trace.path()));
         for prompt in [&single, &ragged] {
-            server.complete(json!({"prompt": prompt, "max_tokens": 40, "logit_bias": {"70": 100}, "logprobs": 20}));
+            server.complete(json!({
+                "prompt": prompt,
+                "max_tokens": 40,
+                "logit_bias": {"70": 100},
+                "logprobs": 20,
+            }));
         }
 
         let calls = fs::read_to_string(trace.path()).unwrap();
@@ -274,10 +280,8 @@ fn eight_bit_keys_and_values_match_the_cpu() {
 #[test]
 fn drafts_of_streams_on_one_prefix_match_the_cpu() {
     for architecture in ["qwen3", "qwen3_5"] {
-        let (tokens, tolerance) = (
-            &Expected::of("llama").tokens,
-            2.0 * Expected::of(architecture).bf16_error,
-        );
+        let tokens = &Expected::of("llama").tokens;
+        let tolerance = 2.0 * Expected::of(architecture).bf16_error;
         let prompt = |own: usize| {
             [
                 &tokens[..300],
@@ -288,21 +292,25 @@ fn drafts_of_streams_on_one_prefix_match_the_cpu() {
             ]
             .concat()
         };
+
         let prompts = [410, 433, 470].map(prompt);
-        let body =
-            json!({"prompt": prompts, "max_tokens": 30, "logit_bias": {"70": 100}, "logprobs": 20});
+        let body = json!({
+            "prompt": prompts,
+            "max_tokens": 30,
+            "logit_bias": {"70": 100},
+            "logprobs": 20,
+        });
         let gpu = Server::start(&mut on_gpu(architecture, "cuda:0", &["--speculate", "on"]));
         let cpu = Server::tiny(architecture, &["--speculate", "off"]);
         let all = differences(&gpu.complete(body.clone()), &cpu.complete(body));
-        assert!(
-            all[all.len() - 1] <= tolerance && all[all.len() * 19 / 20] <= 0.1,
-            "{architecture}: {all:?}"
-        );
+        assert!(all[all.len() - 1] <= tolerance, "{architecture}: {all:?}");
+        assert!(all[all.len() * 19 / 20] <= 0.1, "{architecture}: {all:?}");
         assert!(gpu.metric("accepted_tokens") > 0.0, "{architecture}");
     }
 }
 
-/// A request that resumes at the same place runs the same products, so even a GPU gives it the same bits.
+/// A request that resumes at the same place runs the same products, so even a GPU gives it the same
+/// bits.
 #[test]
 fn round_trips_to_the_host_and_the_disk_change_no_bit() {
     // With a shorter context the Gemma's window would get no pool of its own.
@@ -312,60 +320,61 @@ fn round_trips_to_the_host_and_the_disk_change_no_bit() {
         ("gemma4_unified", "1700KiB", "2400", "-960+32.window"),
     ];
     for (model, memory, context, last_file) in kinds {
-        let (state, prompt) = (State::new(), random_prompt(1, 993));
+        let state = State::new();
+        let prompt = random_prompt(1, 993);
         let start = |flags: &[&str]| {
-            Server::start(&mut state.use_in(on_gpu(
-                model,
-                "cuda:0",
-                &[flags, &["--context", context]].concat(),
-            )))
+            let mut command = state.use_in(on_gpu(model, "cuda:0", flags));
+            Server::start(command.args(["--context", context]))
         };
+
         let server = start(&["--kv-memory", memory, "--host-cache", "64MiB"]);
         let resume = |server: &Server, tier: &str| {
             let (reply, cache) = probe(server, &prompt);
+            assert_eq!(cache["computed"], 1, "{model} from the {tier}: {cache}");
             assert!(
-                cache["computed"] == 1 && cache[tier].as_u64() > Some(0),
+                cache[tier].as_u64().unwrap() > 0,
                 "{model} from the {tier}: {cache}"
             );
             reply
         };
+
         probe(&server, &prompt);
         let expected = resume(&server, "device");
         state.wait_for(1, last_file);
         // A prefix that has been reused outlasts one-off prompts, unless they need its pages.
         let longest = context.parse::<usize>().unwrap() - 24;
-        (2..)
-            .take(3000 / longest)
-            .for_each(|seed| _ = probe(&server, &random_prompt(seed, longest)));
+        for seed in (2..).take(3000 / longest) {
+            probe(&server, &random_prompt(seed, longest));
+        }
         assert_eq!(resume(&server, "host"), expected, "{model}");
+
         drop(server);
         assert_eq!(resume(&start(&[]), "disk"), expected, "{model}");
-        assert_eq!(
-            probe(&state.serve(model, &[]), &prompt).1["disk"],
-            0,
-            "the CPU took the GPU's pages"
-        );
+
+        let (_, on_the_cpu) = probe(&state.serve(model, &[]), &prompt);
+        assert_eq!(on_the_cpu["disk"], 0, "the CPU took the GPU's pages");
     }
 }
 
 #[test]
 fn a_judge_beside_the_served_model_decides_as_on_the_cpu() {
-    let gpu = Server::start(&mut on_gpu(
-        "llama",
-        "cuda:0",
-        &["--judge-model", tiny("qwen3").to_str().unwrap()],
-    ));
-    let stop = |server: &Server| {
-        server.decide(one_question("It failed."))["answers"]["q"]["probabilities"]["stop"]
+    let judge = tiny("qwen3");
+    let flags = ["--judge-model", judge.to_str().unwrap()];
+    let gpu = Server::start(&mut on_gpu("llama", "cuda:0", &flags));
+    let cpu = Server::tiny("qwen3", &[]);
+
+    let probability_of_stop = |server: &Server| {
+        let reply = server.decide(one_question("It failed."));
+        reply["answers"]["q"]["probabilities"]["stop"]
             .as_f64()
             .unwrap()
     };
-    assert!((stop(&gpu) - stop(&Server::tiny("qwen3", &[]))).abs() < 0.01);
+
+    assert!((probability_of_stop(&gpu) - probability_of_stop(&cpu)).abs() < 0.01);
     assert_eq!(gpu.log.matches(" on cuda:").count(), 2, "{}", gpu.log);
-    assert_eq!(
-        gpu.complete(json!({"prompt": "a", "max_tokens": 1}))["usage"]["completion_tokens"],
-        1
-    );
+
+    let reply = gpu.complete(json!({"prompt": "a", "max_tokens": 1}));
+    assert_eq!(reply["usage"]["completion_tokens"], 1);
 }
 
 /// Asking for log-probabilities moves the draw to the host.
@@ -374,7 +383,13 @@ fn the_device_draws_what_the_host_would() {
     let server = Server::start(&mut on_gpu("llama", "cuda:0", &[]));
     let settings = [
         json!({"temperature": 0, "repetition_penalty": 1.3}),
-        json!({"temperature": 0.8, "top_k": 30, "top_p": 0.9, "frequency_penalty": 0.5, "logit_bias": {"70": 3}}),
+        json!({
+            "temperature": 0.8,
+            "top_k": 30,
+            "top_p": 0.9,
+            "frequency_penalty": 0.5,
+            "logit_bias": {"70": 3},
+        }),
         json!({"min_p": 0.1, "presence_penalty": 1}),
     ];
     for settings in settings {
@@ -382,9 +397,11 @@ fn the_device_draws_what_the_host_would() {
             json!({"prompt": [9], "max_tokens": 16, "seed": 1, "ignore_eos": true}),
             settings,
         );
-        let text = |body| server.complete(body)["choices"][0]["text"].clone();
-        assert_ne!(text(body.clone()), "");
-        assert_eq!(text(body.clone()), text(with(body, json!({"logprobs": 0}))));
+        let on_device = server.complete(body.clone());
+        let on_host = server.complete(with(body, json!({"logprobs": 0})));
+        let text = on_host["choices"][0]["text"].as_str().unwrap();
+        assert_ne!(text, "");
+        assert_eq!(on_device["choices"][0]["text"], text);
     }
 }
 
@@ -394,7 +411,12 @@ fn on_the_emulator_a_decode_step_is_one_upload_one_graph_one_token_and_one_wait(
     let server =
         Server::start(on_gpu("qwen2", "cuda:0", &[]).env("REFLEXD_EMULATOR_TRACE", trace.path()));
     // The reply crosses pages, and its attention is split more and more.
-    let body = json!({"prompt": Expected::of("qwen2").tokens[..150], "max_tokens": 70, "ignore_eos": true, "temperature": 0});
+    let body = json!({
+        "prompt": Expected::of("qwen2").tokens[..150],
+        "max_tokens": 70,
+        "ignore_eos": true,
+        "temperature": 0,
+    });
     server.complete(body);
     let trace = fs::read_to_string(trace.path()).unwrap();
     let (_, from_the_capture) = trace.split_once("cuGraphLaunch 0\n").unwrap();
@@ -404,6 +426,7 @@ fn on_the_emulator_a_decode_step_is_one_upload_one_graph_one_token_and_one_wait(
         .skip(2)
         .collect();
     assert_eq!(calls.len(), 4 * 67);
+
     for step in calls.chunks(4) {
         assert!(step[0].starts_with("cuMemcpyHtoDAsync"), "{step:?}");
         assert_eq!(
@@ -420,10 +443,8 @@ fn on_the_emulator_a_decode_step_is_one_upload_one_graph_one_token_and_one_wait(
 #[test]
 fn on_the_emulator_a_decode_step_takes_all_its_rows_in_one_copy_that_starts_before_the_step() {
     let trace = NamedTempFile::new().unwrap();
-    let server = Server::start(
-        on_gpu("memory", "cuda:0", &["--tables", "host"])
-            .env("REFLEXD_EMULATOR_TRACE", trace.path()),
-    );
+    let mut command = on_gpu("memory", "cuda:0", &["--tables", "host"]);
+    let server = Server::start(command.env("REFLEXD_EMULATOR_TRACE", trace.path()));
     server.complete(json!({"prompt": [9], "max_tokens": 20, "ignore_eos": true, "seed": 1}));
     let trace = fs::read_to_string(trace.path()).unwrap();
     let step = trace.rsplit("cuStreamSynchronize 0\n").nth(1).unwrap();
@@ -432,8 +453,10 @@ fn on_the_emulator_a_decode_step_takes_all_its_rows_in_one_copy_that_starts_befo
             .iter()
             .any(|name| call.starts_with(name))
     };
+
     let calls: Vec<&str> = step.lines().filter(is_work).collect();
-    // A row of 36 numbers and four of 12, each padded to whole chunks of bf16. Then come the step's other inputs.
+    // The copy has a row of 36 numbers and four of 12, each padded to whole chunks of bf16. The
+    // call after it copies the step's other inputs.
     assert_eq!(
         calls[..2],
         ["cuStreamWaitEvent 0", "cuMemcpyHtoDAsync_v2 208"]
@@ -453,12 +476,10 @@ fn on_the_emulator_a_fault_fails_its_request_and_ends_the_server() {
     let mut server =
         Server::start(on_gpu("llama", "cuda:0", &[]).env("REFLEXD_EMULATOR_BREAK", "gated_silu"));
     let (status, body) = server.post("/v1/completions", json!({"prompt": "a"}));
-    assert!(
-        status == 500
-            && body
-                .to_string()
-                .contains("the GPU failed: an illegal memory access"),
-        "{body}"
+    assert_eq!(status, 500, "{body}");
+    assert_contains(
+        &body.to_string(),
+        "the GPU failed: an illegal memory access",
     );
     assert_eq!(server.wait_for_exit(), Some(1));
 }

@@ -7,8 +7,10 @@ use std::process::Command;
 use serde_json::json;
 use tempfile::TempDir;
 
+use crate::assertions::assert_contains;
 use crate::support::{Server, binary, copy_of, edit_json, emulator, failure, serve, tiny};
 
+/// A command that serves the tiny Llama on this device, with the emulator as its CUDA driver.
 fn on(device: &str) -> Command {
     let mut command = serve(tiny("llama"), &["--device", device]);
     command.env("LD_LIBRARY_PATH", emulator());
@@ -28,19 +30,18 @@ fn doctor(variables: &[(&str, &str)]) -> String {
 
 #[track_caller]
 fn assert_says(text: &str, parts: &[&str]) {
-    assert!(
-        parts.iter().all(|part| text.contains(part)),
-        "expected {parts:?} in: {text}"
-    );
+    for part in parts {
+        assert_contains(text, part);
+    }
 }
 
 #[test]
 fn auto_takes_a_usable_gpu_and_sizes_the_cache_from_its_memory() {
     let log = |memory: &str| {
-        Server::start(on("auto").env("REFLEXD_EMULATOR_MEMORY_MIB", memory))
-            .log
-            .clone()
+        let server = Server::start(on("auto").env("REFLEXD_EMULATOR_MEMORY_MIB", memory));
+        server.log.clone()
     };
+
     assert_says(
         &log("1024"),
         &[
@@ -68,7 +69,7 @@ fn auto_takes_a_usable_gpu_and_sizes_the_cache_from_its_memory() {
 
 #[test]
 fn an_unusable_gpu_is_explained_and_only_auto_falls_back() {
-    for (variable, problem, cure) in [
+    let cases = [
         (
             ("CUDA_VISIBLE_DEVICES", ""),
             "no CUDA-capable device",
@@ -99,11 +100,13 @@ fn an_unusable_gpu_is_explained_and_only_auto_falls_back() {
             "a trial product",
             "update cuBLAS",
         ),
-    ] {
+    ];
+    for (variable, problem, cure) in cases {
         assert_says(
             &failure(on("cuda").envs([variable])),
             &["cannot use cuda:0", problem, cure],
         );
+
         let log = Server::start(on("auto").envs([variable])).log.clone();
         assert_says(
             log.lines().next().unwrap(),
@@ -113,33 +116,34 @@ fn an_unusable_gpu_is_explained_and_only_auto_falls_back() {
         assert_says(&doctor(&[variable]), &[problem, cure, "auto takes cpu"]);
     }
     assert_says(&failure(&mut on("cuda:2")), &["there is no GPU cuda:2"]);
+
     // With a real driver here, this hides its GPUs. Without one, it is the driver that is missed.
-    assert_says(
-        &failure(
-            on("cuda")
-                .env_remove("LD_LIBRARY_PATH")
-                .env("CUDA_VISIBLE_DEVICES", ""),
-        ),
-        &["NVIDIA driver"],
-    );
+    let mut command = on("cuda");
+    command
+        .env_remove("LD_LIBRARY_PATH")
+        .env("CUDA_VISIBLE_DEVICES", "");
+    assert_contains(&failure(&mut command), "NVIDIA driver");
 }
 
 #[test]
 fn cublas_is_found_in_a_toolkit_or_among_python_packages() {
     let folder = TempDir::new().unwrap();
     let place = |subfolder: &str, library: &str| {
-        fs::create_dir_all(folder.path().join(subfolder)).unwrap();
-        symlink(
-            emulator().join(library),
-            folder.path().join(subfolder).join(library),
-        )
-        .unwrap();
+        let subfolder = folder.path().join(subfolder);
+        fs::create_dir_all(&subfolder).unwrap();
+        symlink(emulator().join(library), subfolder.join(library)).unwrap();
     };
+
     place("driver", "libcuda.so");
     place("toolkit/lib64", "libcublas.so.13");
     place("packages/nvidia/cu13/lib", "libcublas.so.13");
-    let [driver, toolkit, packages] = ["driver", "toolkit", "packages"]
-        .map(|name| folder.path().join(name).display().to_string());
+
+    let path_of = |name| folder.path().join(name).display().to_string();
+    let driver = path_of("driver");
+    let toolkit = path_of("toolkit");
+    let packages = path_of("packages");
+
+    // This stands for a Python that reports where its packages are.
     let python = folder.path().join("packages/python3");
     fs::write(&python, format!("#!/bin/sh\necho\necho '{packages}'\n")).unwrap();
     fs::set_permissions(&python, fs::Permissions::from_mode(0o755)).unwrap();
@@ -157,16 +161,15 @@ fn cublas_is_found_in_a_toolkit_or_among_python_packages() {
         &with_driver_and("PATH", &driver),
         &["`pip install nvidia-cublas`", "auto takes cpu"],
     );
+
     // cuBLAS 13 is at hand, and this driver cannot run it.
-    assert_says(
-        &doctor(&[
-            ("REFLEXD_EMULATOR_DRIVER", "12040"),
-            ("LD_LIBRARY_PATH", &driver),
-            ("CUDA_HOME", &toolkit),
-            ("PATH", &driver),
-        ]),
-        &["`pip install nvidia-cublas-cu12`"],
-    );
+    let report = doctor(&[
+        ("REFLEXD_EMULATOR_DRIVER", "12040"),
+        ("LD_LIBRARY_PATH", &driver),
+        ("CUDA_HOME", &toolkit),
+        ("PATH", &driver),
+    ]);
+    assert_contains(&report, "`pip install nvidia-cublas-cu12`");
 }
 
 #[test]

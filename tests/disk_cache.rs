@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
 
 use reflexd_compute::InstructionSet;
 use serde_json::{Value, json};
@@ -10,7 +11,8 @@ use crate::support::{
     Server, State, eventually, files_under, probe, random_prompt, repository, serve, tiny,
 };
 
-/// Of a prompt of 1,000 tokens: the last file that each kind of model writes, and the tokens that it then restores.
+/// Each kind of model, with the last file that it writes for a prompt of 1,000 tokens and the
+/// number of tokens that it then restores.
 pub(crate) const KINDS: [(&str, &str, u64); 4] = [
     ("llama", "-960+32.page", 992),
     ("qwen3_5", "-992+7.state", 999),
@@ -20,32 +22,45 @@ pub(crate) const KINDS: [(&str, &str, u64); 4] = [
 
 #[test]
 fn after_a_kill_the_prompt_comes_from_the_disk_and_the_reply_has_the_same_bits() {
-    for ((model, last_file, restored), bits) in KINDS
-        .into_iter()
-        .flat_map(|kind| [(kind, "16"), (kind, "8")])
-    {
-        let (state, prompt, flags) = (State::new(), random_prompt(1, 1000), ["--kv-bits", bits]);
-        let first = state.serve(model, &flags);
-        let (cold, _) = probe(&first, &prompt);
-        state.wait_for(1, last_file);
-        drop(first);
-        let (warm, cache) = probe(&state.serve(model, &flags), &prompt);
-        let expected = json!({"device": 0, "host": 0, "disk": restored, "computed": 1000 - restored, "miss": null});
-        assert_eq!((cache, warm), (expected, cold), "{model} at {bits} bits");
+    for (model, last_file, restored) in KINDS {
+        for bits in ["16", "8"] {
+            let state = State::new();
+            let prompt = random_prompt(1, 1000);
+            let flags = ["--kv-bits", bits];
+
+            let first = state.serve(model, &flags);
+            let (cold, _) = probe(&first, &prompt);
+            state.wait_for(1, last_file);
+            drop(first);
+
+            let (warm, cache) = probe(&state.serve(model, &flags), &prompt);
+            let expected = json!({
+                "device": 0,
+                "host": 0,
+                "disk": restored,
+                "computed": 1000 - restored,
+                "miss": null,
+            });
+            assert_eq!(cache, expected, "{model} at {bits} bits");
+            assert_eq!(warm, cold, "{model} at {bits} bits");
+        }
     }
 }
 
 #[test]
 fn what_memory_has_lost_comes_back_without_a_restart() {
-    for ((model, last_file, restored), memory) in
-        KINDS.into_iter().zip(["400KiB", "1MiB", "4MiB", "140KiB"])
-    {
+    let memories = ["400KiB", "1MiB", "4MiB", "140KiB"];
+    for ((model, last_file, restored), memory) in KINDS.into_iter().zip(memories) {
         let state = State::new();
         let server = state.serve(model, &["--kv-memory", memory]);
-        let cold = [1, 2, 3, 4].map(|seed| probe(&server, &random_prompt(seed, 1000)).0);
+        let (cold, _) = probe(&server, &random_prompt(1, 1000));
+        for seed in 2..=4 {
+            probe(&server, &random_prompt(seed, 1000));
+        }
         state.wait_for(1, last_file);
+
         let (warm, cache) = probe(&server, &random_prompt(1, 1000));
-        assert_eq!(warm, cold[0], "{model}");
+        assert_eq!(warm, cold, "{model}");
         assert_eq!(cache["computed"], 1000 - restored, "{model}: {cache}");
         assert!(cache["disk"].as_u64().unwrap() > 0, "{model}: {cache}");
     }
@@ -69,17 +84,21 @@ fn entries_and_their_folders_are_private() {
 
 #[test]
 fn other_settings_and_other_keys_find_nothing() {
-    let (state, prompt) = (State::new(), random_prompt(1, 100));
+    let state = State::new();
+    let prompt = random_prompt(1, 100);
     let from_disk = |model: &str, flags: &[&str], key: &str| {
-        let (server, stored) = (state.serve(model, flags), state.entries(".page").len());
-        let body = json!({"prompt": prompt, "max_tokens": 1}).to_string();
-        let tokens = server
-            .post_with("/v1/completions", &[("x-api-key", key)], body.into())
-            .1["reflexd"]["cache"]["disk"]
-            .as_u64();
-        state.wait_for(stored + if tokens == Some(0) { 3 } else { 0 }, ".page");
-        tokens.unwrap()
+        let server = state.serve(model, flags);
+        let stored = state.entries(".page").len();
+        let body = json!({"prompt": prompt, "max_tokens": 1});
+        let reply = server.post_ok_as(key, "/v1/completions", body);
+        let tokens = reply["reflexd"]["cache"]["disk"].as_u64().unwrap();
+        if tokens == 0 {
+            // The next server must have the chance to find these pages.
+            state.wait_for(stored + 3, ".page");
+        }
+        tokens
     };
+
     assert_eq!(from_disk("llama", &[], "a"), 0);
     assert_eq!(from_disk("llama", &[], "b"), 0);
     assert_eq!(from_disk("llama", &["--quant", "q8_0"], "a"), 0);
@@ -99,12 +118,11 @@ fn a_limit_keeps_the_latest_prompts_whole() {
         let before = state.entries("-960+32.page");
         probe(&server, &random_prompt(seed, 1000));
         eventually("the prompt is stored", || {
-            state
-                .entries("-960+32.page")
-                .iter()
-                .any(|new| !before.contains(new))
+            let now = state.entries("-960+32.page");
+            now.iter().any(|file| !before.contains(file))
         });
     }
+
     let size = || {
         state
             .entries(".page")
@@ -113,15 +131,16 @@ fn a_limit_keeps_the_latest_prompts_whole() {
             .map(|file| file.len())
             .sum::<u64>()
     };
+
     eventually("the folder is within its limit", || {
         (1 << 19..=1 << 20).contains(&size())
     });
     drop(server);
     let server = state.serve("llama", &[]);
-    assert_eq!(
-        [5, 4, 1].map(|seed| probe(&server, &random_prompt(seed, 1000)).1["disk"].take()),
-        [992, 992, 0]
-    );
+    for (seed, from_disk) in [(5, 992), (4, 992), (1, 0)] {
+        let (_, cache) = probe(&server, &random_prompt(seed, 1000));
+        assert_eq!(cache["disk"], from_disk, "prompt {seed}");
+    }
 }
 
 #[test]
@@ -132,32 +151,31 @@ fn what_has_been_unused_for_seven_days_is_removed() {
         probe(&server, &random_prompt(seed, 100));
         assert_eq!(server.terminate(), Some(0));
     };
+
     let let_days_pass = |days: u64| {
-        for file in state
-            .entries(".page")
-            .iter()
-            .map(|path| fs::File::open(path).unwrap())
-        {
+        let age = Duration::from_hours(24 * days);
+        for path in state.entries(".page") {
+            let file = fs::File::open(path).unwrap();
             let modified = file.metadata().unwrap().modified().unwrap();
-            file.set_modified(modified - std::time::Duration::from_hours(24 * days))
-                .unwrap();
+            file.set_modified(modified - age).unwrap();
         }
     };
+
     let pages_after_a_start = |flags: &[&str]| {
         drop(state.serve("llama", flags));
         state.entries(".page").len()
     };
+
     store(1);
     store(2);
     let_days_pass(6);
     store(1);
     let_days_pass(2);
     assert_eq!(pages_after_a_start(&[]), 3);
+
     let_days_pass(100);
-    assert_eq!(
-        ["0", "103"].map(|days| pages_after_a_start(&["--disk-cache-days", days])),
-        [3, 3]
-    );
+    assert_eq!(pages_after_a_start(&["--disk-cache-days", "0"]), 3);
+    assert_eq!(pages_after_a_start(&["--disk-cache-days", "103"]), 3);
     assert_eq!(
         pages_after_a_start(&["--disk-cache-days", "101", "--disk-cache", "0"]),
         0
@@ -184,31 +202,30 @@ fn it_is_on_by_default_in_the_home_folder() {
     });
 }
 
-/// If this finds other bits, a change has moved the kernels' rounding, and must raise their `NUMERICS`.
+/// If this finds other bits, a change has moved the kernels' rounding, and must raise their
+/// `NUMERICS`.
 #[test]
 fn entries_of_format_1_are_read() {
-    let (state, stored) = (State::new(), repository().join("tests/formats/cache-1"));
+    let state = State::new();
+    let stored = repository().join("tests/formats/cache-1");
     let files = files_under(&stored);
     assert_eq!(files.len(), 2);
+
     for file in files {
-        let copy = state
-            .path()
-            .join("cache")
-            .join(file.strip_prefix(&stored).unwrap());
-        fs::create_dir_all(copy.parent().unwrap())
-            .and_then(|()| fs::copy(&file, copy))
-            .unwrap();
+        let name = file.strip_prefix(&stored).unwrap();
+        let copy = state.path().join("cache").join(name);
+        fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        fs::copy(&file, copy).unwrap();
     }
+
     let prompt: Vec<u32> = (20..90).collect();
     let (reply, cache) = probe(&state.serve("llama", &[]), &prompt);
-    assert_eq!(reply, probe(&Server::tiny("llama", &[]), &prompt).0);
-    let has_the_same_kernels =
-        InstructionSet::best().to_string() != InstructionSet::PORTABLE.to_string();
-    assert_eq!(
-        (&cache["disk"], &cache["miss"]),
-        (
-            &json!(if has_the_same_kernels { 64 } else { 0 }),
-            &Value::Null
-        )
-    );
+    let (uncached, _) = probe(&Server::tiny("llama", &[]), &prompt);
+    assert_eq!(reply, uncached);
+
+    // The portable kernels round differently, so they must not use these entries.
+    let is_portable = InstructionSet::best().to_string() == InstructionSet::PORTABLE.to_string();
+    let from_disk = if is_portable { 0 } else { 64 };
+    assert_eq!(cache["disk"], from_disk);
+    assert_eq!(cache["miss"], Value::Null);
 }

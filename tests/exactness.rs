@@ -4,31 +4,38 @@ use std::num::NonZeroUsize;
 
 use reflexd_compute::{Cpu, InstructionSet};
 use reflexd_engine::Update;
-use reflexd_model::{CacheSize, ModelOptions, Quantization};
+use reflexd_model::{ModelOptions, Quantization};
 
-use crate::accuracy::cpu;
 use crate::support::{ALL_TYPES, ARCHITECTURES, Expected, InProcess, bits, options, scoring};
 
 const PROMPT: usize = 500;
 const REPLY: usize = 70;
 
+/// Runs one request cached, chunked, threaded, batched and preempted, and compares the bits.
 fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
-    let engine = |threads, kv_pages, step_tokens| {
+    let engine_with = |threads, base: ModelOptions| {
         let cpu = Cpu::new(NonZeroUsize::new(threads).unwrap(), isa).unwrap();
         InProcess::new(
             cpu,
             architecture,
             ModelOptions {
                 quantization,
-                ..options(kv_pages, step_tokens)
+                ..base
             },
         )
     };
+
+    let engine =
+        |threads, kv_pages, step_tokens| engine_with(threads, options(kv_pages, step_tokens));
+
     let tokens = Expected::of(architecture).tokens;
     let request = [scoring(&tokens[..PROMPT], REPLY)];
     let mut plain = engine(1, 100, 512);
-    let cold = bits(plain.run(&request).0);
+    let (updates, _) = plain.run(&request);
+    let cold = bits(updates);
     assert_eq!(cold.len(), REPLY);
+
+    // This returns the number of tokens that the run computed.
     let assert_same = |case: &str, (updates, computed): (Vec<Update>, usize)| {
         assert!(
             bits(updates) == cold,
@@ -37,40 +44,27 @@ fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
         computed
     };
 
-    assert_eq!(assert_same("cached", plain.run(&request)), REPLY);
+    let computed = assert_same("cached", plain.run(&request));
+    assert_eq!(computed, REPLY);
+
     let mut branched = engine(1, 100, 512);
     for ending in [9, 10] {
         branched.run(&[scoring(&[&tokens[..275], &[ending; 40]].concat(), 1)]);
     }
-    assert_eq!(
-        assert_same("cached to inside a page", branched.run(&request)),
-        PROMPT - 275 + REPLY - 1
-    );
+
+    let computed = assert_same("cached to inside a page", branched.run(&request));
+    assert_eq!(computed, PROMPT - 275 + REPLY - 1);
+
     for (threads, step_tokens) in [(1, 1), (1, 37), (2, 512), (5, 7)] {
-        assert_same(
-            &format!("{threads} threads by {step_tokens} tokens"),
-            engine(threads, 100, step_tokens).run(&request),
-        );
+        let case = format!("{threads} threads by {step_tokens} tokens");
+        assert_same(&case, engine(threads, 100, step_tokens).run(&request));
     }
 
-    // Just enough for a window of 300, and hardly any snapshots.
-    let cache = CacheSize {
-        pages: 100,
-        side: if architecture.starts_with("qwen3_5") {
-            2
-        } else {
-            11
-        },
-    };
-    let mut cramped = InProcess::new(
-        cpu(isa),
-        architecture,
-        ModelOptions {
-            quantization,
-            cache,
-            ..options(100, 16)
-        },
-    );
+    // This side pool holds hardly any snapshots, or just enough for a window of 300 tokens.
+    let is_recurrent = architecture.starts_with("qwen3_5");
+    let mut small_side_pool = options(100, 16);
+    small_side_pool.cache.side = if is_recurrent { 2 } else { 11 };
+    let mut cramped = engine_with(1, small_side_pool);
     for case in ["with a small side pool", "and again"] {
         assert_same(case, cramped.run(&request));
     }
@@ -87,13 +81,13 @@ fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
 
 #[test]
 fn every_architecture_is_bit_identical_however_it_is_run() {
-    ARCHITECTURES
-        .into_iter()
-        .for_each(|architecture| check(architecture, Quantization::None, InstructionSet::best()));
+    for architecture in ARCHITECTURES {
+        check(architecture, Quantization::None, InstructionSet::best());
+    }
 }
 
 #[test]
-fn so_are_quantized_models() {
+fn quantized_models_are_bit_identical_however_they_are_run() {
     check("llama", Quantization::Q8_0, InstructionSet::best());
     check("qwen3", Quantization::Q4_0, InstructionSet::best());
     check("qwen3_5_moe", Quantization::Q8_0, InstructionSet::best());
@@ -101,7 +95,7 @@ fn so_are_quantized_models() {
 }
 
 #[test]
-fn so_are_the_portable_kernels() {
+fn the_portable_kernels_are_bit_identical_however_they_are_run() {
     check("mistral", Quantization::None, InstructionSet::PORTABLE);
     check("qwen2", Quantization::Q8_0, InstructionSet::PORTABLE);
 }

@@ -1,16 +1,17 @@
 //! The ledger, the daily budget, and `reflexd journal`.
 
 use std::os::unix::fs::PermissionsExt;
-use std::sync::mpsc;
 use std::{fs, thread};
 
 use serde_json::{Value, json};
 
+use crate::assertions::assert_contains;
 use crate::support::{
-    CALL_USD, FROM_ABOVE, Says, Server, Setup, Upstream, failure, files_under, one_question, serve,
-    tiny, with,
+    CALL_USD, FROM_ABOVE, Says, Server, Setup, Upstream, eventually, failure, files_under,
+    one_question, serve, tiny, with,
 };
 
+/// A turn that names the upstream as its model, and so goes straight there.
 fn pinned(messages: Value) -> Value {
     json!({"model": "frontier", "messages": messages})
 }
@@ -21,14 +22,13 @@ fn user(text: &str) -> Value {
 
 #[test]
 fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
-    let setup = Setup::new(&Upstream::proper().tier("frontier", ""));
+    let setup = Setup::new(&Upstream::healthy().config("frontier", ""));
     let server = setup.start(&[]);
     let decide = |threshold| {
-        server.decide(with(
-            one_question("private"),
-            json!({"reflexd": {"threshold": threshold}}),
-        ))
+        let options = json!({"reflexd": {"threshold": threshold}});
+        server.decide(with(one_question("private"), options))
     };
+
     let routes = [
         decide(0)["answers"]["q"].take(),
         decide(1)["answers"]["q"].take(),
@@ -36,35 +36,31 @@ fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
     ];
     let entries = setup.export("--jsonl");
     assert_eq!(entries.len(), 3);
+
     for (entry, reply) in entries.iter().zip(&routes) {
         for name in ["id", "tier", "reason", "cost_usd"] {
             assert!(!entry[name].is_null(), "{name} is missing from {entry}");
             assert_eq!(entry[name], reply["reflexd"][name]);
         }
+
         // The turn that was pinned to the upstream has no probability.
         assert_eq!(entry["probability"].is_null(), entry["reason"] == "pinned");
         assert_eq!(entry["probability"], reply["reflexd"]["probability"]);
+        assert!(entry["latency_ms"].as_f64().unwrap() > 0.0, "{entry}");
         assert!(
-            entry["latency_ms"].as_f64() > Some(0.0)
-                && entry["upstream_only_usd"].as_f64() > Some(0.0),
+            entry["upstream_only_usd"].as_f64().unwrap() > 0.0,
             "{entry}"
         );
     }
-    let upstream = [
-        "upstream_input_tokens",
-        "upstream_cached_tokens",
-        "upstream_output_tokens",
-        "upstream_only_usd",
-    ];
-    assert_eq!(
-        json!(upstream.map(|name| &entries[1][name])),
-        json!([1000, 400, 10, CALL_USD])
-    );
+
+    let escalated = &entries[1];
+    assert_eq!(escalated["upstream_input_tokens"], 1000);
+    assert_eq!(escalated["upstream_cached_tokens"], 400);
+    assert_eq!(escalated["upstream_output_tokens"], 10);
+    assert_eq!(escalated["upstream_only_usd"], CALL_USD);
+
     let summary = setup.journal(&[]).unwrap();
-    assert!(
-        summary.contains("Kept local: 1 of 3 (33.3%)\nSpent: $0.0138\n"),
-        "{summary}"
-    );
+    assert_contains(&summary, "Kept local: 1 of 3 (33.3%)\nSpent: $0.0138\n");
     assert_eq!(
         setup.journal(&["--jsonl", "--since", "2999-01-01"]),
         Ok(String::new())
@@ -73,87 +69,77 @@ fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
     let files = files_under(setup.state_dir());
     assert!(files.contains(&setup.state_dir().join("ledger.sqlite")));
     for file in files {
-        assert!(!String::from_utf8_lossy(&fs::read(&file).unwrap()).contains("private"));
-        assert!(
-            file.ends_with("reflexd.toml")
-                || file.metadata().unwrap().permissions().mode() & 0o077 == 0
-        );
+        let bytes = fs::read(&file).unwrap();
+        assert!(!String::from_utf8_lossy(&bytes).contains("private"));
+        // The test itself wrote the config file.
+        if !file.ends_with("reflexd.toml") {
+            let mode = file.metadata().unwrap().permissions().mode();
+            assert_eq!(mode & 0o077, 0, "{file:?}");
+        }
     }
 }
 
 #[test]
 fn the_budget_holds_for_calls_side_by_side_and_after_a_restart() {
-    let upstream = Upstream::proper();
+    let upstream = Upstream::healthy();
     let setup = Setup::new(&format!(
         "threshold = 1\non_failure = 'degrade'\ndaily_budget_usd = 0.06\n{}",
-        upstream.tier("frontier", "max_output_tokens = 10")
+        upstream.config("frontier", "max_output_tokens = 10")
     ));
     let server = setup.start(&[]);
     let route = |server: &Server, n: usize| {
         server.decide(one_question(&n.to_string()))["answers"]["q"]["reflexd"].take()
     };
-    let routes: Vec<Value> = thread::scope(|scope| {
-        let (server, route) = (&server, &route);
-        std::array::from_fn::<_, 16, _>(|n| scope.spawn(move || route(server, n)))
-            .map(|asked| asked.join().unwrap())
-            .into()
+    let routes = thread::scope(|scope| {
+        let server = &server;
+        let clients: [_; 16] = std::array::from_fn(|n| scope.spawn(move || route(server, n)));
+        clients.map(|client| client.join().unwrap())
     });
-    // A call reserves just under two cents, so the seventh finds too little left.
-    assert_eq!(
-        [
-            routes
-                .iter()
-                .filter(|route| route["degraded"] == false)
-                .count(),
-            upstream.heard().len()
-        ],
-        [7, 7]
-    );
+
+    // A call reserves just under two cents, so after the seventh too little is left.
+    let answered = routes.iter().filter(|route| route["degraded"] == false);
+    assert_eq!(answered.count(), 7);
+    assert_eq!(upstream.requests().len(), 7);
+
     drop(server);
     let server = setup.start(&[]);
-    assert!(
-        route(&server, 0)["cause"]
-            .as_str()
-            .unwrap()
-            .contains("the daily budget has $0.0117 left")
-    );
+    let cause = route(&server, 0)["cause"].take();
+    assert_contains(cause.as_str().unwrap(), "the daily budget has $0.0117 left");
+
     let (status, body) = server.post("/v1/chat/completions", pinned(json!([user("Hi")])));
-    assert_eq!(
-        (status, &body["error"]["code"], upstream.heard().len()),
-        (402, &json!("budget_spent"), 7)
-    );
-    assert_eq!(
-        route(&setup.start(&["--daily-budget-usd", "1"]), 0)["tier"],
-        "frontier"
-    );
+    assert_eq!(status, 402);
+    assert_eq!(body["error"]["code"], "budget_spent");
+    assert_eq!(upstream.requests().len(), 7);
+
+    let richer = setup.start(&["--daily-budget-usd", "1"]);
+    assert_eq!(route(&richer, 0)["tier"], "frontier");
 }
 
 #[test]
 fn a_call_that_a_crash_interrupts_stays_counted() {
-    let (begun, has_begun) = mpsc::channel();
-    let upstream =
-        Upstream::start(move |_, _| begun.send(()).map_or(Says::Nothing, |()| Says::Nothing));
+    let upstream = Upstream::always(Says::Nothing);
     let setup = Setup::new(&format!(
         "daily_budget_usd = 1\n{}",
-        upstream.tier("frontier", "")
+        upstream.config("frontier", "")
     ));
-    let (server, turn) = (setup.start(&[]), pinned(json!([user("Hi")])));
+    let server = setup.start(&[]);
+    let turn = pinned(json!([user("Hi")]));
     let _waiting = server.begin_post("/v1/chat/completions", &turn);
-    has_begun.recv().unwrap();
+    eventually("the call has begun", || !upstream.requests().is_empty());
     drop(server);
-    assert_eq!(upstream.heard()[0].body["max_completion_tokens"], 16_384);
+    assert_eq!(upstream.requests()[0].body["max_completion_tokens"], 16_384);
     assert_eq!(setup.start(&[]).post("/v1/chat/completions", turn).0, 402);
 }
 
 #[test]
 fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
-    let setup = Setup::new(&Upstream::proper().tier("frontier", ""));
+    let setup = Setup::new(&Upstream::healthy().config("frontier", ""));
     let first = pinned(json!([user("One'); DROP TABLE trajectories; --")]));
-    let second = pinned(
-        json!([first["messages"][0], {"role": "assistant", "content": FROM_ABOVE}, user("On.")]),
-    );
+    let answer = json!({"role": "assistant", "content": FROM_ABOVE});
+    let second = pinned(json!([first["messages"][0], answer, user("On.")]));
+
     setup.start(&[]).chat(first.clone());
-    assert_eq!(setup.export("--trajectories"), [(); 0].map(Value::from));
+    assert_eq!(setup.export("--trajectories").len(), 0);
 
     let server = setup.start(&["--store-trajectories"]);
     let reply = server.chat(first.clone());
@@ -162,15 +148,11 @@ fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
     // The ledger writes in order, and a decision waits for its own row.
     server.decide(one_question("y"));
     let conversations = setup.export("--trajectories");
-    let (turns, decisions) = (&conversations[0]["turns"], &conversations[1]["turns"]);
-    assert_eq!(
-        [
-            &turns[0]["body"],
-            &turns[0]["reply"],
-            &decisions[0]["reply"]
-        ],
-        [&first, &reply, &verdict]
-    );
+    let turns = &conversations[0]["turns"];
+    let decisions = &conversations[1]["turns"];
+    assert_eq!(turns[0]["body"], first);
+    assert_eq!(turns[0]["reply"], reply);
+    assert_eq!(decisions[0]["reply"], verdict);
     assert_eq!(turns[1]["body"]["messages"], second["messages"]);
     assert_eq!(
         turns[1]["reply"]["choices"][0]["message"]["content"],
@@ -184,62 +166,58 @@ fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
 
 #[test]
 fn after_a_clean_stop_a_copy_of_each_file_alone_is_whole() {
-    let setup = Setup::new(&Upstream::proper().tier("frontier", ""));
+    let setup = Setup::new(&Upstream::healthy().config("frontier", ""));
     let mut server = setup.start(&["--threshold", "1"]);
     for n in 0..200 {
         server.decide(one_question(&n.to_string()));
     }
+
     // While anything else has the file open, SQLite leaves the log as it is.
     let reader = rusqlite::Connection::open(setup.state_dir().join("ledger.sqlite")).unwrap();
     reader.execute_batch("PRAGMA user_version").unwrap();
     assert_eq!(server.terminate(), Some(0));
+
     for (file, table) in [("ledger.sqlite", "decisions"), ("heads.sqlite", "examples")] {
         let copy = tempfile::tempdir().unwrap();
         fs::copy(setup.state_dir().join(file), copy.path().join(file)).unwrap();
-        let open = rusqlite::Connection::open(copy.path().join(file)).unwrap();
-        assert_eq!(
-            open.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row
-                .get(0)),
-            Ok(200),
-            "{file}"
-        );
+        let database = rusqlite::Connection::open(copy.path().join(file)).unwrap();
+        let query = format!("SELECT count(*) FROM {table}");
+        let rows = database.query_row(&query, [], |row| row.get(0));
+        assert_eq!(rows, Ok(200), "{file}");
     }
 }
 
 #[test]
 fn a_file_that_is_not_our_ledger_is_named_and_left_alone() {
     let setup = Setup::new("");
-    assert!(
-        setup
-            .journal(&[])
-            .unwrap_err()
-            .contains("there is no ledger")
-    );
+    let error = setup.journal(&[]).unwrap_err();
+    assert_contains(&error, "there is no ledger");
+
     let file = setup.state_dir().join("ledger.sqlite");
     let assert_refused = |cause: &str| {
         let before = fs::read(&file).unwrap();
-        for line in [
+        let errors = [
             failure(&mut setup.command(&[])),
             setup.journal(&[]).unwrap_err(),
-        ] {
-            assert!(
-                line.contains("ledger.sqlite: ") && line.contains(cause),
-                "{line}"
-            );
+        ];
+        for line in errors {
+            assert_contains(&line, "ledger.sqlite: ");
+            assert_contains(&line, cause);
         }
         assert_eq!(fs::read(&file).unwrap(), before);
     };
+
     drop(setup.start(&[]));
     let run = |sql| {
-        rusqlite::Connection::open(&file)
-            .unwrap()
-            .execute_batch(sql)
-            .unwrap()
+        let database = rusqlite::Connection::open(&file).unwrap();
+        database.execute_batch(sql).unwrap();
     };
+
     run("PRAGMA user_version = 99");
     assert_refused("a newer reflexd wrote it in format 99");
     run("PRAGMA user_version = 1");
     assert_refused("format 1, which no release wrote");
+
     run("PRAGMA application_id = 7");
     assert_refused("another program's database");
     fs::write(&file, "Some notes. ".repeat(20)).unwrap();
@@ -255,56 +233,52 @@ fn the_ledger_is_in_the_users_state_folder_and_without_one_the_server_says_so() 
             .join(".local/state/reflexd/ledger.sqlite")
             .exists()
     );
-    assert!(Server::tiny("llama", &[]).log.contains("keeping no ledger"));
-    assert!(
-        failure(&mut serve(tiny("llama"), &["--store-trajectories"]))
-            .contains("cannot keep the ledger")
-    );
+
+    assert_contains(&Server::tiny("llama", &[]).log, "keeping no ledger");
+    let error = failure(&mut serve(tiny("llama"), &["--store-trajectories"]));
+    assert_contains(&error, "cannot keep the ledger");
 }
 
 #[test]
 fn a_call_that_timed_out_keeps_its_length_limit_reserved_and_one_that_was_cut_does_not() {
     let started = json!({"type": "message_start", "message": {"usage": {"input_tokens": 1000}}});
-    let upstream =
-        Upstream::start(move |_, before| [Says::Cut, Says::Stalls][before](vec![started.clone()]));
-    let setup = Setup::new(&format!(
-        "daily_budget_usd = 1\n{}",
-        upstream.tier("frontier", "kind = \"anthropic\"\ntimeout_s = 2")
-    ));
+    let upstream = Upstream::start(move |_, before| {
+        let events = vec![started.clone()];
+        if before == 0 {
+            Says::Cut(events)
+        } else {
+            Says::Stalls(events)
+        }
+    });
+    let table = upstream.config("frontier", "kind = \"anthropic\"\ntimeout_s = 2");
+    let setup = Setup::new(&format!("daily_budget_usd = 1\n{table}"));
     let server = setup.start(&[]);
-    assert_eq!(
-        [(); 2].map(|()| server
-            .post("/v1/chat/completions", pinned(json!([user("Hi")])))
-            .0),
-        [504, 402]
-    );
+
+    let turn = pinned(json!([user("Hi")]));
+    assert_eq!(server.post("/v1/chat/completions", &turn).0, 504);
+    assert_eq!(server.post("/v1/chat/completions", &turn).0, 402);
+
     let summary = setup.journal(&[]).unwrap();
-    assert!(summary.contains("2  $0.0200   $0.8192\n"), "{summary}");
+    assert_contains(&summary, "2  $0.0200   $0.8192\n");
 }
 
 #[test]
 fn a_spent_budget_is_named_where_no_local_answer_may_stand() {
-    let server = Setup::new(&format!(
-        "daily_budget_usd = 0\n{}",
-        Upstream::proper().tier("frontier", "")
-    ))
-    .start(&[]);
+    let table = Upstream::healthy().config("frontier", "");
+    let server = Setup::new(&format!("daily_budget_usd = 0\n{table}")).start(&[]);
     assert_eq!(server.post("/v1/systemone", one_question("x")).0, 402);
+
     let image = json!([{"type": "image", "source": {"type": "url", "url": "data:,"}}]);
-    for (content, expected, opening) in [
+    let cases = [
         (image, 402, "No upstream"),
         ("~".repeat(5000).into(), 400, "prompt is too long"),
-    ] {
-        let (status, body) = server.post(
-            "/v1/messages",
-            json!({"model": "auto", "messages": [{"role": "user", "content": content}]}),
-        );
+    ];
+    for (content, expected, opening) in cases {
+        let body = json!({"model": "auto", "messages": [{"role": "user", "content": content}]});
+        let (status, body) = server.post("/v1/messages", body);
         let message = body["error"]["message"].as_str().unwrap();
-        assert!(
-            status == expected
-                && message.starts_with(opening)
-                && message.contains("budget has $0.0000"),
-            "{body}"
-        );
+        assert_eq!(status, expected, "{body}");
+        assert!(message.starts_with(opening), "{body}");
+        assert_contains(message, "budget has $0.0000");
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use rustix::process::Resource;
 use serde_json::{Map, Value, json};
 
 use crate::support::{
@@ -16,7 +16,8 @@ use crate::support::{
 const CHAT: &str = "/v1/chat/completions";
 const MIB: usize = 1 << 20;
 
-/// Beyond what it has set aside at the start, for the heap and the threads' stacks. An allocation past it ends the server.
+/// What a server may allocate beyond what it has set aside at the start, for its heap and its
+/// threads' stacks. An allocation past this ends the server.
 const MEMORY_CAP: u64 = 3 << 29;
 
 fn capped(server: Server) -> Server {
@@ -25,117 +26,142 @@ fn capped(server: Server) -> Server {
 
 fn capped_at(server: Server, bytes: u64) -> Server {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.process_id())).unwrap();
-    let at_start_kib: u64 = status
-        .split("VmData:")
-        .nth(1)
-        .unwrap()
-        .split_whitespace()
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap();
-    let cap = Some(1024 * at_start_kib + bytes);
-    prlimit(
-        Pid::from_raw(server.process_id() as i32),
-        Resource::Data,
-        Rlimit {
-            current: cap,
-            maximum: cap,
-        },
-    )
-    .unwrap();
+    let (_, data) = status.split_once("VmData:").unwrap();
+    let at_start_kib: u64 = data.split_whitespace().next().unwrap().parse().unwrap();
+    server.set_limit(Resource::Data, 1024 * at_start_kib + bytes);
     server
 }
 
 fn turn(more: Value) -> Value {
     with(
-        json!({"model": "frontier", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}),
+        json!({
+            "model": "frontier",
+            "messages": [{"role": "user", "content": "Hi"}],
+            "max_tokens": 1,
+        }),
         more,
     )
 }
 
 #[track_caller]
 fn assert_refused((status, body): (u16, Value), expected: u16, cause: &str) {
-    assert!(
-        status == expected && body.to_string().contains(cause),
-        "{status} {body}"
-    );
+    assert_eq!(status, expected, "{status} {body}");
+    assert!(body.to_string().contains(cause), "{status} {body}");
 }
 
-/// Makes a request of some size.
-type Sized = fn(usize) -> String;
+/// A limit on some measure of a request.
+struct Limit {
+    path: &'static str,
+    /// Makes the body of a request of a given size.
+    request: fn(usize) -> String,
+    /// The largest size that is served.
+    most: usize,
+    far_over: usize,
+    /// The status and a part of the message with which a larger request is refused.
+    status: u16,
+    cause: &'static str,
+}
+
+const LIMITS: [Limit; 8] = [
+    Limit {
+        path: "/v1/completions",
+        request: |depth| {
+            let opening = "[".repeat(depth - 1);
+            let closing = "]".repeat(depth - 1);
+            format!(r#"{{"prompt": "a", "x": {opening}{closing}}}"#)
+        },
+        most: 127,
+        far_over: 500_000,
+        status: 400,
+        cause: "nested over 127",
+    },
+    Limit {
+        path: "/v1/completions",
+        request: |values| format!(r#"{{"prompt": "a", "x": [{}0]}}"#, "0,".repeat(values - 3)),
+        most: 2_000_000,
+        far_over: 15_000_000,
+        status: 413,
+        cause: "commas",
+    },
+    Limit {
+        path: "/v1/completions",
+        request: |choices| json!({"prompt": "a", "max_tokens": 1, "n": choices}).to_string(),
+        most: 128,
+        far_over: 1 << 40,
+        status: 400,
+        cause: "from 1 to 128",
+    },
+    Limit {
+        path: "/v1/completions",
+        request: |bytes| json!({"prompt": "a", "cache_salt": "s".repeat(bytes)}).to_string(),
+        most: 1024,
+        far_over: 20 * MIB,
+        status: 400,
+        cause: "1024 bytes",
+    },
+    Limit {
+        path: CHAT,
+        request: |count| {
+            let messages = vec![json!({"role": "user", "content": "a"}); count];
+            turn(json!({"messages": messages})).to_string()
+        },
+        most: 20_000,
+        far_over: 200_000,
+        status: 400,
+        cause: "the limit is 20000",
+    },
+    Limit {
+        path: CHAT,
+        request: |count| {
+            let tool = |n| json!({"function": {"name": format!("t{n}")}});
+            let tools: Value = (0..count).map(tool).collect();
+            turn(json!({"tools": tools})).to_string()
+        },
+        most: 2048,
+        far_over: 100_000,
+        status: 400,
+        cause: "the limit is 2048",
+    },
+    Limit {
+        path: CHAT,
+        request: |bytes| {
+            let schema = json!({"title": "a".repeat(bytes - r#"{"title":""}"#.len())});
+            let tool = json!({"function": {"name": "t", "parameters": schema}});
+            turn(json!({"tools": [tool]})).to_string()
+        },
+        most: MIB / 2,
+        far_over: 20 * MIB,
+        status: 400,
+        cause: "over 512 KiB",
+    },
+    Limit {
+        path: "/v1/systemone",
+        request: |count| {
+            let question = one_question("")["questions"]["q"].take();
+            let questions: Map<_, _> = (0..count)
+                .map(|n| (n.to_string(), question.clone()))
+                .collect();
+            json!({"model": "frontier", "state": "a", "questions": questions}).to_string()
+        },
+        most: 400,
+        far_over: 50_000,
+        status: 422,
+        cause: "1 to 400 questions",
+    },
+];
 
 #[test]
 fn a_request_at_each_limit_is_served_and_one_past_it_is_refused() {
-    let server = capped(Setup::new(&Upstream::proper().tier("frontier", "")).start(&[]));
-    let depth: Sized = |n| {
-        format!(
-            r#"{{"prompt": "a", "x": {}{}}}"#,
-            "[".repeat(n - 1),
-            "]".repeat(n - 1)
-        )
-    };
-    let values: Sized = |n| format!(r#"{{"prompt": "a", "x": [{}0]}}"#, "0,".repeat(n - 3));
-    let choices: Sized = |n| json!({"prompt": "a", "max_tokens": 1, "n": n}).to_string();
-    let salt: Sized = |n| json!({"prompt": "a", "cache_salt": "s".repeat(n)}).to_string();
-    let messages: Sized =
-        |n| turn(json!({"messages": vec![json!({"role": "user", "content": "a"}); n]})).to_string();
-    let tools: Sized = |n| {
-        turn(json!({"tools": (0..n).map(|i| json!({"function": {"name": format!("t{i}")}})).collect::<Value>()}))
-            .to_string()
-    };
-    let schema: Sized = |n| {
-        turn(json!({"tools": [{"function": {"name": "t", "parameters": {"title": "a".repeat(n - 12)}}}]})).to_string()
-    };
-    let questions: Sized = |n| {
-        let questions: Map<_, _> = (0..n)
-            .map(|i| (i.to_string(), one_question("")["questions"]["q"].take()))
-            .collect();
-        json!({"model": "frontier", "state": "a", "questions": questions}).to_string()
-    };
-    for (path, request, limit, far, status, cause) in [
-        (
-            "/v1/completions",
-            depth,
-            127,
-            500_000,
-            400,
-            "nested over 127",
-        ),
-        (
-            "/v1/completions",
-            values,
-            2_000_000,
-            15_000_000,
-            413,
-            "commas",
-        ),
-        (
-            "/v1/completions",
-            choices,
-            128,
-            1 << 40,
-            400,
-            "from 1 to 128",
-        ),
-        ("/v1/completions", salt, 1024, 20 * MIB, 400, "1024 bytes"),
-        (CHAT, messages, 20_000, 200_000, 400, "the limit is 20000"),
-        (CHAT, tools, 2048, 100_000, 400, "the limit is 2048"),
-        (CHAT, schema, MIB / 2, 20 * MIB, 400, "over 512 KiB"),
-        (
-            "/v1/systemone",
-            questions,
-            400,
-            50_000,
-            422,
-            "1 to 400 questions",
-        ),
-    ] {
-        [limit + 1, far]
-            .into_iter()
-            .for_each(|size| assert_refused(server.post(path, request(size)), status, cause));
-        let (status, body) = server.post(path, request(limit));
-        assert!(status == 200 && body["error"].is_null(), "{cause}: {body}");
+    let server = capped(Setup::new(&Upstream::healthy().config("frontier", "")).start(&[]));
+    for limit in LIMITS {
+        let post = |size| server.post(limit.path, (limit.request)(size));
+        for size in [limit.most + 1, limit.far_over] {
+            assert_refused(post(size), limit.status, limit.cause);
+        }
+
+        let (status, body) = post(limit.most);
+        assert_eq!(status, 200, "{}: {body}", limit.cause);
+        assert!(body["error"].is_null(), "{}: {body}", limit.cause);
     }
 }
 
@@ -145,27 +171,27 @@ fn a_body_is_bounded_as_it_is_declared_sent_and_decompressed() {
     let padded = |bytes: usize| [&b"{\"tokens\": [5]}"[..], &vec![b' '; bytes - 15]].concat();
     let gzip = |plain: &[u8]| {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-        encoder
-            .write_all(plain)
-            .and_then(|()| encoder.finish())
-            .unwrap()
+        encoder.write_all(plain).unwrap();
+        encoder.finish().unwrap()
     };
+
     let zstd = |plain: &[u8]| zstd::encode_all(plain, 1).unwrap();
-    for (name, pack) in [
+    let cases = [
         ("identity", <[u8]>::to_vec as fn(&[u8]) -> Vec<u8>),
         ("gzip", gzip),
         ("zstd", zstd),
-    ] {
+    ];
+    for (name, pack) in cases {
         let post = |body| server.post_with("/detokenize", &[("content-encoding", name)], body);
         assert_eq!(post(pack(&padded(32 * MIB))).0, 200);
         assert_refused(post(pack(&padded(32 * MIB + 1))), 413, "over 32 MiB");
-        // Packed, this stands for 4 GiB.
-        assert_refused(
-            post(pack(&padded(MIB)).repeat(if name == "identity" { 100 } else { 4096 })),
-            413,
-            "over 32 MiB",
-        );
+
+        // Compressed, these copies stand for 4 GiB.
+        let copies = if name == "identity" { 100 } else { 4096 };
+        let bomb = pack(&padded(MIB)).repeat(copies);
+        assert_refused(post(bomb), 413, "over 32 MiB");
     }
+
     let endless = reqwest::blocking::Body::new(std::io::repeat(b' ').take(100 * MIB as u64));
     assert_eq!(
         server.send("POST", "/detokenize", &[], endless).status(),
@@ -174,40 +200,23 @@ fn a_body_is_bounded_as_it_is_declared_sent_and_decompressed() {
     assert_eq!(status_of(&mut announce(&server, 1 << 40)), "413");
 }
 
-/// The processor time after which the system ends it, counted from its start.
-fn limit_seconds(server: &Server, seconds: u64) {
-    let limit = Rlimit {
-        current: Some(seconds),
-        maximum: Some(seconds),
-    };
-    prlimit(
-        Pid::from_raw(server.process_id() as i32),
-        Resource::Cpu,
-        limit,
-    )
-    .unwrap();
-}
-
-/// Real vocabularies have a token this long, so a text's size alone says little.
+/// The tiny Llama with a token of 256 bytes. Real vocabularies have tokens this long, so a text's
+/// size alone says little about its number of tokens.
 fn with_a_long_token() -> tempfile::TempDir {
     let folder = copy_of("llama");
     let path = folder.path().join("tokenizer.json");
     let mut tokenizer: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     let added = tokenizer["added_tokens"].as_array_mut().unwrap();
-    added.push(with(
-        added[0].clone(),
-        json!({"id": 1000, "content": "=".repeat(256), "special": false}),
-    ));
+    let changes = json!({"id": 1000, "content": "=".repeat(256), "special": false});
+    added.push(with(added[0].clone(), changes));
     std::fs::write(path, tokenizer.to_string()).unwrap();
     folder
 }
 
 #[test]
 fn a_text_that_cannot_fit_is_refused_before_it_is_tokenized_whole() {
-    let (model, flags) = (
-        with_a_long_token(),
-        ["--context", "131072", "--threads", "1"],
-    );
+    let model = with_a_long_token();
+    let flags = ["--context", "131072", "--threads", "1"];
     let request = |path: &str, text: String| match path {
         "/v1/completions" | "/tokenize" => json!({"prompt": text}),
         "/v1/responses" => json!({"input": text}),
@@ -217,6 +226,7 @@ fn a_text_that_cannot_fit_is_refused_before_it_is_tokenized_whole() {
         }
         _ => json!({"messages": [{"role": "user", "content": text}]}),
     };
+
     let paths = [
         CHAT,
         "/v1/messages",
@@ -229,20 +239,21 @@ fn a_text_that_cannot_fit_is_refused_before_it_is_tokenized_whole() {
     let as_instructions = json!({"instructions": "word ".repeat(6_000_000), "input": "Hi"});
     let server = capped_at(Server::start(&mut serve(model.path(), &flags)), 200_000_000);
     assert_refused(server.post("/v1/responses", as_instructions), 400, "tokens");
-    // The smaller one would fit if its tokens were long, so it has to be counted.
-    for (path, bytes) in paths
-        .map(|path| (path, 30_000_000))
-        .into_iter()
-        .chain([(CHAT, 2_000_000)])
-    {
+
+    let assert_refused_in_time = |path: &str, bytes: usize| {
         let server = capped_at(Server::start(&mut serve(model.path(), &flags)), 200_000_000);
-        limit_seconds(&server, 20);
-        assert_refused(
-            server.post(path, request(path, "word ".repeat(bytes / 5))),
-            400,
-            "tokens",
-        );
+        // The system ends the server once it has used this many seconds of processor time.
+        server.set_limit(Resource::Cpu, 20);
+        let body = request(path, "word ".repeat(bytes / 5));
+        assert_refused(server.post(path, body), 400, "tokens");
+    };
+
+    for path in paths {
+        assert_refused_in_time(path, 30_000_000);
     }
+
+    // This text would fit if its tokens were long, so it has to be counted.
+    assert_refused_in_time(CHAT, 2_000_000);
 }
 
 #[test]
@@ -254,19 +265,20 @@ fn a_schema_that_is_too_wide_is_refused_with_the_limit() {
             .collect();
         json!({"type": "object", "properties": properties})
     };
+
     let ask = |schema: Value| {
         let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
-        server.post(
-            CHAT,
-            turn(json!({"response_format": format, "max_tokens": 40, "seed": 1})),
-        )
+        let body = turn(json!({"response_format": format, "max_tokens": 40, "seed": 1}));
+        server.post(CHAT, body)
     };
+
     assert_refused(
         ask(object("p", 5000)),
         400,
         "5000 optional properties, and the limit is 2000",
     );
     assert_eq!(ask(object("p", 2000)).0, 200);
+
     let required: Vec<String> = (0..5000).map(|n| format!("p{n}")).collect();
     assert_eq!(
         ask(with(object("p", 5000), json!({"required": required}))).0,
@@ -277,34 +289,40 @@ fn a_schema_that_is_too_wide_is_refused_with_the_limit() {
         400,
         "too complex",
     );
-    let nested = |parts: usize| json!({"properties": (0..parts).map(|n| (n.to_string(), object("p", 1999))).collect::<Value>()});
+
+    let nested = |parts: usize| {
+        let properties: Value = (0..parts)
+            .map(|n| (n.to_string(), object("p", 1999)))
+            .collect();
+        json!({"properties": properties})
+    };
+
     assert_eq!(ask(nested(4)).0, 200);
     assert_refused(
         ask(nested(8)),
         400,
         "16000 properties in all, and the limit is 8000",
     );
+
     let tools = json!([{"function": {"name": "wide", "parameters": object("p", 2001)}}]);
-    assert_refused(
-        server.post(
-            CHAT,
-            turn(json!({"tools": tools, "tool_choice": "required"})),
-        ),
-        400,
-        "in wide",
-    );
+    let body = turn(json!({"tools": tools, "tool_choice": "required"}));
+    assert_refused(server.post(CHAT, body), 400, "in wide");
 }
 
+/// Sends the head of a request that declares a body of this size, and none of the body.
 fn announce(server: &Server, bytes: usize) -> TcpStream {
     let mut connection = TcpStream::connect(&server.address).unwrap();
     write!(
         connection,
-        "POST /detokenize HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {bytes}\r\n\r\n"
+        "POST /detokenize HTTP/1.1\r\n\
+         content-type: application/json\r\n\
+         content-length: {bytes}\r\n\r\n"
     )
     .unwrap();
     connection
 }
 
+/// Reads a response as far as its status code.
 fn status_of(connection: &mut TcpStream) -> String {
     let mut line = [0; 12];
     connection.read_exact(&mut line).unwrap();
@@ -313,18 +331,23 @@ fn status_of(connection: &mut TcpStream) -> String {
 
 #[test]
 fn a_connection_serves_on_after_a_body_that_no_route_read() {
-    let (server, body) = (Server::tiny("llama", &[]), json!(" ".repeat(4 * MIB)));
-    for (path, status) in [
+    let server = Server::tiny("llama", &[]);
+    let body = json!(" ".repeat(4 * MIB));
+
+    let cases = [
         ("/v1/responses/render", "405"),
         ("/v1/chat/completions/render", "404"),
-    ] {
-        let (mut connection, mut rest) = (server.begin_post(path, &body), String::new());
+    ];
+    for (path, status) in cases {
+        let mut connection = server.begin_post(path, &body);
         assert_eq!(status_of(&mut connection), status);
+
         write!(
             connection,
             "GET /health HTTP/1.1\r\nconnection: close\r\n\r\n"
         )
         .unwrap();
+        let mut rest = String::new();
         connection.read_to_string(&mut rest).unwrap();
         assert!(rest.ends_with(r#"{"status":"ok"}"#), "{path}: {rest}");
     }
@@ -332,44 +355,41 @@ fn a_connection_serves_on_after_a_body_that_no_route_read() {
 
 #[test]
 fn many_large_bodies_at_once_are_refused_before_memory_runs_out() {
-    let (server, spaces) = (capped(Server::tiny("llama", &[])), vec![b' '; 31 * MIB]);
-    let begin = |_| {
+    let server = capped(Server::tiny("llama", &[]));
+    let spaces = vec![b' '; 31 * MIB];
+
+    // Each body lacks its last byte, so the server has to hold all the others.
+    let mut unfinished = Vec::new();
+    for _ in 0..70 {
         let mut connection = announce(&server, spaces.len() + 1);
-        connection.write_all(&spaces).map(|()| connection).unwrap()
-    };
-    let mut unfinished: Vec<TcpStream> = (0..70).map(begin).collect();
+        connection.write_all(&spaces).unwrap();
+        unfinished.push(connection);
+    }
     assert_eq!(status_of(&mut unfinished[69]), "429");
+
     drop(unfinished);
+    let body = format!("{{\"tokens\": []}}{}", " ".repeat(31 * MIB));
     eventually("there is room again", || {
-        server
-            .post(
-                "/detokenize",
-                format!("{{\"tokens\": []}}{}", " ".repeat(31 * MIB)),
-            )
-            .0
-            == 200
+        server.post("/detokenize", &body).0 == 200
     });
 }
 
 #[test]
 fn a_stored_response_counts_for_each_request_that_continues_it() {
     let upstream = Upstream::always(Says::Nothing);
-    let server = capped(Setup::new(&upstream.tier("frontier", "")).start(&[]));
+    let server = capped(Setup::new(&upstream.config("frontier", "")).start(&[]));
     let input = json!([{"role": "user", "content": "Hi", "padding": vec![0; 1_900_000]}]);
-    let id = server
-        .post(
-            "/v1/responses",
-            json!({"input": input, "max_output_tokens": 1}),
-        )
-        .1["id"]
-        .take();
+    let body = json!({"input": input, "max_output_tokens": 1});
+    let id = server.post_ok("/v1/responses", body)["id"].take();
+
     let follow_up = json!({"model": "frontier", "previous_response_id": id, "input": "On."});
-    let begin = |before| {
-        let connection = server.begin_post("/v1/responses", &follow_up);
-        eventually("it is under way", || upstream.heard().len() > before);
-        connection
-    };
-    let _waiting: Vec<TcpStream> = (0..5).map(begin).collect();
+    let mut waiting = Vec::new();
+    for _ in 0..5 {
+        waiting.push(server.begin_post("/v1/responses", &follow_up));
+        eventually("it is under way", || {
+            upstream.requests().len() >= waiting.len()
+        });
+    }
     assert_refused(
         server.post("/v1/responses", &follow_up),
         429,
@@ -380,18 +400,17 @@ fn a_stored_response_counts_for_each_request_that_continues_it() {
 #[test]
 fn a_template_that_runs_too_long_is_stopped() {
     let template = tempfile::NamedTempFile::new().unwrap();
-    let source = "{% for a in range(rounds | default(0)) %}{% for b in range(10000) %}{% endfor %}{% endfor %}{{ messages[0].content }}";
+    let source = "{% for a in range(rounds | default(0)) %}\
+                  {% for b in range(10000) %}{% endfor %}\
+                  {% endfor %}{{ messages[0].content }}";
     std::fs::write(&template, source).unwrap();
-    let server = capped(Server::tiny(
-        "llama",
-        &["--chat-template", template.path().to_str().unwrap()],
-    ));
+    let flags = ["--chat-template", template.path().to_str().unwrap()];
+    let server = capped(Server::tiny("llama", &flags));
     let ask = |rounds: usize| {
-        server.post(
-            CHAT,
-            turn(json!({"chat_template_kwargs": {"rounds": rounds}})),
-        )
+        let body = turn(json!({"chat_template_kwargs": {"rounds": rounds}}));
+        server.post(CHAT, body)
     };
+
     // A round takes 30,000 steps.
     assert_eq!(ask(1650).0, 200);
     assert_refused(ask(100_000), 400, "ran past its limit");
@@ -400,34 +419,27 @@ fn a_template_that_runs_too_long_is_stopped() {
 #[test]
 fn a_full_queue_gives_429_with_retry_after_and_empties_again() {
     let gate = Arc::new(Mutex::new(()));
-    let (shut, waited_for) = (gate.lock().unwrap(), Arc::clone(&gate));
-    let upstream =
-        Upstream::start(move |heard, _| (drop(waited_for.lock()), Says::properly(heard)).1);
-    let server = capped(Setup::new(&upstream.tier("frontier", "")).start(&["--max-queue", "4"]));
+    let shut = gate.lock().unwrap();
+    let upstream = Upstream::gated(&gate);
+    let server = capped(Setup::new(&upstream.config("frontier", "")).start(&["--max-queue", "4"]));
     let complete = |n: usize| {
-        server.send(
-            "POST",
-            "/v1/completions",
-            &[],
-            json!({"prompt": "a", "max_tokens": 1, "n": n}).to_string(),
-        )
+        let body = json!({"prompt": "a", "max_tokens": 1, "n": n});
+        server.send("POST", "/v1/completions", &[], body.to_string())
     };
+
     let mut waiting: Vec<_> = (0..3)
         .map(|_| server.begin_post(CHAT, &turn(json!({}))))
         .collect();
-    eventually("three wait", || upstream.heard().len() == 3);
-    assert_eq!([1, 2].map(|n| complete(n).status().as_u16()), [200, 429]);
+    eventually("three wait", || upstream.requests().len() == 3);
+    assert_eq!(complete(1).status(), 200);
+    assert_eq!(complete(2).status(), 429);
 
     waiting.push(server.begin_post(CHAT, &turn(json!({}))));
-    eventually("four wait", || upstream.heard().len() == 4);
-    for refusal in (0..200).map(|_| complete(1)) {
-        assert_eq!(
-            (
-                refusal.status().as_u16(),
-                refusal.headers()["retry-after"].to_str().unwrap()
-            ),
-            (429, "1")
-        );
+    eventually("four wait", || upstream.requests().len() == 4);
+    for _ in 0..200 {
+        let refusal = complete(1);
+        assert_eq!(refusal.status(), 429);
+        assert_eq!(refusal.headers()["retry-after"], "1");
     }
     assert_refused(
         server.post("/v1/systemone", one_question("a")),
@@ -435,32 +447,30 @@ fn a_full_queue_gives_429_with_retry_after_and_empties_again() {
         "queue of 4",
     );
     assert_eq!(server.get("/health").0, 200);
+
     drop(shut);
-    waiting
-        .iter_mut()
-        .for_each(|connection| assert_eq!(status_of(connection), "200"));
+    for connection in &mut waiting {
+        assert_eq!(status_of(connection), "200");
+    }
     assert_eq!(complete(9).status(), 200);
 }
 
 #[test]
 fn a_client_that_stops_reading_holds_neither_the_upstream_nor_the_queue() {
-    // Far more than the sockets' buffers take.
-    let flood = [
-        vec![chunk(&"a".repeat(MIB / 4)); 60],
-        vec![json!({"choices": [{"delta": {}, "finish_reason": "stop"}]})],
-    ]
-    .concat();
-    let upstream = Upstream::start(move |heard, before| {
+    // This is far more than the sockets' buffers hold.
+    let mut flood = vec![chunk(&"a".repeat(MIB / 4)); 60];
+    flood.push(json!({"choices": [{"delta": {}, "finish_reason": "stop"}]}));
+    let upstream = Upstream::start(move |request, before| {
         if before == 0 {
             Says::Events(flood.clone())
         } else {
-            Says::properly(heard)
+            Says::healthy(request)
         }
     });
-    let server = capped(
-        Setup::new(&upstream.tier("frontier", "concurrency = 1")).start(&["--max-queue", "1"]),
-    );
-    let _deaf = server.begin_post(CHAT, &turn(json!({"stream": true})));
+    let setup = Setup::new(&upstream.config("frontier", "concurrency = 1"));
+    let server = capped(setup.start(&["--max-queue", "1"]));
+
+    let _never_read = server.begin_post(CHAT, &turn(json!({"stream": true})));
     eventually("its reply is complete", || {
         server.later_log().contains("status=200")
     });

@@ -1,7 +1,9 @@
-//! Tests of the whole, on the tiny checkpoints in `models/tiny`. Most drive the real binary over loopback.
+//! Tests of the whole, on the tiny checkpoints in `models/tiny`. Most drive the real binary over
+//! loopback.
 
 mod accuracy;
 mod api;
+mod assertions;
 mod bad_requests;
 mod bench;
 mod cache;

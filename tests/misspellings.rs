@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::assertions::assert_contains;
 use crate::support::{Setup, Upstream, failure, one_question, with};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -14,7 +15,7 @@ const PATHS: [&str; 5] = [
     "/v1/messages",
 ];
 
-/// Each protocol ignores the others' fields.
+/// A request for this path. One body serves three protocols, since each ignores the others' fields.
 fn request(path: &str, more: &Value) -> Value {
     let body = match path {
         DECISION => one_question("x"),
@@ -22,25 +23,30 @@ fn request(path: &str, more: &Value) -> Value {
             json!({"input": "x", "questions": [{"type": "predicate", "instructions": "Is it so?"}]})
         }
         _ => {
-            json!({"messages": [{"role": "user", "content": "x"}], "input": "x", "max_tokens": 1, "max_output_tokens": 1})
+            json!({
+                "messages": [{"role": "user", "content": "x"}],
+                "input": "x",
+                "max_tokens": 1,
+                "max_output_tokens": 1,
+            })
         }
     };
-    with(with(body, json!({"model": "auto"})), more.clone())
+    let body = with(body, json!({"model": "auto"}));
+    with(body, more.clone())
 }
 
 #[test]
 fn a_near_miss_is_refused_with_the_right_spelling() {
-    let upstream = Upstream::proper();
-    let server = Setup::new(&upstream.tier("frontier", "")).start(&["--threshold", "1"]);
+    let upstream = Upstream::healthy();
+    let server = Setup::new(&upstream.config("frontier", "")).start(&["--threshold", "1"]);
     let local = json!({"policy": "local"});
     let assert_refused = |path: &str, more: &Value, right: &str| {
         let (status, body) = server.post(path, request(path, more));
-        assert!(
-            [400, 422].contains(&status) && body.to_string().contains(right),
-            "{path} {more}: {body}"
-        );
+        assert!([400, 422].contains(&status), "{path} {more}: {body}");
+        assert!(body.to_string().contains(right), "{path} {more}: {body}");
     };
-    for (more, right) in [
+
+    let cases = [
         (json!({"reflxd": local}), "`reflexd`"),
         (json!({"relfxd": local}), "`reflexd`"),
         (json!({"Reflexd": local}), "`reflexd`"),
@@ -62,37 +68,44 @@ fn a_near_miss_is_refused_with_the_right_spelling() {
         (json!({"model": "atuo"}), "`auto`"),
         (json!({"model": "frontir"}), "`frontier`"),
         (json!({"cacheSalt": "mine"}), "`cache_salt`"),
-    ] {
-        PATHS
-            .into_iter()
-            .for_each(|path| assert_refused(path, &more, right));
+    ];
+    for (more, right) in cases {
+        for path in PATHS {
+            assert_refused(path, &more, right);
+        }
     }
-    for (model, right) in [
+
+    let cases = [
         ("openai/local", "`local`"),
         ("local-only", "`local`"),
         ("llama", "tiny/llama`"),
-    ] {
+    ];
+    for (model, right) in cases {
         assert_refused(DECISION, &json!({"model": model}), right);
     }
+
     let question = json!({"type": "noul", "instructions": "Is it so?", "reflxd": local});
     assert_refused(
         DECISION,
         &json!({"questions": {"q": question}}),
         "`reflexd`",
     );
-    assert_eq!(upstream.heard().len(), 0);
+    assert_eq!(upstream.requests().len(), 0);
 }
 
 #[test]
 fn names_and_fields_that_real_clients_send_keep_working() {
-    let server = Setup::new(
-        &["gpt-4", "qwen"]
-            .map(|name| Upstream::proper().tier(name, ""))
-            .concat(),
-    )
-    .start(&["--threshold", "1"]);
-    let fields = json!({"reflect": true, "prefix": "a", "mode": "fast", "models": ["a"], "policy": "strict", "flex": 1});
-    for model in [
+    let tables = ["gpt-4", "qwen"].map(|name| Upstream::healthy().config(name, ""));
+    let server = Setup::new(&tables.concat()).start(&["--threshold", "1"]);
+    let fields = json!({
+        "reflect": true,
+        "prefix": "a",
+        "mode": "fast",
+        "models": ["a"],
+        "policy": "strict",
+        "flex": 1,
+    });
+    let models = [
         "jev-latest",
         "gpt-4o",
         "gpt-5",
@@ -102,25 +115,19 @@ fn names_and_fields_that_real_clients_send_keep_working() {
         "default",
         "LOCAL",
         "",
-    ] {
+    ];
+    for model in models {
+        let more = with(fields.clone(), json!({"model": model}));
         for path in PATHS {
-            let (status, body) = server.post(
-                path,
-                request(path, &with(fields.clone(), json!({"model": model}))),
-            );
+            let (status, body) = server.post(path, request(path, &more));
             assert_eq!(status, 200, "{path} {model}: {body}");
         }
     }
-    assert_eq!(
-        server
-            .post(CHAT, request(CHAT, &json!({"model": "openai/local"})))
-            .0,
-        200
-    );
+    server.post_ok(CHAT, request(CHAT, &json!({"model": "openai/local"})));
 }
 
 #[test]
 fn a_misspelt_variable_stops_the_start() {
     let line = failure(Setup::new("").command(&[]).env("REFLEXD_POLCY", "local"));
-    assert!(line.contains("did you mean REFLEXD_POLICY?"), "{line}");
+    assert_contains(&line, "did you mean REFLEXD_POLICY?");
 }

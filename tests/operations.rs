@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 
+use crate::assertions::assert_contains;
 use crate::support::{
     CALL_USD, Says, Server, Setup, State, Upstream, binary, chunk, eventually, one_question,
     outcome, probe, random_prompt, serve, tiny,
@@ -14,107 +15,112 @@ use crate::support::{
 const CHAT: &str = "/v1/chat/completions";
 
 fn turn(is_streamed: bool) -> Value {
-    json!({"model": "frontier", "messages": [{"role": "user", "content": "Hi"}], "stream": is_streamed})
+    json!({
+        "model": "frontier",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "stream": is_streamed,
+    })
 }
 
 fn rest_of(mut connection: TcpStream) -> String {
     let mut text = String::new();
-    connection.read_to_string(&mut text).map(|_| text).unwrap()
+    connection.read_to_string(&mut text).unwrap();
+    text
 }
 
 #[test]
 fn sigterm_lets_requests_finish_takes_no_new_ones_and_exits_with_zero() {
     let gate = Arc::new(Mutex::new(()));
-    let (shut, waited_for) = (gate.lock().unwrap(), Arc::clone(&gate));
-    let upstream =
-        Upstream::start(move |heard, _| (drop(waited_for.lock()), Says::properly(heard)).1);
-    let setup = Setup::new(&upstream.tier("frontier", ""));
+    let shut = gate.lock().unwrap();
+    let upstream = Upstream::gated(&gate);
+    let setup = Setup::new(&upstream.config("frontier", ""));
     let mut server = setup.start(&["--drain-seconds", "600"]);
-    let (_idle, busy) = (
-        TcpStream::connect(&server.address).unwrap(),
-        [true, false].map(|stream| server.begin_post(CHAT, &turn(stream))),
-    );
-    eventually("both are under way", || upstream.heard().len() == 2);
-    server.signal();
+    let _idle = TcpStream::connect(&server.address).unwrap();
+    let busy = [true, false].map(|stream| server.begin_post(CHAT, &turn(stream)));
+    eventually("both are under way", || upstream.requests().len() == 2);
+    server.send_sigterm();
     eventually("the port is closed", || {
         TcpStream::connect(&server.address).is_err()
     });
     drop(shut);
-    assert!(
-        busy.map(rest_of)
-            .iter()
-            .all(|reply| reply.contains("above."))
-    );
+    for connection in busy {
+        assert_contains(&rest_of(connection), "above.");
+    }
     assert_eq!(server.wait_for_exit(), Some(0));
-    assert!(setup.journal(&[]).unwrap().contains("Spent: $0.0138"));
+    assert_contains(&setup.journal(&[]).unwrap(), "Spent: $0.0138");
 }
 
 #[test]
 fn requests_that_outlast_the_drain_or_a_second_signal_get_an_error_and_a_row() {
     for (seconds, signals) in [("0", 1), ("600", 2)] {
         let upstream = Upstream::always(Says::Stalls(vec![chunk("So")]));
-        let setup = Setup::new(&upstream.tier("frontier", ""));
+        let setup = Setup::new(&upstream.config("frontier", ""));
         let mut server = setup.start(&["--drain-seconds", seconds]);
         let busy = [true, false].map(|stream| server.begin_post(CHAT, &turn(stream)));
         eventually("both are under way", || {
-            upstream.heard().len() == 2 && busy[0].peek(&mut [0]).is_ok()
+            upstream.requests().len() == 2 && busy[0].peek(&mut [0]).is_ok()
         });
         for _ in 0..signals {
-            server.signal();
+            server.send_sigterm();
             eventually("it is stopping", || server.later_log().contains("stopping"));
         }
+
         let [streamed, whole] = busy.map(rest_of);
-        assert!(
-            streamed.contains("\"So\"") && streamed.contains("shutting down"),
-            "{streamed}"
-        );
-        assert!(
-            whole.starts_with("HTTP/1.1 503") && whole.contains("retry-after"),
-            "{whole}"
-        );
-        assert_eq!(
-            (server.wait_for_exit(), setup.export("--jsonl").len()),
-            (Some(0), 2)
-        );
+        assert_contains(&streamed, "\"So\"");
+        assert_contains(&streamed, "shutting down");
+        assert!(whole.starts_with("HTTP/1.1 503"), "{whole}");
+        assert_contains(&whole, "retry-after");
+        assert_eq!(server.wait_for_exit(), Some(0));
+        assert_eq!(setup.export("--jsonl").len(), 2);
     }
 }
 
 #[test]
 fn replicas_share_a_cache_folder_that_sigterm_leaves_complete() {
-    let ([first, second, shared], prompt) =
-        ([(); 3].map(|()| State::new()), random_prompt(1, 1000));
+    let first_state = State::new();
+    let second_state = State::new();
+    let shared = State::new();
+    let prompt = random_prompt(1, 1000);
     let flags = [
         "--cache-dir",
         shared.path().to_str().unwrap(),
         "--context",
         "2048",
     ];
-    let [mut first, second] = [&first, &second].map(|state| state.serve("llama", &flags));
+    let mut first = first_state.serve("llama", &flags);
+    let second = second_state.serve("llama", &flags);
+
     let (reply, _) = probe(&first, &prompt);
     assert_eq!(first.terminate(), Some(0));
     let (restored, cache) = probe(&second, &prompt);
-    assert_eq!((restored, &cache["disk"]), (reply, &json!(992)));
-    assert!(
-        outcome(binary().arg("cache").args(&flags[..2]))
-            .unwrap()
-            .contains(" 992\n")
+    assert_eq!(restored, reply);
+    assert_eq!(cache["disk"], 992);
+    assert_contains(
+        &outcome(binary().arg("cache").args(&flags[..2])).unwrap(),
+        " 992\n",
     );
 }
 
 #[test]
 fn each_request_has_one_line_in_the_log_with_the_id_of_its_reply() {
-    let upstream =
-        Upstream::start(|_, before| [Says::Cut, Says::Stalls][before.min(1)](vec![chunk("So")]));
-    let setup = Setup::new(&upstream.tier("frontier", ""));
+    let upstream = Upstream::start(|_, before| {
+        let events = vec![chunk("So")];
+        if before == 0 {
+            Says::Cut(events)
+        } else {
+            Says::Stalls(events)
+        }
+    });
+    let setup = Setup::new(&upstream.config("frontier", ""));
     let mut server = Server::start(setup.command(&[]).env("REFLEXD_LOG_FORMAT", "json"));
     let id_of = |path: &str, body: Value| {
         let reply = server.send("POST", path, &[], body.to_string());
-        (
-            reply.headers()["x-request-id"].to_str().unwrap().to_owned(),
-            reply.text(),
-        )
-            .0
+        let id = reply.headers()["x-request-id"].to_str().unwrap().to_owned();
+        // The client must stay to the end, which is not a clean one if the upstream broke off.
+        reply.text().ok();
+        id
     };
+
     let ids = [
         id_of(
             "/v1/completions",
@@ -123,41 +129,42 @@ fn each_request_has_one_line_in_the_log_with_the_id_of_its_reply() {
         id_of("/private", json!({})),
         id_of(CHAT, turn(true)),
     ];
-    let left = server.begin_post(CHAT, &turn(true));
-    left.peek(&mut [0])
-        .and_then(|_| left.shutdown(std::net::Shutdown::Both))
-        .unwrap();
+
+    // A fourth client leaves once its reply has begun.
+    let leaving = server.begin_post(CHAT, &turn(true));
+    leaving.peek(&mut [0]).unwrap();
+    leaving.shutdown(std::net::Shutdown::Both).unwrap();
     server.get("/health");
     assert_eq!(server.terminate(), Some(0));
 
     let log = server.stop();
-    let lines = log
+    let lines: Vec<Value> = log
         .lines()
-        .map(|line| serde_json::from_str::<Value>(line).unwrap());
-    let lines: Vec<Value> = lines.filter(|line| line["message"] == "request").collect();
-    let line = |id: &String| lines.iter().find(|line| line["id"] == *id).expect(&log);
-    let facts = ids.each_ref().map(line).map(|line| {
-        json!([
-            line["route"],
-            line["status"],
-            line["prompt_tokens"],
-            line["output_tokens"]
-        ])
-    });
-    assert_eq!(
-        json!(facts),
-        json!([
-            ["/v1/completions", 200, 3, 2],
-            ["other", 404, null, null],
-            [CHAT, 502, null, null]
-        ])
-    );
-    assert!(
-        lines.len() == 4
-            && lines.iter().any(|line| line["status"] == 499)
-            && !log.contains("private"),
-        "{log}"
-    );
+        .map(|line| serde_json::from_str::<Value>(line).unwrap())
+        .filter(|line| line["message"] == "request")
+        .collect();
+    let expected = [
+        json!(["/v1/completions", 200, 3, 2]),
+        json!(["other", 404, null, null]),
+        json!([CHAT, 502, null, null]),
+    ];
+    for (id, expected) in ids.into_iter().zip(expected) {
+        let line = lines.iter().find(|line| line["id"] == id).expect(&log);
+        let fields = ["route", "status", "prompt_tokens", "output_tokens"];
+        assert_eq!(json!(fields.map(|field| &line[field])), expected);
+    }
+    assert_eq!(lines.len(), 4, "{log}");
+    assert!(lines.iter().any(|line| line["status"] == 499), "{log}");
+    assert!(!log.contains("private"), "{log}");
+}
+
+/// Makes more requests than a pipe holds lines of the log, and then fetches the metrics.
+fn metrics_after_many_requests(url: &str) -> reqwest::Result<String> {
+    let client = reqwest::blocking::Client::builder().no_proxy().build()?;
+    for _ in 0..1000 {
+        client.get(format!("{url}/v1/models")).send()?.text()?;
+    }
+    client.get(format!("{url}/metrics")).send()?.text()
 }
 
 #[test]
@@ -169,20 +176,11 @@ fn a_log_that_nobody_reads_stalls_no_request() {
     let url = log
         .find_map(|line| Some(line.split_once("listening on ")?.1.to_owned()))
         .unwrap();
-    let client = reqwest::blocking::Client::builder()
-        .no_proxy()
-        .build()
-        .unwrap();
-    let get = |path: &str| {
-        client
-            .get(format!("{url}{path}"))
-            .send()
-            .and_then(|reply| reply.text())
-    };
-    let metrics = (0..1000)
-        .try_for_each(|_| get("/v1/models").map(drop))
-        .and_then(|()| get("/metrics"));
-    child.kill().and_then(|()| child.wait()).unwrap();
+
+    // The server must be ended even if a request has failed, so the result is unwrapped later.
+    let metrics = metrics_after_many_requests(&url);
+    child.kill().unwrap();
+    child.wait().unwrap();
 
     let metrics = metrics.unwrap();
     let line = metrics
@@ -195,19 +193,21 @@ fn a_log_that_nobody_reads_stalls_no_request() {
 
 #[test]
 fn the_metrics_agree_with_the_replies() {
-    let server = Setup::new(&format!(
-        "threshold = 1\n{}",
-        Upstream::proper().tier("frontier", "")
-    ))
-    .start(&[]);
-    let [_, _] = [(); 2].map(|()| probe(&server, &random_prompt(1, 100)));
+    let table = Upstream::healthy().config("frontier", "");
+    let server = Setup::new(&format!("threshold = 1\n{table}")).start(&[]);
+    for _ in 0..2 {
+        probe(&server, &random_prompt(1, 100));
+    }
     server.decide(one_question("x"));
     server.post("/v1/completions", "{");
+
+    // Single quotes keep the labels below readable.
     let sample = |name: &str| server.sample("", &format!("reflexd_{}", name.replace('\'', "\"")));
     eventually("a page is on disk", || {
         sample("kv_bytes{model='served',tier='disk'}") > 0.0
     });
-    for (name, expected) in [
+
+    let cases = [
         (
             "requests_total{key='',route='/v1/completions',status='200'}",
             2.0,
@@ -223,25 +223,28 @@ fn the_metrics_agree_with_the_replies() {
         ("prompt_tokens_total{key='',source='computed'}", 101.0),
         ("generated_tokens_total{model='served'}", 8.0),
         (
-            "routed_total{key='',kind='choice',tier='frontier',reason='doubtful',outcome='answered'}",
+            "routed_total{key='',kind='choice',tier='frontier',\
+             reason='doubtful',outcome='answered'}",
             1.0,
         ),
         ("spent_usd_total{key='',tier='frontier'}", CALL_USD),
         ("queue_places", 0.0),
         ("leased_pages{model='served'}", 0.0),
-    ] {
+    ];
+    for (name, expected) in cases {
         assert_eq!(sample(name), expected, "{name}");
     }
-    assert!(
-        (1.0..sample("kv_limit_bytes{model='served',tier='device'}"))
-            .contains(&sample("kv_bytes{model='served',tier='device'}"))
-    );
+
+    let used = sample("kv_bytes{model='served',tier='device'}");
+    let limit = sample("kv_limit_bytes{model='served',tier='device'}");
+    assert!((1.0..limit).contains(&used), "{used} of {limit}");
 }
 
 #[test]
 fn bash_completes_commands_and_flags() {
     let script = outcome(binary().args(["completions", "bash"])).unwrap();
-    let ask = "COMP_WORDS=(reflexd serve --operator); COMP_CWORD=2; _reflexd reflexd --operator serve; echo $COMPREPLY";
+    let ask = "COMP_WORDS=(reflexd serve --operator); COMP_CWORD=2; \
+               _reflexd reflexd --operator serve; echo $COMPREPLY";
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, script + ask).unwrap();
     assert_eq!(

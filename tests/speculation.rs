@@ -1,7 +1,6 @@
 //! Speculation changes no reply.
 
 use reflexd_compute::InstructionSet;
-use reflexd_step::{Request, Sampling};
 use serde_json::{Value, json};
 
 use crate::accuracy::cpu;
@@ -11,31 +10,27 @@ use crate::support::{ARCHITECTURES, Expected, InProcess, Server, bits, options, 
 #[test]
 fn every_architecture_gives_the_same_bits_greedy_or_sampled() {
     for architecture in ARCHITECTURES {
-        let [mut plain, mut drafting] = [(); 2]
-            .map(|()| InProcess::new(cpu(InstructionSet::best()), architecture, options(100, 64)));
-        let (counts, request) = (
-            drafting.speculate(),
-            scoring(&Expected::of(architecture).tokens[..290], 60),
-        );
-        for (temperature, penalty) in [
+        let engine = || InProcess::new(cpu(InstructionSet::best()), architecture, options(100, 64));
+        let mut plain = engine();
+        let mut drafting = engine();
+        let counts = drafting.speculate();
+        let request = scoring(&Expected::of(architecture).tokens[..290], 60);
+
+        let cases = [
             (0.0, 0.0),
             (0.0, 0.0),
             (0.0, 0.02),
             (1.0, 0.3),
             (1.0, 0.3),
             (0.99, 0.3),
-        ] {
-            let (frequency_penalty, repetition_penalty) = (penalty, 1.0 + penalty);
-            let sampling = Sampling {
-                temperature,
-                frequency_penalty,
-                repetition_penalty,
-                ..request.sampling.clone()
-            };
-            let request = [Request {
-                sampling,
-                ..request.clone()
-            }];
+        ];
+        for (temperature, penalty) in cases {
+            let mut request = request.clone();
+            request.sampling.temperature = temperature;
+            request.sampling.frequency_penalty = penalty;
+            request.sampling.repetition_penalty = 1.0 + penalty;
+            let request = [request];
+
             let drafted = bits(drafting.run(&request).0);
             let expected = bits(plain.run(&request).0);
             assert_eq!(expected.len(), 60);
@@ -53,23 +48,37 @@ fn every_architecture_gives_the_same_bits_greedy_or_sampled() {
 
 #[test]
 fn a_grammar_s_forced_tokens_are_drafted_and_its_masks_still_hold() {
-    let servers = ["on", "off"].map(|switch| Server::tiny("qwen3", &["--speculate", switch]));
-    let properties = json!({"verdict": {"const": "QZXJ KVWY 0193 7465 #@!%"}, "why": {"type": "string", "maxLength": 20}});
-    let schema = json!({"type": "object", "properties": properties, "required": ["verdict", "why"], "additionalProperties": false});
-    let format =
-        json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
-    let body = json!({"messages": [{"role": "user", "content": "Well?"}], "response_format": format, "max_tokens": 200});
+    let drafting = Server::tiny("qwen3", &["--speculate", "on"]);
+    let plain = Server::tiny("qwen3", &["--speculate", "off"]);
+    let properties = json!({
+        "verdict": {"const": "QZXJ KVWY 0193 7465 #@!%"},
+        "why": {"type": "string", "maxLength": 20},
+    });
+    let schema = json!({
+        "type": "object",
+        "properties": properties,
+        "required": ["verdict", "why"],
+        "additionalProperties": false,
+    });
+    let format = json!({
+        "type": "json_schema",
+        "json_schema": {"name": "answer", "schema": schema},
+    });
+    let body = json!({
+        "messages": [{"role": "user", "content": "Well?"}],
+        "response_format": format,
+        "max_tokens": 200,
+    });
     for seed in [1, 1, 2, 3] {
-        let [drafted, plain] = servers
-            .each_ref()
-            .map(|server| server.chat(with(body.clone(), json!({"seed": seed})))["choices"].take());
-        assert_eq!(drafted, plain);
-        assert!(
-            serde_json::from_str::<Value>(plain[0]["message"]["content"].as_str().unwrap()).is_ok(),
-            "{plain}"
-        );
-        // The first reply has nothing to repeat.
-        assert!(servers[0].metric("accepted_tokens") > 0.0);
+        let body = with(body.clone(), json!({"seed": seed}));
+        let choices = plain.chat(body.clone())["choices"].take();
+        assert_eq!(drafting.chat(body)["choices"], choices);
+
+        let answer = choices[0]["message"]["content"].as_str().unwrap();
+        assert!(serde_json::from_str::<Value>(answer).is_ok(), "{answer}");
+
+        // The first reply has nothing to repeat, so its drafts can only come from the grammar.
+        assert!(drafting.metric("accepted_tokens") > 0.0);
     }
-    assert_eq!(servers[1].metric("drafted_tokens"), 0.0);
+    assert_eq!(plain.metric("drafted_tokens"), 0.0);
 }

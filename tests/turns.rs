@@ -1,7 +1,9 @@
-//! The model `auto` in each protocol. The tiny model is random, so grammars and biases script its drafts.
+//! The model `auto` in each protocol. The tiny model is random, so grammars and biases script its
+//! drafts.
 
 use serde_json::{Value, json};
 
+use crate::assertions::assert_contains;
 use crate::support::{CALL_USD, FROM_ABOVE, Says, Server, Setup, Upstream, with};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -9,16 +11,24 @@ const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
 const PATHS: [&str; 3] = [CHAT, RESPONSES, MESSAGES];
 
-/// Any draft without a fault would stay.
+/// A server that keeps any draft that has no fault.
 fn trusting(upstream: &Upstream, arguments: &[&str]) -> Server {
-    Setup::new(&format!("threshold = 0\n{}", upstream.tier("frontier", ""))).start(arguments)
+    Setup::new(&format!(
+        "threshold = 0\n{}",
+        upstream.config("frontier", "")
+    ))
+    .start(arguments)
 }
 
-/// Each protocol ignores the others' fields.
+/// One body serves all three protocols, since each ignores the others' fields.
 fn turn(messages: Value, max_tokens: usize) -> Value {
     json!({
-        "model": "auto", "messages": messages, "input": messages, "max_tokens": max_tokens,
-        "max_output_tokens": max_tokens, "temperature": 0,
+        "model": "auto",
+        "messages": messages,
+        "input": messages,
+        "max_tokens": max_tokens,
+        "max_output_tokens": max_tokens,
+        "temperature": 0,
     })
 }
 
@@ -26,13 +36,15 @@ fn hello(max_tokens: usize) -> Value {
     turn(json!([{"role": "user", "content": "Hello"}]), max_tokens)
 }
 
-/// The only draft is one call to `visit` with `{"city": "Zürich"}`.
+/// A turn whose only possible draft is one call to `visit` with `{"city": "Zürich"}`.
 fn calling(path: &str, more_schema: Value) -> Value {
-    let schema = json!({"type": "object", "properties": {"city": {"enum": ["Zürich"]}}, "required": ["city"]});
-    let schema = with(
-        with(schema, json!({"additionalProperties": false})),
-        more_schema,
-    );
+    let schema = json!({
+        "type": "object",
+        "properties": {"city": {"enum": ["Zürich"]}},
+        "required": ["city"],
+        "additionalProperties": false,
+    });
+    let schema = with(schema, more_schema);
     let (tool, choice) = match path {
         CHAT => (
             json!({"type": "function", "function": {"name": "visit", "parameters": schema}}),
@@ -53,35 +65,50 @@ fn calling(path: &str, more_schema: Value) -> Value {
     )
 }
 
-/// The only draft is `~~~…`.
-fn droning(server: &Server, max_tokens: usize) -> Value {
-    let tilde = server.post("/tokenize", json!({"prompt": "~"})).1["tokens"][0].to_string();
+/// A turn whose only possible draft is `~~~…`.
+fn repetitive(server: &Server, max_tokens: usize) -> Value {
+    let tilde = server.post_ok("/tokenize", json!({"prompt": "~"}))["tokens"][0].to_string();
     with(hello(max_tokens), json!({"logit_bias": {tilde: 100}}))
 }
 
-/// A reply's events, or its one body, without keep-alives and what differs between equal replies; and its route.
-fn ask(server: &Server, path: &str, body: &Value, is_streamed: bool) -> (Value, Value) {
-    fn strip(value: &mut Value, route: &mut Value) {
-        if let Value::Object(members) = value {
-            *route = members.remove("reflexd").unwrap_or(route.take());
-            let varying = [
-                "id",
-                "item_id",
-                "call_id",
-                "created",
-                "created_at",
-                "completed_at",
-                "model",
-                "usage",
-                "sequence_number",
-            ];
-            members.retain(|name, _| !varying.contains(&name.as_str()));
-            members.values_mut().for_each(|member| strip(member, route));
-        } else if let Value::Array(items) = value {
-            items.retain(|item| item["type"] != "ping" && item["type"] != "response.in_progress");
-            items.iter_mut().for_each(|item| strip(item, route));
+/// The fields that differ between replies that are otherwise equal.
+const VARYING: [&str; 9] = [
+    "id",
+    "item_id",
+    "call_id",
+    "created",
+    "created_at",
+    "completed_at",
+    "model",
+    "usage",
+    "sequence_number",
+];
+
+/// Removes keep-alives and the varying fields at any depth, and moves the `reflexd` field to
+/// `route`.
+fn strip(value: &mut Value, route: &mut Value) {
+    match value {
+        Value::Object(members) => {
+            if let Some(found) = members.remove("reflexd") {
+                *route = found;
+            }
+            members.retain(|name, _| !VARYING.contains(&name.as_str()));
+            for member in members.values_mut() {
+                strip(member, route);
+            }
         }
+        Value::Array(items) => {
+            items.retain(|item| item["type"] != "ping" && item["type"] != "response.in_progress");
+            for item in items {
+                strip(item, route);
+            }
+        }
+        _ => {}
     }
+}
+
+/// Returns the reply's events or its one body, in a form that can be compared, and its route.
+fn ask(server: &Server, path: &str, body: &Value, is_streamed: bool) -> (Value, Value) {
     let mut reply = if is_streamed {
         server.stream(path, body.clone()).into()
     } else {
@@ -92,68 +119,70 @@ fn ask(server: &Server, path: &str, body: &Value, is_streamed: bool) -> (Value, 
     (reply, route)
 }
 
-fn by(model: &str, body: &Value) -> Value {
+/// The same request, for this model.
+fn for_model(model: &str, body: &Value) -> Value {
     with(body.clone(), json!({"model": model}))
+}
+
+/// Each protocol's path, with and without streaming.
+fn paths_streamed_or_not() -> impl Iterator<Item = (&'static str, bool)> {
+    PATHS
+        .into_iter()
+        .flat_map(|path| [(path, false), (path, true)])
 }
 
 #[test]
 fn a_good_draft_is_kept_down_to_its_own_probability() {
-    let upstream = Upstream::proper();
+    let upstream = Upstream::healthy();
     let server = trusting(&upstream, &[]);
-    for (path, is_streamed) in PATHS
-        .into_iter()
-        .flat_map(|path| [(path, false), (path, true)])
-    {
+    for (path, is_streamed) in paths_streamed_or_not() {
         let body = calling(path, json!({}));
-        let probability = ask(&server, path, &body, is_streamed).1["probability"]
-            .as_f64()
-            .unwrap();
-        let at = |factor: f64| {
-            let body = with(
-                body.clone(),
-                json!({"reflexd": {"threshold": probability * factor}}),
-            );
+        let (_, route) = ask(&server, path, &body, is_streamed);
+        let probability = route["probability"].as_f64().unwrap();
+        let at_threshold = |threshold: f64| {
+            let body = with(body.clone(), json!({"reflexd": {"threshold": threshold}}));
             ask(&server, path, &body, is_streamed)
         };
-        let (calls, (reply, route)) = (upstream.heard().len(), at(0.99));
-        assert_eq!(
-            json!([route["tier"], route["reason"], route["cost_usd"]]),
-            json!(["local", "confident", 0.0])
-        );
-        assert_eq!(
-            reply,
-            ask(&server, path, &by("local", &body), is_streamed).0
-        );
-        assert!(reply.to_string().contains("visit") && upstream.heard().len() == calls);
-        assert_eq!(
-            [&at(1.01).1["reason"], &at(1.01).1["tier"]],
-            ["doubtful", "frontier"]
-        );
+
+        let calls = upstream.requests().len();
+        let (reply, route) = at_threshold(0.99 * probability);
+        assert_eq!(route["tier"], "local");
+        assert_eq!(route["reason"], "confident");
+        assert_eq!(route["cost_usd"], json!(0.0));
+
+        let (local_reply, _) = ask(&server, path, &for_model("local", &body), is_streamed);
+        assert_eq!(reply, local_reply);
+        assert_contains(&reply.to_string(), "visit");
+        assert_eq!(upstream.requests().len(), calls);
+
+        let (_, route) = at_threshold(1.01 * probability);
+        assert_eq!(route["reason"], "doubtful");
+        assert_eq!(route["tier"], "frontier");
     }
 }
 
 #[test]
 fn a_truncated_an_invalid_and_a_looping_draft_go_up_and_leave_no_trace() {
-    let upstream = Upstream::proper();
+    let upstream = Upstream::healthy();
     let server = trusting(&upstream, &[]);
-    for (path, is_streamed) in PATHS
-        .into_iter()
-        .flat_map(|path| [(path, false), (path, true)])
-    {
+    for (path, is_streamed) in paths_streamed_or_not() {
         // No grammar enforces `not`.
         let invalid = calling(path, json!({"not": {"required": ["city"]}}));
-        for (body, reason) in [
-            (droning(&server, 9), "truncated"),
+
+        let cases = [
+            (repetitive(&server, 9), "truncated"),
             (invalid, "invalid"),
-            (droning(&server, 900), "looping"),
-        ] {
+            (repetitive(&server, 900), "looping"),
+        ];
+        for (body, reason) in cases {
             let (reply, route) = ask(&server, path, &body, is_streamed);
-            assert_eq!(
-                json!([route["tier"], route["reason"], route["cost_usd"]]),
-                json!(["frontier", reason, CALL_USD])
-            );
-            let (never_drafted, route) = ask(&server, path, &by("frontier", &body), is_streamed);
-            assert!(reply.to_string().contains("above.") && route["reason"] == "pinned");
+            assert_eq!(route["tier"], "frontier");
+            assert_eq!(route["reason"], json!(reason));
+            assert_eq!(route["cost_usd"], json!(CALL_USD));
+            let (never_drafted, route) =
+                ask(&server, path, &for_model("frontier", &body), is_streamed);
+            assert_contains(&reply.to_string(), "above.");
+            assert_eq!(route["reason"], "pinned");
             assert_eq!(reply, never_drafted);
         }
     }
@@ -161,125 +190,103 @@ fn a_truncated_an_invalid_and_a_looping_draft_go_up_and_leave_no_trace() {
 
 #[test]
 fn the_verdict_is_read_from_the_drafts_own_cache() {
-    let setup = Setup::new(&Upstream::proper().tier("frontier", ""));
+    let setup = Setup::new(&Upstream::healthy().config("frontier", ""));
     let server = setup.start(&["--threshold", "0"]);
-    let prompt = server.chat(calling(CHAT, json!({})))["usage"]["prompt_tokens"]
-        .as_u64()
-        .unwrap();
+    let reply = server.chat(calling(CHAT, json!({})));
+    let prompt = reply["usage"]["prompt_tokens"].as_u64().unwrap();
+
     let entry = &setup.export("--jsonl")[0];
-    let [cached, generated] =
-        ["local_cached_tokens", "local_output_tokens"].map(|name| entry[name].as_u64().unwrap());
+    let cached = entry["local_cached_tokens"].as_u64().unwrap();
+    let generated = entry["local_output_tokens"].as_u64().unwrap();
     assert!(cached >= prompt + generated - 1, "{entry}");
 }
 
 #[test]
 fn what_the_local_model_cannot_take_goes_straight_up() {
-    let (upstream, url) = (Upstream::proper(), "data:image/png;base64,AA==");
+    let upstream = Upstream::healthy();
+    let url = "data:image/png;base64,AA==";
     let server = trusting(&upstream, &[]);
     let images = [
         json!({"type": "image_url", "image_url": {"url": url}}),
         json!({"type": "input_image", "image_url": url}),
-        json!({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}),
+        json!({
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": "AA=="},
+        }),
     ];
     for (path, image) in PATHS.into_iter().zip(images) {
         let reason = |content: Value| {
-            ask(
-                &server,
-                path,
-                &turn(json!([{"role": "user", "content": content}]), 9),
-                true,
-            )
-            .1["reason"]
-                .take()
+            let body = turn(json!([{"role": "user", "content": content}]), 9);
+            let (_, mut route) = ask(&server, path, &body, true);
+            route["reason"].take()
         };
-        assert_eq!(
-            [reason("~".repeat(5000).into()), reason(json!([image]))],
-            ["too_long", "images"]
-        );
-        assert_eq!(
-            upstream.heard().pop().unwrap().body["messages"][0]["content"][0]["image_url"]["url"],
-            url
-        );
+
+        assert_eq!(reason("~".repeat(5000).into()), "too_long");
+        assert_eq!(reason(json!([image])), "images");
+
+        let sent = upstream.requests().pop().unwrap().body;
+        assert_eq!(sent["messages"][0]["content"][0]["image_url"]["url"], url);
     }
+}
+
+/// Why the server routes a conversation's next turn as it does, when the draft is a call.
+fn reason_for(server: &Server, messages: &[Value]) -> Value {
+    let body = with(calling(CHAT, json!({})), json!({"messages": messages}));
+    server.chat(body)["reflexd"]["reason"].take()
 }
 
 #[test]
 fn a_conversation_stays_up_for_a_few_turns_and_others_do_not() {
-    let server = trusting(&Upstream::proper(), &["--sticky-turns", "2"]);
-    assert_eq!(
-        server.chat(droning(&server, 9))["reflexd"]["reason"],
-        "truncated"
-    );
-    let reasons = |opening: &str| {
+    let server = trusting(&Upstream::healthy(), &["--sticky-turns", "2"]);
+    // This escalates the conversation that opens with "Hello".
+    let reply = server.chat(repetitive(&server, 9));
+    assert_eq!(reply["reflexd"]["reason"], "truncated");
+
+    let conversations = [
+        ("Goodbye", ["confident"; 3]),
+        ("Hello", ["sticky", "sticky", "confident"]),
+    ];
+    for (opening, reasons) in conversations {
         let mut messages = vec![json!({"role": "user", "content": opening})];
-        [(); 3].map(|()| {
-            messages.extend([
-                json!({"role": "assistant", "content": FROM_ABOVE}),
-                json!({"role": "user", "content": "On."}),
-            ]);
-            server.chat(with(
-                calling(CHAT, json!({})),
-                json!({"messages": messages}),
-            ))["reflexd"]["reason"]
-                .take()
-        })
-    };
-    assert_eq!(
-        [reasons("Goodbye"), reasons("Hello")],
-        [["confident"; 3], ["sticky", "sticky", "confident"]]
-    );
+        for reason in reasons {
+            messages.push(json!({"role": "assistant", "content": FROM_ABOVE}));
+            messages.push(json!({"role": "user", "content": "On."}));
+            assert_eq!(reason_for(&server, &messages), reason, "{opening}");
+        }
+    }
 }
 
 #[test]
 fn a_conversation_that_goes_round_in_circles_goes_up() {
-    let server = trusting(&Upstream::proper(), &["--sticky-turns", "0"]);
+    let server = trusting(&Upstream::healthy(), &["--sticky-turns", "0"]);
     let reason = |rounds: &[(&str, &str)]| {
-        let round = |(city, result): &(&str, &str)| {
+        let mut messages = vec![json!({"role": "user", "content": "Go."})];
+        for (city, result) in rounds {
             let function = json!({"name": "visit", "arguments": json!({"city": city}).to_string()});
-            let call =
-                json!({"role": "assistant", "tool_calls": [{"id": city, "function": function}]});
-            [
-                call,
-                json!({"role": "tool", "tool_call_id": city, "content": result}),
-            ]
-        };
-        let opening = std::iter::once(json!({"role": "user", "content": "Go."}));
-        let messages: Value = opening.chain(rounds.iter().flat_map(round)).collect();
-        server.chat(with(
-            calling(CHAT, json!({})),
-            json!({"messages": messages}),
-        ))["reflexd"]["reason"]
-            .take()
+            let call = json!({"id": city, "function": function});
+            messages.push(json!({"role": "assistant", "tool_calls": [call]}));
+            messages.push(json!({"role": "tool", "tool_call_id": city, "content": result}));
+        }
+        reason_for(&server, &messages)
     };
+
     let failing = [
         ("Rome", "Error: shut"),
         ("Bern", "Error: shut"),
         ("Oslo", "Error: shut"),
     ];
-    assert_eq!(
-        [
-            reason(&failing[..2]),
-            reason(&failing),
-            reason(&[("Zürich", "Rain")])
-        ],
-        ["confident", "stuck", "looping"]
-    );
+    assert_eq!(reason(&failing[..2]), "confident");
+    assert_eq!(reason(&failing), "stuck");
+    assert_eq!(reason(&[("Zürich", "Rain")]), "looping");
 }
 
 #[test]
 fn a_draft_over_its_own_limit_is_written_in_full_if_no_upstream_answers() {
-    let server = trusting(
-        &Upstream::always(Says::error(401, "")),
-        &["--draft-tokens", "4"],
-    );
+    let down = Upstream::always(Says::error(401, ""));
+    let server = trusting(&down, &["--draft-tokens", "4"]);
     let reply = server.chat(calling(CHAT, json!({})));
-    assert_eq!(
-        [
-            &reply["reflexd"]["reason"],
-            &reply["choices"][0]["finish_reason"]
-        ],
-        ["truncated", "tool_calls"]
-    );
+    assert_eq!(reply["reflexd"]["reason"], "truncated");
+    assert_eq!(reply["choices"][0]["finish_reason"], "tool_calls");
     assert_eq!(reply["reflexd"]["degraded"], true);
 }
 
@@ -287,27 +294,35 @@ fn a_draft_over_its_own_limit_is_written_in_full_if_no_upstream_answers() {
 fn an_unsound_draft_stands_in_for_an_upstream_only_if_that_is_asked_for() {
     let down = Upstream::always(Says::error(401, ""));
     let invalid = calling(CHAT, json!({"not": {"required": ["city"]}}));
-    for (flags, status) in [
+
+    let cases = [
         (&[][..], 502),
         (&["--draft-tokens", "4"], 502),
         (&["--on-failure", "degrade"], 200),
-    ] {
+    ];
+    for (flags, status) in cases {
         let server = trusting(&down, flags);
-        assert_eq!(
-            [invalid.clone(), droning(&server, 900)].map(|body| server.post(CHAT, body).0),
-            [status; 2]
-        );
+        assert_eq!(server.post(CHAT, &invalid).0, status);
+        assert_eq!(server.post(CHAT, repetitive(&server, 900)).0, status);
     }
 }
 
 #[test]
 fn credentials_and_metadata_stay_here() {
-    let upstream = Upstream::proper();
+    let upstream = Upstream::healthy();
     let server = trusting(&upstream, &[]);
-    let system = json!([{"type": "text", "text": "x-anthropic-billing-header: cch=private;"}, {"type": "text", "text": "Go."}]);
+    let system = json!([
+        {"type": "text", "text": "x-anthropic-billing-header: cch=private;"},
+        {"type": "text", "text": "Go."},
+    ]);
     let metadata = json!({
-        "model": "frontier", "system": system, "user": "private", "metadata": {"user_id": "private"},
-        "prompt_cache_key": "private", "safety_identifier": "private", "client_metadata": {"a": "private"},
+        "model": "frontier",
+        "system": system,
+        "user": "private",
+        "metadata": {"user_id": "private"},
+        "prompt_cache_key": "private",
+        "safety_identifier": "private",
+        "client_metadata": {"a": "private"},
     });
     let headers = [
         "authorization",
@@ -318,87 +333,84 @@ fn credentials_and_metadata_stay_here() {
     ]
     .map(|name| (name, "private"));
     for path in PATHS {
-        assert_eq!(
-            server
-                .post_with(
-                    path,
-                    &headers,
-                    with(hello(9), metadata.clone()).to_string().into()
-                )
-                .0,
-            200
-        );
-        let heard = upstream.heard().pop().unwrap();
-        assert!(!(heard.head + &heard.text).contains("private") && heard.text.contains("Hello"));
+        let body = with(hello(9), metadata.clone());
+        let (status, _) = server.post_with(path, &headers, body.to_string().into());
+        assert_eq!(status, 200);
+
+        let sent = upstream.requests().pop().unwrap();
+        assert!(!sent.head.contains("private"), "{}", sent.head);
+        assert!(!sent.text.contains("private"), "{}", sent.text);
+        assert_contains(&sent.text, "Hello");
     }
+}
+
+/// A turn whose history has a call and its result, as the protocol of `path` spells them.
+fn calling_again(path: &str) -> Value {
+    let function = json!({"name": "visit", "arguments": "{\"city\": \"Rome\"}"});
+    let history = match path {
+        CHAT => [
+            json!({"role": "assistant", "tool_calls": [{"id": "c1", "function": function}]}),
+            json!({"role": "tool", "tool_call_id": "c1", "content": "Rain"}),
+        ],
+        RESPONSES => [
+            with(json!({"type": "function_call", "call_id": "c1"}), function),
+            json!({"type": "function_call_output", "call_id": "c1", "output": "Rain"}),
+        ],
+        _ => {
+            let call = json!({
+                "type": "tool_use",
+                "id": "c1",
+                "name": "visit",
+                "input": {"city": "Rome"},
+            });
+            let result = json!({"type": "tool_result", "tool_use_id": "c1", "content": "Rain"});
+            [
+                json!({"role": "assistant", "content": [call]}),
+                json!({"role": "user", "content": [result]}),
+            ]
+        }
+    };
+
+    let mut body = calling(path, json!({}));
+    let field = if path == RESPONSES {
+        "input"
+    } else {
+        "messages"
+    };
+    body[field].as_array_mut().unwrap().extend(history);
+    body
 }
 
 #[test]
 fn a_call_and_its_result_cross_from_each_protocol_to_each_kind_of_upstream() {
-    // This one is greedy by default, and Anthropic's kind gets no temperature.
-    let above = Server::tiny("qwen2", &["--context", "4096"]);
-    let tier = |kind| {
-        format!(
-            "[[upstreams]]\nname = {kind:?}\nkind = {kind:?}\nurl = \"http://{}/v1\"\n",
-            above.address
-        )
-    };
+    // Anthropic's kind of upstream gets no temperature, so this model must be greedy by default.
+    let upstream = Server::tiny("qwen2", &["--context", "4096"]);
+    let url = format!("http://{}/v1", upstream.address);
+    let table = |kind| format!("[[upstreams]]\nname = {kind:?}\nkind = {kind:?}\nurl = {url:?}\n");
     let kinds = ["openai", "responses", "anthropic"];
-    let server = Setup::new(&kinds.map(tier).concat()).start(&[]);
-    for (kind, path) in kinds
-        .into_iter()
-        .flat_map(|kind| PATHS.map(|path| (kind, path)))
-    {
-        let mut body = by(kind, &calling(path, json!({})));
-        let call =
-            json!({"id": "c1", "function": {"name": "visit", "arguments": "{\"city\": \"Rome\"}"}});
-        let (field, history) = match path {
-            CHAT => (
-                "messages",
-                [
-                    json!({"role": "assistant", "tool_calls": [call]}),
-                    json!({"role": "tool", "tool_call_id": "c1", "content": "Rain"}),
-                ],
-            ),
-            RESPONSES => (
-                "input",
-                [
-                    with(
-                        json!({"type": "function_call", "call_id": "c1"}),
-                        call["function"].clone(),
-                    ),
-                    json!({"type": "function_call_output", "call_id": "c1", "output": "Rain"}),
-                ],
-            ),
-            _ => (
-                "messages",
-                [
-                    json!({"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "visit", "input": {"city": "Rome"}}]}),
-                    json!({"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "Rain"}]}),
-                ],
-            ),
-        };
-        body[field].as_array_mut().unwrap().extend(history);
-        assert_eq!(
-            ask(&server, path, &body, false).0,
-            ask(&above, path, &body, false).0,
-            "{path} to {kind}"
-        );
-        // The upstream has just cached this prompt, so equal counts show that it was given the same one.
-        let usage = server.post_ok(path, &body)["usage"].take();
-        assert!(usage.is_object(), "{path} to {kind}");
-        assert_eq!(
-            usage,
-            above.post_ok(path, &body)["usage"],
-            "{path} to {kind}"
-        );
+    let server = Setup::new(&kinds.map(table).concat()).start(&[]);
+
+    for kind in kinds {
+        for path in PATHS {
+            let body = for_model(kind, &calling_again(path));
+            let (relayed, _) = ask(&server, path, &body, false);
+            let (direct, _) = ask(&upstream, path, &body, false);
+            assert_eq!(relayed, direct, "{path} to {kind}");
+
+            // The upstream has just cached this prompt, so equal counts show that it was given the
+            // same one.
+            let relayed = server.post_ok(path, &body);
+            let direct = upstream.post_ok(path, &body);
+            assert!(direct["usage"].is_object(), "{path} to {kind}");
+            assert_eq!(relayed["usage"], direct["usage"], "{path} to {kind}");
+        }
     }
 }
 
 #[test]
 fn what_the_cascade_cannot_do_is_refused_by_name() {
-    let server = trusting(&Upstream::proper(), &[]);
-    for (path, more, field) in [
+    let server = trusting(&Upstream::healthy(), &[]);
+    let cases = [
         (CHAT, json!({"n": 2}), "n"),
         (CHAT, json!({"logprobs": true}), "logprobs"),
         (
@@ -407,27 +419,30 @@ fn what_the_cascade_cannot_do_is_refused_by_name() {
             "reflexd.policy",
         ),
         ("/v1/completions", json!({"prompt": "a"}), "model"),
-    ] {
+    ];
+    for (path, more, field) in cases {
         let (status, body) = server.post(path, with(hello(9), more));
-        assert_eq!((status, &body["error"]["param"]), (400, &json!(field)));
+        assert_eq!(status, 400);
+        assert_eq!(body["error"]["param"], field);
     }
 }
 
 #[test]
 fn unlikely_tokens_bound_a_drafts_probability() {
-    let (server, body) = (trusting(&Upstream::proper(), &[]), calling(CHAT, json!({})));
-    let scored = server.chat(with(by("local", &body), json!({"logprobs": true})));
+    let server = trusting(&Upstream::healthy(), &[]);
+    let body = calling(CHAT, json!({}));
+    let scored = server.chat(with(for_model("local", &body), json!({"logprobs": true})));
     let tokens = scored["choices"][0]["logprobs"]["content"]
         .as_array()
         .unwrap();
-    let mean = tokens
+    let total: f64 = tokens
         .iter()
         .map(|token| token["logprob"].as_f64().unwrap())
-        .sum::<f64>()
-        / tokens.len() as f64;
-    let probability = server.chat(body)["reflexd"]["probability"]
-        .as_f64()
-        .unwrap();
+        .sum();
+    let mean = total / tokens.len() as f64;
+
+    let reply = server.chat(body);
+    let probability = reply["reflexd"]["probability"].as_f64().unwrap();
     assert!(
         (probability / (2.0 * mean.exp()) - 1.0).abs() < 1e-4,
         "{probability}"
@@ -436,47 +451,37 @@ fn unlikely_tokens_bound_a_drafts_probability() {
 
 #[test]
 fn a_request_for_no_tokens_only_warms_the_cache() {
-    let reply = trusting(&Upstream::proper(), &[])
-        .post(MESSAGES, hello(0))
-        .1;
-    assert_eq!(
-        [&reply["reflexd"]["tier"], &reply["stop_reason"]],
-        ["local", "max_tokens"]
-    );
+    let server = trusting(&Upstream::healthy(), &[]);
+    let reply = server.post_ok(MESSAGES, hello(0));
+    assert_eq!(reply["reflexd"]["tier"], "local");
+    assert_eq!(reply["stop_reason"], "max_tokens");
 }
 
 #[test]
 fn a_schema_that_an_upstream_refuses_goes_up_in_words_for_that_turn_alone() {
-    let upstream = Upstream::start(|heard, _| {
-        match heard.body["response_format"]
-            .to_string()
-            .contains("minimum")
-        {
-            true => Says::error(
-                400,
-                "Invalid schema for response_format: 'minimum' is not permitted.",
-            ),
-            false => Says::properly(heard),
+    let upstream = Upstream::start(|request, _| {
+        let format = request.body["response_format"].to_string();
+        if format.contains("minimum") {
+            let message = "Invalid schema for response_format: 'minimum' is not permitted.";
+            Says::error(400, message)
+        } else {
+            Says::healthy(request)
         }
     });
     let server = trusting(&upstream, &[]);
     for schema in [json!({"minimum": 3}), json!({"type": "integer"})] {
-        let format =
-            json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
-        assert_eq!(
-            server.chat(with(by("frontier", &hello(9)), format))["reflexd"]["degraded"],
-            false
-        );
+        let format = json!({
+            "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        });
+        let reply = server.chat(with(for_model("frontier", &hello(9)), format));
+        assert_eq!(reply["reflexd"]["degraded"], false);
     }
-    let [_, in_words, other] = &upstream.heard()[..] else {
+
+    let [_, in_words, other] = &upstream.requests()[..] else {
         panic!("not three calls")
     };
-    assert!(
-        in_words.body["messages"][0]["content"]
-            .as_str()
-            .unwrap()
-            .ends_with(r#"{"minimum":3}"#)
-    );
+    let instructions = in_words.body["messages"][0]["content"].as_str().unwrap();
+    assert!(instructions.ends_with(r#"{"minimum":3}"#), "{instructions}");
     assert_eq!(other.body["response_format"]["type"], "json_schema");
 }
 
@@ -486,14 +491,11 @@ fn an_upstreams_filter_is_not_taken_for_a_length_limit() {
         json!({"choices": [{"finish_reason": "content_filter"}]}),
     ]);
     let server = trusting(&Upstream::always(filtered), &[]);
-    let [chat, responses, messages] =
-        PATHS.map(|path| server.post(path, by("frontier", &hello(9))).1);
+    let ask = |path| server.post_ok(path, for_model("frontier", &hello(9)));
+    assert_eq!(ask(CHAT)["choices"][0]["finish_reason"], "content_filter");
     assert_eq!(
-        [
-            &chat["choices"][0]["finish_reason"],
-            &responses["incomplete_details"]["reason"],
-            &messages["stop_reason"]
-        ],
-        ["content_filter", "content_filter", "refusal"]
+        ask(RESPONSES)["incomplete_details"]["reason"],
+        "content_filter"
     );
+    assert_eq!(ask(MESSAGES)["stop_reason"], "refusal");
 }

@@ -25,7 +25,8 @@ class Server:
 
     def metric(self, name, key="", **labels):
         """The sum of the samples with these labels, as Prometheus's own parser reads them."""
-        with urllib.request.urlopen(urllib.request.Request(self.url + "/metrics", None, {"x-api-key": key})) as reply:
+        request = urllib.request.Request(self.url + "/metrics", headers={"x-api-key": key})
+        with urllib.request.urlopen(request) as reply:
             families = text_string_to_metric_families(reply.read().decode())
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         assert samples, name
@@ -33,6 +34,7 @@ class Server:
 
 
 def eventually(find, limit_s=60):
+    """Calls `find` until it returns something true, and returns that."""
     deadline = time.monotonic() + limit_s
     while not (found := find()):
         assert time.monotonic() < deadline, "it never came true"
@@ -69,8 +71,10 @@ def reflexd(*arguments, launcher=(), device="cpu", **variables):
 
 
 def router(replicas):
+    # The system picks two free ports, which are given back for the router to take.
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        port, metrics_port = one.getsockname()[1], other.getsockname()[1]
+        port = one.getsockname()[1]
+        metrics_port = other.getsockname()[1]
 
     def find_url(_):
         with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):

@@ -30,14 +30,22 @@ class Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_POST(self):
-        kind, text = proper_reply(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        content_type, text = proper_reply(request)
         fault = random.choice(FAULTS) if random.random() < self.server.fault_share else None
-        time.sleep(TIMEOUT_S + 1 if fault == "silence" else 0)
+        if fault == "silence":
+            time.sleep(TIMEOUT_S + 1)
+
         self.send_response({"error": 500, "busy": 429}.get(fault, 200))
-        self.send_header("content-type", kind)
+        self.send_header("content-type", content_type)
         self.send_header("content-length", len(text))
         self.end_headers()
-        self.wfile.write({"cut": text[: len(text) // 2], "garbage": text[::-1]}.get(fault, text).encode())
+
+        if fault == "cut":
+            text = text[: len(text) // 2]
+        elif fault == "garbage":
+            text = text[::-1]
+        self.wfile.write(text.encode())
 
     def log_message(self, *_):
         pass
@@ -49,7 +57,7 @@ class Listener(ThreadingHTTPServer):
 
 @contextmanager
 def upstream(fault_share=0.0):
-    """Yields its table for a config file."""
+    """Runs the upstream, and yields its table for a config file."""
     with Listener(("127.0.0.1", 0), Handler) as server:
         server.fault_share = fault_share
         threading.Thread(target=server.serve_forever, daemon=True).start()

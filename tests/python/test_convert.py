@@ -49,5 +49,6 @@ def perplexity(api, text):
     lenient = openai.OpenAI(base_url=api.base_url, api_key="unused")
     reply = lenient.completions.create(model="local", prompt=text, max_tokens=0, echo=True, logprobs=0)
     logprobs = reply.choices[0].logprobs.token_logprobs[-300:]
-    print(result := math.exp(-sum(logprobs) / len(logprobs)))
+    result = math.exp(-sum(logprobs) / len(logprobs))
+    print(f"perplexity {result:.2f}")
     return result

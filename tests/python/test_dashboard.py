@@ -62,10 +62,17 @@ def browser():
 
 @pytest.fixture
 def page(browser, request):
-    page, faults, urls = browser.new_page(viewport={"width": 1280, "height": 900}), [], []
+    faults = []
+    urls = []
+
+    def on_console(line):
+        if "Content Security Policy" in line.text:
+            faults.append(line.text)
+
+    page = browser.new_page(viewport={"width": 1280, "height": 900})
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: faults.append(dialog))
-    page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    page.on("console", on_console)
     page.on("request", lambda sent: urls.append(sent.url))
     yield page
     if folder := os.environ.get("SCREENSHOTS"):
@@ -108,7 +115,8 @@ def test_an_operator_sees_every_key_and_no_one_s_text_on_a_narrow_dark_screen(pa
     expect(page.locator("#keys td:first-child")).to_have_text(["ana", "ops"])
     expect(page.locator("#misses")).to_contain_text("The prompt changed")
     expect(page.locator("#tiers progress")).to_have_count(2)
-    assert "bold" not in page.inner_text("main") and "onerror" not in page.inner_text("main")
+    assert "bold" not in page.inner_text("main")
+    assert "onerror" not in page.inner_text("main")
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 

@@ -22,7 +22,8 @@ def sent():
 @pytest.fixture
 def jev(client, sent):
     http = httpx2.Client(event_hooks={"request": [sent.append]}, timeout=300)
-    url, retry = str(client.base_url).removesuffix("/v1/"), typesafe.RetryPolicy(max_retries=0)
+    url = str(client.base_url).removesuffix("/v1/")
+    retry = typesafe.RetryPolicy(max_retries=0)
     with typesafe.TypeSafeClient(api_key="unused", base_url=url, retry=retry, http_client=http) as api:
         yield api
 
@@ -38,9 +39,10 @@ def test_probabilities_are_those_of_transformers(jev, sent, name):
     case = CASES[name]
     answers = jev.system_one(case["state"], case["questions"]).answers
     ours = {key: probabilities(answer) for key, answer in answers.items()}
-    errors = [
-        abs(ours[key][option] - p) for key, expected in case["expected"].items() for option, p in expected.items()
-    ]
+    errors = []
+    for key, expected in case["expected"].items():
+        for option, probability in expected.items():
+            errors.append(abs(ours[key][option] - probability))
     print(f"{name}: largest difference {max(errors):.5f}")
     assert max(errors) <= 0.01
     is_large = name in ("long state", "most options")
@@ -54,22 +56,26 @@ def test_typed_questions_get_typed_answers(jev):
         "urgency": typesafe.Score(instructions="How urgent?", criteria=["low", {"level": "medium"}, "high"]),
     }
     reply = jev.system_one(TICKET["state"], questions)
-    team, urgency = reply.choices["team"], reply.scores["urgency"]
+    team = reply.choices["team"]
+    urgency = reply.scores["urgency"]
     assert reply.nouls["upset"].noul == pytest.approx(TICKET["expected"]["angry"]["Yes"], abs=0.01)
     assert team.choice == max(team.probabilities, key=team.probabilities.get)
     assert team.confidence == pytest.approx(choice_confidence(list(team.probabilities.values())))
     assert urgency.confidence == pytest.approx(score_confidence(list(urgency.probabilities.values())))
     assert urgency.score == pytest.approx(sum(level * p for level, p in urgency.probabilities.items()))
     assert urgency.legend == {0: "low", 1: {"level": "medium"}, 2: "high"}
-    assert reply.request_id.startswith("req_") and reply.usage.input_tokens > 0
+    assert reply.request_id.startswith("req_")
+    assert reply.usage.input_tokens > 0
     assert reply.raw_http_response.json()["answers"]["team"]["reflexd"]["tier"] == "local"
 
 
 def test_reversing_two_options_moves_nothing(jev):
-    forwards, backwards = (
-        jev.system_one("The test failed.", {"q": typesafe.Choice(criteria=dict.fromkeys(names))}).choices["q"]
-        for names in (["retry", "stop"], ["stop", "retry"])
-    )
+    def ask(names):
+        question = typesafe.Choice(criteria=dict.fromkeys(names))
+        return jev.system_one("The test failed.", {"q": question}).choices["q"]
+
+    forwards = ask(["retry", "stop"])
+    backwards = ask(["stop", "retry"])
     assert forwards.probabilities == pytest.approx(backwards.probabilities, abs=0.001)
 
 
@@ -92,7 +98,8 @@ def test_openai_decisions(client):
         {"type": "choice", "instructions": "Refund?", "choices": [{"value": True}, {"value": "true"}]},
     ]
     angry, urgency, refund = client.decisions.create(model="auto", input=TICKET["state"], questions=questions).answers
-    assert (angry.name, angry.probability) == ("angry", pytest.approx(TICKET["expected"]["angry"]["Yes"], abs=0.01))
+    assert angry.name == "angry"
+    assert angry.probability == pytest.approx(TICKET["expected"]["angry"]["Yes"], abs=0.01)
     by_level = {str(level.value): level.probability for level in urgency.probabilities}
     assert by_level == pytest.approx(TICKET["expected"]["urgency"], abs=0.01)
     assert [option.value for option in refund.probabilities] == [True, "true"]
@@ -105,15 +112,16 @@ def test_a_good_draft_has_the_probability_of_the_judges_yes(client):
     turns = [{"role": "user", "content": "What is the capital of Japan?"}]
     reply = client.chat.completions.create(model="auto", messages=turns, temperature=0)
 
-    def yes(request):
+    def probability_of_yes(request):
         question = f"Question: Is your last reply correct, and the right next step?\n\n{request}"
         messages = [*turns, reply.choices[0].message, {"role": "user", "content": question}]
         asked = client.chat.completions.create(
             model="local", messages=messages, max_tokens=1, logprobs=True, top_logprobs=20
         )
         top = asked.choices[0].logprobs.content[0].top_logprobs
-        yes, no = (sum(math.exp(t.logprob) for t in top if t.token.strip() == word) for word in ("Yes", "No"))
+        yes = sum(math.exp(entry.logprob) for entry in top if entry.token.strip() == "Yes")
+        no = sum(math.exp(entry.logprob) for entry in top if entry.token.strip() == "No")
         return yes / (yes + no)
 
-    expected = (yes("Answer Yes or No.") + yes("Answer No or Yes.")) / 2
+    expected = (probability_of_yes("Answer Yes or No.") + probability_of_yes("Answer No or Yes.")) / 2
     assert reply.reflexd["probability"] == pytest.approx(expected, abs=0.002)

@@ -46,11 +46,13 @@ def test_the_stream_accumulator_gets_the_unstreamed_reply(client):
 def test_text_completions(client):
     options = {"model": "local", "prompt": "One, two, three,", "temperature": 0, "stop": " six", "logprobs": 2}
     choice = client.completions.create(**options).choices[0]
-    assert (choice.text, choice.finish_reason) == (" four, five,", "stop")
+    assert choice.text == " four, five,"
+    assert choice.finish_reason == "stop"
     assert choice.logprobs.tokens[:2] == [" four", ","]
     # The client's type for these chunks requires a finish reason in each, which OpenAI's own streams do not have.
     lenient = openai.OpenAI(base_url=client.base_url, api_key="unused")
-    assert "".join(chunk.choices[0].text for chunk in lenient.completions.create(stream=True, **options)) == choice.text
+    chunks = lenient.completions.create(stream=True, **options)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
 
 
 def test_a_quoted_end_marker_is_text(client):
@@ -64,6 +66,7 @@ def test_a_quoted_end_marker_is_text(client):
 def test_errors_become_the_clients_exceptions(client):
     with pytest.raises(openai.BadRequestError) as overflow:
         ask(client, [{"role": "user", "content": "word " * 9000}], stream=True)
-    assert (overflow.value.code, overflow.value.param) == ("context_length_exceeded", "messages")
+    assert overflow.value.code == "context_length_exceeded"
+    assert overflow.value.param == "messages"
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("other")

@@ -21,13 +21,14 @@ assert RECORDINGS, "HARNESS_REQUESTS holds no recordings"
 
 def send(server, request):
     """Returns the prompt's tokens, and how many of them were cached."""
-    url = server.url + request["path"]
+    body = json.dumps(request["body"]).encode()
     with urllib.request.urlopen(
-        urllib.request.Request(url, json.dumps(request["body"]).encode(), request["headers"])
+        urllib.request.Request(server.url + request["path"], body, request["headers"])
     ) as reply:
-        last = json.loads(
-            [line for line in reply.read().split(b"\n") if b'"usage":{' in line][-1].removeprefix(b"data: ")
-        )
+        lines = reply.read().split(b"\n")
+
+    lines_with_usage = [line for line in lines if b'"usage":{' in line]
+    last = json.loads(lines_with_usage[-1].removeprefix(b"data: "))
     usage = last.get("response", last)["usage"]
     name = "input_tokens" if "input_tokens" in usage else "prompt_tokens"
     return usage[name], usage[f"{name}_details"]["cached_tokens"]
@@ -46,12 +47,17 @@ def usages(request, tmp_path_factory):
 @pytest.mark.parametrize("name", [path.stem for path in RECORDINGS])
 def test_each_follow_up_reuses_the_request_before(usages, name):
     # OpenCode first asks for a title, in a conversation of its own.
-    shares = [cached / before for (before, _), (_, cached) in pairwise(usages[name][name == "opencode" :])]
-    print(f"{name}: first prompt {usages[name][name == 'opencode'][0]} tokens, least reuse {min(shares):.1%}")
-    assert len(shares) >= 3 and min(shares) >= 0.95
+    conversation = usages[name][1:] if name == "opencode" else usages[name]
+    shares = [cached / before for (before, _), (_, cached) in pairwise(conversation)]
+    first_prompt_tokens, _ = conversation[0]
+    print(f"{name}: first prompt {first_prompt_tokens} tokens, least reuse {min(shares):.1%}")
+    assert len(shares) >= 3
+    assert min(shares) >= 0.95
 
 
 def test_codex_in_another_project_reuses_most_of_the_first_prompt(usages):
-    share = usages["codex-other-project"][0][1] / usages["codex"][0][0]
+    prompt_tokens, _ = usages["codex"][0]
+    _, cached_elsewhere = usages["codex-other-project"][0]
+    share = cached_elsewhere / prompt_tokens
     print(f"across projects {share:.1%}")
     assert share >= 0.9

@@ -38,7 +38,8 @@ def test_follow_ups_hit_and_a_replica_s_death_costs_only_its_requests_in_flight(
 
     victim, survivor = sorted(replicas, key=lambda each: -each.metric("reflexd_prefilled_tokens_total", KEY))
     endless = {"model": "local", "max_tokens": 30000, "stream": True, "extra_body": {"ignore_eos": True}}
-    streams, on_victim = [], []
+    streams = []
+    on_victim = []
     for messages in histories:
         before = victim.metric("reflexd_queue_places", KEY)
         streams.append(client.chat.completions.create(messages=messages, **endless))

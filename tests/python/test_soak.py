@@ -32,12 +32,17 @@ def words(rng, most):
 
 def some_request(rng):
     # Texts recur and few responses are stored, or the warm-up would last as long as their bounded stores take to fill.
-    system, question = words(random.Random(rng.randrange(12)), 40), words(random.Random(rng.randrange(500)), 12)
+    system = words(random.Random(rng.randrange(12)), 40)
+    question = words(random.Random(rng.randrange(500)), 12)
     messages = [{"role": "user", "content": question}]
     chat = {"messages": [{"role": "system", "content": system}, *messages]}
-    common = {"model": rng.choice(["local", "local", "auto", "frontier"]), "stream": rng.random() < 0.6}
-    common["store"] = rng.random() < 0.02
-    limit, criteria = rng.randint(1, 40), {"retry": None, "stop": None}
+    common = {
+        "model": rng.choice(["local", "local", "auto", "frontier"]),
+        "stream": rng.random() < 0.6,
+        "store": rng.random() < 0.02,
+    }
+    limit = rng.randint(1, 40)
+    criteria = {"retry": None, "stop": None}
     requests = [
         ("/v1/chat/completions", {**common, **chat, "max_tokens": limit}),
         ("/v1/chat/completions", {**common, **chat, "max_tokens": limit, "tools": [TOOL], "tool_choice": "required"}),
@@ -54,9 +59,11 @@ def exchange(port, rng):
     """Returns the client's manner, and the reply's id and status if it saw them."""
     manner = rng.choices(["proper", "packed", "slow", "leaves", "leaves early", "bad"], [12, 1, 1, 2, 2, 2])[0]
     path, request = some_request(rng)
-    body, headers = json.dumps(request).encode(), {"x-api-key": rng.choice(KEYS)}
+    body = json.dumps(request).encode()
+    headers = {"x-api-key": rng.choice(KEYS)}
     if manner == "packed":
-        body, headers["content-encoding"] = gzip.compress(body), "gzip"
+        body = gzip.compress(body)
+        headers["content-encoding"] = "gzip"
     elif manner == "bad":
         body = rng.choice([body[: rng.randrange(len(body))], rng.randbytes(1000), b"[" * 1000, b"{}"])
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300)) as connection:
@@ -71,25 +78,34 @@ def exchange(port, rng):
         text = reply.read(rng.randint(1, 200))
         if manner == "leaves":
             return seen
-        time.sleep(3 * rng.random() if manner == "slow" else 0)
+        if manner == "slow":
+            time.sleep(3 * rng.random())
         text += reply.read()
     if reply.headers["content-type"] == "text/event-stream":
         assert [ending.end() for ending in ENDINGS.finditer(text)] == [len(text)], text
     else:
         assert isinstance(json.loads(text), dict)
-    has_upstream_fault = request.get("model") != "local" and reply.status in (429, 502, 503, 504)
-    assert reply.status in (400, 422) if manner == "bad" else reply.status == 200 or has_upstream_fault, text
+
+    if manner == "bad":
+        assert reply.status in (400, 422), text
+    elif request.get("model") == "local":
+        assert reply.status == 200, text
+    else:
+        # A request that may escalate can also meet one of the upstream's faults.
+        assert reply.status in (200, 429, 502, 503, 504), text
     return seen
 
 
 def client(port, seed, deadline):
-    rng, seen = random.Random(seed), []
+    rng = random.Random(seed)
+    seen = []
     while time.monotonic() < deadline:
         seen.append(exchange(port, rng))
     return seen
 
 
 def footprint(server):
+    """The server's resident memory in MiB, and the number of files that it has open."""
     process = Path(f"/proc/{server.process.pid}")
     resident_mib = int(re.findall(r"VmRSS:\s+(\d+)", (process / "status").read_text())[0]) / 1024
     return resident_mib, len(os.listdir(process / "fd"))
@@ -111,24 +127,32 @@ def test_every_request_ends_once_no_page_leaks_and_memory_is_flat(tmp_path):
     with upstream(fault_share=0.2) as table:
         (tmp_path / "config.toml").write_text(f"daily_budget_usd = 1e6\ncontext = {POOL_TOKENS}\n{table}")
         with reflexd(TINY / "llama", *flags, REFLEXD_LOG_FORMAT="json") as server, ThreadPoolExecutor(CLIENTS) as pool:
-            port, deadline, footprints = int(server.url.split(":")[-1]), time.monotonic() + SECONDS, []
+            port = int(server.url.split(":")[-1])
+            deadline = time.monotonic() + SECONDS
+            footprints = []
             clients = [pool.submit(client, port, seed, deadline) for seed in range(CLIENTS)]
             while time.monotonic() < deadline:
                 footprints.append(footprint(server))
                 time.sleep(0.5)
             seen = [each for done in clients for each in done.result()]
             assert_nothing_is_held(server, port)
-            assert footprint(server)[1] < CLIENTS
+            _, open_files = footprint(server)
+            assert open_files < CLIENTS
             server.process.terminate()
             assert server.process.wait(60) == 0
             log = list(map(json.loads, server.log.read_text().splitlines()))
 
     ended = Counter(line["id"] for line in log if line["message"] == "request")
-    assert max(ended.values()) == 1 and len(ended) <= len(seen) + 1
+    assert max(ended.values()) == 1
+    assert len(ended) <= len(seen) + 1
     assert all(request_id in ended for _, request_id, _ in seen if request_id)
     assert [line for line in log if line["level"] == "ERROR"] == []
+
     fifth = len(footprints) // 5
-    memory = [round(statistics.median(mib for mib, _ in footprints[n * fifth :][:fifth]), 1) for n in range(5)]
+    memory = []
+    for n in range(5):
+        part = footprints[n * fifth : (n + 1) * fifth]
+        memory.append(round(statistics.median(mib for mib, _ in part), 1))
     statuses = Counter(line["status"] for line in log if "status" in line)
     print(f"{len(seen)} requests, by status {dict(statuses)}; MiB in each fifth of the time {memory}")
     assert {200, 400, 499} <= statuses.keys()

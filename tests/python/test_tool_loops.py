@@ -41,7 +41,8 @@ def test_chat_completions(client, streamed):
 
     first = ask([QUESTION], tool_choice="required", parallel_tool_calls=False)
     [call] = first.choices[0].message.tool_calls
-    assert (first.choices[0].finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert first.choices[0].finish_reason == "tool_calls"
+    assert call.function.name == "get_weather"
     assert json.loads(call.function.arguments) == {"city": "Paris"}
     result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
     second = ask([QUESTION, first.choices[0].message, result], tool_choice="none", stop=[".", "\n"], max_tokens=99)
@@ -65,11 +66,15 @@ def test_responses(client, streamed, stored):
 
     first = ask([QUESTION], tool_choice={"type": "function", "name": "get_weather"})
     [call] = first.output
-    assert (first.status, call.name, json.loads(call.arguments)) == ("completed", "get_weather", {"city": "Paris"})
+    assert first.status == "completed"
+    assert call.name == "get_weather"
+    assert json.loads(call.arguments) == {"city": "Paris"}
     result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
     answer = {"format": {"type": "json_schema", "name": "place", "schema": SCHEMA}}
-    history, previous = ([], {"previous_response_id": first.id}) if stored else ([QUESTION, call], {})
-    second = ask([*history, result], tool_choice="none", text=answer, **previous)
+    if stored:
+        second = ask([result], tool_choice="none", text=answer, previous_response_id=first.id)
+    else:
+        second = ask([QUESTION, call, result], tool_choice="none", text=answer)
     assert json.loads(second.output_text) == {"city": "Paris"}
     assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
     if stored:
@@ -92,13 +97,16 @@ def test_messages(claude, streamed):
 
     first = ask([QUESTION], tool_choice={"type": "any", "disable_parallel_tool_use": True}, max_tokens=200)
     [call] = first.content
-    assert (first.stop_reason, call.name, call.input) == ("tool_use", "get_weather", {"city": "Paris"})
+    assert first.stop_reason == "tool_use"
+    assert call.name == "get_weather"
+    assert call.input == {"city": "Paris"}
     prompt_tokens = claude.messages.count_tokens(messages=[QUESTION], **shared).input_tokens
     assert first.usage.input_tokens + first.usage.cache_read_input_tokens == prompt_tokens
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": RESULT}]}
     history = [QUESTION, {"role": "assistant", "content": first.content}, result]
     second = ask(history, tool_choice={"type": "none"}, max_tokens=3)
-    assert (second.stop_reason, second.content[0].type) == ("max_tokens", "text")
+    assert second.stop_reason == "max_tokens"
+    assert second.content[0].type == "text"
     assert second.usage.cache_read_input_tokens >= prompt_tokens
 
 
@@ -106,7 +114,9 @@ def test_messages_continues_a_prefill_and_reports_overflow(claude):
     turns = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two, three,"}]
     options = {"model": "local", "max_tokens": 20, "extra_body": {"temperature": 0}}
     reply = claude.messages.create(messages=turns, stop_sequences=[","], **options)
-    assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (" four", "stop_sequence", ",")
+    assert reply.content[0].text == " four"
+    assert reply.stop_reason == "stop_sequence"
+    assert reply.stop_sequence == ","
     with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 8191 maximum"):
         claude.messages.create(messages=[{"role": "user", "content": "word " * 9000}], **options)
 
@@ -117,13 +127,16 @@ def test_reasoning_has_the_clients_types(serve, tmp_path):
     with serve("HuggingFaceTB/SmolLM2-135M-Instruct", "--chat-template", template, "--max-output-tokens", 3) as api:
         with api.responses.stream(model="local", input="Hi", extra_body={"ignore_eos": True}) as stream:
             [item] = stream.get_final_response().output
-        assert item.type == "reasoning" and item.content[0].text
+        assert item.type == "reasoning"
+        assert item.content[0].text
         url = str(api.base_url).removesuffix("/v1/")
         claude = anthropic.Anthropic(base_url=url, api_key="unused", _strict_response_validation=True)
         options = {"model": "local", "max_tokens": 9, "extra_body": {"ignore_eos": True}}
         with claude.messages.stream(messages=[QUESTION], **options) as stream:
             [block] = stream.get_final_message().content
-        assert block.type == "thinking" and block.thinking and block.signature
+        assert block.type == "thinking"
+        assert block.thinking
+        assert block.signature
 
 
 def test_parse_fills_a_pydantic_model(client):

@@ -43,7 +43,8 @@ REQUESTS = [
 
 def fits(value, kind):
     """Unlike pydantic, this allows no unknown key, and looks inside an `Iterable`."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
     if typing_extensions.is_typeddict(kind):
         members = typing.get_type_hints(kind, include_extras=True)
         required = {name for name, member in members.items() if typing.get_origin(member) is typing.Required}
@@ -78,9 +79,16 @@ def upstream():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_request_has_the_providers_type(serve, upstream, tmp_path, monkeypatch, kind):
-    config, upstream.heard = tmp_path / "reflexd.toml", []
-    tier = {"name": "up", "kind": kind, "url": f"http://127.0.0.1:{upstream.server_port}/v1", "model": "big"}
-    config.write_text("[[upstreams]]\napi_key_env = 'KEY'\n" + "".join(f"{k} = '{v}'\n" for k, v in tier.items()))
+    config = tmp_path / "reflexd.toml"
+    upstream.heard = []
+    config.write_text(
+        "[[upstreams]]\n"
+        "name = 'up'\n"
+        f"kind = '{kind}'\n"
+        f"url = 'http://127.0.0.1:{upstream.server_port}/v1'\n"
+        "model = 'big'\n"
+        "api_key_env = 'KEY'\n"
+    )
     monkeypatch.setenv("KEY", "ours")
     with serve(Path(__file__).parents[2] / "models/tiny/llama", "--config", config) as client:
         for path, body in REQUESTS:
@@ -90,6 +98,7 @@ def test_each_request_has_the_providers_type(serve, upstream, tmp_path, monkeypa
     # The decision is asked twice: with structured output, and without.
     assert len(upstream.heard) == len(REQUESTS) + 1
     for path, headers, body in upstream.heard:
-        assert path == route and headers[key_header].endswith("ours")
+        assert path == route
+        assert headers[key_header].endswith("ours")
         assert fits(body, request_type), json.dumps(body)
         assert not fits(body | {"unknown": 1}, request_type)

@@ -10,6 +10,7 @@ use tempfile::TempDir;
 
 use super::{Server, binary, serve, tiny};
 
+/// A state folder with a config file in it. All servers and commands of one setup share both.
 pub(crate) struct Setup {
     folder: Arc<TempDir>,
 }
@@ -19,11 +20,8 @@ impl Setup {
         let setup = Self {
             folder: TempDir::new().unwrap().into(),
         };
-        fs::write(
-            setup.config(),
-            format!("state_dir = {:?}\n{config}", setup.state_dir()),
-        )
-        .unwrap();
+        let text = format!("state_dir = {:?}\n{config}", setup.state_dir());
+        fs::write(setup.config(), text).unwrap();
         setup
     }
 
@@ -35,6 +33,7 @@ impl Setup {
         self.folder.path()
     }
 
+    /// `reflexd serve` for the tiny Llama, not yet started.
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
         let mut command = serve(tiny("llama"), arguments);
         command
@@ -63,7 +62,7 @@ impl Setup {
         outcome(self.subcommand("journal").args(arguments))
     }
 
-    /// The lines of `--jsonl` or of `--trajectories`.
+    /// The JSON lines that `reflexd journal` prints with `--jsonl` or with `--trajectories`.
     pub(crate) fn export(&self, flag: &str) -> Vec<Value> {
         self.journal(&[flag])
             .unwrap()
@@ -75,30 +74,28 @@ impl Setup {
 
 /// A request for one decision, `q`. Its last option is `stop`.
 pub(crate) fn one_question(state: &str) -> Value {
-    let question = json!({"type": "choice", "instructions": "What now?", "criteria": {"retry": null, "stop": null}});
+    let question = json!({
+        "type": "choice",
+        "instructions": "What now?",
+        "criteria": {"retry": null, "stop": null},
+    });
     json!({"model": "jev-latest", "state": state, "questions": {"q": question}})
 }
 
-/// A state for that question, and the option that it names. Its spaces are noise to the judge, and not to the encoder.
+/// A state for [`one_question`], and the option that it names. The states differ in their white
+/// space, which is noise to the judge and which the encoder ignores.
 pub(crate) fn easy_case(n: usize) -> (String, &'static str) {
     let option = ["stop", "retry"][n % 2];
-    (
-        format!(
-            "{option}{}.",
-            "\u{a0} ".repeat(n / 2 % 23).replacen(' ', "  ", n / 2 % 7)
-        ),
-        option,
-    )
+    let spaces = "\u{a0} ".repeat(n / 2 % 23).replacen(' ', "  ", n / 2 % 7);
+    (format!("{option}{spaces}."), option)
 }
 
-/// What a command prints: its output, or its error.
+/// Runs a command, and returns its standard output if it succeeds or else its standard error.
 pub(crate) fn outcome(command: &mut Command) -> Result<String, String> {
-    let (output, text) = (command.output().unwrap(), |bytes| {
-        String::from_utf8(bytes).unwrap()
-    });
+    let output = command.output().unwrap();
     if output.status.success() {
-        Ok(text(output.stdout))
+        Ok(String::from_utf8(output.stdout).unwrap())
     } else {
-        Err(text(output.stderr))
+        Err(String::from_utf8(output.stderr).unwrap())
     }
 }

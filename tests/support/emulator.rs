@@ -1,20 +1,21 @@
-//! Where the emulated CUDA libraries are.
+//! Builds and loads the emulated CUDA libraries.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
-/// Tests run in their crate's folder. Nothing is fixed at build time, so that `benches/gpu.sh` can run them elsewhere.
+/// The root of the repository, found from the crate's folder, in which tests run. It is not fixed
+/// at build time, so that `benches/gpu.sh` can run the tests on another machine.
 pub(crate) fn repository() -> PathBuf {
     std::fs::canonicalize("../..").unwrap()
 }
 
-/// Set by `benches/gpu.sh`. Tests with `emulator` in their name cannot run then.
+/// `benches/gpu.sh` sets this variable. It then leaves out the tests with `emulator` in their name.
 pub(crate) fn has_real_gpu() -> bool {
     std::env::var_os("REFLEXD_TEST_GPU").is_some()
 }
 
-/// Their folder. They are built if need be.
+/// The folder of the emulated libraries, which are built on first use.
 pub(crate) fn emulator() -> &'static PathBuf {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
@@ -25,6 +26,7 @@ pub(crate) fn emulator() -> &'static PathBuf {
             .output()
             .unwrap();
         assert!(output.status.success(), "the emulator could not be built");
+
         String::from_utf8(output.stdout).unwrap().trim_end().into()
     })
 }
@@ -32,12 +34,13 @@ pub(crate) fn emulator() -> &'static PathBuf {
 /// Gives this process a CUDA driver: the emulated one, unless a real GPU is to be tested.
 #[allow(unsafe_code)]
 pub(crate) fn driver() -> reflexd_cuda::Driver {
-    for name in ["libcuda.so", "libcublas.so.13"]
-        .into_iter()
-        .filter(|_| !has_real_gpu())
-    {
-        // SAFETY: these are the project's own libraries. Once loaded, they are what their bare names find.
-        std::mem::forget(unsafe { libloading::Library::new(emulator().join(name)) }.unwrap());
+    if !has_real_gpu() {
+        for name in ["libcuda.so", "libcublas.so.13"] {
+            // SAFETY: these are the project's own libraries.
+            let library = unsafe { libloading::Library::new(emulator().join(name)) }.unwrap();
+            // While it stays loaded, a search for its bare name finds it.
+            std::mem::forget(library);
+        }
     }
     reflexd_cuda::Driver::load().unwrap()
 }

@@ -10,15 +10,17 @@ use reflexd_step::{
     Capacity, Executor, Pick, Request, Sampling, StepError, StepOutput, StepPlan, Token,
 };
 
+/// Stands for a client, and passes its updates on to the test.
 struct Forwarder {
     updates: mpsc::Sender<Update>,
-    /// The client leaves after so many more updates.
+    /// The number of further updates after which the client leaves.
     patience: usize,
 }
 
 impl Listener for Forwarder {
     fn send(&mut self, update: Update) {
         self.patience = self.patience.saturating_sub(1);
+        // A test drops the receivers of the requests whose updates it does not look at.
         self.updates.send(update).ok();
     }
 
@@ -27,6 +29,7 @@ impl Listener for Forwarder {
     }
 }
 
+/// A model that counts the tokens that it computes.
 struct Counting<B: Backend> {
     model: Model<B>,
     computed: usize,
@@ -38,11 +41,9 @@ impl<B: Backend> Executor for Counting<B> {
     }
 
     fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {
-        self.computed += plan
-            .spans
-            .iter()
-            .map(|span| span.positions.len())
-            .sum::<usize>();
+        for span in &plan.spans {
+            self.computed += span.positions.len();
+        }
         self.model.run(plan)
     }
 }
@@ -55,12 +56,9 @@ pub(crate) struct InProcess<B: Backend> {
 impl<B: Backend> InProcess<B> {
     /// `model` is a tiny checkpoint's name, or an absolute path.
     pub(crate) fn new(backend: B, model: impl AsRef<Path>, options: ModelOptions) -> Self {
-        let model = Model::load(
-            backend,
-            &Checkpoint::open(&super::tiny("").join(model)).unwrap(),
-            options,
-        )
-        .unwrap();
+        let path = super::tiny("").join(model);
+        let checkpoint = Checkpoint::open(&path).unwrap();
+        let model = Model::load(backend, &checkpoint, options).unwrap();
         Self {
             scheduler: Scheduler::new(model.capacity(), None, Box::new(Default::default)),
             executor: Counting { model, computed: 0 },
@@ -73,11 +71,11 @@ impl<B: Backend> InProcess<B> {
         counts
     }
 
-    /// Its client leaves once it has had `patience` updates.
+    /// Submits a request whose client leaves once it has had `patience` updates.
     pub(crate) fn submit(&mut self, request: &Request, patience: usize) -> mpsc::Receiver<Update> {
         let (updates, receiver) = mpsc::channel();
-        self.scheduler
-            .submit(request.clone(), Box::new(Forwarder { updates, patience }));
+        let client = Forwarder { updates, patience };
+        self.scheduler.submit(request.clone(), Box::new(client));
         receiver
     }
 
@@ -89,7 +87,8 @@ impl<B: Backend> InProcess<B> {
         &self.executor.model
     }
 
-    /// Runs requests that arrive together. Returns the updates of the last, and the number of tokens computed for all.
+    /// Runs requests that arrive together. Returns the updates of the last, and the number of
+    /// tokens computed for all.
     pub(crate) fn run(&mut self, requests: &[Request]) -> (Vec<Update>, usize) {
         let mut receivers: Vec<_> = requests
             .iter()
@@ -98,14 +97,14 @@ impl<B: Backend> InProcess<B> {
         while !self.scheduler.is_idle() {
             self.step();
         }
-        (
-            receivers.pop().unwrap().try_iter().collect(),
-            std::mem::take(&mut self.executor.computed),
-        )
+
+        let updates = receivers.pop().unwrap().try_iter().collect();
+        let computed = std::mem::take(&mut self.executor.computed);
+        (updates, computed)
     }
 }
 
-/// A side pool gets as many pages or slots as the main one.
+/// Options for an unquantized model whose side pool has as many pages or slots as the main one.
 pub(crate) fn options(pages: usize, step_tokens: usize) -> ModelOptions {
     let cache = CacheSize { pages, side: pages };
     ModelOptions {
@@ -131,26 +130,25 @@ pub(crate) fn scoring(prompt: &[u32], max_tokens: usize) -> Request {
 }
 
 pub(crate) fn picks(updates: Vec<Update>) -> Vec<Pick> {
-    let pick = |update| {
-        if let Update::Scored(pick) | Update::Generated(pick) = update {
-            Some(pick)
-        } else {
-            None
-        }
-    };
-    updates.into_iter().filter_map(pick).collect()
+    updates
+        .into_iter()
+        .filter_map(|update| match update {
+            Update::Scored(pick) | Update::Generated(pick) => Some(pick),
+            _ => None,
+        })
+        .collect()
 }
 
 /// Each sampled token, with the bits of every log-probability at its position.
 pub(crate) fn bits(updates: Vec<Update>) -> Vec<(u32, Vec<(u32, u32)>)> {
-    let picks = picks(updates).into_iter().map(|pick| {
-        let all = pick
-            .logprobs
-            .unwrap()
-            .top
+    let mut positions = Vec::new();
+    for pick in picks(updates) {
+        let logprobs = pick.logprobs.unwrap().top;
+        let bits = logprobs
             .into_iter()
-            .map(|(token, logprob)| (token.0, logprob.to_bits()));
-        (pick.token.0, all.collect())
-    });
-    picks.collect()
+            .map(|(token, logprob)| (token.0, logprob.to_bits()))
+            .collect();
+        positions.push((pick.token.0, bits));
+    }
+    positions
 }

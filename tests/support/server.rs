@@ -1,7 +1,7 @@
 //! The real binary, on a free loopback port.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use reqwest::blocking::{Body, Client, Response};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -21,7 +21,9 @@ pub(crate) fn binary() -> Command {
     let runner = std::env::var("REFLEXD_TEST_RUNNER").unwrap_or_default();
     let binary = std::env::var("REFLEXD_BINARY")
         .unwrap_or_else(|_| env!("CARGO_BIN_EXE_reflexd").to_owned());
-    let words: Vec<&str> = runner.split_whitespace().chain([&*binary]).collect();
+    let mut words: Vec<&str> = runner.split_whitespace().collect();
+    words.push(&binary);
+
     let mut command = Command::new(words[0]);
     command.args(&words[1..]).env_clear();
     command
@@ -62,6 +64,7 @@ pub(crate) fn failure(command: &mut Command) -> String {
     log
 }
 
+/// A running `reflexd serve`, which is killed when this is dropped.
 pub(crate) struct Server {
     child: Child,
     client: Client,
@@ -69,8 +72,9 @@ pub(crate) struct Server {
     /// What it logged while starting.
     pub(crate) log: String,
     later_log: Arc<Mutex<String>>,
+    /// The thread that fills `later_log`.
     reader: Option<JoinHandle<()>>,
-    /// Is not removed while it runs.
+    /// Keeps a temporary state folder from being removed while the server runs.
     pub(super) folder: Option<Arc<TempDir>>,
 }
 
@@ -84,44 +88,35 @@ impl Server {
         Self::try_start(command).unwrap()
     }
 
+    /// Waits until the server listens. If it ends first, returns its exit code and its log.
     fn try_start(command: &mut Command) -> Result<Self, (Option<i32>, String)> {
         let client = Client::builder()
             .no_proxy()
             .timeout(Duration::from_secs(120))
             .build()
             .unwrap();
-        let (address, log, later_log, reader, folder) = Default::default();
         let mut server = Self {
             child: command.spawn().unwrap(),
             client,
-            address,
-            log,
-            later_log,
-            reader,
-            folder,
+            address: String::new(),
+            log: String::new(),
+            later_log: Arc::default(),
+            reader: None,
+            folder: None,
         };
-        // A line that is not UTF-8 must not hide the later ones from tests that search the log.
-        let mut lines = BufReader::new(server.child.stderr.take().unwrap())
-            .split(b'\n')
-            .map(|line| String::from_utf8_lossy(&line.unwrap()).into_owned());
+
+        let mut lines = lines_of(server.child.stderr.take().unwrap());
         while let Some(line) = lines.next() {
-            if let Some((_, address)) = line.split_once("listening on http://") {
-                // A line of JSON goes on after it.
-                server.address = address.split('"').next().unwrap().to_owned();
+            if let Some((_, rest)) = line.split_once("listening on http://") {
+                // In a log of JSON lines, a quote ends the address.
+                server.address = rest.split('"').next().unwrap().to_owned();
                 let log = Arc::clone(&server.later_log);
-                let lines = lines.inspect(|line| {
-                    if !line.contains(" request id=") {
-                        eprintln!("{line}")
-                    }
-                });
-                server.reader = Some(thread::spawn(move || {
-                    lines.for_each(|line| *log.lock().unwrap() += &(line + "\n"))
-                }));
+                server.reader = Some(thread::spawn(move || keep_log(lines, &log)));
                 return Ok(server);
             }
             server.log += &(line + "\n");
         }
-        Err((server.child.wait().unwrap().code(), server.log.clone()))
+        Err((server.wait_for_exit(), server.log.clone()))
     }
 
     /// What it has logged since it started.
@@ -140,16 +135,27 @@ impl Server {
         self.child.id()
     }
 
+    /// Has the operating system hold the process to a limit.
+    pub(crate) fn set_limit(&self, resource: Resource, limit: u64) {
+        let limit = Rlimit {
+            current: Some(limit),
+            maximum: Some(limit),
+        };
+        prlimit(Some(Pid::from_child(&self.child)), resource, limit).unwrap();
+    }
+
     pub(crate) fn wait_for_exit(&mut self) -> Option<i32> {
         self.child.wait().unwrap().code()
     }
 
-    pub(crate) fn signal(&self) {
+    /// Sends SIGTERM, and does not wait.
+    pub(crate) fn send_sigterm(&self) {
         kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
     }
 
+    /// Stops it cleanly, and returns its exit code.
     pub(crate) fn terminate(&mut self) -> Option<i32> {
-        self.signal();
+        self.send_sigterm();
         self.wait_for_exit()
     }
 
@@ -161,24 +167,15 @@ impl Server {
         headers: &[(&str, &str)],
         body: impl Into<Body>,
     ) -> Response {
-        let request = self
-            .client
-            .request(
-                method.parse().unwrap(),
-                format!("http://{}{path}", self.address),
-            )
-            .body(body);
-        let usual = Some(("content-type", "application/json"))
-            .filter(|(name, _)| headers.iter().all(|(given, _)| given != name));
-        headers
-            .iter()
-            .copied()
-            .chain(usual)
-            .fold(request, |request, (name, value)| {
-                request.header(name, value)
-            })
-            .send()
-            .unwrap()
+        let url = format!("http://{}{path}", self.address);
+        let mut request = self.client.request(method.parse().unwrap(), url).body(body);
+        for &(name, value) in headers {
+            request = request.header(name, value);
+        }
+        if !headers.iter().any(|&(name, _)| name == "content-type") {
+            request = request.header("content-type", "application/json");
+        }
+        request.send().unwrap()
     }
 
     pub(crate) fn get(&self, path: &str) -> (u16, Value) {
@@ -200,18 +197,15 @@ impl Server {
         succeeded(self.get_as(key, path))
     }
 
-    /// `name` has its labels.
+    /// The value of one sample on `/metrics`. `name` includes the sample's labels.
     pub(crate) fn sample(&self, key: &str, name: &str) -> f64 {
-        let text = self
-            .send("GET", "/metrics", &[("x-api-key", key)], "")
-            .text()
-            .unwrap()
-            .replace("{}", "");
-        text.lines()
+        let response = self.send("GET", "/metrics", &[("x-api-key", key)], "");
+        let text = response.text().unwrap().replace("{}", "");
+        let value = text
+            .lines()
             .find_map(|line| line.strip_prefix(name)?.strip_prefix(' '))
-            .expect(&text)
-            .parse()
-            .unwrap()
+            .expect(&text);
+        value.parse().unwrap()
     }
 
     /// A counter of the served model.
@@ -250,27 +244,26 @@ impl Server {
         parsed(self.send("POST", path, headers, body))
     }
 
-    /// Does not wait for the reply. To drop the connection is to leave.
+    /// Sends a request and does not wait for the reply. The client leaves when the connection is
+    /// dropped.
     pub(crate) fn begin_post(&self, path: &str, body: &Value) -> TcpStream {
-        let (mut connection, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        let body = body.to_string();
+        let mut connection = TcpStream::connect(&self.address).unwrap();
         write!(
             connection,
-            "POST {path} HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
+            "POST {path} HTTP/1.1\r\n\
+             content-type: application/json\r\n\
+             content-length: {}\r\n\r\n{body}",
             body.len()
         )
         .unwrap();
         connection
     }
 
-    /// A reply as it was sent.
+    /// The body of a reply as it was sent, whatever its status.
     pub(crate) fn text(&self, path: &str, body: Value) -> String {
-        self.client
-            .post(format!("http://{}{path}", self.address))
-            .json(&body)
-            .send()
-            .unwrap()
-            .text()
-            .unwrap()
+        let response = self.send("POST", path, &[], body.to_string());
+        response.text().unwrap()
     }
 
     #[track_caller]
@@ -294,13 +287,10 @@ impl Server {
         reply
     }
 
-    /// The events of a stream, which must end with `[DONE]` if it is one of completions.
+    /// The events of a streamed reply. A stream of completions must end with `[DONE]`.
     pub(crate) fn stream(&self, path: &str, body: Value) -> Vec<Value> {
-        let request = self.client.post(format!("http://{}{path}", self.address));
-        let response = request
-            .json(&with(body, json!({"stream": true})))
-            .send()
-            .unwrap();
+        let body = with(body, json!({"stream": true}));
+        let response = self.send("POST", path, &[], body.to_string());
         assert_eq!(response.headers()["content-type"], "text/event-stream");
 
         let end = if path.ends_with("completions") {
@@ -323,8 +313,26 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
+        // These fail if it has already ended.
         self.child.kill().ok();
         self.child.wait().ok();
+    }
+}
+
+/// A line that is not UTF-8 must not hide the later ones from tests that search the log.
+fn lines_of(log: impl io::Read) -> impl Iterator<Item = String> {
+    BufReader::new(log)
+        .split(b'\n')
+        .map(|line| String::from_utf8_lossy(&line.unwrap()).into_owned())
+}
+
+/// Appends the lines to `log`, and shows all but the many that record a request.
+fn keep_log(lines: impl Iterator<Item = String>, log: &Mutex<String>) {
+    for line in lines {
+        if !line.contains(" request id=") {
+            eprintln!("{line}");
+        }
+        *log.lock().unwrap() += &(line + "\n");
     }
 }
 

@@ -20,16 +20,24 @@ pub(crate) fn random_prompt(seed: u64, len: usize) -> Vec<u32> {
     (0..len).map(|_| rng.u32(20..300)).collect()
 }
 
-/// A few tokens with the 20 likeliest at each, and what the cache says of itself.
+/// Generates four greedy tokens, with the 20 likeliest at each. Returns the reply's choices, and
+/// its report on where the prompt's tokens came from.
 #[track_caller]
 pub(crate) fn probe(server: &Server, prompt: &[u32]) -> (Value, Value) {
-    let body = json!({"prompt": prompt, "max_tokens": 4, "ignore_eos": true, "temperature": 0, "logprobs": 20});
+    let body = json!({
+        "prompt": prompt,
+        "max_tokens": 4,
+        "ignore_eos": true,
+        "temperature": 0,
+        "logprobs": 20,
+    });
     let mut reply = server.complete(body);
     let positions = &reply["choices"][0]["logprobs"]["top_logprobs"];
     assert_eq!(positions.as_array().unwrap().len(), 4, "{reply}");
     (reply["choices"].take(), reply["reflexd"]["cache"].take())
 }
 
+/// Waits for up to a minute until `holds` is true.
 #[track_caller]
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(60);
@@ -67,7 +75,8 @@ impl State {
         self.0.path()
     }
 
-    /// A tiny model computes about as fast as a disk reads, so restoring is forced.
+    /// Makes a command use this folder. A tiny model computes about as fast as a disk reads, so
+    /// restoring is forced.
     pub(crate) fn use_in(&self, mut command: Command) -> Command {
         command
             .env("REFLEXD_STATE_DIR", self.path())
@@ -77,16 +86,20 @@ impl State {
 
     /// `model` is a tiny checkpoint's name, or an absolute path.
     pub(crate) fn serve(&self, model: impl AsRef<OsStr>, arguments: &[&str]) -> Server {
-        Server::start(&mut self.use_in(serve(tiny("").join(model.as_ref()), arguments)))
+        let model = tiny("").join(model.as_ref());
+        let mut command = self.use_in(serve(model, arguments));
+        Server::start(&mut command)
     }
 
-    /// The files whose names end so.
+    /// The files of the disk cache whose names have this ending.
     pub(crate) fn entries(&self, ending: &str) -> Vec<PathBuf> {
-        let all = files_under(&self.path().join("cache")).into_iter();
-        all.filter(|path| path.to_str().unwrap().ends_with(ending))
+        files_under(&self.path().join("cache"))
+            .into_iter()
+            .filter(|path| path.to_str().unwrap().ends_with(ending))
             .collect()
     }
 
+    /// Waits until the disk cache has at least `count` files with this ending.
     #[track_caller]
     pub(crate) fn wait_for(&self, count: usize, ending: &str) {
         eventually(&format!("{count} files end with {ending}"), || {

@@ -1,8 +1,9 @@
-//! A stand-in for an upstream, on loopback. It answers as its script says, and keeps what it hears.
+//! A mock upstream on loopback. It answers as its script says, and keeps the requests that it gets.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Instant;
 
 use serde_json::{Map, Value, json};
@@ -10,197 +11,250 @@ use serde_json::{Map, Value, json};
 /// The text of each chat reply.
 pub(crate) const FROM_ABOVE: &str = "From above.";
 
-/// What each call costs at the prices of [`Upstream::tier`]: 600 fresh tokens, 400 cached ones and 10 generated.
+/// What each call costs at the prices of [`Upstream::config`]: 600 fresh tokens, 400 cached ones
+/// and 10 generated.
 pub(crate) const CALL_USD: f64 = (600.0 * 10.0 + 400.0 * 1.0 + 10.0 * 50.0) / 1e6;
 
+/// A request that the upstream has received.
 #[derive(Clone)]
-pub(crate) struct Heard {
+pub(crate) struct Received {
     /// The request line and the headers, in lower case.
     pub(crate) head: String,
+    /// The body as it was sent.
     pub(crate) text: String,
     pub(crate) body: Value,
     pub(crate) time: Instant,
 }
 
+impl Received {
+    /// The state and the questions of a decision that was put to a chat model.
+    pub(crate) fn decision(&self) -> Value {
+        let user_message = self.body["messages"][1]["content"].as_str().unwrap();
+        serde_json::from_str(user_message).unwrap()
+    }
+
+    pub(crate) fn questions(&self) -> Map<String, Value> {
+        self.decision()["questions"].as_object().unwrap().clone()
+    }
+}
+
+/// How the upstream responds to a request.
 #[derive(Clone)]
 pub(crate) enum Says {
-    /// A status, further lines of headers, and a body.
+    /// Sends a status, further lines of headers, and a body.
     Whole(u16, String, String),
+    /// Sends these events, and ends the stream properly.
     Events(Vec<Value>),
     /// Sends these events, and breaks the connection.
     Cut(Vec<Value>),
-    /// Sends these events, and then nothing.
+    /// Sends these events, and keeps the connection open.
     Stalls(Vec<Value>),
+    /// Sends nothing, and keeps the connection open.
     Nothing,
-}
-
-pub(crate) struct Upstream {
-    pub(crate) url: String,
-    heard: Arc<Mutex<Vec<Heard>>>,
 }
 
 impl Says {
     pub(crate) fn json(body: Value) -> Self {
-        Self::Whole(
-            200,
-            "content-type: application/json\r\n".into(),
-            body.to_string(),
-        )
+        let headers = "content-type: application/json\r\n".to_owned();
+        Self::Whole(200, headers, body.to_string())
     }
 
     pub(crate) fn error(status: u16, message: &str) -> Self {
-        Self::Whole(
-            status,
-            String::new(),
-            json!({"error": {"message": message}}).to_string(),
-        )
+        let body = json!({"error": {"message": message}});
+        Self::Whole(status, String::new(), body.to_string())
     }
 
     pub(crate) fn completion(text: &str) -> Self {
-        Self::json(
-            json!({"choices": [{"message": {"content": text}, "finish_reason": "stop"}], "usage": usage()}),
-        )
+        let choice = json!({"message": {"content": text}, "finish_reason": "stop"});
+        Self::json(json!({"choices": [choice], "usage": usage()}))
     }
 
-    /// As a chat model: [`FROM_ABOVE`] to a turn, and each question's last option.
-    pub(crate) fn properly(heard: &Heard) -> Self {
-        if heard.body["stream"] == true {
-            let end = json!({"choices": [{"delta": {}, "finish_reason": "stop"}]});
+    /// Answers as a chat model would: a turn with [`FROM_ABOVE`], and each question with its last
+    /// option.
+    pub(crate) fn healthy(request: &Received) -> Self {
+        if request.body["stream"] == true {
             return Self::Events(vec![
                 chunk("From "),
                 chunk("above."),
-                end,
+                json!({"choices": [{"delta": {}, "finish_reason": "stop"}]}),
                 json!({"choices": [], "usage": usage()}),
             ]);
         }
-        let last = |(id, question): (&String, &Value)| match &question["options"] {
-            Value::Object(described) => (id.clone(), json!(described.keys().next_back())),
-            names => (id.clone(), json!(names.as_array().unwrap().last())),
-        };
-        Self::completion(&Value::Object(heard.questions().iter().map(last).collect()).to_string())
+
+        let answers: Value = request
+            .questions()
+            .into_iter()
+            .map(|(id, question)| (id, last_option(&question)))
+            .collect();
+        Self::completion(&answers.to_string())
     }
 }
 
+/// A question has its options either as a list of names, or as an object with their descriptions.
+fn last_option(question: &Value) -> Value {
+    match &question["options"] {
+        Value::Object(described) => json!(described.keys().next_back()),
+        names => json!(names.as_array().unwrap().last()),
+    }
+}
+
+/// An event of a streamed chat completion.
 pub(crate) fn chunk(text: &str) -> Value {
     json!({"choices": [{"delta": {"content": text}}]})
 }
 
 fn usage() -> Value {
-    json!({"prompt_tokens": 1000, "completion_tokens": 10, "prompt_tokens_details": {"cached_tokens": 400}})
+    json!({
+        "prompt_tokens": 1000,
+        "completion_tokens": 10,
+        "prompt_tokens_details": {"cached_tokens": 400},
+    })
 }
 
-impl Heard {
-    /// Those that a chat model was asked.
-    pub(crate) fn questions(&self) -> Map<String, Value> {
-        let asked: Value =
-            serde_json::from_str(self.body["messages"][1]["content"].as_str().unwrap()).unwrap();
-        asked["questions"].as_object().unwrap().clone()
-    }
+pub(crate) struct Upstream {
+    pub(crate) url: String,
+    requests: Arc<Mutex<Vec<Received>>>,
 }
 
 impl Upstream {
     /// The script gets each request with the number of those before it, and may block.
-    pub(crate) fn start(script: impl Fn(&Heard, usize) -> Says + Send + Sync + 'static) -> Self {
+    pub(crate) fn start(script: impl Fn(&Received, usize) -> Says + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let upstream = Self {
             url: format!("http://{}/v1", listener.local_addr().unwrap()),
-            heard: Arc::default(),
+            requests: Arc::default(),
         };
-        let shared = Arc::new((script, Arc::clone(&upstream.heard)));
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().map(Result::unwrap) {
-                let shared = Arc::clone(&shared);
-                std::thread::spawn(move || {
-                    let ((script, log), Some(heard)) = (&*shared, hear(&stream)) else {
-                        return;
-                    };
-                    let mut log = log.lock().unwrap();
-                    let before = log.len();
-                    log.push(heard.clone());
-                    drop(log);
-                    say(script(&heard, before), &mut stream).ok();
-                });
+
+        let script = Arc::new(script);
+        let requests = Arc::clone(&upstream.requests);
+        thread::spawn(move || {
+            for stream in listener.incoming() {
+                let script = Arc::clone(&script);
+                let requests = Arc::clone(&requests);
+                thread::spawn(move || handle(stream.unwrap(), &*script, &requests));
             }
         });
         upstream
     }
 
-    pub(crate) fn proper() -> Self {
-        Self::start(|heard, _| Says::properly(heard))
+    /// An upstream that answers every request, without a fault.
+    pub(crate) fn healthy() -> Self {
+        Self::start(|request, _| Says::healthy(request))
+    }
+
+    /// A healthy upstream that holds its answers back while the test has `gate` locked.
+    pub(crate) fn gated(gate: &Arc<Mutex<()>>) -> Self {
+        let gate = Arc::clone(gate);
+        Self::start(move |request, _| {
+            drop(gate.lock());
+            Says::healthy(request)
+        })
     }
 
     pub(crate) fn always(says: Says) -> Self {
         Self::start(move |_, _| says.clone())
     }
 
-    pub(crate) fn heard(&self) -> Vec<Heard> {
-        self.heard.lock().unwrap().clone()
+    /// The requests that it has received so far, oldest first.
+    pub(crate) fn requests(&self) -> Vec<Received> {
+        self.requests.lock().unwrap().clone()
     }
 
     /// Its table in a config file, with `more` keys.
-    pub(crate) fn tier(&self, name: &str, more: &str) -> String {
-        let prices = "{input = 10, cached_input = 1, output = 50}";
+    pub(crate) fn config(&self, name: &str, more: &str) -> String {
+        let url = &self.url;
         format!(
-            "[[upstreams]]\nname = {name:?}\nurl = {:?}\nmodel = \"big\"\nprices = {prices}\n{more}\n",
-            self.url
+            "[[upstreams]]\n\
+             name = {name:?}\n\
+             url = {url:?}\n\
+             model = \"big\"\n\
+             prices = {{input = 10, cached_input = 1, output = 50}}\n\
+             {more}\n"
         )
     }
 }
 
-/// `None` if the server was stopped in the middle of its request.
-fn hear(stream: &TcpStream) -> Option<Heard> {
-    let (mut reader, mut head) = (BufReader::new(stream), String::new());
-    while reader.read_line(&mut head).ok()? > 2 {}
+/// Serves the one request of a connection.
+fn handle(
+    mut stream: TcpStream,
+    script: &impl Fn(&Received, usize) -> Says,
+    requests: &Mutex<Vec<Received>>,
+) {
+    let Some(request) = read_request(&stream) else {
+        return;
+    };
+    let earlier = {
+        let mut requests = requests.lock().unwrap();
+        requests.push(request.clone());
+        requests.len() - 1
+    };
+
+    // The server hangs up when it times out, and when its own client leaves.
+    respond(script(&request, earlier), &mut stream).ok();
+}
+
+/// Returns `None` if the server was stopped in the middle of its request.
+fn read_request(stream: &TcpStream) -> Option<Received> {
+    let mut reader = BufReader::new(stream);
+    let mut head = String::new();
+    while reader.read_line(&mut head).ok()? > "\r\n".len() {}
     let head = head.to_lowercase();
-    if head.starts_with("get ") {
-        return Some(Heard {
-            head,
-            body: Value::Null,
-            text: String::new(),
-            time: Instant::now(),
-        });
+
+    let mut text = String::new();
+    let mut body = Value::Null;
+    if !head.starts_with("get ") {
+        let length = head
+            .lines()
+            .find_map(|line| line.strip_prefix("content-length: "))?;
+        text = io::read_to_string(reader.take(length.parse().unwrap())).ok()?;
+        body = serde_json::from_str(&text).ok()?;
     }
-    let length = head
-        .lines()
-        .find_map(|line| line.strip_prefix("content-length: "))?
-        .parse()
-        .unwrap();
-    let text = std::io::read_to_string(reader.take(length)).ok()?;
-    Some(Heard {
+    Some(Received {
         head,
-        body: serde_json::from_str(&text).ok()?,
         text,
+        body,
         time: Instant::now(),
     })
 }
 
-fn say(says: Says, stream: &mut TcpStream) -> std::io::Result<()> {
-    const OPENING: &str = "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
-    let framed = |data: String| {
-        format!(
-            "{:x}\r\ndata: {data}\n\n\r\n",
-            data.len() + "data: \n\n".len()
-        )
-    };
-    let opened = |events: &[Value]| {
-        events.iter().fold(OPENING.to_owned(), |text, next| {
-            text + &framed(next.to_string())
-        })
-    };
+fn respond(says: Says, stream: &mut TcpStream) -> io::Result<()> {
     let text = match &says {
-        Says::Whole(status, headers, body) => {
-            format!(
-                "HTTP/1.1 {status} \r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n{body}",
-                body.len()
-            )
-        }
-        Says::Events(events) => opened(events) + &framed("[DONE]".into()) + "0\r\n\r\n",
-        Says::Cut(events) | Says::Stalls(events) => opened(events),
+        Says::Whole(status, headers, body) => format!(
+            "HTTP/1.1 {status} \r\n\
+             connection: close\r\n\
+             content-length: {}\r\n\
+             {headers}\r\n{body}",
+            body.len()
+        ),
+        Says::Events(events) => open_stream(events) + &event_frame("[DONE]") + "0\r\n\r\n",
+        Says::Cut(events) | Says::Stalls(events) => open_stream(events),
         Says::Nothing => String::new(),
     };
     stream.write_all(text.as_bytes())?;
+
     if matches!(says, Says::Stalls(_) | Says::Nothing) {
+        // This returns when the server hangs up.
         stream.read_to_end(&mut Vec::new())?;
     }
     Ok(())
+}
+
+/// The head of a streamed response, and these events.
+fn open_stream(events: &[Value]) -> String {
+    let mut text = String::from(
+        "HTTP/1.1 200 OK\r\n\
+         connection: close\r\n\
+         content-type: text/event-stream\r\n\
+         transfer-encoding: chunked\r\n\r\n",
+    );
+    for event in events {
+        text += &event_frame(&event.to_string());
+    }
+    text
+}
+
+/// A server-sent event as one chunk of HTTP's chunked encoding.
+fn event_frame(data: &str) -> String {
+    let event = format!("data: {data}\n\n");
+    format!("{:x}\r\n{event}\r\n", event.len())
 }
