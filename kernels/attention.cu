@@ -5,30 +5,31 @@
 // them. Prefill has large tiles. Decode has one warp for a tile, and fills the chip by splitting the pages among many
 // blocks.
 //
-// Sequences on the same first pages form a family. Its tiles hold the queries of all members and read those pages, and
-// each member's own tiles start after them.
+// Sequences on the same first pages form a prefix group, as in cascade attention. Its tiles hold the queries of all
+// members and read those pages, and each member's own tiles start after them.
 #include "attention_partial.cuh"
 #include "kv_layout.cuh"
 #include "reduce.cuh"
 
-// The queries of one KV head are numbered row * group + head within the group. A family counts its members' rows in
-// place of the batch's.
+// The work of one block. The queries of one KV head are numbered row * group + head, where `group` query heads share
+// the KV head. A prefix group counts its members' rows in place of the batch's.
 struct alignas(16) Tile {
   int first_query;
-  // Zero in the tiles that only pad the grid.
+  // This is zero in the tiles that only pad the grid.
   int queries;
   // The index of the sequence's first page in the page tables.
   int page_table;
-  // A row's position is row + position_offset. All of a family's count as being at position_offset.
+  // A row's position is row + position_offset. All rows of a prefix group count as being at position_offset.
   int position_offset;
   // The block takes this one of `splits` equal shares of the visible pages.
   int split;
   int splits;
-  // Unless a row has only one, its partial results from these splits start at row * row_partials + partial_offset.
+  // A row has row_partials partial results. If that is more than one, those from these splits start at row *
+  // row_partials + partial_offset.
   int partial_offset;
   int row_partials;
   int first_page;
-  // For a family, where the page tables have a Member for each row. Otherwise negative.
+  // For a prefix group, this is where the page tables have a Member for each row. Otherwise it is negative.
   int members;
 };
 
@@ -61,7 +62,7 @@ class Attention {
   // A page has its keys, and then as many chunks of values.
   static constexpr int KEY_CHUNKS = PAGE_TOKENS * HEAD_CHUNKS;
   static constexpr int PAGE_CHUNKS = 2 * KEY_CHUNKS;
-  // What is fetched while the page before is still in use.
+  // This many chunks are fetched while the page before is still in use.
   static constexpr int CHUNKS_AHEAD = IS_WIDE ? KEY_CHUNKS : PAGE_CHUNKS;
 
   using Scores = float[BANDS][KEY_GROUPS][4];
@@ -127,13 +128,13 @@ class Attention {
   const int first_of_warp = threadIdx.x / WARP / WARPS_TOGETHER * BANDS * 16;
   const int first_chunk = threadIdx.x / WARP % WARPS_TOGETHER * OWN_CHUNKS;
   const int last_position = position_of(tile.queries - 1);
-  // Folds the change to base two into the usual scale.
+  // This folds the change to base two into the usual scale.
   const float scale = rsqrtf(shape.head_size) * 1.44269504f;
 
   float sums[BANDS][OWN_CHUNKS][4] = {};
-  // Unscaled.
+  // The highest score so far, before it is multiplied by `scale`.
   float highest[BANDS][2];
-  // Of this lane's columns only.
+  // The total weight of this lane's columns only.
   float total[BANDS][2] = {};
 
   DEVICE bool is_family() const { return tile.members >= 0; }
@@ -172,7 +173,7 @@ class Attention {
     }
   }
 
-  // Bytes must pass through registers, so this waits for them.
+  // Turns an 8-bit page into f16. The bytes must pass through registers, so this waits for them.
   template <int FIRST_CHUNK, int END_CHUNK>
   DEVICE static void expand(const uint4* from, int last_token, uint4* to) {
 #pragma unroll 2
@@ -345,7 +346,7 @@ class Attention {
   }
 };
 
-// The grid is (KV heads, tiles). crates/cuda/src/attention/plan.rs knows each kernel's queries and shared memory.
+// The grid is (KV heads, tiles). crates/cuda/src/attention/kernels.rs knows each kernel's queries and shared memory.
 #define ATTENTION_KERNEL(name, padded_head, warps, bands)                                                           \
   KERNEL((warps) * WARP)                                                                                            \
   void name(Rows qkv, const uint4* layer, const Tile* tiles, const int* page_tables, int query_heads, int kv_heads, \

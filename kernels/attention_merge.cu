@@ -8,7 +8,7 @@ constexpr int MERGE_THREADS = 128;
 struct SplitRow {
   int row;
   int first_partial;
-  // Zero in the entries that only pad the grid.
+  // This is zero in the entries that only pad the grid.
   int splits;
 };
 
@@ -42,7 +42,7 @@ void merge_attention(const float* partials, const SplitRow* rows, int head_size,
     if (chunk == 0) total += own.total * shrink;
   }
   of_thread[threadIdx.x] = sums;
-  // Its barriers also publish `of_thread`.
+  // The barriers of this reduction also publish `of_thread`.
   total = reduce_block<MERGE_THREADS, Sum>(total);
   if (own_team > 0) return;
 

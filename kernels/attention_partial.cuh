@@ -2,7 +2,7 @@
 #pragma once
 #include "types.cuh"
 
-// Below any score, but finite, so that a split which sees no position makes no NaN.
+// This is below any score, but finite, so that a split which sees no position makes no NaN.
 constexpr float NO_SCORE = -1e30f;
 
 // A partial result is a padded head of weighted sums, followed by this.
@@ -14,7 +14,7 @@ struct alignas(16) Weighting {
 
 constexpr int WEIGHTING_FLOATS = sizeof(Weighting) / sizeof(float);
 
-// They are stored as [split of a row][query head].
+// Partial results are stored as [split of a row][query head].
 DEVICE u64 partial_index(int split_row, int head, int query_heads, int padded_head) {
   return (static_cast<u64>(split_row) * query_heads + head) * (padded_head + WEIGHTING_FLOATS);
 }

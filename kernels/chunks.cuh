@@ -37,7 +37,7 @@ DEVICE Chunk load(const float* aligned) {
   return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
-// The first `count` numbers at most, and zeros after them.
+// Loads at most `count` numbers, and fills the rest of the chunk with zeros.
 DEVICE Chunk load(Rows rows, int row, int column, int count = CHUNK) {
   const u64 first = static_cast<u64>(row) * rows.stride + column;
   const float* full = static_cast<const float*>(rows.data);

@@ -4,7 +4,7 @@
 
 constexpr int ROW_THREADS = 256;
 
-// For a grid of (chunks of a row / threads, rows).
+// The first column of this thread's chunk, in a grid of (chunks of a row / threads, rows).
 DEVICE int own_column() { return (blockIdx.x * ROW_THREADS + threadIdx.x) * CHUNK; }
 
 KERNEL(ROW_THREADS)
@@ -46,7 +46,7 @@ GATE_KERNEL(gated_silu, silu)
 GATE_KERNEL(gated_gelu, gelu)
 GATE_KERNEL(gated_sigmoid, sigmoid)
 
-// Adds `delta` to `residual`, unless it is null, and normalizes the sum into `out`. One block for each row.
+// Adds `delta` to `residual`, unless it is null, and normalizes the sum into `out`. Each row has one block.
 KERNEL(ROW_THREADS)
 void add_norm(Rows residual, Rows delta, Rows gain, float epsilon, Rows out, int width) {
   const int row = blockIdx.x, first = threadIdx.x * CHUNK;

@@ -7,13 +7,13 @@
 constexpr int MAX_EXPERTS = 1024;
 constexpr int EXPERT_THREADS = 256;
 
-// Larger for a higher logit, and then for an earlier expert.
+// The rank is larger for a higher logit, and among equal logits for an earlier expert.
 DEVICE u64 rank_of(float logit, int expert) {
   const u32 bits = __float_as_uint(logit);
   return static_cast<u64>(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | static_cast<u32>(MAX_EXPERTS - expert);
 }
 
-// One warp for each row, whose lane i takes its ith route.
+// Each row has one warp, whose lane i takes the row's ith route.
 KERNEL(WARP)
 void choose_experts(Rows logits, const Slot* slots, const float* gains, int count, int chosen, int normalizes,
                     int* experts, float* weights) {
@@ -39,8 +39,8 @@ void choose_experts(Rows logits, const Slot* slots, const float* gains, int coun
   weights[row * chosen + lane] = odds(own) / total * gains[own];
 }
 
-// Lists the routes expert by expert, and pads each expert's with -1 to whole tiles. One block.
-// Their order within an expert is left to chance, and changes no result.
+// Lists the routes expert by expert, and pads each expert's with -1 to whole tiles. It runs as a single block. The
+// order of the routes within an expert is left to chance, and changes no result.
 KERNEL(EXPERT_THREADS)
 void group_routes(const int* experts, int routes, int count, int tile_routes, int* members, int places) {
   __shared__ int sizes[MAX_EXPERTS];

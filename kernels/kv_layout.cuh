@@ -26,7 +26,7 @@ DEVICE int step_of_row(int row, int head_chunks) { return PAGE_ROWS * head_chunk
 
 constexpr float BYTE_LEVELS = 127.0f;
 
-// `inverse` is of the step.
+// Quantizes a chunk to 8 bits. `inverse` is one over the step between two levels.
 DEVICE uint2 to_bytes(const Chunk& chunk, float inverse) {
   u32 words[2] = {};
 #pragma unroll

@@ -4,7 +4,7 @@
 
 constexpr int WRITE_THREADS = 128;
 
-// A row of `out` gets `pairs` cosines, and then as many sines. One block for each row.
+// A row of `out` gets `pairs` cosines, and then as many sines. Each row has one block.
 KERNEL(WRITE_THREADS)
 void rotations(const Slot* slots, const float* frequencies, float magnitude, int pairs, Rows out) {
   for (int pair = threadIdx.x; pair < pairs; pair += WRITE_THREADS) {

@@ -9,7 +9,7 @@ DEVICE uint4* dynamic_shared_memory() {
   return memory;
 }
 
-// Two 16-bit numbers in one word, the first in its low half.
+// Packs two 16-bit numbers into one word, with the first in its low half.
 DEVICE u32 pack_bf16(float first, float second) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
@@ -70,7 +70,7 @@ DEVICE uint4 load_matrices(const uint4* row) {
   return words;
 }
 
-// Likewise, but a lane gets [pair..][row] of each.
+// Loads as load_matrices does, but a lane gets [pair..][row] of each matrix.
 DEVICE uint4 load_matrices_transposed(const uint4* row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -36,8 +36,8 @@ DEVICE void multiply_block(const BlockShare& weights, uint4 x, float (&sums)[4])
 // warps share the columns, DEPTH tiles at a time. Blocks with the same outputs are neighbours in the grid, so the
 // weights leave memory once.
 //
-// With `members`, which experts.cu makes, those are the rows of `out`, and `fan_out` of them have one row of `x`. A
-// block's are all for one expert, whose weights take `bands` bands.
+// For experts, `members` (which experts.cu makes) lists the rows of `out`, and `fan_out` of those come from one row of
+// `x`. All rows of a block go to one expert, whose weights take `bands` bands.
 template <class Tile, int BANDS, int GROUPS, int DEPTH>
 DEVICE void multiply(const Tile* weights, int row_tiles, int bands, Rows x, int tokens, Rows out, const int* members,
                      const int* experts, int fan_out) {

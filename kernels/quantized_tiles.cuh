@@ -49,7 +49,7 @@ struct Q8Tile {
   }
 };
 
-// As pairs of bf16.
+// The numbers 128 and 1, each as a pair of bf16.
 constexpr u32 BOTH_128 = 0x43004300, BOTH_ONE = 0x3f803f80;
 
 struct Q4Tile {
@@ -92,7 +92,8 @@ struct KTiles {
   // For each r: the unit of the scales and that of the offsets as f16, in row r and in row r + 8.
   uint2 units[TILE_ROWS / 2];
   struct {
-    // As in Q4Tile. HIGH times 32 words follow, in which a lane's shares follow one another in the same arrangement.
+    // The low four bits are laid out as in Q4Tile. The high bits follow in HIGH times 32 words, in which a lane's
+    // shares follow one another in the same arrangement.
     uint4 levels[WARP + HIGH * WARP / 4];
     // For each r, a byte for each share: scales and offsets, or the scales of the first and of the last 16 columns.
     uint2 factors[TILE_ROWS / 2];

@@ -1,21 +1,21 @@
 // Gated DeltaNet, whose formulas are in crates/compute/src/recurrence.rs.
 //
-// A layer's state is the convolution's last inputs, oldest first, and for each value a column of MAX_KEYS numbers.
-// Each of those has a pointer to its place in slot 0.
+// A layer's state has two parts: the convolution's last inputs, oldest first, and for each value a column of MAX_KEYS
+// numbers. A kernel is given the address of its part in slot 0.
 #include "chunks.cuh"
 #include "reduce.cuh"
 
 constexpr int MAX_KEYS = 128;
 constexpr int DELTA_THREADS = 256;
-// So many lanes share a column, with two chunks each.
+// This many lanes share a column, with two chunks each.
 constexpr int COLUMN_LANES = MAX_KEYS / (2 * CHUNK);
 
 // A sequence's rows, and the slots that its state comes from and goes to.
 struct alignas(16) Run {
   int first_row;
-  // Zero in those that only pad the grid.
+  // This is zero in the runs that only pad the grid.
   int rows;
-  // Negative at the sequence's start.
+  // This is negative at the sequence's start.
   int from;
   int to;
 };
@@ -40,7 +40,8 @@ struct Channel {
   }
 };
 
-// A block takes one head of queries or keys, or MAX_KEYS values. The grid is (those, rows), and each row has a run.
+// A block takes one head of queries or keys, or MAX_KEYS values. The grid is (blocks of a row, rows), and each row is
+// given its run.
 KERNEL(MAX_KEYS)
 void convolve(Rows projected, const Run* runs, const float* history, int slot_floats, const float* weights, int taps,
               int key_heads, int key_size, int channels, Rows out) {
@@ -120,7 +121,7 @@ void delta_rule(Rows x, Rows strengths, const Run* runs, float* columns, int slo
   const int end = run.first_row + run.rows;
   Token next = read(run.first_row);
   for (int row = run.first_row; row < end; ++row) {
-    // A turn early, since nothing else can hide the wait for memory.
+    // Each token is loaded a turn early, since nothing else can hide the wait for memory.
     const Token token = next;
     if (row + 1 < end) next = read(row + 1);
     const float step = token.a + bias, kept = expf(rate * (fmaxf(step, 0.0f) + log1pf(expf(-fabsf(step)))));

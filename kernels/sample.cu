@@ -7,18 +7,18 @@ constexpr int SAMPLE_THREADS = 1024;
 // A token this many nats below the best one is never drawn.
 constexpr float NEGLIGIBLE = 25.0f;
 
-// Drawn from a row that holds a NaN or an infinity.
+// This is drawn from a row that holds a NaN or an infinity.
 constexpr u32 NO_TOKEN = 0xffffffff;
 
 constexpr float LARGEST = 3.40282347e38f;
 
 struct Draw {
-  // Negative in the entries that only pad the grid.
+  // This is negative in the entries that only pad the grid.
   int row;
-  // The index of their first word in the tables.
+  // The index in the tables of the adjustments' first word.
   int adjustment_table;
   int adjustments;
-  // Likewise for a bit for each token, which is set if it may be drawn. Negative if all may.
+  // The index in the tables of a mask, whose bit for a token is set if that may be drawn. It is negative if all may.
   int allowed_table;
   float temperature;
   int top_k;
@@ -27,7 +27,7 @@ struct Draw {
   float chance;
 };
 
-// A token has at most one.
+// A token has at most one adjustment.
 struct Adjustment {
   int token;
   float penalty;
@@ -38,7 +38,7 @@ struct alignas(8) Candidate {
   u32 token;
   float weight;
 
-  // Larger for a better candidate. Ties go to the lower token.
+  // The rank is larger for a better candidate. Ties go to the lower token.
   DEVICE u64 rank() const { return static_cast<u64>(__float_as_uint(weight)) << 32 | ~token; }
 };
 
@@ -183,7 +183,7 @@ DEVICE u32 draw_token(float* logits, int vocabulary, Draw draw, const u32* table
     if (draw.allowed_table >= 0) mask({logits, 0, true}, vocabulary, tables + draw.allowed_table);
     best = find_best(logits, vocabulary);
   }
-  // The second is so if every token is banned.
+  // The second condition holds if the best logit is not finite, which means that every token is banned.
   if (draw.temperature == 0.0f || best.logit - best.logit != 0.0f) return best.token;
 
   Candidates candidates(lists);
@@ -207,8 +207,8 @@ DEVICE u32 draw_token(float* logits, int vocabulary, Draw draw, const u32* table
   return candidates.draw(draw.chance);
 }
 
-// One block for each draw. It adjusts its row of f32 logits in place. Each thread takes `list_length` tokens, which are
-// whole chunks, and has room for as many in `lists`.
+// Each draw has one block, which adjusts its row of f32 logits in place. Each thread takes `list_length` tokens, which
+// are whole chunks, and has room for as many in `lists`.
 KERNEL(SAMPLE_THREADS)
 void sample(Rows logits, int vocabulary, const Draw* draws, const u32* tables, Candidate* lists, int list_length,
             u32* tokens) {

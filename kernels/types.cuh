@@ -16,6 +16,6 @@ constexpr u32 ALL_LANES = 0xffffffff;
 struct Rows {
   void* data;
   int stride;
-  // f32 if set, and bf16 if not.
+  // The numbers are f32 if this is set, and bf16 if not.
   int is_full;
 };

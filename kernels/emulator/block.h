@@ -18,7 +18,7 @@ enum class Order { FORWARD, BACKWARD };
 // Each warp runs as far as it can before the next one starts, which is the worst case for a missing barrier.
 void run_block(const std::function<void()>& kernel, int threads, Order order);
 
-// The rest is for the running thread.
+// The functions below are called by the running thread.
 
 // Gets each lane's operands, and writes each lane's results into them.
 using WarpOperation = void (*)(void* const* lanes);

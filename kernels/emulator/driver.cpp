@@ -85,7 +85,7 @@ Result cuDeviceGetAttribute(int* value, DeviceAttribute attribute, int) {
   return call(__func__, [&] {
     const int capability = number_setting("CAPABILITY", "86");
     switch (attribute) {
-      // Few, so that short contexts are split as long ones are on a real chip.
+      // There are few, so that short contexts are split as long ones are on a real chip.
       case MULTIPROCESSORS: *value = 8; break;
       case CAPABILITY_MAJOR: *value = capability / 10; break;
       case CAPABILITY_MINOR: *value = capability % 10; break;

@@ -5,7 +5,7 @@
 
 namespace emulator {
 
-// The host crashes if it follows one.
+// An address on the device. The host crashes if it dereferences one.
 using DeviceAddress = uint64_t;
 
 // Memory that starts as NaNs in every format, and ends at a page that cannot be touched.

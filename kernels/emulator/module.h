@@ -16,7 +16,7 @@ struct Launch {
   dim3 grid;
   dim3 block;
   unsigned dynamic_shared_bytes;
-  // Packed as a struct of the parameters would be.
+  // The arguments are packed as a struct of the parameters would be.
   std::string arguments;
 };
 

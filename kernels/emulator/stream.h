@@ -44,12 +44,12 @@ struct Event {
   void reach() const;
 
   bool is_timed;
-  // Null until it is recorded.
+  // This is null until the event is recorded.
   std::shared_ptr<Backlog> backlog = {};
   size_t place = 0;
   // Whether a copy was the last work before it.
   bool follows_a_copy = false;
-  // Empty until it is reached.
+  // This is empty until the event is reached.
   std::shared_ptr<std::optional<std::chrono::steady_clock::time_point>> time = {};
 };
 
@@ -62,7 +62,7 @@ class Stream {
   // Refuses the default stream, and a stream of another context.
   static Stream& checked(Stream* stream);
 
-  // As freeing memory does.
+  // Waits for every stream, as freeing memory does.
   static void synchronize_all();
 
   void enqueue(Work work, bool is_copy = false);

@@ -1,4 +1,4 @@
-// The kernels as the C++ compiler built them.
+// The kernels' twins: the same sources, as the host's C++ compiler built them.
 #pragma once
 #include <cstddef>
 #include <functional>
@@ -8,7 +8,7 @@
 namespace emulator {
 
 struct Parameter {
-  // As PTX spells it: u32, u64, f32, or b8 for a struct.
+  // The type as PTX spells it: u32, u64, f32, or b8 for a struct.
   std::string type;
   size_t size;
   size_t alignment;

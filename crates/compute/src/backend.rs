@@ -1,150 +1,73 @@
-//! What a device must provide to run any model.
+//! The `Backend` trait: what a device must provide to run any model.
 
-use std::io;
 use std::sync::Arc;
 
-use crate::{
-    Batch, DeltaRule, Draw, HostRows, KvFormat, MatrixSource, Part, Porter, Recurrence,
-    RecurrenceRows, Router, WeightFormat,
-};
+use reflexd_quant::{MatrixSource, Part, WeightFormat};
 
-/// The number of positions in a KV page.
-pub const PAGE_TOKENS: usize = 32;
-
-#[derive(Debug, thiserror::Error)]
-pub enum ComputeError {
-    #[error("out of memory: could not reserve {} MiB ({cause})", bytes.div_ceil(1 << 20))]
-    OutOfMemory { bytes: usize, cause: io::Error },
-    #[error("out of GPU memory: {} MiB were needed, and {} MiB are free", bytes.div_ceil(1 << 20), free >> 20)]
-    OutOfDeviceMemory { bytes: usize, free: usize },
-    #[error("{0}")]
-    Device(String),
-    #[error("could not start a compute thread ({0})")]
-    Thread(io::Error),
-    #[error(transparent)]
-    Source(io::Error),
-}
-
-/// The shape of one layer's attention. A row of activations holds the query heads, then the keys, then the values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Heads {
-    /// A multiple of `kv`.
-    pub query: usize,
-    pub kv: usize,
-    /// Even.
-    pub size: usize,
-    /// A token sees only this many positions, its own included.
-    pub window: Option<usize>,
-}
-
-impl Heads {
-    pub fn query_width(&self) -> usize {
-        self.query * self.size
-    }
-
-    pub fn kv_width(&self) -> usize {
-        self.kv * self.size
-    }
-
-    pub fn qkv_width(&self) -> usize {
-        self.query_width() + 2 * self.kv_width()
-    }
-
-    /// The number of query heads that share one KV head.
-    pub fn group(&self) -> usize {
-        self.query / self.kv
-    }
-
-    /// The positions that the token at `position` attends to.
-    pub fn visible(&self, position: usize) -> std::ops::Range<usize> {
-        self.window
-            .map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
-    }
-}
+use crate::attention::{HeadNorms, Heads, Rotation, Values};
+use crate::batch::Batch;
+use crate::error::ComputeError;
+use crate::host_rows::HostRows;
+use crate::kv_format::KvFormat;
+use crate::norm::Norm;
+use crate::porter::Porter;
+use crate::recurrence::{DeltaRule, Recurrence, RecurrenceRows};
+use crate::routes::Router;
+use crate::sampler::Draw;
 
 /// How exactly a buffer must keep its numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
+    /// The numbers are kept as `f32`.
     Full,
-    /// A back end may round them to bf16. The input of `matmul` and the output of `attend` must allow that.
+    /// A back end may round the numbers to bf16. The input of `matmul` and the output of `attend`
+    /// must have this precision.
     Half,
-}
-
-/// Root-mean-square normalization.
-pub struct Norm<V> {
-    pub gain: V,
-    pub epsilon: f32,
-}
-
-/// Norms applied to each head.
-pub struct HeadNorms<V> {
-    pub query: Option<Norm<V>>,
-    pub key: Option<Norm<V>>,
-    pub value: Option<Norm<V>>,
-}
-
-impl<V> HeadNorms<V> {
-    pub const NONE: Self = Self {
-        query: None,
-        key: None,
-        value: None,
-    };
-}
-
-/// How the pairs of a head turn with their position.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rotation<V> {
-    /// In radians for each position.
-    pub frequencies: V,
-    /// Scales the pairs whose frequency is not zero.
-    pub magnitude: f32,
-}
-
-/// Where a layer's values come from, which also says what its rows of activations hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Values<Memory> {
-    /// The rows hold queries, keys and values.
-    Projected,
-    /// The rows hold queries and keys. A value is its key as it is there, plus its normalized part of this memory.
-    Remembered(Memory),
-    /// The rows hold queries. An earlier layer has stored the keys and the values.
-    Shared,
-}
-
-impl<Memory> Values<Memory> {
-    pub fn row_width(&self, heads: Heads) -> usize {
-        match self {
-            Self::Projected => heads.qkv_width(),
-            Self::Remembered(_) => heads.query_width() + heads.kv_width(),
-            Self::Shared => heads.query_width(),
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     Silu,
-    /// In its approximation by `tanh`.
+    /// The approximation of GELU by `tanh`.
     Gelu,
     Sigmoid,
 }
 
-/// A device. Operations write into buffers made beforehand, and give their output as many rows as their input has.
+/// A device, and the operations that a model's layers are made of.
 ///
-/// They may be put off until `read` or `finish`, each of which ends a step. All operations of a step take one `Batch`.
+/// A model loads its weights and makes its buffers and pools once. Each step then calls operations,
+/// which write into those buffers, and ends with [`read`](Self::read) or [`finish`](Self::finish).
+/// One layer of a plain transformer is:
 ///
-/// Shapes that do not fit together are a bug in the caller, and panic.
+/// ```text
+/// add_norm -> matmul (q, k, v) -> rotate_and_store -> attend -> matmul (o)
+/// add_norm -> matmul (gate, up) -> gate -> matmul (down)
+/// ```
+///
+/// These rules hold for every operation:
+///
+/// - It sets the number of rows of its output. Unless it says otherwise, that is the number of rows
+///   of its input.
+/// - The device may put it off until the step ends, and any failure is reported only then.
+/// - If it takes a [`Batch`], that is the same one for all operations of the step.
+/// - Shapes that do not fit together are a bug in the caller, and panic.
+///
+/// To find an operation's kernel, follow the method of the same name in `cpu/mod.rs`, or in
+/// `backend.rs` of `reflexd-cuda`. `reference/mod.rs` has the plainest form of each.
 pub trait Backend: Send + 'static {
-    /// Weights, one row for each output.
+    /// A matrix of weights, with one row for each output.
     type Matrix: Send;
+    /// A vector of weights, such as a bias or a norm's gain.
     type Vector: Send;
-    /// Activations, one row for each token.
+    /// Activations, with one row for each token.
     type Buffer: Send;
-    /// Pages of keys and values for every layer.
+    /// The KV cache: pages, each with the keys and values of `PAGE_TOKENS` positions in every
+    /// layer.
     type KvPool: Send;
-    /// Slots, each with the state of every recurrent layer.
+    /// Slots, each with one sequence's state in every recurrent layer.
     type States: Send;
-    /// The experts that each token of a step goes to. Route `token * chosen + i` is a token's `i`th.
+    /// The experts that a step's tokens go to, and their weights. A route is one token's visit to
+    /// one expert, and a token's `i`th is route number `token * chosen + i`.
     type Routes: Send;
 
     /// The format in which a matrix is kept when `format` is asked for.
@@ -152,9 +75,12 @@ pub trait Backend: Send + 'static {
         format
     }
 
-    /// Stacks parts of one width.
+    /// Loads several matrices of one width as a single one, with the rows of each part after those
+    /// of the one before. One `matmul` then computes all of their outputs side by side. For that,
+    /// each part but the last must have a multiple of `PART_ROWS` rows.
     fn load_parts(&mut self, parts: &[Part<'_>]) -> Result<Self::Matrix, ComputeError>;
 
+    /// Loads a matrix that has a single part.
     fn load_matrix(
         &mut self,
         source: &dyn MatrixSource,
@@ -165,6 +91,7 @@ pub trait Backend: Send + 'static {
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, ComputeError>;
 
+    /// Makes a buffer with room for `max_rows` rows of `width` numbers.
     fn buffer(
         &mut self,
         max_rows: usize,
@@ -172,25 +99,30 @@ pub trait Backend: Send + 'static {
         precision: Precision,
     ) -> Result<Self::Buffer, ComputeError>;
 
-    /// Stands for all in this back end that decides the bytes of a page or a state. It must change when their layout or
-    /// their rounding does, since they outlive the process.
+    /// Names everything in this back end that decides the bytes of a page or a state. Those are
+    /// stored on disk under this name, so it must change whenever their layout or their rounding
+    /// does.
     fn numerics(&self) -> String;
 
-    /// For the pools that are made from now on.
+    /// Sets the format of the KV pools that are made from now on.
     fn set_kv_format(&mut self, format: KvFormat);
 
-    /// The memory that one page of a pool for these layers takes.
+    /// The bytes that one page takes in a pool for these layers.
     fn page_bytes(&self, layers: &[Heads]) -> usize;
 
+    /// Makes a pool of `pages` pages. Operations name a layer by its index in `layers`.
     fn kv_pool(&mut self, layers: &[Heads], pages: usize) -> Result<Self::KvPool, ComputeError>;
 
+    /// Overwrites page `to` with page `from`, in every layer.
     fn copy_page(&mut self, pool: &mut Self::KvPool, from: u32, to: u32);
 
+    /// Gives a handle with which other threads copy the pool's pages to the host and back.
     fn page_porter(&self, pool: &Self::KvPool) -> Result<Box<dyn Porter>, ComputeError>;
 
-    /// The memory that one layer takes in one slot.
+    /// The bytes that one recurrent layer takes in one slot.
     fn state_bytes(&self, shape: Recurrence) -> usize;
 
+    /// Makes `slots` slots, each with the states of `layers` recurrent layers of one shape.
     fn states(
         &mut self,
         shape: Recurrence,
@@ -198,8 +130,11 @@ pub trait Backend: Send + 'static {
         slots: usize,
     ) -> Result<Self::States, ComputeError>;
 
+    /// Gives a handle with which other threads copy slots to the host and back.
     fn state_porter(&self, states: &Self::States) -> Result<Box<dyn Porter>, ComputeError>;
 
+    /// Makes room for the routes of up to `max_rows` tokens, each of which goes to `chosen` of
+    /// `experts` experts.
     fn routes(
         &mut self,
         max_rows: usize,
@@ -207,10 +142,11 @@ pub trait Backend: Send + 'static {
         chosen: usize,
     ) -> Result<Self::Routes, ComputeError>;
 
-    /// Looks up rows of a table that has one part.
+    /// `out[i] = table[rows[i]]`. The table must have a single part.
     fn embed(&mut self, table: &Self::Matrix, rows: &[u32], out: &mut Self::Buffer);
 
-    /// Makes room for steps that take up to `max_rows` rows from each of the tables that are off the device.
+    /// Prepares for tables that are kept off the device, and must come before `embed_from_host`.
+    /// `widths` has each table's width, and a step takes at most `max_rows` rows from each.
     fn prepare_for_host_rows(
         &mut self,
         _widths: &[usize],
@@ -219,12 +155,14 @@ pub trait Backend: Send + 'static {
         Ok(())
     }
 
-    /// Says that the next step is likely to take these rows, so that their trip can begin.
+    /// Says that the next step is likely to take these rows, so that the back end can start to copy
+    /// them to the device.
     fn expect_host_rows(&mut self, _rows: &Arc<dyn HostRows>) -> Result<(), ComputeError> {
         Ok(())
     }
 
-    /// Like `embed`, for one of the tables of `rows`. `order` counts within `rows`.
+    /// Does what `embed` does, for a table that is kept off the device: `out[i]` becomes row
+    /// `order[i]` of those that `rows` holds for table number `table`.
     fn embed_from_host(
         &mut self,
         rows: &Arc<dyn HostRows>,
@@ -233,10 +171,10 @@ pub trait Backend: Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// Selects rows of a buffer.
+    /// `out[i] = x[rows[i]]`.
     fn gather(&mut self, x: &Self::Buffer, rows: &[u32], out: &mut Self::Buffer);
 
-    /// Adds `delta` to `residual`, and normalizes the sum into `out`.
+    /// `residual += delta`, and then `out = norm(residual)`. Without a `delta` it only normalizes.
     fn add_norm(
         &mut self,
         residual: &mut Self::Buffer,
@@ -245,7 +183,8 @@ pub trait Backend: Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// `residual = (residual + norm(delta)) * factor`. A row is normalized in groups that are as wide as the norm.
+    /// `residual = (residual + norm(delta)) * factor`. A row is normalized in groups that are as
+    /// wide as the norm.
     fn norm_add(
         &mut self,
         residual: &mut Self::Buffer,
@@ -254,6 +193,7 @@ pub trait Backend: Send + 'static {
         factor: f32,
     );
 
+    /// `x *= factor`.
     fn scale(&mut self, x: &mut Self::Buffer, factor: f32);
 
     /// `x = cap * tanh(x / cap)`.
@@ -268,7 +208,8 @@ pub trait Backend: Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// Sends each token of the batch to the experts with the highest logits.
+    /// Sends each token of the batch to the experts with the highest `logits`, and weighs them by a
+    /// softmax as `router` says. Of experts with equal logits, the first is taken.
     fn route(
         &mut self,
         batch: &Batch,
@@ -277,8 +218,10 @@ pub trait Backend: Send + 'static {
         out: &mut Self::Routes,
     );
 
-    /// Gives a row for each route. `x` has one for each token, or for each route. Each part of `experts` is one of them,
-    /// and all have one shape and format.
+    /// Multiplies by each route's expert, and gives one row for each route.
+    ///
+    /// `x` has a row for each token, or a row for each route. Each part of `experts` is one expert,
+    /// and all have the same shape and format.
     fn matmul_routed(
         &mut self,
         x: &Self::Buffer,
@@ -287,7 +230,11 @@ pub trait Backend: Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// Adds up each token's weighted rows. `shared` has a further row for each token, and the logit of its weight.
+    /// Adds up the rows of each token's routes, times their weights, and gives one row for each
+    /// token.
+    ///
+    /// `shared` is `[output, logit]` of an expert that all tokens use. It adds
+    /// `output * sigmoid(logit)`, where the logit is the first number of the token's row.
     fn combine(
         &mut self,
         routed: &Self::Buffer,
@@ -296,7 +243,8 @@ pub trait Backend: Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// `out = activation(gates) * values`, for as many columns as `out` has. Those of `values` start at `first_value`.
+    /// `out[i] = activation(gates[i]) * values[first_value + i]` in each row, for as many columns
+    /// as `out` has. `gates` and `values` may be the same buffer.
     fn gate(
         &mut self,
         activation: Activation,
@@ -306,7 +254,8 @@ pub trait Backend: Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// Gives each token of the batch the cosines, then the sines, of its position times each frequency.
+    /// Computes the RoPE table that `rotate_and_store` takes. Each token of the batch gets a row
+    /// with the cosines, and then the sines, of its position times each frequency.
     fn rotations(
         &mut self,
         batch: &Batch,
@@ -314,8 +263,14 @@ pub trait Backend: Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// Normalizes and rotates queries in place, and keys on their way to a layer's pages. Stores values too. Element `i` of a
-    /// head pairs with element `i + size / 2`. What is stored saturates at the range of `f16`. A memory is used up.
+    /// Applies the head norms and RoPE, and writes the batch's keys and values into the KV cache.
+    /// `pages` is the pool and the index of the layer.
+    ///
+    /// `values` says what a row of `qkv` holds. The queries are left in `qkv`, ready for `attend`.
+    /// The rest of `qkv` may be overwritten, and so may the buffer of `Values::Remembered`.
+    ///
+    /// RoPE pairs element `i` of a head with element `i + size / 2`. What is stored saturates at
+    /// the range of `f16`.
     fn rotate_and_store(
         &mut self,
         batch: &Batch,
@@ -326,7 +281,8 @@ pub trait Backend: Send + 'static {
         pages: (&mut Self::KvPool, usize),
     );
 
-    /// Causal attention of the queries in `qkv` over the pages, with scores scaled by `1 / sqrt(size)`.
+    /// Causal attention of the queries in `qkv` over one layer's pages, with scores scaled by
+    /// `1 / sqrt(size)`. The batch's own keys and values must have been stored first.
     fn attend(
         &mut self,
         batch: &Batch,
@@ -336,7 +292,8 @@ pub trait Backend: Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// Takes each sequence's state in one recurrent layer through the batch.
+    /// Runs one Gated DeltaNet layer over the batch. `states` is the pool and the index of the
+    /// layer. Each sequence's state is read from and written to the slots that the batch names.
     fn recur(
         &mut self,
         batch: &Batch,
@@ -345,16 +302,20 @@ pub trait Backend: Send + 'static {
         rows: RecurrenceRows<'_, Self::Buffer>,
     );
 
-    /// Draws tokens for `finish` to return. The rows that they are drawn from may be changed.
+    /// Samples one token for each of `draws`, for `finish` to return. The rows of `logits` that
+    /// they are drawn from may be overwritten.
     fn draw(&mut self, logits: &mut Self::Buffer, draws: &[Draw]);
 
-    /// Waits for the device and returns one row. A failure of any earlier operation surfaces here.
+    /// Ends the step, waits for the device and returns one row of a buffer. A failure of any
+    /// earlier operation is reported here.
     fn read<'a>(
         &'a mut self,
         buffer: &'a Self::Buffer,
         row: usize,
     ) -> Result<&'a [f32], ComputeError>;
 
-    /// Waits likewise, and returns the tokens drawn since the last call. A row that was not finite gives `None`.
+    /// Ends the step, waits for the device and returns the tokens drawn since the last call. A draw
+    /// from logits that were not all finite gives `None`. A failure of any earlier operation is
+    /// reported here.
     fn finish(&mut self) -> Result<Vec<Option<u32>>, ComputeError>;
 }

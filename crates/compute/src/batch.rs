@@ -3,23 +3,40 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use crate::{Heads, PAGE_TOKENS};
+use crate::attention::{Heads, PAGE_TOKENS};
 
-/// Runs of consecutive tokens from several sequences, laid end to end. Reused from step to step.
+/// Runs of consecutive tokens from several sequences, laid end to end, with one row for each token.
+/// It is reused from step to step.
 #[derive(Debug, Default)]
 pub struct Batch {
     sequences: Vec<Sequence>,
+    /// The page tables of all sequences, end to end.
     page_tables: Vec<u32>,
-    /// For each row, its position and its sequence.
-    slots: Vec<(usize, usize)>,
+    rows: Vec<Row>,
+    /// The pages that the step writes, for each `LayerKind`.
     written_pages: [Vec<u32>; 2],
     by_prefix: OnceLock<Vec<Neighbour>>,
 }
 
-/// A sequence's index, and how many of its first pages the one before it in some order has too.
+#[derive(Debug)]
+struct Row {
+    position: usize,
+    sequence: usize,
+}
+
+/// A sequence has a page table for each kind of attention layer.
+#[derive(Clone, Copy)]
+enum LayerKind {
+    Full,
+    Window,
+}
+
+/// One entry of [`Batch::by_prefix`].
 #[derive(Clone, Copy, Debug)]
 pub struct Neighbour {
+    /// An index into [`Batch::sequences`].
     pub sequence: usize,
+    /// How many of its first pages it shares with the entry before it.
     pub shared_pages: usize,
 }
 
@@ -27,15 +44,16 @@ pub struct Neighbour {
 pub struct Sequence {
     pub rows: Range<usize>,
     pub state: StateSlots,
-    /// For the layers that see the whole context, and for those with a window.
+    /// A range of `Batch::page_tables` for each `LayerKind`.
     page_tables: [Range<usize>; 2],
 }
 
-/// Where a sequence's recurrent state is before a step and after it. Nothing else in the step uses the latter.
+/// Where a sequence's recurrent state is before a step and after it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StateSlots {
-    /// `None` at the sequence's start.
+    /// This is `None` at the sequence's start.
     pub from: Option<u32>,
+    /// No other sequence of the step may read or write this slot.
     pub to: u32,
 }
 
@@ -43,34 +61,42 @@ impl Batch {
     pub fn clear(&mut self) {
         self.sequences.clear();
         self.page_tables.clear();
-        self.slots.clear();
+        self.rows.clear();
         self.by_prefix.take();
-        self.written_pages.iter_mut().for_each(Vec::clear);
+        for pages in &mut self.written_pages {
+            pages.clear();
+        }
     }
 
-    /// Adds a row for each of `positions`. `pages` covers the sequence from its start, and serves all layers.
+    /// Adds a sequence with a row for each of `positions`. `pages` covers the sequence from its
+    /// start, and serves all layers.
     ///
     /// Panics if a page would be written twice, since kernels store the rows in parallel.
     pub fn push(&mut self, positions: Range<usize>, pages: impl IntoIterator<Item = u32>) {
-        let (first_row, table) = (self.slots.len(), self.add_table(0, &positions, pages));
-        self.slots
-            .extend(positions.map(|position| (position, self.sequences.len())));
-        self.by_prefix.take();
-        let page_tables = [table.clone(), table];
+        let first_row = self.rows.len();
+        let sequence = self.sequences.len();
+        let table = self.add_table(LayerKind::Full, &positions, pages);
+
+        self.rows
+            .extend(positions.map(|position| Row { position, sequence }));
         self.sequences.push(Sequence {
             rows: first_row..self.rows(),
             state: StateSlots::default(),
-            page_tables,
+            page_tables: [table.clone(), table],
         });
+        self.by_prefix.take();
     }
 
-    /// Gives the newest sequence other pages for the layers with a window. Those before the window are not read.
+    /// Gives the newest sequence other pages for the layers with a window. The entries before the
+    /// window are not read.
     pub fn set_window_pages(&mut self, pages: impl IntoIterator<Item = u32>) {
         let rows = self.newest().rows.clone();
-        let positions = self.position(rows.start)..self.position(rows.start) + rows.len();
-        self.newest().page_tables[1] = self.add_table(1, &positions, pages);
+        let first = self.position(rows.start);
+        let table = self.add_table(LayerKind::Window, &(first..first + rows.len()), pages);
+        self.newest().page_tables[LayerKind::Window as usize] = table;
     }
 
+    /// Says where the newest sequence keeps its recurrent state.
     pub fn set_state(&mut self, state: StateSlots) {
         self.newest().state = state;
     }
@@ -83,79 +109,87 @@ impl Batch {
 
     fn add_table(
         &mut self,
-        kind: usize,
+        kind: LayerKind,
         written: &Range<usize>,
         pages: impl IntoIterator<Item = u32>,
     ) -> Range<usize> {
         let first = self.page_tables.len();
         self.page_tables.extend(pages);
-        for &page in &self.page_tables[first..]
-            [written.start / PAGE_TOKENS..written.end.div_ceil(PAGE_TOKENS)]
-        {
+
+        let table = &self.page_tables[first..];
+        let written_pages = &mut self.written_pages[kind as usize];
+        for &page in &table[written.start / PAGE_TOKENS..written.end.div_ceil(PAGE_TOKENS)] {
             assert!(
-                !self.written_pages[kind].contains(&page),
+                !written_pages.contains(&page),
                 "a batch writes page {page} twice"
             );
-            self.written_pages[kind].push(page);
+            written_pages.push(page);
         }
         first..self.page_tables.len()
     }
 
     pub fn rows(&self) -> usize {
-        self.slots.len()
+        self.rows.len()
     }
 
     pub fn sequences(&self) -> &[Sequence] {
         &self.sequences
     }
 
-    /// The sequences, with those that start on the same pages side by side. Pages that the step writes do not count,
-    /// and nor do those of layers with a window.
+    /// The sequences, sorted so that those which start on the same pages are side by side. Pages
+    /// that the step writes do not count, and nor do those of layers with a window.
     pub fn by_prefix(&self) -> &[Neighbour] {
-        let read_only = |index: usize| {
-            let Sequence {
-                rows,
-                page_tables: [table, _],
-                ..
-            } = &self.sequences[index];
-            let first = self.slots[rows.clone()]
-                .first()
-                .map_or(0, |&(position, _)| position);
-            &self.page_tables[table.clone()][..first / PAGE_TOKENS]
-        };
-        self.by_prefix.get_or_init(|| {
-            let mut order: Vec<usize> = (0..self.sequences.len()).collect();
-            order.sort_by_key(|&index| read_only(index));
-            let before =
-                std::iter::once(&[][..]).chain(order.iter().map(|&index| read_only(index)));
-            let neighbour = |(&sequence, before): (&usize, &[u32])| {
-                let shared_pages = read_only(sequence)
-                    .iter()
-                    .zip(before)
-                    .take_while(|(a, b)| a == b)
-                    .count();
-                Neighbour {
-                    sequence,
-                    shared_pages,
-                }
-            };
-            order.iter().zip(before).map(neighbour).collect()
-        })
+        self.by_prefix.get_or_init(|| self.sort_by_prefix())
+    }
+
+    fn sort_by_prefix(&self) -> Vec<Neighbour> {
+        let mut order: Vec<usize> = (0..self.sequences.len()).collect();
+        order.sort_by_key(|&sequence| self.read_only_pages(sequence));
+
+        let mut neighbours = Vec::with_capacity(order.len());
+        let mut previous: &[u32] = &[];
+        for sequence in order {
+            let pages = self.read_only_pages(sequence);
+            let shared = pages.iter().zip(previous).take_while(|(a, b)| a == b);
+            neighbours.push(Neighbour {
+                sequence,
+                shared_pages: shared.count(),
+            });
+            previous = pages;
+        }
+        neighbours
+    }
+
+    /// The pages of a sequence that come before the first one that the step writes.
+    fn read_only_pages(&self, sequence: usize) -> &[u32] {
+        let sequence = &self.sequences[sequence];
+        let rows = &self.rows[sequence.rows.clone()];
+        let first_position = rows.first().map_or(0, |row| row.position);
+        &self.table(sequence, LayerKind::Full)[..first_position / PAGE_TOKENS]
     }
 
     pub fn sequence_of(&self, row: usize) -> &Sequence {
-        &self.sequences[self.slots[row].1]
+        &self.sequences[self.rows[row].sequence]
     }
 
-    /// For a layer of this shape.
+    /// A sequence's pages in a layer of this shape.
     pub fn page_table(&self, sequence: &Sequence, heads: Heads) -> &[u32] {
-        &self.page_tables[sequence.page_tables[usize::from(heads.window.is_some())].clone()]
+        let kind = match heads.window {
+            Some(_) => LayerKind::Window,
+            None => LayerKind::Full,
+        };
+        self.table(sequence, kind)
+    }
+
+    fn table(&self, sequence: &Sequence, kind: LayerKind) -> &[u32] {
+        &self.page_tables[sequence.page_tables[kind as usize].clone()]
     }
 
     pub fn position(&self, row: usize) -> usize {
-        self.slots[row].0
+        self.rows[row].position
     }
 
+    /// The page that holds a row's key and value in a layer of this shape.
     pub fn page(&self, row: usize, heads: Heads) -> u32 {
         self.page_table(self.sequence_of(row), heads)[self.position(row) / PAGE_TOKENS]
     }

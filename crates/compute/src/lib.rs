@@ -1,29 +1,36 @@
-//! The operations that a model is made of, and their CPU kernels. This crate knows no requests or architectures.
+//! The operations that a model is made of, and their CPU kernels. This crate knows no requests or
+//! model families.
+//!
+//! Start at [`Backend`], which says what each operation does. [`Reference`] spells the same out in
+//! plain loops, and [`Cpu`] does it fast.
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
+mod attention;
 mod backend;
 mod batch;
 mod ceilings;
 #[allow(unsafe_code)]
 mod cpu;
+mod error;
 mod host_rows;
 mod kv_format;
+mod norm;
 mod porter;
 mod recurrence;
 mod reference;
 mod routes;
 mod sampler;
 
-pub use backend::{
-    Activation, Backend, ComputeError, HeadNorms, Heads, Norm, PAGE_TOKENS, Precision, Rotation,
-    Values,
-};
+pub use attention::{HeadNorms, Heads, PAGE_TOKENS, Rotation, Values};
+pub use backend::{Activation, Backend, Precision};
 pub use batch::{Batch, Neighbour, Sequence, StateSlots};
 pub use ceilings::Ceilings;
 pub use cpu::{Cpu, InstructionSet, Workers};
+pub use error::ComputeError;
 pub use host_rows::HostRows;
 pub use kv_format::KvFormat;
+pub use norm::Norm;
 pub use porter::{HostMemory, Porter};
 pub use recurrence::{DeltaRule, Recurrence, RecurrenceRows};
 pub use reference::Reference;

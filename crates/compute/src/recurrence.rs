@@ -1,7 +1,8 @@
 //! The shape and the weights of a Gated DeltaNet layer.
 //!
-//! Queries, keys and values pass through a short convolution over the tokens and SiLU, and queries and keys are brought
-//! to unit length. Each value head has a matrix `S` of keys by values, which each token updates and reads:
+//! Queries, keys and values pass through a short convolution over the tokens and SiLU, and queries
+//! and keys are brought to unit length. Each value head has a matrix `S` of keys by values, which
+//! each token updates and reads:
 //!
 //! ```text
 //! S = exp(rate * softplus(a + bias)) * S
@@ -9,19 +10,20 @@
 //! out = norm(qS / sqrt(key size)) * silu(z)
 //! ```
 
-use crate::Norm;
+use crate::norm::Norm;
 
-/// Added to the squared length of a query or a key.
+/// This is added to the squared length of a query or a key, so that a zero vector can be scaled.
 pub(crate) const LENGTH_EPSILON: f32 = 1e-6;
 
+/// The shape of a Gated DeltaNet layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recurrence {
     pub key_heads: usize,
-    /// A multiple of `key_heads`.
+    /// This is a multiple of `key_heads`.
     pub value_heads: usize,
     pub key_size: usize,
     pub value_size: usize,
-    /// The tokens that the convolution sees, its own included.
+    /// The number of tokens that the convolution sees, its own included.
     pub taps: usize,
     /// Whether consecutive value heads take the key heads in turn, rather than share one.
     pub takes_turns: bool,
@@ -36,7 +38,7 @@ impl Recurrence {
         self.value_heads * self.value_size
     }
 
-    /// What is convolved: the queries, the keys and the values.
+    /// The width of what is convolved: the queries, the keys and the values.
     pub fn channels(&self) -> usize {
         2 * self.key_width() + self.value_width()
     }
@@ -50,21 +52,25 @@ impl Recurrence {
     }
 }
 
+/// The weights of a Gated DeltaNet layer, apart from its projections.
 pub struct DeltaRule<Vector> {
-    /// Tap after tap, each with a weight for every channel. The last is for the token itself.
+    /// The taps follow one another, each with a weight for every channel. The last tap is for the
+    /// token itself.
     pub convolution: Vector,
-    /// One for each value head, like the biases.
+    /// The decay rate of each value head, which is negative.
     pub rates: Vector,
+    /// What each value head adds to its `a`.
     pub biases: Vector,
     pub norm: Norm<Vector>,
 }
 
+/// The buffers that `Backend::recur` reads and writes.
 pub struct RecurrenceRows<'a, Buffer> {
-    /// Queries, keys, values and `z`.
+    /// Each row holds the queries, the keys, the values and `z`.
     pub projected: &'a Buffer,
-    /// `b` for each value head, and then `a`.
+    /// Each row holds `b` for each value head, and then `a` for each.
     pub strengths: &'a Buffer,
-    /// As wide as the channels, and of full precision. It is only worked in.
+    /// Scratch space, which must be as wide as the channels and of full precision.
     pub convolved: &'a mut Buffer,
     pub out: &'a mut Buffer,
 }

@@ -14,9 +14,11 @@ pub(crate) struct Route {
     pub(crate) weight: f32,
 }
 
+/// The experts that a step's tokens go to.
 pub struct Routes {
+    /// The number of experts that each token goes to.
     pub(crate) chosen: usize,
-    /// Token after token, the likeliest first.
+    /// The tokens' routes follow one another, each token's likeliest first.
     pub(crate) all: Vec<Route>,
 }
 
@@ -28,7 +30,7 @@ impl Routes {
         }
     }
 
-    /// Of equally likely experts, the first is taken.
+    /// Routes one token for each row of `logits`. Of equally likely experts, the first is taken.
     pub(crate) fn choose<'a>(
         &mut self,
         logits: impl Iterator<Item = &'a [f32]>,
@@ -38,14 +40,17 @@ impl Routes {
         let mut order = Vec::new();
         for logits in logits {
             let likelier = |&a: &usize, &b: &usize| logits[b].total_cmp(&logits[a]).then(a.cmp(&b));
-            order.splice(.., 0..logits.len());
+            order.clear();
+            order.extend(0..logits.len());
             order.select_nth_unstable_by(self.chosen - 1, likelier);
             order.truncate(self.chosen);
             order.sort_unstable_by(likelier);
+
             let odds = |expert: usize| (logits[expert] - logits[order[0]]).exp();
-            let total: f32 = match router.normalizes {
-                true => order.iter().copied().map(odds).sum(),
-                false => (0..logits.len()).map(odds).sum(),
+            let total: f32 = if router.normalizes {
+                order.iter().copied().map(odds).sum()
+            } else {
+                (0..logits.len()).map(odds).sum()
             };
             let route = |&expert: &usize| Route {
                 expert,
@@ -55,7 +60,7 @@ impl Routes {
         }
     }
 
-    /// A token's routes, each with its number among all.
+    /// A token's routes, each with its index in `all`.
     pub(crate) fn of(&self, token: usize) -> impl Iterator<Item = (usize, Route)> {
         (token * self.chosen..(token + 1) * self.chosen).map(|index| (index, self.all[index]))
     }

@@ -6,42 +6,50 @@ use std::cmp::Ordering;
 
 use bytemuck::{Pod, Zeroable};
 
-/// A token this many nats below the best one is never drawn. Even a huge vocabulary of them weighs under 1e-5.
+/// A token this many nats below the best one is never drawn. Even a huge vocabulary of them weighs
+/// under 1e-5.
 const NEGLIGIBLE: f32 = 25.0;
 
-/// A token with a logit or a weight.
-type Candidate = (u32, f32);
+/// A token that may still be drawn.
+#[derive(Clone, Copy)]
+struct Candidate {
+    token: u32,
+    /// This is first the token's logit, and later its weight: its probability over the best one's.
+    value: f32,
+}
 
 /// Everything but the logits that decides one token.
 #[derive(Clone, Debug)]
 pub struct Draw {
-    /// The row of logits.
+    /// The row of the logits to draw from.
     pub row: usize,
-    /// At most one for each token.
+    /// A token has at most one of these.
     pub adjustments: Vec<Adjustment>,
     /// If not all tokens may be drawn, token `t` may if bit `t % 32` of word `t / 32` is set.
     pub allowed: Option<Vec<u32>>,
-    /// Zero is greedy.
+    /// Zero always takes the best token.
     pub temperature: f32,
     /// Zero keeps every token.
     pub top_k: usize,
     pub top_p: f32,
     pub min_p: f32,
-    /// In `[0, 1)`: how far through the remaining weight, in order of token, the drawn one lies.
+    /// A random number in `[0, 1)`. It says how far through the remaining weight, in order of
+    /// token, the drawn one lies.
     pub chance: f64,
 }
 
+/// A change to one token's logit, which is how penalties and logit biases are applied.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Adjustment {
     pub token: u32,
-    /// Scales the logit towards unlikely. One does nothing.
+    /// A positive logit is divided by this, and a negative one is multiplied by it.
     pub penalty: f32,
-    /// Added after that. Negative infinity bans the token.
+    /// This is added after the penalty. Negative infinity bans the token.
     pub bias: f32,
 }
 
-/// Holds only scratch memory.
+/// Draws tokens. It holds only scratch memory, so no draw depends on an earlier one.
 #[derive(Default)]
 pub struct Sampler {
     adjusted: Vec<f32>,
@@ -49,7 +57,7 @@ pub struct Sampler {
 }
 
 pub fn all_finite(logits: &[f32]) -> bool {
-    // Not `all`, whose early exit would keep this from being vectorized.
+    // The early exit of `all` would keep this from being vectorized.
     logits
         .iter()
         .fold(true, |finite, logit| finite & logit.is_finite())
@@ -61,65 +69,44 @@ impl Sampler {
         if !all_finite(logits) {
             return None;
         }
+
         logits.clone_into(&mut self.adjusted);
-        for &Adjustment {
-            token,
-            penalty,
-            bias,
-        } in &draw.adjustments
-        {
-            let logit = &mut self.adjusted[token as usize];
-            let penalized = if *logit > 0.0 {
-                *logit / penalty
-            } else {
-                *logit * penalty
-            };
-            *logit = penalized.clamp(f32::MIN, f32::MAX) + bias;
+        adjust(&mut self.adjusted, &draw.adjustments);
+        if let Some(allowed) = &draw.allowed {
+            mask(&mut self.adjusted, allowed);
         }
-        for (logits, word) in self
-            .adjusted
-            .chunks_mut(32)
-            .zip(draw.allowed.iter().flatten())
-        {
-            for (bit, logit) in logits.iter_mut().enumerate() {
-                // An allowed token that is banned still beats one that is not allowed.
-                *logit = if word >> bit & 1 == 1 {
-                    logit.max(f32::MIN)
-                } else {
-                    f32::NEG_INFINITY
-                };
+
+        let highest = highest(&self.adjusted);
+
+        if draw.temperature != 0.0 {
+            self.filter(draw, highest);
+            let threshold = draw.chance * total_weight(&self.candidates);
+            if let Some(index) = first_beyond(&self.candidates, threshold) {
+                return Some(self.candidates[index].token);
             }
         }
-        let highest = highest(&self.adjusted);
-        let best = || {
-            self.adjusted
-                .iter()
-                .position(|&logit| logit == highest)
-                .unwrap_or(0) as u32
-        };
-        if draw.temperature == 0.0 {
-            return Some(best());
-        }
+        let best = self.adjusted.iter().position(|&logit| logit == highest);
+        Some(best.unwrap_or(0) as u32)
+    }
+
+    /// Lists the tokens that pass top-k, top-p and min-p, with their weights, in order of token.
+    fn filter(&mut self, draw: &Draw, highest: f32) {
         let candidates = &mut self.candidates;
-        collect(
-            &self.adjusted,
-            highest - NEGLIGIBLE * draw.temperature,
-            candidates,
-        );
+        let floor = highest - NEGLIGIBLE * draw.temperature;
+        collect(&self.adjusted, floor, candidates);
         if draw.top_k > 0 {
             keep_best(candidates, draw.top_k);
         }
-        for (_, value) in candidates.iter_mut() {
-            *value = ((*value - highest) / draw.temperature).exp();
+
+        for candidate in candidates.iter_mut() {
+            candidate.value = ((candidate.value - highest) / draw.temperature).exp();
         }
         if draw.top_p < 1.0 {
             keep_nucleus(candidates, draw.top_p.into());
         }
-        // The best token weighs exactly one.
-        candidates.retain(|&(_, weight)| weight >= draw.min_p);
-        candidates.sort_unstable_by_key(|&(token, _)| token);
-        let drawn = first_beyond(candidates, draw.chance * total_weight(candidates));
-        Some(drawn.map_or_else(best, |index| candidates[index].0))
+        // The best token weighs exactly one, so `min_p` needs no scaling.
+        candidates.retain(|candidate| candidate.value >= draw.min_p);
+        candidates.sort_unstable_by_key(|candidate| candidate.token);
     }
 
     /// The log-probability of `picked`, and the `count` likeliest tokens with theirs.
@@ -130,20 +117,45 @@ impl Sampler {
         count: usize,
     ) -> (f32, impl Iterator<Item = (u32, f32)>) {
         let highest = highest(logits);
-        let log_total = logits
+        let total: f64 = logits
             .iter()
             .map(|logit| f64::from((logit - highest).exp()))
-            .sum::<f64>()
-            .ln() as f32;
+            .sum();
+        let log_total = total.ln() as f32;
         let logprob = move |logit: f32| logit - highest - log_total;
+
         collect(logits, f32::NEG_INFINITY, &mut self.candidates);
         keep_best(&mut self.candidates, count);
-        (
-            logprob(logits[picked as usize]),
-            self.candidates
-                .iter()
-                .map(move |&(token, logit)| (token, logprob(logit))),
-        )
+        let likeliest = self
+            .candidates
+            .iter()
+            .map(move |candidate| (candidate.token, logprob(candidate.value)));
+        (logprob(logits[picked as usize]), likeliest)
+    }
+}
+
+fn adjust(logits: &mut [f32], adjustments: &[Adjustment]) {
+    for adjustment in adjustments {
+        let logit = &mut logits[adjustment.token as usize];
+        let penalized = if *logit > 0.0 {
+            *logit / adjustment.penalty
+        } else {
+            *logit * adjustment.penalty
+        };
+        *logit = penalized.clamp(f32::MIN, f32::MAX) + adjustment.bias;
+    }
+}
+
+fn mask(logits: &mut [f32], allowed: &[u32]) {
+    for (logits, word) in logits.chunks_mut(32).zip(allowed) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            // An allowed token that is banned still beats one that is not allowed.
+            *logit = if word >> bit & 1 == 1 {
+                logit.max(f32::MIN)
+            } else {
+                f32::NEG_INFINITY
+            };
+        }
     }
 }
 
@@ -152,17 +164,16 @@ fn highest(logits: &[f32]) -> f32 {
 }
 
 fn collect(logits: &[f32], floor: f32, candidates: &mut Vec<Candidate>) {
+    let all = (0..)
+        .zip(logits)
+        .map(|(token, &value)| Candidate { token, value });
     candidates.clear();
-    candidates.extend(
-        (0..)
-            .zip(logits.iter().copied())
-            .filter(|&(_, logit)| logit >= floor),
-    );
+    candidates.extend(all.filter(|candidate| candidate.value >= floor));
 }
 
 /// Ties go to the lower token id, so that the order is the same every time.
 fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
-    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+    b.value.total_cmp(&a.value).then(a.token.cmp(&b.token))
 }
 
 fn keep_best(candidates: &mut Vec<Candidate>, count: usize) {
@@ -178,7 +189,7 @@ fn keep_nucleus(candidates: &mut Vec<Candidate>, share: f64) {
     let total = total_weight(candidates);
     // Those under this floor together weigh less than what is cut, so they need no sorting.
     let floor = (1.0 - share) * total / candidates.len() as f64;
-    candidates.retain(|&(_, weight)| f64::from(weight) >= floor);
+    candidates.retain(|candidate| f64::from(candidate.value) >= floor);
     candidates.sort_unstable_by(best_first);
     if let Some(last) = first_beyond(candidates, share * total) {
         candidates.truncate(last + 1);
@@ -188,15 +199,15 @@ fn keep_nucleus(candidates: &mut Vec<Candidate>, share: f64) {
 fn total_weight(candidates: &[Candidate]) -> f64 {
     candidates
         .iter()
-        .map(|&(_, weight)| f64::from(weight))
+        .map(|candidate| f64::from(candidate.value))
         .sum()
 }
 
 /// The index at which the running total of the weights passes `threshold`.
 fn first_beyond(candidates: &[Candidate], threshold: f64) -> Option<usize> {
     let mut total = 0.0;
-    candidates.iter().position(|&(_, weight)| {
-        total += f64::from(weight);
+    candidates.iter().position(|candidate| {
+        total += f64::from(candidate.value);
         total > threshold
     })
 }

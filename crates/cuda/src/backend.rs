@@ -1,4 +1,5 @@
-//! `Backend` for one GPU. Operations only queue commands, and nothing runs until a result is asked for.
+//! `Backend` for one GPU. Operations only queue commands, and nothing runs until a result is asked
+//! for.
 
 use std::sync::Arc;
 
@@ -17,20 +18,22 @@ use crate::driver::{Address, DeviceMemory, MemoryInfo, Stream, failure};
 use crate::experts::Routes;
 use crate::matrix::{self, Matrix};
 use crate::module::{Module, Rows};
+use crate::padding::padded_rows;
 use crate::pinned::Pinned;
 use crate::porter::{Stripe, StripePorter};
-use crate::queue::{Argument, Queue, arguments, padded_rows};
+use crate::probe::{Gpu, Unusable};
+use crate::queue::{Argument, Queue, arguments};
 use crate::recurrence::{self, States};
-use crate::{Gpu, Unusable, sample, self_test};
+use crate::{sample, self_test};
 
-/// Enough to draw 64 tokens at once from a vocabulary of 128,000.
+/// This is enough to draw 64 tokens at once from a vocabulary of 128,000.
 const SCRATCH_BYTES: usize = 64 << 20;
 
 /// Weights are sent in pieces of this size.
 const UPLOAD_BYTES: usize = 32 << 20;
 
-/// Raise it with any change to what a model computes, to the layout of pages or states, or to a kernel's rounding beyond
-/// the stated tolerance.
+/// Raise it with any change to what a model computes, to the layout of pages or states, or to a
+/// kernel's rounding beyond the stated tolerance.
 const NUMERICS: u32 = 1;
 
 pub struct Cuda {
@@ -38,10 +41,12 @@ pub struct Cuda {
     queue: Queue,
     batch: Option<StagedBatch>,
     drawn: Vec<u32>,
-    /// For weights on their way in, and rows on their way out.
+    /// Weights pass through this on their way in, and rows on their way out.
     transfer: Pinned,
+    /// The last row of bf16 that was read, as floats.
     row: Vec<f32>,
-    /// For one operation at a time: partial attention, expanded weights, or candidate tokens.
+    /// One operation at a time uses this, for partial attention, expanded weights, or candidate
+    /// tokens.
     scratch: DeviceMemory,
     /// Queued commands and graphs hold bare addresses, so nothing is freed before the back end is.
     allocations: Vec<Arc<DeviceMemory>>,
@@ -52,17 +57,18 @@ pub struct Cuda {
 impl Cuda {
     pub fn new(gpu: &Gpu) -> Result<Self, Unusable> {
         let mut cuda = Self::with_scratch(gpu, SCRATCH_BYTES)?;
-        self_test::run(&mut cuda).map_err(|error| {
+        if let Err(error) = self_test::run(&mut cuda) {
             let problem = format!(
                 "a trial product with cuBLAS {} failed: {error}",
                 cuda.cublas()
             );
-            Unusable::new(problem, "update cuBLAS and the driver")
-        })?;
+            return Err(Unusable::new(problem, "update cuBLAS and the driver"));
+        }
         Ok(cuda)
     }
 
-    /// Less scratch memory makes small shapes take the paths of large ones.
+    /// Starts without the trial product. Tests ask for little scratch memory, which makes small
+    /// shapes take the paths of large ones.
     pub fn with_scratch(gpu: &Gpu, bytes: usize) -> Result<Self, Unusable> {
         let too_full = |error| match error {
             ComputeError::OutOfDeviceMemory { .. } => Unusable::full(),
@@ -95,9 +101,8 @@ impl Cuda {
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<&DeviceMemory, ComputeError> {
-        Ok(self
-            .allocations
-            .push_mut(Arc::new(DeviceMemory::new(&self.stream, bytes)?)))
+        let memory = DeviceMemory::new(&self.stream, bytes)?;
+        Ok(self.allocations.push_mut(Arc::new(memory)))
     }
 
     fn porter(&self, stripes: Vec<Stripe>, slots: usize) -> Result<Box<dyn Porter>, ComputeError> {
@@ -123,19 +128,19 @@ impl Cuda {
         (self.queue.staging.records(rows, count, 0), count)
     }
 
-    fn select(&mut self, from: Rows, rows: &[u32], out: &mut Buffer) {
+    fn gather_rows(&mut self, from: Rows, rows: &[u32], out: &mut Buffer) {
         let (indices, count) = self.stage_indices(rows);
         let arguments = arguments![from, indices, out.reshape(count, out.width), out.width];
         self.queue
             .launch_rows("gather_rows", out.chunks(), count, arguments);
     }
 
+    /// Stages the batch, unless an earlier operation of the step has done so.
     fn stage(&mut self, batch: &Batch) -> (&mut StagedBatch, &mut Queue) {
-        (
-            self.batch
-                .get_or_insert_with(|| StagedBatch::new(&mut self.queue, batch)),
-            &mut self.queue,
-        )
+        let staged = self
+            .batch
+            .get_or_insert_with(|| StagedBatch::new(&mut self.queue, batch));
+        (staged, &mut self.queue)
     }
 }
 
@@ -152,27 +157,24 @@ impl Backend for Cuda {
     }
 
     fn load_parts(&mut self, parts: &[Part<'_>]) -> Result<Matrix, ComputeError> {
-        let (bytes, columns) = (
-            parts.iter().map(Matrix::bytes).sum(),
-            parts[0].source.columns(),
-        );
+        let bytes = parts.iter().map(Matrix::bytes).sum();
+        let columns = parts[0].source.columns();
         let working_bytes = Matrix::working_bytes(columns);
-        if parts.iter().any(|part| part.format.is_quantized()) && working_bytes > self.scratch.bytes
-        {
+        let is_quantized = parts.iter().any(|part| part.format.is_quantized());
+        if is_quantized && working_bytes > self.scratch.bytes {
             return Err(ComputeError::Device(format!(
                 "a matrix of {columns} columns is too wide to quantize"
             )));
         }
+
         let address = self.allocate(bytes)?.address;
         self.grow_transfer(bytes.min(UPLOAD_BYTES).max(working_bytes))?;
         Matrix::upload(parts, &mut self.transfer, address)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Buffer, ComputeError> {
-        let (vector, bytes) = (
-            self.buffer(1, values.len(), Precision::Full)?,
-            size_of_val(values),
-        );
+        let vector = self.buffer(1, values.len(), Precision::Full)?;
+        let bytes = size_of_val(values);
         self.grow_transfer(bytes)?;
         self.transfer.bytes().map_err(failure)?[..bytes].copy_from_slice(cast_slice(values));
         self.transfer
@@ -270,11 +272,11 @@ impl Backend for Cuda {
         widths: &[usize],
         max_rows: usize,
     ) -> Result<(), ComputeError> {
-        self.queue.open_feed(widths, max_rows)
+        self.queue.prepare_for_host_rows(widths, max_rows)
     }
 
     fn expect_host_rows(&mut self, rows: &Arc<dyn HostRows>) -> Result<(), ComputeError> {
-        self.queue.expect(rows)
+        self.queue.expect_host_rows(rows)
     }
 
     fn embed_from_host(
@@ -284,13 +286,13 @@ impl Backend for Cuda {
         order: &[u32],
         out: &mut Buffer,
     ) {
-        let from = self.queue.receive(rows, table);
-        self.select(from, order, out);
+        let from = self.queue.await_host_rows(rows, table);
+        self.gather_rows(from, order, out);
     }
 
     fn gather(&mut self, x: &Buffer, rows: &[u32], out: &mut Buffer) {
         assert_eq!(x.width, out.width);
-        self.select(x.view(), rows, out);
+        self.gather_rows(x.view(), rows, out);
     }
 
     fn add_norm(
@@ -300,27 +302,16 @@ impl Backend for Cuda {
         norm: &Norm<Buffer>,
         out: &mut Buffer,
     ) {
-        let (rows, width) = (residual.rows, residual.width);
-        assert!(
-            norm.gain.width == width
-                && delta.is_none_or(|delta| (delta.rows, delta.width) == (rows, width))
-        );
-        let (delta, out) = (
-            delta.map_or(Rows::default(), Buffer::view),
-            out.reshape(rows, width),
-        );
-        self.queue.launch(
-            "add_norm",
-            [rows, 1],
-            arguments![
-                residual.view(),
-                delta,
-                norm.gain.view(),
-                norm.epsilon,
-                out,
-                width
-            ],
-        );
+        let rows = residual.rows;
+        let width = residual.width;
+        assert_eq!(norm.gain.width, width);
+        assert!(delta.is_none_or(|delta| delta.rows == rows && delta.width == width));
+
+        let delta = delta.map_or(Rows::default(), Buffer::view);
+        let out = out.reshape(rows, width);
+        let gain = norm.gain.view();
+        let arguments = arguments![residual.view(), delta, gain, norm.epsilon, out, width];
+        self.queue.launch("add_norm", [rows, 1], arguments);
     }
 
     fn norm_add(
@@ -330,11 +321,12 @@ impl Backend for Cuda {
         norm: &Norm<Buffer>,
         factor: f32,
     ) {
-        let (rows, width) = (residual.rows, norm.gain.width);
-        assert!(
-            (delta.rows, delta.width) == (rows, residual.width)
-                && residual.width.is_multiple_of(width)
-        );
+        let rows = residual.rows;
+        let width = norm.gain.width;
+        assert_eq!(delta.rows, rows);
+        assert_eq!(delta.width, residual.width);
+        assert!(residual.width.is_multiple_of(width));
+
         let arguments = arguments![
             residual.view(),
             delta.view(),
@@ -348,33 +340,24 @@ impl Backend for Cuda {
     }
 
     fn scale(&mut self, x: &mut Buffer, factor: f32) {
-        self.queue.launch_rows(
-            "scale_rows",
-            x.chunks(),
-            x.rows,
-            arguments![x.view(), factor, x.width],
-        );
+        let arguments = arguments![x.view(), factor, x.width];
+        self.queue
+            .launch_rows("scale_rows", x.chunks(), x.rows, arguments);
     }
 
     fn soft_cap(&mut self, x: &mut Buffer, cap: f32) {
-        self.queue.launch_rows(
-            "soft_cap",
-            x.chunks(),
-            x.rows,
-            arguments![x.view(), cap, x.width],
-        );
+        let arguments = arguments![x.view(), cap, x.width];
+        self.queue
+            .launch_rows("soft_cap", x.chunks(), x.rows, arguments);
     }
 
     fn matmul(&mut self, x: &Buffer, weights: &Matrix, bias: Option<&Buffer>, out: &mut Buffer) {
         weights.multiply(&mut self.queue, &self.scratch, x, out);
         if let Some(bias) = bias {
             assert_eq!(bias.width, out.width);
-            self.queue.launch_rows(
-                "add_bias",
-                out.chunks(),
-                out.rows,
-                arguments![out.view(), bias.view(), out.width],
-            );
+            let arguments = arguments![out.view(), bias.view(), out.width];
+            self.queue
+                .launch_rows("add_bias", out.chunks(), out.rows, arguments);
         }
     }
 
@@ -405,11 +388,10 @@ impl Backend for Cuda {
         first_value: usize,
         out: &mut Buffer,
     ) {
-        assert!(
-            gates.rows == values.rows
-                && out.width <= gates.width
-                && first_value + out.width <= values.width
-        );
+        assert_eq!(gates.rows, values.rows);
+        assert!(out.width <= gates.width);
+        assert!(first_value + out.width <= values.width);
+
         let kernel = match activation {
             Activation::Silu => "gated_silu",
             Activation::Gelu => "gated_gelu",
@@ -441,9 +423,8 @@ impl Backend for Cuda {
         (pool, layer): (&mut KvPool, usize),
     ) {
         let (staged, queue) = self.stage(batch);
-        staged
-            .pages(queue, batch, pool.heads(layer))
-            .rotate_and_store(queue, qkv, values, norms, rotations, (pool, layer));
+        let pages = staged.pages(queue, batch, pool.heads(layer));
+        pages.rotate_and_store(queue, qkv, values, norms, rotations, (pool, layer));
     }
 
     fn attend(
@@ -478,20 +459,18 @@ impl Backend for Cuda {
     fn read<'a>(&'a mut self, buffer: &'a Buffer, row: usize) -> Result<&'a [f32], ComputeError> {
         assert!(row < buffer.rows);
         let size = number_bytes(buffer.precision);
-        let (from, bytes) = (
-            buffer.address + (row * stride(buffer.width) * size) as Address,
-            buffer.width * size,
-        );
+        let from = buffer.address + (row * stride(buffer.width) * size) as Address;
+        let bytes = buffer.width * size;
         self.grow_transfer(bytes)?;
+
         self.batch = None;
-        self.queue.run(
-            || {
-                self.transfer
-                    .start_download(from, 0..bytes)
-                    .map_err(failure)
-            },
-            &mut self.drawn,
-        )?;
+        let download = || {
+            self.transfer
+                .start_download(from, 0..bytes)
+                .map_err(failure)
+        };
+        self.queue.run(download, &mut self.drawn)?;
+
         let numbers = &self.transfer.bytes().map_err(failure)?[..bytes];
         if buffer.precision == Precision::Full {
             return Ok(cast_slice(numbers));
@@ -506,10 +485,10 @@ impl Backend for Cuda {
     fn finish(&mut self) -> Result<Vec<Option<u32>>, ComputeError> {
         self.batch = None;
         self.queue.run(|| Ok(()), &mut self.drawn)?;
-        Ok(self
-            .drawn
-            .drain(..)
-            .map(|token| Some(token).filter(|&token| token != sample::NO_TOKEN))
-            .collect())
+        let tokens = self.drawn.drain(..).map(|token| match token {
+            sample::NO_TOKEN => None,
+            token => Some(token),
+        });
+        Ok(tokens.collect())
     }
 }

@@ -4,12 +4,13 @@ use reflexd_compute::Precision;
 
 use crate::driver::Address;
 use crate::module::Rows;
-use crate::queue::padded_rows;
+use crate::padding::padded_rows;
 
-/// The numbers that a thread moves at a time; `CHUNK` in `kernels/chunks.cuh`.
+/// How many numbers a thread moves at a time. This mirrors `CHUNK` in `kernels/chunks.cuh`.
 pub(crate) const CHUNK: usize = 8;
 
-/// Rows are padded with zeros to whole tiles of quantized weights, which also aligns them for cuBLAS.
+/// Rows are padded with zeros to whole tiles of quantized weights, which also aligns them for
+/// cuBLAS.
 pub(crate) fn stride(width: usize) -> usize {
     width.next_multiple_of(64)
 }
@@ -25,7 +26,7 @@ pub struct Buffer {
     pub(crate) address: Address,
     pub(crate) width: usize,
     pub(crate) precision: Precision,
-    /// Includes the rows that pad the step. Those are computed like any other, and never read.
+    /// This includes the rows that pad the step. Those are computed like any other, and never read.
     pub(crate) rows: usize,
     capacity: usize,
 }
@@ -54,6 +55,7 @@ impl Buffer {
         self.width.div_ceil(CHUNK)
     }
 
+    /// The buffer as a kernel takes it.
     pub(crate) fn view(&self) -> Rows {
         let is_full = u32::from(self.precision == Precision::Full);
         Rows {
@@ -63,7 +65,7 @@ impl Buffer {
         }
     }
 
-    /// Its view as the output of an operation that gives this shape.
+    /// Sets the number of rows for an operation whose output has this shape, and returns the view.
     pub(crate) fn reshape(&mut self, rows: usize, width: usize) -> Rows {
         assert!(
             rows <= self.capacity && width == self.width,

@@ -1,7 +1,7 @@
 //! Owned handles to what the driver gives out: streams, events, device memory and graphs.
 //!
-//! `cudarc`'s safe layer orders work with events for each buffer, which graphs cannot capture. Here a stream alone
-//! orders it, and events only join two streams.
+//! `cudarc`'s safe layer orders work with events for each buffer, which graphs cannot capture. Here
+//! a stream alone orders it, and events only join two streams.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,8 @@ use reflexd_compute::ComputeError;
 
 /// A place in device memory.
 pub(crate) type Address = u64;
+
+const INVALID_VALUE: DriverError = DriverError(CUresult::CUDA_ERROR_INVALID_VALUE);
 
 pub(crate) fn describe(error: DriverError) -> String {
     match error.error_string() {
@@ -36,7 +38,8 @@ pub(crate) struct Stream {
     raw: sys::CUstream,
 }
 
-// SAFETY: the driver's handles may be used from any thread, once `bind` has made the context current there.
+// SAFETY: the driver's handles may be used from any thread, once `bind` has made the context
+// current there.
 unsafe impl Send for Stream {}
 // SAFETY: the driver locks what its calls share.
 unsafe impl Sync for Stream {}
@@ -55,7 +58,7 @@ impl Stream {
         Ok(Arc::new(stream))
     }
 
-    /// Another one on the same device.
+    /// Opens another stream on the same device.
     pub(crate) fn sibling(&self) -> Result<Arc<Self>, DriverError> {
         Self::open(self.device)
     }
@@ -63,7 +66,8 @@ impl Stream {
     /// Makes the context current on this thread, and returns the stream's handle.
     pub(crate) fn bind(&self) -> Result<sys::CUstream, DriverError> {
         // SAFETY: the context is retained until `self` is dropped.
-        unsafe { result::ctx::set_current(self.context) }.map(|()| self.raw)
+        unsafe { result::ctx::set_current(self.context) }?;
+        Ok(self.raw)
     }
 
     pub(crate) fn wait(&self) -> Result<(), DriverError> {
@@ -71,39 +75,51 @@ impl Stream {
         unsafe { result::stream::synchronize(self.bind()?) }
     }
 
-    /// Copies pieces of the device, each an address and a length, end to end into `to`.
+    /// Copies pieces of device memory, each an address and a length, end to end into `to`.
     pub(crate) fn gather(
         &self,
-        mut pieces: impl Iterator<Item = (Address, usize)>,
+        pieces: impl Iterator<Item = (Address, usize)>,
         mut to: &mut [u8],
     ) -> Result<(), DriverError> {
         let stream = self.bind()?;
-        let started = pieces.try_for_each(|(from, bytes)| {
-            let own = to
-                .split_off_mut(..bytes)
-                .ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE))?;
-            // SAFETY: `own` stays borrowed until the wait below, which every path reaches.
-            unsafe { sys::cuMemcpyDtoHAsync_v2(own.as_mut_ptr().cast(), from, bytes, stream) }
-                .result()
-        });
-        started.and(self.wait())
+        self.wait_after(|| {
+            for (from, bytes) in pieces {
+                let own = to.split_off_mut(..bytes).ok_or(INVALID_VALUE)?;
+                // SAFETY: `to` stays borrowed until `wait_after` has waited for the copy.
+                unsafe { sys::cuMemcpyDtoHAsync_v2(own.as_mut_ptr().cast(), from, bytes, stream) }
+                    .result()?;
+            }
+            Ok(())
+        })
     }
 
-    /// The reverse of `gather`.
+    /// Copies `from` into pieces of device memory, which is the reverse of `gather`.
     pub(crate) fn scatter(
         &self,
-        mut pieces: impl Iterator<Item = (Address, usize)>,
+        pieces: impl Iterator<Item = (Address, usize)>,
         mut from: &[u8],
     ) -> Result<(), DriverError> {
         let stream = self.bind()?;
-        let started = pieces.try_for_each(|(to, bytes)| {
-            let own = from
-                .split_off(..bytes)
-                .ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE))?;
-            // SAFETY: as in `gather`.
-            unsafe { sys::cuMemcpyHtoDAsync_v2(to, own.as_ptr().cast(), bytes, stream) }.result()
-        });
-        started.and(self.wait())
+        self.wait_after(|| {
+            for (to, bytes) in pieces {
+                let own = from.split_off(..bytes).ok_or(INVALID_VALUE)?;
+                // SAFETY: `from` stays borrowed until `wait_after` has waited for the copy.
+                unsafe { sys::cuMemcpyHtoDAsync_v2(to, own.as_ptr().cast(), bytes, stream) }
+                    .result()?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Calls `start` and waits for the stream. It waits even if `start` fails, since some copies
+    /// may be under way by then.
+    fn wait_after(
+        &self,
+        start: impl FnOnce() -> Result<(), DriverError>,
+    ) -> Result<(), DriverError> {
+        let started = start();
+        let waited = self.wait();
+        started.and(waited)
     }
 
     pub(crate) fn memory(&self) -> Result<MemoryInfo, DriverError> {
@@ -114,15 +130,13 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: everything that uses the stream or the context holds this value, so nothing does any more.
-        unsafe {
-            if !self.raw.is_null() {
-                self.bind()
-                    .and_then(|raw| result::stream::destroy(raw))
-                    .ok();
-            }
-            result::primary_ctx::release(self.device).ok();
+        if !self.raw.is_null() && self.bind().is_ok() {
+            // SAFETY: everything that uses the stream holds this value, so nothing uses it any
+            // more.
+            unsafe { result::stream::destroy(self.raw) }.ok();
         }
+        // SAFETY: this gives back the reference to the context that `open` took.
+        unsafe { result::primary_ctx::release(self.device) }.ok();
     }
 }
 
@@ -157,26 +171,25 @@ impl Event {
         unsafe { result::event::record(self.raw, self.stream.bind()?) }
     }
 
-    /// Makes the later work of another stream wait for it.
-    pub(crate) fn hold_up(&self, other: &Stream) -> Result<(), DriverError> {
+    /// Makes the later work of another stream wait for this event.
+    pub(crate) fn make_wait(&self, other: &Stream) -> Result<(), DriverError> {
         // SAFETY: both handles are live.
         unsafe { sys::cuStreamWaitEvent(other.bind()?, self.raw, 0) }.result()
     }
 
     pub(crate) fn wait(&self) -> Result<(), DriverError> {
+        self.stream.bind()?;
         // SAFETY: the event is live.
-        self.stream
-            .bind()
-            .and_then(|_| unsafe { result::event::synchronize(self.raw) })
+        unsafe { result::event::synchronize(self.raw) }
     }
 
-    /// Both are timed, and have been reached.
+    /// The time between two events. Both must be timed, and must have been reached.
     pub(crate) fn since(&self, earlier: &Self) -> Result<Duration, DriverError> {
         type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
         let mut milliseconds = 0.0;
         self.stream.bind()?;
-        // SAFETY: the type is that of `cuda.h`, and the events are live. `cudarc` would call a newer function of this
-        // name, which drivers before 570 lack.
+        // SAFETY: the type is that of `cuda.h`, and the events are live. `cudarc` would call a
+        // newer function of this name, which drivers before 570 lack.
         unsafe {
             let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime\0");
             let elapsed = elapsed.map_err(|_| DriverError(CUresult::CUDA_ERROR_NOT_FOUND))?;
@@ -188,11 +201,10 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: it is destroyed once. The driver keeps it for the waits that are under way.
-        self.stream
-            .bind()
-            .and_then(|_| unsafe { result::event::destroy(self.raw) })
-            .ok();
+        if self.stream.bind().is_ok() {
+            // SAFETY: it is destroyed once. The driver keeps it for the waits that are under way.
+            unsafe { result::event::destroy(self.raw) }.ok();
+        }
     }
 }
 
@@ -204,11 +216,12 @@ pub(crate) struct DeviceMemory {
 
 impl DeviceMemory {
     pub(crate) fn new(stream: &Arc<Stream>, bytes: usize) -> Result<Self, ComputeError> {
-        // SAFETY: the memory is only ever reached through the driver, so its contents cannot harm the host.
-        match stream
-            .bind()
-            .and_then(|_| unsafe { result::malloc_sync(bytes) })
-        {
+        let allocated = stream.bind().and_then(|_| {
+            // SAFETY: the memory is only ever reached through the driver, so its contents cannot
+            // harm the host.
+            unsafe { result::malloc_sync(bytes) }
+        });
+        match allocated {
             Ok(address) => Ok(Self {
                 stream: Arc::clone(stream),
                 address,
@@ -232,11 +245,10 @@ impl DeviceMemory {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        // SAFETY: it is freed once, and the driver first waits for the work that may use it.
-        self.stream
-            .bind()
-            .and_then(|_| unsafe { result::free_sync(self.address) })
-            .ok();
+        if self.stream.bind().is_ok() {
+            // SAFETY: it is freed once, and the driver first waits for the work that may use it.
+            unsafe { result::free_sync(self.address) }.ok();
+        }
     }
 }
 
@@ -256,21 +268,26 @@ impl Graph {
     ) -> Result<Self, ComputeError> {
         let raw = stream.bind().map_err(failure)?;
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the stream is live, the capture is ended on every path, and the graph is destroyed after its last use.
-        unsafe {
-            result::stream::begin_capture(raw, mode).map_err(failure)?;
-            let issued = issue();
-            let executable = result::stream::end_capture(raw).and_then(|graph| {
-                let executable =
-                    result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0));
-                result::graph::destroy(graph).and(executable)
-            });
-            let graph = executable.map(|executable| Self {
-                stream: Arc::clone(stream),
-                executable,
-            });
-            issued.and(graph.map_err(failure))
-        }
+        // SAFETY: the stream is live, and the capture is ended below on every path.
+        unsafe { result::stream::begin_capture(raw, mode) }.map_err(failure)?;
+        let issued = issue();
+        let graph = Self::end_capture(stream, raw);
+        issued?;
+        graph.map_err(failure)
+    }
+
+    fn end_capture(stream: &Arc<Stream>, raw: sys::CUstream) -> Result<Self, DriverError> {
+        // SAFETY: the stream is live, and the captured graph is destroyed after its last use.
+        let executable = unsafe {
+            let graph = result::stream::end_capture(raw)?;
+            let executable = result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0));
+            result::graph::destroy(graph)?;
+            executable?
+        };
+        Ok(Self {
+            stream: Arc::clone(stream),
+            executable,
+        })
     }
 
     pub(crate) fn launch(&self) -> Result<(), DriverError> {
@@ -281,10 +298,9 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        // SAFETY: it is destroyed once. The driver lets a launch that is under way finish.
-        self.stream
-            .bind()
-            .and_then(|_| unsafe { result::graph::exec_destroy(self.executable) })
-            .ok();
+        if self.stream.bind().is_ok() {
+            // SAFETY: it is destroyed once. The driver lets a launch that is under way finish.
+            unsafe { result::graph::exec_destroy(self.executable) }.ok();
+        }
     }
 }

@@ -1,36 +1,41 @@
-//! The routes of a step's tokens to experts. They stay on the device, so a step with experts can be a graph too.
+//! The routes of a step's tokens to experts. They stay on the device, so a step with experts can be
+//! a graph too.
 
 use reflexd_compute::{ComputeError, Router};
 
 use crate::buffer::Buffer;
 use crate::driver::Address;
 use crate::module::Rows;
-use crate::queue::{Argument, Queue, arguments, padded_rows};
+use crate::padding::padded_rows;
+use crate::queue::{Argument, Queue, arguments};
 
-/// As in `kernels/experts.cu`.
+/// This mirrors `MAX_EXPERTS` in `kernels/experts.cu`.
 const MAX_EXPERTS: usize = 1024;
 
-/// Keeps the routes of the largest step within the limit on a grid's second dimension.
+/// This keeps the routes of the largest step within the limit on a grid's second dimension.
 const MAX_CHOSEN: usize = 31;
 
-/// The routes that one block of a product takes, in its two kernels.
-pub(crate) const TILE_ROUTES: [usize; 2] = [8, 32];
+/// A fused product has two kernels, whose blocks take this many tokens or routes.
+pub(crate) const SMALL_TILE: usize = 8;
+pub(crate) const LARGE_TILE: usize = 32;
 
 const WORD: usize = size_of::<u32>();
 
 pub struct Routes {
+    /// The number of experts.
     count: usize,
+    /// The number of experts that each token goes to.
     chosen: usize,
-    /// For each route.
+    /// The expert of each route.
     pub(crate) experts: Address,
     weights: Address,
-    /// The routes in tiles, each of which has one expert's.
+    /// The routes, sorted into tiles. All routes of a tile go to one expert.
     pub(crate) members: Address,
     rows: usize,
 }
 
 impl Routes {
-    /// `allocate` gives the address of so many bytes.
+    /// `allocate` reserves a number of bytes, and returns their address.
     pub(crate) fn new(
         max_rows: usize,
         count: usize,
@@ -39,12 +44,15 @@ impl Routes {
     ) -> Result<Self, ComputeError> {
         if count > MAX_EXPERTS || chosen > MAX_CHOSEN {
             return Err(ComputeError::Device(format!(
-                "the GPU kernels choose up to {MAX_CHOSEN} of {MAX_EXPERTS} experts, not {chosen} of {count}; use --device cpu"
+                "the GPU kernels choose up to {MAX_CHOSEN} of {MAX_EXPERTS} experts, \
+                 not {chosen} of {count}; use --device cpu"
             )));
         }
+
         let routes = padded_rows(max_rows) * chosen;
-        let (experts, weights) = (allocate(routes * WORD)?, allocate(routes * WORD)?);
-        let members = allocate((routes + count * TILE_ROUTES[1]) * WORD)?;
+        let experts = allocate(routes * WORD)?;
+        let weights = allocate(routes * WORD)?;
+        let members = allocate((routes + count * LARGE_TILE) * WORD)?;
         Ok(Self {
             count,
             chosen,
@@ -61,10 +69,14 @@ impl Routes {
 
     /// The large tiles pay once the average expert would fill a small one.
     pub(crate) fn tile_routes(&self) -> usize {
-        TILE_ROUTES[usize::from(self.len() >= self.count * TILE_ROUTES[0])]
+        if self.len() >= self.count * SMALL_TILE {
+            LARGE_TILE
+        } else {
+            SMALL_TILE
+        }
     }
 
-    /// The most that any choice of experts needs.
+    /// The most tiles that any choice of experts needs.
     pub(crate) fn tiles(&self) -> usize {
         self.len().min(self.len() / self.tile_routes() + self.count)
     }
@@ -78,19 +90,18 @@ impl Routes {
     ) {
         assert_eq!(logits.width, self.count);
         self.rows = logits.rows;
-        let mut arguments = arguments![
+        let arguments = arguments![
             logits.view(),
             slots,
             router.gains.address,
             self.count,
-            self.chosen
-        ];
-        arguments.extend(arguments![
+            self.chosen,
             usize::from(router.normalizes),
             self.experts,
             self.weights
-        ]);
+        ];
         queue.launch("choose_experts", [self.rows, 1], arguments);
+
         let places = self.tiles() * self.tile_routes();
         let arguments = arguments![
             self.experts,
@@ -110,16 +121,20 @@ impl Routes {
         shared: Option<[&Buffer; 2]>,
         out: &mut Buffer,
     ) {
-        let [shared, logits] = shared.map_or([Rows::default(); 2], |both| both.map(Buffer::view));
-        let mut arguments = arguments![
+        let [shared, logits] = match shared {
+            Some(buffers) => buffers.map(Buffer::view),
+            None => [Rows::default(); 2],
+        };
+        let arguments = arguments![
             routed.view(),
             self.experts,
             self.weights,
             self.chosen,
             shared,
-            logits
+            logits,
+            out.reshape(self.rows, routed.width),
+            out.width
         ];
-        arguments.extend(arguments![out.reshape(self.rows, routed.width), out.width]);
         queue.launch_rows("combine_experts", out.chunks(), self.rows, arguments);
     }
 }

@@ -1,5 +1,8 @@
-//! The back end for NVIDIA GPUs. It needs no CUDA to build, and finds the driver and cuBLAS at run time. This crate knows
-//! no requests or architectures.
+//! The back end for NVIDIA GPUs. It needs no CUDA to build, and finds the driver and cuBLAS at run
+//! time. This crate knows no requests or model families.
+//!
+//! Start at `backend`, where each operation becomes a command that names a kernel of `kernels/`.
+//! `queue` then runs a whole step's commands at once.
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
@@ -14,6 +17,7 @@ mod experts;
 mod matrix;
 #[allow(unsafe_code)]
 mod module;
+mod padding;
 #[allow(unsafe_code)]
 mod pinned;
 mod porter;

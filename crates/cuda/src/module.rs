@@ -1,4 +1,5 @@
-//! The kernels in the embedded PTX. Each one's parameters and block size are read from the PTX itself.
+//! The kernels in the embedded PTX. Each one's parameters and block size are read from the PTX
+//! itself.
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
@@ -11,18 +12,21 @@ use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
 
 use crate::driver::{Address, Stream};
 
-/// Made by `kernels/generate_ptx.py`.
+/// `kernels/generate_ptx.py` makes this file.
 const PTX: &str = concat!(include_str!("../kernels.ptx"), "\0");
 
-/// `Rows` in `kernels/types.cuh`. The default is null.
+/// A matrix as a kernel takes it. This mirrors `Rows` in `kernels/types.cuh`, and its default is
+/// null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Rows {
     pub(crate) address: Address,
     pub(crate) stride: u32,
+    /// One means `f32`, and zero means bf16.
     pub(crate) is_full: u32,
 }
 
+/// One argument of a kernel.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Value {
     Address(Address),
@@ -50,28 +54,27 @@ struct Signature {
 }
 
 fn signatures() -> impl Iterator<Item = (&'static str, Signature)> {
-    PTX.split(".entry ").skip(1).filter_map(|entry| {
-        let (name, rest) = entry.split_once('(')?;
-        let (parameters, rest) = rest.split_once(')')?;
-        let parameters = parameters
-            .split(".param ")
-            .filter_map(|text| Some(text.trim().rsplit_once(' ')?.0))
-            .collect();
-        let threads = rest
-            .trim_start()
-            .strip_prefix(".maxntid ")?
-            .split(',')
-            .next()?
-            .parse()
-            .ok()?;
-        Some((
-            name,
-            Signature {
-                parameters,
-                threads,
-            },
-        ))
-    })
+    PTX.split(".entry ").skip(1).filter_map(parse_entry)
+}
+
+/// Reads `name(.param TYPE NAME, ...) .maxntid THREADS, ...`.
+fn parse_entry(entry: &'static str) -> Option<(&'static str, Signature)> {
+    let (name, rest) = entry.split_once('(')?;
+    let (declarations, rest) = rest.split_once(')')?;
+    let parameters = declarations
+        .split(".param ")
+        .filter_map(|text| Some(text.trim().rsplit_once(' ')?.0))
+        .collect();
+
+    let block_size = rest.trim_start().strip_prefix(".maxntid ")?;
+    let threads = block_size.split(',').next()?.parse().ok()?;
+    Some((
+        name,
+        Signature {
+            parameters,
+            threads,
+        },
+    ))
 }
 
 impl Signature {
@@ -113,20 +116,21 @@ impl Module {
             kernels: HashMap::new(),
         };
         for (name, signature) in signatures() {
+            let symbol = CString::new(name).unwrap_or_default();
             // SAFETY: the module is loaded.
-            let function = unsafe {
-                result::module::get_function(raw, CString::new(name).unwrap_or_default())
-            }?;
+            let function = unsafe { result::module::get_function(raw, symbol) }?;
             module.kernels.insert(name, (function, signature));
         }
         Ok(module)
     }
 
+    /// The number of threads in one of a kernel's blocks.
     pub(crate) fn threads(&self, kernel: &str) -> usize {
         self.kernels[kernel].1.threads as usize
     }
 
-    /// Lets a kernel have this much dynamic shared memory. Returns how many of its blocks a multiprocessor then holds.
+    /// Lets a kernel have this much dynamic shared memory. Returns how many of its blocks a
+    /// multiprocessor then holds.
     pub(crate) fn allow_shared_memory(
         &self,
         kernel: &str,
@@ -135,25 +139,26 @@ impl Module {
         const ALL_OF_THE_CACHE: i32 = 100;
         let (function, signature) = &self.kernels[kernel];
         self.stream.bind()?;
+
+        let set = |attribute, value| {
+            // SAFETY: the function belongs to the loaded module.
+            unsafe { result::function::set_function_attribute(*function, attribute, value) }
+        };
+        set(
+            Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            bytes as i32,
+        )?;
+        set(
+            Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+            ALL_OF_THE_CACHE,
+        )?;
+
+        let threads = signature.threads as i32;
         // SAFETY: the function belongs to the loaded module.
-        unsafe {
-            let set = |attribute, value| {
-                result::function::set_function_attribute(*function, attribute, value)
-            };
-            set(
-                Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                bytes as i32,
-            )?;
-            set(
-                Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                ALL_OF_THE_CACHE,
-            )?;
-            Ok(result::occupancy::max_active_block_per_multiprocessor(
-                *function,
-                signature.threads as i32,
-                bytes,
-            )? as usize)
-        }
+        let blocks = unsafe {
+            result::occupancy::max_active_block_per_multiprocessor(*function, threads, bytes)
+        }?;
+        Ok(blocks as usize)
     }
 
     pub(crate) fn launch(
@@ -174,24 +179,20 @@ impl Module {
             (&raw mut len).cast(),
             option(sys::CU_LAUNCH_PARAM_END_AS_INT),
         ];
-        let ([x, y], threads, shared) = (
-            grid.map(|blocks| blocks as u32),
-            signature.threads,
-            shared_bytes as u32,
-        );
+
         let stream = self.stream.bind()?;
-        // SAFETY: the driver copies the arguments before it returns. Kernels get device addresses only, so a wrong one
-        // fails the context and cannot touch the host.
+        // SAFETY: the driver copies the arguments before it returns. Kernels get device addresses
+        // only, so a wrong one fails the context and cannot touch the host.
         unsafe {
             sys::cuLaunchKernel(
                 *function,
-                x,
-                y,
+                grid[0] as u32,
+                grid[1] as u32,
                 1,
-                threads,
+                signature.threads,
                 1,
                 1,
-                shared,
+                shared_bytes as u32,
                 stream,
                 null_mut(),
                 options.as_mut_ptr(),
@@ -203,11 +204,10 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // SAFETY: it is unloaded once, and its functions go with `self`.
-        self.stream
-            .bind()
-            .and_then(|_| unsafe { result::module::unload(self.raw) })
-            .ok();
+        if self.stream.bind().is_ok() {
+            // SAFETY: it is unloaded once, and its functions go with `self`.
+            unsafe { result::module::unload(self.raw) }.ok();
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use reflexd_compute::ComputeError;
 
 use crate::driver::{Address, Event, Stream, describe, failure};
 
-/// For copies that end before their call does.
+/// Pinned memory for copies that end before their call does.
 pub(crate) struct PinnedBytes {
     stream: Arc<Stream>,
     first: *mut u8,
@@ -18,22 +18,23 @@ pub(crate) struct PinnedBytes {
 
 // SAFETY: it owns its memory, like a `Vec`.
 unsafe impl Send for PinnedBytes {}
-// SAFETY: as above.
+// SAFETY: sharing it gives out only shared references to its bytes.
 unsafe impl Sync for PinnedBytes {}
 
 impl PinnedBytes {
     pub(crate) fn new(stream: &Arc<Stream>, len: usize) -> Result<Self, ComputeError> {
-        // SAFETY: the memory is initialized below, before a reference to it exists.
-        let first = stream
-            .bind()
-            .and_then(|_| unsafe { result::malloc_host(len, 0) })
-            .map_err(|error| {
-                ComputeError::Device(format!(
-                    "could not pin {} MiB of host memory: {}",
-                    len >> 20,
-                    describe(error)
-                ))
-            })?;
+        let allocated = stream.bind().and_then(|_| {
+            // SAFETY: the memory is initialized below, before a reference to it exists.
+            unsafe { result::malloc_host(len, 0) }
+        });
+        let first = allocated.map_err(|error| {
+            let mebibytes = len >> 20;
+            let cause = describe(error);
+            ComputeError::Device(format!(
+                "could not pin {mebibytes} MiB of host memory: {cause}"
+            ))
+        })?;
+
         // SAFETY: the allocation has `len` bytes.
         unsafe { first.cast::<u8>().write_bytes(0, len) };
         Ok(Self {
@@ -48,33 +49,35 @@ impl Deref for PinnedBytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the memory is initialized and ours. `Pinned` makes no reference while a copy is under way.
+        // SAFETY: the memory is initialized and ours. `Pinned` makes no reference while a copy is
+        // under way.
         unsafe { std::slice::from_raw_parts(self.first, self.len) }
     }
 }
 
 impl DerefMut for PinnedBytes {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        // SAFETY: the memory is valid for the reasons given in `deref`, and `self` is borrowed
+        // exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.first, self.len) }
     }
 }
 
 impl Drop for PinnedBytes {
     fn drop(&mut self) {
-        // SAFETY: it is freed once, and the driver first waits for the copies that may use it.
-        self.stream
-            .bind()
-            .and_then(|_| unsafe { result::free_host(self.first.cast()) })
-            .ok();
+        if self.stream.bind().is_ok() {
+            // SAFETY: it is freed once, and the driver first waits for the copies that may use it.
+            unsafe { result::free_host(self.first.cast()) }.ok();
+        }
     }
 }
 
-/// For copies in the background. Touching it waits for any that is under way.
+/// Pinned memory for copies in the background. Reaching its bytes waits for any copy that is under
+/// way.
 pub(crate) struct Pinned {
     memory: PinnedBytes,
     is_busy: bool,
-    /// Marks the end of the last upload. Without it, the whole stream is waited for.
+    /// This marks the end of the last upload. Without it, the whole stream is waited for.
     uploaded: Option<Event>,
 }
 
@@ -87,7 +90,8 @@ impl Pinned {
         })
     }
 
-    /// For uploads alone. Touching it waits for its own, and not for later work on the stream.
+    /// Makes memory that is only for uploads. Reaching its bytes waits for its own last upload, and
+    /// not for later work on the stream.
     pub(crate) fn with_event(stream: &Arc<Stream>, len: usize) -> Result<Self, ComputeError> {
         let mut pinned = Self::new(stream, len)?;
         pinned.uploaded = Some(Event::new(stream).map_err(failure)?);
@@ -95,11 +99,11 @@ impl Pinned {
     }
 
     /// Makes the later work of another stream wait for the last upload. It must have an event.
-    pub(crate) fn hold_up(&self, other: &Stream) -> Result<(), DriverError> {
+    pub(crate) fn make_wait(&self, other: &Stream) -> Result<(), DriverError> {
         self.uploaded
             .as_ref()
             .expect("it was made with an event")
-            .hold_up(other)
+            .make_wait(other)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -108,9 +112,10 @@ impl Pinned {
 
     pub(crate) fn bytes(&mut self) -> Result<&mut [u8], DriverError> {
         if self.is_busy {
-            self.uploaded
-                .as_ref()
-                .map_or_else(|| self.memory.stream.wait(), Event::wait)?;
+            match &self.uploaded {
+                Some(event) => event.wait()?,
+                None => self.memory.stream.wait()?,
+            }
             self.is_busy = false;
         }
         Ok(&mut self.memory)
@@ -124,7 +129,10 @@ impl Pinned {
         let (first, stream) = self.start_copy(&from)?;
         // SAFETY: the range is in bounds, and the host leaves it alone while `is_busy`.
         unsafe { sys::cuMemcpyHtoDAsync_v2(to, first.cast(), from.len(), stream) }.result()?;
-        self.uploaded.as_ref().map_or(Ok(()), Event::record)
+        if let Some(event) = &self.uploaded {
+            event.record()?;
+        }
+        Ok(())
     }
 
     pub(crate) fn start_download(
@@ -134,7 +142,7 @@ impl Pinned {
     ) -> Result<(), DriverError> {
         assert!(self.uploaded.is_none());
         let (first, stream) = self.start_copy(&to)?;
-        // SAFETY: as in `start_upload`.
+        // SAFETY: the range is in bounds, and the host leaves it alone while `is_busy`.
         unsafe { sys::cuMemcpyDtoHAsync_v2(first.cast(), from, to.len(), stream) }.result()
     }
 
@@ -144,9 +152,7 @@ impl Pinned {
     ) -> Result<(*mut u8, sys::CUstream), DriverError> {
         assert!(range.start <= range.end && range.end <= self.memory.len);
         self.is_busy = true;
-        Ok((
-            self.memory.first.wrapping_add(range.start),
-            self.memory.stream.bind()?,
-        ))
+        let first = self.memory.first.wrapping_add(range.start);
+        Ok((first, self.memory.stream.bind()?))
     }
 }

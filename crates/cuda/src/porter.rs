@@ -20,23 +20,18 @@ pub(crate) struct StripePorter {
     pub(crate) stripes: Vec<Stripe>,
     pub(crate) slots: usize,
     pub(crate) stream: Arc<Stream>,
-    /// Keeps the addresses good.
+    /// This keeps the stripes' memory allocated, even if the porter outlives the back end.
     pub(crate) _memory: Vec<Arc<DeviceMemory>>,
 }
 
 impl StripePorter {
+    /// The address and the length of a slot's part in each layer.
     fn pieces(&self, slot: u32) -> impl Iterator<Item = (Address, usize)> {
         assert!((slot as usize) < self.slots);
-        let piece = move |&Stripe {
-                              address,
-                              slot_bytes,
-                          }| {
-            (
-                address + (slot as usize * slot_bytes) as Address,
-                slot_bytes,
-            )
-        };
-        self.stripes.iter().map(piece)
+        self.stripes.iter().map(move |stripe| {
+            let offset = slot as usize * stripe.slot_bytes;
+            (stripe.address + offset as Address, stripe.slot_bytes)
+        })
     }
 }
 

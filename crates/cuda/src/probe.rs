@@ -1,4 +1,5 @@
-//! Finds the driver and its GPUs, in an order that never calls into what is missing: `cudarc` would panic.
+//! Finds the driver and its GPUs, in an order that never calls into what is missing: `cudarc` would
+//! panic.
 
 use std::fmt;
 
@@ -7,7 +8,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use crate::driver::describe;
 
-/// Set by the version of the compiler in `kernels/requirements.txt`.
+/// The version of the compiler in `kernels/requirements.txt` decides this.
 const OLDEST_DRIVER: (i32, i32) = (12, 2);
 const OLDEST_CAPABILITY: (i32, i32) = (8, 0);
 
@@ -78,13 +79,15 @@ pub struct Gpu {
 
 impl Driver {
     pub fn load() -> Result<Self, Unusable> {
-        // SAFETY: this runs the initializers of the system's driver library, which any use of a GPU trusts.
+        // SAFETY: this runs the initializers of the system's driver library, which any use of a GPU
+        // trusts.
         if !unsafe { sys::is_culib_present() } {
             return Err(Unusable::new(
                 "there is no NVIDIA driver (libcuda.so.1)",
                 INSTALL_DRIVER,
             ));
         }
+
         result::init()?;
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.
@@ -110,19 +113,21 @@ impl Driver {
             );
             return Err(Unusable::new(problem, "`reflexd doctor` lists them"));
         }
+
         let device = result::device::get(ordinal as i32)?;
         // SAFETY: the driver has just given this device.
         let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) };
+        let name = result::device::get_name(device)?;
+        let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+
         let gpu = Gpu {
             driver: self,
             device,
-            name: result::device::get_name(device)?,
-            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
-                as usize,
-            capability: (
-                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            ),
+            name,
+            multiprocessors: multiprocessors as usize,
+            capability: (major, minor),
         };
         if gpu.capability < OLDEST_CAPABILITY {
             let cure = "reflexd needs sm_80 (A100, RTX 30) or later, or --device cpu";

@@ -5,12 +5,16 @@ use reflexd_compute::{Batch, ComputeError, DeltaRule, Recurrence, RecurrenceRows
 
 use crate::buffer::{Buffer, CHUNK};
 use crate::driver::Address;
+use crate::padding::padded_rows;
 use crate::porter::Stripe;
-use crate::queue::{Argument, Queue, arguments, padded_rows};
+use crate::queue::{Argument, Queue, arguments};
 
+// These two mirror the constants in `kernels/recurrence.cu`.
 const MAX_KEYS: usize = 128;
 const COLUMN_LANES: usize = MAX_KEYS / (2 * CHUNK);
 
+/// A sequence's rows, and the slots that its state comes from and goes to. This mirrors `Run` in
+/// `kernels/recurrence.cu`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Run {
@@ -23,7 +27,9 @@ struct Run {
 /// A step's sequences on the device.
 #[derive(Clone, Copy)]
 pub(crate) struct StagedRuns {
+    /// The run that each row belongs to.
     of_rows: Argument,
+    /// Each run once, padded to `count`.
     all: Argument,
     count: usize,
 }
@@ -51,7 +57,7 @@ impl StagedRuns {
     }
 }
 
-/// Each layer's slots lie together.
+/// The recurrent states. Each layer's slots lie together.
 pub struct States {
     shape: Recurrence,
     layers: usize,
@@ -68,7 +74,7 @@ pub(crate) fn state_bytes(shape: Recurrence) -> usize {
 }
 
 impl States {
-    /// `allocate` gives the address of so many bytes.
+    /// `allocate` reserves a number of bytes, and returns their address.
     pub(crate) fn new(
         shape: Recurrence,
         layers: usize,
@@ -77,7 +83,8 @@ impl States {
     ) -> Result<Self, ComputeError> {
         if shape.key_size > MAX_KEYS {
             return Err(ComputeError::Device(format!(
-                "the GPU kernels take recurrent keys of up to {MAX_KEYS} numbers, not of {}; use --device cpu",
+                "the GPU kernels take recurrent keys of up to {MAX_KEYS} numbers, \
+                 not of {}; use --device cpu",
                 shape.key_size
             )));
         }
@@ -107,77 +114,76 @@ impl States {
         runs: StagedRuns,
         weights: &DeltaRule<Buffer>,
         layer: usize,
-        RecurrenceRows {
+        buffers: RecurrenceRows<'_, Buffer>,
+    ) {
+        let RecurrenceRows {
             projected,
             strengths,
             convolved,
             out,
-        }: RecurrenceRows<'_, Buffer>,
-    ) {
-        let shape @ Recurrence {
+        } = buffers;
+        let shape = self.shape;
+        let Recurrence {
             key_heads,
             value_heads,
             key_size,
             value_size,
             taps,
             takes_turns,
-        } = self.shape;
-        let (rows, channels, slot_floats) = (
-            projected.rows,
-            shape.channels(),
-            state_bytes(shape) / size_of::<f32>(),
-        );
+        } = shape;
+        let rows = projected.rows;
+        let channels = shape.channels();
+        let slot_floats = state_bytes(shape) / size_of::<f32>();
         let history = self.stripe(layer).address;
         let columns = history + (history_floats(shape) * size_of::<f32>()) as Address;
-        let (projected, x) = (projected.view(), convolved.reshape(rows, channels));
+        let projected = projected.view();
+        let x = convolved.reshape(rows, channels);
 
-        let mut arguments = arguments![
+        let arguments = arguments![
             projected,
             runs.of_rows,
             history,
             slot_floats,
-            weights.convolution.address
+            weights.convolution.address,
+            taps,
+            key_heads,
+            key_size,
+            channels,
+            x
         ];
-        arguments.extend(arguments![taps, key_heads, key_size, channels, x]);
-        queue.launch(
-            "convolve",
-            [2 * key_heads + shape.value_width().div_ceil(MAX_KEYS), rows],
-            arguments,
-        );
+        let row_blocks = 2 * key_heads + shape.value_width().div_ceil(MAX_KEYS);
+        queue.launch("convolve", [row_blocks, rows], arguments);
+
         let arguments = arguments![projected, runs.all, history, slot_floats, taps, channels];
         queue.launch_rows("remember_inputs", channels, runs.count, arguments);
 
-        let mut arguments = arguments![x, strengths.view(), runs.all, columns, slot_floats];
-        arguments.extend(arguments![
+        let arguments = arguments![
+            x,
+            strengths.view(),
+            runs.all,
+            columns,
+            slot_floats,
             weights.rates.address,
             weights.biases.address,
             key_heads,
-            key_size
-        ]);
-        arguments.extend(arguments![
+            key_size,
             value_heads,
             value_size,
             usize::from(takes_turns)
-        ]);
-        queue.launch_rows(
-            "delta_rule",
-            shape.value_width() * COLUMN_LANES,
-            runs.count,
-            arguments,
-        );
+        ];
+        let threads = shape.value_width() * COLUMN_LANES;
+        queue.launch_rows("delta_rule", threads, runs.count, arguments);
 
-        let mut arguments = arguments![
+        let arguments = arguments![
             x,
             2 * shape.key_width(),
             projected,
             channels,
-            weights.norm.gain.address
-        ];
-        arguments.extend(arguments![
+            weights.norm.gain.address,
             weights.norm.epsilon,
             value_size,
             out.reshape(rows, shape.value_width())
-        ]);
+        ];
         queue.launch("gated_norm", [value_heads, rows], arguments);
     }
 }

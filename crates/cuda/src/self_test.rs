@@ -1,4 +1,5 @@
-//! One small step through the kernels and cuBLAS, so that a broken installation shows before any request does.
+//! One small step through the kernels and cuBLAS, so that a broken installation shows before any
+//! request does.
 
 use std::io;
 
@@ -19,27 +20,23 @@ impl MatrixSource for Ramp {
     }
 
     fn read(&self, first_row: usize, out: &mut [f32]) -> io::Result<()> {
-        (first_row..)
-            .zip(out.chunks_mut(SIDE))
-            .for_each(|(index, row)| row.fill(index as f32));
+        for (index, row) in (first_row..).zip(out.chunks_mut(SIDE)) {
+            row.fill(index as f32);
+        }
         Ok(())
     }
 }
 
 pub(crate) fn run(backend: &mut impl Backend) -> Result<(), ComputeError> {
     let ramp = backend.load_matrix(&Ramp, WeightFormat::Bf16)?;
-    let (mut ones, mut out) = (
-        backend.buffer(1, SIDE, Precision::Half)?,
-        backend.buffer(1, SIDE, Precision::Full)?,
-    );
+    let mut ones = backend.buffer(1, SIDE, Precision::Half)?;
+    let mut out = backend.buffer(1, SIDE, Precision::Full)?;
     backend.embed(&ramp, &[1], &mut ones);
     backend.matmul(&ones, &ramp, None, &mut out);
-    let is_right = backend
-        .read(&out, 0)?
-        .iter()
-        .copied()
-        .eq((0..SIDE).map(|row| (row * SIDE) as f32));
-    is_right
-        .then_some(())
-        .ok_or_else(|| ComputeError::Device("its result is wrong".into()))
+
+    let expected: Vec<f32> = (0..SIDE).map(|row| (row * SIDE) as f32).collect();
+    if backend.read(&out, 0)? != expected {
+        return Err(ComputeError::Device("its result is wrong".into()));
+    }
+    Ok(())
 }

@@ -1,13 +1,20 @@
-//! The form that every quantized format comes down to, and the rounding into it that every back end shares.
+//! The form that every quantized format comes down to, and the rounding into it that every back end
+//! shares.
 
 use std::array::from_fn;
 
 use half::f16;
 
-use super::{BLOCK, to_finite_f16};
+use crate::float::to_finite_f16;
 
-/// A weight is `unit * scale * level + offset_unit * offset`, with the scale and the offset of its half of the group.
-/// In the formats whose blocks have several groups, those share their units.
+/// The number of consecutive weights in a [`Group`].
+pub const BLOCK: usize = 32;
+
+/// 32 consecutive weights of a row. Each is `unit * scale * level + offset_unit * offset`, with the
+/// scale and the offset of its half of the group.
+///
+/// In GGML's terms `unit` is `d`, `offset_unit` is `m` or `-dmin`, and the levels are the `qs`. In
+/// the formats whose blocks have several groups, those groups share their units.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Group {
     pub unit: f16,
@@ -18,23 +25,23 @@ pub struct Group {
 }
 
 impl Group {
-    /// Levels from -127 to 127.
+    /// Quantizes to levels from -127 to 127.
     pub fn q8_0(block: &[f32; BLOCK]) -> Self {
         let unit = extreme(block).abs() / 127.0;
         let inverse = reciprocal(unit);
         Self::plain(unit, block.map(|value| (value * inverse).round() as i8))
     }
 
-    /// Levels from -8 to 7. The unit's sign puts the largest magnitude on -8, the level that has no opposite.
-    pub(super) fn q4_0(block: &[f32; BLOCK]) -> Self {
+    /// Quantizes to levels from -8 to 7. The unit's sign puts the largest magnitude on -8, the
+    /// level that has no opposite.
+    pub(crate) fn q4_0(block: &[f32; BLOCK]) -> Self {
         let unit = extreme(block) / -8.0;
         let inverse = reciprocal(unit);
-        Self::plain(
-            unit,
-            block.map(|value| ((value * inverse + 8.5) as i8).min(15) - 8),
-        )
+        let levels = block.map(|value| ((value * inverse + 8.5) as i8).min(15) - 8);
+        Self::plain(unit, levels)
     }
 
+    /// A group whose weights are simply `unit * level`.
     pub fn plain(unit: f32, levels: [i8; BLOCK]) -> Self {
         Self {
             unit: to_finite_f16(unit),
@@ -45,25 +52,26 @@ impl Group {
     }
 
     pub fn to_f32(&self) -> [f32; BLOCK] {
-        let scales = self
-            .scales
-            .map(|scale| self.unit.to_f32() * f32::from(scale));
-        let offsets = self
-            .offsets
-            .map(|offset| self.offset_unit.to_f32() * f32::from(offset));
-        from_fn(|at| scales[2 * at / BLOCK] * f32::from(self.levels[at]) + offsets[2 * at / BLOCK])
+        let unit = self.unit.to_f32();
+        let offset_unit = self.offset_unit.to_f32();
+        let scales = self.scales.map(|scale| unit * f32::from(scale));
+        let offsets = self.offsets.map(|offset| offset_unit * f32::from(offset));
+        from_fn(|column| {
+            let half = 2 * column / BLOCK;
+            scales[half] * f32::from(self.levels[column]) + offsets[half]
+        })
     }
 }
 
 /// The first value of the largest magnitude.
 fn extreme(block: &[f32; BLOCK]) -> f32 {
-    block.iter().fold(0.0, |best, &value| {
+    let mut best = 0.0_f32;
+    for &value in block {
         if value.abs() > best.abs() {
-            value
-        } else {
-            best
+            best = value;
         }
-    })
+    }
+    best
 }
 
 fn reciprocal(unit: f32) -> f32 {

@@ -1,11 +1,13 @@
 //! Rows of activations.
 
-use super::memory::{Arena, Slab};
-use super::workers::Workers;
-use crate::ComputeError;
 use reflexd_quant::BLOCK;
 
-/// Row-wise work is shared out in tasks of this many rows, so a decode step does it without waking anyone.
+use super::memory::{Arena, Slab};
+use super::workers::Workers;
+use crate::error::ComputeError;
+
+/// Row-wise work is shared out in tasks of this many rows, so a decode step does it without waking
+/// anyone.
 const TASK_ROWS: usize = 8;
 
 /// Each row is padded with zeros to whole blocks, so that matrix kernels need no edge cases.
@@ -63,7 +65,8 @@ impl Buffer {
         rows: usize,
         work: impl Fn(usize, &mut [f32]) + Sync,
     ) {
-        let (width, stride) = (self.width, self.stride());
+        let width = self.width;
+        let stride = self.stride();
         workers.for_chunks(self.padded_mut(rows), TASK_ROWS * stride, |task, chunk| {
             for (index, row) in chunk.chunks_exact_mut(stride).enumerate() {
                 work(task * TASK_ROWS + index, &mut row[..width]);

@@ -3,7 +3,9 @@
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use super::simd::{Kernel, LANES, Simd};
-use crate::{Activation, HeadNorms, Norm};
+use crate::attention::{HeadNorms, Rotation};
+use crate::backend::Activation;
+use crate::norm::Norm;
 
 /// GELU is `x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x³)`.
 const GELU_LINEAR: f32 = FRAC_2_SQRT_PI * SQRT_2;
@@ -16,9 +18,8 @@ pub(super) fn inverse_root_mean_square<S: Simd>(simd: S, x: &[f32], epsilon: f32
         let values = simd.load_padded(chunk);
         squares = simd.mul_add(values, values, squares);
     }
-    (simd.sum(squares) / x.len() as f32 + epsilon)
-        .sqrt()
-        .recip()
+    let mean_square = simd.sum(squares) / x.len() as f32;
+    (mean_square + epsilon).sqrt().recip()
 }
 
 #[inline(always)]
@@ -30,6 +31,7 @@ pub(super) fn normalize<S: Simd>(simd: S, x: &mut [f32], norm: &Norm<Vec<f32>>) 
     }
 }
 
+/// One row of `Backend::add_norm`.
 pub(super) struct AddNorm<'a> {
     pub(super) residual: &'a mut [f32],
     pub(super) delta: Option<&'a [f32]>,
@@ -40,14 +42,17 @@ pub(super) struct AddNorm<'a> {
 impl Kernel for AddNorm<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        for (sum, delta) in self.residual.iter_mut().zip(self.delta.unwrap_or_default()) {
-            *sum += delta;
+        if let Some(delta) = self.delta {
+            for (sum, delta) in self.residual.iter_mut().zip(delta) {
+                *sum += delta;
+            }
         }
         self.out.copy_from_slice(self.residual);
         normalize(simd, self.out, self.norm);
     }
 }
 
+/// One row of `Backend::norm_add`.
 pub(super) struct NormAdd<'a> {
     pub(super) residual: &'a mut [f32],
     pub(super) delta: &'a [f32],
@@ -60,11 +65,8 @@ impl Kernel for NormAdd<'_> {
     fn run<S: Simd>(self, simd: S) {
         assert_eq!(self.residual.len(), self.delta.len());
         let Norm { gain, epsilon } = self.norm;
-        for (sums, delta) in self
-            .residual
-            .chunks_mut(gain.len())
-            .zip(self.delta.chunks(gain.len()))
-        {
+        let groups = self.residual.chunks_mut(gain.len());
+        for (sums, delta) in groups.zip(self.delta.chunks(gain.len())) {
             let scale = inverse_root_mean_square(simd, delta, *epsilon);
             for ((sum, delta), gain) in sums.iter_mut().zip(delta).zip(gain) {
                 *sum = (*sum + delta * scale * gain) * self.factor;
@@ -76,13 +78,8 @@ impl Kernel for NormAdd<'_> {
 /// `numerator / (1 + 2 ^ exponent)`.
 #[inline(always)]
 fn logistic<S: Simd>(simd: S, numerator: S::F32s, exponent: S::F32s) -> S::F32s {
-    simd.div(
-        numerator,
-        simd.add(
-            simd.splat(1.0),
-            simd.exp2(simd.min(exponent, simd.splat(126.0))),
-        ),
-    )
+    let power = simd.exp2(simd.min(exponent, simd.splat(126.0)));
+    simd.div(numerator, simd.add(simd.splat(1.0), power))
 }
 
 #[inline(always)]
@@ -100,6 +97,7 @@ pub(super) fn store<S: Simd>(simd: S, values: S::F32s, out: &mut [f32]) {
     }
 }
 
+/// One row of `Backend::gate`.
 pub(super) struct Gate<'a> {
     pub(super) activation: Activation,
     pub(super) gates: &'a [f32],
@@ -118,11 +116,9 @@ impl Kernel for Gate<'_> {
                 Activation::Silu => silu(simd, x),
                 Activation::Sigmoid => logistic(simd, simd.splat(1.0), exponent),
                 Activation::Gelu => {
-                    let slope = simd.mul_add(
-                        simd.mul(x, x),
-                        simd.splat(GELU_CUBIC),
-                        simd.splat(GELU_LINEAR),
-                    );
+                    let square = simd.mul(x, x);
+                    let slope =
+                        simd.mul_add(square, simd.splat(GELU_CUBIC), simd.splat(GELU_LINEAR));
                     logistic(simd, x, simd.mul(exponent, slope))
                 }
             };
@@ -131,6 +127,7 @@ impl Kernel for Gate<'_> {
     }
 }
 
+/// One row of `Backend::soft_cap`.
 pub(super) struct SoftCap<'a> {
     pub(super) x: &'a mut [f32],
     pub(super) cap: f32,
@@ -141,28 +138,48 @@ impl Kernel for SoftCap<'_> {
     fn run<S: Simd>(self, simd: S) {
         for chunk in self.x.chunks_mut(LANES) {
             let x = simd.load_padded(chunk);
-            let raised = logistic(
-                simd,
-                simd.splat(2.0 * self.cap),
-                simd.mul(x, simd.splat(-2.0 * LOG2_E / self.cap)),
-            );
-            // The product keeps a NaN visible, which the bounds on the exponent would hide.
-            store(
-                simd,
-                simd.mul_add(x, simd.splat(0.0), simd.sub(raised, simd.splat(self.cap))),
-                chunk,
-            );
+            // This uses `tanh(y) = 2 * sigmoid(2 * y) - 1`.
+            let exponent = simd.mul(x, simd.splat(-2.0 * LOG2_E / self.cap));
+            let raised = logistic(simd, simd.splat(2.0 * self.cap), exponent);
+            let capped = simd.sub(raised, simd.splat(self.cap));
+            // Adding `x * 0` keeps a NaN visible, which the bounds on the exponent would hide.
+            store(simd, simd.mul_add(x, simd.splat(0.0), capped), chunk);
         }
     }
 }
 
-/// Normalizes the heads of one token, and rotates its queries and keys. Keys and values may be empty.
+/// `out += row * weight`.
+pub(super) fn add_weighted(out: &mut [f32], row: &[f32], weight: f32) {
+    for (out, x) in out.iter_mut().zip(row) {
+        *out += x * weight;
+    }
+}
+
+/// One row of `Backend::rotations`.
+pub(super) fn write_rotation(rotation: &Rotation<Vec<f32>>, position: usize, out: &mut [f32]) {
+    let (cosines, sines) = out.split_at_mut(rotation.frequencies.len());
+    for ((cos, sin), &frequency) in cosines.iter_mut().zip(sines).zip(&rotation.frequencies) {
+        let (sine, cosine) = (position as f32 * frequency).sin_cos();
+        let scale = if frequency == 0.0 {
+            1.0
+        } else {
+            rotation.magnitude
+        };
+        *sin = sine * scale;
+        *cos = cosine * scale;
+    }
+}
+
+/// Normalizes the heads of one token, and rotates its queries and keys. Keys and values may be
+/// empty.
 pub(super) struct PrepareHeads<'a> {
     pub(super) queries: &'a mut [f32],
     pub(super) keys: &'a mut [f32],
     pub(super) values: &'a mut [f32],
+    /// Whether each key is added to its value, as `Values::Remembered` asks.
     pub(super) adds_keys: bool,
     pub(super) norms: &'a HeadNorms<Vec<f32>>,
+    /// The token's cosines, and then its sines.
     pub(super) rotation: &'a [f32],
 }
 
@@ -180,6 +197,7 @@ impl Kernel for PrepareHeads<'_> {
                 *value += key;
             }
         }
+
         let (cosines, sines) = self.rotation.split_at(size / 2);
         for (heads, norm) in [
             (self.queries, &self.norms.query),
@@ -191,7 +209,9 @@ impl Kernel for PrepareHeads<'_> {
                 }
                 let (xs, ys) = head.split_at_mut(size / 2);
                 for ((x, y), (cos, sin)) in xs.iter_mut().zip(ys).zip(cosines.iter().zip(sines)) {
-                    (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+                    let rotated_x = *x * cos - *y * sin;
+                    *y = *y * cos + *x * sin;
+                    *x = rotated_x;
                 }
             }
         }

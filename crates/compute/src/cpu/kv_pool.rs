@@ -1,29 +1,35 @@
 //! The layout of KV pages.
 //!
-//! A page is one run of lines: for each layer and KV head, the keys, a line with their ranges, the values, and at 8 bits
-//! a line with theirs. A key line holds one element for all 32 positions, and a value line 32 elements of one position.
-//! Both halves of attention are then the same loop: scale a line by one number and add it up.
+//! A page is one run of lines: for each layer and KV head, the keys, a line with their ranges, the
+//! values, and at 8 bits a line with theirs. A key line holds one element for all 32 positions, and
+//! a value line 32 elements of one position. Both halves of attention are then the same loop: scale
+//! a line by one number and add it up.
+
+use std::iter::once;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::f16;
+use reflexd_quant::to_finite_f16;
 
+use super::disjoint::Disjoint;
 use super::memory::Arena;
 use super::slots::Slots;
-use super::workers::Disjoint;
-use crate::{ComputeError, Heads, KvFormat, PAGE_TOKENS};
-use reflexd_quant::to_finite_f16;
+use crate::attention::{Heads, PAGE_TOKENS};
+use crate::error::ComputeError;
+use crate::kv_format::KvFormat;
 
 pub(super) const LINE: usize = PAGE_TOKENS;
 
 pub(super) type Line<T = f16> = [T; LINE];
 
-/// Its values and ranges are finite, stale ones included, so attention can mask a position by giving it no weight.
+/// The KV cache. Its values and ranges are always finite, stale ones included, so attention can
+/// mask a position by giving it no weight.
 pub struct KvPool {
     pub(super) pages: Slots<u8>,
     pub(super) layers: Vec<LayerLayout>,
 }
 
-/// All places are in bytes.
+/// Where one layer lies in a page. All offsets and sizes are in bytes.
 #[derive(Clone, Copy)]
 pub(super) struct LayerLayout {
     pub(super) heads: Heads,
@@ -85,24 +91,28 @@ impl KvPool {
         pages: usize,
     ) -> Result<Self, ComputeError> {
         let whole = page_bytes(layers, format);
-        let layout = |(index, &heads)| LayerLayout {
-            start: page_bytes(&layers[..index], format),
-            page_bytes: whole,
-            ..LayerLayout::new(heads, format)
-        };
+        let mut layouts = Vec::new();
+        for (index, &heads) in layers.iter().enumerate() {
+            layouts.push(LayerLayout {
+                start: page_bytes(&layers[..index], format),
+                page_bytes: whole,
+                ..LayerLayout::new(heads, format)
+            });
+        }
         Ok(Self {
             pages: Slots::new(arena, pages, whole)?,
-            layers: layers.iter().enumerate().map(layout).collect(),
+            layers: layouts,
         })
     }
 
     pub(super) fn copy_page(&mut self, from: u32, to: u32) {
-        self.pages
-            .lock()
-            .copy_within(self.pages.range(from), self.pages.range(to).start);
+        let from = self.pages.range(from);
+        let to = self.pages.range(to);
+        self.pages.lock().copy_within(from, to.start);
     }
 }
 
+/// Reads one layer's pages.
 pub(super) struct Reader<'a> {
     pub(super) layout: LayerLayout,
     pub(super) bytes: &'a [u8],
@@ -128,10 +138,8 @@ impl Reader<'_> {
     /// One line for each position, holding elements `first..first + LINE` of the head.
     #[inline(always)]
     pub(super) fn values<T: Pod>(&self, page: u32, head: usize, first: usize) -> &[Line<T>] {
-        self.lines(
-            self.layout.head(page, head) + self.layout.values + first * size_of::<Line<T>>(),
-            PAGE_TOKENS,
-        )
+        let start = self.layout.head(page, head) + self.layout.values;
+        self.lines(start + first * size_of::<Line<T>>(), PAGE_TOKENS)
     }
 
     #[inline(always)]
@@ -140,6 +148,7 @@ impl Reader<'_> {
     }
 }
 
+/// Writes to one layer's pages, from several threads at once.
 pub(super) struct Writer<'a> {
     pub(super) layout: LayerLayout,
     pub(super) bytes: Disjoint<'a, u8>,
@@ -151,40 +160,29 @@ impl Writer<'_> {
     /// # Safety
     /// No other thread may store to the same slot of the same page at the same time.
     pub(super) unsafe fn store(&self, page: u32, slot: usize, keys: &[f32], values: &[f32]) {
-        let LayerLayout {
-            heads,
-            format,
-            key_ranges,
-            values: value_lines,
-            value_ranges,
-            ..
-        } = self.layout;
-        for (head, (key, value)) in keys
-            .chunks_exact(heads.size)
-            .zip(values.chunks_exact(heads.size))
-            .enumerate()
-        {
-            let (start, (key_range, key_levels)) =
-                (self.layout.head(page, head), format.quantize(key));
-            // SAFETY: each of these writes only what belongs to `slot`.
+        let layout = self.layout;
+        let keys = keys.chunks_exact(layout.heads.size);
+        let values = values.chunks_exact(layout.heads.size);
+        for (head, (key, value)) in keys.zip(values).enumerate() {
+            let start = layout.head(page, head);
+            let (key_range, key_levels) = layout.format.quantize(key);
+            // SAFETY: each of these calls writes only what belongs to `slot`, which the caller has
+            // to itself.
             unsafe {
-                self.store_across(start + key_ranges, slot, [key_range].into_iter());
-                if format == KvFormat::Bits16 {
-                    self.store_across(start, slot, key_levels);
-                    self.store_along(
-                        start + value_lines,
-                        slot,
-                        value.iter().map(|&value| to_finite_f16(value)),
-                    );
-                } else {
-                    let (value_range, value_levels) = format.quantize(value);
-                    self.store_across(start, slot, key_levels.map(|level| level as i8));
-                    self.store_along(
-                        start + value_lines,
-                        slot,
-                        value_levels.map(|level| level as i8),
-                    );
-                    self.store_across(start + value_ranges, slot, [value_range].into_iter());
+                self.store_across(start + layout.key_ranges, slot, once(key_range));
+                match layout.format {
+                    KvFormat::Bits16 => {
+                        let value = value.iter().map(|&value| to_finite_f16(value));
+                        self.store_across(start, slot, key_levels);
+                        self.store_along(start + layout.values, slot, value);
+                    }
+                    KvFormat::Bits8 => {
+                        let (value_range, value_levels) = layout.format.quantize(value);
+                        let value_levels = value_levels.map(|level| level as i8);
+                        self.store_across(start, slot, key_levels.map(|level| level as i8));
+                        self.store_along(start + layout.values, slot, value_levels);
+                        self.store_across(start + layout.value_ranges, slot, once(value_range));
+                    }
                 }
             }
         }
@@ -193,7 +191,7 @@ impl Writer<'_> {
     /// Puts one number in each line from `start` on.
     ///
     /// # Safety
-    /// As for `store`.
+    /// No other thread may store to this slot of these lines at the same time.
     unsafe fn store_across<T: Pod>(
         &self,
         start: usize,
@@ -203,15 +201,15 @@ impl Writer<'_> {
         for (line, number) in numbers.enumerate() {
             let at = start + (line * LINE + slot) * size_of::<T>();
             // SAFETY: this element belongs to `slot` alone.
-            unsafe { self.bytes.slice(at..at + size_of::<T>()) }
-                .copy_from_slice(bytemuck::bytes_of(&number));
+            let element = unsafe { self.bytes.slice(at..at + size_of::<T>()) };
+            element.copy_from_slice(bytemuck::bytes_of(&number));
         }
     }
 
     /// Fills the slot's line in each group of `PAGE_TOKENS` lines from `start` on.
     ///
     /// # Safety
-    /// As for `store`.
+    /// No other thread may store to this slot's lines at the same time.
     unsafe fn store_along<T: Pod>(
         &self,
         start: usize,
@@ -221,11 +219,11 @@ impl Writer<'_> {
         for part in 0..self.layout.heads.size.div_ceil(LINE) {
             let at = start + (part * PAGE_TOKENS + slot) * size_of::<Line<T>>();
             // SAFETY: this line belongs to `slot` alone.
-            let line: &mut [T] =
-                cast_slice_mut(unsafe { self.bytes.slice(at..at + size_of::<Line<T>>()) });
-            line.iter_mut()
-                .zip(&mut numbers)
-                .for_each(|(stored, number)| *stored = number);
+            let line = unsafe { self.bytes.slice(at..at + size_of::<Line<T>>()) };
+            let line: &mut [T] = cast_slice_mut(line);
+            for (stored, number) in line.iter_mut().zip(&mut numbers) {
+                *stored = number;
+            }
         }
     }
 }

@@ -3,20 +3,21 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
+use reflexd_quant::BLOCK;
 
 use super::blocks::{Inputs, IntegerInput, LONG_BLOCK_GROUPS};
 use super::buffer::Buffer;
+use super::disjoint::Disjoint;
 use super::matrix::Matrix;
 use super::simd::{InstructionSet, Kernel, PANEL, Simd};
 use super::tiles::{Operands, Strip, TILE_TOKENS};
-use super::workers::{Disjoint, Workers};
-use crate::BLOCK;
+use super::workers::Workers;
 use crate::routes::Routes;
 
 /// A task's weights should stay in the L2 cache while every tile of tokens passes over them.
 const TASK_BYTES: usize = 128 << 10;
 
-/// More tasks than threads, so that a thread that is held up does not hold up the rest.
+/// There are more tasks than threads, so that a thread that is held up does not hold up the rest.
 const TASKS_PER_THREAD: usize = 2;
 
 const QUANTIZE_TASK_BLOCKS: usize = 512;
@@ -24,19 +25,25 @@ const QUANTIZE_TASK_BLOCKS: usize = 512;
 /// One part of the weights, and the rows of the output that it is for.
 struct Job {
     part: usize,
-    /// A range of `Products::rows`.
+    /// This is a range of `Products::rows`.
     rows: Range<usize>,
     first_column: usize,
+}
+
+/// Some panels of a job's weights, which one thread multiplies.
+struct Task {
+    job: usize,
+    panels: Range<usize>,
 }
 
 /// The memory that products reuse from step to step.
 #[derive(Default)]
 pub(super) struct Products {
     integers: Vec<IntegerInput>,
+    /// The rows of the output, in the order in which the jobs take them.
     rows: Vec<u32>,
     jobs: Vec<Job>,
-    /// A job, and some of its panels.
-    tasks: Vec<(usize, Range<usize>)>,
+    tasks: Vec<Task>,
 }
 
 /// `out = x · weightsᵀ + bias`.
@@ -48,13 +55,16 @@ pub(super) struct Product<'a> {
 }
 
 impl Products {
+    /// Multiplies every row by every part of the weights.
     pub(super) fn dense(
         &mut self,
         isa: InstructionSet,
         workers: &mut Workers,
         product: Product<'_>,
     ) {
-        self.rows.splice(.., 0..product.x.rows() as u32);
+        self.rows.clear();
+        self.rows.extend(0..product.x.rows() as u32);
+
         self.jobs.clear();
         let mut first_column = 0;
         for (index, part) in product.weights.parts.iter().enumerate() {
@@ -69,7 +79,8 @@ impl Products {
         self.run(isa, workers, product);
     }
 
-    /// An expert's tokens are multiplied together, and one without any is not read.
+    /// Multiplies each route's row by its expert. An expert's tokens are multiplied together, and
+    /// an expert without any is not read.
     pub(super) fn routed(
         &mut self,
         isa: InstructionSet,
@@ -78,14 +89,14 @@ impl Products {
         product: Product<'_>,
     ) {
         let expert = |&row: &u32| routes.all[row as usize].expert;
-        self.rows.splice(.., 0..routes.all.len() as u32);
+        self.rows.clear();
+        self.rows.extend(0..routes.all.len() as u32);
         self.rows.sort_unstable_by_key(expert);
+
         self.jobs.clear();
         for rows in self.rows.chunk_by(|a, b| expert(a) == expert(b)) {
-            let (part, first) = (
-                expert(&rows[0]),
-                self.jobs.last().map_or(0, |job| job.rows.end),
-            );
+            let part = expert(&rows[0]);
+            let first = self.jobs.last().map_or(0, |job| job.rows.end);
             assert_eq!(product.weights.parts[part].rows, product.out.width());
             self.jobs.push(Job {
                 part,
@@ -96,41 +107,24 @@ impl Products {
         self.run(isa, workers, product);
     }
 
-    fn run(
-        &mut self,
-        isa: InstructionSet,
-        workers: &mut Workers,
-        Product {
+    fn run(&mut self, isa: InstructionSet, workers: &mut Workers, product: Product<'_>) {
+        let Product {
             x,
             weights,
             bias,
             out,
-        }: Product<'_>,
-    ) {
+        } = product;
         assert_eq!(x.width(), weights.columns);
+
         let floats = x.padded().as_chunks().0;
-        if let Some(groups) = weights
+        let integer_groups = weights
             .parts
             .iter()
-            .filter_map(|part| part.panels.integer_groups())
-            .max()
-        {
-            self.integers.resize(
-                self.integers.len().max(floats.len()),
-                IntegerInput::zeroed(),
-            );
-            workers.for_chunks(
-                &mut self.integers[..floats.len()],
-                QUANTIZE_TASK_BLOCKS,
-                |task, out| {
-                    isa.run(Quantize {
-                        values: &floats[task * QUANTIZE_TASK_BLOCKS..],
-                        out,
-                        is_long: groups > 1,
-                    });
-                },
-            );
+            .filter_map(|part| part.panels.integer_groups());
+        if let Some(groups) = integer_groups.max() {
+            self.quantize(isa, workers, floats, groups);
         }
+
         self.plan_tasks(weights, workers.threads());
         let operands = Operands {
             inputs: Inputs {
@@ -144,26 +138,41 @@ impl Products {
             out: Disjoint::new(out.padded_mut(self.rows.len())),
         };
         workers.run(self.tasks.len(), |task, _| {
-            let (job, panels) = self.tasks[task].clone();
-            let Job {
-                part,
-                ref rows,
-                first_column,
-            } = self.jobs[job];
-            let (part, rows) = (&weights.parts[part], &self.rows[rows.clone()]);
-            let columns = first_column..first_column + part.rows;
-            part.panels.multiply(
-                isa,
-                &Strip {
-                    operands: &operands,
-                    rows,
-                    panels,
-                    columns,
-                },
-            );
+            let task = &self.tasks[task];
+            let job = &self.jobs[task.job];
+            let part = &weights.parts[job.part];
+            let strip = Strip {
+                operands: &operands,
+                rows: &self.rows[job.rows.clone()],
+                panels: task.panels.clone(),
+                columns: job.first_column..job.first_column + part.rows,
+            };
+            part.panels.multiply(isa, &strip);
         });
     }
 
+    /// Quantizes the activations into `self.integers`, with one scale for every `groups` groups.
+    fn quantize(
+        &mut self,
+        isa: InstructionSet,
+        workers: &mut Workers,
+        floats: &[[f32; BLOCK]],
+        groups: usize,
+    ) {
+        if self.integers.len() < floats.len() {
+            self.integers.resize(floats.len(), IntegerInput::zeroed());
+        }
+        let integers = &mut self.integers[..floats.len()];
+        workers.for_chunks(integers, QUANTIZE_TASK_BLOCKS, |task, out| {
+            isa.run(Quantize {
+                values: &floats[task * QUANTIZE_TASK_BLOCKS..],
+                out,
+                is_long: groups > 1,
+            });
+        });
+    }
+
+    /// Cuts each job into tasks, in proportion to the bytes of its weights.
     fn plan_tasks(&mut self, weights: &Matrix, threads: usize) {
         let bytes = |job: &Job| weights.parts[job.part].panels.bytes();
         let all_bytes: usize = self.jobs.iter().map(bytes).sum();
@@ -177,9 +186,12 @@ impl Products {
             }
             let panels = weights.parts[job.part].rows.div_ceil(PANEL);
             let tasks = tasks.clamp(1, panels);
-            self.tasks.extend(
-                (0..tasks).map(|task| (index, task * panels / tasks..(task + 1) * panels / tasks)),
-            );
+            for task in 0..tasks {
+                self.tasks.push(Task {
+                    job: index,
+                    panels: task * panels / tasks..(task + 1) * panels / tasks,
+                });
+            }
         }
     }
 }
@@ -204,13 +216,9 @@ impl Kernel for Quantize<'_> {
 impl Quantize<'_> {
     #[inline(always)]
     fn in_blocks<const GROUPS: usize>(self) {
-        for (out, values) in self
-            .out
-            .as_chunks_mut::<GROUPS>()
-            .0
-            .iter_mut()
-            .zip(self.values.as_chunks::<GROUPS>().0)
-        {
+        let outputs = self.out.as_chunks_mut::<GROUPS>().0;
+        let blocks = self.values.as_chunks::<GROUPS>().0;
+        for (out, values) in outputs.iter_mut().zip(blocks) {
             IntegerInput::quantize(out, values);
         }
     }

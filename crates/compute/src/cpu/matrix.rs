@@ -3,13 +3,14 @@
 use std::sync::OnceLock;
 
 use half::{bf16, f16};
+use reflexd_quant::{BLOCK, Part, WeightFormat};
 
 use super::blocks::{self, Block, FloatBlock};
 use super::memory::{Arena, Slab};
 use super::simd::{InstructionSet, PANEL};
 use super::tiles::{self, Strip};
 use super::workers::Workers;
-use crate::{BLOCK, ComputeError, Part, WeightFormat};
+use crate::error::ComputeError;
 
 pub struct Matrix {
     pub(super) columns: usize,
@@ -21,7 +22,8 @@ pub(super) struct PackedPart {
     pub(super) panels: Box<dyn Packed>,
 }
 
-/// Panel after panel, each with its blocks in column order. Rows and columns are padded with zeros.
+/// A part's weights in any format. Its panels follow one another, each with its blocks in column
+/// order. Rows and columns are padded with zeros.
 pub(super) trait Packed: Send + Sync {
     fn bytes(&self) -> usize;
 
@@ -45,9 +47,8 @@ impl<B: Block> Packed for Slab<B> {
     fn unpack_row(&self, row: usize, out: &mut [f32]) {
         let panel = &self[row / PANEL * out.len().div_ceil(BLOCK * B::GROUPS)..];
         for (group, out) in out.chunks_mut(BLOCK).enumerate() {
-            out.copy_from_slice(
-                &panel[group / B::GROUPS].unpack(row % PANEL, group % B::GROUPS)[..out.len()],
-            );
+            let values = panel[group / B::GROUPS].unpack(row % PANEL, group % B::GROUPS);
+            out.copy_from_slice(&values[..out.len()]);
         }
     }
 
@@ -62,7 +63,8 @@ impl Matrix {
         arena: &mut Arena,
         workers: &mut Workers,
     ) -> Result<Self, ComputeError> {
-        let load = |&part: &Part<'_>| {
+        let mut packed = Vec::new();
+        for &part in parts {
             let pack = match part.format {
                 WeightFormat::F32 => pack::<FloatBlock<f32>>,
                 WeightFormat::F16 => pack::<FloatBlock<f16>>,
@@ -80,18 +82,18 @@ impl Matrix {
                 WeightFormat::Iq4Nl => pack::<blocks::Iq4Nl>,
                 WeightFormat::Iq4Xs => pack::<blocks::Iq4Xs>,
             };
-            pack(part, arena, workers).map(|panels| PackedPart {
+            packed.push(PackedPart {
                 rows: part.source.rows(),
-                panels,
-            })
-        };
+                panels: pack(part, arena, workers)?,
+            });
+        }
         Ok(Self {
             columns: parts[0].source.columns(),
-            parts: parts.iter().map(load).collect::<Result<_, _>>()?,
+            parts: packed,
         })
     }
 
-    /// Of a matrix that has one part.
+    /// Reads one row back as floats. The matrix must have a single part.
     pub(super) fn unpack_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.parts[0].rows && out.len() == self.columns);
         self.parts[0].panels.unpack_row(row, out);
@@ -105,13 +107,15 @@ fn pack<B: Block>(
 ) -> Result<Box<dyn Packed>, ComputeError> {
     let panel_blocks = part.source.columns().div_ceil(BLOCK * B::GROUPS);
     let mut blocks: Slab<B> = arena.allocate(part.source.rows().div_ceil(PANEL) * panel_blocks)?;
+
     let failure = OnceLock::new();
     workers.for_chunks(&mut blocks, panel_blocks, |index, panel| {
         if let Err(error) = B::pack(part, index * PANEL..(index + 1) * PANEL, panel) {
             failure.get_or_init(|| error);
         }
     });
-    failure.into_inner().map_or(Ok(Box::new(blocks)), |error| {
-        Err(ComputeError::Source(error))
-    })
+    match failure.into_inner() {
+        Some(error) => Err(ComputeError::Source(error)),
+        None => Ok(Box::new(blocks)),
+    }
 }

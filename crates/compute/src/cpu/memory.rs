@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::ComputeError;
+use crate::error::ComputeError;
 
 /// Small allocations share mappings of this size, or they would get no huge pages.
 const MAPPING_BYTES: usize = 32 << 20;
@@ -45,7 +45,7 @@ impl Arena {
 fn map(bytes: usize) -> Result<Arc<MmapRaw>, ComputeError> {
     let mapping = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
     let mapping = mapping.map_err(|cause| ComputeError::OutOfMemory { bytes, cause })?;
-    // Only a hint: without huge pages everything works, a little more slowly.
+    // This is only a hint: without huge pages everything works, a little more slowly.
     #[cfg(target_os = "linux")]
     mapping.advise(memmap2::Advice::HugePage).ok();
     Ok(Arc::new(mapping.into()))
@@ -60,21 +60,23 @@ pub(super) struct Slab<T> {
 
 // SAFETY: a slab owns its elements, as a `Box<[T]>` does.
 unsafe impl<T: Send> Send for Slab<T> {}
-// SAFETY: as above.
+// SAFETY: a shared slab gives out only shared references to its elements.
 unsafe impl<T: Sync> Sync for Slab<T> {}
 
 impl<T> Deref for Slab<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the range is aligned, lies in a live mapping, is no other slab's, and is valid as `Pod` data.
+        // SAFETY: the range is aligned, lies in a live mapping, is no other slab's, and is valid as
+        // `Pod` data.
         unsafe { std::slice::from_raw_parts(self.start, self.len) }
     }
 }
 
 impl<T> DerefMut for Slab<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        // SAFETY: the range is valid for the reasons given in `deref`, and `self` is borrowed
+        // exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 }

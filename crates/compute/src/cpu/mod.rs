@@ -1,9 +1,20 @@
-//! The tuned CPU back end. A token's results have the same bits whatever the batch, the chunking or the thread count.
+//! The tuned CPU back end. A token's results have the same bits whatever the batch, the chunking or
+//! the thread count.
+//!
+//! This file only hands each operation to its kernel:
+//!
+//! - Products go from `matmul`, which shares them out, through `tiles` to the inner loops in
+//!   `blocks`.
+//! - `attention` reads the pages that `kv_pool` lays out.
+//! - `recurrence` has Gated DeltaNet, and `elementwise` has all that works on one row at a time.
+//!
+//! Kernels are written against the traits in `simd`, and run on the threads of `workers`.
 
 mod attention;
 mod blocks;
 mod buffer;
 mod ceilings;
+mod disjoint;
 mod elementwise;
 mod kv_pool;
 mod matmul;
@@ -17,27 +28,36 @@ mod workers;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use reflexd_quant::Part;
 
 use self::buffer::Buffer;
-use self::elementwise::{AddNorm, Gate, NormAdd, PrepareHeads, SoftCap};
+use self::disjoint::Disjoint;
+use self::elementwise::{
+    AddNorm, Gate, NormAdd, PrepareHeads, SoftCap, add_weighted, write_rotation,
+};
 use self::kv_pool::{KvPool, Reader, Writer};
 use self::matmul::{Product, Products};
 use self::matrix::Matrix;
 use self::memory::Arena;
 use self::recurrence::States;
 pub use self::simd::InstructionSet;
-use self::workers::Disjoint;
 pub use self::workers::Workers;
-use crate::recurrence::sigmoid;
-use crate::routes::Routes;
-use crate::{
-    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows,
-    KvFormat, Norm, PAGE_TOKENS, Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation,
-    Router, Sampler, Values,
-};
+use crate::attention::{HeadNorms, Heads, PAGE_TOKENS, Rotation, Values};
+use crate::backend::{Activation, Backend, Precision};
+use crate::batch::Batch;
+use crate::error::ComputeError;
+use crate::host_rows::HostRows;
+use crate::kv_format::KvFormat;
+use crate::norm::Norm;
+use crate::porter::Porter;
+use crate::recurrence::{DeltaRule, Recurrence, RecurrenceRows, sigmoid};
+use crate::routes::{Router, Routes};
+use crate::sampler::{Draw, Sampler};
 
-/// Raise it with any change to a kernel's rounding, to what a model computes, or to the layout of pages or states.
+/// Raise it with any change to a kernel's rounding, to what a model computes, or to the layout of
+/// pages or states.
 const NUMERICS: u32 = 1;
 
 pub struct Cpu {
@@ -47,7 +67,7 @@ pub struct Cpu {
     arena: Arena,
     products: Products,
     attention: attention::Scratch,
-    /// One for each thread.
+    /// Each thread has its own sampler.
     samplers: Vec<Sampler>,
     drawn: Vec<Option<u32>>,
 }
@@ -66,7 +86,7 @@ impl Cpu {
         })
     }
 
-    /// Gives a buffer so many rows, and calls `write(index, row)` for each.
+    /// Sets a buffer's number of rows, and calls `write(index, row)` for each.
     pub fn write(
         &mut self,
         buffer: &mut Buffer,
@@ -102,14 +122,11 @@ impl Backend for Cpu {
         Buffer::new(&mut self.arena, max_rows, width)
     }
 
-    /// AVX-512 gives the same bits as AVX2.
     fn numerics(&self) -> String {
-        format!(
-            "cpu {NUMERICS} {} {} {:?}",
-            std::env::consts::ARCH,
-            self.isa.narrow(),
-            self.kv_format
-        )
+        // AVX-512 gives the same bits as AVX2, so the two share a name.
+        let isa = self.isa.narrow();
+        let architecture = std::env::consts::ARCH;
+        format!("cpu {NUMERICS} {architecture} {isa} {:?}", self.kv_format)
     }
 
     fn set_kv_format(&mut self, format: KvFormat) {
@@ -171,9 +188,16 @@ impl Backend for Cpu {
         order: &[u32],
         out: &mut Buffer,
     ) {
-        let late_since = (!rows.has_arrived(table)).then(Instant::now);
+        let had_arrived = rows.has_arrived(table);
+        let start = Instant::now();
         let (format, bytes) = rows.wait(table);
-        rows.note_stall(late_since.map(|since| since.elapsed()).unwrap_or_default());
+        let stall = if had_arrived {
+            Duration::ZERO
+        } else {
+            start.elapsed()
+        };
+        rows.note_stall(stall);
+
         out.fill(&mut self.workers, order.len(), |index, out| {
             format.decode(bytes[order[index] as usize], out, |x| x)
         });
@@ -192,7 +216,9 @@ impl Backend for Cpu {
         norm: &Norm<Vec<f32>>,
         out: &mut Buffer,
     ) {
-        let (rows, width, stride) = (residual.rows(), residual.width(), residual.stride());
+        let rows = residual.rows();
+        let width = residual.width();
+        let stride = residual.stride();
         let residual = Disjoint::new(residual.padded_mut(rows));
         out.fill(&mut self.workers, rows, |row, out| {
             // SAFETY: `fill` visits each row once.
@@ -225,7 +251,9 @@ impl Backend for Cpu {
 
     fn scale(&mut self, x: &mut Buffer, factor: f32) {
         x.fill(&mut self.workers, x.rows(), |_, row| {
-            row.iter_mut().for_each(|x| *x *= factor)
+            for x in row {
+                *x *= factor;
+            }
         });
     }
 
@@ -236,16 +264,13 @@ impl Backend for Cpu {
     }
 
     fn matmul(&mut self, x: &Buffer, weights: &Matrix, bias: Option<&Vec<f32>>, out: &mut Buffer) {
-        self.products.dense(
-            self.isa,
-            &mut self.workers,
-            Product {
-                x,
-                weights,
-                bias: bias.map(Vec::as_slice),
-                out,
-            },
-        );
+        let product = Product {
+            x,
+            weights,
+            bias: bias.map(Vec::as_slice),
+            out,
+        };
+        self.products.dense(self.isa, &mut self.workers, product);
     }
 
     fn route(
@@ -259,17 +284,14 @@ impl Backend for Cpu {
     }
 
     fn matmul_routed(&mut self, x: &Buffer, experts: &Matrix, routes: &Routes, out: &mut Buffer) {
-        self.products.routed(
-            self.isa,
-            &mut self.workers,
-            routes,
-            Product {
-                x,
-                weights: experts,
-                bias: None,
-                out,
-            },
-        );
+        let product = Product {
+            x,
+            weights: experts,
+            bias: None,
+            out,
+        };
+        self.products
+            .routed(self.isa, &mut self.workers, routes, product);
     }
 
     fn combine(
@@ -279,24 +301,16 @@ impl Backend for Cpu {
         shared: Option<[&Buffer; 2]>,
         out: &mut Buffer,
     ) {
-        out.fill(
-            &mut self.workers,
-            routed.rows() / routes.chosen,
-            |token, out| {
-                out.fill(0.0);
-                let shared = shared
-                    .map(|[values, logits]| (values.row(token), sigmoid(logits.row(token)[0])));
-                for (row, weight) in routes
-                    .of(token)
-                    .map(|(row, route)| (routed.row(row), route.weight))
-                    .chain(shared)
-                {
-                    out.iter_mut()
-                        .zip(row)
-                        .for_each(|(out, x)| *out += x * weight);
-                }
-            },
-        );
+        let tokens = routed.rows() / routes.chosen;
+        out.fill(&mut self.workers, tokens, |token, out| {
+            out.fill(0.0);
+            for (index, route) in routes.of(token) {
+                add_weighted(out, routed.row(index), route.weight);
+            }
+            if let Some([values, logits]) = shared {
+                add_weighted(out, values.row(token), sigmoid(logits.row(token)[0]));
+            }
+        });
     }
 
     fn gate(
@@ -308,10 +322,8 @@ impl Backend for Cpu {
         out: &mut Buffer,
     ) {
         out.fill(&mut self.workers, gates.rows(), |row, out| {
-            let (gates, values) = (
-                &gates.row(row)[..out.len()],
-                &values.row(row)[first_value..][..out.len()],
-            );
+            let gates = &gates.row(row)[..out.len()];
+            let values = &values.row(row)[first_value..][..out.len()];
             self.isa.run(Gate {
                 activation,
                 gates,
@@ -321,22 +333,9 @@ impl Backend for Cpu {
         });
     }
 
-    fn rotations(
-        &mut self,
-        batch: &Batch,
-        Rotation {
-            frequencies,
-            magnitude,
-        }: &Rotation<Vec<f32>>,
-        out: &mut Buffer,
-    ) {
+    fn rotations(&mut self, batch: &Batch, rotation: &Rotation<Vec<f32>>, out: &mut Buffer) {
         out.fill(&mut self.workers, batch.rows(), |row, out| {
-            let (cosines, sines) = out.split_at_mut(frequencies.len());
-            for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
-                let (sine, cosine) = (batch.position(row) as f32 * frequency).sin_cos();
-                let scale = if *frequency == 0.0 { 1.0 } else { *magnitude };
-                (*sin, *cos) = (sine * scale, cosine * scale);
-            }
+            write_rotation(rotation, batch.position(row), out);
         });
     }
 
@@ -356,41 +355,39 @@ impl Backend for Cpu {
         };
         let heads = pages.layout.heads;
         assert!(qkv.width() == values.row_width(heads) && rotations.width() == heads.size);
-        let memory = match values {
-            Values::Remembered(memory) => Some((
-                memory.stride(),
-                Disjoint::new(memory.padded_mut(batch.rows())),
-            )),
-            Values::Projected | Values::Shared => None,
-        };
+
+        let mut memory_stride = 0;
+        let mut memory = None;
+        if let Values::Remembered(buffer) = values {
+            memory_stride = buffer.stride();
+            memory = Some(Disjoint::new(buffer.padded_mut(batch.rows())));
+        }
+
         qkv.fill(&mut self.workers, batch.rows(), |row, qkv| {
             let (queries, rest) = qkv.split_at_mut(heads.query_width());
             let (keys, projected) = rest.split_at_mut(heads.kv_width().min(rest.len()));
             let values = match &memory {
-                // SAFETY: `fill` visits each row once.
-                Some((stride, memory)) => unsafe {
-                    &mut memory.slice(row * stride..(row + 1) * stride)[..keys.len()]
-                },
+                Some(memory) => {
+                    let start = row * memory_stride;
+                    // SAFETY: `fill` visits each row once.
+                    let memory = unsafe { memory.slice(start..start + memory_stride) };
+                    &mut memory[..keys.len()]
+                }
                 None => projected,
             };
-            let (adds_keys, rotation) = (memory.is_some(), rotations.row(row));
             self.isa.run(PrepareHeads {
                 queries,
                 keys,
                 values,
-                adds_keys,
+                adds_keys: memory.is_some(),
                 norms,
-                rotation,
+                rotation: rotations.row(row),
             });
+
+            let page = batch.page(row, heads);
+            let slot = batch.position(row) % PAGE_TOKENS;
             // SAFETY: `fill` visits each row once, and a `Batch` never puts two rows in one slot.
-            unsafe {
-                pages.store(
-                    batch.page(row, heads),
-                    batch.position(row) % PAGE_TOKENS,
-                    keys,
-                    values,
-                )
-            };
+            unsafe { pages.store(page, slot, keys, values) };
         });
     }
 
@@ -421,10 +418,18 @@ impl Backend for Cpu {
         &mut self,
         batch: &Batch,
         weights: &DeltaRule<Vec<f32>>,
-        states: (&mut States, usize),
+        (states, layer): (&mut States, usize),
         rows: RecurrenceRows<'_, Buffer>,
     ) {
-        recurrence::recur(self.isa, &mut self.workers, batch, weights, states, rows);
+        recurrence::recur(
+            self.isa,
+            &mut self.workers,
+            batch,
+            weights,
+            states,
+            layer,
+            rows,
+        );
     }
 
     fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]) {
@@ -433,14 +438,12 @@ impl Backend for Cpu {
         let samplers = Disjoint::new(&mut self.samplers);
         let drawn = Disjoint::new(&mut self.drawn[first..]);
         self.workers.run(draws.len(), |task, worker| {
-            // SAFETY: each task comes once, and a worker runs one at a time.
-            let (drawn, sampler) = unsafe {
-                (
-                    &mut drawn.slice(task..task + 1)[0],
-                    &mut samplers.slice(worker..worker + 1)[0],
-                )
-            };
-            *drawn = sampler.draw(logits.row(draws[task].row), &draws[task]);
+            // SAFETY: each task comes once, so no other thread writes this result.
+            let drawn = unsafe { &mut drawn.slice(task..task + 1)[0] };
+            // SAFETY: a worker runs one task at a time, so no other thread uses its sampler.
+            let sampler = unsafe { &mut samplers.slice(worker..worker + 1)[0] };
+            let draw = &draws[task];
+            *drawn = sampler.draw(logits.row(draw.row), draw);
         });
     }
 

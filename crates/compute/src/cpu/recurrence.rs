@@ -1,21 +1,28 @@
-//! Gated DeltaNet. It goes token by token, so a state has the same bits however its sequence was cut into steps.
+//! Gated DeltaNet. It goes token by token, so a state has the same bits however its sequence was
+//! cut into steps.
 
 use std::ops::Range;
 
 use super::buffer::Buffer;
+use super::disjoint::Disjoint;
 use super::elementwise::{inverse_root_mean_square, normalize, silu, store};
 use super::memory::Arena;
 use super::simd::{InstructionSet, Kernel, LANES, Simd};
 use super::slots::Slots;
-use super::workers::{Disjoint, Workers};
-use crate::recurrence::{LENGTH_EPSILON, retention, sigmoid};
-use crate::{Batch, ComputeError, DeltaRule, Recurrence, RecurrenceRows, Sequence};
+use super::workers::Workers;
+use crate::batch::{Batch, Sequence};
+use crate::error::ComputeError;
+use crate::recurrence::{
+    DeltaRule, LENGTH_EPSILON, Recurrence, RecurrenceRows, retention, sigmoid,
+};
 
-/// A head's matrix is worked on in strips of so many vectors of values, which stay in the L1 cache.
+/// A head's matrix is worked on in strips of this many vectors of values, which stay in the L1
+/// cache.
 const VECTORS: usize = 4;
 const STRIP: usize = VECTORS * LANES;
 
-/// In each slot and layer: the convolution's last inputs, oldest first, and then each head's strips.
+/// The recurrent states. For each slot and layer they hold the convolution's last inputs, oldest
+/// first, and then each head's matrix, strip after strip.
 pub struct States {
     shape: Recurrence,
     layers: usize,
@@ -54,96 +61,176 @@ pub(super) fn recur(
     workers: &mut Workers,
     batch: &Batch,
     weights: &DeltaRule<Vec<f32>>,
-    (states, layer): (&mut States, usize),
-    RecurrenceRows {
+    states: &mut States,
+    layer: usize,
+    buffers: RecurrenceRows<'_, Buffer>,
+) {
+    let RecurrenceRows {
         projected,
         strengths,
         convolved,
         out,
-    }: RecurrenceRows<'_, Buffer>,
-) {
-    let (shape, layers, numbers) = (states.shape, states.layers, &mut **states.numbers.lock());
-    let (channels, kept) = (shape.channels(), shape.taps - 1);
-    let start = |slot: u32| (slot as usize * layers + layer) * layer_len(shape);
-    // The input from so many tokens before a row, unless the sequence had not begun.
-    let earlier = |sequence: &Sequence, row: usize, back: usize| match (sequence.rows.start + back)
-        .checked_sub(row + 1)
-    {
-        None => Some(Ok(row - back)),
-        Some(age) => sequence
-            .state
-            .from
-            .map(|slot| Err(start(slot) + (kept - 1 - age) * channels)),
+    } = buffers;
+    let States { shape, layers, .. } = *states;
+    let numbers = &mut **states.numbers.lock();
+    let step = Step {
+        isa,
+        batch,
+        weights,
+        projected,
+        strengths,
+        shape,
+        layers,
+        layer,
     };
-    convolved.fill(workers, batch.rows(), |row, out| {
-        out.fill(0.0);
-        for (back, weights) in weights.convolution.rchunks(channels).enumerate() {
-            let Some(place) = earlier(batch.sequence_of(row), row, back) else {
-                break;
-            };
-            isa.run(AddProducts {
-                x: place.map_or_else(|at| &numbers[at..], |row| projected.row(row)),
-                weights,
-                out,
-            });
-        }
-        isa.run(Activate { shape, row: out });
+
+    step.convolve(workers, numbers, convolved);
+    step.save_inputs(numbers);
+    step.update_heads(workers, numbers, convolved, out);
+    out.fill(workers, batch.rows(), |row, out| {
+        let gates = &projected.row(row)[shape.channels()..];
+        isa.run(GatedNorm {
+            weights,
+            gates,
+            out,
+        });
     });
-    for sequence in batch.sequences() {
-        for back in (0..kept).rev() {
-            let to = start(sequence.state.to) + (kept - 1 - back) * channels;
-            match earlier(sequence, sequence.rows.end - 1, back) {
-                Some(Ok(row)) => {
-                    numbers[to..to + channels].copy_from_slice(&projected.row(row)[..channels])
+}
+
+/// What the stages of one call to `recur` share.
+struct Step<'a> {
+    isa: InstructionSet,
+    batch: &'a Batch,
+    weights: &'a DeltaRule<Vec<f32>>,
+    projected: &'a Buffer,
+    strengths: &'a Buffer,
+    shape: Recurrence,
+    layers: usize,
+    layer: usize,
+}
+
+/// Where the convolution finds a token's input.
+enum Input {
+    /// The token is in this row of the batch.
+    Row(usize),
+    /// The token came in an earlier step, and its input starts at this index of the states.
+    Saved(usize),
+    /// The sequence had not begun, so the input counts as zeros.
+    BeforeStart,
+}
+
+impl Step<'_> {
+    /// The index at which this layer's state starts in a slot.
+    fn state_start(&self, slot: u32) -> usize {
+        (slot as usize * self.layers + self.layer) * layer_len(self.shape)
+    }
+
+    /// The index of a saved input in a slot. The newest has an `age` of zero.
+    fn saved_input(&self, slot: u32, age: usize) -> usize {
+        let saved = self.shape.taps - 1;
+        self.state_start(slot) + (saved - 1 - age) * self.shape.channels()
+    }
+
+    fn head_matrix(&self, slot: u32, head: usize) -> Range<usize> {
+        let len = head_len(self.shape);
+        let first = self.state_start(slot) + history_len(self.shape) + head * len;
+        first..first + len
+    }
+
+    /// Finds the input of the token that came `back` tokens before a row.
+    fn input(&self, sequence: &Sequence, row: usize, back: usize) -> Input {
+        let Some(age) = (sequence.rows.start + back).checked_sub(row + 1) else {
+            return Input::Row(row - back);
+        };
+        match sequence.state.from {
+            Some(slot) => Input::Saved(self.saved_input(slot, age)),
+            None => Input::BeforeStart,
+        }
+    }
+
+    fn convolve(&self, workers: &mut Workers, numbers: &[f32], convolved: &mut Buffer) {
+        let shape = self.shape;
+        convolved.fill(workers, self.batch.rows(), |row, out| {
+            out.fill(0.0);
+            let taps = self.weights.convolution.rchunks(shape.channels());
+            for (back, weights) in taps.enumerate() {
+                let x = match self.input(self.batch.sequence_of(row), row, back) {
+                    Input::Row(row) => self.projected.row(row),
+                    Input::Saved(start) => &numbers[start..],
+                    Input::BeforeStart => break,
+                };
+                self.isa.run(AddProducts { x, weights, out });
+            }
+            self.isa.run(Activate { shape, row: out });
+        });
+    }
+
+    /// Saves each sequence's last inputs for the next step's convolution.
+    fn save_inputs(&self, numbers: &mut [f32]) {
+        let channels = self.shape.channels();
+        for sequence in self.batch.sequences() {
+            // The oldest goes first, so that a slot that is updated in place loses no input that is
+            // still needed.
+            for back in (0..self.shape.taps - 1).rev() {
+                let to = self.saved_input(sequence.state.to, back);
+                match self.input(sequence, sequence.rows.end - 1, back) {
+                    Input::Row(row) => {
+                        let input = &self.projected.row(row)[..channels];
+                        numbers[to..to + channels].copy_from_slice(input);
+                    }
+                    Input::Saved(from) => numbers.copy_within(from..from + channels, to),
+                    Input::BeforeStart => numbers[to..to + channels].fill(0.0),
                 }
-                Some(Err(from)) => numbers.copy_within(from..from + channels, to),
-                None => numbers[to..to + channels].fill(0.0),
             }
         }
     }
 
-    let (out_stride, numbers) = (out.stride(), Disjoint::new(numbers));
-    let results = Disjoint::new(out.padded_mut(batch.rows()));
-    workers.run(batch.sequences().len() * shape.value_heads, |task, _| {
-        let (sequence, head) = (
-            &batch.sequences()[task / shape.value_heads],
-            task % shape.value_heads,
-        );
-        let place = |slot: u32| {
-            let first = start(slot) + history_len(shape) + head * head_len(shape);
-            first..first + head_len(shape)
-        };
-        // SAFETY: a batch uses the slot that a sequence writes for nothing else, and each of its heads is one task.
-        let matrix = unsafe { numbers.slice(place(sequence.state.to)) };
-        match sequence.state.from {
-            None => matrix.fill(0.0),
-            // SAFETY: likewise, no sequence writes this slot.
-            Some(from) if from != sequence.state.to => {
-                matrix.copy_from_slice(unsafe { numbers.read(place(from)) })
+    /// Applies the delta rule, with one task for each value head of each sequence.
+    fn update_heads(
+        &self,
+        workers: &mut Workers,
+        numbers: &mut [f32],
+        convolved: &Buffer,
+        out: &mut Buffer,
+    ) {
+        let shape = self.shape;
+        let sequences = self.batch.sequences();
+        let numbers = Disjoint::new(numbers);
+        let out_stride = out.stride();
+        let out = Disjoint::new(out.padded_mut(self.batch.rows()));
+
+        workers.run(sequences.len() * shape.value_heads, |task, _| {
+            let sequence = &sequences[task / shape.value_heads];
+            let head = task % shape.value_heads;
+            // SAFETY: a batch uses the slot that a sequence writes for nothing else, and each of
+            // its heads is one task.
+            let matrix = unsafe { numbers.slice(self.head_matrix(sequence.state.to, head)) };
+            match sequence.state.from {
+                None => matrix.fill(0.0),
+                Some(from) if from != sequence.state.to => {
+                    // SAFETY: no sequence of a batch writes a slot that another one reads.
+                    let earlier = unsafe { numbers.read(self.head_matrix(from, head)) };
+                    matrix.copy_from_slice(earlier);
+                }
+                Some(_) => {}
             }
-            Some(_) => {}
-        }
-        let (rows, out) = (sequence.rows.clone(), (&results, out_stride));
-        isa.run(Head {
-            shape,
-            head,
-            rows,
-            matrix,
-            weights,
-            convolved,
-            strengths,
-            out,
+
+            self.isa.run(Head {
+                shape,
+                head,
+                rows: sequence.rows.clone(),
+                matrix,
+                weights: self.weights,
+                convolved,
+                strengths: self.strengths,
+                out: &out,
+                out_stride,
+            });
         });
-    });
-    out.fill(workers, batch.rows(), |row, out| {
-        isa.run(GatedNorm {
-            weights,
-            gates: &projected.row(row)[channels..],
-            out,
-        })
-    });
+    }
 }
 
+/// `out += x * weights`, element by element.
 struct AddProducts<'a> {
     x: &'a [f32],
     weights: &'a [f32],
@@ -171,14 +258,13 @@ impl Kernel for Activate<'_> {
         for chunk in self.row.chunks_mut(LANES) {
             store(simd, silu(simd, simd.load_padded(chunk)), chunk);
         }
-        let (size, heads) = (self.shape.key_size as f32, self.shape.key_heads);
-        for (index, head) in self
-            .row
-            .chunks_mut(self.shape.key_size)
-            .take(2 * heads)
-            .enumerate()
-        {
-            let divisor = if index < heads { size } else { size.sqrt() };
+
+        let size = self.shape.key_size as f32;
+        let key_heads = self.shape.key_heads;
+        let heads = self.row.chunks_mut(self.shape.key_size);
+        for (index, head) in heads.take(2 * key_heads).enumerate() {
+            // Keys get a length of one, and queries a length of `1 / sqrt(size)`.
+            let divisor = if index < key_heads { size } else { size.sqrt() };
             let scale = inverse_root_mean_square(simd, head, LENGTH_EPSILON / size) / divisor;
             for x in head {
                 *x *= scale;
@@ -196,7 +282,8 @@ struct Head<'a> {
     weights: &'a DeltaRule<Vec<f32>>,
     convolved: &'a Buffer,
     strengths: &'a Buffer,
-    out: (&'a Disjoint<'a, f32>, usize),
+    out: &'a Disjoint<'a, f32>,
+    out_stride: usize,
 }
 
 impl Kernel for Head<'_> {
@@ -206,89 +293,74 @@ impl Kernel for Head<'_> {
             shape,
             head,
             weights,
-            out: (out, out_stride),
+            out,
+            out_stride,
             ..
         } = self;
         let first_key = shape.key_head(head) * shape.key_size;
-        for (index, strip) in self
-            .matrix
-            .as_chunks_mut::<STRIP>()
-            .0
-            .chunks_mut(shape.key_size)
-            .enumerate()
-        {
-            let (first, len) = (
-                head * shape.value_size + index * STRIP,
-                STRIP.min(shape.value_size - index * STRIP),
-            );
+        let lines = self.matrix.as_chunks_mut::<STRIP>().0;
+        for (index, strip) in lines.chunks_mut(shape.key_size).enumerate() {
+            let first = head * shape.value_size + index * STRIP;
+            let len = STRIP.min(shape.value_size - index * STRIP);
             for row in self.rows.clone() {
-                let (x, strengths) = (self.convolved.row(row), self.strengths.row(row));
-                let (query, key) = (&x[first_key..], &x[shape.key_width() + first_key..]);
+                let x = self.convolved.row(row);
+                let strengths = self.strengths.row(row);
+                let query = &x[first_key..];
+                let key = &x[shape.key_width() + first_key..];
                 let mut value = [0.0; STRIP];
                 value[..len].copy_from_slice(&x[2 * shape.key_width() + first..][..len]);
-                let kept = retention(
-                    weights.rates[head],
-                    strengths[shape.value_heads + head] + weights.biases[head],
-                );
-                let result = update(
-                    simd,
-                    strip,
-                    [query, key],
-                    &value,
-                    [kept, sigmoid(strengths[head])],
-                );
+
+                let a = strengths[shape.value_heads + head] + weights.biases[head];
+                let kept = retention(weights.rates[head], a);
+                let strength = sigmoid(strengths[head]);
+                let result = update(simd, strip, query, key, &value, kept, strength);
+
                 let start = row * out_stride + first;
                 // SAFETY: these columns of this row are this task's alone.
-                unsafe { out.slice(start..start + len) }
-                    .copy_from_slice(&result.as_flattened()[..len]);
+                let out = unsafe { out.slice(start..start + len) };
+                out.copy_from_slice(&result.as_flattened()[..len]);
             }
         }
     }
 }
 
+/// Applies one token's delta rule to a strip, and returns what the query then reads from it.
 #[inline(always)]
 fn update<S: Simd>(
     simd: S,
     strip: &mut [[f32; STRIP]],
-    [query, key]: [&[f32]; 2],
+    query: &[f32],
+    key: &[f32],
     value: &[f32; STRIP],
-    [kept, strength]: [f32; 2],
+    kept: f32,
+    strength: f32,
 ) -> [[f32; LANES]; VECTORS] {
-    let (kept, mut changes) = (simd.splat(kept), [simd.splat(0.0); VECTORS]);
+    let kept = simd.splat(kept);
+    let mut changes = [simd.splat(0.0); VECTORS];
     for (line, &key) in strip.iter().zip(key) {
         for (recalled, part) in changes.iter_mut().zip(line.as_chunks().0) {
             *recalled = simd.mul_add(simd.load(part), simd.splat(key), *recalled);
         }
     }
     for (change, value) in changes.iter_mut().zip(value.as_chunks().0) {
-        *change = simd.mul(
-            simd.sub(simd.load(value), simd.mul(*change, kept)),
-            simd.splat(strength),
-        );
+        let error = simd.sub(simd.load(value), simd.mul(*change, kept));
+        *change = simd.mul(error, simd.splat(strength));
     }
+
     let mut sums = [simd.splat(0.0); VECTORS];
     for ((line, &key), &query) in strip.iter_mut().zip(key).zip(query) {
-        for ((part, change), sum) in line
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(changes)
-            .zip(&mut sums)
-        {
-            // Without the rounding to zero, a state that only decays would spend a long time among the slow subnormals.
+        let parts = line.as_chunks_mut().0;
+        for ((part, change), sum) in parts.iter_mut().zip(changes).zip(&mut sums) {
+            // Adding and subtracting `tiny` rounds far smaller numbers to zero. Without that, a
+            // state that only decays would spend a long time among the slow subnormals.
             let tiny = simd.splat(1e-20);
-            let updated = simd.sub(
-                simd.mul_add(
-                    change,
-                    simd.splat(key),
-                    simd.mul_add(simd.load(part), kept, tiny),
-                ),
-                tiny,
-            );
+            let decayed = simd.mul_add(simd.load(part), kept, tiny);
+            let updated = simd.sub(simd.mul_add(change, simd.splat(key), decayed), tiny);
             *part = simd.to_array(updated);
             *sum = simd.mul_add(updated, simd.splat(query), *sum);
         }
     }
+
     let mut result = [[0.0; LANES]; VECTORS];
     for (result, sum) in result.iter_mut().zip(sums) {
         *result = simd.to_array(sum);
@@ -296,6 +368,7 @@ fn update<S: Simd>(
     result
 }
 
+/// `out = norm(out) * silu(gates)`, where each head is normalized by itself.
 struct GatedNorm<'a> {
     weights: &'a DeltaRule<Vec<f32>>,
     gates: &'a [f32],
@@ -309,11 +382,8 @@ impl Kernel for GatedNorm<'_> {
             normalize(simd, head, &self.weights.norm);
         }
         for (out, gates) in self.out.chunks_mut(LANES).zip(self.gates.chunks(LANES)) {
-            store(
-                simd,
-                simd.mul(silu(simd, simd.load_padded(gates)), simd.load_padded(out)),
-                out,
-            );
+            let gate = silu(simd, simd.load_padded(gates));
+            store(simd, simd.mul(gate, simd.load_padded(out)), out);
         }
     }
 }

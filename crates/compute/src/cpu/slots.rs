@@ -5,8 +5,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::memory::{Arena, Slab};
-use crate::{ComputeError, Porter};
+use crate::error::ComputeError;
+use crate::porter::Porter;
 
+/// Slots of equal length, end to end. Clones share the memory.
 #[derive(Clone)]
 pub(super) struct Slots<T> {
     memory: Arc<Mutex<Slab<T>>>,

@@ -7,23 +7,27 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::blocks::{Block, Inputs, Multiplicand};
+use super::disjoint::Disjoint;
 use super::simd::{InstructionSet, PANEL, PanelKernel, Panels};
-use super::workers::Disjoint;
 
-/// So many tokens fill AVX2's registers.
+/// The sums of this many tokens fill AVX2's registers.
 pub(super) const TILE_TOKENS: usize = 6;
 
-/// And so many AVX-512's. That pays only for weights that take work to unpack.
+/// The sums of this many tokens fill AVX-512's registers. Such a tile pays only for weights that
+/// take work to unpack.
 const WIDE_TILE_TOKENS: usize = 12;
 
-/// From so many tokens on, it pays to unpack each panel once, and not for each tile.
+/// From this many tokens on, it pays to unpack each panel once, and not for each tile.
 const WIDENING_TOKENS: usize = 24;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Line([u8; 64]);
+struct CacheLine([u8; 64]);
 
-thread_local!(static WIDENED: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) });
+thread_local! {
+    /// Room for one panel of unpacked weights.
+    static WIDENED: RefCell<Vec<CacheLine>> = const { RefCell::new(Vec::new()) };
+}
 
 /// How far ahead of the arithmetic the weights are requested from memory.
 const PREFETCH_BYTES: usize = 2048;
@@ -31,21 +35,22 @@ const PREFETCH_BYTES: usize = 2048;
 /// What a product's tasks share.
 pub(super) struct Operands<'a> {
     pub(super) inputs: Inputs<'a>,
-    /// In a row of the inputs.
+    /// The number of groups in a row of the inputs.
     pub(super) groups: usize,
-    /// So many consecutive rows of the output come from one row of the inputs.
+    /// This many consecutive rows of the output come from one row of the inputs.
     pub(super) fan_out: usize,
     pub(super) bias: Option<&'a [f32]>,
     pub(super) out: Disjoint<'a, f32>,
     pub(super) out_stride: usize,
 }
 
-/// No two strips of a product share both a row and a column of the output.
+/// The part of the output that one task computes. No two strips of a product share both a row and a
+/// column of the output.
 pub(super) struct Strip<'a> {
     pub(super) operands: &'a Operands<'a>,
     pub(super) rows: &'a [u32],
     pub(super) panels: Range<usize>,
-    /// Those of the output that all panels of these weights fill.
+    /// The columns of the output that these weights fill, counting the panels of other strips too.
     pub(super) columns: Range<usize>,
 }
 
@@ -53,26 +58,26 @@ pub(super) fn multiply<B: Block>(isa: InstructionSet, weights: &[B], strip: &Str
     let panel_blocks = strip.operands.groups / B::GROUPS;
     let weights = &weights[strip.panels.start * panel_blocks..strip.panels.end * panel_blocks];
     if !B::IS_QUANTIZED || strip.rows.len() < WIDENING_TOKENS {
-        return multiply_tiles(isa, weights, strip);
+        multiply_tiles(isa, weights, strip);
+        return;
     }
+
     WIDENED.with_borrow_mut(|lines| {
         let bytes = panel_blocks * size_of::<B::Wide>();
-        lines.resize(
-            lines.len().max(bytes.div_ceil(size_of::<Line>())),
-            Line::zeroed(),
-        );
+        let needed_lines = bytes.div_ceil(size_of::<CacheLine>());
+        if lines.len() < needed_lines {
+            lines.resize(needed_lines, CacheLine::zeroed());
+        }
         let wide: &mut [B::Wide] = cast_slice_mut(&mut cast_slice_mut::<_, u8>(lines)[..bytes]);
+
         for (panel, blocks) in strip.panels.clone().zip(weights.chunks(panel_blocks)) {
             isa.run_on_panels(Widen { blocks, wide });
-            multiply_tiles(
-                isa,
-                wide,
-                &Strip {
-                    panels: panel..panel + 1,
-                    columns: strip.columns.clone(),
-                    ..*strip
-                },
-            );
+            let one_panel = Strip {
+                panels: panel..panel + 1,
+                columns: strip.columns.clone(),
+                ..*strip
+            };
+            multiply_tiles(isa, wide, &one_panel);
         }
     });
 }
@@ -91,7 +96,7 @@ impl<B: Block> PanelKernel for Widen<'_, B> {
     }
 }
 
-/// `weights` has just the strip's panels.
+/// Passes over the weights once for each tile of tokens. `weights` has just the strip's panels.
 fn multiply_tiles<B: Multiplicand>(isa: InstructionSet, weights: &[B], strip: &Strip<'_>) {
     let mut rest = strip.rows;
     while !rest.is_empty() {
@@ -106,7 +111,8 @@ fn multiply_tiles<B: Multiplicand>(isa: InstructionSet, weights: &[B], strip: &S
             1 => Tokens::<B, 1>(tile).run_with(isa),
             2 => Tokens::<B, 2>(tile).run_with(isa),
             3 | 4 | 7 | 8 => Tokens::<B, 4>(tile).run_with(isa),
-            11.. if B::IS_QUANTIZED && isa.run_wide(Tokens::<B, WIDE_TILE_TOKENS>(tile)) => {
+            11.. if B::IS_QUANTIZED && isa.is_wide() => {
+                isa.run_wide(Tokens::<B, WIDE_TILE_TOKENS>(tile));
                 WIDE_TILE_TOKENS
             }
             _ => Tokens::<B, TILE_TOKENS>(tile).run_with(isa),
@@ -120,14 +126,16 @@ struct Tile<'a, B> {
     weights: &'a [B],
     strip: &'a Strip<'a>,
     rows: &'a [u32],
-    /// Later tiles find the weights in the cache.
+    /// Only the first tile prefetches, since later ones find the weights in the cache.
     is_first: bool,
 }
 
-/// Computes a tile's first `T` rows. If it has fewer, the last is computed again in vain.
+/// Computes a tile's first `T` rows. If it has fewer, the last is computed again, and those results
+/// are dropped.
 struct Tokens<'a, B, const T: usize>(Tile<'a, B>);
 
 impl<B: Multiplicand, const T: usize> Tokens<'_, B, T> {
+    /// Returns the number of rows that it has covered.
     fn run_with(self, isa: InstructionSet) -> usize {
         isa.run_on_panels(self);
         T
@@ -152,10 +160,12 @@ impl<B: Multiplicand, const T: usize> PanelKernel for Tokens<'_, B, T> {
             out_stride,
         } = *strip.operands;
         let inputs: [&[B::Input]; T] = from_fn(|token| {
-            &B::inputs(inputs)[rows[token.min(rows.len() - 1)] as usize / fan_out * groups..]
-                [..groups]
+            let row = rows[token.min(rows.len() - 1)] as usize;
+            &B::inputs(inputs)[row / fan_out * groups..][..groups]
         });
-        let (panel_blocks, group_bytes) = (groups / B::GROUPS, size_of::<B>() / B::GROUPS);
+        let panel_blocks = groups / B::GROUPS;
+        let group_bytes = size_of::<B>() / B::GROUPS;
+
         for (panel, blocks) in strip.panels.clone().zip(weights.chunks_exact(panel_blocks)) {
             let mut sums = [simd.splat(0.0); T];
             for (index, block) in blocks.iter().enumerate() {
@@ -172,14 +182,14 @@ impl<B: Multiplicand, const T: usize> PanelKernel for Tokens<'_, B, T> {
                     |group| {
                         if is_first {
                             for offset in (0..group_bytes).step_by(64) {
-                                simd.prefetch(
-                                    ahead.wrapping_byte_add(group * group_bytes + offset),
-                                );
+                                let offset = group * group_bytes + offset;
+                                simd.prefetch(ahead.wrapping_byte_add(offset));
                             }
                         }
                     },
                 );
             }
+
             let mut results = [[0.0; PANEL]; T];
             for (result, sum) in results.iter_mut().zip(sums) {
                 *result = simd.to_array(sum);
@@ -187,16 +197,17 @@ impl<B: Multiplicand, const T: usize> PanelKernel for Tokens<'_, B, T> {
             let first = strip.columns.start + panel * PANEL;
             for (&row, result) in rows.iter().zip(&results) {
                 let start = row as usize * out_stride + first;
+                let len = PANEL.min(strip.columns.end - first);
                 // SAFETY: strips do not overlap, and this is the only slice that the task holds.
-                let out = unsafe { out.slice(start..start + PANEL.min(strip.columns.end - first)) };
+                let out = unsafe { out.slice(start..start + len) };
                 match out.first_chunk_mut() {
                     Some(whole) => *whole = *result,
                     None => out.copy_from_slice(&result[..out.len()]),
                 }
                 if let Some(bias) = bias {
-                    out.iter_mut()
-                        .zip(&bias[first..])
-                        .for_each(|(out, bias)| *out += bias);
+                    for (out, bias) in out.iter_mut().zip(&bias[first..]) {
+                        *out += bias;
+                    }
                 }
             }
         }

@@ -2,115 +2,118 @@
 
 use std::collections::HashMap;
 
-use super::{Buffer, activate, dot, normalized};
-use crate::Activation::{Sigmoid, Silu};
-use crate::recurrence::LENGTH_EPSILON;
-use crate::{Batch, DeltaRule, Recurrence, RecurrenceRows};
+use super::Buffer;
+use super::math::{activate, dot, normalized};
+use crate::backend::Activation::{Sigmoid, Silu};
+use crate::batch::Batch;
+use crate::recurrence::{DeltaRule, LENGTH_EPSILON, Recurrence, RecurrenceRows};
 
 pub struct States {
-    pub(super) shape: Recurrence,
-    /// By slot and layer.
-    pub(super) all: HashMap<(u32, usize), State>,
+    shape: Recurrence,
+    /// The key is a slot and a layer.
+    all: HashMap<(u32, usize), State>,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct State {
-    /// Newest first.
+struct State {
+    /// The convolution's last inputs, newest first.
     inputs: Vec<Vec<f32>>,
-    /// For each value of each head, a number for each key.
+    /// The columns of every head's matrix. Each is for one value, and has a number for each key.
     columns: Vec<Vec<f32>>,
 }
 
 fn unit_length(x: &[f32]) -> Vec<f32> {
-    x.iter()
-        .map(|each| each / (dot(x, x) as f32 + LENGTH_EPSILON).sqrt())
-        .collect()
+    let length = (dot(x, x) as f32 + LENGTH_EPSILON).sqrt();
+    x.iter().map(|element| element / length).collect()
 }
 
 impl State {
+    /// Takes in one token, and returns its output.
     fn advance(
         &mut self,
         shape: Recurrence,
         weights: &DeltaRule<Vec<f32>>,
-        x: &[f32],
+        projected: &[f32],
         strengths: &[f32],
     ) -> Vec<f32> {
+        let convolved = self.convolve(shape, &weights.convolution, projected);
+        let (queries, rest) = convolved.split_at(shape.key_width());
+        let (keys, values) = rest.split_at(shape.key_width());
+
         self.columns
             .resize(shape.value_width(), vec![0.0; shape.key_size]);
-        self.inputs.insert(0, x.to_vec());
-        self.inputs.truncate(shape.taps);
-        let taps = || {
-            weights
-                .convolution
-                .rchunks(shape.channels())
-                .zip(&self.inputs)
-        };
-        let convolve = |at: usize| {
-            activate(
-                Silu,
-                taps().map(|(tap, x)| f64::from(tap[at] * x[at])).sum(),
-            ) as f32
-        };
-        let convolved: Vec<f32> = (0..shape.channels()).map(convolve).collect();
-        let read = self.columns.iter_mut().enumerate().map(|(at, column)| {
-            let head = at / shape.value_size;
-            let [query, key] = [0, shape.key_width()].map(|first| {
-                unit_length(
-                    &convolved[first + shape.key_head(head) * shape.key_size..][..shape.key_size],
-                )
-            });
-            let step = f64::from(strengths[shape.value_heads + head] + weights.biases[head])
-                .exp()
-                .ln_1p();
-            column
-                .iter_mut()
-                .for_each(|s| *s *= (f64::from(weights.rates[head]) * step).exp() as f32);
-            let error = f64::from(convolved[2 * shape.key_width() + at]) - dot(column, &key);
+        let mut outputs = Vec::new();
+        for (index, column) in self.columns.iter_mut().enumerate() {
+            let head = index / shape.value_size;
+            let first = shape.key_head(head) * shape.key_size;
+            let query = unit_length(&queries[first..][..shape.key_size]);
+            let key = unit_length(&keys[first..][..shape.key_size]);
+
+            let a = strengths[shape.value_heads + head] + weights.biases[head];
+            let softplus = f64::from(a).exp().ln_1p();
+            let decay = (f64::from(weights.rates[head]) * softplus).exp() as f32;
+            for element in column.iter_mut() {
+                *element *= decay;
+            }
+
+            let error = f64::from(values[index]) - dot(column, &key);
             let change = (error * activate(Sigmoid, strengths[head].into())) as f32;
-            column
-                .iter_mut()
-                .zip(&key)
-                .for_each(|(s, key)| *s += key * change);
-            (dot(column, &query) / (shape.key_size as f64).sqrt()) as f32
-        });
-        let normed = normalized(&read.collect::<Vec<_>>(), Some(&weights.norm));
-        normed
+            for (element, key) in column.iter_mut().zip(&key) {
+                *element += key * change;
+            }
+            outputs.push((dot(column, &query) / (shape.key_size as f64).sqrt()) as f32);
+        }
+
+        let gates = &projected[shape.channels()..];
+        normalized(&outputs, Some(&weights.norm))
             .iter()
-            .zip(&x[shape.channels()..])
+            .zip(gates)
             .map(|(y, &z)| y * activate(Silu, z.into()) as f32)
             .collect()
+    }
+
+    /// Remembers one token's input, and returns SiLU of the convolution up to it.
+    fn convolve(&mut self, shape: Recurrence, taps: &[f32], input: &[f32]) -> Vec<f32> {
+        self.inputs.insert(0, input.to_vec());
+        self.inputs.truncate(shape.taps);
+
+        let mut convolved = Vec::new();
+        for channel in 0..shape.channels() {
+            let pairs = taps.rchunks(shape.channels()).zip(&self.inputs);
+            let products = pairs.map(|(tap, x)| f64::from(tap[channel] * x[channel]));
+            convolved.push(activate(Silu, products.sum()) as f32);
+        }
+        convolved
     }
 }
 
 impl States {
+    pub(super) fn new(shape: Recurrence) -> Self {
+        Self {
+            shape,
+            all: HashMap::new(),
+        }
+    }
+
     pub(super) fn recur(
         &mut self,
         batch: &Batch,
         weights: &DeltaRule<Vec<f32>>,
         layer: usize,
-        RecurrenceRows {
-            projected,
-            strengths,
-            out,
-            ..
-        }: RecurrenceRows<'_, Buffer>,
+        buffers: RecurrenceRows<'_, Buffer>,
     ) {
-        out.rows.clear();
+        buffers.out.rows.clear();
         for sequence in batch.sequences() {
-            let mut state = sequence
-                .state
-                .from
-                .map(|slot| self.all[&(slot, layer)].clone())
-                .unwrap_or_default();
-            let advance = |row: usize| {
-                state.advance(
-                    self.shape,
-                    weights,
-                    &projected.rows[row],
-                    &strengths.rows[row],
-                )
+            let mut state = match sequence.state.from {
+                Some(slot) => self.all[&(slot, layer)].clone(),
+                None => State::default(),
             };
-            out.rows.extend(sequence.rows.clone().map(advance));
+            for row in sequence.rows.clone() {
+                let projected = &buffers.projected.rows[row];
+                let strengths = &buffers.strengths.rows[row];
+                let output = state.advance(self.shape, weights, projected, strengths);
+                buffers.out.rows.push(output);
+            }
             self.all.insert((sequence.state.to, layer), state);
         }
     }

@@ -1,23 +1,25 @@
 //! The operations that depend on where each row sits: rotation, writing pages and attention.
 
-mod families;
+mod kernels;
 mod plan;
 mod pool;
+mod prefix_groups;
 
 use bytemuck::{Pod, Zeroable};
-use reflexd_compute::{Batch, HeadNorms, Heads, Norm, Precision, Rotation, Values};
+use reflexd_compute::{Batch, HeadNorms, Heads, Precision, Rotation, Values};
 
-use self::families::MAX_STREAM_ROWS;
-use self::plan::{Plan, SplitRow, Tile};
+use self::plan::Plan;
 pub(crate) use self::pool::{KvPool, page_bytes};
-use self::pool::{Stack, head_chunks};
+use self::pool::{LayerGroup, head_chunks};
+use self::prefix_groups::MAX_STREAM_ROWS;
 use crate::buffer::Buffer;
 use crate::driver::Address;
 use crate::module::Rows;
-use crate::queue::{Argument, MAX_GRAPH_ROWS, Queue, arguments, padded_rows};
+use crate::padding::{MAX_GRAPH_ROWS, padded_rows};
+use crate::queue::{Argument, Queue, arguments};
 use crate::recurrence::StagedRuns;
 
-/// As in `kernels/kv_layout.cuh`.
+/// Where a row's key and value belong. This mirrors `Slot` in `kernels/kv_layout.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Slot {
@@ -25,8 +27,26 @@ struct Slot {
     page: i32,
 }
 
+/// The slot of a row that only pads the step.
+const PADDING_SLOT: Slot = Slot {
+    position: 0,
+    page: -1,
+};
+
 /// Staged records, and their number.
-type Records = (Argument, usize);
+#[derive(Clone, Copy)]
+struct Records {
+    first: Argument,
+    count: usize,
+}
+
+impl Records {
+    /// Stages `records`, and pads them to `count` with ones that kernels skip.
+    fn stage<T: Pod + Default>(queue: &mut Queue, records: &[T], count: usize) -> Self {
+        let first = queue.staging.records(records, count, T::default());
+        Self { first, count }
+    }
+}
 
 #[derive(Clone, Copy)]
 struct StagedPlan {
@@ -38,17 +58,19 @@ struct StagedPlan {
 /// A step's batch on the device. Each part of it is staged once, however many layers use it.
 pub(crate) struct StagedBatch {
     rows: usize,
-    /// For the layers that see the whole context, and for those with a window.
+    /// One is for the layers that see the whole context, and one for those with a window.
     pages: [Option<StagedPages>; 2],
-    /// Its pages say only which rows are padding.
+    /// These slots give each row's position. Their pages say only which rows are padding.
     slots: Argument,
     runs: Option<StagedRuns>,
     plans: Vec<StagedPlan>,
 }
 
+/// The pages of a step's rows in one kind of layer.
 pub(crate) struct StagedPages {
     rows: usize,
     slots: Argument,
+    /// The index of each sequence's staged page table.
     tables: Vec<i32>,
 }
 
@@ -58,14 +80,9 @@ fn stage_slots(queue: &mut Queue, batch: &Batch, page: impl Fn(usize) -> u32) ->
         page: page(row) as i32,
     };
     let slots: Vec<Slot> = (0..batch.rows()).map(slot).collect();
-    queue.staging.records(
-        &slots,
-        padded_rows(slots.len()),
-        Slot {
-            position: 0,
-            page: -1,
-        },
-    )
+    queue
+        .staging
+        .records(&slots, padded_rows(slots.len()), PADDING_SLOT)
 }
 
 impl StagedPages {
@@ -78,12 +95,11 @@ impl StagedPages {
         rotations: &Buffer,
         (pool, layer): (&KvPool, usize),
     ) {
-        let (stack, pages) = pool.layers[layer];
-        let heads = pool.stacks[stack].heads;
-        assert_eq!(
-            (qkv.rows, qkv.width, rotations.width),
-            (self.rows, values.row_width(heads), heads.size)
-        );
+        let heads = pool.heads(layer);
+        assert_eq!(qkv.rows, self.rows);
+        assert_eq!(qkv.width, values.row_width(heads));
+        assert_eq!(rotations.width, heads.size);
+
         let (memory, kv_heads) = match values {
             Values::Projected => (Rows::default(), heads.kv),
             Values::Remembered(memory) => (memory.view(), heads.kv),
@@ -91,14 +107,13 @@ impl StagedPages {
         };
         let mut arguments = arguments![qkv.view(), memory, rotations.view(), self.slots];
         for norm in [&norms.query, &norms.key, &norms.value] {
-            let (gain, epsilon) = norm
-                .as_ref()
-                .map(|Norm { gain, epsilon }| (gain.view(), *epsilon))
-                .unwrap_or_default();
-            arguments.extend(arguments![gain, epsilon]);
+            arguments.extend(match norm {
+                Some(norm) => arguments![norm.gain.view(), norm.epsilon],
+                None => arguments![Rows::default(), 0.0_f32],
+            });
         }
         arguments.extend(arguments![
-            pages,
+            pool.address(layer),
             heads.query,
             kv_heads,
             heads.size,
@@ -114,7 +129,7 @@ impl StagedBatch {
     pub(crate) fn new(queue: &mut Queue, batch: &Batch) -> Self {
         let rows = padded_rows(batch.rows());
         if rows > MAX_GRAPH_ROWS {
-            queue.will_not_recur();
+            queue.skip_graph();
         }
         Self {
             rows,
@@ -136,14 +151,18 @@ impl StagedBatch {
     }
 
     pub(crate) fn pages(&mut self, queue: &mut Queue, batch: &Batch, heads: Heads) -> &StagedPages {
-        self.pages[usize::from(heads.window.is_some())].get_or_insert_with(|| StagedPages {
-            rows: self.rows,
-            slots: stage_slots(queue, batch, |row| batch.page(row, heads)),
-            tables: batch
-                .sequences()
-                .iter()
-                .map(|each| queue.staging.table(batch.page_table(each, heads)))
-                .collect(),
+        let pages = &mut self.pages[usize::from(heads.window.is_some())];
+        pages.get_or_insert_with(|| {
+            let slots = stage_slots(queue, batch, |row| batch.page(row, heads));
+            let mut tables = Vec::with_capacity(batch.sequences().len());
+            for sequence in batch.sequences() {
+                tables.push(queue.staging.table(batch.page_table(sequence, heads)));
+            }
+            StagedPages {
+                rows: self.rows,
+                slots,
+                tables,
+            }
         })
     }
 
@@ -153,14 +172,10 @@ impl StagedBatch {
         rotation: &Rotation<Buffer>,
         out: &mut Buffer,
     ) {
-        let (pairs, frequencies) = (rotation.frequencies.width, rotation.frequencies.address);
-        let arguments = arguments![
-            self.slots,
-            frequencies,
-            rotation.magnitude,
-            pairs,
-            out.reshape(self.rows, 2 * pairs)
-        ];
+        let pairs = rotation.frequencies.width;
+        let frequencies = rotation.frequencies.address;
+        let out = out.reshape(self.rows, 2 * pairs);
+        let arguments = arguments![self.slots, frequencies, rotation.magnitude, pairs, out];
         queue.launch("rotations", [self.rows, 1], arguments);
     }
 
@@ -173,94 +188,96 @@ impl StagedBatch {
         scratch: Address,
         out: &mut Buffer,
     ) {
-        let (stack, pages) = pool.layers[layer];
-        let stack = &pool.stacks[stack];
-        let (heads, plan) = (stack.heads, self.plan(queue, batch, stack));
-        assert!(
-            qkv.rows == self.rows
-                && qkv.width >= heads.query_width()
-                && out.precision == Precision::Half
-        );
+        let group = pool.group(layer);
+        let heads = group.heads;
+        assert_eq!(qkv.rows, self.rows);
+        assert!(qkv.width >= heads.query_width());
+        assert_eq!(out.precision, Precision::Half);
+
+        let plan = self.plan(queue, batch, group);
         let out = out.reshape(self.rows, heads.query_width());
-        for ((tiles, count), pass) in plan
-            .tiles
-            .into_iter()
-            .zip(stack.means.passes)
-            .filter(|((_, count), _)| *count > 0)
-        {
-            let mut arguments = arguments![
+        for (tiles, pass) in plan.tiles.into_iter().zip(group.resources.passes) {
+            if tiles.count == 0 {
+                continue;
+            }
+            let arguments = arguments![
                 qkv.view(),
-                pages,
-                tiles,
+                pool.address(layer),
+                tiles.first,
                 Argument::Tables,
                 heads.query,
                 heads.kv,
-                heads.size
-            ];
-            arguments.extend(arguments![
+                heads.size,
                 heads.window.unwrap_or(usize::MAX),
                 pool.is_8_bit(),
                 out,
                 scratch
-            ]);
-            queue.launch_with_shared_memory(
-                pass.kernel.name,
-                [heads.kv, count],
-                pass.kernel.shared_bytes(),
+            ];
+            let grid = [heads.kv, tiles.count];
+            let shared_bytes = pass.kernel.shared_bytes();
+            queue.launch_with_shared_memory(pass.kernel.name, grid, shared_bytes, arguments);
+        }
+
+        let split_rows = plan.split_rows;
+        if split_rows.count > 0 {
+            let arguments = arguments![
+                scratch,
+                split_rows.first,
+                heads.size,
+                head_chunks(heads),
+                out
+            ];
+            queue.launch(
+                "merge_attention",
+                [heads.query, split_rows.count],
                 arguments,
             );
         }
-        if let (rows, count @ 1..) = plan.split_rows {
-            let arguments = arguments![scratch, rows, heads.size, head_chunks(heads), out];
-            queue.launch("merge_attention", [heads.query, count], arguments);
-        }
     }
 
-    fn plan(&mut self, queue: &mut Queue, batch: &Batch, stack: &Stack) -> StagedPlan {
-        let heads = stack.heads;
+    /// Plans and stages the tiles for layers of one shape, unless an earlier layer has done so.
+    fn plan(&mut self, queue: &mut Queue, batch: &Batch, group: &LayerGroup) -> StagedPlan {
+        let heads = group.heads;
         if let Some(known) = self.plans.iter().find(|known| known.heads == heads) {
             return *known;
         }
+
         let tables = &self.pages(queue, batch, heads).tables;
-        let plan = Plan::new(batch, tables, heads, stack.means, |members| {
+        let plan = Plan::new(batch, tables, heads, group.resources, |members| {
             queue.staging.table(members)
         });
-        let (mut counts, mut split_rows) =
-            (plan.tiles.each_ref().map(Vec::len), plan.split_rows.len());
-        if batch
+        let [decode_tiles, prefill_tiles] = &plan.tiles;
+        let mut decode_count = decode_tiles.len();
+        let mut prefill_count = prefill_tiles.len();
+        let mut split_row_count = plan.split_rows.len();
+
+        let has_prompt = batch
             .sequences()
             .iter()
-            .all(|sequence| sequence.rows.len() <= MAX_STREAM_ROWS)
-        {
-            // Grids that depend on little but the number of rows let one graph serve every context length.
-            let [decode, prefill] = stack.means.passes;
-            let unsplit = self.rows * heads.group().div_ceil(decode.kernel.queries) + self.rows / 2;
-            counts = [
-                unsplit + decode.resident_tiles,
-                counts[1].next_multiple_of(2 * prefill.resident_tiles),
-            ];
-            split_rows = if split_rows > 0 { self.rows } else { 0 };
+            .any(|sequence| sequence.rows.len() > MAX_STREAM_ROWS);
+        if has_prompt {
+            queue.skip_graph();
         } else {
-            queue.will_not_recur();
+            // Grids that depend on little but the number of rows let one graph serve every context
+            // length.
+            let [decode, prefill] = group.resources.passes;
+            let unsplit = self.rows * heads.group().div_ceil(decode.kernel.queries) + self.rows / 2;
+            decode_count = unsplit + decode.resident_tiles;
+            prefill_count = prefill_count.next_multiple_of(2 * prefill.resident_tiles);
+            if split_row_count > 0 {
+                split_row_count = self.rows;
+            }
         }
-        let mut stage =
-            |tiles: &[Tile], count| (queue.staging.records(tiles, count, Tile::default()), count);
-        let tiles = [0, 1].map(|pass| stage(&plan.tiles[pass], counts[pass]));
-        let split_rows = (
-            queue
-                .staging
-                .records(&plan.split_rows, split_rows, SplitRow::default()),
-            split_rows,
-        );
-        self.plans.push(StagedPlan {
+
+        let staged = StagedPlan {
             heads,
-            tiles,
-            split_rows,
-        });
-        StagedPlan {
-            heads,
-            tiles,
-            split_rows,
-        }
+            tiles: [
+                Records::stage(queue, decode_tiles, decode_count),
+                Records::stage(queue, prefill_tiles, prefill_count),
+            ],
+            split_rows: Records::stage(queue, &plan.split_rows, split_row_count),
+        };
+        self.plans.push(staged);
+        staged
     }
 }

@@ -1,73 +1,17 @@
-//! Cuts a batch's attention into tiles, and splits their pages among enough blocks to fill the chip.
+//! Cuts a batch's attention into tiles, and splits their pages among enough blocks to fill the
+//! chip.
 
 use bytemuck::{Pod, Zeroable};
 use reflexd_compute::{Batch, Heads, PAGE_TOKENS};
 
-use super::families::{Family, families};
+use super::kernels::Kernel;
+use super::prefix_groups::{PrefixGroup, prefix_groups};
 
 /// A split shorter than this costs more to merge than it saves.
 const MIN_SPLIT_PAGES: usize = 2;
 const MAX_SPLITS: usize = 256;
 
-/// The floats after each partial result; `Weighting` in `kernels/attention_partial.cuh`.
-const WEIGHTING_FLOATS: usize = 4;
-
-/// One of the kernels in `kernels/attention.cu`.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Kernel {
-    pub(super) name: &'static str,
-    pub(super) padded_head: usize,
-    /// The most that a tile holds.
-    pub(super) queries: usize,
-}
-
-/// For each padded head size, the kernels for decode and for prefill.
-pub(super) const KERNELS: [[Kernel; 2]; 4] = {
-    const fn kernel(name: &'static str, padded_head: usize, queries: usize) -> Kernel {
-        Kernel {
-            name,
-            padded_head,
-            queries,
-        }
-    }
-    [
-        [
-            kernel("attend_decode_64", 64, 16),
-            kernel("attend_prefill_64", 64, 128),
-        ],
-        [
-            kernel("attend_decode_128", 128, 16),
-            kernel("attend_prefill_128", 128, 128),
-        ],
-        [
-            kernel("attend_decode_256", 256, 16),
-            kernel("attend_prefill_256", 256, 64),
-        ],
-        [
-            kernel("attend_decode_512", 512, 16),
-            kernel("attend_prefill_512", 512, 32),
-        ],
-    ]
-};
-
-impl Kernel {
-    /// The queries, and two pages of keys and values, or one of the widest.
-    pub(super) fn shared_bytes(&self) -> usize {
-        let pages = if self.padded_head > 256 { 1 } else { 2 };
-        (self.queries + pages * 2 * PAGE_TOKENS) * self.padded_head * size_of::<u16>()
-    }
-
-    /// What one tile leaves for one split, over all KV heads.
-    pub(super) fn partial_bytes(&self, heads: Heads) -> usize {
-        self.queries * heads.kv * self.query_partial_bytes()
-    }
-
-    pub(super) fn query_partial_bytes(&self) -> usize {
-        (self.padded_head + WEIGHTING_FLOATS) * size_of::<f32>()
-    }
-}
-
-/// As in `kernels/attention.cu`.
+/// The work of one block. This mirrors `Tile` in `kernels/attention.cu`, which explains the fields.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Tile {
@@ -84,7 +28,8 @@ pub(super) struct Tile {
     padding: [i32; 2],
 }
 
-/// As in `kernels/attention_merge.cu`.
+/// A row whose partial results must be merged. This mirrors `SplitRow` in
+/// `kernels/attention_merge.cu`.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct SplitRow {
@@ -102,198 +47,223 @@ pub(super) struct Pass {
 
 #[derive(Default)]
 pub(super) struct Plan {
-    /// For decode, and for prefill.
+    /// The tiles of the decode pass, and those of the prefill pass.
     pub(super) tiles: [Vec<Tile>; 2],
     pub(super) split_rows: Vec<SplitRow>,
 }
 
-/// Some rows and the pages that they read together: a sequence's own, or a family's.
+/// What attention in layers of one shape has to work with.
 #[derive(Clone, Copy)]
-struct Reading {
-    rows: usize,
-    pages: usize,
-    pass: usize,
-    splits: usize,
-}
-
-/// The room of the scratch memory and the kernels of a shape.
-#[derive(Clone, Copy)]
-pub(super) struct Means {
+pub(super) struct Resources {
+    /// The decode pass, and the prefill pass.
     pub(super) passes: [Pass; 2],
-    /// For so many partial results of a whole row.
+    /// The scratch memory has room for this many partial results of a whole row.
     pub(super) partials: usize,
 }
 
-/// A batch's readings, before their tiles and partial results have places.
-struct Division {
-    families: Vec<Family>,
-    /// For each sequence, the index of its family.
-    family_of: Vec<Option<usize>>,
-    /// One for each sequence, and then one for each family.
-    readings: Vec<Reading>,
+/// Some rows and the pages that they read together: a sequence's own, or a prefix group's.
+#[derive(Clone, Copy)]
+struct Work {
+    rows: usize,
+    pages: usize,
+    /// An index into `Resources::passes`.
+    pass: usize,
+    /// The number of blocks that the pages are split among.
+    splits: usize,
 }
 
-impl Division {
-    fn new(batch: &Batch, heads: Heads, passes: [Pass; 2], families: Vec<Family>) -> Self {
-        let sequences = batch.sequences();
-        let mut family_of = vec![None; sequences.len()];
-        for (index, family) in families.iter().enumerate() {
-            family
-                .sequences
-                .iter()
-                .for_each(|&sequence| family_of[sequence] = Some(index));
+impl Work {
+    fn new(rows: usize, pages: usize, heads: Heads, decode: Kernel) -> Self {
+        let is_prefill = rows > 1 && rows * heads.group() > decode.queries;
+        Self {
+            rows,
+            pages,
+            pass: usize::from(is_prefill),
+            splits: 1,
         }
-        let own = sequences.iter().zip(&family_of).map(|(sequence, family)| {
-            let pages = heads
-                .visible(batch.position(sequence.rows.end - 1))
-                .len()
-                .div_ceil(PAGE_TOKENS);
-            (
-                sequence.rows.len(),
-                pages - family.map_or(0, |family| families[family].pages),
-            )
-        });
-        let reading = |(rows, pages)| {
-            let is_prefill = rows > 1 && rows * heads.group() > passes[0].kernel.queries;
-            Reading {
-                rows,
-                pages,
-                pass: usize::from(is_prefill),
-                splits: 1,
+    }
+}
+
+/// Splits the pages of one pass's work so that its tiles just fill the chip.
+fn choose_splits(all: &mut [Work], index: usize, pass: Pass, heads: Heads) {
+    let mut page_reads = 0;
+    for work in all.iter().filter(|work| work.pass == index) {
+        let tiles = (work.rows * heads.group()).div_ceil(pass.kernel.queries);
+        page_reads += tiles * work.pages;
+    }
+
+    let split_pages = page_reads
+        .div_ceil(pass.resident_tiles)
+        .max(MIN_SPLIT_PAGES);
+    for work in all.iter_mut().filter(|work| work.pass == index) {
+        work.splits = (work.pages / split_pages).clamp(1, MAX_SPLITS);
+    }
+}
+
+/// How a batch's work is divided, before its tiles and partial results have places.
+struct Partition {
+    groups: Vec<PrefixGroup>,
+    /// For each sequence, the index of its group.
+    group_of: Vec<Option<usize>>,
+    /// The work of each sequence, and then that of each group.
+    work: Vec<Work>,
+}
+
+impl Partition {
+    /// Uses prefix groups if the layer has no window and their partial results fit.
+    fn choose(batch: &Batch, heads: Heads, resources: Resources) -> Self {
+        if heads.window.is_none() {
+            let grouped = Self::new(batch, heads, resources.passes, prefix_groups(batch));
+            if grouped.partials() <= resources.partials {
+                return grouped;
             }
-        };
-        let shared = families
-            .iter()
-            .map(|family| (family.rows(batch).count(), family.pages));
-        let mut readings: Vec<Reading> = own.chain(shared).map(reading).collect();
-        for (
-            index,
-            Pass {
-                kernel,
-                resident_tiles,
-            },
-        ) in passes.into_iter().enumerate()
-        {
-            let work = |reading: &Reading| {
-                (reading.rows * heads.group()).div_ceil(kernel.queries) * reading.pages
-            };
-            let all: usize = readings
-                .iter()
-                .filter(|reading| reading.pass == index)
-                .map(work)
-                .sum();
-            let split_pages = all.div_ceil(resident_tiles).max(MIN_SPLIT_PAGES);
-            for reading in readings.iter_mut().filter(|reading| reading.pass == index) {
-                reading.splits = (reading.pages / split_pages).clamp(1, MAX_SPLITS);
+        }
+        // Without groups, the partial results always fit.
+        Self::new(batch, heads, resources.passes, Vec::new())
+    }
+
+    fn new(batch: &Batch, heads: Heads, passes: [Pass; 2], groups: Vec<PrefixGroup>) -> Self {
+        let mut group_of = vec![None; batch.sequences().len()];
+        for (index, group) in groups.iter().enumerate() {
+            for &sequence in &group.sequences {
+                group_of[sequence] = Some(index);
             }
+        }
+
+        let decode = passes[0].kernel;
+        let mut work = Vec::with_capacity(group_of.len() + groups.len());
+        for (sequence, group) in batch.sequences().iter().zip(&group_of) {
+            let visible = heads.visible(batch.position(sequence.rows.end - 1));
+            let shared_pages = group.map_or(0, |group| groups[group].pages);
+            let own_pages = visible.len().div_ceil(PAGE_TOKENS) - shared_pages;
+            work.push(Work::new(sequence.rows.len(), own_pages, heads, decode));
+        }
+        for group in &groups {
+            work.push(Work::new(
+                group.rows(batch).count(),
+                group.pages,
+                heads,
+                decode,
+            ));
+        }
+
+        for (index, pass) in passes.into_iter().enumerate() {
+            choose_splits(&mut work, index, pass, heads);
         }
         Self {
-            families,
-            family_of,
-            readings,
+            groups,
+            group_of,
+            work,
         }
     }
 
-    fn row_partials(&self, sequence: usize) -> usize {
-        let shared = self.family_of[sequence]
-            .map(|family| self.readings[self.family_of.len() + family].splits);
-        self.readings[sequence].splits + shared.unwrap_or(0)
+    fn group_work(&self, group: usize) -> Work {
+        self.work[self.group_of.len() + group]
     }
 
+    fn shared_pages(&self, sequence: usize) -> usize {
+        self.group_of[sequence].map_or(0, |group| self.groups[group].pages)
+    }
+
+    /// The number of partial results that each row of a sequence gets.
+    fn row_partials(&self, sequence: usize) -> usize {
+        let shared = self.group_of[sequence].map_or(0, |group| self.group_work(group).splits);
+        self.work[sequence].splits + shared
+    }
+
+    /// The number of partial results in the scratch memory. A row with only one writes its output
+    /// directly.
     fn partials(&self) -> usize {
-        let each = (0..self.family_of.len())
-            .map(|sequence| (self.readings[sequence].rows, self.row_partials(sequence)));
-        each.filter(|&(_, partials)| partials > 1)
-            .map(|(rows, partials)| rows * partials)
+        (0..self.group_of.len())
+            .filter(|&sequence| self.row_partials(sequence) > 1)
+            .map(|sequence| self.work[sequence].rows * self.row_partials(sequence))
             .sum()
     }
 }
 
 impl Plan {
-    /// `page_tables` has the index of each sequence's table, and `stage` adds another table.
+    /// `page_tables` has the index of each sequence's staged table. `stage` stages another table
+    /// and returns its index.
     pub(super) fn new(
         batch: &Batch,
         page_tables: &[i32],
         heads: Heads,
-        Means { passes, partials }: Means,
+        resources: Resources,
         mut stage: impl FnMut(&[[i32; 2]]) -> i32,
     ) -> Self {
-        let shared = heads
-            .window
-            .is_none()
-            .then(|| Division::new(batch, heads, passes, families(batch)));
-        // Without families they always fit.
-        let division = shared.filter(|shared| shared.partials() <= partials);
-        let division = division.unwrap_or_else(|| Division::new(batch, heads, passes, Vec::new()));
-
-        let (mut plan, mut partials) = (Self::default(), 0);
-        // For each row, where the partial results of its family go.
+        let partition = Partition::choose(batch, heads, resources);
+        let mut plan = Self::default();
+        let mut partials = 0;
+        // For each row, this says where the partial results of its group go.
         let mut shared_partials = vec![0; batch.rows()];
-        for (index, (sequence, &reading)) in
-            batch.sequences().iter().zip(&division.readings).enumerate()
-        {
-            let (rows, row_partials) = (sequence.rows.clone(), division.row_partials(index));
-            let tile = Tile {
+
+        for (index, sequence) in batch.sequences().iter().enumerate() {
+            let work = partition.work[index];
+            let first_row = sequence.rows.start;
+            let row_partials = partition.row_partials(index);
+            let template = Tile {
                 page_table: page_tables[index],
-                position_offset: batch.position(rows.start) as i32 - rows.start as i32,
-                partial_offset: partials as i32 - (rows.start * row_partials) as i32,
+                position_offset: batch.position(first_row) as i32 - first_row as i32,
+                partial_offset: partials as i32 - (first_row * row_partials) as i32,
                 row_partials: row_partials as i32,
-                first_page: division.family_of[index]
-                    .map_or(0, |family| division.families[family].pages as i32),
+                first_page: partition.shared_pages(index) as i32,
                 members: -1,
                 ..Tile::default()
             };
-            plan.cut(tile, rows.start, reading, heads, passes);
-            for row in rows.filter(|_| row_partials > 1) {
-                plan.split_rows.push(SplitRow {
-                    row: row as i32,
-                    first_partial: partials as i32,
-                    splits: tile.row_partials,
-                });
-                shared_partials[row] = (partials + reading.splits) as i32;
-                partials += row_partials;
+            plan.add_tiles(template, first_row, work, heads, resources.passes);
+
+            if row_partials > 1 {
+                for row in sequence.rows.clone() {
+                    plan.split_rows.push(SplitRow {
+                        row: row as i32,
+                        first_partial: partials as i32,
+                        splits: row_partials as i32,
+                    });
+                    shared_partials[row] = (partials + work.splits) as i32;
+                    partials += row_partials;
+                }
             }
         }
-        for (family, &reading) in division
-            .families
-            .iter()
-            .zip(&division.readings[page_tables.len()..])
-        {
-            let members: Vec<[i32; 2]> = family
+
+        for (index, group) in partition.groups.iter().enumerate() {
+            let members: Vec<[i32; 2]> = group
                 .rows(batch)
                 .map(|row| [row as i32, shared_partials[row]])
                 .collect();
-            let tile = Tile {
-                page_table: page_tables[family.sequences[0]],
-                position_offset: (family.pages * PAGE_TOKENS - 1) as i32,
+            let template = Tile {
+                page_table: page_tables[group.sequences[0]],
+                position_offset: (group.pages * PAGE_TOKENS - 1) as i32,
                 members: stage(&members),
                 ..Tile::default()
             };
-            plan.cut(tile, 0, reading, heads, passes);
+            let work = partition.group_work(index);
+            plan.add_tiles(template, 0, work, heads, resources.passes);
         }
         plan
     }
 
-    fn cut(
+    /// Cuts some work into tiles, which take their other fields from `template`.
+    fn add_tiles(
         &mut self,
-        like: Tile,
+        template: Tile,
         first_row: usize,
-        reading: Reading,
+        work: Work,
         heads: Heads,
         passes: [Pass; 2],
     ) {
-        let (size, splits) = (passes[reading.pass].kernel.queries, reading.splits as i32);
-        let all = first_row * heads.group()..(first_row + reading.rows) * heads.group();
+        let tile_queries = passes[work.pass].kernel.queries;
+        let queries = first_row * heads.group()..(first_row + work.rows) * heads.group();
         // Later queries see more pages, so they start first.
-        for first in all.clone().step_by(size).rev() {
-            let (first_query, queries) = (first as i32, size.min(all.end - first) as i32);
-            self.tiles[reading.pass].extend((0..splits).map(|split| Tile {
-                first_query,
-                queries,
-                split,
-                splits,
-                ..like
-            }));
+        for first in queries.clone().step_by(tile_queries).rev() {
+            for split in 0..work.splits {
+                self.tiles[work.pass].push(Tile {
+                    first_query: first as i32,
+                    queries: tile_queries.min(queries.end - first) as i32,
+                    split: split as i32,
+                    splits: work.splits as i32,
+                    ..template
+                });
+            }
         }
     }
 }
@@ -302,7 +272,8 @@ impl Plan {
 mod tests {
     use reflexd_compute::{Batch, Heads, PAGE_TOKENS};
 
-    use super::{KERNELS, Means, Pass, Plan};
+    use super::{Pass, Plan, Resources};
+    use crate::attention::kernels::KERNELS;
 
     const LLAMA_8B: Heads = Heads {
         query: 32,
@@ -311,7 +282,8 @@ mod tests {
         window: None,
     };
 
-    /// The blocks of decode and of prefill on an H100, which holds 792 and 264, for spans of (position, tokens).
+    /// The blocks of decode and of prefill on an H100, which holds 792 and 264, for spans of
+    /// (position, tokens).
     fn blocks(spans: &[(usize, usize)]) -> [usize; 2] {
         plan(spans, 0, usize::MAX)
             .tiles
@@ -321,40 +293,35 @@ mod tests {
     fn plan(spans: &[(usize, usize)], shared_pages: u32, partials: usize) -> Plan {
         let mut batch = Batch::default();
         for (index, &(start, len)) in (0..).zip(spans) {
-            batch.push(
-                start..start + len,
-                (0..shared_pages)
-                    .chain((index + 1) * 10_000..)
-                    .take((start + len).div_ceil(PAGE_TOKENS)),
-            );
+            let pages = (0..shared_pages).chain((index + 1) * 10_000..);
+            let count = (start + len).div_ceil(PAGE_TOKENS);
+            batch.push(start..start + len, pages.take(count));
         }
         let [decode, prefill] = KERNELS[1];
-        let passes = [(decode, 792), (prefill, 264)].map(|(kernel, blocks)| Pass {
+        let pass = |kernel, blocks: usize| Pass {
             kernel,
-            resident_tiles: blocks / 8,
-        });
-        Plan::new(
-            &batch,
-            &vec![0; spans.len()],
-            LLAMA_8B,
-            Means { passes, partials },
-            |_| 0,
-        )
+            resident_tiles: blocks / LLAMA_8B.kv,
+        };
+        let resources = Resources {
+            passes: [pass(decode, 792), pass(prefill, 264)],
+            partials,
+        };
+        Plan::new(&batch, &vec![0; spans.len()], LLAMA_8B, resources, |_| 0)
     }
 
     #[test]
-    fn agents_read_their_trunk_once_if_there_is_room_for_the_results() {
-        for (partials, own_first_page, trunk_tiles) in [(4000, 1000, 32), (100, 0, 0)] {
+    fn a_shared_prefix_is_read_once_if_there_is_room_for_the_results() {
+        for (partials, own_first_page, shared_tiles) in [(4000, 1000, 32), (100, 0, 0)] {
             let [own, shared] = plan(&[(32_100, 1); 32], 1000, partials).tiles;
+            assert!(own.len() >= 32, "each sequence has a tile of its own");
             assert!(own.iter().all(|tile| tile.first_page == own_first_page));
-            // Each has all queries, and its own share of the pages.
-            assert!(
-                shared
-                    .iter()
-                    .zip(0..)
-                    .all(|(tile, split)| (tile.queries, tile.split) == (128, split))
-            );
-            assert_eq!(shared.len(), trunk_tiles);
+
+            // Each shared tile has all queries, and its own share of the pages.
+            assert_eq!(shared.len(), shared_tiles);
+            for (split, tile) in (0..).zip(&shared) {
+                assert_eq!(tile.queries, 128);
+                assert_eq!(tile.split, split);
+            }
         }
     }
 

@@ -1,32 +1,41 @@
 //! KV pages on the device, in the layout of `kernels/kv_layout.cuh`.
 //!
-//! Each layer's pages lie together, so that a long context touches few of the GPU's address translations.
+//! Each layer's pages lie together, so that a long context touches few of the GPU's address
+//! translations.
 
 use reflexd_compute::{ComputeError, Heads, KvFormat, PAGE_TOKENS};
 
-use super::plan::{KERNELS, Kernel, Means, Pass};
+use super::kernels::{KERNELS, Kernel};
+use super::plan::{Pass, Resources};
 use crate::buffer::CHUNK;
-use crate::driver::{Address, DeviceMemory};
+use crate::driver::{Address, DeviceMemory, failure};
 use crate::porter::Stripe;
 use crate::queue::{Queue, arguments};
 
-/// Keeps the tiles of the largest step within the limit on a grid's second dimension.
+/// This keeps the tiles of the largest step within the limit on a grid's second dimension.
 const MAX_GROUP: usize = 256;
 
 const CHUNK_BYTES: usize = CHUNK * size_of::<u16>();
 
-/// The layers that have one shape.
-pub(super) struct Stack {
+/// The layers that have one shape. Their pages follow one another from `address` on.
+pub(super) struct LayerGroup {
     pub(super) heads: Heads,
-    pub(super) means: Means,
+    pub(super) resources: Resources,
     address: Address,
     layers: usize,
 }
 
+/// Where one layer's pages are.
+#[derive(Clone, Copy, Default)]
+struct Layer {
+    /// An index into `KvPool::groups`.
+    group: usize,
+    address: Address,
+}
+
 pub struct KvPool {
-    pub(super) stacks: Vec<Stack>,
-    /// For each layer, the index of its stack and the address of its pages.
-    pub(super) layers: Vec<(usize, Address)>,
+    groups: Vec<LayerGroup>,
+    layers: Vec<Layer>,
     pub(crate) pages: usize,
     format: KvFormat,
 }
@@ -57,22 +66,52 @@ pub(crate) fn page_bytes(layers: &[Heads], format: KvFormat) -> usize {
         .sum()
 }
 
+/// The kernels for decode and for prefill.
 fn kernels(heads: Heads) -> Result<[Kernel; 2], ComputeError> {
-    let kernels = KERNELS
+    let found = KERNELS
         .into_iter()
         .find(|[decode, _]| decode.padded_head == padded_head(heads));
-    kernels.filter(|_| heads.group() <= MAX_GROUP).ok_or_else(|| {
-        ComputeError::Device(format!(
-            "the GPU kernels take heads of up to 512 numbers in groups of up to {MAX_GROUP}, not of {} in groups of {}; \
-             use --device cpu",
+    match found {
+        Some(kernels) if heads.group() <= MAX_GROUP => Ok(kernels),
+        _ => Err(ComputeError::Device(format!(
+            "the GPU kernels take heads of up to 512 numbers in groups of up to {MAX_GROUP}, \
+             not of {} in groups of {}; use --device cpu",
             heads.size,
             heads.group()
-        ))
+        ))),
+    }
+}
+
+/// Gives a shape's kernels their shared memory, and finds how many of their tiles can run at once.
+fn resources(
+    queue: &Queue,
+    multiprocessors: usize,
+    scratch: &DeviceMemory,
+    heads: Heads,
+) -> Result<Resources, ComputeError> {
+    let pass = |kernel: Kernel| -> Result<Pass, ComputeError> {
+        let blocks = queue
+            .module
+            .allow_shared_memory(kernel.name, kernel.shared_bytes())
+            .map_err(failure)?;
+        let on_the_chip = blocks * multiprocessors / heads.kv;
+        // The two passes share the scratch memory for their partial results.
+        let in_scratch = scratch.bytes / 2 / kernel.partial_bytes(heads);
+        Ok(Pass {
+            kernel,
+            resident_tiles: on_the_chip.min(in_scratch).max(1),
+        })
+    };
+    let [decode, prefill] = kernels(heads)?;
+    Ok(Resources {
+        passes: [pass(decode)?, pass(prefill)?],
+        partials: scratch.bytes / (heads.query * decode.query_partial_bytes()),
     })
 }
 
 impl KvPool {
-    /// `address` has room for `pages` pages. They need no clearing, since attention reads only what was written.
+    /// `address` must have room for `pages` pages. They need no clearing, since attention reads
+    /// only what was written.
     pub(crate) fn new(
         queue: &Queue,
         multiprocessors: usize,
@@ -83,85 +122,69 @@ impl KvPool {
         mut address: Address,
     ) -> Result<Self, ComputeError> {
         let mut pool = Self {
-            stacks: Vec::new(),
-            layers: vec![(0, 0); layers.len()],
+            groups: Vec::new(),
+            layers: vec![Layer::default(); layers.len()],
             pages,
             format,
         };
         for &heads in layers {
-            if pool.stacks.iter().any(|stack| stack.heads == heads) {
+            if pool.groups.iter().any(|group| group.heads == heads) {
                 continue;
             }
-            let pass = |kernel: Kernel| {
-                let blocks = queue
-                    .module
-                    .allow_shared_memory(kernel.name, kernel.shared_bytes());
-                let on_the_chip =
-                    blocks.map_err(crate::driver::failure)? * multiprocessors / heads.kv;
-                // The two passes share the scratch memory for their partial results.
-                let resident_tiles = on_the_chip
-                    .min(scratch.bytes / 2 / kernel.partial_bytes(heads))
-                    .max(1);
-                Ok::<_, ComputeError>(Pass {
-                    kernel,
-                    resident_tiles,
-                })
-            };
-            let [decode, prefill] = kernels(heads)?;
-            let partials = scratch.bytes / (heads.query * decode.query_partial_bytes());
-            let means = Means {
-                passes: [pass(decode)?, pass(prefill)?],
-                partials,
-            };
-            let mut stack = Stack {
+
+            let mut group = LayerGroup {
                 heads,
-                means,
+                resources: resources(queue, multiprocessors, scratch, heads)?,
                 address,
                 layers: 0,
             };
-            for (place, _) in pool
-                .layers
-                .iter_mut()
-                .zip(layers)
-                .filter(|(_, other)| **other == heads)
-            {
-                *place = (pool.stacks.len(), address);
-                address += (pages * page_bytes(&[heads], format)) as Address;
-                stack.layers += 1;
+            for (layer, &shape) in pool.layers.iter_mut().zip(layers) {
+                if shape == heads {
+                    *layer = Layer {
+                        group: pool.groups.len(),
+                        address,
+                    };
+                    address += (pages * page_bytes(&[heads], format)) as Address;
+                    group.layers += 1;
+                }
             }
-            pool.stacks.push(stack);
+            pool.groups.push(group);
         }
         Ok(pool)
     }
 
     pub(crate) fn heads(&self, layer: usize) -> Heads {
-        self.stacks[self.layers[layer].0].heads
+        self.group(layer).heads
     }
 
-    /// As kernels take it.
+    pub(super) fn group(&self, layer: usize) -> &LayerGroup {
+        &self.groups[self.layers[layer].group]
+    }
+
+    pub(super) fn address(&self, layer: usize) -> Address {
+        self.layers[layer].address
+    }
+
+    /// This is a number, because kernels take their flags as `int`.
     pub(super) fn is_8_bit(&self) -> usize {
         usize::from(self.format == KvFormat::Bits8)
     }
 
     pub(crate) fn stripes(&self) -> Vec<Stripe> {
-        let stripe = |&(stack, address): &(usize, Address)| Stripe {
-            address,
-            slot_bytes: page_bytes(&[self.stacks[stack].heads], self.format),
+        let stripe = |layer| Stripe {
+            address: self.address(layer),
+            slot_bytes: page_bytes(&[self.heads(layer)], self.format),
         };
-        self.layers.iter().map(stripe).collect()
+        (0..self.layers.len()).map(stripe).collect()
     }
 
     pub(crate) fn copy_page(&self, queue: &mut Queue, from: usize, to: usize) {
         assert!(from < self.pages && to < self.pages);
-        queue.will_not_recur();
-        for stack in &self.stacks {
-            let chunks = page_chunks(stack.heads, self.format);
-            queue.launch_rows(
-                "copy_page",
-                chunks,
-                stack.layers,
-                arguments![stack.address, self.pages, chunks, from, to],
-            );
+        queue.skip_graph();
+        for group in &self.groups {
+            let chunks = page_chunks(group.heads, self.format);
+            let arguments = arguments![group.address, self.pages, chunks, from, to];
+            queue.launch_rows("copy_page", chunks, group.layers, arguments);
         }
     }
 }

@@ -10,7 +10,8 @@ const TOOLKITS: [&str; 2] = ["/usr/local/cuda", "/opt/cuda"];
 /// Where `nvidia-cublas` and `nvidia-cublas-cu12` put it in a folder of Python packages.
 const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cublas/lib"];
 
-/// The libraries to try, in order. A bare name is left to the loader, which knows `LD_LIBRARY_PATH` and the system's.
+/// The libraries to try, in order. A bare name is left to the loader, which knows `LD_LIBRARY_PATH`
+/// and the system's.
 pub(super) fn candidates(majors: &[i32]) -> impl Iterator<Item = PathBuf> {
     let toolkits = TOOLKIT_VARIABLES
         .into_iter()
@@ -26,6 +27,7 @@ pub(super) fn candidates(majors: &[i32]) -> impl Iterator<Item = PathBuf> {
     let folders = in_toolkits
         .chain(in_wheels)
         .filter(|folder| folder.is_absolute());
+
     let files = |folder: PathBuf| {
         majors
             .iter()
@@ -35,11 +37,9 @@ pub(super) fn candidates(majors: &[i32]) -> impl Iterator<Item = PathBuf> {
 }
 
 fn python_path() -> Vec<PathBuf> {
-    let mut python = Command::new("python3");
-    python
+    let listing = Command::new("python3")
         .args(["-c", "import sys; print(*sys.path, sep='\\n')"])
-        .stdin(Stdio::null());
-    let listing = python
+        .stdin(Stdio::null())
         .output()
         .map(|output| output.stdout)
         .unwrap_or_default();

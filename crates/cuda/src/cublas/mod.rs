@@ -1,6 +1,7 @@
 //! Dense products, by cuBLAS.
 //!
-//! The library is opened here and not by `cudarc`, which takes the newest one it finds even if the driver is too old for it.
+//! The library is opened here and not by `cudarc`, which takes the newest one it finds even if the
+//! driver is too old for it.
 
 mod locate;
 
@@ -15,15 +16,16 @@ use reflexd_compute::ComputeError;
 
 use crate::driver::{Address, DeviceMemory, Stream, failure};
 use crate::module::Rows;
-use crate::{Driver, Unusable};
+use crate::probe::{Driver, Unusable};
 
-/// What NVIDIA recommends for the H100. With a workspace of its own cuBLAS allocates nothing, so graphs can capture it.
+/// This is the size that NVIDIA recommends for the H100. With a workspace of its own cuBLAS
+/// allocates nothing, so graphs can capture it.
 pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 
 const MAJOR_VERSIONS: [i32; 2] = [13, 12];
 
-// Values of the enums in cublas_api.h and library_types.h.
-const AS_IT_IS: c_int = 0;
+// These are values of the enums in cublas_api.h and library_types.h.
+const NOT_TRANSPOSED: c_int = 0;
 const TRANSPOSED: c_int = 1;
 const F32: c_int = 0;
 const BF16: c_int = 14;
@@ -34,6 +36,13 @@ const DISALLOW_REDUCED_PRECISION_REDUCTION: c_int = 16;
 type Handle = *mut c_void;
 type Status = c_int;
 
+type GetProperty = unsafe extern "C" fn(c_int, &mut c_int) -> Status;
+type Create = unsafe extern "C" fn(&mut Handle) -> Status;
+type Destroy = unsafe extern "C" fn(Handle) -> Status;
+type SetStream = unsafe extern "C" fn(Handle, CUstream) -> Status;
+type SetWorkspace = unsafe extern "C" fn(Handle, Address, usize) -> Status;
+type SetMathMode = unsafe extern "C" fn(Handle, c_int) -> Status;
+
 #[rustfmt::skip]
 type GemmEx = unsafe extern "C" fn(
     Handle, c_int, c_int, c_int, c_int, c_int,
@@ -42,9 +51,10 @@ type GemmEx = unsafe extern "C" fn(
     c_int, c_int,
 ) -> Status;
 
-/// `out = x · weightsᵀ`. Both operands are bf16 and have one stride, whose padding counts as columns.
+/// `out = x · weightsᵀ`. Both operands are bf16 and have one stride, whose padding counts as
+/// columns.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Product {
+pub(crate) struct Gemm {
     pub(crate) x: Rows,
     pub(crate) tokens: usize,
     pub(crate) weights: Address,
@@ -56,7 +66,7 @@ pub(crate) struct Cublas {
     stream: Arc<Stream>,
     handle: Handle,
     gemm: GemmEx,
-    destroy: unsafe extern "C" fn(Handle) -> Status,
+    destroy: Destroy,
     /// Its version and its file.
     pub(crate) description: String,
 }
@@ -65,7 +75,7 @@ pub(crate) struct Cublas {
 unsafe impl Send for Cublas {}
 
 impl Cublas {
-    /// The workspace must outlive the result.
+    /// Opens the first cuBLAS that works with this driver. The workspace must outlive the result.
     pub(crate) fn find(
         driver: Driver,
         stream: &Arc<Stream>,
@@ -97,6 +107,7 @@ impl Cublas {
                 }
             }
         }
+
         let package = if driver.version.0 >= 13 {
             "nvidia-cublas"
         } else {
@@ -116,35 +127,23 @@ impl Cublas {
     ) -> Result<Self, Box<dyn std::error::Error>> {
         // SAFETY: the signatures are those of cublas_api.h, and every pointer is to something live.
         unsafe {
-            let property = library
-                .get::<unsafe extern "C" fn(c_int, &mut c_int) -> Status>("cublasGetProperty")?;
-            let create =
-                library.get::<unsafe extern "C" fn(&mut Handle) -> Status>("cublasCreate_v2")?;
-            let set_stream = library
-                .get::<unsafe extern "C" fn(Handle, CUstream) -> Status>("cublasSetStream_v2")?;
-            let set_workspace = library
-                .get::<unsafe extern "C" fn(Handle, Address, usize) -> Status>(
-                    "cublasSetWorkspace_v2",
-                )?;
-            let set_math = library
-                .get::<unsafe extern "C" fn(Handle, c_int) -> Status>("cublasSetMathMode")?;
-            let (gemm, destroy) = (
-                *library.get("cublasGemmEx")?,
-                *library.get("cublasDestroy_v2")?,
-            );
+            let get_property = library.get::<GetProperty>("cublasGetProperty")?;
+            let create = library.get::<Create>("cublasCreate_v2")?;
+            let set_stream = library.get::<SetStream>("cublasSetStream_v2")?;
+            let set_workspace = library.get::<SetWorkspace>("cublasSetWorkspace_v2")?;
+            let set_math = library.get::<SetMathMode>("cublasSetMathMode")?;
+            let gemm = *library.get::<GemmEx>("cublasGemmEx")?;
+            let destroy = *library.get::<Destroy>("cublasDestroy_v2")?;
 
             let mut version = [0; 3];
-            (0..)
-                .zip(&mut version)
-                .try_for_each(|(part, number)| check(property(part, number)))?;
-            let description = format!(
-                "{}.{}.{} ({})",
-                version[0],
-                version[1],
-                version[2],
-                path.display()
-            );
-            let (raw_stream, mut handle) = (stream.bind().map_err(failure)?, null_mut());
+            for (property, number) in (0..).zip(&mut version) {
+                check(get_property(property, number))?;
+            }
+            let [major, minor, patch] = version;
+            let description = format!("{major}.{minor}.{patch} ({})", path.display());
+
+            let raw_stream = stream.bind().map_err(failure)?;
+            let mut handle = null_mut();
             check(create(&mut handle))?;
             let cublas = Self {
                 stream: Arc::clone(stream),
@@ -153,7 +152,8 @@ impl Cublas {
                 destroy,
                 description,
             };
-            // In this order, since setting the stream forgets the workspace.
+
+            // The stream must come first, since setting it forgets the workspace.
             check(set_stream(handle, raw_stream))?;
             check(set_workspace(handle, workspace.address, workspace.bytes))?;
             check(set_math(handle, DISALLOW_REDUCED_PRECISION_REDUCTION))?;
@@ -161,15 +161,13 @@ impl Cublas {
         }
     }
 
-    pub(crate) fn multiply(&self, product: &Product) -> Result<(), ComputeError> {
-        let Product {
+    pub(crate) fn multiply(&self, product: &Gemm) -> Result<(), ComputeError> {
+        let Gemm {
             x, weights, out, ..
         } = *product;
-        let (outputs, tokens, columns) = (
-            product.outputs as c_int,
-            product.tokens as c_int,
-            x.stride as c_int,
-        );
+        let outputs = product.outputs as c_int;
+        let tokens = product.tokens as c_int;
+        let columns = x.stride as c_int;
         let out_type = if out.is_full == 1 { F32 } else { BF16 };
         self.stream.bind().map_err(failure)?;
         // cuBLAS is column-major, so to it this is outᵀ = weights · xᵀ.
@@ -177,7 +175,7 @@ impl Cublas {
         // SAFETY: the scalars are read before it returns, and all else is on the device.
         let status = unsafe {
             (self.gemm)(
-                self.handle, TRANSPOSED, AS_IT_IS, outputs, tokens, columns,
+                self.handle, TRANSPOSED, NOT_TRANSPOSED, outputs, tokens, columns,
                 &1.0, weights, BF16, columns, x.address, BF16, columns,
                 &0.0, out.address, out_type, out.stride as c_int,
                 COMPUTE_F32, DEFAULT_ALGORITHM,

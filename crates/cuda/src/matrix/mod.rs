@@ -1,41 +1,75 @@
-//! Weight matrices on the device: their upload, their rows and their products.
+//! Weight matrices on the device: looking up their rows, and multiplying by them.
 
 mod pack;
-
-use std::num::NonZeroUsize;
-use std::{io, thread};
+mod upload;
 
 use reflexd_compute::{ComputeError, PART_ROWS, Part, Precision, WeightFormat};
 
 pub(crate) use self::pack::stored_format;
-use self::pack::{BAND_ROWS, TILE_COLUMNS, band_bytes, pack_band};
+use self::pack::{BAND_ROWS, TILE_COLUMNS, band_bytes};
 use crate::buffer::{Buffer, number_bytes, stride};
-use crate::cublas::Product;
-use crate::driver::{Address, DeviceMemory, failure};
-use crate::experts::{Routes, TILE_ROUTES};
+use crate::cublas::Gemm;
+use crate::driver::{Address, DeviceMemory};
+use crate::experts::{LARGE_TILE, Routes, SMALL_TILE};
 use crate::module::Rows;
 use crate::pinned::Pinned;
 use crate::queue::{Argument, Queue, arguments};
 
-/// The outputs that a block of the widest fused product takes. Rows are padded with zeros to a multiple of this.
+/// The number of outputs that a block of the widest fused product takes. Rows are padded with zeros
+/// to a multiple of this.
 const BLOCK_ROWS: usize = PART_ROWS;
 
 /// With more tokens, it pays to expand quantized weights and let cuBLAS multiply.
 const MAX_FUSED_TOKENS: usize = 64;
 
-/// Within the limit on a grid's second dimension.
+/// This is within the limit on a grid's second dimension.
 const MAX_EXPANDED_ROWS: usize = 1 << 15;
 
 const NULL: Address = 0;
 
-/// Its parts follow one another in one allocation.
-pub struct Matrix(Vec<Stored>);
+/// A matrix of weights. Its parts follow one another in one allocation.
+pub struct Matrix(Vec<StoredPart>);
 
-struct Stored {
+struct StoredPart {
     address: Address,
     rows: usize,
     columns: usize,
     format: WeightFormat,
+}
+
+/// The names of one format's kernels in `kernels/quantized.cu`.
+struct Kernels {
+    expand: &'static str,
+    multiply_small_tile: &'static str,
+    multiply_large_tile: &'static str,
+}
+
+/// Which rows of the input a fused product takes, and for which experts.
+struct Routing {
+    /// The number of rows that a block takes, which selects the kernel.
+    tile: usize,
+    /// The number of tokens, or of places in `members`.
+    rows: usize,
+    members: Address,
+    experts: Address,
+    /// This many routes come from one row of the input.
+    fan_out: usize,
+}
+
+impl Routing {
+    fn dense(tokens: usize) -> Self {
+        Self {
+            tile: if tokens > SMALL_TILE {
+                LARGE_TILE
+            } else {
+                SMALL_TILE
+            },
+            rows: tokens,
+            members: NULL,
+            experts: NULL,
+            fan_out: 1,
+        }
+    }
 }
 
 fn bands(rows: usize) -> usize {
@@ -47,52 +81,35 @@ impl Matrix {
         bands(part.source.rows()) * band_bytes(stored_format(part.format), part.source.columns())
     }
 
-    /// The least that the pinned buffer must hold for a matrix of this width, and the scratch memory if it is quantized.
+    /// The least that the pinned buffer must hold for a matrix of this width, and the scratch
+    /// memory if it is quantized.
     pub(crate) fn working_bytes(columns: usize) -> usize {
         BLOCK_ROWS * stride(columns) * number_bytes(Precision::Half)
     }
 
-    /// Packs on all cores straight into `pinned`, and sends it whenever it is full.
+    /// Sends the parts to `address`, by way of `pinned`.
     pub(crate) fn upload(
         parts: &[Part<'_>],
         pinned: &mut Pinned,
         address: Address,
     ) -> Result<Self, ComputeError> {
-        let (mut stored, mut bands_left, mut end) = (Vec::new(), Vec::new(), address);
-        for &part in parts {
-            let (rows, columns, format) = (
-                part.source.rows(),
-                part.source.columns(),
-                stored_format(part.format),
-            );
-            stored.push(Stored {
-                address: end,
-                rows,
-                columns,
-                format,
+        upload::send(parts, pinned, address)?;
+
+        let mut stored = Vec::new();
+        let mut next = address;
+        for part in parts {
+            stored.push(StoredPart {
+                address: next,
+                rows: part.source.rows(),
+                columns: part.source.columns(),
+                format: stored_format(part.format),
             });
-            bands_left
-                .extend((0..bands(rows)).map(|band| (part, band, band_bytes(format, columns))));
-            end += Self::bytes(&part) as Address;
-        }
-        let (mut bands_left, mut to) = (bands_left.into_iter().peekable(), address);
-        while bands_left.peek().is_some() {
-            let (mut room, mut batch, mut bytes) =
-                (pinned.bytes().map_err(failure)?, Vec::new(), 0);
-            while let Some((part, band, len)) = bands_left.next_if(|&(.., len)| len <= room.len()) {
-                let out;
-                (out, room) = room.split_at_mut(len);
-                batch.push((part, band, out));
-                bytes += len;
-            }
-            pack_on_all_cores(&mut batch)?;
-            pinned.start_upload(0..bytes, to).map_err(failure)?;
-            to += bytes as Address;
+            next += Self::bytes(part) as Address;
         }
         Ok(Self(stored))
     }
 
-    /// `indices` holds `count` row numbers.
+    /// Copies rows of the first part to `out`. `indices` holds `count` row numbers.
     pub(crate) fn look_up(
         &self,
         queue: &mut Queue,
@@ -118,11 +135,13 @@ impl Matrix {
         out: &mut Buffer,
     ) {
         assert!(x.width == self.0[0].columns && x.precision == Precision::Half);
-        let whole = out.reshape(x.rows, self.0.iter().map(|part| part.rows).sum());
+        let outputs = self.0.iter().map(|part| part.rows).sum();
+        let whole = out.reshape(x.rows, outputs);
         let from_column = |first: usize| Rows {
             address: whole.address + (first * number_bytes(out.precision)) as Address,
             ..whole
         };
+
         let mut first = 0;
         for part in &self.0 {
             assert!(first % BLOCK_ROWS == 0);
@@ -139,60 +158,37 @@ impl Matrix {
         out: &mut Buffer,
     ) {
         let first = &self.0[0];
-        assert!(
-            self.0
-                .iter()
-                .all(|part| (part.rows, part.format) == (first.rows, first.format))
-        );
+        for part in &self.0 {
+            assert!(part.rows == first.rows && part.format == first.format);
+        }
         assert!(x.width == first.columns && x.precision == Precision::Half);
-        let routing = arguments![routes.members, routes.experts, routes.len() / x.rows];
+
+        let routing = Routing {
+            tile: routes.tile_routes(),
+            rows: routes.tiles() * routes.tile_routes(),
+            members: routes.members,
+            experts: routes.experts,
+            fan_out: routes.len() / x.rows,
+        };
         let out = out.reshape(routes.len(), first.rows);
-        first.multiply_fused(
-            queue,
-            x,
-            [routes.tile_routes(), routes.tiles() * routes.tile_routes()],
-            out,
-            routing,
-        );
+        first.multiply_fused(queue, x, routing, out);
     }
 }
 
-fn pack_on_all_cores(bands: &mut [(Part<'_>, usize, &mut [u8])]) -> Result<(), ComputeError> {
-    let per_thread = bands
-        .len()
-        .div_ceil(thread::available_parallelism().map_or(1, NonZeroUsize::get));
-    thread::scope(|scope| {
-        let workers = bands.chunks_mut(per_thread).map(|share| {
-            let pack = || {
-                share
-                    .iter_mut()
-                    .try_for_each(|(part, band, out)| pack_band(*part, *band, out))
-            };
-            thread::Builder::new().spawn_scoped(scope, pack)
-        });
-        workers
-            .collect::<io::Result<Vec<_>>>()
-            .map_err(ComputeError::Thread)?
-            .into_iter()
-            .try_for_each(|worker| {
-                worker
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                    .map_err(ComputeError::Source)
-            })
-    })
-}
-
-impl Stored {
-    /// For expansion, and for products with few and with more tokens.
-    fn kernels(&self) -> [&'static str; 3] {
-        match self.format {
+impl StoredPart {
+    fn kernels(&self) -> Kernels {
+        let [expand, multiply_small_tile, multiply_large_tile] = match self.format {
             WeightFormat::Q8_0 => ["expand_q8", "multiply_q8_by_8", "multiply_q8_by_32"],
             WeightFormat::Q4_0 => ["expand_q4", "multiply_q4_by_8", "multiply_q4_by_32"],
             WeightFormat::Q4K => ["expand_q4k", "multiply_q4k_by_8", "multiply_q4k_by_32"],
             WeightFormat::Q5K => ["expand_q5k", "multiply_q5k_by_8", "multiply_q5k_by_32"],
             WeightFormat::Q6K => ["expand_q6k", "multiply_q6k_by_8", "multiply_q6k_by_32"],
             _ => ["gather_rows", "multiply_bf16_by_8", "multiply_bf16_by_32"],
+        };
+        Kernels {
+            expand,
+            multiply_small_tile,
+            multiply_large_tile,
         }
     }
 
@@ -208,6 +204,7 @@ impl Stored {
         }
     }
 
+    /// Dequantizes `count` rows: those that `indices` lists, or consecutive ones if it is null.
     fn expand(
         &self,
         queue: &mut Queue,
@@ -217,41 +214,37 @@ impl Stored {
         to: Rows,
     ) {
         let arguments = arguments![first_band, self.row_tiles(), indices, to];
-        queue.launch_rows(self.kernels()[0], 4 * self.row_tiles(), count, arguments);
-    }
-
-    fn multiply_fused(
-        &self,
-        queue: &mut Queue,
-        x: &Buffer,
-        [tile, tokens]: [usize; 2],
-        out: Rows,
-        routing: Vec<Argument>,
-    ) {
-        let (kernel, block_bands) = if tile == TILE_ROUTES[0] {
-            (self.kernels()[1], 1)
-        } else {
-            (self.kernels()[2], 2)
-        };
-        let arguments = [
-            arguments![
-                self.address,
-                self.row_tiles(),
-                bands(self.rows),
-                x.view(),
-                tokens,
-                out
-            ],
-            routing,
-        ];
-        queue.launch(
-            kernel,
-            [bands(self.rows) / block_bands * tokens.div_ceil(tile), 1],
-            arguments.concat(),
+        queue.launch_rows(
+            self.kernels().expand,
+            4 * self.row_tiles(),
+            count,
+            arguments,
         );
     }
 
-    /// `out` gives the output from one of its columns on.
+    /// Multiplies with a kernel that dequantizes the weights as it reads them.
+    fn multiply_fused(&self, queue: &mut Queue, x: &Buffer, routing: Routing, out: Rows) {
+        let (kernel, block_bands) = match routing.tile {
+            SMALL_TILE => (self.kernels().multiply_small_tile, 1),
+            _ => (self.kernels().multiply_large_tile, 2),
+        };
+        let bands = bands(self.rows);
+        let blocks = bands / block_bands * routing.rows.div_ceil(routing.tile);
+        let arguments = arguments![
+            self.address,
+            self.row_tiles(),
+            bands,
+            x.view(),
+            routing.rows,
+            out,
+            routing.members,
+            routing.experts,
+            routing.fan_out
+        ];
+        queue.launch(kernel, [blocks, 1], arguments);
+    }
+
+    /// `out(column)` gives the output from that column on.
     fn multiply(
         &self,
         queue: &mut Queue,
@@ -259,8 +252,9 @@ impl Stored {
         x: &Buffer,
         out: impl Fn(usize) -> Rows,
     ) {
-        let (tokens, outputs) = (x.rows, self.rows.next_multiple_of(BLOCK_ROWS));
-        let whole = Product {
+        let tokens = x.rows;
+        let outputs = self.rows.next_multiple_of(BLOCK_ROWS);
+        let whole = Gemm {
             x: x.view(),
             tokens,
             weights: self.address,
@@ -269,36 +263,28 @@ impl Stored {
         };
         if !self.format.is_quantized() {
             queue.multiply(whole);
-        } else if tokens <= MAX_FUSED_TOKENS {
-            let tile = TILE_ROUTES[usize::from(tokens > TILE_ROUTES[0])];
-            self.multiply_fused(
-                queue,
-                x,
-                [tile, tokens],
-                whole.out,
-                arguments![NULL, NULL, 1_usize],
-            );
-        } else {
-            let at_once = (scratch.bytes / Matrix::working_bytes(self.columns) * BLOCK_ROWS)
-                .min(MAX_EXPANDED_ROWS);
-            for first in (0..outputs).step_by(at_once) {
-                let first_band = self.address
-                    + (first / BAND_ROWS * band_bytes(self.format, self.columns)) as Address;
-                let count = at_once.min(outputs - first);
-                self.expand(
-                    queue,
-                    first_band,
-                    NULL.into(),
-                    count,
-                    self.as_bf16_at(scratch.address),
-                );
-                queue.multiply(Product {
-                    weights: scratch.address,
-                    outputs: count,
-                    out: out(first),
-                    ..whole
-                });
-            }
+            return;
+        }
+        if tokens <= MAX_FUSED_TOKENS {
+            self.multiply_fused(queue, x, Routing::dense(tokens), whole.out);
+            return;
+        }
+
+        // As many rows as the scratch memory holds are expanded at a time, for cuBLAS to multiply.
+        let scratch_rows = scratch.bytes / Matrix::working_bytes(self.columns) * BLOCK_ROWS;
+        let at_once = scratch_rows.min(MAX_EXPANDED_ROWS);
+        let expanded = self.as_bf16_at(scratch.address);
+        for first in (0..outputs).step_by(at_once) {
+            let offset = first / BAND_ROWS * band_bytes(self.format, self.columns);
+            let first_band = self.address + offset as Address;
+            let count = at_once.min(outputs - first);
+            self.expand(queue, first_band, NULL.into(), count, expanded);
+            queue.multiply(Gemm {
+                weights: scratch.address,
+                outputs: count,
+                out: out(first),
+                ..whole
+            });
         }
     }
 }

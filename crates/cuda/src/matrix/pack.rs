@@ -1,4 +1,5 @@
-//! Lays weights out as the kernels read them, one band of 16 rows at a time. `kernels/quantized_tiles.cuh` has the layout.
+//! Lays weights out as the kernels read them, one band of 16 rows at a time.
+//! `kernels/quantized_tiles.cuh` has the layout.
 
 use std::array::from_fn;
 use std::io;
@@ -14,15 +15,17 @@ use crate::buffer::stride;
 pub(super) const BAND_ROWS: usize = 16;
 pub(super) const TILE_COLUMNS: usize = 2 * BLOCK;
 
-/// So many tiles of a K format share their units.
+/// This many tiles of a K format share their units.
 const K_TILES: usize = 4;
 
+/// The number of threads in a warp.
 const LANES: usize = 32;
 
-/// For each row of a tile, its two groups.
+/// 16 rows by 64 columns of weights, as two groups for each row.
 struct Tile([[Group; 2]; BAND_ROWS]);
 
-/// cuBLAS needs floats of the activations' type. A quantized format without kernels is kept in a wider one.
+/// The format in which the device keeps `format`. cuBLAS needs floats of the activations' type. A
+/// quantized format without kernels is kept in a wider one.
 pub(crate) fn stored_format(format: WeightFormat) -> WeightFormat {
     match format {
         F32 | F16 | Bf16 => Bf16,
@@ -32,7 +35,7 @@ pub(crate) fn stored_format(format: WeightFormat) -> WeightFormat {
     }
 }
 
-/// For a stored format.
+/// The size of one band. `format` must be a stored format.
 pub(super) fn band_bytes(format: WeightFormat, columns: usize) -> usize {
     // The kernels give each scale and offset a whole byte, and each block two units.
     let extra_bytes = match format {
@@ -43,35 +46,30 @@ pub(super) fn band_bytes(format: WeightFormat, columns: usize) -> usize {
     BAND_ROWS * (format.bytes(stride(columns)) + columns / format.block_weights() * extra_bytes)
 }
 
-/// Rows and columns beyond the source's are zeros.
+/// Packs one band into `out`. Rows and columns beyond the source's are zeros.
 pub(super) fn pack_band(part: Part<'_>, band: usize, out: &mut [u8]) -> io::Result<()> {
-    let (format, columns) = (stored_format(part.format), part.source.columns());
+    let format = stored_format(part.format);
+    let columns = part.source.columns();
     let rows = band * BAND_ROWS..(band + 1) * BAND_ROWS;
     if format == Bf16 {
         out.fill(0);
         let out = bytemuck::cast_slice_mut::<u8, bf16>(out).chunks_mut(stride(columns));
-        out.zip(part.floats(rows)?.chunks(columns))
-            .for_each(|(out, row)| out[..columns].convert_from_f32_slice(row));
+        for (out, row) in out.zip(part.floats(rows)?.chunks(columns)) {
+            out[..columns].convert_from_f32_slice(row);
+        }
         return Ok(());
     }
+
     let mut groups = part.groups(rows)?;
     if format == Q8_0 && part.format != Q8_0 {
-        groups.iter_mut().for_each(|group| *group = as_bytes(group));
+        for group in &mut groups {
+            *group = to_q8_0(group);
+        }
     }
-    let group = |row: usize, index: usize| {
-        groups
-            .chunks(columns.div_ceil(BLOCK))
-            .nth(row)?
-            .get(index)
-            .copied()
-    };
-    let tile = |index: usize| {
-        Tile(from_fn(|row| {
-            from_fn(|half| group(row, 2 * index + half).unwrap_or_default())
-        }))
-    };
+
     let mut words = Vec::with_capacity(out.len() / size_of::<u32>());
-    for (index, tile) in (0..stride(columns) / TILE_COLUMNS).map(tile).enumerate() {
+    for index in 0..stride(columns) / TILE_COLUMNS {
+        let tile = Tile::new(&groups, columns.div_ceil(BLOCK), index);
         match format {
             Q8_0 => words.extend(tile.bytes().chain(tile.units())),
             Q4_0 => words.extend(tile.nibbles(8).chain(tile.units())),
@@ -82,8 +80,8 @@ pub(super) fn pack_band(part: Part<'_>, band: usize, out: &mut [u8]) -> io::Resu
     Ok(())
 }
 
-/// Keeps the levels if one scale serves them all.
-fn as_bytes(group: &Group) -> Group {
+/// Keeps the levels if one scale serves them all, and otherwise quantizes the weights again.
+fn to_q8_0(group: &Group) -> Group {
     match (group.scales, group.offsets) {
         ([first, second], [0, 0]) if first == second => {
             Group::plain(group.unit.to_f32() * f32::from(first), group.levels)
@@ -97,75 +95,89 @@ fn word_of(halves: [half::f16; 2]) -> u32 {
 }
 
 impl Tile {
-    /// A lane has four shares: in each block, one of its upper row and one of its lower.
+    /// Takes tile number `index` out of a band that has `row_groups` groups in each row.
+    fn new(band: &[Group], row_groups: usize, index: usize) -> Self {
+        Self(from_fn(|row| {
+            let groups = band.chunks(row_groups).nth(row).unwrap_or_default();
+            from_fn(|half| groups.get(2 * index + half).copied().unwrap_or_default())
+        }))
+    }
+
+    /// The group that a lane's share lies in. A lane has four shares: in each block, one of its
+    /// upper row and one of its lower.
     fn group(&self, lane: usize, share: usize) -> &Group {
         &self.0[lane / 4 + share % 2 * 8][share / 2]
     }
 
+    /// The eight levels of a lane's share, each plus `zero` so that it is not negative.
     fn levels(&self, lane: usize, share: usize, zero: u8) -> [u8; 8] {
-        from_fn(|column| {
-            self.group(lane, share).levels[lane % 4 * 8 + column]
-                .cast_unsigned()
-                .wrapping_add(zero)
-        })
+        let levels = &self.group(lane, share).levels[lane % 4 * 8..];
+        from_fn(|column| levels[column].cast_unsigned().wrapping_add(zero))
     }
 
+    /// The levels of a `Q8Tile`.
     fn bytes(&self) -> impl Iterator<Item = u32> {
         let levels = |at: usize| self.levels(at / 2 % LANES, at / (2 * LANES) * 2 + at % 2, 128);
         (0..4 * LANES).flat_map(move |at| bytemuck::cast::<_, [u32; 2]>(levels(at)))
     }
 
-    /// `bits` bits of a share's levels, with even columns in a word's low half and odd ones in its high half.
+    /// `bits` bits of a share's levels, with even columns in a word's low half and odd ones in its
+    /// high half.
     fn fields(&self, lane: usize, share: usize, zero: u8, first_bit: usize, bits: usize) -> u32 {
-        let fields = self
-            .levels(lane, share, zero)
-            .map(|level| u32::from(level >> first_bit) % (1 << bits));
-        fields
-            .iter()
-            .enumerate()
-            .map(|(column, field)| field << (column / 2 * bits + column % 2 * 16))
-            .sum()
+        let mut word = 0;
+        for (column, level) in self.levels(lane, share, zero).into_iter().enumerate() {
+            let field = u32::from(level >> first_bit) % (1 << bits);
+            word |= field << (column / 2 * bits + column % 2 * 16);
+        }
+        word
     }
 
+    /// The low four bits of every level.
     fn nibbles(&self, zero: u8) -> impl Iterator<Item = u32> {
         (0..4 * LANES).map(move |at| self.fields(at / 4, at % 4, zero, 0, 4))
     }
 
+    /// The scales of a `Q8Tile` or a `Q4Tile`.
     fn units(&self) -> impl Iterator<Item = u32> {
         (0..BAND_ROWS).map(|at| word_of([0, 8].map(|lower| self.0[at / 2 + lower][at % 2].unit)))
     }
 
+    /// Appends the tile in the layout of Q4_K, Q5_K or Q6_K. The first of four also gives their
+    /// units.
     fn append_as_k(&self, format: WeightFormat, is_first: bool, words: &mut Vec<u32>) {
         if is_first {
             let groups = (0..BAND_ROWS).map(|at| self.group(at / 2 * 4, at % 2));
             words.extend(groups.map(|group| word_of([group.unit, group.offset_unit])));
         }
+
         let (high_bits, zero) = match format {
             Q4K => (0, 0),
             Q5K => (1, 0),
             _ => (2, 32),
         };
         words.extend(self.nibbles(zero));
-        for (word, lane) in (0..high_bits * LANES).map(|at| (at / LANES, at % LANES)) {
-            let shares = (word * 4 / high_bits..(word + 1) * 4 / high_bits).enumerate();
-            words.push(
-                shares
-                    .map(|(at, share)| {
-                        self.fields(lane, share, zero, 4, high_bits) << (4 * high_bits * at)
-                    })
-                    .sum(),
-            );
-        }
-        let factor = |group: &Group, second| {
-            if second == 1 && format != Q6K {
-                group.offsets[0]
-            } else {
-                group.scales[second]
+        for word in 0..high_bits {
+            let shares = word * 4 / high_bits..(word + 1) * 4 / high_bits;
+            for lane in 0..LANES {
+                let mut bits = 0;
+                for (at, share) in shares.clone().enumerate() {
+                    bits |= self.fields(lane, share, zero, 4, high_bits) << (4 * high_bits * at);
+                }
+                words.push(bits);
             }
-        };
-        let factors = |at: usize| {
-            from_fn(|share| factor(self.group(at / 2 * 4, share), at % 2).cast_unsigned())
-        };
-        words.extend((0..BAND_ROWS).map(factors).map(u32::from_le_bytes));
+        }
+
+        // Each pair of rows has two words of factors: the scales and the offsets, or in Q6_K the
+        // scales of each half.
+        for lane in (0..LANES).step_by(4) {
+            let groups: [&Group; 4] = from_fn(|share| self.group(lane, share));
+            let first = groups.map(|group| group.scales[0]);
+            let second = match format {
+                Q6K => groups.map(|group| group.scales[1]),
+                _ => groups.map(|group| group.offsets[0]),
+            };
+            words.push(u32::from_le_bytes(first.map(i8::cast_unsigned)));
+            words.push(u32::from_le_bytes(second.map(i8::cast_unsigned)));
+        }
     }
 }

@@ -1,8 +1,10 @@
 //! Work for the device, as plain values that can be compared.
 
-use crate::cublas::Product;
-use crate::driver::Address;
-use crate::module::{Rows, Value};
+use reflexd_compute::ComputeError;
+
+use crate::cublas::{Cublas, Gemm};
+use crate::driver::{Address, failure};
+use crate::module::{Module, Rows, Value};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Command {
@@ -12,7 +14,35 @@ pub(crate) enum Command {
         shared_bytes: usize,
         arguments: Vec<Argument>,
     },
-    Multiply(Product),
+    Multiply(Gemm),
+}
+
+impl Command {
+    /// Puts the command on the stream.
+    pub(super) fn issue(
+        &self,
+        module: &Module,
+        cublas: &Cublas,
+        placement: Placement,
+    ) -> Result<(), ComputeError> {
+        match self {
+            Self::Launch {
+                kernel,
+                grid,
+                shared_bytes,
+                arguments,
+            } => {
+                let values: Vec<Value> = arguments
+                    .iter()
+                    .map(|argument| argument.resolve(placement))
+                    .collect();
+                module
+                    .launch(kernel, *grid, *shared_bytes, &values)
+                    .map_err(failure)
+            }
+            Self::Multiply(product) => cublas.multiply(product),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,7 +62,7 @@ pub(super) struct Placement {
 }
 
 impl Argument {
-    pub(super) fn resolve(self, placement: Placement) -> Value {
+    fn resolve(self, placement: Placement) -> Value {
         match self {
             Self::Value(value) => value,
             Self::Records(offset) => Value::Address(placement.records + offset as Address),
@@ -47,7 +77,8 @@ impl From<Address> for Argument {
     }
 }
 
-/// Kernels count in `int`. Only a window can be larger, and the largest `int` means the same for it.
+/// Kernels count in `int`. Only a window can be larger, and the largest `int` means the same for
+/// it.
 impl From<usize> for Argument {
     fn from(count: usize) -> Self {
         Self::Value(Value::Int(count.try_into().unwrap_or(i32::MAX)))
@@ -66,6 +97,7 @@ impl From<Rows> for Argument {
     }
 }
 
+/// Lists a kernel's arguments, in the order of its parameters.
 macro_rules! arguments {
     ($($argument:expr),* $(,)?) => {
         vec![$($crate::queue::Argument::from($argument)),*]

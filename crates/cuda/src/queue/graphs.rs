@@ -1,6 +1,7 @@
-//! CUDA graphs of steps that recur.
+//! CUDA graphs of the steps that come again and again.
 //!
-//! A graph is found by comparing whole command lists, so a replay always does exactly what was asked.
+//! A graph is found by comparing whole command lists, so a replay always does exactly what was
+//! asked.
 
 use std::sync::Arc;
 
@@ -9,18 +10,18 @@ use reflexd_compute::ComputeError;
 use super::command::{Command, Placement};
 use crate::driver::{Graph, Stream, failure};
 
-/// A few for each batch size that occurs.
+/// This leaves room for a few graphs for each batch size that occurs.
 const CAPACITY: usize = 128;
 
-struct Known {
+struct Entry {
     placement: Placement,
     commands: Vec<Command>,
     graph: Option<Graph>,
 }
 
-/// Most recently used first.
+/// The command lists that were seen lately, with the most recently used first.
 #[derive(Default)]
-pub(super) struct Graphs(Vec<Known>);
+pub(super) struct Graphs(Vec<Entry>);
 
 impl Graphs {
     /// Has the effect of `issue`, which must put `commands` on the stream.
@@ -33,22 +34,21 @@ impl Graphs {
         commands: &[Command],
         issue: impl FnOnce() -> Result<(), ComputeError>,
     ) -> Result<(), ComputeError> {
-        let Some(index) = self
+        let found = self
             .0
             .iter()
-            .position(|known| known.placement == placement && known.commands == commands)
-        else {
+            .position(|entry| entry.placement == placement && entry.commands == commands);
+        let Some(index) = found else {
+            let entry = Entry {
+                placement,
+                commands: commands.to_vec(),
+                graph: None,
+            };
             self.0.truncate(CAPACITY - 1);
-            self.0.insert(
-                0,
-                Known {
-                    placement,
-                    commands: commands.to_vec(),
-                    graph: None,
-                },
-            );
+            self.0.insert(0, entry);
             return issue();
         };
+
         self.0[..=index].rotate_right(1);
         let graph = match &mut self.0[0].graph {
             Some(graph) => graph,

@@ -1,8 +1,9 @@
-//! Collects a step's work, and gives it to the device all at once: one upload, the commands or their graph, one wait.
+//! Collects a step's work, and gives it to the device all at once: one upload, the commands or
+//! their graph, one wait.
 
 mod command;
-mod feed;
 mod graphs;
+mod host_rows;
 mod staging;
 
 use std::ops::Range;
@@ -12,30 +13,21 @@ use reflexd_compute::{ComputeError, HostRows};
 
 pub(crate) use self::command::{Argument, arguments};
 use self::command::{Command, Placement};
-use self::feed::Feed;
 use self::graphs::Graphs;
+use self::host_rows::{Needed, RowUploader};
 use self::staging::Staging;
-use crate::cublas::{Cublas, Product};
+use crate::cublas::{Cublas, Gemm};
 use crate::driver::{Stream, failure};
-use crate::module::{Module, Rows, Value};
-
-/// Larger steps keep the device busy for longer than it takes to launch their kernels one by one.
-pub(crate) const MAX_GRAPH_ROWS: usize = 256;
-
-/// Steps are padded to a few sizes, so that they recur.
-pub(crate) fn padded_rows(rows: usize) -> usize {
-    match rows {
-        ..=8 => rows.next_power_of_two(),
-        9..=MAX_GRAPH_ROWS => rows.next_multiple_of(8),
-        _ => rows,
-    }
-}
+use crate::module::{Module, Rows};
+use crate::padding::MAX_GRAPH_ROWS;
 
 pub(crate) struct Queue {
     commands: Vec<Command>,
-    may_recur: bool,
+    /// Whether this step is likely to come again, so that a graph of it pays.
+    use_graph: bool,
     graphs: Graphs,
-    feed: Option<Feed>,
+    /// Only a model with tables off the device has one.
+    uploader: Option<RowUploader>,
     pub(crate) staging: Staging,
     pub(crate) cublas: Cublas,
     pub(crate) module: Module,
@@ -48,16 +40,15 @@ impl Queue {
         module: Module,
         cublas: Cublas,
     ) -> Result<Self, ComputeError> {
-        let (staging, stream) = (Staging::new(stream)?, Arc::clone(stream));
         Ok(Self {
             commands: Vec::new(),
-            may_recur: true,
+            use_graph: true,
             graphs: Graphs::default(),
-            feed: None,
-            staging,
+            uploader: None,
+            staging: Staging::new(stream)?,
             cublas,
             module,
-            stream,
+            stream: Arc::clone(stream),
         })
     }
 
@@ -85,7 +76,8 @@ impl Queue {
         });
     }
 
-    /// Launches at least `threads` threads for each of `rows` rows, which are the grid's second dimension.
+    /// Launches at least `threads` threads for each of `rows` rows, which are the grid's second
+    /// dimension.
     pub(crate) fn launch_rows(
         &mut self,
         kernel: &'static str,
@@ -93,69 +85,81 @@ impl Queue {
         rows: usize,
         arguments: Vec<Argument>,
     ) {
-        self.launch(
-            kernel,
-            [threads.div_ceil(self.module.threads(kernel)), rows],
-            arguments,
-        );
+        let blocks = threads.div_ceil(self.module.threads(kernel));
+        self.launch(kernel, [blocks, rows], arguments);
     }
 
-    pub(crate) fn multiply(&mut self, product: Product) {
+    pub(crate) fn multiply(&mut self, product: Gemm) {
         self.commands.push(Command::Multiply(product));
     }
 
-    pub(crate) fn open_feed(
+    pub(crate) fn prepare_for_host_rows(
         &mut self,
         widths: &[usize],
         max_rows: usize,
     ) -> Result<(), ComputeError> {
-        self.feed = Some(Feed::new(&self.stream, widths, max_rows)?);
+        self.uploader = Some(RowUploader::new(&self.stream, widths, max_rows)?);
         Ok(())
     }
 
     /// Makes the next command wait for a table's rows. Returns where it will find them.
-    pub(crate) fn receive(&mut self, rows: &Arc<dyn HostRows>, table: usize) -> Rows {
-        self.may_recur &= rows.count() <= MAX_GRAPH_ROWS;
-        self.feed.as_mut().expect("the feed has been opened").order(
-            rows,
-            table,
-            self.commands.len(),
-        )
+    pub(crate) fn await_host_rows(&mut self, rows: &Arc<dyn HostRows>, table: usize) -> Rows {
+        if rows.count() > MAX_GRAPH_ROWS {
+            self.skip_graph();
+        }
+        let commands = self.commands.len();
+        self.uploader().schedule_wait(rows, table, commands)
     }
 
-    pub(crate) fn expect(&mut self, rows: &Arc<dyn HostRows>) -> Result<(), ComputeError> {
-        let is_idle = self.commands.is_empty();
-        self.feed
-            .as_mut()
-            .map_or(Ok(()), |feed| feed.expect(rows, is_idle))
-            .map_err(failure)
+    pub(crate) fn expect_host_rows(
+        &mut self,
+        rows: &Arc<dyn HostRows>,
+    ) -> Result<(), ComputeError> {
+        let Some(uploader) = &mut self.uploader else {
+            return Ok(());
+        };
+        if self.commands.is_empty() {
+            uploader.expect_while_idle(rows).map_err(failure)?;
+        } else {
+            uploader.expect_after_this_step(rows);
+        }
+        Ok(())
     }
 
-    /// Keeps this step from taking the place of a useful graph.
-    pub(crate) fn will_not_recur(&mut self) {
-        self.may_recur = false;
+    /// Says that this step is unlikely to come again, which keeps it from taking the place of a
+    /// useful graph.
+    pub(crate) fn skip_graph(&mut self) {
+        self.use_graph = false;
     }
 
-    /// Starts the commands, calls `then` to add to the stream, waits, and appends the staged results to `results`.
+    /// Starts the commands, calls `then` to add to the stream, waits, and appends the staged
+    /// results to `results`.
     pub(crate) fn run(
         &mut self,
         then: impl FnOnce() -> Result<(), ComputeError>,
         results: &mut Vec<u32>,
     ) -> Result<(), ComputeError> {
-        let outcome = self
-            .start()
-            .and_then(|()| then())
-            .and_then(|()| self.staging.collect(results));
-        let outcome = outcome.and(
-            self.feed
-                .as_mut()
-                .map_or(Ok(()), Feed::settle)
-                .map_err(failure),
-        );
+        let outcome = self.run_to_end(then, results);
+
+        // The queue must be ready for the next step even if this one has failed.
+        let reported = match &mut self.uploader {
+            Some(uploader) => uploader.after_step().map_err(failure),
+            None => Ok(()),
+        };
         self.commands.clear();
         self.staging.clear();
-        self.may_recur = true;
-        outcome
+        self.use_graph = true;
+        outcome.and(reported)
+    }
+
+    fn run_to_end(
+        &mut self,
+        then: impl FnOnce() -> Result<(), ComputeError>,
+        results: &mut Vec<u32>,
+    ) -> Result<(), ComputeError> {
+        self.start()?;
+        then()?;
+        self.staging.collect(results)
     }
 
     fn start(&mut self) -> Result<(), ComputeError> {
@@ -163,54 +167,42 @@ impl Queue {
             return Ok(());
         }
         let placement = self.staging.start_upload()?;
+
         // The host has a part in each wait for rows, so a graph ends there.
         let mut issued = 0;
-        while let Some(next) = self.feed.as_ref().and_then(Feed::next_order) {
+        while let Some(next) = self.uploader.as_ref().and_then(RowUploader::next_wait) {
             self.issue(issued..next, placement)?;
             issued = next;
-            if self
-                .feed
-                .as_mut()
-                .map_or(Ok(false), Feed::deliver)
-                .map_err(failure)?
-            {
+            if self.uploader().issue_wait().map_err(failure)? == Needed::ForOneCommand {
+                self.issue(issued..issued + 1, placement)?;
                 issued += 1;
-                self.issue(next..issued, placement)?;
-                self.feed
-                    .iter()
-                    .try_for_each(Feed::release)
-                    .map_err(failure)?;
+                self.uploader().release().map_err(failure)?;
             }
         }
+
         self.issue(issued..self.commands.len(), placement)?;
-        self.feed
-            .iter_mut()
-            .try_for_each(Feed::move_on)
-            .map_err(failure)
+        if let Some(uploader) = &mut self.uploader {
+            uploader.after_issue().map_err(failure)?;
+        }
+        Ok(())
     }
 
+    fn uploader(&mut self) -> &mut RowUploader {
+        self.uploader
+            .as_mut()
+            .expect("`prepare_for_host_rows` has been called")
+    }
+
+    /// Puts some of the commands on the stream, as a graph if that pays.
     fn issue(&mut self, range: Range<usize>, placement: Placement) -> Result<(), ComputeError> {
         let commands = &self.commands[range];
         let issue = || {
-            commands.iter().try_for_each(|command| match command {
-                Command::Launch {
-                    kernel,
-                    grid,
-                    shared_bytes,
-                    arguments,
-                } => {
-                    let values: Vec<Value> = arguments
-                        .iter()
-                        .map(|argument| argument.resolve(placement))
-                        .collect();
-                    self.module
-                        .launch(kernel, *grid, *shared_bytes, &values)
-                        .map_err(failure)
-                }
-                Command::Multiply(product) => self.cublas.multiply(product),
-            })
+            for command in commands {
+                command.issue(&self.module, &self.cublas, placement)?;
+            }
+            Ok(())
         };
-        if self.may_recur && !commands.is_empty() {
+        if self.use_graph && !commands.is_empty() {
             self.graphs.run(&self.stream, placement, commands, issue)
         } else {
             issue()

@@ -1,7 +1,7 @@
 //! A step's inputs from the host, which cross the bus in one copy.
 //!
-//! Records have sizes that the commands fix, so a command can point at one. Tables vary from step to step, so only
-//! records point into them.
+//! Records have sizes that the commands fix, so a command can point at one. Tables vary from step
+//! to step, so only records point into them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -28,10 +28,8 @@ pub(crate) struct Staging {
 
 impl Staging {
     pub(super) fn new(stream: &Arc<Stream>) -> Result<Self, ComputeError> {
-        let (host, device) = (
-            Pinned::new(stream, FIRST_BYTES)?,
-            DeviceMemory::new(stream, FIRST_BYTES)?,
-        );
+        let host = Pinned::new(stream, FIRST_BYTES)?;
+        let device = DeviceMemory::new(stream, FIRST_BYTES)?;
         Ok(Self {
             stream: Arc::clone(stream),
             records: Vec::new(),
@@ -47,8 +45,9 @@ impl Staging {
         assert!(records.len() <= len);
         let start = self.records.len();
         self.records.extend_from_slice(cast_slice(records));
-        (records.len()..len)
-            .for_each(|_| self.records.extend_from_slice(bytemuck::bytes_of(&filler)));
+        for _ in records.len()..len {
+            self.records.extend_from_slice(bytemuck::bytes_of(&filler));
+        }
         self.records
             .resize(self.records.len().next_multiple_of(ALIGNMENT), 0);
         Argument::Records(start)
@@ -61,7 +60,7 @@ impl Staging {
         self.records(&[], len, 0_u32)
     }
 
-    /// Returns the index of the table's first word.
+    /// Adds a table, and returns the index of its first word.
     pub(crate) fn table<T: Pod>(&mut self, table: &[T]) -> i32 {
         let start = self.tables.len();
         self.tables.extend_from_slice(cast_slice(table));
@@ -69,19 +68,24 @@ impl Staging {
     }
 
     pub(super) fn start_upload(&mut self) -> Result<Placement, ComputeError> {
-        let (records, tables) = (self.records.len(), cast_slice::<u32, u8>(&self.tables));
+        let records = self.records.len();
+        let tables = cast_slice::<u32, u8>(&self.tables);
         let len = records + tables.len();
         if len > self.host.len() {
             let bytes = len.next_power_of_two();
-            (self.host, self.device) = (
-                Pinned::new(&self.stream, bytes)?,
-                DeviceMemory::new(&self.stream, bytes)?,
-            );
+            // Both are allocated before either is replaced, so that a failure leaves them the same
+            // size.
+            let host = Pinned::new(&self.stream, bytes)?;
+            let device = DeviceMemory::new(&self.stream, bytes)?;
+            self.host = host;
+            self.device = device;
         }
+
         let host = self.host.bytes().map_err(failure)?;
         host[..records].copy_from_slice(&self.records);
         host[records..len].copy_from_slice(tables);
-        // Even with nothing to send, since this is also what makes `collect` wait.
+        // Something is sent even if nothing is staged, since this is also what makes `collect`
+        // wait.
         self.host
             .start_upload(0..len.max(ALIGNMENT), self.device.address)
             .map_err(failure)?;
@@ -94,14 +98,15 @@ impl Staging {
     /// Waits for the device, and appends the results to `words`.
     pub(super) fn collect(&mut self, words: &mut Vec<u32>) -> Result<(), ComputeError> {
         for range in &self.results {
+            let from = self.device.address + range.start as Address;
             self.host
-                .start_download(self.device.address + range.start as Address, range.clone())
+                .start_download(from, range.clone())
                 .map_err(failure)?;
         }
         let host = self.host.bytes().map_err(failure)?;
-        self.results
-            .iter()
-            .for_each(|range| words.extend_from_slice(cast_slice(&host[range.clone()])));
+        for range in &self.results {
+            words.extend_from_slice(cast_slice(&host[range.clone()]));
+        }
         Ok(())
     }
 

@@ -1,9 +1,10 @@
 //! Paged flash attention.
 //!
-//! Keys are cut into segments at fixed absolute positions. Each segment gives a partial result that depends on nothing
-//! else, and partials are folded from left to right. So a token's output has the same bits whether one thread walks its
-//! segments or several share them, and whichever other tokens are in its tile. A tile may therefore hold several
-//! sequences, which then make one pass together over each segment that they share.
+//! Keys are cut into segments at fixed absolute positions. Each segment gives a partial result that
+//! depends on nothing else, and partials are folded from left to right. So a token's output has the
+//! same bits whether one thread walks its segments or several share them, and whichever other
+//! tokens are in its tile. A tile may therefore hold several sequences, which then make one pass
+//! together over each segment that they share.
 
 mod partial;
 mod segment;
@@ -16,10 +17,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use self::partial::Partial;
 use self::segment::{Query, SEGMENT_PAGES, SEGMENT_TOKENS, Segment};
 use super::buffer::Buffer;
+use super::disjoint::Disjoint;
 use super::kv_pool::{self, Reader};
 use super::simd::InstructionSet;
-use super::workers::{Disjoint, Workers};
-use crate::{Batch, Heads};
+use super::workers::Workers;
+use crate::attention::Heads;
+use crate::batch::Batch;
 
 /// About this many queries share each pass over a KV head.
 const TILE_QUERIES: usize = 48;
@@ -29,7 +32,7 @@ const TASKS_PER_THREAD: usize = 4;
 
 /// Some rows of the batch, with the query heads that read one KV head.
 struct Tile {
-    /// A range of `Scratch::rows`.
+    /// This is a range of `Scratch::rows`.
     rows: Range<usize>,
     kv_head: usize,
     segments: Range<usize>,
@@ -54,7 +57,7 @@ struct WorkerScratch {
 /// The memory that attention reuses from step to step.
 #[derive(Default)]
 pub(super) struct Scratch {
-    /// Those of the batch, with the sequences that share a prefix side by side.
+    /// The rows of the batch, with the sequences that share a prefix side by side.
     rows: Vec<usize>,
     tiles: Vec<Tile>,
     pieces: Vec<Piece>,
@@ -62,6 +65,7 @@ pub(super) struct Scratch {
     workers: Vec<Mutex<WorkerScratch>>,
 }
 
+/// What the tasks of one call to `attend` share.
 struct Attention<'a> {
     isa: InstructionSet,
     batch: &'a Batch,
@@ -85,16 +89,17 @@ pub(super) fn attend(
 ) {
     let heads = kv.layout.heads;
     assert!(qkv.width() >= heads.query_width() && out.width() == heads.query_width());
+
     scratch
         .workers
         .resize_with(workers.threads(), Mutex::default);
     plan_tiles(batch, &heads, &mut scratch.rows, &mut scratch.tiles);
-    let (out_stride, out) = (out.stride(), Disjoint::new(out.padded_mut(batch.rows())));
-    let rows = &scratch.rows;
+    let out_stride = out.stride();
+    let out = Disjoint::new(out.padded_mut(batch.rows()));
     let attention = Attention {
         isa,
         batch,
-        rows,
+        rows: &scratch.rows,
         qkv,
         kv,
         heads,
@@ -116,42 +121,45 @@ pub(super) fn attend(
     }
 }
 
+/// Cuts the batch into tiles. Sequences that share at least one segment of pages may share a tile.
 fn plan_tiles(batch: &Batch, heads: &Heads, rows: &mut Vec<usize>, tiles: &mut Vec<Tile>) {
     let tile_rows = TILE_QUERIES.div_ceil(heads.group());
     rows.clear();
     tiles.clear();
-    for family in batch
+
+    let prefix_groups = batch
         .by_prefix()
-        .chunk_by(|_, next| heads.window.is_none() && next.shared_pages >= SEGMENT_PAGES)
-    {
+        .chunk_by(|_, next| heads.window.is_none() && next.shared_pages >= SEGMENT_PAGES);
+    for group in prefix_groups {
         let start = rows.len();
-        rows.extend(
-            family
-                .iter()
-                .flat_map(|member| batch.sequences()[member.sequence].rows.clone()),
-        );
+        for member in group {
+            rows.extend(batch.sequences()[member.sequence].rows.clone());
+        }
+
         for first in (start..rows.len()).step_by(tile_rows) {
             let own = first..rows.len().min(first + tile_rows);
-            let last = rows[own.clone()]
-                .iter()
-                .map(|&row| batch.position(row))
-                .fold(0, usize::max);
-            let segments = heads.visible(batch.position(rows[first])).start / SEGMENT_TOKENS
-                ..last / SEGMENT_TOKENS + 1;
-            tiles.extend((0..heads.kv).map(|kv_head| Tile {
-                rows: own.clone(),
-                kv_head,
-                segments: segments.clone(),
-            }));
+            let positions = rows[own.clone()].iter().map(|&row| batch.position(row));
+            let last_key = positions.fold(0, usize::max);
+            let first_key = heads.visible(batch.position(rows[first])).start;
+            for kv_head in 0..heads.kv {
+                tiles.push(Tile {
+                    rows: own.clone(),
+                    kv_head,
+                    segments: first_key / SEGMENT_TOKENS..last_key / SEGMENT_TOKENS + 1,
+                });
+            }
         }
     }
-    // Neighbours read the same keys, which keeps them in the cache; small tiles come last and even out the threads.
+
+    // Neighbouring tiles read the same keys, which keeps them in the cache; small tiles come last
+    // and even out the threads.
     tiles.sort_unstable_by_key(|tile| {
         (tile.kv_head, Reverse(tile.rows.len() * tile.segments.len()))
     });
 }
 
 impl Attention<'_> {
+    /// Computes a tile's output on one thread, segment after segment.
     fn whole_tile(&self, tile: &Tile, worker: usize) {
         let scratch = &mut *self.scratch(worker);
         self.load_queries(tile, scratch);
@@ -170,6 +178,7 @@ impl Attention<'_> {
         self.write_output(tile, &mut scratch.totals);
     }
 
+    /// Cuts each tile into pieces of at most `piece_segments` segments.
     fn plan_pieces(&self, tiles: &[Tile], piece_segments: usize, pieces: &mut Vec<Piece>) {
         pieces.clear();
         for (index, tile) in tiles.iter().enumerate() {
@@ -186,6 +195,7 @@ impl Attention<'_> {
         }
     }
 
+    /// Computes every piece's partials in parallel, and then folds each tile's in order.
     fn tiles_in_pieces(
         &self,
         workers: &mut Workers,
@@ -196,26 +206,27 @@ impl Attention<'_> {
         partials.resize(pieces.last().map_or(0, |piece| piece.partials.end), 0.0);
         let shared = Disjoint::new(partials);
         workers.run(pieces.len(), |task, worker| {
-            let (piece, scratch) = (&pieces[task], &mut *self.scratch(worker));
+            let piece = &pieces[task];
             let tile = &tiles[piece.tile];
+            let scratch = &mut *self.scratch(worker);
             self.load_queries(tile, scratch);
             // SAFETY: `plan_pieces` lays the pieces' ranges end to end, and each piece is one task.
             let partials = unsafe { shared.slice(piece.partials.clone()) };
-            for (index, out) in piece
-                .segments
-                .clone()
-                .zip(partials.chunks_exact_mut(self.partials_len(tile)))
-            {
+            let outputs = partials.chunks_exact_mut(self.partials_len(tile));
+            for (index, out) in piece.segments.clone().zip(outputs) {
                 self.attend_to_segment(tile, index, &scratch.queries, &scratch.query_values, out);
             }
         });
+
         workers.run(tiles.len(), |task, worker| {
-            let (tile, totals) = (&tiles[task], &mut self.scratch(worker).totals);
+            let tile = &tiles[task];
+            let totals = &mut self.scratch(worker).totals;
             self.start_totals(tile, totals);
             for piece in pieces.iter().filter(|piece| piece.tile == task) {
-                let segments =
-                    partials[piece.partials.clone()].chunks_exact(self.partials_len(tile));
-                segments.for_each(|segment| self.fold(totals, segment));
+                let partials = &partials[piece.partials.clone()];
+                for segment in partials.chunks_exact(self.partials_len(tile)) {
+                    self.fold(totals, segment);
+                }
             }
             self.write_output(tile, totals);
         });
@@ -227,7 +238,8 @@ impl Attention<'_> {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Writes a partial for each of a tile's queries, with one pass for each run of rows that have the same pages there.
+    /// Writes a partial for each of a tile's queries, with one pass for each run of rows that have
+    /// the same pages there.
     fn attend_to_segment(
         &self,
         tile: &Tile,
@@ -244,7 +256,10 @@ impl Attention<'_> {
         let go_together = |&a: &usize, &b: &usize| {
             std::ptr::eq(table(a), table(b)) || pages(a).is_some() && pages(a) == pages(b)
         };
-        let (size, partial_len, mut first) = (self.heads.size, self.partial_len(), 0);
+
+        let size = self.heads.size;
+        let partial_len = self.partial_len();
+        let mut first = 0;
         for rows in self.rows[tile.rows.clone()].chunk_by(go_together) {
             let end = first + rows.len() * self.heads.group();
             let segment = Segment {
@@ -264,9 +279,11 @@ impl Attention<'_> {
         }
     }
 
-    /// The row and the first column of each of a tile's queries, which are also those of its output.
+    /// The row and the first column of each of a tile's queries, which are also those of its
+    /// output.
     fn places(&self, tile: &Tile) -> impl Iterator<Item = (usize, usize)> {
-        let (group, size) = (self.heads.group(), self.heads.size);
+        let group = self.heads.group();
+        let size = self.heads.size;
         self.rows[tile.rows.clone()].iter().flat_map(move |&row| {
             (0..group).map(move |head| (row, (tile.kv_head * group + head) * size))
         })
@@ -278,14 +295,10 @@ impl Attention<'_> {
         scratch.queries.clear();
         scratch.query_values.clear();
         for (row, column) in self.places(tile) {
-            scratch.queries.push(Query {
-                visible: self.heads.visible(self.batch.position(row)),
-            });
-            scratch.query_values.extend(
-                self.qkv.row(row)[column..][..self.heads.size]
-                    .iter()
-                    .map(|x| x * scale),
-            );
+            let visible = self.heads.visible(self.batch.position(row));
+            scratch.queries.push(Query { visible });
+            let query = &self.qkv.row(row)[column..][..self.heads.size];
+            scratch.query_values.extend(query.iter().map(|x| x * scale));
         }
     }
 
@@ -300,9 +313,9 @@ impl Attention<'_> {
 
     fn start_totals(&self, tile: &Tile, totals: &mut Vec<f32>) {
         totals.resize(self.partials_len(tile), 0.0);
-        totals
-            .chunks_exact_mut(self.partial_len())
-            .for_each(|total| Partial::view(total).clear());
+        for total in totals.chunks_exact_mut(self.partial_len()) {
+            Partial::view(total).clear();
+        }
     }
 
     fn fold(&self, totals: &mut [f32], partials: &[f32]) {
@@ -313,13 +326,12 @@ impl Attention<'_> {
     }
 
     fn write_output(&self, tile: &Tile, totals: &mut [f32]) {
-        for ((row, column), total) in self
-            .places(tile)
-            .zip(totals.chunks_exact_mut(self.partial_len()))
-        {
+        let totals = totals.chunks_exact_mut(self.partial_len());
+        for ((row, column), total) in self.places(tile).zip(totals) {
             let start = row * self.out_stride + column;
             // SAFETY: each head of each row belongs to one tile, whose output one task writes.
-            Partial::view(total).finish(unsafe { self.out.slice(start..start + self.heads.size) });
+            let out = unsafe { self.out.slice(start..start + self.heads.size) };
+            Partial::view(total).finish(out);
         }
     }
 }

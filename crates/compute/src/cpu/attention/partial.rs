@@ -2,7 +2,7 @@
 
 /// A view of a run of floats: the highest score, the total weight, and the weighted values.
 pub(super) struct Partial<'a> {
-    /// In powers of two. Weights are relative to it.
+    /// Scores are in powers of two, and each key's weight is `2 ^ (score - highest)`.
     pub(super) highest: &'a mut f32,
     pub(super) weight: &'a mut f32,
     pub(super) values: &'a mut [f32],
@@ -26,17 +26,23 @@ impl<'a> Partial<'a> {
         }
     }
 
-    /// Makes it the result of seeing no key.
+    /// Resets it to the result of attending to no key at all.
     pub(super) fn clear(self) {
-        (*self.highest, *self.weight) = (f32::NEG_INFINITY, 0.0);
+        *self.highest = f32::NEG_INFINITY;
+        *self.weight = 0.0;
         self.values.fill(0.0);
     }
 
+    /// Merges in the partial result of the same query over other keys.
     pub(super) fn absorb(self, other: &[f32]) {
-        let (other_highest, other_weight, other_values) = (other[0], other[1], &other[2..]);
+        let other_highest = other[0];
+        let other_weight = other[1];
+        let other_values = &other[2..];
         if other_weight == 0.0 {
             return;
         }
+
+        // The side with the lower maximum is scaled down to the other's.
         let ratio = (-(*self.highest - other_highest).abs()).exp2();
         let (kept, added) = if other_highest > *self.highest {
             (ratio, 1.0)
@@ -50,6 +56,7 @@ impl<'a> Partial<'a> {
         }
     }
 
+    /// Writes the weighted mean of the values, which is the attention's output.
     pub(super) fn finish(self, out: &mut [f32]) {
         let scale = self.weight.recip();
         for (out, value) in out.iter_mut().zip(self.values) {

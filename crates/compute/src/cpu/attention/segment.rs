@@ -8,25 +8,28 @@ use bytemuck::Pod;
 use half::f16;
 
 use super::partial::Partial;
+use crate::attention::PAGE_TOKENS;
 use crate::cpu::kv_pool::{self, LINE, Line, Reader};
 use crate::cpu::simd::{InHalves, InstructionSet, LANES, PANEL, PanelKernel, Panels, sum_lanes};
-use crate::{KvFormat, PAGE_TOKENS};
+use crate::kv_format::KvFormat;
 
 pub(super) const SEGMENT_PAGES: usize = 8;
 
-/// Part of the numerics: changing it changes the low bits of every result.
+/// This is part of the numerics, because changing it changes the low bits of every result.
 pub(super) const SEGMENT_TOKENS: usize = SEGMENT_PAGES * PAGE_TOKENS;
 
-/// So many queries by one panel, or half as many by two, fill AVX2's registers.
+/// This many queries by one panel, or half as many by two, fill AVX2's registers.
 const NARROW_QUERIES: usize = 6;
 
-/// And so many by two panels AVX-512's.
+/// This many queries by two panels fill AVX-512's registers.
 const WIDE_QUERIES: usize = 12;
 
 pub(super) struct Query {
+    /// The positions that it attends to.
     pub(super) visible: Range<usize>,
 }
 
+/// The keys and values of one KV head, in segment number `index` of a sequence.
 pub(super) struct Segment<'a> {
     pub(super) kv: &'a Reader<'a>,
     pub(super) head: usize,
@@ -36,7 +39,7 @@ pub(super) struct Segment<'a> {
 }
 
 impl Segment<'_> {
-    /// Writes one partial for each query. Their scaled elements are in `values`.
+    /// Writes one partial for each query. `values` holds the queries' elements, already scaled.
     pub(super) fn attend(
         &self,
         isa: InstructionSet,
@@ -57,37 +60,33 @@ impl Segment<'_> {
         values: &[f32],
         partials: &mut [f32],
     ) {
-        let (size, partial_len, mut first) = (
-            values.len() / queries.len(),
-            partials.len() / queries.len(),
-            0,
-        );
+        let size = values.len() / queries.len();
+        let partial_len = partials.len() / queries.len();
+        let mut first = 0;
         while first < queries.len() {
             let count = match queries.len() - first {
                 WIDE_QUERIES.. if isa.is_wide() => WIDE_QUERIES,
                 left => left.min(NARROW_QUERIES),
             };
-            let (queries, values) = (&queries[first..][..count], &values[first * size..]);
             let operands = Operands {
                 segment: self,
-                queries,
-                values,
+                queries: &queries[first..][..count],
+                values: &values[first * size..],
                 partials: &mut partials[first * partial_len..][..count * partial_len],
             };
             match count {
-                1 => isa.run_on_panels(Pass::<F, 1, 2>(operands, PhantomData)),
-                2 => isa.run_on_panels(Pass::<F, 2, 2>(operands, PhantomData)),
-                3 => isa.run_on_panels(Pass::<F, 3, 2>(operands, PhantomData)),
-                4 => isa.run_on_panels(Pass::<F, 4, 1>(operands, PhantomData)),
-                5 => isa.run_on_panels(Pass::<F, 5, 1>(operands, PhantomData)),
-                WIDE_QUERIES => _ = isa.run_wide(Pass::<F, WIDE_QUERIES, 2>(operands, PhantomData)),
-                _ if isa.is_wide() => {
-                    _ = isa.run_wide(Pass::<F, NARROW_QUERIES, 2>(operands, PhantomData))
+                1 => isa.run_on_panels(Pass::<F, 1, 2>::new(operands)),
+                2 => isa.run_on_panels(Pass::<F, 2, 2>::new(operands)),
+                3 => isa.run_on_panels(Pass::<F, 3, 2>::new(operands)),
+                4 => isa.run_on_panels(Pass::<F, 4, 1>::new(operands)),
+                5 => isa.run_on_panels(Pass::<F, 5, 1>::new(operands)),
+                WIDE_QUERIES => {
+                    isa.run_wide(Pass::<F, WIDE_QUERIES, 2>::new(operands));
                 }
-                _ => isa.run(InHalves(Pass::<F, NARROW_QUERIES, 1>(
-                    operands,
-                    PhantomData,
-                ))),
+                _ if isa.is_wide() => {
+                    isa.run_wide(Pass::<F, NARROW_QUERIES, 2>::new(operands));
+                }
+                _ => isa.run(InHalves(Pass::<F, NARROW_QUERIES, 1>::new(operands))),
             }
             first += count;
         }
@@ -103,7 +102,8 @@ impl Segment<'_> {
         clip(positions.start)..clip(positions.end)
     }
 
-    /// A page, counted from the segment's start. Past the sequence's end it is the last one, for prefetches to aim at.
+    /// The id of a page, counted from the segment's start. Past the sequence's end it gives the
+    /// last page, so that a prefetch has something to aim at.
     #[inline(always)]
     fn page(&self, index: usize) -> u32 {
         self.pages[(self.index * SEGMENT_PAGES + index).min(self.pages.len() - 1)]
@@ -120,6 +120,12 @@ struct Operands<'a> {
 /// Attends with `Q` queries, keeping `V` panels of sums in registers for each.
 struct Pass<'a, F, const Q: usize, const V: usize>(Operands<'a>, PhantomData<F>);
 
+impl<'a, F, const Q: usize, const V: usize> Pass<'a, F, Q, V> {
+    fn new(operands: Operands<'a>) -> Self {
+        Self(operands, PhantomData)
+    }
+}
+
 #[repr(align(64))]
 struct Scores<const Q: usize>([[f32; SEGMENT_TOKENS]; Q]);
 
@@ -134,32 +140,30 @@ impl<F: Format, const Q: usize, const V: usize> PanelKernel for Pass<'_, F, Q, V
             values,
             partials,
         } = self.0;
-        let (kv, head, heads) = (segment.kv, segment.head, &segment.kv.layout.heads);
+        let kv = segment.kv;
+        let head = segment.head;
+        let heads = &kv.layout.heads;
         let partial_len = partials.len() / Q;
-        let keys = segment.clip(
-            &queries
-                .iter()
-                .fold(queries[0].visible.clone(), |all, Query { visible }| {
-                    all.start.min(visible.start)..all.end.max(visible.end)
-                }),
-        );
+
+        let mut visible = queries[0].visible.clone();
+        for query in queries {
+            visible.start = visible.start.min(query.visible.start);
+            visible.end = visible.end.max(query.visible.end);
+        }
+        let keys = segment.clip(&visible);
         let pages = keys.start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS);
         let Scores(scores) = &mut Scores([[0.0; SEGMENT_TOKENS]; Q]);
 
-        // While the keys are read the values are fetched, and while those are read, the next segment's keys.
+        // First, score the queries against the keys, and prefetch the values meanwhile.
         let elements: [&[f32]; Q] = from_fn(|query| &values[query * heads.size..][..heads.size]);
         for page in pages.clone() {
             let id = segment.page(page);
             for lane in (0..LINE).step_by(V * PANEL) {
                 let mut sums = [[simd.splat(0.0); V]; Q];
-                accumulate(
-                    simd,
-                    elements,
-                    kv.keys::<F::Key>(id, head),
-                    lane,
-                    kv.values::<F::Value>(id, head, 0),
-                    &mut sums,
-                );
+                let lines = kv.keys::<F::Key>(id, head);
+                let upcoming = kv.values::<F::Value>(id, head, 0);
+                accumulate(simd, elements, lines, lane, upcoming, &mut sums);
+
                 let ranges = load::<S, _, V>(simd, kv.key_ranges(id, head), lane);
                 for (scores, mut sums) in scores.iter_mut().zip(sums) {
                     for (sum, range) in sums.iter_mut().zip(ranges) {
@@ -170,38 +174,35 @@ impl<F: Format, const Q: usize, const V: usize> PanelKernel for Pass<'_, F, Q, V
             }
         }
 
-        for ((query, scores), partial) in queries
-            .iter()
-            .zip(&mut *scores)
-            .zip(partials.chunks_exact_mut(partial_len))
-        {
+        // Then turn the scores into weights.
+        let outputs = partials.chunks_exact_mut(partial_len);
+        for ((query, scores), partial) in queries.iter().zip(&mut *scores).zip(outputs) {
             let scored = pages.start * PAGE_TOKENS..pages.end * PAGE_TOKENS;
             let partial = Partial::view(partial);
             (*partial.highest, *partial.weight) =
                 softmax(simd, scores, scored, segment.clip(&query.visible));
         }
 
+        // Values that are stored as integers have a scale for each position, which is cheaper to
+        // apply to the weights.
         if F::HAS_VALUE_RANGES {
             let level = simd.splat(1.0 / KvFormat::Bits8.levels());
             for page in pages.clone() {
                 let ranges = kv.value_ranges(segment.page(page), head).as_chunks().0;
                 for scores in &mut *scores {
-                    for (weights, range) in scores[page * PAGE_TOKENS..]
-                        .as_chunks_mut()
-                        .0
-                        .iter_mut()
-                        .zip(ranges)
-                    {
-                        *weights = simd.to_array(
-                            simd.mul(simd.load(weights), simd.mul(simd.load_f16(range), level)),
-                        );
+                    let weights = scores[page * PAGE_TOKENS..].as_chunks_mut().0;
+                    for (weights, range) in weights.iter_mut().zip(ranges) {
+                        let scale = simd.mul(simd.load_f16(range), level);
+                        *weights = simd.to_array(simd.mul(simd.load(weights), scale));
                     }
                 }
             }
         }
 
+        // Last, add up the weighted values, and prefetch the next segment's keys meanwhile.
         for element in (0..kv_pool::padded_size(heads)).step_by(V * PANEL) {
-            let (first, lane) = (element / LINE * LINE, element % LINE);
+            let first = element / LINE * LINE;
+            let lane = element % LINE;
             let mut sums = [[simd.splat(0.0); V]; Q];
             for page in pages.clone() {
                 let weights: [&[f32]; Q] =
@@ -218,7 +219,8 @@ impl<F: Format, const Q: usize, const V: usize> PanelKernel for Pass<'_, F, Q, V
     }
 }
 
-/// Adds `factors[query][i] * lines[i][lane..]` to `sums[query]` for each line, and prefetches as many `upcoming` lines.
+/// Adds `factors[query][i] * lines[i][lane..]` to `sums[query]` for each line, and prefetches as
+/// many `upcoming` lines.
 #[inline(always)]
 fn accumulate<S: Panels, T: Element, const Q: usize, const V: usize>(
     simd: S,
@@ -242,7 +244,7 @@ fn accumulate<S: Panels, T: Element, const Q: usize, const V: usize>(
     }
 }
 
-/// A `KvFormat`, for the compiler.
+/// A `KvFormat` as a type, so that each format gets its own copy of the kernel.
 trait Format {
     type Key: Element;
     type Value: Element;
@@ -264,7 +266,7 @@ impl Format for Bits8 {
     const HAS_VALUE_RANGES: bool = true;
 }
 
-/// What a line holds.
+/// A type of number that a page's lines can hold.
 trait Element: Pod {
     fn load<S: Panels>(simd: S, elements: &[Self; PANEL]) -> S::Floats;
 }
@@ -297,10 +299,8 @@ fn load<S: Panels, T: Element, const V: usize>(
     lane: usize,
 ) -> [S::Floats; V] {
     let mut vectors = [simd.splat(0.0); V];
-    for (vector, elements) in vectors
-        .iter_mut()
-        .zip(line[lane..][..V * PANEL].as_chunks().0)
-    {
+    let panels = line[lane..][..V * PANEL].as_chunks().0;
+    for (vector, elements) in vectors.iter_mut().zip(panels) {
         *vector = T::load(simd, elements);
     }
     vectors
@@ -313,7 +313,8 @@ fn store<S: Panels, const V: usize>(simd: S, vectors: [S::Floats; V], out: &mut 
     }
 }
 
-/// Turns the `scored` scores into weights, exactly zero outside `visible`. Returns the highest score and their total.
+/// Turns the scores in the range `scored` into weights, which are exactly zero outside `visible`.
+/// Returns the highest score and the total of the weights.
 #[inline(always)]
 fn softmax<S: Panels>(
     simd: S,
@@ -338,7 +339,8 @@ fn softmax<S: Panels>(
         .into_iter()
         .fold(f32::NEG_INFINITY, f32::max);
 
-    // Added half a panel at a time, which is the order that stored caches were computed in.
+    // The weights are added half a panel at a time. The order decides the bits of stored caches, so
+    // it must not change.
     let mut totals = [0.0; LANES];
     for vector in vectors {
         let weights = simd.exp2(simd.sub(simd.load(vector), simd.splat(highest)));

@@ -1,4 +1,4 @@
-//! Blocks of weights that are kept as they are.
+//! Blocks of weights that are kept as floats.
 
 use std::array::from_fn;
 use std::io;
@@ -6,12 +6,12 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
+use reflexd_quant::{BLOCK, Part, to_finite_f16};
 
 use super::{Block, Inputs, Multiplicand};
 use crate::cpu::simd::{LANES, PANEL, Panels};
-use crate::{BLOCK, Part};
-use reflexd_quant::to_finite_f16;
 
+/// A type of float that weights can be kept in.
 pub(in crate::cpu) trait Float: Pod + Send + Sync {
     fn narrow(value: f32) -> Self;
 

@@ -1,16 +1,17 @@
-//! The integer levels of 16 outputs by 32 columns. They are loaded two columns at a time, side by side for each output.
+//! The integer levels of 16 outputs by 32 columns. They are loaded two columns at a time, side by
+//! side for each output.
 
 use std::array::from_fn;
 
 use bytemuck::{Pod, Zeroable, cast};
+use reflexd_quant::{BLOCK, IQ4_LEVELS};
 
-use crate::BLOCK;
 use crate::cpu::simd::{PANEL, Panels};
-use reflexd_quant::UNEVEN_LEVELS;
 
 pub(super) const PAIRS: usize = BLOCK / 2;
 
-/// A loop that is spelt out, since each pair's shifts must be constants and the compiler will not unroll this much.
+/// A loop that is spelt out, since each pair's shifts must be constants and the compiler will not
+/// unroll this much.
 macro_rules! for_pairs {
     ($pair:ident in $($number:literal)* $body:block) => {$({
         let $pair = $number;
@@ -19,7 +20,10 @@ macro_rules! for_pairs {
 }
 pub(super) use for_pairs;
 
-/// Its size is even, and it aligns to at most two bytes.
+/// Levels that can be loaded a pair of columns at a time.
+///
+/// An implementing type must have an even size and align to at most two bytes, so that a
+/// `QuantizedBlock` of it has no padding.
 pub(in crate::cpu) trait Pairs: Pod + Send + Sync {
     /// Whether the levels have been multiplied by their scales.
     const IS_SCALED: bool = false;
@@ -27,12 +31,14 @@ pub(in crate::cpu) trait Pairs: Pod + Send + Sync {
     fn load<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts;
 }
 
+/// Levels in a packed form, which can be read and written one output at a time.
 pub(in crate::cpu) trait Levels: Pairs {
     fn row(&self, row: usize) -> [i8; BLOCK];
 
     fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]);
 }
 
+/// Levels of eight bits.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub(in crate::cpu) struct Bytes([[i8; 2 * PANEL]; PAIRS]);
@@ -43,10 +49,9 @@ impl Levels for Bytes {
     }
 
     fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]) {
-        self.0
-            .iter_mut()
-            .zip(levels.chunks(2))
-            .for_each(|(pairs, pair)| pairs[2 * row..][..2].copy_from_slice(pair));
+        for (pairs, pair) in self.0.iter_mut().zip(levels.chunks(2)) {
+            pairs[2 * row..][..2].copy_from_slice(pair);
+        }
     }
 }
 
@@ -57,13 +62,14 @@ impl Pairs for Bytes {
     }
 }
 
-/// With nothing left to unpack.
+/// Levels that have been widened to 16 bits and scaled, so that nothing is left to unpack.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub(in crate::cpu) struct Words([[u16; 2 * PANEL]; PAIRS]);
 
 impl Words {
-    /// `scales` are for the whole group, for each half of it, or absent.
+    /// Unpacks and scales `levels`. `scales` has one entry for the whole group, one for each half
+    /// of it, or none.
     #[inline(always)]
     pub(super) fn widen<P: Panels>(
         &mut self,
@@ -71,12 +77,12 @@ impl Words {
         levels: &impl Pairs,
         scales: &[[i8; PANEL]],
     ) {
-        for_pairs!(pair in 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 { self.0[pair] = cast(levels.load(simd, pair)) });
-        for (run, scales) in self
-            .0
-            .chunks_exact_mut(PAIRS / scales.len().max(1))
-            .zip(scales)
-        {
+        for_pairs!(pair in 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 {
+            self.0[pair] = cast(levels.load(simd, pair));
+        });
+
+        let runs = self.0.chunks_exact_mut(PAIRS / scales.len().max(1));
+        for (run, scales) in runs.zip(scales) {
             let factors: [u16; 2 * PANEL] = cast(scales.map(|scale| [i16::from(scale); 2]));
             for words in run {
                 for (word, factor) in words.iter_mut().zip(factors) {
@@ -96,7 +102,8 @@ impl Pairs for Words {
     }
 }
 
-/// `BITS` bits of each level. A word has those of consecutive pairs, from its low end.
+/// A bit plane, which holds `BITS` bits of each level. A word has the bits of consecutive pairs,
+/// starting at its low end.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 struct Plane<const BITS: usize>([[u16; 2 * PANEL]; BITS]);
@@ -106,9 +113,11 @@ impl<const BITS: usize> Plane<BITS> {
 
     fn get(&self, row: usize, column: usize) -> i8 {
         let bit = column / 2 * BITS;
-        self.0.get(bit / 16).map_or(0, |words| {
-            (words[2 * row + column % 2] >> (bit % 16) & Self::MASK) as i8
-        })
+        // A plane of zero bits has no words.
+        let Some(words) = self.0.get(bit / 16) else {
+            return 0;
+        };
+        (words[2 * row + column % 2] >> (bit % 16) & Self::MASK) as i8
     }
 
     fn set_row(&mut self, row: usize, fields: [i8; BLOCK]) {
@@ -122,16 +131,15 @@ impl<const BITS: usize> Plane<BITS> {
         }
     }
 
-    /// A pair's fields, with zeros above them.
+    /// Loads a pair's fields into the lowest bits, with zeros above them.
     #[inline(always)]
     fn at_bottom<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts {
-        simd.and(
-            simd.shift_down(simd.load_words(&self.0[pair * BITS / 16]), pair * BITS % 16),
-            Self::MASK,
-        )
+        let words = simd.load_words(&self.0[pair * BITS / 16]);
+        simd.and(simd.shift_down(words, pair * BITS % 16), Self::MASK)
     }
 
-    /// A pair's fields from bit `first` on, extended as signed or unsigned, with rubbish below them.
+    /// Loads a pair's fields into the bits from `first` on, and extends them as signed or unsigned.
+    /// The bits below `first` are left arbitrary.
     #[inline(always)]
     fn starting_at_bit<P: Panels>(
         &self,
@@ -140,10 +148,8 @@ impl<const BITS: usize> Plane<BITS> {
         first: usize,
         is_signed: bool,
     ) -> P::Shorts {
-        let top = simd.shift_up(
-            simd.load_words(&self.0[pair * BITS / 16]),
-            16 - BITS - pair * BITS % 16,
-        );
+        let words = simd.load_words(&self.0[pair * BITS / 16]);
+        let top = simd.shift_up(words, 16 - BITS - pair * BITS % 16);
         if is_signed {
             simd.shift_down_signed(top, 16 - BITS - first)
         } else {
@@ -168,9 +174,11 @@ unsafe impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Pod
 
 impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Levels for Planes<LOW, HIGH, SIGNED> {
     fn row(&self, row: usize) -> [i8; BLOCK] {
-        let above = if SIGNED { 8 - LOW - HIGH } else { 0 };
+        // Shifting the spare bits out and back in extends the sign.
+        let spare_bits = if SIGNED { 8 - LOW - HIGH } else { 0 };
         from_fn(|column| {
-            (self.low.get(row, column) | self.high.get(row, column) << LOW) << above >> above
+            let bits = self.low.get(row, column) | self.high.get(row, column) << LOW;
+            bits << spare_bits >> spare_bits
         })
     }
 
@@ -187,42 +195,39 @@ impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Pairs for Planes<L
             (0, true) => self.low.starting_at_bit(simd, pair, 0, true),
             (0, false) => self.low.at_bottom(simd, pair),
             _ => {
-                let high = simd.and(
-                    self.high.starting_at_bit(simd, pair, LOW, SIGNED),
-                    !Plane::<LOW>::MASK,
-                );
+                let high = self.high.starting_at_bit(simd, pair, LOW, SIGNED);
+                let high = simd.and(high, !Plane::<LOW>::MASK);
                 simd.or(self.low.at_bottom(simd, pair), high)
             }
         }
     }
 }
 
-/// Indices into `UNEVEN_LEVELS`.
+/// Levels that are kept as 4-bit indices into `IQ4_LEVELS`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub(in crate::cpu) struct Uneven(Plane<4>);
+pub(in crate::cpu) struct Iq4Indices(Plane<4>);
 
-impl Levels for Uneven {
+impl Levels for Iq4Indices {
     fn row(&self, row: usize) -> [i8; BLOCK] {
-        from_fn(|column| UNEVEN_LEVELS[self.0.get(row, column) as usize])
+        from_fn(|column| IQ4_LEVELS[self.0.get(row, column) as usize])
     }
 
     fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]) {
-        self.0.set_row(
-            row,
-            levels.map(|level| {
-                UNEVEN_LEVELS
-                    .iter()
-                    .map(|&other| i8::from(other < level))
-                    .sum()
-            }),
-        );
+        // The table is sorted, so a level's index is the number of entries below it.
+        let index_of = |level: i8| {
+            IQ4_LEVELS
+                .iter()
+                .map(|&other| i8::from(other < level))
+                .sum()
+        };
+        self.0.set_row(row, levels.map(index_of));
     }
 }
 
-impl Pairs for Uneven {
+impl Pairs for Iq4Indices {
     #[inline(always)]
     fn load<P: Panels>(&self, simd: P, pair: usize) -> P::Shorts {
-        simd.look_up(&UNEVEN_LEVELS, self.0.at_bottom(simd, pair))
+        simd.look_up(&IQ4_LEVELS, self.0.at_bottom(simd, pair))
     }
 }

@@ -1,7 +1,8 @@
 //! The packed layout of each weight format, and its innermost product.
 //!
-//! A block is 16 outputs by 32 or 256 columns, arranged so that vector lanes hold different outputs. Nothing is summed
-//! across lanes, so each output adds up its columns in one order, however many tokens share the tile.
+//! A block is 16 outputs by 32 or 256 columns, arranged so that vector lanes hold different
+//! outputs. Nothing is summed across lanes, so each output adds up its columns in one order,
+//! however many tokens share the tile.
 
 mod float;
 mod integers;
@@ -15,11 +16,14 @@ use bytemuck::Pod;
 
 pub(super) use self::float::FloatBlock;
 pub(super) use self::integers::{IntegerInput, LONG_BLOCK_GROUPS};
-use self::levels::{Bytes, Planes, Uneven};
+use reflexd_quant::{BLOCK, Part};
+
+use self::levels::{Bytes, Iq4Indices, Planes};
 use self::quantized::QuantizedBlock;
 use super::simd::Panels;
-use crate::{BLOCK, Part};
 
+// The parameters are the levels, the groups in a block, the scales in a group, and whether there
+// are offsets.
 pub(super) type Q8_0 = QuantizedBlock<Bytes, 1, 0, 0>;
 pub(super) type Q4_0 = QuantizedBlock<Planes<4, 0, true>, 1, 0, 0>;
 pub(super) type Q4_1 = QuantizedBlock<Planes<4, 0, false>, 1, 0, 1>;
@@ -30,8 +34,8 @@ pub(super) type Q3K = QuantizedBlock<Planes<2, 1, true>, 8, 2, 0>;
 pub(super) type Q4K = QuantizedBlock<Planes<4, 0, false>, 8, 1, 1>;
 pub(super) type Q5K = QuantizedBlock<Planes<4, 1, false>, 8, 1, 1>;
 pub(super) type Q6K = QuantizedBlock<Planes<4, 2, true>, 8, 2, 0>;
-pub(super) type Iq4Nl = QuantizedBlock<Uneven, 1, 0, 0>;
-pub(super) type Iq4Xs = QuantizedBlock<Uneven, 8, 1, 0>;
+pub(super) type Iq4Nl = QuantizedBlock<Iq4Indices, 1, 0, 0>;
+pub(super) type Iq4Xs = QuantizedBlock<Iq4Indices, 8, 1, 0>;
 
 /// A product's activations, in groups of 32. They are quantized only if some weights are.
 #[derive(Clone, Copy)]
@@ -40,6 +44,7 @@ pub(super) struct Inputs<'a> {
     pub(super) integers: &'a [IntegerInput],
 }
 
+/// A block of weights that activations can be multiplied by.
 pub(super) trait Multiplicand: Pod + Send + Sync {
     /// How many groups of 32 columns it has.
     const GROUPS: usize;
@@ -50,7 +55,9 @@ pub(super) trait Multiplicand: Pod + Send + Sync {
 
     fn inputs<'a>(inputs: Inputs<'a>) -> &'a [Self::Input];
 
-    /// Each token has an input for each group. `before` is called with the number of each, and may prefetch.
+    /// Adds the block's products with `T` tokens to their `sums`. Each token has an input for each
+    /// group. `before` is called with each group's index before that is multiplied, so that it can
+    /// prefetch.
     fn accumulate<P: Panels, const T: usize>(
         &self,
         simd: P,
@@ -60,13 +67,15 @@ pub(super) trait Multiplicand: Pod + Send + Sync {
     );
 }
 
+/// A block in the form that a matrix is stored in.
 pub(super) trait Block: Multiplicand {
     /// The same weights, with nothing left to unpack. Its products have the same bits.
     type Wide: Multiplicand;
 
-    /// Fills a panel of zeros with these rows.
+    /// Packs these rows into a panel, which must start as zeros.
     fn pack(part: Part<'_>, rows: Range<usize>, panel: &mut [Self]) -> io::Result<()>;
 
+    /// Returns one group of one output's weights.
     fn unpack(&self, row: usize, group: usize) -> [f32; BLOCK];
 
     fn widen<P: Panels>(&self, simd: P, out: &mut Self::Wide);

@@ -5,13 +5,16 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;
+use reflexd_quant::{BLOCK, Group, Part};
 
 use super::levels::{Levels, Pairs, Words, for_pairs};
 use super::{Block, Inputs, IntegerInput, Multiplicand};
 use crate::cpu::simd::{PANEL, Panels};
-use crate::{BLOCK, Group, Part};
 
-/// A group has `SCALES` scales, and as many offsets if `OFFSETS` is one. Without scales, the units apply as they are.
+/// `GROUPS` groups of 32 columns for each output of a panel. The fields are those of `Group`.
+///
+/// A group has `SCALES` scales, and as many offsets if `OFFSETS` is one. Without scales, the units
+/// apply as they are.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
 pub(in crate::cpu) struct QuantizedBlock<
@@ -27,10 +30,29 @@ pub(in crate::cpu) struct QuantizedBlock<
     levels: [L; GROUPS],
 }
 
-// SAFETY: every field is `Pod`, has an even size and aligns to at most two bytes, so there is no padding.
+// SAFETY: every field is `Pod`, has an even size and aligns to at most two bytes, so there is no
+// padding.
 unsafe impl<L: Pairs, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> Pod
     for QuantizedBlock<L, GROUPS, SCALES, OFFSETS>
 {
+}
+
+impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize>
+    QuantizedBlock<L, GROUPS, SCALES, OFFSETS>
+{
+    fn set_group(&mut self, row: usize, index: usize, group: &Group) {
+        self.units[row] = group.unit;
+        for (scales, scale) in self.scales[index].iter_mut().zip(group.scales) {
+            scales[row] = scale;
+        }
+        for (units, offsets) in self.offset_units.iter_mut().zip(&mut self.offsets) {
+            units[row] = group.offset_unit;
+            for (offsets, offset) in offsets[index].iter_mut().zip(group.offsets) {
+                offsets[row] = offset;
+            }
+        }
+        self.levels[index].set_row(row, &group.levels);
+    }
 }
 
 impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> Block
@@ -41,28 +63,16 @@ impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> 
     fn pack(part: Part<'_>, rows: Range<usize>, panel: &mut [Self]) -> io::Result<()> {
         for (row, groups) in part.groups(rows)?.chunks(panel.len() * GROUPS).enumerate() {
             for (index, group) in groups.iter().enumerate() {
-                let (block, index) = (&mut panel[index / GROUPS], index % GROUPS);
-                block.units[row] = group.unit;
-                block.scales[index]
-                    .iter_mut()
-                    .zip(group.scales)
-                    .for_each(|(scales, scale)| scales[row] = scale);
-                for (units, offsets) in block.offset_units.iter_mut().zip(&mut block.offsets) {
-                    units[row] = group.offset_unit;
-                    offsets[index]
-                        .iter_mut()
-                        .zip(group.offsets)
-                        .for_each(|(offsets, offset)| offsets[row] = offset);
-                }
-                block.levels[index].set_row(row, &group.levels);
+                panel[index / GROUPS].set_group(row, index % GROUPS, group);
             }
         }
         Ok(())
     }
 
     fn unpack(&self, row: usize, group: usize) -> [f32; BLOCK] {
-        let halves = |all: &[[i8; PANEL]; SCALES]| {
-            [all.first(), all.last()].map(|all| all.map_or(1, |all| all[row]))
+        // A single entry serves both halves of the group, and a missing one counts as one.
+        let halves = |entries: &[[i8; PANEL]; SCALES]| {
+            [entries.first(), entries.last()].map(|entry| entry.map_or(1, |entry| entry[row]))
         };
         let group = Group {
             unit: self.units[row],
@@ -82,7 +92,9 @@ impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> 
 
     #[inline(always)]
     fn widen<P: Panels>(&self, simd: P, out: &mut Self::Wide) {
-        (out.units, out.offset_units, out.offsets) = (self.units, self.offset_units, self.offsets);
+        out.units = self.units;
+        out.offset_units = self.offset_units;
+        out.offsets = self.offsets;
         for ((out, levels), scales) in out.levels.iter_mut().zip(&self.levels).zip(&self.scales) {
             out.widen(simd, levels, scales);
         }
@@ -101,7 +113,8 @@ impl<L: Pairs, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> M
         inputs.integers
     }
 
-    /// The block's products are added up exactly, so it does not matter whether levels or their sums are scaled.
+    /// The block's products are added up exactly, so it does not matter whether levels or their
+    /// sums are scaled.
     #[inline(always)]
     fn accumulate<P: Panels, const T: usize>(
         &self,
@@ -110,31 +123,35 @@ impl<L: Pairs, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> M
         sums: &mut [P::Floats; T],
         before: impl Fn(usize),
     ) {
-        let ([mut dots, mut totals], scales_sums) =
-            ([[simd.zero_ints(); T]; 2], SCALES > 0 && !L::IS_SCALED);
+        let must_scale_sums = SCALES > 0 && !L::IS_SCALED;
+        let mut dots = [simd.zero_ints(); T];
+        let mut totals = [simd.zero_ints(); T];
         for (group, (levels, scales)) in self.levels.iter().zip(&self.scales).enumerate() {
             before(group);
-            for_pairs!(pair in 0 1 2 3 4 5 6 7 { add_pair(simd, levels, [group, pair], inputs, &mut dots) });
-            if scales_sums && SCALES == 2 {
+            for_pairs!(pair in 0 1 2 3 4 5 6 7 {
+                add_pair(simd, levels, group, pair, inputs, &mut dots);
+            });
+            if must_scale_sums && SCALES == 2 {
                 carry(simd, &mut dots, &scales[0], &mut totals);
             }
-            for_pairs!(pair in 8 9 10 11 12 13 14 15 { add_pair(simd, levels, [group, pair], inputs, &mut dots) });
-            if let Some(scales) = scales.last().filter(|_| scales_sums) {
+            for_pairs!(pair in 8 9 10 11 12 13 14 15 {
+                add_pair(simd, levels, group, pair, inputs, &mut dots);
+            });
+            if must_scale_sums && let Some(scales) = scales.last() {
                 carry(simd, &mut dots, scales, &mut totals);
             }
         }
+
+        let totals = if must_scale_sums { totals } else { dots };
         let units = simd.load_f16(&self.units);
-        for ((sum, total), input) in sums
-            .iter_mut()
-            .zip(if scales_sums { totals } else { dots })
-            .zip(inputs)
-        {
-            *sum = simd.mul_add(
-                simd.to_floats(total),
-                simd.mul(units, simd.splat(input[0].scale)),
-                *sum,
-            );
+        for ((sum, total), input) in sums.iter_mut().zip(totals).zip(inputs) {
+            let total = simd.to_floats(total);
+            let scale = simd.mul(units, simd.splat(input[0].scale));
+            *sum = simd.mul_add(total, scale, *sum);
         }
+
+        // An offset is the same for all of its weights, so it multiplies the sum of their
+        // activations.
         for (units, offsets) in self.offset_units.iter().zip(&self.offsets) {
             let units = simd.load_f16(units);
             for (group, offsets) in offsets.iter().enumerate() {
@@ -158,11 +175,13 @@ impl<L: Pairs, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> M
     }
 }
 
+/// Adds the products of one pair of a group's columns to each token's `dots`.
 #[inline(always)]
 fn add_pair<P: Panels, const T: usize>(
     simd: P,
     levels: &impl Pairs,
-    [group, pair]: [usize; 2],
+    group: usize,
+    pair: usize,
     inputs: [&[IntegerInput]; T],
     dots: &mut [P::Ints; T],
 ) {
@@ -181,6 +200,7 @@ fn carry<P: Panels, const T: usize>(
     totals: &mut [P::Ints; T],
 ) {
     for (dot, total) in dots.iter_mut().zip(totals) {
-        (*dot, *total) = (simd.zero_ints(), simd.mul_add_ints(*dot, scales, *total));
+        *total = simd.mul_add_ints(*dot, scales, *total);
+        *dot = simd.zero_ints();
     }
 }

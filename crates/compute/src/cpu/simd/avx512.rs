@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::avx2::{count, intrinsics};
+use super::avx2::{intrinsics, shift_count};
 use super::{PANEL, PanelKernel, Panels};
 
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +41,7 @@ impl Avx512 {
     }
 }
 
-/// As in AVX2, this keeps the compiler from regrouping a tile's additions.
+/// As with AVX2, assembly keeps the compiler from regrouping a tile's additions.
 #[inline]
 #[target_feature(enable = "avx512bw")]
 fn add_products(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
@@ -94,10 +94,15 @@ impl<const VNNI: bool> Panels for Instructions<VNNI> {
         fn load_f16(values: &[f16; PANEL]) -> __m512 { _mm512_cvtph_ps(cast(*values)) }
         fn load_bf16(values: &[bf16; PANEL]) -> __m512 {
             let pairs = _mm512_broadcast_i64x4(cast(*values));
-            cast(_mm512_mask_slli_epi32::<16>(_mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16)), 0x00ff, pairs))
+            let odd = _mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16));
+            cast(_mm512_mask_slli_epi32::<16>(odd, 0x00ff, pairs))
         }
-        fn load_i8(values: &[i8; PANEL]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values))) }
-        fn load_i16(values: &[i16; PANEL]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(cast(*values))) }
+        fn load_i8(values: &[i8; PANEL]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values)))
+        }
+        fn load_i16(values: &[i16; PANEL]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(cast(*values)))
+        }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
         fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
@@ -106,10 +111,14 @@ impl<const VNNI: bool> Panels for Instructions<VNNI> {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
 
         fn load_bytes(values: &[i8; 2 * PANEL]) -> __m512i { _mm512_cvtepi8_epi16(cast(*values)) }
-        fn shift_up(a: __m512i, bits: usize) -> __m512i { _mm512_sll_epi16(a, count(bits)) }
-        fn shift_down(a: __m512i, bits: usize) -> __m512i { _mm512_srl_epi16(a, count(bits)) }
-        fn shift_down_signed(a: __m512i, bits: usize) -> __m512i { _mm512_sra_epi16(a, count(bits)) }
-        fn and(a: __m512i, mask: u16) -> __m512i { _mm512_and_si512(a, _mm512_set1_epi16(mask.cast_signed())) }
+        fn shift_up(a: __m512i, bits: usize) -> __m512i { _mm512_sll_epi16(a, shift_count(bits)) }
+        fn shift_down(a: __m512i, bits: usize) -> __m512i { _mm512_srl_epi16(a, shift_count(bits)) }
+        fn shift_down_signed(a: __m512i, bits: usize) -> __m512i {
+            _mm512_sra_epi16(a, shift_count(bits))
+        }
+        fn and(a: __m512i, mask: u16) -> __m512i {
+            _mm512_and_si512(a, _mm512_set1_epi16(mask.cast_signed()))
+        }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn look_up(table: &[i8; 16], indices: __m512i) -> __m512i {
             _mm512_permutexvar_epi16(indices, _mm512_cvtepi8_epi16(cast([*table; 2])))

@@ -1,7 +1,8 @@
 //! The vector operations that kernels are written in, and the choice of instructions at run time.
 //!
-//! Everything between [`InstructionSet::run`] and an intrinsic must be `#[inline(always)]`, because only code inlined
-//! into the entry point is compiled with its CPU features. For that reason hot code uses loops, not closures.
+//! Everything between [`InstructionSet::run`] and an intrinsic must be `#[inline(always)]`, because
+//! only code inlined into the entry point is compiled with its CPU features. For that reason hot
+//! code uses loops, not closures.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -24,13 +25,15 @@ pub(super) use self::panels::{PANEL, PanelKernel, Panels};
 /// The number of floats in a vector.
 pub(super) const LANES: usize = 8;
 
-/// Adding this to a float of smaller magnitude rounds it, and leaves the integer in the sum's low bits.
+/// Adding this to a float of smaller magnitude rounds it, and leaves the integer in the sum's low
+/// bits.
 pub(super) const ROUNDER: f32 = (3 << 22) as f32;
 
-/// Defines the method for a kind of vector.
+/// Defines the method `exp2`, which `Simd` and `Panels` have in common.
 macro_rules! exp2 {
     ($vector:ty) => {
-        /// `2^x` within 3e-7 of its value. At and below -127 it is exactly zero; `x` must be at most 127.
+        /// `2^x` within 3e-7 of its value. At and below -127 it is exactly zero; `x` must be at
+        /// most 127.
         #[inline(always)]
         fn exp2(self, x: $vector) -> $vector {
             const EXPONENT_BIAS: f32 = 127.0;
@@ -48,7 +51,8 @@ macro_rules! exp2 {
 }
 use exp2;
 
-/// A value of an implementing type is proof that this CPU has its instructions.
+/// Operations on vectors of eight floats. A value of an implementing type is proof that this CPU
+/// has its instructions.
 pub(super) trait Simd: Copy {
     type F32s: Copy;
     type I32s: Copy;
@@ -82,7 +86,7 @@ pub(super) trait Simd: Copy {
     fn shift_down_signed(self, a: Self::I16s, bits: usize) -> Self::I16s;
     fn and(self, a: Self::I16s, mask: u16) -> Self::I16s;
     fn or(self, a: Self::I16s, b: Self::I16s) -> Self::I16s;
-    /// The indices are below 16.
+    /// Replaces each index, which must be below 16, with its entry of the table.
     fn look_up(self, table: &[i8; 16], indices: Self::I16s) -> Self::I16s;
 
     fn zero_ints(self) -> Self::I32s;
@@ -135,7 +139,7 @@ pub(super) trait Kernel {
     fn run<S: Simd>(self, simd: S);
 }
 
-/// Runs with two vectors for each panel.
+/// Turns a `PanelKernel` into a `Kernel`, which uses two vectors for each panel.
 pub(super) struct InHalves<K>(pub(super) K);
 
 impl<K: PanelKernel> Kernel for InHalves<K> {
@@ -152,8 +156,8 @@ pub struct InstructionSet(Choice);
 #[derive(Clone, Copy, Debug)]
 enum Choice {
     Portable,
+    /// If the CPU also has AVX-512, only matrix products and attention use it.
     #[cfg(target_arch = "x86_64")]
-    /// Only matrix products and attention use the latter.
     Avx2(avx2::Avx2, Option<avx512::Avx512>),
 }
 
@@ -169,7 +173,7 @@ impl InstructionSet {
         Self::PORTABLE
     }
 
-    /// The same, without AVX-512.
+    /// Returns this instruction set without AVX-512.
     pub fn narrow(self) -> Self {
         match self.0 {
             Choice::Portable => self,
@@ -178,6 +182,7 @@ impl InstructionSet {
         }
     }
 
+    /// Whether the kernels use more than the portable instructions.
     pub fn is_tuned(self) -> bool {
         !matches!(self.0, Choice::Portable)
     }
@@ -207,7 +212,8 @@ impl InstructionSet {
         }
     }
 
-    /// Runs a kernel only if so, and says whether it has.
+    /// Runs a kernel only if `is_wide`, and says whether it ran. The kernel is then never compiled
+    /// for narrower registers.
     pub(super) fn run_wide(self, kernel: impl PanelKernel) -> bool {
         #[cfg(target_arch = "x86_64")]
         if let Choice::Avx2(_, Some(avx512)) = self.0 {

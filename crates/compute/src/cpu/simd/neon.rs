@@ -1,4 +1,5 @@
-//! The few operations for which NEON has better instructions than portable code compiles to. Results have the same bits.
+//! The few operations for which NEON has better instructions than portable code compiles to.
+//! Results have the same bits.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
@@ -14,30 +15,29 @@ pub(super) fn prefetch<T>(address: *const T) {
     }
 }
 
-/// `sdot` takes only bytes, and activations have 16 bits. These widening products add as they multiply, and the tokens
-/// of a tile share the unzipping.
+/// `sdot` takes only bytes, and activations have 16 bits. These widening products add as they
+/// multiply, and the tokens of a tile share the unzipping.
 #[inline(always)]
 pub(super) fn dot_pairs(a: i16x16, &[first, second]: &[i16; 2], sums: i32x8) -> i32x8 {
-    let ([a, b], [low, high]): ([int16x8_t; 2], [int32x4_t; 2]) = (cast(a), cast(sums));
+    let [a, b]: [int16x8_t; 2] = cast(a);
+    let [low, high]: [int32x4_t; 2] = cast(sums);
     // SAFETY: every AArch64 target that has the standard library has NEON.
     unsafe {
-        let (even, odd) = (vuzp1q_s16(a, b), vuzp2q_s16(a, b));
-        let low = vmlal_n_s16(
-            vmlal_n_s16(low, vget_low_s16(even), first),
-            vget_low_s16(odd),
-            second,
-        );
-        cast([
-            low,
-            vmlal_high_n_s16(vmlal_high_n_s16(high, even, first), odd, second),
-        ])
+        let even = vuzp1q_s16(a, b);
+        let odd = vuzp2q_s16(a, b);
+        let low = vmlal_n_s16(low, vget_low_s16(even), first);
+        let low = vmlal_n_s16(low, vget_low_s16(odd), second);
+        let high = vmlal_high_n_s16(high, even, first);
+        let high = vmlal_high_n_s16(high, odd, second);
+        cast([low, high])
     }
 }
 
 #[inline(always)]
 pub(super) fn load_f16(values: &[half::f16; 8]) -> wide::f32x8 {
-    let (halves, low, high): (uint16x8_t, float32x4_t, float32x4_t);
-    halves = cast(*values);
+    let halves: uint16x8_t = cast(*values);
+    let low: float32x4_t;
+    let high: float32x4_t;
     // SAFETY: these two instructions touch only their operands.
     unsafe {
         asm!(

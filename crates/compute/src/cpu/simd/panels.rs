@@ -12,7 +12,7 @@ pub(in crate::cpu) const PANEL: usize = 2 * LANES;
 pub(in crate::cpu) trait Panels: Copy {
     type Floats: Copy;
     type Ints: Copy;
-    /// Two for each output.
+    /// It holds two 16-bit integers for each output.
     type Shorts: Pod;
 
     fn prefetch<T>(self, address: *const T);
@@ -62,7 +62,10 @@ pub(super) struct Halves<S>(pub(super) S);
 
 /// Defines methods that apply one expression to both halves.
 macro_rules! on_both {
-    (|$simd:ident, $half:ident| $(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block)*) => {$(
+    (
+        |$simd:ident, $half:ident|
+        $(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block)*
+    ) => {$(
         #[inline(always)]
         fn $name(self, $($argument: $type),*) -> $output {
             let $simd = self.0;
@@ -103,26 +106,44 @@ impl<S: Simd> Panels for Halves<S> {
 
     on_both! { |simd, at|
         fn load(values: &[f32; PANEL]) -> Self::Floats { simd.load(&values.as_chunks().0[at]) }
-        fn load_f16(values: &[f16; PANEL]) -> Self::Floats { simd.load_f16(&values.as_chunks().0[at]) }
+        fn load_f16(values: &[f16; PANEL]) -> Self::Floats {
+            simd.load_f16(&values.as_chunks().0[at])
+        }
         fn load_i8(values: &[i8; PANEL]) -> Self::Floats { simd.load_i8(&values.as_chunks().0[at]) }
-        fn load_i16(values: &[i16; PANEL]) -> Self::Floats { simd.load_i16(&values.as_chunks().0[at]) }
+        fn load_i16(values: &[i16; PANEL]) -> Self::Floats {
+            simd.load_i16(&values.as_chunks().0[at])
+        }
         fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats { simd.add(a[at], b[at]) }
         fn sub(a: Self::Floats, b: Self::Floats) -> Self::Floats { simd.sub(a[at], b[at]) }
         fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats { simd.max(a[at], b[at]) }
-        fn low_bits_to_exponent(a: Self::Floats) -> Self::Floats { simd.low_bits_to_exponent(a[at]) }
+        fn low_bits_to_exponent(a: Self::Floats) -> Self::Floats {
+            simd.low_bits_to_exponent(a[at])
+        }
         fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats { simd.mul(a[at], b[at]) }
-        fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats { simd.mul_add(a[at], b[at], c[at]) }
+        fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+            simd.mul_add(a[at], b[at], c[at])
+        }
 
-        fn load_bytes(values: &[i8; 2 * PANEL]) -> Self::Shorts { simd.load_bytes(&values.as_chunks().0[at]) }
-        fn load_words(values: &[u16; 2 * PANEL]) -> Self::Shorts { simd.load_words(&values.as_chunks().0[at]) }
+        fn load_bytes(values: &[i8; 2 * PANEL]) -> Self::Shorts {
+            simd.load_bytes(&values.as_chunks().0[at])
+        }
+        fn load_words(values: &[u16; 2 * PANEL]) -> Self::Shorts {
+            simd.load_words(&values.as_chunks().0[at])
+        }
         fn shift_up(a: Self::Shorts, bits: usize) -> Self::Shorts { simd.shift_up(a[at], bits) }
         fn shift_down(a: Self::Shorts, bits: usize) -> Self::Shorts { simd.shift_down(a[at], bits) }
-        fn shift_down_signed(a: Self::Shorts, bits: usize) -> Self::Shorts { simd.shift_down_signed(a[at], bits) }
+        fn shift_down_signed(a: Self::Shorts, bits: usize) -> Self::Shorts {
+            simd.shift_down_signed(a[at], bits)
+        }
         fn and(a: Self::Shorts, mask: u16) -> Self::Shorts { simd.and(a[at], mask) }
         fn or(a: Self::Shorts, b: Self::Shorts) -> Self::Shorts { simd.or(a[at], b[at]) }
-        fn look_up(table: &[i8; 16], indices: Self::Shorts) -> Self::Shorts { simd.look_up(table, indices[at]) }
+        fn look_up(table: &[i8; 16], indices: Self::Shorts) -> Self::Shorts {
+            simd.look_up(table, indices[at])
+        }
 
-        fn dot_pairs(a: Self::Shorts, pair: &[i16; 2], sums: Self::Ints) -> Self::Ints { simd.dot_pairs(a[at], pair, sums[at]) }
+        fn dot_pairs(a: Self::Shorts, pair: &[i16; 2], sums: Self::Ints) -> Self::Ints {
+            simd.dot_pairs(a[at], pair, sums[at])
+        }
         fn mul_add_ints(a: Self::Ints, factors: &[i8; PANEL], c: Self::Ints) -> Self::Ints {
             simd.mul_add_ints(a[at], &factors.as_chunks().0[at], c[at])
         }

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use wide::{f32x8, i16x16, i32x8, u16x16, u32x8};
 
 #[cfg(target_arch = "aarch64")]
-use super::neon as special;
+use super::neon as native;
 use super::{LANES, Simd};
 
 #[derive(Clone, Copy)]
@@ -26,15 +26,17 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn prefetch<T>(self, address: *const T) {
-        special::prefetch(address);
+        native::prefetch(address);
     }
 
     inlined! {
         fn splat(value: f32) -> f32x8 { f32x8::splat(value) }
         fn load(values: &[f32; LANES]) -> f32x8 { cast(*values) }
-        fn load_f16(values: &[f16; LANES]) -> f32x8 { special::load_f16(values) }
+        fn load_f16(values: &[f16; LANES]) -> f32x8 { native::load_f16(values) }
         fn load_i8(values: &[i8; LANES]) -> f32x8 { cast(values.map(f32::from)) }
-        fn load_i16(values: &[i16; LANES]) -> f32x8 { i32x8::from_i16x8(cast(*values)).round_float() }
+        fn load_i16(values: &[i16; LANES]) -> f32x8 {
+            i32x8::from_i16x8(cast(*values)).round_float()
+        }
         fn load_bf16(values: &[bf16; 2 * LANES]) -> [f32x8; 2] {
             let pairs: u32x8 = cast(*values);
             [cast(pairs << 16_u32), cast(pairs & u32x8::splat(0xffff_0000))]
@@ -53,7 +55,9 @@ impl Simd for Portable {
         fn load_bytes(values: &[i8; 2 * LANES]) -> i16x16 { i16x16::from_i8x16(cast(*values)) }
         fn load_words(values: &[u16; 2 * LANES]) -> i16x16 { cast(*values) }
         fn shift_up(a: i16x16, bits: usize) -> i16x16 { a << bits as u32 }
-        fn shift_down(a: i16x16, bits: usize) -> i16x16 { cast(cast::<_, u16x16>(a) >> bits as u32) }
+        fn shift_down(a: i16x16, bits: usize) -> i16x16 {
+            cast(cast::<_, u16x16>(a) >> bits as u32)
+        }
         fn shift_down_signed(a: i16x16, bits: usize) -> i16x16 { a >> bits as u32 }
         fn and(a: i16x16, mask: u16) -> i16x16 { a & i16x16::splat(mask.cast_signed()) }
         fn or(a: i16x16, b: i16x16) -> i16x16 { a | b }
@@ -62,14 +66,19 @@ impl Simd for Portable {
         }
 
         fn zero_ints() -> i32x8 { i32x8::splat(0) }
-        fn dot_pairs(a: i16x16, pair: &[i16; 2], sums: i32x8) -> i32x8 { special::dot_pairs(a, pair, sums) }
-        fn mul_add_ints(a: i32x8, factors: &[i8; LANES], c: i32x8) -> i32x8 { a * cast::<_, i32x8>(factors.map(i32::from)) + c }
+        fn dot_pairs(a: i16x16, pair: &[i16; 2], sums: i32x8) -> i32x8 {
+            native::dot_pairs(a, pair, sums)
+        }
+        fn mul_add_ints(a: i32x8, factors: &[i8; LANES], c: i32x8) -> i32x8 {
+            a * cast::<_, i32x8>(factors.map(i32::from)) + c
+        }
         fn to_floats(a: i32x8) -> f32x8 { a.round_float() }
     }
 }
 
+/// Portable stand-ins for the operations in `neon`.
 #[cfg(not(target_arch = "aarch64"))]
-mod special {
+mod native {
     use super::{LANES, cast, f16, f32x8, i16x16, i32x8};
 
     #[inline(always)]
@@ -80,7 +89,8 @@ mod special {
         sums + a.dot(cast(i32x8::splat(cast(*pair))))
     }
 
-    /// Moves the fields into place, then lets a multiplication correct the exponent's bias and any subnormal.
+    /// Moves the fields into place, then lets a multiplication correct the exponent's bias and any
+    /// subnormal.
     #[inline(always)]
     pub(super) fn load_f16(values: &[f16; LANES]) -> f32x8 {
         const REBIAS: f32 = (1u128 << 112) as f32;

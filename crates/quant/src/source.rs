@@ -1,0 +1,74 @@
+//! How a back end reads the matrices that it loads.
+
+use std::array::from_fn;
+use std::io;
+use std::ops::Range;
+
+use crate::format::WeightFormat;
+use crate::group::{BLOCK, Group};
+
+/// In a matrix that is multiplied, each part but the last must have a multiple of this many rows.
+pub const PART_ROWS: usize = 32;
+
+/// A matrix that can be read a few rows at a time, so that loading needs little more memory than
+/// its result.
+pub trait MatrixSource: Sync {
+    fn rows(&self) -> usize;
+
+    fn columns(&self) -> usize;
+
+    /// Fills `out` with whole rows, from `first_row` on. Every value is finite.
+    fn read(&self, first_row: usize, out: &mut [f32]) -> io::Result<()>;
+
+    /// Reads rows in their quantized form, with no further rounding. Returns `None` if the source
+    /// holds floats.
+    fn read_groups(&self, _rows: Range<usize>) -> Option<io::Result<Vec<Group>>> {
+        None
+    }
+}
+
+/// One of the matrices that are stacked into a back end's matrix, and the format to keep it in.
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    pub source: &'a dyn MatrixSource,
+    /// This must be the source's own format, a float format, Q8_0 or Q4_0.
+    pub format: WeightFormat,
+}
+
+impl Part<'_> {
+    /// Reads `rows` as floats. Rows past the end of the source are left out.
+    pub fn floats(&self, rows: Range<usize>) -> io::Result<Vec<f32>> {
+        let mut values = vec![0.0; self.clip(&rows).len() * self.source.columns()];
+        if !values.is_empty() {
+            self.source.read(rows.start, &mut values)?;
+        }
+        Ok(values)
+    }
+
+    /// Reads `rows` as groups, and quantizes them if the source holds floats. Each row is padded to
+    /// whole groups, and rows past the end of the source are left out.
+    pub fn groups(&self, rows: Range<usize>) -> io::Result<Vec<Group>> {
+        if let Some(groups) = self.source.read_groups(self.clip(&rows)) {
+            return groups;
+        }
+
+        let quantize = match self.format {
+            WeightFormat::Q4_0 => Group::q4_0,
+            _ => Group::q8_0,
+        };
+        let values = self.floats(rows)?;
+        let groups = values
+            .chunks(self.source.columns())
+            .flat_map(|row| row.chunks(BLOCK))
+            .map(|block| quantize(&pad_with_zeros(block)));
+        Ok(groups.collect())
+    }
+
+    fn clip(&self, rows: &Range<usize>) -> Range<usize> {
+        rows.start.min(self.source.rows())..rows.end.min(self.source.rows())
+    }
+}
+
+fn pad_with_zeros(values: &[f32]) -> [f32; BLOCK] {
+    from_fn(|column| values.get(column).copied().unwrap_or(0.0))
+}
