@@ -1,6 +1,7 @@
-//! The two hot CPU kernels at about SmolLM2-135M's shapes, on all cores. An item is one multiply-add.
+//! The two hot CPU kernels at about SmolLM2-135M's shapes, on all cores. An item is one
+//! multiply-add.
 //!
-//! `cargo bench --bench kernels`
+//! `cargo bench -p reflexd-compute --bench kernels`
 
 use divan::Bencher;
 use divan::counter::ItemsCount;
@@ -34,11 +35,8 @@ impl MatrixSource for Noise {
 }
 
 fn cpu() -> Cpu {
-    Cpu::new(
-        std::thread::available_parallelism().unwrap(),
-        InstructionSet::best(),
-    )
-    .unwrap()
+    let threads = std::thread::available_parallelism().unwrap();
+    Cpu::new(threads, InstructionSet::best()).unwrap()
 }
 
 fn noise(cpu: &mut Cpu, rows: usize, columns: usize) -> <Cpu as Backend>::Buffer {
@@ -46,45 +44,42 @@ fn noise(cpu: &mut Cpu, rows: usize, columns: usize) -> <Cpu as Backend>::Buffer
         .load_matrix(&Noise { rows, columns }, WeightFormat::F32)
         .unwrap();
     let mut buffer = cpu.buffer(rows, columns, Precision::Half).unwrap();
-    cpu.embed(&table, &(0..rows as u32).collect::<Vec<_>>(), &mut buffer);
+    let row_numbers: Vec<u32> = (0..rows as u32).collect();
+    cpu.embed(&table, &row_numbers, &mut buffer);
     buffer
 }
 
 #[divan::bench(args = [Bf16, Q8_0, Q4_0, Q4K, Q5K, Q6K], consts = [1, 8, 192], max_time = 2)]
 fn feed_forward<const TOKENS: usize>(bencher: Bencher, format: WeightFormat) {
     let mut cpu = cpu();
-    let shapes = [
-        Noise {
-            rows: 3072,
-            columns: 512,
-        },
-        Noise {
-            rows: 512,
-            columns: 1536,
-        },
-    ];
-    let mut buffers = shapes.each_ref().map(|shape| {
-        (
-            noise(&mut cpu, TOKENS, shape.columns),
-            noise(&mut cpu, TOKENS, shape.rows),
-        )
+    let gate_up = Noise {
+        rows: 3072,
+        columns: 512,
+    };
+    let down = Noise {
+        rows: 512,
+        columns: 1536,
+    };
+    let gate_up_input = noise(&mut cpu, TOKENS, gate_up.columns);
+    let mut gate_up_output = noise(&mut cpu, TOKENS, gate_up.rows);
+    let down_input = noise(&mut cpu, TOKENS, down.columns);
+    let mut down_output = noise(&mut cpu, TOKENS, down.rows);
+
+    let mut layers = Vec::new();
+    for _ in 0..LAYERS {
+        let gate_up = cpu.load_matrix(&gate_up, format).unwrap();
+        let down = cpu.load_matrix(&down, format).unwrap();
+        layers.push((gate_up, down));
+    }
+
+    let weights = gate_up.rows * gate_up.columns + down.rows * down.columns;
+    let products = ItemsCount::new(LAYERS * TOKENS * weights);
+    bencher.counter(products).bench_local(|| {
+        for (gate_up, down) in &layers {
+            cpu.matmul(&gate_up_input, gate_up, None, &mut gate_up_output);
+            cpu.matmul(&down_input, down, None, &mut down_output);
+        }
     });
-    let layers = [(); LAYERS].map(|()| {
-        shapes
-            .each_ref()
-            .map(|shape| cpu.load_matrix(shape, format).unwrap())
-    });
-    let weights: usize = shapes.iter().map(|shape| shape.rows * shape.columns).sum();
-    bencher
-        .counter(ItemsCount::new(LAYERS * TOKENS * weights))
-        .bench_local(|| {
-            for layer in &layers {
-                layer
-                    .iter()
-                    .zip(&mut buffers)
-                    .for_each(|(matrix, (x, out))| cpu.matmul(x, matrix, None, out));
-            }
-        });
 }
 
 #[divan::bench(args = [256, 3072], consts = [1, 256], max_time = 2)]
@@ -98,13 +93,12 @@ fn attention<const TOKENS: usize>(bencher: Bencher, depth: usize) {
     };
     let pages = (depth + TOKENS).div_ceil(PAGE_TOKENS);
     let mut pool = cpu.kv_pool(&[heads; LAYERS], pages).unwrap();
+
     let mut batch = Batch::default();
     batch.push(0..depth + TOKENS, 0..pages as u32);
-    let (mut qkv, rotations) = (
-        noise(&mut cpu, batch.rows(), heads.qkv_width()),
-        noise(&mut cpu, batch.rows(), heads.size),
-    );
-    (0..LAYERS).for_each(|layer| {
+    let mut qkv = noise(&mut cpu, batch.rows(), heads.qkv_width());
+    let rotations = noise(&mut cpu, batch.rows(), heads.size);
+    for layer in 0..LAYERS {
         cpu.rotate_and_store(
             &batch,
             &mut qkv,
@@ -112,18 +106,18 @@ fn attention<const TOKENS: usize>(bencher: Bencher, depth: usize) {
             &HeadNorms::NONE,
             &rotations,
             (&mut pool, layer),
-        )
-    });
+        );
+    }
 
     batch.clear();
     batch.push(depth..depth + TOKENS, 0..pages as u32);
-    let (qkv, mut out) = (
-        noise(&mut cpu, TOKENS, heads.qkv_width()),
-        noise(&mut cpu, TOKENS, heads.query_width()),
-    );
+    let qkv = noise(&mut cpu, TOKENS, heads.qkv_width());
+    let mut out = noise(&mut cpu, TOKENS, heads.query_width());
     let products = LAYERS * TOKENS * (depth + TOKENS.div_ceil(2)) * 2 * heads.query_width();
     bencher.counter(ItemsCount::new(products)).bench_local(|| {
-        (0..LAYERS).for_each(|layer| cpu.attend(&batch, &qkv, &pool, layer, &mut out))
+        for layer in 0..LAYERS {
+            cpu.attend(&batch, &qkv, &pool, layer, &mut out);
+        }
     });
 }
 

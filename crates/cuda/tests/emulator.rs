@@ -5,7 +5,7 @@
     reason = "these calls are wrong on purpose"
 )]
 
-#[path = "../support/emulator.rs"]
+#[path = "../../../tests/support/emulator.rs"]
 mod driver;
 
 use std::ffi::{CStr, CString};
@@ -27,22 +27,23 @@ fn ptx() -> String {
 
 fn load(ptx: &str, kernel: &CStr) -> Result<CUfunction, DriverError> {
     let text = CString::new(ptx).unwrap();
-    unsafe {
-        result::module::get_function(
-            result::module::load_data(text.as_ptr().cast())?,
-            kernel.into(),
-        )
-    }
+    let module = unsafe { result::module::load_data(text.as_ptr().cast()) }?;
+    unsafe { result::module::get_function(module, kernel.into()) }
 }
 
 fn outcome<T>(result: Result<T, DriverError>) -> CUresult {
-    result.err().map_or(CUDA_SUCCESS, |error| error.0)
+    match result {
+        Ok(_) => CUDA_SUCCESS,
+        Err(error) => error.0,
+    }
 }
 
 impl Rig {
     fn new(device: i32) -> Self {
-        assert!(!driver::has_real_gpu() && driver::driver().gpus == 2);
-        unsafe { result::ctx::set_current(result::primary_ctx::retain(device).unwrap()) }.unwrap();
+        assert!(!driver::has_real_gpu());
+        assert_eq!(driver::driver().gpus, 2);
+        let context = unsafe { result::primary_ctx::retain(device) }.unwrap();
+        unsafe { result::ctx::set_current(context) }.unwrap();
         Self {
             stream: stream::create(stream::StreamKind::NonBlocking).unwrap(),
             add_bias: load(&ptx(), c"add_bias").unwrap(),
@@ -67,10 +68,9 @@ impl Rig {
             (&raw mut bytes).cast(),
             option(0),
         ];
-        let (kernel, options) = (self.add_bias, options.as_mut_ptr());
         unsafe {
             sys::cuLaunchKernel(
-                kernel,
+                self.add_bias,
                 1,
                 grid_y,
                 1,
@@ -80,7 +80,7 @@ impl Rig {
                 shared,
                 self.stream,
                 null_mut(),
-                options,
+                options.as_mut_ptr(),
             )
         }
     }
@@ -93,11 +93,10 @@ impl Rig {
 #[test]
 fn launches_are_held_to_the_limits_and_the_signature() {
     let rig = Rig::new(0);
-    assert_eq!(
-        (rig.launch(1, 256, 47 << 10, 0, 36), rig.wait()),
-        (CUDA_SUCCESS, CUDA_SUCCESS)
-    );
-    let too_much = [
+    assert_eq!(rig.launch(1, 256, 47 << 10, 0, 36), CUDA_SUCCESS);
+    assert_eq!(rig.wait(), CUDA_SUCCESS);
+
+    let refused = [
         (65_536, 256, 0, 36),
         (0, 256, 0, 36),
         (1, 512, 0, 36),
@@ -105,12 +104,13 @@ fn launches_are_held_to_the_limits_and_the_signature() {
         (1, 256, 0, 32),
         (1, 256, 0, 40),
     ];
-    for (grid_y, threads, shared, bytes) in too_much {
+    for (grid_y, threads, shared, bytes) in refused {
         assert_eq!(
             rig.launch(grid_y, threads, shared, 0, bytes),
             CUDA_ERROR_INVALID_VALUE
         );
     }
+
     let allow = |bytes| unsafe {
         sys::cuFuncSetAttribute(
             rig.add_bias,
@@ -118,65 +118,58 @@ fn launches_are_held_to_the_limits_and_the_signature() {
             bytes,
         )
     };
-    assert_eq!(
-        (allow(100 << 10), allow(98 << 10)),
-        (CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS)
-    );
+    assert_eq!(allow(100 << 10), CUDA_ERROR_INVALID_VALUE);
+    assert_eq!(allow(98 << 10), CUDA_SUCCESS);
     assert_eq!(rig.launch(1, 256, 98 << 10, 0, 36), CUDA_SUCCESS);
 }
 
 #[test]
 fn ptx_that_disagrees_with_the_sources_is_refused() {
+    // This makes a context current, and shows that the unchanged PTX loads.
     Rig::new(0);
+
     let retyped = ptx().replacen(
         ".param .u32 add_bias_param_2",
         ".param .f32 add_bias_param_2",
         1,
     );
     assert_eq!(outcome(load(&retyped, c"add_bias")), CUDA_ERROR_INVALID_PTX);
-    assert_eq!(
-        outcome(load(&ptx().replace("add_bias", "renamed"), c"add_bias")),
-        CUDA_ERROR_NOT_FOUND
-    );
+
+    let renamed = ptx().replace("add_bias", "renamed");
+    assert_eq!(outcome(load(&renamed, c"add_bias")), CUDA_ERROR_NOT_FOUND);
 }
 
 #[test]
 fn waiting_or_allocating_spoils_a_capture() {
     let rig = Rig::new(0);
     let allocate = || outcome(unsafe { result::malloc_sync(16) });
-    for forbidden in [&allocate as &dyn Fn() -> CUresult, &|| rig.wait()] {
-        unsafe {
-            stream::begin_capture(
-                rig.stream,
-                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
-            )
-        }
-        .unwrap();
+    let wait = || rig.wait();
+    let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    for forbidden in [&allocate as &dyn Fn() -> CUresult, &wait] {
+        unsafe { stream::begin_capture(rig.stream, mode) }.unwrap();
         assert_eq!(forbidden(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-        assert_eq!(
-            outcome(unsafe { stream::end_capture(rig.stream) }),
-            CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
-        );
+        let ended = unsafe { stream::end_capture(rig.stream) };
+        assert_eq!(outcome(ended), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     }
 }
 
-/// On the second device, since the failure lasts.
+/// This uses the second device, since the failure lasts and would spoil the other tests.
 #[test]
 fn host_memory_is_kept_from_the_device() {
-    let (rig, host) = (Rig::new(1), [0_u8; 16]);
+    let rig = Rig::new(1);
+    let host = [0_u8; 16];
     let device = unsafe { result::malloc_sync(16) }.unwrap();
+    let copied = unsafe { result::memcpy_htod_async(device, &host, rig.stream) };
+    assert_eq!(outcome(copied), CUDA_ERROR_INVALID_VALUE);
+
+    assert_eq!(rig.launch(1, 256, 0, device, 36), CUDA_SUCCESS);
+    assert_eq!(rig.wait(), CUDA_SUCCESS);
+
     assert_eq!(
-        outcome(unsafe { result::memcpy_htod_async(device, &host, rig.stream) }),
-        CUDA_ERROR_INVALID_VALUE
+        rig.launch(1, 256, 0, host.as_ptr() as u64, 36),
+        CUDA_SUCCESS
     );
-    assert_eq!(
-        (rig.launch(1, 256, 0, device, 36), rig.wait()),
-        (CUDA_SUCCESS, CUDA_SUCCESS)
-    );
-    assert_eq!(
-        (rig.launch(1, 256, 0, host.as_ptr() as u64, 36), rig.wait()),
-        (CUDA_SUCCESS, CUDA_ERROR_ILLEGAL_ADDRESS)
-    );
+    assert_eq!(rig.wait(), CUDA_ERROR_ILLEGAL_ADDRESS);
     assert_eq!(
         rig.launch(1, 256, 0, device, 36),
         CUDA_ERROR_ILLEGAL_ADDRESS

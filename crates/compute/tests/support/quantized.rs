@@ -1,0 +1,85 @@
+//! Random matrices in the quantized formats of GGUF files.
+
+use std::io;
+use std::ops::Range;
+
+use fastrand::Rng;
+use reflexd_compute::WeightFormat::*;
+use reflexd_compute::{Group, MatrixSource, WeightFormat};
+
+pub(crate) const FILE_FORMATS: [WeightFormat; 12] = [
+    Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs,
+];
+
+pub(crate) struct QuantizedMatrix {
+    pub(crate) format: WeightFormat,
+    columns: usize,
+    rows: Vec<Vec<u8>>,
+}
+
+impl QuantizedMatrix {
+    /// Fills a matrix with a random choice among a few random blocks.
+    pub(crate) fn random(seed: u64, format: WeightFormat, rows: usize, columns: usize) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let blocks: Vec<Vec<u8>> = (0..37).map(|_| random_block(&mut rng, format)).collect();
+
+        let mut rows = vec![Vec::new(); rows];
+        for row in &mut rows {
+            for _ in 0..columns / format.block_weights() {
+                row.extend_from_slice(rng.choice(&blocks).unwrap());
+            }
+        }
+        Self {
+            format,
+            columns,
+            rows,
+        }
+    }
+}
+
+/// A block may have any bits, as long as its weights have a usual size.
+fn random_block(rng: &mut Rng, format: WeightFormat) -> Vec<u8> {
+    let mut magnitudes = vec![0.0; format.block_weights()];
+    loop {
+        let bytes: Vec<u8> = (0..format.bytes(1)).map(|_| rng.u8(..)).collect();
+        format.decode(&bytes, &mut magnitudes, f32::abs);
+        let largest = magnitudes.iter().copied().fold(0.0, f32::max);
+        if format.all_finite(&bytes) && (0.1..2.0).contains(&largest) {
+            return bytes;
+        }
+    }
+}
+
+/// A Q6_K matrix with every level at -32, every scale at -128, and a unit of one.
+pub(crate) fn largest_products(rows: usize) -> QuantizedMatrix {
+    let block = [&[0; 192][..], &[0x80; 16], &[0x00, 0x3c]].concat();
+    QuantizedMatrix {
+        format: Q6K,
+        columns: 256,
+        rows: vec![block; rows],
+    }
+}
+
+impl MatrixSource for QuantizedMatrix {
+    fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    fn columns(&self) -> usize {
+        self.columns
+    }
+
+    fn read(&self, first_row: usize, out: &mut [f32]) -> io::Result<()> {
+        for (out, bytes) in out.chunks_mut(self.columns).zip(&self.rows[first_row..]) {
+            self.format.decode(bytes, out, |weight| weight);
+        }
+        Ok(())
+    }
+
+    fn read_groups(&self, rows: Range<usize>) -> Option<io::Result<Vec<Group>>> {
+        let groups = self.rows[rows]
+            .iter()
+            .flat_map(|bytes| self.format.groups(bytes));
+        Some(Ok(groups.collect()))
+    }
+}
