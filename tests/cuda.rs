@@ -194,6 +194,8 @@ fn on_the_emulator_every_model_decodes_in_graphs() {
         ("gemma4", &["--tables", "file"]),
         ("gemma4_moe", &[]),
         ("gemma4_unified", &[]),
+        ("smollm3", &[]),
+        ("granitemoehybrid", &[]),
         (ALL_TYPES, &[]),
     ];
     let single = json!(random_prompt(1, 20));
@@ -231,6 +233,12 @@ fn llama_and_mistral_match_the_cpu() {
 fn qwen2_and_qwen3_match_the_cpu() {
     assert_matches_the_cpu("qwen2", "cuda:1", &[]);
     assert_matches_the_cpu("qwen3", "cuda:0", &[]);
+}
+
+#[test]
+fn smollm3_and_granite_match_the_cpu() {
+    assert_matches_the_cpu("smollm3", "cuda:0", &[]);
+    assert_matches_the_cpu("granitemoehybrid", "cuda:1", &[]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Command;
 
-use serde_json::json;
+use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use crate::assertions::assert_contains;
@@ -183,11 +183,44 @@ fn what_does_not_fit_on_the_gpu_is_refused_even_by_auto() {
         &["too little GPU memory: --kv-memory is 5.0 GiB"],
     );
 
-    let folder = copy_of("llama");
+    let folder = llama_with_heads_of(514);
     let mut command = serve(folder.path(), &["--device", "cuda"]);
-    edit_json(&folder.path().join("config.json"), json!({"head_dim": 514}));
     assert_says(
         &failure(command.env("LD_LIBRARY_PATH", emulator())),
         &["heads of up to 512", "--device cpu"],
     );
+}
+
+/// The tiny Llama with another head size, and with zeros for weights of the shapes that follow.
+fn llama_with_heads_of(size: usize) -> TempDir {
+    let folder = copy_of("llama");
+    edit_json(
+        &folder.path().join("config.json"),
+        json!({"head_dim": size}),
+    );
+
+    let path = folder.path().join("model.safetensors");
+    let original = fs::read(&path).unwrap();
+    let header_bytes = usize::from_le_bytes(original[..8].try_into().unwrap());
+    let mut header: Map<String, Value> =
+        serde_json::from_slice(&original[8..][..header_bytes]).unwrap();
+    header.remove("__metadata__");
+    let mut end = 0;
+    for (name, tensor) in &mut header {
+        if name.contains("q_proj") {
+            tensor["shape"][0] = json!(6 * size);
+        } else if name.contains("k_proj") || name.contains("v_proj") {
+            tensor["shape"][0] = json!(2 * size);
+        } else if name.ends_with("o_proj.weight") {
+            tensor["shape"][1] = json!(6 * size);
+        }
+        let shape: Vec<usize> = serde_json::from_value(tensor["shape"].clone()).unwrap();
+        let start = end;
+        end += 2 * shape.iter().product::<usize>();
+        tensor["data_offsets"] = json!([start, end]);
+    }
+    let header = serde_json::to_vec(&header).unwrap();
+    let contents = [&header.len().to_le_bytes(), &header[..], &vec![0; end]];
+    fs::write(path, contents.concat()).unwrap();
+    folder
 }
