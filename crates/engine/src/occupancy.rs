@@ -4,18 +4,20 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Occupancy {
-    /// Those that wait for a restore count as waiting.
+    /// The sequences that are in the queue or are being restored.
     pub waiting: usize,
     pub running: usize,
-    /// Of the main pool: all, those that hold tokens, and those of them that a sequence holds.
+    /// The size of the main pool.
     pub pages: usize,
+    /// The pages of the main pool that hold tokens.
     pub filled_pages: usize,
+    /// The filled pages that a sequence is using, and that therefore cannot be evicted.
     pub leased_pages: usize,
-    /// Since the start.
+    /// The prompt tokens that have been computed since the engine started.
     pub prefilled_tokens: u64,
 }
 
-/// As it was after the last step.
+/// Shares an engine's occupancy, as it was after the last step.
 #[derive(Clone, Debug, Default)]
 pub struct Gauge(Arc<Mutex<Occupancy>>);
 

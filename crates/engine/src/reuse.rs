@@ -1,8 +1,8 @@
 //! What the cache did for a request.
 
-use crate::store::Tier;
+use crate::kv_block::Tier;
 
-/// The tokens that came from each tier.
+/// How many of a prompt's tokens came from each tier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reuse {
     pub device: usize,
@@ -14,11 +14,11 @@ pub struct Reuse {
 /// Why more tokens were cached than were used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Obstacle {
-    /// No snapshot or window was kept further on.
+    /// No snapshot or window was kept at a later position.
     NotResumable,
-    /// Computing them is quicker than restoring them.
+    /// Computing the tokens is quicker than restoring them.
     SlowTier,
-    /// They were damaged, or had gone when they were read.
+    /// Their blocks were damaged, or had gone by the time that they were read.
     Unreadable,
 }
 

@@ -5,11 +5,15 @@ use std::time::{Duration, Instant};
 
 use reflexd_step::{Capacity, Executor, Request, StepError};
 
-use crate::sequence::Submission;
-use crate::{DraftCounts, Gauge, Listener, Occupancy, Scheduler, Store};
+use crate::kv_block::Store;
+use crate::listener::Listener;
+use crate::occupancy::{Gauge, Occupancy};
+use crate::scheduler::Scheduler;
+use crate::speculation::DraftCounts;
+use crate::submission::Submission;
 
-/// How often a scheduler with nothing to compute looks at its restores.
-const RESTORE_POLL: Duration = Duration::from_micros(500);
+/// How often a scheduler with nothing to compute polls its restores.
+const RESTORE_POLL_INTERVAL: Duration = Duration::from_micros(500);
 
 /// Submits requests from any thread.
 #[derive(Clone)]
@@ -17,11 +21,12 @@ pub struct Engine {
     submissions: mpsc::Sender<Submission>,
     page_tokens: usize,
     store: Option<Arc<dyn Store>>,
+    /// This is present if speculation is on.
     drafts: Option<Arc<DraftCounts>>,
     gauge: Gauge,
 }
 
-/// The requests submitted and not yet seen by the scheduler.
+/// The requests that have been submitted and that the scheduler has not yet seen.
 pub struct Inbox {
     submissions: mpsc::Receiver<Submission>,
     store: Option<Arc<dyn Store>>,
@@ -29,88 +34,86 @@ pub struct Inbox {
     gauge: Gauge,
 }
 
+/// Makes the two ends of an engine. Nothing runs until a thread calls [`Inbox::serve`].
 pub fn channel(
     capacity: Capacity,
     store: Option<Arc<dyn Store>>,
     speculates: bool,
 ) -> (Engine, Inbox) {
-    let ((sender, submissions), drafts) = (mpsc::channel(), speculates.then(Arc::default));
+    let (sender, receiver) = mpsc::channel();
+    let drafts = speculates.then(Arc::default);
     let gauge = Gauge::default();
     gauge.set(Occupancy {
         pages: capacity.pages,
         ..Occupancy::default()
     });
+
     let inbox = Inbox {
-        submissions,
+        submissions: receiver,
         store: store.clone(),
         drafts: drafts.clone(),
         gauge: gauge.clone(),
     };
-    (
-        Engine {
-            submissions: sender,
-            page_tokens: capacity.page_tokens,
-            store,
-            drafts,
-            gauge,
-        },
-        inbox,
-    )
+    let engine = Engine {
+        submissions: sender,
+        page_tokens: capacity.page_tokens,
+        store,
+        drafts,
+        gauge,
+    };
+    (engine, inbox)
 }
 
 impl Engine {
-    /// This may wait for a disk. If the engine has stopped, the listener is dropped without an update.
+    /// Hashes the prompt and queues the request, which may wait for a disk. If the engine has
+    /// stopped, the listener is dropped without an update.
     pub fn submit(&self, request: Request, listener: Box<dyn Listener>) {
-        let (store, speculates) = (self.store.as_deref(), self.drafts.is_some());
-        self.submissions
-            .send(Submission::new(
-                request,
-                listener,
-                self.page_tokens,
-                store,
-                speculates,
-            ))
-            .ok();
+        let store = self.store.as_deref();
+        let speculates = self.drafts.is_some();
+        let submission = Submission::new(request, listener, self.page_tokens, store, speculates);
+        self.submissions.send(submission).ok();
     }
 
     pub fn gauge(&self) -> Gauge {
         self.gauge.clone()
     }
 
-    /// They stay at zero without speculation.
+    /// The counts stay at zero if speculation is off.
     pub fn drafts(&self) -> Arc<DraftCounts> {
         self.drafts.clone().unwrap_or_default()
     }
 }
 
 impl Inbox {
-    /// Serves requests on this thread, sleeping when there are none, until every [`Engine`] is dropped.
+    /// Serves requests on this thread until every [`Engine`] is dropped. It sleeps when there are
+    /// none.
     ///
-    /// A step that fails ends it too, since a GPU that has faulted fails every later one.
+    /// A step that fails ends it too, since a GPU that has faulted fails every later step.
     pub fn serve(self, executor: &mut dyn Executor) -> Result<(), StepError> {
         let start = Instant::now();
-        let mut scheduler = Scheduler::new(
-            executor.capacity(),
-            self.store.clone(),
-            Box::new(move || start.elapsed()),
-        );
-        self.drafts
-            .into_iter()
-            .for_each(|counts| scheduler.speculate(counts));
+        let clock = Box::new(move || start.elapsed());
+        let mut scheduler = Scheduler::new(executor.capacity(), self.store.clone(), clock);
+        if let Some(counts) = self.drafts {
+            scheduler.speculate(counts);
+        }
+
         while let Ok(submission) = self.submissions.recv() {
-            scheduler.accept(submission);
+            scheduler.add(submission);
             while !scheduler.is_idle() {
-                self.submissions
-                    .try_iter()
-                    .for_each(|submission| scheduler.accept(submission));
+                for submission in self.submissions.try_iter() {
+                    scheduler.add(submission);
+                }
                 scheduler.step(executor)?;
                 self.gauge.set(scheduler.occupancy());
                 if scheduler.is_only_restoring() {
-                    std::thread::sleep(RESTORE_POLL);
+                    std::thread::sleep(RESTORE_POLL_INTERVAL);
                 }
             }
         }
-        self.store.inspect(|store| store.flush());
+
+        if let Some(store) = &self.store {
+            store.flush();
+        }
         Ok(())
     }
 }

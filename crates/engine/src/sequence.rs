@@ -1,141 +1,63 @@
-//! A request inside the engine, and the updates that its client receives.
+//! A request inside the engine: its tokens, its lease on the cache, and how a step moves it on.
 
 use std::ops::Range;
 
-use reflexd_step::{Mark, Next, Pick, Priority, Request, Sampling, Span, StepError, Token, Worth};
+use reflexd_step::{Mark, Next, Pick, Priority, Sampling, Span, StepError, Token, Worth};
 
-use crate::cache::{Cache, Lease, Outlook};
+use crate::cache::{Cache, Lease, Retention};
+use crate::hashed_tokens::HashedTokens;
+use crate::listener::{Ending, Listener, Update};
 use crate::reuse::{Obstacle, Reuse};
-use crate::speculation::{Archive, Drafter};
-use crate::store::Store;
-use crate::text::{Key, Text};
+use crate::speculation::{Drafter, ReplyHistory};
+use crate::submission::Submission;
 
-/// A prompt gets a mark at its end, for when it is sent again, unless it has one among so many of its last tokens.
-const LAST_TOKENS: usize = 16;
+/// A prompt gets a mark at its end, in case it is sent again, unless it already has one within this
+/// many tokens of its end.
+const END_MARK_TOKENS: usize = 16;
 
-/// So many of a prompt's last tokens are archived with its reply, so that the start of a reply can be drafted too.
+/// This many of a prompt's last tokens go into the history with its reply, so that the start of a
+/// later reply can be drafted too.
 const LEAD_IN_TOKENS: usize = 8;
-
-/// The client's end of a request. It is called on the engine's thread, so it must never block.
-pub trait Listener: Send {
-    fn send(&mut self, update: Update);
-
-    /// Checked before every step. Once it is true the request is cancelled.
-    fn is_gone(&self) -> bool;
-
-    /// Asked before each draw, with the token of the one before it.
-    fn after(&mut self, _last: Option<Token>) -> Result<Next, StepError> {
-        Ok(Next::Any)
-    }
-
-    /// At most so many of the tokens that are all but certain to come next.
-    fn forced(&self, _most: usize) -> Vec<Token> {
-        Vec::new()
-    }
-
-    /// What `after` would say to each of these tokens in turn. It may stop short, and must at one that it would not allow.
-    fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
-        vec![Next::Any; draft.len()]
-    }
-
-    /// Asked when the request ends. If the reply has called a tool, the next turn will soon come with its result.
-    fn awaits_tool(&self) -> bool {
-        false
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Update {
-    /// Sent once, before any token.
-    Started(Reuse),
-    /// The next prompt token of a request that scores its prompt.
-    Scored(Pick),
-    /// The next token of the reply, which may be an end token.
-    Generated(Pick),
-    /// The last update of every request.
-    Ended(Ending),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Ending {
-    /// An end token was drawn, or the listener allows nothing more.
-    EndToken,
-    Length,
-    Cancelled,
-    Failed(StepError),
-}
-
-/// A request whose prompt has been hashed and indexed.
-pub(crate) struct Submission {
-    pub(crate) prompt: Text,
-    /// The rest of it.
-    request: Request,
-    drafter: Option<Drafter>,
-    pub(crate) listener: Box<dyn Listener>,
-}
-
-impl Submission {
-    pub(crate) fn new(
-        mut request: Request,
-        listener: Box<dyn Listener>,
-        page_tokens: usize,
-        store: Option<&dyn Store>,
-        speculates: bool,
-    ) -> Self {
-        let root = Key::root(
-            store.map(Store::identity).unwrap_or_default(),
-            request.scope,
-        );
-        let prompt = Text::new(root, std::mem::take(&mut request.prompt), page_tokens);
-        store.inspect(|store| {
-            store.look_for(
-                &prompt.pages().collect::<Vec<_>>(),
-                prompt.key(prompt.len() / page_tokens),
-            )
-        });
-        // The first token is never drafted, and the last needs no draft.
-        let drafter = (speculates && request.max_tokens > 2).then(|| Drafter::new(&prompt));
-        Self {
-            prompt,
-            request,
-            drafter,
-            listener,
-        }
-    }
-}
 
 pub(crate) struct Sequence {
     /// The prompt, then what has been generated, and during a step what is drafted.
-    pub(crate) tokens: Text,
-    /// Covers the tokens computed so far. Empty while the sequence waits.
+    pub(crate) tokens: HashedTokens,
+    /// Covers the tokens computed so far. It is empty while the sequence is in the queue.
     pub(crate) lease: Lease,
     pub(crate) priority: Priority,
-    /// The steps that had run when it was submitted.
-    pub(crate) arrival: u64,
-    /// The tokens of its prompt that were not on the device then.
-    pub(crate) uncached: usize,
+    /// How many steps had run when the sequence was submitted.
+    pub(crate) arrival_step: u64,
+    /// How many of the prompt's tokens were not on the device when it was submitted.
+    pub(crate) uncached_tokens: usize,
     pub(crate) marks: Vec<Mark>,
-    /// Where its leader's shared tokens end, while it waits for them.
-    pub(crate) awaited: Option<usize>,
+    /// The length of the prefix that a running sequence is computing, while this one waits for it.
+    pub(crate) awaited_prefix_len: Option<usize>,
     pub(crate) failed_restores: usize,
     prompt_len: usize,
-    /// Sorted. Kept from step to step, since a long context is slow to scan.
+    /// The tokens that a repetition penalty applies to, sorted. They are kept from step to step,
+    /// since a long context is slow to scan.
     distinct: Vec<Token>,
     max_len: usize,
     /// The first position that still has to yield a pick, and so cannot come from the cache.
     next_pick: usize,
     end_tokens: Vec<Token>,
     sampling: Sampling,
-    /// For the next draw, and for the one after each drafted token.
+    /// What the next draw may give, and then what the draw after each drafted token may give.
     allowed: Vec<Next>,
     drafter: Option<Drafter>,
-    started: bool,
+    has_started: bool,
     listener: Box<dyn Listener>,
+}
+
+/// What came of one step of a sequence.
+pub(crate) struct Progress {
+    pub(crate) accepted_drafts: usize,
+    pub(crate) ending: Option<Ending>,
 }
 
 impl Sequence {
     /// The prompt must hold between one and `max_len` tokens.
-    pub(crate) fn new(submission: Submission, max_len: usize, arrival: u64) -> Self {
+    pub(crate) fn new(submission: Submission, max_len: usize, arrival_step: u64) -> Self {
         let Submission {
             prompt,
             request,
@@ -143,104 +65,95 @@ impl Sequence {
             listener,
         } = submission;
         let prompt_len = prompt.len();
-        let mut distinct = if request.sampling.repetition_penalty == 1.0 {
-            Vec::new()
+        let next_pick = if request.score_prompt {
+            0
         } else {
-            prompt.to_vec()
+            prompt_len - 1
         };
-        distinct.sort_unstable();
-        distinct.dedup();
-        let mut marks = request.marks;
-        marks.retain(|mark| mark.position < prompt_len);
-        let is_at_the_end =
-            |mark: &Mark| mark.worth > Worth::Chance && prompt_len - mark.position <= LAST_TOKENS;
-        if request.priority == Priority::Bulk && !marks.iter().any(is_at_the_end) {
-            marks.push(Mark {
-                position: prompt_len - 1,
-                worth: Worth::Turn,
-            });
-        }
+
         Self {
-            marks,
-            distinct,
+            marks: prompt_marks(request.marks, request.priority, prompt_len),
+            distinct: penalized_tokens(&prompt, &request.sampling),
             tokens: prompt,
             lease: Lease::default(),
             priority: request.priority,
-            arrival,
-            uncached: prompt_len,
-            awaited: None,
+            arrival_step,
+            uncached_tokens: prompt_len,
+            awaited_prefix_len: None,
             failed_restores: 0,
             prompt_len,
             max_len: prompt_len.saturating_add(request.max_tokens).min(max_len),
-            next_pick: if request.score_prompt {
-                0
-            } else {
-                prompt_len - 1
-            },
+            next_pick,
             end_tokens: request.end_tokens,
             sampling: request.sampling,
             allowed: vec![Next::Any],
             drafter,
-            started: false,
+            has_started: false,
             listener,
         }
     }
 
-    /// The number of tokens known but not yet computed.
-    pub(crate) fn gap(&self) -> usize {
+    /// The number of tokens that are known but not yet computed.
+    pub(crate) fn num_uncomputed(&self) -> usize {
         self.tokens.len() - self.lease.len()
     }
 
-    /// How many of its tokens the cache may supply.
-    pub(crate) fn reusable(&self) -> usize {
+    /// What `num_uncomputed` will be once a step has computed `count` more tokens.
+    pub(crate) fn num_uncomputed_after(&self, count: usize) -> usize {
+        self.num_uncomputed() - count + usize::from(self.draws_next(count))
+    }
+
+    /// How many of its first tokens the cache may supply.
+    pub(crate) fn max_cached_len(&self) -> usize {
         self.next_pick
     }
 
-    pub(crate) fn is_abandoned(&self) -> bool {
+    /// Whether all that it has to compute is the token that it drew last.
+    pub(crate) fn is_decoding(&self) -> bool {
+        self.num_uncomputed() == 1 && self.tokens.len() > self.prompt_len
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
         self.listener.is_gone()
     }
 
-    /// Starts, or resumes after a preemption.
+    /// Tells the client what was cached, unless the sequence only resumes after a preemption.
     pub(crate) fn start(&mut self, mut reuse: Reuse) {
-        reuse.obstacle = if self.failed_restores > 0 {
-            Some(Obstacle::Unreadable)
-        } else {
-            reuse.obstacle
-        };
-        if !std::mem::replace(&mut self.started, true) {
-            self.listener.send(Update::Started(reuse));
+        if self.has_started {
+            return;
         }
+        self.has_started = true;
+        if self.failed_restores > 0 {
+            reuse.obstacle = Some(Obstacle::Unreadable);
+        }
+        self.listener.send(Update::Started(reuse));
     }
 
-    /// Whether all that it has to compute is the token that it drew last.
-    pub(crate) fn is_streaming(&self) -> bool {
-        self.gap() == 1 && self.tokens.len() > self.prompt_len
-    }
-
-    pub(crate) fn drafted(&self) -> usize {
+    pub(crate) fn num_drafted(&self) -> usize {
         self.allowed.len() - 1
     }
 
-    /// Appends at most so many guesses to its tokens, and says how many.
-    pub(crate) fn draft(&mut self, archive: &Archive, price: f32, most: usize) -> usize {
-        let is_streaming = self.is_streaming();
-        let Some(drafter) = self.drafter.as_mut().filter(|_| is_streaming) else {
+    /// Appends up to `budget` drafted tokens, and returns how many. `cost` is that of one of them.
+    pub(crate) fn draft(&mut self, history: &ReplyHistory, cost: f32, budget: usize) -> usize {
+        if !self.is_decoding() {
+            return 0;
+        }
+        let Some(drafter) = &mut self.drafter else {
             return 0;
         };
-        let forced = self.listener.forced(drafter.forced_wanted(price).min(most));
-        let mut draft = drafter.draft(&self.tokens, archive, forced, price);
-        let before_the_end = draft
+        let forced = self.listener.forced(drafter.max_forced(cost).min(budget));
+        let mut draft = drafter.propose(&self.tokens, history, forced, cost);
+
+        let before_end_token = draft
             .iter()
             .take_while(|token| !self.end_tokens.contains(token))
             .count();
-        draft.truncate(
-            before_the_end
-                .min(most)
-                .min(self.max_len - self.tokens.len() - 1),
-        );
+        let room = self.max_len - self.tokens.len() - 1;
+        draft.truncate(before_end_token.min(budget).min(room));
         if draft.is_empty() {
             return 0;
         }
+
         for (&token, next) in draft.iter().zip(self.listener.foresee(&draft)) {
             if next == Next::End {
                 break;
@@ -248,26 +161,24 @@ impl Sequence {
             self.allowed.push(next);
             self.tokens.push(token);
         }
-        self.drafted()
+        self.num_drafted()
     }
 
-    pub(crate) fn shorten_draft(&mut self, len: usize) {
-        self.tokens
-            .truncate(self.tokens.len() - self.drafted() + len);
+    pub(crate) fn truncate_draft(&mut self, len: usize) {
+        self.tokens.truncate(self.num_known() + len);
         self.allowed.truncate(len + 1);
     }
 
     pub(crate) fn stop_drafting(&mut self) {
-        self.shorten_draft(0);
+        self.truncate_draft(0);
         self.drafter = None;
     }
 
-    pub(crate) fn archive_reply(&self, archive: &mut Archive) {
+    /// Lets later replies be drafted from this one.
+    pub(crate) fn record_reply(&self, history: &mut ReplyHistory) {
         if self.drafter.is_some() {
-            archive.add(
-                self.tokens.root(),
-                &self.tokens[self.prompt_len.saturating_sub(LEAD_IN_TOKENS)..],
-            );
+            let start = self.prompt_len.saturating_sub(LEAD_IN_TOKENS);
+            history.add(self.tokens.root(), &self.tokens[start..]);
         }
     }
 
@@ -276,7 +187,7 @@ impl Sequence {
         let positions = self.lease.len()..self.lease.len() + count;
         Span {
             tokens: &self.tokens,
-            known: self.tokens.len() - self.drafted(),
+            known: self.num_known(),
             prompt_len: self.prompt_len,
             distinct: &self.distinct,
             picks: self.picks_until(positions.end),
@@ -284,106 +195,163 @@ impl Sequence {
             positions,
             pages: self.lease.pages(),
             window_pages: self.lease.window_pages(),
-            state: self.lease.state(),
+            state: self.lease.state_move(),
             sampling: &self.sampling,
             allowed: &self.allowed,
         }
     }
 
-    fn draws_next(&self, count: usize) -> bool {
-        count == self.gap() && self.tokens.len() + 1 < self.max_len
-    }
-
-    /// Its gap once it has computed `count` more tokens.
-    pub(crate) fn gap_after(&self, count: usize) -> usize {
-        self.gap() - count + usize::from(self.draws_next(count))
-    }
-
+    /// The positions that yield a pick in a span that ends at `end`.
     pub(crate) fn picks_until(&self, end: usize) -> Range<usize> {
         let end = end.min(self.max_len - 1);
         self.next_pick.min(end)..end
     }
 
-    /// Takes the picks of a step that has computed `count` more tokens, and publishes those that were right.
-    /// Returns how many of them were drafted.
+    fn num_known(&self) -> usize {
+        self.tokens.len() - self.num_drafted()
+    }
+
+    fn draws_next(&self, count: usize) -> bool {
+        count == self.num_uncomputed() && self.tokens.len() + 1 < self.max_len
+    }
+
+    /// Takes the picks of a step that has computed `count` more tokens, and commits those tokens to
+    /// the cache, apart from drafted ones that were rejected.
     pub(crate) fn advance(
         &mut self,
         count: usize,
         picks: impl Iterator<Item = Result<Pick, StepError>>,
         cache: &mut Cache,
-    ) -> (usize, Option<Ending>) {
-        let (end, known) = (self.lease.len() + count, self.tokens.len() - self.drafted());
-        let draft = self.tokens[known..].to_vec();
-        self.shorten_draft(0);
-        let (mut right, mut ending) = (0, None);
-        for pick in picks {
-            ending = self.accept(pick);
-            if ending.is_some()
-                || draft
-                    .get(right)
-                    .is_some_and(|guess| self.tokens.last() != Some(guess))
-            {
-                break;
-            }
-            right = draft.len().min(right + 1);
+    ) -> Progress {
+        let computed_len = self.lease.len() + count;
+        let known_len = self.num_known();
+        let draft = self.tokens[known_len..].to_vec();
+        self.truncate_draft(0);
+
+        let mut progress = self.take_picks(picks, &draft);
+        if draft.is_empty() {
+            cache.commit(&mut self.lease, &self.tokens, computed_len);
+        } else {
+            let accepted_len = known_len + progress.accepted_drafts;
+            cache.commit_draft(&mut self.lease, &self.tokens, accepted_len, computed_len);
         }
-        match draft.len() {
-            0 => cache.publish(&mut self.lease, &self.tokens, end),
-            _ => cache.publish_draft(&mut self.lease, &self.tokens, known + right, end),
+
+        let is_reply_full = self.tokens.len() == self.max_len && self.max_len > self.prompt_len;
+        if progress.ending.is_none() && (self.num_uncomputed() == 0 || is_reply_full) {
+            progress.ending = Some(Ending::Length);
         }
-        let is_complete = self.gap() == 0
-            || (self.tokens.len() == self.max_len && self.max_len > self.prompt_len);
-        (right, ending.or(is_complete.then_some(Ending::Length)))
+        progress
     }
 
-    fn accept(&mut self, pick: Result<Pick, StepError>) -> Option<Ending> {
-        let pick = match pick {
-            Ok(pick) => pick,
-            Err(error) => return Some(Ending::Failed(error)),
-        };
+    /// Takes picks until the request ends, or until one differs from the drafted token in its
+    /// place. The picks after that one were drawn from a wrong prefix.
+    fn take_picks(
+        &mut self,
+        picks: impl Iterator<Item = Result<Pick, StepError>>,
+        draft: &[Token],
+    ) -> Progress {
+        let mut accepted_drafts = 0;
+        let mut ending = None;
+        for pick in picks {
+            ending = match pick {
+                Ok(pick) => self.take_pick(pick),
+                Err(error) => Some(Ending::Failed(error)),
+            };
+            if ending.is_some() {
+                break;
+            }
+            if let Some(drafted) = draft.get(accepted_drafts) {
+                if self.tokens.last() != Some(drafted) {
+                    break;
+                }
+                accepted_drafts += 1;
+            }
+        }
+        Progress {
+            accepted_drafts,
+            ending,
+        }
+    }
+
+    fn take_pick(&mut self, pick: Pick) -> Option<Ending> {
         self.next_pick += 1;
         if self.next_pick < self.prompt_len {
             self.listener.send(Update::Scored(pick));
             return None;
         }
-        let ending = self
-            .end_tokens
-            .contains(&pick.token)
-            .then_some(Ending::EndToken);
-        self.tokens.push(pick.token);
-        if !self.distinct.is_empty()
-            && let Err(place) = self.distinct.binary_search(&pick.token)
-        {
-            self.distinct.insert(place, pick.token);
-        }
+
         let token = pick.token;
+        self.tokens.push(token);
+        if !self.distinct.is_empty()
+            && let Err(index) = self.distinct.binary_search(&token)
+        {
+            self.distinct.insert(index, token);
+        }
         self.listener.send(Update::Generated(pick));
-        ending.or_else(|| self.ask_what_may_follow(Some(token)))
+
+        if self.end_tokens.contains(&token) {
+            return Some(Ending::EndToken);
+        }
+        self.update_allowed(Some(token))
     }
 
-    pub(crate) fn ask_what_may_follow(&mut self, last: Option<Token>) -> Option<Ending> {
-        self.allowed[0] = match self.listener.after(last) {
-            Ok(Next::End) => return Some(Ending::EndToken),
-            Ok(next) => next,
-            Err(error) => return Some(Ending::Failed(error)),
-        };
-        None
+    /// Asks the listener what may follow `last`. Returns an ending if nothing may.
+    pub(crate) fn update_allowed(&mut self, last: Option<Token>) -> Option<Ending> {
+        match self.listener.after(last) {
+            Ok(Next::End) => Some(Ending::EndToken),
+            Ok(next) => {
+                self.allowed[0] = next;
+                None
+            }
+            Err(error) => Some(Ending::Failed(error)),
+        }
     }
 
-    /// Gives the lease back. What it has computed stays cached until it is evicted.
-    pub(crate) fn pause(&mut self, cache: &mut Cache) {
-        cache.release(std::mem::take(&mut self.lease), &self.tokens, Outlook::Soon);
+    /// Gives the lease back. What the sequence has computed stays cached until it is evicted.
+    pub(crate) fn preempt(&mut self, cache: &mut Cache) {
+        let lease = std::mem::take(&mut self.lease);
+        cache.release(lease, &self.tokens, Retention::ResumesSoon);
     }
 
     /// Consumes the sequence, so that it ends exactly once.
     pub(crate) fn end(mut self, ending: Ending, cache: &mut Cache) {
-        let outlook = match (&ending, self.priority) {
-            (Ending::Failed(_), _) => Outlook::Spoilt,
-            (_, Priority::Decision) => Outlook::Unlikely,
-            (_, Priority::Bulk) if self.listener.awaits_tool() => Outlook::Soon,
-            (_, Priority::Bulk) => Outlook::Likely,
+        let retention = if matches!(ending, Ending::Failed(_)) {
+            Retention::PagesOnly
+        } else if self.priority == Priority::Decision {
+            Retention::Low
+        } else if self.listener.awaits_tool() {
+            Retention::ResumesSoon
+        } else {
+            Retention::Normal
         };
         self.listener.send(Update::Ended(ending));
-        cache.release(self.lease, &self.tokens, outlook);
+        cache.release(self.lease, &self.tokens, retention);
     }
+}
+
+/// The request's marks that lie within its prompt, and one for the prompt's end if that needs it.
+fn prompt_marks(mut marks: Vec<Mark>, priority: Priority, prompt_len: usize) -> Vec<Mark> {
+    marks.retain(|mark| mark.position < prompt_len);
+
+    let has_end_mark = marks
+        .iter()
+        .any(|mark| mark.worth > Worth::Chance && prompt_len - mark.position <= END_MARK_TOKENS);
+    if priority == Priority::Bulk && !has_end_mark {
+        marks.push(Mark {
+            position: prompt_len - 1,
+            worth: Worth::Turn,
+        });
+    }
+    marks
+}
+
+/// The prompt's distinct tokens in order, or none if there is no repetition penalty.
+fn penalized_tokens(prompt: &[Token], sampling: &Sampling) -> Vec<Token> {
+    if sampling.repetition_penalty == 1.0 {
+        return Vec::new();
+    }
+    let mut tokens = prompt.to_vec();
+    tokens.sort_unstable();
+    tokens.dedup();
+    tokens
 }

@@ -1,47 +1,56 @@
-//! Host memory for the blocks of one pool. It is used again and again, since pinning is slow and unpinning stops a GPU.
+//! Host memory for the blocks of one pool. Buffers are reused and never freed, since pinning memory
+//! is slow and unpinning it stalls a GPU.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 
 use reflexd_compute::{ComputeError, HostMemory, Porter};
 
-use crate::lock;
+use crate::sync::lock;
 
-type Spare = Arc<Mutex<Vec<HostMemory>>>;
+type FreeList = Arc<Mutex<Vec<HostMemory>>>;
 
-pub(crate) struct Buffers {
-    pub(crate) porter: Box<dyn Porter>,
-    spare: Spare,
+/// Hands out buffers of one block each, and copies between them and the device.
+pub(crate) struct BufferPool {
+    porter: Box<dyn Porter>,
+    free: FreeList,
 }
 
-/// Goes back to its `Buffers` when it is dropped.
+/// Goes back to its pool when it is dropped.
 pub(crate) struct Buffer {
     memory: HostMemory,
-    home: Spare,
+    free_list: FreeList,
 }
 
-impl Buffers {
+impl BufferPool {
     pub(crate) fn new(porter: Box<dyn Porter>) -> Self {
         Self {
             porter,
-            spare: Spare::default(),
+            free: FreeList::default(),
         }
     }
 
-    /// It holds whatever it held last.
-    pub(crate) fn take(&self) -> Result<Buffer, ComputeError> {
-        let spare = lock(&self.spare).pop();
-        let memory = spare.map_or_else(|| self.porter.host_memory(self.porter.slot_bytes()), Ok)?;
+    /// The buffer is not cleared, so it may still hold another block.
+    pub(crate) fn allocate(&self) -> Result<Buffer, ComputeError> {
+        let reused = lock(&self.free).pop();
+        let memory = match reused {
+            Some(memory) => memory,
+            None => self.porter.host_memory(self.porter.slot_bytes())?,
+        };
         Ok(Buffer {
             memory,
-            home: Arc::clone(&self.spare),
+            free_list: Arc::clone(&self.free),
         })
     }
 
-    pub(crate) fn copy_of(&self, slot: u32) -> Result<Buffer, ComputeError> {
-        let mut buffer = self.take()?;
+    pub(crate) fn copy_from_device(&self, slot: u32) -> Result<Buffer, ComputeError> {
+        let mut buffer = self.allocate()?;
         self.porter.copy_out(slot, &mut buffer)?;
         Ok(buffer)
+    }
+
+    pub(crate) fn copy_to_device(&self, slot: u32, buffer: &Buffer) -> Result<(), ComputeError> {
+        self.porter.copy_in(slot, buffer)
     }
 }
 
@@ -61,6 +70,7 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        lock(&self.home).push(std::mem::replace(&mut self.memory, Box::new(Vec::new())));
+        let memory = std::mem::replace(&mut self.memory, Box::new(Vec::new()));
+        lock(&self.free_list).push(memory);
     }
 }

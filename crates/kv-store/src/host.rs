@@ -2,95 +2,104 @@
 
 use std::sync::Arc;
 
-use reflexd_engine::{Block, Catalog, Key, Loans};
+use reflexd_engine::{Block, BlockHash, BlockIndex, ExclusiveBlocks};
 
 use crate::buffers::Buffer;
 
-/// What a block costs besides its bytes, which may be none.
+/// What a block costs besides its bytes, of which it may have none.
 const OVERHEAD_BYTES: u64 = 256;
 
-pub(crate) struct Host {
-    catalog: Catalog<Arc<Buffer>>,
-    loans: Loans,
-    block_bytes: u64,
-    limit: u64,
-    ticks: u64,
+/// A block that the host has evicted and that the disk lacks.
+pub(crate) struct WriteBack {
+    pub(crate) block: Block,
+    pub(crate) buffer: Arc<Buffer>,
 }
 
-impl Host {
-    pub(crate) fn new(limit: u64, block_bytes: usize) -> Self {
+pub(crate) struct HostCache {
+    index: BlockIndex<Arc<Buffer>>,
+    exclusive: ExclusiveBlocks,
+    /// What each block counts against the limit, with its overhead.
+    block_bytes: u64,
+    limit: u64,
+    /// A logical clock, which advances with each access.
+    clock: u64,
+}
+
+impl HostCache {
+    pub(crate) fn with_byte_limit(limit: u64, block_bytes: usize) -> Self {
         Self {
-            catalog: Catalog::flat(),
-            loans: Loans::default(),
+            index: BlockIndex::flat(),
+            exclusive: ExclusiveBlocks::default(),
             block_bytes: block_bytes as u64 + OVERHEAD_BYTES,
             limit,
-            ticks: 0,
+            clock: 0,
         }
     }
 
-    pub(crate) fn for_blocks(count: usize, block_bytes: usize) -> Self {
-        Self::new(
-            count as u64 * (block_bytes as u64 + OVERHEAD_BYTES),
-            block_bytes,
-        )
+    pub(crate) fn with_block_limit(num_blocks: usize, block_bytes: usize) -> Self {
+        let limit = num_blocks as u64 * (block_bytes as u64 + OVERHEAD_BYTES);
+        Self::with_byte_limit(limit, block_bytes)
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.catalog.bytes()
+        self.index.bytes()
     }
 
-    pub(crate) fn has(&self, block: &Block) -> bool {
-        self.catalog.get(block).is_some()
+    pub(crate) fn contains(&self, block: &Block) -> bool {
+        self.index.contains(block)
     }
 
-    pub(crate) fn states_after(&self, parent: Key) -> impl Iterator<Item = Block> {
-        self.catalog.range(Block::states_after(parent))
+    pub(crate) fn snapshots_after(&self, parent_hash: BlockHash) -> impl Iterator<Item = Block> {
+        self.index.range(Block::snapshots_after(parent_hash))
     }
 
     pub(crate) fn get(&self, block: &Block) -> Option<Arc<Buffer>> {
-        self.catalog.get(block).cloned()
+        self.index.get(block).cloned()
     }
 
-    /// Makes it the last to go. Returns whether it is here.
+    /// Makes a block the last to be evicted. Returns whether it is here.
     pub(crate) fn touch(&mut self, block: &Block) -> bool {
-        self.ticks += 1;
-        self.catalog.touch(block, self.ticks).is_some()
+        self.clock += 1;
+        self.index.touch(block, self.clock).is_some()
     }
 
-    /// It is back on the device, so this copy is the first to go.
+    /// Makes a block the first to be evicted, because it is back on the device.
     pub(crate) fn demote(&mut self, block: &Block) {
-        self.catalog.touch(block, 0);
-        self.loans.settle(block);
+        self.index.touch(block, 0);
+        self.exclusive.remove(block);
     }
 
     pub(crate) fn can_hold_a_block(&self) -> bool {
         self.block_bytes <= self.limit
     }
 
-    /// Makes room for one block. Returns what it has evicted and owes the disk.
-    pub(crate) fn make_room(&mut self) -> Vec<(Block, Arc<Buffer>)> {
-        let mut owed = Vec::new();
-        while self.catalog.bytes() + self.block_bytes > self.limit
-            && let Some((block, buffer)) = self.catalog.evict()
+    /// Evicts until one more block fits. Returns the evicted blocks that must go back to the disk.
+    pub(crate) fn make_room(&mut self) -> Vec<WriteBack> {
+        let mut write_backs = Vec::new();
+        while self.index.bytes() + self.block_bytes > self.limit
+            && let Some((block, buffer)) = self.index.evict()
         {
-            owed.extend(self.loans.settle(&block).then_some((block, buffer)));
+            if self.exclusive.remove(&block) {
+                write_backs.push(WriteBack { block, buffer });
+            }
         }
-        owed
+        write_backs
     }
 
-    /// Threads that have made room at once may overfill it, by a block each.
+    /// Threads that have made room at the same time may each exceed the limit by one block.
     pub(crate) fn insert(&mut self, block: Block, buffer: Buffer) {
-        self.ticks += 1;
-        self.catalog
-            .insert(block, Arc::new(buffer), self.block_bytes, self.ticks);
+        self.clock += 1;
+        self.index
+            .insert(block, Arc::new(buffer), self.block_bytes, self.clock);
     }
 
-    pub(crate) fn lend(&mut self) -> Option<Block> {
-        self.loans.lend(&self.catalog)
+    /// Returns a block that the disk may drop, because the host will write it back.
+    pub(crate) fn make_next_exclusive(&mut self) -> Option<Block> {
+        self.exclusive.add_next(&self.index)
     }
 
-    /// No more memory is to be had.
+    /// Lowers the limit to the present size, for when no more memory can be had.
     pub(crate) fn stop_growing(&mut self) {
-        self.limit = self.catalog.bytes();
+        self.limit = self.index.bytes();
     }
 }

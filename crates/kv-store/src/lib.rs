@@ -1,25 +1,24 @@
-//! The tiers below the device: pinned host memory and a folder. This crate moves bytes, and knows no tokens or requests.
+//! The tiers of the KV cache below the device: pinned host memory and a folder on disk. This crate
+//! moves bytes, and knows no tokens or requests.
+//!
+//! [`Tiers`] is what the scheduler talks to. Blocks are written through to the disk as they are
+//! computed, and are copied to the host when the device is about to evict them.
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
+mod background;
 mod buffers;
+mod device;
 mod disk;
+mod hierarchy;
 mod host;
+mod load_times;
 mod loading;
-mod pace;
-mod residents;
-mod saving;
-mod shelves;
+mod sync;
 #[cfg(test)]
 mod tests;
 mod tiers;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
+mod worker;
 
 pub use disk::{Digests, Disk, Summary, entry};
 pub use tiers::{Options, Tiers};
-
-/// Every change under these locks leaves them consistent, so another thread's panic does no harm.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

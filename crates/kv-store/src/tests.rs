@@ -1,28 +1,52 @@
 //! The tiers over a device of plain bytes, in which each page is filled with its own number.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use reflexd_compute::{ComputeError, Porter};
-use reflexd_engine::{Block, Key, Load, Pool, Resident, Store, Tier};
+use reflexd_engine::{Block, BlockHash, DeviceBlock, Load, Pool, Slot, Store, Tier};
 use tempfile::TempDir;
 
-use crate::shelves::{Caller, Shelves};
-use crate::{Disk, Options, Tiers};
+use crate::disk::{Disk, entry};
+use crate::hierarchy::{Caller, Hierarchy};
+use crate::tiers::{Options, Tiers};
 
-/// With its header, such a page takes one block of the disk.
 const PAGE_BYTES: usize = 4000;
+/// A page with its header takes one block of the file system.
+const PAGE_BYTES_ON_DISK: u64 = 4096;
+/// This is a little more than a page and its overhead.
+const PAGE_BYTES_ON_HOST: u64 = 4300;
 const SLOTS: usize = 16;
 
 #[derive(Clone, Default)]
-struct Device {
+struct FakeDevice {
     slots: Arc<Mutex<[u8; SLOTS]>>,
-    /// If there is one, each copy to the device takes a message from it first.
-    turnstile: Arc<Mutex<Option<mpsc::Receiver<()>>>>,
+    /// If this is set, each copy to the device waits for a message, or for the sender to go.
+    permits: Arc<Mutex<Option<mpsc::Receiver<()>>>>,
 }
 
-impl Porter for Device {
+impl FakeDevice {
+    /// The porters of a model that has no side pool.
+    fn porters(&self) -> [Box<dyn Porter>; 2] {
+        let no_side_pool: Vec<Box<dyn Porter>> = Vec::new();
+        [Box::new(self.clone()), Box::new(no_side_pool)]
+    }
+
+    fn first_slots(&self, count: usize) -> Vec<u8> {
+        self.slots.lock().unwrap()[..count].to_vec()
+    }
+
+    /// From now on, each message that is sent lets one copy to the device go ahead.
+    fn hold_copies(&self) -> mpsc::SyncSender<()> {
+        let (sender, receiver) = mpsc::sync_channel(0);
+        *self.permits.lock().unwrap() = Some(receiver);
+        sender
+    }
+}
+
+impl Porter for FakeDevice {
     fn slot_bytes(&self) -> usize {
         PAGE_BYTES
     }
@@ -33,11 +57,9 @@ impl Porter for Device {
     }
 
     fn copy_in(&self, slot: u32, from: &[u8]) -> Result<(), ComputeError> {
-        self.turnstile
-            .lock()
-            .unwrap()
-            .as_ref()
-            .map(mpsc::Receiver::recv);
+        if let Some(permits) = &*self.permits.lock().unwrap() {
+            permits.recv().ok();
+        }
         assert!(from.iter().all(|&byte| byte == from[0]));
         self.slots.lock().unwrap()[slot as usize] = from[0];
         Ok(())
@@ -46,122 +68,135 @@ impl Porter for Device {
 
 /// Page 11 follows page 10, and each multiple of ten starts a prompt.
 fn page(number: u8) -> Block {
-    let (key, index) = (
-        |number: u8| Key(u128::from(number) << 120),
-        u32::from(number % 10),
-    );
-    let parent = if index == 0 { Key(0) } else { key(number - 1) };
+    let hash_of = |number: u8| BlockHash(u128::from(number) << 120);
+    let index = u32::from(number % 10);
+    let parent = if index == 0 { 0 } else { number - 1 };
     Block {
-        parent,
+        parent_hash: hash_of(parent),
         pool: Pool::Pages,
-        tokens: 32,
-        key: key(number),
+        num_tokens: 32,
+        hash: hash_of(number),
         start: 32 * index,
     }
 }
 
-fn in_slots(numbers: impl Iterator<Item = u8>) -> Vec<Resident> {
+/// Places the pages with these numbers from the device's first slot on.
+fn in_first_slots(numbers: Range<u8>) -> Vec<DeviceBlock> {
     numbers
         .zip(0..)
-        .map(|(number, index)| Resident {
+        .map(|(number, index)| DeviceBlock {
             block: page(number),
             index,
         })
         .collect()
 }
 
-fn outcome(mut load: Box<dyn Load>) -> usize {
-    std::iter::repeat_with(|| load.outcome())
-        .inspect(|_| thread::yield_now())
-        .flatten()
-        .next()
-        .unwrap()
+fn wait_for(mut load: Box<dyn Load>) -> usize {
+    loop {
+        if let Some(num_loaded) = load.poll() {
+            return num_loaded;
+        }
+        thread::yield_now();
+    }
+}
+
+fn open_disk(folder: &TempDir, pages: u64) -> Option<Disk> {
+    let limit = pages * PAGE_BYTES_ON_DISK;
+    Some(Disk::open(folder.path().into(), Some(limit)))
+}
+
+fn pages_in(folder: &TempDir) -> usize {
+    Disk::open(folder.path().into(), None).summary().pages
 }
 
 struct Rig {
     tiers: Tiers,
-    device: Device,
+    device: FakeDevice,
 }
 
 impl Rig {
-    fn new(host_pages: u64, disk: Option<(&TempDir, u64)>) -> Self {
+    fn new(host_pages: u64, disk: Option<Disk>) -> Self {
         Self::expiring(host_pages, disk, None)
     }
 
-    fn expiring(
-        host_pages: u64,
-        disk: Option<(&TempDir, u64)>,
-        disk_life: Option<std::time::Duration>,
-    ) -> Self {
-        let device = Device::default();
-        let tiers = Tiers::start(Options {
-            identity: Key(0),
-            porters: [
-                Box::new(device.clone()),
-                Box::new(Vec::<Box<dyn Porter>>::new()),
-            ],
+    fn expiring(host_pages: u64, disk: Option<Disk>, disk_life: Option<Duration>) -> Self {
+        let device = FakeDevice::default();
+        let options = Options {
+            identity: BlockHash(0),
+            porters: device.porters(),
             side: Pool::Windows,
-            host_bytes: host_pages * 4300,
-            disk: disk.map(|(folder, pages)| Disk::open(folder.path().into(), Some(pages * 4096))),
+            host_bytes: host_pages * PAGE_BYTES_ON_HOST,
+            disk,
             disk_life,
             always_restores: false,
-        });
-        Self {
-            tiers: tiers.unwrap(),
-            device,
+        };
+        let tiers = Tiers::start(options).unwrap();
+        Self { tiers, device }
+    }
+
+    /// Writes these pages into the device's first slots, as a step would.
+    fn compute(&self, numbers: Range<u8>) {
+        let blocks = in_first_slots(numbers.clone());
+        let slots: Vec<Slot> = blocks.iter().map(DeviceBlock::slot).collect();
+        self.tiers.evict(&slots);
+
+        for (index, number) in numbers.enumerate() {
+            self.device.slots.lock().unwrap()[index] = number;
         }
+        self.tiers.offload(blocks);
     }
 
-    /// As a step would, from the first slot on.
-    fn compute(&self, numbers: std::ops::Range<u8>) {
-        let residents = in_slots(numbers.clone());
-        self.tiers
-            .vacate(&residents.iter().map(Resident::slot).collect::<Vec<_>>());
-        self.device
-            .slots
-            .lock()
-            .unwrap()
-            .iter_mut()
-            .zip(numbers)
-            .for_each(|(slot, number)| *slot = number);
-        self.tiers.offer(residents);
+    /// Loads these pages, and returns the numbers of those that have arrived.
+    fn restore(&self, numbers: Range<u8>) -> Vec<u8> {
+        let num_loaded = wait_for(self.tiers.load(in_first_slots(numbers)));
+        self.device.first_slots(num_loaded)
     }
+}
 
-    fn restore(&self, numbers: std::ops::Range<u8>) -> Vec<u8> {
-        let loaded = outcome(self.tiers.load(in_slots(numbers)));
-        self.device.slots.lock().unwrap()[..loaded].to_vec()
-    }
+/// Users have files in this format, so a change would turn them all into misses.
+#[test]
+fn entries_are_those_of_the_first_format() {
+    let folder = TempDir::new().unwrap();
+    let rig = Rig::new(0, open_disk(&folder, 100));
+    rig.compute(10..12);
+    rig.tiers.flush();
+
+    let name = "0a000000000000000000000000000000-0b000000000000000000000000000000-32+32.page";
+    let bytes = [11; PAGE_BYTES];
+    let checksum = blake3::hash(&[name.as_bytes(), &bytes].concat());
+    let magic = b"reflexd cache entry, format 1\n\0\0";
+    let expected = [&magic[..], checksum.as_bytes(), &bytes].concat();
+
+    let stored = std::fs::read(folder.path().join("0a").join(name)).unwrap();
+    assert_eq!(stored, expected);
+    assert_eq!(entry::parse_name(name), Some(page(11)));
 }
 
 #[test]
 fn pages_expire_while_the_server_is_idle() {
     let folder = TempDir::new().unwrap();
-    let rig = Rig::expiring(
-        0,
-        Some((&folder, 100)),
-        Some(std::time::Duration::from_secs(2)),
-    );
-    let pages = || Disk::open(folder.path().into(), None).summary().pages;
+    let rig = Rig::expiring(0, open_disk(&folder, 100), Some(Duration::from_secs(2)));
     rig.compute(10..13);
     rig.tiers.flush();
-    assert_eq!(pages(), 3);
-    let is_empty_after_a_pause = |_| {
-        thread::sleep(std::time::Duration::from_millis(100));
-        pages() == 0
-    };
-    assert!((0..600).any(is_empty_after_a_pause));
+    assert_eq!(pages_in(&folder), 3);
+
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while pages_in(&folder) > 0 {
+        assert!(Instant::now() < deadline, "the pages never expired");
+        thread::sleep(Duration::from_millis(100));
+    }
 }
 
 #[test]
-fn the_host_keeps_what_the_device_gave_up_last() {
+fn the_host_keeps_what_the_device_evicted_last() {
     let rig = Rig::new(6, None);
-    [10, 20, 30, 40]
-        .into_iter()
-        .for_each(|first| rig.compute(first..first + 3));
-    assert_eq!(
-        [10, 20, 30].map(|first| rig.tiers.find(&page(first))),
-        [None, Some(Tier::Host), Some(Tier::Host)]
-    );
+    for first in [10, 20, 30, 40] {
+        rig.compute(first..first + 3);
+    }
+
+    assert_eq!(rig.tiers.lookup(&page(10)), None);
+    assert_eq!(rig.tiers.lookup(&page(20)), Some(Tier::Host));
+    assert_eq!(rig.tiers.lookup(&page(30)), Some(Tier::Host));
     assert_eq!(rig.restore(20..23), [20, 21, 22]);
     assert_eq!(
         rig.restore(40..43),
@@ -173,120 +208,115 @@ fn the_host_keeps_what_the_device_gave_up_last() {
 #[test]
 fn a_restore_stops_at_the_first_page_that_is_nowhere() {
     let rig = Rig::new(6, None);
-    [10..12, 20..24]
-        .into_iter()
-        .for_each(|pages| rig.compute(pages));
+    rig.compute(10..12);
+    rig.compute(20..24);
     assert_eq!(rig.restore(10..14), [10, 11]);
 }
 
 #[test]
-fn pages_that_are_overwritten_before_their_turn_still_reach_the_disk() {
+fn pages_that_are_overwritten_before_they_are_written_still_reach_the_disk() {
     let folder = TempDir::new().unwrap();
-    let rig = Rig::new(0, Some((&folder, 100)));
-    (1..=6).for_each(|prompt| rig.compute(10 * prompt..10 * prompt + 9));
+    let prompts = [10..19, 20..29, 30..39, 40..49, 50..59, 60..69];
+    let rig = Rig::new(0, open_disk(&folder, 100));
+    for pages in prompts.clone() {
+        rig.compute(pages);
+    }
     rig.tiers.flush();
-    let restarted = Rig::new(0, Some((&folder, 100)));
-    for pages in (1..=6).map(|prompt| 10 * prompt..10 * prompt + 9) {
-        assert_eq!(restarted.restore(pages.clone()), pages.collect::<Vec<u8>>());
+
+    let restarted = Rig::new(0, open_disk(&folder, 100));
+    for pages in prompts {
+        assert_eq!(restarted.restore(pages.clone()), Vec::from_iter(pages));
     }
 }
 
 #[test]
-fn a_full_disk_gives_up_the_end_of_the_oldest_prompt() {
+fn a_full_disk_evicts_the_end_of_the_oldest_prompt() {
     let folder = TempDir::new().unwrap();
-    let rig = Rig::new(0, Some((&folder, 7)));
-    [10..15, 20..24]
-        .into_iter()
-        .for_each(|pages| rig.compute(pages));
+    let rig = Rig::new(0, open_disk(&folder, 7));
+    rig.compute(10..15);
+    rig.compute(20..24);
     rig.tiers.flush();
-    let restarted = Rig::new(0, Some((&folder, 7)));
-    assert_eq!(
-        [restarted.restore(10..15), restarted.restore(20..24)],
-        [vec![10, 11, 12], vec![20, 21, 22, 23]]
-    );
+
+    let restarted = Rig::new(0, open_disk(&folder, 7));
+    assert_eq!(restarted.restore(10..15), [10, 11, 12]);
+    assert_eq!(restarted.restore(20..24), [20, 21, 22, 23]);
 }
 
 #[test]
 fn a_cancelled_restore_reports_only_pages_that_have_arrived() {
-    for passed in 0..4 {
-        let (rig, (pass, turnstile)) = (Rig::new(32, None), mpsc::sync_channel(0));
-        [10..19, 20..29]
-            .into_iter()
-            .for_each(|pages| rig.compute(pages));
-        *rig.device.turnstile.lock().unwrap() = Some(turnstile);
-        let mut load = rig.tiers.load(in_slots(10..19));
-        (0..passed).for_each(|_| pass.send(()).unwrap());
+    for copies_before_cancel in 0..4 {
+        let rig = Rig::new(32, None);
+        rig.compute(10..19);
+        rig.compute(20..29);
+
+        let permits = rig.device.hold_copies();
+        let mut load = rig.tiers.load(in_first_slots(10..19));
+        for _ in 0..copies_before_cancel {
+            permits.send(()).unwrap();
+        }
         load.cancel();
-        drop(pass);
-        let loaded = outcome(load);
-        assert!(
-            loaded < 9
-                && rig.device.slots.lock().unwrap()[..loaded]
-                    .iter()
-                    .copied()
-                    .eq((10..).take(loaded))
-        );
-        assert_eq!(rig.restore(20..29), (20..29).collect::<Vec<u8>>());
+        drop(permits);
+
+        let num_loaded = wait_for(load);
+        assert!(num_loaded < 9);
+        let expected: Vec<u8> = (10..).take(num_loaded).collect();
+        assert_eq!(rig.device.first_slots(num_loaded), expected);
+        assert_eq!(rig.restore(20..29), Vec::from_iter(20..29));
     }
 }
 
 #[test]
 fn nothing_is_saved_from_a_device_that_has_failed() {
     let folder = TempDir::new().unwrap();
-    let rig = Rig::new(8, Some((&folder, 100)));
-    rig.tiers.abandon();
-    [10..13, 20..23]
-        .into_iter()
-        .for_each(|pages| rig.compute(pages));
+    let rig = Rig::new(8, open_disk(&folder, 100));
+    rig.tiers.mark_device_failed();
+    rig.compute(10..13);
+    rig.compute(20..23);
     rig.tiers.flush();
-    assert_eq!(
-        (
-            rig.tiers.find(&page(10)),
-            Disk::open(folder.path().into(), None).summary().pages
-        ),
-        (None, 0)
-    );
+
+    assert_eq!(rig.tiers.lookup(&page(10)), None);
+    assert_eq!(pages_in(&folder), 0);
 }
 
 #[test]
-fn a_page_that_a_crowded_disk_has_lent_to_the_host_comes_back() {
-    let (folder, device) = (TempDir::new().unwrap(), Device::default());
-    let porters: [Box<dyn Porter>; 2] = [Box::new(device), Box::new(Vec::<Box<dyn Porter>>::new())];
-    let shelves = Shelves::new(
-        porters,
+fn a_page_that_a_crowded_disk_has_left_to_the_host_is_written_back() {
+    let folder = TempDir::new().unwrap();
+    let hierarchy = Hierarchy::new(
+        FakeDevice::default().porters(),
         Pool::Windows,
-        4 * 4300,
-        Some(Disk::open(folder.path().into(), Some(4 * 4096))),
+        4 * PAGE_BYTES_ON_HOST,
+        open_disk(&folder, 4),
     );
-    let on_disk = |number| shelves.disk.as_ref().unwrap().has(&page(number));
+    let disk = hierarchy.disk.as_ref().unwrap();
+
     for number in [10, 20, 30, 40, 50] {
-        let resident = Resident {
+        let computed = DeviceBlock {
             block: page(number),
             index: 0,
         };
-        shelves.residents.label(&[resident]);
-        shelves.write(resident.block, &[number; PAGE_BYTES]);
-        assert_eq!(on_disk(10), number < 50);
-        shelves.vacate(resident.slot(), Caller::Scheduler);
+        hierarchy.device.insert(&[computed]);
+        hierarchy.write_to_disk(computed.block, &[number; PAGE_BYTES]);
+        assert_eq!(disk.contains(&page(10)), number < 50);
+        hierarchy.evict(computed.slot(), Caller::Scheduler);
     }
-    shelves.pay_debts();
-    assert!(
-        on_disk(10)
-            && [20, 30, 40, 50]
-                .iter()
-                .all(|&number| shelves.find(&page(number)).is_some())
-    );
+    hierarchy.flush_write_backs();
+
+    assert!(disk.contains(&page(10)));
+    for number in [20, 30, 40, 50] {
+        assert!(hierarchy.lookup(&page(number)).is_some());
+    }
 }
 
 #[test]
 fn a_tier_seems_free_until_it_has_been_timed() {
-    let (rig, (pass, turnstile)) = (Rig::new(32, None), mpsc::sync_channel(0));
-    [10..11, 20..21]
-        .into_iter()
-        .for_each(|pages| rig.compute(pages));
-    assert_eq!(rig.tiers.cost(Tier::Host, Pool::Pages), Duration::ZERO);
-    *rig.device.turnstile.lock().unwrap() = Some(turnstile);
-    let load = rig.tiers.load(in_slots(10..11));
-    pass.send(()).unwrap();
-    assert!(outcome(load) == 1 && rig.tiers.cost(Tier::Host, Pool::Pages) > Duration::ZERO);
+    let rig = Rig::new(32, None);
+    rig.compute(10..11);
+    rig.compute(20..21);
+    assert_eq!(rig.tiers.load_time(Tier::Host, Pool::Pages), Duration::ZERO);
+
+    let permits = rig.device.hold_copies();
+    let load = rig.tiers.load(in_first_slots(10..11));
+    permits.send(()).unwrap();
+    assert_eq!(wait_for(load), 1);
+    assert!(rig.tiers.load_time(Tier::Host, Pool::Pages) > Duration::ZERO);
 }

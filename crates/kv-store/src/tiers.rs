@@ -1,134 +1,137 @@
-//! The scheduler's `Store`.
+//! Implements the scheduler's [`Store`] with the host and the disk, and owns their threads.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use reflexd_compute::Porter;
-use reflexd_engine::{Block, Key, Load, Pool, Resident, Slot, Store, Tier, TierUse};
+use reflexd_engine::{Block, BlockHash, DeviceBlock, Load, Pool, Slot, Store, Tier, TierUse};
 
+use crate::background;
 use crate::disk::Disk;
-use crate::loading::Loading;
-use crate::lock;
-use crate::saving::{self, Worker};
-use crate::shelves::{Caller, Shelves};
+use crate::hierarchy::{Caller, Hierarchy};
+use crate::loading::LoadHandle;
+use crate::sync::lock;
+use crate::worker::Worker;
 
 pub struct Options {
-    pub identity: Key,
-    /// For the main pool, and for the side pool.
+    /// Stands for everything that decides a block's bytes, other than its tokens.
+    pub identity: BlockHash,
+    /// The first copies the main pool's slots, and the second the side pool's.
     pub porters: [Box<dyn Porter>; 2],
-    /// What the side pool is for.
+    /// What the side pool holds.
     pub side: Pool,
+    /// The size of the host tier. Zero turns it off.
     pub host_bytes: u64,
     pub disk: Option<Disk>,
     /// How long the disk keeps what is unused, if not for ever.
     pub disk_life: Option<Duration>,
-    /// Makes every load seem free.
+    /// Makes every load seem free, so that the scheduler never prefers to compute a stored block.
     pub always_restores: bool,
 }
 
 pub struct Tiers {
-    identity: Key,
+    model_hash: BlockHash,
     always_restores: bool,
-    shelves: Arc<Shelves>,
-    writer: Option<Worker<Block>>,
+    hierarchy: Arc<Hierarchy>,
+    disk_writer: Option<Worker<Block>>,
     spiller: Option<Worker<Slot>>,
 }
 
 impl Tiers {
+    /// Fails only if a thread cannot be started.
     pub fn start(options: Options) -> io::Result<Self> {
-        let Options {
-            identity,
-            porters,
-            side,
-            host_bytes,
-            disk,
-            disk_life,
-            always_restores,
-        } = options;
-        let shelves = Arc::new(Shelves::new(porters, side, host_bytes, disk));
-        let writer = shelves
-            .disk
-            .is_some()
-            .then(|| saving::writer(Arc::clone(&shelves)))
-            .transpose()?;
-        let spiller = shelves
-            .has_host_tier
-            .then(|| saving::spiller(Arc::clone(&shelves)))
-            .transpose()?;
-        if let Some(life) = disk_life {
-            saving::sweep(&shelves, life)?;
+        let hierarchy = Arc::new(Hierarchy::new(
+            options.porters,
+            options.side,
+            options.host_bytes,
+            options.disk,
+        ));
+
+        let mut disk_writer = None;
+        if hierarchy.disk.is_some() {
+            disk_writer = Some(background::spawn_disk_writer(&hierarchy)?);
         }
+        let mut spiller = None;
+        if hierarchy.has_host_tier() {
+            spiller = Some(background::spawn_spiller(&hierarchy)?);
+        }
+        if let Some(max_age) = options.disk_life {
+            background::spawn_expiry(&hierarchy, max_age)?;
+        }
+
         Ok(Self {
-            identity,
-            always_restores,
-            shelves,
-            writer,
+            model_hash: options.identity,
+            always_restores: options.always_restores,
+            hierarchy,
+            disk_writer,
             spiller,
         })
     }
 }
 
 impl Store for Tiers {
-    fn identity(&self) -> Key {
-        self.identity
+    fn model_hash(&self) -> BlockHash {
+        self.model_hash
     }
 
-    fn look_for(&self, pages: &[Block], end: Key) {
-        self.shelves
-            .disk
-            .as_ref()
-            .inspect(|disk| disk.look_for(pages, end));
-    }
-
-    fn usage(&self) -> Vec<TierUse> {
-        self.shelves.usage()
-    }
-
-    fn find(&self, block: &Block) -> Option<Tier> {
-        self.shelves.find(block)
-    }
-
-    fn states_after(&self, parent: Key) -> Vec<Block> {
-        self.shelves.states_after(parent)
-    }
-
-    fn cost(&self, tier: Tier, pool: Pool) -> Duration {
-        if self.always_restores {
-            Duration::ZERO
-        } else {
-            lock(&self.shelves.pace).cost(tier, pool)
+    fn discover(&self, pages: &[Block], last_hash: BlockHash) {
+        if let Some(disk) = &self.hierarchy.disk {
+            disk.discover(pages, last_hash);
         }
     }
 
-    fn offer(&self, residents: Vec<Resident>) {
-        self.shelves.residents.label(&residents);
-        self.writer
-            .as_ref()
-            .inspect(|writer| writer.add(residents.iter().map(|resident| resident.block)));
+    fn usage(&self) -> Vec<TierUse> {
+        self.hierarchy.usage()
     }
 
-    fn anticipate(&self, slots: Vec<Slot>) {
-        if let Some(spiller) = self.spiller.as_ref().filter(|_| !slots.is_empty()) {
+    fn lookup(&self, block: &Block) -> Option<Tier> {
+        self.hierarchy.lookup(block)
+    }
+
+    fn snapshots_after(&self, parent_hash: BlockHash) -> Vec<Block> {
+        self.hierarchy.snapshots_after(parent_hash)
+    }
+
+    fn load_time(&self, tier: Tier, pool: Pool) -> Duration {
+        if self.always_restores {
+            return Duration::ZERO;
+        }
+        lock(&self.hierarchy.load_times).estimate(tier, pool)
+    }
+
+    fn offload(&self, blocks: Vec<DeviceBlock>) {
+        self.hierarchy.device.insert(&blocks);
+        if let Some(writer) = &self.disk_writer {
+            writer.extend(blocks.iter().map(|device_block| device_block.block));
+        }
+    }
+
+    fn prepare_eviction(&self, slots: Vec<Slot>) {
+        if let Some(spiller) = &self.spiller
+            && !slots.is_empty()
+        {
             spiller.replace(slots);
         }
     }
 
-    fn vacate(&self, slots: &[Slot]) {
-        slots
-            .iter()
-            .for_each(|&slot| self.shelves.vacate(slot, Caller::Scheduler));
+    fn evict(&self, slots: &[Slot]) {
+        for &slot in slots {
+            self.hierarchy.evict(slot, Caller::Scheduler);
+        }
     }
 
-    fn load(&self, targets: Vec<Resident>) -> Box<dyn Load> {
-        Box::new(Loading::start(Arc::clone(&self.shelves), targets))
+    fn load(&self, targets: Vec<DeviceBlock>) -> Box<dyn Load> {
+        Box::new(LoadHandle::start(Arc::clone(&self.hierarchy), targets))
     }
 
     fn flush(&self) {
-        self.writer.as_ref().inspect(|writer| writer.finish());
+        if let Some(writer) = &self.disk_writer {
+            writer.finish();
+        }
     }
 
-    fn abandon(&self) {
-        self.shelves.abandon();
+    fn mark_device_failed(&self) {
+        self.hierarchy.mark_device_failed();
     }
 }

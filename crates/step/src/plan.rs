@@ -1,8 +1,8 @@
-//! One step of work, and what comes of it.
+//! The plan of one step, its output, and the executor that turns the one into the other.
 
 use std::ops::Range;
 
-use crate::{Next, Sampling, Token};
+use crate::request::{Next, Sampling, Token};
 
 /// Runs steps. It owns the bytes of the KV pages; the scheduler decides what each page is for.
 pub trait Executor {
@@ -22,16 +22,17 @@ pub struct Capacity {
     pub side: SidePool,
 }
 
-/// Memory for the layers that need no pages for a whole context.
+/// A second pool of memory, for the layers that do not need pages for a whole context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SidePool {
     None,
-    /// For layers that see only so many tokens. It has at least [`window_pages`], or as many pages as the main pool.
+    /// The pool of sliding-window layers, which attend only to the last `tokens` tokens. It has at
+    /// least [`window_pages`] pages, or as many as the main pool.
     Window {
         tokens: usize,
         pages: usize,
     },
-    /// For recurrent layers. It has at least two slots.
+    /// The pool of recurrent layers' states. It has at least two slots.
     States {
         slots: usize,
     },
@@ -39,7 +40,9 @@ pub enum SidePool {
 
 /// The most pages of a window that one sequence needs in one step.
 pub fn window_pages(window: usize, step_tokens: usize, page_tokens: usize) -> usize {
-    window.saturating_add(step_tokens - 1).div_ceil(page_tokens) + 1
+    let tokens = window.saturating_add(step_tokens - 1);
+    // The tokens need not start at a page boundary, which may cost one more page.
+    tokens.div_ceil(page_tokens) + 1
 }
 
 impl Capacity {
@@ -59,6 +62,7 @@ impl PageId {
     }
 }
 
+/// Gives a sequence its own copy of a page that it shares only in part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PageCopy {
     pub from: PageId,
@@ -68,56 +72,67 @@ pub struct PageCopy {
 /// The slots of a sequence's recurrent state before a step and after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StateMove {
-    /// `None` at the sequence's start. Other spans may read it too, unless it is also `to`.
+    /// This is `None` at the sequence's start. Other spans may read the slot too, unless it is also
+    /// `to`.
     pub from: Option<u32>,
     pub to: u32,
 }
 
+/// One batch of work, which takes one forward pass.
 #[derive(Debug)]
 pub struct StepPlan<'a> {
-    /// Made in order, before any span is computed.
+    /// The copies within the main pool. They are made in order, before any span is computed.
     pub copies: &'a [PageCopy],
+    /// The copies within the pool of windows, which are made in the same way.
     pub window_copies: &'a [PageCopy],
     pub spans: Vec<Span<'a>>,
-    /// The tokens that the next step will compute if no request comes or goes, but for those that this one draws.
+    /// The tokens that the next step will compute if no request comes or goes, apart from those
+    /// that this step draws. The executor may prefetch what they need.
     pub upcoming: Vec<&'a [Token]>,
 }
 
-/// Consecutive tokens of one sequence to compute. A prefill chunk and a decode step differ only in length.
+/// Consecutive tokens of one sequence to compute. A prefill chunk and a decode step differ only in
+/// length.
 #[derive(Debug)]
 pub struct Span<'a> {
     /// Every known token of the sequence, and then any that are drafted.
     pub tokens: &'a [Token],
+    /// How many of `tokens` are known, and not drafted.
     pub known: usize,
     pub prompt_len: usize,
-    /// Each known token once, if the request has a repetition penalty.
+    /// The known tokens without duplicates. It is empty unless there is a repetition penalty.
     pub distinct: &'a [Token],
     /// The positions to compute. All earlier ones are in `pages` already.
     pub positions: Range<usize>,
-    /// The positions, among those computed, that each yield a [`Pick`] for the position after. Where that token is
-    /// known it is scored; otherwise it is drawn, as if the tokens before it had been.
+    /// The positions, among those computed, that each yield a [`Pick`] for the position after. If
+    /// the token there is known, it is scored. Otherwise one is drawn, as if the drafted tokens
+    /// before it had been drawn too.
     pub picks: Range<usize>,
-    /// Whether it draws a token that the next step will compute, unless that token ends the reply.
+    /// Whether the span draws a token that the next step will compute, unless it ends the reply.
     pub draws_next: bool,
-    /// Position `p` lives in `pages[p / page_tokens]`.
+    /// The page table: position `p` lives in `pages[p / page_tokens]`.
     pub pages: &'a [PageId],
-    /// Likewise in a side pool for windows. Pages that no position of the span sees may be anybody's.
+    /// The page table in the pool of windows, if there is one. Pages that no position of the span
+    /// attends to may belong to other sequences.
     pub window_pages: &'a [PageId],
-    /// Present with a side pool for states.
+    /// This is present if the model has recurrent layers.
     pub state: Option<StateMove>,
     pub sampling: &'a Sampling,
-    /// For each draw in turn, the tokens that may be drawn. Without an entry all may.
+    /// For each draw in turn, the tokens that may be drawn. A draw without an entry is free.
     pub allowed: &'a [Next],
 }
 
 #[derive(Debug)]
 pub struct StepOutput {
-    /// One for each position in each span's `picks`, in order. An error ends that request alone.
+    /// Has a result for each position in each span's `picks`, in order. An error ends only that
+    /// request.
     pub picks: Vec<Result<Pick, StepError>>,
-    /// One for each span. An error ends that request alone, and what the span has written and picked is void.
+    /// Has a result for each span. An error ends only that request, and makes void what the span
+    /// has written and picked.
     pub spans: Vec<Result<(), StepError>>,
 }
 
+/// A token that was drawn, or a known one that was scored.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pick {
     pub token: Token,
@@ -128,11 +143,11 @@ pub struct Pick {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
     pub picked: f32,
-    /// Likeliest first.
+    /// The likeliest tokens, in descending order.
     pub top: Vec<(Token, f32)>,
-    /// One for each of the request's `labels`.
+    /// The log-probability of each of the request's `labels`.
     pub labels: Vec<f32>,
-    /// If it has labels, the final hidden state that the logits were computed from.
+    /// The final hidden state that the logits were computed from, if the request has labels.
     pub hidden: Vec<f32>,
 }
 

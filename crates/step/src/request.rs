@@ -10,7 +10,7 @@ impl Token {
     }
 }
 
-/// Requests share cached tokens only within one of these.
+/// Requests share cached tokens only if they have the same scope.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scope(pub [u8; 32]);
 
@@ -23,31 +23,35 @@ pub struct Request {
     pub max_tokens: usize,
     /// Drawing one of these ends the request.
     pub end_tokens: Vec<Token>,
-    /// Report each prompt token after the first as if it had been drawn. Such a prompt is computed in full.
+    /// Whether to report each prompt token after the first as if it had been drawn. Such a prompt
+    /// is computed in full.
     pub score_prompt: bool,
     pub sampling: Sampling,
     pub priority: Priority,
-    /// Matter only to a model with a side pool, which cannot resume just anywhere.
+    /// Where to keep snapshots or windows. They matter only to a model with a side pool, which
+    /// cannot resume at every position.
     pub marks: Vec<Mark>,
 }
 
-/// A position of a prompt at which a later request may part from it.
+/// A position of a prompt at which a later request may diverge from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark {
     pub position: usize,
     pub worth: Worth,
 }
 
-/// How likely a later request is to resume somewhere.
+/// How likely a later request is to resume at a position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Worth {
+    /// It is unlikely, so the position is kept only while there is room to spare.
     Chance,
-    /// Likely, until a request resumes further on in the same conversation.
+    /// It is likely, until a request resumes further on in the same conversation.
     Turn,
+    /// It stays likely as the conversation goes on, as at the end of a system prompt.
     Lasting,
 }
 
-/// Sorts the more urgent first.
+/// How urgent a request is. The more urgent sorts first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
     /// Other work waits for its answer, so it goes ahead of bulk prompts.
@@ -56,13 +60,14 @@ pub enum Priority {
     Bulk,
 }
 
-/// What a reply may go on with.
+/// The tokens that a reply may continue with.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Next {
     Any,
-    /// Token `t` is allowed if bit `t % 32` of word `t / 32` is set. There is a bit for every token, and one is set.
+    /// Token `t` is allowed if bit `t % 32` of word `t / 32` is set. There is a bit for every
+    /// token, and at least one is set.
     Among(Vec<u32>),
-    /// Nothing: the reply is complete.
+    /// No token is allowed, because the reply is complete.
     End,
 }
 
@@ -70,9 +75,11 @@ impl Next {
     pub fn allows(&self, token: Token) -> bool {
         match self {
             Self::Any => true,
-            Self::Among(words) => words
-                .get(token.index() / 32)
-                .is_some_and(|word| word >> (token.0 % 32) & 1 == 1),
+            Self::Among(words) => {
+                let bit = 1 << (token.0 % 32);
+                let word = words.get(token.index() / 32);
+                word.is_some_and(|word| word & bit != 0)
+            }
             Self::End => false,
         }
     }
@@ -87,19 +94,20 @@ pub struct Sampling {
     pub top_k: usize,
     pub top_p: f32,
     pub min_p: f32,
-    /// Taken once from the logit of each token generated so far.
+    /// This is subtracted once from the logit of each token generated so far.
     pub presence_penalty: f32,
-    /// Taken from a token's logit for each time it was generated.
+    /// This is subtracted from a token's logit for each time it was generated.
     pub frequency_penalty: f32,
-    /// Scales the logits of tokens in the prompt or the reply towards unlikely. One does nothing.
+    /// Scales the logits of the prompt's and the reply's tokens to make them less likely. One does
+    /// nothing.
     pub repetition_penalty: f32,
-    /// Added to logits. Negative infinity bans a token.
+    /// These are added to the logits. Negative infinity bans a token.
     pub logit_bias: Vec<(Token, f32)>,
     /// A draw depends on this and on its position alone.
     pub seed: u64,
-    /// Report log-probabilities, with this many of the likeliest tokens.
+    /// Asks for log-probabilities, along with this many of the likeliest tokens.
     pub logprobs: Option<usize>,
-    /// Tokens to report beside those, however unlikely they are.
+    /// Further tokens whose log-probabilities are reported, however unlikely they are.
     pub labels: Vec<Token>,
 }
 

@@ -1,82 +1,58 @@
-//! The prefix tree together with the side pool that a model may have, which limits where a sequence can resume.
+//! The prefix cache on the device: the radix tree, together with the side pool that a model may
+//! have, which limits where a sequence can resume.
+//!
+//! A sequence calls [`Cache::match_prefix`] and [`Cache::lease`] once, then [`Cache::reserve`] and
+//! [`Cache::commit`] around each step, and at last [`Cache::release`].
 
-mod offers;
-mod outlook;
+mod lease;
+mod marks;
+mod offload;
+mod radix_tree;
 mod restore;
+mod retention;
+mod slot_pool;
+mod snapshots;
+mod tier_lookup;
+mod windows;
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reflexd_step::{Capacity, Mark, PageCopy, PageId, SidePool, StateMove, Worth};
+use reflexd_step::{Capacity, Mark, PageCopy, SidePool, Worth};
 
-pub(crate) use self::outlook::Outlook;
-pub(crate) use self::restore::Restoring;
-use crate::marks::Marks;
-use crate::prefix_tree::{Match, PageLease, PrefixTree};
-use crate::snapshots::{Snapshot, Snapshots, StateLease};
-use crate::store::Store;
-use crate::text::Text;
-use crate::windows::{WindowLease, Windows};
+pub(crate) use self::lease::Lease;
+use self::radix_tree::{PrefixMatch, RadixTree};
+pub(crate) use self::restore::Restore;
+pub(crate) use self::retention::Retention;
+use self::retention::WARM_GRACE;
+use self::snapshots::{Snapshot, Snapshots};
+pub(crate) use self::tier_lookup::{RestorePlan, TierLookup};
+use self::windows::Windows;
+use crate::hashed_tokens::HashedTokens;
+use crate::kv_block::Store;
 
-/// A snapshot also serves the marks up to so many tokens after it, each of which would otherwise cost a step.
-const NEAR_TOKENS: usize = 4;
-
-/// A hold on all that a sequence has computed, until it is given back with [`Cache::release`].
-#[derive(Debug, Default)]
-#[must_use]
-pub(crate) struct Lease {
-    pages: PageLease,
-    window: WindowLease,
-    state: StateLease,
-    pub(crate) marks: Marks,
-    /// The tokens that were on the device when it began.
-    reused: usize,
-    pub(crate) is_worth_storing: bool,
-}
-
-impl Lease {
-    fn marked(marks: &[Mark], reused: usize) -> Self {
-        let mut lease = Self {
-            reused,
-            ..Self::default()
-        };
-        marks
-            .iter()
-            .for_each(|mark| lease.marks.add(mark.position, mark.worth));
-        lease
-    }
-
-    /// The number of tokens computed.
-    pub(crate) fn len(&self) -> usize {
-        self.pages.len()
-    }
-
-    pub(crate) fn pages(&self) -> &[PageId] {
-        self.pages.pages()
-    }
-
-    pub(crate) fn window_pages(&self) -> &[PageId] {
-        &self.window.pages
-    }
-
-    pub(crate) fn state(&self) -> Option<StateMove> {
-        self.state.movement()
-    }
-}
-
-/// The longest prefix of some tokens at which a sequence can resume. Good until the cache next changes.
-pub(crate) struct Found {
-    pages: Match,
+/// The longest prefix of some tokens at which a sequence can resume. It is valid until the cache
+/// next changes.
+pub(crate) struct CacheHit {
+    pages: PrefixMatch,
+    /// The snapshots along the prefix. The sequence resumes from the last.
     snapshots: Vec<Snapshot>,
-    /// How many of the tokens the tree has, which may be more.
-    seen: usize,
+    /// How many of the tokens have pages. That is more than `len` if the side pool falls short.
+    matched_len: usize,
 }
 
-impl Found {
+impl CacheHit {
     pub(crate) fn len(&self) -> usize {
         self.pages.len()
     }
+}
+
+/// A waiting sequence that asks for room.
+pub(crate) struct Candidate<'a> {
+    pub(crate) hit: &'a CacheHit,
+    /// The positions from where it would resume to the end of its known tokens.
+    pub(crate) uncomputed: Range<usize>,
 }
 
 /// What must be copied before new leases are used.
@@ -86,7 +62,13 @@ pub(crate) struct Copies {
     pub(crate) window_pages: Vec<PageCopy>,
 }
 
-enum Side {
+impl Copies {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.pages.is_empty() && self.window_pages.is_empty()
+    }
+}
+
+enum SideCache {
     None,
     Windows(Windows),
     Snapshots(Snapshots),
@@ -95,33 +77,28 @@ enum Side {
 pub(crate) struct Cache {
     page_tokens: usize,
     step_tokens: usize,
-    tree: PrefixTree,
-    side: Side,
+    tree: RadixTree,
+    side: SideCache,
     store: Option<Arc<dyn Store>>,
+    /// The scheduler sets this before and after each step.
     pub(crate) now: Duration,
 }
 
 impl Cache {
-    pub(crate) fn new(
-        Capacity {
-            pages,
-            page_tokens,
-            step_tokens,
-            side,
-        }: Capacity,
-        store: Option<Arc<dyn Store>>,
-    ) -> Self {
-        let side = match side {
-            SidePool::None => Side::None,
+    pub(crate) fn new(capacity: Capacity, store: Option<Arc<dyn Store>>) -> Self {
+        let page_tokens = capacity.page_tokens;
+        let step_tokens = capacity.step_tokens;
+        let side = match capacity.side {
+            SidePool::None => SideCache::None,
             SidePool::Window { tokens, pages } => {
-                Side::Windows(Windows::new(tokens, pages, page_tokens, step_tokens))
+                SideCache::Windows(Windows::new(tokens, pages, page_tokens, step_tokens))
             }
-            SidePool::States { slots } => Side::Snapshots(Snapshots::new(slots, page_tokens)),
+            SidePool::States { slots } => SideCache::Snapshots(Snapshots::new(slots, page_tokens)),
         };
         Self {
             page_tokens,
             step_tokens,
-            tree: PrefixTree::new(pages, page_tokens),
+            tree: RadixTree::new(capacity.pages, page_tokens),
             side,
             store,
             now: Duration::ZERO,
@@ -132,243 +109,289 @@ impl Cache {
         self.store.as_deref()
     }
 
-    /// The pages that hold tokens, and those that a new lease could take.
-    pub(crate) fn filled_and_available(&self) -> (usize, usize) {
-        (self.tree.filled(), self.tree.available())
+    pub(crate) fn num_filled_pages(&self) -> usize {
+        self.tree.num_filled()
     }
 
-    /// Looks on the device for the first `wanted` tokens.
-    pub(crate) fn find(&self, text: &Text, wanted: usize) -> Found {
-        let (root, tokens) = (text.root(), &text[..wanted]);
-        let longest = self.tree.find(root, tokens);
-        let (seen, mut snapshots) = (longest.len(), Vec::new());
-        let len = match &self.side {
-            Side::None => seen,
-            Side::Windows(windows) => windows.resumable(&longest.path(), seen),
-            Side::Snapshots(all) => {
-                snapshots = all.along(root, &longest.path(), &tokens[..seen]);
-                snapshots.last().map_or(0, |snapshot| snapshot.position)
+    /// The number of pages that a new lease could take.
+    pub(crate) fn num_available_pages(&self) -> usize {
+        self.tree.num_available()
+    }
+
+    /// Looks on the device for up to `max_len` of the first tokens.
+    pub(crate) fn match_prefix(&self, tokens: &HashedTokens, max_len: usize) -> CacheHit {
+        let root = tokens.root();
+        let mut pages = self.tree.match_prefix(root, &tokens[..max_len]);
+        let matched_len = pages.len();
+
+        let mut matching = Vec::new();
+        let resumable_len = match &self.side {
+            SideCache::None => matched_len,
+            SideCache::Windows(windows) => windows.resumable_len(&pages.path(), matched_len),
+            SideCache::Snapshots(snapshots) => {
+                matching = snapshots.matching(root, &pages.path(), &tokens[..matched_len]);
+                matching.last().map_or(0, |snapshot| snapshot.position)
             }
         };
-        Found {
-            pages: if len == seen {
-                longest
-            } else {
-                self.tree.find(root, &tokens[..len])
-            },
-            snapshots,
-            seen,
+        if resumable_len != matched_len {
+            pages = self.tree.match_prefix(root, &tokens[..resumable_len]);
+        }
+
+        CacheHit {
+            pages,
+            snapshots: matching,
+            matched_len,
         }
     }
 
-    /// Whether these leases and a new one can all close the gaps between where their sequences resume and what they know.
-    /// Future tokens reserve nothing.
+    /// Whether these leases, and the candidate if there is one, can all compute the positions that
+    /// come with them. Tokens that are yet to be generated reserve nothing.
     pub(crate) fn has_room<'a>(
         &self,
         leases: impl Iterator<Item = (&'a Lease, Range<usize>)> + Clone,
-        newcomer: Option<(&Found, Range<usize>)>,
+        candidate: Option<Candidate<'_>>,
     ) -> bool {
-        // A spare page for each of the others, or the newcomer would be preempted at the next page boundary.
-        let spare = if newcomer.is_some() {
-            leases.clone().count()
+        let mut needed = 0;
+        let mut num_leases = 0;
+        for (lease, uncomputed) in leases.clone() {
+            needed += self.tree.pages_for(uncomputed.end) - lease.pages().len();
+            num_leases += 1;
+        }
+
+        let mut spare = 0;
+        if let Some(Candidate { hit, uncomputed }) = &candidate {
+            needed += self.tree.pages_needed(&hit.pages, uncomputed.end);
+            // Without a spare page for each of the others, the candidate would be preempted at
+            // their next page boundary.
+            spare = num_leases;
+        }
+
+        let all_uncomputed = leases
+            .map(|(_, uncomputed)| uncomputed)
+            .chain(candidate.map(|candidate| candidate.uncomputed));
+        let fits_side_pool = match &self.side {
+            SideCache::None => true,
+            SideCache::Windows(windows) => windows.has_room(all_uncomputed, spare),
+            SideCache::Snapshots(snapshots) => snapshots.has_room(all_uncomputed.count()),
+        };
+        fits_side_pool && needed + spare <= self.tree.num_available()
+    }
+
+    /// Puts off the eviction of the snapshot that a waiting sequence will resume from.
+    pub(crate) fn touch(&mut self, hit: &CacheHit) {
+        if let SideCache::Snapshots(snapshots) = &mut self.side
+            && let Some(&last) = hit.snapshots.last()
+        {
+            snapshots.touch(last);
+        }
+    }
+
+    /// Leases a hit, and adds what must be copied for it to `copies`. The caller must have checked
+    /// `has_room`.
+    pub(crate) fn lease(&mut self, hit: CacheHit, marks: &[Mark], copies: &mut Copies) -> Lease {
+        let len = hit.len();
+        let mut lease = Lease::new(marks, len);
+
+        // Two requests diverge where the match ends, so a third may diverge there too.
+        let divergence_worth = if hit.matched_len - len >= self.page_tokens {
+            Worth::Lasting
         } else {
-            0
+            Worth::Turn
         };
-        let owed = leases
-            .clone()
-            .map(|(lease, gap)| self.tree.pages_for(gap.end) - lease.pages().len());
-        let cost = newcomer
-            .as_ref()
-            .map(|(found, gap)| self.tree.cost(&found.pages, gap.end));
-        let gaps = leases
-            .map(|(_, gap)| gap)
-            .chain(newcomer.map(|(_, gap)| gap));
-        let fits_beside = match &self.side {
-            Side::None => true,
-            Side::Windows(windows) => windows.has_room(gaps, spare),
-            Side::Snapshots(snapshots) => snapshots.has_room(gaps.count()),
-        };
-        fits_beside && owed.chain(cost).sum::<usize>() + spare <= self.tree.available()
-    }
+        lease.marks.add(hit.matched_len, divergence_worth);
 
-    /// Keeps what a waiting sequence will resume from.
-    pub(crate) fn refresh(&mut self, found: &Found) {
-        if let (Side::Snapshots(snapshots), Some(&last)) = (&mut self.side, found.snapshots.last())
-        {
-            snapshots.refresh(last);
-        }
-    }
-
-    pub(crate) fn lease(&mut self, found: Found, marks: &[Mark], copies: &mut Copies) -> Lease {
-        let (mut lease, len) = (Lease::marked(marks, found.len()), found.len());
-        // Two requests part there, and a third may.
-        lease.marks.add(
-            found.seen,
-            if found.seen - len >= self.page_tokens {
-                Worth::Lasting
-            } else {
-                Worth::Turn
-            },
-        );
-        let mut window_source = None;
+        let mut window_page_to_copy = None;
         match &mut self.side {
-            Side::None => {}
-            Side::Windows(windows) => {
-                lease.window = windows.lease(found.pages.whole(), len, &lease.marks);
-                window_source = found.pages.part().and_then(|page| windows.of(page));
+            SideCache::None => {}
+            SideCache::Windows(windows) => {
+                lease.window = windows.lease(hit.pages.whole_pages(), len, &lease.marks);
+                window_page_to_copy = hit.pages.partial_page().and_then(|page| windows.get(page));
             }
-            Side::Snapshots(snapshots) => {
-                let worth = lease
-                    .marks
-                    .take(len..len + NEAR_TOKENS + 1)
-                    .unwrap_or(Worth::Turn);
-                lease.state = snapshots.lease(&found.snapshots, &lease.marks, worth);
+            SideCache::Snapshots(snapshots) => {
+                let worth = lease.marks.take_served_by_snapshot(len);
+                lease.state = snapshots.lease(&hit.snapshots, &lease.marks, worth);
             }
         }
-        let (pages, copy) = self.tree.lease(found.pages, self.now);
-        copies.pages.extend(copy);
-        self.forget_lost_pages();
-        if let (Side::Windows(windows), Some(source), Some(&page)) =
-            (&mut self.side, window_source, pages.pages().last())
+
+        let (main, copy) = self.tree.lease(hit.pages, self.now);
+        lease.main = main;
+        if let Some(copy) = copy {
+            copies.pages.push(copy);
+        }
+        self.sync_side_pool();
+
+        if let SideCache::Windows(windows) = &mut self.side
+            && let Some(from) = window_page_to_copy
+            && let Some(&last_page) = lease.pages().last()
         {
-            copies
-                .window_pages
-                .extend(windows.append_copy(&mut lease.window, page, source));
+            let copy = windows.append_copy(&mut lease.window, last_page, from);
+            if let Some(copy) = copy {
+                copies.window_pages.push(copy);
+            }
         }
-        Lease { pages, ..lease }
+        lease
     }
 
-    /// Makes room for up to `count` more of the `known` tokens, and returns for how many. The caller has checked `has_room`.
-    pub(crate) fn reserve(&mut self, lease: &mut Lease, count: usize, known: usize) -> usize {
-        let mut span: Range<usize> = lease.len()..lease.len() + count;
-        if span.is_empty() {
+    /// Makes room for up to `count` more of a sequence's `known_len` tokens, and returns for how
+    /// many. That is fewer if a snapshot is due. The caller must have checked `has_room`.
+    pub(crate) fn reserve(&mut self, lease: &mut Lease, count: usize, known_len: usize) -> usize {
+        if count == 0 {
             return 0;
-        } else if let Side::Snapshots(_) = self.side {
-            span.end = lease.marks.end_of(span.clone(), known);
         }
-        self.tree.reserve(&mut lease.pages, span.end);
-        self.forget_lost_pages();
+        let start = lease.len();
+        let mut end = start + count;
+        if let SideCache::Snapshots(_) = self.side {
+            end = lease.marks.span_end(start..end, known_len);
+        }
+
+        self.tree.reserve(&mut lease.main, end);
+        self.sync_side_pool();
+
+        let num_pages = lease.pages().len();
         match &mut self.side {
-            Side::None => {}
-            Side::Windows(windows) => windows.reserve(&mut lease.window, lease.pages.pages().len()),
-            Side::Snapshots(snapshots) => snapshots.reserve(&mut lease.state),
+            SideCache::None => {}
+            SideCache::Windows(windows) => windows.reserve(&mut lease.window, num_pages),
+            SideCache::Snapshots(snapshots) => snapshots.reserve(&mut lease.state),
         }
-        span.len()
+        end - start
     }
 
-    /// Likewise up to `end`, for tokens that may turn out wrong.
+    /// Does what `reserve` does, up to the position `end`, for a span whose drafted tokens may be
+    /// rejected.
     pub(crate) fn reserve_draft(&mut self, lease: &mut Lease, end: usize) -> usize {
-        if let Side::Snapshots(snapshots) = &mut self.side {
-            snapshots.reserve_apart(&mut lease.state);
+        if let SideCache::Snapshots(snapshots) = &mut self.side {
+            snapshots.reserve_new_slot(&mut lease.state);
         }
         self.reserve(lease, end - lease.len(), end)
     }
 
-    /// Publishes the first `right` tokens of the `computed`, or none that are new if a recurrent state is past them.
-    pub(crate) fn publish_draft(
+    /// Records that the lease now holds the first `len` tokens, so that other requests find them.
+    pub(crate) fn commit(&mut self, lease: &mut Lease, tokens: &HashedTokens, len: usize) {
+        let start = lease.len();
+        let state_before = lease.state_move().and_then(|state| state.from);
+        self.commit_written(lease, tokens, start..len);
+
+        // What the sequence resumed from counts as used in the tiers too. It could not be offloaded
+        // before its first step, because its last page may have been waiting for a copy.
+        let is_first_step = start == lease.reused_len && start < len;
+        if is_first_step && lease.reused_len > 0 {
+            self.offload_window(lease, tokens, start);
+            if let Some(slot) = state_before {
+                self.offload_snapshot(lease, tokens, start, slot);
+            }
+        }
+
+        if let SideCache::Windows(_) = self.side {
+            for position in lease.marks.likely_in(start + 1..len + 1) {
+                self.offload_window(lease, tokens, position);
+            }
+        }
+    }
+
+    /// Commits the first `accepted_len` tokens of `computed_len`, and gives back the pages of the
+    /// others. A recurrent state cannot be wound back, so with one it commits all or nothing.
+    pub(crate) fn commit_draft(
         &mut self,
         lease: &mut Lease,
-        text: &Text,
-        right: usize,
-        computed: usize,
+        tokens: &HashedTokens,
+        accepted_len: usize,
+        computed_len: usize,
     ) {
-        match &mut self.side {
-            Side::Snapshots(snapshots) if right < computed => snapshots.revert(&mut lease.state),
-            _ => self.publish(lease, text, right),
+        if accepted_len < computed_len
+            && let SideCache::Snapshots(snapshots) = &mut self.side
+        {
+            snapshots.roll_back(&mut lease.state);
+        } else {
+            self.commit(lease, tokens, accepted_len);
         }
-        self.tree.trim(&mut lease.pages);
-        if let Side::Windows(windows) = &mut self.side {
-            windows.trim(&mut lease.window, lease.pages.pages().len());
+
+        self.tree.trim(&mut lease.main);
+        if let SideCache::Windows(windows) = &mut self.side {
+            windows.trim(&mut lease.window, lease.main.pages().len());
         }
-        self.forget_lost_pages();
+        self.sync_side_pool();
     }
 
-    /// Records that the lease now holds the first `len` tokens, which lets other requests find them.
-    pub(crate) fn publish(&mut self, lease: &mut Lease, text: &Text, len: usize) {
-        let (computed, first_state) =
-            (lease.len()..len, lease.state().and_then(|state| state.from));
-        self.publish_from(lease, text, computed.clone());
-        // What it resumed from counts as used in the tiers too. Until now its last page may have awaited a copy.
-        if computed.start == lease.reused && lease.reused > 0 && !computed.is_empty() {
-            self.offer_window(lease, text, lease.reused);
-            first_state.inspect(|&slot| self.offer_snapshot(lease, text, lease.reused, slot));
-        }
-        if let Side::Windows(_) = self.side {
-            for mark in lease.marks.likely_in(computed.start + 1..len + 1) {
-                self.offer_window(lease, text, mark);
+    /// Commits all pools up to `written.end`. Window pages are committed from `written.start`,
+    /// which after a restore may differ from where the lease ends in the tree.
+    fn commit_written(&mut self, lease: &mut Lease, tokens: &HashedTokens, written: Range<usize>) {
+        let len = written.end;
+        self.commit_pages(lease, tokens, len);
+
+        match &mut self.side {
+            SideCache::None => {}
+            SideCache::Windows(windows) => {
+                windows.commit(&mut lease.window, lease.main.pages(), written, &lease.marks);
+            }
+            SideCache::Snapshots(snapshots) => {
+                snapshots.commit(&mut lease.state);
+                if let Some(worth) = lease.marks.take(len..len + 1) {
+                    self.take_snapshot(lease, tokens, worth);
+                }
             }
         }
     }
 
-    /// A window's pages are new in `written`, and the tree's up to its end.
-    fn publish_from(&mut self, lease: &mut Lease, text: &Text, written: Range<usize>) {
-        let computed = lease.len()..written.end;
-        self.tree.publish(&mut lease.pages, &text[..written.end]);
-        self.forget_lost_pages();
-        self.offer_pages(lease, text, computed);
-        match &mut self.side {
-            Side::None => {}
-            Side::Windows(windows) => windows.publish(
-                &mut lease.window,
-                lease.pages.pages(),
-                written,
-                &lease.marks,
-            ),
-            Side::Snapshots(snapshots) => {
-                snapshots.advance(&mut lease.state);
-                let worth = lease.marks.take(written.end..written.end + 1);
-                worth.inspect(|&worth| self.keep_snapshot(lease, text, worth));
-            }
-        }
+    /// Commits the main pool alone, and offloads the pages that have filled.
+    fn commit_pages(&mut self, lease: &mut Lease, tokens: &HashedTokens, len: usize) {
+        let start = lease.len();
+        self.tree.commit(&mut lease.main, &tokens[..len]);
+        self.sync_side_pool();
+        self.offload_pages(lease, tokens, start..len);
     }
 
-    fn keep_snapshot(&mut self, lease: &Lease, text: &Text, worth: Worth) {
-        if let Side::Snapshots(snapshots) = &mut self.side
-            && let Some(slot) = snapshots.keep(
-                &lease.state,
-                text.root(),
-                lease.pages(),
-                &text[..lease.len()],
-                worth,
-            )
+    /// Keeps the lease's recurrent state, if the model has one, for later requests to resume from.
+    fn take_snapshot(&mut self, lease: &Lease, tokens: &HashedTokens, worth: Worth) {
+        let SideCache::Snapshots(snapshots) = &mut self.side else {
+            return;
+        };
+        let prefix = &tokens[..lease.len()];
+        let slot = snapshots.insert(&lease.state, tokens.root(), lease.pages(), prefix, worth);
+        if let Some(slot) = slot
             && worth > Worth::Chance
         {
-            self.offer_snapshot(lease, text, lease.len(), slot);
+            self.offload_snapshot(lease, tokens, lease.len(), slot);
         }
     }
 
-    /// Ends a lease on a prefix of `text`.
-    pub(crate) fn release(&mut self, lease: Lease, text: &Text, outlook: Outlook) {
-        if let Some(worth) = outlook.worth() {
-            self.keep_snapshot(&lease, text, worth);
-            self.offer_window(&lease, text, lease.len());
+    /// Ends a lease on a prefix of `tokens`.
+    pub(crate) fn release(&mut self, lease: Lease, tokens: &HashedTokens, retention: Retention) {
+        let len = lease.len();
+        if let Some(worth) = retention.worth() {
+            self.take_snapshot(&lease, tokens, worth);
+            self.offload_window(&lease, tokens, len);
         }
-        let [trunk, own] = outlook
-            .grace(lease.reused, lease.len())
-            .map(|grace| self.now + grace);
+
         match &mut self.side {
-            Side::None => {}
-            Side::Windows(windows) => windows.release(
-                lease.window,
-                &lease.marks,
-                outlook.worth().unwrap_or(Worth::Chance),
-            ),
-            Side::Snapshots(snapshots) => snapshots.release(lease.state),
+            SideCache::None => {}
+            SideCache::Windows(windows) => {
+                let worth = retention.worth().unwrap_or(Worth::Chance);
+                windows.release(lease.window, &lease.marks, worth);
+            }
+            SideCache::Snapshots(snapshots) => snapshots.release(lease.state),
         }
-        let trunk_pages = lease.reused / self.page_tokens;
-        self.tree.release(
-            lease.pages,
-            |index| if index < trunk_pages { trunk } else { own },
-        );
-        self.forget_lost_pages();
+
+        let num_reused_pages = lease.reused_len / self.page_tokens;
+        let keep_reused_until = self.now + WARM_GRACE;
+        let keep_new_until = self.now + retention.grace_of_new_pages(lease.reused_len, len);
+        self.tree.release(lease.main, |index| {
+            if index < num_reused_pages {
+                keep_reused_until
+            } else {
+                keep_new_until
+            }
+        });
+        self.sync_side_pool();
     }
 
-    fn forget_lost_pages(&mut self) {
-        for page in self.tree.take_lost() {
+    /// Drops the windows and snapshots of the pages that the tree has freed. This must follow every
+    /// change to the tree, before a freed page's id stands for other tokens in the side pool.
+    fn sync_side_pool(&mut self) {
+        for page in self.tree.drain_freed() {
             match &mut self.side {
-                Side::None => {}
-                Side::Windows(windows) => windows.forget(page),
-                Side::Snapshots(snapshots) => snapshots.forget(page),
+                SideCache::None => {}
+                SideCache::Windows(windows) => windows.on_page_freed(page),
+                SideCache::Snapshots(snapshots) => snapshots.on_page_freed(page),
             }
         }
     }
@@ -376,20 +399,18 @@ impl Cache {
 
 #[cfg(test)]
 impl Cache {
-    /// Panics if anything has leaked, or disagrees with `leases`, each given with its tokens.
-    pub(crate) fn assert_consistent<'a>(
-        &self,
-        leases: impl Iterator<Item = (&'a Lease, &'a [reflexd_step::Token])> + Clone,
-    ) {
-        self.tree
-            .assert_consistent(leases.clone().map(|(lease, tokens)| (&lease.pages, tokens)));
+    /// Panics if anything has leaked, or disagrees with `leases`. Each comes with its tokens.
+    pub(crate) fn assert_consistent(&self, leases: &[(&Lease, &[reflexd_step::Token])]) {
+        let main_leases = leases.iter().map(|&(lease, tokens)| (&lease.main, tokens));
+        self.tree.assert_consistent(main_leases);
+
         match &self.side {
-            Side::None => {}
-            Side::Windows(windows) => {
-                windows.assert_consistent(leases.map(|(lease, _)| &lease.window))
+            SideCache::None => {}
+            SideCache::Windows(windows) => {
+                windows.assert_consistent(leases.iter().map(|(lease, _)| &lease.window));
             }
-            Side::Snapshots(snapshots) => {
-                snapshots.assert_consistent(leases.map(|(lease, _)| &lease.state))
+            SideCache::Snapshots(snapshots) => {
+                snapshots.assert_consistent(leases.iter().map(|(lease, _)| &lease.state));
             }
         }
     }

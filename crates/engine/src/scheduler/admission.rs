@@ -1,224 +1,197 @@
-//! The queue, and how a sequence leaves it: at once, after a restore, or once another has computed its prefix.
+//! The queue, and how a sequence leaves it: at once, by way of a restore, or after a running
+//! sequence has computed its prefix.
 
 use reflexd_step::{Priority, Worth};
 
 use super::Scheduler;
-use crate::budget::Claim;
-use crate::cache::{Copies, Found, Restoring};
-use crate::reuse::Reuse;
-use crate::sequence::{Ending, Sequence};
-use crate::store::Load;
+use super::budget::Claim;
+use super::restoring::RestoringSequence;
+use crate::cache::{CacheHit, Candidate, Copies, RestorePlan, TierLookup};
+use crate::reuse::{Obstacle, Reuse};
+use crate::sequence::Sequence;
 
-/// A request that has waited so many steps is overtaken no more.
-const PATIENCE_STEPS: u64 = 64;
+/// A request that has waited this many steps is overtaken no more.
+const MAX_OVERTAKEN_STEPS: u64 = 64;
 
-/// After so many a sequence computes what the device lacks.
-const MOST_FAILED_RESTORES: usize = 3;
+/// After this many failed restores, a sequence computes whatever the device lacks.
+const MAX_FAILED_RESTORES: usize = 3;
 
-/// Each load has threads and buffers of its own, so further ones wait.
-const MOST_LOADS: usize = 16;
-
-/// A sequence whose slots are being filled. Neither its client nor a lack of pages can take them from it until that ends.
-pub(super) struct Arrival {
-    pub(super) sequence: Sequence,
-    restoring: Restoring,
-    load: Option<Box<dyn Load>>,
+/// What admission leaves for the coming step to do.
+#[derive(Default)]
+pub(super) struct Admission {
+    /// The page copies that the new leases need.
+    pub(super) copies: Copies,
+    /// The claims of the sequences that wait for a running one to compute their prefix.
+    pub(super) claims: Vec<Claim>,
 }
 
 impl Scheduler {
-    /// The best cached go first: they are soon done, and their pages cannot be evicted while they run.
+    /// Within a priority, the sequences with the fewest uncached tokens go first. They are soon
+    /// done, and their pages cannot be evicted while they run.
     pub(super) fn enqueue(&mut self, mut sequence: Sequence) {
-        sequence.uncached -= self.cache.find(&sequence.tokens, sequence.reusable()).len();
-        let rank = |sequence: &Sequence| (sequence.priority, sequence.uncached);
+        let hit = self
+            .cache
+            .match_prefix(&sequence.tokens, sequence.max_cached_len());
+        sequence.uncached_tokens -= hit.len();
+
+        let rank = |sequence: &Sequence| (sequence.priority, sequence.uncached_tokens);
         let stays_ahead = |other: &Sequence| {
-            rank(other) <= rank(&sequence) || self.steps - other.arrival >= PATIENCE_STEPS
+            let waited_steps = self.num_steps - other.arrival_step;
+            rank(other) <= rank(&sequence) || waited_steps >= MAX_OVERTAKEN_STEPS
         };
-        let place = self
-            .waiting
-            .iter()
-            .rposition(stays_ahead)
-            .map_or(0, |index| index + 1);
-        self.waiting.insert(place, sequence);
+        let last_ahead = self.waiting.iter().rposition(stays_ahead);
+        let index = last_ahead.map_or(0, |index| index + 1);
+        self.waiting.insert(index, sequence);
     }
 
-    /// Whether all sequences with a lease can go on, and a newcomer that resumes at some position of its known tokens.
-    pub(super) fn has_room(&self, newcomer: Option<(&Found, std::ops::Range<usize>)>) -> bool {
-        let running = self
-            .running
-            .iter()
-            .map(|sequence| (sequence, sequence.lease.len()));
-        let all = running.chain(
-            self.arrivals
-                .iter()
-                .map(|arrival| (&arrival.sequence, arrival.restoring.len)),
-        );
-        self.cache.has_room(
-            all.map(|(sequence, start)| (&sequence.lease, start..sequence.tokens.len())),
-            newcomer,
-        )
-    }
-
-    /// Starts waiting sequences in the queue's order. Returns the page copies that their leases need, and the claims of
-    /// those that wait for a running one.
-    pub(super) fn admit(&mut self) -> (Copies, Vec<Claim>) {
-        let (mut copies, mut claims) = (Copies::default(), Vec::new());
+    /// Starts waiting sequences in the queue's order, until one does not fit. It passes over those
+    /// whose prefix another sequence is about to compute or to restore.
+    pub(super) fn admit(&mut self) -> Admission {
+        let mut admission = Admission::default();
         let mut index = 0;
-        while self.running.len() + self.arrivals.len() < self.capacity.step_tokens
+        while self.running.len() + self.restoring.len() < self.capacity.step_tokens
             && index < self.waiting.len()
         {
-            if let Some(claim) = self.claim_on_a_leader(index) {
-                let leader = &mut self.running[claim.sequence].lease;
-                leader.marks.add(leader.len() + claim.tokens, Worth::Turn);
-                claims.push(claim);
+            if let Some(claim) = self.wait_for_leader(index) {
+                admission.claims.push(claim);
                 index += 1;
-            } else if self.waits_for_a_restore(&self.waiting[index]) {
+            } else if self.shares_a_restore(&self.waiting[index]) {
                 index += 1;
-            } else if !self.start(index, &mut copies) {
+            } else if !self.try_admit(index, &mut admission.copies) {
                 break;
             }
         }
-        (copies, claims)
+        admission
     }
 
-    /// Leases pages for a waiting sequence, if there is room.
-    fn start(&mut self, index: usize, copies: &mut Copies) -> bool {
-        let candidate = &self.waiting[index];
-        let (text, wanted) = (&candidate.tokens, candidate.reusable());
-        let found = self.cache.find(text, wanted);
-        if !self.has_room(Some((&found, found.len()..text.len()))) {
-            self.cache.refresh(&found);
+    /// Leases pages for the waiting sequence at `index`. Returns whether there was room for it.
+    fn try_admit(&mut self, index: usize, copies: &mut Copies) -> bool {
+        let sequence = &self.waiting[index];
+        let tokens = &sequence.tokens;
+        let max_cached_len = sequence.max_cached_len();
+
+        let hit = self.cache.match_prefix(tokens, max_cached_len);
+        let candidate = Candidate {
+            hit: &hit,
+            uncomputed: hit.len()..tokens.len(),
+        };
+        if !self.has_room(Some(candidate)) {
+            self.cache.touch(&hit);
             return false;
         }
-        let restore = match candidate.failed_restores < MOST_FAILED_RESTORES {
-            true => self
-                .cache
-                .find_stored(text, wanted, &found, self.token_time),
-            false => Err(None),
+
+        let lookup = if sequence.failed_restores < MAX_FAILED_RESTORES {
+            self.cache
+                .look_up_tiers(tokens, max_cached_len, &hit, self.prefill_token_time)
+        } else {
+            TierLookup::Miss(None)
         };
-        if restore
-            .as_ref()
-            .is_ok_and(|restore| !self.has_room(Some((&restore.start, restore.len..text.len()))))
-        {
-            return false;
+        if let TierLookup::Hit(plan) = &lookup {
+            let candidate = Candidate {
+                hit: &plan.on_device,
+                uncomputed: plan.len..tokens.len(),
+            };
+            if !self.has_room(Some(candidate)) {
+                return false;
+            }
         }
-        let Some(mut sequence) = self.waiting.remove(index) else {
+
+        let Some(sequence) = self.waiting.remove(index) else {
             return false;
         };
-        // A decision's prompt is seldom sent again, and there are thousands.
-        let is_worth_storing = sequence.priority == Priority::Bulk;
-        match restore {
-            Ok(restore) => {
-                let restoring;
-                (sequence.lease, restoring) =
-                    self.cache.lease_for(restore, found.len(), &sequence.marks);
-                sequence.lease.is_worth_storing = is_worth_storing;
-                self.arrivals.push(Arrival {
-                    sequence,
-                    restoring,
-                    load: None,
-                });
-            }
-            Err(obstacle) => {
-                sequence.lease = self.cache.lease(found, &sequence.marks, copies);
-                sequence.lease.is_worth_storing = is_worth_storing;
-                self.cache
-                    .offer_pages(&sequence.lease, &sequence.tokens, 0..sequence.lease.len());
-                sequence.start(Reuse {
-                    device: sequence.lease.len(),
-                    obstacle,
-                    ..Reuse::default()
-                });
-                self.running.push(sequence);
-            }
+        match lookup {
+            TierLookup::Hit(plan) => self.start_restoring(sequence, plan, hit.len()),
+            TierLookup::Miss(obstacle) => self.start_running(sequence, hit, obstacle, copies),
         }
         true
     }
 
-    /// The tokens that a running sequence is about to compute, and that a waiting one could then reuse.
-    fn claim_on_a_leader(&mut self, index: usize) -> Option<Claim> {
-        let candidate = &mut self.waiting[index];
-        let (text, wanted) = (&candidate.tokens, candidate.reusable());
-        let found = self
-            .running
-            .iter()
-            .enumerate()
-            .find_map(|(sequence, leader)| {
-                let next = leader.lease.len();
-                // Comparing one token first rules out most pairs.
-                if next >= wanted || text[next] != leader.tokens[next] {
-                    return None;
-                }
-                let shared = text.shared_with(&leader.tokens).min(wanted);
-                // The tree is walked once for each leader, and not in every step.
-                let is_needed = || {
-                    candidate.awaited == Some(shared) || self.cache.find(text, wanted).len() <= next
-                };
-                let own = Claim::own(sequence, text.len() - next, candidate.priority);
-                (shared > next && is_needed()).then(|| {
-                    (
-                        Claim {
-                            tokens: shared - next,
-                            ..own
-                        },
-                        shared,
-                    )
-                })
-            });
-        candidate.awaited = found.map(|(_, shared)| shared);
-        found.map(|(claim, _)| claim)
+    fn start_restoring(&mut self, mut sequence: Sequence, plan: RestorePlan, device_len: usize) {
+        let (lease, restore) = self.cache.begin_restore(plan, device_len, &sequence.marks);
+        sequence.lease = lease;
+        sequence.lease.offloads = is_worth_offloading(&sequence);
+        self.restoring
+            .push(RestoringSequence::new(sequence, restore));
     }
 
-    fn waits_for_a_restore(&self, candidate: &Sequence) -> bool {
-        self.arrivals.iter().any(|Arrival { sequence, .. }| {
-            let shared = candidate
-                .tokens
-                .shared_with(&sequence.tokens)
-                .min(candidate.reusable());
-            shared >= sequence.lease.len() + self.capacity.page_tokens
-        })
+    fn start_running(
+        &mut self,
+        mut sequence: Sequence,
+        hit: CacheHit,
+        obstacle: Option<Obstacle>,
+        copies: &mut Copies,
+    ) {
+        sequence.lease = self.cache.lease(hit, &sequence.marks, copies);
+        sequence.lease.offloads = is_worth_offloading(&sequence);
+
+        let cached_len = sequence.lease.len();
+        self.cache
+            .offload_pages(&sequence.lease, &sequence.tokens, 0..cached_len);
+        sequence.start(Reuse {
+            device: cached_len,
+            obstacle,
+            ..Reuse::default()
+        });
+        self.running.push(sequence);
     }
 
-    pub(super) fn start_loads(&mut self) {
-        let Some(store) = self.cache.store() else {
-            return;
+    /// Makes the waiting sequence at `index` wait for a leader, if it has one. A leader is a
+    /// running sequence that is about to compute tokens that the waiting one could then reuse.
+    fn wait_for_leader(&mut self, index: usize) -> Option<Claim> {
+        let Some(claim) = self.claim_on_leader(&self.waiting[index]) else {
+            self.waiting[index].awaited_prefix_len = None;
+            return None;
         };
-        for arrival in self.arrivals.iter_mut().take(MOST_LOADS) {
-            arrival
-                .load
-                .get_or_insert_with(|| store.load(arrival.restoring.targets.clone()));
-        }
+
+        let leader = &mut self.running[claim.sequence].lease;
+        let shared_len = leader.len() + claim.tokens;
+        leader.marks.add(shared_len, Worth::Turn);
+        self.waiting[index].awaited_prefix_len = Some(shared_len);
+        Some(claim)
     }
 
-    /// Moves on the sequences whose restores have ended.
-    pub(super) fn land_arrivals(&mut self) {
-        for mut arrival in std::mem::take(&mut self.arrivals) {
-            let is_abandoned = arrival.sequence.is_abandoned();
-            arrival
-                .load
-                .iter_mut()
-                .filter(|_| is_abandoned)
-                .for_each(|load| load.cancel());
-            let Some(loaded) = arrival.load.as_mut().and_then(|load| load.outcome()) else {
-                self.arrivals.push(arrival);
+    fn claim_on_leader(&self, follower: &Sequence) -> Option<Claim> {
+        let tokens = &follower.tokens;
+        let max_cached_len = follower.max_cached_len();
+
+        for (index, leader) in self.running.iter().enumerate() {
+            let next = leader.lease.len();
+            // Comparing one token first rules out most pairs.
+            if next >= max_cached_len || tokens[next] != leader.tokens[next] {
                 continue;
-            };
-            let Arrival {
-                mut sequence,
-                restoring,
-                ..
-            } = arrival;
-            sequence.failed_restores += usize::from(loaded < restoring.targets.len());
-            match self
-                .cache
-                .end_restore(&mut sequence.lease, &sequence.tokens, &restoring, loaded)
-            {
-                _ if is_abandoned => sequence.end(Ending::Cancelled, &mut self.cache),
-                Some(reuse) => {
-                    sequence.start(reuse);
-                    self.running.push(sequence);
-                }
-                None => self.waiting.push_front(sequence),
+            }
+            let shared_len = tokens.shared_prefix_len(&leader.tokens).min(max_cached_len);
+            if shared_len <= next {
+                continue;
+            }
+
+            // There is no need to wait if the cache is ahead of the leader. To find that out, the
+            // tree is walked once for each leader, and not in every step.
+            let is_waiting_already = follower.awaited_prefix_len == Some(shared_len);
+            if is_waiting_already || self.cache.match_prefix(tokens, max_cached_len).len() <= next {
+                return Some(Claim {
+                    sequence: index,
+                    tokens: shared_len - next,
+                    tokens_to_reply: tokens.len() - next,
+                    priority: follower.priority,
+                });
             }
         }
+        None
     }
+
+    /// Whether a restore that is under way will bring at least a page that this sequence can reuse.
+    fn shares_a_restore(&self, sequence: &Sequence) -> bool {
+        self.restoring.iter().any(|restoring| {
+            let other = &restoring.sequence;
+            let shared_len = sequence.tokens.shared_prefix_len(&other.tokens);
+            let reusable_len = shared_len.min(sequence.max_cached_len());
+            reusable_len >= other.lease.len() + self.capacity.page_tokens
+        })
+    }
+}
+
+/// Decisions stay on the device, since there are thousands and their prompts seldom come again.
+fn is_worth_offloading(sequence: &Sequence) -> bool {
+    sequence.priority == Priority::Bulk
 }

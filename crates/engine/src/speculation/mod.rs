@@ -1,20 +1,22 @@
-//! Speculative decoding without a draft model.
+//! Speculative decoding without a draft model, by n-gram lookup.
 //!
-//! A draft is a guess at a reply's next tokens. They are computed along with the last known one, and each is kept only
-//! if it is the very token that is then drawn. So a draft changes how soon a reply comes, and never what it says.
+//! A draft is a guess at a reply's next tokens. They are computed along with the last known token,
+//! and each is accepted only if it is the very token that is then drawn. So a draft changes how
+//! soon a reply comes, and never what it says.
 
-mod archive;
+mod cost;
 mod drafter;
-mod price;
-mod suffixes;
+mod history;
+mod ngram_index;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub(crate) use self::archive::Archive;
+use self::cost::DraftCost;
 pub(crate) use self::drafter::Drafter;
-pub(crate) use self::price::Price;
+pub(crate) use self::history::ReplyHistory;
 
+/// How many tokens have been drafted and accepted, for other threads to read.
 #[derive(Debug, Default)]
 pub struct DraftCounts {
     drafted: AtomicU64,
@@ -39,7 +41,7 @@ impl DraftCounts {
 /// What all of a scheduler's sequences share.
 #[derive(Default)]
 pub(crate) struct Speculation {
-    pub(crate) archive: Archive,
-    pub(crate) price: Price,
+    pub(crate) history: ReplyHistory,
+    pub(crate) cost: DraftCost,
     pub(crate) counts: Arc<DraftCounts>,
 }

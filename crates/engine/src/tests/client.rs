@@ -1,27 +1,45 @@
 //! A listener that keeps its updates for the test.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use reflexd_step::Token;
 
-use crate::{Ending, Listener, Reuse, Update};
+use crate::listener::{Ending, Listener, Update};
+use crate::reuse::Reuse;
 
 #[derive(Clone, Default)]
 pub(super) struct Client {
-    updates: Arc<Mutex<Vec<Update>>>,
-    gone: Arc<AtomicBool>,
+    received: Arc<Mutex<Received>>,
+    is_gone: Arc<AtomicBool>,
     awaits_tool: Arc<AtomicBool>,
+}
+
+#[derive(Default)]
+struct Received {
+    reuse: Option<Reuse>,
+    scored: Vec<Token>,
+    reply: Vec<Token>,
+    ending: Option<Ending>,
 }
 
 impl Listener for Client {
     fn send(&mut self, update: Update) {
-        assert_eq!(self.ending(), None, "an update came after the ending");
-        self.updates.lock().unwrap().push(update);
+        let mut received = self.received();
+        assert_eq!(received.ending, None, "an update came after the ending");
+        match update {
+            Update::Started(reuse) => {
+                assert_eq!(received.reuse, None, "a request started twice");
+                received.reuse = Some(reuse);
+            }
+            Update::Scored(pick) => received.scored.push(pick.token),
+            Update::Generated(pick) => received.reply.push(pick.token),
+            Update::Ended(ending) => received.ending = Some(ending),
+        }
     }
 
     fn is_gone(&self) -> bool {
-        self.gone.load(Ordering::Relaxed)
+        self.is_gone.load(Ordering::Relaxed)
     }
 
     fn awaits_tool(&self) -> bool {
@@ -30,67 +48,40 @@ impl Listener for Client {
 }
 
 impl Client {
+    fn received(&self) -> MutexGuard<'_, Received> {
+        self.received.lock().unwrap()
+    }
+
     pub(super) fn leave(&self) {
-        self.gone.store(true, Ordering::Relaxed);
+        self.is_gone.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn set_awaits_tool(&self, awaits: bool) {
-        self.awaits_tool.store(awaits, Ordering::Relaxed);
-    }
-
-    fn select<T>(&self, select: impl Fn(&Update) -> Option<T>) -> Vec<T> {
-        self.updates
-            .lock()
-            .unwrap()
-            .iter()
-            .filter_map(select)
-            .collect()
+    pub(super) fn set_awaits_tool(&self, awaits_tool: bool) {
+        self.awaits_tool.store(awaits_tool, Ordering::Relaxed);
     }
 
     pub(super) fn reply(&self) -> Vec<Token> {
-        self.select(|update| {
-            if let Update::Generated(pick) = update {
-                Some(pick.token)
-            } else {
-                None
-            }
-        })
+        self.received().reply.clone()
     }
 
     pub(super) fn scored(&self) -> Vec<Token> {
-        self.select(|update| {
-            if let Update::Scored(pick) = update {
-                Some(pick.token)
-            } else {
-                None
-            }
-        })
+        self.received().scored.clone()
     }
 
     pub(super) fn ending(&self) -> Option<Ending> {
-        self.select(|update| {
-            if let Update::Ended(ending) = update {
-                Some(ending.clone())
-            } else {
-                None
-            }
-        })
-        .pop()
+        self.received().ending.clone()
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        matches!(self.ending(), Some(Ending::Failed(_)))
+    }
+
+    /// This is `None` until the request has started.
+    pub(super) fn reuse(&self) -> Option<Reuse> {
+        self.received().reuse
     }
 
     pub(super) fn cached_tokens(&self) -> Option<usize> {
         self.reuse().map(|reuse| reuse.tokens())
-    }
-
-    pub(super) fn reuse(&self) -> Option<Reuse> {
-        let mut starts = self.select(|update| {
-            if let Update::Started(reuse) = update {
-                Some(*reuse)
-            } else {
-                None
-            }
-        });
-        assert!(starts.len() <= 1, "a request started twice");
-        starts.pop()
     }
 }

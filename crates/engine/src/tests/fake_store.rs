@@ -1,95 +1,131 @@
-//! Tiers without threads. They copy a slot only when it is vacated, and spoil a load's slots until the test delivers it,
-//! which is the worst that real ones may do.
+//! Tiers without threads. They copy a slot only when it is evicted, and fill a load's slots with
+//! garbage until the test delivers it, which is the worst that real tiers may do.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use crate::{Block, Key, Load, Pool, Resident, Slot, Store, Tier};
+use reflexd_step::{Capacity, SidePool};
 
-/// The slots of a fake model.
-pub(super) struct Memory<'a> {
-    pub(super) main: &'a mut [u64],
-    pub(super) side: &'a mut [u64],
-    pub(super) page_tokens: usize,
+use crate::kv_block::{Block, BlockHash, DeviceBlock, Load, Pool, Slot, Store, Tier};
+
+/// Fills memory whose contents nothing may rely on.
+pub(super) const GARBAGE: u64 = 0xdead;
+
+/// The pools of a fake device. A page has a number for each token, and a state is one number.
+pub(super) struct Memory {
+    pub(super) main: Vec<u64>,
+    pub(super) side: Vec<u64>,
+    page_tokens: usize,
 }
 
-impl Memory<'_> {
-    fn at(&mut self, Slot { pool, index }: Slot) -> &mut [u64] {
-        let len = if pool == Pool::States {
-            1
-        } else {
-            self.page_tokens
+impl Memory {
+    pub(super) fn new(capacity: Capacity) -> Self {
+        let side_len = match capacity.side {
+            SidePool::None => 0,
+            SidePool::Window { pages, .. } => pages * capacity.page_tokens,
+            SidePool::States { slots } => slots,
         };
-        &mut (if pool == Pool::Pages {
-            &mut *self.main
-        } else {
-            &mut *self.side
-        })[index as usize * len..][..len]
+        Self {
+            main: vec![GARBAGE; capacity.tokens()],
+            side: vec![GARBAGE; side_len],
+            page_tokens: capacity.page_tokens,
+        }
     }
-}
 
-#[derive(Default)]
-pub(super) struct Contents {
-    labels: HashMap<Slot, Block>,
-    vacated: Vec<Slot>,
-    pub(super) saved: BTreeMap<Block, Vec<u64>>,
-    pub(super) loads: Vec<(Vec<Resident>, FakeLoad)>,
-    pub(super) offered: Vec<Block>,
-    pub(super) loaded: usize,
-    pub(super) block_cost: Duration,
+    fn slot_mut(&mut self, slot: Slot) -> &mut [u64] {
+        let index = slot.index as usize;
+        let page = index * self.page_tokens..(index + 1) * self.page_tokens;
+        match slot.pool {
+            Pool::Pages => &mut self.main[page],
+            Pool::Windows => &mut self.side[page],
+            Pool::States => &mut self.side[index..=index],
+        }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct FakeStore(Mutex<Contents>);
 
+#[derive(Default)]
+pub(super) struct Contents {
+    /// The offloaded blocks that are still on the device. They count as being on the host.
+    on_device: HashMap<Slot, Block>,
+    /// The slots that have been evicted, and that `catch_up` has yet to save.
+    evicted: Vec<Slot>,
+    /// The blocks that have been copied. They count as being on the disk.
+    pub(super) saved: BTreeMap<Block, Vec<u64>>,
+    loads: VecDeque<PendingLoad>,
+    /// Every block that has been offloaded, in order.
+    pub(super) offloaded: Vec<Block>,
+    pub(super) num_loaded: usize,
+    pub(super) load_time: Duration,
+}
+
+struct PendingLoad {
+    targets: Vec<DeviceBlock>,
+    handle: FakeLoad,
+}
+
 #[derive(Clone, Default)]
-pub(super) struct FakeLoad(Arc<Mutex<(bool, Option<usize>)>>);
+struct FakeLoad(Arc<Mutex<LoadState>>);
+
+#[derive(Default)]
+struct LoadState {
+    is_cancelled: bool,
+    num_loaded: Option<usize>,
+}
 
 impl Contents {
-    /// Does what has been asked for since the last call. The model's memory has not changed meanwhile.
-    pub(super) fn catch_up(&mut self, memory: &mut Memory<'_>) {
-        for slot in std::mem::take(&mut self.vacated) {
-            self.saved.extend(
-                self.labels
-                    .remove(&slot)
-                    .map(|block| (block, memory.at(slot).to_vec())),
-            );
+    /// Does what has been asked for since the last call. The memory must not have changed since.
+    pub(super) fn catch_up(&mut self, memory: &mut Memory) {
+        for slot in std::mem::take(&mut self.evicted) {
+            if let Some(block) = self.on_device.remove(&slot) {
+                self.saved.insert(block, memory.slot_mut(slot).to_vec());
+            }
         }
-        self.loads
-            .iter()
-            .flat_map(|(targets, _)| targets)
-            .for_each(|target| memory.at(target.slot()).fill(0xdead));
+        for load in &self.loads {
+            for target in &load.targets {
+                memory.slot_mut(target.slot()).fill(GARBAGE);
+            }
+        }
     }
 
-    /// Ends the oldest load. The block at `damaged` fails, as does the second if the load was cancelled.
-    pub(super) fn deliver(&mut self, memory: &mut Memory<'_>, damaged: usize) {
+    /// Ends the oldest load. The block at `damaged` fails, and so does the second block of a load
+    /// that was cancelled.
+    pub(super) fn deliver(&mut self, memory: &mut Memory, damaged: Option<usize>) {
         self.catch_up(memory);
-        let Some((targets, load)) = (!self.loads.is_empty()).then(|| self.loads.remove(0)) else {
+        let Some(load) = self.loads.pop_front() else {
             return;
         };
-        let (is_cancelled, outcome) = &mut *load.0.lock().unwrap();
-        let loaded = targets
-            .len()
-            .min(damaged)
-            .min(if *is_cancelled { 1 } else { usize::MAX });
-        for target in &targets[..loaded] {
-            let resident = self
-                .labels
-                .iter()
-                .find(|(_, block)| **block == target.block);
-            let bytes = resident
-                .map(|(&slot, _)| memory.at(slot).to_vec())
-                .or(self.saved.get(&target.block).cloned());
-            memory.at(target.slot()).copy_from_slice(&bytes.unwrap());
+        let mut state = load.handle.0.lock().unwrap();
+
+        let mut num_loaded = load.targets.len();
+        if let Some(damaged) = damaged {
+            num_loaded = num_loaded.min(damaged);
         }
-        self.loaded += loaded;
-        *outcome = Some(loaded);
+        if state.is_cancelled {
+            num_loaded = num_loaded.min(1);
+        }
+
+        for target in &load.targets[..num_loaded] {
+            let values = self.read(memory, target.block);
+            memory.slot_mut(target.slot()).copy_from_slice(&values);
+        }
+        self.num_loaded += num_loaded;
+        state.num_loaded = Some(num_loaded);
     }
 
-    /// What a new process would find.
-    pub(super) fn outlive(&mut self, memory: &mut Memory<'_>) {
-        self.vacated = self.labels.keys().copied().collect();
+    fn read(&self, memory: &mut Memory, block: Block) -> Vec<u64> {
+        match self.on_device.iter().find(|&(_, &other)| other == block) {
+            Some((&slot, _)) => memory.slot_mut(slot).to_vec(),
+            None => self.saved[&block].clone(),
+        }
+    }
+
+    /// Saves all that is on the device, which leaves what a new process would find.
+    pub(super) fn save_all(&mut self, memory: &mut Memory) {
+        self.evicted = self.on_device.keys().copied().collect();
         self.catch_up(memory);
     }
 }
@@ -101,70 +137,71 @@ impl FakeStore {
 }
 
 impl Store for FakeStore {
-    fn identity(&self) -> Key {
-        Key(7)
+    fn model_hash(&self) -> BlockHash {
+        BlockHash(7)
     }
 
-    fn find(&self, block: &Block) -> Option<Tier> {
+    fn lookup(&self, block: &Block) -> Option<Tier> {
         let contents = self.contents();
-        let is_labelled = contents.labels.values().any(|other| other == block);
-        is_labelled
-            .then_some(Tier::Host)
-            .or(contents.saved.contains_key(block).then_some(Tier::Disk))
+        if contents.on_device.values().any(|other| other == block) {
+            return Some(Tier::Host);
+        }
+        contents.saved.contains_key(block).then_some(Tier::Disk)
     }
 
-    fn states_after(&self, parent: Key) -> Vec<Block> {
+    fn snapshots_after(&self, parent_hash: BlockHash) -> Vec<Block> {
         let contents = self.contents();
-        let all = contents.labels.values().chain(contents.saved.keys());
-        all.filter(|block| Block::states_after(parent).contains(block))
+        let snapshots = Block::snapshots_after(parent_hash);
+        let all = contents.on_device.values().chain(contents.saved.keys());
+        all.filter(|block| snapshots.contains(block))
             .copied()
             .collect()
     }
 
-    fn cost(&self, _tier: Tier, _pool: Pool) -> Duration {
-        self.contents().block_cost
+    fn load_time(&self, _tier: Tier, _pool: Pool) -> Duration {
+        self.contents().load_time
     }
 
-    fn offer(&self, residents: Vec<Resident>) {
-        for resident in residents {
-            self.contents().offered.push(resident.block);
-            self.contents()
-                .labels
-                .entry(resident.slot())
-                .or_insert(resident.block);
+    fn offload(&self, blocks: Vec<DeviceBlock>) {
+        let mut contents = self.contents();
+        for device_block in blocks {
+            let slot = device_block.slot();
+            contents.offloaded.push(device_block.block);
+            contents.on_device.entry(slot).or_insert(device_block.block);
         }
     }
 
-    fn anticipate(&self, _slots: Vec<Slot>) {}
+    fn prepare_eviction(&self, _slots: Vec<Slot>) {}
 
-    fn vacate(&self, slots: &[Slot]) {
-        self.contents().vacated.extend(slots);
+    fn evict(&self, slots: &[Slot]) {
+        self.contents().evicted.extend(slots);
     }
 
-    fn load(&self, targets: Vec<Resident>) -> Box<dyn Load> {
-        self.vacate(&targets.iter().map(Resident::slot).collect::<Vec<_>>());
-        Box::new(
-            self.contents()
-                .loads
-                .push_mut((targets, FakeLoad::default()))
-                .1
-                .clone(),
-        )
+    fn load(&self, targets: Vec<DeviceBlock>) -> Box<dyn Load> {
+        let slots: Vec<Slot> = targets.iter().map(DeviceBlock::slot).collect();
+        self.evict(&slots);
+
+        let handle = FakeLoad::default();
+        self.contents().loads.push_back(PendingLoad {
+            targets,
+            handle: handle.clone(),
+        });
+        Box::new(handle)
     }
 
     fn flush(&self) {}
 
-    fn abandon(&self) {
+    fn mark_device_failed(&self) {
         *self.contents() = Contents::default();
     }
 }
 
 impl Load for FakeLoad {
     fn cancel(&mut self) {
-        self.0.lock().unwrap().0 = true;
+        self.0.lock().unwrap().is_cancelled = true;
     }
 
-    fn outcome(&mut self) -> Option<usize> {
-        self.0.lock().unwrap().1
+    fn poll(&mut self) -> Option<usize> {
+        self.0.lock().unwrap().num_loaded
     }
 }

@@ -1,4 +1,5 @@
-//! Random arrivals, cancellations and failures, with and without tiers, against a cache so small that it evicts and preempts all the time.
+//! Random arrivals, cancellations and failures, with and without tiers, against a cache so small
+//! that it evicts and preempts all the time.
 
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -8,12 +9,13 @@ use reflexd_step::{
 };
 
 use super::client::Client;
-use super::fake::{REPETITIVE, Rig, VOCABULARY, expected_reply};
-use crate::{Ending, Listener};
+use super::fake_model::{REPETITIVE_SEED, VOCABULARY, expected_reply};
+use super::rig::Rig;
+use crate::listener::{Ending, Listener};
 
 #[derive(Clone, Debug)]
 enum Action {
-    /// A request whose prompt starts with `keep` tokens of an earlier conversation.
+    /// Submits a request whose prompt starts with `keep` tokens of an earlier conversation.
     Arrive {
         parent: Index,
         keep: usize,
@@ -22,52 +24,55 @@ enum Action {
     Leave(Index),
     Step,
     FailStep,
-    /// For one step, the spans with this token fail.
+    /// Makes the spans with this token fail for one step.
     FailSpans(u32),
-    /// Ends the oldest restore. Its block with this index fails.
+    /// Ends the oldest load. Its block with this index fails.
     Deliver(usize),
     AwaitTool(Index),
     Restart,
 }
 
-fn request() -> impl Strategy<Value = Request> {
-    let token = || (0..VOCABULARY).prop_map(Token);
-    let tokens = |len| prop::collection::vec(token(), len);
-    let priority = prop_oneof![3 => Just(Priority::Bulk), 1 => Just(Priority::Decision)];
+fn tokens(len: std::ops::Range<usize>) -> impl Strategy<Value = Vec<Token>> {
+    prop::collection::vec((0..VOCABULARY).prop_map(Token), len)
+}
+
+fn mark() -> impl Strategy<Value = Mark> {
     let worth = prop::sample::select(&[Worth::Chance, Worth::Turn, Worth::Lasting][..]);
-    let marks = prop::collection::vec(
-        (0..70usize, worth).prop_map(|(position, worth)| Mark { position, worth }),
-        0..6,
-    );
-    (
-        tokens(0..12),
-        0..24usize,
-        tokens(0..2),
-        prop::bool::weighted(0.1),
-        prop::sample::select(&[0, 1, 2, REPETITIVE, REPETITIVE][..]),
-        priority,
-        marks,
-    )
-        .prop_map(
-            |(prompt, max_tokens, end_tokens, score_prompt, seed, priority, marks)| Request {
-                scope: Scope([u8::from(seed == 2); 32]),
-                marks,
-                priority,
-                prompt,
-                max_tokens,
-                end_tokens,
-                score_prompt,
-                sampling: Sampling {
-                    seed,
-                    ..Sampling::default()
-                },
-            },
-        )
+    (0..70usize, worth).prop_map(|(position, worth)| Mark { position, worth })
+}
+
+prop_compose! {
+    fn request()(
+        prompt in tokens(0..12),
+        max_tokens in 0..24usize,
+        end_tokens in tokens(0..2),
+        score_prompt in prop::bool::weighted(0.1),
+        seed in prop::sample::select(&[0, 1, 2, REPETITIVE_SEED, REPETITIVE_SEED][..]),
+        priority in prop_oneof![3 => Just(Priority::Bulk), 1 => Just(Priority::Decision)],
+        marks in prop::collection::vec(mark(), 0..6),
+    ) -> Request {
+        Request {
+            scope: Scope([u8::from(seed == 2); 32]),
+            marks,
+            priority,
+            prompt,
+            max_tokens,
+            end_tokens,
+            score_prompt,
+            sampling: Sampling { seed, ..Sampling::default() },
+        }
+    }
+}
+
+prop_compose! {
+    fn arrival()(parent in any::<Index>(), keep in 0..60usize, request in request()) -> Action {
+        Action::Arrive { parent, keep, request: request.into() }
+    }
 }
 
 fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
-        30 => (any::<Index>(), 0..60usize, request()).prop_map(|(parent, keep, request)| Action::Arrive { parent, keep, request: request.into() }),
+        30 => arrival(),
         6 => any::<Index>().prop_map(Action::Leave),
         25 => (0..20usize).prop_map(Action::Deliver),
         6 => any::<Index>().prop_map(Action::AwaitTool),
@@ -78,65 +83,154 @@ fn action() -> impl Strategy<Value = Action> {
     ]
 }
 
-fn capacity() -> impl Strategy<Value = Capacity> {
-    let sizes = (
-        2..40usize,
-        1..7usize,
-        1..24usize,
-        0..3,
-        1..16usize,
-        0..12usize,
-    );
-    sizes.prop_map(|(pages, page_tokens, step_tokens, kind, tokens, spare)| {
-        let window = SidePool::Window {
-            tokens,
-            pages: window_pages(tokens, step_tokens, page_tokens).min(pages) + spare,
+prop_compose! {
+    fn capacity()(
+        pages in 2..40usize,
+        page_tokens in 1..7usize,
+        step_tokens in 1..24usize,
+        kind_of_side_pool in 0..3,
+        window_tokens in 1..16usize,
+        spare in 0..12usize,
+    ) -> Capacity {
+        let min_window_pages = window_pages(window_tokens, step_tokens, page_tokens).min(pages);
+        let side = match kind_of_side_pool {
+            0 => SidePool::None,
+            1 => SidePool::Window { tokens: window_tokens, pages: min_window_pages + spare },
+            _ => SidePool::States { slots: 2 + spare },
         };
-        let side = [
-            SidePool::None,
-            window,
-            SidePool::States { slots: 2 + spare },
-        ][kind as usize];
-        Capacity {
-            pages,
-            page_tokens,
-            step_tokens,
-            side,
-        }
-    })
+        Capacity { pages, page_tokens, step_tokens, side }
+    }
 }
 
-/// What a client has received so far must be the start of the right answer, and all of it once it has ended well.
-fn check(
-    request: &Request,
-    client: &Client,
+/// A rig, with every request that it has been sent.
+struct Simulation {
+    rig: Rig,
     max_len: usize,
-    any_step_failed: bool,
     has_tiers: bool,
-) {
-    let (reply, ending) = expected_reply(request, max_len);
-    let scored = if request.score_prompt {
-        &request.prompt[1..]
-    } else {
-        &[]
-    };
-    assert!(reply.starts_with(&client.reply()) && scored.starts_with(&client.scored()));
-    assert!(
-        client
-            .cached_tokens()
-            .is_none_or(|cached| cached < request.prompt.len())
-    );
-    match client.ending() {
-        None => assert!(
-            !client.is_gone() || has_tiers,
-            "a client left and its request outlived a step"
-        ),
-        Some(Ending::Cancelled) => assert!(client.is_gone()),
-        Some(Ending::Failed(_)) => assert!(any_step_failed),
-        Some(actual) => assert_eq!(
-            (client.reply(), &client.scored()[..], actual),
-            (reply, scored, ending)
-        ),
+    speculates: bool,
+    clients: Vec<(Request, Client)>,
+    has_injected_failure: bool,
+}
+
+impl Simulation {
+    fn new(capacity: Capacity, has_tiers: bool, speculates: bool) -> Self {
+        let mut rig = if has_tiers {
+            Rig::with_tiers(capacity)
+        } else {
+            Rig::new(capacity)
+        };
+        if speculates {
+            rig.speculate();
+        }
+        Self {
+            rig,
+            max_len: capacity.tokens(),
+            has_tiers,
+            speculates,
+            clients: Vec::new(),
+            has_injected_failure: false,
+        }
+    }
+
+    fn apply(&mut self, action: Action) {
+        match action {
+            Action::Arrive {
+                parent,
+                keep,
+                request,
+            } => self.submit(*request, parent, keep),
+            Action::Deliver(damaged) => self.rig.deliver(Some(damaged)),
+            Action::Restart => {
+                self.rig.finish();
+                self.rig.restart();
+                if self.speculates {
+                    self.rig.speculate();
+                }
+            }
+            Action::AwaitTool(index) => {
+                if let Some((_, client)) = self.choose(index) {
+                    client.set_awaits_tool(true);
+                }
+            }
+            Action::Leave(index) => {
+                if let Some((_, client)) = self.choose(index) {
+                    client.leave();
+                }
+            }
+            Action::FailStep => {
+                self.rig.model.fail_next_step = true;
+                self.has_injected_failure = true;
+            }
+            Action::FailSpans(token) => {
+                self.rig.model.unreadable_token = Some(Token(token));
+                self.has_injected_failure = true;
+            }
+            Action::Step => {
+                self.rig.step();
+                self.rig.model.unreadable_token = None;
+                for (request, client) in &self.clients {
+                    self.check(request, client);
+                }
+            }
+        }
+    }
+
+    fn choose(&self, index: Index) -> Option<&(Request, Client)> {
+        if self.clients.is_empty() {
+            return None;
+        }
+        Some(index.get(&self.clients))
+    }
+
+    fn submit(&mut self, mut request: Request, parent: Index, keep: usize) {
+        if let Some((earlier, client)) = self.choose(parent) {
+            let history = earlier.prompt.iter().copied().chain(client.reply());
+            request.prompt.splice(0..0, history.take(keep));
+        }
+        let len = request.prompt.len().clamp(1, self.max_len);
+        request.prompt.resize(len, Token(0));
+
+        let client = self.rig.submit(&request);
+        self.clients.push((request, client));
+    }
+
+    /// What a client has received so far must be the start of the right answer, and must be all of
+    /// it once the request has ended well.
+    fn check(&self, request: &Request, client: &Client) {
+        let (reply, ending) = expected_reply(request, self.max_len);
+        let scored = if request.score_prompt {
+            &request.prompt[1..]
+        } else {
+            &[]
+        };
+        assert!(reply.starts_with(&client.reply()));
+        assert!(scored.starts_with(&client.scored()));
+        if let Some(cached) = client.cached_tokens() {
+            assert!(cached < request.prompt.len());
+        }
+
+        match client.ending() {
+            // Only a request that is being restored may outlast its client.
+            None => assert!(
+                !client.is_gone() || self.has_tiers,
+                "a client left and its request outlived a step"
+            ),
+            Some(Ending::Cancelled) => assert!(client.is_gone()),
+            Some(Ending::Failed(_)) => assert!(self.has_injected_failure),
+            Some(actual) => {
+                assert_eq!(actual, ending);
+                assert_eq!(client.reply(), reply);
+                assert_eq!(client.scored(), scored);
+            }
+        }
+    }
+
+    fn finish(mut self) {
+        self.rig.finish();
+        for (request, client) in &self.clients {
+            assert!(client.ending().is_some());
+            self.check(request, client);
+        }
     }
 }
 
@@ -148,48 +242,18 @@ proptest! {
         ..ProptestConfig::default()
     })]
 
-    /// Every `Rig::step` also checks that no page has leaked or is held twice.
+    /// Every step also checks that no page has leaked or is held twice.
     #[test]
-    fn every_request_gets_its_own_reply(capacity in capacity(), has_tiers in prop::bool::weighted(0.6), speculates: bool, actions in prop::collection::vec(action(), 1..150)) {
-        let mut rig = if has_tiers { Rig::with_tiers(capacity) } else { Rig::new(capacity) };
-        speculates.then(|| rig.speculate());
-        let mut clients: Vec<(Request, Client)> = Vec::new();
-        let mut any_step_failed = false;
+    fn every_request_gets_its_own_reply(
+        capacity in capacity(),
+        has_tiers in prop::bool::weighted(0.6),
+        speculates: bool,
+        actions in prop::collection::vec(action(), 1..150),
+    ) {
+        let mut simulation = Simulation::new(capacity, has_tiers, speculates);
         for action in actions {
-            match action {
-                Action::Arrive { parent, keep, request } => {
-                    let mut request = *request;
-                    if !clients.is_empty() {
-                        let (earlier, client) = parent.get(&clients);
-                        let history = earlier.prompt.iter().copied().chain(client.reply());
-                        request.prompt.splice(0..0, history.take(keep));
-                    }
-                    request.prompt.resize(request.prompt.len().clamp(1, capacity.tokens()), Token(0));
-                    let client = rig.submit(&request);
-                    clients.push((request, client));
-                }
-                Action::Deliver(damaged) => rig.deliver(damaged),
-                Action::Restart => {
-                    rig.finish();
-                    rig.restart();
-                    speculates.then(|| rig.speculate());
-                }
-                Action::Leave(_) | Action::AwaitTool(_) if clients.is_empty() => {}
-                Action::AwaitTool(which) => which.get(&clients).1.set_awaits_tool(true),
-                Action::Leave(which) => which.get(&clients).1.leave(),
-                Action::FailStep => (rig.model.fail_next_step, any_step_failed) = (true, true),
-                Action::FailSpans(token) => (rig.model.unreadable_token, any_step_failed) = (Some(Token(token)), true),
-                Action::Step => {
-                    rig.step();
-                    rig.model.unreadable_token = None;
-                    clients.iter().for_each(|(request, client)| check(request, client, capacity.tokens(), any_step_failed, has_tiers));
-                }
-            }
+            simulation.apply(action);
         }
-        rig.finish();
-        for (request, client) in &clients {
-            prop_assert!(client.ending().is_some());
-            check(request, client, capacity.tokens(), any_step_failed, has_tiers);
-        }
+        simulation.finish();
     }
 }

@@ -1,12 +1,13 @@
-//! What the tiers below the device promise, and the order of eviction and of the queue.
+//! What the engine promises when it has tiers below the device.
 
 use std::time::Duration;
 
-use reflexd_step::{Capacity, Priority, Request, Scope, SidePool, Token};
+use reflexd_step::{Request, Scope, SidePool};
 
-use super::behaviour::{assert_right, counting, request};
-use super::fake::Rig;
-use crate::{Ending, Key, Obstacle, Pool, Reuse};
+use super::rig::{Rig, assert_right, capacity, counting, decision, request};
+use crate::kv_block::{Block, BlockHash, Pool};
+use crate::listener::Ending;
+use crate::reuse::{Obstacle, Reuse};
 
 const WINDOW: SidePool = SidePool::Window {
     tokens: 10,
@@ -14,16 +15,7 @@ const WINDOW: SidePool = SidePool::Window {
 };
 const STATES: SidePool = SidePool::States { slots: 6 };
 
-fn capacity(pages: usize, side: SidePool) -> Capacity {
-    Capacity {
-        pages,
-        page_tokens: 4,
-        step_tokens: 16,
-        side,
-    }
-}
-
-/// One that has been restarted after this request.
+/// Returns a rig that has completed this request, and has then been restarted.
 fn restarted(side: SidePool, request: &Request) -> Rig {
     let mut rig = Rig::with_tiers(capacity(32, side));
     rig.complete(request);
@@ -31,18 +23,20 @@ fn restarted(side: SidePool, request: &Request) -> Rig {
     rig
 }
 
+fn from_disk(tokens: usize, obstacle: Option<Obstacle>) -> Option<Reuse> {
+    Some(Reuse {
+        disk: tokens,
+        obstacle,
+        ..Reuse::default()
+    })
+}
+
 #[test]
 fn every_kind_of_model_resumes_after_a_restart() {
-    for (side, disk) in [(SidePool::None, 48), (WINDOW, 48), (STATES, 49)] {
+    for (side, restored) in [(SidePool::None, 48), (WINDOW, 48), (STATES, 49)] {
         let request = counting(0..50, 3);
         let client = restarted(side, &request).complete(&request);
-        assert_eq!(
-            client.reuse(),
-            Some(Reuse {
-                disk,
-                ..Reuse::default()
-            })
-        );
+        assert_eq!(client.reuse(), from_disk(restored, None));
         assert_right(&client, &request);
     }
 }
@@ -52,94 +46,75 @@ fn resuming_on_the_device_counts_as_a_use_in_the_tiers() {
     for (side, pool, start) in [(WINDOW, Pool::Windows, 12), (STATES, Pool::States, 20)] {
         let mut rig = Rig::with_tiers(capacity(32, side));
         rig.complete(&counting(0..22, 1));
-        rig.store().contents().offered.clear();
-        assert_eq!(
-            rig.complete(&request([0..21, 100..130], 1)).cached_tokens(),
-            Some(21)
-        );
-        assert!(
-            rig.store()
-                .contents()
-                .offered
-                .iter()
-                .any(|block| (block.pool, block.start) == (pool, start))
-        );
+        rig.store().contents().offloaded.clear();
+
+        assert_eq!(rig.cached_tokens_of(&request([0..21, 100..130], 1)), 21);
+        let is_resumed_from = |block: &Block| block.pool == pool && block.start == start;
+        assert!(rig.store().contents().offloaded.iter().any(is_resumed_from));
     }
 }
 
-/// Files are named by these, so a change would turn all that users have stored into misses. The values are from
-/// the `blake3` package for Python.
+/// Files are named by these hashes, so a change would turn all that users have stored into misses.
+/// The values are from the `blake3` package for Python.
 #[test]
-fn keys_are_those_of_the_first_format() {
+fn block_hashes_are_those_of_the_first_format() {
     let rig = restarted(SidePool::None, &counting(0..5, 1));
-    let saved: Vec<_> = rig
-        .store()
-        .contents()
-        .saved
-        .keys()
-        .map(|block| (block.parent, block.key))
-        .collect();
+    let saved: Vec<Block> = rig.store().contents().saved.keys().copied().collect();
+
+    assert_eq!(saved.len(), 1);
     assert_eq!(
-        saved,
-        [(
-            Key(0x2e2b51287870e128b1d9dfbf544e526b),
-            Key(0x7642c0f4df80f0194b3a14c961d82a0d)
-        )]
+        saved[0].parent_hash,
+        BlockHash(0x2e2b51287870e128b1d9dfbf544e526b)
     );
+    assert_eq!(saved[0].hash, BlockHash(0x7642c0f4df80f0194b3a14c961d82a0d));
 }
 
 #[test]
-fn an_evicted_prefix_is_restored_while_a_stream_goes_on() {
-    let (mut rig, first) = (
-        Rig::with_tiers(capacity(16, SidePool::None)),
-        counting(0..41, 1),
-    );
+fn an_evicted_prefix_is_restored_while_a_decode_goes_on() {
+    let mut rig = Rig::with_tiers(capacity(16, SidePool::None));
+    let first = counting(0..41, 1);
     rig.complete(&first);
     rig.complete(&counting(100..150, 1));
-    let (stream, again) = (rig.submit(&counting(200..202, 8)), rig.submit(&first));
-    (0..5).for_each(|_| rig.step());
-    assert_eq!((stream.reply().len(), again.reuse()), (5, None));
+
+    let decoding = rig.submit(&counting(200..202, 8));
+    let again = rig.submit(&first);
+    rig.steps(5);
+    assert_eq!(decoding.reply().len(), 5);
+    assert_eq!(again.reuse(), None);
+
     rig.finish();
-    assert_eq!(
-        again.reuse(),
-        Some(Reuse {
-            device: 12,
-            disk: 28,
-            ..Reuse::default()
-        })
-    );
+    let expected = Reuse {
+        device: 12,
+        disk: 28,
+        ..Reuse::default()
+    };
+    assert_eq!(again.reuse(), Some(expected));
     assert_right(&again, &first);
 }
 
 #[test]
-fn requests_that_arrive_together_restore_their_trunk_once() {
+fn requests_that_arrive_together_restore_their_shared_prefix_once() {
     let mut rig = restarted(SidePool::None, &counting(0..41, 1));
-    let clients = [100, 200, 300].map(|own| rig.submit(&request([0..40, own..own + 2], 1)));
+    let requests = [100, 200, 300].map(|own| request([0..40, own..own + 2], 1));
+    let clients = rig.submit_all(&requests);
     rig.finish();
-    assert_eq!(
-        (
-            rig.store().contents().loaded,
-            clients.map(|client| client.cached_tokens().unwrap())
-        ),
-        (10, [40; 3])
-    );
+
+    assert_eq!(rig.store().contents().num_loaded, 10);
+    for client in clients {
+        assert_eq!(client.cached_tokens(), Some(40));
+    }
 }
 
 #[test]
 fn a_tier_that_is_slower_than_computing_is_passed_over() {
-    for (milliseconds, disk, obstacle) in [(3, 40, None), (5, 0, Some(Obstacle::SlowTier))] {
+    for (load_ms, restored, obstacle) in [(3, 40, None), (5, 0, Some(Obstacle::SlowTier))] {
         let mut rig = restarted(SidePool::None, &counting(0..41, 1));
-        rig.store().contents().block_cost = Duration::from_millis(milliseconds);
-        // This shows that a page of four tokens takes four milliseconds.
+        rig.store().contents().load_time = Duration::from_millis(load_ms);
+        // This shows the scheduler that a page of four tokens takes four milliseconds to compute.
         rig.complete(&counting(100..116, 1));
-        assert_eq!(
-            rig.complete(&counting(0..41, 1)).reuse(),
-            Some(Reuse {
-                disk,
-                obstacle,
-                ..Reuse::default()
-            })
-        );
+
+        let client = rig.complete(&counting(0..41, 1));
+        assert_eq!(client.reuse(), from_disk(restored, obstacle));
     }
 }
 
@@ -149,16 +124,10 @@ fn a_damaged_block_costs_only_what_follows_it() {
     let mut rig = restarted(SidePool::None, &request);
     let client = rig.submit(&request);
     rig.step();
-    rig.deliver(6);
+    rig.deliver(Some(6));
     rig.finish();
-    assert_eq!(
-        client.reuse(),
-        Some(Reuse {
-            disk: 24,
-            obstacle: Some(Obstacle::Unreadable),
-            ..Reuse::default()
-        })
-    );
+
+    assert_eq!(client.reuse(), from_disk(24, Some(Obstacle::Unreadable)));
     assert_right(&client, &request);
 }
 
@@ -170,7 +139,7 @@ fn restores_that_always_fail_end_in_computing() {
         let client = rig.submit(&request);
         for _ in 0..20 {
             rig.step();
-            rig.deliver(0);
+            rig.deliver(Some(0));
         }
         assert_right(&client, &request);
     }
@@ -183,15 +152,16 @@ fn a_client_that_leaves_during_a_restore_frees_its_pages_once_that_has_stopped()
         let client = rig.submit(&counting(0..100, 1));
         rig.step();
         client.leave();
-        let whole_cache = rig.submit(&counting(1000..1128, 0));
+
+        let needs_every_page = rig.submit(&counting(1000..1128, 0));
         rig.step();
-        assert_eq!((client.ending(), whole_cache.reuse()), (None, None));
+        assert_eq!(client.ending(), None);
+        assert_eq!(needs_every_page.reuse(), None);
+
         rig.finish();
-        assert_eq!(
-            (client.ending(), whole_cache.ending()),
-            (Some(Ending::Cancelled), Some(Ending::Length))
-        );
-        assert_eq!(rig.store().contents().loaded, 1);
+        assert_eq!(client.ending(), Some(Ending::Cancelled));
+        assert_eq!(needs_every_page.ending(), Some(Ending::Length));
+        assert_eq!(rig.store().contents().num_loaded, 1);
     }
 }
 
@@ -202,100 +172,34 @@ fn pages_without_their_snapshot_are_reported_and_not_loaded() {
         .contents()
         .saved
         .retain(|block, _| block.pool == Pool::Pages);
-    let reuse = rig.complete(&counting(0..41, 1)).reuse();
-    assert_eq!(
-        reuse,
-        Some(Reuse {
-            obstacle: Some(Obstacle::NotResumable),
-            ..Reuse::default()
-        })
-    );
+
+    let client = rig.complete(&counting(0..41, 1));
+    assert_eq!(client.reuse(), from_disk(0, Some(Obstacle::NotResumable)));
+    assert_eq!(rig.store().contents().num_loaded, 0);
 }
 
 #[test]
 fn scopes_share_nothing_in_any_tier_and_wait_for_no_other() {
+    let in_scope = |scope| Request {
+        scope: Scope([scope; 32]),
+        ..counting(0..21, 1)
+    };
     for side in [SidePool::None, WINDOW, STATES] {
-        let of = |scope| Request {
-            scope: Scope([scope; 32]),
-            ..counting(0..21, 1)
-        };
-        let mut rig = restarted(side, &of(1));
-        let together = [2, 3].map(|scope| rig.submit(&of(scope)));
+        let mut rig = restarted(side, &in_scope(1));
+        let together = rig.submit_all(&[in_scope(2), in_scope(3)]);
         rig.finish();
-        assert_eq!(
-            together.map(|client| client.reuse()),
-            [Some(Reuse::default()); 2]
-        );
-        assert_eq!(
-            [4, 3, 1].map(|scope| rig.complete(&of(scope)).cached_tokens().unwrap()),
-            [0, 20, 20]
-        );
+        for client in together {
+            assert_eq!(client.reuse(), Some(Reuse::default()));
+        }
+
+        assert_eq!(rig.cached_tokens_of(&in_scope(4)), 0);
+        assert_eq!(rig.cached_tokens_of(&in_scope(3)), 20);
+        assert_eq!(rig.cached_tokens_of(&in_scope(1)), 20);
     }
 }
 
 #[test]
-fn decisions_are_not_stored() {
-    let rig = restarted(
-        STATES,
-        &Request {
-            priority: Priority::Decision,
-            ..counting(0..41, 1)
-        },
-    );
+fn decisions_are_not_offloaded() {
+    let rig = restarted(STATES, &decision(0..41));
     assert!(rig.store().contents().saved.is_empty());
-}
-
-fn flood(rig: &mut Rig, first_token: u32) {
-    (0..4).for_each(|index| {
-        drop(rig.complete(&counting(
-            first_token + 20 * index..first_token + 20 * (index + 1),
-            1,
-        )))
-    });
-}
-
-#[test]
-fn a_shared_trunk_outlasts_one_off_prompts_for_a_while() {
-    let mut rig = Rig::new(capacity(16, SidePool::None));
-    for own in [100, 200] {
-        rig.complete(&request([0..20, own..own + 24], 1));
-    }
-    flood(&mut rig, 1000);
-    assert_eq!(
-        rig.complete(&request([0..20, 200..224], 1)).cached_tokens(),
-        Some(20)
-    );
-    rig.wait(Duration::from_secs(3600));
-    flood(&mut rig, 2000);
-    assert_eq!(rig.complete(&counting(0..20, 1)).cached_tokens(), Some(0));
-}
-
-#[test]
-fn a_conversation_that_waits_for_a_tool_outlasts_one_off_prompts() {
-    for (awaits_tool, cached) in [(true, 20), (false, 0)] {
-        let (mut rig, mut turn) = (Rig::new(capacity(16, SidePool::None)), counting(0..20, 1));
-        let client = rig.submit(&turn);
-        client.set_awaits_tool(awaits_tool);
-        rig.finish();
-        flood(&mut rig, 1000);
-        turn.prompt.push(Token(50));
-        assert_eq!(rig.complete(&turn).cached_tokens(), Some(cached));
-    }
-}
-
-#[test]
-fn the_best_cached_request_goes_first_and_starves_no_other() {
-    let mut rig = Rig::new(capacity(16, SidePool::None));
-    rig.complete(&counting(0..40, 1));
-    let (cold, warm) = (
-        rig.submit(&counting(100..150, 1)),
-        rig.submit(&counting(0..42, 3)),
-    );
-    rig.step();
-    assert_eq!((cold.reuse(), warm.cached_tokens()), (None, Some(40)));
-    for _ in 0..200 {
-        rig.submit(&counting(0..42, 3));
-        rig.step();
-    }
-    assert_eq!(cold.ending(), Some(Ending::Length));
 }

@@ -1,57 +1,69 @@
-//! The file of one block. Its name says which, and its checksum covers that name.
+//! The file of one block. Its name says which block it is, and its checksum covers that name.
 //!
-//! It holds `MAGIC`, which ends with the format's version, then the BLAKE3 hash of the name and the block's bytes, then those.
+//! The file holds `MAGIC`, which ends with the format's version, then the BLAKE3 hash of the name
+//! and the block's bytes, and then those bytes.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use reflexd_engine::{Block, Key, Pool};
+use reflexd_engine::{Block, BlockHash, Pool};
 use rustix::fs::OFlags;
+
+use super::layout::create_private_file;
 
 const MAGIC: &[u8; 32] = b"reflexd cache entry, format 1\n\0\0";
 pub(super) const HEADER_BYTES: usize = MAGIC.len() + blake3::OUT_LEN;
 
-const EXTENSIONS: [(Pool, &str); 3] = [
-    (Pool::Pages, "page"),
-    (Pool::Windows, "window"),
-    (Pool::States, "state"),
-];
+fn extension(pool: Pool) -> &'static str {
+    match pool {
+        Pool::Pages => "page",
+        Pool::Windows => "window",
+        Pool::States => "state",
+    }
+}
 
-pub fn name(
-    Block {
-        parent,
-        pool,
-        tokens,
-        key,
-        start,
-    }: &Block,
-) -> String {
+/// The name of a block's file.
+pub fn name(block: &Block) -> String {
     format!(
-        "{:032x}-{:032x}-{start}+{tokens}.{}",
-        parent.0, key.0, EXTENSIONS[*pool as usize].1
+        "{:032x}-{:032x}-{}+{}.{}",
+        block.parent_hash.0,
+        block.hash.0,
+        block.start,
+        block.num_tokens,
+        extension(block.pool)
     )
 }
 
-pub fn parse_name(text: &str) -> Option<Block> {
-    let mut parts = text.split(['-', '+', '.']);
-    let mut key = || u128::from_str_radix(parts.next()?, 16).ok().map(Key);
-    let (parent, key) = (key()?, key()?);
-    let (start, tokens, extension) = (
-        parts.next()?.parse().ok()?,
-        parts.next()?.parse().ok()?,
-        parts.next()?,
-    );
-    let (pool, _) = EXTENSIONS.into_iter().find(|(_, own)| *own == extension)?;
-    Some(Block {
-        parent,
+/// The block whose file has exactly this name, if there is one.
+pub fn parse_name(file_name: &str) -> Option<Block> {
+    let mut parts = file_name.split(['-', '+', '.']);
+    let parent_hash = parse_hash(parts.next()?)?;
+    let hash = parse_hash(parts.next()?)?;
+    let start = parts.next()?.parse().ok()?;
+    let num_tokens = parts.next()?.parse().ok()?;
+    let pool = parse_extension(parts.next()?)?;
+
+    let block = Block {
+        parent_hash,
         pool,
-        tokens,
-        key,
+        num_tokens,
+        hash,
         start,
-    })
-    .filter(|block| name(block) == text)
+    };
+    // This refuses other spellings of the same block, such as one with leading zeros.
+    (name(&block) == file_name).then_some(block)
+}
+
+fn parse_hash(hex: &str) -> Option<BlockHash> {
+    u128::from_str_radix(hex, 16).ok().map(BlockHash)
+}
+
+fn parse_extension(text: &str) -> Option<Pool> {
+    [Pool::Pages, Pool::Windows, Pool::States]
+        .into_iter()
+        .find(|&pool| extension(pool) == text)
 }
 
 fn header(block: &Block, bytes: &[u8]) -> Vec<u8> {
@@ -62,39 +74,36 @@ fn header(block: &Block, bytes: &[u8]) -> Vec<u8> {
     [&MAGIC[..], checksum.as_bytes()].concat()
 }
 
-/// Neither a link nor a pipe that has taken an entry's place is followed or waited for.
+/// If a link or a pipe has taken an entry's place, this neither follows it nor waits for it.
 pub(super) fn open(path: &Path) -> io::Result<File> {
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK;
     OpenOptions::new()
         .read(true)
-        .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed())
+        .custom_flags(flags.bits().cast_signed())
         .open(path)
 }
 
-pub(super) fn create_private(path: &Path) -> io::Result<File> {
-    OpenOptions::new()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(path)
-}
-
-/// There is no `fsync`: a file that a power cut has spoilt fails its checksum.
+/// Writes a new file. It needs no `fsync`, since one that a power cut has spoilt fails its
+/// checksum.
 pub fn write(path: &Path, block: &Block, bytes: &[u8]) -> io::Result<()> {
-    let mut file = create_private(path)?;
+    let mut file = create_private_file(path)?;
     file.write_all(&header(block, bytes))?;
     file.write_all(bytes)
 }
 
+/// Fills `bytes` from a file. Fails unless the file is this block's, is of that length and is
+/// undamaged.
 pub fn read(path: &Path, block: &Block, bytes: &mut [u8]) -> io::Result<()> {
-    let (mut file, mut stored) = (open(path)?, [0; HEADER_BYTES]);
+    let mut file = open(path)?;
     if file.metadata()?.len() != (HEADER_BYTES + bytes.len()) as u64 {
         return Err(io::Error::other("its length is wrong"));
     }
-    file.read_exact(&mut stored)?;
+
+    let mut stored_header = [0; HEADER_BYTES];
+    file.read_exact(&mut stored_header)?;
     file.read_exact(bytes)?;
-    if stored[..] == header(block, bytes) {
-        Ok(())
-    } else {
-        Err(io::Error::other("its checksum or its format is wrong"))
+    if stored_header[..] != header(block, bytes) {
+        return Err(io::Error::other("its checksum or its format is wrong"));
     }
+    Ok(())
 }

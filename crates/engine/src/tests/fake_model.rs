@@ -1,0 +1,270 @@
+//! A model without tensors. For each position it stores a hash of all tokens up to there, and it
+//! draws by reading those hashes back through the page table.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use reflexd_step::{
+    Capacity, Executor, PageCopy, PageId, Pick, Request, SidePool, Span, StepError, StepOutput,
+    StepPlan, Token,
+};
+
+use super::fake_store::{FakeStore, GARBAGE, Memory};
+use crate::listener::Ending;
+
+/// The vocabulary is small, so that sequences often agree by chance.
+pub(super) const VOCABULARY: u32 = 5;
+
+/// With this seed most tokens follow from their position, so that drafts are often right.
+pub(super) const REPETITIVE_SEED: u64 = 3;
+
+fn mix(state: u64, value: u64) -> u64 {
+    (state ^ value)
+        .wrapping_add(1)
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .rotate_left(29)
+}
+
+/// Draws the token that follows a prefix with these hashes.
+fn draw(prefix_hashes: &[u64], seed: u64) -> Token {
+    let hash = prefix_hashes.iter().copied().fold(seed, mix);
+    let follows_position = seed == REPETITIVE_SEED && !(hash >> 32).is_multiple_of(12);
+    let number = if follows_position {
+        prefix_hashes.len() as u64
+    } else {
+        hash
+    };
+    Token((number % u64::from(VOCABULARY)) as u32)
+}
+
+/// The hash of each prefix of `tokens`, which is what their pages must hold.
+fn prefix_hashes(tokens: &[Token]) -> Vec<u64> {
+    let mut hashes = Vec::with_capacity(tokens.len());
+    let mut hash = 0;
+    for token in tokens {
+        hash = mix(hash, token.0.into());
+        hashes.push(hash);
+    }
+    hashes
+}
+
+/// The reply that a request must get, worked out with no pages or scheduler.
+pub(super) fn expected_reply(request: &Request, max_len: usize) -> (Vec<Token>, Ending) {
+    let prompt_len = request.prompt.len();
+    let max_len = max_len.min(prompt_len + request.max_tokens);
+
+    let mut tokens = request.prompt.clone();
+    while tokens.len() < max_len {
+        let token = draw(&prefix_hashes(&tokens), request.sampling.seed);
+        tokens.push(token);
+        if request.end_tokens.contains(&token) {
+            return (tokens.split_off(prompt_len), Ending::EndToken);
+        }
+    }
+    (tokens.split_off(prompt_len), Ending::Length)
+}
+
+pub(super) struct FakeModel {
+    capacity: Capacity,
+    pub(super) memory: Memory,
+    pub(super) store: Option<Arc<FakeStore>>,
+    /// Each token advances it by a millisecond, and each step by `step_overhead` more.
+    pub(super) clock: Arc<Mutex<Duration>>,
+    pub(super) step_overhead: Duration,
+
+    pub(super) steps: usize,
+    pub(super) computed_tokens: usize,
+    pub(super) page_copies: usize,
+    /// How many tokens were computed without having been announced by the step before.
+    pub(super) unannounced_tokens: usize,
+    announced: Vec<Token>,
+
+    pub(super) fail_next_step: bool,
+    /// Requests with this seed get an error in place of each pick.
+    pub(super) poisoned_seed: Option<u64>,
+    /// A span with this token fails, and leaves garbage where it wrote.
+    pub(super) unreadable_token: Option<Token>,
+}
+
+impl FakeModel {
+    pub(super) fn new(capacity: Capacity, store: Option<Arc<FakeStore>>) -> Self {
+        Self {
+            capacity,
+            memory: Memory::new(capacity),
+            store,
+            clock: Arc::default(),
+            step_overhead: Duration::ZERO,
+            steps: 0,
+            computed_tokens: 0,
+            page_copies: 0,
+            unannounced_tokens: 0,
+            announced: Vec::new(),
+            fail_next_step: false,
+            poisoned_seed: None,
+            unreadable_token: None,
+        }
+    }
+
+    /// Where a position is in the memory of the pool that has this page table.
+    fn address(&self, pages: &[PageId], position: usize) -> usize {
+        let page_tokens = self.capacity.page_tokens;
+        pages[position / page_tokens].index() * page_tokens + position % page_tokens
+    }
+
+    /// Computes a span in the main pool, and returns what its pages then hold. `written` collects
+    /// the addresses that the step has written.
+    fn run_main_pool(&mut self, span: &Span<'_>, written: &mut HashSet<usize>) -> Vec<u64> {
+        for position in span.positions.clone() {
+            let address = self.address(span.pages, position);
+            assert!(written.insert(address), "two spans write one slot");
+
+            let previous = match position.checked_sub(1) {
+                Some(before) => self.memory.main[self.address(span.pages, before)],
+                None => 0,
+            };
+            self.memory.main[address] = mix(previous, span.tokens[position].0.into());
+        }
+
+        let end = span.positions.end;
+        let hashes: Vec<u64> = (0..end)
+            .map(|position| self.memory.main[self.address(span.pages, position)])
+            .collect();
+        let expected = prefix_hashes(&span.tokens[..end]);
+        assert_eq!(hashes, expected, "a page holds another sequence");
+        hashes
+    }
+
+    /// Computes a span in the side pool, and panics unless that has what the span needs.
+    fn run_side_pool(&mut self, span: &Span<'_>, plan: &StepPlan<'_>, hashes: &[u64], fails: bool) {
+        let value_at = |position: usize| if fails { GARBAGE } else { hashes[position] };
+        let Range { start, end } = span.positions;
+
+        match self.capacity.side {
+            SidePool::None => {}
+            SidePool::Window { tokens, .. } => {
+                for position in start..end {
+                    let address = self.address(span.window_pages, position);
+                    self.memory.side[address] = value_at(position);
+                }
+                let window = (start + 1).saturating_sub(tokens)..start;
+                for position in window {
+                    let stored = self.memory.side[self.address(span.window_pages, position)];
+                    assert_eq!(stored, hashes[position], "a window is stale");
+                }
+            }
+            SidePool::States { .. } => {
+                let state = span.state.unwrap();
+                let stored = state.from.map(|slot| self.memory.side[slot as usize]);
+                let expected = start.checked_sub(1).map(|last| hashes[last]);
+                assert_eq!(stored, expected, "a state is another prefix's");
+
+                let users = plan
+                    .spans
+                    .iter()
+                    .map(|other| other.state.unwrap())
+                    .filter(|other| other.to == state.to || other.from == Some(state.to));
+                assert_eq!(users.count(), 1, "a span writes a state that another uses");
+                self.memory.side[state.to as usize] = value_at(end - 1);
+            }
+        }
+    }
+
+    fn pick(&self, span: &Span<'_>, position: usize, hashes: &[u64]) -> Result<Pick, StepError> {
+        assert!(span.positions.contains(&position));
+        let seed = span.sampling.seed;
+        if self.poisoned_seed == Some(seed) {
+            return Err(StepError("not a number".into()));
+        }
+
+        let token = match span.tokens[..span.known].get(position + 1) {
+            Some(&known) => known,
+            None => draw(&hashes[..=position], seed),
+        };
+        Ok(Pick {
+            token,
+            logprobs: None,
+        })
+    }
+
+    /// Counts the tokens that the last plan did not announce, and takes this plan's announcement.
+    fn check_announcement(&mut self, plan: &StepPlan<'_>) {
+        self.unannounced_tokens += plan
+            .spans
+            .iter()
+            .flat_map(|span| &span.tokens[span.positions.clone()])
+            .filter(|token| !self.announced.contains(token))
+            .count();
+
+        self.announced = plan.upcoming.concat();
+        let num_drawn = plan.spans.iter().filter(|span| span.draws_next).count();
+        assert!(self.announced.len() + num_drawn <= self.capacity.step_tokens);
+    }
+}
+
+fn copy_pages(pool: &mut [u64], page_tokens: usize, copies: &[PageCopy]) {
+    for copy in copies {
+        let from = copy.from.index() * page_tokens;
+        let to = copy.to.index() * page_tokens;
+        pool.copy_within(from..from + page_tokens, to);
+    }
+}
+
+impl Executor for FakeModel {
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn run(&mut self, plan: &StepPlan<'_>) -> Result<StepOutput, StepError> {
+        if self.fail_next_step {
+            self.fail_next_step = false;
+            self.memory = Memory::new(self.capacity);
+            return Err(StepError("the device is on fire".into()));
+        }
+        if let Some(store) = &self.store {
+            store.contents().catch_up(&mut self.memory);
+        }
+
+        let page_tokens = self.capacity.page_tokens;
+        copy_pages(&mut self.memory.main, page_tokens, plan.copies);
+        copy_pages(&mut self.memory.side, page_tokens, plan.window_copies);
+
+        let mut written = HashSet::new();
+        let mut picks = Vec::new();
+        let mut spans = Vec::new();
+        for span in &plan.spans {
+            let hashes = self.run_main_pool(span, &mut written);
+            for position in span.picks.clone() {
+                picks.push(self.pick(span, position, &hashes));
+            }
+
+            let computed = &span.tokens[span.positions.clone()];
+            let fails = self
+                .unreadable_token
+                .is_some_and(|token| computed.contains(&token));
+            self.run_side_pool(span, plan, &hashes, fails);
+
+            if fails {
+                for position in span.positions.clone() {
+                    let address = self.address(span.pages, position);
+                    self.memory.main[address] = GARBAGE;
+                }
+                spans.push(Err(StepError("a row is missing".into())));
+            } else {
+                spans.push(Ok(()));
+            }
+        }
+
+        let num_tokens = written.len();
+        assert!((1..=self.capacity.step_tokens).contains(&num_tokens));
+        self.check_announcement(plan);
+
+        self.steps += 1;
+        self.computed_tokens += num_tokens;
+        self.page_copies += plan.copies.len();
+        let step_time = self.step_overhead + Duration::from_millis(num_tokens as u64);
+        *self.clock.lock().unwrap() += step_time;
+        Ok(StepOutput { picks, spans })
+    }
+}

@@ -1,0 +1,54 @@
+//! The background threads. They write to the disk, copy to the host ahead of evictions, and remove
+//! old files.
+
+use std::io;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
+
+use reflexd_engine::{Block, Slot};
+
+use crate::hierarchy::{Caller, Hierarchy};
+use crate::worker::Worker;
+
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
+
+/// Starts the thread that writes offloaded blocks to the disk.
+pub(crate) fn spawn_disk_writer(hierarchy: &Arc<Hierarchy>) -> io::Result<Worker<Block>> {
+    let hierarchy = Arc::clone(hierarchy);
+    Worker::spawn("cache-write", move |block| {
+        hierarchy.flush_write_backs();
+        hierarchy.write_through(block);
+    })
+}
+
+/// Starts the thread that copies slots to the host before the scheduler needs them.
+pub(crate) fn spawn_spiller(hierarchy: &Arc<Hierarchy>) -> io::Result<Worker<Slot>> {
+    let hierarchy = Arc::clone(hierarchy);
+    Worker::spawn("cache-spill", move |slot| {
+        hierarchy.spill(slot, Caller::Background);
+    })
+}
+
+/// Starts the thread that removes files which have been unused for `max_age`. The disk's writer
+/// cannot do that, because an idle server writes nothing.
+pub(crate) fn spawn_expiry(hierarchy: &Arc<Hierarchy>, max_age: Duration) -> io::Result<()> {
+    let hierarchy = Arc::downgrade(hierarchy);
+    thread::Builder::new()
+        .name("cache-expire".into())
+        .spawn(move || expire_until_dropped(&hierarchy, max_age))?;
+    Ok(())
+}
+
+fn expire_until_dropped(hierarchy: &Weak<Hierarchy>, max_age: Duration) {
+    loop {
+        thread::sleep(EXPIRY_INTERVAL.min(max_age));
+        let Some(hierarchy) = hierarchy.upgrade() else {
+            return;
+        };
+        let Some(disk) = &hierarchy.disk else {
+            return;
+        };
+        disk.expire(max_age);
+    }
+}
