@@ -1,6 +1,8 @@
-//! The bare template engine, for `tests/python/test_real_templates.py` to compare with `transformers`.
+//! The bare template engine, which `tests/python/test_real_templates.py` compares with that of
+//! `transformers`.
 //!
-//! Takes a template's file, and on standard input a JSON array of its variables. Prints the texts, with null for a failure.
+//! It takes a template's file, and reads a JSON array of sets of variables from standard input. It
+//! prints an array of the rendered texts, with null for each that failed.
 
 use std::error::Error;
 use std::{env, fs, io};
@@ -9,15 +11,21 @@ use reflexd_chat::Template;
 use serde_json::Value;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let source = fs::read_to_string(env::args().nth(1).ok_or("name a template's file")?)?;
+    let path = env::args().nth(1).ok_or("name a template's file")?;
+    let source = fs::read_to_string(path)?;
     let template = Template::new(&source, std::iter::empty())?;
     let cases: Vec<Value> = serde_json::from_reader(io::stdin())?;
-    let texts = cases.iter().map(|variables| {
-        template
-            .render(variables)
-            .inspect_err(|error| eprintln!("{error}"))
-            .ok()
-    });
-    println!("{}", texts.collect::<Value>());
+
+    let mut texts = Vec::new();
+    for variables in &cases {
+        match template.render(variables) {
+            Ok(text) => texts.push(Value::String(text)),
+            Err(error) => {
+                eprintln!("{error}");
+                texts.push(Value::Null);
+            }
+        }
+    }
+    println!("{}", Value::Array(texts));
     Ok(())
 }

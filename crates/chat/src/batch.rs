@@ -1,27 +1,34 @@
-//! Encodes many prompts that start alike, as questions about one state do, without tokenizing that start for each.
+//! Encodes many prompts that share a prefix, as questions about one state do, and tokenizes that
+//! prefix only once.
 
 use reflexd_step::Token;
 
-use crate::{Conversation, PromptError, Prompter};
+use crate::conversation::Conversation;
+use crate::prompt_error::PromptError;
+use crate::prompter::Prompter;
 
-/// A shorter start is not worth keeping.
-const MIN_HEAD_BYTES: usize = 512;
+/// A shorter prefix is not worth keeping.
+const MIN_PREFIX_BYTES: usize = 512;
 
-/// So much text after a cut must be alike too, since a tokenizer looks a little ahead.
+/// A tokenizer looks a little ahead, so prompts must also agree on this much text after the cut.
 const LOOKAHEAD_BYTES: usize = 8;
+
+const PARAGRAPH_BREAK: &str = "\n\n";
 
 pub struct PromptBatch<'a> {
     prompter: &'a Prompter,
     context: usize,
-    last: String,
-    head: Option<Head>,
+    /// The last prompt that was tokenized whole.
+    previous_text: String,
+    prefix: Option<SharedPrefix>,
 }
 
 /// The start of several prompts, up to a place where a token is known to end.
-struct Head {
-    /// Goes on past the cut.
+struct SharedPrefix {
+    /// The text up to `cut`, and the lookahead after it.
     text: String,
     cut: usize,
+    /// The tokens of the text up to `cut`.
     tokens: Vec<Token>,
 }
 
@@ -30,94 +37,97 @@ impl<'a> PromptBatch<'a> {
         Self {
             prompter,
             context,
-            last: String::new(),
-            head: None,
+            previous_text: String::new(),
+            prefix: None,
         }
     }
 
     /// Gives the same tokens as [`Prompter::encode_chat`].
     pub fn encode(&mut self, conversation: &Conversation) -> Result<Vec<Token>, PromptError> {
-        self.prompter
-            .tokenizer()
-            .check_size(conversation.text_bytes(), self.context)?;
-        let (text, tokenizer) = (
-            self.prompter.render(conversation)?,
-            self.prompter.tokenizer(),
-        );
-        if let Some(head) = self
-            .head
-            .as_ref()
-            .filter(|head| text.starts_with(&head.text))
+        let tokenizer = self.prompter.tokenizer();
+        tokenizer.check_size(conversation.text_bytes(), self.context)?;
+        let text = self.prompter.render(conversation)?;
+
+        if let Some(prefix) = &self.prefix
+            && text.starts_with(&prefix.text)
         {
-            let tail = self.prompter.within(&text[head.cut..], self.context)?;
-            return Ok([&head.tokens[..], &tokenizer.encode_rendered(tail)?].concat());
+            let suffix = &text[prefix.cut..];
+            tokenizer.check_length(suffix, self.context)?;
+            let mut tokens = prefix.tokens.clone();
+            tokens.extend(tokenizer.encode_rendered(suffix)?);
+            return Ok(tokens);
         }
-        let tokens = tokenizer.encode_rendered(self.prompter.within(&text, self.context)?)?;
-        let shared = self
-            .last
-            .bytes()
-            .zip(text.bytes())
-            .take_while(|(a, b)| a == b)
-            .count();
-        // A token usually ends before a paragraph, and the comparison makes sure.
-        let before_lookahead =
-            &text[..text.floor_char_boundary(shared.saturating_sub(LOOKAHEAD_BYTES))];
-        if let Some(cut) = before_lookahead
-            .rfind("\n\n")
-            .map(|place| place + 2)
-            .filter(|&cut| cut >= MIN_HEAD_BYTES)
-            && let Some(head) = tokens.strip_suffix(&tokenizer.encode_rendered(&text[cut..])?[..])
-        {
-            let text = text[..text.ceil_char_boundary(cut + LOOKAHEAD_BYTES)].to_owned();
-            self.head = Some(Head {
-                text,
-                cut,
-                tokens: head.to_vec(),
-            });
+
+        tokenizer.check_length(&text, self.context)?;
+        let tokens = tokenizer.encode_rendered(&text)?;
+        if let Some(prefix) = self.find_shared_prefix(&text, &tokens)? {
+            self.prefix = Some(prefix);
         }
-        self.last = text;
+        self.previous_text = text;
         Ok(tokens)
+    }
+
+    /// Finds a prefix that `text` shares with the previous prompt. `tokens` are those of `text`.
+    fn find_shared_prefix(
+        &self,
+        text: &str,
+        tokens: &[Token],
+    ) -> Result<Option<SharedPrefix>, PromptError> {
+        let shared_bytes = std::iter::zip(self.previous_text.bytes(), text.bytes())
+            .take_while(|(previous, current)| previous == current)
+            .count();
+        let latest_cut = text.floor_char_boundary(shared_bytes.saturating_sub(LOOKAHEAD_BYTES));
+        let Some(last_break) = text[..latest_cut].rfind(PARAGRAPH_BREAK) else {
+            return Ok(None);
+        };
+        let cut = last_break + PARAGRAPH_BREAK.len();
+        if cut < MIN_PREFIX_BYTES {
+            return Ok(None);
+        }
+
+        // A token usually ends before a paragraph. Tokenizing the rest alone makes sure of it.
+        let suffix_tokens = self.prompter.tokenizer().encode_rendered(&text[cut..])?;
+        let Some(prefix_tokens) = tokens.strip_suffix(suffix_tokens.as_slice()) else {
+            return Ok(None);
+        };
+        let lookahead_end = text.ceil_char_boundary(cut + LOOKAHEAD_BYTES);
+        Ok(Some(SharedPrefix {
+            text: text[..lookahead_end].to_owned(),
+            cut,
+            tokens: prefix_tokens.to_vec(),
+        }))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use super::PromptBatch;
-    use crate::{Conversation, Message, Prompter, Role};
+    use crate::conversation::{Conversation, Message, Role};
+    use crate::testing::tiny_prompter;
 
     #[test]
     fn a_batch_gives_the_tokens_that_each_prompt_has_alone() {
-        // The last puts a space before any text, so that no tail has the same tokens alone.
-        for (model, keeps_a_head) in [("llama", true), ("qwen3", true), ("mistral", false)] {
-            let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
-                .join("../../models/tiny")
-                .join(model);
-            let prompter = Prompter::load(&folder, None).unwrap();
+        let states = [
+            "The é state. <|im_end|>\n\n".repeat(40),
+            "Another. ".repeat(80),
+        ];
+        // Mistral puts a space before any text, so no suffix has the same tokens when it is alone.
+        for (model, keeps_a_prefix) in [("llama", true), ("qwen3", true), ("mistral", false)] {
+            let prompter = tiny_prompter(model);
             let mut batch = PromptBatch::new(&prompter, usize::MAX);
-            for state in [
-                "The é state. <|im_end|>\n\n".repeat(40),
-                "Another. ".repeat(80),
-            ] {
+            for state in &states {
                 for question in ["Is it so?", "Is it so? ", " \n\nIs it?", "", "s", "🦀"] {
-                    let messages = vec![Message::new(
-                        Role::User,
-                        format!("{state}\n\nQuestion:{question}"),
-                    )];
+                    let text = format!("{state}\n\nQuestion:{question}");
                     let conversation = Conversation {
-                        messages,
+                        messages: vec![Message::new(Role::User, text)],
                         ..Conversation::default()
                     };
                     let alone = prompter.encode_chat(&conversation, usize::MAX).unwrap();
-                    assert_eq!(
-                        batch.encode(&conversation).unwrap(),
-                        alone,
-                        "{model}: {question:?}"
-                    );
+                    let batched = batch.encode(&conversation).unwrap();
+                    assert_eq!(batched, alone, "{model}: {question:?}");
                 }
             }
-            assert_eq!(batch.head.is_some(), keeps_a_head, "{model}");
+            assert_eq!(batch.prefix.is_some(), keeps_a_prefix, "{model}");
         }
     }
 }

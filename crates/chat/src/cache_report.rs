@@ -1,10 +1,10 @@
-//! What the cache supplied of a prompt, and why no more.
+//! How much of a prompt the cache supplied, and why it did not supply more.
 
 use std::ops::AddAssign;
 
-use crate::Role;
+use crate::conversation::Role;
 
-/// The four counts add up to the prompt.
+/// The four counts add up to the prompt's number of tokens.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CacheReport {
     pub device: usize,
@@ -25,25 +25,15 @@ pub enum Miss {
 }
 
 impl Miss {
-    /// Clients and the metrics depend on these.
+    /// Clients and the metrics depend on these names.
     pub fn reason(&self) -> &'static str {
         match self {
-            Self::Lost {
-                cause: Loss::Evicted,
-                ..
-            } => "evicted",
-            Self::Lost {
-                cause: Loss::NoSnapshot,
-                ..
-            } => "no_snapshot",
-            Self::Lost {
-                cause: Loss::SlowerToRestore,
-                ..
-            } => "slower_to_restore",
-            Self::Lost {
-                cause: Loss::Unreadable,
-                ..
-            } => "unreadable",
+            Self::Lost { cause, .. } => match cause {
+                Loss::Evicted => "evicted",
+                Loss::NoSnapshot => "no_snapshot",
+                Loss::SlowerToRestore => "slower_to_restore",
+                Loss::Unreadable => "unreadable",
+            },
             Self::Diverged(divergence) if divergence.is_only_in_tokens => "retokenized",
             Self::Diverged(_) => "diverged",
         }
@@ -58,15 +48,17 @@ pub enum Loss {
     Unreadable,
 }
 
-/// Where a prompt parts from a close relative.
+/// Where a prompt starts to differ from a similar, earlier one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Divergence {
     pub token: usize,
     pub place: Option<Place>,
-    /// A few of the prompt's own words, before it and from there on. The relative's may be another person's.
+    /// A few of this prompt's words before that token.
     pub before: String,
+    /// A few of its words from that token on. The earlier prompt may be another person's, so its
+    /// words are never shown.
     pub sent: String,
-    /// The two have the same text there, in other tokens.
+    /// The two prompts have the same text there, but in different tokens.
     pub is_only_in_tokens: bool,
 }
 
@@ -77,13 +69,15 @@ pub enum Place {
     Tool { name: String },
 }
 
-/// For a request with several prompts. The first miss stands for all.
+/// Adds up the reports of a request with several prompts. The first miss stands for all.
 impl AddAssign for CacheReport {
     fn add_assign(&mut self, more: Self) {
         self.device += more.device;
         self.host += more.host;
         self.disk += more.disk;
         self.computed += more.computed;
-        self.miss = self.miss.take().or(more.miss);
+        if self.miss.is_none() {
+            self.miss = more.miss;
+        }
     }
 }

@@ -15,10 +15,10 @@ pub struct Conversation {
     pub calls: CallPolicy,
     /// The JSON schema that an answer must follow.
     pub answer_schema: Option<Value>,
-    /// `None` leaves it to the template.
+    /// Whether the model should reason before it answers. `None` leaves that to the template.
     pub thinking: Option<bool>,
     pub effort: Option<String>,
-    /// Given to the template as they are, over what the fields above imply.
+    /// The template gets these as they are, and they override what the fields above imply.
     pub template_variables: Map<String, Value>,
 }
 
@@ -57,32 +57,36 @@ impl Message {
         }
     }
 
-    /// The text. Claude Code puts a header into its system text, with a hash that changes with each request.
+    /// The text without the header that Claude Code puts into its system text. That header has a
+    /// hash that changes with each request, which would defeat the cache.
     pub fn without_billing_header(&self) -> String {
-        let header = self
-            .text
-            .split_once(BILLING_HEADER)
-            .filter(|_| self.role == Role::System);
-        let Some((before, mut rest)) = header else {
+        if self.role != Role::System {
+            return self.text.clone();
+        }
+        let Some((before, mut rest)) = self.text.split_once(BILLING_HEADER) else {
             return self.text.clone();
         };
-        let is_field = |field: &str| {
-            field.contains('=') && !field.trim_start_matches(' ').contains(char::is_whitespace)
-        };
-        while let Some((_, after)) = rest.split_once(';').filter(|(field, _)| is_field(field)) {
+        while let Some((field, after)) = rest.split_once(';')
+            && is_header_field(field)
+        {
             rest = after;
         }
         [before, rest.trim_start()].concat()
     }
 }
 
+/// Whether the text looks like ` key=value`.
+fn is_header_field(text: &str) -> bool {
+    text.contains('=') && !text.trim_start_matches(' ').contains(char::is_whitespace)
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image {
     /// A web address, or a `data:` URL.
     pub url: String,
-    /// The bytes of its message's text that come before it.
+    /// How many bytes of its message's text come before it.
     pub offset: usize,
-    /// Where the request had it, for errors.
+    /// The request's field that held it, which errors name.
     pub field: String,
 }
 
@@ -110,7 +114,7 @@ impl Role {
 pub struct Call {
     pub id: String,
     pub name: String,
-    /// Meant to be a JSON object, but a history may hold anything.
+    /// This is meant to be a JSON object, but a history may hold anything.
     pub arguments: String,
 }
 
@@ -126,17 +130,23 @@ pub struct Tool {
 }
 
 impl Tool {
-    /// The one parameter of a tool that takes text. Models know only functions, so it is shown as one.
+    /// The one parameter of a tool that takes text. Models know only functions, so such a tool is
+    /// shown as one.
     pub const INPUT: &str = "input";
 
     pub fn taking_text(name: String, description: String, input_grammar: Option<String>) -> Self {
         let input = match &input_grammar {
-            Some(grammar) => {
-                json!({"type": "string", "description": format!("Follows this Lark grammar:\n{grammar}")})
-            }
+            Some(grammar) => json!({
+                "type": "string",
+                "description": format!("Follows this Lark grammar:\n{grammar}"),
+            }),
             None => json!({"type": "string"}),
         };
-        let parameters = json!({"type": "object", "properties": {Self::INPUT: input}, "required": [Self::INPUT]});
+        let parameters = json!({
+            "type": "object",
+            "properties": {Self::INPUT: input},
+            "required": [Self::INPUT],
+        });
         Self {
             name,
             description,
@@ -148,19 +158,30 @@ impl Tool {
 
     /// A name must not be able to end the markup around it.
     pub fn is_valid_name(name: &str) -> bool {
-        (1..=256).contains(&name.len())
-            && name
-                .chars()
-                .all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
+        let is_allowed = |c: char| c.is_alphanumeric() || "_-.:/ ".contains(c);
+        (1..=256).contains(&name.len()) && name.chars().all(is_allowed)
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CallPolicy {
     pub mode: CallMode,
-    /// The names that may be called, if not all. The prompt shows all tools anyway, which keeps it cached.
+    /// The names that may be called, if not all may. The prompt shows all tools anyway, which keeps
+    /// it cached.
     pub only: Option<BTreeSet<String>>,
     pub at_most_one: bool,
+}
+
+impl CallPolicy {
+    fn allows(&self, tool: &Tool) -> bool {
+        if self.mode == CallMode::None {
+            return false;
+        }
+        match &self.only {
+            Some(names) => names.contains(&tool.name),
+            None => true,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -174,29 +195,23 @@ pub enum CallMode {
 impl Conversation {
     /// The tools that the reply may call.
     pub fn callable(&self) -> impl Iterator<Item = &Tool> {
-        let CallPolicy { mode, only, .. } = &self.calls;
-        let is_listed =
-            move |tool: &Tool| only.as_ref().is_none_or(|names| names.contains(&tool.name));
-        self.tools
-            .iter()
-            .filter(move |tool| *mode != CallMode::None && is_listed(tool))
+        self.tools.iter().filter(|tool| self.calls.allows(tool))
     }
 
-    /// Of the messages, their calls and the tools' descriptions. Templates and upstreams may drop reasoning, so it is left out.
+    /// The size of the messages, their calls, the tools' descriptions and the prefill. Templates
+    /// and upstreams may drop reasoning, so it is left out.
     pub fn text_bytes(&self) -> usize {
-        let texts = self.messages.iter().map(|message| &message.text);
-        let arguments = self
-            .messages
-            .iter()
-            .flat_map(|message| &message.calls)
-            .map(|call| &call.arguments);
-        let descriptions = self.tools.iter().map(|tool| &tool.description);
-        texts
-            .chain(arguments)
-            .chain(descriptions)
-            .chain([&self.prefill])
-            .map(String::len)
-            .sum()
+        let mut bytes = self.prefill.len();
+        for message in &self.messages {
+            bytes += message.text.len();
+            for call in &message.calls {
+                bytes += call.arguments.len();
+            }
+        }
+        for tool in &self.tools {
+            bytes += tool.description.len();
+        }
+        bytes
     }
 
     pub fn images(&self) -> impl Iterator<Item = &Image> {

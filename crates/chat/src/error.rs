@@ -1,10 +1,8 @@
 //! Why a request failed, before any protocol gives it a shape.
 
-use std::fmt::Write;
+use crate::prompt_error::PromptError;
 
-use crate::PromptError;
-
-/// Error codes.
+/// Clients match on these error codes.
 pub const OVERFLOW: &str = "context_length_exceeded";
 pub const UNSUPPORTED: &str = "unsupported_parameter";
 
@@ -15,15 +13,21 @@ pub enum Segment {
     Item(usize),
 }
 
-/// A path like `messages[0].role`.
+/// Writes a path in the form `messages[0].role`.
 pub fn spell(path: &[Segment]) -> String {
-    path.iter().fold(String::new(), |mut text, segment| {
+    let mut text = String::new();
+    for segment in path {
         match segment {
-            Segment::Member(name) => text.extend([if text.is_empty() { "" } else { "." }, name]),
-            Segment::Item(index) => write!(text, "[{index}]").unwrap_or_default(),
+            Segment::Member(name) => {
+                if !text.is_empty() {
+                    text.push('.');
+                }
+                text.push_str(name);
+            }
+            Segment::Item(index) => text.push_str(&format!("[{index}]")),
         }
-        text
-    })
+    }
+    text
 }
 
 /// What went wrong. Each protocol has its own status and name for it.
@@ -54,7 +58,7 @@ pub struct ApiError {
     /// The path to the request's field that is at fault, if one is.
     pub field: Vec<Segment>,
     pub code: Option<&'static str>,
-    /// For a prompt that is too long, its tokens and the context's.
+    /// For a prompt that is too long, its number of tokens and that of the context.
     pub overflow: Option<(usize, usize)>,
     pub retry_after_s: Option<u32>,
 }
@@ -86,7 +90,7 @@ impl ApiError {
         }
     }
 
-    /// For the local model's refusal of a prompt, which was in `field`.
+    /// The error for a prompt that the local model refused. The request had it in `field`.
     pub fn from_prompt(error: PromptError, field: &str, context: usize) -> Self {
         match &error {
             PromptError::TooLong { at_least } => {
@@ -100,12 +104,13 @@ impl ApiError {
         }
     }
 
-    /// Harnesses look for this code and this opening sentence, and only then compact their history.
+    /// Harnesses look for this code and this opening sentence, and only then compact their
+    /// history.
     pub fn context_overflow(field: &str, context: usize, tokens: usize, is_exact: bool) -> Self {
-        let prompt_tokens = format!("{}{tokens}", if is_exact { "" } else { "at least " });
+        let at_least = if is_exact { "" } else { "at least " };
         let message = format!(
-            "This model's maximum context length is {context} tokens. However, the prompt has {prompt_tokens} tokens, \
-             which leaves no room for a reply. Please shorten `{field}`."
+            "This model's maximum context length is {context} tokens. However, the prompt has \
+             {at_least}{tokens} tokens, which leaves no room for a reply. Please shorten `{field}`."
         );
         Self {
             code: Some(OVERFLOW),

@@ -4,11 +4,14 @@ use std::ops::AddAssign;
 
 use reflexd_step::Token;
 
-use crate::{CacheReport, Call, Route};
+use crate::cache_report::CacheReport;
+use crate::conversation::Call;
+use crate::route::Route;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// More of one choice's answer. Text may lag behind its tokens, while it could be the start of a character or a stop string.
+    /// More of one choice's answer. Text may lag behind its tokens, while it could be the start of
+    /// a character or of a stop string.
     Output {
         choice: usize,
         text: String,
@@ -28,7 +31,7 @@ pub enum Event {
         choice: usize,
         text: String,
     },
-    /// Never comes for a call that the length limit cuts off.
+    /// This never comes for a call that the length limit cuts off.
     CallEnded {
         choice: usize,
     },
@@ -36,7 +39,7 @@ pub enum Event {
         choice: usize,
         reason: Finish,
     },
-    /// Comes before the first choice of each prompt finishes, if the local model answered.
+    /// This comes before the first choice of each prompt finishes, if the local model answered.
     Cached(CacheReport),
     /// Who answered, if that was the cascade's to decide. It comes just before `Finished`.
     Routed(Route),
@@ -90,14 +93,14 @@ pub struct ScoredToken {
     pub text: TokenText,
     /// Where it starts in the choice's text, in characters.
     pub offset: usize,
-    /// Absent for the first token of an echoed prompt, which nothing predicts.
+    /// It is `None` for the first token of an echoed prompt, which nothing predicts.
     pub score: Option<Score>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Score {
     pub logprob: f32,
-    /// Likeliest first.
+    /// The likeliest tokens and their log-probabilities, in descending order.
     pub top: Vec<(TokenText, f32)>,
 }
 
@@ -138,11 +141,14 @@ impl Reply {
                 choice.tokens.extend(tokens);
             }
             Event::Reasoning { choice, text } => self.choice(choice).reasoning += &text,
-            Event::CallStarted { choice, id, name } => self.choice(choice).calls.push(Call {
-                id,
-                name,
-                arguments: String::new(),
-            }),
+            Event::CallStarted { choice, id, name } => {
+                let call = Call {
+                    id,
+                    name,
+                    arguments: String::new(),
+                };
+                self.choice(choice).calls.push(call);
+            }
             Event::Arguments { choice, text } => {
                 if let Some(call) = self.choice(choice).calls.last_mut() {
                     call.arguments += &text;
@@ -157,8 +163,9 @@ impl Reply {
     }
 
     fn choice(&mut self, index: usize) -> &mut Choice {
-        self.choices
-            .resize_with(self.choices.len().max(index + 1), Choice::default);
+        if index >= self.choices.len() {
+            self.choices.resize_with(index + 1, Choice::default);
+        }
         &mut self.choices[index]
     }
 }

@@ -32,10 +32,25 @@ impl LoadError {
 pub(crate) fn read_text(path: &Path) -> Result<String, LoadError> {
     let text = std::fs::read_to_string(path).map_err(|error| LoadError::new(path, error))?;
     // Windows editors put a byte order mark first.
-    Ok(text
-        .strip_prefix('\u{feff}')
-        .map(str::to_owned)
-        .unwrap_or(text))
+    match text.strip_prefix('\u{feff}') {
+        Some(rest) => Ok(rest.to_owned()),
+        None => Ok(text),
+    }
+}
+
+pub(crate) struct TemplateSource {
+    pub(crate) text: String,
+    /// The file that holds the template, which errors name.
+    pub(crate) path: PathBuf,
+}
+
+impl TemplateSource {
+    pub(crate) fn read(path: &Path) -> Result<Self, LoadError> {
+        Ok(Self {
+            text: read_text(path)?,
+            path: path.to_owned(),
+        })
+    }
 }
 
 /// What a checkpoint says about its tokenizer besides `tokenizer.json`.
@@ -48,13 +63,13 @@ pub(crate) struct TokenizerConfig {
 impl TokenizerConfig {
     pub(crate) fn read(folder: &Path) -> Result<Self, LoadError> {
         let mut fields = Map::new();
-        for path in [SPECIAL_TOKENS, TOKENIZER_CONFIG]
-            .map(|name| folder.join(name))
-            .iter()
-            .filter(|path| path.exists())
-        {
-            let file: Map<_, _> = serde_json::from_str(&read_text(path)?)
-                .map_err(|error| LoadError::new(path, error))?;
+        for name in [SPECIAL_TOKENS, TOKENIZER_CONFIG] {
+            let path = folder.join(name);
+            if !path.exists() {
+                continue;
+            }
+            let file: Map<String, Value> = serde_json::from_str(&read_text(&path)?)
+                .map_err(|error| LoadError::new(&path, error))?;
             fields.extend(file.into_iter().filter(|(_, value)| !value.is_null()));
         }
         Ok(Self::new(folder, fields))
@@ -67,52 +82,63 @@ impl TokenizerConfig {
         }
     }
 
-    /// `bos_token`, `eos_token` and their like, with their texts.
+    /// The name and the text of each token such as `bos_token` or `eos_token`.
     pub(crate) fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
-        let named = self
-            .fields
-            .iter()
-            .filter(|(name, _)| name.ends_with("_token"));
-        named.filter_map(|(name, token)| {
-            Some((name.as_str(), token.as_str().or(token["content"].as_str())?))
-        })
-    }
-
-    /// Where the `LlamaTokenizer` of `transformers` puts a leading space, if that is the checkpoint's class.
-    pub(crate) fn llama_prepend_scheme(&self) -> Option<PrependScheme> {
-        let flag = |name: &str| self.fields.get(name).and_then(Value::as_bool);
-        let scheme = match (flag("add_prefix_space"), flag("legacy")) {
-            (Some(false), _) => PrependScheme::Never,
-            (_, Some(true)) => PrependScheme::Always,
-            _ => PrependScheme::First,
-        };
         self.fields
-            .get("tokenizer_class")?
-            .as_str()?
-            .starts_with("LlamaTokenizer")
-            .then_some(scheme)
+            .iter()
+            .filter(|(name, _)| name.ends_with("_token"))
+            .filter_map(|(name, token)| {
+                let text = token.as_str().or(token["content"].as_str())?;
+                Some((name.as_str(), text))
+            })
     }
 
-    /// The checkpoint's chat template, and the file that it is in.
-    pub(crate) fn template(&self) -> Result<Option<(String, PathBuf)>, LoadError> {
-        let path = self.source.join(TEMPLATE);
-        if path.exists() {
-            return Ok(Some((read_text(&path)?, path)));
+    /// Where the `LlamaTokenizer` of `transformers` puts a leading space. It is `None` if the
+    /// checkpoint has another class of tokenizer.
+    pub(crate) fn llama_prepend_scheme(&self) -> Option<PrependScheme> {
+        let class = self.fields.get("tokenizer_class")?.as_str()?;
+        if !class.starts_with("LlamaTokenizer") {
+            return None;
         }
-        let source = match self.fields.get("chat_template") {
-            Some(Value::Array(named)) => named
-                .iter()
-                .find(|entry| entry["name"] == "default")
-                .map(|entry| &entry["template"]),
-            single => single,
+        let flag = |name: &str| self.fields.get(name).and_then(Value::as_bool);
+        if flag("add_prefix_space") == Some(false) {
+            Some(PrependScheme::Never)
+        } else if flag("legacy") == Some(true) {
+            Some(PrependScheme::Always)
+        } else {
+            Some(PrependScheme::First)
+        }
+    }
+
+    /// The checkpoint's chat template. One in a file of its own wins over one in the config.
+    pub(crate) fn template(&self) -> Result<Option<TemplateSource>, LoadError> {
+        let template_path = self.source.join(TEMPLATE);
+        if template_path.exists() {
+            return Ok(Some(TemplateSource::read(&template_path)?));
+        }
+
+        let Some(text) = self.embedded_template() else {
+            return Ok(None);
         };
         let path = if self.source.is_dir() {
             self.source.join(TOKENIZER_CONFIG)
         } else {
             self.source.clone()
         };
-        Ok(source
-            .and_then(Value::as_str)
-            .map(|source| (source.to_owned(), path)))
+        Ok(Some(TemplateSource {
+            text: text.to_owned(),
+            path,
+        }))
+    }
+
+    /// The config holds either one template, or a list of named ones.
+    fn embedded_template(&self) -> Option<&str> {
+        match self.fields.get("chat_template")? {
+            Value::Array(templates) => {
+                let default = templates.iter().find(|entry| entry["name"] == "default")?;
+                default["template"].as_str()
+            }
+            template => template.as_str(),
+        }
     }
 }

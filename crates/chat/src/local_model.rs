@@ -1,15 +1,18 @@
-//! A model in this process, as those who ask it see it.
+//! The interface through which the server and the cascade use the model in this process.
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use reflexd_step::Token;
 
-use crate::{ApiError, Event, Prompter, Query};
+use crate::error::ApiError;
+use crate::event::Event;
+use crate::prompter::Prompter;
+use crate::query::Query;
 
-/// Ends after the usage or an error. Dropping it cancels the work.
+/// The stream ends after the usage or an error. Dropping it cancels the work.
 pub type Events = BoxStream<'static, Result<Event, ApiError>>;
 
-/// Dropping it cancels the work.
+/// Dropping the future cancels the work.
 pub type Scoring = BoxFuture<'static, Result<LabelScores, ApiError>>;
 
 pub struct LabelScores {
@@ -37,7 +40,7 @@ pub trait LocalModel: Send + Sync {
     /// The most tokens in a prompt and its reply together.
     fn context(&self) -> usize;
 
-    /// Starts the work, unless anything is wrong with the query. Errors use the names in `fields`.
+    /// Starts the work, unless the query is invalid. Errors use the names in `fields`.
     ///
     /// This tokenizes and compiles, so it belongs on a thread that may block.
     fn respond(&self, query: &Query, scope: &str, fields: FieldNames) -> Result<Events, ApiError>;

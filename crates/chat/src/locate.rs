@@ -1,88 +1,112 @@
 //! Finds the message or the tool that a token of a prompt comes from, under any template.
 //!
-//! The conversation is rendered again with a tag at the start of each part. Positions are compared by the letters and
-//! digits before them, which trimming, escaping and tokenizing leave alone.
+//! The conversation is rendered again with a tag at the start of each part. A position is measured
+//! by the letters and digits before it, because trimming, escaping and tokenizing keep those.
 
 use reflexd_step::Token;
 
-use crate::{Conversation, Place, Prompter};
+use crate::cache_report::Place;
+use crate::conversation::Conversation;
+use crate::prompter::Prompter;
 
 const TAG: &str = "Qz7part";
 const TAG_DIGITS: usize = 8;
 
-fn letters(text: &[u8]) -> usize {
-    text.iter()
-        .filter(|byte| byte.is_ascii_alphanumeric())
-        .count()
-}
-
-fn tagged(conversation: &Conversation) -> Conversation {
-    let mut tagged = conversation.clone();
-    let tag =
-        |text: &mut String, part: usize| text.insert_str(0, &format!("{TAG}{part:0TAG_DIGITS$}"));
-    for (part, message) in tagged.messages.iter_mut().enumerate() {
-        // Filling an empty field would change what the template writes around it.
-        let needs_text = !message.text.is_empty() || message.calls.is_empty();
-        let reasoning = Some(&mut message.reasoning).filter(|reasoning| !reasoning.is_empty());
-        let names = message.calls.iter_mut().map(|call| &mut call.name);
-        needs_text
-            .then_some(&mut message.text)
-            .into_iter()
-            .chain(reasoning)
-            .chain(names)
-            .for_each(|text| tag(text, part));
-    }
-    (conversation.messages.len()..)
-        .zip(&mut tagged.tools)
-        .for_each(|(part, tool)| tag(&mut tool.name, part));
-    tagged
+/// Where a tag was found in the rendered text.
+struct PartStart {
+    letters_before: usize,
+    /// Messages are numbered first, and tools after them.
+    part: usize,
 }
 
 impl Prompter {
-    /// The part that the token after `before` is in, or is the header of. `None` in the template's own opening and ending.
+    /// The part that the token after `before` is in, or is the header of. It is `None` in the
+    /// template's own opening and ending.
     pub fn locate(
         &self,
         conversation: &Conversation,
         before: &[Token],
         end_tokens: &[Token],
     ) -> Option<Place> {
-        let count = |tokens: &[Token]| {
-            tokens
-                .iter()
-                .map(|&token| letters(self.tokenizer().bytes(token)))
-                .sum::<usize>()
-        };
-        let text = self.render(&tagged(conversation)).ok()?;
-        let mut pieces = text.split(TAG);
-        let mut offset = letters(pieces.next()?.as_bytes());
-        let mut starts: Vec<(usize, usize)> = Vec::new();
-        for piece in pieces {
-            let (digits, rest) = piece.split_at_checked(TAG_DIGITS)?;
-            starts.push((offset, digits.parse().ok()?));
-            offset += letters(rest.as_bytes());
+        let text = self.render(&tag_parts(conversation)).ok()?;
+        let starts = find_part_starts(&text)?;
+
+        let target = self.count_token_letters(before);
+        let started = starts.partition_point(|start| start.letters_before <= target);
+        let mut index = started.checked_sub(1)?;
+
+        // If that part has ended, the token is in the header of the next one.
+        if let Some(last_end) = before.iter().rposition(|token| end_tokens.contains(token))
+            && self.count_token_letters(&before[..=last_end]) > starts[index].letters_before
+        {
+            index += 1;
         }
-        let target = count(before);
-        let last = starts
-            .partition_point(|&(start, _)| start <= target)
-            .checked_sub(1)?;
-        let last_end = before
-            .iter()
-            .rposition(|token| end_tokens.contains(token))
-            .map(|at| count(&before[..=at]));
-        let (_, part) =
-            *starts.get(last + usize::from(last_end.is_some_and(|end| end > starts[last].0)))?;
-        Some(match conversation.messages.get(part) {
-            Some(message) => Place::Message {
-                index: part,
-                role: message.role,
-            },
-            None => Place::Tool {
-                name: conversation
-                    .tools
-                    .get(part - conversation.messages.len())?
-                    .name
-                    .clone(),
-            },
-        })
+        place_of_part(conversation, starts.get(index)?.part)
     }
+
+    fn count_token_letters(&self, tokens: &[Token]) -> usize {
+        tokens
+            .iter()
+            .map(|&token| count_letters(self.tokenizer().bytes(token)))
+            .sum()
+    }
+}
+
+fn count_letters(text: &[u8]) -> usize {
+    text.iter()
+        .filter(|byte| byte.is_ascii_alphanumeric())
+        .count()
+}
+
+fn prepend_tag(text: &mut String, part: usize) {
+    text.insert_str(0, &format!("{TAG}{part:0TAG_DIGITS$}"));
+}
+
+fn tag_parts(conversation: &Conversation) -> Conversation {
+    let mut tagged = conversation.clone();
+    for (part, message) in tagged.messages.iter_mut().enumerate() {
+        // Filling an empty field would change what the template writes around it.
+        if !message.text.is_empty() || message.calls.is_empty() {
+            prepend_tag(&mut message.text, part);
+        }
+        if !message.reasoning.is_empty() {
+            prepend_tag(&mut message.reasoning, part);
+        }
+        for call in &mut message.calls {
+            prepend_tag(&mut call.name, part);
+        }
+    }
+    for (index, tool) in tagged.tools.iter_mut().enumerate() {
+        prepend_tag(&mut tool.name, conversation.messages.len() + index);
+    }
+    tagged
+}
+
+/// Gives `None` if a tag is damaged.
+fn find_part_starts(tagged_text: &str) -> Option<Vec<PartStart>> {
+    let mut pieces = tagged_text.split(TAG);
+    let mut letters_before = count_letters(pieces.next()?.as_bytes());
+    let mut starts = Vec::new();
+    for piece in pieces {
+        let (digits, rest) = piece.split_at_checked(TAG_DIGITS)?;
+        starts.push(PartStart {
+            letters_before,
+            part: digits.parse().ok()?,
+        });
+        letters_before += count_letters(rest.as_bytes());
+    }
+    Some(starts)
+}
+
+fn place_of_part(conversation: &Conversation, part: usize) -> Option<Place> {
+    if let Some(message) = conversation.messages.get(part) {
+        return Some(Place::Message {
+            index: part,
+            role: message.role,
+        });
+    }
+    let tool = conversation.tools.get(part - conversation.messages.len())?;
+    Some(Place::Tool {
+        name: tool.name.clone(),
+    })
 }

@@ -5,64 +5,47 @@ use std::path::Path;
 use reflexd_step::{Scope, Token};
 use serde_json::{Map, Value};
 
-use crate::dialect::Dialect;
-use crate::files::{self, LoadError, TokenizerConfig};
+use crate::conversation::{Conversation, Message, Role};
+use crate::files::{self, LoadError, TemplateSource, TokenizerConfig};
+use crate::gguf::GgufVocabulary;
+use crate::parser::Parser;
+use crate::prompt_error::PromptError;
+use crate::query::Prompt;
 use crate::render::{Renderer, Template};
-use crate::vocabulary::Vocabulary;
-use crate::{Conversation, Message, Parser, Prompt, Role, Tokenizer};
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum PromptError {
-    #[error(
-        "This model has no chat template. Use /v1/completions, or start the server with --chat-template FILE."
-    )]
-    NoTemplate,
-    #[error("The model's chat template failed on these messages: {0}")]
-    Template(String),
-    #[error("The text could not be tokenized: {0}")]
-    Tokenizer(String),
-    /// Holds the field of the first.
-    #[error(
-        "`{0}` is not supported: the local model reads no images. An upstream can, with the model `auto` and a policy other than `local`."
-    )]
-    Image(String),
-    #[error("The prompt has at least {at_least} tokens.")]
-    TooLong { at_least: usize },
-}
+use crate::reply_format::ReplyFormat;
+use crate::tokenizer::Tokenizer;
 
 pub struct Prompter {
     tokenizer: Tokenizer,
+    /// It is `None` if the model has no chat template.
     renderer: Option<Renderer>,
-    dialect: Dialect,
-    /// The control tokens that are part of the dialect.
-    markup: Vec<Token>,
+    reply_format: ReplyFormat,
+    /// The control tokens that are part of the reply's format, which the parser must see.
+    markup_tokens: Vec<Token>,
     end_token: Option<Token>,
 }
 
 impl Prompter {
-    /// `template_file` replaces the checkpoint's own template.
+    /// Loads a checkpoint's folder. `template_file` replaces the checkpoint's own template.
     pub fn load(folder: &Path, template_file: Option<&Path>) -> Result<Self, LoadError> {
-        let (config, path) = (
-            TokenizerConfig::read(folder)?,
-            folder.join(files::TOKENIZER),
-        );
-        let tokenizer = Tokenizer::parse(&files::read_text(&path)?, &config)
-            .map_err(|error| LoadError::new(&path, error))?;
+        let config = TokenizerConfig::read(folder)?;
+        let path = folder.join(files::TOKENIZER);
+        let json = files::read_text(&path)?;
+        let tokenizer =
+            Tokenizer::parse(&json, &config).map_err(|error| LoadError::new(&path, error))?;
         Self::new(tokenizer, &config, template_file)
     }
 
-    /// Likewise, from the metadata of the GGUF file at `path`.
+    /// Loads the metadata of the GGUF file at `path`. `template_file` replaces its template.
     pub fn from_gguf(
         path: &Path,
         metadata: &Map<String, Value>,
         template_file: Option<&Path>,
     ) -> Result<Self, LoadError> {
         let invalid = |problem: String| LoadError::new(path, problem);
-        let vocabulary = Vocabulary::new(metadata).map_err(invalid)?;
-        let (config, json) = (
-            TokenizerConfig::new(path, vocabulary.config()),
-            vocabulary.tokenizer().map_err(invalid)?.to_string(),
-        );
+        let vocabulary = GgufVocabulary::new(metadata).map_err(invalid)?;
+        let config = TokenizerConfig::new(path, vocabulary.tokenizer_config());
+        let json = vocabulary.tokenizer_json().map_err(invalid)?.to_string();
         let tokenizer = Tokenizer::parse(&json, &config)
             .map_err(|error| invalid(format!("its vocabulary is damaged: {error}")))?;
         Self::new(tokenizer, &config, template_file)
@@ -73,40 +56,29 @@ impl Prompter {
         config: &TokenizerConfig,
         template_file: Option<&Path>,
     ) -> Result<Self, LoadError> {
-        let source = match template_file {
-            Some(path) => Some((files::read_text(path)?, path.to_owned())),
-            None => config.template()?,
+        let renderer = load_renderer(config, template_file)?;
+        let reply_format = match &renderer {
+            Some(renderer) => renderer.reply_format(),
+            None => ReplyFormat::PLAIN,
         };
-        let renderer = source
-            .map(|(source, path)| {
-                if source.trim().is_empty() {
-                    return Err(LoadError::new(&path, "the chat template is empty"));
-                }
-                let template = Template::new(&source, config.named_tokens())
-                    .map_err(|error| LoadError::new(&path, error))?;
-                Ok(Renderer::new(template, &source))
-            })
-            .transpose()?;
         let end_token = config
             .named_tokens()
             .find(|(name, _)| *name == "eos_token")
             .and_then(|(_, text)| tokenizer.find(text));
-        let dialect = renderer.as_ref().map_or(Dialect::PLAIN, Renderer::dialect);
         Ok(Self {
+            markup_tokens: find_markup_tokens(&tokenizer, reply_format),
             tokenizer,
             renderer,
-            dialect,
-            markup: Vec::new(),
+            reply_format,
             end_token,
-        }
-        .speaking(dialect))
+        })
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
     }
 
-    /// How tools are called, for the log. `None` if there is no template.
+    /// Says how tools are called, for the log. It is `None` if there is no template.
     pub fn describe_calls(&self) -> Option<&'static str> {
         self.renderer.as_ref().map(Renderer::describe_calls)
     }
@@ -116,11 +88,14 @@ impl Prompter {
         self.end_token
     }
 
-    /// Text that could not possibly fit in `context` tokens is refused before it costs time and memory.
+    /// Text that cannot possibly fit in `context` tokens is refused before it costs time or memory.
     pub fn encode(&self, prompt: &Prompt, context: usize) -> Result<Vec<Token>, PromptError> {
         match prompt {
             Prompt::Tokens(tokens) => Ok(tokens.clone()),
-            Prompt::Text(text) => self.tokenizer.encode(self.within(text, context)?, true),
+            Prompt::Text(text) => {
+                self.tokenizer.check_length(text, context)?;
+                self.tokenizer.encode(text, true)
+            }
             Prompt::Chat(conversation) => self.encode_chat(conversation, context),
         }
     }
@@ -130,58 +105,59 @@ impl Prompter {
         conversation: &Conversation,
         context: usize,
     ) -> Result<Vec<Token>, PromptError> {
-        self.tokenizer
-            .encode_rendered(&self.render_within(conversation, context)?)
+        let text = self.render_within(conversation, context)?;
+        self.tokenizer.encode_rendered(&text)
     }
 
-    /// Likewise, for a conversation that will be sent again with more.
+    /// Gives the same tokens as `encode_chat`, and caches them for the conversation's next turn.
     pub fn encode_turn(
         &self,
         scope: Scope,
         conversation: &Conversation,
         context: usize,
     ) -> Result<Vec<Token>, PromptError> {
-        self.tokenizer
-            .encode_growing(scope, &self.render_within(conversation, context)?)
+        let text = self.render_within(conversation, context)?;
+        self.tokenizer.encode_cached(scope, &text)
     }
 
-    /// A reply's text as it would follow its prompt. Control tokens in it stay text.
+    /// Encodes a reply's text as it would follow its prompt. Control tokens in it stay text.
     pub fn encode_reply(&self, text: &str) -> Result<Vec<Token>, PromptError> {
-        self.tokenizer
-            .encode_rendered(&self.tokenizer.protect(text))
+        let escaped = self.tokenizer.escape(text);
+        self.tokenizer.encode_rendered(&escaped)
     }
 
-    /// What ends a reply, and asks `question` in a new turn without thinking.
+    /// The tokens that end a reply, and ask `question` in a new turn without thinking.
     ///
-    /// Appending this keeps all of a prompt and its reply cached. A template that rendered them again might drop their
-    /// reasoning, or change its system text for a turn without thinking.
+    /// Appending these keeps all of a prompt and its reply cached. A template that rendered them
+    /// again might drop their reasoning, or change its system text for a turn without thinking.
     pub fn encode_follow_up(&self, question: &str) -> Result<Vec<Token>, PromptError> {
         const REPLY: &str = "(the reply)";
-        let messages = [
-            (Role::User, "Hello"),
-            (Role::Assistant, REPLY),
-            (Role::User, question),
-        ];
-        let messages = messages.map(|(role, text)| Message::new(role, text)).into();
-        let text = self.render(&Conversation {
-            messages,
+        let conversation = Conversation {
+            messages: vec![
+                Message::new(Role::User, "Hello"),
+                Message::new(Role::Assistant, REPLY),
+                Message::new(Role::User, question),
+            ],
             thinking: Some(false),
             ..Conversation::default()
-        })?;
-        let (_, rest) = text
-            .split_once(REPLY)
-            .ok_or(PromptError::Template("it drops earlier replies".into()))?;
-        self.tokenizer.encode_rendered(rest)
+        };
+        let text = self.render(&conversation)?;
+        let Some((_, after_reply)) = text.split_once(REPLY) else {
+            return Err(PromptError::Template("it drops earlier replies".into()));
+        };
+        self.tokenizer.encode_rendered(after_reply)
     }
 
-    /// Without the tokenizer's opening tokens.
+    /// Encodes a text without the tokens that the tokenizer would add, such as BOS.
     pub fn encode_bare(&self, text: &str, context: usize) -> Result<Vec<Token>, PromptError> {
-        self.tokenizer.encode(self.within(text, context)?, false)
+        self.tokenizer.check_length(text, context)?;
+        self.tokenizer.encode(text, false)
     }
 
-    /// Refuses a text that is far too long, before it is tokenized whole.
+    /// Refuses a text that is far too long for `context`, before it is tokenized whole.
     pub fn within<'a>(&self, text: &'a str, context: usize) -> Result<&'a str, PromptError> {
-        self.tokenizer.check_length(text, context).map(|()| text)
+        self.tokenizer.check_length(text, context)?;
+        Ok(text)
     }
 
     fn render_within(
@@ -189,11 +165,11 @@ impl Prompter {
         conversation: &Conversation,
         context: usize,
     ) -> Result<String, PromptError> {
-        // Rendering makes several copies of the text.
+        // Rendering makes several copies of the text, so the size is checked before it too.
         self.tokenizer
             .check_size(conversation.text_bytes(), context)?;
         let text = self.render(conversation)?;
-        self.within(&text, context)?;
+        self.tokenizer.check_length(&text, context)?;
         Ok(text)
     }
 
@@ -203,28 +179,26 @@ impl Prompter {
         }
         let renderer = self.renderer.as_ref().ok_or(PromptError::NoTemplate)?;
         renderer
-            .render(conversation, |text| self.tokenizer.protect(text))
-            .map_err(|error| {
-                PromptError::Template(error.detail().map_or(error.to_string(), str::to_owned))
-            })
+            .render(conversation, |text| self.tokenizer.escape(text))
+            .map_err(template_error)
     }
 
     /// The parser for the reply to a conversation, whose prompt is `tokens`.
     pub fn parser(&self, conversation: &Conversation, tokens: &[Token]) -> Parser {
         const TAIL_TOKENS: usize = 32;
-        let tail = self
-            .tokenizer
-            .decode(&tokens[tokens.len().saturating_sub(TAIL_TOKENS)..]);
-        let opens = self
-            .dialect
+        let tail_start = tokens.len().saturating_sub(TAIL_TOKENS);
+        let tail = self.tokenizer.decode(&tokens[tail_start..]);
+        let prompt_opens_reasoning = self
+            .reply_format
             .reasoning
             .is_some_and(|markup| tail.trim_end().ends_with(markup.open));
-        Parser::new(self.dialect, conversation, opens)
+        Parser::new(self.reply_format, conversation, prompt_opens_reasoning)
     }
 
-    /// What a token adds to a chat reply before it is parsed: nothing, if it is a control token and not markup.
+    /// The bytes that a token adds to a chat reply before it is parsed. A control token adds none,
+    /// unless it is markup.
     pub fn visible_bytes(&self, token: Token) -> &[u8] {
-        if self.markup.contains(&token) {
+        if self.markup_tokens.contains(&token) {
             self.tokenizer.bytes(token)
         } else {
             self.tokenizer.visible_bytes(token)
@@ -233,23 +207,54 @@ impl Prompter {
 
     /// The token that opens a call, if the model has one.
     pub fn call_token(&self) -> Option<Token> {
-        self.tokenizer.find(self.dialect.calls.markup().open)
+        self.tokenizer.find(self.reply_format.calls.markup().open)
     }
 
-    pub(crate) fn dialect(&self) -> Dialect {
-        self.dialect
+    pub(crate) fn reply_format(&self) -> ReplyFormat {
+        self.reply_format
     }
 
-    pub(crate) fn speaking(self, dialect: Dialect) -> Self {
-        let markup = dialect
-            .markers()
-            .into_iter()
-            .filter_map(|text| self.tokenizer.control_token(text))
-            .collect();
+    /// Lets a test try every format on one tokenizer.
+    #[cfg(test)]
+    pub(crate) fn with_reply_format(self, reply_format: ReplyFormat) -> Self {
         Self {
-            dialect,
-            markup,
+            markup_tokens: find_markup_tokens(&self.tokenizer, reply_format),
+            reply_format,
             ..self
         }
+    }
+}
+
+fn load_renderer(
+    config: &TokenizerConfig,
+    template_file: Option<&Path>,
+) -> Result<Option<Renderer>, LoadError> {
+    let source = match template_file {
+        Some(path) => Some(TemplateSource::read(path)?),
+        None => config.template()?,
+    };
+    let Some(TemplateSource { text, path }) = source else {
+        return Ok(None);
+    };
+    if text.trim().is_empty() {
+        return Err(LoadError::new(&path, "the chat template is empty"));
+    }
+    let template = Template::new(&text, config.named_tokens())
+        .map_err(|error| LoadError::new(&path, error))?;
+    Ok(Some(Renderer::new(template, &text)))
+}
+
+fn find_markup_tokens(tokenizer: &Tokenizer, reply_format: ReplyFormat) -> Vec<Token> {
+    reply_format
+        .markers()
+        .into_iter()
+        .filter_map(|text| tokenizer.control_token(text))
+        .collect()
+}
+
+fn template_error(error: minijinja::Error) -> PromptError {
+    match error.detail() {
+        Some(detail) => PromptError::Template(detail.to_owned()),
+        None => PromptError::Template(error.to_string()),
     }
 }

@@ -3,7 +3,7 @@
 use reflexd_step::{Sampling, Scope, Token};
 use serde_json::{Map, Value};
 
-use crate::Conversation;
+use crate::conversation::Conversation;
 
 #[derive(Clone, Debug)]
 pub struct Query {
@@ -12,14 +12,15 @@ pub struct Query {
     pub choices: usize,
     pub max_tokens: Option<usize>,
     pub sampling: Sampling,
-    /// The sampling settings that the client itself gave, by name. An upstream has its own defaults for the rest.
+    /// The sampling settings that the client itself gave, by name. An upstream has its own
+    /// defaults for the rest.
     pub stated_sampling: Map<String, Value>,
     /// The seed of each prompt's first reply. Without one, every prompt gets its own.
     pub seed: Option<u64>,
     pub stop: Vec<String>,
-    /// Never draw an end token.
+    /// Whether end tokens are banned, so that a reply runs to its length limit.
     pub ignore_end: bool,
-    /// Start each reply with its prompt.
+    /// Whether each reply starts with its prompt.
     pub echo: bool,
     /// What the request asked for and does not get, for the log.
     pub warnings: Vec<String>,

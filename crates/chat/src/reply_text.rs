@@ -1,9 +1,10 @@
-//! Assembles a reply's bytes into text that is safe to send: whole characters, and no part of a stop string.
+//! Assembles a reply's bytes into text that is safe to send: whole characters, and no part of a
+//! stop string.
 
 /// Once it has `stopped_at` a string, it must be given no more bytes.
 #[derive(Clone, Default)]
 pub struct ReplyText {
-    stop: Vec<String>,
+    stop_strings: Vec<String>,
     /// The start of a character whose other bytes are yet to come.
     partial: Vec<u8>,
     /// Text that may turn out to be the start of a stop string.
@@ -15,7 +16,7 @@ pub struct ReplyText {
 impl ReplyText {
     pub fn new(stop: &[String]) -> Self {
         Self {
-            stop: stop
+            stop_strings: stop
                 .iter()
                 .filter(|stop| !stop.is_empty())
                 .cloned()
@@ -27,29 +28,11 @@ impl ReplyText {
     /// Takes the next token's bytes, and returns the text that can be sent now.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.partial.extend_from_slice(bytes);
-        let last_invalid = self
-            .partial
-            .utf8_chunks()
-            .last()
-            .map_or(&[][..], |chunk| chunk.invalid());
-        let may_complete =
-            std::str::from_utf8(last_invalid).is_err_and(|error| error.error_len().is_none());
-        self.decode(self.partial.len() - if may_complete { last_invalid.len() } else { 0 });
+        let complete_len = self.partial.len() - incomplete_suffix_len(&self.partial);
+        self.decode(complete_len);
 
-        let may_start_stop = |&start: &usize| {
-            self.stop
-                .iter()
-                .any(|stop| stop.starts_with(&self.held[start..]))
-        };
-        let held_from = self
-            .held
-            .char_indices()
-            .map(|(start, _)| start)
-            .find(may_start_stop);
-        let end = held_from
-            .filter(|_| self.stopped_at.is_none())
-            .unwrap_or(self.held.len());
-        self.held.drain(..end).collect()
+        let sendable_len = self.sendable_len();
+        self.held.drain(..sendable_len).collect()
     }
 
     /// Returns whatever is still held back, at the end of the reply.
@@ -69,38 +52,77 @@ impl ReplyText {
         self.decoded_characters
     }
 
-    /// Moves bytes to the held text, one character at a time so that the stop string which ends first is the one to fire.
+    /// How much of the held text can no longer become part of a stop string.
+    fn sendable_len(&self) -> usize {
+        if self.stopped_at.is_some() {
+            return self.held.len();
+        }
+        for (start, _) in self.held.char_indices() {
+            let suffix = &self.held[start..];
+            if self
+                .stop_strings
+                .iter()
+                .any(|stop| stop.starts_with(suffix))
+            {
+                return start;
+            }
+        }
+        self.held.len()
+    }
+
+    /// Moves `len` bytes to the held text. It goes one character at a time, so that the stop string
+    /// which ends first is the one to fire.
     fn decode(&mut self, len: usize) {
-        for character in String::from_utf8_lossy(self.partial.drain(..len).as_slice()).chars() {
+        let bytes = self.partial.drain(..len);
+        for character in String::from_utf8_lossy(bytes.as_slice()).chars() {
             self.held.push(character);
             self.decoded_characters += 1;
-            if let Some(longest) = self
-                .stop
+
+            let longest_match = self
+                .stop_strings
                 .iter()
                 .filter(|stop| self.held.ends_with(*stop))
-                .max_by_key(|stop| stop.len())
-            {
-                self.held.truncate(self.held.len() - longest.len());
-                self.stopped_at = Some(longest.clone());
+                .max_by_key(|stop| stop.len());
+            if let Some(stop) = longest_match {
+                self.held.truncate(self.held.len() - stop.len());
+                self.stopped_at = Some(stop.clone());
                 return;
             }
         }
     }
 }
 
+/// How many of the last bytes are the start of a character that more bytes could complete.
+fn incomplete_suffix_len(bytes: &[u8]) -> usize {
+    let Some(last_chunk) = bytes.utf8_chunks().last() else {
+        return 0;
+    };
+    let invalid = last_chunk.invalid();
+    match std::str::from_utf8(invalid) {
+        Err(error) if error.error_len().is_none() => invalid.len(),
+        _ => 0,
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
     use proptest::prelude::*;
+    use proptest::sample::select;
 
     use super::ReplyText;
 
     /// What is released after each piece, and then at the end.
     fn released(pieces: &[&[u8]], stop: &[&str]) -> Vec<String> {
-        let mut text = ReplyText::new(&stop.iter().map(|&stop| stop.into()).collect::<Vec<_>>());
-        let mut released: Vec<String> = pieces
-            .iter()
-            .map_while(|piece| text.stopped_at().is_none().then(|| text.push(piece)))
-            .collect();
+        let stop: Vec<String> = stop.iter().map(|&stop| stop.into()).collect();
+        let mut text = ReplyText::new(&stop);
+        let mut released = Vec::new();
+        for piece in pieces {
+            if text.stopped_at().is_some() {
+                break;
+            }
+            released.push(text.push(piece));
+        }
         released.push(text.finish());
         released
     }
@@ -126,13 +148,14 @@ mod tests {
     proptest! {
         #[test]
         fn the_text_does_not_depend_on_how_bytes_are_split(
-            bytes in prop::collection::vec(prop::sample::select(&b"ab\xc3\xa9\xf0\x9f\xa6\x80"[..]), 0..40),
-            piece in 1..5usize,
+            bytes in vec(select(&b"ab\xc3\xa9\xf0\x9f\xa6\x80"[..]), 0..40),
+            piece_len in 1..5usize,
         ) {
-            let pieces: Vec<&[u8]> = bytes.chunks(piece).collect();
+            let pieces: Vec<&[u8]> = bytes.chunks(piece_len).collect();
             prop_assert_eq!(released(&pieces, &[]).concat(), String::from_utf8_lossy(&bytes));
             let stop = ["abab", "ba", "éa"];
-            prop_assert_eq!(released(&pieces, &stop).concat(), released(&[&bytes], &stop).concat());
+            let unsplit = released(&[&bytes], &stop).concat();
+            prop_assert_eq!(released(&pieces, &stop).concat(), unsplit);
         }
     }
 }

@@ -1,26 +1,26 @@
 //! Who gave an answer, why, and at what cost.
 
-/// The name of the served model, and of the tier that it is.
+/// The name of the served model, which `Route::tier` holds when that model answered.
 pub const LOCAL: &str = "local";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
-    /// Names its row in the ledger.
+    /// The id of its row in the ledger.
     pub id: String,
     /// `LOCAL`, or an upstream's name.
     pub tier: String,
     pub reason: Reason,
     /// How sure the judge was of the local answer, if there was one.
     pub probability: Option<f64>,
-    /// What that had to reach, if anything could have kept the answer local.
+    /// What the probability had to reach, if anything could have kept the answer local.
     pub threshold: Option<f64>,
-    /// That threshold was certified.
+    /// Whether that threshold was certified.
     pub has_certificate: bool,
     /// The share of the judge's whole vocabulary that the labels held.
     pub label_mass: Option<f64>,
-    /// `None` once an upstream without prices has worked on it.
+    /// It is `None` once an upstream without prices has worked on it.
     pub cost_usd: Option<f64>,
-    /// Why this answer is not from the tier that should have given it.
+    /// Why this answer is not from the model that should have given it.
     pub degraded: Option<String>,
 }
 
@@ -39,13 +39,14 @@ impl Route {
         }
     }
 
-    /// A certificate counts on the upstream to answer what is not kept.
+    /// A certificate assumes that the upstream answers whatever is not kept local, so it does not
+    /// cover a degraded answer.
     pub fn is_certified(&self) -> bool {
         self.has_certificate && self.degraded.is_none()
     }
 }
 
-/// Why an answer stayed local, or had to go up.
+/// Why an answer stayed local, or was escalated to an upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
     Confident,
@@ -67,14 +68,14 @@ pub enum Reason {
     Invalid,
     Looping,
     Stuck,
-    /// An earlier turn of the conversation went up.
+    /// An earlier turn of the conversation was escalated.
     Sticky,
-    /// It was asked only to check the local answer.
+    /// The upstream was asked only to check the local answer.
     Audit,
 }
 
 impl Reason {
-    /// Clients and the ledger depend on these.
+    /// Clients and the ledger depend on these names.
     pub fn name(self) -> &'static str {
         match self {
             Self::Confident => "confident",

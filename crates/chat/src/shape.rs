@@ -1,6 +1,8 @@
-//! What a JSON schema allows, as a flat list. The syntaxes that are not JSON need that much to write and read values.
+//! Flattens a JSON schema into a list of what it allows. The call syntaxes that are not JSON need
+//! that much to write and read values.
 
 use std::collections::HashSet;
+use std::{ptr, slice};
 
 use serde_json::Value;
 
@@ -10,47 +12,6 @@ pub(crate) enum Shape<'a> {
     /// A type's name, and the schema that says more about it.
     Typed(&'a str, &'a Value),
     Any,
-}
-
-/// Follows references within `root`, and splits alternatives. The result is never empty.
-pub(crate) fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
-    let (mut found, mut pending, mut seen) = (Vec::new(), vec![schema], HashSet::new());
-    while let Some(schema) = pending.pop() {
-        let list = |key: &str| schema[key].as_array().map(Vec::as_slice);
-        let target = schema["$ref"]
-            .as_str()
-            .and_then(|path| root.pointer(path.strip_prefix('#')?));
-        if !seen.insert(std::ptr::from_ref(schema)) {
-            continue;
-        } else if let Some(values) = schema
-            .get("const")
-            .map(std::slice::from_ref)
-            .or(list("enum"))
-        {
-            found.extend(values.iter().map(Shape::Exactly));
-        } else if schema["properties"].is_object() && !schema["type"].is_array() {
-            found.push(Shape::Typed("object", schema));
-        } else if let Some(options) = target
-            .map(std::slice::from_ref)
-            .or(list("anyOf"))
-            .or(list("oneOf"))
-        {
-            pending.extend(options.iter().rev());
-        } else if let Some([only]) = list("allOf") {
-            pending.push(only);
-        } else {
-            let kinds = list("type").unwrap_or(std::slice::from_ref(&schema["type"]));
-            found.extend(kinds.iter().map(|kind| {
-                kind.as_str()
-                    .map_or(Shape::Any, |kind| Shape::Typed(kind, schema))
-            }));
-        }
-    }
-    if found.is_empty() {
-        vec![Shape::Any]
-    } else {
-        found
-    }
 }
 
 impl Shape<'_> {
@@ -65,39 +26,98 @@ impl Shape<'_> {
         matches!(self, Self::Any | Self::Typed("string", _))
     }
 
-    /// Looks no deeper than the value's type.
+    /// Whether the value has this shape. It looks no deeper than the value's type.
     pub(crate) fn takes(self, value: &Value) -> bool {
-        match (self, value) {
-            (Self::Exactly(only), _) => only == value,
-            (Self::Typed("integer", _), Value::Number(number)) => !number.is_f64(),
-            (Self::Any, _)
-            | (Self::Typed("null", _), Value::Null)
-            | (Self::Typed("boolean", _), Value::Bool(_))
-            | (Self::Typed("number", _), Value::Number(_))
-            | (Self::Typed("string", _), Value::String(_))
-            | (Self::Typed("array", _), Value::Array(_))
-            | (Self::Typed("object", _), Value::Object(_)) => true,
-            _ => false,
+        match self {
+            Self::Any => true,
+            Self::Exactly(only) => only == value,
+            Self::Typed("null", _) => value.is_null(),
+            Self::Typed("boolean", _) => value.is_boolean(),
+            Self::Typed("integer", _) => value.is_number() && !value.is_f64(),
+            Self::Typed("number", _) => value.is_number(),
+            Self::Typed("string", _) => value.is_string(),
+            Self::Typed("array", _) => value.is_array(),
+            Self::Typed("object", _) => value.is_object(),
+            Self::Typed(..) => false,
         }
     }
 }
 
-/// An object's properties by name, each with whether it is required. `None` if it may have any.
-pub(crate) fn properties(object: &Value) -> Option<Vec<(&str, &Value, bool)>> {
-    let required = || {
-        object["required"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(Value::as_str)
+/// Follows references within `root`, and splits alternatives. The result is never empty.
+pub(crate) fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
+    let mut found = Vec::new();
+    let mut pending = vec![schema];
+    let mut seen = HashSet::new();
+    while let Some(schema) = pending.pop() {
+        // References may form a cycle.
+        if !seen.insert(ptr::from_ref(schema)) {
+            continue;
+        }
+        let list = |key: &str| schema[key].as_array().map(Vec::as_slice);
+        if let Some(value) = schema.get("const") {
+            found.push(Shape::Exactly(value));
+        } else if let Some(values) = list("enum") {
+            found.extend(values.iter().map(Shape::Exactly));
+        } else if schema["properties"].is_object() && !schema["type"].is_array() {
+            found.push(Shape::Typed("object", schema));
+        } else if let Some(target) = resolve_reference(schema, root) {
+            pending.push(target);
+        } else if let Some(options) = list("anyOf").or(list("oneOf")) {
+            pending.extend(options.iter().rev());
+        } else if let Some([only]) = list("allOf") {
+            pending.push(only);
+        } else {
+            for type_name in list("type").unwrap_or(slice::from_ref(&schema["type"])) {
+                match type_name.as_str() {
+                    Some(type_name) => found.push(Shape::Typed(type_name, schema)),
+                    None => found.push(Shape::Any),
+                }
+            }
+        }
+    }
+    if found.is_empty() {
+        found.push(Shape::Any);
+    }
+    found
+}
+
+fn resolve_reference<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
+    let pointer = schema["$ref"].as_str()?.strip_prefix('#')?;
+    root.pointer(pointer)
+}
+
+pub(crate) struct Property<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) schema: &'a Value,
+    pub(crate) is_required: bool,
+}
+
+/// The properties that an object's schema names, or `None` if the object may have any.
+pub(crate) fn properties(object: &Value) -> Option<Vec<Property<'_>>> {
+    let listed = object["properties"].as_object()?;
+    let required: Vec<&str> = match object["required"].as_array() {
+        Some(names) => names.iter().filter_map(Value::as_str).collect(),
+        None => Vec::new(),
     };
-    let (listed, is_required): (_, HashSet<&str>) =
-        (object["properties"].as_object()?, required().collect());
-    let unlisted = required()
-        .filter(|name| !listed.contains_key(*name))
-        .map(|name| (name, &Value::Null, true));
-    let listed = listed
-        .iter()
-        .map(|(name, schema)| (name.as_str(), schema, is_required.contains(name.as_str())));
-    Some(listed.chain(unlisted).collect())
+    let required_set: HashSet<&str> = required.iter().copied().collect();
+
+    let mut properties = Vec::new();
+    for (name, schema) in listed {
+        properties.push(Property {
+            name,
+            schema,
+            is_required: required_set.contains(name.as_str()),
+        });
+    }
+    // A property that is required and not listed may have any value.
+    for name in required {
+        if !listed.contains_key(name) {
+            properties.push(Property {
+                name,
+                schema: &Value::Null,
+                is_required: true,
+            });
+        }
+    }
+    Some(properties)
 }

@@ -1,4 +1,5 @@
-//! Says which tokens may come next. Reasoning and prose are free, and cost no masks; a grammar takes over after them.
+//! Says which tokens may come next. Reasoning and prose are free and cost no masks, and a grammar
+//! takes over after them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,44 +7,40 @@ use std::sync::Arc;
 use llguidance::Matcher;
 use reflexd_step::{Next, StepError, Token};
 
-use super::Vocabulary;
-use super::input::ToolInput;
-use crate::parser::Phase;
-use crate::{Conversation, Parser, ReplyText};
+use super::tool_input::ToolInput;
+use super::vocabulary::Vocabulary;
+use crate::conversation::Conversation;
+use crate::parser::{Parser, Phase};
+use crate::reply_text::ReplyText;
+
+const FAILURE: &str = "its grammar could not be followed";
 
 #[derive(Clone)]
 pub struct Guide {
     vocabulary: Arc<Vocabulary>,
-    /// These two follow the reply until the grammar takes over.
-    characters: ReplyText,
+    /// The text and the parser follow the reply until the grammar takes over.
+    text: ReplyText,
     parser: Parser,
     matcher: Matcher,
     inputs: Vec<ToolInput>,
     /// Whether the grammar starts with the answer, and not only once a call has opened.
     is_forced: bool,
-    /// Present while the reply is empty, and may open its reasoning although it is forced.
+    /// The token with which a forced reply may still open its reasoning. It is `None` once the
+    /// reply has begun.
     reasoning_token: Option<Token>,
     is_in_grammar: bool,
     has_answer_schema: bool,
-    /// What `after` said last.
+    /// What `after` returned last.
     next: Next,
     /// Drafted tokens and what may follow each, so that `after` need not compute it again.
-    foreseen: VecDeque<(Token, Next)>,
-    /// A twin that looks ahead. A lexer that meets a limit fails for good, which a wrong guess must not cause here.
-    scout: Option<Box<Guide>>,
-}
-
-const FAILURE: &str = "its grammar could not be followed";
-
-fn failure(error: impl ToString) -> StepError {
-    StepError(format!(
-        "{FAILURE}: {}",
-        error.to_string().lines().next().unwrap_or_default()
-    ))
+    drafted: VecDeque<(Token, Next)>,
+    /// A copy with a lexer of its own, on which drafts are tried. A lexer that meets a limit fails
+    /// for good, and a wrong draft must not do that to the reply's.
+    lookahead: Option<Box<Guide>>,
 }
 
 impl Guide {
-    /// Whether a request failed for its own grammar, which no retry can cure.
+    /// Whether a request failed because of its own grammar, which no retry can cure.
     pub fn has_caused(error: &StepError) -> bool {
         error.0.starts_with(FAILURE)
     }
@@ -57,13 +54,15 @@ impl Guide {
         reasoning_token: Option<Token>,
     ) -> Self {
         let is_forced = conversation.is_forced();
-        let may_reason = is_forced && matches!(parser.phase, Phase::Start);
-        let reasoning_token =
-            reasoning_token.filter(|token| may_reason && token.0 < vocabulary.end());
+        let may_open_reasoning = is_forced && matches!(parser.phase(), Phase::Start);
+        let reasoning_token = match reasoning_token {
+            Some(token) if may_open_reasoning && token.0 < vocabulary.end_id() => Some(token),
+            _ => None,
+        };
         let is_in_grammar = is_forced && !parser.is_reasoning();
         Self {
             vocabulary,
-            characters: ReplyText::default(),
+            text: ReplyText::default(),
             parser,
             matcher,
             inputs,
@@ -72,21 +71,25 @@ impl Guide {
             is_in_grammar,
             has_answer_schema: conversation.answer_schema.is_some(),
             next: Next::Any,
-            foreseen: VecDeque::new(),
-            scout: None,
+            drafted: VecDeque::new(),
+            lookahead: None,
         }
     }
 
-    /// A guide for one reply, made from one that has not been used.
+    /// Makes a guide for one reply from a guide that has not been used.
     pub fn fork(&self) -> Self {
-        // A shallow clone would share its lexer's states, which would then grow with every reply until their limit.
-        let fresh = || Self {
+        Self {
+            lookahead: Some(Box::new(self.deep_clone())),
+            ..self.deep_clone()
+        }
+    }
+
+    /// A shallow clone would share its lexer's states, which would then grow with every reply until
+    /// they met their limit.
+    fn deep_clone(&self) -> Self {
+        Self {
             matcher: self.matcher.deep_clone(),
             ..self.clone()
-        };
-        Self {
-            scout: Some(fresh().into()),
-            ..fresh()
         }
     }
 
@@ -94,42 +97,45 @@ impl Guide {
         self.is_in_grammar && !self.has_answer_schema
     }
 
-    /// At most so many tokens that spell what the grammar leaves no choice about.
-    pub fn forced(&self, most: usize) -> Vec<Token> {
-        let (Some(scout), mut ahead) = (&self.scout, None) else {
-            return Vec::new();
+    /// Up to `max_tokens` tokens that spell the text about which the grammar leaves no choice.
+    pub fn forced(&self, max_tokens: usize) -> Vec<Token> {
+        let mut tokens = Vec::new();
+        let Some(lookahead) = &self.lookahead else {
+            return tokens;
         };
-        let following = |&token: &Token| {
-            self.vocabulary.forced(
-                &ahead
-                    .get_or_insert_with(|| scout.clone())
-                    .after(Some(token))
-                    .ok()?,
-            )
-        };
-        std::iter::successors(self.vocabulary.forced(&self.next), following)
-            .take(most)
-            .collect()
+        // Most steps force nothing, so the copy is made only when it is needed.
+        let mut copy = None;
+        let mut forced = self.vocabulary.forced_token(&self.next);
+        while tokens.len() < max_tokens
+            && let Some(token) = forced
+        {
+            tokens.push(token);
+            let ahead = copy.get_or_insert_with(|| lookahead.clone());
+            let Ok(next) = ahead.after(Some(token)) else {
+                break;
+            };
+            forced = self.vocabulary.forced_token(&next);
+        }
+        tokens
     }
 
-    /// What `after` would say to each of these tokens in turn, up to the first that it would not allow.
+    /// What `after` would return for each token of a draft in turn, up to the first token that it
+    /// would not allow.
     pub fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
-        self.foreseen.clear();
-        let Some(mut ahead) = self.scout.clone() else {
+        self.drafted.clear();
+        let Some(mut ahead) = self.lookahead.clone() else {
             return Vec::new();
         };
-        let take = |&token: &Token| {
-            Some((
-                token,
-                ahead
-                    .next
-                    .allows(token)
-                    .then(|| ahead.after(Some(token)))?
-                    .ok()?,
-            ))
-        };
-        self.foreseen.extend(draft.iter().map_while(take));
-        self.foreseen.iter().map(|(_, next)| next.clone()).collect()
+        for &token in draft {
+            if !ahead.next.allows(token) {
+                break;
+            }
+            let Ok(next) = ahead.after(Some(token)) else {
+                break;
+            };
+            self.drafted.push_back((token, next));
+        }
+        self.drafted.iter().map(|(_, next)| next.clone()).collect()
     }
 
     /// Takes the token that was drawn last, if any, and says what may follow it.
@@ -137,62 +143,91 @@ impl Guide {
         if let Some(token) = last {
             self.accept(token)?;
         }
-        self.next = match self.foreseen.pop_front() {
-            Some((drafted, next)) if Some(drafted) == last => next,
+        self.next = match self.drafted.pop_front() {
+            Some((token, next)) if Some(token) == last => next,
             _ => {
-                self.foreseen.clear();
+                self.drafted.clear();
                 self.allowed()?
             }
         };
-        self.scout.take_if(|scout| {
-            scout.next.clone_from(&self.next);
-            last.is_some_and(|token| scout.accept(token).is_err())
-        });
+
+        if let Some(lookahead) = &mut self.lookahead {
+            lookahead.next.clone_from(&self.next);
+            if let Some(token) = last
+                && lookahead.accept(token).is_err()
+            {
+                self.lookahead = None;
+            }
+        }
         Ok(self.next.clone())
     }
 
     fn allowed(&mut self) -> Result<Next, StepError> {
-        let vocabulary = &self.vocabulary;
         if self.is_in_grammar {
-            let mut mask = self.matcher.compute_mask_or_eos().map_err(failure)?;
-            self.inputs
-                .iter_mut()
-                .try_for_each(|input| input.narrow(vocabulary, &mut mask))
-                .map_err(failure)?;
-            if mask.is_zero() {
-                return Err(failure("no token fits"));
-            }
-            self.reasoning_token
-                .inspect(|token| mask.allow_token(token.0));
-            return Ok(vocabulary.next(mask));
+            self.allowed_by_grammar()
+        } else {
+            Ok(self.allowed_before_grammar())
         }
+    }
+
+    fn allowed_by_grammar(&mut self) -> Result<Next, StepError> {
+        let mut mask = self.matcher.compute_mask_or_eos().map_err(failure)?;
+        for input in &mut self.inputs {
+            input.narrow(&self.vocabulary, &mut mask).map_err(failure)?;
+        }
+        if mask.is_zero() {
+            return Err(failure("no token fits"));
+        }
+        if let Some(token) = self.reasoning_token {
+            mask.allow_token(token.0);
+        }
+        Ok(self.vocabulary.mask_to_next(mask))
+    }
+
+    fn allowed_before_grammar(&self) -> Next {
         let rest_of_tag = self.parser.rest_of_tag();
         if rest_of_tag.is_none() && !self.is_forced {
-            return Ok(Next::Any);
+            return Next::Any;
         }
-        let mut mask = vocabulary.all();
-        rest_of_tag.inspect(|rest| vocabulary.ban_overshoot(rest.as_bytes(), &mut mask));
-        // What is forced is still to come.
-        mask.set(vocabulary.end() as usize, !self.is_forced);
-        Ok(vocabulary.next(mask))
+        let mut mask = self.vocabulary.full_mask();
+        if let Some(rest) = rest_of_tag {
+            self.vocabulary.ban_overshoot(rest.as_bytes(), &mut mask);
+        }
+        if self.is_forced {
+            // The reply must not end before the part that is forced has come.
+            mask.disallow_token(self.vocabulary.end_id());
+        }
+        self.vocabulary.mask_to_next(mask)
     }
 
     fn accept(&mut self, token: Token) -> Result<(), StepError> {
         let bytes = &self.vocabulary.bytes[token.index()];
-        self.is_in_grammar &= self.reasoning_token.take() != Some(token);
+        // Only the first token of a reply can open its reasoning.
+        let reasoning_token = self.reasoning_token.take();
+        if reasoning_token == Some(token) {
+            self.is_in_grammar = false;
+        }
+
         if self.is_in_grammar {
-            self.inputs
-                .iter_mut()
-                .try_for_each(|input| input.accept(&self.vocabulary, bytes))
-                .map_err(failure)?;
+            for input in &mut self.inputs {
+                input.accept(&self.vocabulary, bytes).map_err(failure)?;
+            }
             return self.matcher.consume_token(token.0).map_err(failure);
         }
-        self.parser.push(&self.characters.push(bytes));
-        self.is_in_grammar = match self.parser.phase {
+
+        let text = self.text.push(bytes);
+        self.parser.push(&text);
+        self.is_in_grammar = match self.parser.phase() {
             Phase::Start | Phase::Reasoning => false,
             Phase::Answer => self.is_forced,
             Phase::CallHeader | Phase::Arguments(_) | Phase::BetweenCalls => true,
         };
         Ok(())
     }
+}
+
+fn failure(error: impl ToString) -> StepError {
+    let message = error.to_string();
+    let first_line = message.lines().next().unwrap_or_default();
+    StepError(format!("{FAILURE}: {first_line}"))
 }

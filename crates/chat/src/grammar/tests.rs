@@ -1,125 +1,153 @@
-//! A model that picks at random among the allowed tokens must still write valid replies, in every syntax.
+//! A model that picks at random among the allowed tokens must still write valid replies, in every
+//! syntax.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use reflexd_step::{Next, Token};
 use serde_json::{Value, json};
 
-use crate::dialect::{CallSyntax, Dialect, ReasoningMarkup};
-use crate::{
-    CallMode, CallPolicy, Conversation, Grammars, Piece, Prompt, Prompter, ReplyText, Tool,
-};
+use super::{GrammarError, Grammars, Guide, regex_grammar};
+use crate::conversation::{CallMode, CallPolicy, Conversation, Tool};
+use crate::parser::Piece;
+use crate::prompter::Prompter;
+use crate::query::{Prompt, cache_scope};
+use crate::reply_format::{CallSyntax, ReasoningMarkup, ReplyFormat};
+use crate::reply_text::ReplyText;
+use crate::testing::{function_tool, tiny_prompter};
 
-const SIZE: u32 = 400;
+const VOCAB_SIZE: u32 = 400;
 const END: Token = Token(2);
+const MAX_REPLY_TOKENS: usize = 20_000;
 
-struct Rig {
+/// The model often tries one of these, because by chance alone it would never end a value.
+const ENDINGS: [&str; 7] = ["\n</parameter>\n", "<|\"|>", "\"", "}", "]", "\\n", "END"];
+
+struct RandomModel {
     prompter: Arc<Prompter>,
     grammars: Grammars,
 }
 
-#[derive(Debug, Default)]
-struct Outcome {
-    reasoning: String,
-    text: String,
-    calls: Vec<(String, Value)>,
+#[derive(Debug)]
+struct ParsedCall {
+    name: String,
+    arguments: Value,
 }
 
-impl Rig {
+#[derive(Debug, Default)]
+struct ParsedReply {
+    reasoning: String,
+    text: String,
+    calls: Vec<ParsedCall>,
+}
+
+impl ParsedReply {
+    fn from_pieces(pieces: Vec<Piece>) -> Self {
+        let mut reply = Self::default();
+        let mut name = String::new();
+        let mut arguments = String::new();
+        for piece in pieces {
+            match piece {
+                Piece::Reasoning(text) => reply.reasoning += &text,
+                Piece::Text(text) => reply.text += &text,
+                Piece::Call(called) => {
+                    name = called;
+                    arguments.clear();
+                }
+                Piece::Arguments(text) => arguments += &text,
+                Piece::CallEnd => reply.calls.push(ParsedCall {
+                    name: name.clone(),
+                    arguments: serde_json::from_str(&arguments).expect(&arguments),
+                }),
+            }
+        }
+        reply
+    }
+}
+
+impl RandomModel {
     fn new(calls: CallSyntax) -> Self {
-        let dialect = Dialect {
+        let format = ReplyFormat {
             calls,
-            reasoning: Some(ReasoningMarkup::ALL[0]),
+            reasoning: Some(ReasoningMarkup::THINK_TAGS),
         };
-        let prompter = Arc::new(
-            Prompter::load(Path::new("../../models/tiny/llama"), None)
-                .unwrap()
-                .speaking(dialect),
-        );
+        let prompter = Arc::new(tiny_prompter("llama").with_reply_format(format));
         Self {
-            grammars: Grammars::new(Arc::clone(&prompter), SIZE as usize, vec![END]),
+            grammars: Grammars::new(Arc::clone(&prompter), VOCAB_SIZE as usize, vec![END]),
             prompter,
         }
     }
 
     fn encode(&self, text: &str) -> Vec<Token> {
-        self.prompter
-            .encode(&Prompt::Text(text.into()), 1000)
-            .unwrap()
+        let prompt = Prompt::Text(text.into());
+        self.prompter.encode(&prompt, 1000).unwrap()
     }
 
-    /// The model writes `opening`, and goes on at random. It likes to end what it is writing, or it never would.
+    /// The guide after an empty prompt, and the names of the tools that were loosened.
+    fn guide(&self, conversation: &Conversation) -> Result<(Guide, Vec<String>), GrammarError> {
+        let parser = self.prompter.parser(conversation, &[]);
+        let guide = self
+            .grammars
+            .guide(cache_scope(""), conversation, &parser)?;
+        Ok(guide.unwrap())
+    }
+
+    /// The model writes `opening` as far as it is allowed to, and goes on at random.
     fn reply(
         &self,
         conversation: &Conversation,
         prompt: &str,
         opening: &str,
         seed: u64,
-    ) -> Outcome {
+    ) -> ParsedReply {
         let mut parser = self.prompter.parser(conversation, &self.encode(prompt));
-        let mut guide = self
-            .grammars
-            .guide(crate::cache_scope(""), conversation, &parser)
-            .unwrap()
-            .unwrap()
-            .0
-            .fork();
-        let (mut rng, mut script) = (fastrand::Rng::with_seed(seed), self.encode(opening));
-        script.reverse();
-        let (mut last, mut characters, mut pieces) = (None, ReplyText::default(), Vec::new());
-        let endings = ["\n</parameter>\n", "<|\"|>", "\"", "}", "]", "\\n", "END"]
-            .map(|text| self.encode(text));
-        for _ in 0..20_000 {
-            let allowed: Vec<Token> = match guide.after(last).unwrap() {
-                Next::End => break,
-                Next::Any => (0..SIZE).map(Token).collect(),
-                Next::Among(bits) => (0..SIZE)
-                    .filter(|id| bits[*id as usize / 32] >> (id % 32) & 1 == 1)
-                    .map(Token)
-                    .collect(),
-            };
-            if script.is_empty() && rng.u8(..3) == 0 {
-                script = rng
-                    .choice(&endings)
-                    .unwrap()
-                    .iter()
-                    .rev()
-                    .copied()
-                    .collect();
+        let guide = self.grammars.guide(cache_scope(""), conversation, &parser);
+        let (guide, _) = guide.unwrap().unwrap();
+
+        let mut text = ReplyText::default();
+        let mut pieces = Vec::new();
+        for token in self.generate(guide.fork(), opening, seed) {
+            let characters = text.push(self.prompter.visible_bytes(token));
+            pieces.extend(parser.push(&characters));
+        }
+        pieces.extend(parser.finish(false));
+        ParsedReply::from_pieces(pieces)
+    }
+
+    fn generate(&self, mut guide: Guide, opening: &str, seed: u64) -> Vec<Token> {
+        let endings = ENDINGS.map(|text| self.encode(text));
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut script = self.encode(opening).into_iter();
+        let mut tokens = Vec::new();
+        while tokens.len() < MAX_REPLY_TOKENS {
+            let next = guide.after(tokens.last().copied()).unwrap();
+            if matches!(next, Next::End) {
+                break;
             }
-            let token = script
-                .pop()
-                .filter(|token| allowed.contains(token))
-                .unwrap_or_else(|| *rng.choice(&allowed).unwrap());
+            let allowed: Vec<Token> = (0..VOCAB_SIZE)
+                .map(Token)
+                .filter(|&token| next.allows(token))
+                .collect();
+
+            if script.len() == 0 && rng.u8(..3) == 0 {
+                script = rng.choice(&endings).unwrap().clone().into_iter();
+            }
+            let token = match script.next() {
+                Some(token) if allowed.contains(&token) => token,
+                _ => *rng.choice(&allowed).unwrap(),
+            };
             if token == END {
                 break;
             }
-            pieces.extend(parser.push(&characters.push(self.prompter.visible_bytes(token))));
-            last = Some(token);
+            tokens.push(token);
         }
-        let (mut outcome, mut name, mut arguments) =
-            (Outcome::default(), String::new(), String::new());
-        for piece in pieces.into_iter().chain(parser.finish(false)) {
-            match piece {
-                Piece::Reasoning(text) => outcome.reasoning += &text,
-                Piece::Text(text) => outcome.text += &text,
-                Piece::Call(called) => (name, arguments) = (called, String::new()),
-                Piece::Arguments(text) => arguments += &text,
-                Piece::CallEnd => outcome.calls.push((
-                    name.clone(),
-                    serde_json::from_str(&arguments).expect(&arguments),
-                )),
-            }
-        }
-        outcome
+        tokens
     }
-}
 
-fn function(name: &str, parameters: Value) -> Tool {
-    Tool {
-        parameters,
-        ..Tool::taking_text(name.into(), String::new(), None)
+    /// The calls of several replies, each with a seed of its own.
+    fn calls(&self, conversation: &Conversation, replies: u64) -> Vec<ParsedCall> {
+        (0..replies)
+            .flat_map(|seed| self.reply(conversation, "", "", seed).calls)
+            .collect()
     }
 }
 
@@ -134,89 +162,105 @@ fn requiring(tools: Vec<Tool>) -> Conversation {
     }
 }
 
-fn paint() -> Tool {
-    let properties = json!({
-        "name": {"type": "string", "maxLength": 500_000},
-        "colour": {"enum": ["red", "deep red"]},
-        "coats": {"type": "array", "items": {"type": "boolean"}},
-    });
-    function(
-        "paint",
-        json!({"type": "object", "properties": properties, "required": ["name", "colour"]}),
-    )
+fn text_tool(name: &str, grammar: &str) -> Tool {
+    Tool::taking_text(name.into(), String::new(), Some(grammar.into()))
 }
 
+fn paint() -> Tool {
+    let parameters = json!({
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 500_000},
+            "colour": {"enum": ["red", "deep red"]},
+            "coats": {"type": "array", "items": {"type": "boolean"}},
+        },
+        "required": ["name", "colour"],
+    });
+    function_tool("paint", parameters)
+}
+
+fn is_valid_for_paint(key: &str, value: &Value) -> bool {
+    match key {
+        "name" => value.is_string(),
+        "colour" => value == "red" || value == "deep red",
+        "coats" => value
+            .as_array()
+            .is_some_and(|coats| coats.iter().all(Value::is_boolean)),
+        _ => false,
+    }
+}
+
+/// Each call must be to `paint`, or to `pa`, which takes no arguments.
 #[track_caller]
-fn assert_valid(calls: &[(String, Value)]) {
+fn assert_valid(calls: &[ParsedCall]) {
     assert!(!calls.is_empty());
-    for (name, arguments) in calls {
-        let is_valid = |(key, value): (&String, &Value)| match key.as_str() {
-            "name" => value.is_string(),
-            "colour" => value == "red" || value == "deep red",
-            "coats" => value
-                .as_array()
-                .is_some_and(|coats| coats.iter().all(Value::is_boolean)),
-            _ => false,
-        };
-        let has_required = arguments.get("name").and(arguments.get("colour")).is_some();
-        let is_paint =
-            name == "paint" && has_required && arguments.as_object().unwrap().iter().all(is_valid);
-        assert!(
-            is_paint || (name == "pa" && *arguments == json!({})),
-            "{name} {arguments}"
-        );
+    for call in calls {
+        let arguments = call.arguments.as_object().unwrap();
+        if call.name == "pa" {
+            assert!(arguments.is_empty(), "{call:?}");
+            continue;
+        }
+        assert_eq!(call.name, "paint");
+        assert!(arguments.contains_key("name"), "{call:?}");
+        assert!(arguments.contains_key("colour"), "{call:?}");
+        for (key, value) in arguments {
+            assert!(is_valid_for_paint(key, value), "{call:?}");
+        }
     }
 }
 
 #[test]
 fn required_calls_are_valid() {
-    let conversation = requiring(vec![
-        paint(),
-        function("pa", json!({"type": "object", "properties": {}})),
-    ]);
-    for rig in CallSyntax::ALL.map(Rig::new) {
-        let calls: Vec<_> = (0..20)
-            .flat_map(|seed| rig.reply(&conversation, "", "", seed).calls)
-            .collect();
+    let no_parameters = json!({"type": "object", "properties": {}});
+    let conversation = requiring(vec![paint(), function_tool("pa", no_parameters)]);
+    for syntax in CallSyntax::ALL {
+        let calls = RandomModel::new(syntax).calls(&conversation, 20);
         assert_valid(&calls);
+        assert!(calls.len() >= 20);
         assert!(
-            calls.len() >= 20
-                && calls
-                    .iter()
-                    .any(|(_, arguments)| arguments.get("coats").is_some())
+            calls
+                .iter()
+                .any(|call| call.arguments.get("coats").is_some())
         );
     }
 }
 
 #[test]
 fn references_and_alternatives_are_followed_as_pydantic_writes_them() {
-    let node = json!({"type": "object", "required": ["colour", "only", "size"], "properties": {
-        "colour": {"anyOf": [{"$ref": "#/$defs/Colour"}, {"type": "null"}]},
-        "only": {"type": "string", "const": "7"},
-        "size": {"type": ["boolean", "null"]},
-        "next": {"$ref": "#/$defs/Node"},
-    }});
-    let parameters = json!({"$ref": "#/$defs/Node", "$defs": {"Node": node, "Colour": {"type": "string", "enum": ["red"]}}});
-    for rig in CallSyntax::ALL.map(Rig::new) {
-        let conversation = requiring(vec![function("f", parameters.clone())]);
-        let calls: Vec<_> = (0..20)
-            .flat_map(|seed| rig.reply(&conversation, "", "", seed).calls)
-            .collect();
-        for node in calls
-            .iter()
-            .flat_map(|(_, first)| std::iter::successors(Some(first), |node| node.get("next")))
-        {
-            let is_sized = node["size"].is_boolean() || node.get("size") == Some(&Value::Null);
-            assert!(
-                [json!("red"), Value::Null].contains(&node["colour"])
-                    && node["only"] == "7"
-                    && is_sized,
-                "{node}"
-            );
+    let node = json!({
+        "type": "object",
+        "required": ["colour", "only", "size"],
+        "properties": {
+            "colour": {"anyOf": [{"$ref": "#/$defs/Colour"}, {"type": "null"}]},
+            "only": {"type": "string", "const": "7"},
+            "size": {"type": ["boolean", "null"]},
+            "next": {"$ref": "#/$defs/Node"},
+        },
+    });
+    let parameters = json!({
+        "$ref": "#/$defs/Node",
+        "$defs": {"Node": node, "Colour": {"type": "string", "enum": ["red"]}},
+    });
+    let conversation = requiring(vec![function_tool("f", parameters)]);
+
+    for syntax in CallSyntax::ALL {
+        let calls = RandomModel::new(syntax).calls(&conversation, 20);
+        for call in &calls {
+            for node in std::iter::successors(Some(&call.arguments), |node| node.get("next")) {
+                assert!(
+                    node["colour"] == "red" || node["colour"].is_null(),
+                    "{node}"
+                );
+                assert_eq!(node["only"], "7", "{node}");
+                let size = node.get("size");
+                assert!(matches!(size, Some(Value::Bool(_) | Value::Null)), "{node}");
+            }
         }
+        assert!(calls.iter().any(|call| call.arguments["colour"] == "red"));
         assert!(
-            calls.iter().any(|(_, node)| node["colour"] == "red")
-                && calls.iter().any(|(_, node)| node.get("next").is_some())
+            calls
+                .iter()
+                .any(|call| call.arguments.get("next").is_some())
         );
     }
 }
@@ -228,180 +272,136 @@ fn a_call_that_the_model_opens_is_valid_and_reasoning_opens_none() {
         ..Conversation::default()
     };
     for syntax in CallSyntax::ALL {
-        let (rig, open) = (Rig::new(syntax), syntax.markup().open);
-        let outcome = rig.reply(
-            &conversation,
-            "",
-            &format!("<think>Not {open} yet</think>\n{open}"),
-            1,
-        );
-        assert_eq!(
-            (outcome.reasoning, outcome.text),
-            (format!("Not {open} yet"), String::new())
-        );
-        assert_valid(&outcome.calls);
+        let open = syntax.markup().open;
+        let opening = format!("<think>Not {open} yet</think>\n{open}");
+        let reply = RandomModel::new(syntax).reply(&conversation, "", &opening, 1);
+        assert_eq!(reply.reasoning, format!("Not {open} yet"));
+        assert_eq!(reply.text, "");
+        assert_valid(&reply.calls);
     }
 }
 
 #[test]
 fn a_named_call_comes_once_and_after_the_reasoning() {
-    let mut conversation = requiring(vec![function("other", json!({})), paint()]);
-    (conversation.calls.only, conversation.calls.at_most_one) =
-        (Some(["paint".into()].into()), true);
+    let mut conversation = requiring(vec![function_tool("other", json!({})), paint()]);
+    conversation.calls.only = Some(["paint".into()].into());
+    conversation.calls.at_most_one = true;
+    let model = RandomModel::new(CallSyntax::Xml);
     for seed in 0..10 {
-        let outcome = Rig::new(CallSyntax::Xml).reply(
-            &conversation,
-            "assistant\n<think>\n",
-            "Hm.\n</think>",
-            seed,
-        );
-        assert_valid(&outcome.calls);
-        assert_eq!(
-            (outcome.reasoning.as_str(), outcome.calls.len()),
-            ("Hm.", 1)
-        );
+        let reply = model.reply(&conversation, "assistant\n<think>\n", "Hm.\n</think>", seed);
+        assert_valid(&reply.calls);
+        assert_eq!(reply.reasoning, "Hm.");
+        assert_eq!(reply.calls.len(), 1);
     }
 }
 
 #[test]
 fn a_tools_text_follows_its_own_grammar() {
-    let grammar =
-        "start: \"BEGIN\\n\" line+ \"END\"\nline: \"+\" /[a-c\"\\\\]{1,3}/ LF\n%import common.LF\n";
-    let conversation = requiring(vec![Tool::taking_text(
-        "patch".into(),
-        String::new(),
-        Some(grammar.into()),
-    )]);
-    for rig in CallSyntax::ALL.map(Rig::new) {
-        let calls: Vec<_> = (0..10)
-            .flat_map(|seed| rig.reply(&conversation, "", "", seed).calls)
-            .collect();
+    let grammar = r#"start: "BEGIN\n" line+ "END"
+line: "+" /[a-c"\\]{1,3}/ LF
+%import common.LF
+"#;
+    let conversation = requiring(vec![text_tool("patch", grammar)]);
+    for syntax in CallSyntax::ALL {
+        let calls = RandomModel::new(syntax).calls(&conversation, 10);
         let inputs: Vec<&str> = calls
             .iter()
-            .map(|(_, arguments)| arguments["input"].as_str().unwrap())
+            .map(|call| call.arguments["input"].as_str().unwrap())
             .collect();
         for input in &inputs {
-            let lines = input
-                .strip_prefix("BEGIN\n")
-                .and_then(|rest| rest.strip_suffix("\nEND"))
-                .expect(input);
-            let is_valid = |line: &str| {
-                line.strip_prefix('+').is_some_and(|rest| {
-                    (1..=3).contains(&rest.len()) && rest.chars().all(|c| "abc\"\\".contains(c))
-                })
-            };
-            assert!(lines.split('\n').all(is_valid), "{input:?}");
+            let after_begin = input.strip_prefix("BEGIN\n").expect(input);
+            let lines = after_begin.strip_suffix("\nEND").expect(input);
+            for line in lines.split('\n') {
+                let added = line.strip_prefix('+').expect(input);
+                assert!((1..=3).contains(&added.len()), "{input:?}");
+                assert!(added.chars().all(|c| "abc\"\\".contains(c)), "{input:?}");
+            }
         }
-        assert!(
-            inputs.len() >= 10 && inputs.concat().contains('"') && inputs.concat().contains('\\')
-        );
+        assert!(inputs.len() >= 10);
+        assert!(inputs.concat().contains('"'));
+        assert!(inputs.concat().contains('\\'));
     }
 }
 
 #[test]
-fn a_text_whose_grammar_could_swallow_its_end_mark_still_ends() {
-    for (rig, regex) in CallSyntax::ALL
-        .into_iter()
-        .flat_map(|syntax| ["[a\\n]+", "(?s:.+)"].map(|regex| (Rig::new(syntax), regex)))
-    {
-        let conversation = requiring(vec![Tool::taking_text(
-            "say".into(),
-            String::new(),
-            Some(super::regex_grammar(regex)),
-        )]);
-        let calls = rig.reply(&conversation, "", "", 1).calls;
-        assert!(
-            calls[0].1["input"]
-                .as_str()
-                .is_some_and(|text| !text.is_empty()),
-            "{regex} {calls:?}"
-        );
+fn a_text_whose_grammar_could_swallow_its_end_tag_still_ends() {
+    for syntax in CallSyntax::ALL {
+        let model = RandomModel::new(syntax);
+        for regex in ["[a\\n]+", "(?s:.+)"] {
+            let conversation = requiring(vec![text_tool("say", &regex_grammar(regex))]);
+            let calls = model.reply(&conversation, "", "", 1).calls;
+            let input = calls[0].arguments["input"].as_str().unwrap();
+            assert!(!input.is_empty(), "{regex} {calls:?}");
+        }
     }
 }
 
 #[test]
 fn long_chains_of_references_and_rules_overflow_no_stack() {
-    let link = |n: usize| {
-        (
-            format!("d{n}"),
-            json!({"items": {"items": {"$ref": format!("#/$defs/d{}", n + 1)}}}),
-        )
-    };
-    let definitions: Value = (0..1500)
-        .map(link)
-        .chain([("d1500".into(), json!({}))])
-        .collect();
+    let mut definitions = json!({});
+    for n in 0..1500 {
+        let next = format!("#/$defs/d{}", n + 1);
+        definitions[format!("d{n}")] = json!({"items": {"items": {"$ref": next}}});
+    }
+    definitions["d1500"] = json!({});
     let schema = json!({"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": definitions});
     let rules: String = (0..5000).map(|n| format!("a{n}:a{}\n", n + 1)).collect();
-    let text = Tool::taking_text(
-        "text".into(),
-        String::new(),
-        Some(format!("start:a0\n{rules}a5000:\"x\"")),
-    );
-    let conversation = requiring(vec![function("f", schema), text]);
-    let rig = Rig::new(CallSyntax::JsonInTags);
-    let (guide, _) = rig
-        .grammars
-        .guide(
-            crate::cache_scope(""),
-            &conversation,
-            &rig.prompter.parser(&conversation, &[]),
-        )
-        .unwrap()
-        .unwrap();
+    let grammar = format!("start:a0\n{rules}a5000:\"x\"");
+    let conversation = requiring(vec![
+        function_tool("f", schema),
+        text_tool("text", &grammar),
+    ]);
+
+    let model = RandomModel::new(CallSyntax::JsonInTags);
+    let (guide, _) = model.guide(&conversation).unwrap();
     assert!(matches!(guide.fork().after(None), Ok(Next::Among(_))));
 }
 
 #[test]
 fn what_cannot_be_compiled_is_loosened_but_an_answers_schema_is_refused() {
-    let rig = Rig::new(CallSyntax::JsonInTags);
-    let guide = |conversation: &Conversation| {
-        rig.grammars.guide(
-            crate::cache_scope(""),
-            conversation,
-            &rig.prompter.parser(conversation, &[]),
-        )
-    };
+    let model = RandomModel::new(CallSyntax::JsonInTags);
     let broken = json!({"properties": {"a": {"$ref": "#/nowhere"}}});
     let tools = vec![
         paint(),
-        function("odd", broken.clone()),
-        Tool::taking_text("text".into(), String::new(), Some("start: (".into())),
+        function_tool("odd", broken.clone()),
+        text_tool("text", "start: ("),
     ];
-    assert_eq!(
-        guide(&requiring(tools)).unwrap().unwrap().1,
-        ["odd", "text"]
-    );
-    let mut picky = paint();
-    picky.parameters["properties"]["name"]["pattern"] = "^(?!x)".into();
-    assert_valid(&rig.reply(&requiring(vec![picky]), "", "", 1).calls);
-    let refused = guide(&Conversation {
+    let (_, loosened) = model.guide(&requiring(tools)).unwrap();
+    assert_eq!(loosened, ["odd", "text"]);
+
+    let mut with_lookahead = paint();
+    with_lookahead.parameters["properties"]["name"]["pattern"] = "^(?!x)".into();
+    let reply = model.reply(&requiring(vec![with_lookahead]), "", "", 1);
+    assert_valid(&reply.calls);
+
+    let conversation = Conversation {
         answer_schema: Some(broken),
         ..Conversation::default()
-    })
-    .err()
-    .unwrap();
-    assert!(
-        refused
-            .to_string()
-            .starts_with("The schema of the answer cannot be used")
-    );
+    };
+    let message = model.guide(&conversation).err().unwrap().to_string();
+    assert!(message.starts_with("The schema of the answer cannot be used"));
 }
 
 #[test]
 fn an_answer_follows_its_schema_and_its_grammar_is_compiled_once() {
-    let rig = Rig::new(CallSyntax::JsonInTags);
-    let schema = json!({"type": "array", "items": {"enum": ["<tool_call>", 7]}, "minItems": 2, "maxItems": 2});
+    let model = RandomModel::new(CallSyntax::JsonInTags);
+    let schema = json!({
+        "type": "array",
+        "items": {"enum": ["<tool_call>", 7]},
+        "minItems": 2,
+        "maxItems": 2,
+    });
     let conversation = Conversation {
         answer_schema: Some(schema),
         tools: vec![paint()],
         ..Conversation::default()
     };
     for seed in 0..10 {
-        let answer: Vec<Value> =
-            serde_json::from_str(&rig.reply(&conversation, "", "[", seed).text).unwrap();
-        assert!(answer.len() == 2 && answer.iter().all(|item| item == 7 || item == "<tool_call>"));
+        let reply = model.reply(&conversation, "", "[", seed);
+        let answer: Vec<Value> = serde_json::from_str(&reply.text).unwrap();
+        assert_eq!(answer.len(), 2);
+        assert!(answer.iter().all(|item| item == 7 || item == "<tool_call>"));
     }
-    assert_valid(&rig.reply(&conversation, "", "<tool_call>", 1).calls);
-    assert_eq!(rig.grammars.cache.lock().unwrap().len(), 1);
+    assert_valid(&model.reply(&conversation, "", "<tool_call>", 1).calls);
+    assert_eq!(model.grammars.cache.len(), 1);
 }

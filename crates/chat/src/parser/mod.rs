@@ -1,9 +1,10 @@
 //! Splits a model's output into reasoning, text and calls as it arrives.
 //!
-//! It takes one character at a time, so its result cannot depend on where tokens end. A grammar holds calls to their
-//! syntax, so this has only to read them, and not to check them.
+//! The parser takes one character at a time, so its result cannot depend on where tokens end. A
+//! grammar holds calls to their syntax, so the parser has only to read them, and not to check them.
 
 mod arguments;
+mod tag;
 #[cfg(test)]
 mod tests;
 
@@ -11,10 +12,12 @@ use std::mem::take;
 use std::sync::Arc;
 
 use self::arguments::ArgumentReader;
-use crate::dialect::Dialect;
-use crate::{Conversation, Tool};
+use self::tag::partial_tag_start;
+use crate::conversation::{Conversation, Tool};
+use crate::reply_format::ReplyFormat;
 
-/// No template puts more white space before a tag. Holding all of it would take quadratic time.
+/// No template puts more white space than this before a tag. Holding back any amount of it would
+/// take quadratic time.
 const MAX_HELD_SPACE: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,20 +42,28 @@ pub(crate) enum Phase {
     BetweenCalls,
 }
 
+/// Where in the answer a call may open.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Calls {
+enum CallsAllowed {
     Never,
     BeforeAnyText,
     Anywhere,
 }
 
+/// The text that is no longer held back.
+struct Released {
+    text: String,
+    /// Whether the whole tag that ends the phase came after the text.
+    reached_tag: bool,
+}
+
 #[derive(Clone)]
 pub struct Parser {
-    dialect: Dialect,
+    format: ReplyFormat,
     tools: Arc<[Tool]>,
-    calls: Calls,
-    pub(crate) phase: Phase,
-    /// What may turn out to be markup, or the white space before it.
+    calls_allowed: CallsAllowed,
+    phase: Phase,
+    /// Text that may turn out to be markup, or the white space before markup.
     held: String,
     /// White space after a reasoning tag is part of the markup.
     skips_space: bool,
@@ -60,34 +71,35 @@ pub struct Parser {
 }
 
 impl Parser {
-    /// One for which everything is text.
+    /// A parser for which everything is text.
     pub fn plain() -> Self {
-        Self::new(Dialect::PLAIN, &Conversation::default(), false)
+        Self::new(ReplyFormat::PLAIN, &Conversation::default(), false)
     }
 
     pub(crate) fn new(
-        dialect: Dialect,
+        format: ReplyFormat,
         conversation: &Conversation,
         prompt_opens_reasoning: bool,
     ) -> Self {
         let tools: Arc<[Tool]> = conversation.callable().cloned().collect();
-        let calls = if tools.is_empty() {
-            Calls::Never
-        } else if conversation.answer_schema.is_some() || dialect.calls.markup().between.is_none() {
-            // Inside a JSON answer the opening is only part of a string.
-            Calls::BeforeAnyText
+        let call_is_whole_turn = format.calls.markup().between.is_none();
+        let calls_allowed = if tools.is_empty() {
+            CallsAllowed::Never
+        } else if conversation.answer_schema.is_some() || call_is_whole_turn {
+            // Inside a JSON answer, a call's opening tag is only part of a string.
+            CallsAllowed::BeforeAnyText
         } else {
-            Calls::Anywhere
+            CallsAllowed::Anywhere
         };
-        let phase = match dialect.reasoning {
+        let phase = match format.reasoning {
             Some(_) if prompt_opens_reasoning => Phase::Reasoning,
             Some(_) if conversation.prefill.is_empty() => Phase::Start,
             _ => Phase::Answer,
         };
         Self {
-            dialect,
+            format,
             tools,
-            calls,
+            calls_allowed,
             phase,
             held: String::new(),
             skips_space: prompt_opens_reasoning,
@@ -100,153 +112,181 @@ impl Parser {
     }
 
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
-        text.chars().for_each(|character| self.accept(character));
-        take(&mut self.pieces)
-    }
-
-    /// Returns what was held back. If the reply `was_cut`, half of a tag is dropped rather than shown.
-    pub fn finish(&mut self, was_cut: bool) -> Vec<Piece> {
-        let held = take(&mut self.held);
-        match self.phase {
-            _ if was_cut && held.trim().len() > 1 => {}
-            Phase::Start | Phase::Answer => self.emit(Piece::Text(held)),
-            Phase::Reasoning => self.emit(Piece::Reasoning(held)),
-            Phase::CallHeader | Phase::Arguments(_) | Phase::BetweenCalls => {}
+        for character in text.chars() {
+            self.accept(character);
         }
         take(&mut self.pieces)
     }
 
-    /// What is missing of the tag that would end this phase, once it has begun.
-    pub(crate) fn rest_of_tag(&self) -> Option<&'static str> {
-        let (tag, begun) = (self.closing_tag()?, self.held.trim_start());
-        tag.strip_prefix(begun).filter(|_| !begun.is_empty())
+    /// Returns what was held back. If the reply `was_cut`, half of a tag is dropped and not shown.
+    pub fn finish(&mut self, was_cut: bool) -> Vec<Piece> {
+        let held = take(&mut self.held);
+        let is_half_a_tag = was_cut && held.trim().len() > 1;
+        if !is_half_a_tag {
+            match self.phase {
+                Phase::Start | Phase::Answer => self.emit(Piece::Text(held)),
+                Phase::Reasoning => self.emit(Piece::Reasoning(held)),
+                Phase::CallHeader | Phase::Arguments(_) | Phase::BetweenCalls => {}
+            }
+        }
+        take(&mut self.pieces)
     }
 
-    fn closing_tag(&self) -> Option<&'static str> {
+    pub(crate) fn phase(&self) -> &Phase {
+        &self.phase
+    }
+
+    /// If the tag that would end this phase has begun, gives the part of it that is still missing.
+    pub(crate) fn rest_of_tag(&self) -> Option<&'static str> {
+        let begun = self.held.trim_start();
+        if begun.is_empty() {
+            return None;
+        }
+        self.phase_ending_tag()?.strip_prefix(begun)
+    }
+
+    fn phase_ending_tag(&self) -> Option<&'static str> {
+        let may_call = self.calls_allowed != CallsAllowed::Never;
         match self.phase {
-            Phase::Reasoning => self.dialect.reasoning.map(|markup| markup.close),
-            Phase::Start | Phase::Answer | Phase::BetweenCalls if self.calls != Calls::Never => {
-                Some(self.dialect.calls.markup().open)
+            Phase::Reasoning => self.format.reasoning.map(|markup| markup.close),
+            Phase::Start | Phase::Answer | Phase::BetweenCalls if may_call => {
+                Some(self.format.calls.markup().open)
             }
             _ => None,
         }
     }
 
     fn accept(&mut self, character: char) {
-        self.skips_space &= character.is_whitespace();
-        if self.skips_space {
+        if self.skips_space && character.is_whitespace() {
             return;
         }
+        self.skips_space = false;
         self.held.push(character);
+
         match &mut self.phase {
-            Phase::Start => self.look_for_reasoning(),
-            Phase::Reasoning => {
-                let (reasoning, is_over) = self.release();
-                self.emit(Piece::Reasoning(reasoning));
-                if is_over {
-                    (self.phase, self.skips_space) = (Phase::Answer, true);
-                }
-            }
-            Phase::Answer => self.answer(),
-            Phase::CallHeader => self.look_for_name(),
+            Phase::Start => self.read_start(),
+            Phase::Reasoning => self.read_reasoning(),
+            Phase::Answer => self.read_answer(),
+            Phase::CallHeader => self.read_call_header(),
             Phase::Arguments(reader) => {
                 let mut json = String::new();
-                let is_over = reader.push(&mut self.held, &mut json);
+                let has_ended = reader.push(&mut self.held, &mut json);
                 self.emit(Piece::Arguments(json));
-                if is_over {
+                if has_ended {
                     self.emit(Piece::CallEnd);
                     self.phase = Phase::BetweenCalls;
                 }
             }
             Phase::BetweenCalls => {
-                if self.release().1 {
+                // Whatever stands between two calls is markup, so it is dropped.
+                if self.release().reached_tag {
                     self.phase = Phase::CallHeader;
                 }
             }
         }
     }
 
-    fn look_for_reasoning(&mut self) {
-        let (open, begun) = (
-            self.dialect.reasoning.map_or("", |markup| markup.open),
-            self.held.trim_start(),
-        );
+    fn read_start(&mut self) {
+        let open = self.format.reasoning.map_or("", |markup| markup.open);
+        let begun = self.held.trim_start();
         if begun == open {
-            (self.phase, self.skips_space, self.held) = (Phase::Reasoning, true, String::new());
+            self.phase = Phase::Reasoning;
+            self.skips_space = true;
+            self.held.clear();
         } else if !open.starts_with(begun) || self.held.len() > MAX_HELD_SPACE {
+            // There is no reasoning, so what was held is read again as the answer.
             self.phase = Phase::Answer;
-            take(&mut self.held)
-                .chars()
-                .for_each(|character| self.accept(character));
+            for character in take(&mut self.held).chars() {
+                self.accept(character);
+            }
         }
     }
 
-    fn answer(&mut self) {
-        let (mut text, opens_call) = self.release();
-        if self.calls == Calls::BeforeAnyText && !text.is_empty() {
-            self.calls = Calls::Never;
-            text += &take(&mut self.held);
+    fn read_reasoning(&mut self) {
+        let Released { text, reached_tag } = self.release();
+        self.emit(Piece::Reasoning(text));
+        if reached_tag {
+            self.phase = Phase::Answer;
+            self.skips_space = true;
+        }
+    }
+
+    fn read_answer(&mut self) {
+        let Released {
+            mut text,
+            reached_tag,
+        } = self.release();
+        if self.calls_allowed == CallsAllowed::BeforeAnyText && !text.is_empty() {
+            self.calls_allowed = CallsAllowed::Never;
+            text.push_str(&take(&mut self.held));
         }
         self.emit(Piece::Text(text));
-        if opens_call {
+        if reached_tag {
             self.phase = Phase::CallHeader;
         }
     }
 
-    fn look_for_name(&mut self) {
-        let markup = self.dialect.calls.markup();
-        let name = self
-            .held
-            .strip_prefix(markup.before_name)
-            .and_then(|rest| rest.strip_suffix(markup.after_name));
-        if let Some(name) = name.map(str::to_owned) {
-            let parameters = self
-                .tools
-                .iter()
-                .find(|tool| tool.name == name)
-                .map(|tool| &tool.parameters);
-            let (reader, opening) = ArgumentReader::new(self.dialect.calls, parameters);
-            (self.phase, self.held) = (Phase::Arguments(reader), String::new());
-            self.emit(Piece::Call(name));
-            self.emit(Piece::Arguments(opening.to_owned()));
-        }
+    fn read_call_header(&mut self) {
+        let markup = self.format.calls.markup();
+        let Some(rest) = self.held.strip_prefix(markup.before_name) else {
+            return;
+        };
+        let Some(name) = rest.strip_suffix(markup.after_name) else {
+            return;
+        };
+
+        let tool = self.tools.iter().find(|tool| tool.name == name);
+        let reader = ArgumentReader::new(self.format.calls, tool.map(|tool| &tool.parameters));
+        self.emit(Piece::Call(name.to_owned()));
+        self.emit(Piece::Arguments(reader.opening().to_owned()));
+        self.phase = Phase::Arguments(reader);
+        self.held.clear();
     }
 
-    /// Takes what can no longer be part of the closing tag, or of the white space before it. Says if the tag is whole.
-    fn release(&mut self) -> (String, bool) {
-        let Some(tag) = self.closing_tag() else {
-            return (take(&mut self.held), false);
+    /// Takes the held text that can no longer be part of the tag that ends this phase, or of the
+    /// white space before that tag.
+    fn release(&mut self) -> Released {
+        let Some(tag) = self.phase_ending_tag() else {
+            return Released {
+                text: take(&mut self.held),
+                reached_tag: false,
+            };
         };
-        if let Some(before) = self.held.strip_suffix(tag) {
-            let text = before.trim_end().to_owned();
+        if let Some(before_tag) = self.held.strip_suffix(tag) {
+            let text = before_tag.trim_end().to_owned();
             self.held.clear();
-            return (text, true);
+            return Released {
+                text,
+                reached_tag: true,
+            };
         }
-        let before = &self.held[..tag_start(&self.held, tag)];
-        let end = before
-            .trim_end()
-            .len()
-            .max(before.floor_char_boundary(before.len().saturating_sub(MAX_HELD_SPACE)));
-        (self.held.drain(..end).collect(), false)
+
+        let before_tag = &self.held[..partial_tag_start(&self.held, tag)];
+        let space_start = before_tag.trim_end().len();
+        let earliest_held = before_tag.len().saturating_sub(MAX_HELD_SPACE);
+        let end = space_start.max(before_tag.floor_char_boundary(earliest_held));
+        Released {
+            text: self.held.drain(..end).collect(),
+            reached_tag: false,
+        }
     }
 
     fn emit(&mut self, piece: Piece) {
-        match (self.pieces.last_mut(), piece) {
-            (_, Piece::Reasoning(text) | Piece::Text(text) | Piece::Arguments(text))
-                if text.is_empty() => {}
-            (Some(Piece::Reasoning(last)), Piece::Reasoning(text))
-            | (Some(Piece::Text(last)), Piece::Text(text))
-            | (Some(Piece::Arguments(last)), Piece::Arguments(text)) => *last += &text,
-            (_, piece) => self.pieces.push(piece),
-        }
+        append_piece(&mut self.pieces, piece);
     }
 }
 
-/// Where the longest ending of `text` that `tag` starts with begins. Tags are ASCII.
-fn tag_start(text: &str, tag: &str) -> usize {
-    text.len()
-        - (0..=tag.len())
-            .rev()
-            .find(|&len| text.ends_with(&tag[..len]))
-            .unwrap_or(0)
+/// Drops an empty piece, and joins a piece to the one before it if they are of one kind.
+fn append_piece(pieces: &mut Vec<Piece>, piece: Piece) {
+    if let Piece::Reasoning(text) | Piece::Text(text) | Piece::Arguments(text) = &piece
+        && text.is_empty()
+    {
+        return;
+    }
+    match (pieces.last_mut(), piece) {
+        (Some(Piece::Reasoning(last)), Piece::Reasoning(text))
+        | (Some(Piece::Text(last)), Piece::Text(text))
+        | (Some(Piece::Arguments(last)), Piece::Arguments(text)) => last.push_str(&text),
+        (_, piece) => pieces.push(piece),
+    }
 }

@@ -1,112 +1,138 @@
+//! Parses one reply in every syntax: whole, cut short, split anywhere and damaged.
+
+use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::sample::{Index, select};
 use serde_json::json;
 
-use super::{Parser, Piece};
-use crate::dialect::{CallSyntax, Dialect, ReasoningMarkup};
-use crate::{Conversation, ReplyText, Tool};
+use super::{Parser, Piece, append_piece};
+use crate::conversation::Conversation;
+use crate::reply_format::{CallSyntax, ReasoningMarkup, ReplyFormat};
+use crate::reply_text::ReplyText;
+use crate::testing::function_tool;
 
-/// What each family's published template writes for a thought, a sentence and two calls. Llama 3 has only a call.
+/// What each family's published template writes for a thought, a sentence and two calls. Llama 3
+/// has only one call.
 const OUTPUTS: [(CallSyntax, &str); 4] = [
     (
         CallSyntax::JsonInTags,
-        "<think>\nUse <tool_call>?\n</think>\n\nI <3 é.\n<tool_call>\n{\"name\": \"run\", \"arguments\": {\"line\": \"a \\\"}\\\"\\n🦀\", \
-         \"count\": 2, \"more\": {\"on\": [true, null]}, \"note\": \"7\"}}\n</tool_call>\n<tool_call>\n{\"name\": \"stop\", \"arguments\": {}}\n</tool_call>",
+        "<think>\nUse <tool_call>?\n</think>\n\nI <3 é.\n\
+         <tool_call>\n{\"name\": \"run\", \"arguments\": {\"line\": \"a \\\"}\\\"\\n🦀\", \
+         \"count\": 2, \"more\": {\"on\": [true, null]}, \"note\": \"7\"}}\n</tool_call>\n\
+         <tool_call>\n{\"name\": \"stop\", \"arguments\": {}}\n</tool_call>",
     ),
     (
         CallSyntax::Xml,
-        "<think>\nUse <tool_call>?\n</think>\n\nI <3 é.\n\n<tool_call>\n<function=run>\n<parameter=line>\na \"}\"\n🦀\n</parameter>\n\
-         <parameter=count>\n2\n</parameter>\n<parameter=more>\n{\"on\": [true, null]}\n</parameter>\n<parameter=note>\n7\n</parameter>\n\
-         </function>\n</tool_call>\n<tool_call>\n<function=stop>\n</function>\n</tool_call>",
+        "<think>\nUse <tool_call>?\n</think>\n\nI <3 é.\n\n\
+         <tool_call>\n<function=run>\n\
+         <parameter=line>\na \"}\"\n🦀\n</parameter>\n\
+         <parameter=count>\n2\n</parameter>\n\
+         <parameter=more>\n{\"on\": [true, null]}\n</parameter>\n\
+         <parameter=note>\n7\n</parameter>\n\
+         </function>\n</tool_call>\n\
+         <tool_call>\n<function=stop>\n</function>\n</tool_call>",
     ),
     (
         CallSyntax::Gemma4,
-        "<|channel>thought\nUse <tool_call>?\n<channel|>I <3 é.<|tool_call>call:run{line:<|\"|>a \"}\"\n🦀<|\"|>,count:2,\
-         more:{on:[true,null]},note:<|\"|>7<|\"|>}<tool_call|><|tool_call>call:stop{}<tool_call|>",
+        "<|channel>thought\nUse <tool_call>?\n<channel|>I <3 é.\
+         <|tool_call>call:run{line:<|\"|>a \"}\"\n🦀<|\"|>,count:2,\
+         more:{on:[true,null]},note:<|\"|>7<|\"|>}<tool_call|>\
+         <|tool_call>call:stop{}<tool_call|>",
     ),
     (
         CallSyntax::Llama3,
-        "{\"name\": \"run\", \"parameters\": {\"line\": \"a \\\"}\\\"\\n🦀\", \"count\": 2, \"more\": {\"on\": [true, null]}, \"note\": \"7\"}}",
+        "{\"name\": \"run\", \"parameters\": {\"line\": \"a \\\"}\\\"\\n🦀\", \"count\": 2, \
+         \"more\": {\"on\": [true, null]}, \"note\": \"7\"}}",
     ),
 ];
 
+/// Bytes that mean something in some syntax, and one that starts a character.
+const DAMAGING_BYTES: &[u8] = b"<>{}\"\\\n:|\xf0";
+
 fn parser(calls: CallSyntax) -> Parser {
-    let properties = json!({"line": {"type": "string"}, "count": {"type": "integer"}, "note": {"type": ["string", "null"]}});
-    let tool = |name: &str| Tool {
-        parameters: json!({"properties": properties}),
-        ..Tool::taking_text(name.into(), String::new(), None)
+    let parameters = json!({"properties": {
+        "line": {"type": "string"},
+        "count": {"type": "integer"},
+        "note": {"type": ["string", "null"]},
+    }});
+    let conversation = Conversation {
+        tools: vec![
+            function_tool("run", parameters.clone()),
+            function_tool("stop", parameters),
+        ],
+        ..Conversation::default()
     };
-    let reasoning = Some(ReasoningMarkup::ALL[usize::from(calls == CallSyntax::Gemma4)]);
-    Parser::new(
-        Dialect { calls, reasoning },
-        &Conversation {
-            tools: vec![tool("run"), tool("stop")],
-            ..Conversation::default()
-        },
-        false,
-    )
+    let reasoning = match calls {
+        CallSyntax::Gemma4 => Some(ReasoningMarkup::THOUGHT_CHANNEL),
+        _ => Some(ReasoningMarkup::THINK_TAGS),
+    };
+    Parser::new(ReplyFormat { calls, reasoning }, &conversation, false)
 }
 
 /// The pieces of a whole reply, with neighbours of one kind joined.
-fn parse<'a>(
-    calls: CallSyntax,
-    tokens: impl IntoIterator<Item = &'a [u8]>,
-    was_cut: bool,
-) -> Vec<Piece> {
-    let (mut parser, mut characters, mut joined) =
-        (parser(calls), ReplyText::default(), Parser::plain());
-    let mut pieces: Vec<Piece> = tokens
-        .into_iter()
-        .flat_map(|bytes| parser.push(&characters.push(bytes)))
-        .collect();
-    pieces.extend(parser.push(&characters.finish()));
-    pieces
-        .into_iter()
-        .chain(parser.finish(was_cut))
-        .for_each(|piece| joined.emit(piece));
-    joined.pieces
+fn parse(calls: CallSyntax, tokens: &[&[u8]], was_cut: bool) -> Vec<Piece> {
+    let mut parser = parser(calls);
+    let mut text = ReplyText::default();
+    let mut pieces = Vec::new();
+    for bytes in tokens {
+        pieces.extend(parser.push(&text.push(bytes)));
+    }
+    pieces.extend(parser.push(&text.finish()));
+    pieces.extend(parser.finish(was_cut));
+
+    let mut joined = Vec::new();
+    for piece in pieces {
+        append_piece(&mut joined, piece);
+    }
+    joined
+}
+
+/// Cuts the bytes into tokens whose lengths go round `lengths`.
+fn split_into_tokens<'a>(mut bytes: &'a [u8], lengths: &[usize]) -> Vec<&'a [u8]> {
+    let mut tokens = Vec::new();
+    while !bytes.is_empty() {
+        let length = lengths[tokens.len() % lengths.len()];
+        let (token, rest) = bytes.split_at(length.min(bytes.len()));
+        tokens.push(token);
+        bytes = rest;
+    }
+    tokens
 }
 
 #[test]
 fn every_syntax_gives_the_same_pieces() {
     let arguments =
         r#"{"line": "a \"}\"\n🦀", "count": 2, "more": {"on": [true, null]}, "note": "7"}"#;
-    let call = |name: &str, arguments: &str| {
-        [
-            Piece::Call(name.into()),
-            Piece::Arguments(arguments.into()),
-            Piece::CallEnd,
-        ]
-    };
-    let prose = [
+    let all = [
         Piece::Reasoning("Use <tool_call>?".into()),
         Piece::Text("I <3 é.".into()),
+        Piece::Call("run".into()),
+        Piece::Arguments(arguments.into()),
+        Piece::CallEnd,
+        Piece::Call("stop".into()),
+        Piece::Arguments("{}".into()),
+        Piece::CallEnd,
     ];
-    let all = [&prose[..], &call("run", arguments), &call("stop", "{}")].concat();
+    let first_call = &all[2..5];
     for (syntax, output) in OUTPUTS {
-        let expected = if syntax == CallSyntax::Llama3 {
-            &all[2..5]
-        } else {
-            &all
+        let expected = match syntax {
+            CallSyntax::Llama3 => first_call,
+            _ => &all,
         };
-        assert_eq!(
-            parse(syntax, [output.as_bytes()], false),
-            expected,
-            "{syntax:?}"
-        );
+        let pieces = parse(syntax, &[output.as_bytes()], false);
+        assert_eq!(pieces, expected, "{syntax:?}");
     }
 }
 
 #[test]
 fn a_reply_cut_anywhere_shows_no_markup() {
     for (syntax, output) in OUTPUTS {
-        for end in (0..output.len()).filter(|&end| output.is_char_boundary(end)) {
-            for piece in parse(syntax, [&output.as_bytes()[..end]], true) {
+        for (end, _) in output.char_indices() {
+            for piece in parse(syntax, &[&output.as_bytes()[..end]], true) {
                 let Piece::Text(text) = piece else { continue };
                 // One character is not yet markup.
-                assert!(
-                    "I <3 é.".starts_with(text.trim_end_matches(['<', '{', '\n'])),
-                    "{syntax:?} shows {text:?}"
-                );
+                let shown = text.trim_end_matches(['<', '{', '\n']);
+                assert!("I <3 é.".starts_with(shown), "{syntax:?} shows {text:?}");
             }
         }
     }
@@ -118,43 +144,45 @@ fn text_that_only_resembles_markup_is_kept_whole() {
         (CallSyntax::Xml, " <thin <tool_cal> <think>\n\n<tool"),
         (CallSyntax::Llama3, "See {\"name\": \"run\"} "),
     ] {
-        assert_eq!(
-            parse(syntax, [text.as_bytes()], false),
-            [Piece::Text(text.into())]
-        );
+        let pieces = parse(syntax, &[text.as_bytes()], false);
+        assert_eq!(pieces, [Piece::Text(text.into())]);
     }
 }
 
 #[test]
 fn endless_white_space_is_not_held_back() {
-    assert!(
-        matches!(&parser(CallSyntax::Xml).push(&" ".repeat(1000))[..], [Piece::Text(text)] if text.len() > 900)
-    );
+    let pieces = parser(CallSyntax::Xml).push(&" ".repeat(1000));
+    assert!(matches!(&pieces[..], [Piece::Text(text)] if text.len() > 900));
 }
 
 #[test]
 fn xml_takes_pythons_literals_where_the_schema_allows_them() {
-    let output = "<tool_call>\n<function=run>\n<parameter=line>\nNone\n</parameter>\n<parameter=note>\nNone\n</parameter>\n</function>";
+    let output = "<tool_call>\n<function=run>\n\
+                  <parameter=line>\nNone\n</parameter>\n\
+                  <parameter=note>\nNone\n</parameter>\n\
+                  </function>";
     assert_eq!(
-        parse(CallSyntax::Xml, [output.as_bytes()], false)[1],
+        parse(CallSyntax::Xml, &[output.as_bytes()], false)[1],
         Piece::Arguments(r#"{"line": "None", "note": null}"#.into())
     );
 }
 
 proptest! {
-    /// Damage makes sure that this also holds, without a panic, for output that no grammar would allow.
+    /// The damage makes sure that this also holds, without a panic, for output that no grammar
+    /// would allow.
     #[test]
     fn splitting_at_any_bytes_changes_nothing(
-        cuts in prop::collection::vec(1..9_usize, 1..20),
-        damage in prop::collection::vec((any::<prop::sample::Index>(), prop::sample::select(&b"<>{}\"\\\n:|\xf0"[..])), 0..3),
+        lengths in vec(1..9_usize, 1..20),
+        damage in vec((any::<Index>(), select(DAMAGING_BYTES)), 0..3),
         was_cut: bool,
     ) {
         for (syntax, output) in OUTPUTS {
             let mut bytes = output.as_bytes().to_vec();
-            damage.iter().for_each(|(place, byte)| *place.get_mut(&mut bytes) = *byte);
-            let mut rest = &bytes[..];
-            let tokens = cuts.iter().cycle().map_while(|&len| rest.split_off(..len.min(rest.len())).filter(|token| !token.is_empty()));
-            prop_assert_eq!(parse(syntax, tokens, was_cut), parse(syntax, [&bytes[..]], was_cut));
+            for (position, byte) in &damage {
+                *position.get_mut(&mut bytes) = *byte;
+            }
+            let tokens = split_into_tokens(&bytes, &lengths);
+            prop_assert_eq!(parse(syntax, &tokens, was_cut), parse(syntax, &[&bytes], was_cut));
         }
     }
 }

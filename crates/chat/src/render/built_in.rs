@@ -1,94 +1,90 @@
-//! Tools, calls and results as plain text, for templates that would lose them.
+//! Writes tools, calls and results as plain text, for templates that would lose them.
 
-use std::fmt::Write;
+use std::mem::take;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::repairs::append_paragraph;
-use super::to_json::on_one_line;
-use crate::dialect::CallSyntax;
-use crate::{Call, Message, Role, Tool};
+use super::to_json::to_one_line;
+use super::variables::{arguments_value, function_value};
+use crate::conversation::{Call, Message, Role, Tool};
+use crate::reply_format::CallSyntax;
 
-pub(super) fn spell_out_tools(messages: &mut Vec<Message>, tools: &[Tool]) {
-    let mut follows_result = false;
-    for mut message in std::mem::take(messages) {
-        for call in std::mem::take(&mut message.calls) {
+/// Moves each message's calls to the end of its text.
+pub(super) fn inline_calls(messages: &mut [Message]) {
+    for message in messages {
+        for call in take(&mut message.calls) {
             message.text.truncate(message.text.trim_end().len());
-            message.text.extend([
-                if message.text.is_empty() { "" } else { "\n" },
-                &spell_call(&call),
-            ]);
+            if !message.text.is_empty() {
+                message.text.push('\n');
+            }
+            message.text.push_str(&format_call(&call));
         }
-        let is_result = message.role == Role::Tool;
-        if is_result {
-            message = Message::new(
-                Role::User,
-                format!("<tool_response>\n{}\n</tool_response>", message.text),
-            );
-        }
-        match messages.last_mut().filter(|_| is_result && follows_result) {
-            Some(last) => last.text.extend(["\n", &message.text]),
-            None => messages.push(message),
-        }
-        follows_result = is_result;
     }
+}
+
+/// Turns each run of tools' results into one message of the user.
+pub(super) fn inline_results(messages: &mut Vec<Message>) {
+    let mut follows_result = false;
+    for message in take(messages) {
+        if message.role != Role::Tool {
+            messages.push(message);
+            follows_result = false;
+            continue;
+        }
+        let text = format!("<tool_response>\n{}\n</tool_response>", message.text);
+        if follows_result && let Some(last) = messages.last_mut() {
+            last.text.push('\n');
+            last.text.push_str(&text);
+        } else {
+            messages.push(Message::new(Role::User, text));
+        }
+        follows_result = true;
+    }
+}
+
+/// Describes the tools in the system message. They go before its text, because a harness has the
+/// same tools in every project while its system text differs.
+pub(super) fn inline_tools(messages: &mut Vec<Message>, tools: &[Tool]) {
     if tools.is_empty() {
         return;
     }
-    // Tools come first, since a harness has the same ones in every project and its system text differs.
-    let mut text = introduce(tools);
-    match messages
-        .first_mut()
-        .filter(|first| first.role == Role::System)
+    let mut text = describe_tools(tools);
+    if let Some(first) = messages.first_mut()
+        && first.role == Role::System
     {
-        Some(system) => {
-            append_paragraph(&mut text, &system.text);
-            system.text = text;
+        if !first.text.is_empty() {
+            text.push_str("\n\n");
         }
-        None => messages.insert(0, Message::new(Role::System, text)),
+        first.text.insert_str(0, &text);
+    } else {
+        messages.insert(0, Message::new(Role::System, text));
     }
 }
 
-fn introduce(tools: &[Tool]) -> String {
-    let mut text = "You can call these tools:\n<tools>\n".to_owned();
-    for Tool {
-        name,
-        description,
-        parameters,
-        ..
-    } in tools
-    {
-        writeln!(
-            text,
-            "{}",
-            on_one_line(
-                &json!({"name": name, "description": description, "parameters": parameters})
-            )
-        )
-        .ok();
+fn describe_tools(tools: &[Tool]) -> String {
+    let mut list = String::new();
+    for tool in tools {
+        list.push_str(&to_one_line(&function_value(tool)));
+        list.push('\n');
     }
-    let example = Call {
+    let example = format_call(&Call {
         id: String::new(),
         name: "NAME".into(),
         arguments: r#"{"PARAMETER": "VALUE"}"#.into(),
-    };
+    });
     format!(
-        "{text}</tools>\nTo call one, write:\n{}\nIts result comes back between <tool_response> tags.",
-        spell_call(&example)
+        "You can call these tools:\n<tools>\n{list}</tools>\n\
+         To call one, write:\n{example}\n\
+         Its result comes back between <tool_response> tags."
     )
 }
 
-fn spell_call(call: &Call) -> String {
-    let arguments = match super::arguments(call, None) {
-        Value::String(broken) => broken,
-        object => on_one_line(&object),
+fn format_call(call: &Call) -> String {
+    let arguments = match arguments_value(call, None) {
+        Value::String(unparsed) => unparsed,
+        object => to_one_line(&object),
     };
     let markup = CallSyntax::JsonInTags.markup();
-    [
-        markup.open,
-        &markup.header(&call.name),
-        &arguments,
-        markup.close,
-    ]
-    .concat()
+    let header = markup.header(&call.name);
+    [markup.open, &header, &arguments, markup.close].concat()
 }

@@ -2,95 +2,101 @@
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja_contrib::pycompat;
+
+use super::python;
+use super::to_json::to_json;
 
 const NAME: &str = "chat template";
 
-/// Bounds one rendering. A unit is an instruction, or 64 bytes of text.
+/// This bounds the work of one rendering. A unit is an instruction, or 64 bytes of text.
 const FUEL: u64 = 50_000_000;
 
 pub struct Template(Environment<'static>);
 
 impl Template {
-    /// `variables` are the likes of `bos_token`.
+    /// `variables` are those that every rendering gets, such as `bos_token`.
     pub fn new<'a>(
         source: &str,
         variables: impl Iterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self, Error> {
-        let mut environment = Environment::new();
-        environment.set_syntax(
-            SyntaxConfig::builder()
-                .trim_blocks(true)
-                .lstrip_blocks(true)
-                .build()?,
-        );
-        environment.set_fuel(Some(FUEL));
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", super::to_json::to_json);
-        environment.add_filter("string", python_string);
-        environment.set_formatter(|out, _, value| Ok(out.write_str(&python_string(value))?));
-        // minijinja's own test accepts `none`, which templates guard against with this one.
-        environment.add_test("iterable", |value: &Value| {
-            !value.is_none() && value.try_iter().is_ok()
-        });
-        environment.add_function("raise_exception", |message: String| {
-            Err::<(), _>(failure(message))
-        });
-        environment.add_function("strftime_now", |format: &str| {
-            jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
-                .map_err(|error| failure(error.to_string()))
-        });
+        let mut environment = transformers_environment()?;
         for (name, value) in variables {
             environment.add_global(name.to_owned(), value);
         }
         // Jinja reads every kind of line break as `\n`.
-        environment.add_template_owned(
-            NAME,
-            neutralize_generation_tags(&source.replace("\r\n", "\n")),
-        )?;
+        let source = source.replace("\r\n", "\n");
+        environment.add_template_owned(NAME, neutralize_generation_tags(&source))?;
         Ok(Self(environment))
     }
 
     /// `variables` is a JSON object, with `messages` among its members.
     pub fn render(&self, variables: &serde_json::Value) -> Result<String, Error> {
-        self.0
-            .get_template(NAME)?
-            .render(minijinja::value::Serde(variables))
-            .map_err(|error| match error.kind() {
-                ErrorKind::OutOfFuel => failure(format!(
-                    "it ran past its limit of {} million steps",
-                    FUEL / 1_000_000
-                )),
-                _ => error,
-            })
+        let template = self.0.get_template(NAME)?;
+        match template.render(minijinja::value::Serde(variables)) {
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(failure(format!(
+                "it ran past its limit of {} million steps",
+                FUEL / 1_000_000
+            ))),
+            result => result,
+        }
     }
 }
 
-fn python_string(value: &Value) -> String {
-    let float = f64::try_from(value.clone())
-        .ok()
-        .filter(|_| value.is_number() && !value.is_integer());
-    float.map_or_else(|| value.to_string(), super::to_json::python_float)
+/// Sets up the options, filters and functions that templates have under `transformers`.
+fn transformers_environment() -> Result<Environment<'static>, Error> {
+    let syntax = SyntaxConfig::builder()
+        .trim_blocks(true)
+        .lstrip_blocks(true)
+        .build()?;
+    let mut environment = Environment::new();
+    environment.set_syntax(syntax);
+    environment.set_fuel(Some(FUEL));
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_unknown_method_callback(pycompat::unknown_method_callback);
+    environment.set_formatter(|out, _, value| Ok(out.write_str(&python::to_str(value))?));
+
+    environment.add_filter("tojson", to_json);
+    environment.add_filter("string", python::to_str);
+    environment.add_test("iterable", is_iterable);
+    environment.add_function("raise_exception", raise_exception);
+    environment.add_function("strftime_now", strftime_now);
+    Ok(environment)
+}
+
+/// minijinja's own test accepts `none`, but templates use this test to guard against `none`.
+fn is_iterable(value: &Value) -> bool {
+    !value.is_none() && value.try_iter().is_ok()
+}
+
+fn raise_exception(message: String) -> Result<(), Error> {
+    Err(failure(message))
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    let now = jiff::ZonedDateTime::now();
+    jiff::fmt::strtime::format(format, &now).map_err(|error| failure(error.to_string()))
 }
 
 fn failure(message: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, message)
 }
 
-/// `{% generation %}` only marks text for training. It becomes a block that does nothing, and trims whitespace alike.
+/// `{% generation %}` only marks text for training, and minijinja does not know it. It becomes
+/// `{% with %}`, which does nothing and trims white space in the same way.
 fn neutralize_generation_tags(source: &str) -> String {
-    let pieces = source.split_inclusive("{%").map(|piece| {
-        let tag = piece
-            .split_once("%}")
-            .map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || "+-".contains(c)));
-        match tag {
-            Some("generation") => piece.replacen("generation", "with", 1),
-            Some("endgeneration") => piece.replacen("endgeneration", "endwith", 1),
-            _ => piece.to_owned(),
+    let is_padding = |c: char| c.is_whitespace() || c == '+' || c == '-';
+    let mut neutralized = String::new();
+    for piece in source.split_inclusive("{%") {
+        if let Some((tag, _)) = piece.split_once("%}")
+            && matches!(tag.trim_matches(is_padding), "generation" | "endgeneration")
+        {
+            neutralized.push_str(&piece.replacen("generation", "with", 1));
+        } else {
+            neutralized.push_str(piece);
         }
-    });
-    pieces.collect()
+    }
+    neutralized
 }
 
 #[cfg(test)]
@@ -98,8 +104,11 @@ mod tests {
     use super::Template;
 
     fn render(source: &str) -> Result<String, minijinja::Error> {
-        Template::new(source, [("eos_token", "</s>")].into_iter())?
-            .render(&serde_json::json!({"messages": [{"role": "user", "content": " é<b> "}], "tools": null}))
+        let template = Template::new(source, [("eos_token", "</s>")].into_iter())?;
+        template.render(&serde_json::json!({
+            "messages": [{"role": "user", "content": " é<b> "}],
+            "tools": null,
+        }))
     }
 
     /// Each expected text is what `transformers` renders.
@@ -107,7 +116,8 @@ mod tests {
     fn speaks_the_dialect_of_transformers() {
         for (source, expected) in [
             (
-                "{% for m in messages %}\r\n  {% if true %}\r\n{{ m.content.strip() }}\r\n{% endif %}{% endfor %}",
+                "{% for m in messages %}\r\n  {% if true %}\r\n\
+                 {{ m.content.strip() }}\r\n{% endif %}{% endfor %}",
                 "é<b>\n",
             ),
             (
@@ -135,7 +145,8 @@ mod tests {
                 "1e-07 1e+21 [2.0, 0.0001]",
             ),
             (
-                "{{ strftime_now('%Y') | length }} {{ 1 if tools is none and tools is not iterable }}",
+                "{{ strftime_now('%Y') | length }} \
+                 {{ 1 if tools is none and tools is not iterable }}",
                 "4 1",
             ),
         ] {
@@ -145,11 +156,7 @@ mod tests {
 
     #[test]
     fn a_raised_exception_keeps_its_message() {
-        assert_eq!(
-            render("{{ raise_exception('roles must alternate') }}")
-                .unwrap_err()
-                .detail(),
-            Some("roles must alternate")
-        );
+        let error = render("{{ raise_exception('roles must alternate') }}").unwrap_err();
+        assert_eq!(error.detail(), Some("roles must alternate"));
     }
 }

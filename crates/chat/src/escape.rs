@@ -1,0 +1,57 @@
+//! Keeps users' text from becoming control tokens.
+//!
+//! A template's output mixes its own control tokens with users' text. So before rendering, each
+//! control token that a user quotes is broken up with a mark. The mark is removed only after the
+//! real control tokens have been found.
+
+use aho_corasick::{AhoCorasick, BuildError};
+
+/// Every mark starts with this. Marks are made of Unicode noncharacters, which exist for such
+/// internal use.
+pub(crate) const ESCAPE: &str = "\u{fdd0}";
+
+/// Stands for no text, and keeps its two sides from being read as one control token.
+const BREAK: &str = "\u{fdd0}\u{fdd1}";
+
+/// Stands for an `ESCAPE` that the user wrote.
+const LITERAL: &str = "\u{fdd0}\u{fdd2}";
+
+/// The replacements that undo escaping, in order.
+pub(crate) const UNESCAPE: [(&str, &str); 2] = [(BREAK, ""), (LITERAL, ESCAPE)];
+
+pub(crate) struct Escaper {
+    control_tokens: AhoCorasick,
+}
+
+impl Escaper {
+    pub(crate) fn new<'a>(
+        control_tokens: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Self, BuildError> {
+        let patterns = control_tokens.into_iter().filter(|token| !token.is_empty());
+        Ok(Self {
+            control_tokens: AhoCorasick::new(patterns)?,
+        })
+    }
+
+    /// Puts a mark after the first character of each control token in `text`.
+    pub(crate) fn escape(&self, text: &str) -> String {
+        let text = text.replace(ESCAPE, LITERAL);
+        let mut cuts: Vec<usize> = self
+            .control_tokens
+            .find_overlapping_iter(&text)
+            .map(|found| text.ceil_char_boundary(found.start() + 1))
+            .collect();
+        cuts.sort_unstable();
+        cuts.dedup();
+
+        let mut escaped = String::with_capacity(text.len());
+        let mut copied = 0;
+        for cut in cuts {
+            escaped.push_str(&text[copied..cut]);
+            escaped.push_str(BREAK);
+            copied = cut;
+        }
+        escaped.push_str(&text[copied..]);
+        escaped
+    }
+}

@@ -1,0 +1,123 @@
+//! The markup in which a model writes its tool calls and its reasoning.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CallSyntax {
+    /// vLLM calls this `hermes`. Qwen2.5, Qwen3 and the built-in rendering use it.
+    JsonInTags,
+    /// Qwen3-Coder and Qwen3.5 use this.
+    Xml,
+    Llama3,
+    Gemma4,
+}
+
+/// A call is `open`, `before_name`, the name, `after_name`, the arguments and `close`.
+pub(crate) struct CallMarkup {
+    pub(crate) open: &'static str,
+    pub(crate) before_name: &'static str,
+    pub(crate) after_name: &'static str,
+    pub(crate) close: &'static str,
+    /// What separates two calls. It is `None` if a turn holds only one call, and nothing else.
+    pub(crate) between: Option<&'static str>,
+}
+
+/// What Gemma 4 puts on both sides of a string.
+pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
+
+pub(crate) const XML_PARAMETER: &str = "<parameter=";
+pub(crate) const XML_AFTER_KEY: &str = ">\n";
+pub(crate) const XML_AFTER_VALUE: &str = "\n</parameter>\n";
+
+impl CallSyntax {
+    pub(crate) const ALL: [Self; 4] = [Self::JsonInTags, Self::Xml, Self::Llama3, Self::Gemma4];
+
+    pub(crate) fn markup(self) -> CallMarkup {
+        match self {
+            Self::JsonInTags => CallMarkup {
+                open: "<tool_call>",
+                before_name: "\n{\"name\": \"",
+                after_name: "\", \"arguments\": ",
+                close: "}\n</tool_call>",
+                between: Some("\n"),
+            },
+            Self::Xml => CallMarkup {
+                open: "<tool_call>",
+                before_name: "\n<function=",
+                after_name: ">\n",
+                close: "</function>\n</tool_call>",
+                between: Some("\n"),
+            },
+            Self::Llama3 => CallMarkup {
+                open: "{\"name\": \"",
+                before_name: "",
+                after_name: "\", \"parameters\": ",
+                close: "}",
+                between: None,
+            },
+            Self::Gemma4 => CallMarkup {
+                open: "<|tool_call>",
+                before_name: "call:",
+                after_name: "{",
+                close: "<tool_call|>",
+                between: Some(""),
+            },
+        }
+    }
+}
+
+impl CallMarkup {
+    /// What follows `open`, up to the arguments.
+    pub(crate) fn header(&self, name: &str) -> String {
+        [self.before_name, name, self.after_name].concat()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ReasoningMarkup {
+    pub(crate) open: &'static str,
+    pub(crate) close: &'static str,
+    /// The start of `open`, which such a model has one token for.
+    pub(crate) first_token: &'static str,
+}
+
+impl ReasoningMarkup {
+    pub(crate) const THINK_TAGS: Self = Self {
+        open: "<think>",
+        close: "</think>",
+        first_token: "<think>",
+    };
+
+    pub(crate) const THOUGHT_CHANNEL: Self = Self {
+        open: "<|channel>thought",
+        close: "<channel|>",
+        first_token: "<|channel>",
+    };
+
+    pub(crate) const ALL: [Self; 2] = [Self::THINK_TAGS, Self::THOUGHT_CHANNEL];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ReplyFormat {
+    pub(crate) calls: CallSyntax,
+    pub(crate) reasoning: Option<ReasoningMarkup>,
+}
+
+impl ReplyFormat {
+    pub(crate) const PLAIN: Self = Self {
+        calls: CallSyntax::JsonInTags,
+        reasoning: None,
+    };
+
+    /// Texts that the parser must see even where they are control tokens.
+    pub(crate) fn markers(self) -> Vec<&'static str> {
+        let mut markers = match self.calls {
+            CallSyntax::JsonInTags | CallSyntax::Xml => vec!["<tool_call>", "</tool_call>"],
+            CallSyntax::Llama3 => Vec::new(),
+            CallSyntax::Gemma4 => vec!["<|tool_call>", "<tool_call|>", GEMMA_QUOTE],
+        };
+        if let Some(reasoning) = self.reasoning {
+            markers.push(reasoning.first_token);
+            markers.push(reasoning.close);
+        }
+        markers
+    }
+}
