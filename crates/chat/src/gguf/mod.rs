@@ -250,3 +250,37 @@ fn bos_post_processor(id: usize, text: &str) -> Value {
         "special_tokens": {text: {"id": text, "ids": [id], "tokens": [text]}},
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use serde_json::json;
+
+    use crate::prompter::Prompter;
+    use crate::query::Prompt;
+
+    /// No merge leads to the token `abc`, so only a tokenizer that takes words whole can give it.
+    #[test]
+    fn a_pre_tokenizers_name_decides_on_bos_and_on_whole_words() {
+        for (name, expected) in [
+            ("llama-bpe", vec![0, 5]),
+            ("smaug-bpe", vec![5]),
+            ("dbrx", vec![4, 3]),
+        ] {
+            let metadata = json!({
+                "tokenizer.ggml.model": "gpt2",
+                "tokenizer.ggml.pre": name,
+                "tokenizer.ggml.tokens": ["<s>", "a", "b", "c", "ab", "abc"],
+                "tokenizer.ggml.token_type": [3, 1, 1, 1, 1, 1],
+                "tokenizer.ggml.merges": ["a b"],
+                "tokenizer.ggml.bos_token_id": 0,
+            });
+            let metadata = metadata.as_object().unwrap();
+            let prompter = Prompter::from_gguf(Path::new("a.gguf"), metadata, None).unwrap();
+            let tokens = prompter.encode(&Prompt::Text("abc".into()), 10).unwrap();
+            let ids: Vec<u32> = tokens.iter().map(|token| token.0).collect();
+            assert_eq!(ids, expected, "{name}");
+        }
+    }
+}

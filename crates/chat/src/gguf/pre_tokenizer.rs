@@ -36,6 +36,18 @@ impl PreTokenizer {
                 adds_bos: true,
                 ..Self::default()
             }),
+            "dbrx" => Ok(Self {
+                pattern: Some(gpt4_pattern(r"\p{L}", r"\p{N}{1,3}")),
+                ..Self::default()
+            }),
+            // llama.cpp's converter gives this name to Llama 3's tokenizer where that adds no BOS,
+            // as in SmolLM3. llama.cpp then applies the merges to every word, but `transformers`
+            // takes a word whole if it is a token, and that is what the model was trained on.
+            "smaug-bpe" => Ok(Self {
+                pattern: Some(gpt4_pattern(r"\p{L}", r"\p{N}{1,3}")),
+                ignore_merges: true,
+                ..Self::default()
+            }),
             "qwen2" | "deepseek-r1-qwen" => Ok(Self {
                 pattern: Some(gpt4_pattern(r"\p{L}", r"\p{N}")),
                 ..Self::default()
@@ -51,8 +63,8 @@ impl PreTokenizer {
                 ..Self::default()
             }),
             _ => Err(format!(
-                "the pre-tokenizer {name:?} is not supported; reflexd knows gpt-2, llama-bpe, \
-                 qwen2, qwen35, smollm and tekken"
+                "the pre-tokenizer {name:?} is not supported; reflexd knows dbrx, gpt-2, \
+                 llama-bpe, qwen2, qwen35, smaug-bpe, smollm and tekken"
             )),
         }
     }
