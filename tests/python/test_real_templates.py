@@ -1,18 +1,32 @@
-"""Published chat templates, from the folder that CHAT_TEMPLATES names, against `transformers`."""
+"""Published chat templates, from the hub and from the folder that CHAT_TEMPLATES names, against `transformers`."""
 
+import copy
 import json
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 CHECKPOINT = Path(__file__).parents[2] / "models/tiny/llama"
 ENGINE = Path(os.environ["REFLEXD_BINARY"]).parent / "examples/render"
-TEMPLATES = sorted(Path(os.environ["CHAT_TEMPLATES"]).glob("*.jinja"))
-assert TEMPLATES, "CHAT_TEMPLATES holds no templates"
-each_template = pytest.mark.parametrize("template", TEMPLATES, ids=lambda path: path.stem)
+FILES = {path.stem: path for path in sorted(Path(os.environ["CHAT_TEMPLATES"]).glob("*.jinja"))}
+assert FILES, "CHAT_TEMPLATES holds no templates"
+GRANITE = "ibm-granite/granite-4.0-350m"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+HUB_MODELS = [GRANITE, SMOLLM3]
+each_template = pytest.mark.parametrize("template", [*FILES, *HUB_MODELS], indirect=True)
+
+
+@pytest.fixture
+def template(request):
+    """The file of the template that the parameter names."""
+    if request.param in HUB_MODELS:
+        return Path(hf_hub_download(request.param, "chat_template.jinja"))
+    return FILES[request.param]
+
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 TURNS = [
@@ -37,7 +51,7 @@ PARAMETERS = {
     "additionalProperties": False,
 }
 TOOLS = [
-    {"type": "function", "function": {"name": "look", "description": "Looks 🦀.", "parameters": PARAMETERS}},
+    {"type": "function", "function": {"name": "look", "description": "Looks\u00a0🦀.", "parameters": PARAMETERS}},
     {
         "type": "function",
         "function": {"name": "wait", "description": "", "parameters": {"type": "object", "properties": {}}},
@@ -70,6 +84,7 @@ CONVERSATIONS = [
     [SYSTEM, SYSTEM, TURNS[0], TURNS[2]],
     [{"role": "developer", "content": [{"type": "text", "text": "In parts."}]}, TURNS[0]],
     [SYSTEM],
+    [{"role": "system", "content": "Be brief. /no_think"}, *TURNS],
 ]
 SWITCHES = [{}, {"enable_thinking": False}, {"enable_thinking": True, "preserve_thinking": True}]
 
@@ -90,9 +105,8 @@ def assert_renders_as_transformers(template):
         for switches in SWITCHES
     ]
     variables = json.dumps([case | tokenizer.special_tokens_map for case in cases])
-    texts = json.loads(
-        subprocess.run([ENGINE, template], input=variables, capture_output=True, text=True, check=True).stdout
-    )
+    engine = subprocess.run([ENGINE, template], input=variables, capture_output=True, text=True, check=True)
+    texts = json.loads(engine.stdout)
     assert any(texts)
     for case, text in zip(cases, texts, strict=True):
         assert text == expected(**case), case
@@ -100,8 +114,8 @@ def assert_renders_as_transformers(template):
 
 @pytest.mark.parametrize(
     "template",
-    [path for path in TEMPLATES if path.stem.startswith(("qwen", "llama", "gemma", "smollm"))],
-    ids=lambda path: path.stem,
+    [name for name in FILES if name.startswith(("qwen", "llama", "gemma", "smollm"))] + HUB_MODELS,
+    indirect=True,
 )
 def test_the_engine_renders_and_raises_as_transformers_does(template):
     assert_renders_as_transformers(template)
@@ -127,6 +141,37 @@ def test_a_conversation_has_the_same_tokens(serve, template):
             assert post(client, "/tokenize", messages=messages)["tokens"] == tokens["input_ids"]
 
 
+def with_calls_in_content(message):
+    """SmolLM3's template ignores `tool_calls`, so a user of `transformers` must write them out like this."""
+    lines = [message["content"]] if message["content"] else []
+    for call in message.get("tool_calls", []):
+        lines += ["<tool_call>", json.dumps(call["function"], ensure_ascii=False), "</tool_call>"]
+    return {"role": message["role"], "content": "\n".join(lines)}
+
+
+def with_arguments_as_text(message):
+    """The API takes a call's arguments as JSON text, where `transformers` takes a dict."""
+    message = copy.deepcopy(message)
+    for call in message.get("tool_calls", []):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return message
+
+
+@pytest.mark.parametrize("model", [GRANITE, pytest.param(SMOLLM3, marks=pytest.mark.large)])
+def test_a_tool_loop_has_the_same_tokens_under_the_released_tokenizer(serve, model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    messages = [SYSTEM, TURNS[0], *step(ARGUMENTS, {}, content="Looking."), *step({"zone": "a"}), *TURNS[1:]]
+    sent = [with_arguments_as_text(message) for message in messages]
+    if model == SMOLLM3:
+        messages = [with_calls_in_content(message) for message in messages]
+
+    with serve(model, "--context", 4096) as client:
+        for switches in SWITCHES:
+            expected = tokenizer.apply_chat_template(messages, tools=TOOLS, add_generation_prompt=True, **switches)
+            reply = post(client, "/tokenize", messages=sent, tools=TOOLS, chat_template_kwargs=switches)
+            assert reply["tokens"] == expected["input_ids"], switches
+
+
 @each_template
 def test_whatever_a_harness_sends_is_shown_and_the_next_turn_reuses_the_call(serve, template):
     zone = {"type": "object", "properties": {"zone": {"type": "string", "enum": ["it's é"]}}, "required": ["zone"]}
@@ -143,18 +188,19 @@ def test_whatever_a_harness_sends_is_shown_and_the_next_turn_reuses_the_call(ser
     with serve(CHECKPOINT, "--chat-template", template, "--context", 8192) as client:
 
         def prompt(messages):
-            return post(client, "/detokenize", **post(client, "/tokenize", messages=messages, tools=tools, **switches))[
-                "prompt"
-            ]
+            tokenized = post(client, "/tokenize", messages=messages, tools=tools, **switches)
+            return post(client, "/detokenize", **tokenized)["prompt"]
 
         parts = ["Rule one.", "Rule two.", "Looks far.", "naïve", "why", "first", "broken", "Found", "Late rule."]
-        assert [part for part in parts if part not in prompt(history)] == []
+        before = prompt(history)
+        assert [part for part in parts if part not in before] == []
+
         options = {"tool_choice": "required", "parallel_tool_calls": False, "extra_body": switches}
-        reply = (
-            client.chat.completions.create(model="local", messages=history, tools=tools, **options).choices[0].message
-        )
+        completion = client.chat.completions.create(model="local", messages=history, tools=tools, **options)
+        reply = completion.choices[0].message
         assert json.loads(reply.tool_calls[0].function.arguments) == {"zone": "it's é"}
+
         result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "Done."}
         # Only the opening of the reply may differ from how the history shows that turn.
-        before, after = prompt(history), prompt([*history, reply.to_dict(), result])
+        after = prompt([*history, reply.to_dict(), result])
         assert len(os.path.commonprefix([before, after])) >= len(before) - len("<|channel>thought\n<channel|>")

@@ -19,6 +19,25 @@ const LITERAL: &str = "\u{fdd0}\u{fdd2}";
 /// The replacements that undo escaping, in order.
 pub(crate) const UNESCAPE: [(&str, &str); 2] = [(BREAK, ""), (LITERAL, ESCAPE)];
 
+/// Whether a character is part of a mark, and so must pass through a template unchanged.
+pub(crate) fn is_part_of_mark(character: char) -> bool {
+    BREAK.contains(character) || LITERAL.contains(character)
+}
+
+/// Deletes each `pattern` from an escaped text. That could join the two halves of a control token
+/// which `Escaper` never saw whole, so a mark is left wherever two words would meet.
+pub(crate) fn delete_without_joining(text: &str, pattern: &str) -> String {
+    let is_in_word = |c: char| !c.is_whitespace();
+    let mut remaining = String::new();
+    for part in text.split(pattern) {
+        if remaining.ends_with(is_in_word) && part.starts_with(is_in_word) {
+            remaining.push_str(BREAK);
+        }
+        remaining.push_str(part);
+    }
+    remaining
+}
+
 pub(crate) struct Escaper {
     control_tokens: AhoCorasick,
 }

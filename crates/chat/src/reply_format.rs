@@ -2,7 +2,8 @@
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CallSyntax {
-    /// vLLM calls this `hermes`. Qwen2.5, Qwen3 and the built-in rendering use it.
+    /// vLLM calls this `hermes`. Qwen2.5, Qwen3, SmolLM3, Granite 4 and the built-in rendering use
+    /// it.
     JsonInTags,
     /// Qwen3-Coder and Qwen3.5 use this.
     Xml,

@@ -80,7 +80,7 @@ fn describe_tools(tools: &[Tool]) -> String {
 }
 
 fn format_call(call: &Call) -> String {
-    let arguments = match arguments_value(call, None) {
+    let arguments = match arguments_value(call, CallSyntax::JsonInTags) {
         Value::String(unparsed) => unparsed,
         object => to_one_line(&object),
     };

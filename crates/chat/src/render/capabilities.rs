@@ -5,7 +5,7 @@ use std::slice;
 use serde_json::Value;
 
 use super::template::Template;
-use super::variables;
+use super::{built_in, variables};
 use crate::conversation::Role::{Assistant, System, User};
 use crate::conversation::{Call, Message, Role, Tool};
 use crate::reply_format::{CallSyntax, ReasoningMarkup};
@@ -17,10 +17,32 @@ const PROBE_RESULT: &str = "the probe's result";
 /// Mistral's templates refuse an id that does not have nine characters.
 const PROBE_CALL_ID: &str = "123456789";
 
+/// How much of a tool loop a template can show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ToolSupport {
+    /// It shows tools and results, and writes calls in this syntax.
+    Full(CallSyntax),
+    /// It shows tools and results, and asks the model for JSON in tags. But it does not write a
+    /// message's `tool_calls` that way, so they must be part of the message's content.
+    CallsInContent,
+    /// It ignores tools, or writes calls in a way that no parser reads. The built-in rendering
+    /// takes its place.
+    None,
+}
+
+impl ToolSupport {
+    /// The syntax in which the model is asked to write its calls.
+    pub(super) fn syntax(self) -> CallSyntax {
+        match self {
+            Self::Full(syntax) => syntax,
+            Self::CallsInContent | Self::None => CallSyntax::JsonInTags,
+        }
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Capabilities {
-    /// It is `None` if the template ignores tools, or writes calls in a way that no parser reads.
-    pub(super) calls: Option<CallSyntax>,
+    pub(super) tools: ToolSupport,
     pub(super) reasoning: Option<ReasoningMarkup>,
     /// Whether it shows a system message, and shows it first. A template that moves the message to
     /// the last turn would change the whole prompt each time.
@@ -38,7 +60,7 @@ impl Capabilities {
         let late_system = [User, System, Assistant, System, User, Assistant, User];
         let repeated_roles = [User, User, Assistant, Assistant, User];
         Self {
-            calls: probe_calls(template),
+            tools: probe_tools(template),
             reasoning,
             supports_system_role: shows_in_order(template, &[System, User, Assistant, User]),
             supports_late_system: shows_in_order(template, &late_system),
@@ -49,8 +71,11 @@ impl Capabilities {
 
 /// A template that refuses the messages gives an empty text.
 fn render(template: &Template, messages: &[Message], tools: &[Tool]) -> String {
-    let variables = Value::Object(variables::standard(messages, tools, None));
-    template.render(&variables).unwrap_or_default()
+    // The syntax matters only for arguments that do not parse, and the probe has none.
+    let variables = variables::standard(messages, tools, CallSyntax::JsonInTags);
+    template
+        .render(&Value::Object(variables))
+        .unwrap_or_default()
 }
 
 /// Whether the template shows every message of a conversation with these roles, in order.
@@ -68,14 +93,14 @@ fn shows_in_order(template: &Template, roles: &[Role]) -> bool {
     positions.is_some_and(|positions| positions.is_sorted())
 }
 
-fn probe_calls(template: &Template) -> Option<CallSyntax> {
+fn probe_tools(template: &Template) -> ToolSupport {
     let tool = Tool::taking_text(PROBE_TOOL.into(), PROBE_DESCRIPTION.into(), None);
     let call = Call {
         id: PROBE_CALL_ID.into(),
         name: PROBE_TOOL.into(),
         arguments: r#"{"input": "a"}"#.into(),
     };
-    let messages = [
+    let mut messages = [
         Message::new(User, "go"),
         Message {
             calls: vec![call],
@@ -86,11 +111,30 @@ fn probe_calls(template: &Template) -> Option<CallSyntax> {
 
     let text = render(template, &messages, slice::from_ref(&tool));
     if !text.contains(PROBE_DESCRIPTION) || !text.contains(PROBE_RESULT) {
-        return None;
+        return ToolSupport::None;
     }
-    CallSyntax::ALL
-        .into_iter()
-        .find(|&syntax| shows_probe_call(&text, syntax))
+    for syntax in CallSyntax::ALL {
+        if shows_probe_call(&text, syntax) {
+            return ToolSupport::Full(syntax);
+        }
+    }
+
+    if asks_for_json_in_tags(&text) {
+        built_in::inline_calls(&mut messages);
+        let text = render(template, &messages, slice::from_ref(&tool));
+        if shows_probe_call(&text, CallSyntax::JsonInTags) && text.contains(PROBE_RESULT) {
+            return ToolSupport::CallsInContent;
+        }
+    }
+    ToolSupport::None
+}
+
+/// Whether a prompt has an example such as `<tool_call>{"name": …, "arguments": …}</tool_call>`.
+fn asks_for_json_in_tags(text: &str) -> bool {
+    let open = CallSyntax::JsonInTags.markup().open;
+    text.split(open).skip(1).any(|example| {
+        example.trim_start().starts_with(r#"{"name":"#) && example.contains(r#""arguments":"#)
+    })
 }
 
 fn shows_probe_call(text: &str, syntax: CallSyntax) -> bool {

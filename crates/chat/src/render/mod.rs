@@ -13,7 +13,7 @@ mod variables;
 use minijinja::Error;
 use serde_json::Value;
 
-use self::capabilities::Capabilities;
+use self::capabilities::{Capabilities, ToolSupport};
 pub use self::template::Template;
 use crate::conversation::Conversation;
 use crate::reply_format::{CallSyntax, ReplyFormat};
@@ -33,18 +33,20 @@ impl Renderer {
 
     pub(crate) fn reply_format(&self) -> ReplyFormat {
         ReplyFormat {
-            calls: self.capabilities.calls.unwrap_or(CallSyntax::JsonInTags),
+            calls: self.capabilities.tools.syntax(),
             reasoning: self.capabilities.reasoning,
         }
     }
 
     pub(crate) fn describe_calls(&self) -> &'static str {
-        match self.capabilities.calls {
-            None => "the built-in rendering",
-            Some(CallSyntax::JsonInTags) => "JSON in tags",
-            Some(CallSyntax::Xml) => "XML parameters",
-            Some(CallSyntax::Llama3) => "Llama 3's bare JSON",
-            Some(CallSyntax::Gemma4) => "Gemma 4's syntax",
+        if self.capabilities.tools == ToolSupport::None {
+            return "the built-in rendering";
+        }
+        match self.capabilities.tools.syntax() {
+            CallSyntax::JsonInTags => "JSON in tags",
+            CallSyntax::Xml => "XML parameters",
+            CallSyntax::Llama3 => "Llama 3's bare JSON",
+            CallSyntax::Gemma4 => "Gemma 4's syntax",
         }
     }
 
@@ -55,11 +57,11 @@ impl Renderer {
         escape: impl Fn(&str) -> String,
     ) -> Result<String, Error> {
         let messages = normalize::normalize_messages(conversation, &self.capabilities);
-        let syntax = self.capabilities.calls;
-        // The built-in rendering has already put the tools into the messages.
-        let tools = match syntax {
-            Some(_) => conversation.tools.as_slice(),
-            None => &[],
+        let syntax = self.capabilities.tools.syntax();
+        let tools = match self.capabilities.tools {
+            ToolSupport::Full(_) | ToolSupport::CallsInContent => conversation.tools.as_slice(),
+            // The built-in rendering has already put the tools into the messages.
+            ToolSupport::None => &[],
         };
 
         let mut variables = variables::switches(conversation);

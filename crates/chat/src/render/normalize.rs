@@ -4,7 +4,7 @@
 use std::mem::take;
 
 use super::built_in;
-use super::capabilities::Capabilities;
+use super::capabilities::{Capabilities, ToolSupport};
 use crate::conversation::{Conversation, Message, Role};
 use crate::reply_format::CallSyntax;
 
@@ -26,15 +26,16 @@ pub(super) fn normalize_messages(
         demote_late_system(&mut messages);
     }
 
-    match capabilities.calls {
-        None => {
+    match capabilities.tools {
+        ToolSupport::None => {
             built_in::inline_calls(&mut messages);
             built_in::inline_results(&mut messages);
             built_in::inline_tools(&mut messages, &conversation.tools);
         }
-        Some(CallSyntax::Llama3) => split_parallel_calls(&mut messages),
-        Some(CallSyntax::Gemma4) => move_callers_text_to_reasoning(&mut messages),
-        Some(CallSyntax::JsonInTags | CallSyntax::Xml) => {}
+        ToolSupport::CallsInContent => built_in::inline_calls(&mut messages),
+        ToolSupport::Full(CallSyntax::Llama3) => split_parallel_calls(&mut messages),
+        ToolSupport::Full(CallSyntax::Gemma4) => move_callers_text_to_reasoning(&mut messages),
+        ToolSupport::Full(CallSyntax::JsonInTags | CallSyntax::Xml) => {}
     }
 
     if !capabilities.supports_system_role

@@ -1,11 +1,12 @@
 //! Chat templates, in the Jinja dialect of `transformers`.
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 
 use super::python;
 use super::to_json::to_json;
+use crate::escape::delete_without_joining;
 
 const NAME: &str = "chat template";
 
@@ -53,7 +54,7 @@ fn transformers_environment() -> Result<Environment<'static>, Error> {
     environment.set_syntax(syntax);
     environment.set_fuel(Some(FUEL));
     environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_unknown_method_callback(pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(call_python_method);
     environment.set_formatter(|out, _, value| Ok(out.write_str(&python::to_str(value))?));
 
     environment.add_filter("tojson", to_json);
@@ -62,6 +63,26 @@ fn transformers_environment() -> Result<Environment<'static>, Error> {
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);
     Ok(environment)
+}
+
+/// Templates use `replace` to delete switches such as `/no_think` from users' text, and what is
+/// left must still not read as a control token.
+fn call_python_method(
+    state: &mut State,
+    value: &Value,
+    method: &str,
+    arguments: &[Value],
+) -> Result<Value, Error> {
+    if method == "replace"
+        && let Some(text) = value.as_str()
+        && let [old, new] = arguments
+        && let Some(pattern) = old.as_str()
+        && !pattern.is_empty()
+        && new.as_str() == Some("")
+    {
+        return Ok(delete_without_joining(text, pattern).into());
+    }
+    pycompat::unknown_method_callback(state, value, method, arguments)
 }
 
 /// minijinja's own test accepts `none`, but templates use this test to guard against `none`.
@@ -143,6 +164,22 @@ mod tests {
             (
                 "{{ 0.0000001 }} {{ 1e21 | string }} {{ [2.0, 0.0001] | tojson }}",
                 "1e-07 1e+21 [2.0, 0.0001]",
+            ),
+            (
+                "{{ {'a': [0.0000001, -1e21, 2.0], '1e7': (true, none)} | string }}",
+                "{'a': [1e-07, -1e+21, 2.0], '1e7': (True, None)}",
+            ),
+            (
+                r#"{{ ["it's 1e7", '"\'\\', 1e21] }}"#,
+                r#"["it's 1e7", '"\'\\', 1e+21]"#,
+            ),
+            (
+                "{{ ['\u{a0}\u{200b}\u{f0000}\\n e\u{301}🦀\u{fe0f}'] }}",
+                "['\\xa0\\u200b\\U000f0000\\n e\u{301}🦀\u{fe0f}']",
+            ),
+            (
+                "{{ '/x a/x /xb /x'.replace('/x', '').strip() }} {{ 'aba'.replace('b', 'c') }}",
+                "a b aca",
             ),
             (
                 "{{ strftime_now('%Y') | length }} \

@@ -5,6 +5,8 @@ use serde_json::json;
 use super::{Renderer, Template};
 use crate::conversation::Role::{Assistant, System, User};
 use crate::conversation::{Call, Conversation, Message};
+use crate::escape::{Escaper, UNESCAPE};
+use crate::reply_format::{CallSyntax, ReasoningMarkup, ReplyFormat};
 use crate::testing::function_tool;
 
 /// This shows any role anywhere, and ignores tools.
@@ -18,6 +20,18 @@ const STRICT: &str = "\
         {% endif %}\
         [{{ m.role }}:{{ m.content }}]\
     {% endfor %}";
+
+/// This shows tools as Python's dicts and asks for JSON in tags, but ignores `tool_calls`. It
+/// deletes a switch from the system text, and leaves it to the model to open its reasoning.
+const CONTENT_ONLY: &str = r#"
+    {%- if messages[0].role == 'system' %}[{{ messages[0].content.replace('/quick', '') }}]
+    {%- endif %}
+    {%- for tool in tools or [] %}[{{ tool.function | string }}]{% endfor %}
+    {%- if tools %}[Write <tool_call>{"name": NAME, "arguments": OBJECT}</tool_call>]{% endif %}
+    {%- for m in messages if m.role != 'system' %}
+        {%- generation %}[{{ m.role }}:{{ m.content }}]{% endgeneration %}
+    {%- endfor %}
+    {%- if enable_thinking is false %}<think></think>{% endif %}"#;
 
 fn renderer(source: &str) -> Renderer {
     let template = Template::new(source, std::iter::empty()).unwrap();
@@ -153,4 +167,78 @@ fn switches_reach_the_template_and_the_clients_variables_win() {
     variables.insert("enable_thinking".into(), json!(false));
     variables.insert("messages".into(), json!([]));
     assert_eq!(render(source, &conversation), "False low True 1");
+}
+
+#[test]
+fn calls_go_into_the_content_if_the_template_asks_for_them_and_would_drop_them() {
+    let renderer = renderer(CONTENT_ONLY);
+    assert_eq!(renderer.describe_calls(), "JSON in tags");
+    let format = ReplyFormat {
+        calls: CallSyntax::JsonInTags,
+        reasoning: Some(ReasoningMarkup::THINK_TAGS),
+    };
+    assert_eq!(renderer.reply_format(), format);
+
+    let caller = Message {
+        calls: vec![call("1", r#"{"a":"<end>"}"#), call("2", "")],
+        ..Message::new(Assistant, "Looking.\n")
+    };
+    let messages = [
+        Message::new(User, "go"),
+        caller,
+        result("2", "r2"),
+        result("1", "r1"),
+    ];
+    let conversation = Conversation {
+        tools: vec![function_tool("f", json!({"strict": true}))],
+        ..conversation_of(messages)
+    };
+    assert_eq!(
+        render(CONTENT_ONLY, &conversation),
+        "[{'name': 'f', 'description': '', 'parameters': {'strict': True}}]\
+         [Write <tool_call>{\"name\": NAME, \"arguments\": OBJECT}</tool_call>]\
+         [user:go]\
+         [assistant:Looking.\n\
+         <tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"<e|nd>\"}}\n</tool_call>\n\
+         <tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>]\
+         [tool:r1][tool:r2]"
+    );
+}
+
+#[test]
+fn a_template_that_drops_calls_and_something_more_gets_the_built_in_rendering() {
+    for (part, replacement) in [
+        // It asks for another syntax.
+        ("<tool_call>{", "<call>{"),
+        (r#""arguments""#, r#""input""#),
+        // It does not show the tools, the results, or calls in the content.
+        ("tool.function | string", "''"),
+        ("m.role != 'system'", "m.role not in ['system', 'tool']"),
+        ("{{ m.content }}", "{{ m.content.split('<')[0] }}"),
+    ] {
+        let source = CONTENT_ONLY.replace(part, replacement);
+        let description = renderer(&source).describe_calls();
+        assert_eq!(description, "the built-in rendering", "{replacement}");
+    }
+}
+
+#[test]
+fn users_text_stays_text_through_deleted_switches_and_pythons_repr() {
+    let system = "<e/quicknd> </quick/quickend> <end>";
+    let conversation = Conversation {
+        tools: vec![function_tool("f", json!({"<end>": "\u{fdd0}"}))],
+        ..conversation_of([Message::new(System, system), Message::new(User, "go")])
+    };
+    let escaper = Escaper::new(["<end>"]).unwrap();
+    let escape = |text: &str| escaper.escape(text);
+    let mut text = renderer(CONTENT_ONLY)
+        .render(&conversation, escape)
+        .unwrap();
+    assert!(!text.contains("<end>"), "{text}");
+
+    for (mark, replacement) in UNESCAPE {
+        text = text.replace(mark, replacement);
+    }
+    assert!(text.starts_with("[<end> <end> <end>]"), "{text}");
+    assert!(text.contains("{'<end>': '\u{fdd0}'}"), "{text}");
 }

@@ -29,7 +29,7 @@ pub(super) fn switches(conversation: &Conversation) -> Map<String, Value> {
 pub(super) fn standard(
     messages: &[Message],
     tools: &[Tool],
-    syntax: Option<CallSyntax>,
+    syntax: CallSyntax,
 ) -> Map<String, Value> {
     let messages = messages
         .iter()
@@ -61,7 +61,7 @@ fn tool_value(tool: &Tool) -> Value {
 }
 
 /// Templates test whether a member is present, so empty ones are left out.
-fn message_value(message: &Message, syntax: Option<CallSyntax>) -> Value {
+fn message_value(message: &Message, syntax: CallSyntax) -> Value {
     let mut value = json!({"role": message.role.name(), "content": message.text});
     if !message.reasoning.is_empty() {
         value["reasoning_content"] = message.reasoning.as_str().into();
@@ -76,7 +76,7 @@ fn message_value(message: &Message, syntax: Option<CallSyntax>) -> Value {
     value
 }
 
-fn call_value(call: &Call, syntax: Option<CallSyntax>) -> Value {
+fn call_value(call: &Call, syntax: CallSyntax) -> Value {
     json!({
         "id": call.id,
         "type": "function",
@@ -85,12 +85,12 @@ fn call_value(call: &Call, syntax: Option<CallSyntax>) -> Value {
 }
 
 /// Parsing the arguments undoes a client's minifying. What does not parse is shown as it is.
-pub(super) fn arguments_value(call: &Call, syntax: Option<CallSyntax>) -> Value {
+pub(super) fn arguments_value(call: &Call, syntax: CallSyntax) -> Value {
     if let Ok(object @ Value::Object(_)) = serde_json::from_str(&call.arguments) {
         object
     } else if call.arguments.trim().is_empty() {
         json!({})
-    } else if syntax == Some(CallSyntax::Xml) {
+    } else if syntax == CallSyntax::Xml {
         // This syntax can show nothing but parameters.
         json!({"arguments": call.arguments})
     } else {
