@@ -1,26 +1,27 @@
-//! One reply as a list of blocks that open, grow and close, which is how Responses and Messages both show it.
+//! One reply as a list of blocks that open, grow and close, which is how Responses and Messages
+//! both show it.
 
 use reflexd_chat::{CacheReport, Event, Finish, Route, Usage};
 use serde_json::Value;
 
-use crate::routing::own_member;
+use crate::extension::extension_body;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum BlockKind {
     Reasoning,
     Text,
     Call { id: String, name: String },
 }
 
 pub(crate) struct Block {
-    pub(crate) kind: Kind,
-    /// For a call, its arguments.
+    pub(crate) kind: BlockKind,
+    /// A call's text is its arguments.
     pub(crate) text: String,
-    /// False if the length limit cut it off.
+    /// This is false while the block is open, and stays so if the reply is cut off inside it.
     pub(crate) is_complete: bool,
 }
 
-/// The number is the block's index.
+/// What an event did to the list. The number is the block's index.
 pub(crate) enum Change {
     Opened(usize),
     Grew(usize, String),
@@ -32,23 +33,29 @@ pub(crate) enum Change {
 pub(crate) struct Blocks {
     pub(crate) list: Vec<Block>,
     pub(crate) finish: Option<Finish>,
-    pub(crate) route: Option<Route>,
-    pub(crate) cache: Option<CacheReport>,
     pub(crate) usage: Usage,
+    route: Option<Route>,
+    cache: Option<CacheReport>,
     last_is_open: bool,
 }
 
 impl Blocks {
-    pub(crate) fn absorb(&mut self, event: Event) -> Vec<Change> {
+    pub(crate) fn apply(&mut self, event: Event) -> Vec<Change> {
         let mut changes = Vec::new();
         match event {
             Event::Output { text, .. } if text.is_empty() => {}
-            Event::Output { text, .. } => self.write(Some(Kind::Text), text, &mut changes),
-            Event::Reasoning { text, .. } => self.write(Some(Kind::Reasoning), text, &mut changes),
-            Event::CallStarted { id, name, .. } => {
-                self.write(Some(Kind::Call { id, name }), String::new(), &mut changes)
+            Event::Output { text, .. } => {
+                self.ensure_open(BlockKind::Text, &mut changes);
+                self.append(text, &mut changes);
             }
-            Event::Arguments { text, .. } => self.write(None, text, &mut changes),
+            Event::Reasoning { text, .. } => {
+                self.ensure_open(BlockKind::Reasoning, &mut changes);
+                self.append(text, &mut changes);
+            }
+            Event::CallStarted { id, name, .. } => {
+                self.ensure_open(BlockKind::Call { id, name }, &mut changes);
+            }
+            Event::Arguments { text, .. } => self.append(text, &mut changes),
             Event::CallEnded { .. } => self.close(true, &mut changes),
             Event::Finished { reason, .. } => {
                 self.close(!reason.is_cut(), &mut changes);
@@ -64,44 +71,45 @@ impl Blocks {
         changes
     }
 
-    /// Adds the member `reflexd` to a reply.
-    pub(crate) fn with_own_member(&self, mut object: Value) -> Value {
-        if let Some(member) = own_member(self.route.as_ref(), self.cache.as_ref()) {
-            object["reflexd"] = member;
+    /// Adds the member `reflexd` to a reply, if there is a route or a cache report to tell of.
+    pub(crate) fn with_extension(&self, mut reply: Value) -> Value {
+        if let Some(extension) = extension_body(self.route.as_ref(), self.cache.as_ref()) {
+            reply["reflexd"] = extension;
         }
-        object
+        reply
     }
 
-    /// Adds to the open block, after opening one of `kind` if it is of another.
-    fn write(&mut self, kind: Option<Kind>, text: String, changes: &mut Vec<Change>) {
-        let open = self
-            .list
-            .last()
-            .filter(|_| self.last_is_open)
-            .map(|block| &block.kind);
-        if let Some(kind) = kind.filter(|kind| open != Some(kind)) {
-            self.close(true, changes);
-            changes.push(Change::Opened(self.list.len()));
-            self.list.push(Block {
-                kind,
-                text: String::new(),
-                is_complete: false,
-            });
-            self.last_is_open = true;
+    /// Opens a block of this kind, unless the open block is one already.
+    fn ensure_open(&mut self, kind: BlockKind, changes: &mut Vec<Change>) {
+        if self.last_is_open && self.list.last().is_some_and(|block| block.kind == kind) {
+            return;
         }
-        if let Some(block) = self.list.last_mut().filter(|_| !text.is_empty()) {
+        self.close(true, changes);
+
+        changes.push(Change::Opened(self.list.len()));
+        self.list.push(Block {
+            kind,
+            text: String::new(),
+            is_complete: false,
+        });
+        self.last_is_open = true;
+    }
+
+    fn append(&mut self, text: String, changes: &mut Vec<Change>) {
+        if !text.is_empty()
+            && let Some(block) = self.list.last_mut()
+        {
             block.text += &text;
             changes.push(Change::Grew(self.list.len() - 1, text));
         }
     }
 
     fn close(&mut self, is_complete: bool, changes: &mut Vec<Change>) {
-        if let Some(block) = self
-            .list
-            .last_mut()
-            .filter(|_| std::mem::take(&mut self.last_is_open))
+        if self.last_is_open
+            && let Some(block) = self.list.last_mut()
         {
             block.is_complete = is_complete;
+            self.last_is_open = false;
             changes.push(Change::Closed(self.list.len() - 1));
         }
     }

@@ -1,11 +1,11 @@
 //! Who sent a request, as far as its API key tells.
 
-/// The default one has no key.
+/// The default caller is one that has no key.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Caller {
-    /// Keeps its cache, its stored responses and its heads apart from others'.
+    /// Callers with different scopes share no cache, stored responses or learned heads.
     pub scope: String,
-    /// What the ledger and the log call its key. Empty where keys are not checked.
+    /// The key's name in the ledger and the log. It is empty on a server that checks no keys.
     pub name: String,
     pub is_operator: bool,
     pub daily_budget_usd: Option<f64>,

@@ -1,30 +1,44 @@
-//! Codecs between HTTP bodies and reflexd's queries and events. This crate does no I/O.
+//! The codecs of the HTTP protocols, in both directions. As a server, reflexd turns a request's
+//! body into a query and the answer's events into a reply. As a client of an [`upstream`], it does
+//! the reverse. [`Protocol::decode`] is the place to start reading.
+//!
+//! This crate does no I/O, and keeps no state beyond one request. Stored responses are the
+//! server's, and are reached through [`responses::ResponseStore`].
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
 mod blocks;
-mod cache_report;
+mod body;
 mod caller;
+mod codec;
 mod content;
 mod conversation;
 pub mod decisions;
+mod extension;
 pub mod feedback;
 mod field;
+mod id;
 pub mod messages;
 pub mod openai;
 mod options;
 mod protocol;
+mod response_store;
 pub mod responses;
 mod routing;
-mod spelling;
+mod schema;
+mod sse;
 mod status;
 pub mod tokens;
+mod tools;
+mod typos;
 pub mod upstream;
 
-pub use cache_report::cache_body;
+pub use body::footprint;
 pub use caller::Caller;
-pub use field::footprint;
-pub use protocol::{Context, Decoded, Encoder, Protocol, random_id};
+pub use codec::{Context, Encoder};
+pub use extension::cache_body;
+pub use id::random_id;
+pub use protocol::{Decoded, Protocol};
 pub use routing::{MAX_LOSSES, Policy, Wishes};
-pub use spelling::is_near_miss;
 pub use status::http_status;
+pub use typos::is_near_miss;

@@ -1,15 +1,16 @@
-//! The settings that every protocol takes.
+//! Decodes the settings that every protocol takes: sampling, the seed and stop strings.
 
 use reflexd_chat::{ApiError, Prompt, Query};
 use reflexd_step::{Sampling, Token};
+use serde_json::{Map, Value};
 
 use crate::field::Field;
 
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
-/// The sampling settings that mean the same to another model.
-const PORTABLE: [&str; 5] = [
+/// The sampling settings that mean the same to another model, and so can go to an upstream.
+const PORTABLE_SETTINGS: [&str; 5] = [
     "temperature",
     "top_p",
     "presence_penalty",
@@ -17,24 +18,20 @@ const PORTABLE: [&str; 5] = [
     "seed",
 ];
 
-/// Leaves unset what the protocols spell differently.
-pub(crate) fn query(
+/// Makes a query of the shared settings. The caller fills in those that its protocol spells in its
+/// own way.
+pub(crate) fn base_query(
     request: &Field<'_>,
     prompts: Vec<Prompt>,
     defaults: &Sampling,
 ) -> Result<Query, ApiError> {
-    let stated = |name: &str| {
-        request
-            .get(name)
-            .map(|field| (name.to_owned(), field.value.clone()))
-    };
     Ok(Query {
         prompts,
         choices: 1,
         max_tokens: None,
-        sampling: sampling(request, defaults.clone())?,
-        stated_sampling: PORTABLE.into_iter().filter_map(stated).collect(),
-        seed: request.optional("seed", seed)?,
+        sampling: decode_sampling(request, defaults.clone())?,
+        stated_sampling: portable_settings(request),
+        seed: request.optional("seed", decode_seed)?,
         stop: Vec::new(),
         ignore_end: request.flag("ignore_eos")?,
         echo: false,
@@ -42,17 +39,26 @@ pub(crate) fn query(
     })
 }
 
-fn sampling(request: &Field<'_>, defaults: Sampling) -> Result<Sampling, ApiError> {
-    let number = |name, range, default| {
-        Ok(request
-            .optional(name, |field| field.number(range))?
-            .unwrap_or(default))
+fn portable_settings(request: &Field<'_>) -> Map<String, Value> {
+    let mut settings = Map::new();
+    for name in PORTABLE_SETTINGS {
+        if let Some(field) = request.get(name) {
+            settings.insert(name.to_owned(), field.value.clone());
+        }
+    }
+    settings
+}
+
+fn decode_sampling(request: &Field<'_>, defaults: Sampling) -> Result<Sampling, ApiError> {
+    let number = |name, range, default| match request.get(name) {
+        Some(field) => field.number(range),
+        None => Ok(default),
     };
-    // Clients of other servers send -1 for "off".
-    let top_k = |field: &Field<'_>| Ok(field.integer(-1..=i64::MAX)?.try_into().unwrap_or(0));
     Ok(Sampling {
         temperature: number("temperature", 0.0..=2.0, defaults.temperature)?,
-        top_k: request.optional("top_k", top_k)?.unwrap_or(defaults.top_k),
+        top_k: request
+            .optional("top_k", decode_top_k)?
+            .unwrap_or(defaults.top_k),
         top_p: number("top_p", 0.0..=1.0, defaults.top_p)?,
         min_p: number("min_p", 0.0..=1.0, defaults.min_p)?,
         presence_penalty: number("presence_penalty", -2.0..=2.0, defaults.presence_penalty)?,
@@ -63,43 +69,61 @@ fn sampling(request: &Field<'_>, defaults: Sampling) -> Result<Sampling, ApiErro
             defaults.repetition_penalty,
         )?,
         logit_bias: request
-            .optional("logit_bias", logit_bias)?
+            .optional("logit_bias", decode_logit_bias)?
             .unwrap_or_default(),
         ..defaults
     })
 }
 
-fn seed(field: &Field<'_>) -> Result<u64, ApiError> {
-    field.value.as_u64().map_or_else(
-        || field.integer(i64::MIN..=i64::MAX).map(i64::cast_unsigned),
-        Ok,
-    )
+/// Zero turns the filter off. So does -1, which clients of other servers send for that.
+fn decode_top_k(field: &Field<'_>) -> Result<usize, ApiError> {
+    let top_k = field.integer(-1..=i64::MAX)?;
+    Ok(top_k.try_into().unwrap_or(0))
 }
 
-fn logit_bias(field: &Field<'_>) -> Result<Vec<(Token, f32)>, ApiError> {
-    let entry = |(key, bias): (&str, Field<'_>)| {
-        let token = key
-            .parse()
-            .map_err(|_| field.error("must have token ids as its keys"))?;
-        Ok((Token(token), bias.number(-100.0..=100.0)?))
-    };
-    field.members()?.map(entry).collect()
-}
-
-pub(crate) fn stop_strings(field: &Field<'_>) -> Result<Vec<String>, ApiError> {
-    let items: Vec<Field<'_>> = match field.items() {
-        Ok(items) => items.take(MAX_STOP_STRINGS + 1).collect(),
-        Err(_) if field.value.is_string() => vec![field.clone()],
-        Err(_) => return Err(field.error("must be a string or an array of strings")),
-    };
-    if items.len() > MAX_STOP_STRINGS {
-        return Err(field.error(&format!("may hold at most {MAX_STOP_STRINGS} strings")));
+fn decode_seed(field: &Field<'_>) -> Result<u64, ApiError> {
+    if let Some(seed) = field.value.as_u64() {
+        return Ok(seed);
     }
-    let stop = |item: &Field<'_>| match item.string()? {
-        text if text.len() > MAX_STOP_BYTES => {
-            Err(item.error(&format!("may have at most {MAX_STOP_BYTES} bytes")))
-        }
-        text => Ok(text.to_owned()),
+    Ok(field.integer(i64::MIN..=i64::MAX)?.cast_unsigned())
+}
+
+fn decode_logit_bias(field: &Field<'_>) -> Result<Vec<(Token, f32)>, ApiError> {
+    let mut biases = Vec::new();
+    for (key, bias) in field.members()? {
+        let Ok(id) = key.parse() else {
+            return Err(field.error("must have token ids as its keys"));
+        };
+        biases.push((Token(id), bias.number(-100.0..=100.0)?));
+    }
+    Ok(biases)
+}
+
+/// Reads the member `name`, which is absent, one string or an array of strings.
+pub(crate) fn decode_stop_strings(
+    request: &Field<'_>,
+    name: &str,
+) -> Result<Vec<String>, ApiError> {
+    let Some(field) = request.get(name) else {
+        return Ok(Vec::new());
     };
-    items.iter().map(stop).collect()
+    match field.value {
+        Value::String(_) => Ok(vec![decode_stop_string(&field)?]),
+        Value::Array(items) if items.len() > MAX_STOP_STRINGS => {
+            Err(field.error(&format!("may hold at most {MAX_STOP_STRINGS} strings")))
+        }
+        Value::Array(_) => field
+            .items()?
+            .map(|item| decode_stop_string(&item))
+            .collect(),
+        _ => Err(field.error("must be a string or an array of strings")),
+    }
+}
+
+fn decode_stop_string(field: &Field<'_>) -> Result<String, ApiError> {
+    let text = field.string()?;
+    if text.len() > MAX_STOP_BYTES {
+        return Err(field.error(&format!("may have at most {MAX_STOP_BYTES} bytes")));
+    }
+    Ok(text.to_owned())
 }

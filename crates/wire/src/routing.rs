@@ -1,23 +1,24 @@
-//! The member `reflexd`: what a request asks of the cascade, and what a reply says of its route and its cache.
+//! Decodes what a request says about who may answer it and whose cache it shares: `model`,
+//! `cache_salt` and the member `reflexd`.
 
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use reflexd_chat::{ApiError, CacheReport, Route};
+use reflexd_chat::ApiError;
 use serde::Deserialize;
-use serde_json::{Value, json};
 
-use crate::cache_report::cache_body;
+use crate::caller::Caller;
 use crate::field::Field;
-use crate::{Caller, spelling};
+use crate::typos::refuse_near_misses;
 
-/// A smaller budget would need a larger sample than is kept.
+/// The values that `max_loss` may have. To certify a smaller loss would need a larger sample than
+/// is kept.
 pub const MAX_LOSSES: RangeInclusive<f64> = 0.001..=0.5;
 
 const MAX_SALT_BYTES: usize = 1024;
 
-/// How readily answers go to an upstream.
+/// How readily a request goes to an upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Policy {
@@ -42,20 +43,21 @@ impl FromStr for Policy {
     }
 }
 
-/// Who a request would like its answer from.
+/// A request's routing options.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Wishes {
     pub model: Option<String>,
     pub policy: Option<Policy>,
     pub threshold: Option<f64>,
     pub max_loss: Option<f64>,
-    /// It is not in the body.
+    /// The server knows the caller from the API key, not from the body.
     pub caller: Arc<Caller>,
     pub cache_salt: String,
 }
 
 impl Wishes {
-    /// Requests share cached tokens only if this is the same. No scope has a line break, so no salt can reach another's.
+    /// Requests share cached tokens only if this is the same. No caller's scope has a line break,
+    /// so no salt can reach into another caller's cache.
     pub fn cache_scope(&self) -> String {
         match self.cache_salt.as_str() {
             "" => self.caller.scope.clone(),
@@ -64,46 +66,38 @@ impl Wishes {
     }
 
     pub(crate) fn decode(request: &Field<'_>) -> Result<Self, ApiError> {
-        spelling::refuse_near_misses(request)?;
-        let text = |name| request.optional(name, |field| field.string().map(str::to_owned));
+        refuse_near_misses(request)?;
+
         let mut wishes = Self {
-            model: text("model")?,
-            cache_salt: text("cache_salt")?.unwrap_or_default(),
+            model: request.optional("model", Field::string)?.map(str::to_owned),
+            cache_salt: request.string_or_empty("cache_salt")?,
             ..Self::default()
         };
         if wishes.cache_salt.len() > MAX_SALT_BYTES {
-            return Err(ApiError::invalid(
-                "cache_salt",
-                format!("`cache_salt` may have {MAX_SALT_BYTES} bytes at most."),
-            ));
+            let message = format!("`cache_salt` may have {MAX_SALT_BYTES} bytes at most.");
+            return Err(ApiError::invalid("cache_salt", message));
         }
-        let Some(own) = request.get("reflexd") else {
-            return Ok(wishes);
-        };
-        for (name, field) in own.members()?.filter(|(_, field)| !field.value.is_null()) {
+
+        if let Some(extension) = request.get("reflexd") {
+            wishes.read_extension(&extension)?;
+        }
+        Ok(wishes)
+    }
+
+    fn read_extension(&mut self, extension: &Field<'_>) -> Result<(), ApiError> {
+        for (name, field) in extension.members()? {
+            if field.value.is_null() {
+                continue;
+            }
             match name {
-                "policy" => {
-                    wishes.policy = Some(
-                        field
-                            .string()?
-                            .parse()
-                            .map_err(|problem| field.error(problem))?,
-                    )
-                }
+                "policy" => self.policy = Some(decode_policy(&field)?),
                 "threshold" => {
-                    wishes.threshold = field.number(0.0..=1.0).map(|_| field.value.as_f64())?
+                    // `number` checks the range, but would round the value to an `f32`.
+                    field.number(0.0..=1.0)?;
+                    self.threshold = field.value.as_f64();
                 }
-                "max_loss" => {
-                    let max_loss = field
-                        .value
-                        .as_f64()
-                        .filter(|share| MAX_LOSSES.contains(share));
-                    wishes.max_loss = Some(
-                        max_loss
-                            .ok_or_else(|| field.error("must be a number from 0.001 to 0.5"))?,
-                    );
-                }
-                // To pass over a mistyped `policy` could send private text upstream.
+                "max_loss" => self.max_loss = Some(decode_max_loss(&field)?),
+                // To ignore a mistyped `policy` could send private text upstream.
                 _ => {
                     return Err(field.error(
                         "is unknown; `reflexd` takes `policy`, `max_loss` and `threshold`",
@@ -111,31 +105,18 @@ impl Wishes {
                 }
             }
         }
-        Ok(wishes)
+        Ok(())
     }
 }
 
-fn route_body(route: &Route) -> Value {
-    let mut body = json!({
-        "id": route.id, "tier": route.tier, "reason": route.reason.name(), "probability": route.probability,
-        "threshold": route.threshold, "certified": route.is_certified(),
-        "label_mass": route.label_mass, "cost_usd": route.cost_usd, "degraded": route.degraded.is_some(),
-    });
-    if let Some(cause) = &route.degraded {
-        body["cause"] = cause.as_str().into();
-    }
-    body
+fn decode_policy(field: &Field<'_>) -> Result<Policy, ApiError> {
+    let name = field.string()?;
+    name.parse().map_err(|problem| field.error(problem))
 }
 
-pub(crate) fn own_member(route: Option<&Route>, cache: Option<&CacheReport>) -> Option<Value> {
-    let mut member = route.map(route_body);
-    if let Some(cache) = cache {
-        member.get_or_insert_default()["cache"] = cache_body(cache);
+fn decode_max_loss(field: &Field<'_>) -> Result<f64, ApiError> {
+    match field.value.as_f64() {
+        Some(max_loss) if MAX_LOSSES.contains(&max_loss) => Ok(max_loss),
+        _ => Err(field.error("must be a number from 0.001 to 0.5")),
     }
-    member
-}
-
-pub(crate) fn with_route(mut object: Value, route: &Route) -> Value {
-    object["reflexd"] = route_body(route);
-    object
 }

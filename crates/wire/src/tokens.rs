@@ -1,51 +1,49 @@
-//! `POST /tokenize` and `POST /detokenize`, in vLLM's shapes.
+//! The bodies of `POST /tokenize` and `POST /detokenize`, in vLLM's shapes.
 
 use reflexd_chat::{ApiError, Prompt};
 use reflexd_step::{Sampling, Token};
 use serde_json::{Value, json};
 
-use crate::field::{Field, parse_object};
+use crate::body::parse_object;
+use crate::field::Field;
 use crate::openai;
 
 pub enum Tokenize {
-    /// As it would be served.
+    /// A prompt, to be tokenized as it would be for generation.
     Prompt(Prompt),
-    /// Without the tokenizer's opening tokens.
+    /// A text, to be tokenized without the special tokens that would open a prompt.
     Bare(String),
 }
 
-/// Also returns the field that held it.
+/// Returns what is to be tokenized, and the name of the field that held it.
 pub fn decode_tokenize(body: &[u8]) -> Result<(Tokenize, &'static str), ApiError> {
     let body = parse_object(body)?;
     let request = Field::root(&body);
+
     if request.get("messages").is_some() {
-        let prompt = openai::chat::decode(&request, &Sampling::default())?
-            .prompts
-            .remove(0);
+        let mut query = openai::chat::decode(&request, &Sampling::default())?;
+        let prompt = query.prompts.remove(0);
         return Ok((Tokenize::Prompt(prompt), "messages"));
     }
+
     let text = request.require("prompt")?.string()?.to_owned();
-    let is_bare = request.optional("add_special_tokens", Field::boolean)? == Some(false);
-    Ok((
-        if is_bare {
-            Tokenize::Bare(text)
-        } else {
-            Tokenize::Prompt(Prompt::Text(text))
-        },
-        "prompt",
-    ))
+    let add_special_tokens = request.optional("add_special_tokens", Field::boolean)?;
+    let input = if add_special_tokens.unwrap_or(true) {
+        Tokenize::Prompt(Prompt::Text(text))
+    } else {
+        Tokenize::Bare(text)
+    };
+    Ok((input, "prompt"))
 }
 
 pub fn tokens_body(tokens: &[Token], context: usize) -> Value {
-    json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens.iter().map(|token| token.0).collect::<Value>()})
+    let ids: Value = tokens.iter().map(|token| token.0).collect();
+    json!({"count": tokens.len(), "max_model_len": context, "tokens": ids})
 }
 
 pub fn decode_detokenize(body: &[u8]) -> Result<Vec<Token>, ApiError> {
-    Field::root(&parse_object(body)?)
-        .require("tokens")?
-        .items()?
-        .map(|id| id.token())
-        .collect()
+    let body = parse_object(body)?;
+    Field::root(&body).require("tokens")?.tokens()
 }
 
 pub fn text_body(text: &str) -> Value {

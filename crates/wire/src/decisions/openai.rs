@@ -1,4 +1,6 @@
-//! OpenAI's `POST /v1/decisions`. Each question is put in System One's terms, which is how an upstream may need it.
+//! OpenAI's `POST /v1/decisions`, as a server.
+//!
+//! Each question is restated in System One's terms, since an upstream may need it in that form.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -6,139 +8,152 @@ use std::sync::Arc;
 use reflexd_chat::ApiError;
 use serde_json::{Map, Value, json};
 
-use super::{Answer, Inquiry, Kind, MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, Question, Verdict};
-use super::{counted, system_one};
-use crate::Wishes;
-use crate::conversation::string_or_empty;
+use super::distribution::Distribution;
+use super::inquiry::{Inquiry, Kind, Question, Verdict};
+use super::limits::{MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, collect_bounded};
+use super::system_one;
+use crate::extension::route_body;
 use crate::field::Field;
-use crate::routing::with_route;
-use crate::spelling::refuse_misplaced;
+use crate::responses::reply::usage_body;
+use crate::routing::Wishes;
+use crate::typos::refuse_misplaced;
 
 pub(super) fn decode(request: &Field<'_>) -> Result<Inquiry, ApiError> {
     let input = request.require("input")?;
-    let state = match input.items() {
-        Ok(items) => &items
-            .map(|item| input_item(&item))
-            .collect::<Result<Value, _>>()?,
-        Err(_) if input.value.is_string() => input.value,
-        Err(_) => return Err(input.error("must be a string or an array of items")),
+    let state_json: Arc<str> = input_as_json(&input)?.into();
+    let state = match input.value {
+        Value::String(text) => Arc::from(text.as_str()),
+        _ => Arc::clone(&state_json),
     };
-    let state_json: Arc<str> = state.to_string().into();
-    let field = request.require("questions")?;
-    let fields = counted(&field, field.items()?, MAX_QUESTIONS, "questions")?;
-    let names = fields
-        .iter()
-        .map(|field| string_or_empty(field, "name"))
-        .collect::<Result<Vec<_>, _>>()?;
-    // A name is optional and need not be unique, as an id must.
-    let are_ids = names
-        .iter()
-        .filter(|name| !name.is_empty())
-        .collect::<HashSet<_>>()
-        .len()
-        == names.len();
-    let question = |(index, field): (usize, _)| {
-        question(
-            &if are_ids {
-                names[index].clone()
-            } else {
-                format!("q{index}")
-            },
-            field,
-        )
-    };
+
+    let list = request.require("questions")?;
+    let fields = collect_bounded(&list, list.items()?, MAX_QUESTIONS, "questions")?;
+    let mut questions = Vec::new();
+    for (id, field) in question_ids(&fields)?.iter().zip(&fields) {
+        questions.push(Arc::new(decode_question(id, field)?));
+    }
+
     Ok(Inquiry {
-        state: state
-            .as_str()
-            .map_or_else(|| Arc::clone(&state_json), Arc::from),
+        state,
         state_json,
-        questions: fields
-            .iter()
-            .enumerate()
-            .map(question)
-            .collect::<Result<_, _>>()?,
+        questions,
         wishes: Wishes::decode(request)?,
     })
 }
 
-fn input_item(item: &Field<'_>) -> Result<Value, ApiError> {
-    let string = |name| item.require(name)?.string();
-    Ok(
-        match item.optional("type", Field::string)?.unwrap_or("message") {
-            "message" => {
-                json!({"role": string("role")?, "content": content(&item.require("content")?)?})
-            }
-            kind @ ("function_call" | "custom_tool_call") => {
-                let input = string(if kind == "function_call" {
-                    "arguments"
-                } else {
-                    "input"
-                })?;
-                json!({"call_id": string("call_id")?, "tool": string("name")?, "input": input})
-            }
-            "function_call_output" | "custom_tool_call_output" => {
-                json!({"call_id": string("call_id")?, "output": content(&item.require("output")?)?})
-            }
-            _ => {
-                return Err(
-                    item.unsupported("the input may hold messages, and calls and their outputs")
-                );
-            }
-        },
-    )
+fn input_as_json(input: &Field<'_>) -> Result<String, ApiError> {
+    if input.value.is_string() {
+        return Ok(input.value.to_string());
+    }
+    let Ok(items) = input.items() else {
+        return Err(input.error("must be a string or an array of items"));
+    };
+    let state: Value = items
+        .map(|item| decode_input_item(&item))
+        .collect::<Result<_, _>>()?;
+    Ok(state.to_string())
 }
 
-/// A string, or parts of text and JSON. A lone part stands for itself.
-fn content(field: &Field<'_>) -> Result<Value, ApiError> {
+fn decode_input_item(item: &Field<'_>) -> Result<Value, ApiError> {
+    match item.optional("type", Field::string)?.unwrap_or("message") {
+        "message" => {
+            let role = item.require("role")?.string()?;
+            let content = decode_content(&item.require("content")?)?;
+            Ok(json!({"role": role, "content": content}))
+        }
+        "function_call" => decode_call(item, "arguments"),
+        "custom_tool_call" => decode_call(item, "input"),
+        "function_call_output" | "custom_tool_call_output" => {
+            let call_id = item.require("call_id")?.string()?;
+            let output = decode_content(&item.require("output")?)?;
+            Ok(json!({"call_id": call_id, "output": output}))
+        }
+        _ => Err(item.unsupported("the input may hold messages, and calls and their outputs")),
+    }
+}
+
+fn decode_call(item: &Field<'_>, input_member: &str) -> Result<Value, ApiError> {
+    let input = item.require(input_member)?.string()?;
+    let call_id = item.require("call_id")?.string()?;
+    let tool = item.require("name")?.string()?;
+    Ok(json!({"call_id": call_id, "tool": tool, "input": input}))
+}
+
+/// Decodes a string, or parts of text and JSON. A lone part is returned without an array around it.
+fn decode_content(field: &Field<'_>) -> Result<Value, ApiError> {
     if field.value.is_string() {
         return Ok(field.value.clone());
     }
-    let part = |part: Field<'_>| match part.require("type")?.string()? {
-        "input_text" | "output_text" => Ok(part.require("text")?.string()?.into()),
-        "refusal" => Ok(part.require("refusal")?.string()?.into()),
-        "input_json" => match part.require("data")? {
-            data if data.value.is_object() || data.value.is_array() => Ok(data.value.clone()),
-            data => Err(data.error("must be an object or an array")),
-        },
-        _ => Err(part.unsupported(NO_IMAGES)),
+    let Ok(parts) = field.items() else {
+        return Err(field.error("must be a string or an array of parts"));
     };
-    let parts = field
-        .items()
-        .map_err(|_| field.error("must be a string or an array of parts"))?;
-    let mut parts: Vec<Value> = parts.map(part).collect::<Result<_, _>>()?;
-    Ok(if parts.len() == 1 {
-        parts.remove(0)
-    } else {
-        parts.into()
-    })
+    let mut parts: Vec<Value> = parts
+        .map(|part| decode_part(&part))
+        .collect::<Result<_, _>>()?;
+    if parts.len() == 1 {
+        return Ok(parts.remove(0));
+    }
+    Ok(parts.into())
 }
 
-fn question(id: &str, field: &Field<'_>) -> Result<Arc<Question>, ApiError> {
+fn decode_part(part: &Field<'_>) -> Result<Value, ApiError> {
+    match part.require("type")?.string()? {
+        "input_text" | "output_text" => Ok(part.require("text")?.string()?.into()),
+        "refusal" => Ok(part.require("refusal")?.string()?.into()),
+        "input_json" => {
+            let data = part.require("data")?;
+            match data.value {
+                Value::Object(_) | Value::Array(_) => Ok(data.value.clone()),
+                _ => Err(data.error("must be an object or an array")),
+            }
+        }
+        _ => Err(part.unsupported(NO_IMAGES)),
+    }
+}
+
+/// A question's name is optional and need not be unique. So the names serve as ids only if each
+/// question has its own, and otherwise the questions are numbered.
+fn question_ids(questions: &[Field<'_>]) -> Result<Vec<String>, ApiError> {
+    let names: Vec<String> = questions
+        .iter()
+        .map(|question| question.string_or_empty("name"))
+        .collect::<Result<_, _>>()?;
+    let distinct: HashSet<&String> = names.iter().filter(|name| !name.is_empty()).collect();
+    if distinct.len() == names.len() {
+        return Ok(names);
+    }
+    Ok((0..names.len()).map(|index| format!("q{index}")).collect())
+}
+
+fn decode_question(id: &str, field: &Field<'_>) -> Result<Question, ApiError> {
     refuse_misplaced(field)?;
-    let (kind, instructions) = (
-        field.require("type")?,
-        content(&field.require("instructions")?)?,
-    );
-    let question = match kind.string()? {
+    let kind = field.require("type")?;
+    let instructions = decode_content(&field.require("instructions")?)?;
+
+    let restated = match kind.string()? {
         "predicate" => json!({"type": "noul", "instructions": instructions}),
         "choice" => {
-            json!({"type": "choice", "instructions": instructions, "criteria": choices(field)?})
+            let criteria = decode_choices(field)?;
+            json!({"type": "choice", "instructions": instructions, "criteria": criteria})
         }
         "score" => {
-            json!({"type": "score", "instructions": instructions, "criteria": levels(field)?})
+            let criteria = decode_levels(field)?;
+            json!({"type": "score", "instructions": instructions, "criteria": criteria})
         }
         _ => return Err(kind.error("must be predicate, choice or score")),
     };
-    system_one::question(id, &Field::root(&question), question.to_string())
+    system_one::request::decode_question(id, &Field::root(&restated), restated.to_string())
 }
 
-fn choices(question: &Field<'_>) -> Result<Map<String, Value>, ApiError> {
+/// Returns each choice's description under its name.
+fn decode_choices(question: &Field<'_>) -> Result<Map<String, Value>, ApiError> {
     let list = question.require("choices")?;
-    let choices = counted(&list, list.items()?, MAX_OPTIONS, "choices")?;
-    // `true` and `"true"` are two choices, which quotes then tell apart.
+    let choices = collect_bounded(&list, list.items()?, MAX_OPTIONS, "choices")?;
+    // `true` and `"true"` are different choices, so beside a boolean the strings keep their quotes.
     let has_booleans = choices
         .iter()
         .any(|choice| choice.value["value"].is_boolean());
+
     let mut criteria = Map::new();
     for choice in choices {
         let value = choice.require("value")?;
@@ -147,68 +162,72 @@ fn choices(question: &Field<'_>) -> Result<Map<String, Value>, ApiError> {
             Value::String(_) | Value::Bool(_) => value.value.to_string(),
             _ => return Err(value.error("must be a string, true or false")),
         };
-        if criteria
-            .insert(name, choice.optional("description", Field::string)?.into())
-            .is_some()
-        {
+        let description = choice.optional("description", Field::string)?;
+        if criteria.contains_key(&name) {
             return Err(value.error("repeats an earlier choice"));
         }
+        criteria.insert(name, description.into());
     }
     Ok(criteria)
 }
 
-fn levels(question: &Field<'_>) -> Result<Vec<String>, ApiError> {
+fn decode_levels(question: &Field<'_>) -> Result<Vec<String>, ApiError> {
     let list = question.require("levels")?;
-    let level = |level: &Field<'_>| {
+    let mut criteria = Vec::new();
+    for level in collect_bounded(&list, list.items()?, MAX_LEVELS, "levels")? {
         let label = level.require("label")?.string()?;
-        Ok(level
-            .optional("description", Field::string)?
-            .map_or(label.to_owned(), |more| format!("{label}: {more}")))
-    };
-    counted(&list, list.items()?, system_one::MAX_LEVELS, "levels")?
-        .iter()
-        .map(level)
-        .collect()
+        let criterion = match level.optional("description", Field::string)? {
+            Some(description) => format!("{label}: {description}"),
+            None => label.to_owned(),
+        };
+        criteria.push(criterion);
+    }
+    Ok(criteria)
 }
 
+/// `asked` is the request's member `questions`, whose names, values and labels the reply repeats.
 pub(super) fn encode(asked: &Value, questions: &[Arc<Question>], verdict: &Verdict) -> Value {
-    let answer = |(
-        index,
-        (
-            question,
-            Answer {
-                distribution,
-                route,
-            },
-        ),
-    ): (usize, (&Arc<Question>, &Answer))| {
-        let (asked, each) = (
-            &asked[index],
-            distribution.probabilities().iter().enumerate(),
-        );
-        let value = |option: usize| &asked["choices"][option]["value"];
+    let mut answers = Vec::new();
+    for (index, (question, answer)) in questions.iter().zip(&verdict.answers).enumerate() {
+        let asked = &asked[index];
+        let distribution = &answer.distribution;
         let mut body = match question.kind {
             Kind::YesOrNo => {
                 json!({"type": "predicate", "probability": distribution.probabilities()[0]})
             }
-            Kind::Choice => json!({
-                "type": "choice", "choice": value(distribution.mode()), "confidence": distribution.choice_confidence(),
-                "probabilities": each.map(|(option, p)| json!({"value": value(option), "probability": p})).collect::<Value>(),
-            }),
-            Kind::Score => {
-                let level = |(level, p): (usize, _)| json!({"value": level, "label": asked["levels"][level]["label"], "probability": p});
-                json!({
-                    "type": "score", "score": distribution.mean(), "confidence": distribution.score_confidence(),
-                    "probabilities": each.map(level).collect::<Value>(),
-                })
-            }
+            Kind::Choice => choice_body(&asked["choices"], distribution),
+            Kind::Score => score_body(&asked["levels"], distribution),
         };
         body["name"] = asked["name"].clone();
-        with_route(body, route)
-    };
+        body["reflexd"] = route_body(&answer.route);
+        answers.push(body);
+    }
+    json!({"model": verdict.model, "answers": answers, "usage": usage_body(verdict.usage)})
+}
+
+fn choice_body(choices: &Value, distribution: &Distribution) -> Value {
+    let mut probabilities = Vec::new();
+    for (option, probability) in distribution.probabilities().iter().enumerate() {
+        probabilities.push(json!({"value": choices[option]["value"], "probability": probability}));
+    }
     json!({
-        "model": verdict.model,
-        "answers": questions.iter().zip(&verdict.answers).enumerate().map(answer).collect::<Value>(),
-        "usage": crate::responses::usage_body(verdict.usage),
+        "type": "choice",
+        "choice": choices[distribution.mode()]["value"],
+        "confidence": distribution.choice_confidence(),
+        "probabilities": probabilities,
+    })
+}
+
+fn score_body(levels: &Value, distribution: &Distribution) -> Value {
+    let mut probabilities = Vec::new();
+    for (level, probability) in distribution.probabilities().iter().enumerate() {
+        let label = &levels[level]["label"];
+        probabilities.push(json!({"value": level, "label": label, "probability": probability}));
+    }
+    json!({
+        "type": "score",
+        "score": distribution.mean(),
+        "confidence": distribution.score_confidence(),
+        "probabilities": probabilities,
     })
 }

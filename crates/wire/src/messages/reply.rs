@@ -1,13 +1,16 @@
-//! A message, and the events that build it up.
+//! Encodes a reply as one message, or as the events that build it up.
 
 use reflexd_chat::{ApiError, Event, Finish};
 use serde_json::{Value, json};
 
-use crate::Encoder;
-use crate::blocks::{Blocks, Change, Kind};
-use crate::protocol::{named_event, random_id};
+use super::error_body;
+use crate::blocks::{BlockKind, Blocks, Change};
+use crate::codec::Encoder;
+use crate::id::random_id;
+use crate::sse::named_event;
 
-/// Clients drop thinking that has no signature. Nothing checks it when it comes back.
+/// Clients drop thinking that has no signature, so it gets this one. Nothing checks it when it
+/// comes back.
 const SIGNATURE: &str = "unsigned";
 
 pub(super) struct MessageEncoder {
@@ -16,15 +19,34 @@ pub(super) struct MessageEncoder {
     blocks: Blocks,
 }
 
-fn content(kind: &Kind, text: &str, signature: &str) -> Value {
-    match kind {
-        Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": signature}),
-        Kind::Text => json!({"type": "text", "text": text}),
-        Kind::Call { id, name } => {
-            // Arguments that were cut off do not parse.
-            let input = serde_json::from_str(text).unwrap_or_else(|_| json!({}));
-            json!({"type": "tool_use", "id": id, "name": name, "input": input})
+impl Encoder for MessageEncoder {
+    fn opening(&mut self) -> String {
+        named_event(&json!({"type": "message_start", "message": self.message_body()}))
+    }
+
+    fn push(&mut self, event: Event) -> String {
+        let mut stream = String::new();
+        for change in self.blocks.apply(event) {
+            stream += &match change {
+                Change::Opened(index) => self.block_start(index),
+                Change::Grew(index, text) => self.block_delta(index, &text),
+                Change::Closed(index) => self.block_stop(index),
+                Change::Done => self.message_stop(),
+            };
         }
+        stream
+    }
+
+    fn keep_alive(&mut self) -> String {
+        named_event(&json!({"type": "ping"}))
+    }
+
+    fn fail(&mut self, error: &ApiError) -> String {
+        named_event(&error_body(error))
+    }
+
+    fn whole(&self) -> String {
+        self.message_body().to_string()
     }
 }
 
@@ -37,19 +59,44 @@ impl MessageEncoder {
         }
     }
 
-    fn stop(&self) -> (Option<&str>, Option<&str>) {
+    fn message_body(&self) -> Value {
+        let content: Value = self
+            .blocks
+            .list
+            .iter()
+            .map(|block| block_body(&block.kind, &block.text, SIGNATURE))
+            .collect();
+        self.blocks.with_extension(json!({
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": content,
+            "stop_reason": self.stop_reason(),
+            "stop_sequence": self.stop_sequence(),
+            "usage": self.usage_body(),
+        }))
+    }
+
+    fn stop_reason(&self) -> Option<&'static str> {
+        self.blocks.finish.as_ref().map(|finish| match finish {
+            Finish::Stop => "end_turn",
+            Finish::StopString(_) => "stop_sequence",
+            Finish::Calls => "tool_use",
+            Finish::Length => "max_tokens",
+            Finish::Filtered => "refusal",
+        })
+    }
+
+    fn stop_sequence(&self) -> Option<&str> {
         match &self.blocks.finish {
-            None => (None, None),
-            Some(Finish::Stop) => (Some("end_turn"), None),
-            Some(Finish::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
-            Some(Finish::Calls) => (Some("tool_use"), None),
-            Some(Finish::Length) => (Some("max_tokens"), None),
-            Some(Finish::Filtered) => (Some("refusal"), None),
+            Some(Finish::StopString(stop)) => Some(stop),
+            _ => None,
         }
     }
 
-    /// Unlike OpenAI's, this count of input leaves the cached tokens out.
-    fn usage(&self) -> Value {
+    /// Unlike OpenAI's, this protocol's count of input leaves the cached tokens out.
+    fn usage_body(&self) -> Value {
         let usage = self.blocks.usage;
         json!({
             "input_tokens": usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens,
@@ -59,77 +106,54 @@ impl MessageEncoder {
         })
     }
 
-    fn message(&self) -> Value {
-        let (reason, sequence) = self.stop();
-        let content: Value = self
-            .blocks
-            .list
-            .iter()
-            .map(|block| content(&block.kind, &block.text, SIGNATURE))
-            .collect();
-        let message = json!({
-            "id": self.id, "type": "message", "role": "assistant", "model": self.model, "content": content,
-            "stop_reason": reason, "stop_sequence": sequence, "usage": self.usage(),
-        });
-        self.blocks.with_own_member(message)
+    fn block_start(&self, index: usize) -> String {
+        let block = block_body(&self.blocks.list[index].kind, "", "");
+        named_event(&json!({"type": "content_block_start", "index": index, "content_block": block}))
     }
 
-    fn events(&self, change: Change) -> Vec<Value> {
-        let kind = |index: usize| &self.blocks.list[index].kind;
-        let delta = |index: usize, kind: &str, key: &str, text: &str| json!({"type": "content_block_delta", "index": index, "delta": {"type": kind, key: text}});
-        match change {
-            Change::Opened(index) => vec![
-                json!({"type": "content_block_start", "index": index, "content_block": content(kind(index), "", "")}),
-            ],
-            Change::Grew(index, text) => vec![match kind(index) {
-                Kind::Reasoning => delta(index, "thinking_delta", "thinking", &text),
-                Kind::Text => delta(index, "text_delta", "text", &text),
-                Kind::Call { .. } => delta(index, "input_json_delta", "partial_json", &text),
-            }],
-            Change::Closed(index) => {
-                let signature = (*kind(index) == Kind::Reasoning)
-                    .then(|| delta(index, "signature_delta", "signature", SIGNATURE));
-                signature
-                    .into_iter()
-                    .chain([json!({"type": "content_block_stop", "index": index})])
-                    .collect()
-            }
-            Change::Done => {
-                let (reason, sequence) = self.stop();
-                let stop = json!({"stop_reason": reason, "stop_sequence": sequence});
-                let delta = json!({"type": "message_delta", "delta": stop, "usage": self.usage()});
-                vec![
-                    self.blocks.with_own_member(delta),
-                    json!({"type": "message_stop"}),
-                ]
-            }
+    fn block_delta(&self, index: usize, text: &str) -> String {
+        let delta = match self.blocks.list[index].kind {
+            BlockKind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
+            BlockKind::Text => json!({"type": "text_delta", "text": text}),
+            BlockKind::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
+        };
+        delta_event(index, &delta)
+    }
+
+    fn block_stop(&self, index: usize) -> String {
+        let mut stream = String::new();
+        if self.blocks.list[index].kind == BlockKind::Reasoning {
+            let delta = json!({"type": "signature_delta", "signature": SIGNATURE});
+            stream += &delta_event(index, &delta);
+        }
+        stream += &named_event(&json!({"type": "content_block_stop", "index": index}));
+        stream
+    }
+
+    fn message_stop(&self) -> String {
+        let outcome = self.blocks.with_extension(json!({
+            "type": "message_delta",
+            "delta": {"stop_reason": self.stop_reason(), "stop_sequence": self.stop_sequence()},
+            "usage": self.usage_body(),
+        }));
+        named_event(&outcome) + &named_event(&json!({"type": "message_stop"}))
+    }
+}
+
+fn block_body(kind: &BlockKind, text: &str, signature: &str) -> Value {
+    match kind {
+        BlockKind::Reasoning => {
+            json!({"type": "thinking", "thinking": text, "signature": signature})
+        }
+        BlockKind::Text => json!({"type": "text", "text": text}),
+        BlockKind::Call { id, name } => {
+            // Arguments do not parse if they were cut off, or have not begun.
+            let input = serde_json::from_str(text).unwrap_or_else(|_| json!({}));
+            json!({"type": "tool_use", "id": id, "name": name, "input": input})
         }
     }
 }
 
-impl Encoder for MessageEncoder {
-    fn opening(&mut self) -> String {
-        named_event(&json!({"type": "message_start", "message": self.message()}))
-    }
-
-    fn push(&mut self, event: Event) -> String {
-        let changes = self.blocks.absorb(event);
-        changes
-            .into_iter()
-            .flat_map(|change| self.events(change))
-            .map(|event| named_event(&event))
-            .collect()
-    }
-
-    fn keep_alive(&mut self) -> String {
-        named_event(&json!({"type": "ping"}))
-    }
-
-    fn fail(&mut self, error: &ApiError) -> String {
-        named_event(&super::error_body(error))
-    }
-
-    fn whole(&self) -> String {
-        self.message().to_string()
-    }
+fn delta_event(index: usize, delta: &Value) -> String {
+    named_event(&json!({"type": "content_block_delta", "index": index, "delta": delta}))
 }

@@ -1,166 +1,155 @@
-//! `POST /v1/chat/completions`.
+//! Decodes the body of `POST /v1/chat/completions`.
 
-use reflexd_chat::{ApiError, Call, Conversation, Message, Query, Role, ScoredToken, TokenText};
+use reflexd_chat::{ApiError, Call, Conversation, Message, Query, Role};
 use reflexd_step::Sampling;
-use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::MAX_TOP_LOGPROBS;
-use super::reply::{EachToken, label};
-use crate::content::{self, text};
-use crate::conversation::{self, string_or_empty};
+use super::logprobs::MAX_TOP_LOGPROBS;
+use crate::content::{decode_message, decode_text};
+use crate::conversation::{chat_query, set_effort};
 use crate::field::Field;
+use crate::schema::decode_answer_format;
+use crate::tools::{
+    decode_call_mode, decode_function, decode_tool_name, force_tool, hosted_tool_warning,
+};
 
 pub(crate) fn decode(request: &Field<'_>, defaults: &Sampling) -> Result<Query, ApiError> {
-    let field = request.require("messages")?;
-    let messages: Vec<Message> = field
-        .items()?
-        .map(|item| message(&item))
-        .collect::<Result<_, _>>()?;
-    if messages.is_empty() {
-        return Err(field.error("must hold at least one message"));
+    let mut conversation = Conversation::default();
+    let messages = request.require("messages")?;
+    for message in messages.items()? {
+        conversation.messages.push(decode_chat_message(&message)?);
     }
-    if let Some(old) = ["functions", "function_call"]
-        .into_iter()
-        .find_map(|name| request.get(name).filter(|old| *old.value != json!([])))
-    {
-        return Err(old.unsupported("use `tools` and `tool_choice`"));
+    if conversation.messages.is_empty() {
+        return Err(messages.error("must hold at least one message"));
     }
-    let (mut conversation, mut warnings) = (
-        Conversation {
-            messages,
-            ..Conversation::default()
-        },
-        Vec::new(),
-    );
+
+    refuse_legacy_functions(request)?;
+    let mut warnings = Vec::new();
     for tool in request.list("tools")? {
         match tool.optional("type", Field::string)?.unwrap_or("function") {
-            "function" => conversation.tools.push(conversation::function(
-                &tool.require("function")?,
-                "",
-                "parameters",
-            )?),
+            "function" => {
+                let function = decode_function(&tool.require("function")?, "", "parameters")?;
+                conversation.tools.push(function);
+            }
             "custom" => return Err(tool.unsupported("custom tools are served by /v1/responses")),
-            hosted => warnings.push(conversation::skipped_tool(hosted)),
+            hosted => warnings.push(hosted_tool_warning(hosted)),
         }
     }
-    request.optional("tool_choice", |choice| {
-        tool_choice(choice, &mut conversation)
-    })?;
-    let schema = request.optional("response_format", |format| {
-        conversation::answer_schema(format, Some("json_schema"))
-    })?;
-    conversation.answer_schema = schema.flatten();
-    conversation::set_effort(request.get("reasoning_effort"), &mut conversation)?;
-
-    let mut query = Query {
-        warnings,
-        ..conversation::query(request, conversation, defaults)?
-    };
-    let limit = |name| request.optional(name, |field| field.count(1..=i64::MAX));
-    query.max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
-    let top = request
-        .optional("top_logprobs", |field| field.count(0..=MAX_TOP_LOGPROBS))?
-        .unwrap_or(0);
-    query.sampling.logprobs = request.flag("logprobs")?.then_some(top);
-    if top > 0 && query.sampling.logprobs.is_none() {
-        return Err(ApiError::invalid(
-            "top_logprobs",
-            "`top_logprobs` needs `logprobs` to be true.",
-        ));
+    if let Some(choice) = request.get("tool_choice") {
+        read_tool_choice(&choice, &mut conversation)?;
     }
+
+    if let Some(format) = request.get("response_format") {
+        conversation.answer_schema = decode_answer_format(&format, Some("json_schema"))?;
+    }
+    if let Some(effort) = request.get("reasoning_effort") {
+        set_effort(&effort, &mut conversation)?;
+    }
+
+    let mut query = chat_query(request, conversation, defaults)?;
+    query.warnings = warnings;
+    query.max_tokens = decode_max_tokens(request)?;
+    query.sampling.logprobs = decode_logprobs(request)?;
     Ok(query)
 }
 
-fn tool_choice(choice: &Field<'_>, conversation: &mut Conversation) -> Result<(), ApiError> {
-    let name = |tool: &Field<'_>| conversation::tool_name(&tool.require("function")?, "");
-    if !choice.value.is_object() {
-        conversation.calls.mode = conversation::call_mode(choice)?;
-    } else if let Some(allowed) = choice.get("allowed_tools") {
-        conversation.calls.mode = conversation::call_mode(&allowed.require("mode")?)?;
-        conversation.calls.only = Some(
-            allowed
-                .list("tools")?
-                .iter()
-                .map(name)
-                .collect::<Result<_, _>>()?,
-        );
-    } else {
-        conversation::require_call_of(name(choice)?, conversation);
-    }
-    Ok(())
-}
-
-fn message(field: &Field<'_>) -> Result<Message, ApiError> {
-    let (role, said) = (field.require("role")?, |role| {
-        content::message(role, &field.require("content")?)
-    });
+fn decode_chat_message(message: &Field<'_>) -> Result<Message, ApiError> {
+    let role = message.require("role")?;
     match role.string()? {
-        "system" | "developer" => said(Role::System),
-        "user" => said(Role::User),
-        "tool" => Ok(said(Role::Tool)?.answering(field.optional("tool_call_id", Field::string)?)),
-        "assistant" => {
-            // Routers rename the first to the second.
-            let reasoning = ["reasoning_content", "reasoning"]
-                .into_iter()
-                .find_map(|name| field.value[name].as_str());
-            Ok(Message {
-                reasoning: reasoning.unwrap_or_default().to_owned(),
-                calls: field
-                    .list("tool_calls")?
-                    .iter()
-                    .map(call)
-                    .collect::<Result<_, _>>()?,
-                ..Message::new(
-                    Role::Assistant,
-                    field.optional("content", text)?.unwrap_or_default(),
-                )
-            })
+        "system" | "developer" => decode_message(Role::System, &message.require("content")?),
+        "user" => decode_message(Role::User, &message.require("content")?),
+        "assistant" => decode_assistant_message(message),
+        "tool" => {
+            let result = decode_message(Role::Tool, &message.require("content")?)?;
+            let call_id = message.optional("tool_call_id", Field::string)?;
+            Ok(result.answering(call_id))
         }
         _ => Err(role.error("must be system, developer, user, assistant or tool")),
     }
 }
 
-fn call(field: &Field<'_>) -> Result<Call, ApiError> {
-    let function = field.require("function")?;
-    let arguments = function.get("arguments").map(|field| {
-        field
-            .value
-            .as_str()
-            .map_or_else(|| field.value.to_string(), str::to_owned)
-    });
-    Ok(Call {
-        id: string_or_empty(field, "id")?,
-        name: function.require("name")?.string()?.to_owned(),
-        arguments: arguments.unwrap_or_default(),
+fn decode_assistant_message(message: &Field<'_>) -> Result<Message, ApiError> {
+    let mut calls = Vec::new();
+    for call in message.list("tool_calls")? {
+        calls.push(decode_call(&call)?);
+    }
+    let text = message.optional("content", decode_text)?;
+
+    // Routers rename `reasoning_content` to `reasoning`.
+    let reasoning = message.value["reasoning_content"]
+        .as_str()
+        .or(message.value["reasoning"].as_str());
+
+    Ok(Message {
+        reasoning: reasoning.unwrap_or_default().to_owned(),
+        calls,
+        ..Message::new(Role::Assistant, text.unwrap_or_default())
     })
 }
 
-#[derive(Serialize)]
-pub(super) struct Logprobs<'a> {
-    content: EachToken<'a>,
-    refusal: (),
+fn decode_call(call: &Field<'_>) -> Result<Call, ApiError> {
+    let function = call.require("function")?;
+    let arguments = match &function.value["arguments"] {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        parsed => parsed.to_string(),
+    };
+    Ok(Call {
+        id: call.string_or_empty("id")?,
+        name: function.require("name")?.string()?.to_owned(),
+        arguments,
+    })
 }
 
-impl<'a> Logprobs<'a> {
-    pub(super) fn new(tokens: &'a [ScoredToken]) -> Self {
-        Self {
-            content: EachToken(tokens, scored),
-            refusal: (),
+fn refuse_legacy_functions(request: &Field<'_>) -> Result<(), ApiError> {
+    for name in ["functions", "function_call"] {
+        if let Some(field) = request.get(name)
+            && *field.value != json!([])
+        {
+            return Err(field.unsupported("use `tools` and `tool_choice`"));
         }
     }
+    Ok(())
 }
 
-fn scored(token: &ScoredToken) -> Value {
-    let entry = |text: &TokenText, logprob: f32| json!({"token": label(text), "logprob": logprob, "bytes": text.bytes});
-    let Some(score) = &token.score else {
-        return Value::Null;
+fn read_tool_choice(choice: &Field<'_>, conversation: &mut Conversation) -> Result<(), ApiError> {
+    if !choice.value.is_object() {
+        conversation.calls.mode = decode_call_mode(choice)?;
+    } else if let Some(allowed) = choice.get("allowed_tools") {
+        conversation.calls.mode = decode_call_mode(&allowed.require("mode")?)?;
+        let tools = allowed.list("tools")?;
+        let names = tools.iter().map(function_name).collect::<Result<_, _>>()?;
+        conversation.calls.only = Some(names);
+    } else {
+        force_tool(function_name(choice)?, conversation);
+    }
+    Ok(())
+}
+
+fn function_name(tool: &Field<'_>) -> Result<String, ApiError> {
+    decode_tool_name(&tool.require("function")?, "")
+}
+
+/// The limit has an old name and a new one. Both are checked, and the new one wins.
+fn decode_max_tokens(request: &Field<'_>) -> Result<Option<usize>, ApiError> {
+    let limit = |field: &Field<'_>| field.count(1..=i64::MAX);
+    let new = request.optional("max_completion_tokens", limit)?;
+    let old = request.optional("max_tokens", limit)?;
+    Ok(new.or(old))
+}
+
+/// Returns how many of the likeliest tokens to list, if log-probabilities are wanted at all.
+fn decode_logprobs(request: &Field<'_>) -> Result<Option<usize>, ApiError> {
+    let top_logprobs = match request.get("top_logprobs") {
+        Some(field) => field.count(0..=MAX_TOP_LOGPROBS)?,
+        None => 0,
     };
-    let mut picked = entry(&token.text, score.logprob);
-    picked["top_logprobs"] = score
-        .top
-        .iter()
-        .map(|(text, logprob)| entry(text, *logprob))
-        .collect();
-    picked
+    if request.flag("logprobs")? {
+        return Ok(Some(top_logprobs));
+    }
+    if top_logprobs > 0 {
+        let message = "`top_logprobs` needs `logprobs` to be true.";
+        return Err(ApiError::invalid("top_logprobs", message));
+    }
+    Ok(None)
 }

@@ -1,21 +1,26 @@
-//! Replies and stream chunks, which the two endpoints wrap alike.
+//! Encodes whole replies and the chunks of streams, which the two endpoints wrap alike.
 
-use reflexd_chat::{ApiError, Event, Finish, Query, Reply, ScoredToken, TokenText, Usage};
-use serde::{Serialize, Serializer};
+use reflexd_chat::{ApiError, Choice, Event, Finish, Query, Reply, ScoredToken, Usage};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{chat, completions};
-use crate::protocol::random_id;
-use crate::routing::own_member;
-use crate::{Context, Encoder};
+use super::logprobs::Logprobs;
+use super::{Endpoint, error_body};
+use crate::codec::{Context, Encoder};
+use crate::extension::extension_body;
+use crate::id::random_id;
+use crate::sse::data_event;
 
+const DONE: &str = "data: [DONE]\n\n";
+
+/// A whole reply, or one chunk of a stream.
 #[derive(Serialize)]
-struct Envelope<'a> {
+struct CompletionBody<'a> {
     id: &'a str,
     object: &'a str,
     created: u64,
     model: &'a str,
-    choices: Vec<Choice<'a>>,
+    choices: Vec<ChoiceBody<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -23,31 +28,13 @@ struct Envelope<'a> {
 }
 
 #[derive(Serialize)]
-struct Choice<'a> {
+struct ChoiceBody<'a> {
     index: usize,
+    /// An object with the one member `message`, `delta` or `text`.
     #[serde(flatten)]
     content: Value,
     logprobs: Option<Logprobs<'a>>,
-    finish_reason: Option<&'a str>,
-}
-
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Logprobs<'a> {
-    Chat(chat::Logprobs<'a>),
-    Completions(completions::Logprobs<'a>),
-}
-
-/// An array whose items are made as they are written. As one `Value` it would take twenty times its text's memory.
-pub(super) struct EachToken<'a>(
-    pub(super) &'a [ScoredToken],
-    pub(super) fn(&ScoredToken) -> Value,
-);
-
-impl Serialize for EachToken<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.iter().map(self.1))
-    }
+    finish_reason: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,37 +45,191 @@ pub(super) enum Delivery {
 
 impl Delivery {
     fn includes_usage(self) -> bool {
-        self != Self::Streamed {
-            include_usage: false,
+        match self {
+            Self::Whole => true,
+            Self::Streamed { include_usage } => include_usage,
         }
     }
 }
 
 pub(super) struct CompletionEncoder {
-    is_chat: bool,
+    endpoint: Endpoint,
     delivery: Delivery,
     id: String,
     model: String,
     created: u64,
-    logprobs: bool,
-    /// For each choice, the calls streamed so far.
-    calls: Vec<usize>,
+    wants_logprobs: bool,
+    /// For each choice, the number of calls that have been streamed so far.
+    call_counts: Vec<usize>,
     reply: Reply,
 }
 
-const DONE: &str = "data: [DONE]\n\n";
+impl Encoder for CompletionEncoder {
+    fn opening(&mut self) -> String {
+        let mut stream = String::new();
+        if self.endpoint == Endpoint::Chat {
+            for index in 0..self.call_counts.len() {
+                let delta = json!({"role": "assistant", "content": ""});
+                stream += &self.chunk(self.delta_body(index, delta));
+            }
+        }
+        stream
+    }
 
-fn call_body(id: &str, name: &str, arguments: &str) -> Value {
-    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+    fn push(&mut self, event: Event) -> String {
+        self.reply.absorb(event.clone());
+        if self.delivery == Delivery::Whole {
+            return String::new();
+        }
+
+        match event {
+            Event::Output {
+                choice,
+                text,
+                tokens,
+            } => {
+                let mut body = self.delta_body(choice, json!({"content": text}));
+                body.logprobs = self.logprobs(&tokens);
+                self.chunk(body)
+            }
+            Event::Reasoning { choice, text } => {
+                self.chunk(self.delta_body(choice, json!({"reasoning_content": text})))
+            }
+            Event::CallStarted { choice, id, name } => {
+                self.call_counts[choice] += 1;
+                self.call_chunk(choice, call_body(&id, &name, ""))
+            }
+            Event::Arguments { choice, text } => {
+                self.call_chunk(choice, json!({"function": {"arguments": text}}))
+            }
+            Event::CallEnded { .. } | Event::Cached(_) | Event::Routed(_) => String::new(),
+            Event::Finished { choice, reason } => {
+                let mut body = self.delta_body(choice, json!({}));
+                body.finish_reason = Some(finish_reason(&reason));
+                self.chunk(body)
+            }
+            Event::Usage(usage) if self.delivery.includes_usage() => {
+                data_event(self.serialize(self.delivery, Vec::new(), Some(usage))) + DONE
+            }
+            Event::Usage(_) => DONE.into(),
+        }
+    }
+
+    fn fail(&mut self, error: &ApiError) -> String {
+        data_event(error_body(error)) + DONE
+    }
+
+    fn whole(&self) -> String {
+        let mut choices = Vec::new();
+        for (index, choice) in self.reply.choices.iter().enumerate() {
+            choices.push(ChoiceBody {
+                index,
+                content: self.choice_content("message", message_body(choice)),
+                logprobs: self.logprobs(&choice.tokens),
+                finish_reason: choice.finish.as_ref().map(finish_reason),
+            });
+        }
+        self.serialize(Delivery::Whole, choices, Some(self.reply.usage))
+    }
 }
 
-fn message(choice: &reflexd_chat::Choice) -> Value {
-    let content = Some(&choice.text).filter(|text| !text.is_empty() || choice.calls.is_empty());
-    let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+impl CompletionEncoder {
+    pub(super) fn new(
+        endpoint: Endpoint,
+        delivery: Delivery,
+        query: &Query,
+        context: &Context<'_>,
+    ) -> Self {
+        let id_prefix = match endpoint {
+            Endpoint::Chat => "chatcmpl-",
+            Endpoint::Completions => "cmpl-",
+        };
+        Self {
+            endpoint,
+            delivery,
+            id: random_id(id_prefix),
+            model: context.model.to_owned(),
+            created: context.now,
+            wants_logprobs: query.sampling.logprobs.is_some(),
+            call_counts: vec![0; query.choices],
+            reply: Reply::default(),
+        }
+    }
+
+    fn chunk(&self, choice: ChoiceBody<'_>) -> String {
+        data_event(self.serialize(self.delivery, vec![choice], None))
+    }
+
+    /// Streams a part of the call that the choice started last.
+    fn call_chunk(&self, choice: usize, mut call: Value) -> String {
+        call["index"] = (self.call_counts[choice] - 1).into();
+        self.chunk(self.delta_body(choice, json!({"tool_calls": [call]})))
+    }
+
+    fn delta_body<'a>(&self, index: usize, delta: Value) -> ChoiceBody<'a> {
+        ChoiceBody {
+            index,
+            content: self.choice_content("delta", delta),
+            logprobs: None,
+            finish_reason: None,
+        }
+    }
+
+    /// A chat choice holds the message under `key`. A text choice holds only the message's text.
+    fn choice_content(&self, key: &str, message: Value) -> Value {
+        match self.endpoint {
+            Endpoint::Chat => json!({key: message}),
+            Endpoint::Completions => {
+                json!({"text": message["content"].as_str().unwrap_or_default()})
+            }
+        }
+    }
+
+    fn logprobs<'a>(&self, tokens: &'a [ScoredToken]) -> Option<Logprobs<'a>> {
+        if !self.wants_logprobs {
+            return None;
+        }
+        Some(Logprobs::new(self.endpoint, tokens))
+    }
+
+    /// `delivery` is an argument because a reply that was streamed can be asked for whole too.
+    fn serialize(
+        &self,
+        delivery: Delivery,
+        choices: Vec<ChoiceBody<'_>>,
+        usage: Option<Usage>,
+    ) -> String {
+        let object = match (self.endpoint, delivery) {
+            (Endpoint::Chat, Delivery::Whole) => "chat.completion",
+            (Endpoint::Chat, Delivery::Streamed { .. }) => "chat.completion.chunk",
+            (Endpoint::Completions, _) => "text_completion",
+        };
+        let mut body = CompletionBody {
+            id: &self.id,
+            object,
+            created: self.created,
+            model: &self.model,
+            choices,
+            usage: None,
+            reflexd: extension_body(self.reply.route.as_ref(), self.reply.cache.as_ref()),
+        };
+        // In a stream that includes its usage, every chunk but the last has the member as null.
+        if delivery.includes_usage() {
+            body.usage = Some(usage.map_or(Value::Null, usage_body));
+        }
+        serde_json::to_string(&body).expect("all keys are strings")
+    }
+}
+
+fn message_body(choice: &Choice) -> Value {
+    let mut message = json!({"role": "assistant", "content": choice.text, "refusal": null});
     if !choice.reasoning.is_empty() {
         message["reasoning_content"] = choice.reasoning.as_str().into();
     }
     if !choice.calls.is_empty() {
+        if choice.text.is_empty() {
+            message["content"] = Value::Null;
+        }
         message["tool_calls"] = choice
             .calls
             .iter()
@@ -98,182 +239,16 @@ fn message(choice: &reflexd_chat::Choice) -> Value {
     message
 }
 
-impl Encoder for CompletionEncoder {
-    fn opening(&mut self) -> String {
-        let choices = if self.is_chat { self.calls.len() } else { 0 };
-        (0..choices)
-            .map(|index| {
-                self.chunk(
-                    index,
-                    json!({"role": "assistant", "content": ""}),
-                    None,
-                    None,
-                )
-            })
-            .collect()
-    }
-
-    fn push(&mut self, event: Event) -> String {
-        self.reply.absorb(event.clone());
-        if self.delivery == Delivery::Whole {
-            return String::new();
-        }
-        match event {
-            Event::Output {
-                choice,
-                text,
-                tokens,
-            } => self.chunk(
-                choice,
-                json!({"content": text}),
-                self.logprobs.then_some(&tokens),
-                None,
-            ),
-            Event::Reasoning { choice, text } => {
-                self.chunk(choice, json!({"reasoning_content": text}), None, None)
-            }
-            Event::CallStarted { choice, id, name } => {
-                self.calls[choice] += 1;
-                self.call_chunk(choice, call_body(&id, &name, ""))
-            }
-            Event::Arguments { choice, text } => {
-                self.call_chunk(choice, json!({"function": {"arguments": text}}))
-            }
-            Event::CallEnded { .. } | Event::Cached(_) | Event::Routed(_) => String::new(),
-            Event::Finished { choice, reason } => {
-                self.chunk(choice, json!({}), None, Some(&reason))
-            }
-            Event::Usage(usage) if self.delivery.includes_usage() => {
-                format!(
-                    "data: {}\n\n{DONE}",
-                    self.envelope(self.delivery, Vec::new(), Some(usage))
-                )
-            }
-            Event::Usage(_) => DONE.into(),
-        }
-    }
-
-    fn fail(&mut self, error: &ApiError) -> String {
-        format!("data: {}\n\n{DONE}", super::error_body(error))
-    }
-
-    fn whole(&self) -> String {
-        let choices = self
-            .reply
-            .choices
-            .iter()
-            .enumerate()
-            .map(|(index, choice)| {
-                self.choice(
-                    index,
-                    ("message", message(choice)),
-                    self.logprobs.then_some(&choice.tokens),
-                    choice.finish.as_ref(),
-                )
-            });
-        self.envelope(Delivery::Whole, choices.collect(), Some(self.reply.usage))
-    }
+fn call_body(id: &str, name: &str, arguments: &str) -> Value {
+    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
 }
 
-impl CompletionEncoder {
-    pub(super) fn new(
-        is_chat: bool,
-        delivery: Delivery,
-        query: &Query,
-        context: &Context<'_>,
-    ) -> Self {
-        Self {
-            is_chat,
-            delivery,
-            id: random_id(if is_chat { "chatcmpl-" } else { "cmpl-" }),
-            model: context.model.to_owned(),
-            created: context.now,
-            logprobs: query.sampling.logprobs.is_some(),
-            calls: vec![0; query.choices],
-            reply: Reply::default(),
-        }
-    }
-
-    fn chunk(
-        &self,
-        index: usize,
-        delta: Value,
-        tokens: Option<&[ScoredToken]>,
-        finish: Option<&Finish>,
-    ) -> String {
-        let choice = self.choice(index, ("delta", delta), tokens, finish);
-        format!(
-            "data: {}\n\n",
-            self.envelope(self.delivery, vec![choice], None)
-        )
-    }
-
-    fn call_chunk(&self, index: usize, mut call: Value) -> String {
-        call["index"] = (self.calls[index] - 1).into();
-        self.chunk(index, json!({"tool_calls": [call]}), None, None)
-    }
-
-    /// A chat choice holds `message` under its key, and a text choice only the content of it.
-    fn choice<'a>(
-        &self,
-        index: usize,
-        (key, message): (&str, Value),
-        tokens: Option<&'a [ScoredToken]>,
-        finish: Option<&Finish>,
-    ) -> Choice<'a> {
-        let (content, logprobs) = if self.is_chat {
-            (
-                json!({key: message}),
-                tokens.map(chat::Logprobs::new).map(Logprobs::Chat),
-            )
-        } else {
-            let text = message["content"].as_str().unwrap_or_default();
-            (
-                json!({"text": text}),
-                tokens
-                    .map(completions::Logprobs::new)
-                    .map(Logprobs::Completions),
-            )
-        };
-        let finish_reason = finish.map(|finish| match finish {
-            Finish::Stop | Finish::StopString(_) => "stop",
-            Finish::Calls => "tool_calls",
-            Finish::Length => "length",
-            Finish::Filtered => "content_filter",
-        });
-        Choice {
-            index,
-            content,
-            logprobs,
-            finish_reason,
-        }
-    }
-
-    fn envelope(
-        &self,
-        delivery: Delivery,
-        choices: Vec<Choice<'_>>,
-        usage: Option<Usage>,
-    ) -> String {
-        let object = match (self.is_chat, delivery) {
-            (true, Delivery::Whole) => "chat.completion",
-            (true, Delivery::Streamed { .. }) => "chat.completion.chunk",
-            (false, _) => "text_completion",
-        };
-        let usage = delivery
-            .includes_usage()
-            .then(|| usage.map(usage_body).into());
-        let reflexd = own_member(self.reply.route.as_ref(), self.reply.cache.as_ref());
-        let envelope = Envelope {
-            id: &self.id,
-            object,
-            created: self.created,
-            model: &self.model,
-            choices,
-            usage,
-            reflexd,
-        };
-        serde_json::to_string(&envelope).expect("all keys are strings")
+fn finish_reason(finish: &Finish) -> &'static str {
+    match finish {
+        Finish::Stop | Finish::StopString(_) => "stop",
+        Finish::Calls => "tool_calls",
+        Finish::Length => "length",
+        Finish::Filtered => "content_filter",
     }
 }
 
@@ -285,15 +260,4 @@ fn usage_body(usage: Usage) -> Value {
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     })
-}
-
-/// A name for a token that tells it from the others even when it is not whole characters.
-pub(super) fn label(text: &TokenText) -> String {
-    match std::str::from_utf8(&text.bytes) {
-        Ok("") => format!("token_id:{}", text.token.0),
-        Ok(text) => text.to_owned(),
-        Err(_) => text.bytes.iter().fold("bytes:".to_owned(), |label, byte| {
-            format!("{label}\\x{byte:02x}")
-        }),
-    }
 }

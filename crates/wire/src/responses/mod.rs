@@ -1,84 +1,100 @@
-//! OpenAI's Responses API.
+//! OpenAI's Responses API, as a server.
 
+pub(crate) mod history;
 mod input;
-mod reply;
-mod store;
+mod output;
+pub(crate) mod reply;
 mod tools;
 
 use reflexd_chat::{ApiError, Conversation, Message, Query, Role};
 use serde_json::{Value, json};
 
 use self::reply::ResponseEncoder;
-pub(crate) use self::reply::usage_body;
-pub(crate) use self::store::history_footprint;
-pub use self::store::{NO_SUCH_RESPONSE, NoStore, ResponseStore, StoredResponse};
+use crate::codec::{Context, Encoder};
+use crate::conversation::{chat_query, set_effort};
 use crate::field::Field;
-use crate::{Context, Encoder, conversation};
+pub use crate::response_store::{NO_SUCH_RESPONSE, NoStore, ResponseStore, StoredResponse};
+use crate::schema::decode_answer_format;
 
 pub(crate) fn decode(
     request: &Field<'_>,
     context: &Context<'_>,
 ) -> Result<(Query, Box<dyn Encoder>), ApiError> {
-    // Ignoring these would give a reply that looks right and is not what was asked for.
-    if let Some(field) = ["background", "conversation", "prompt"]
-        .into_iter()
-        .find_map(|name| request.get(name).filter(|field| field.value != false))
-    {
-        return Err(field.unsupported(
-            "send `input` and wait for the reply; `previous_response_id` continues one",
-        ));
-    }
-    let mut items = request
-        .optional("previous_response_id", |id| {
-            store::history(&*context.store, &context.caller.scope, id)
-        })?
-        .unwrap_or_default();
+    refuse_unsupported(request)?;
+
     let mut conversation = Conversation::default();
-    conversation.messages.extend(
-        request
-            .optional("instructions", Field::string)?
-            .map(|text| Message::new(Role::System, text)),
-    );
-    items
-        .iter()
-        .try_for_each(|item| input::add(&Field::root(item), &mut conversation.messages))?;
+    let items = read_input(request, context, &mut conversation.messages)?;
+
+    let tools = tools::decode_tools(request)?;
+    conversation.tools = tools.functions;
+    if let Some(choice) = request.get("tool_choice") {
+        tools::read_tool_choice(&choice, &mut conversation)?;
+    }
+
+    if let Some(text) = request.get("text")
+        && let Some(format) = text.object()?.get("format")
+    {
+        conversation.answer_schema = decode_answer_format(&format, None)?;
+    }
+    if let Some(reasoning) = request.get("reasoning")
+        && let Some(effort) = reasoning.get("effort")
+    {
+        set_effort(&effort, &mut conversation)?;
+    }
+
+    let mut query = chat_query(request, conversation, context.sampling)?;
+    query.warnings = tools.warnings;
+    query.max_tokens = request.optional("max_output_tokens", |field| field.count(1..=i64::MAX))?;
+
+    let is_stored = request.optional("store", Field::boolean)?.unwrap_or(true);
+    let history = is_stored.then_some(items);
+    let encoder = ResponseEncoder::new(request, &query, tools.client_tools, history, context);
+    Ok((query, Box::new(encoder)))
+}
+
+/// To ignore these fields would give a reply that looks right and is not what was asked for.
+fn refuse_unsupported(request: &Field<'_>) -> Result<(), ApiError> {
+    for name in ["background", "conversation", "prompt"] {
+        if let Some(field) = request.get(name)
+            && field.value != false
+        {
+            return Err(field.unsupported(
+                "send `input` and wait for the reply; `previous_response_id` continues one",
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Adds the instructions, the previous response's history and the new input to `messages`.
+///
+/// Returns the items that a later response would inherit, which leave out the instructions.
+fn read_input(
+    request: &Field<'_>,
+    context: &Context<'_>,
+    messages: &mut Vec<Message>,
+) -> Result<Vec<Value>, ApiError> {
+    let mut items = history::load(request, context)?;
+    if let Some(instructions) = request.optional("instructions", Field::string)? {
+        messages.push(Message::new(Role::System, instructions));
+    }
+    for item in &items {
+        input::add_item(&Field::root(item), messages)?;
+    }
+
     if let Some(text) = request.value["input"].as_str() {
-        conversation.messages.push(Message::new(Role::User, text));
+        messages.push(Message::new(Role::User, text));
         items.push(json!({"role": "user", "content": text}));
     } else {
         for item in request.list("input")? {
-            input::add(&item, &mut conversation.messages)?;
+            input::add_item(&item, messages)?;
             items.push(item.value.clone());
         }
     }
+
     if items.is_empty() {
-        return Err(ApiError::invalid(
-            "input",
-            "`input` must be a string, or hold at least one item.",
-        ));
+        let message = "`input` must be a string, or hold at least one item.";
+        return Err(ApiError::invalid("input", message));
     }
-
-    let tools = tools::read(request, &mut conversation)?;
-    let format = request.optional("text", |text| {
-        text.optional("format", |format| conversation::answer_schema(format, None))
-    })?;
-    conversation.answer_schema = format.flatten().flatten();
-    conversation::set_effort(
-        request
-            .get("reasoning")
-            .and_then(|reasoning| reasoning.get("effort")),
-        &mut conversation,
-    )?;
-    let mut query = Query {
-        warnings: tools.warnings,
-        ..conversation::query(request, conversation, context.sampling)?
-    };
-    query.max_tokens = request.optional("max_output_tokens", |field| field.count(1..=i64::MAX))?;
-
-    let history: Option<Vec<Value>> = request
-        .optional("store", Field::boolean)?
-        .unwrap_or(true)
-        .then_some(items);
-    let encoder = ResponseEncoder::new(request, &query, tools.origins, history, context);
-    Ok((query, Box::new(encoder)))
+    Ok(items)
 }

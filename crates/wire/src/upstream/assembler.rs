@@ -1,11 +1,12 @@
-//! Puts the fragments of an upstream's reply in the order that events promise: one call at a time, each one whole.
+//! Puts the fragments of an upstream's reply in the order that events promise: one call at a time,
+//! and each one whole. An upstream may interleave its calls, and send text between them.
 
 use std::collections::HashMap;
 
 use reflexd_chat::{Call, Event, Finish, ReplyText, Usage};
 use serde_json::{Map, Value};
 
-use crate::protocol::random_id;
+use crate::id::random_id;
 
 const MAX_CALLS: usize = 1024;
 
@@ -13,27 +14,34 @@ pub(super) struct Assembler {
     pub(super) events: Vec<Event>,
     pub(super) finish: Option<Finish>,
     pub(super) usage: Option<Usage>,
+    /// Whether the upstream has said that nothing more will come.
     pub(super) is_over: bool,
     pub(super) generated_bytes: usize,
+    /// The client's name for each tool, under the name that the upstream was given.
     original_names: HashMap<String, String>,
-    /// Not every upstream takes stop strings, so they are looked for here as well.
+    /// Not every upstream takes stop strings, so this looks for them as well.
     answer: ReplyText,
     calls: Vec<PendingCall>,
-    /// The first call that has not ended. Later ones wait for it, as does text.
-    current: usize,
+    /// The number of calls that have ended. The next is being emitted, and the rest wait for it.
+    ended_calls: usize,
+    /// Text that came after the first call began, which waits until all calls have ended.
     late_text: String,
 }
 
 struct PendingCall {
-    /// The upstream's index for it.
-    slot: Value,
+    /// The index by which the upstream refers to the call.
+    index: Value,
     call: Call,
-    /// How much of its arguments has been passed on, once it has started.
-    sent: Option<usize>,
+    /// How much of its arguments has been emitted. It is `None` until the call's start has been.
+    emitted_bytes: Option<usize>,
 }
 
-fn is_object(json: &str) -> bool {
-    serde_json::from_str::<Map<String, Value>>(json).is_ok()
+/// Changes whenever the upstream says something.
+#[derive(PartialEq, Eq)]
+pub(super) struct Progress {
+    generated_bytes: usize,
+    calls: usize,
+    has_finished: bool,
 }
 
 impl Assembler {
@@ -47,23 +55,22 @@ impl Assembler {
             original_names,
             answer: ReplyText::new(stop),
             calls: Vec::new(),
-            current: 0,
+            ended_calls: 0,
             late_text: String::new(),
         }
     }
 
-    /// Changes whenever the upstream says something.
-    pub(super) fn progress(&self) -> (usize, usize, bool) {
-        (
-            self.generated_bytes,
-            self.calls.len(),
-            self.finish.is_some(),
-        )
+    pub(super) fn progress(&self) -> Progress {
+        Progress {
+            generated_bytes: self.generated_bytes,
+            calls: self.calls.len(),
+            has_finished: self.finish.is_some(),
+        }
     }
 
-    pub(super) fn reasoning(&mut self, text: &str) {
+    pub(super) fn push_reasoning(&mut self, text: &str) {
         self.generated_bytes += text.len();
-        if !text.is_empty() && self.calls.is_empty() && self.answer.stopped_at().is_none() {
+        if !text.is_empty() && self.calls.is_empty() && !self.has_stopped() {
             self.events.push(Event::Reasoning {
                 choice: 0,
                 text: text.to_owned(),
@@ -71,117 +78,134 @@ impl Assembler {
         }
     }
 
-    pub(super) fn text(&mut self, text: &str) {
+    pub(super) fn push_text(&mut self, text: &str) {
         self.generated_bytes += text.len();
         if self.calls.is_empty() {
-            self.output(text)
+            self.extend_answer(text);
         } else {
-            self.late_text += text
+            self.late_text += text;
         }
     }
 
-    /// Starts a call, unless it is the one that its slot holds already.
-    pub(super) fn call(&mut self, slot: &Value, id: &str, name: &str) -> Result<(), String> {
-        let known = self.calls.iter().rfind(|known| known.slot == *slot);
-        if known.is_some_and(|known| id.is_empty() || name.is_empty() || known.call.id == id) {
+    /// Starts a call, unless this only repeats or continues the one that has the index already.
+    pub(super) fn start_call(&mut self, index: &Value, id: &str, name: &str) -> Result<(), String> {
+        if let Some(position) = self.position_of(index)
+            && (id.is_empty() || name.is_empty() || self.calls[position].call.id == id)
+        {
             return Ok(());
-        } else if name.is_empty() {
+        }
+        if name.is_empty() {
             return Err("sent a call without a name".into());
-        } else if self.calls.len() == MAX_CALLS {
+        }
+        if self.calls.len() == MAX_CALLS {
             return Err(format!("sent over {MAX_CALLS} calls"));
         }
-        self.release_held_text();
-        let call = Call {
-            id: if id.is_empty() {
-                random_id("call_")
-            } else {
-                id.to_owned()
-            },
-            name: self
-                .original_names
-                .get(name)
-                .map_or(name, String::as_str)
-                .to_owned(),
-            arguments: String::new(),
+        self.flush_answer();
+
+        let id = match id {
+            "" => random_id("call_"),
+            id => id.to_owned(),
+        };
+        let name = match self.original_names.get(name) {
+            Some(original) => original.clone(),
+            None => name.to_owned(),
         };
         self.calls.push(PendingCall {
-            slot: slot.clone(),
-            call,
-            sent: None,
+            index: index.clone(),
+            call: Call {
+                id,
+                name,
+                arguments: String::new(),
+            },
+            emitted_bytes: None,
         });
-        self.pass_calls_on(false);
+        self.emit_calls_so_far();
         Ok(())
     }
 
-    pub(super) fn arguments(&mut self, slot: &Value, text: &str) -> Result<(), String> {
+    pub(super) fn push_arguments(&mut self, index: &Value, text: &str) -> Result<(), String> {
         self.generated_bytes += text.len();
-        match self.calls.iter().rposition(|known| known.slot == *slot) {
-            Some(index) if index >= self.current => self.calls[index].call.arguments += text,
-            _ if text.trim().is_empty() => {}
-            _ => return Err("sent arguments that belong to no call".into()),
+        if let Some(position) = self.position_of(index)
+            && position >= self.ended_calls
+        {
+            self.calls[position].call.arguments += text;
+        } else if !text.trim().is_empty() {
+            return Err("sent arguments that belong to no call".into());
         }
-        self.pass_calls_on(false);
+        self.emit_calls_so_far();
         Ok(())
     }
 
-    /// Gives a call's arguments in one piece, unless they came in fragments.
-    pub(super) fn whole_arguments(&mut self, slot: &Value, text: &str) -> Result<(), String> {
-        let is_blank = self
-            .calls
-            .iter()
-            .rfind(|known| known.slot == *slot)
-            .is_some_and(|known| known.call.arguments.is_empty());
-        if is_blank {
-            self.arguments(slot, text)
-        } else {
-            Ok(())
+    /// Gives a call its arguments in one piece, unless they have come in fragments.
+    pub(super) fn set_arguments(&mut self, index: &Value, text: &str) -> Result<(), String> {
+        if let Some(position) = self.position_of(index)
+            && self.calls[position].call.arguments.is_empty()
+        {
+            self.push_arguments(index, text)?;
         }
+        Ok(())
     }
 
+    /// Emits all that was held back, and then `Finished`.
     pub(super) fn end(&mut self) -> Result<(), String> {
-        let finish = self
-            .finish
-            .clone()
-            .ok_or("ended its reply before it was complete")?;
-        // A call without arguments has none, unless it is the one that was cut off.
-        let complete = self.calls.len().saturating_sub(finish.is_cut().into());
-        for pending in self.calls[..complete]
-            .iter_mut()
-            .filter(|pending| pending.call.arguments.trim().is_empty())
-        {
-            pending.call.arguments += "{}";
+        let Some(finish) = self.finish.clone() else {
+            return Err("ended its reply before it was complete".into());
+        };
+
+        // Blank arguments mean an empty object, except in a last call that was cut off.
+        let mut complete_calls = self.calls.len();
+        if finish.is_cut() {
+            complete_calls = complete_calls.saturating_sub(1);
         }
-        self.pass_calls_on(true);
-        if self.current < complete && self.answer.stopped_at().is_none() {
+        for pending in &mut self.calls[..complete_calls] {
+            if pending.call.arguments.trim().is_empty() {
+                pending.call.arguments += "{}";
+            }
+        }
+        self.emit_calls(self.calls.len());
+        if self.ended_calls < complete_calls && !self.has_stopped() {
             return Err("sent a call whose arguments are not a JSON object".into());
         }
-        if self.current == self.calls.len() && !self.late_text.trim().is_empty() {
+
+        if self.ended_calls == self.calls.len() && !self.late_text.trim().is_empty() {
             let text = std::mem::take(&mut self.late_text);
-            self.output(&text);
+            self.extend_answer(&text);
         }
-        self.release_held_text();
-        let reason = match (self.answer.stopped_at(), finish) {
-            (Some(stop), _) => Finish::StopString(stop.to_owned()),
-            (None, Finish::Stop) if !self.calls.is_empty() => Finish::Calls,
-            (None, finish) => finish,
+        self.flush_answer();
+
+        let reason = match self.answer.stopped_at() {
+            Some(stop) => Finish::StopString(stop.to_owned()),
+            None if finish == Finish::Stop && !self.calls.is_empty() => Finish::Calls,
+            None => finish,
         };
         self.events.push(Event::Finished { choice: 0, reason });
         Ok(())
     }
 
-    fn output(&mut self, text: &str) {
-        if self.answer.stopped_at().is_none() {
-            let text = self.answer.push(text.as_bytes());
-            self.emit(text);
+    /// Whether the answer has come to a stop string, after which nothing more is emitted.
+    fn has_stopped(&self) -> bool {
+        self.answer.stopped_at().is_some()
+    }
+
+    /// An upstream may use an index again, and then it means the latest call.
+    fn position_of(&self, index: &Value) -> Option<usize> {
+        self.calls.iter().rposition(|call| call.index == *index)
+    }
+
+    fn extend_answer(&mut self, text: &str) {
+        if !self.has_stopped() {
+            let released = self.answer.push(text.as_bytes());
+            self.emit_text(released);
         }
     }
 
-    fn release_held_text(&mut self) {
-        let text = self.answer.finish();
-        self.emit(text);
+    /// Emits the text that was held back because it could have been the start of a stop string.
+    fn flush_answer(&mut self) {
+        let released = self.answer.finish();
+        self.emit_text(released);
     }
 
-    fn emit(&mut self, text: String) {
+    fn emit_text(&mut self, text: String) {
         if !text.is_empty() {
             self.events.push(Event::Output {
                 choice: 0,
@@ -191,32 +215,50 @@ impl Assembler {
         }
     }
 
-    /// A call ends once another has begun after it, or the reply `is_whole`. A harness may run it then, so one with
-    /// broken arguments never ends.
-    fn pass_calls_on(&mut self, is_whole: bool) {
-        let count = self.calls.len();
-        while self.answer.stopped_at().is_none()
-            && let Some(PendingCall { call, sent, .. }) = self.calls.get_mut(self.current)
-        {
-            if sent.is_none() {
-                self.events.push(Event::CallStarted {
-                    choice: 0,
-                    id: call.id.clone(),
-                    name: call.name.clone(),
-                });
-            }
-            let fresh = &call.arguments[sent.replace(call.arguments.len()).unwrap_or(0)..];
-            if !fresh.is_empty() {
-                self.events.push(Event::Arguments {
-                    choice: 0,
-                    text: fresh.to_owned(),
-                });
-            }
-            if !((is_whole || self.current + 1 < count) && is_object(&call.arguments)) {
+    /// While the reply goes on, its last call may still grow, and so cannot end.
+    fn emit_calls_so_far(&mut self) {
+        self.emit_calls(self.calls.len().saturating_sub(1));
+    }
+
+    /// Emits what is new in the calls, in order, and ends at most the first `endable` of them.
+    ///
+    /// A harness may run a call as soon as it ends, so one with broken arguments never does.
+    fn emit_calls(&mut self, endable: usize) {
+        if self.has_stopped() {
+            return;
+        }
+        while let Some(pending) = self.calls.get_mut(self.ended_calls) {
+            pending.emit_progress(&mut self.events);
+            if self.ended_calls >= endable || !is_json_object(&pending.call.arguments) {
                 break;
             }
             self.events.push(Event::CallEnded { choice: 0 });
-            self.current += 1;
+            self.ended_calls += 1;
         }
     }
+}
+
+impl PendingCall {
+    fn emit_progress(&mut self, events: &mut Vec<Event>) {
+        if self.emitted_bytes.is_none() {
+            events.push(Event::CallStarted {
+                choice: 0,
+                id: self.call.id.clone(),
+                name: self.call.name.clone(),
+            });
+        }
+
+        let new_text = &self.call.arguments[self.emitted_bytes.unwrap_or(0)..];
+        if !new_text.is_empty() {
+            events.push(Event::Arguments {
+                choice: 0,
+                text: new_text.to_owned(),
+            });
+        }
+        self.emitted_bytes = Some(self.call.arguments.len());
+    }
+}
+
+fn is_json_object(text: &str) -> bool {
+    serde_json::from_str::<Map<String, Value>>(text).is_ok()
 }

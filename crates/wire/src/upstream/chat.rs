@@ -1,84 +1,83 @@
-//! Chat completions, as a client.
+//! OpenAI's chat completions, as a client.
 
 use reflexd_chat::{Call, Finish, Message, Role, Tool};
 use serde_json::{Value, json};
 
+use super::Turn;
 use super::assembler::Assembler;
-use super::portable::{self, Piece};
-use super::{Turn, items, openai_usage, text};
+use super::json::{items, text};
+use super::portable::{self, ContentPart};
+use super::usage::openai_usage;
 
+/// OpenAI takes no more than this. A longer list is left out, and the assembler applies it instead.
 const MAX_STOP_STRINGS: usize = 4;
 
 pub(super) fn request(turn: Turn<'_>) -> Value {
     let conversation = turn.conversation;
-    let format =
-        conversation
-            .answer_schema
-            .as_ref()
-            .map(|schema| match portable::is_any_object(schema) {
-                true => json!({"type": "json_object"}),
-                false => {
-                    json!({"type": "json_schema", "json_schema": portable::named_schema(schema)})
-                }
-            });
+    let sends_stop = (1..=MAX_STOP_STRINGS).contains(&turn.stop.len());
     let mut body = json!({
         "model": turn.model,
-        "messages": messages(&conversation.messages),
+        "messages": encode_messages(&conversation.messages),
         "max_completion_tokens": turn.max_tokens,
-        "response_format": format,
+        "response_format": conversation.answer_schema.as_ref().map(encode_format),
         "reasoning_effort": conversation.effort,
-        "stop": (1..=MAX_STOP_STRINGS).contains(&turn.stop.len()).then_some(turn.stop),
+        "stop": sends_stop.then_some(turn.stop),
         "store": false,
-        "stream": turn.is_chat.then_some(true),
-        "stream_options": turn.is_chat.then(|| json!({"include_usage": true})),
     });
+    if turn.is_chat {
+        body["stream"] = true.into();
+        body["stream_options"] = json!({"include_usage": true});
+    }
+
     if !conversation.tools.is_empty() {
-        body["tools"] = conversation.tools.iter().map(tool).collect();
+        body["tools"] = conversation.tools.iter().map(encode_tool).collect();
         body["tool_choice"] = match portable::forced_tool(conversation) {
             Some(name) => json!({"type": "function", "function": {"name": name}}),
-            None => portable::call_mode(conversation),
+            None => portable::openai_call_mode(conversation),
         };
-        body["parallel_tool_calls"] = conversation.calls.at_most_one.then_some(false).into();
+        if conversation.calls.at_most_one {
+            body["parallel_tool_calls"] = false.into();
+        }
     }
-    turn.sampling
-        .iter()
-        .for_each(|(name, value)| body[name] = value.clone());
+
+    for (name, value) in turn.sampling {
+        body[name] = value.clone();
+    }
     body
 }
 
-fn tool(
-    Tool {
-        name,
-        description,
-        parameters,
-        is_strict,
-        ..
-    }: &Tool,
-) -> Value {
-    let mut function = json!({"name": name, "description": description, "parameters": parameters});
-    if *is_strict {
+fn encode_format(schema: &Value) -> Value {
+    if portable::is_any_object(schema) {
+        json!({"type": "json_object"})
+    } else {
+        json!({"type": "json_schema", "json_schema": portable::openai_schema(schema)})
+    }
+}
+
+fn encode_tool(tool: &Tool) -> Value {
+    let mut function = json!({
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters,
+    });
+    if tool.is_strict {
         function["strict"] = true.into();
     }
     json!({"type": "function", "function": function})
 }
 
-fn part(piece: Piece<'_>) -> Value {
-    match piece {
-        Piece::Text(text) => json!({"type": "text", "text": text}),
-        Piece::Image(image) => json!({"type": "image_url", "image_url": {"url": image.url}}),
-    }
-}
-
-fn messages(history: &[Message]) -> Vec<Value> {
+/// A tool's message can hold no image, and no other message may come between two results. So the
+/// images of a run of results follow it, in a message from the user.
+fn encode_messages(history: &[Message]) -> Vec<Value> {
     let mut messages = Vec::new();
     for run in history.chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
-        messages.extend(run.iter().map(message));
-        // A tool's message can hold no image, and none may come between two results.
-        let results = run.iter().filter(|message| message.role == Role::Tool);
-        let images: Vec<Value> = results
+        messages.extend(run.iter().map(encode_message));
+
+        let images: Vec<Value> = run
+            .iter()
+            .filter(|message| message.role == Role::Tool)
             .flat_map(|result| &result.images)
-            .map(Piece::Image)
-            .map(part)
+            .map(|image| encode_part(ContentPart::Image(image)))
             .collect();
         if !images.is_empty() {
             messages.push(json!({"role": "user", "content": images}));
@@ -87,60 +86,89 @@ fn messages(history: &[Message]) -> Vec<Value> {
     messages
 }
 
-fn message(message: &Message) -> Value {
-    let call = |Call {
-                    id,
-                    name,
-                    arguments,
-                }: &Call| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-    let mut value = json!({"role": message.role.name(), "content": message.text});
+fn encode_message(message: &Message) -> Value {
+    let mut body = json!({"role": message.role.name(), "content": message.text});
     match message.role {
-        Role::Tool => value["tool_call_id"] = message.answers.as_deref().into(),
+        Role::Tool => body["tool_call_id"] = message.answers.as_deref().into(),
         Role::Assistant if !message.calls.is_empty() => {
-            value["content"] = Some(&*message.text).filter(|text| !text.is_empty()).into();
-            value["tool_calls"] = message.calls.iter().map(call).collect();
+            if message.text.is_empty() {
+                body["content"] = Value::Null;
+            }
+            body["tool_calls"] = message.calls.iter().map(encode_call).collect();
         }
         Role::User if !message.images.is_empty() => {
-            value["content"] = portable::pieces(message).into_iter().map(part).collect();
+            let parts = portable::content_parts(message);
+            body["content"] = parts.into_iter().map(encode_part).collect();
         }
         _ => {}
     }
-    value
+    body
 }
 
-/// A chunk and a whole reply differ only in the `key` that their choice's content has.
-pub(super) fn read(body: &Value, key: &str, reply: &mut Assembler) -> Result<(), String> {
-    reply.usage =
-        openai_usage(&body["usage"], "prompt_tokens", "completion_tokens").or(reply.usage);
-    let choice = &body["choices"][0];
-    let content = &choice[key];
-    reply.reasoning(
-        content["reasoning_content"]
-            .as_str()
-            .unwrap_or(text(&content["reasoning"])),
-    );
-    reply.text(text(&content["content"]));
-    reply.text(text(&content["refusal"]));
-    for (place, call) in items(&content["tool_calls"]).iter().enumerate() {
-        let slot = call.get("index").cloned().unwrap_or(place.into());
-        reply.call(&slot, text(&call["id"]), text(&call["function"]["name"]))?;
-        match &call["function"]["arguments"] {
-            object @ Value::Object(_) => reply.arguments(&slot, &object.to_string())?,
-            fragment => reply.arguments(&slot, text(fragment))?,
-        }
+fn encode_part(part: ContentPart<'_>) -> Value {
+    match part {
+        ContentPart::Text(text) => json!({"type": "text", "text": text}),
+        ContentPart::Image(image) => json!({"type": "image_url", "image_url": {"url": image.url}}),
     }
-    match &*text(&choice["finish_reason"]).to_lowercase() {
-        "" => {}
+}
+
+fn encode_call(call: &Call) -> Value {
+    json!({
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    })
+}
+
+pub(super) fn read_chunk(chunk: &Value, reply: &mut Assembler) -> Result<(), String> {
+    read(chunk, "delta", reply)
+}
+
+pub(super) fn read_whole(body: &Value, reply: &mut Assembler) -> Result<(), String> {
+    read(body, "message", reply)
+}
+
+/// A chunk and a whole reply differ only in the member of the choice that holds the content.
+fn read(body: &Value, content_member: &str, reply: &mut Assembler) -> Result<(), String> {
+    if let Some(usage) = openai_usage(&body["usage"], "prompt_tokens", "completion_tokens") {
+        reply.usage = Some(usage);
+    }
+
+    let choice = &body["choices"][0];
+    let content = &choice[content_member];
+    let reasoning = content["reasoning_content"].as_str();
+    reply.push_reasoning(reasoning.unwrap_or(text(&content["reasoning"])));
+    reply.push_text(text(&content["content"]));
+    reply.push_text(text(&content["refusal"]));
+    for (position, call) in items(&content["tool_calls"]).iter().enumerate() {
+        read_call(position, call, reply)?;
+    }
+
+    read_finish_reason(text(&choice["finish_reason"]), reply)
+}
+
+fn read_call(position: usize, call: &Value, reply: &mut Assembler) -> Result<(), String> {
+    let index = call.get("index").cloned().unwrap_or(position.into());
+    let function = &call["function"];
+    reply.start_call(&index, text(&call["id"]), text(&function["name"]))?;
+    match &function["arguments"] {
+        object @ Value::Object(_) => reply.push_arguments(&index, &object.to_string()),
+        fragment => reply.push_arguments(&index, text(fragment)),
+    }
+}
+
+fn read_finish_reason(reason: &str, reply: &mut Assembler) -> Result<(), String> {
+    let finish = match reason.to_lowercase().as_str() {
+        "" => return Ok(()),
         "error" | "abort" | "insufficient_system_resource" => {
             return Err("ended its reply with an error".into());
         }
         "stop" | "tool_calls" | "function_call" | "eos" | "eos_token" | "end_turn"
-        | "stop_sequence" => {
-            reply.finish = Some(Finish::Stop);
-        }
-        "content_filter" => reply.finish = Some(Finish::Filtered),
+        | "stop_sequence" => Finish::Stop,
+        "content_filter" => Finish::Filtered,
         // Whatever else stopped it, the reply is incomplete.
-        _ => reply.finish = Some(Finish::Length),
-    }
+        _ => Finish::Length,
+    };
+    reply.finish = Some(finish);
     Ok(())
 }

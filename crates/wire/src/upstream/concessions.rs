@@ -1,9 +1,10 @@
-//! The fields that a request can do without. Which ones an upstream takes depends on its model, so its refusals decide.
+//! The fields that a request can do without. Which of them an upstream takes depends on its model,
+//! so that is learned from its refusals.
 
 use serde_json::Value;
 
-/// Paths in any of the protocols. A refusal is about one if it names its last word.
-const OPTIONAL: [&[&str]; 18] = [
+/// These are paths in any of the protocols. A refusal is about one if it names its last member.
+const OPTIONAL_FIELDS: [&[&str]; 18] = [
     &["temperature"],
     &["top_p"],
     &["presence_penalty"],
@@ -20,90 +21,106 @@ const OPTIONAL: [&[&str]; 18] = [
     &["cache_control"],
     &["response_format", "json_schema", "strict"],
     &["text", "format", "strict"],
-    &[SALT],
-    &[LIMIT],
+    &[CACHE_SALT],
+    &[TOKEN_LIMIT],
 ];
 
-const FORMATS: [&[&str]; 3] = [
+/// Where each protocol asks for structured output.
+const FORMAT_FIELDS: [&[&str]; 3] = [
     &["response_format"],
     &["text"],
     &["output_config", "format"],
 ];
 
-const SALT: &str = "cache_salt";
+const CACHE_SALT: &str = "cache_salt";
 
 /// Older servers know the length limit only by its old name.
-const LIMIT: &str = "max_completion_tokens";
-const OLD_LIMIT: &str = "max_tokens";
+const TOKEN_LIMIT: &str = "max_completion_tokens";
+const OLD_TOKEN_LIMIT: &str = "max_tokens";
 
+/// A field to leave out of requests, because an upstream has refused it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Concession {
     path: &'static [&'static str],
-    /// It may be only this value that is refused. `None` stands for any.
+    /// The value that was refused, since others may be fine. `None` stands for any value.
     value: Option<Value>,
 }
 
-fn lookup<'a>(body: &'a Value, path: &[&str]) -> Option<&'a Value> {
-    path.iter().try_fold(body, |value, name| value.get(name))
-}
-
 impl Concession {
-    /// The field of `body` that a complaint names.
+    /// Finds the optional field of `body` that an upstream's error message names.
     pub fn named_in(complaint: &str, body: &Value) -> Option<Self> {
         let words: Vec<&str> = complaint
             .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
             .collect();
-        let mut named = OPTIONAL
-            .into_iter()
-            .filter(|path| path.last().is_some_and(|name| words.contains(name)));
-        named.find_map(|path| {
-            // Each caller has another salt, and the refusal is of them all.
-            let value = Some(lookup(body, path)?.clone()).filter(|_| path != [SALT]);
-            Some(Self { path, value })
-        })
+
+        for path in OPTIONAL_FIELDS {
+            let is_named = path.last().is_some_and(|name| words.contains(name));
+            if is_named && let Some(value) = lookup(body, path) {
+                // Each caller has a different salt, and the refusal is of them all.
+                let value = if path == [CACHE_SALT] {
+                    None
+                } else {
+                    Some(value.clone())
+                };
+                return Some(Self { path, value });
+            }
+        }
+        None
     }
 
-    /// Gives up structured output, for a prompt that asks for its format in words too.
+    /// Gives up structured output, which suits a prompt that asks for its format in words too.
     pub fn of_format(body: &Value) -> Option<Self> {
-        FORMATS
+        let path = FORMAT_FIELDS
             .into_iter()
-            .find(|path| lookup(body, path).is_some())
-            .map(|path| Self { path, value: None })
+            .find(|path| lookup(body, path).is_some())?;
+        Some(Self { path, value: None })
     }
 
     pub fn is_of_format(&self) -> bool {
-        FORMATS.contains(&self.path)
+        FORMAT_FIELDS.contains(&self.path)
     }
 
+    /// The field's path, with dots between its members.
     pub fn field(&self) -> String {
         self.path.join(".")
     }
 
+    /// Removes the field from a request's body. The length limit is renamed instead.
     pub fn apply(&self, body: &mut Value) {
-        if self
-            .value
-            .as_ref()
-            .is_none_or(|value| lookup(body, self.path) == Some(value))
-            && let Some(removed) = remove(body, self.path)
-            && self.path == [LIMIT]
+        if let Some(refused) = &self.value
+            && lookup(body, self.path) != Some(refused)
         {
-            body[OLD_LIMIT] = removed;
+            return;
+        }
+        let Some(removed) = remove(body, self.path) else {
+            return;
+        };
+        if self.path == [TOKEN_LIMIT] {
+            body[OLD_TOKEN_LIMIT] = removed;
         }
     }
 }
 
-/// An object that this leaves empty goes too.
-fn remove(object: &mut Value, path: &[&str]) -> Option<Value> {
-    let (members, (name, rest)) = (object.as_object_mut()?, path.split_first()?);
-    if rest.is_empty() {
-        return members.shift_remove(*name);
+fn lookup<'a>(body: &'a Value, path: &[&str]) -> Option<&'a Value> {
+    let mut value = body;
+    for name in path {
+        value = value.get(name)?;
     }
-    let removed = remove(members.get_mut(*name)?, rest);
-    if members[*name]
-        .as_object()
-        .is_some_and(|inner| inner.is_empty())
-    {
-        members.shift_remove(*name);
+    Some(value)
+}
+
+/// Removes the value at `path`, and also each object that this leaves empty.
+fn remove(object: &mut Value, path: &[&str]) -> Option<Value> {
+    let members = object.as_object_mut()?;
+    let (&name, rest) = path.split_first()?;
+    if rest.is_empty() {
+        return members.shift_remove(name);
+    }
+
+    let inner = members.get_mut(name)?;
+    let removed = remove(inner, rest);
+    if inner.as_object().is_some_and(|inner| inner.is_empty()) {
+        members.shift_remove(name);
     }
     removed
 }

@@ -1,84 +1,93 @@
-//! Anthropic's Messages, as a client. Its current models take no sampling settings.
+//! Anthropic's Messages API, as a client. Its current models take no sampling settings, so none are
+//! sent.
 
 use reflexd_chat::{Call, CallMode, Conversation, Finish, Message, Role, Tool};
 use serde_json::{Value, json};
 
+use super::Turn;
 use super::assembler::Assembler;
-use super::portable::{self, Piece};
-use super::{Turn, items, text, token_count};
+use super::json::{items, text};
+use super::portable::{self, ContentPart};
+use super::usage::token_count;
 
 const EFFORTS: [&str; 5] = ["low", "medium", "high", "xhigh", "max"];
 
-/// There is no format for any JSON object, so one is asked for in words.
-const ANY_OBJECT: &str = "Answer with one JSON object and nothing else.";
+/// The protocol has no format that means any JSON object, so one is asked for in words.
+const ANY_OBJECT_PROMPT: &str = "Answer with one JSON object and nothing else.";
 
 pub(super) fn request(turn: Turn<'_>) -> Value {
     let conversation = turn.conversation;
-    let leading = conversation
+    let system_count = conversation
         .messages
         .iter()
         .take_while(|message| message.role == Role::System)
         .count();
-    let (system, history) = conversation.messages.split_at(leading);
-    let mut system: Vec<Value> = system.iter().flat_map(blocks).collect();
-    let thinks = conversation.thinking == Some(true)
-        && conversation.calls.mode != CallMode::Required
-        && conversation.prefill.is_empty();
+    let (system, history) = conversation.messages.split_at(system_count);
+    let mut system: Vec<Value> = system.iter().flat_map(encode_blocks).collect();
+
+    let mut body = json!({
+        "model": turn.model,
+        "max_tokens": turn.max_tokens,
+        "messages": encode_messages(history, &conversation.prefill),
+    });
     let stop: Vec<&String> = turn
         .stop
         .iter()
         .filter(|stop| !stop.trim().is_empty())
         .collect();
-    let mut body = json!({
-        "model": turn.model,
-        "max_tokens": turn.max_tokens,
-        "messages": messages(history, &conversation.prefill),
-        "stop_sequences": (!stop.is_empty()).then_some(stop),
-        "thinking": thinks.then(|| json!({"type": "adaptive"})),
-        "stream": turn.is_chat.then_some(true),
-        "cache_control": turn.is_chat.then(|| json!({"type": "ephemeral"})),
-    });
-    if let Some(effort) = conversation
-        .effort
-        .as_deref()
-        .filter(|effort| EFFORTS.contains(effort))
+    if !stop.is_empty() {
+        body["stop_sequences"] = json!(stop);
+    }
+    if can_think(conversation) {
+        body["thinking"] = json!({"type": "adaptive"});
+    }
+    if turn.is_chat {
+        body["stream"] = true.into();
+        body["cache_control"] = json!({"type": "ephemeral"});
+    }
+
+    if let Some(effort) = conversation.effort.as_deref()
+        && EFFORTS.contains(&effort)
     {
         body["output_config"]["effort"] = effort.into();
     }
-    match &conversation.answer_schema {
-        Some(schema) if portable::is_any_object(schema) => {
-            system.push(block(Piece::Text(ANY_OBJECT)))
+    if let Some(schema) = &conversation.answer_schema {
+        if portable::is_any_object(schema) {
+            system.push(encode_part(ContentPart::Text(ANY_OBJECT_PROMPT)));
+        } else {
+            body["output_config"]["format"] = json!({"type": "json_schema", "schema": schema});
         }
-        Some(schema) => {
-            body["output_config"]["format"] = json!({"type": "json_schema", "schema": schema})
-        }
-        None => {}
     }
-    body["system"] = (!system.is_empty()).then_some(system).into();
+    if !system.is_empty() {
+        body["system"] = system.into();
+    }
+
     if !conversation.tools.is_empty() {
-        body["tools"] = conversation.tools.iter().map(tool).collect();
-        body["tool_choice"] = tool_choice(conversation);
+        body["tools"] = conversation.tools.iter().map(encode_tool).collect();
+        body["tool_choice"] = encode_tool_choice(conversation);
     }
     body
 }
 
-fn tool(
-    Tool {
-        name,
-        description,
-        parameters,
-        ..
-    }: &Tool,
-) -> Value {
-    json!({"name": name, "description": description, "input_schema": parameters})
+/// The protocol does not allow thinking together with a required call or a prefill.
+fn can_think(conversation: &Conversation) -> bool {
+    conversation.thinking == Some(true)
+        && conversation.calls.mode != CallMode::Required
+        && conversation.prefill.is_empty()
 }
 
-fn tool_choice(conversation: &Conversation) -> Value {
-    let mut choice = match (conversation.calls.mode, portable::forced_tool(conversation)) {
-        (_, Some(name)) => json!({"type": "tool", "name": name}),
-        (CallMode::Required, None) => json!({"type": "any"}),
-        (CallMode::Auto, None) => json!({"type": "auto"}),
-        (CallMode::None, None) => return json!({"type": "none"}),
+fn encode_tool(tool: &Tool) -> Value {
+    json!({"name": tool.name, "description": tool.description, "input_schema": tool.parameters})
+}
+
+fn encode_tool_choice(conversation: &Conversation) -> Value {
+    let mut choice = match conversation.calls.mode {
+        CallMode::None => return json!({"type": "none"}),
+        CallMode::Auto => json!({"type": "auto"}),
+        CallMode::Required => match portable::forced_tool(conversation) {
+            Some(name) => json!({"type": "tool", "name": name}),
+            None => json!({"type": "any"}),
+        },
     };
     if conversation.calls.at_most_one {
         choice["disable_parallel_tool_use"] = true.into();
@@ -86,114 +95,111 @@ fn tool_choice(conversation: &Conversation) -> Value {
     choice
 }
 
-fn block(piece: Piece<'_>) -> Value {
-    let url = match piece {
-        Piece::Text(text) => return json!({"type": "text", "text": text}),
-        Piece::Image(image) => &image.url,
-    };
-    let source = match url
-        .strip_prefix("data:")
-        .and_then(|rest| rest.split_once(";base64,"))
-    {
-        Some((media_type, data)) => {
-            json!({"type": "base64", "media_type": media_type, "data": data})
-        }
-        None => json!({"type": "url", "url": url}),
-    };
-    json!({"type": "image", "source": source})
-}
-
-fn blocks(message: &Message) -> Vec<Value> {
-    let call = |Call {
-                    id,
-                    name,
-                    arguments,
-                }: &Call| {
-        let input = match serde_json::from_str(arguments) {
-            Ok(object @ Value::Object(_)) => object,
-            _ if arguments.trim().is_empty() => json!({}),
-            _ => json!({"arguments": arguments}),
-        };
-        json!({"type": "tool_use", "id": id, "name": name, "input": input})
-    };
-    let content = portable::pieces(message)
-        .into_iter()
-        .map(block)
-        .chain(message.calls.iter().map(call))
-        .collect();
-    match message.role {
-        Role::Tool => {
-            vec![json!({"type": "tool_result", "tool_use_id": message.answers, "content": content})]
-        }
-        _ => content,
-    }
-}
-
-/// Turns alternate, so all between two of the assistant's is the user's, late system text included.
-fn messages(history: &[Message], prefill: &str) -> Vec<Value> {
+/// Roles must alternate. So all that stands between two of the assistant's turns becomes one turn
+/// of the user, tool results and late system text included.
+fn encode_messages(history: &[Message], prefill: &str) -> Vec<Value> {
+    let prefill = Message::new(Role::Assistant, prefill.trim_end());
     let mut turns: Vec<(&str, Vec<Value>)> = Vec::new();
-    for message in history
-        .iter()
-        .chain([&Message::new(Role::Assistant, prefill.trim_end())])
-    {
-        let (role, blocks) = (
-            if message.role == Role::Assistant {
-                "assistant"
-            } else {
-                "user"
-            },
-            blocks(message),
-        );
+    for message in history.iter().chain([&prefill]) {
+        let blocks = encode_blocks(message);
+        if blocks.is_empty() {
+            continue;
+        }
+        let role = match message.role {
+            Role::Assistant => "assistant",
+            Role::System | Role::User | Role::Tool => "user",
+        };
         match turns.last_mut() {
-            _ if blocks.is_empty() => {}
-            Some((last, content)) if *last == role => content.extend(blocks),
+            Some((last_role, content)) if *last_role == role => content.extend(blocks),
             _ => turns.push((role, blocks)),
         }
     }
-    let message = |(role, mut content): (&str, Vec<Value>)| {
+
+    let mut messages = Vec::new();
+    for (role, mut content) in turns {
+        // Tool results must come first in their turn.
         content.sort_by_key(|block| block["type"] != "tool_result");
-        json!({"role": role, "content": content})
+        messages.push(json!({"role": role, "content": content}));
+    }
+    messages
+}
+
+fn encode_blocks(message: &Message) -> Vec<Value> {
+    let parts = portable::content_parts(message);
+    let mut blocks: Vec<Value> = parts.into_iter().map(encode_part).collect();
+    blocks.extend(message.calls.iter().map(encode_call));
+
+    if message.role == Role::Tool {
+        return vec![json!({
+            "type": "tool_result",
+            "tool_use_id": message.answers,
+            "content": blocks,
+        })];
+    }
+    blocks
+}
+
+fn encode_part(part: ContentPart<'_>) -> Value {
+    match part {
+        ContentPart::Text(text) => json!({"type": "text", "text": text}),
+        ContentPart::Image(image) => json!({"type": "image", "source": image_source(&image.url)}),
+    }
+}
+
+fn image_source(url: &str) -> Value {
+    if let Some(rest) = url.strip_prefix("data:")
+        && let Some((media_type, data)) = rest.split_once(";base64,")
+    {
+        return json!({"type": "base64", "media_type": media_type, "data": data});
+    }
+    json!({"type": "url", "url": url})
+}
+
+fn encode_call(call: &Call) -> Value {
+    // The input must be an object, but a history may hold any text as a call's arguments.
+    let input = match serde_json::from_str(&call.arguments) {
+        Ok(object @ Value::Object(_)) => object,
+        _ if call.arguments.trim().is_empty() => json!({}),
+        _ => json!({"arguments": call.arguments}),
     };
-    turns.into_iter().map(message).collect()
+    json!({"type": "tool_use", "id": call.id, "name": call.name, "input": input})
 }
 
 pub(super) fn read_event(event: &Value, reply: &mut Assembler) -> Result<(), String> {
-    let (slot, delta) = (&event["index"], &event["delta"]);
-    match (text(&event["type"]), text(&delta["type"])) {
-        ("message_start", _) => read_usage(&event["message"]["usage"], reply),
-        ("content_block_start", _) => read_block(slot, &event["content_block"], reply)?,
-        ("content_block_delta", "text_delta") => reply.text(text(&delta["text"])),
-        ("content_block_delta", "thinking_delta") => reply.reasoning(text(&delta["thinking"])),
-        ("content_block_delta", "input_json_delta") => {
-            reply.arguments(slot, text(&delta["partial_json"]))?
+    let index = &event["index"];
+    match text(&event["type"]) {
+        "message_start" => read_usage(&event["message"]["usage"], reply),
+        "content_block_start" => read_block(index, &event["content_block"], reply)?,
+        "content_block_delta" => read_delta(index, &event["delta"], reply)?,
+        "message_delta" => {
+            read_usage(&event["usage"], reply);
+            reply.finish = read_stop_reason(&event["delta"]);
         }
-        ("message_delta", _) => read_outcome(delta, &event["usage"], reply),
-        ("message_stop", _) => reply.is_over = true,
+        "message_stop" => reply.is_over = true,
         _ => {}
     }
     Ok(())
 }
 
 pub(super) fn read_whole(message: &Value, reply: &mut Assembler) -> Result<(), String> {
-    for (slot, block) in items(&message["content"]).iter().enumerate() {
-        read_block(&slot.into(), block, reply)?;
+    for (index, block) in items(&message["content"]).iter().enumerate() {
+        read_block(&index.into(), block, reply)?;
     }
-    read_outcome(message, &message["usage"], reply);
+    read_usage(&message["usage"], reply);
+    reply.finish = read_stop_reason(message);
     Ok(())
 }
 
-fn read_block(slot: &Value, block: &Value, reply: &mut Assembler) -> Result<(), String> {
+fn read_block(index: &Value, block: &Value, reply: &mut Assembler) -> Result<(), String> {
     match text(&block["type"]) {
-        "text" => reply.text(text(&block["text"])),
-        "thinking" => reply.reasoning(text(&block["thinking"])),
+        "text" => reply.push_text(text(&block["text"])),
+        "thinking" => reply.push_reasoning(text(&block["thinking"])),
         "tool_use" => {
-            reply.call(slot, text(&block["id"]), text(&block["name"]))?;
+            reply.start_call(index, text(&block["id"]), text(&block["name"]))?;
             // A stream opens a call with an empty input, and sends the real one in fragments.
-            if block["input"]
-                .as_object()
-                .is_some_and(|input| !input.is_empty())
-            {
-                reply.arguments(slot, &block["input"].to_string())?;
+            let input = &block["input"];
+            if input.as_object().is_some_and(|members| !members.is_empty()) {
+                reply.push_arguments(index, &input.to_string())?;
             }
         }
         _ => {}
@@ -201,30 +207,40 @@ fn read_block(slot: &Value, block: &Value, reply: &mut Assembler) -> Result<(), 
     Ok(())
 }
 
-fn read_outcome(stop: &Value, usage: &Value, reply: &mut Assembler) {
-    read_usage(usage, reply);
-    reply.finish = stop["stop_reason"].as_str().map(|reason| match reason {
+fn read_delta(index: &Value, delta: &Value, reply: &mut Assembler) -> Result<(), String> {
+    match text(&delta["type"]) {
+        "text_delta" => reply.push_text(text(&delta["text"])),
+        "thinking_delta" => reply.push_reasoning(text(&delta["thinking"])),
+        "input_json_delta" => reply.push_arguments(index, text(&delta["partial_json"]))?,
+        _ => {}
+    }
+    Ok(())
+}
+
+fn read_stop_reason(message: &Value) -> Option<Finish> {
+    let finish = match message["stop_reason"].as_str()? {
         "end_turn" | "tool_use" => Finish::Stop,
-        "stop_sequence" => Finish::StopString(text(&stop["stop_sequence"]).to_owned()),
+        "stop_sequence" => Finish::StopString(text(&message["stop_sequence"]).to_owned()),
         "refusal" => Finish::Filtered,
         // Whatever else stopped it, the reply is incomplete.
         _ => Finish::Length,
-    });
+    };
+    Some(finish)
 }
 
-/// Each count replaces the one before, and one that is absent stands.
+/// Each count replaces the one that was reported before, and an absent one keeps its value.
 fn read_usage(counts: &Value, reply: &mut Assembler) {
     if !counts.is_object() {
         return;
     }
     let usage = reply.usage.get_or_insert_default();
-    let count = |name: &str, before: usize| token_count(&counts[name]).unwrap_or(before);
-    let fresh = count(
-        "input_tokens",
-        usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens,
-    );
-    usage.cached_tokens = count("cache_read_input_tokens", usage.cached_tokens);
-    usage.cache_write_tokens = count("cache_creation_input_tokens", usage.cache_write_tokens);
-    usage.prompt_tokens = fresh + usage.cached_tokens + usage.cache_write_tokens;
-    usage.generated_tokens = count("output_tokens", usage.generated_tokens);
+    let updated = |name: &str, before: usize| token_count(&counts[name]).unwrap_or(before);
+
+    // This protocol's count of input leaves out the tokens that are read from or put in its cache.
+    let uncached_before = usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens;
+    let uncached = updated("input_tokens", uncached_before);
+    usage.cached_tokens = updated("cache_read_input_tokens", usage.cached_tokens);
+    usage.cache_write_tokens = updated("cache_creation_input_tokens", usage.cache_write_tokens);
+    usage.prompt_tokens = uncached + usage.cached_tokens + usage.cache_write_tokens;
+    usage.generated_tokens = updated("output_tokens", usage.generated_tokens);
 }

@@ -1,115 +1,142 @@
-//! Responses, as a client.
+//! OpenAI's Responses API, as a client.
 
 use reflexd_chat::{Call, Finish, Message, Role, Tool};
 use serde_json::{Value, json};
 
+use super::Turn;
 use super::assembler::Assembler;
-use super::portable::{self, Piece};
-use super::{Turn, items, openai_usage, text};
+use super::json::{items, text};
+use super::portable::{self, ContentPart};
+use super::usage::openai_usage;
 
 /// OpenAI refuses a lower limit.
 const MIN_OUTPUT_TOKENS: usize = 16;
 
 pub(super) fn request(turn: Turn<'_>) -> Value {
     let conversation = turn.conversation;
-    let format = conversation.answer_schema.as_ref().map(|schema| {
-        if portable::is_any_object(schema) {
-            return json!({"type": "json_object"});
-        }
-        let mut format = portable::named_schema(schema);
-        format["type"] = "json_schema".into();
-        format
-    });
+    let input: Value = conversation
+        .messages
+        .iter()
+        .flat_map(encode_items)
+        .collect();
+    let format = conversation.answer_schema.as_ref().map(encode_format);
     let mut body = json!({
         "model": turn.model,
-        "input": conversation.messages.iter().flat_map(input_items).collect::<Value>(),
+        "input": input,
         "max_output_tokens": turn.max_tokens.map(|limit| limit.max(MIN_OUTPUT_TOKENS)),
         "text": format.map(|format| json!({"format": format})),
         "reasoning": conversation.effort.as_ref().map(|effort| json!({"effort": effort})),
         "temperature": turn.sampling.get("temperature"),
         "top_p": turn.sampling.get("top_p"),
         "store": false,
-        "stream": turn.is_chat.then_some(true),
     });
+    if turn.is_chat {
+        body["stream"] = true.into();
+    }
+
     if !conversation.tools.is_empty() {
-        body["tools"] = conversation.tools.iter().map(tool).collect();
+        body["tools"] = conversation.tools.iter().map(encode_tool).collect();
         body["tool_choice"] = match portable::forced_tool(conversation) {
             Some(name) => json!({"type": "function", "name": name}),
-            None => portable::call_mode(conversation),
+            None => portable::openai_call_mode(conversation),
         };
-        body["parallel_tool_calls"] = conversation.calls.at_most_one.then_some(false).into();
+        if conversation.calls.at_most_one {
+            body["parallel_tool_calls"] = false.into();
+        }
     }
     body
 }
 
-/// Without `strict` a tool would be made so, and its optional parameters required.
-fn tool(
-    Tool {
-        name,
-        description,
-        parameters,
-        is_strict,
-        ..
-    }: &Tool,
-) -> Value {
-    json!({"type": "function", "name": name, "description": description, "parameters": parameters, "strict": is_strict})
+fn encode_format(schema: &Value) -> Value {
+    if portable::is_any_object(schema) {
+        return json!({"type": "json_object"});
+    }
+    let mut format = portable::openai_schema(schema);
+    format["type"] = "json_schema".into();
+    format
 }
 
-fn content(message: &Message) -> Value {
-    let part = |piece| match piece {
-        Piece::Text(text) => json!({"type": "input_text", "text": text}),
-        Piece::Image(image) => {
+/// `strict` is always sent. Without it OpenAI would make the tool strict, and so would require its
+/// optional parameters.
+fn encode_tool(tool: &Tool) -> Value {
+    json!({
+        "type": "function",
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters,
+        "strict": tool.is_strict,
+    })
+}
+
+/// A message becomes an item for its content, and one more for each of its calls.
+fn encode_items(message: &Message) -> Vec<Value> {
+    if message.role == Role::Tool {
+        return vec![json!({
+            "type": "function_call_output",
+            "call_id": message.answers,
+            "output": encode_content(message),
+        })];
+    }
+
+    let mut items = Vec::new();
+    if message.role != Role::Assistant || !message.text.is_empty() {
+        items.push(json!({"role": message.role.name(), "content": encode_content(message)}));
+    }
+    items.extend(message.calls.iter().map(encode_call));
+    items
+}
+
+fn encode_content(message: &Message) -> Value {
+    if message.images.is_empty() {
+        return message.text.as_str().into();
+    }
+    let parts = portable::content_parts(message);
+    parts.into_iter().map(encode_part).collect()
+}
+
+fn encode_part(part: ContentPart<'_>) -> Value {
+    match part {
+        ContentPart::Text(text) => json!({"type": "input_text", "text": text}),
+        ContentPart::Image(image) => {
             json!({"type": "input_image", "image_url": image.url, "detail": "auto"})
         }
-    };
-    if message.images.is_empty() {
-        message.text.as_str().into()
-    } else {
-        portable::pieces(message).into_iter().map(part).collect()
     }
 }
 
-fn input_items(message: &Message) -> Vec<Value> {
-    if message.role == Role::Tool {
-        return vec![
-            json!({"type": "function_call_output", "call_id": message.answers, "output": content(message)}),
-        ];
-    }
-    let said = message.role != Role::Assistant || !message.text.is_empty();
-    let said = said.then(|| json!({"role": message.role.name(), "content": content(message)}));
-    let call = |Call {
-                    id,
-                    name,
-                    arguments,
-                }: &Call| json!({"type": "function_call", "call_id": id, "name": name, "arguments": arguments});
-    said.into_iter()
-        .chain(message.calls.iter().map(call))
-        .collect()
+fn encode_call(call: &Call) -> Value {
+    json!({
+        "type": "function_call",
+        "call_id": call.id,
+        "name": call.name,
+        "arguments": call.arguments,
+    })
 }
 
 pub(super) fn read_event(event: &Value, reply: &mut Assembler) -> Result<(), String> {
-    let (slot, item, delta) = (
-        &event["output_index"],
-        &event["item"],
-        text(&event["delta"]),
-    );
-    match text(&event["type"])
-        .strip_prefix("response.")
-        .unwrap_or_default()
-    {
-        "output_text.delta" | "refusal.delta" => reply.text(delta),
-        "reasoning_text.delta" | "reasoning_summary_text.delta" => reply.reasoning(delta),
+    let Some(name) = text(&event["type"]).strip_prefix("response.") else {
+        return Ok(());
+    };
+    let index = &event["output_index"];
+    let item = &event["item"];
+    let delta = text(&event["delta"]);
+
+    match name {
+        "output_text.delta" | "refusal.delta" => reply.push_text(delta),
+        "reasoning_text.delta" | "reasoning_summary_text.delta" => reply.push_reasoning(delta),
         "output_item.added" if item["type"] == "function_call" => {
-            reply.call(slot, text(&item["call_id"]), text(&item["name"]))?;
+            reply.start_call(index, text(&item["call_id"]), text(&item["name"]))?;
         }
-        "function_call_arguments.delta" => reply.arguments(slot, delta)?,
-        "output_item.done" if item["type"] == "function_call" => read_call(slot, item, reply)?,
-        kind @ ("completed" | "incomplete") => {
-            // The event's name and the response's status can disagree, and either may be the one that tells of a cut.
-            let status = event["response"]["status"]
-                .as_str()
-                .filter(|&status| status != "completed");
-            read_outcome(status.unwrap_or(kind), &event["response"], reply);
+        "function_call_arguments.delta" => reply.push_arguments(index, delta)?,
+        "output_item.done" if item["type"] == "function_call" => read_call(index, item, reply)?,
+        "completed" | "incomplete" => {
+            // The event's name and the response's status can disagree, and either may be the one
+            // that tells of a cut.
+            let response = &event["response"];
+            let status = match response["status"].as_str() {
+                None | Some("completed") => name,
+                Some(status) => status,
+            };
+            read_outcome(status, response, reply);
         }
         "failed" => return Err("ended its reply with an error".into()),
         _ => {}
@@ -118,15 +145,19 @@ pub(super) fn read_event(event: &Value, reply: &mut Assembler) -> Result<(), Str
 }
 
 pub(super) fn read_whole(response: &Value, reply: &mut Assembler) -> Result<(), String> {
-    for (slot, item) in items(&response["output"]).iter().enumerate() {
-        let parts = items(&item["content"])
-            .iter()
-            .chain(items(&item["summary"]));
-        let texts = parts.map(|part| part["text"].as_str().unwrap_or(text(&part["refusal"])));
+    for (index, item) in items(&response["output"]).iter().enumerate() {
         match text(&item["type"]) {
-            "message" => texts.for_each(|text| reply.text(text)),
-            "reasoning" => texts.for_each(|text| reply.reasoning(text)),
-            "function_call" => read_call(&slot.into(), item, reply)?,
+            "message" => {
+                for text in part_texts(item) {
+                    reply.push_text(text);
+                }
+            }
+            "reasoning" => {
+                for text in part_texts(item) {
+                    reply.push_reasoning(text);
+                }
+            }
+            "function_call" => read_call(&index.into(), item, reply)?,
             _ => {}
         }
     }
@@ -134,21 +165,30 @@ pub(super) fn read_whole(response: &Value, reply: &mut Assembler) -> Result<(), 
     Ok(())
 }
 
-fn read_call(slot: &Value, item: &Value, reply: &mut Assembler) -> Result<(), String> {
-    reply.call(slot, text(&item["call_id"]), text(&item["name"]))?;
-    reply.whole_arguments(slot, text(&item["arguments"]))
+/// The text of each part of an item's content, and then of its summary.
+fn part_texts(item: &Value) -> impl Iterator<Item = &str> {
+    let content = items(&item["content"]);
+    let summary = items(&item["summary"]);
+    content
+        .iter()
+        .chain(summary)
+        .map(|part| part["text"].as_str().unwrap_or(text(&part["refusal"])))
 }
 
-/// Any other status leaves the reply unfinished, which is an error.
+fn read_call(index: &Value, item: &Value, reply: &mut Assembler) -> Result<(), String> {
+    reply.start_call(index, text(&item["call_id"]), text(&item["name"]))?;
+    reply.set_arguments(index, text(&item["arguments"]))
+}
+
 fn read_outcome(status: &str, response: &Value, reply: &mut Assembler) {
-    reply.finish = match (status, text(&response["incomplete_details"]["reason"])) {
-        ("completed", _) => Some(Finish::Stop),
-        ("incomplete", "content_filter") => Some(Finish::Filtered),
-        ("incomplete", _) => Some(Finish::Length),
+    let reason = text(&response["incomplete_details"]["reason"]);
+    reply.finish = match status {
+        "completed" => Some(Finish::Stop),
+        "incomplete" if reason == "content_filter" => Some(Finish::Filtered),
+        "incomplete" => Some(Finish::Length),
+        // Any other status leaves the reply unfinished, which is an error at its end.
         _ => None,
     };
-    (reply.usage, reply.is_over) = (
-        openai_usage(&response["usage"], "input_tokens", "output_tokens"),
-        true,
-    );
+    reply.usage = openai_usage(&response["usage"], "input_tokens", "output_tokens");
+    reply.is_over = true;
 }

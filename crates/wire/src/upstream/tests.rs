@@ -1,7 +1,10 @@
+//! Tests of what is sent to upstreams, and of how their replies are read.
+
 use reflexd_chat::{Call, Conversation, Event, Finish, Message, Reply, Role, Tool, Usage};
 use serde_json::{Map, Value, json};
 
-use super::{Api, Concession, Turn};
+use super::concessions::Concession;
+use super::{Api, Turn};
 
 fn turn<'a>(
     conversation: &'a Conversation,
@@ -18,183 +21,177 @@ fn turn<'a>(
     }
 }
 
-fn read(
+fn decode_reply_to(
     api: Api,
     conversation: &Conversation,
     stop: &[String],
     stream: &[Value],
 ) -> Result<Vec<Event>, String> {
     let mut decoder = api.decoder(turn(conversation, &Map::new(), stop));
-    stream
-        .iter()
-        .try_for_each(|event| decoder.push(&event.to_string()).map(drop))?;
-    Ok([
-        decoder.finish()?,
-        decoder.usage().map(Event::Usage).into_iter().collect(),
-    ]
-    .concat())
+    for event in stream {
+        decoder.push(&event.to_string())?;
+    }
+    let mut events = decoder.finish()?;
+    if let Some(usage) = decoder.usage() {
+        events.push(Event::Usage(usage));
+    }
+    Ok(events)
 }
 
-fn read_plain(api: Api, stream: &[Value]) -> Result<Vec<Event>, String> {
-    read(api, &Conversation::default(), &[], stream)
+fn decode(api: Api, stream: &[Value]) -> Result<Vec<Event>, String> {
+    decode_reply_to(api, &Conversation::default(), &[], stream)
 }
 
 fn fold(events: Vec<Event>) -> Reply {
     let mut reply = Reply::default();
-    events.into_iter().for_each(|event| reply.absorb(event));
+    for event in events {
+        reply.absorb(event);
+    }
     reply
 }
 
-fn fragment(index: usize, name: &str, arguments: &str) -> Value {
-    let call =
-        json!({"index": index, "id": name, "function": {"name": name, "arguments": arguments}});
+/// A chunk with a fragment of a call, whose id is its name.
+fn call_chunk(index: usize, name: &str, arguments: &str) -> Value {
+    let function = json!({"name": name, "arguments": arguments});
+    let call = json!({"index": index, "id": name, "function": function});
     json!({"choices": [{"delta": {"tool_calls": [call]}}]})
 }
 
-fn end(reason: &str) -> Value {
+fn finish_chunk(reason: &str) -> Value {
     json!({"choices": [{"finish_reason": reason}]})
 }
 
 #[test]
 fn interleaved_calls_come_out_one_after_the_other() {
     let stream = [
-        fragment(0, "a", "{\"x\""),
-        fragment(1, "b", ""),
-        fragment(0, "", ": 1}"),
-        end("tool_calls"),
+        call_chunk(0, "a", "{\"x\""),
+        call_chunk(1, "b", ""),
+        call_chunk(0, "", ": 1}"),
+        finish_chunk("tool_calls"),
     ];
+
     let started = |name: &str| Event::CallStarted {
         choice: 0,
         id: name.into(),
         name: name.into(),
     };
-    let (arguments, ended) = (
-        |text: &str| Event::Arguments {
-            choice: 0,
-            text: text.into(),
-        },
-        Event::CallEnded { choice: 0 },
-    );
-    let finished = Event::Finished {
+    let arguments = |text: &str| Event::Arguments {
         choice: 0,
-        reason: Finish::Calls,
+        text: text.into(),
     };
-    assert_eq!(
-        read_plain(Api::Chat, &stream).unwrap(),
-        [
-            started("a"),
-            arguments("{\"x\""),
-            arguments(": 1}"),
-            ended.clone(),
-            started("b"),
-            arguments("{}"),
-            ended,
-            finished
-        ]
-    );
+    let expected = [
+        started("a"),
+        arguments("{\"x\""),
+        arguments(": 1}"),
+        Event::CallEnded { choice: 0 },
+        started("b"),
+        arguments("{}"),
+        Event::CallEnded { choice: 0 },
+        Event::Finished {
+            choice: 0,
+            reason: Finish::Calls,
+        },
+    ];
+    assert_eq!(decode(Api::Chat, &stream).unwrap(), expected);
 }
 
 #[test]
 fn a_call_with_broken_arguments_never_ends() {
-    let ending = |reason| read_plain(Api::Chat, &[fragment(0, "a", "{\"x\""), end(reason)]);
-    assert!(
-        ending("tool_calls")
-            .unwrap_err()
-            .contains("not a JSON object")
-    );
-    assert!(
-        !ending("length")
-            .unwrap()
-            .contains(&Event::CallEnded { choice: 0 })
-    );
+    let ending_with = |reason| {
+        let stream = [call_chunk(0, "a", "{\"x\""), finish_chunk(reason)];
+        decode(Api::Chat, &stream)
+    };
+
+    let error = ending_with("tool_calls").unwrap_err();
+    assert!(error.contains("not a JSON object"));
+
+    let events = ending_with("length").unwrap();
+    assert!(!events.contains(&Event::CallEnded { choice: 0 }));
 }
 
 #[test]
 fn a_stop_string_holds_where_the_upstream_takes_none() {
-    let text = |delta| json!({"type": "response.output_text.delta", "delta": delta});
     let stream = [
-        text("one ST"),
-        text("OP two"),
+        json!({"type": "response.output_text.delta", "delta": "one ST"}),
+        json!({"type": "response.output_text.delta", "delta": "OP two"}),
         json!({"type": "response.completed", "response": {}}),
     ];
-    let choice = fold(
-        read(
-            Api::Responses,
-            &Conversation::default(),
-            &["STOP".into()],
-            &stream,
-        )
-        .unwrap(),
-    )
-    .choices
-    .remove(0);
-    assert_eq!(
-        (&*choice.text, choice.finish),
-        ("one ", Some(Finish::StopString("STOP".into())))
-    );
+    let stop = ["STOP".to_owned()];
+    let events = decode_reply_to(Api::Responses, &Conversation::default(), &stop, &stream);
+
+    let reply = fold(events.unwrap());
+    let choice = &reply.choices[0];
+    assert_eq!(choice.text, "one ");
+    assert_eq!(choice.finish, Some(Finish::StopString("STOP".into())));
 }
 
 #[test]
 fn anthropics_three_counts_of_input_add_up() {
-    let usage = json!({"input_tokens": 1, "cache_read_input_tokens": 20, "cache_creation_input_tokens": 300});
+    let usage = json!({
+        "input_tokens": 1,
+        "cache_read_input_tokens": 20,
+        "cache_creation_input_tokens": 300,
+    });
     let stream = [
         json!({"type": "message_start", "message": {"usage": usage}}),
-        json!({"type": "content_block_delta", "delta": {"type": "thinking_delta", "thinking": "Hm."}}),
-        json!({"type": "message_delta", "delta": {"stop_reason": "refusal"}, "usage": {"output_tokens": 7}}),
+        json!({
+            "type": "content_block_delta",
+            "delta": {"type": "thinking_delta", "thinking": "Hm."},
+        }),
+        json!({
+            "type": "message_delta",
+            "delta": {"stop_reason": "refusal"},
+            "usage": {"output_tokens": 7},
+        }),
     ];
-    let Reply { choices, usage, .. } = fold(read_plain(Api::Messages, &stream).unwrap());
-    assert_eq!(
-        (&*choices[0].reasoning, &choices[0].finish),
-        ("Hm.", &Some(Finish::Filtered))
-    );
-    assert_eq!(
-        usage,
-        Usage {
-            prompt_tokens: 321,
-            cached_tokens: 20,
-            cache_write_tokens: 300,
-            generated_tokens: 7,
-            reasoning_tokens: 0
-        }
-    );
+
+    let reply = fold(decode(Api::Messages, &stream).unwrap());
+    assert_eq!(reply.choices[0].reasoning, "Hm.");
+    assert_eq!(reply.choices[0].finish, Some(Finish::Filtered));
+    let expected = Usage {
+        prompt_tokens: 321,
+        cached_tokens: 20,
+        cache_write_tokens: 300,
+        generated_tokens: 7,
+        reasoning_tokens: 0,
+    };
+    assert_eq!(reply.usage, expected);
 }
 
 #[test]
 fn an_error_in_the_stream_is_a_failure_in_each_protocol() {
-    for (api, event) in [
-        (Api::Chat, json!({"error": {"message": "Busy."}})),
+    let error = json!({"message": "Busy."});
+    let cases = [
+        (Api::Chat, json!({"error": error})),
         (Api::Responses, json!({"type": "error", "message": "Busy."})),
         (
             Api::Responses,
-            json!({"type": "response.failed", "response": {"error": {"message": "Busy."}}}),
+            json!({"type": "response.failed", "response": {"error": error}}),
         ),
-        (
-            Api::Messages,
-            json!({"type": "error", "error": {"message": "Busy."}}),
-        ),
-    ] {
-        assert_eq!(
-            read_plain(api, &[event]),
-            Err("reported an error: Busy.".into())
-        );
+        (Api::Messages, json!({"type": "error", "error": error})),
+    ];
+    for (api, event) in cases {
+        let outcome = decode(api, &[event]);
+        assert_eq!(outcome, Err("reported an error: Busy.".into()));
     }
 }
 
 #[test]
 fn a_name_that_providers_refuse_is_changed_on_the_way_up_and_back() {
+    let tool = Tool {
+        name: "maps.visit".into(),
+        description: String::new(),
+        parameters: json!({}),
+        input_grammar: None,
+        is_strict: true,
+    };
     let call = Call {
         id: "id:1".into(),
-        name: "maps.visit".into(),
+        name: tool.name.clone(),
         arguments: "{}".into(),
     };
     let conversation = Conversation {
-        tools: vec![Tool {
-            name: call.name.clone(),
-            description: String::new(),
-            parameters: json!({}),
-            input_grammar: None,
-            is_strict: true,
-        }],
+        tools: vec![tool],
         messages: vec![
             Message {
                 calls: vec![call],
@@ -204,59 +201,47 @@ fn a_name_that_providers_refuse_is_changed_on_the_way_up_and_back() {
         ],
         ..Conversation::default()
     };
+
     let body = Api::Chat
         .request(turn(&conversation, &Map::new(), &[]))
         .unwrap();
-    let (name, sent) = (
-        body["tools"][0]["function"]["name"].as_str().unwrap(),
-        &body["messages"][0]["tool_calls"][0],
-    );
-    assert!(
-        !body.to_string().contains("maps.")
-            && !body.to_string().contains("id:")
-            && sent["function"]["name"] == name
-    );
-    assert_eq!(
-        [
-            &body["messages"][1]["tool_call_id"],
-            &body["tools"][0]["function"]["strict"]
-        ],
-        [&sent["id"], &json!(true)]
-    );
-    let reply = fold(
-        read(
-            Api::Chat,
-            &conversation,
-            &[],
-            &[fragment(0, name, "{}"), end("stop")],
-        )
-        .unwrap(),
-    );
+    assert!(!body.to_string().contains("maps."));
+    assert!(!body.to_string().contains("id:"));
+
+    let sent_function = &body["tools"][0]["function"];
+    let sent_name = sent_function["name"].as_str().unwrap();
+    let sent_call = &body["messages"][0]["tool_calls"][0];
+    let sent_id = sent_call["id"].as_str().unwrap();
+    assert_eq!(sent_call["function"]["name"], sent_name);
+    assert_eq!(body["messages"][1]["tool_call_id"], sent_id);
+    assert_eq!(sent_function["strict"], true);
+
+    let stream = [call_chunk(0, sent_name, "{}"), finish_chunk("stop")];
+    let reply = fold(decode_reply_to(Api::Chat, &conversation, &[], &stream).unwrap());
     assert_eq!(reply.choices[0].calls[0].name, "maps.visit");
 }
 
 #[test]
 fn a_refusal_drops_only_the_field_and_the_value_that_it_names() {
     let mut body = json!({"temperature": 0, "top_p": 1, "max_completion_tokens": 5});
-    assert_eq!(
-        Concession::named_in("Unsupported: 'seed', and 'stopped'.", &body),
-        None
-    );
+    let unrelated = Concession::named_in("Unsupported: 'seed', and 'stopped'.", &body);
+    assert_eq!(unrelated, None);
+
     let temperature = Concession::named_in("'temperature' does not support 0", &body).unwrap();
     temperature.apply(&mut body);
-    Concession::named_in("Unknown field: max_completion_tokens", &body)
-        .unwrap()
-        .apply(&mut body);
+    let limit = Concession::named_in("Unknown field: max_completion_tokens", &body).unwrap();
+    limit.apply(&mut body);
     assert_eq!(body, json!({"top_p": 1, "max_tokens": 5}));
+
     body["temperature"] = 1.into();
     temperature.apply(&mut body);
     assert_eq!(body["temperature"], 1);
 }
 
 #[test]
-fn an_empty_chunk_is_only_a_sign_of_life() {
+fn an_empty_chunk_is_only_a_keep_alive() {
     let mut decoder = Api::Chat.decoder(turn(&Conversation::default(), &Map::new(), &[]));
-    let said = ["", "a"]
-        .map(|text| decoder.push(&json!({"choices": [{"delta": {"content": text}}]}).to_string()));
-    assert_eq!(said, [Ok(false), Ok(true)]);
+    let chunk = |text: &str| json!({"choices": [{"delta": {"content": text}}]}).to_string();
+    assert_eq!(decoder.push(&chunk("")), Ok(false));
+    assert_eq!(decoder.push(&chunk("a")), Ok(true));
 }

@@ -1,0 +1,99 @@
+//! A request for decisions and its answers, whichever protocol they travel in.
+
+use std::sync::Arc;
+
+use reflexd_chat::{Route, Usage};
+use serde_json::json;
+
+use super::distribution::Distribution;
+use crate::routing::Wishes;
+
+/// Some questions about one state. It is cheap to clone, however long the state is.
+#[derive(Clone, Debug)]
+pub struct Inquiry {
+    /// The state as the judge reads it: a string as it is, and anything else as JSON.
+    pub state: Arc<str>,
+    /// The state as a System One upstream gets it.
+    pub state_json: Arc<str>,
+    pub questions: Vec<Arc<Question>>,
+    pub wishes: Wishes,
+}
+
+#[derive(Debug)]
+pub struct Question {
+    /// No other question of the inquiry has the same id.
+    pub id: String,
+    pub kind: Kind,
+    pub instructions: String,
+    /// A choice has its options in the client's order. A yes or no has `yes` and then `no`, and a
+    /// score has its levels from `0` up.
+    pub options: Vec<Alternative>,
+    /// The question as a System One upstream gets it.
+    pub json: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    YesOrNo,
+    Choice,
+    Score,
+}
+
+/// One option of a question.
+#[derive(Debug)]
+pub struct Alternative {
+    /// No other option of the question has the same name.
+    pub name: String,
+    pub description: String,
+}
+
+pub struct Answer {
+    pub distribution: Distribution,
+    pub route: Route,
+}
+
+/// The reply to an inquiry.
+pub struct Verdict {
+    pub model: String,
+    /// There is one answer for each question, in the same order.
+    pub answers: Vec<Answer>,
+    pub usage: Usage,
+}
+
+impl Question {
+    /// Makes a question that reflexd itself asks.
+    pub fn yes_or_no(instructions: &str) -> Self {
+        let option = |name: &str| Alternative {
+            name: name.into(),
+            description: String::new(),
+        };
+        Self {
+            id: "q".into(),
+            kind: Kind::YesOrNo,
+            instructions: instructions.into(),
+            options: vec![option("yes"), option("no")],
+            json: json!({"type": "noul", "instructions": instructions}).to_string(),
+        }
+    }
+
+    /// The length of the instructions and the options together.
+    pub fn text_bytes(&self) -> usize {
+        let option_bytes: usize = self
+            .options
+            .iter()
+            .map(|option| option.name.len() + option.description.len())
+            .sum();
+        self.instructions.len() + option_bytes
+    }
+}
+
+impl Kind {
+    /// The name of this type of question in System One.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::YesOrNo => "noul",
+            Self::Choice => "choice",
+            Self::Score => "score",
+        }
+    }
+}

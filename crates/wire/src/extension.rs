@@ -1,0 +1,69 @@
+//! Encodes the member `reflexd` of a reply, which extends every protocol. It says who answered and
+//! what the cache supplied.
+
+use reflexd_chat::{CacheReport, Miss, Place, Route};
+use serde_json::{Value, json};
+
+/// Returns `None` if there is nothing to say, and the reply then has no such member.
+pub(crate) fn extension_body(route: Option<&Route>, cache: Option<&CacheReport>) -> Option<Value> {
+    let mut body = route.map(route_body);
+    if let Some(cache) = cache {
+        body.get_or_insert_default()["cache"] = cache_body(cache);
+    }
+    body
+}
+
+pub(crate) fn route_body(route: &Route) -> Value {
+    let mut body = json!({
+        "id": route.id,
+        "tier": route.tier,
+        "reason": route.reason.name(),
+        "probability": route.probability,
+        "threshold": route.threshold,
+        "certified": route.is_certified(),
+        "label_mass": route.label_mass,
+        "cost_usd": route.cost_usd,
+        "degraded": route.degraded.is_some(),
+    });
+    if let Some(cause) = &route.degraded {
+        body["cause"] = cause.as_str().into();
+    }
+    body
+}
+
+/// The member `reflexd.cache`.
+pub fn cache_body(report: &CacheReport) -> Value {
+    json!({
+        "device": report.device,
+        "host": report.host,
+        "disk": report.disk,
+        "computed": report.computed,
+        "miss": report.miss.as_ref().map(miss_body),
+    })
+}
+
+fn miss_body(miss: &Miss) -> Value {
+    let divergence = match miss {
+        Miss::Diverged(divergence) => divergence,
+        Miss::Lost { token, .. } => return json!({"reason": miss.reason(), "token": token}),
+    };
+
+    let mut body = json!({
+        "reason": miss.reason(),
+        "token": divergence.token,
+        "message": null,
+        "role": null,
+        "tool": null,
+        "before": divergence.before,
+        "sent": divergence.sent,
+    });
+    match &divergence.place {
+        Some(Place::Message { index, role }) => {
+            body["message"] = json!(index);
+            body["role"] = json!(role.name());
+        }
+        Some(Place::Tool { name }) => body["tool"] = json!(name),
+        None => {}
+    }
+    body
+}

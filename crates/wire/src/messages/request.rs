@@ -1,0 +1,168 @@
+//! Decodes the body of `POST /v1/messages`.
+
+use reflexd_chat::{ApiError, Call, Conversation, Message, Query, Role};
+use reflexd_step::Sampling;
+
+use crate::content::{ContentBuilder, decode_message, decode_text};
+use crate::conversation::{chat_query, set_effort};
+use crate::field::Field;
+use crate::options::decode_stop_strings;
+use crate::schema::decode_answer_format;
+use crate::tools::{
+    decode_call_mode, decode_function, decode_tool_name, force_tool, hosted_tool_warning,
+};
+
+/// The other protocols have no flag for a tool's failure, so it is put into the result's text.
+const ERROR_PREFIX: &str = "Error: ";
+
+pub(super) fn decode(request: &Field<'_>, defaults: &Sampling) -> Result<Query, ApiError> {
+    let mut conversation = Conversation::default();
+    if let Some(system) = request.optional("system", decode_text)? {
+        conversation
+            .messages
+            .push(Message::new(Role::System, system));
+    }
+    let messages = request.require("messages")?;
+    read_messages(&messages, &mut conversation)?;
+
+    let mut warnings = Vec::new();
+    for tool in request.list("tools")? {
+        match tool.optional("type", Field::string)?.unwrap_or("custom") {
+            "custom" => {
+                let function = decode_function(&tool, "", "input_schema")?;
+                conversation.tools.push(function);
+            }
+            hosted => warnings.push(hosted_tool_warning(hosted)),
+        }
+    }
+    if let Some(choice) = request.get("tool_choice") {
+        read_tool_choice(&choice, &mut conversation)?;
+    }
+
+    read_output_settings(request, &mut conversation)?;
+    if !conversation.prefill.is_empty() && conversation.is_forced() {
+        let problem = "cannot end with the assistant's text when a format or a call is required";
+        return Err(messages.error(problem));
+    }
+
+    let mut query = chat_query(request, conversation, defaults)?;
+    query.warnings = warnings;
+    query.max_tokens = request.optional("max_tokens", |field| field.count(0..=i64::MAX))?;
+    query.stop = decode_stop_strings(request, "stop_sequences")?;
+    Ok(query)
+}
+
+fn read_messages(messages: &Field<'_>, conversation: &mut Conversation) -> Result<(), ApiError> {
+    if messages.items()?.next().is_none() {
+        return Err(messages.error("must hold at least one message"));
+    }
+    for message in messages.items()? {
+        add_message(&message, &mut conversation.messages)?;
+    }
+
+    // If the assistant's text comes last, it is the start of the reply.
+    let is_prefill = |last: &mut Message| last.role == Role::Assistant && last.calls.is_empty();
+    if let Some(last) = conversation.messages.pop_if(is_prefill) {
+        conversation.prefill = last.text;
+    }
+    Ok(())
+}
+
+/// A user's message becomes one message for each tool result in it, and then one for its text.
+fn add_message(field: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), ApiError> {
+    let role = field.require("role")?;
+    let content = field.require("content")?;
+    let role = match role.string()? {
+        "system" => Role::System,
+        "user" => Role::User,
+        "assistant" => Role::Assistant,
+        _ => return Err(role.error("must be user, assistant or system")),
+    };
+    let Ok(blocks) = content.items() else {
+        messages.push(Message::new(role, decode_text(&content)?));
+        return Ok(());
+    };
+
+    let mut builder = ContentBuilder::new(role);
+    let mut reasoning = String::new();
+    let mut calls = Vec::new();
+    let mut has_results = false;
+    for block in blocks {
+        match (role, block.require("type")?.string()?) {
+            (Role::User, "tool_result") => {
+                messages.push(decode_tool_result(&block)?);
+                has_results = true;
+            }
+            (Role::Assistant, "tool_use") => calls.push(decode_call(&block)?),
+            (Role::Assistant, "thinking") => reasoning += block.require("thinking")?.string()?,
+            (Role::Assistant, "redacted_thinking") => {}
+            _ => builder.add(&block)?,
+        }
+    }
+
+    if has_results && builder.is_empty() {
+        return Ok(());
+    }
+    messages.push(Message {
+        reasoning,
+        calls,
+        ..builder.into_message()
+    });
+    Ok(())
+}
+
+fn decode_tool_result(block: &Field<'_>) -> Result<Message, ApiError> {
+    let mut result = match block.get("content") {
+        Some(content) => decode_message(Role::Tool, &content)?,
+        None => Message::new(Role::Tool, ""),
+    };
+    if block.flag("is_error")? {
+        result.text.insert_str(0, ERROR_PREFIX);
+        for image in &mut result.images {
+            image.offset += ERROR_PREFIX.len();
+        }
+    }
+    let call_id = block.optional("tool_use_id", Field::string)?;
+    Ok(result.answering(call_id))
+}
+
+fn decode_call(block: &Field<'_>) -> Result<Call, ApiError> {
+    Ok(Call {
+        name: block.require("name")?.string()?.to_owned(),
+        arguments: block.require("input")?.value.to_string(),
+        id: block.string_or_empty("id")?,
+    })
+}
+
+fn read_tool_choice(choice: &Field<'_>, conversation: &mut Conversation) -> Result<(), ApiError> {
+    conversation.calls.at_most_one = choice.flag("disable_parallel_tool_use")?;
+    let kind = choice.require("type")?;
+    if kind.value == "tool" {
+        force_tool(decode_tool_name(choice, "")?, conversation);
+    } else {
+        conversation.calls.mode = decode_call_mode(&kind)?;
+    }
+    Ok(())
+}
+
+/// Reads whether and how hard the model is to think, and the format of its answer.
+fn read_output_settings(
+    request: &Field<'_>,
+    conversation: &mut Conversation,
+) -> Result<(), ApiError> {
+    // In this protocol there is no thinking unless it is asked for.
+    let thinks = match request.get("thinking") {
+        Some(thinking) => thinking.require("type")?.string()? != "disabled",
+        None => false,
+    };
+    conversation.thinking = Some(thinks);
+
+    let output_config = |name| request.get("output_config")?.get(name);
+    if let Some(effort) = output_config("effort") {
+        set_effort(&effort, conversation)?;
+    }
+    if let Some(format) = output_config("format").or(request.get("output_format")) {
+        conversation.answer_schema = decode_answer_format(&format, None)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! Reads the history of the stored response that `previous_response_id` names.
+
+use reflexd_chat::ApiError;
+use serde_json::Value;
+
+use crate::body;
+use crate::codec::Context;
+use crate::field::Field;
+use crate::response_store::NO_SUCH_RESPONSE;
+
+const FIELD: &str = "previous_response_id";
+
+/// The memory that the history takes once it is parsed, or zero if there is no such response.
+pub(crate) fn footprint(request: &Field<'_>, context: &Context<'_>) -> Result<usize, ApiError> {
+    if let Some(id) = request.value[FIELD].as_str()
+        && let Some(history) = context.store.history(&context.caller.scope, id)
+    {
+        return body::footprint(history.as_bytes());
+    }
+    Ok(0)
+}
+
+/// Returns the items of the history, which are none if the request continues no response.
+pub(super) fn load(request: &Field<'_>, context: &Context<'_>) -> Result<Vec<Value>, ApiError> {
+    let Some(id) = request.optional(FIELD, Field::string)? else {
+        return Ok(Vec::new());
+    };
+    if let Some(history) = context.store.history(&context.caller.scope, id)
+        && let Ok(items) = serde_json::from_str(&history)
+    {
+        return Ok(items);
+    }
+    Err(ApiError {
+        code: Some("previous_response_not_found"),
+        ..ApiError::invalid(FIELD, NO_SUCH_RESPONSE)
+    })
+}

@@ -1,0 +1,82 @@
+//! Decodes the parts of `tools` and `tool_choice` that the protocols spell alike.
+
+use reflexd_chat::{ApiError, CallMode, Conversation, Tool};
+use serde_json::json;
+
+use crate::field::Field;
+use crate::schema::decode_schema;
+
+/// Returns a tool's name with `prefix` before it.
+pub(crate) fn decode_tool_name(tool: &Field<'_>, prefix: &str) -> Result<String, ApiError> {
+    let field = tool.require("name")?;
+    let name = [prefix, field.string()?].concat();
+    if !Tool::is_valid_name(&name) {
+        return Err(field.error("must be 1 to 256 letters, digits, spaces or any of _-.:/"));
+    }
+    Ok(name)
+}
+
+/// Decodes a function, whose parameters are in the member `schema_member`.
+pub(crate) fn decode_function(
+    function: &Field<'_>,
+    prefix: &str,
+    schema_member: &str,
+) -> Result<Tool, ApiError> {
+    let parameters = function.optional(schema_member, decode_schema)?;
+    Ok(Tool {
+        name: decode_tool_name(function, prefix)?,
+        description: function.string_or_empty("description")?,
+        parameters: parameters.unwrap_or_else(|| json!({"type": "object", "properties": {}})),
+        input_grammar: None,
+        is_strict: function.value["strict"] == true,
+    })
+}
+
+/// The warning for a tool that a provider would run itself, such as a web search.
+pub(crate) fn hosted_tool_warning(kind: &str) -> String {
+    let kind: String = kind.chars().take(64).collect();
+    format!("skipping a tool of type {kind:?}, which this server cannot run")
+}
+
+pub(crate) fn decode_call_mode(field: &Field<'_>) -> Result<CallMode, ApiError> {
+    match field.string()? {
+        "auto" => Ok(CallMode::Auto),
+        "none" => Ok(CallMode::None),
+        "required" | "any" => Ok(CallMode::Required),
+        _ => Err(field.error("must be auto, none or required")),
+    }
+}
+
+/// Requires the reply to be exactly one call of the named tool.
+pub(crate) fn force_tool(name: String, conversation: &mut Conversation) {
+    conversation.calls.mode = CallMode::Required;
+    conversation.calls.only = Some([name].into());
+    conversation.calls.at_most_one = true;
+}
+
+/// Checks that the tools' names are unique, and that the choice among them can be met.
+pub(crate) fn check_tools(conversation: &Conversation) -> Result<(), ApiError> {
+    let mut names: Vec<&String> = conversation.tools.iter().map(|tool| &tool.name).collect();
+    names.sort_unstable();
+    if let Some([name, _]) = names.array_windows().find(|[a, b]| a == b) {
+        let message = format!("`tools` has two tools named {name:?}.");
+        return Err(ApiError::invalid("tools", message));
+    }
+
+    let mut callable = names.len();
+    if let Some(allowed) = &conversation.calls.only {
+        for name in allowed {
+            if names.binary_search(&name).is_err() {
+                let message = format!("`tool_choice` names {name:?}, which is not among `tools`.");
+                return Err(ApiError::invalid("tool_choice", message));
+            }
+        }
+        callable = allowed.len();
+    }
+
+    if conversation.calls.mode == CallMode::Required && callable == 0 {
+        let message = "`tool_choice` requires a call, but there is no tool to call.";
+        return Err(ApiError::invalid("tool_choice", message));
+    }
+    Ok(())
+}

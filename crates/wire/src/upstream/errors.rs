@@ -1,0 +1,46 @@
+//! Reads the errors that upstreams report, in any provider's shape.
+
+use serde_json::Value;
+
+use super::json::{items, text};
+
+/// Fails if a reply or an event of a stream is an error, or holds a response that has one.
+pub(super) fn fail_on_error(body: &Value) -> Result<(), String> {
+    for part in [body, &body["response"]] {
+        if !part["error"].is_null() || part["type"] == "error" {
+            return Err(format!("reported an error: {}", complaint(part)));
+        }
+    }
+    Ok(())
+}
+
+/// Returns the message of an error body, with the field and the code that it names. The rest of the
+/// body is left out, since it may echo the request.
+pub fn complaint(body: &Value) -> String {
+    let error = body.get("error").or(body.get("detail")).unwrap_or(body);
+    let Some(message) = error.as_str().or(error["message"].as_str()) else {
+        let messages: Vec<String> = items(error).iter().map(listed_error).collect();
+        return messages.join("; ");
+    };
+
+    let mut summary = message.to_owned();
+    for name in ["param", "code", "error_type", "type"] {
+        if let Some(detail) = error[name].as_str()
+            && detail != "error"
+            && !message.contains(detail)
+        {
+            summary += &format!(" ({detail})");
+        }
+    }
+    summary
+}
+
+/// An item of a list of errors is either a validation error with its location, or an error body.
+fn listed_error(error: &Value) -> String {
+    let location = &error["loc"];
+    if location.is_array() {
+        format!("{} at {location}", text(&error["msg"]))
+    } else {
+        complaint(error)
+    }
+}
