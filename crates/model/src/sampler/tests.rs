@@ -1,8 +1,15 @@
+//! Tests of the sampling settings, on a vocabulary of four tokens.
+
+use std::collections::HashSet;
+
 use reflexd_step::{Pick, Sampling, Span, StepError, Token};
 
 use super::Sampler;
 
 const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
+
+/// The weights of a draw that always gives the likeliest token.
+const GREEDY: [f32; 4] = [0.0, 1.0, 0.0, 0.0];
 
 fn logits() -> [f32; 4] {
     PROBABILITIES.map(f32::ln)
@@ -11,14 +18,14 @@ fn logits() -> [f32; 4] {
 /// The first token of `history` is the prompt, and the rest were generated.
 fn pick(logits: &[f32], history: &[u32], sampling: &Sampling) -> Result<Pick, StepError> {
     let tokens: Vec<Token> = history.iter().copied().map(Token).collect();
-    let last = tokens.len() - 1..tokens.len();
+    let position = tokens.len() - 1;
     let span = Span {
         tokens: &tokens,
         known: tokens.len(),
         prompt_len: 1,
         distinct: &tokens,
-        positions: last.clone(),
-        picks: last,
+        positions: position..position + 1,
+        picks: position..position + 1,
         draws_next: false,
         pages: &[],
         window_pages: &[],
@@ -26,35 +33,27 @@ fn pick(logits: &[f32], history: &[u32], sampling: &Sampling) -> Result<Pick, St
         sampling,
         allowed: &[],
     };
-    Sampler::default().pick(logits, &span, tokens.len() - 1)
+    Sampler::default().pick(logits, &span, position)
 }
 
 /// Checks the frequency of each token over many seeds against `weights`.
 #[track_caller]
-fn assert_draws(history: &[u32], sampling: Sampling, weights: [f32; 4]) {
+fn assert_draws(history: &[u32], mut sampling: Sampling, weights: [f32; 4]) {
     const DRAWS: u64 = 20_000;
-    let mut frequencies = [0.0; 4];
+    let mut frequencies = [0.0_f32; 4];
     for seed in 0..DRAWS {
-        let token = pick(
-            &logits(),
-            history,
-            &Sampling {
-                seed,
-                ..sampling.clone()
-            },
-        )
-        .unwrap()
-        .token;
+        sampling.seed = seed;
+        let token = pick(&logits(), history, &sampling).unwrap().token;
         frequencies[token.index()] += 1.0 / DRAWS as f32;
     }
-    let expected = weights.map(|weight| weight / weights.iter().sum::<f32>());
-    let agrees = |(actual, expected): (&f32, f32)| {
-        (actual - expected).abs() < 0.012 && (*actual == 0.0) == (expected == 0.0)
-    };
-    assert!(
-        frequencies.iter().zip(expected).all(agrees),
-        "drew {frequencies:?}, not {expected:?}"
-    );
+
+    let total: f32 = weights.iter().sum();
+    let probabilities = weights.map(|weight| weight / total);
+    let report = format!("drew {frequencies:?}, not {probabilities:?}");
+    for (frequency, probability) in frequencies.into_iter().zip(probabilities) {
+        assert!((frequency - probability).abs() < 0.012, "{report}");
+        assert_eq!(frequency == 0.0, probability == 0.0, "{report}");
+    }
 }
 
 #[test]
@@ -65,108 +64,98 @@ fn temperature_shapes_the_distribution() {
     };
     assert_draws(&[0], at(1.0), PROBABILITIES);
     assert_draws(&[0], at(0.5), PROBABILITIES.map(|p| p * p));
-    assert_draws(&[0], at(1e-40), [0.0, 1.0, 0.0, 0.0]);
-    assert_draws(&[0], at(0.0), [0.0, 1.0, 0.0, 0.0]);
+    assert_draws(&[0], at(1e-40), GREEDY);
+    assert_draws(&[0], at(0.0), GREEDY);
 }
 
 #[test]
-fn filters_cut_the_tail() {
-    let all = Sampling::default;
-    assert_draws(&[0], Sampling { top_k: 3, ..all() }, [0.0, 0.4, 0.2, 0.3]);
-    assert_draws(
-        &[0],
-        Sampling {
-            top_p: 0.65,
-            ..all()
-        },
-        [0.0, 0.4, 0.0, 0.3],
-    );
-    assert_draws(
-        &[0],
-        Sampling {
-            top_p: 0.0,
-            ..all()
-        },
-        [0.0, 1.0, 0.0, 0.0],
-    );
-    assert_draws(
-        &[0],
-        Sampling {
-            min_p: 0.45,
-            ..all()
-        },
-        [0.0, 0.4, 0.2, 0.3],
-    );
+fn top_k_keeps_the_likeliest_tokens() {
+    let sampling = Sampling {
+        top_k: 3,
+        ..Sampling::default()
+    };
+    assert_draws(&[0], sampling, [0.0, 0.4, 0.2, 0.3]);
+}
+
+#[test]
+fn top_p_keeps_enough_tokens_to_reach_it() {
+    let at = |top_p| Sampling {
+        top_p,
+        ..Sampling::default()
+    };
+    assert_draws(&[0], at(0.65), [0.0, 0.4, 0.0, 0.3]);
+    assert_draws(&[0], at(0.0), GREEDY);
+}
+
+#[test]
+fn min_p_is_relative_to_the_likeliest_token() {
+    let sampling = Sampling {
+        min_p: 0.45,
+        ..Sampling::default()
+    };
+    assert_draws(&[0], sampling, [0.0, 0.4, 0.2, 0.3]);
+}
+
+#[test]
+fn top_p_applies_to_what_top_k_leaves() {
     // Among the best two, the first has 57% of the weight.
-    assert_draws(
-        &[0],
-        Sampling {
-            top_k: 2,
-            top_p: 0.55,
-            ..all()
-        },
-        [0.0, 1.0, 0.0, 0.0],
-    );
+    let sampling = Sampling {
+        top_k: 2,
+        top_p: 0.55,
+        ..Sampling::default()
+    };
+    assert_draws(&[0], sampling, GREEDY);
 }
 
 #[test]
 fn presence_and_frequency_count_only_the_reply() {
-    let (history, halve) = ([0, 1, 3, 1], 2.0_f32.ln());
-    assert_draws(
-        &history,
-        Sampling {
-            presence_penalty: halve,
-            ..Sampling::default()
-        },
-        [0.1, 0.2, 0.2, 0.15],
-    );
-    assert_draws(
-        &history,
-        Sampling {
-            frequency_penalty: halve,
-            ..Sampling::default()
-        },
-        [0.1, 0.1, 0.2, 0.15],
-    );
+    let history = [0, 1, 3, 1];
+    let halving = 2.0_f32.ln();
+
+    let presence = Sampling {
+        presence_penalty: halving,
+        ..Sampling::default()
+    };
+    assert_draws(&history, presence, [0.1, 0.2, 0.2, 0.15]);
+
+    let frequency = Sampling {
+        frequency_penalty: halving,
+        ..Sampling::default()
+    };
+    assert_draws(&history, frequency, [0.1, 0.1, 0.2, 0.15]);
 }
 
 #[test]
 fn repetition_counts_the_prompt_too_and_each_token_once() {
-    assert_draws(
-        &[3, 1, 1],
-        Sampling {
-            repetition_penalty: 2.0,
-            ..Sampling::default()
-        },
-        [0.1, 0.16, 0.2, 0.09],
-    );
+    let sampling = Sampling {
+        repetition_penalty: 2.0,
+        ..Sampling::default()
+    };
+    assert_draws(&[3, 1, 1], sampling, [0.1, 0.16, 0.2, 0.09]);
 }
 
 #[test]
 fn bias_shifts_and_bans() {
-    let logit_bias = vec![
-        (Token(0), 3.0_f32.ln()),
-        (Token(1), 100.0),
-        (Token(1), f32::NEG_INFINITY),
-    ];
-    assert_draws(
-        &[0],
-        Sampling {
-            logit_bias,
-            ..Sampling::default()
-        },
-        [0.3, 0.0, 0.2, 0.3],
-    );
+    let sampling = Sampling {
+        logit_bias: vec![
+            (Token(0), 3.0_f32.ln()),
+            (Token(1), 100.0),
+            (Token(1), f32::NEG_INFINITY),
+        ],
+        ..Sampling::default()
+    };
+    assert_draws(&[0], sampling, [0.3, 0.0, 0.2, 0.3]);
 }
 
 #[test]
 fn one_seed_gives_fresh_draws_at_each_position() {
-    let draws = (1..40).map(|len| {
-        pick(&logits(), &vec![0; len], &Sampling::default())
-            .unwrap()
-            .token
-    });
-    assert_eq!(draws.collect::<std::collections::HashSet<_>>().len(), 4);
+    let mut drawn = HashSet::new();
+    for len in 1..40 {
+        let history = vec![0; len];
+        let pick = pick(&logits(), &history, &Sampling::default()).unwrap();
+        drawn.insert(pick.token);
+    }
+    assert_eq!(drawn.len(), 4);
 }
 
 #[test]
@@ -177,18 +166,18 @@ fn logprobs_come_before_temperature_and_bias() {
         logprobs: Some(2),
         ..Sampling::default()
     };
-    let Pick { token, logprobs } =
-        pick(&logits().map(|logit| logit + 7.0), &[0], &sampling).unwrap();
-    let logprobs = logprobs.unwrap();
-    assert_eq!(
-        [token, logprobs.top[0].0, logprobs.top[1].0],
-        [0, 1, 3].map(Token)
-    );
-    for (logprob, probability) in [
-        (logprobs.picked, 0.1),
-        (logprobs.top[0].1, 0.4),
-        (logprobs.top[1].1, 0.3),
-    ] {
+    let unnormalized = logits().map(|logit| logit + 7.0);
+    let pick = pick(&unnormalized, &[0], &sampling).unwrap();
+    let logprobs = pick.logprobs.unwrap();
+
+    let actual = [
+        (pick.token, logprobs.picked),
+        logprobs.top[0],
+        logprobs.top[1],
+    ];
+    let expected = [(Token(0), 0.1), (Token(1), 0.4), (Token(3), 0.3)];
+    for ((token, logprob), (expected_token, probability)) in actual.into_iter().zip(expected) {
+        assert_eq!(token, expected_token);
         assert!((logprob.exp() - probability).abs() < 1e-6);
     }
 }

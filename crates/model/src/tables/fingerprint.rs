@@ -1,39 +1,49 @@
-//! Notices that a table's file has been overwritten with other weights, whose rows must not be mixed with the loaded ones.
+//! Notices that a table's file has been overwritten with other weights, whose rows must not be
+//! mixed with the weights that were loaded.
 
 use std::time::SystemTime;
 
 use reflexd_checkpoint::Tensor;
 
-/// Other weights differ in nearly every row, so a few tell them from a file that was touched or copied over itself.
-const COMPARED_ROWS: usize = 32;
+/// Other weights differ in nearly every row. So a few rows are enough to tell them from a file that
+/// was only touched, or copied over itself.
+const SAMPLED_ROWS: usize = 32;
 
-pub(super) struct Seal {
+/// A file's time of modification and a sample of a table's rows, as they were at loading.
+pub(super) struct Fingerprint {
     modified: Option<SystemTime>,
     rows: Vec<Option<Vec<u8>>>,
 }
 
-/// `None` for a row that cannot be read, which is reported to the request that needs it.
-fn spread_rows(tensor: &Tensor) -> impl Iterator<Item = Option<Vec<u8>>> {
-    (0..tensor.shape[0])
-        .step_by(tensor.shape[0].div_ceil(COMPARED_ROWS).max(1))
-        .map(|row| {
-            let mut bytes = vec![0; tensor.row_bytes()];
-            tensor.read_bytes(row, &mut bytes).ok().map(|()| bytes)
-        })
-}
-
-impl Seal {
+impl Fingerprint {
     pub(super) fn of(tensor: &Tensor) -> Self {
         Self {
             modified: tensor.modified(),
-            rows: spread_rows(tensor).collect(),
+            rows: sample_rows(tensor).collect(),
         }
     }
 
-    pub(super) fn is_broken(&self, tensor: &Tensor) -> bool {
-        let differs = |(now, before): (Option<Vec<u8>>, &Option<Vec<u8>>)| {
-            now.is_some() && before.is_some() && now != *before
-        };
-        tensor.modified() != self.modified && spread_rows(tensor).zip(&self.rows).any(differs)
+    pub(super) fn has_changed(&self, tensor: &Tensor) -> bool {
+        if tensor.modified() == self.modified {
+            return false;
+        }
+        // A row that cannot be read proves nothing. It is reported to the request that needs it.
+        for (now, before) in sample_rows(tensor).zip(&self.rows) {
+            if now.is_some() && before.is_some() && now != *before {
+                return true;
+            }
+        }
+        false
     }
+}
+
+/// Reads rows that are spread evenly over a table, and gives `None` for one that cannot be read.
+fn sample_rows(tensor: &Tensor) -> impl Iterator<Item = Option<Vec<u8>>> {
+    let rows = tensor.shape[0];
+    let stride = rows.div_ceil(SAMPLED_ROWS).max(1);
+    (0..rows).step_by(stride).map(|row| {
+        let mut bytes = vec![0; tensor.row_bytes()];
+        tensor.read_bytes(row, &mut bytes).ok()?;
+        Some(bytes)
+    })
 }

@@ -13,28 +13,29 @@ pub struct TableMetrics {
 }
 
 impl TableMetrics {
-    /// A key counts once in each step that has it, however often and for however many tables.
+    /// The rows that steps have needed. A key counts once in each step, however often the step has
+    /// it and however many tables there are.
     pub fn rows(&self) -> u64 {
         self.rows.load(Relaxed)
     }
 
+    /// The size of those rows, in all tables together.
     pub fn bytes(&self) -> u64 {
         self.bytes.load(Relaxed)
     }
 
-    /// How long computing has stood still for rows.
+    /// How long the forward pass has waited for rows.
     pub fn stall(&self) -> Duration {
         Duration::from_nanos(self.stall_nanoseconds.load(Relaxed))
     }
 
-    pub(super) fn count(&self, places: &[u32], row_bytes: usize) {
-        let rows = super::rows::distinct(places).len();
+    pub(super) fn add_rows(&self, rows: usize, row_bytes: usize) {
         self.rows.fetch_add(rows as u64, Relaxed);
         self.bytes.fetch_add((rows * row_bytes) as u64, Relaxed);
     }
 
     pub(super) fn add_stall(&self, time: Duration) {
-        self.stall_nanoseconds
-            .fetch_add(time.as_nanos() as u64, Relaxed);
+        let nanoseconds = time.as_nanos() as u64;
+        self.stall_nanoseconds.fetch_add(nanoseconds, Relaxed);
     }
 }

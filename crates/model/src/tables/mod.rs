@@ -1,166 +1,147 @@
-//! Tables of which a step needs a few rows, known beforehand by their keys. They are on the device, in host memory or in
-//! the checkpoint's files.
+//! Embedding tables, of which a step needs only a few rows that are known beforehand by their keys.
+//! So they can be kept on the device, in host memory or in the checkpoint's files.
 //!
-//! What a key stands for is the executor's business, and what a row is for the architecture's.
+//! The executor decides what a key stands for, and the model's family decides what a row is for.
 
 mod file;
+mod fingerprint;
+mod host;
 mod metrics;
-mod rows;
-mod seal;
+mod options;
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use reflexd_checkpoint::{Stacked, Tensor};
 use reflexd_compute::{Backend, ComputeError, HostRows};
 
+use self::host::{HostTables, RowSet, sorted_distinct};
 pub use self::metrics::TableMetrics;
-use self::rows::{Rows, Source};
+pub use self::options::{Placement, TableOptions};
 use crate::error::LoadError;
-use reflexd_checkpoint::{Stacked, Tensor};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Placement {
-    Device,
-    Host,
-    File,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct TableOptions {
-    pub placement: Placement,
-    /// Without it, rows are fetched only when computing has come to them. That is for benchmarks.
-    pub prefetch: bool,
-    /// Added to each batch of reads from a file, to stand in for a slow disk.
-    pub read_delay: Duration,
-}
-
-impl From<Placement> for TableOptions {
-    fn from(placement: Placement) -> Self {
-        Self {
-            placement,
-            prefetch: true,
-            read_delay: Duration::ZERO,
-        }
-    }
-}
-
+/// A table's index among the tensors that [`Tables::load`] was given.
 #[derive(Clone, Copy)]
 pub(crate) struct TableId(pub(crate) usize);
 
 pub(crate) struct Tables<B: Backend> {
-    place: Place<B>,
-    /// For each row of the step's batch: its key on the device, and otherwise its place among the step's rows.
-    order: Vec<u32>,
+    storage: Storage<B>,
+    /// The row that each token of the step looks up. On the device that is the token's key, and
+    /// otherwise it is the key's index in the step's set of rows.
+    indices: Vec<u32>,
     pub(crate) metrics: Arc<TableMetrics>,
 }
 
-enum Place<B: Backend> {
+enum Storage<B: Backend> {
     Device(Vec<B::Matrix>),
-    Elsewhere {
-        source: Source,
-        prefetch: bool,
-        step: Arc<Rows>,
-        guess: Option<Arc<Rows>>,
-    },
+    Offloaded(Offloaded),
+}
+
+struct Offloaded {
+    tables: HostTables,
+    prefetches: bool,
+    /// The rows of the step that is running.
+    current: Arc<RowSet>,
+    /// The rows that the next step is likely to need.
+    prefetched: Option<Arc<RowSet>>,
 }
 
 impl<B: Backend> Tables<B> {
-    /// A step has up to `max_keys` keys.
+    /// Loads the tables, for steps of up to `max_keys` keys.
     pub(crate) fn load(
         backend: &mut B,
         tensors: &[Tensor],
         options: TableOptions,
         max_keys: usize,
     ) -> Result<Self, LoadError> {
-        let metrics = Arc::<TableMetrics>::default();
-        let place = if options.placement == Placement::Device || tensors.is_empty() {
-            let load = |tensor: &Tensor| {
-                backend.load_matrix(&Stacked(vec![tensor.clone()]), tensor.format)
-            };
-            Place::Device(tensors.iter().map(load).collect::<Result<_, _>>()?)
+        let metrics = Arc::new(TableMetrics::default());
+
+        let storage = if options.placement == Placement::Device || tensors.is_empty() {
+            let mut matrices = Vec::new();
+            for tensor in tensors {
+                let source = Stacked(vec![tensor.clone()]);
+                matrices.push(backend.load_matrix(&source, tensor.format)?);
+            }
+            Storage::Device(matrices)
         } else {
             let widths: Vec<usize> = tensors.iter().map(|tensor| tensor.shape[1]).collect();
             backend.prepare_for_host_rows(&widths, max_keys)?;
-            let source = Source::open(tensors, options, Arc::clone(&metrics))?;
-            Place::Elsewhere {
-                step: source.rows(&[], None),
-                source,
-                prefetch: options.prefetch,
-                guess: None,
-            }
+            let tables = HostTables::open(tensors, options, Arc::clone(&metrics))?;
+            Storage::Offloaded(Offloaded {
+                current: tables.fetch(Vec::new(), None),
+                tables,
+                prefetches: options.prefetch,
+                prefetched: None,
+            })
         };
+
         Ok(Self {
-            place,
-            order: Vec::new(),
+            storage,
+            indices: Vec::new(),
             metrics,
         })
     }
 
-    /// `keys` has one for each row of the batch. `next` are those that the step after it is likely to have.
-    pub(crate) fn begin_step(&mut self, keys: &[u32], next: &[u32]) {
-        self.order.clear();
-        match &mut self.place {
-            Place::Device(_) => self.order.extend_from_slice(keys),
-            Place::Elsewhere {
-                source,
-                step,
-                guess,
-                ..
-            } => {
-                *step = source.rows(keys, guess.take());
-                self.order
-                    .extend(keys.iter().map(|&key| step.place_of(key)));
-                self.metrics.count(&self.order, source.row_bytes());
+    /// Starts to fetch a step's rows. `keys` has one key for each token of the step, and
+    /// `next_keys` are those that the step after it is likely to have.
+    pub(crate) fn begin_step(&mut self, keys: &[u32], next_keys: &[u32]) {
+        self.indices.clear();
+        match &mut self.storage {
+            Storage::Device(_) => self.indices.extend_from_slice(keys),
+            Storage::Offloaded(offloaded) => {
+                let distinct = sorted_distinct(keys);
+                let row_bytes = offloaded.tables.row_bytes();
+                self.metrics.add_rows(distinct.len(), row_bytes);
+
+                let prefetched = offloaded.prefetched.take();
+                offloaded.current = offloaded.tables.fetch(distinct, prefetched);
+                for &key in keys {
+                    self.indices.push(offloaded.current.index_of(key));
+                }
             }
         }
-        self.prefetch(next);
+        self.prefetch(next_keys);
     }
 
-    /// Starts to fetch the rows of the next step, as far as an earlier guess has not.
+    /// Starts to fetch the rows of the next step, except those that have been prefetched already.
     pub(crate) fn prefetch(&mut self, keys: &[u32]) {
-        if let Place::Elsewhere {
-            source,
-            prefetch: true,
-            guess,
-            ..
-        } = &mut self.place
-            && !keys.is_empty()
-        {
-            *guess = Some(source.rows(keys, guess.take()));
-        }
-    }
-
-    /// Lets the back end take the guessed rows on to its device.
-    pub(crate) fn upload_prefetched(&self, backend: &mut B) -> Result<(), ComputeError> {
-        let Place::Elsewhere {
-            guess: Some(rows), ..
-        } = &self.place
-        else {
-            return Ok(());
+        let Storage::Offloaded(offloaded) = &mut self.storage else {
+            return;
         };
-        backend.expect_host_rows(&(Arc::clone(rows) as Arc<dyn HostRows>))
+        if !offloaded.prefetches || keys.is_empty() {
+            return;
+        }
+        let earlier = offloaded.prefetched.take();
+        let rows = offloaded.tables.fetch(sorted_distinct(keys), earlier);
+        offloaded.prefetched = Some(rows);
     }
 
-    /// Gives each row of the batch its row of a table.
+    /// Lets the back end start to copy the prefetched rows to its device.
+    pub(crate) fn upload_prefetched(&self, backend: &mut B) -> Result<(), ComputeError> {
+        if let Storage::Offloaded(offloaded) = &self.storage
+            && let Some(prefetched) = &offloaded.prefetched
+        {
+            let rows: Arc<dyn HostRows> = prefetched.clone();
+            backend.expect_host_rows(&rows)?;
+        }
+        Ok(())
+    }
+
+    /// Gives each token of the step its row of a table.
     pub(crate) fn look_up(&self, backend: &mut B, TableId(table): TableId, out: &mut B::Buffer) {
-        match &self.place {
-            Place::Device(matrices) => backend.embed(&matrices[table], &self.order, out),
-            Place::Elsewhere { step, .. } => {
-                backend.embed_from_host(
-                    &(Arc::clone(step) as Arc<dyn HostRows>),
-                    table,
-                    &self.order,
-                    out,
-                );
+        match &self.storage {
+            Storage::Device(matrices) => backend.embed(&matrices[table], &self.indices, out),
+            Storage::Offloaded(offloaded) => {
+                let rows: Arc<dyn HostRows> = offloaded.current.clone();
+                backend.embed_from_host(&rows, table, &self.indices, out);
             }
         }
     }
 
-    /// Once the step has run: its keys that got zeros for a row, each with the reason.
+    /// Once the step has run, returns its keys that got zeros for a row, each with the reason.
     pub(crate) fn failures(&self) -> Vec<(u32, &str)> {
-        match &self.place {
-            Place::Device(_) => Vec::new(),
-            Place::Elsewhere { step, .. } => step.failures().collect(),
+        match &self.storage {
+            Storage::Device(_) => Vec::new(),
+            Storage::Offloaded(offloaded) => offloaded.current.failures().collect(),
         }
     }
 }
