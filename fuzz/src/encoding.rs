@@ -1,4 +1,4 @@
-//! Events that a parser made must be fit for every client.
+//! Checks that whatever a parser produced can be encoded for a client.
 
 use std::sync::Arc;
 
@@ -7,54 +7,43 @@ use reflexd_wire::responses::NoStore;
 use reflexd_wire::{Context, Decoded, Encoder, Protocol};
 use serde_json::Value;
 
-pub(crate) const PROTOCOLS: [Protocol; 4] = [
-    Protocol::Chat,
-    Protocol::Responses,
-    Protocol::Messages,
-    Protocol::Completions,
-];
-
-pub(crate) fn decode(protocol: Protocol, body: &[u8]) -> Result<Decoded, ApiError> {
-    let (store, caller) = (Arc::new(NoStore), &Arc::default());
-    protocol.decode(
-        body,
-        &Context {
-            model: "model",
-            routed_models: &[],
-            now: 0,
-            sampling: &Default::default(),
-            store,
-            caller,
-        },
-    )
+/// Decodes a request as a server with no keys and no stored responses would.
+pub(crate) fn decode_request(protocol: Protocol, body: &[u8]) -> Result<Decoded, ApiError> {
+    let context = Context {
+        model: "model",
+        routed_models: &[],
+        now: 0,
+        sampling: &Default::default(),
+        store: Arc::new(NoStore),
+        caller: &Arc::default(),
+    };
+    protocol.decode(body, &context)
 }
 
-pub(crate) fn assert_json(text: &str) {
-    // A reply may repeat a part of its request, a few levels further down than a parser goes.
-    let outcome = serde_json::from_str::<Value>(text);
-    assert!(
-        outcome.map_or_else(
-            |error| error.to_string().starts_with("recursion"),
-            |value| value.is_object()
-        ),
-        "{text}"
-    );
+pub(crate) fn assert_json_object(text: &str) {
+    match serde_json::from_str::<Value>(text) {
+        Ok(value) => assert!(value.is_object(), "{text}"),
+        // A reply may repeat a part of its request a few levels further down, which can take it
+        // past the parser's limit on nesting.
+        Err(error) => assert!(error.to_string().starts_with("recursion"), "{text}"),
+    }
 }
 
-/// No text can break out of its event or its string.
+/// Checks that no text can break out of its server-sent event or its JSON string.
 pub(crate) fn assert_encodable(mut encoder: Box<dyn Encoder>, events: &[Event]) {
-    let opening = encoder.opening();
-    let stream = events.iter().fold(opening, |stream, event| {
-        stream + &encoder.push(event.clone())
-    });
-    for line in stream
-        .split(['\n', '\r'])
-        .filter(|line| !["", "data: [DONE]"].contains(line))
-    {
-        match line.split_once(": ") {
-            Some(("data", data)) => assert_json(data),
-            field => assert!(matches!(field, Some(("event", _))), "{line}"),
+    let mut stream = encoder.opening();
+    for event in events {
+        stream += &encoder.push(event.clone());
+    }
+
+    for line in stream.split(['\n', '\r']) {
+        if line.is_empty() || line == "data: [DONE]" {
+            continue;
+        }
+        match line.strip_prefix("data: ") {
+            Some(data) => assert_json_object(data),
+            None => assert!(line.starts_with("event: "), "{line}"),
         }
     }
-    assert_json(&encoder.whole());
+    assert_json_object(&encoder.whole());
 }

@@ -1,5 +1,7 @@
-//! A GGUF file opens, or is refused by name. An input is its header, and zeros stand in for the tensors.
+//! A GGUF file opens, or is refused with an error that names it. An input is the file's header, and
+//! zeros stand in for the tensors.
 
+use std::fmt::Display;
 use std::fs;
 use std::io::Write;
 
@@ -7,44 +9,50 @@ use reflexd_chat::Prompter;
 use reflexd_checkpoint::gguf;
 use reflexd_model::Checkpoint;
 
-use crate::tiny;
+use crate::fixtures::tiny_model;
 
 const FILE_BYTES: u64 = 1 << 20;
 
-/// More than any seed's header.
+/// This is more than the header of any seed takes.
 const HEADER_BYTES: usize = 20 << 10;
 
+const SEED_FILES: [&str; 6] = [
+    "llama/model-BF16.gguf",
+    "qwen3_moe/model-BF16.gguf",
+    "qwen3_5_moe/model-BF16.gguf",
+    "gemma4_moe/model-BF16.gguf",
+    "vocabularies/llama.gguf",
+    "vocabularies/tekken.gguf",
+];
+
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
-    let models = ["llama", "qwen3_moe", "qwen3_5_moe", "gemma4_moe"]
-        .map(|name| format!("{name}/model-BF16.gguf"));
-    let vocabularies = ["llama", "tekken"].map(|name| format!("vocabularies/{name}.gguf"));
-    let header = |name: &String| {
-        fs::read(tiny(name))
-            .unwrap()
-            .into_iter()
-            .take(HEADER_BYTES)
-            .collect()
-    };
-    models.iter().chain(&vocabularies).map(header).collect()
+    let mut seeds = Vec::new();
+    for name in SEED_FILES {
+        let mut bytes = fs::read(tiny_model(name)).unwrap();
+        bytes.truncate(HEADER_BYTES);
+        seeds.push(bytes);
+    }
+    seeds
 }
 
+/// Returns whether the file has a model or a vocabulary.
 pub(crate) fn check(header: &[u8]) -> bool {
     let mut file = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap();
-    file.write_all(header)
-        .and_then(|()| file.as_file().set_len(FILE_BYTES))
-        .unwrap();
-    let names_the_file = |error: &dyn ToString| {
-        assert!(error.to_string().contains(".gguf"), "{}", error.to_string())
-    };
-    let Ok(metadata) = gguf::read_metadata(file.path()).inspect_err(|error| names_the_file(error))
-    else {
+    file.write_all(header).unwrap();
+    file.as_file().set_len(FILE_BYTES).unwrap();
+
+    let Some(metadata) = opened(gguf::read_metadata(file.path())) else {
         return false;
     };
-    let has_a_model = Checkpoint::open(file.path())
-        .inspect_err(|error| names_the_file(error))
-        .is_ok();
-    let has_a_vocabulary = Prompter::from_gguf(file.path(), &metadata, None)
-        .inspect_err(|error| names_the_file(error))
-        .is_ok();
-    has_a_model || has_a_vocabulary
+    let model = opened(Checkpoint::open(file.path()));
+    let vocabulary = opened(Prompter::from_gguf(file.path(), &metadata, None));
+    model.is_some() || vocabulary.is_some()
+}
+
+/// Returns what was opened, or checks that the error names the file.
+fn opened<T>(outcome: Result<T, impl Display>) -> Option<T> {
+    if let Err(error) = &outcome {
+        assert!(error.to_string().contains(".gguf"), "{error}");
+    }
+    outcome.ok()
 }

@@ -1,21 +1,23 @@
-//! What must hold of each of reflexd's parsers, whatever it is given. Seeded tests and libFuzzer share these checks.
+//! What must hold of each of reflexd's parsers, whatever it is given. The seeded tests and
+//! libFuzzer share these checks.
 
+mod encoding;
 mod entries;
-mod events;
+mod fixtures;
 mod gguf;
 #[cfg(test)]
 mod mutations;
 mod output;
 mod replies;
 mod requests;
-
-use std::path::{Path, PathBuf};
+#[cfg(test)]
+mod tests;
 
 pub struct Target {
     pub name: &'static str,
     /// Panics if a property fails. Returns whether the parser got something out of the input.
     pub check: fn(&[u8]) -> bool,
-    /// Good inputs.
+    /// Returns valid inputs, from which others are derived.
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
@@ -46,14 +48,3 @@ pub static TARGETS: [Target; 5] = [
         seeds: entries::seeds,
     },
 ];
-
-fn tiny(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("../models/tiny")
-        .join(name)
-}
-
-/// In the files of seeds, a blank line stands between two.
-fn paragraphs(text: &str) -> Vec<Vec<u8>> {
-    text.trim_end().split("\n\n").map(Vec::from).collect()
-}

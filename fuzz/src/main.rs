@@ -1,4 +1,4 @@
-//! The entry point for libFuzzer. `fuzz/run` sets the two variables.
+//! The entry point for libFuzzer. `fuzz/run` sets `FUZZ_TARGET` and `FUZZ_CORPUS`.
 
 #![no_main]
 
@@ -16,13 +16,13 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
         .expect("FUZZ_TARGET must name a target")
 });
 
-fn sow() {
+fn write_seeds() {
     let corpus = PathBuf::from(env::var_os("FUZZ_CORPUS").expect("FUZZ_CORPUS must name a folder"));
     for (number, seed) in (TARGET.seeds)().iter().enumerate() {
         fs::write(corpus.join(format!("seed-{number}")), seed).unwrap();
     }
 }
 
-libfuzzer_sys::fuzz_target!(init: sow(), |input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: write_seeds(), |input: &[u8]| {
     (TARGET.check)(input);
 });

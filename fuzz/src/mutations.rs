@@ -1,72 +1,96 @@
-//! The seeded tests: each target's check, on its seeds and on damaged copies of them.
+//! Damages valid inputs at random, for the seeded tests.
 
-use std::panic::catch_unwind;
+use std::ops::Range;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::TARGETS;
+/// Counts and sizes with these values are the likeliest to overflow.
+const EDGE_NUMBERS: [u64; 8] = [
+    0,
+    1,
+    0x7f,
+    0xffff,
+    1 << 31,
+    u32::MAX as u64,
+    1 << 62,
+    u64::MAX,
+];
 
-fn damage_bytes(input: &mut Vec<u8>, donor: &[u8], rng: &mut Rng) {
-    let mut span = |bytes: &[u8]| {
-        let start = rng.usize(..=bytes.len());
-        start..bytes.len().min(start + rng.usize(1..24))
-    };
-    let (place, gift) = (span(input), &donor[span(donor)]);
-    let number = rng
-        .choice([
-            0,
-            1,
-            0x7f,
-            0xffff,
-            1 << 31,
-            u32::MAX.into(),
-            1 << 62,
-            u64::MAX,
-        ])
-        .unwrap()
-        .to_le_bytes();
+/// Picks a seed, and damages it one to three times.
+pub(crate) fn mutated_seed(seeds: &[Vec<u8>], rng: &mut Rng) -> Vec<u8> {
+    let mut input = rng.choice(seeds).unwrap().clone();
+    for _ in 0..rng.u8(1..4) {
+        let donor = rng.choice(seeds).unwrap();
+        // Damaged bytes are seldom JSON, and so would not get far. JSON is mostly kept valid.
+        if let Some(mutated) = mutate_json(&input, donor, rng)
+            && rng.u8(..8) > 0
+        {
+            input = mutated;
+        } else {
+            mutate_bytes(&mut input, donor, rng);
+        }
+    }
+    input
+}
+
+/// Replaces a short range with bytes of `donor`, deletes it, writes a number there or flips a bit.
+fn mutate_bytes(input: &mut Vec<u8>, donor: &[u8], rng: &mut Rng) {
+    let range = short_range(input.len(), rng);
+    let donated = &donor[short_range(donor.len(), rng)];
+    let number = rng.choice(EDGE_NUMBERS).unwrap().to_le_bytes();
+
     match rng.u8(..5) {
-        0 => drop(input.splice(place, gift.iter().copied())),
-        1 => drop(input.drain(place)),
-        2 => input[place]
-            .iter_mut()
-            .zip(&number[..4 << rng.u8(..2)])
-            .for_each(|(byte, new)| *byte = *new),
-        _ => input[place]
-            .iter_mut()
-            .take(1)
-            .for_each(|byte| *byte ^= 1 << rng.u8(..8)),
+        0 => {
+            input.splice(range, donated.iter().copied());
+        }
+        1 => {
+            input.drain(range);
+        }
+        2 => {
+            let width = if rng.u8(..2) == 0 { 4 } else { 8 };
+            let len = range.len().min(width);
+            input[range][..len].copy_from_slice(&number[..len]);
+        }
+        _ => {
+            if let Some(byte) = input[range].first_mut() {
+                *byte ^= 1 << rng.u8(..8);
+            }
+        }
     }
 }
 
-fn some_part<'a>(value: &'a mut Value, rng: &mut Rng) -> &'a mut Value {
-    let children = value
-        .as_array()
-        .map(Vec::len)
-        .or(value.as_object().map(|members| members.len()))
-        .unwrap_or(0);
-    if children == 0 || rng.u8(..8) == 0 {
-        return value;
-    }
-    let index = rng.usize(..children);
-    let child = match value {
-        Value::Object(members) => members.values_mut().nth(index).unwrap(),
-        items => &mut items[index],
-    };
-    some_part(child, rng)
+fn short_range(len: usize, rng: &mut Rng) -> Range<usize> {
+    let start = rng.usize(..=len);
+    let end = start + rng.usize(1..24);
+    start..end.min(len)
 }
 
-/// Damaged bytes are seldom JSON, and so would not get far. `None` unless both are lines of JSON.
-fn damage_json(input: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
-    let parse = |text| {
-        serde_json::Deserializer::from_slice(text)
-            .into_iter()
-            .collect::<Result<Vec<Value>, _>>()
-            .ok()
+/// Replaces one value with a value of `donor`, or with an awkward one. Returns `None` unless both
+/// texts are sequences of JSON values.
+fn mutate_json(input: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
+    let mut values = parse_values(input)?;
+    let mut donor_values = parse_values(donor)?;
+
+    let replacement = if rng.bool() {
+        random_descendant(rng.choice(&mut donor_values)?, rng).take()
+    } else {
+        rng.choice(awkward_values())?
     };
-    let (mut values, mut gifts) = (parse(input)?, parse(donor)?);
-    let odd = [
+    let replaced = random_descendant(rng.choice(&mut values)?, rng);
+    *replaced = replacement;
+
+    let lines: Vec<String> = values.iter().map(Value::to_string).collect();
+    Some(lines.join("\n").into_bytes())
+}
+
+fn parse_values(text: &[u8]) -> Option<Vec<Value>> {
+    let values = serde_json::Deserializer::from_slice(text).into_iter();
+    values.collect::<Result<_, _>>().ok()
+}
+
+fn awkward_values() -> [Value; 8] {
+    [
         json!(null),
         json!(""),
         json!("\u{0}\r\n\n<s>é"),
@@ -75,74 +99,24 @@ fn damage_json(input: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
         json!(1e308),
         json!([]),
         json!({}),
-    ];
-    let gift = if rng.bool() {
-        some_part(rng.choice(&mut gifts)?, rng).take()
-    } else {
-        rng.choice(odd)?
+    ]
+}
+
+/// Walks down from `value` at random, and stops at each level with a chance of one in eight.
+fn random_descendant<'a>(value: &'a mut Value, rng: &mut Rng) -> &'a mut Value {
+    let children = match value {
+        Value::Array(items) => items.len(),
+        Value::Object(members) => members.len(),
+        _ => 0,
     };
-    *some_part(rng.choice(&mut values)?, rng) = gift;
-    Some(
-        values
-            .iter()
-            .map(Value::to_string)
-            .collect::<Vec<_>>()
-            .join("\n")
-            .into(),
-    )
-}
+    if children == 0 || rng.u8(..8) == 0 {
+        return value;
+    }
 
-fn holds(name: &str, cases: u64) {
-    let target = TARGETS.iter().find(|target| target.name == name).unwrap();
-    let seeds = (target.seeds)();
-    seeds.iter().for_each(|seed| {
-        assert!(
-            (target.check)(seed),
-            "a seed is refused: {}",
-            seed.escape_ascii()
-        )
-    });
-    let is_taken = |case: &u64| {
-        let rng = &mut Rng::with_seed(*case);
-        let mut input = rng.choice(&seeds).unwrap().clone();
-        for _ in 0..rng.u8(1..4) {
-            let donor = rng.choice(&seeds).unwrap();
-            match damage_json(&input, donor, rng).filter(|_| rng.u8(..8) > 0) {
-                Some(damaged) => input = damaged,
-                None => damage_bytes(&mut input, donor, rng),
-            }
-        }
-        catch_unwind(|| (target.check)(&input))
-            .unwrap_or_else(|_| panic!("case {case}: {}", input.escape_ascii()))
+    let index = rng.usize(..children);
+    let child = match value {
+        Value::Object(members) => members.values_mut().nth(index).unwrap(),
+        items => &mut items[index],
     };
-    let taken = (0..cases).filter(is_taken).count() as u64;
-    assert!(
-        (cases / 20..cases - cases / 20).contains(&taken),
-        "{taken} of {cases} were taken, which tests one side only"
-    );
-}
-
-#[test]
-fn requests() {
-    holds("requests", 3000);
-}
-
-#[test]
-fn replies() {
-    holds("replies", 5000);
-}
-
-#[test]
-fn output() {
-    holds("output", 5000);
-}
-
-#[test]
-fn gguf() {
-    holds("gguf", 600);
-}
-
-#[test]
-fn entries() {
-    holds("entries", 3000);
+    random_descendant(child, rng)
 }

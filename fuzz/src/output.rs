@@ -1,4 +1,4 @@
-//! A model's output reads the same wherever its tokens end, in every syntax of calls.
+//! A model's output is parsed the same way wherever its tokens end, in every syntax of calls.
 
 use std::fs;
 use std::sync::LazyLock;
@@ -6,101 +6,135 @@ use std::sync::LazyLock;
 use reflexd_chat::{Conversation, Parser, Piece, Prompter, ReplyText, Tool};
 use serde_json::json;
 
-use crate::tiny;
+use crate::fixtures::tiny_model;
 
-/// For each syntax: how a call opens, a reply in it, and what the server calls it.
-const SYNTAXES: [(&str, &str, &str); 4] = [
-    (
-        "<tool_call>\n{\"name\": \"NAME\", \"arguments\": ",
-        "<think>\nHm.\n</think>\n\nSo é.\n<tool_call>\n{\"name\": \"run\", \"arguments\": {\"line\": \"a\\\"}\\u00e9\", \"count\": [2]}}\n</tool_call>",
-        "JSON in tags",
-    ),
-    (
-        "<tool_call>\n<function=NAME>\n",
-        "So.\n\n<tool_call>\n<function=run>\n<parameter=line>\n\"a\"\n</parameter>\n<parameter=count>\n2\n</parameter>\n</function>\n</tool_call>",
-        "XML parameters",
-    ),
-    (
-        "<|tool_call>call:NAME{",
-        "So.<|tool_call>call:run{line:<|\"|>a\"}🦀<|\"|>,count:{on:[true,null]}}<tool_call|><|tool_call>call:run{}<tool_call|>",
-        "Gemma 4's syntax",
-    ),
-    (
-        "{\"name\": \"NAME\", \"parameters\": ",
-        "{\"name\": \"run\", \"parameters\": {\"line\": \"a\", \"count\": 2}}",
-        "Llama 3's bare JSON",
-    ),
+struct Syntax {
+    /// What the server calls the syntax, once it has recognized it in a template.
+    name: &'static str,
+    /// How a call opens. `NAME` stands for the tool's name.
+    opening: &'static str,
+    /// A valid reply with a call in it.
+    reply: &'static str,
+}
+
+const SYNTAXES: [Syntax; 4] = [
+    Syntax {
+        name: "JSON in tags",
+        opening: "<tool_call>\n{\"name\": \"NAME\", \"arguments\": ",
+        reply: "<think>\nHm.\n</think>\n\nSo é.\n<tool_call>\n\
+            {\"name\": \"run\", \"arguments\": {\"line\": \"a\\\"}\\u00e9\", \"count\": [2]}}\n\
+            </tool_call>",
+    },
+    Syntax {
+        name: "XML parameters",
+        opening: "<tool_call>\n<function=NAME>\n",
+        reply: "So.\n\n<tool_call>\n<function=run>\n\
+            <parameter=line>\n\"a\"\n</parameter>\n\
+            <parameter=count>\n2\n</parameter>\n\
+            </function>\n</tool_call>",
+    },
+    Syntax {
+        name: "Gemma 4's syntax",
+        opening: "<|tool_call>call:NAME{",
+        reply: "So.\
+            <|tool_call>call:run{line:<|\"|>a\"}🦀<|\"|>,count:{on:[true,null]}}<tool_call|>\
+            <|tool_call>call:run{}<tool_call|>",
+    },
+    Syntax {
+        name: "Llama 3's bare JSON",
+        opening: "{\"name\": \"NAME\", \"parameters\": ",
+        reply: "{\"name\": \"run\", \"parameters\": {\"line\": \"a\", \"count\": 2}}",
+    },
 ];
 
-const TEMPLATE: &str = "{# <think> #}{{ tools | tojson }}{% for message in messages %}{{ message.content }}\
-                        {% for call in message.tool_calls or [] %}OPENING{% endfor %}{% endfor %}";
+/// The least that a template needs for its syntax to be recognized. `OPENING` stands for the
+/// expression that writes the start of a call.
+const TEMPLATE: &str = "{# <think> #}{{ tools | tojson }}\
+    {% for message in messages %}{{ message.content }}\
+    {% for call in message.tool_calls or [] %}OPENING{% endfor %}\
+    {% endfor %}";
 
-static PARSERS: LazyLock<[Parser; 4]> = LazyLock::new(|| {
-    let parameters =
-        json!({"properties": {"line": {"type": "string"}, "count": {"type": "integer"}}});
-    let tools = vec![Tool {
-        parameters,
+static PARSERS: LazyLock<[Parser; 4]> = LazyLock::new(|| SYNTAXES.each_ref().map(parser_for));
+
+fn parser_for(syntax: &Syntax) -> Parser {
+    let literal = json!(syntax.opening).to_string();
+    let expression = literal.replace("NAME", "\" ~ call.function.name ~ \"");
+    let template = TEMPLATE.replace("OPENING", &format!("{{{{ {expression} }}}}"));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, template).unwrap();
+
+    let prompter = Prompter::load(&tiny_model("qwen3"), Some(file.path())).unwrap();
+    assert_eq!(prompter.describe_calls(), Some(syntax.name));
+
+    let tool = Tool {
+        parameters: json!({
+            "properties": {"line": {"type": "string"}, "count": {"type": "integer"}},
+        }),
         ..Tool::taking_text("run".into(), String::new(), None)
-    }];
-    let (conversation, file) = (
-        Conversation {
-            tools,
-            ..Conversation::default()
-        },
-        tempfile::NamedTempFile::new().unwrap(),
-    );
-    SYNTAXES.map(|(opening, _, name)| {
-        let opening =
-            format!("{{{{ {} }}}}", json!(opening)).replace("NAME", "\" ~ call.function.name ~ \"");
-        fs::write(&file, TEMPLATE.replace("OPENING", &opening)).unwrap();
-        let prompter = Prompter::load(&tiny("qwen3"), Some(file.path())).unwrap();
-        assert_eq!(prompter.describe_calls(), Some(name));
-        prompter.parser(&conversation, &[])
-    })
-});
+    };
+    let conversation = Conversation {
+        tools: vec![tool],
+        ..Conversation::default()
+    };
+    prompter.parser(&conversation, &[])
+}
 
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
-    SYNTAXES.map(|(_, reply, _)| reply.into()).into()
+    SYNTAXES.iter().map(|syntax| syntax.reply.into()).collect()
 }
 
-/// Neighbours of one kind are joined.
+/// Returns whether any of the parsers found a whole call.
+pub(crate) fn check(output: &[u8]) -> bool {
+    // The input's length also chooses these two, so that a fuzzer varies them.
+    let token_bytes = 1 + output.len() % 5;
+    let was_cut = output.len() % 2 == 1;
+
+    let mut has_call = false;
+    for parser in PARSERS.iter() {
+        let at_once = parse(parser.clone(), output, usize::MAX, was_cut);
+        let in_tokens = parse(parser.clone(), output, token_bytes, was_cut);
+        assert_eq!(in_tokens, at_once);
+        assert_calls_are_in_order(&at_once);
+        has_call |= at_once.contains(&Piece::CallEnd);
+    }
+    has_call
+}
+
+/// Parses `output` as if each token had `token_bytes` bytes.
 fn parse(mut parser: Parser, output: &[u8], token_bytes: usize, was_cut: bool) -> Vec<Piece> {
     let mut text = ReplyText::new(&["STOP".to_owned()]);
-    let read = |token| {
-        text.stopped_at()
-            .is_none()
-            .then(|| parser.push(&text.push(token)))
-    };
-    let mut pieces: Vec<Piece> = output
-        .chunks(token_bytes)
-        .map_while(read)
-        .flatten()
-        .collect();
-    pieces.extend([parser.push(&text.finish()), parser.finish(was_cut)].concat());
-    pieces.dedup_by(|next, last| match (last, next) {
-        (Piece::Text(last), Piece::Text(next))
-        | (Piece::Reasoning(last), Piece::Reasoning(next))
-        | (Piece::Arguments(last), Piece::Arguments(next)) => (last.push_str(next), true).1,
-        _ => false,
-    });
-    pieces
+    let mut pieces = Vec::new();
+    for token in output.chunks(token_bytes) {
+        if text.stopped_at().is_some() {
+            break;
+        }
+        pieces.extend(parser.push(&text.push(token)));
+    }
+    pieces.extend(parser.push(&text.finish()));
+    pieces.extend(parser.finish(was_cut));
+    join_neighbours(pieces)
 }
 
-pub(crate) fn check(output: &[u8]) -> bool {
-    let (token_bytes, was_cut) = (1 + output.len() % 5, output.len() % 2 == 1);
-    let has_a_call = |parser: &Parser| {
-        let pieces = parse(parser.clone(), output, usize::MAX, was_cut);
-        assert_eq!(parse(parser.clone(), output, token_bytes, was_cut), pieces);
-        let mut is_in_a_call = false;
-        for piece in &pieces {
-            assert_eq!(
-                is_in_a_call,
-                matches!(piece, Piece::Arguments(_) | Piece::CallEnd),
-                "{pieces:?}"
-            );
-            is_in_a_call = matches!(piece, Piece::Call(_) | Piece::Arguments(_));
+/// Joins neighbouring pieces of one kind, since where they part does depend on the tokens.
+fn join_neighbours(pieces: Vec<Piece>) -> Vec<Piece> {
+    let mut joined = Vec::new();
+    for piece in pieces {
+        match (joined.last_mut(), piece) {
+            (Some(Piece::Text(last)), Piece::Text(next))
+            | (Some(Piece::Reasoning(last)), Piece::Reasoning(next))
+            | (Some(Piece::Arguments(last)), Piece::Arguments(next)) => last.push_str(&next),
+            (_, piece) => joined.push(piece),
         }
-        pieces.contains(&Piece::CallEnd)
-    };
-    PARSERS.each_ref().map(has_a_call).contains(&true)
+    }
+    joined
+}
+
+/// Arguments and the end of a call come only inside a call, and nothing else does.
+fn assert_calls_are_in_order(pieces: &[Piece]) {
+    let mut is_in_call = false;
+    for piece in pieces {
+        let belongs_in_call = matches!(piece, Piece::Arguments(_) | Piece::CallEnd);
+        assert_eq!(is_in_call, belongs_in_call, "{pieces:?}");
+        is_in_call = matches!(piece, Piece::Call(_) | Piece::Arguments(_));
+    }
 }

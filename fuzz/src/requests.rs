@@ -1,108 +1,124 @@
-//! A body is refused with a reason, or can be rendered, sent upstream and answered. Every route gets every input.
+//! A body is refused with a reason, or can be rendered, sent upstream and answered. Every route
+//! gets every input.
 
 use std::sync::LazyLock;
 
 use reflexd_chat::{ApiError, Event, Finish, Prompt, Prompter, Reason, Route, Usage};
 use reflexd_wire::decisions::{Answer, DecisionProtocol, Distribution, Verdict};
 use reflexd_wire::upstream::Turn;
-use reflexd_wire::{Decoded, feedback, tokens};
+use reflexd_wire::{Protocol, feedback, http_status, tokens};
 
-use crate::events::{PROTOCOLS, assert_encodable, assert_json, decode};
-use crate::replies::APIS;
-use crate::{paragraphs, tiny};
+use crate::encoding::{assert_encodable, assert_json_object, decode_request};
+use crate::fixtures::{CHAT_PROTOCOLS, UPSTREAM_APIS, split_seeds, tiny_model};
 
-const CONTEXT: usize = 4096;
+const CONTEXT_TOKENS: usize = 4096;
 
 static PROMPTER: LazyLock<Prompter> =
-    LazyLock::new(|| Prompter::load(&tiny("mistral"), None).unwrap());
+    LazyLock::new(|| Prompter::load(&tiny_model("mistral"), None).unwrap());
 
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
-    paragraphs(include_str!("../seeds/requests.txt"))
+    split_seeds(include_str!("../seeds/requests.txt"))
 }
 
-fn taken<T>(outcome: Result<T, ApiError>) -> Option<T> {
-    let explained = |error: &ApiError| {
-        assert!(
-            (400..500).contains(&reflexd_wire::http_status(error.kind))
-                && !error.message.is_empty(),
-            "{error:?}"
-        )
-    };
-    outcome.inspect_err(explained).ok()
-}
-
+/// Returns whether a route accepted the body.
 pub(crate) fn check(body: &[u8]) -> bool {
-    let queries = PROTOCOLS
-        .into_iter()
-        .filter_map(|protocol| taken(decode(protocol, body)))
-        .map(answer)
-        .count();
-    let inquiries = [DecisionProtocol::SystemOne, DecisionProtocol::OpenAi]
-        .into_iter()
-        .filter(|protocol| decide(*protocol, body))
-        .count();
-    taken(tokens::decode_tokenize(body));
-    taken(feedback::decode_version(body));
-    let is_taken_elsewhere =
-        taken(tokens::decode_detokenize(body)).is_some() | taken(feedback::decode(body)).is_some();
-    queries + inquiries > 0 || is_taken_elsewhere
-}
-
-fn answer(Decoded { query, encoder, .. }: Decoded) {
-    for prompt in &query.prompts {
-        PROMPTER.encode(prompt, CONTEXT).ok();
-        let Prompt::Chat(conversation) = prompt else {
-            continue;
-        };
-        let (sampling, stop) = (&Default::default(), &query.stop[..]);
-        for api in APIS {
-            api.request(Turn {
-                model: None,
-                conversation,
-                sampling,
-                stop,
-                max_tokens: Some(9),
-                is_chat: true,
-            })
-            .ok();
-        }
+    let mut is_accepted = check_generation(Protocol::Completions, body);
+    for protocol in CHAT_PROTOCOLS {
+        is_accepted |= check_generation(protocol, body);
     }
-    let choices = query.prompts.len() * query.choices;
-    assert!((1..=128).contains(&choices));
-    let reply = |choice| {
-        [
-            Event::Output {
-                choice,
-                text: "a\n\nb".into(),
-                tokens: Vec::new(),
-            },
-            Event::Finished {
-                choice,
-                reason: Finish::Stop,
-            },
-        ]
-    };
-    assert_encodable(
-        encoder,
-        &(0..choices)
-            .flat_map(reply)
-            .chain([Event::Usage(Usage::default())])
-            .collect::<Vec<_>>(),
-    );
+    for protocol in [DecisionProtocol::SystemOne, DecisionProtocol::OpenAi] {
+        is_accepted |= check_decision(protocol, body);
+    }
+    is_accepted |= accepted(tokens::decode_detokenize(body)).is_some();
+    is_accepted |= accepted(feedback::decode(body)).is_some();
+
+    // Only the refusals of these two routes are checked. What they accept does not count.
+    accepted(tokens::decode_tokenize(body));
+    accepted(feedback::decode_version(body));
+    is_accepted
 }
 
-fn decide(protocol: DecisionProtocol, body: &[u8]) -> bool {
-    let Some((inquiry, encoder)) = taken(protocol.decode(body)) else {
+/// Returns what was decoded, or checks that the error blames the client and gives a reason.
+fn accepted<T>(outcome: Result<T, ApiError>) -> Option<T> {
+    if let Err(error) = &outcome {
+        assert!((400..500).contains(&http_status(error.kind)), "{error:?}");
+        assert!(!error.message.is_empty(), "{error:?}");
+    }
+    outcome.ok()
+}
+
+fn check_generation(protocol: Protocol, body: &[u8]) -> bool {
+    let Some(decoded) = accepted(decode_request(protocol, body)) else {
         return false;
     };
-    let answers = inquiry.questions.iter().map(|question| Answer {
-        distribution: Distribution::certain(question.options.len() - 1, question.options.len()),
-        route: Route::new(String::new(), "local", Reason::Confident),
-    });
-    assert_json(&encoder.encode(&Verdict {
+    let query = decoded.query;
+    for prompt in &query.prompts {
+        render_everywhere(prompt, &query.stop);
+    }
+
+    let choices = query.prompts.len() * query.choices;
+    assert!((1..=128).contains(&choices));
+    assert_encodable(decoded.encoder, &reply_events(choices));
+    true
+}
+
+/// Renders a prompt for the local model and for each kind of upstream. They may refuse it, but must
+/// not panic.
+fn render_everywhere(prompt: &Prompt, stop: &[String]) {
+    PROMPTER.encode(prompt, CONTEXT_TOKENS).ok();
+
+    let Prompt::Chat(conversation) = prompt else {
+        return;
+    };
+    let turn = Turn {
+        model: None,
+        conversation,
+        sampling: &Default::default(),
+        stop,
+        max_tokens: Some(9),
+        is_chat: true,
+    };
+    for api in UPSTREAM_APIS {
+        api.request(turn).ok();
+    }
+}
+
+/// Makes a reply whose text has a blank line, which would end an event if it were not escaped.
+fn reply_events(choices: usize) -> Vec<Event> {
+    let mut events = Vec::new();
+    for choice in 0..choices {
+        events.push(Event::Output {
+            choice,
+            text: "a\n\nb".into(),
+            tokens: Vec::new(),
+        });
+        events.push(Event::Finished {
+            choice,
+            reason: Finish::Stop,
+        });
+    }
+    events.push(Event::Usage(Usage::default()));
+    events
+}
+
+fn check_decision(protocol: DecisionProtocol, body: &[u8]) -> bool {
+    let Some((inquiry, encoder)) = accepted(protocol.decode(body)) else {
+        return false;
+    };
+
+    let mut answers = Vec::new();
+    for question in &inquiry.questions {
+        let options = question.options.len();
+        answers.push(Answer {
+            distribution: Distribution::certain(options - 1, options),
+            route: Route::new(String::new(), "local", Reason::Confident),
+        });
+    }
+    let verdict = Verdict {
         model: String::new(),
-        answers: answers.collect(),
+        answers,
         usage: Usage::default(),
-    }));
+    };
+    assert_json_object(&encoder.encode(&verdict));
     true
 }
