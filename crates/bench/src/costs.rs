@@ -1,6 +1,5 @@
 //! Turns time and tokens into dollars.
 
-use std::iter::Sum;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -8,110 +7,86 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub(super) const MILLION: f64 = 1e6;
+use crate::usage::Usage;
+
+pub(crate) const MILLION: f64 = 1e6;
+const SECONDS_PER_HOUR: f64 = 3600.0;
 
 #[derive(Args, Clone, Copy, Deserialize, Serialize)]
 pub struct Prices {
     /// What the server's machine costs
-    #[arg(long, value_name = "DOLLARS", value_parser = dollars)]
-    pub(super) machine_usd_per_hour: Option<f64>,
+    #[arg(long, value_name = "DOLLARS", value_parser = parse_dollars)]
+    pub(crate) machine_usd_per_hour: Option<f64>,
 
     /// What a million tokens would cost at a provider, as in 3,0.3,15
     #[arg(long, value_name = "INPUT,CACHED,OUTPUT")]
-    pub(super) upstream_prices: Option<TokenPrices>,
+    pub(crate) upstream_prices: Option<TokenPrices>,
 }
 
+/// Dollars for a million tokens of each kind.
 #[derive(Clone, Copy, Deserialize, Serialize)]
-pub(super) struct TokenPrices {
-    pub(super) input: f64,
-    pub(super) cached_input: f64,
-    pub(super) output: f64,
+pub(crate) struct TokenPrices {
+    pub(crate) input: f64,
+    pub(crate) cached_input: f64,
+    pub(crate) output: f64,
 }
 
-/// `cached` is a part of `prompt`, and is unknown if the server does not report it.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Tokens {
-    pub(super) prompt: u64,
-    pub(super) cached: Option<u64>,
-    pub(super) output: u64,
-}
-
-fn dollars(text: &str) -> Result<f64, &'static str> {
-    let price = text.trim().trim_start_matches('$').parse().ok();
-    price
-        .filter(|price| (0.0..=MILLION).contains(price))
-        .ok_or("a price is a number of dollars from 0 to 1000000")
+fn parse_dollars(text: &str) -> Result<f64, &'static str> {
+    match text.trim().trim_start_matches('$').parse() {
+        Ok(price) if (0.0..=MILLION).contains(&price) => Ok(price),
+        _ => Err("a price is a number of dollars from 0 to 1000000"),
+    }
 }
 
 impl FromStr for TokenPrices {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text
+        let prices = text
             .split(',')
-            .map(dollars)
-            .collect::<Result<Vec<_>, _>>()?[..]
-        {
-            [input, cached_input, output] => Ok(Self {
-                input,
-                cached_input,
-                output,
-            }),
-            _ => Err("give three prices: of input, of cached input and of output"),
-        }
-    }
-}
-
-impl Tokens {
-    pub(super) fn of_usage(usage: &Value) -> Option<Self> {
-        // Bounded, so that no sum overflows.
-        let count = |value: &Value| value.as_u64().map(|count| count.min(u32::MAX.into()));
-        let (prompt, output) = (
-            count(&usage["prompt_tokens"])?,
-            count(&usage["completion_tokens"])?,
-        );
-        let cached = count(&usage["prompt_tokens_details"]["cached_tokens"])
-            .map(|cached| cached.min(prompt));
-        Some(Self {
-            prompt,
-            cached,
+            .map(parse_dollars)
+            .collect::<Result<Vec<_>, _>>()?;
+        let [input, cached_input, output] = prices[..] else {
+            return Err("give three prices: of input, of cached input and of output");
+        };
+        Ok(Self {
+            input,
+            cached_input,
             output,
-        })
-    }
-
-    pub(super) fn hit_rate(self) -> Option<f64> {
-        Some(self.cached? as f64 / self.prompt as f64)
-    }
-}
-
-impl Sum for Tokens {
-    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |sum, next| Self {
-            prompt: sum.prompt + next.prompt,
-            cached: sum
-                .cached
-                .into_iter()
-                .chain(next.cached)
-                .reduce(|a, b| a + b),
-            output: sum.output + next.output,
         })
     }
 }
 
 impl Prices {
-    pub(super) fn machine(self, time: Duration) -> Option<f64> {
-        Some(self.machine_usd_per_hour? * time.as_secs_f64() / 3600.0)
+    pub(crate) fn machine_cost(self, time: Duration) -> Option<f64> {
+        Some(self.machine_usd_per_hour? * time.as_secs_f64() / SECONDS_PER_HOUR)
     }
 
-    /// The machine and the fees. Without the machine's price that is unknown, not cheap.
-    pub(super) fn total(self, time: Duration, fee_usd: Option<f64>) -> Option<f64> {
-        Some(self.machine(time)? + fee_usd.unwrap_or(0.0))
+    /// The cost of the machine and the fees together. Without the machine's price it is unknown,
+    /// since the fees alone would look cheap.
+    pub(crate) fn total_cost(self, time: Duration, fee_usd: Option<f64>) -> Option<f64> {
+        Some(self.machine_cost(time)? + fee_usd.unwrap_or(0.0))
     }
 
-    pub(super) fn upstream(self, tokens: Tokens) -> Option<f64> {
-        let (prices, cached) = (self.upstream_prices?, tokens.cached?);
-        let input =
-            (tokens.prompt - cached) as f64 * prices.input + cached as f64 * prices.cached_input;
-        Some((input + tokens.output as f64 * prices.output) / MILLION)
+    /// What a provider would charge for the same tokens.
+    pub(crate) fn upstream_cost(self, usage: Usage) -> Option<f64> {
+        let prices = self.upstream_prices?;
+        let cached = usage.cached?;
+        let uncached = usage.prompt - cached;
+        let input = uncached as f64 * prices.input + cached as f64 * prices.cached_input;
+        let output = usage.output as f64 * prices.output;
+        Some((input + output) / MILLION)
     }
+}
+
+/// The fee in a reply's `reflexd` object. A fee that is stated as unknown becomes NaN, which makes
+/// every sum of it unknown too.
+pub(crate) fn stated_fee(routing: &Value) -> Option<f64> {
+    let fee = routing.get("cost_usd")?;
+    Some(fee.as_f64().unwrap_or(f64::NAN))
+}
+
+/// The sum of the fees that were stated, or `None` if none was.
+pub(crate) fn total_fee(fees: impl Iterator<Item = Option<f64>>) -> Option<f64> {
+    fees.flatten().reduce(|sum, fee| sum + fee)
 }

@@ -5,19 +5,25 @@
 mod client;
 mod costs;
 mod decisions;
+mod output;
 mod pace;
+mod progress;
 mod raw;
 mod replay;
 mod report;
 mod target;
+mod usage;
 mod weights;
 mod workload;
 
 pub use costs::Prices;
 pub use decisions::Options as DecisionsOptions;
-pub use raw::{Demands, Options as RawOptions, Yardstick};
+pub use output::compare;
+pub use raw::Options as RawOptions;
+pub use raw::roofline::{Demands, Yardstick};
 pub use replay::Options as ReplayOptions;
-pub use report::{DeviceCeilings, Processor};
-pub use target::{Measurement, Target, compare};
+pub use report::findings::DeviceCeilings;
+pub use report::machine::Processor;
+pub use target::{Measurement, Target};
 pub use weights::Options as WeightsOptions;
 pub use workload::Workload;

@@ -4,29 +4,31 @@ use reflexd_user_files::labelled_rows::LabelledRow;
 
 use crate::client::Client;
 use crate::costs::Prices;
-use crate::report::Findings;
+use crate::raw::roofline::Yardstick;
+use crate::replay::task::Task;
+use crate::report::findings::Findings;
 use crate::{decisions, raw, replay};
 
 pub struct Workload(Kind);
 
 enum Kind {
-    Raw(raw::Options, Option<raw::Yardstick>),
-    Replay(replay::Options, Vec<replay::Task>),
+    Raw(raw::Options, Option<Yardstick>),
+    Replay(replay::Options, Vec<Task>),
     Decisions(decisions::Options, Vec<LabelledRow>),
 }
 
 impl Workload {
-    pub fn raw(options: raw::Options, yardstick: Option<raw::Yardstick>) -> Self {
+    pub fn raw(options: raw::Options, yardstick: Option<Yardstick>) -> Self {
         Self(Kind::Raw(options, yardstick))
     }
 
     pub fn replay(options: replay::Options) -> anyhow::Result<Self> {
-        let tasks = options.tasks()?;
+        let tasks = options.load_tasks()?;
         Ok(Self(Kind::Replay(options, tasks)))
     }
 
     pub fn decisions(options: decisions::Options) -> anyhow::Result<Self> {
-        let rows = options.rows()?;
+        let rows = options.load_rows()?;
         Ok(Self(Kind::Decisions(options, rows)))
     }
 

@@ -1,92 +1,105 @@
 //! Tells the kinds of workload file apart, by what they hold.
 
+use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use reflexd_user_files::saved_requests::protocol_at;
 use reflexd_user_files::text_file;
 use serde_json::Value;
 
-use super::{Task, Turn, chats, traces};
+use super::blocks::TraceId;
+use super::task::Task;
+use super::{chats, records, traces};
 
-const MESSAGE_LISTS: [&str; 3] = ["messages", "traj", "conversation"];
+/// The keys under which data sets keep a chat's messages.
+const MESSAGE_KEYS: [&str; 3] = ["messages", "traj", "conversation"];
 
-fn is_message(value: &Value) -> bool {
-    value["role"].is_string()
+/// Where a value is in its file, for error messages. Both kinds count from one.
+enum Location {
+    Line(usize),
+    Item(usize),
 }
 
-fn is_record(value: &Value) -> bool {
-    value["path"].is_string()
-}
-
-/// Other routes, such as decisions, are left out.
-fn recorded(records: &[Value]) -> anyhow::Result<Task> {
-    let mut turns: Vec<Turn> = Vec::new();
-    for (record, number) in records.iter().zip(1..) {
-        let Ok(protocol) = protocol_at(record["path"].as_str().unwrap_or_default()) else {
-            continue;
-        };
-        turns.extend(
-            chats::recorded(protocol, &record["body"], &record["reply"])
-                .with_context(|| format!("request {number}"))?,
-        );
+impl fmt::Display for Location {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(number) => write!(formatter, "line {number}"),
+            Self::Item(number) => write!(formatter, "item {number}"),
+        }
     }
-    Ok(turns)
 }
 
-fn task(value: &Value, place: [usize; 2], tools: &Value) -> anyhow::Result<Task> {
-    if let Some(messages) = value
-        .as_array()
-        .or_else(|| MESSAGE_LISTS.iter().find_map(|name| value[name].as_array()))
+pub(super) fn read_tools(path: &Path) -> anyhow::Result<Value> {
+    let text = text_file::read(path)?;
+    Ok(serde_json::from_str(&text)?)
+}
+
+/// Returns at least one task, and each has at least one turn. `tools` are for the chats that list
+/// none.
+pub(super) fn read_tasks(
+    path: &Path,
+    file_index: usize,
+    tools: &Value,
+) -> anyhow::Result<Vec<Task>> {
+    let (locations, values) = read_values(path)?;
+
+    // A file of bare messages or records is one task. In any other, each value is a task.
+    let mut tasks = Vec::new();
+    if values.first().is_some_and(chats::is_message) {
+        tasks.push(chats::task(&values, tools)?);
+    } else if values.first().is_some_and(records::is_record) {
+        tasks.push(records::task(&values)?);
+    } else {
+        for (index, value) in values.iter().enumerate() {
+            let task = parse_task(value, TraceId::new(file_index, index), tools)
+                .with_context(|| locations[index].to_string())?;
+            tasks.push(task);
+        }
+    }
+
+    tasks.retain(|task| !task.is_empty());
+    ensure!(!tasks.is_empty(), "it holds no conversation");
+    Ok(tasks)
+}
+
+/// A file that is one array gives its items, unless they are the messages of one chat.
+fn read_values(path: &Path) -> anyhow::Result<(Vec<Location>, Vec<Value>)> {
+    let text = text_file::read(path)?;
+    let mut values = text_file::json_values(&text)?;
+
+    if let [(_, Value::Array(items))] = &mut values[..]
+        && !items.first().is_some_and(chats::is_message)
     {
-        chats::conversation(messages, value.get("tools").unwrap_or(tools))
+        let locations = (1..=items.len()).map(Location::Item).collect();
+        return Ok((locations, std::mem::take(items)));
+    }
+    let located = values
+        .into_iter()
+        .map(|(line, value)| (Location::Line(line), value));
+    Ok(located.unzip())
+}
+
+fn messages_in(value: &Value) -> Option<&Vec<Value>> {
+    match value {
+        Value::Array(messages) => Some(messages),
+        _ => MESSAGE_KEYS.iter().find_map(|key| value[key].as_array()),
+    }
+}
+
+fn parse_task(value: &Value, trace: TraceId, default_tools: &Value) -> anyhow::Result<Task> {
+    if let Some(messages) = messages_in(value) {
+        let tools = value.get("tools").unwrap_or(default_tools);
+        chats::task(messages, tools)
     } else if let Some(records) = value["turns"].as_array() {
-        recorded(records)
+        records::task(records)
     } else if traces::is_trace(value) {
-        traces::task(value, place)
+        traces::task(value, trace)
     } else if !value["latency_ms"].is_null() {
         bail!(
-            "the rows of `journal --jsonl` have no prompts; serve with --store-trajectories, and use `journal --trajectories`"
+            "the rows of `journal --jsonl` have no prompts; \
+             serve with --store-trajectories, and use `journal --trajectories`"
         )
     } else {
         bail!("it has none of `messages`, `turns`, `requests` and `hash_ids`")
     }
-}
-
-/// `number` tells the file from the others. There is at least one task, and each has a turn.
-pub(super) fn read(path: &Path, number: usize, tools: &Value) -> anyhow::Result<Vec<Task>> {
-    let mut values = text_file::json_values(&text_file::read(path)?)?;
-    if let [(_, Value::Array(items))] = &mut values[..]
-        && !items.first().is_some_and(is_message)
-    {
-        values = std::mem::take(items)
-            .into_iter()
-            .map(|item| (0, item))
-            .collect();
-    }
-    let (lines, values): (Vec<usize>, Vec<Value>) = values.into_iter().unzip();
-    let mut tasks = match values.first() {
-        Some(first) if is_message(first) => vec![chats::conversation(&values, tools)?],
-        Some(first) if is_record(first) => vec![recorded(&values)?],
-        _ => {
-            let read = |(index, value): (usize, &Value)| {
-                let place = || {
-                    if lines[index] == 0 {
-                        format!("item {}", index + 1)
-                    } else {
-                        format!("line {}", lines[index])
-                    }
-                };
-                task(value, [number, index], tools).with_context(place)
-            };
-            values
-                .iter()
-                .enumerate()
-                .map(read)
-                .collect::<anyhow::Result<_>>()?
-        }
-    };
-    tasks.retain(|task| !task.is_empty());
-    ensure!(!tasks.is_empty(), "it holds no conversation");
-    Ok(tasks)
 }

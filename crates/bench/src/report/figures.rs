@@ -1,18 +1,14 @@
 //! Every figure that a run can give: its key in JSON, its label and its unit.
 
-use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
-
 #[derive(Clone, Copy)]
-enum Unit {
+pub(super) enum Unit {
     Count,
     Number,
     Share,
     Dollars,
 }
 
+/// Defines `Figure` from lines of `Variant: "key", "label", Unit;`.
 macro_rules! figures {
     ($($name:ident: $key:literal, $label:literal, $unit:ident;)*) => {
         #[derive(Clone, Copy, Debug)]
@@ -21,12 +17,25 @@ macro_rules! figures {
         }
 
         impl Figure {
-            /// In the order in which they are shown.
+            /// All figures, in the order in which they are shown.
             pub(super) const ALL: &[Self] = &[$(Self::$name,)*];
 
-            fn facts(self) -> (&'static str, &'static str, Unit) {
+            /// Its name in a saved run, which is a released format.
+            pub(super) fn key(self) -> &'static str {
                 match self {
-                    $(Self::$name => ($key, $label, Unit::$unit),)*
+                    $(Self::$name => $key,)*
+                }
+            }
+
+            pub(super) fn label(self) -> &'static str {
+                match self {
+                    $(Self::$name => $label,)*
+                }
+            }
+
+            pub(super) fn unit(self) -> Unit {
+                match self {
+                    $(Self::$name => Unit::$unit,)*
                 }
             }
         }
@@ -70,54 +79,28 @@ figures! {
     Fee: "fee_usd", "Upstream fees", Dollars;
     FeeShare: "fee_share", "Fees, of upstream only", Share;
     UsdPerMillion: "usd_per_million_tokens", "Cost of a million tokens", Dollars;
-    UsdPerMillionPrefilled: "usd_per_million_prefilled_tokens", "Cost of a million new prompt tokens", Dollars;
-    UsdPerMillionOutput: "usd_per_million_output_tokens", "Cost of a million output tokens", Dollars;
+    UsdPerMillionPrefilled: "usd_per_million_prefilled_tokens",
+        "Cost of a million new prompt tokens", Dollars;
+    UsdPerMillionOutput: "usd_per_million_output_tokens",
+        "Cost of a million output tokens", Dollars;
     UsdPerTask: "usd_per_task", "Cost of a task", Dollars;
-    UpstreamUsdPerMillion: "upstream_usd_per_million_tokens", "A million tokens at upstream prices", Dollars;
+    UpstreamUsdPerMillion: "upstream_usd_per_million_tokens",
+        "A million tokens at upstream prices", Dollars;
     UpstreamUsdPerTask: "upstream_usd_per_task", "A task at upstream prices", Dollars;
 }
 
-const PERCENTILES: [usize; 3] = [50, 90, 99];
-
-/// To three digits, or to the nearest whole number.
-pub(super) fn rounded(value: f64) -> String {
-    let decimals = if value == 0.0 {
-        0.0
-    } else {
-        (2.0 - value.abs().log10().floor()).clamp(0.0, 10.0)
-    };
-    format!("{value:.*}", decimals as usize)
-}
-
-/// By nearest rank, so it is a time that was measured.
-pub(crate) fn percentile(mut times: Vec<Duration>, percent: usize) -> Option<Duration> {
-    times.sort_unstable();
-    times
-        .get((times.len() * percent).div_ceil(100).checked_sub(1)?)
-        .copied()
-}
+/// The 50th, 90th and 99th percentiles of one kind of time.
+pub(crate) type Percentiles = [Figure; 3];
 
 impl Figure {
-    pub(crate) const FIRST_TOKEN: [Self; 3] =
+    pub(crate) const FIRST_TOKEN: Percentiles =
         [Self::FirstToken50, Self::FirstToken90, Self::FirstToken99];
-    pub(crate) const BETWEEN_TOKENS: [Self; 3] =
+    pub(crate) const BETWEEN_TOKENS: Percentiles =
         [Self::Between50, Self::Between90, Self::Between99];
-    pub(crate) const LATENCY: [Self; 3] = [Self::Latency50, Self::Latency90, Self::Latency99];
+    pub(crate) const LATENCY: Percentiles = [Self::Latency50, Self::Latency90, Self::Latency99];
 
-    pub(super) fn label(self) -> &'static str {
-        self.facts().1
-    }
-
-    pub(super) fn is_a_share(self) -> bool {
-        matches!(self.facts().2, Unit::Share)
-    }
-
-    pub(super) fn is_a_count(self) -> bool {
-        matches!(self.facts().2, Unit::Count)
-    }
-
-    pub(super) fn show(self, value: f64) -> String {
-        match self.facts().2 {
+    pub(super) fn format(self, value: f64) -> String {
+        match self.unit() {
             Unit::Count => format!("{value:.0}"),
             Unit::Number => rounded(value),
             Unit::Share => format!("{:.1}%", 100.0 * value),
@@ -126,57 +109,14 @@ impl Figure {
     }
 }
 
-/// The figures of one workload. Those that cannot be known are absent.
-#[derive(Deserialize, Serialize)]
-pub(crate) struct Row {
-    pub(super) name: String,
-    figures: Map<String, Value>,
-}
-
-impl Row {
-    pub(crate) fn new(name: &str) -> Self {
-        Self {
-            name: name.to_owned(),
-            figures: Map::new(),
-        }
+/// Rounds to three significant digits, or to a whole number if that has more.
+pub(super) fn rounded(value: f64) -> String {
+    if value == 0.0 {
+        return format!("{value:.0}");
     }
-
-    pub(crate) fn get(&self, figure: Figure) -> Option<f64> {
-        self.figures.get(figure.facts().0)?.as_f64()
-    }
-
-    pub(crate) fn set(&mut self, figure: Figure, value: impl Into<Option<f64>>) {
-        if let Some(value) = value.into().filter(|value| value.is_finite()) {
-            let value = if figure.is_a_count() {
-                Value::from(value as u64)
-            } else {
-                value.into()
-            };
-            self.figures.insert(figure.facts().0.into(), value);
-        }
-    }
-
-    fn set_percentile(&mut self, figure: Figure, times: Vec<Duration>, percent: usize) {
-        self.set(
-            figure,
-            percentile(times, percent).map(|time| 1000.0 * time.as_secs_f64()),
-        );
-    }
-
-    pub(crate) fn set_median(&mut self, figure: Figure, times: impl Iterator<Item = Duration>) {
-        self.set_percentile(figure, times.collect(), 50);
-    }
-
-    pub(crate) fn set_percentiles(
-        &mut self,
-        figures: [Figure; 3],
-        times: impl Iterator<Item = Duration>,
-    ) {
-        let times: Vec<Duration> = times.collect();
-        for (figure, percent) in figures.into_iter().zip(PERCENTILES) {
-            self.set_percentile(figure, times.clone(), percent);
-        }
-    }
+    let exponent = value.abs().log10().floor();
+    let decimals = (2.0 - exponent).clamp(0.0, 10.0) as usize;
+    format!("{value:.decimals$}")
 }
 
 #[cfg(test)]
@@ -184,34 +124,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn percentiles_go_by_nearest_rank() {
-        let of = |count| {
-            PERCENTILES.map(|percent| {
-                percentile(
-                    (1..=count).rev().map(Duration::from_secs).collect(),
-                    percent,
-                )
-            })
-        };
-        let seconds = |values: [u64; 3]| values.map(|value| Some(Duration::from_secs(value)));
-        assert_eq!(
-            [of(200), of(3), of(1), of(0)],
-            [
-                seconds([100, 180, 198]),
-                seconds([2, 3, 3]),
-                seconds([1; 3]),
-                [None; 3]
-            ]
-        );
-    }
-
-    #[test]
     fn the_manual_has_every_key() {
         let manual = std::fs::read_to_string("../../docs/bench.md").unwrap();
-        for key in Figure::ALL
-            .iter()
-            .map(|figure| figure.facts().0.replace("p90", "p50").replace("p99", "p50"))
-        {
+        for figure in Figure::ALL {
+            // The manual lists only the median of each set of percentiles.
+            let key = figure.key().replace("p90", "p50").replace("p99", "p50");
             assert!(manual.contains(&format!("`{key}`")), "{key}");
         }
     }

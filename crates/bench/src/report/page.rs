@@ -1,94 +1,118 @@
-//! Runs as one page of bar charts, which loads nothing else.
+//! Shows runs as one page of bar charts, which loads nothing else.
 
 use reflexd_formatting::escaped;
 
-use super::{Column, Figure, Report, by_mode, figures_in, names};
+use super::Report;
+use super::comparison::{Column, Section, known_figures, run_names, sections};
+use super::figures::{Figure, Unit};
+use super::notes::notes;
 
-/// Okabe and Ito's, which colour-blind readers can tell apart.
+/// This is Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOURS: [&str; 7] = [
     "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999",
 ];
 
-struct Run {
-    name: String,
+/// How one run appears in the charts.
+struct Series {
+    escaped_name: String,
     colour: &'static str,
 }
 
-fn chart(figure: Figure, columns: &[Column<'_>], runs: &[Run]) -> String {
-    let values = || {
-        columns
-            .iter()
-            .filter_map(|column| Some((column, column.row.get(figure)?)))
-    };
-    let full = values().map(|(_, value)| value).fold(
-        if figure.is_a_share() {
-            1.0
-        } else {
-            f64::MIN_POSITIVE
-        },
-        f64::max,
-    );
+pub(crate) fn render(reports: &[Report]) -> String {
+    let series = series_of(reports);
+    let sections: String = sections(reports)
+        .iter()
+        .map(|section| section_html(section, &series))
+        .collect();
+    let runs: String = reports
+        .iter()
+        .zip(&series)
+        .map(|(report, series)| legend_entry(report, series))
+        .collect();
+    format!(include_str!("page.html"), sections = sections, runs = runs)
+}
+
+/// Colours go by name, so that a server keeps its colour from one mode to the next.
+fn series_of(reports: &[Report]) -> Vec<Series> {
+    let mut distinct_names = Vec::new();
+    let mut series = Vec::new();
+    for name in run_names(reports) {
+        let index = match distinct_names.iter().position(|other| *other == name) {
+            Some(index) => index,
+            None => {
+                distinct_names.push(name.clone());
+                distinct_names.len() - 1
+            }
+        };
+        series.push(Series {
+            escaped_name: escaped(&name),
+            colour: COLOURS[index % COLOURS.len()],
+        });
+    }
+    series
+}
+
+fn section_html(section: &Section<'_>, series: &[Series]) -> String {
+    let title = escaped(section.mode);
+    let charts: String = known_figures(&section.columns)
+        .into_iter()
+        .map(|figure| chart(figure, &section.columns, series))
+        .collect();
+    format!("<h2>{title}</h2>\n<div class=\"charts\">\n{charts}</div>\n")
+}
+
+fn chart(figure: Figure, columns: &[Column<'_>], series: &[Series]) -> String {
+    let full_scale = full_scale(figure, columns);
     let has_several_workloads = columns
         .iter()
         .any(|column| column.row.name != columns[0].row.name);
-    let (mut rows, mut workload) = (String::new(), None);
-    for (column, value) in values() {
-        if has_several_workloads && workload.replace(&column.row.name) != Some(&column.row.name) {
-            rows += &format!(
-                "<tr><th colspan=\"3\" class=\"workload\">{}\n",
-                escaped(&column.row.name)
-            );
+
+    let mut html = format!("<table><caption>{}</caption>\n", figure.label());
+    let mut previous_workload = None;
+    for column in columns {
+        let Some(value) = column.row.get(figure) else {
+            continue;
+        };
+        let workload = &column.row.name;
+        if has_several_workloads && previous_workload != Some(workload) {
+            let heading = escaped(workload);
+            html += &format!("<tr><th colspan=\"3\" class=\"workload\">{heading}\n");
         }
-        let (Run { name, colour }, width) = (&runs[column.run], 100.0 * (value / full).max(0.0));
-        rows += &format!(
-            "<tr><th>{name}<td class=\"track\"><div style=\"width: {width:.1}%; background: {colour}\"></div><td>{}\n",
-            figure.show(value)
-        );
+        previous_workload = Some(workload);
+
+        let percent = 100.0 * (value / full_scale).max(0.0);
+        html += &bar(&series[column.run], percent, &figure.format(value));
     }
+    html + "</table>\n"
+}
+
+/// The value of a bar that fills its track. For a share, that is at least 100%.
+fn full_scale(figure: Figure, columns: &[Column<'_>]) -> f64 {
+    let least = match figure.unit() {
+        Unit::Share => 1.0,
+        _ => f64::MIN_POSITIVE,
+    };
+    columns
+        .iter()
+        .filter_map(|column| column.row.get(figure))
+        .fold(least, f64::max)
+}
+
+fn bar(series: &Series, percent: f64, value: &str) -> String {
     format!(
-        "<table><caption>{}</caption>\n{rows}</table>\n",
-        figure.label()
+        "<tr><th>{}<td class=\"track\">\
+         <div style=\"width: {percent:.1}%; background: {}\"></div><td>{value}\n",
+        series.escaped_name, series.colour
     )
 }
 
-pub(crate) fn page(reports: &[Report]) -> String {
-    // A server keeps its colour from one mode to the next.
-    let (names, mut seen) = (names(reports), Vec::new());
-    let mut run = |name| {
-        let index = seen
-            .iter()
-            .position(|other| *other == name)
-            .unwrap_or(seen.len());
-        seen.extend((index == seen.len()).then_some(name));
-        Run {
-            name: escaped(name),
-            colour: COLOURS[index % COLOURS.len()],
-        }
-    };
-    let runs: Vec<Run> = names.iter().map(|name| run(name.as_str())).collect();
-    let section = |(mode, columns): (&str, Vec<Column<'_>>)| {
-        let charts: String = figures_in(&columns)
-            .map(|figure| chart(figure, &columns, &runs))
-            .collect();
-        format!(
-            "<h2>{}</h2>\n<div class=\"charts\">\n{charts}</div>\n",
-            escaped(mode)
-        )
-    };
-    let about = |(report, Run { name, colour }): (&Report, &Run)| {
-        let notes: String = report
-            .notes()
-            .iter()
-            .map(|note| format!("<dd>{}\n", escaped(note)))
-            .collect();
-        format!("<dt style=\"border-color: {colour}\">{name}\n{notes}")
-    };
-    format!(
-        include_str!("page.html"),
-        sections = by_mode(reports)
-            .into_iter()
-            .map(section)
-            .collect::<String>(),
-        runs = reports.iter().zip(&runs).map(about).collect::<String>(),
-    )
+fn legend_entry(report: &Report, series: &Series) -> String {
+    let mut html = format!(
+        "<dt style=\"border-color: {}\">{}\n",
+        series.colour, series.escaped_name
+    );
+    for note in notes(report) {
+        html += &format!("<dd>{}\n", escaped(&note));
+    }
+    html
 }

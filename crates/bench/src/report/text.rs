@@ -1,50 +1,57 @@
-//! Runs as tables for the terminal.
+//! Shows runs as tables for the terminal.
 
 use reflexd_formatting::grid;
 
-use super::{Column, Report, by_mode, figures_in, names};
+use super::Report;
+use super::comparison::{Column, known_figures, run_names, sections};
+use super::notes::notes;
 
-/// More would not fit a terminal.
+/// More columns would not fit a terminal, so they go into a further table.
 const MAX_COLUMNS: usize = 4;
 
-/// A saved run, or a server's name for itself, must not steer the terminal.
-fn plain(text: &str) -> String {
-    text.replace(char::is_control, " ")
-}
-
-pub(crate) fn text(reports: &[Report]) -> String {
-    let (names, mut text) = (names(reports), String::new());
-    for (mode, columns) in by_mode(reports) {
-        for columns in columns.chunks(MAX_COLUMNS) {
-            let line = |label: &str, cell: &dyn Fn(&Column<'_>) -> String| {
-                [label.to_owned()]
-                    .into_iter()
-                    .chain(columns.iter().map(cell))
-                    .map(|text| plain(&text))
-                    .collect()
-            };
-            let mut lines: Vec<Vec<String>> = vec![line(mode, &|column| column.row.name.clone())];
-            lines
-                .extend((reports.len() > 1).then(|| line("", &|column| names[column.run].clone())));
-            lines.extend(figures_in(columns).map(|figure| {
-                line(figure.label(), &|column| {
-                    column
-                        .row
-                        .get(figure)
-                        .map_or("-".into(), |value| figure.show(value))
-                })
-            }));
-            text += &grid(&lines, 1);
+pub(crate) fn render(reports: &[Report]) -> String {
+    let names = run_names(reports);
+    let mut text = String::new();
+    for section in sections(reports) {
+        for columns in section.columns.chunks(MAX_COLUMNS) {
+            text += &table(section.mode, columns, &names);
         }
     }
+
     for (report, name) in reports.iter().zip(&names) {
-        text += &format!("{}\n", plain(name));
-        text.extend(
-            report
-                .notes()
-                .iter()
-                .map(|note| format!("  {}\n", plain(note))),
-        );
+        text += &format!("{}\n", printable(name));
+        for note in notes(report) {
+            text += &format!("  {}\n", printable(&note));
+        }
     }
     text
+}
+
+fn table(mode: &str, columns: &[Column<'_>], run_names: &[String]) -> String {
+    let workloads = columns.iter().map(|column| column.row.name.clone());
+    let mut lines = vec![line(mode, workloads)];
+    if run_names.len() > 1 {
+        let runs = columns.iter().map(|column| run_names[column.run].clone());
+        lines.push(line("", runs));
+    }
+
+    for figure in known_figures(columns) {
+        let values = columns.iter().map(|column| match column.row.get(figure) {
+            Some(value) => figure.format(value),
+            None => "-".into(),
+        });
+        lines.push(line(figure.label(), values));
+    }
+    grid(&lines, 1)
+}
+
+fn line(label: &str, cells: impl Iterator<Item = String>) -> Vec<String> {
+    let mut line = vec![printable(label)];
+    line.extend(cells.map(|cell| printable(&cell)));
+    line
+}
+
+/// Text from a saved run or from a server must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
