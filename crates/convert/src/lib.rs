@@ -3,14 +3,16 @@
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
+mod config;
 mod fit;
 mod names;
 mod observations;
 mod observer;
 mod passages;
 mod reader;
+mod safetensors;
 mod tokenizer;
-mod write;
+mod weights;
 
 use std::path::Path;
 
@@ -100,7 +102,7 @@ impl<'a> Converter<'a> {
         fits.truncate(count);
         fits.sort_by_key(|fit| fit.layer);
 
-        write::weights(
+        weights::write(
             checkpoint,
             &fitter,
             &fits,
@@ -108,7 +110,7 @@ impl<'a> Converter<'a> {
             advance,
         )?;
         let layers: Vec<usize> = fits.iter().map(|fit| fit.layer).collect();
-        let extensions = write::config(checkpoint, &layers, &folder.join(files::CONFIG))?;
+        let extensions = config::write(checkpoint, &layers, &folder.join(files::CONFIG))?;
         Ok(Converted { layers, extensions })
     }
 }

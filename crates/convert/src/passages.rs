@@ -1,7 +1,9 @@
 //! Cuts a text into the passages that a conversion is fitted on and tested on.
 //!
-//! A model gives its first position a key and a value that hardly depend on the token there, and attends to them heavily. A
-//! table cannot tell positions apart, so every passage begins with one token, whose rows are fitted for that place.
+//! A model gives its first position a key and a value that hardly depend on the token there, and
+//! attends to them heavily. A table cannot tell positions apart, so every passage begins with one
+//! particular token, whose rows are fitted for that position. Prompts to the converted model must
+//! begin with it too, and the new tokenizer adds it.
 
 use std::collections::HashSet;
 
@@ -13,12 +15,14 @@ use tracing::warn;
 
 use crate::reader::PASSAGE_TOKENS;
 
-const HELD_OUT_SHARE: usize = 10;
-const LEAST_TOKENS: usize = 1000;
+/// The last tenth of the text is held out.
+const HELD_OUT_DIVISOR: usize = 10;
+const MIN_TOKENS: usize = 1000;
 const ADVISED_TOKENS: usize = 30_000;
 
-/// One passage in so many is cut into the turns of a chat, so that the template's tokens get rows too.
-const PASSAGES_A_CHAT: usize = 4;
+/// Every fourth passage is cut into the turns of a chat, so that the template's tokens are fitted
+/// too.
+const CHAT_INTERVAL: usize = 4;
 const TURNS: [Role; 5] = [
     Role::User,
     Role::Assistant,
@@ -33,11 +37,11 @@ pub struct Passages {
     pub opening: Option<Opening>,
 }
 
-/// The token that they begin with.
+/// The token that the passages begin with.
 pub struct Opening {
     pub token: Token,
     pub text: String,
-    /// By the original's tokenizer.
+    /// Whether the original's tokenizer already puts it before plain text.
     pub is_added_to_text: bool,
     pub begins_chats: bool,
 }
@@ -51,65 +55,41 @@ impl Passages {
     ) -> anyhow::Result<Self> {
         let mut tokens = prompter.encode_reply(text)?;
         tokens.truncate(max_tokens);
-        let count = tokens.len();
-        let source = if count == max_tokens {
-            "--max-tokens"
-        } else {
-            "the text"
-        };
-        ensure!(
-            count >= LEAST_TOKENS,
-            "{source} gives {count} tokens; at least {LEAST_TOKENS} are needed, and {ADVISED_TOKENS} advised"
-        );
-        if count < ADVISED_TOKENS {
-            warn!(
-                "{source} gives {count} tokens, and a fit on fewer than {ADVISED_TOKENS} is poor"
-            );
-        }
+        check_length(tokens.len(), max_tokens)?;
 
-        let own_opening = prompter
-            .encode(&Prompt::Text(String::new()), usize::MAX)?
-            .first()
-            .copied();
-        let is_control = |token: &Token| prompter.tokenizer().visible_bytes(*token).is_empty();
-        let opens_chats = as_chat(prompter, &tokens[..TURNS.len()])
-            .and_then(|chat| chat.first().copied().filter(is_control));
-        let opening = own_opening.or(opens_chats).or(prompter.end_token());
-        let len = PASSAGE_TOKENS.min(config.trained_context.max(3));
-        let plain = |part: &[Token]| {
-            opening
-                .into_iter()
-                .chain(part.iter().copied())
-                .collect::<Vec<Token>>()
-        };
-        let (fitted, held_out) = tokens.split_at(count - count / HELD_OUT_SHARE);
-        let fitted = fitted.chunks(len - 1).enumerate().map(|(index, part)| {
-            let chat = (index % PASSAGES_A_CHAT == 1)
-                .then(|| as_chat(prompter, part))
-                .flatten();
-            chat.map_or_else(|| plain(part), |chat| chat.into_iter().take(len).collect())
-        });
-        let passages = Self {
-            fitted: fitted.collect(),
-            held_out: held_out.chunks(len - 1).map(plain).collect(),
-            opening: opening.map(|token| Opening {
-                token,
-                text: prompter.tokenizer().decode(&[token]),
-                is_added_to_text: own_opening.is_some(),
-                begins_chats: opens_chats == Some(token),
-            }),
-        };
-        let is_known = passages
-            .fitted
-            .iter()
-            .chain(&passages.held_out)
-            .flatten()
-            .all(|token| token.index() < config.vocab_size);
+        let opening = choose_opening(prompter, &tokens)?;
+        let passage_len = PASSAGE_TOKENS.min(config.trained_context.max(3));
+        // Each part leaves room for the opening token.
+        let part_len = passage_len - 1;
+        let held_out_len = tokens.len() / HELD_OUT_DIVISOR;
+        let (fitted_tokens, held_out_tokens) = tokens.split_at(tokens.len() - held_out_len);
+
+        let mut fitted = Vec::new();
+        for (index, part) in fitted_tokens.chunks(part_len).enumerate() {
+            if index % CHAT_INTERVAL == 1
+                && let Some(mut chat) = as_chat(prompter, part)
+            {
+                chat.truncate(passage_len);
+                fitted.push(chat);
+            } else {
+                fitted.push(as_plain_text(opening.as_ref(), part));
+            }
+        }
+        let held_out: Vec<Vec<Token>> = held_out_tokens
+            .chunks(part_len)
+            .map(|part| as_plain_text(opening.as_ref(), part))
+            .collect();
+
+        let mut all_tokens = fitted.iter().chain(&held_out).flatten();
         ensure!(
-            is_known,
+            all_tokens.all(|token| token.index() < config.vocab_size),
             "the tokenizer gives tokens that the model has no rows for"
         );
-        Ok(passages)
+        Ok(Self {
+            fitted,
+            held_out,
+            opening,
+        })
     }
 
     pub fn distinct_tokens(&self) -> usize {
@@ -117,21 +97,64 @@ impl Passages {
     }
 }
 
-/// `None` if the model has no template, or one that refuses this.
+fn check_length(count: usize, max_tokens: usize) -> anyhow::Result<()> {
+    let source = if count == max_tokens {
+        "--max-tokens"
+    } else {
+        "the text"
+    };
+    ensure!(
+        count >= MIN_TOKENS,
+        "{source} gives {count} tokens; \
+         at least {MIN_TOKENS} are needed, and {ADVISED_TOKENS} advised"
+    );
+    if count < ADVISED_TOKENS {
+        warn!("{source} gives {count} tokens, and a fit on fewer than {ADVISED_TOKENS} is poor");
+    }
+    Ok(())
+}
+
+/// Prefers the token that the tokenizer puts before plain text, then a control token that begins
+/// every chat, and then the end token.
+fn choose_opening(prompter: &Prompter, tokens: &[Token]) -> anyhow::Result<Option<Opening>> {
+    let empty_text = prompter.encode(&Prompt::Text(String::new()), usize::MAX)?;
+    let before_text = empty_text.first().copied();
+
+    let trial_chat = as_chat(prompter, &tokens[..TURNS.len()]).unwrap_or_default();
+    let is_control = |token: &Token| prompter.tokenizer().visible_bytes(*token).is_empty();
+    let before_chats = trial_chat.first().copied().filter(is_control);
+
+    let Some(token) = before_text.or(before_chats).or(prompter.end_token()) else {
+        return Ok(None);
+    };
+    Ok(Some(Opening {
+        token,
+        text: prompter.tokenizer().decode(&[token]),
+        is_added_to_text: before_text.is_some(),
+        begins_chats: before_chats == Some(token),
+    }))
+}
+
+fn as_plain_text(opening: Option<&Opening>, tokens: &[Token]) -> Vec<Token> {
+    let mut passage = Vec::new();
+    if let Some(opening) = opening {
+        passage.push(opening.token);
+    }
+    passage.extend_from_slice(tokens);
+    passage
+}
+
+/// Returns `None` if the model has no template, or has one that refuses this chat.
 fn as_chat(prompter: &Prompter, tokens: &[Token]) -> Option<Vec<Token>> {
-    let turns = TURNS
+    let turn_len = tokens.len().div_ceil(TURNS.len());
+    let messages = TURNS
         .into_iter()
-        .zip(tokens.chunks(tokens.len().div_ceil(TURNS.len())));
-    let messages = turns
+        .zip(tokens.chunks(turn_len))
         .map(|(role, part)| Message::new(role, prompter.tokenizer().decode(part)))
         .collect();
-    prompter
-        .encode_chat(
-            &Conversation {
-                messages,
-                ..Conversation::default()
-            },
-            usize::MAX,
-        )
-        .ok()
+    let conversation = Conversation {
+        messages,
+        ..Conversation::default()
+    };
+    prompter.encode_chat(&conversation, usize::MAX).ok()
 }

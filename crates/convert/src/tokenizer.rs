@@ -6,9 +6,8 @@ use std::path::Path;
 use anyhow::Context;
 use reflexd_chat::files::{OPTIONAL, TOKENIZER};
 use reflexd_checkpoint::files;
-use reflexd_step::Token;
 use reflexd_user_files::text_file;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::passages::Opening;
 
@@ -18,41 +17,48 @@ pub fn copy_tokenizer(
     to: &Path,
     added_opening: Option<&Opening>,
 ) -> anyhow::Result<()> {
-    for name in OPTIONAL
+    let names = OPTIONAL
         .into_iter()
-        .chain([TOKENIZER, files::GENERATION_CONFIG])
-        .filter(|name| from.join(name).exists())
-    {
-        let copy = || {
-            let mut text = text_file::read(&from.join(name))?;
-            if let (
-                TOKENIZER,
-                Some(Opening {
-                    token,
-                    text: spelling,
-                    ..
-                }),
-            ) = (name, added_opening)
-            {
-                let mut tokenizer: Value = serde_json::from_str(&text)?;
-                tokenizer["post_processor"] = opening_with(*token, spelling);
-                text = tokenizer.to_string();
-            }
-            anyhow::Ok(fs::write(to.join(name), text)?)
+        .chain([TOKENIZER, files::GENERATION_CONFIG]);
+    for name in names {
+        let source = from.join(name);
+        if !source.exists() {
+            continue;
+        }
+        let destination = to.join(name);
+        let copied = match added_opening {
+            Some(opening) if name == TOKENIZER => copy_with_opening(&source, &destination, opening),
+            _ => copy_text(&source, &destination),
         };
-        copy().with_context(|| format!("cannot copy {name} to {}", to.display()))?;
+        copied.with_context(|| format!("cannot copy {name} to {}", to.display()))?;
     }
     Ok(())
 }
 
-/// A post-processor, as `tokenizer.json` spells it.
-fn opening_with(token: Token, spelling: &str) -> Value {
-    let (opening, text) = (
-        json!({"SpecialToken": {"id": spelling, "type_id": 0}}),
-        |id| json!({"Sequence": {"id": id, "type_id": 0}}),
-    );
+fn copy_text(source: &Path, destination: &Path) -> anyhow::Result<()> {
+    let text = text_file::read(source)?;
+    fs::write(destination, text)?;
+    Ok(())
+}
+
+fn copy_with_opening(source: &Path, destination: &Path, opening: &Opening) -> anyhow::Result<()> {
+    let text = text_file::read(source)?;
+    let mut tokenizer: Map<String, Value> = serde_json::from_str(&text)?;
+    tokenizer.insert("post_processor".into(), post_processor(opening));
+    fs::write(destination, Value::Object(tokenizer).to_string())?;
+    Ok(())
+}
+
+/// A post-processor that puts the opening token first, as `tokenizer.json` spells one.
+fn post_processor(opening: &Opening) -> Value {
+    let name = &opening.text;
+    let special = json!({"SpecialToken": {"id": name, "type_id": 0}});
+    let first_text = json!({"Sequence": {"id": "A", "type_id": 0}});
+    let second_text = json!({"Sequence": {"id": "B", "type_id": 0}});
     json!({
-        "type": "TemplateProcessing", "single": [opening, text("A")], "pair": [opening, text("A"), text("B")],
-        "special_tokens": {spelling: {"id": spelling, "ids": [token.0], "tokens": [spelling]}},
+        "type": "TemplateProcessing",
+        "single": [special, first_text],
+        "pair": [special, first_text, second_text],
+        "special_tokens": {name: {"id": name, "ids": [opening.token.0], "tokens": [name]}},
     })
 }
