@@ -48,10 +48,8 @@ pub(crate) fn tiny(architecture: &str) -> PathBuf {
 /// A copy of a tiny checkpoint that a test may damage.
 pub(crate) fn copy_of(architecture: &str) -> TempDir {
     let folder = TempDir::new().unwrap();
-    for entry in fs::read_dir(tiny(architecture))
-        .unwrap()
-        .map(Result::unwrap)
-    {
+    for entry in fs::read_dir(tiny(architecture)).unwrap() {
+        let entry = entry.unwrap();
         fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }
     folder
@@ -59,44 +57,44 @@ pub(crate) fn copy_of(architecture: &str) -> TempDir {
 
 /// Adds the members of `more` to `object`.
 pub(crate) fn with(mut object: Value, more: Value) -> Value {
-    object
-        .as_object_mut()
-        .unwrap()
-        .extend(more.as_object().unwrap().clone());
+    let members = object.as_object_mut().unwrap();
+    members.extend(more.as_object().unwrap().clone());
     object
 }
 
+/// Sets the members of `changes` in the object that a file holds.
 pub(crate) fn edit_json(path: &Path, changes: Value) {
-    let edited = with(
-        serde_json::from_slice(&fs::read(path).unwrap()).unwrap(),
-        changes,
-    );
+    let original = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    let edited = with(original, changes);
     fs::write(path, edited.to_string()).unwrap();
 }
 
-/// What `transformers`, or for Memory Attention plain PyTorch, computes for a checkpoint. The scripts are in `models/`.
+/// What `transformers` computes for a checkpoint, or plain PyTorch for Memory Attention. The
+/// scripts that wrote these results are in `models/`.
 #[derive(Deserialize)]
 pub(crate) struct Expected {
     pub(crate) messages: Value,
+    /// The tokens that `messages` are rendered to.
     pub(crate) prompt: Vec<u32>,
+    /// The greedy reply to `prompt`.
     pub(crate) reply: Vec<u32>,
     pub(crate) reply_text: String,
     /// How far a run of `transformers` in bf16 is from `top`.
     pub(crate) bf16_error: f64,
     pub(crate) tokens: Vec<u32>,
-    /// For each of `tokens`, the five likeliest to follow it.
+    /// For each of `tokens`, the five likeliest to follow it, with their log-probabilities.
     pub(crate) top: Vec<Vec<(u32, f32)>>,
 }
 
 impl Expected {
     /// `model` is a tiny checkpoint's name, or a file in its folder.
     pub(crate) fn of(model: &str) -> Self {
-        serde_json::from_slice(
-            &fs::read(tiny(model.split('/').next().unwrap()).join("expected.json")).unwrap(),
-        )
-        .unwrap()
+        let architecture = model.split('/').next().unwrap();
+        let bytes = fs::read(tiny(architecture).join("expected.json")).unwrap();
+        serde_json::from_slice(&bytes).unwrap()
     }
 
+    /// The log-probabilities in `top`, one position after another.
     pub(crate) fn logprobs(&self) -> Vec<f32> {
         self.top
             .iter()
