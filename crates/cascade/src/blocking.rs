@@ -1,15 +1,17 @@
-//! Runs work that blocks on a thread of its own.
+//! Runs blocking work on a thread of its own.
 
-/// Parsing, tokenizing or compiling on the runtime's own threads would hold up other clients' streams.
 use reflexd_chat::{ApiError, ErrorKind};
 
+/// Use this to parse, tokenize or compile. On the async runtime's own threads, such work would
+/// hold up other clients' streams.
 pub async fn off_the_runtime<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work).await.map_err(|_| {
-        ApiError::new(
+    match tokio::task::spawn_blocking(work).await {
+        Ok(result) => result,
+        Err(_) => Err(ApiError::new(
             ErrorKind::Internal,
             "The server failed while handling the request.",
-        )
-    })?
+        )),
+    }
 }

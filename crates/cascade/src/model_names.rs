@@ -1,14 +1,73 @@
-//! Refuses a `model` that misspells a name which decides who may answer. Any other name is a client's own habit.
+//! The model names that decide who may answer, and the checks that refuse misspellings of them.
+//! Any other name is accepted, since many clients send a fixed one of their own.
 
 use reflexd_chat::{ApiError, LOCAL};
-use reflexd_wire::{Wishes, is_near_miss};
+use reflexd_wire::is_near_miss;
 
-use crate::{AUTO, Cascade};
+/// The model name that means the cascade.
+pub const AUTO: &str = "auto";
 
-/// A shorter name is one slip away from too many others.
-const LEAST_CHECKED_NAME: usize = 4;
+/// A shorter name is one typo away from too many others.
+const MIN_CHECKED_NAME_BYTES: usize = 4;
 
-fn misspelt(right: &str) -> ApiError {
+pub(crate) fn is_local(model: &str) -> bool {
+    model.trim().eq_ignore_ascii_case(LOCAL)
+}
+
+/// Refuses a near miss of `local`, `auto` or an upstream's name.
+pub(crate) fn check_spelling(
+    model: &str,
+    local_models: &[&str],
+    upstreams: &[&str],
+) -> Result<(), ApiError> {
+    let is_known = is_local(model)
+        || model == AUTO
+        || local_models.contains(&model)
+        || upstreams.contains(&model);
+    if is_known {
+        return Ok(());
+    }
+
+    let mut candidates = vec![LOCAL, AUTO];
+    for name in upstreams {
+        // Names with digits, such as `gpt-4` and `gpt-4o` or `qwen` and `qwen3`, are near each
+        // other without any typo.
+        if name.len() >= MIN_CHECKED_NAME_BYTES && !has_digits(name) && !has_digits(model) {
+            candidates.push(name);
+        }
+    }
+    for name in candidates {
+        if is_near_miss(model, name) {
+            return Err(did_you_mean(name));
+        }
+    }
+    Ok(())
+}
+
+/// Checks a request that may be escalated. This is stricter than [`check_spelling`], since a
+/// mistake here sends the user's text to another machine.
+pub(crate) fn check_not_meant_as_local(model: &str, local_models: &[&str]) -> Result<(), ApiError> {
+    if model == AUTO {
+        return Ok(());
+    }
+
+    // Gateways put a provider before the name, as in `openai/local`.
+    for word in model.split(|c: char| !c.is_alphabetic()) {
+        if is_local(word) || is_near_miss(word, LOCAL) || word.eq_ignore_ascii_case("localhost") {
+            return Err(did_you_mean(LOCAL));
+        }
+    }
+
+    let given = base_name(model);
+    for name in local_models {
+        if given == base_name(name) || is_near_miss(given, base_name(name)) {
+            return Err(did_you_mean(name));
+        }
+    }
+    Ok(())
+}
+
+fn did_you_mean(right: &str) -> ApiError {
     let message =
         format!("`model` names no model here; did you mean `{right}`? Nothing was sent on.");
     ApiError {
@@ -17,59 +76,12 @@ fn misspelt(right: &str) -> ApiError {
     }
 }
 
-pub(crate) fn is_local(model: &str) -> bool {
-    model.trim().eq_ignore_ascii_case(LOCAL)
-}
-
-impl Cascade {
-    /// For any request.
-    pub fn check_model(&self, wishes: &Wishes) -> Result<(), ApiError> {
-        let Some(model) = wishes.model.as_deref() else {
-            return Ok(());
-        };
-        let tiers = || self.tiers.iter().map(|tier| tier.name());
-        let mut known = tiers().chain([AUTO, self.drafter.name(), self.judge.model.name()]);
-        if is_local(model) || known.any(|name| name == model) {
-            return Ok(());
-        }
-        // Names with digits, such as `gpt-4` and `gpt-4o` or `qwen` and `qwen3`, are near each other without any slip.
-        let has_digits = |name: &str| name.contains(|c: char| c.is_ascii_digit());
-        let is_checked = |name: &&str| {
-            name.len() >= LEAST_CHECKED_NAME && !has_digits(name) && !has_digits(model)
-        };
-        let mut checked = [LOCAL, AUTO].into_iter().chain(tiers().filter(is_checked));
-        checked
-            .find(|name| is_near_miss(model, name))
-            .map_or(Ok(()), |right| Err(misspelt(right)))
-    }
-
-    /// For a request that is about to be let up. This is stricter, since a mistake here sends text away.
-    pub(crate) fn check_model_is_not_meant_as_local(
-        &self,
-        wishes: &Wishes,
-    ) -> Result<(), ApiError> {
-        let Some(model) = wishes.model.as_deref().filter(|model| *model != AUTO) else {
-            return Ok(());
-        };
-        // Gateways put a provider before the name, as in `openai/local`.
-        let mut words = model.split(|c: char| !c.is_alphabetic());
-        if words.any(|word| {
-            is_local(word) || is_near_miss(word, LOCAL) || word.eq_ignore_ascii_case("localhost")
-        }) {
-            return Err(misspelt(LOCAL));
-        }
-        let given = last_part(model);
-        let is_meant =
-            |name: &&str| given == last_part(name) || is_near_miss(given, last_part(name));
-        let meant = [self.drafter.name(), self.judge.model.name()]
-            .into_iter()
-            .find(is_meant);
-        meant.map_or(Ok(()), |right| Err(misspelt(right)))
-    }
+fn has_digits(name: &str) -> bool {
+    name.contains(|c: char| c.is_ascii_digit())
 }
 
 /// A model's name without its owner or its folder.
-fn last_part(name: &str) -> &str {
+fn base_name(name: &str) -> &str {
     name.trim_end_matches('/')
         .rsplit('/')
         .next()

@@ -1,11 +1,11 @@
-//! A question's words, without what editors and web pages leave in them and nobody sees.
+//! Normalizes a question's text. Editors and web pages leave characters in it that nobody sees.
 
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 const INVISIBLE: [char; 4] = ['\u{ad}', '\u{200b}', '\u{2060}', '\u{feff}'];
 const NO_BREAK_SPACES: [char; 2] = ['\u{a0}', '\u{202f}'];
 
-/// As the judge reads it. Its lines and their indentation stay.
+/// The text as the judge reads it. Its lines and their indentation are kept.
 pub fn tidy(text: &str) -> String {
     let visible = text
         .replace(INVISIBLE, "")
@@ -19,7 +19,7 @@ pub fn tidy(text: &str) -> String {
     }
 }
 
-/// The same for texts that differ only in white space, too.
+/// Like [`tidy`], but texts that differ only in their white space also come out equal.
 pub(crate) fn canonical(text: &str) -> String {
     let mut words = String::with_capacity(text.len());
     for word in tidy(text).split_whitespace() {
@@ -38,9 +38,7 @@ mod tests {
     #[test]
     fn texts_that_look_alike_are_alike() {
         let messy = "\u{feff} Cafe\u{301}\u{a0}or\r\n  tea? \n";
-        assert_eq!(
-            [tidy(messy), canonical(messy)],
-            ["Café or\n  tea?", "Café or tea?"]
-        );
+        assert_eq!(tidy(messy), "Café or\n  tea?");
+        assert_eq!(canonical(messy), "Café or tea?");
     }
 }

@@ -1,46 +1,27 @@
-//! Answers typed questions: locally first, then by each tier for those that are still in doubt.
+//! Answers typed questions. The local model goes first, and then each upstream in turn gets the
+//! questions that are still in doubt.
 
-mod case;
+mod decision;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use reflexd_chat::{ApiError, Usage};
-use reflexd_wire::decisions::{Answer, Inquiry, Question, Verdict};
+use reflexd_wire::decisions::{Answer, Inquiry, Verdict};
 
-use self::case::Case;
+use self::decision::Decision;
+use crate::blocking::off_the_runtime;
+use crate::cascade::Cascade;
 use crate::gate::Gate;
-use crate::ledger::{Entry, Outcome};
-use crate::upstream::{Occasion, Outline, Upstream};
-use crate::{Cascade, off_the_runtime};
+use crate::learn::{PendingLabel, Sentence};
+use crate::ledger::{Entry, Ledger, Outcome};
+use crate::upstream::{Purpose, RequestKind, RequestShape, Upstream};
 
-/// A longer question is not learned, since to recognize it would hold up other requests.
-const MOST_LEARNED_BYTES: usize = 1 << 20;
-
-/// The cases that pass the test, and the inquiry with their questions alone.
-fn select<'a>(
-    inquiry: &Inquiry,
-    cases: &'a mut [Case],
-    test: impl Fn(&Case) -> bool,
-) -> (Vec<&'a mut Case>, Inquiry) {
-    let passing = cases
-        .iter_mut()
-        .zip(&inquiry.questions)
-        .filter(|(case, _)| test(case));
-    let (cases, questions) = passing
-        .map(|(case, question)| (case, Arc::clone(question)))
-        .unzip();
-    (
-        cases,
-        Inquiry {
-            questions,
-            ..inquiry.clone()
-        },
-    )
-}
+/// A longer question is not learned, since hashing it would hold up other requests.
+const MAX_LEARNED_QUESTION_BYTES: usize = 1 << 20;
 
 impl Cascade {
-    /// Errors about the state name `field`.
+    /// An error about the state names the request's `field`.
     pub async fn decide(
         self: Arc<Self>,
         request: &str,
@@ -48,63 +29,41 @@ impl Cascade {
         field: &'static str,
     ) -> Result<Verdict, ApiError> {
         self.check_model(&inquiry.wishes)?;
-        let (started, gate) = (Instant::now(), Gate::new(&self, &inquiry.wishes, |_| true)?);
-        let learner = self
-            .learner
-            .as_ref()
-            .filter(|_| !matches!(gate, Gate::Pinned(_)));
-        let class = self.class(&inquiry.wishes.caller.scope, &gate, |_| true);
-        let case = |question: &Arc<Question>| {
-            let briefing = learner
-                .filter(|_| {
-                    question.options.len() > 1 && question.text_bytes() <= MOST_LEARNED_BYTES
-                })
-                .map(|learner| learner.brief_on_question(class, question));
-            Case::new(
-                Entry::of_question(
-                    request,
-                    &inquiry.wishes.caller.name,
-                    question,
-                    gate.first_route(),
-                ),
-                briefing,
-            )
-        };
-        let mut cases: Vec<Case> = inquiry.questions.iter().map(case).collect();
-        let model = match &gate {
-            Gate::Pinned(tier) => tier.name(),
-            Gate::Shut(_) | Gate::Open { .. } => {
-                self.answer_locally(&inquiry, field, &gate, &mut cases)
-                    .await?;
-                self.judge.model.name()
-            }
-        };
-        for tier in gate.tiers() {
-            escalate(tier, &inquiry, &mut cases, &gate).await;
+        let started = Instant::now();
+        let gate = self.gate(&inquiry.wishes, RequestKind::Decision)?;
+        let mut decisions = self.start_decisions(request, &inquiry, &gate);
+
+        if !gate.is_pinned() {
+            self.decide_locally(&inquiry, field, &gate, &mut decisions)
+                .await?;
+        }
+        for upstream in gate.upstreams() {
+            escalate(upstream, &inquiry, &mut decisions, &gate).await;
         }
         if let Some(teacher) = gate.teacher() {
-            self.audit(teacher, &inquiry, &mut cases);
+            self.spawn_audit(teacher, &inquiry, &mut decisions);
         }
-        self.price_upstream_only(&inquiry, &mut cases);
+        self.price_upstream_only(&inquiry, &mut decisions);
 
-        let answers: Result<Vec<Answer>, ApiError> = cases
+        let answers: Result<Vec<Answer>, ApiError> = decisions
             .iter_mut()
-            .map(|case| case.close(self.options.on_failure))
+            .map(|decision| decision.finish(self.options.on_failure))
             .collect();
         let mut usage = Usage::default();
-        for Case { entry, .. } in &mut cases {
+        let mut entries = Vec::new();
+        for Decision { mut entry, .. } in decisions {
             usage += entry.local;
             usage += entry.upstream;
             entry.latency = started.elapsed();
-            entry.outcome = if answers.is_ok() {
-                Outcome::Answered
-            } else {
-                Outcome::Failed
-            };
+            entry.outcome = Outcome::of(&answers);
+            entries.push(entry);
         }
-        self.ledger
-            .record(cases.into_iter().map(|case| case.entry).collect())
-            .await;
+        self.ledger.record(entries).await;
+
+        let model = match &gate {
+            Gate::Pinned(upstream) => upstream.name(),
+            Gate::Closed(_) | Gate::Open { .. } => self.judge.model.name(),
+        };
         Ok(Verdict {
             model: model.to_owned(),
             answers: answers?,
@@ -112,114 +71,170 @@ impl Cascade {
         })
     }
 
-    async fn answer_locally(
+    fn start_decisions(&self, request: &str, inquiry: &Inquiry, gate: &Gate) -> Vec<Decision> {
+        let caller = &inquiry.wishes.caller;
+        let context = self.learning_context(&caller.scope, gate, RequestKind::Decision);
+
+        let mut decisions = Vec::new();
+        for question in &inquiry.questions {
+            let is_learnable = !gate.is_pinned()
+                && question.options.len() > 1
+                && question.text_bytes() <= MAX_LEARNED_QUESTION_BYTES;
+            let prediction = match &self.learner {
+                Some(learner) if is_learnable => Some(learner.begin_question(context, question)),
+                _ => None,
+            };
+            let entry = Entry::for_question(request, &caller.name, question, gate.initial_route());
+            decisions.push(Decision::new(entry, prediction));
+        }
+        decisions
+    }
+
+    async fn decide_locally(
         self: &Arc<Self>,
         inquiry: &Inquiry,
         field: &'static str,
         gate: &Gate,
-        cases: &mut [Case],
+        decisions: &mut [Decision],
     ) -> Result<(), ApiError> {
-        let needs_sentence = cases
-            .iter()
-            .filter_map(|case| case.briefing.as_ref())
-            .any(|each| each.needs_encoder);
-        let (cascade, (_, to_judge)) =
-            (Arc::clone(self), select(inquiry, cases, Case::needs_judge));
-        let read = move || {
-            // First, since the two would otherwise fight over the cores.
-            let sentence = cascade
-                .learner
-                .as_ref()
-                .filter(|_| needs_sentence)
-                .map(|learner| learner.encode(&to_judge.state));
-            Ok((
-                sentence.unwrap_or_default(),
-                cascade.judge.ask_all(&to_judge, field),
-            ))
-        };
-        let (sentence, asked) = off_the_runtime(read).await?;
-        // With nowhere to go, one refusal fails the request, so the other questions are not worth computing.
-        let fatal = asked
-            .iter()
-            .find_map(|asked| asked.as_ref().err())
-            .filter(|_| gate.tiers().is_empty())
-            .cloned();
-        let mut asked = asked
-            .into_iter()
-            .map(|asked| fatal.clone().map_or(asked, Err));
-        for case in cases {
-            let reading = match case.needs_judge().then(|| asked.next()).flatten() {
-                Some(Ok(asked)) => Some(asked.read().await),
-                Some(Err(refusal)) => Some(Err(refusal)),
-                None => None,
+        let needs_encoder = decisions.iter().any(Decision::needs_encoder);
+        let (_, for_the_judge) = select(inquiry, decisions, Decision::needs_judge);
+        let cascade = Arc::clone(self);
+        let submit = move || {
+            // The encoder runs before the judge starts, or the two would compete for the cores.
+            let embedding = match &cascade.learner {
+                Some(learner) if needs_encoder => learner.encode(&for_the_judge.state),
+                _ => Sentence::default(),
             };
-            case.answer_locally(reading, &sentence, gate);
+            let pending = cascade.judge.ask_all(&for_the_judge, field);
+            Ok((embedding, pending))
+        };
+        let (embedding, mut pending) = off_the_runtime(submit).await?;
+
+        // Without an upstream one refusal fails the whole request, so the other questions are not
+        // worth computing.
+        if gate.upstreams().is_empty()
+            && let Some(refusal) = pending.iter().find_map(|each| each.as_ref().err()).cloned()
+        {
+            pending.fill_with(|| Err(refusal.clone()));
+        }
+
+        let mut pending = pending.into_iter();
+        for decision in decisions {
+            let mut judgement = None;
+            if decision.needs_judge() {
+                judgement = match pending.next() {
+                    Some(Ok(submitted)) => Some(submitted.wait().await),
+                    Some(Err(refusal)) => Some(Err(refusal)),
+                    None => None,
+                };
+            }
+            decision.answer_locally(judgement, &embedding, gate);
         }
         Ok(())
     }
 
-    /// Asks the teacher about the sampled questions that did not reach it, while the client has its answer.
-    fn audit(&self, teacher: &Arc<Upstream>, inquiry: &Inquiry, cases: &mut [Case]) {
-        let (cases, inquiry) = select(inquiry, cases, |case| {
-            case.pupil.as_ref().is_some_and(|pupil| pupil.is_sampled())
-        });
-        let audited: Vec<_> = cases
-            .into_iter()
-            .filter_map(|case| Some((case.pupil.take()?, case.entry.audit(teacher.name()))))
-            .collect();
-        if audited.is_empty() {
-            return;
-        }
-        let (teacher, ledger) = (Arc::clone(teacher), self.ledger.clone());
-        tokio::spawn(async move {
-            let _turn = teacher.audit_slot().await;
-            let (started, (answers, cost)) = (
-                Instant::now(),
-                teacher.decide(inquiry, Occasion::Audit).await,
-            );
-            let (shares, mut entries) = (cost.split(audited.len()), Vec::new());
-            for (((pupil, mut entry), answer), share) in
-                audited.into_iter().zip(answers).zip(shares)
-            {
-                entry.end_audit(share, started, answer.is_ok());
-                if let Ok(answer) = answer {
-                    entry.was_lost = pupil.teach(answer.mode());
-                }
-                entries.push(entry);
+    /// Asks the teacher about the sampled questions that did not reach it. The client does not
+    /// wait for this.
+    fn spawn_audit(&self, teacher: &Arc<Upstream>, inquiry: &Inquiry, decisions: &mut [Decision]) {
+        let (decisions, inquiry) = select(inquiry, decisions, Decision::needs_audit);
+        let mut audited = Vec::new();
+        for decision in decisions {
+            if let Some(pending_label) = decision.pending_label.take() {
+                audited.push((pending_label, decision.entry.for_audit(teacher.name())));
             }
-            ledger.record(entries).await;
-        });
+        }
+
+        if !audited.is_empty() {
+            let teacher = Arc::clone(teacher);
+            tokio::spawn(audit(teacher, self.ledger.clone(), inquiry, audited));
+        }
     }
 
-    /// What one call to the last tier with all the questions costs: an estimate, unless that is just what happened.
-    fn price_upstream_only(&self, inquiry: &Inquiry, cases: &mut [Case]) {
-        let Some(last) = self.tiers.last() else {
+    /// Notes what it costs to put all the questions to the last upstream in one call. That is an
+    /// estimate, unless it is just what happened.
+    fn price_upstream_only(&self, inquiry: &Inquiry, decisions: &mut [Decision]) {
+        let Some(last) = self.last_upstream(RequestKind::Decision) else {
             return;
         };
-        let all_went = cases
-            .iter()
-            .all(|case| case.entry.route.tier == last.name() && case.last_cost > Some(0.0));
-        let outline = Outline::of_inquiry(inquiry);
-        let share = last
-            .price(last.estimate(outline, outline.guess()))
-            .map(|usd| usd / cases.len() as f64);
-        for case in cases {
-            case.entry.upstream_only_usd = if all_went { case.last_cost } else { share };
+        let answered_all = decisions.iter().all(|decision| {
+            decision.entry.route.tier == last.name() && decision.last_call_usd > Some(0.0)
+        });
+        let shape = RequestShape::of_inquiry(inquiry);
+        let usage = last.estimator.estimate(shape, shape.guess_usage());
+        let estimated_share = last.price(usage).map(|usd| usd / decisions.len() as f64);
+
+        for decision in decisions {
+            decision.entry.upstream_only_usd = if answered_all {
+                decision.last_call_usd
+            } else {
+                estimated_share
+            };
         }
     }
 }
 
-/// Sends the open questions up in one call, whose cost they share evenly.
-async fn escalate(tier: &Arc<Upstream>, inquiry: &Inquiry, cases: &mut [Case], gate: &Gate) {
-    let (cases, inquiry) = select(inquiry, cases, |case| case.is_open);
-    if cases.is_empty() {
+/// Returns the decisions that match, and a copy of the inquiry that has only their questions.
+fn select<'a>(
+    inquiry: &Inquiry,
+    decisions: &'a mut [Decision],
+    matches: impl Fn(&Decision) -> bool,
+) -> (Vec<&'a mut Decision>, Inquiry) {
+    let mut selected = Vec::new();
+    let mut questions = Vec::new();
+    for (decision, question) in decisions.iter_mut().zip(&inquiry.questions) {
+        if matches(decision) {
+            selected.push(decision);
+            questions.push(Arc::clone(question));
+        }
+    }
+    let inquiry = Inquiry {
+        questions,
+        ..inquiry.clone()
+    };
+    (selected, inquiry)
+}
+
+/// Sends the questions that are still in doubt in one call, whose cost they share evenly.
+async fn escalate(
+    upstream: &Arc<Upstream>,
+    inquiry: &Inquiry,
+    decisions: &mut [Decision],
+    gate: &Gate,
+) {
+    let (decisions, inquiry) = select(inquiry, decisions, |decision| decision.needs_escalation);
+    if decisions.is_empty() {
         return;
     }
-    let (answers, cost) = tier.decide(inquiry, Occasion::Answer).await;
-    let shares = cost.split(cases.len());
-    for ((case, answer), share) in cases.into_iter().zip(answers).zip(shares) {
-        case.entry.charge(share);
-        case.last_cost = share.usd();
-        case.hear(tier, answer, gate);
+
+    let (answers, cost) = upstream.decide(inquiry, Purpose::Answer).await;
+    let shares = cost.split(decisions.len());
+    for ((decision, answer), share) in decisions.into_iter().zip(answers).zip(shares) {
+        decision.entry.charge(share);
+        decision.last_call_usd = share.usd();
+        decision.take_upstream_answer(upstream, answer, gate);
     }
+}
+
+/// `audited` has an item for each of the inquiry's questions.
+async fn audit(
+    teacher: Arc<Upstream>,
+    ledger: Ledger,
+    inquiry: Inquiry,
+    audited: Vec<(PendingLabel, Entry)>,
+) {
+    let _slot = teacher.audit_slot().await;
+    let started = Instant::now();
+    let (answers, cost) = teacher.decide(inquiry, Purpose::Audit).await;
+    let results = answers.into_iter().zip(cost.split(audited.len()));
+
+    let mut entries = Vec::new();
+    for ((pending_label, mut entry), (answer, share)) in audited.into_iter().zip(results) {
+        entry.finish_audit(share, started, Outcome::of(&answer));
+        if let Ok(answer) = answer {
+            entry.was_lost = pending_label.resolve(answer.mode());
+        }
+        entries.push(entry);
+    }
+    ledger.record(entries).await;
 }

@@ -1,57 +1,67 @@
-//! The labels that a model can give in one token.
+//! The answer labels that a model can give in one token.
 
 use std::collections::HashMap;
 
 use reflexd_chat::Tokenizer;
 use reflexd_step::Token;
 
-const LONGEST: &str = " Yes";
+const LONGEST_LABEL: &str = " Yes";
 
 pub(super) struct Label {
     pub(super) text: String,
-    /// Its spellings, with a space before it and without.
+    /// The tokens that spell it, with a space before it and without.
     pub(super) tokens: Vec<Token>,
 }
 
 pub(super) struct Labels {
     /// `A` to `Z`, then pairs of letters.
-    pub(super) codes: Vec<Label>,
+    pub(super) letters: Vec<Label>,
     /// `Yes` and `No`, which small models follow far better than letters.
-    pub(super) words: Option<[Label; 2]>,
+    pub(super) yes_and_no: Option<[Label; 2]>,
+}
+
+type TokensByText<'a> = HashMap<&'a [u8], Vec<Token>>;
+
+impl Label {
+    /// Returns `None` unless the text without a space is one token.
+    fn find(text: String, vocabulary: &TokensByText<'_>) -> Option<Self> {
+        let mut tokens = vocabulary.get(text.as_bytes())?.clone();
+        if let Some(spaced) = vocabulary.get(format!(" {text}").as_bytes()) {
+            tokens.extend(spaced);
+        }
+        Some(Self { text, tokens })
+    }
 }
 
 impl Labels {
-    pub(super) fn of(tokenizer: &Tokenizer) -> Self {
-        let mut spellings: HashMap<&[u8], Vec<Token>> = HashMap::new();
-        for (token, bytes) in tokenizer
-            .entries()
-            .filter(|(_, bytes)| (1..=LONGEST.len()).contains(&bytes.len()))
-        {
-            spellings.entry(bytes).or_default().push(token);
+    pub(super) fn new(tokenizer: &Tokenizer) -> Self {
+        let mut vocabulary = TokensByText::new();
+        for (token, bytes) in tokenizer.entries() {
+            if (1..=LONGEST_LABEL.len()).contains(&bytes.len()) {
+                vocabulary.entry(bytes).or_default().push(token);
+            }
         }
-        let label = |text: String| {
-            let spaced = spellings
-                .get(format!(" {text}").as_bytes())
-                .into_iter()
-                .flatten();
-            let tokens = spellings
-                .get(text.as_bytes())?
-                .iter()
-                .chain(spaced)
-                .copied()
-                .collect();
-            Some(Label { text, tokens })
+
+        let mut texts: Vec<String> = ('A'..='Z').map(String::from).collect();
+        for first in 'A'..='Z' {
+            for second in 'A'..='Z' {
+                texts.push(String::from_iter([first, second]));
+            }
+        }
+        let letters = texts
+            .into_iter()
+            .filter_map(|text| Label::find(text, &vocabulary))
+            .collect();
+
+        let yes = Label::find("Yes".into(), &vocabulary);
+        let no = Label::find("No".into(), &vocabulary);
+        let yes_and_no = match (yes, no) {
+            (Some(yes), Some(no)) => Some([yes, no]),
+            _ => None,
         };
-        let letters = || 'A'..='Z';
-        let pairs = letters()
-            .flat_map(|first| letters().map(move |second| String::from_iter([first, second])));
         Self {
-            codes: letters()
-                .map(String::from)
-                .chain(pairs)
-                .filter_map(label)
-                .collect(),
-            words: label("Yes".into()).zip(label("No".into())).map(Into::into),
+            letters,
+            yes_and_no,
         }
     }
 }

@@ -1,128 +1,149 @@
-//! The text that the judge reads. A small model favours a place in the list, so each question is put in several orders.
+//! The text that the judge reads. A small model is biased towards some positions in a list, so
+//! each question is asked with several permutations of its options.
 
-use reflexd_wire::decisions::{Alternative, Kind, Question};
+use reflexd_wire::decisions::{Kind, Question};
 
 use super::labels::{Label, Labels};
 use crate::text::{canonical, tidy};
 
-/// Up to so many options, each takes each place once. More are shown forwards and backwards.
-const MAX_ROTATED: usize = 4;
+/// Up to this many options are rotated, so that each takes each position once. More are shown
+/// forwards and backwards.
+const MAX_ROTATED_OPTIONS: usize = 4;
 
-/// A question this many times as long as its state goes first, since it is then the part worth finding in the cache.
-const LONG_QUESTION: usize = 4;
+/// A question that is this many times as long as its state goes before it, since the question is
+/// then the part worth finding in the prefix cache.
+const LONG_QUESTION_RATIO: usize = 4;
 
 /// A question with its options in one order.
-pub(super) struct Wording<'a> {
+pub(super) struct QuestionPrompt<'a> {
     question: String,
-    request: String,
-    /// For each option, in the client's order.
+    answer_format: String,
+    /// The label of each option, in the client's order.
     pub(super) labels: Vec<&'a Label>,
 }
 
-/// `None` if the model has too few labels.
-pub(super) fn wordings<'a>(question: &Question, labels: &'a Labels) -> Option<Vec<Wording<'a>>> {
-    let wording = |order: Vec<usize>| match &labels.words {
-        Some(words) if question.kind == Kind::YesOrNo => Some(in_words(question, &order, words)),
-        _ => Some(in_codes(question, &order, labels.codes.get(..order.len())?)),
-    };
-    orders(question).into_iter().map(wording).collect()
+/// Returns a prompt for each permutation, or `None` if the model has too few labels.
+pub(super) fn prompts<'a>(
+    question: &Question,
+    labels: &'a Labels,
+) -> Option<Vec<QuestionPrompt<'a>>> {
+    let mut prompts = Vec::new();
+    for order in permutations(question) {
+        let prompt = match &labels.yes_and_no {
+            Some(words) if question.kind == Kind::YesOrNo => with_words(question, &order, words),
+            _ => with_letters(question, &order, labels.letters.get(..order.len())?),
+        };
+        prompts.push(prompt);
+    }
+    Some(prompts)
 }
 
-fn orders(question: &Question) -> Vec<Vec<usize>> {
+fn permutations(question: &Question) -> Vec<Vec<usize>> {
     let mut order: Vec<usize> = (0..question.options.len()).collect();
     if question.kind == Kind::Choice {
-        // The order that the client happened to use then changes nothing.
+        // The options are sorted, so that the order the client happened to use changes nothing.
         order.sort_by_cached_key(|&option| {
-            (
-                canonical(&question.options[option].name),
-                &question.options[option].name,
-            )
+            let name = &question.options[option].name;
+            (canonical(name), name)
         });
+        if order.len() <= MAX_ROTATED_OPTIONS {
+            return (0..order.len())
+                .map(|first| [&order[first..], &order[..first]].concat())
+                .collect();
+        }
     }
-    if question.kind == Kind::Choice && order.len() <= MAX_ROTATED {
-        return (0..order.len())
-            .map(|first| [&order[first..], &order[..first]].concat())
-            .collect();
-    }
-    vec![order.clone(), order.into_iter().rev().collect()]
+    let reversed = order.iter().rev().copied().collect();
+    vec![order, reversed]
 }
 
-fn in_words<'a>(question: &Question, order: &[usize], words: &'a [Label; 2]) -> Wording<'a> {
-    let described = order
-        .iter()
-        .filter(|&&option| !tidy(&question.options[option].description).is_empty());
-    let lines = described.map(|&option| {
-        format!(
-            "{}: {}",
-            words[option].text,
-            tidy(&question.options[option].description)
-        )
-    });
-    Wording {
-        question: list(question, lines),
-        request: format!(
-            "Answer {} or {}.",
-            words[order[0]].text, words[order[1]].text
-        ),
+fn with_words<'a>(
+    question: &Question,
+    order: &[usize],
+    words: &'a [Label; 2],
+) -> QuestionPrompt<'a> {
+    let mut lines = Vec::new();
+    for &option in order {
+        let description = tidy(&question.options[option].description);
+        if !description.is_empty() {
+            lines.push(format!("{}: {description}", words[option].text));
+        }
+    }
+
+    let first = &words[order[0]].text;
+    let second = &words[order[1]].text;
+    QuestionPrompt {
+        question: question_with_options(question, &lines),
+        answer_format: format!("Answer {first} or {second}."),
         labels: words.iter().collect(),
     }
 }
 
-fn in_codes<'a>(question: &Question, order: &[usize], codes: &'a [Label]) -> Wording<'a> {
-    let line = |(&option, code): (&usize, &Label)| {
-        let Alternative { name, description } = &question.options[option];
-        match (tidy(name), tidy(description)) {
-            (name, description) if description.is_empty() => format!("{}. {name}", code.text),
-            (_, description) if question.kind == Kind::Score => {
-                format!("{}. {description}", code.text)
-            }
-            (name, description) => format!("{}. {name}: {description}", code.text),
-        }
-    };
-    let mut labels: Vec<(&usize, &Label)> = order.iter().zip(codes).collect();
-    labels.sort_by_key(|(option, _)| **option);
-    Wording {
-        question: list(question, order.iter().zip(codes).map(line)),
-        request: "Answer with the letter of the best option.".into(),
-        labels: labels.into_iter().map(|(_, label)| label).collect(),
+fn with_letters<'a>(
+    question: &Question,
+    order: &[usize],
+    letters: &'a [Label],
+) -> QuestionPrompt<'a> {
+    let mut lines = Vec::new();
+    let mut labelled_options = Vec::new();
+    for (&option, label) in order.iter().zip(letters) {
+        let letter = &label.text;
+        let name = tidy(&question.options[option].name);
+        let description = tidy(&question.options[option].description);
+        let line = if description.is_empty() {
+            format!("{letter}. {name}")
+        } else if question.kind == Kind::Score {
+            format!("{letter}. {description}")
+        } else {
+            format!("{letter}. {name}: {description}")
+        };
+        lines.push(line);
+        labelled_options.push((option, label));
+    }
+
+    labelled_options.sort_by_key(|&(option, _)| option);
+    QuestionPrompt {
+        question: question_with_options(question, &lines),
+        answer_format: "Answer with the letter of the best option.".into(),
+        labels: labelled_options.iter().map(|&(_, label)| label).collect(),
     }
 }
 
-/// An option's further lines are indented, so that none passes for another option.
-fn list(question: &Question, lines: impl Iterator<Item = String>) -> String {
-    let instructions = tidy(&question.instructions);
-    let instructions = if instructions.is_empty() {
-        "Which fits best?"
-    } else {
-        &instructions
-    };
-    lines.fold(format!("Question: {instructions}"), |text, line| {
-        text + "\n" + &line.replace('\n', "\n   ")
-    })
+fn question_with_options(question: &Question, options: &[String]) -> String {
+    let mut instructions = tidy(&question.instructions);
+    if instructions.is_empty() {
+        instructions = "Which fits best?".into();
+    }
+
+    let mut text = format!("Question: {instructions}");
+    for option in options {
+        text.push('\n');
+        // An option's further lines are indented, so that none can pass for another option.
+        text.push_str(&option.replace('\n', "\n   "));
+    }
+    text
 }
 
-/// The state between tags that it cannot close itself.
+/// Puts the state between tags that it cannot close itself.
 pub(super) fn enclose(state: &str) -> String {
-    format!(
-        "<state>\n{}\n</state>",
-        state.replace("</state>", "<\\/state>")
-    )
+    let escaped = state.replace("</state>", "<\\/state>");
+    format!("<state>\n{escaped}\n</state>")
 }
 
-impl Wording<'_> {
-    /// This depends on no other question, so a question gets the same answer alone and among others.
-    pub(super) fn about(&self, enclosed_state: &str) -> String {
-        let Self {
-            question, request, ..
-        } = self;
-        match question.len() > LONG_QUESTION * enclosed_state.len() {
-            true => format!("{question}\n\n{enclosed_state}\n\n{request}"),
-            false => format!("{enclosed_state}\n\n{question}\n\n{request}"),
+impl QuestionPrompt<'_> {
+    /// The text depends on no other question, so a question gets the same answer alone and among
+    /// others.
+    pub(super) fn with_state(&self, enclosed_state: &str) -> String {
+        let question = &self.question;
+        let answer_format = &self.answer_format;
+        if question.len() > LONG_QUESTION_RATIO * enclosed_state.len() {
+            format!("{question}\n\n{enclosed_state}\n\n{answer_format}")
+        } else {
+            format!("{enclosed_state}\n\n{question}\n\n{answer_format}")
         }
     }
 
-    /// For a state that the conversation so far is.
-    pub(super) fn alone(&self) -> String {
-        format!("{}\n\n{}", self.question, self.request)
+    /// The text for a question whose state is the conversation before it.
+    pub(super) fn without_state(&self) -> String {
+        format!("{}\n\n{}", self.question, self.answer_format)
     }
 }

@@ -1,19 +1,21 @@
-//! A betting bound on a rate of losses, which holds however often a growing sample is looked at.
+//! An anytime-valid betting bound on a rate of losses. It holds however often a growing sample is
+//! evaluated.
 //!
-//! A gambler stakes one unit on the rate being below the limit, at odds that are fair if it is just at the limit. By
-//! Ville's inequality, if the rate is at or over the limit, the chance that the stake ever grows to `1 / risk` is at
-//! most `risk`.
+//! A gambler stakes one unit on the rate being below the limit, at odds that are fair if it is just
+//! at the limit. By Ville's inequality, if the rate is at or over the limit, the chance that the
+//! stake ever grows to `1 / risk` is at most `risk`.
 
-/// The chance that a promise is ever certified wrongly, in the whole life of a question.
+/// The chance that a guarantee is ever certified wrongly, in the whole life of a question.
 const TOTAL_RISK: f64 = 0.05;
 
-/// The first so many tests of a promise get half of that risk between them.
+/// This many early tests of a guarantee get half of that risk between them.
 const EARLY_TESTS: f64 = 3.0;
 
-/// How the stake is divided: on which rate, as a share of the limit, and how much of the stake.
+/// The stake is divided among these bets. Each has the rate that it bets on, as a share of the
+/// limit, and its part of the stake.
 const BETS: [(f64, f64); 3] = [(0.0, 0.4), (0.3, 0.3), (0.5, 0.3)];
 
-/// The risk that a test may take after so many others. These add up to [`TOTAL_RISK`].
+/// The risk that a test may take after `earlier_tests` others. These add up to [`TOTAL_RISK`].
 fn risk(earlier_tests: usize) -> f64 {
     let place = earlier_tests as f64 + EARLY_TESTS;
     TOTAL_RISK * EARLY_TESTS / (place * (place + 1.0))
@@ -21,26 +23,31 @@ fn risk(earlier_tests: usize) -> f64 {
 
 /// What the stake has become.
 fn wealth(count: usize, losses: usize, limit: f64) -> f64 {
-    let payout = |(share, stake): (f64, f64)| {
+    let mut wealth = 0.0;
+    for (share, stake) in BETS {
+        // A bet on a rate of zero has a logarithm of minus infinity, which must not be multiplied
+        // by zero.
         let from_losses = if losses == 0 {
             0.0
         } else {
             losses as f64 * share.ln()
         };
         let from_the_rest = (count - losses) as f64 * ((1.0 - share * limit) / (1.0 - limit)).ln();
-        stake * (from_losses + from_the_rest).exp()
-    };
-    BETS.into_iter().map(payout).sum()
+        wealth += stake * (from_losses + from_the_rest).exp();
+    }
+    wealth
 }
 
-/// Whether so many losses among `count` decisions show that their rate is below `limit`, which is below one.
+/// Whether `losses` among `count` decisions show that their rate is below `limit`, which must be
+/// below one.
 pub(super) fn passes(count: usize, losses: usize, limit: f64, earlier_tests: usize) -> bool {
     wealth(count, losses, limit) * risk(earlier_tests) >= 1.0
 }
 
-/// The most losses that pass. `None` if the sample is too small to pass even without any.
+/// The most losses that pass, or `None` if the sample is too small to pass even without any.
 pub(super) fn losses_allowed(count: usize, limit: f64, earlier_tests: usize) -> Option<usize> {
-    // Each loss costs the gambler, and so many as the limit allows leave no gain.
+    // Each loss costs the gambler, and at the limit's own rate nothing is gained. So a binary
+    // search up to that many finds the answer.
     let candidates: Vec<usize> = (0..=(count as f64 * limit) as usize).collect();
     candidates
         .partition_point(|&losses| passes(count, losses, limit, earlier_tests))
@@ -48,7 +55,7 @@ pub(super) fn losses_allowed(count: usize, limit: f64, earlier_tests: usize) -> 
 }
 
 /// The smallest sample that can pass a first test.
-pub(super) fn least_sample(limit: f64) -> usize {
+pub(super) fn min_sample_size(limit: f64) -> usize {
     (0..)
         .take_while(|&count| !passes(count, 0, limit, 0))
         .count()
@@ -56,12 +63,13 @@ pub(super) fn least_sample(limit: f64) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use super::{TOTAL_RISK, least_sample, losses_allowed, passes, risk};
+    use super::{TOTAL_RISK, losses_allowed, min_sample_size, passes, risk};
 
     #[test]
     fn the_risks_of_all_tests_add_up_to_the_total() {
         let sum: f64 = (0..1_000_000).map(risk).sum();
-        assert!(sum <= TOTAL_RISK && sum > 0.999 * TOTAL_RISK, "{sum}");
+        assert!(sum <= TOTAL_RISK, "{sum}");
+        assert!(sum > 0.999 * TOTAL_RISK, "{sum}");
     }
 
     /// This follows the binomial distribution exactly, and looks after every decision.
@@ -80,20 +88,16 @@ mod tests {
                     chance_to_pass += std::mem::take(&mut chance_of_losses[losses]);
                 }
             }
-            assert!(
-                chance_to_pass <= risk(0) && chance_to_pass > risk(0) / 2.0,
-                "{limit}: {chance_to_pass}"
-            );
+            assert!(chance_to_pass <= risk(0), "{limit}: {chance_to_pass}");
+            assert!(chance_to_pass > risk(0) / 2.0, "{limit}: {chance_to_pass}");
         }
     }
 
     #[test]
     fn a_later_test_needs_more_evidence() {
-        assert_eq!(least_sample(0.02), 253);
-        assert_eq!(
-            [252, 253].map(|count| losses_allowed(count, 0.02, 0)),
-            [None, Some(0)]
-        );
+        assert_eq!(min_sample_size(0.02), 253);
+        assert_eq!(losses_allowed(252, 0.02, 0), None);
+        assert_eq!(losses_allowed(253, 0.02, 0), Some(0));
         assert!(losses_allowed(3000, 0.02, 20) < losses_allowed(3000, 0.02, 0));
     }
 }

@@ -3,304 +3,281 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use reflexd_chat::{ApiError, LocalModel};
-use reflexd_wire::decisions::Inquiry;
+use fastrand::Rng;
+use reflexd_chat::LocalModel;
+use reflexd_wire::decisions::{Inquiry, Question};
 
-use super::bound::least_sample;
-use super::briefing::role_outside_the_sample;
-use super::contest::{Example, Role};
-use super::evidence::{MOST_SAMPLED, Trial, answer_limit};
-use super::head::Features;
-use super::lesson::{Lesson, State};
-use super::standing::Standing;
-use super::store::{self, Specimen};
-use super::subject::Subject;
-use super::{CALIBRATED, Learner, study};
+use super::bound::min_sample_size;
+use super::calibration::Calibration;
+use super::evidence::{MAX_SAMPLE_SIZE, Trial, answer_limit};
+use super::example::{Example, Features, Split};
+use super::signature::Signature;
+use super::store::examples::ExampleRow;
+use super::task::{CALIBRATED_SCOPE, Task, TaskState};
+use super::training::{self, Mode};
+use super::{Learner, store};
 use crate::judge::Judge;
 
-/// After so many rows outside the sample, the judge is dropped if the encoder is clearly better.
-const ROWS_OF_THE_FIRST_ROUND: usize = 300;
+/// Heads are first trained after this many rows. If the encoder is clearly better by then, the
+/// judge is not run on the rest.
+const ROWS_BEFORE_FIRST_TRAINING: usize = 300;
 
-/// The sample is a third of the rows, but if there are few, enough for this budget.
+/// The certification sample is a third of the rows, but at least enough for this loss budget.
 const USUAL_BUDGET: f64 = 0.02;
 
-/// A file with no more distinct states is taken to list all that there are. A server finds any other unfamiliar.
-const MOST_STATES_OF_A_CLOSED_SET: usize = 50;
+/// A file with at most this many distinct states is taken to list all that there are. A server
+/// finds any other state out of distribution.
+const MAX_CLOSED_SET_STATES: usize = 50;
 
 pub struct LabelledRow {
-    /// With one question.
+    /// The inquiry has exactly one question.
     pub inquiry: Inquiry,
-    /// The index of its right option.
+    /// The index of the right option.
     pub label: usize,
 }
 
-pub struct Calibration {
-    pub id: String,
-    /// Those of the head, if one beat the judge alone.
-    pub inputs: Option<&'static str>,
-    /// The rows that were held out.
-    pub sample: Vec<Trial>,
-    /// The rows that neither the judge nor the encoder could take.
-    pub unread: usize,
-    /// The names of the answers that have promises of their own, in the order of the evidence.
-    promised_answers: Vec<String>,
-    standing: Standing,
-}
-
-/// What a server would do under one budget.
-pub struct Terms {
-    /// The highest of any answer.
-    pub threshold: f64,
-    /// The share of the kept answers that would be audited.
-    pub audited: f64,
-}
-
-/// Why nothing is certified under one budget.
-pub struct Shortfall<'a> {
-    /// The answer that has too few held-out rows. `None` if there are too few in all.
-    pub answer: Option<&'a str>,
-    pub rows: usize,
-    pub needed: usize,
-}
-
-impl Calibration {
-    pub fn terms(&self, max_loss: f64) -> Result<Terms, Shortfall<'_>> {
-        let evidence = &self.standing.evidence;
-        if let Some(threshold) = evidence.highest_threshold(max_loss) {
-            return Ok(Terms {
-                threshold,
-                audited: self.standing.sample_rate(max_loss),
-            });
-        }
-        let rarest = evidence
-            .by_answer
-            .iter()
-            .zip(&self.promised_answers)
-            .min_by_key(|(record, _)| record.count);
-        Err(match rarest.zip(answer_limit(max_loss)) {
-            Some(((record, name), limit)) if evidence.overall.is_large_enough(max_loss) => {
-                Shortfall {
-                    answer: Some(name),
-                    rows: record.count,
-                    needed: least_sample(limit),
-                }
-            }
-            _ => Shortfall {
-                answer: None,
-                rows: evidence.overall.count,
-                needed: least_sample(max_loss),
-            },
-        })
+impl LabelledRow {
+    fn question(&self) -> &Question {
+        &self.inquiry.questions[0]
     }
 
-    pub fn keeps(&self, max_loss: f64, trial: &Trial) -> bool {
-        self.standing
-            .evidence
-            .threshold(max_loss, trial.answer)
-            .is_some_and(|threshold| trial.probability >= threshold)
+    /// This is equal for rows that repeat each other.
+    fn identity(&self) -> (Arc<str>, String) {
+        (
+            Arc::clone(&self.inquiry.state),
+            self.question().json.clone(),
+        )
+    }
+}
+
+/// The rows in the order that they are read, which ends with the certification sample.
+struct Dataset {
+    rows: Vec<LabelledRow>,
+    signature: Signature,
+    /// The rows' options vary, so there will be a threshold but no head.
+    is_pooled: bool,
+    is_closed_set: bool,
+    sample_start: usize,
+}
+
+impl Dataset {
+    fn new(mut rows: Vec<LabelledRow>, rng: &mut Rng) -> Self {
+        let distinct: HashSet<_> = rows.iter().map(LabelledRow::identity).collect();
+        let is_closed_set = distinct.len() <= MAX_CLOSED_SET_STATES;
+        // The rows are shuffled, since files are often sorted by label.
+        rng.shuffle(&mut rows);
+        if !is_closed_set {
+            keep_repeats_together(&mut rows, rng);
+        }
+
+        let mut signature = Signature::of_question(rows[0].question());
+        let is_pooled = rows
+            .iter()
+            .any(|row| Signature::of_question(row.question()).key != signature.key);
+        let sample_size = if is_pooled {
+            signature = signature.pooled(rows[0].question());
+            rows.len()
+        } else {
+            (rows.len() / 3).max(min_sample_size(USUAL_BUDGET))
+        };
+        let sample_start = rows.len().saturating_sub(sample_size.min(MAX_SAMPLE_SIZE));
+        Self {
+            rows,
+            signature,
+            is_pooled,
+            is_closed_set,
+            sample_start,
+        }
+    }
+
+    /// The indices of the rows to leave out of the sample. They are the repeats of each answer
+    /// that has too few distinct rows, since copies of a few must not certify it.
+    fn skipped_rows(&self, task: &Task) -> HashSet<usize> {
+        if self.is_closed_set || task.guaranteed_answers() == 0 {
+            return HashSet::new();
+        }
+
+        let mut distinct: HashMap<usize, HashSet<_>> = HashMap::new();
+        let mut repeats = HashSet::new();
+        for (index, row) in self.rows.iter().enumerate().skip(self.sample_start) {
+            let is_new = distinct
+                .entry(row.label)
+                .or_default()
+                .insert(row.identity());
+            if !is_new {
+                repeats.insert(index);
+            }
+        }
+
+        let enough = answer_limit(USUAL_BUDGET).map_or(0, min_sample_size);
+        repeats.retain(|&index| distinct[&self.rows[index].label].len() < enough);
+        repeats
+    }
+
+    fn guaranteed_answer_names(&self, task: &Task) -> Vec<String> {
+        let options = &self.rows[0].question().options;
+        let guaranteed = self.signature.order.iter().take(task.guaranteed_answers());
+        guaranteed
+            .map(|&option| options[option].name.clone())
+            .collect()
     }
 }
 
 impl Learner {
-    /// Replaces an earlier calibration of the question, unless that had more rows. `rows` is not empty, and all have the same instructions.
+    /// Replaces an earlier calibration of the question, unless that had more rows. There must be
+    /// at least one row, and all must have the same instructions. `advance` is called for each.
     pub async fn calibrate(
         self,
         judge: Arc<dyn LocalModel>,
-        mut rows: Vec<LabelledRow>,
+        rows: Vec<LabelledRow>,
         advance: impl Fn(),
     ) -> Result<Calibration, String> {
-        // Files are often sorted by label. The seed is fixed so that the same file gives the same result.
-        let (judge, mut lots) = (Judge::new(judge), fastrand::Rng::with_seed(0));
-        let is_closed_set =
-            rows.iter().map(identity).collect::<HashSet<_>>().len() <= MOST_STATES_OF_A_CLOSED_SET;
-        lots.shuffle(&mut rows);
-        if !is_closed_set {
-            keep_repeats_together(&mut rows, &mut lots);
-        }
-        let subjects: Vec<Subject> = rows
-            .iter()
-            .map(|row| Subject::of_question(&row.inquiry.questions[0]))
-            .collect();
-        let is_pooled = subjects
-            .iter()
-            .any(|subject| subject.key != subjects[0].key);
-        let subject = if is_pooled {
-            subjects[0].pooled(&rows[0].inquiry.questions[0])
-        } else {
-            subjects[0].clone()
-        };
-        let sample_size = if is_pooled {
-            rows.len()
-        } else {
-            (rows.len() / 3).max(least_sample(USUAL_BUDGET))
-        };
-        let sample_start = rows.len().saturating_sub(sample_size.min(MOST_SAMPLED));
-        let about = self.about(CALIBRATED, &subject);
-        let lesson = Arc::new(Lesson::new(
-            self.id(CALIBRATED, "", &subject),
-            about,
-            State::default(),
-        ));
+        // The seed is fixed, so that the same file gives the same result.
+        let mut rng = Rng::with_seed(0);
+        let judge = Judge::new(judge);
+        let dataset = Dataset::new(rows, &mut rng);
+        let task = self.start_calibrated_task(&dataset)?;
 
-        let earlier = self
-            .lessons()
-            .get(&lesson.id)
-            .map_or(0, |earlier| earlier.state().standing.decisions);
-        if earlier > rows.len() as u64 {
-            return Err(format!(
-                "{} was calibrated on {earlier} rows; to replace it with fewer, forget it first",
-                lesson.id
-            ));
-        }
-
-        let is_padded = match lesson.promised_answers() {
-            1.. if !is_closed_set => padding(&rows[sample_start..]),
-            _ => Vec::new(),
+        let examples = self
+            .compute_examples(&judge, &dataset, &task, &mut rng, advance)
+            .await?;
+        let sample = train(&task, &examples);
+        let unread = examples.iter().filter(|row| is_unread_sample(row)).count();
+        let state = {
+            let mut state = task.state();
+            state.certificate.decisions = dataset.rows.len() as u64;
+            state.examples = dataset.sample_start;
+            state.clone()
         };
-        let mut specimens: Vec<Specimen> = Vec::new();
-        for (index, (row, own)) in rows.iter().zip(subjects).enumerate() {
-            if index
-                .checked_sub(sample_start)
-                .and_then(|place| is_padded.get(place))
-                == Some(&true)
-            {
+
+        let id = task.id.clone();
+        let replaced = store::save_with(&self.database, &task, move |connection| {
+            store::tasks::delete(connection, &id)?;
+            for example in &examples {
+                store::examples::insert(connection, &id, example)?;
+            }
+            Ok(())
+        });
+        replaced.await.map_err(|error| error.to_string())??;
+        self.database.close().await;
+
+        Ok(Calibration {
+            id: task.id.clone(),
+            inputs: state.head.map(|head| head.inputs.name()),
+            sample,
+            unread,
+            guaranteed_answers: dataset.guaranteed_answer_names(&task),
+            certificate: state.certificate,
+        })
+    }
+
+    fn start_calibrated_task(&self, dataset: &Dataset) -> Result<Arc<Task>, String> {
+        let id = self.task_id(CALIBRATED_SCOPE, "", &dataset.signature);
+        if let Some(earlier) = self.tasks().get(&id) {
+            let rows = earlier.state().certificate.decisions;
+            if rows > dataset.rows.len() as u64 {
+                return Err(format!(
+                    "{id} was calibrated on {rows} rows; to replace it with fewer, forget it first"
+                ));
+            }
+        }
+        let info = self.task_info(CALIBRATED_SCOPE, &dataset.signature);
+        Ok(Arc::new(Task::new(id, info, TaskState::default())))
+    }
+
+    /// Runs the judge and the encoder on each row, as far as they are needed.
+    async fn compute_examples(
+        &self,
+        judge: &Judge,
+        dataset: &Dataset,
+        task: &Task,
+        rng: &mut Rng,
+        advance: impl Fn(),
+    ) -> Result<Vec<ExampleRow>, String> {
+        let skipped = dataset.skipped_rows(task);
+        let mut examples = Vec::new();
+        for (index, row) in dataset.rows.iter().enumerate() {
+            if skipped.contains(&index) {
                 advance();
                 continue;
             }
-            if index == ROWS_OF_THE_FIRST_ROUND.min(sample_start) {
-                revise(&lesson, &specimens);
+            if index == ROWS_BEFORE_FIRST_TRAINING.min(dataset.sample_start) {
+                train(task, &examples);
             }
-            let needs_judge = if is_pooled {
-                index >= sample_start
+
+            let is_sampled = index >= dataset.sample_start;
+            let needs_judge = if dataset.is_pooled {
+                is_sampled
             } else {
-                !lesson.state().skips_judge()
+                !task.state().skips_judge()
             };
-            let mut features = if needs_judge {
-                read(&judge, &row.inquiry).await?
-            } else {
-                Features::default()
-            };
-            if !is_pooled {
-                features.add(&self.encode(&row.inquiry.state));
+            let mut features = Features::default();
+            if needs_judge {
+                features = judge_features(judge, &row.inquiry).await?;
             }
-            let role = if index >= sample_start {
-                Role::Sample
+            if !dataset.is_pooled {
+                features.set_embedding(&self.encode(&row.inquiry.state));
+            }
+
+            let split = if is_sampled {
+                Split::Certification
             } else {
-                role_outside_the_sample(lots.f64())
+                Split::training_or_validation(rng.f64())
             };
-            let (label, features) = (own.label(row.label), own.sorted(features));
-            specimens.push(Specimen {
+            // Each row may have the options in an order of its own.
+            let signature = Signature::of_question(row.question());
+            examples.push(ExampleRow {
                 decision: String::new(),
                 epoch: 0,
-                role,
-                label,
-                marks: Vec::new(),
-                features,
+                split,
+                label: signature.label_of(row.label),
+                option_hashes: Vec::new(),
+                features: signature.reorder(features),
             });
             advance();
         }
-        let sample = revise(&lesson, &specimens);
-        let is_unread = |each: &&Specimen| {
-            each.role == Role::Sample
-                && each.features.judged.is_empty()
-                && each.features.sentence.is_empty()
-        };
-        let unread = specimens.iter().filter(is_unread).count();
-        let State { head, standing, .. } = {
-            let mut state = lesson.state();
-            state.standing.decisions = rows.len() as u64;
-            state.taught = sample_start;
-            state.clone()
-        };
-        let inputs = head.map(|head| head.inputs.name());
-        let name = |&option: &usize| rows[0].inquiry.questions[0].options[option].name.clone();
-        let promised_answers = subject
-            .order
-            .iter()
-            .take(lesson.promised_answers())
-            .map(name)
-            .collect();
-        let id = lesson.id.clone();
-        let replace = move |open: &rusqlite::Connection| {
-            store::delete(open, &id)?;
-            specimens
-                .iter()
-                .try_for_each(|specimen| store::add(open, &id, specimen))
-        };
-        self.write(&lesson, replace)
-            .await
-            .map_err(|error| error.to_string())??;
-        self.database.close().await;
-        Ok(Calibration {
-            id: lesson.id.clone(),
-            inputs,
-            sample,
-            unread,
-            promised_answers,
-            standing,
-        })
+        Ok(examples)
     }
 }
 
-/// The same for rows that repeat each other.
-fn identity(row: &LabelledRow) -> (Arc<str>, String) {
-    (
-        Arc::clone(&row.inquiry.state),
-        row.inquiry.questions[0].json.clone(),
-    )
-}
-
-/// With a twin among the rows that a head was fitted on, a row would be no test of it.
-fn keep_repeats_together(rows: &mut [LabelledRow], lots: &mut fastrand::Rng) {
-    let mut lot_of_each = HashMap::new();
+/// A held-out row would be no test of a head that was trained on a copy of it.
+fn keep_repeats_together(rows: &mut [LabelledRow], rng: &mut Rng) {
+    let mut sort_keys = HashMap::new();
     rows.sort_by_cached_key(|row| {
-        *lot_of_each
-            .entry(identity(row))
-            .or_insert_with(|| lots.u64(..))
+        let key = sort_keys.entry(row.identity());
+        *key.or_insert_with(|| rng.u64(..))
     });
 }
 
-/// Marks the repeats of each answer that has too few distinct rows, since copies of a few must not certify it.
-fn padding(sample: &[LabelledRow]) -> Vec<bool> {
-    let mut distinct: HashMap<usize, HashSet<_>> = HashMap::new();
-    let is_repeat: Vec<bool> = sample
-        .iter()
-        .map(|row| !distinct.entry(row.label).or_default().insert(identity(row)))
-        .collect();
-    let enough = answer_limit(USUAL_BUDGET).map_or(0, least_sample);
-    sample
-        .iter()
-        .zip(is_repeat)
-        .map(|(row, is_repeat)| is_repeat && distinct[&row.label].len() < enough)
-        .collect()
-}
-
-/// Empty for a state that is too long.
-async fn read(judge: &Judge, inquiry: &Inquiry) -> Result<Features, String> {
-    let reading = match judge.ask_all(inquiry, "state").pop() {
-        Some(Ok(asked)) => asked.read().await,
-        Some(Err(refusal)) if refusal.overflow.is_none() => Err(refusal),
+/// The features are empty if the state is too long for the judge.
+async fn judge_features(judge: &Judge, inquiry: &Inquiry) -> Result<Features, String> {
+    let pending = match judge.ask_all(inquiry, "state").pop() {
+        Some(Ok(pending)) => pending,
+        Some(Err(refusal)) if refusal.overflow.is_none() => return Err(refusal.message),
         _ => return Ok(Features::default()),
     };
-    reading
-        .map(|reading| reading.features())
-        .map_err(|error: ApiError| error.message)
+    let judgement = pending.wait().await.map_err(|error| error.message)?;
+    Ok(Features::from_judgement(&judgement))
 }
 
-fn revise(lesson: &Lesson, specimens: &[Specimen]) -> Vec<Trial> {
-    let example = |each: &Specimen| {
-        Some(Example {
-            role: each.role,
-            label: each.label?,
-            features: each.features.clone(),
-        })
-    };
-    let revision = lesson.state().revision;
-    study::revise(
-        lesson,
-        specimens.iter().filter_map(example).collect(),
-        revision,
-        true,
-    )
-    .unwrap_or_default()
+fn is_unread_sample(row: &ExampleRow) -> bool {
+    row.split == Split::Certification
+        && row.features.judge_probabilities.is_empty()
+        && row.features.embedding.is_empty()
+}
+
+/// Returns how the resulting scorer did on the certification sample.
+fn train(task: &Task, rows: &[ExampleRow]) -> Vec<Trial> {
+    let mut examples = Vec::new();
+    for row in rows {
+        if let Some(label) = row.label {
+            examples.push(Example {
+                split: row.split,
+                label,
+                features: row.features.clone(),
+            });
+        }
+    }
+    let revision = task.state().revision;
+    training::update(task, examples, revision, Mode::TrainAndEvaluate).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! What a client can do to its own lessons: give feedback, list, pin, roll back and forget.
+//! What a client can do to its own tasks: give feedback, list, pin, roll back and forget.
 
 use std::sync::Arc;
 
@@ -7,25 +7,28 @@ use reflexd_wire::{Caller, Policy};
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
-use super::contest::Role;
-use super::lesson::Lesson;
-use super::store::{self, Version};
-use super::subject::mark;
-use super::{CALIBRATED, Learner};
-use crate::gate::max_loss_of;
+use super::example::Split;
+use super::head::Head;
+use super::signature::option_hash;
+use super::store::heads::Version;
+use super::task::{CALIBRATED_SCOPE, Task};
+use super::{Learner, store};
+use crate::threshold::max_loss_of;
 
 pub struct HeadReport {
     pub id: String,
     pub kind: String,
     pub instructions: String,
     pub decisions: u64,
-    /// Seconds since the Unix epoch. Zero for what was calibrated, of which only copies are used.
+    /// Seconds since the Unix epoch. This is zero for a calibrated task, since only its copies are
+    /// used.
     pub last_used: i64,
-    /// The size of the sample at the last look.
+    /// The size of the certification sample at the last evaluation.
     pub sample: usize,
-    /// How much of it has each answer, where the answers have promises of their own.
+    /// How much of it has each answer, where the answers have guarantees of their own.
     pub sample_by_answer: Vec<usize>,
-    /// For `fast`, `balanced` and `quality`: the highest of any answer, once all are certified.
+    /// For each of `fast`, `balanced` and `quality`, the highest threshold of any answer, once all
+    /// answers are certified.
     pub thresholds: [Option<f64>; 3],
     pub withdrawals: u32,
     pub version: u32,
@@ -39,7 +42,7 @@ pub struct HeadReport {
 
 #[derive(Clone, Copy)]
 pub enum Change {
-    /// Without a version, the one in force.
+    /// Without a version, this pins the current one.
     Pin(Option<u32>),
     Unpin,
     RollBack,
@@ -53,26 +56,31 @@ fn not_found(field: &str, message: &str) -> ApiError {
     }
 }
 
-async fn stored<T>(outcome: oneshot::Receiver<Result<T, String>>) -> Result<T, ApiError> {
-    let outcome = outcome
-        .await
-        .unwrap_or_else(|_| Err("its thread has stopped".into()));
-    outcome.map_err(|cause| {
-        ApiError::new(
-            ErrorKind::Internal,
-            format!("The store of learned heads failed: {cause}."),
-        )
-    })
+async fn await_store<T>(job: oneshot::Receiver<Result<T, String>>) -> Result<T, ApiError> {
+    let cause = match job.await {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(cause)) => cause,
+        Err(_) => "its thread has stopped".into(),
+    };
+    let message = format!("The store of learned heads failed: {cause}.");
+    Err(ApiError::new(ErrorKind::Internal, message))
 }
 
-/// What was calibrated belongs to whoever runs the server. Where keys are not checked, they ask without one.
-fn is_visible(lesson: &Lesson, caller: &Caller) -> bool {
+fn unknown_decision() -> ApiError {
+    let message = "There is no such decision to learn from: it is another API key's, or too old, \
+        or no local answer was judged and given.";
+    not_found("id", message)
+}
+
+/// What was calibrated belongs to whoever runs the server. Where keys are not checked, that is the
+/// caller who sends none.
+fn is_visible(task: &Task, caller: &Caller) -> bool {
     let runs_the_server = if caller.name.is_empty() {
         caller.scope.is_empty()
     } else {
         caller.is_operator
     };
-    lesson.about.scope == caller.scope || (runs_the_server && lesson.about.scope == CALIBRATED)
+    task.info.scope == caller.scope || (runs_the_server && task.info.scope == CALIBRATED_SCOPE)
 }
 
 impl Learner {
@@ -80,94 +88,87 @@ impl Learner {
         &self,
         read: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, ApiError> {
-        stored(
-            self.database
-                .submit(|writer| writer.commit(|open| read(open))),
-        )
-        .await
+        let job = self
+            .database
+            .submit(|writer| writer.commit(|transaction| read(transaction)));
+        await_store(job).await
     }
 
-    fn lesson(&self, caller: &Caller, id: &str) -> Result<Arc<Lesson>, ApiError> {
-        let lesson = self
-            .lessons()
-            .get(id)
-            .filter(|lesson| is_visible(lesson, caller))
-            .cloned();
-        lesson.ok_or_else(|| {
-            not_found(
+    fn visible_task(&self, caller: &Caller, id: &str) -> Result<Arc<Task>, ApiError> {
+        match self.tasks().get(id) {
+            Some(task) if is_visible(task, caller) => Ok(Arc::clone(task)),
+            _ => Err(not_found(
                 "id",
                 "This API key has no such head. /v1/heads lists those that it has.",
-            )
-        })
+            )),
+        }
     }
 
-    /// `outcome` is the name of the option that was right. Returns the id of the head that it teaches.
+    /// `outcome` is the name of the option that was right. Returns the id of the head that learns
+    /// from it.
     pub async fn take_feedback(
         &self,
         caller: &Caller,
         decision: String,
         outcome: &str,
     ) -> Result<String, ApiError> {
-        let unknown = || {
-            let why =
-                "it is another API key's, or too old, or no local answer was judged and given";
-            not_found(
-                "id",
-                &format!("There is no such decision to learn from: {why}."),
-            )
-        };
+        // The examples that come from a file are stored with an empty id.
+        if decision.is_empty() {
+            return Err(unknown_decision());
+        }
         let id = decision.clone();
         let found = self
-            .read(move |open| store::find(open, &id))
-            .await?
-            .filter(|_| !decision.is_empty());
-        let found = found.ok_or_else(unknown)?;
-        let lesson = self.lesson(caller, &found.lesson).map_err(|_| unknown())?;
-        let label = found.marks.iter().position(|&each| each == mark(outcome));
-        let label = label.ok_or_else(|| {
-            ApiError::invalid("outcome", "`outcome` is none of that decision's options.")
-        })?;
-        if found.role != Role::Sample {
-            lesson.state().count_example();
+            .read(move |connection| store::examples::find(connection, &id))
+            .await?;
+        let found = found.ok_or_else(unknown_decision)?;
+        let task = self
+            .visible_task(caller, &found.task)
+            .map_err(|_| unknown_decision())?;
+
+        let hash = option_hash(outcome);
+        let Some(label) = found.option_hashes.iter().position(|&each| each == hash) else {
+            let message = "`outcome` is none of that decision's options.";
+            return Err(ApiError::invalid("outcome", message));
+        };
+
+        let is_sampled = found.split == Split::Certification;
+        if !is_sampled {
+            task.state().count_example();
         }
-        let is_due = found.role == Role::Sample || lesson.state().is_fit_due();
-        stored(self.write(&lesson, move |open| store::correct(open, &decision, label))).await?;
+        let is_due = is_sampled || task.state().is_training_due();
+        let saved = store::save_with(&self.database, &task, move |connection| {
+            store::examples::set_feedback_label(connection, &decision, label)
+        });
+        await_store(saved).await?;
         if is_due {
-            self.queue_study(&lesson);
+            self.queue_training(&task);
         }
-        Ok(found.lesson)
+        Ok(found.task)
     }
 
     /// The start of a head's question, unless it has been forgotten.
     pub fn title(&self, id: &str) -> Option<String> {
-        let lesson = self.lessons().get(id).cloned()?;
-        Some(format!(
-            "{}{}",
-            if lesson.takes_heads() {
-                ""
-            } else {
-                "With new options: "
-            },
-            lesson.about.title
-        ))
+        let task = self.tasks().get(id).cloned()?;
+        if task.can_have_head() {
+            Some(task.info.title.clone())
+        } else {
+            Some(format!("With new options: {}", task.info.title))
+        }
     }
 
     /// The questions that have recurred, the most asked first.
     pub async fn list(&self, caller: &Caller) -> Result<Vec<HeadReport>, ApiError> {
-        let is_listed = |lesson: &&Arc<Lesson>| {
-            is_visible(lesson, caller) && lesson.state().standing.has_recurred()
-        };
-        let with_staleness = |lesson: &Arc<Lesson>| (Arc::clone(lesson), self.is_stale(lesson));
-        let lessons: Vec<_> = self
-            .lessons()
-            .values()
-            .filter(is_listed)
-            .map(with_staleness)
-            .collect();
-        let report_all = move |open: &Connection| {
-            lessons
+        let mut listed = Vec::new();
+        for task in self.tasks().values() {
+            if is_visible(task, caller) && task.state().certificate.has_recurred() {
+                listed.push((Arc::clone(task), self.is_stale(task)));
+            }
+        }
+
+        let report_all = move |connection: &Connection| {
+            listed
                 .iter()
-                .map(|(lesson, is_stale)| report(open, lesson, *is_stale))
+                .map(|(task, is_stale)| report(connection, task, *is_stale))
                 .collect()
         };
         let mut reports: Vec<HeadReport> = self.read(report_all).await?;
@@ -181,86 +182,102 @@ impl Learner {
         id: &str,
         change: Change,
     ) -> Result<HeadReport, ApiError> {
-        let lesson = self.lesson(caller, id)?;
-        let (id, options, in_force) = (
-            lesson.id.clone(),
-            lesson.about.options,
-            lesson.state().version,
-        );
-        let find = move |open: &Connection| {
-            let earlier = store::versions(open, &id)?
-                .iter()
-                .map(|each| each.version)
-                .rfind(|&each| each < in_force);
-            let version = match change {
-                Change::Pin(Some(version)) => version,
-                Change::Pin(None) | Change::Unpin => in_force,
-                Change::RollBack => earlier.unwrap_or(0),
-            };
-            Ok((version, store::head(open, &id, version, options)?))
-        };
-        let (version, head) = self.read(find).await?;
-        if head.is_none() && ![0, in_force].contains(&version) {
+        let task = self.visible_task(caller, id)?;
+        let current = task.state().version;
+        let target = Arc::clone(&task);
+        let (version, head) = self
+            .read(move |connection| load_target(connection, &target, change, current))
+            .await?;
+
+        if head.is_none() && version != 0 && version != current {
             return Err(not_found("version", "This head has no such version."));
-        } else if matches!(change, Change::RollBack) && in_force == 0 {
-            return Err(ApiError::new(
-                ErrorKind::Conflict,
-                "The judge alone is in force, so there is nothing to roll back.",
-            ));
         }
-        {
-            let mut state = lesson.state();
-            state.is_pinned = !matches!(change, Change::Unpin);
-            state.revision += 1;
-            if version != state.version {
-                (state.version, state.head, state.new_head) = (version, head.map(Arc::new), None);
-                state.standing.end_test();
-                state.familiarity = None;
-                state.has_new_evidence = true;
-            }
+        if matches!(change, Change::RollBack) && current == 0 {
+            let message = "The judge alone is in force, so there is nothing to roll back.";
+            return Err(ApiError::new(ErrorKind::Conflict, message));
         }
-        stored(self.write(&lesson, |_| Ok(()))).await?;
-        self.queue_study(&lesson);
-        let is_stale = self.is_stale(&lesson);
-        self.read(move |open| report(open, &lesson, is_stale)).await
+
+        apply(&task, change, version, head);
+        await_store(store::save(&self.database, &task)).await?;
+        self.queue_training(&task);
+
+        let is_stale = self.is_stale(&task);
+        self.read(move |connection| report(connection, &task, is_stale))
+            .await
     }
 
     pub async fn forget(&self, caller: &Caller, id: &str) -> Result<(), ApiError> {
-        let lesson = self.lesson(caller, id)?;
+        let task = self.visible_task(caller, id)?;
+        // The deletion is queued under the lock, so that it comes before the writes of a new task
+        // with the same id.
         let erased = {
-            let mut lessons = self.lessons();
-            lessons.remove(id);
-            self.erase(&lesson)
+            let mut tasks = self.tasks();
+            tasks.remove(id);
+            store::erase(&self.database, &task)
         };
-        stored(erased).await
+        await_store(erased).await
     }
 }
 
-fn report(open: &Connection, lesson: &Lesson, is_stale: bool) -> rusqlite::Result<HeadReport> {
-    let (versions, state) = (store::versions(open, &lesson.id)?, lesson.state());
-    let evidence = &state.standing.evidence;
+/// Returns the version that a change leads to, and its head if that is stored.
+fn load_target(
+    connection: &Connection,
+    task: &Task,
+    change: Change,
+    current: u32,
+) -> rusqlite::Result<(u32, Option<Head>)> {
+    let version = match change {
+        Change::Pin(Some(version)) => version,
+        Change::Pin(None) | Change::Unpin => current,
+        Change::RollBack => {
+            let versions = store::heads::versions(connection, &task.id)?;
+            let previous = versions.iter().rfind(|each| each.version < current);
+            previous.map_or(0, |previous| previous.version)
+        }
+    };
+    let head = store::heads::load(connection, &task.id, version, task.info.options)?;
+    Ok((version, head))
+}
+
+fn apply(task: &Task, change: Change, version: u32, head: Option<Head>) {
+    let mut state = task.state();
+    state.is_pinned = !matches!(change, Change::Unpin);
+    state.revision += 1;
+    if version != state.version {
+        state.version = version;
+        state.head = head.map(Arc::new);
+        state.unsaved_head_examples = None;
+        state.certificate.end_test();
+        state.ood_detector = None;
+        state.has_unsaved_evidence = true;
+    }
+}
+
+fn report(connection: &Connection, task: &Task, is_stale: bool) -> rusqlite::Result<HeadReport> {
+    let versions = store::heads::versions(connection, &task.id)?;
+    let state = task.state();
+    let evidence = &state.certificate.evidence;
+    let thresholds = if is_stale {
+        [None; 3]
+    } else {
+        [Policy::Fast, Policy::Balanced, Policy::Quality]
+            .map(|policy| evidence.highest_threshold(max_loss_of(policy)))
+    };
+
     Ok(HeadReport {
-        id: lesson.id.clone(),
-        kind: lesson.about.kind.clone(),
-        instructions: lesson.about.title.clone(),
-        decisions: state.standing.decisions,
+        id: task.id.clone(),
+        kind: task.info.kind.clone(),
+        instructions: task.info.title.clone(),
+        decisions: state.certificate.decisions,
         last_used: state.last_used,
         sample: evidence.overall.count,
-        sample_by_answer: evidence
-            .by_answer
-            .iter()
-            .map(|record| record.count)
-            .collect(),
-        thresholds: [Policy::Fast, Policy::Balanced, Policy::Quality].map(|policy| {
-            evidence
-                .highest_threshold(max_loss_of(policy))
-                .filter(|_| !is_stale)
-        }),
+        sample_by_answer: evidence.by_answer.iter().map(|tally| tally.count).collect(),
+        thresholds,
         withdrawals: state.epoch,
         version: state.version,
         is_pinned: state.is_pinned,
         skips_judge: state.skips_judge(),
-        is_from_a_file: lesson.about.scope == CALIBRATED,
+        is_from_a_file: task.info.scope == CALIBRATED_SCOPE,
         is_stale,
         versions,
     })

@@ -1,13 +1,15 @@
-//! The models that heads read. Each is known by a fingerprint of its content, since a name can be given other weights.
+//! The models whose outputs heads read. Each is known by a fingerprint of its content, since the
+//! same name can be given to other weights.
 
-use super::subject::digest;
+use super::digest::digest;
 
 type Encode = dyn Fn(&str) -> Result<Sentence, String> + Send + Sync;
 
 #[derive(Default)]
 pub struct Models {
+    /// The judge's fingerprint.
     pub judge: String,
-    /// The served model, whose drafts are a question of their own.
+    /// The fingerprint of the served model, whose drafts are a question of their own.
     pub drafter: String,
     pub encoder: Option<Encoder>,
 }
@@ -17,7 +19,7 @@ pub struct Encoder {
     pub encode: Box<Encode>,
 }
 
-/// A state, as the encoder sees it.
+/// The encoder's embedding of a state.
 #[derive(Default)]
 pub struct Sentence {
     pub vector: Vec<f32>,
@@ -26,13 +28,12 @@ pub struct Sentence {
 }
 
 impl Models {
-    /// Of the judge and the encoder together.
+    /// The fingerprint of the judge and the encoder together.
     pub(super) fn fingerprint(&self) -> String {
-        digest([
-            &*self.judge,
-            self.encoder
-                .as_ref()
-                .map_or("", |encoder| &encoder.fingerprint),
-        ])
+        let encoder = self
+            .encoder
+            .as_ref()
+            .map_or("", |encoder| &encoder.fingerprint);
+        digest([self.judge.as_str(), encoder])
     }
 }

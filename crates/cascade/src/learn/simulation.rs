@@ -1,19 +1,21 @@
-//! Streams of decisions from judges whose true loss is known, through the rules that a server uses.
+//! Runs the server's rules for certificates on streams of decisions from simulated judges, whose
+//! true loss is known.
 
 use fastrand::Rng;
 
+use super::certificate::Certificate;
 use super::evidence::Trial;
-use super::standing::Standing;
 
 const STREAMS: u64 = 1000;
 const BUDGET: f64 = 0.02;
 const ANSWER_LIMIT: f64 = 5.0 * BUDGET;
 
-/// Of two answers, as the teacher gives them.
+/// The two answers that the teacher gives.
 const COMMON: usize = 0;
 const RARE: usize = 1;
 
-/// Its doubt `u` is uniform. It claims the probability `1 - claimed * u³`, and is wrong with `floor + slope * u³`.
+/// A simulated judge draws a uniform doubt `u`. It claims the probability `1 - claimed * u³`, and
+/// is wrong with the probability `floor + slope * u³`.
 #[derive(Clone, Copy)]
 struct Judge {
     claimed: f64,
@@ -58,7 +60,7 @@ impl Judge {
         self.floor * kept + self.slope * kept.powi(4) / 4.0
     }
 
-    /// Once half the labels have changed.
+    /// This judge, once half the labels have changed.
     fn drifted(self) -> Self {
         Self {
             floor: 0.5 + self.floor / 2.0,
@@ -70,61 +72,66 @@ impl Judge {
 
 struct Stream {
     rng: Rng,
-    standing: Standing,
-    promised_answers: usize,
+    certificate: Certificate,
+    guaranteed_answers: usize,
     sample: Vec<Option<Trial>>,
-    /// Looks after so many labels, where a server waits for the sample to grow by a tenth.
-    labels_for_a_look: Option<usize>,
+    /// If this is set, the stream also evaluates after this many labels. A server waits for the
+    /// sample to grow by a tenth.
+    labels_per_evaluation: Option<usize>,
 }
 
 impl Stream {
-    fn new(seed: u64, promised_answers: usize) -> Self {
+    fn new(seed: u64, guaranteed_answers: usize) -> Self {
         let rng = Rng::with_seed(seed);
         Self {
             rng,
-            standing: Standing::default(),
-            promised_answers,
+            certificate: Certificate::default(),
+            guaranteed_answers,
             sample: Vec::new(),
-            labels_for_a_look: None,
+            labels_per_evaluation: None,
         }
     }
 
     fn threshold(&self) -> Option<f64> {
-        self.standing.evidence.threshold(BUDGET, COMMON)
+        self.certificate.evidence.threshold(BUDGET, COMMON)
     }
 
     /// Returns whether the answer was kept, and whether it was right.
     fn decide(&mut self, judge: Judge, label: usize) -> (bool, bool) {
-        self.standing.decisions += 1;
-        let is_sampled = self.rng.f64() < self.standing.sample_rate(BUDGET);
+        self.certificate.decisions += 1;
+        let is_sampled = self.rng.f64() < self.certificate.sample_rate(BUDGET);
         let trial = judge.answer(label, &mut self.rng);
-        let threshold = self.standing.evidence.threshold(BUDGET, trial.answer);
-        let is_kept = threshold.is_some_and(|threshold| trial.probability >= threshold);
+        let is_kept = self.certificate.evidence.keeps(BUDGET, &trial);
+
         if is_sampled {
             self.sample.push(Some(trial));
             let is_eager = self
-                .labels_for_a_look
+                .labels_per_evaluation
                 .is_some_and(|labels| self.sample.len().is_multiple_of(labels));
-            if self.standing.observe(BUDGET, is_kept, Some(trial)) {
+            if self.certificate.observe(BUDGET, is_kept, Some(trial)) {
                 self.sample.clear();
-            } else if self.standing.is_look_due() || is_eager {
-                self.standing.look(&self.sample, self.promised_answers);
+            } else if self.certificate.is_evaluation_due() || is_eager {
+                self.certificate
+                    .evaluate(&self.sample, self.guaranteed_answers);
             }
         }
         (is_kept, trial.is_right())
     }
 
-    /// A new head whose mistakes have nothing to do with the last one's, which is the worst case for the bound.
+    /// The new head's mistakes are independent of the last one's, which is the worst case for the
+    /// bound.
     fn replace_the_head(&mut self, judge: Judge) {
         for trial in &mut self.sample {
             *trial = Some(judge.answer(COMMON, &mut self.rng));
         }
-        self.standing.end_test();
-        self.standing.look(&self.sample, self.promised_answers);
+        self.certificate.end_test();
+        self.certificate
+            .evaluate(&self.sample, self.guaranteed_answers);
     }
 }
 
-/// Returns the number of streams that ever had too low a threshold, and the share of decisions that was kept.
+/// Returns the number of streams that ever had too low a threshold, and the share of decisions that
+/// was kept.
 fn run(judge: Judge, before_each: impl Fn(&mut Stream, usize)) -> (u64, f64) {
     const DECISIONS: usize = 3000;
     let mut ever_too_low = 0;
@@ -149,30 +156,34 @@ fn run(judge: Judge, before_each: impl Fn(&mut Stream, usize)) -> (u64, f64) {
 
 #[test]
 fn at_most_one_stream_in_twenty_ever_has_too_low_a_threshold() {
-    for (name, judge) in [
-        ("good", GOOD),
-        ("useless", USELESS),
-        ("overconfident", OVERCONFIDENT),
+    for (name, judge, min_kept) in [
+        ("good", GOOD, Some(0.4)),
+        ("useless", USELESS, None),
+        ("overconfident", OVERCONFIDENT, None),
     ] {
         let (ever_too_low, kept) = run(judge, |_, _| {});
         println!("{name}: ever too low in {ever_too_low} streams; kept {kept:.2}");
         assert!(ever_too_low <= STREAMS / 20, "{name}");
-        assert!(name != "good" || kept >= 0.4);
+        if let Some(min_kept) = min_kept {
+            assert!(kept >= min_kept, "{name}");
+        }
     }
 }
 
 #[test]
-fn that_holds_for_repeated_looks_and_new_heads() {
+fn that_holds_for_repeated_evaluations_and_new_heads() {
     let (ever_too_low, kept) = run(GOOD, |stream, decision| {
-        stream.labels_for_a_look = Some(4);
+        stream.labels_per_evaluation = Some(4);
         if decision.is_multiple_of(100) {
             stream.replace_the_head(GOOD);
         }
     });
     println!(
-        "a look after every fourth label, and 30 heads: ever too low in {ever_too_low} streams; kept {kept:.2}"
+        "an evaluation after every fourth label, and 30 heads: \
+         ever too low in {ever_too_low} streams; kept {kept:.2}"
     );
-    assert!(ever_too_low <= STREAMS / 20 && kept >= 0.3);
+    assert!(ever_too_low <= STREAMS / 20);
+    assert!(kept >= 0.3);
 }
 
 /// To miss every rare case would lose only 1% of all answers.
@@ -188,14 +199,17 @@ fn a_rare_answer_is_not_certified_away() {
     for (name, on_the_rare, least_kept) in
         [("blind", blind, 0.0), ("mostly right", mostly_right, 0.25)]
     {
-        let [mut ever_too_low, mut rare, mut missed, mut kept] = [0_u32; 4];
+        let mut ever_too_low = 0_u32;
+        let mut rare = 0_u32;
+        let mut missed = 0_u32;
+        let mut kept = 0_u32;
         for seed in 0..STREAMS {
             let mut stream = Stream::new(seed, 2);
             let mut was_too_low = false;
             for _ in 0..DECISIONS {
                 was_too_low |= stream
                     .threshold()
-                    .is_some_and(|bar| on_the_rare.true_loss(bar) > ANSWER_LIMIT);
+                    .is_some_and(|threshold| on_the_rare.true_loss(threshold) > ANSWER_LIMIT);
                 let is_rare = stream.rng.f64() < 0.01;
                 let (is_kept, is_right) = if is_rare {
                     stream.decide(on_the_rare, RARE)
@@ -208,44 +222,48 @@ fn a_rare_answer_is_not_certified_away() {
             }
             ever_too_low += u32::from(was_too_low);
         }
+
         let missed = f64::from(missed) / f64::from(rare);
         let kept = f64::from(kept) / (STREAMS as f64 * DECISIONS as f64);
         println!(
-            "{name} on a rare answer: ever too low in {ever_too_low} streams; missed {missed:.3}; kept {kept:.2}"
+            "{name} on a rare answer: ever too low in {ever_too_low} streams; \
+             missed {missed:.3}; kept {kept:.2}"
         );
-        assert!(
-            u64::from(ever_too_low) <= STREAMS / 20 && missed <= ANSWER_LIMIT && kept >= least_kept,
-            "{name}"
-        );
+        assert!(u64::from(ever_too_low) <= STREAMS / 20, "{name}");
+        assert!(missed <= ANSWER_LIMIT, "{name}");
+        assert!(kept >= least_kept, "{name}");
     }
+}
+
+/// Counts the decisions from a change of the labels to the withdrawal of the certificate.
+fn detection_delay(seed: u64) -> usize {
+    let mut stream = Stream::new(seed, 0);
+    for _ in 0..6000 {
+        stream.decide(GOOD, COMMON);
+    }
+    assert!(
+        stream.threshold().is_some(),
+        "a false alarm in stream {seed}"
+    );
+    let mut decisions = 0;
+    while stream.threshold().is_some() {
+        stream.decide(GOOD.drifted(), COMMON);
+        decisions += 1;
+    }
+    decisions
 }
 
 #[test]
 fn a_change_of_half_the_labels_withdraws_the_certificate_within_500_decisions() {
-    let delay = |seed| {
-        let mut stream = Stream::new(seed, 0);
-        for _ in 0..6000 {
-            stream.decide(GOOD, COMMON);
-        }
-        assert!(
-            stream.threshold().is_some(),
-            "a false alarm in stream {seed}"
-        );
-        let mut decisions = 0;
-        while stream.threshold().is_some() {
-            stream.decide(GOOD.drifted(), COMMON);
-            decisions += 1;
-        }
-        decisions
-    };
-    let mut delays: Vec<usize> = (0..STREAMS).map(delay).collect();
+    let mut delays: Vec<usize> = (0..STREAMS).map(detection_delay).collect();
     delays.sort_unstable();
-    let (median, most) = (delays[delays.len() / 2], delays[delays.len() - 1]);
+    let median = delays[delays.len() / 2];
+    let most = delays[delays.len() - 1];
     println!("withdrawn after {median} decisions in the median, and {most} at most");
     assert!(most <= 500);
 }
 
-fn certified_for_both_answers() -> Standing {
+fn certified_for_both_answers() -> Certificate {
     let right = |n: usize| {
         Some(Trial {
             probability: 1.0,
@@ -253,12 +271,12 @@ fn certified_for_both_answers() -> Standing {
             label: n % 2,
         })
     };
-    let mut standing = Standing::default();
-    standing.look(&(0..1000).map(right).collect::<Vec<_>>(), 2);
-    standing
+    let mut certificate = Certificate::default();
+    certificate.evaluate(&(0..1000).map(right).collect::<Vec<_>>(), 2);
+    certificate
 }
 
-/// Right, but for one rare case among so many.
+/// The trial at place `n` of a stream that is right except for one rare case in every `count`.
 fn missing_one_in(count: usize, n: usize) -> Option<Trial> {
     Some(Trial {
         probability: 1.0,
@@ -268,22 +286,31 @@ fn missing_one_in(count: usize, n: usize) -> Option<Trial> {
 }
 
 #[test]
-fn missing_a_rare_answer_withdraws_the_certificate_although_the_overall_loss_is_within_the_budget()
-{
-    let mut standing = certified_for_both_answers();
-    assert!((0..1000).any(|n| standing.observe(BUDGET, true, missing_one_in(100, n))));
+fn missing_a_rare_answer_withdraws_the_certificate_even_within_the_overall_budget() {
+    let mut certificate = certified_for_both_answers();
+    for n in 0..1000 {
+        if certificate.observe(BUDGET, true, missing_one_in(100, n)) {
+            return;
+        }
+    }
+    panic!("the certificate was not withdrawn");
 }
 
 #[test]
 fn traffic_under_a_loose_budget_does_not_hide_the_excess_over_a_tight_one() {
-    let mut standing = Standing::default();
-    standing.look(
-        &[Some(Trial {
-            probability: 1.0,
-            answer: COMMON,
-            label: COMMON,
-        }); 1000],
-        0,
-    );
-    assert!((0..3000).any(|n| standing.observe([0.006, 0.05][n % 2], true, missing_one_in(33, n))));
+    let mut certificate = Certificate::default();
+    let right = Trial {
+        probability: 1.0,
+        answer: COMMON,
+        label: COMMON,
+    };
+    certificate.evaluate(&[Some(right); 1000], 0);
+
+    for n in 0..3000 {
+        let budget = [0.006, 0.05][n % 2];
+        if certificate.observe(budget, true, missing_one_in(33, n)) {
+            return;
+        }
+    }
+    panic!("the certificate was not withdrawn");
 }

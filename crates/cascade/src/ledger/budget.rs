@@ -1,8 +1,10 @@
-//! The daily budgets of the server and of each key. A call reserves the most that it can cost before it is made, in the
-//! file, so they hold for calls side by side, for servers that share the file, and through a crash.
+//! The daily budgets of the server and of each API key.
+//!
+//! Before a call is made, the most that it can cost is reserved in the ledger's file. So the
+//! budgets hold for concurrent calls, for servers that share the file, and through a crash.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use jiff::Timestamp;
 use reflexd_wire::Caller;
@@ -10,26 +12,23 @@ use rusqlite::{Connection, params};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::Ledger;
+use super::cost::{MAX_NANOS, nanos_to_usd, usd_to_nanos};
 use crate::database::Writer;
-
-const NANOS_PER_USD: f64 = 1e9;
-
-/// A billion dollars. Sums stay far from overflow.
-const MAX_NANOS: i64 = 1_000_000_000_000_000_000;
 
 #[derive(Default)]
 pub(super) struct Budget {
     daily_nanos: Option<i64>,
     /// What this process's calls have reserved for each key, most of which they will give back.
     reserved_nanos: watch::Sender<HashMap<String, i64>>,
-    /// For each budget, the last day on which the log was told of a denial.
-    warned: Mutex<HashMap<Option<String>, String>>,
+    /// For each budget, the last day on which the log was told that it is spent.
+    last_warned: Mutex<HashMap<Option<String>, String>>,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Denial {
+pub(crate) enum BudgetError {
     #[error(
-        "{whose} daily budget has ${left:.4} left, and at its length limit the call could cost ${needed:.4}"
+        "{whose} daily budget has ${left:.4} left, and at its length limit the call could cost \
+         ${needed:.4}"
     )]
     Spent {
         whose: &'static str,
@@ -40,37 +39,38 @@ pub(crate) enum Denial {
     Unrecorded(String),
 }
 
-/// Names a row of `spending`.
+/// The primary key of a row of the table `spending`.
 #[derive(Clone, Default)]
 struct Account {
     day: String,
-    tier: String,
+    upstream: String,
     key: String,
 }
 
-/// The server's budget, or a key's.
-struct Cap {
+/// One key's daily limit, or without a key the server's.
+struct Limit {
     key: Option<String>,
     nanos: i64,
 }
 
-/// When it is dropped, its public amounts take the place of what it reserved.
+/// Money that is set aside for one call. When it is dropped, the amounts in its public fields take
+/// the place of what it reserved.
 pub(crate) struct Reservation {
     pub(crate) is_used: bool,
     pub(crate) spent_usd: f64,
-    /// The call has cost something, but its tier has no prices.
+    /// The call has cost something, but its upstream has no prices.
     pub(crate) is_unpriced: bool,
-    /// What the call may have cost besides, which stays reserved for the day.
+    /// What the call may have cost beyond `spent_usd`. This stays reserved for the day.
     pub(crate) unknown_usd: f64,
     ledger: Ledger,
     account: Account,
     nanos: i64,
 }
 
-enum Room {
+enum Admission {
     Reserved,
     /// There may be enough once other calls have settled.
-    Held,
+    Wait,
 }
 
 /// A change to a row of `spending`.
@@ -78,184 +78,210 @@ enum Room {
 struct Booking {
     calls: i64,
     unpriced_calls: i64,
-    spent: i64,
-    reserved: i64,
+    spent_nanos: i64,
+    reserved_nanos: i64,
 }
 
-fn nanos(usd: f64) -> i64 {
-    ((usd * NANOS_PER_USD).round() as i64).min(MAX_NANOS)
-}
+impl Account {
+    fn today(upstream: &str, caller: &Caller) -> Self {
+        Self {
+            day: Timestamp::now().strftime("%Y-%m-%d").to_string(),
+            upstream: upstream.to_owned(),
+            key: caller.name.clone(),
+        }
+    }
 
-pub(super) fn usd(nanos: i64) -> f64 {
-    nanos as f64 / NANOS_PER_USD
-}
+    fn book(&self, connection: &Connection, booking: &Booking) -> rusqlite::Result<()> {
+        let upsert = "INSERT INTO spending VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?8)
+            ON CONFLICT DO UPDATE SET
+                calls = calls + ?3,
+                unpriced_calls = unpriced_calls + ?8,
+                spent_nano_usd = min(spent_nano_usd + ?4, ?7),
+                reserved_nano_usd = reserved_nano_usd + ?5";
+        connection.prepare_cached(upsert)?.execute(params![
+            self.day,
+            self.upstream,
+            booking.calls,
+            booking.spent_nanos,
+            booking.reserved_nanos,
+            self.key,
+            MAX_NANOS,
+            booking.unpriced_calls,
+        ])?;
+        Ok(())
+    }
 
-fn today() -> String {
-    Timestamp::now().strftime("%Y-%m-%d").to_string()
-}
-
-impl Booking {
-    fn add_to(
+    /// Reserves `needed` if it fits under every limit. Returns the limits that it would exceed,
+    /// each with what it has left.
+    fn reserve<'a>(
         &self,
         connection: &Connection,
-        Account { day, tier, key }: &Account,
-    ) -> rusqlite::Result<usize> {
-        let upsert = "INSERT INTO spending VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?8) ON CONFLICT DO UPDATE SET
-            calls = calls + ?3, unpriced_calls = unpriced_calls + ?8,
-            spent_nano_usd = min(spent_nano_usd + ?4, ?7), reserved_nano_usd = reserved_nano_usd + ?5";
-        let values = params![
-            day,
-            tier,
-            self.calls,
-            self.spent,
-            self.reserved,
-            key,
-            MAX_NANOS,
-            self.unpriced_calls
-        ];
-        connection.prepare_cached(upsert)?.execute(values)
+        limits: &'a [Limit],
+        needed: i64,
+    ) -> rusqlite::Result<Vec<(&'a Limit, i64)>> {
+        let mut exceeded = Vec::new();
+        for limit in limits {
+            let left = limit.left(connection, &self.day)?;
+            if needed > left {
+                exceeded.push((limit, left));
+            }
+        }
+
+        if exceeded.is_empty() {
+            let booking = Booking {
+                reserved_nanos: needed,
+                ..Booking::default()
+            };
+            self.book(connection, &booking)?;
+        }
+        Ok(exceeded)
     }
 }
 
-impl Cap {
+impl Limit {
     fn left(&self, connection: &Connection, day: &str) -> rusqlite::Result<i64> {
-        let taken = "SELECT coalesce(sum(spent_nano_usd + reserved_nano_usd), 0) FROM spending
+        let query = "SELECT coalesce(sum(spent_nano_usd + reserved_nano_usd), 0) FROM spending
             WHERE day = ?1 AND (?2 ISNULL OR key = ?2)";
-        Ok(self.nanos
-            - connection.query_row(taken, params![day, self.key], |row| row.get::<_, i64>(0))?)
+        let taken: i64 = connection.query_row(query, params![day, self.key], |row| row.get(0))?;
+        Ok(self.nanos - taken)
     }
 }
 
 impl Budget {
     pub(super) fn new(daily_usd: Option<f64>) -> Self {
         Self {
-            daily_nanos: daily_usd.map(nanos),
+            daily_nanos: daily_usd.map(usd_to_nanos),
             ..Self::default()
         }
     }
 
-    fn caps(&self, caller: &Caller) -> Vec<Cap> {
-        let own = caller.daily_budget_usd.map(|usd| Cap {
-            key: Some(caller.name.clone()),
-            nanos: nanos(usd),
-        });
-        own.into_iter()
-            .chain(self.daily_nanos.map(|nanos| Cap { key: None, nanos }))
-            .collect()
+    fn limits(&self, caller: &Caller) -> Vec<Limit> {
+        let mut limits = Vec::new();
+        if let Some(usd) = caller.daily_budget_usd {
+            limits.push(Limit {
+                key: Some(caller.name.clone()),
+                nanos: usd_to_nanos(usd),
+            });
+        }
+        if let Some(nanos) = self.daily_nanos {
+            limits.push(Limit { key: None, nanos });
+        }
+        limits
     }
 
-    fn held_against(&self, cap: &Cap) -> i64 {
+    fn reserved_by_this_process(&self, limit: &Limit) -> i64 {
         let reserved = self.reserved_nanos.borrow();
-        cap.key.as_ref().map_or_else(
-            || reserved.values().sum(),
-            |key| reserved.get(key).copied().unwrap_or(0),
-        )
+        match &limit.key {
+            Some(key) => reserved.get(key).copied().unwrap_or(0),
+            None => reserved.values().sum(),
+        }
     }
 
     fn try_to_reserve(
         &self,
         writer: &mut Writer,
         account: &Account,
-        caps: &[Cap],
+        limits: &[Limit],
         needed: i64,
-    ) -> Result<Room, Denial> {
-        let reserve = |open: &rusqlite::Transaction<'_>| {
-            let left: Vec<i64> = caps
-                .iter()
-                .map(|cap| cap.left(open, &account.day))
-                .collect::<Result<_, _>>()?;
-            let fits = left.iter().all(|&left| needed <= left);
-            if fits {
-                Booking {
-                    reserved: needed,
-                    ..Booking::default()
-                }
-                .add_to(open, account)?;
-            }
-            Ok((fits, left))
-        };
-        let (fits, left) = writer.commit(reserve).map_err(Denial::Unrecorded)?;
-        if fits {
-            // Only a settlement is worth waking for.
+    ) -> Result<Admission, BudgetError> {
+        let exceeded = writer
+            .commit(|transaction| account.reserve(transaction, limits, needed))
+            .map_err(BudgetError::Unrecorded)?;
+        if exceeded.is_empty() {
+            // This wakes nobody, since only a settlement can make room.
             self.reserved_nanos.send_if_modified(|reserved| {
                 *reserved.entry(account.key.clone()).or_default() += needed;
                 false
             });
-            return Ok(Room::Reserved);
+            return Ok(Admission::Reserved);
         }
-        let Some((cap, left)) = caps
-            .iter()
-            .zip(left)
-            .find(|(cap, left)| needed > left + self.held_against(cap))
-        else {
-            return Ok(Room::Held);
-        };
-        let whose = if cap.key.is_some() {
-            "the key's"
-        } else {
-            "the"
-        };
-        let denial = Denial::Spent {
-            whose,
-            left: usd(left.max(0)),
-            needed: usd(needed),
-        };
-        let mut warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
-        if warned.insert(cap.key.clone(), account.day.clone()).as_ref() != Some(&account.day) {
+
+        for (limit, left) in exceeded {
+            if needed > left + self.reserved_by_this_process(limit) {
+                let error = BudgetError::Spent {
+                    whose: if limit.key.is_some() {
+                        "the key's"
+                    } else {
+                        "the"
+                    },
+                    left: nanos_to_usd(left.max(0)),
+                    needed: nanos_to_usd(needed),
+                };
+                self.warn_once_a_day(limit, &account.day, &error);
+                return Err(error);
+            }
+        }
+        Ok(Admission::Wait)
+    }
+
+    fn warn_once_a_day(&self, limit: &Limit, day: &str, error: &BudgetError) {
+        let mut last_warned = self
+            .last_warned
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let last_day = last_warned.insert(limit.key.clone(), day.to_owned());
+        if last_day.as_deref() != Some(day) {
             tracing::warn!(
-                key = cap.key,
-                "calls to upstreams are being skipped: {denial}"
+                key = limit.key,
+                "calls to upstreams are being skipped: {error}"
             );
         }
-        Err(denial)
     }
 }
 
 impl Ledger {
     pub(crate) fn has_budget_for(&self, caller: &Caller) -> bool {
-        !self.budget.caps(caller).is_empty()
+        !self.budget.limits(caller).is_empty()
     }
 
-    /// Waits while other calls hold the room that this one needs. A call that is free needs none.
-    ///
-    /// One that waits gives up its `slot`, which another key can use.
+    /// Waits while other calls hold the part of the budget that this one needs. A free call never
+    /// waits. A call that waits gives up its concurrency `slot`, so that another key can use it.
     pub(crate) async fn reserve(
         &self,
-        tier: &str,
+        upstream: &str,
         caller: &Caller,
-        at_most_usd: f64,
+        max_usd: f64,
         slot: &mut Option<OwnedSemaphorePermit>,
-    ) -> Result<Reservation, Denial> {
-        let account = || Account {
-            day: today(),
-            tier: tier.to_owned(),
-            key: caller.name.clone(),
-        };
-        let needed = nanos(at_most_usd);
+    ) -> Result<Reservation, BudgetError> {
+        let needed = usd_to_nanos(max_usd);
         if needed == 0 || !self.has_budget_for(caller) {
-            return Ok(Reservation::new(self.clone(), account(), 0));
+            let account = Account::today(upstream, caller);
+            return Ok(Reservation::new(self.clone(), account, 0));
         }
+
         let mut settlements = self.budget.reserved_nanos.subscribe();
         loop {
-            let (ledger, account, caps) = (self.clone(), account(), self.budget.caps(caller));
-            // The job makes the reservation itself, so that it is given back even if nobody waits for it any more.
-            let outcome = self.database.submit(move |writer| {
-                match ledger
-                    .budget
-                    .try_to_reserve(writer, &account, &caps, needed)?
-                {
-                    Room::Reserved => Ok(Some(Reservation::new(ledger, account, needed))),
-                    Room::Held => Ok(None),
-                }
-            });
-            match outcome
-                .await
-                .map_err(|_| Denial::Unrecorded("its thread has stopped".into()))??
-            {
-                Some(reservation) => return Ok(reservation),
-                None => *slot = None,
+            if let Some(reservation) = self.try_to_reserve(upstream, caller, needed).await? {
+                return Ok(reservation);
             }
+            *slot = None;
             settlements.changed().await.ok();
+        }
+    }
+
+    /// Returns `None` if the call must wait for others to settle.
+    async fn try_to_reserve(
+        &self,
+        upstream: &str,
+        caller: &Caller,
+        needed: i64,
+    ) -> Result<Option<Reservation>, BudgetError> {
+        let ledger = self.clone();
+        let account = Account::today(upstream, caller);
+        let limits = self.budget.limits(caller);
+
+        // The job makes the `Reservation` itself, so that the money is given back even if nobody
+        // waits for the job any more.
+        let job = move |writer: &mut Writer| {
+            let budget = &ledger.budget;
+            match budget.try_to_reserve(writer, &account, &limits, needed)? {
+                Admission::Reserved => Ok(Some(Reservation::new(ledger, account, needed))),
+                Admission::Wait => Ok(None),
+            }
+        };
+        match self.database.submit(job).await {
+            Ok(result) => result,
+            Err(_) => Err(BudgetError::Unrecorded("its thread has stopped".into())),
         }
     }
 }
@@ -272,39 +298,40 @@ impl Reservation {
             nanos,
         }
     }
+
+    fn add_to_totals(&self) {
+        let labels = [self.account.key.clone(), self.account.upstream.clone()];
+        let mut totals = self.ledger.totals();
+        if self.is_unpriced {
+            *totals.unpriced_calls.entry(labels).or_default() += 1;
+        } else {
+            *totals.spent_usd.entry(labels).or_default() += self.spent_usd;
+        }
+    }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (account, budget, reserved) = (
-            std::mem::take(&mut self.account),
-            self.ledger.budget.clone(),
-            self.nanos,
-        );
-        let labels = [account.key.clone(), account.tier.clone()];
-        if self.is_unpriced {
-            *self
-                .ledger
-                .totals()
-                .unpriced_calls
-                .entry(labels)
-                .or_default() += 1;
-        } else {
-            *self.ledger.totals().spent_usd.entry(labels).or_default() += self.spent_usd;
-        }
-        let kept = nanos(self.unknown_usd).min(reserved);
+        self.add_to_totals();
+
+        let reserved = self.nanos;
+        let still_reserved = usd_to_nanos(self.unknown_usd).min(reserved);
         let booking = Booking {
             calls: self.is_used.into(),
             unpriced_calls: self.is_unpriced.into(),
-            spent: nanos(self.spent_usd),
-            reserved: kept - reserved,
+            spent_nanos: usd_to_nanos(self.spent_usd),
+            reserved_nanos: still_reserved - reserved,
         };
-        drop(self.ledger.database.submit(move |writer| {
-            writer.commit(|open| booking.add_to(open, &account)).ok();
+        let account = std::mem::take(&mut self.account);
+        let budget = Arc::clone(&self.ledger.budget);
+        self.ledger.database.submit(move |writer| {
+            writer
+                .commit(|transaction| account.book(transaction, &booking))
+                .ok();
             budget
                 .reserved_nanos
-                .send_modify(|all| *all.entry(account.key).or_default() -= reserved);
-        }));
+                .send_modify(|by_key| *by_key.entry(account.key).or_default() -= reserved);
+        });
     }
 }
 
@@ -315,26 +342,33 @@ mod tests {
     use futures_util::FutureExt;
     use tokio::sync::Semaphore;
 
-    use super::{Caller, Denial, Ledger};
+    use super::{BudgetError, Caller, Ledger};
 
     #[tokio::test]
     async fn a_call_waits_for_room_and_is_denied_once_there_can_be_none() {
-        let (folder, anyone) = (tempfile::tempdir().unwrap(), Caller::default());
+        let folder = tempfile::tempdir().unwrap();
+        let anyone = Caller::default();
         let ledger = Ledger::open(folder.path(), Some(1.0)).unwrap();
         let mut first = ledger.reserve("a", &anyone, 0.7, &mut None).await.unwrap();
+
         let slots = Arc::new(Semaphore::new(1));
         let mut slot = Arc::clone(&slots).try_acquire_owned().ok();
         let mut second = Box::pin(ledger.reserve("a", &anyone, 0.7, &mut slot));
         assert!(second.as_mut().now_or_never().is_none());
+        // The writer works in order, so after this it has tried the second reservation.
         ledger.record(Vec::new()).await;
         assert!(second.as_mut().now_or_never().is_none());
         assert_eq!(slots.available_permits(), 1);
+
         first.spent_usd = 0.2;
         drop(first);
-        second.await.unwrap().spent_usd = 0.2;
+        let mut second = second.await.unwrap();
+        second.spent_usd = 0.2;
+        drop(second);
+
         assert!(matches!(
             ledger.reserve("b", &anyone, 0.7, &mut None).await,
-            Err(Denial::Spent { left: 0.6, .. })
+            Err(BudgetError::Spent { left: 0.6, .. })
         ));
         assert!(
             ledger
@@ -346,12 +380,15 @@ mod tests {
 
     #[tokio::test]
     async fn what_another_process_has_reserved_is_not_available() {
-        let (folder, anyone) = (tempfile::tempdir().unwrap(), Caller::default());
-        let [one, other] = [(); 2].map(|()| Ledger::open(folder.path(), Some(1.0)).unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let anyone = Caller::default();
+        let one = Ledger::open(folder.path(), Some(1.0)).unwrap();
+        let other = Ledger::open(folder.path(), Some(1.0)).unwrap();
+
         let _held = one.reserve("a", &anyone, 0.7, &mut None).await.unwrap();
         assert!(matches!(
             other.reserve("a", &anyone, 0.7, &mut None).await,
-            Err(Denial::Spent { .. })
+            Err(BudgetError::Spent { .. })
         ));
     }
 
@@ -359,26 +396,27 @@ mod tests {
     async fn a_call_must_fit_both_its_key_s_budget_and_the_server_s() {
         let folder = tempfile::tempdir().unwrap();
         let ledger = Ledger::open(folder.path(), Some(1.0)).unwrap();
-        let [ana, ben] = ["ana", "ben"].map(|name| Caller {
+        let caller = |name: &str| Caller {
             name: name.into(),
             daily_budget_usd: Some(0.6),
             ..Caller::default()
-        });
-        ledger
-            .reserve("a", &ana, 0.5, &mut None)
-            .await
-            .unwrap()
-            .spent_usd = 0.5;
+        };
+        let ana = caller("ana");
+        let ben = caller("ben");
+        let mut first = ledger.reserve("a", &ana, 0.5, &mut None).await.unwrap();
+        first.spent_usd = 0.5;
+        drop(first);
+
         assert!(matches!(
             ledger.reserve("a", &ana, 0.2, &mut None).await,
-            Err(Denial::Spent {
+            Err(BudgetError::Spent {
                 whose: "the key's",
                 ..
             })
         ));
         assert!(matches!(
             ledger.reserve("a", &ben, 0.6, &mut None).await,
-            Err(Denial::Spent { whose: "the", .. })
+            Err(BudgetError::Spent { whose: "the", .. })
         ));
         assert!(ledger.reserve("a", &ben, 0.5, &mut None).await.is_ok());
     }

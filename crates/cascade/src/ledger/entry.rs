@@ -1,4 +1,4 @@
-//! The ledger's rows.
+//! The ledger's row for one question or one chat turn.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,7 @@ use reflexd_chat::{LOCAL, Reason, Route, Usage};
 use reflexd_wire::decisions::Question;
 use rusqlite::{Connection, params};
 
-use crate::upstream::Cost;
+use super::cost::Cost;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Outcome {
@@ -18,6 +18,13 @@ pub(crate) enum Outcome {
 }
 
 impl Outcome {
+    pub(crate) fn of<T, E>(result: &Result<T, E>) -> Self {
+        match result {
+            Ok(_) => Self::Answered,
+            Err(_) => Self::Failed,
+        }
+    }
+
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Answered => "answered",
@@ -27,7 +34,7 @@ impl Outcome {
     }
 }
 
-/// One question or one chat turn. It holds none of their text.
+/// An entry holds none of the text of its question or turn.
 #[derive(Clone)]
 pub(crate) struct Entry {
     request: String,
@@ -41,36 +48,30 @@ pub(crate) struct Entry {
     pub(crate) latency: Duration,
     pub(crate) local: Usage,
     pub(crate) upstream: Usage,
-    /// What the last tier would have charged. `None` without one, or without its prices.
+    /// What the last upstream would have charged, if there is one and it has prices.
     pub(crate) upstream_only_usd: Option<f64>,
-    /// Empty unless its question has recurred.
+    /// The id of the question's head. It is empty unless the question has recurred.
     pub(crate) head: String,
     pub(crate) max_loss: Option<f64>,
-    /// For a sampled answer that the teacher has judged: whether it was kept, and differs.
+    /// Whether the local answer was kept and differs from the teacher's. This is known only for a
+    /// sampled answer that has been compared.
     pub(crate) was_lost: Option<bool>,
 }
 
-/// A request and its reply, in full.
-#[derive(Default)]
-pub struct Trajectory {
-    pub request: String,
-    pub key: String,
-    pub conversation: String,
-    pub path: &'static str,
-    /// Both are JSON.
-    pub body: String,
-    pub reply: String,
-}
-
 impl Entry {
-    pub(crate) fn of_question(request: &str, key: &str, question: &Question, route: Route) -> Self {
+    pub(crate) fn for_question(
+        request: &str,
+        key: &str,
+        question: &Question,
+        route: Route,
+    ) -> Self {
         Self {
             question: Some(question.id.clone()),
             ..Self::new(request, key, question.kind.name(), route)
         }
     }
 
-    pub(crate) fn of_turn(request: &str, key: &str, conversation: String, route: Route) -> Self {
+    pub(crate) fn for_turn(request: &str, key: &str, conversation: String, route: Route) -> Self {
         Self {
             conversation: Some(conversation),
             ..Self::new(request, key, "chat", route)
@@ -97,84 +98,53 @@ impl Entry {
         }
     }
 
-    /// The row for an audit of this one.
-    pub(crate) fn audit(&self, teacher: &str) -> Self {
-        let blank = Self::new(
-            &self.request,
-            &self.key,
-            self.kind,
-            Route::new(self.route.id.clone(), teacher, Reason::Audit),
-        );
+    /// The entry for an audit of this one.
+    pub(crate) fn for_audit(&self, teacher: &str) -> Self {
+        let route = Route::new(self.route.id.clone(), teacher, Reason::Audit);
         Self {
             question: self.question.clone(),
             conversation: self.conversation.clone(),
             head: self.head.clone(),
-            ..blank
+            ..Self::new(&self.request, &self.key, self.kind, route)
         }
     }
 
-    pub(crate) fn end_audit(&mut self, cost: Cost, started: Instant, was_answered: bool) {
+    pub(crate) fn finish_audit(&mut self, cost: Cost, started: Instant, outcome: Outcome) {
         self.charge(cost);
         self.latency = started.elapsed();
-        self.outcome = if was_answered {
-            Outcome::Answered
-        } else {
-            Outcome::Failed
-        };
+        self.outcome = outcome;
     }
 
+    /// Once any part of the cost is unknown, so is the sum.
     pub(crate) fn charge(&mut self, cost: Cost) {
-        self.route.cost_usd = self
-            .route
-            .cost_usd
-            .zip(cost.usd())
-            .map(|(before, more)| before + more);
+        self.route.cost_usd = match (self.route.cost_usd, cost.usd()) {
+            (Some(before), Some(more)) => Some(before + more),
+            _ => None,
+        };
         self.upstream += cost.usage;
     }
 
+    /// Whether a client got an answer. An audit has no client.
     pub(super) fn is_answer(&self) -> bool {
         matches!(self.outcome, Outcome::Answered) && self.route.reason != Reason::Audit
     }
 
-    fn is_sound_answer(&self) -> bool {
+    fn is_undegraded_answer(&self) -> bool {
         self.is_answer() && self.route.degraded.is_none()
     }
 
-    /// A degraded answer saves nothing.
-    pub(super) fn worth_usd(&self) -> f64 {
-        self.upstream_only_usd
-            .filter(|_| self.is_sound_answer())
-            .unwrap_or(0.0)
-    }
-
-    fn add_to_its_minute(&self, connection: &Connection) -> rusqlite::Result<usize> {
-        let upsert = "INSERT INTO minutes VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9) ON CONFLICT DO UPDATE SET
-            answers = answers + ?4, kept = kept + ?5, sampled = sampled + ?6, lost = lost + ?7,
-            max_loss = coalesce(max(max_loss, ?8), max_loss, ?8), upstream_only_usd = upstream_only_usd + ?9";
-        connection.prepare_cached(upsert)?.execute(params![
-            self.time.as_second() / 60,
-            self.key,
-            self.head,
-            self.is_answer(),
-            self.is_sound_answer() && self.route.tier == LOCAL,
-            self.was_lost.is_some(),
-            self.was_lost == Some(true),
-            self.max_loss,
-            self.worth_usd(),
-        ])
+    /// The cost that savings are measured against. A degraded answer saves nothing.
+    pub(super) fn baseline_usd(&self) -> f64 {
+        match self.upstream_only_usd {
+            Some(usd) if self.is_undegraded_answer() => usd,
+            _ => 0.0,
+        }
     }
 
     pub(super) fn insert(&self, connection: &Connection) -> rusqlite::Result<()> {
-        let counts = |usage: Usage| {
-            [
-                usage.prompt_tokens,
-                usage.cached_tokens,
-                usage.generated_tokens,
-            ]
-            .map(|n| n as i64)
-        };
-        let (route, local, upstream) = (&self.route, counts(self.local), counts(self.upstream));
-        let insert = "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        let route = &self.route;
+        let insert = "INSERT INTO decisions
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         connection.prepare_cached(insert)?.execute(params![
             route.id,
             self.request,
@@ -191,43 +161,41 @@ impl Entry {
             route.label_mass,
             route.degraded,
             self.latency.as_micros() as f64 / 1000.0,
-            local[0],
-            local[1],
-            local[2],
-            upstream[0],
-            upstream[1],
+            self.local.prompt_tokens as i64,
+            self.local.cached_tokens as i64,
+            self.local.generated_tokens as i64,
+            self.upstream.prompt_tokens as i64,
+            self.upstream.cached_tokens as i64,
             self.upstream.cache_write_tokens as i64,
-            upstream[2],
+            self.upstream.generated_tokens as i64,
             route.cost_usd,
             self.upstream_only_usd,
             self.key,
         ])?;
-        self.add_to_its_minute(connection).map(drop)
+        self.add_to_its_minute(connection)
     }
-}
 
-impl Trajectory {
-    pub(super) fn insert(&self, connection: &Connection) -> rusqlite::Result<usize> {
-        let Self {
-            request,
-            key,
-            conversation,
-            path,
-            body,
-            reply,
-        } = self;
-        let values = params![
-            request,
-            conversation,
-            Timestamp::now().as_millisecond(),
-            path,
-            body,
-            reply,
-            key
-        ];
-        connection.execute(
-            "INSERT INTO trajectories VALUES (?, ?, ?, ?, ?, ?, ?)",
-            values,
-        )
+    fn add_to_its_minute(&self, connection: &Connection) -> rusqlite::Result<()> {
+        let was_kept = self.is_undegraded_answer() && self.route.tier == LOCAL;
+        let upsert = "INSERT INTO minutes VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
+            ON CONFLICT DO UPDATE SET
+                answers = answers + ?4,
+                kept = kept + ?5,
+                sampled = sampled + ?6,
+                lost = lost + ?7,
+                max_loss = coalesce(max(max_loss, ?8), max_loss, ?8),
+                upstream_only_usd = upstream_only_usd + ?9";
+        connection.prepare_cached(upsert)?.execute(params![
+            self.time.as_second() / 60,
+            self.key,
+            self.head,
+            self.is_answer(),
+            was_kept,
+            self.was_lost.is_some(),
+            self.was_lost == Some(true),
+            self.max_loss,
+            self.baseline_usd(),
+        ])?;
+        Ok(())
     }
 }

@@ -1,55 +1,57 @@
-//! Reads a ledger, also while a server writes to it.
+//! Reads a ledger, even while a server writes to it.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use jiff::civil::Date;
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, Params, Row};
-use serde_json::{Map, Value, json};
+use rusqlite::{Connection, Params, Row, params};
+use serde_json::{Map, Value};
 
 use super::FORMAT;
-use super::budget::usd;
-use crate::database::{self, Problem, StoreError};
+use super::cost::nanos_to_usd;
+use crate::database::StoreError;
+
+/// The SQL condition that a row is from the first day that counts, or later.
+pub(super) const TIME_CONDITION: &str = "date(time / 1000, 'unixepoch') >= ?1";
 
 pub struct Journal {
-    connection: Connection,
+    pub(super) connection: Connection,
     folder: PathBuf,
-    /// The first day that counts. Any text sorts after the empty one.
+    /// The first day that counts. If it is empty, every day sorts after it.
     since: String,
-    /// The one key whose rows count.
+    /// If there is a key, only its rows count.
     pub(super) key: Option<String>,
 }
 
-/// The entries of one kind that took one route.
+/// The sums over the entries of one kind that took one route.
 pub struct RouteTotal {
     pub kind: String,
     pub tier: String,
     pub reason: String,
     pub count: i64,
     pub degraded: i64,
-    /// Those that failed, or whose client left.
+    /// The entries that failed, or whose client left.
     pub unanswered: i64,
     pub mean_latency_ms: f64,
-    /// Of those whose cost is known. `None` if no one's is.
+    /// The sum of the costs that are known, or `None` if none is.
     pub cost_usd: Option<f64>,
-    /// Likewise, and only of those that were answered and not degraded.
+    /// What the last upstream alone would have cost, where that is known. Only the entries that
+    /// were answered and not degraded count.
     pub upstream_only_usd: Option<f64>,
 }
 
+/// What was spent on one upstream on one day.
 pub struct Spending {
     pub day: String,
     pub tier: String,
     pub calls: i64,
-    /// Those that `spent_usd` leaves out, since the tier had no prices.
+    /// The calls that `spent_usd` leaves out, since the upstream had no prices.
     pub unpriced_calls: i64,
     pub spent_usd: f64,
-    /// What calls under way, and those whose cost is unknown, take from the budget besides.
+    /// What is also taken from the budget, for calls that are under way or of unknown cost.
     pub reserved_usd: f64,
 }
-
-const IN_RANGE: &str = "date(time / 1000, 'unixepoch') >= ?1";
 
 impl Journal {
     pub fn open(
@@ -57,7 +59,9 @@ impl Journal {
         since: Option<Date>,
         key: Option<String>,
     ) -> Result<Self, StoreError> {
-        let connection = FORMAT.blame(folder, database::open_to_read(folder, &FORMAT))?;
+        let connection = FORMAT
+            .open_to_read(folder)
+            .map_err(|kind| FORMAT.error(folder, kind))?;
         Ok(Self {
             connection,
             folder: folder.to_owned(),
@@ -66,8 +70,69 @@ impl Journal {
         })
     }
 
-    /// The condition on the key. Each has its own text, so that the index is used.
-    pub(super) fn own(&self) -> &'static str {
+    /// The entries before the one numbered `before`, newest first, each with its `number`.
+    pub fn latest(&self, before: i64, count: u32) -> Result<Vec<Map<String, Value>>, StoreError> {
+        let key_condition = self.key_condition();
+        let query = format!(
+            "SELECT rowid AS number, * FROM decisions
+            WHERE {TIME_CONDITION} AND {key_condition} AND rowid < ?3
+            ORDER BY rowid DESC LIMIT ?4"
+        );
+        let values = params![self.since, self.key, before, count];
+        self.query_all(&query, values, row_to_json)
+    }
+
+    pub fn routes(&self) -> Result<Vec<RouteTotal>, StoreError> {
+        let key_condition = self.key_condition();
+        let query = format!(
+            "SELECT iif(kind = 'chat', 'chat', 'decision') AS class, tier, reason, count(*),
+                sum(outcome = 'answered' AND cause NOTNULL),
+                sum(outcome != 'answered'),
+                avg(latency_ms),
+                sum(cost_usd),
+                sum(iif(outcome = 'answered' AND cause ISNULL AND reason != 'audit',
+                    upstream_only_usd, 0.0))
+            FROM decisions WHERE {TIME_CONDITION} AND {key_condition}
+            GROUP BY class, tier, reason ORDER BY class, tier != 'local', tier, reason"
+        );
+        self.query_all(&query, self.filter_values(), |row| {
+            Ok(RouteTotal {
+                kind: row.get(0)?,
+                tier: row.get(1)?,
+                reason: row.get(2)?,
+                count: row.get(3)?,
+                degraded: row.get(4)?,
+                unanswered: row.get(5)?,
+                mean_latency_ms: row.get(6)?,
+                cost_usd: row.get(7)?,
+                upstream_only_usd: row.get(8)?,
+            })
+        })
+    }
+
+    /// The oldest day comes first.
+    pub fn spending(&self) -> Result<Vec<Spending>, StoreError> {
+        let key_condition = self.key_condition();
+        let query = format!(
+            "SELECT day, tier, sum(calls), sum(unpriced_calls),
+                sum(spent_nano_usd), sum(reserved_nano_usd)
+            FROM spending WHERE day >= ?1 AND {key_condition}
+            GROUP BY day, tier ORDER BY day, tier"
+        );
+        self.query_all(&query, self.filter_values(), |row| {
+            Ok(Spending {
+                day: row.get(0)?,
+                tier: row.get(1)?,
+                calls: row.get(2)?,
+                unpriced_calls: row.get(3)?,
+                spent_usd: nanos_to_usd(row.get(4)?),
+                reserved_usd: nanos_to_usd(row.get(5)?),
+            })
+        })
+    }
+
+    /// The SQL condition on the key. One condition for both cases would not use the index.
+    pub(super) fn key_condition(&self) -> &'static str {
         if self.key.is_some() {
             "key = ?2"
         } else {
@@ -75,166 +140,48 @@ impl Journal {
         }
     }
 
-    pub(super) fn filter(&self) -> impl Params {
+    /// The values of `?1` and `?2` in the conditions on the time and the key.
+    pub(super) fn filter_values(&self) -> impl Params {
         (&self.since, &self.key)
     }
 
-    /// The newest entries before the one numbered `before`, newest first, each with its `number`.
-    pub fn latest(&self, before: i64, count: u32) -> Result<Vec<Map<String, Value>>, StoreError> {
-        let query = format!(
-            "SELECT rowid AS number, * FROM decisions WHERE {IN_RANGE} AND {} AND rowid < ?3 ORDER BY rowid DESC LIMIT ?4",
-            self.own()
-        );
-        self.collect(&query, (&self.since, &self.key, before, count), as_json)
+    pub(super) fn error(&self, error: rusqlite::Error) -> StoreError {
+        FORMAT.error(&self.folder, error)
     }
 
-    pub fn routes(&self) -> Result<Vec<RouteTotal>, StoreError> {
-        let query = format!(
-            "SELECT iif(kind = 'chat', 'chat', 'decision') AS class, tier, reason, count(*),
-                sum(outcome = 'answered' AND cause NOTNULL), sum(outcome != 'answered'), avg(latency_ms), sum(cost_usd),
-                sum(iif(outcome = 'answered' AND cause ISNULL AND reason != 'audit', upstream_only_usd, 0.0))
-            FROM decisions WHERE {IN_RANGE} AND {} GROUP BY class, tier, reason ORDER BY class, tier != 'local', tier, reason",
-            self.own()
-        );
-        self.collect(&query, self.filter(), |row| {
-            let (
-                kind,
-                tier,
-                reason,
-                count,
-                degraded,
-                unanswered,
-                mean_latency_ms,
-                cost_usd,
-                upstream_only_usd,
-            ) = row.try_into()?;
-            Ok(RouteTotal {
-                kind,
-                tier,
-                reason,
-                count,
-                degraded,
-                unanswered,
-                mean_latency_ms,
-                cost_usd,
-                upstream_only_usd,
-            })
-        })
-    }
-
-    /// Oldest first.
-    pub fn spending(&self) -> Result<Vec<Spending>, StoreError> {
-        let query = format!(
-            "SELECT day, tier, sum(calls), sum(unpriced_calls), sum(spent_nano_usd), sum(reserved_nano_usd) FROM spending
-            WHERE day >= ?1 AND {} GROUP BY day, tier ORDER BY day, tier",
-            self.own()
-        );
-        self.collect(&query, self.filter(), |row| {
-            let (day, tier, calls, unpriced_calls, spent, reserved) = row.try_into()?;
-            Ok(Spending {
-                day,
-                tier,
-                calls,
-                unpriced_calls,
-                spent_usd: usd(spent),
-                reserved_usd: usd(reserved),
-            })
-        })
-    }
-
-    /// Writes a line of JSON for each entry. The inner error is `out`'s.
-    pub fn export_entries(&self, out: &mut impl Write) -> Result<io::Result<()>, StoreError> {
-        self.export(
-            &format!(
-                "SELECT * FROM decisions WHERE {IN_RANGE} AND {} ORDER BY rowid",
-                self.own()
-            ),
-            |entry| writeln!(out, "{}", Value::Object(entry)),
-        )
-    }
-
-    /// Writes a line of JSON for each conversation, a turn at a time, since one can be far larger than memory.
-    pub fn export_trajectories(&self, out: &mut impl Write) -> Result<io::Result<()>, StoreError> {
-        let query = format!(
-            "SELECT trajectories.* FROM
-                (SELECT conversation AS name, min(rowid) AS start FROM trajectories WHERE {IN_RANGE} AND {own} GROUP BY name)
-            JOIN trajectories ON conversation = name AND {own} ORDER BY start, trajectories.rowid",
-            own = self.own()
-        );
-        let mut open = None;
-        let written = self.export(&query, |mut turn| {
-            let conversation = turn.shift_remove("conversation");
-            match (&open, &conversation) {
-                (last, next) if last == next => write!(out, ",")?,
-                (None, next) => write!(out, r#"{{"conversation":{},"turns":["#, json!(next))?,
-                (Some(_), next) => {
-                    write!(out, "]}}\n{{\"conversation\":{},\"turns\":[", json!(next))?
-                }
-            }
-            open = conversation;
-            for text in ["body", "reply"] {
-                turn[text] = turn[text]
-                    .as_str()
-                    .and_then(|json| serde_json::from_str(json).ok())
-                    .unwrap_or(turn[text].take());
-            }
-            write!(out, "{}", Value::Object(turn))
-        })?;
-        Ok(written.and_then(|()| open.map_or(Ok(()), |_| writeln!(out, "]}}"))))
-    }
-
-    pub(super) fn collect<T>(
+    pub(super) fn query_all<T>(
         &self,
         query: &str,
         values: impl Params,
         read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
     ) -> Result<Vec<T>, StoreError> {
-        let rows = self
-            .connection
-            .prepare(query)
-            .and_then(|mut query| query.query_map(values, read)?.collect());
-        FORMAT.blame(&self.folder, rows.map_err(Problem::from))
-    }
-
-    fn export(
-        &self,
-        query: &str,
-        mut write: impl FnMut(Map<String, Value>) -> io::Result<()>,
-    ) -> Result<io::Result<()>, StoreError> {
-        let mut export = || {
-            let mut query = self.connection.prepare(query)?;
-            for row in query.query_map(self.filter(), as_json)? {
-                if let Err(error) = write(row?) {
-                    return Ok(Err(error));
-                }
-            }
-            Ok(Ok(()))
+        let run = || -> rusqlite::Result<Vec<T>> {
+            let mut statement = self.connection.prepare(query)?;
+            statement.query_map(values, read)?.collect()
         };
-        FORMAT.blame(&self.folder, export())
+        run().map_err(|error| self.error(error))
     }
 }
 
-fn as_json(row: &Row<'_>) -> rusqlite::Result<Map<String, Value>> {
-    let member = |(index, name): (usize, &str)| {
-        let value = match row.get_ref(index)? {
-            ValueRef::Integer(time) if name == "time" => {
-                json!(
-                    Timestamp::from_millisecond(time)
-                        .ok()
-                        .map(|time| time.to_string())
-                )
-            }
-            ValueRef::Integer(flag) if name == "certified" => (flag != 0).into(),
-            ValueRef::Integer(integer) => integer.into(),
-            ValueRef::Real(real) => real.into(),
-            ValueRef::Text(text) => String::from_utf8_lossy(text).into(),
-            ValueRef::Null | ValueRef::Blob(_) => Value::Null,
-        };
-        Ok((name.to_owned(), value))
-    };
-    row.as_ref()
-        .column_names()
-        .enumerate()
-        .map(member)
-        .collect()
+pub(super) fn row_to_json(row: &Row<'_>) -> rusqlite::Result<Map<String, Value>> {
+    let mut object = Map::new();
+    for (index, column) in row.as_ref().column_names().enumerate() {
+        let value = cell_to_json(column, row.get_ref(index)?);
+        object.insert(column.to_owned(), value);
+    }
+    Ok(object)
+}
+
+fn cell_to_json(column: &str, cell: ValueRef<'_>) -> Value {
+    match cell {
+        ValueRef::Integer(time) if column == "time" => match Timestamp::from_millisecond(time) {
+            Ok(time) => time.to_string().into(),
+            Err(_) => Value::Null,
+        },
+        ValueRef::Integer(flag) if column == "certified" => (flag != 0).into(),
+        ValueRef::Integer(integer) => integer.into(),
+        ValueRef::Real(real) => real.into(),
+        ValueRef::Text(text) => String::from_utf8_lossy(text).into(),
+        ValueRef::Null | ValueRef::Blob(_) => Value::Null,
+    }
 }

@@ -1,9 +1,12 @@
-//! What was decided and what it cost.
+//! The record of what was decided and what it cost, and the daily budgets that rest on it.
 
 mod budget;
+mod cost;
 mod entry;
+mod export;
 mod journal;
 mod totals;
+mod trajectory;
 mod trends;
 
 use std::path::Path;
@@ -12,24 +15,25 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use rusqlite::Transaction;
 
 use self::budget::Budget;
-pub(crate) use self::budget::{Denial, Reservation};
-pub use self::entry::Trajectory;
+pub(crate) use self::budget::{BudgetError, Reservation};
+pub(crate) use self::cost::Cost;
 pub(crate) use self::entry::{Entry, Outcome};
 pub use self::journal::{Journal, RouteTotal, Spending};
 pub use self::totals::Totals;
+pub use self::trajectory::Trajectory;
 pub use self::trends::{Balance, Stretch};
 use crate::database::{Database, Format, StoreError};
 
 const FORMAT: Format = Format {
     file: "ledger.sqlite",
-    content: "ledger",
+    description: "ledger",
     magic: *b"RFXL",
     schema: include_str!("schema.sql"),
     oldest_version: 2,
     migrations: &[include_str!("from_2.sql")],
 };
 
-/// The default one keeps nothing.
+/// The default ledger has no file, and keeps only the totals in memory.
 #[derive(Clone, Default)]
 pub struct Ledger {
     pub(crate) database: Database,
@@ -39,13 +43,9 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn open(folder: &Path, daily_budget_usd: Option<f64>) -> Result<Self, StoreError> {
-        let (database, budget) = (
-            Database::open(folder, &FORMAT)?,
-            Budget::new(daily_budget_usd).into(),
-        );
         Ok(Self {
-            database,
-            budget,
+            database: Database::open(folder, &FORMAT)?,
+            budget: Arc::new(Budget::new(daily_budget_usd)),
             totals: Arc::default(),
         })
     }
@@ -54,19 +54,28 @@ impl Ledger {
         self.totals.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// An answer is worth more than its record, so a failure is only logged.
+    /// Queues the entries at once. The future ends when they are written. An answer is worth more
+    /// than its record, so a failure is only logged.
     pub(crate) fn record(&self, entries: Vec<Entry>) -> impl Future<Output = ()> + use<> {
-        entries.iter().for_each(|entry| self.totals().add(entry));
-        let write =
-            move |open: &Transaction<'_>| entries.iter().try_for_each(|entry| entry.insert(open));
-        let written = self.database.submit(|writer| writer.commit(write));
-        async { drop(written.await) }
+        for entry in &entries {
+            self.totals().add(entry);
+        }
+
+        let insert_all = move |transaction: &Transaction<'_>| {
+            for entry in &entries {
+                entry.insert(transaction)?;
+            }
+            Ok(())
+        };
+        let written = self.database.submit(|writer| writer.commit(insert_all));
+        async {
+            written.await.ok();
+        }
     }
 
+    /// Queues a trajectory to be written.
     pub fn keep(&self, trajectory: Trajectory) {
-        drop(
-            self.database
-                .submit(move |writer| writer.commit(|open| trajectory.insert(open))),
-        );
+        let insert = move |transaction: &Transaction<'_>| trajectory.insert(transaction);
+        self.database.submit(|writer| writer.commit(insert));
     }
 }

@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::Entry;
+use super::entry::Entry;
 
 #[derive(Clone, Default)]
 pub struct Totals {
-    /// By key, kind, tier, reason and outcome.
+    /// The number of entries by key, kind, who answered, reason and outcome.
     pub routes: BTreeMap<[String; 5], u64>,
-    /// By key and tier.
+    /// The spending by key and upstream.
     pub spent_usd: BTreeMap<[String; 2], f64>,
-    /// The calls that those sums leave out.
+    /// The calls that `spent_usd` leaves out, since their upstream has no prices.
     pub unpriced_calls: BTreeMap<[String; 2], u64>,
-    /// By key.
+    /// What the last upstream alone would have cost, by key.
     pub upstream_only_usd: BTreeMap<String, f64>,
 }
 
@@ -31,6 +31,6 @@ impl Totals {
             outcome,
         ];
         *self.routes.entry(labels.map(str::to_owned)).or_default() += 1;
-        *self.upstream_only_usd.entry(entry.key.clone()).or_default() += entry.worth_usd();
+        *self.upstream_only_usd.entry(entry.key.clone()).or_default() += entry.baseline_usd();
     }
 }

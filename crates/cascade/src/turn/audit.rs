@@ -1,4 +1,5 @@
-//! Finds out, while the client has its reply, whether the teacher would have done what a draft did.
+//! Labels a draft by finding out whether the teacher would have done the same. This runs in the
+//! background, and the client does not wait for it.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,80 +9,94 @@ use reflexd_wire::Wishes;
 use reflexd_wire::decisions::{Inquiry, Question};
 use serde_json::json;
 
-use super::outlet::Outlet;
+use super::draft::JudgedDraft;
+use super::responder::Responder;
 use super::{Turn, stuck};
-use crate::learn::Pupil;
-use crate::ledger::Entry;
-use crate::upstream::{Bill, Occasion, Outline, Upstream};
+use crate::ledger::{Entry, Outcome};
+use crate::upstream::{Bill, Delivery, Purpose, RequestShape, Upstream};
 
-const QUESTION: &str = "Does the draft give the same answer as the reference, or take the same step, whatever its wording?";
+const QUESTION: &str = "Does the draft give the same answer as the reference, or take the same \
+    step, whatever its wording?";
 
-/// Of each text that the teacher compares.
-const MAX_BYTES: usize = 8192;
+/// The options of a question that is answered with yes or no.
+const YES: usize = 0;
+const NO: usize = 1;
 
-/// A judged draft that has yet to be compared.
-pub(super) struct Examinee {
-    pub(super) pupil: Pupil,
-    pub(super) draft: Choice,
-}
+/// The teacher sees at most this much of each text that it compares.
+const MAX_COMPARED_BYTES: usize = 8192;
 
 impl Turn {
-    /// `reference` is the teacher's reply, if the turn has got one. Otherwise only a sampled draft is worth the call.
-    pub(super) fn audit(self: &Arc<Self>, reference: Option<Choice>, out: &mut Outlet) {
-        let teacher = self
-            .gate
-            .teacher()
-            .filter(|_| self.gate.max_loss().is_some());
-        let Some((teacher, Examinee { pupil, draft })) = teacher.cloned().zip(out.examinee.take())
-        else {
+    /// `reference` is the teacher's reply, if the turn has got one. Without one, only a draft that
+    /// was drawn for the certification sample is worth the call.
+    pub(super) fn spawn_audit(
+        self: &Arc<Self>,
+        reference: Option<Choice>,
+        responder: &mut Responder,
+    ) {
+        let Some(draft) = responder.judged_draft.take() else {
             return;
         };
-        if reference.is_none() && !pupil.is_sampled() {
+        let Some(teacher) = self.gate.teacher() else {
+            return;
+        };
+        let is_worthwhile = reference.is_some() || draft.pending_label.is_sampled();
+        if self.gate.max_loss().is_none() || !is_worthwhile {
             return;
         }
-        let (turn, mut entry) = (Arc::clone(self), out.entry.audit(teacher.name()));
-        tokio::spawn(async move {
-            let _turn = teacher.audit_slot().await;
-            let (started, bill) = (Instant::now(), Bill::new(&turn.caller, &turn.cache_scope));
-            let compare = async {
-                let reference = if let Some(reference) = reference {
-                    reference
-                } else {
-                    turn.ask(&teacher, &bill).await?
-                };
-                turn.is_same(&teacher, &draft, &reference, &mut entry).await
-            };
-            let is_same = compare.await;
-            entry.was_lost = is_same.and_then(|is_same| pupil.teach(usize::from(!is_same)));
-            entry.end_audit(bill.take(), started, is_same.is_some());
-            turn.cascade.ledger.record(vec![entry]).await;
-        });
+
+        let entry = responder.entry.for_audit(teacher.name());
+        tokio::spawn(Arc::clone(self).audit(Arc::clone(teacher), draft, reference, entry));
     }
 
-    async fn ask(&self, teacher: &Arc<Upstream>, bill: &Bill) -> Option<Choice> {
-        let (mut whole, mut reply) = (
-            teacher
-                .chat(&self.query, &self.conversation, true, bill)
+    async fn audit(
+        self: Arc<Self>,
+        teacher: Arc<Upstream>,
+        draft: JudgedDraft,
+        mut reference: Option<Choice>,
+        mut entry: Entry,
+    ) {
+        let _slot = teacher.audit_slot().await;
+        let started = Instant::now();
+        let bill = Bill::new(&self.caller, &self.cache_scope);
+        if reference.is_none() {
+            reference = self.ask_for_reference(&teacher, &bill).await;
+        }
+
+        let mut outcome = Outcome::Failed;
+        if let Some(reference) = &reference
+            && let Some(is_same) = self
+                .compare(&teacher, &draft.choice, reference, &mut entry)
                 .await
-                .ok()?,
-            Reply::default(),
-        );
-        whole
-            .next()
-            .await
-            .ok()?
-            .into_iter()
-            .for_each(|event| reply.absorb(event));
-        teacher.observe(
-            Outline::of_turn(&self.conversation),
-            Occasion::Audit,
-            reply.usage,
-        );
-        reply.choices.pop()
+        {
+            let label = if is_same { YES } else { NO };
+            entry.was_lost = draft.pending_label.resolve(label);
+            outcome = Outcome::Answered;
+        }
+        entry.finish_audit(bill.take(), started, outcome);
+        self.cascade.ledger.record(vec![entry]).await;
     }
 
-    /// Calls are compared here, and two texts by the teacher. If it works but cannot say, they count as different.
-    async fn is_same(
+    async fn ask_for_reference(&self, teacher: &Arc<Upstream>, bill: &Bill) -> Option<Choice> {
+        let mut reply = teacher
+            .chat(&self.query, &self.conversation, Delivery::Buffered, bill)
+            .await
+            .ok()?;
+        let mut whole = Reply::default();
+        for event in reply.next().await.ok()? {
+            whole.absorb(event);
+        }
+
+        let shape = RequestShape::of_turn(&self.conversation);
+        teacher
+            .estimator
+            .observe(shape, Purpose::Audit, whole.usage);
+        whole.choices.pop()
+    }
+
+    /// Returns whether the two replies agree, or `None` if the teacher is unavailable. Tool calls
+    /// are compared here, and texts by the teacher. If it works but cannot say, they count as
+    /// different.
+    async fn compare(
         &self,
         teacher: &Arc<Upstream>,
         draft: &Choice,
@@ -89,41 +104,46 @@ impl Turn {
         entry: &mut Entry,
     ) -> Option<bool> {
         if !draft.calls.is_empty() || !reference.calls.is_empty() {
-            return Some(stuck::are_same(&draft.calls, &reference.calls));
-        } else if draft.text.trim() == reference.text.trim() {
+            return Some(stuck::are_same_calls(&draft.calls, &reference.calls));
+        }
+        if draft.text.trim() == reference.text.trim() {
             return Some(true);
         }
-        let request = self
-            .conversation
-            .messages
-            .iter()
-            .rfind(|message| message.role == Role::User);
-        let [request, draft, reference] = [
-            request.map_or("", |message| &message.text),
-            &draft.text,
-            &reference.text,
-        ]
-        .map(|text| &text[..text.floor_char_boundary(MAX_BYTES)]);
-        let state: Arc<str> = json!({"request": request, "draft": draft, "reference": reference})
-            .to_string()
-            .into();
-        let questions = vec![Arc::new(Question::yes_or_no(QUESTION))];
-        let wishes = Wishes {
-            caller: Arc::clone(&self.caller),
-            cache_salt: self.cache_salt.clone(),
-            ..Wishes::default()
-        };
-        let inquiry = Inquiry {
-            state_json: Arc::clone(&state),
-            state,
-            questions,
-            wishes,
-        };
-        let (answers, cost) = teacher.decide(inquiry, Occasion::Audit).await;
+
+        let inquiry = self.comparison_inquiry(&draft.text, &reference.text);
+        let (answers, cost) = teacher.decide(inquiry, Purpose::Audit).await;
         entry.charge(cost);
         match answers.first()? {
-            Ok(answer) => Some(answer.mode() == 0),
-            Err(failure) => failure.is_about_the_request().then_some(false),
+            Ok(answer) => Some(answer.mode() == YES),
+            Err(failure) if failure.is_about_the_request() => Some(false),
+            Err(_) => None,
         }
     }
+
+    fn comparison_inquiry(&self, draft: &str, reference: &str) -> Inquiry {
+        let messages = &self.conversation.messages;
+        let last_user_message = messages.iter().rfind(|message| message.role == Role::User);
+        let request = last_user_message.map_or("", |message| &message.text);
+        let state = json!({
+            "request": truncate(request),
+            "draft": truncate(draft),
+            "reference": truncate(reference),
+        });
+        let state: Arc<str> = state.to_string().into();
+
+        Inquiry {
+            state_json: Arc::clone(&state),
+            state,
+            questions: vec![Arc::new(Question::yes_or_no(QUESTION))],
+            wishes: Wishes {
+                caller: Arc::clone(&self.caller),
+                cache_salt: self.cache_salt.clone(),
+                ..Wishes::default()
+            },
+        }
+    }
+}
+
+fn truncate(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_COMPARED_BYTES)]
 }

@@ -10,30 +10,41 @@ use reflexd_wire::decisions::Question;
 use serde_json::json;
 
 use super::{stuck, validity};
-use crate::Cascade;
-use crate::judge::Asked;
+use crate::cascade::Cascade;
+use crate::judge::PendingJudgement;
+use crate::learn::PendingLabel;
 
 const QUESTION: &str = "Is your last reply correct, and the right next step?";
 
-/// Good prose has tokens about this likely, as a geometric mean. A draft is marked down in proportion below it.
+/// The tokens of good prose are about this likely, as a geometric mean. A draft whose tokens are
+/// less likely is marked down in proportion.
 const USUAL_TOKEN_PROBABILITY: f64 = 0.5;
 
 #[derive(Default)]
 pub(super) struct Draft {
     pub(super) reply: Reply,
     tokens: Vec<Token>,
-    logprob: f64,
+    total_logprob: f64,
     /// Its latest tokens repeat themselves.
     pub(super) is_looping: bool,
 }
 
+/// A draft that has been judged, and has yet to be compared with the teacher's reply.
+pub(super) struct JudgedDraft {
+    pub(super) pending_label: PendingLabel,
+    pub(super) choice: Choice,
+}
+
 impl Draft {
-    /// Takes the log-probabilities, which the client did not ask for. Returns what is left for the client.
+    /// Adds an event to the draft. Returns it without the log-probabilities, which the client did
+    /// not ask for, or `None` if nothing else was in it.
     pub(super) fn absorb(&mut self, mut event: Event) -> Option<Event> {
         if let Event::Output { text, tokens, .. } = &mut event {
             for token in tokens.drain(..) {
                 self.tokens.push(token.text.token);
-                self.logprob += token.score.map_or(0.0, |score| score.logprob.into());
+                if let Some(score) = token.score {
+                    self.total_logprob += f64::from(score.logprob);
+                }
                 self.is_looping = stuck::ends_in_a_loop(&self.tokens);
             }
             if text.is_empty() {
@@ -44,7 +55,7 @@ impl Draft {
         Some(event)
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(super) fn token_count(&self) -> usize {
         self.tokens.len()
     }
 
@@ -56,41 +67,46 @@ impl Draft {
         self.reply.choices.first()
     }
 
-    /// What rules it out, whatever the judge would say. This may block.
+    /// Returns what rules the draft out, whatever the judge would say. This may block.
     pub(super) fn fault(&self, conversation: &Conversation) -> Option<Reason> {
-        match self.choice() {
-            _ if self.is_looping => Some(Reason::Looping),
-            Some(Choice {
-                finish: Some(Finish::Length),
-                ..
-            }) => Some(Reason::Truncated),
-            Some(choice) if stuck::repeats_calls(&conversation.messages, &choice.calls) => {
-                Some(Reason::Looping)
-            }
-            Some(choice) if validity::is_valid(conversation, choice) => None,
-            _ => Some(Reason::Invalid),
+        if self.is_looping {
+            return Some(Reason::Looping);
+        }
+        let Some(choice) = self.choice() else {
+            return Some(Reason::Invalid);
+        };
+
+        if choice.finish == Some(Finish::Length) {
+            Some(Reason::Truncated)
+        } else if stuck::repeats_calls(&conversation.messages, &choice.calls) {
+            Some(Reason::Looping)
+        } else if !validity::is_valid(conversation, choice) {
+            Some(Reason::Invalid)
+        } else {
+            None
         }
     }
 
-    /// The most probability that its own tokens allow it.
-    pub(super) fn ceiling(&self) -> f64 {
-        (self.logprob / self.tokens.len().max(1) as f64).exp() / USUAL_TOKEN_PROBABILITY
+    /// The cap that the draft's own token probabilities put on the judge's confidence in it.
+    pub(super) fn max_probability(&self) -> f64 {
+        let mean_logprob = self.total_logprob / self.tokens.len().max(1) as f64;
+        mean_logprob.exp() / USUAL_TOKEN_PROBABILITY
     }
 
-    /// Asks the judge in a further turn. If it wrote the draft itself, all before that turn is cached. This may block.
-    pub(super) fn put_to_the_judge(
+    /// Asks the judge about the draft in a further turn. If the judge wrote the draft itself, all
+    /// before that turn is in the prefix cache. This may block.
+    pub(super) fn submit_to_judge(
         &self,
         cascade: &Cascade,
         conversation: &Conversation,
         scope: &str,
         field: &str,
-    ) -> Result<Asked, ApiError> {
-        let history = self.history(cascade, conversation, cache_scope(scope));
-        let history = history
-            .map_err(|error| ApiError::from_prompt(error, field, cascade.judge.model.context()))?;
-        cascade
-            .judge
-            .ask_after(&history, &Question::yes_or_no(QUESTION), scope, field)
+    ) -> Result<PendingJudgement, ApiError> {
+        let judge = &cascade.judge;
+        let history = self
+            .history(cascade, conversation, cache_scope(scope))
+            .map_err(|error| ApiError::from_prompt(error, field, judge.model.context()))?;
+        judge.ask_after(&history, &Question::yes_or_no(QUESTION), scope, field)
     }
 
     /// The conversation and the draft, in the judge's tokens and without an end token.
@@ -101,39 +117,38 @@ impl Draft {
         scope: Scope,
     ) -> Result<Vec<Token>, PromptError> {
         let judge = &cascade.judge.model;
-        let (prompter, context) = (judge.prompter(), judge.context());
+        let prompter = judge.prompter();
+
         if Arc::ptr_eq(judge, &cascade.drafter) {
-            let end = self
-                .tokens
-                .iter()
-                .rposition(|&token| !prompter.visible_bytes(token).is_empty());
-            return Ok([
-                &prompter.encode_turn(scope, conversation, context)?,
-                &self.tokens[..end.map_or(0, |last| last + 1)],
-            ]
-            .concat());
+            let mut history = prompter.encode_turn(scope, conversation, judge.context())?;
+            let is_visible = |&token: &Token| !prompter.visible_bytes(token).is_empty();
+            if let Some(last_visible) = self.tokens.iter().rposition(is_visible) {
+                history.extend(&self.tokens[..=last_visible]);
+            }
+            return Ok(history);
         }
-        let Choice { text, calls, .. } = self.choice().cloned().unwrap_or_default();
-        let calls = calls.iter().map(|call| {
-            format!(
-                r#"{{"name": {}, "arguments": {}}}"#,
-                json!(call.name),
-                call.arguments
-            )
-        });
-        let lines: Vec<String> = Some(text)
-            .filter(|text| !text.is_empty())
-            .into_iter()
-            .chain(calls)
-            .collect();
-        let prompt = prompter.encode_turn(
-            scope,
-            &Conversation {
-                thinking: Some(false),
-                ..conversation.clone()
-            },
-            context,
-        )?;
-        Ok([prompt, prompter.encode_reply(&lines.join("\n"))?].concat())
+
+        let mut conversation = conversation.clone();
+        conversation.thinking = Some(false);
+        let mut history = prompter.encode_turn(scope, &conversation, judge.context())?;
+        history.extend(prompter.encode_reply(&self.as_text())?);
+        Ok(history)
+    }
+
+    /// The draft's text, followed by a line of JSON for each tool call.
+    fn as_text(&self) -> String {
+        let Some(choice) = self.choice() else {
+            return String::new();
+        };
+        let mut lines = Vec::new();
+        if !choice.text.is_empty() {
+            lines.push(choice.text.clone());
+        }
+        for call in &choice.calls {
+            let name = json!(call.name);
+            let arguments = &call.arguments;
+            lines.push(format!(r#"{{"name": {name}, "arguments": {arguments}}}"#));
+        }
+        lines.join("\n")
     }
 }

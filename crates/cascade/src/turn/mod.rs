@@ -1,40 +1,36 @@
-//! Answers a chat turn: the local model drafts, and the draft is either released whole or replaced by an upstream's reply.
+//! Answers a chat turn. The local model writes a draft, which is either released whole or replaced
+//! by an upstream's reply.
 
 mod audit;
 mod draft;
-mod history;
-mod outlet;
-mod relay;
+mod escalation;
+mod local;
+mod responder;
 mod stuck;
 mod validity;
 
 use std::sync::Arc;
 
-use blake3::Hash;
 use futures_util::stream::{self, StreamExt};
-use reflexd_chat::{
-    ApiError, Conversation, Event, Events, Finish, Prompt, Query, Reason, UNSUPPORTED, Usage,
-};
+use reflexd_chat::{ApiError, Conversation, Events, Prompt, Query, Reason, UNSUPPORTED};
 use reflexd_wire::{Caller, Protocol, Wishes};
 use tokio::sync::mpsc;
 
-use self::audit::Examinee;
-use self::draft::Draft;
-pub(crate) use self::history::Escalations;
-pub use self::history::conversation_id;
-use self::outlet::Outlet;
+use self::local::Fallback;
+use self::responder::Responder;
+use crate::cascade::Cascade;
+use crate::conversations::PromptHashes;
 use crate::gate::{Gate, reason_for_refusal};
-use crate::judge::Asked;
-use crate::learn::{Briefing, Features};
 use crate::ledger::Entry;
-use crate::upstream::{Bill, Failures, Outline, Upstream};
-use crate::{Cascade, OnFailure, off_the_runtime};
+use crate::options::OnFailure;
+use crate::upstream::{Bill, Failures, RequestKind, RequestShape};
 
+/// The parts of a turn that never change. Those that do are in its [`Responder`].
 struct Turn {
     cascade: Arc<Cascade>,
     query: Query,
     conversation: Conversation,
-    prompts: Vec<Hash>,
+    prompt_hashes: PromptHashes,
     protocol: Protocol,
     is_streamed: bool,
     gate: Gate,
@@ -43,27 +39,69 @@ struct Turn {
     cache_scope: String,
 }
 
-/// What is left to fall back on, should no upstream answer.
-enum Fallback {
-    /// A whole reply, ending included.
-    Draft(Vec<Event>),
-    /// The same, but invalid or looping.
-    Unsound(Vec<Event>),
-    /// The local model has yet to write a whole reply.
-    Undrafted,
-    /// It cannot.
-    Refusal(ApiError),
+impl Cascade {
+    /// Answers a request whose model is one of [`Cascade::models`]. Dropping the events ends all
+    /// its work, including an upstream's.
+    pub fn respond(
+        self: Arc<Self>,
+        request: &str,
+        query: Query,
+        wishes: &Wishes,
+        protocol: Protocol,
+        is_streamed: bool,
+    ) -> Result<Events, ApiError> {
+        let conversation = supported_conversation(&query)?.clone();
+        let gate = self.gate(wishes, RequestKind::Chat)?;
+        let cache_scope = wishes.cache_scope();
+        let prompt_hashes = PromptHashes::new(&cache_scope, &conversation);
+
+        let entry = Entry::for_turn(
+            request,
+            &wishes.caller.name,
+            prompt_hashes.conversation_id(),
+            gate.initial_route(),
+        );
+        let bill = Bill::new(&wishes.caller, &cache_scope);
+        let shape = RequestShape::of_turn(&conversation);
+        let (sender, mut receiver) = mpsc::channel(1);
+        let mut responder = Responder::new(Arc::clone(&self), entry, bill, shape, sender);
+        let turn = Arc::new(Turn {
+            cascade: self,
+            query,
+            conversation,
+            prompt_hashes,
+            protocol,
+            is_streamed,
+            gate,
+            caller: Arc::clone(&wishes.caller),
+            cache_salt: wishes.cache_salt.clone(),
+            cache_scope,
+        });
+
+        // The work is not spawned. It is polled as a part of the stream that yields no events of
+        // its own, so that it is dropped with the stream.
+        let work = async move {
+            let result = turn.answer(&mut responder).await;
+            responder.finish(result).await;
+        };
+        let work = stream::once(work).filter_map(async |()| None);
+        let events = stream::poll_fn(move |context| receiver.poll_recv(context));
+        Ok(stream::select(work, events).boxed())
+    }
 }
 
-enum Examined {
-    Faulty(Reason),
-    /// The judge has been asked about it.
-    Sound(Asked, Box<Draft>),
-}
-
-/// A reply that the client's own limit has cut says so itself, and an upstream's would be cut as well.
-fn is_unsound(reason: Reason) -> bool {
-    matches!(reason, Reason::Invalid | Reason::Looping)
+fn supported_conversation(query: &Query) -> Result<&Conversation, ApiError> {
+    let [Prompt::Chat(conversation)] = &query.prompts[..] else {
+        let why = "the cascade cannot continue a bare prompt";
+        return Err(unsupported("model", why));
+    };
+    if query.choices > 1 {
+        return Err(unsupported("n", "the cascade cannot give several replies"));
+    }
+    if query.sampling.logprobs.is_some() {
+        return Err(unsupported("logprobs", "the cascade cannot give them"));
+    }
+    Ok(conversation)
 }
 
 fn unsupported(field: &str, why: &str) -> ApiError {
@@ -74,303 +112,103 @@ fn unsupported(field: &str, why: &str) -> ApiError {
     }
 }
 
-impl Cascade {
-    /// For a request whose model is one of [`Cascade::models`]. Dropping the events ends all its work, an upstream's too.
-    pub fn respond(
-        self: Arc<Self>,
-        request: &str,
-        query: Query,
-        wishes: &Wishes,
-        protocol: Protocol,
-        is_streamed: bool,
-    ) -> Result<Events, ApiError> {
-        let conversation = match &query.prompts[..] {
-            [Prompt::Chat(_)] if query.choices > 1 => {
-                Err(unsupported("n", "the cascade cannot give several replies"))
-            }
-            [Prompt::Chat(_)] if query.sampling.logprobs.is_some() => {
-                Err(unsupported("logprobs", "the cascade cannot give them"))
-            }
-            [Prompt::Chat(conversation)] => Ok(Conversation::clone(conversation)),
-            _ => Err(unsupported(
-                "model",
-                "the cascade cannot continue a bare prompt",
-            )),
-        }?;
-        let cache_scope = wishes.cache_scope();
-        let (gate, prompts) = (
-            Gate::new(&self, wishes, Upstream::can_chat)?,
-            history::prompts(&cache_scope, &conversation),
-        );
-        let entry = Entry::of_turn(
-            request,
-            &wishes.caller.name,
-            history::id_from(&prompts),
-            gate.first_route(),
-        );
-        let (client, mut events) = mpsc::channel(1);
-        let bill = Bill::new(&wishes.caller, &cache_scope);
-        let mut outlet = Outlet::new(
-            Arc::clone(&self),
-            entry,
-            bill,
-            Outline::of_turn(&conversation),
-            client,
-        );
-        let turn = Arc::new(Turn {
-            cascade: self,
-            query,
-            conversation,
-            prompts,
-            protocol,
-            is_streamed,
-            gate,
-            caller: Arc::clone(&wishes.caller),
-            cache_salt: wishes.cache_salt.clone(),
-            cache_scope,
-        });
-        let work = stream::once(async move {
-            let outcome = turn.answer(&mut outlet).await;
-            outlet.close(outcome).await;
-        });
-        // The work is polled as part of the stream, and not spawned, so that it is dropped with it.
-        Ok(stream::select(
-            work.filter_map(async |()| None),
-            stream::poll_fn(move |context| events.poll_recv(context)),
-        )
-        .boxed())
-    }
-}
-
 impl Turn {
-    async fn answer(self: &Arc<Self>, out: &mut Outlet) -> Result<(), ApiError> {
-        let Cascade {
-            options,
-            escalations,
-            ..
-        } = &*self.cascade;
-        let last_tier = escalations.tier_within(&self.prompts, options.sticky_turns);
-        let (reason, fallback) = match &self.gate {
-            Gate::Shut(_) => return self.answer_locally(out).await,
-            Gate::Pinned(_) => (Reason::Pinned, Fallback::Undrafted),
-            _ if self.conversation.images().next().is_some() => {
-                (Reason::Images, Fallback::Undrafted)
-            }
-            _ if last_tier.is_some() => (Reason::Sticky, Fallback::Undrafted),
-            _ if stuck::is_stuck(&self.conversation.messages) => {
-                (Reason::Stuck, Fallback::Undrafted)
-            }
-            _ => self
-                .draft(out)
-                .await
-                .unwrap_or_else(|error| (reason_for_refusal(&error), Fallback::Refusal(error))),
+    async fn answer(self: &Arc<Self>, responder: &mut Responder) -> Result<(), ApiError> {
+        if let Gate::Closed(_) = self.gate {
+            return self.stream_local_reply(responder).await;
+        }
+
+        let escalations = &self.cascade.escalations;
+        let sticky_turns = self.cascade.options.sticky_turns;
+        let sticky_upstream = escalations.upstream_within(&self.prompt_hashes, sticky_turns);
+        let sticky_upstream = sticky_upstream.as_deref();
+        let (reason, fallback) = match self.reason_to_skip_draft(sticky_upstream) {
+            Some(reason) => (reason, Fallback::NoDraft),
+            None => match self.draft_and_judge(responder).await {
+                Ok(judged) => judged,
+                Err(error) => (reason_for_refusal(&error), Fallback::Refusal(error)),
+            },
         };
-        out.entry.route.reason = reason;
-        if let (Reason::Confident, Fallback::Draft(events)) = (reason, &fallback) {
-            self.audit(None, out);
-            out.release(events.clone()).await;
+        responder.entry.route.reason = reason;
+
+        if reason == Reason::Confident
+            && let Fallback::Draft(events) = fallback
+        {
+            self.spawn_audit(None, responder);
+            responder.send_all(events).await;
             return Ok(());
         }
-        match self.escalate(last_tier.as_deref(), out).await {
-            Ok(reply) => {
-                // The other reasons are those of an earlier turn, or will hold for the next anyway.
-                if !matches!(
-                    reason,
-                    Reason::Sticky
-                        | Reason::Pinned
-                        | Reason::Images
-                        | Reason::TooLong
-                        | Reason::Unproven
-                ) {
-                    escalations.remember(&self.prompts, reply.tier.name());
-                }
-                let is_teachers = self.gate.is_teacher(&reply.tier);
-                out.entry.route.has_certificate &= is_teachers;
-                let reference = self.relay(reply, out).await?.filter(|_| is_teachers);
-                self.audit(reference, out);
-                Ok(())
-            }
-            Err(failures) => self.fall_back(fallback, &failures, out).await,
-        }
-    }
 
-    /// Starts the local model, which also reports how likely each token was.
-    async fn start(self: &Arc<Self>, max_tokens: Option<usize>) -> Result<Events, ApiError> {
-        let turn = Arc::clone(self);
-        let start = move || {
-            let mut query = Query {
-                max_tokens,
-                ..turn.query.clone()
-            };
-            query.sampling.logprobs = Some(0);
-            turn.cascade
-                .drafter
-                .respond(&query, &turn.cache_scope, turn.protocol.field_names())
+        let reply = match self.escalate(sticky_upstream, &responder.bill).await {
+            Ok(reply) => reply,
+            Err(failures) => return self.fall_back(fallback, &failures, responder).await,
         };
-        off_the_runtime(start).await
-    }
+        if makes_next_turns_sticky(reason) {
+            escalations.remember(&self.prompt_hashes, reply.upstream.name());
+        }
+        let is_from_teacher = self.gate.is_teacher(&reply.upstream);
+        responder.entry.route.has_certificate &= is_from_teacher;
 
-    /// No verdict could replace this reply, so it is released as it is written.
-    async fn answer_locally(self: &Arc<Self>, out: &mut Outlet) -> Result<(), ApiError> {
-        let (mut events, mut draft) = (self.start(self.query.max_tokens).await?, Draft::default());
-        while let Some(event) = events.next().await {
-            out.release(draft.absorb(event?)).await;
-        }
-        out.entry.local += draft.reply.usage;
-        if let Gate::Shut(_) = self.gate {
-            // It is judged all the same, which shows what the gate would do.
-            self.judge(draft, out).await.ok();
-        }
+        let whole_reply = self.forward(reply, responder).await?;
+        let reference = if is_from_teacher { whole_reply } else { None };
+        self.spawn_audit(reference, responder);
         Ok(())
     }
 
-    /// Writes a reply that nobody sees yet. It stops early if it loops.
-    async fn write(
-        self: &Arc<Self>,
-        max_tokens: usize,
-        out: &mut Outlet,
-    ) -> Result<(Draft, Vec<Event>), ApiError> {
-        let mut events = self.start(Some(max_tokens)).await?;
-        let mut draft = Draft::default();
-        let mut held = Vec::new();
-        while !draft.is_looping
-            && let Some(event) = events.next().await
-        {
-            held.extend(draft.absorb(event?));
-        }
-        out.entry.local += Usage {
-            generated_tokens: draft.len(),
-            ..draft.reply.usage
-        };
-        Ok((draft, held))
-    }
-
-    /// Writes a draft, and says whether it may stand.
-    async fn draft(self: &Arc<Self>, out: &mut Outlet) -> Result<(Reason, Fallback), ApiError> {
-        let (asked, most) = (
-            self.query.max_tokens.unwrap_or(usize::MAX),
-            self.cascade.options.draft_tokens,
-        );
-        let (draft, held) = self.write(asked.min(most), out).await?;
-        if asked == 0 {
-            // The client only wanted its prompt cached.
-            return Ok((Reason::Confident, Fallback::Draft(held)));
-        }
-        let was_cut_short = draft.is_looping
-            || (draft.finish() == Some(&Finish::Length) && draft.len() == most && most < asked);
-        let reason = self
-            .judge(draft, out)
-            .await
-            .unwrap_or_else(|error| reason_for_refusal(&error));
-        let fallback = match reason {
-            _ if was_cut_short => Fallback::Undrafted,
-            _ if is_unsound(reason) => Fallback::Unsound(held),
-            _ => Fallback::Draft(held),
-        };
-        Ok((reason, fallback))
-    }
-
-    /// A whole reply, if the local model can write one that is sound.
-    async fn write_soundly(
-        self: &Arc<Self>,
-        out: &mut Outlet,
-    ) -> Result<Option<Vec<Event>>, ApiError> {
-        let (draft, held) = self
-            .write(self.query.max_tokens.unwrap_or(usize::MAX), out)
-            .await?;
-        let turn = Arc::clone(self);
-        let fault = off_the_runtime(move || Ok(draft.fault(&turn.conversation))).await?;
-        Ok(Some(held).filter(|_| !fault.is_some_and(is_unsound)))
-    }
-
-    async fn judge(self: &Arc<Self>, draft: Draft, out: &mut Outlet) -> Result<Reason, ApiError> {
-        let turn = Arc::clone(self);
-        let examine = move || match draft.fault(&turn.conversation) {
-            Some(fault) => Ok(Examined::Faulty(fault)),
-            None => {
-                let asked = draft.put_to_the_judge(
-                    &turn.cascade,
-                    &turn.conversation,
-                    &turn.cache_scope,
-                    turn.protocol.prompt_field(),
-                )?;
-                Ok(Examined::Sound(asked, draft.into()))
-            }
-        };
-        let (asked, draft) = match off_the_runtime(examine).await? {
-            Examined::Sound(asked, draft) => (asked, draft),
-            Examined::Faulty(fault) => {
-                out.entry.route.probability = Some(0.0);
-                return Ok(fault);
-            }
-        };
-        let reading = asked.read().await?;
-        out.entry.local += reading.usage;
-        out.entry.route.label_mass = reading.label_mass;
-        let judged = reading.distribution.probabilities()[0].min(draft.ceiling());
-        let Cascade {
-            learner, drafter, ..
-        } = &*self.cascade;
-        let class = self
-            .cascade
-            .class(&self.caller.scope, &self.gate, Upstream::can_chat);
-        let mut briefing = learner
-            .as_ref()
-            .map(|learner| learner.brief_on_draft(class, drafter.name()));
-        if let Some(briefing) = &mut briefing {
-            briefing.label(&mut out.entry);
-            briefing.score(Features {
-                judged: vec![judged, 1.0 - judged],
-                ..reading.features()
-            });
-        }
-        let probability = briefing
-            .as_ref()
-            .and_then(Briefing::probability)
-            .unwrap_or(judged);
-        let route = &mut out.entry.route;
-        let is_kept = self.gate.admit(probability, briefing.as_ref(), route);
-        // Feedback is about the reply that the client saw, so it must not find a draft that was replaced.
-        let id = if is_kept {
-            route.id.clone()
+    fn reason_to_skip_draft(&self, sticky_upstream: Option<&str>) -> Option<Reason> {
+        if self.gate.is_pinned() {
+            Some(Reason::Pinned)
+        } else if self.conversation.images().next().is_some() {
+            Some(Reason::Images)
+        } else if sticky_upstream.is_some() {
+            Some(Reason::Sticky)
+        } else if stuck::is_stuck(&self.conversation.messages) {
+            Some(Reason::Stuck)
         } else {
-            format!("{}_draft", route.id)
-        };
-        let draft = draft.choice().cloned().unwrap_or_default();
-        out.examinee = briefing.map(|briefing| Examinee {
-            pupil: briefing.enrol(&id, is_kept),
-            draft,
-        });
-        Ok(route.reason)
+            None
+        }
     }
 
+    /// Answers a turn that no upstream has answered, as far as the options allow.
     async fn fall_back(
         self: &Arc<Self>,
         fallback: Fallback,
         failures: &Failures,
-        out: &mut Outlet,
+        responder: &mut Responder,
     ) -> Result<(), ApiError> {
-        out.entry.route.degraded = Some(failures.to_string());
-        let is_pinned = matches!(self.gate, Gate::Pinned(_));
-        let on_failure = if is_pinned {
+        responder.entry.route.degraded = Some(failures.to_string());
+        let on_failure = if self.gate.is_pinned() {
             OnFailure::Error
         } else {
             self.cascade.options.on_failure
         };
-        let refused = |refusal| failures.error(Some(refusal));
+        let refused_locally_too = |refusal| failures.to_error(Some(refusal));
+
         let events = match (fallback, on_failure) {
-            (Fallback::Refusal(refusal), _) => return Err(refused(refusal)),
-            (_, OnFailure::Error) | (Fallback::Unsound(_), OnFailure::Auto) => None,
-            (Fallback::Draft(events) | Fallback::Unsound(events), _) => Some(events),
-            (Fallback::Undrafted, OnFailure::Auto) => {
-                self.write_soundly(out).await.map_err(refused)?
+            (Fallback::Refusal(refusal), _) => return Err(refused_locally_too(refusal)),
+            (_, OnFailure::Error) | (Fallback::UnsoundDraft(_), OnFailure::Auto) => None,
+            (Fallback::Draft(events) | Fallback::UnsoundDraft(events), _) => Some(events),
+            (Fallback::NoDraft, OnFailure::Auto) => {
+                let written = self.write_sound_reply(responder).await;
+                written.map_err(refused_locally_too)?
             }
-            (Fallback::Undrafted, OnFailure::Degrade) => {
-                return self.answer_locally(out).await.map_err(refused);
+            (Fallback::NoDraft, OnFailure::Degrade) => {
+                let streamed = self.stream_local_reply(responder).await;
+                return streamed.map_err(refused_locally_too);
             }
         };
-        out.release(events.ok_or_else(|| failures.error(None))?)
-            .await;
+        let Some(events) = events else {
+            return Err(failures.to_error(None));
+        };
+        responder.send_all(events).await;
         Ok(())
     }
+}
+
+/// The reasons listed here come from an earlier turn, or will hold for the next turn anyway.
+fn makes_next_turns_sticky(reason: Reason) -> bool {
+    !matches!(
+        reason,
+        Reason::Sticky | Reason::Pinned | Reason::Images | Reason::TooLong | Reason::Unproven
+    )
 }

@@ -4,13 +4,14 @@ use reflexd_chat::{Call, Message, Role};
 use reflexd_step::Token;
 use serde_json::Value;
 
-/// So many rounds in a row that fail, or that make the same calls, are a sign.
-const ROUNDS_STUCK: usize = 3;
+/// A conversation is stuck after this many rounds in a row that fail, or that make the same calls.
+const ROUNDS_UNTIL_STUCK: usize = 3;
 
-/// How far back a call counts as made already.
+/// A call counts as made already if it is in one of this many latest rounds.
 const ROUNDS_SEARCHED: usize = 8;
 
-/// A result reports a failure near its start. Further in, these words are more likely a file's content.
+/// A result reports a failure near its start. Further in, the same words are more likely to be a
+/// file's content.
 const RESULT_HEAD_BYTES: usize = 200;
 const FAILURE_WORDS: [&str; 7] = [
     "error",
@@ -21,108 +22,130 @@ const FAILURE_WORDS: [&str; 7] = [
     "no such file",
     "permission denied",
 ];
-const BEFORE_EXIT_STATUS: [&str; 4] = ["exit code", "exited with code", "exit_code", "returncode"];
+const EXIT_CODE_PREFIXES: [&str; 4] = ["exit code", "exited with code", "exit_code", "returncode"];
 
-/// Text loops once its end is so many copies of one short run, and so long.
-const LOOP_COPIES: usize = 4;
-const LOOP_TOKENS: usize = 48;
+/// Text loops once it ends in this many copies of one short run, and they take this many tokens.
+const MIN_LOOP_COPIES: usize = 4;
+const MIN_LOOP_TOKENS: usize = 48;
 const MAX_LOOP_PERIOD: usize = 96;
 
-/// A turn of calls, and their results.
+/// The tool calls of one assistant message, and their results.
 struct Round<'a> {
     calls: &'a [Call],
     results: Vec<&'a str>,
 }
 
-/// The rounds since the user last spoke, newest first. Some harnesses add the user's text to results, as a reminder.
-fn rounds(messages: &[Message]) -> Vec<Round<'_>> {
-    let turns = messages
-        .chunk_by(|_, next| next.role != Role::Assistant)
-        .rev()
-        .take(ROUNDS_SEARCHED);
-    let rounds = turns.map(|turn| {
+impl Round<'_> {
+    fn has_failed(&self) -> bool {
+        !self.results.is_empty() && self.results.iter().all(|result| is_failure(result))
+    }
+}
+
+/// The rounds since the assistant last answered without a call, newest first. A user's message
+/// does not end them, since some harnesses add one to the results as a reminder.
+fn recent_rounds(messages: &[Message]) -> Vec<Round<'_>> {
+    let turns = messages.chunk_by(|_, next| next.role != Role::Assistant);
+    let mut rounds = Vec::new();
+    for turn in turns.rev().take(ROUNDS_SEARCHED) {
+        let calls = &turn[0].calls;
+        if calls.is_empty() {
+            break;
+        }
         let results = turn
             .iter()
             .filter(|message| message.role == Role::Tool)
-            .map(|result| result.text.as_str());
-        Round {
-            calls: &turn[0].calls,
-            results: results.collect(),
-        }
-    });
-    rounds.take_while(|round| !round.calls.is_empty()).collect()
+            .map(|result| result.text.as_str())
+            .collect();
+        rounds.push(Round { calls, results });
+    }
+    rounds
 }
 
-/// Clients minify arguments, so they are compared as values.
-fn is_same(a: &Call, b: &Call) -> bool {
-    let parse = |call: &Call| serde_json::from_str::<Value>(&call.arguments).ok();
-    a.name == b.name
-        && (a.arguments == b.arguments || parse(a).is_some_and(|value| Some(value) == parse(b)))
+/// Clients minify arguments, so they are compared as JSON values.
+fn is_same_call(a: &Call, b: &Call) -> bool {
+    if a.name != b.name {
+        return false;
+    }
+    if a.arguments == b.arguments {
+        return true;
+    }
+    let parse = |call: &Call| serde_json::from_str::<Value>(&call.arguments);
+    match (parse(a), parse(b)) {
+        (Ok(a), Ok(b)) => a == b,
+        _ => false,
+    }
 }
 
-pub(super) fn are_same(a: &[Call], b: &[Call]) -> bool {
-    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same(a, b))
+pub(super) fn are_same_calls(a: &[Call], b: &[Call]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same_call(a, b))
 }
 
 fn is_failure(result: &str) -> bool {
     let head = result[..result.floor_char_boundary(RESULT_HEAD_BYTES)].to_lowercase();
-    let status = BEFORE_EXIT_STATUS.into_iter().find_map(|mark| {
-        head.split_once(mark)?
-            .1
-            .trim_start_matches([' ', ':', '"', '>', '=', '-'])
-            .chars()
-            .next()?
-            .to_digit(10)
-    });
-    status.map_or_else(
-        || FAILURE_WORDS.iter().any(|word| head.contains(word)),
-        |first_digit| first_digit != 0,
-    )
+    for prefix in EXIT_CODE_PREFIXES {
+        if let Some(digit) = first_digit_after(&head, prefix) {
+            return digit != 0;
+        }
+    }
+    FAILURE_WORDS.iter().any(|word| head.contains(word))
+}
+
+fn first_digit_after(text: &str, prefix: &str) -> Option<u32> {
+    let (_, rest) = text.split_once(prefix)?;
+    let number = rest.trim_start_matches([' ', ':', '"', '>', '=', '-']);
+    number.chars().next()?.to_digit(10)
 }
 
 /// Whether the last rounds all failed, or all made the same calls to the same effect.
 pub(super) fn is_stuck(messages: &[Message]) -> bool {
-    let rounds = rounds(messages);
-    let Some(last @ [newest, ..]) = rounds.get(..ROUNDS_STUCK) else {
+    let rounds = recent_rounds(messages);
+    let Some(last_rounds @ [newest, ..]) = rounds.get(..ROUNDS_UNTIL_STUCK) else {
         return false;
     };
-    last.iter().all(|round| {
-        !round.results.is_empty() && round.results.iter().all(|result| is_failure(result))
-    }) || last
+    let all_failed = last_rounds.iter().all(Round::has_failed);
+    let all_alike = last_rounds
         .iter()
-        .all(|round| are_same(round.calls, newest.calls) && round.results == newest.results)
+        .all(|round| are_same_calls(round.calls, newest.calls) && round.results == newest.results);
+    all_failed || all_alike
 }
 
-/// Whether a draft makes a call twice, makes the last round's calls again, or makes for a third time calls that had the
-/// same results twice. To run the tests again after an edit is none of these.
+/// Whether a draft makes a call twice, makes the last round's calls again, or makes for a third
+/// time calls that had the same results twice. To run the tests again after an edit is none of
+/// these.
 pub(super) fn repeats_calls(messages: &[Message], calls: &[Call]) -> bool {
-    let rounds = rounds(messages);
-    let mut before = rounds.iter().filter(|round| are_same(round.calls, calls));
-    (1..calls.len()).any(|index| {
-        calls[..index]
-            .iter()
-            .any(|earlier| is_same(earlier, &calls[index]))
-    }) || rounds
-        .first()
-        .is_some_and(|last| are_same(last.calls, calls))
-        || before
-            .next()
-            .zip(before.next())
-            .is_some_and(|(newer, older)| newer.results == older.results)
+    for (index, call) in calls.iter().enumerate() {
+        if calls[..index].iter().any(|other| is_same_call(other, call)) {
+            return true;
+        }
+    }
+
+    let rounds = recent_rounds(messages);
+    if let Some(last) = rounds.first()
+        && are_same_calls(last.calls, calls)
+    {
+        return true;
+    }
+
+    let mut alike = rounds
+        .iter()
+        .filter(|round| are_same_calls(round.calls, calls));
+    match (alike.next(), alike.next()) {
+        (Some(newer), Some(older)) => newer.results == older.results,
+        _ => false,
+    }
 }
 
 pub(super) fn ends_in_a_loop(tokens: &[Token]) -> bool {
-    (1..=MAX_LOOP_PERIOD).any(|period| {
-        let start = tokens
-            .len()
-            .checked_sub(LOOP_TOKENS.max(LOOP_COPIES * period));
-        start.is_some_and(|start| {
-            tokens[start + period..]
-                .iter()
-                .zip(&tokens[start..])
-                .all(|(a, b)| a == b)
-        })
-    })
+    (1..=MAX_LOOP_PERIOD).any(|period| ends_with_period(tokens, period))
+}
+
+fn ends_with_period(tokens: &[Token], period: usize) -> bool {
+    let length = MIN_LOOP_TOKENS.max(MIN_LOOP_COPIES * period);
+    let Some(start) = tokens.len().checked_sub(length) else {
+        return false;
+    };
+    let tail = &tokens[start..];
+    tail[period..] == tail[..length - period]
 }
 
 #[cfg(test)]
@@ -140,23 +163,19 @@ mod tests {
         }
     }
 
+    /// Each round is a command and its result. The arguments are minified, as a client's are.
     fn history(rounds: &[(&str, &str)]) -> Vec<Message> {
-        let round = |&(command, result): &(&str, &str)| {
-            let minified = Call {
-                arguments: run(command).arguments.replace(' ', ""),
-                ..run(command)
-            };
-            [
-                Message {
-                    calls: vec![minified],
-                    ..Message::new(Role::Assistant, "")
-                },
-                Message::tool_result(None, result.into()),
-            ]
-        };
-        std::iter::once(Message::new(Role::User, "Go."))
-            .chain(rounds.iter().flat_map(round))
-            .collect()
+        let mut messages = vec![Message::new(Role::User, "Go.")];
+        for &(command, result) in rounds {
+            let mut call = run(command);
+            call.arguments = call.arguments.replace(' ', "");
+            messages.push(Message {
+                calls: vec![call],
+                ..Message::new(Role::Assistant, "")
+            });
+            messages.push(Message::tool_result(None, result.into()));
+        }
+        messages
     }
 
     #[test]
@@ -166,7 +185,8 @@ mod tests {
             ("b", "Exit code: 2"),
             ("c", "sh: c: not found"),
         ]);
-        assert!(is_stuck(&failing) && is_stuck(&history(&[("ls", "x"); 3])));
+        assert!(is_stuck(&failing));
+        assert!(is_stuck(&history(&[("ls", "x"); 3])));
         assert!(!is_stuck(&history(&[("a", "Error"), ("b", "Error")])));
         assert!(!is_stuck(&history(&[
             ("poll", "10%"),
@@ -181,11 +201,12 @@ mod tests {
     }
 
     #[test]
-    fn an_exit_status_outweighs_words() {
+    fn an_exit_code_outweighs_words() {
         assert!(!is_failure(
             "Process exited with code 0\nOutput:\nsrc/error.rs"
         ));
-        assert!(is_failure("<returncode>127</returncode>") && is_failure(r#"{"exit_code": -9}"#));
+        assert!(is_failure("<returncode>127</returncode>"));
+        assert!(is_failure(r#"{"exit_code": -9}"#));
     }
 
     #[test]
@@ -216,15 +237,11 @@ mod tests {
 
     #[test]
     fn text_loops_at_its_fourth_copy() {
-        let tokens = |count: u32| -> Vec<Token> {
-            (100..110)
-                .chain((0..count).map(|n| n % 20))
-                .map(Token)
-                .collect()
-        };
-        assert_eq!(
-            [79, 80].map(|count| ends_in_a_loop(&tokens(count))),
-            [false, true]
-        );
+        let mut tokens: Vec<Token> = (100..110).map(Token).collect();
+        tokens.extend((0..79).map(|n| Token(n % 20)));
+        assert!(!ends_in_a_loop(&tokens));
+
+        tokens.push(Token(19));
+        assert!(ends_in_a_loop(&tokens));
     }
 }

@@ -1,4 +1,5 @@
-//! Whether a draft is what its request allows. A grammar sees to most of that, but passes over what it cannot enforce.
+//! Checks that a reply is what its request allows. A grammar sees to most of that, but skips the
+//! keywords of a schema that it cannot enforce.
 
 use std::thread;
 
@@ -6,60 +7,79 @@ use jsonschema::PatternOptions;
 use reflexd_chat::{Call, CallMode, Choice, Conversation};
 use serde_json::Value;
 
-/// Validation recurses along references, and can take time exponential in their number. A schema with more goes unchecked.
+/// Validation recurses along references, and can take time exponential in their number. A schema
+/// with more than this many goes unchecked.
 const MAX_REFERENCES: usize = 32;
+const REFERENCE_KEYS: [&str; 3] = [r#""$ref""#, r#""$dynamicRef""#, r#""$recursiveRef""#];
 
-/// Only what is used of it takes memory.
+/// The recursion gets a large stack. Only the part that it uses takes memory.
 const STACK_BYTES: usize = 256 << 20;
 
 /// This compiles schemas, so it belongs on a thread that may block.
 pub(super) fn is_valid(conversation: &Conversation, draft: &Choice) -> bool {
-    let is_valid_call = |call: &Call| {
-        let tool = conversation.callable().find(|tool| tool.name == call.name);
-        let arguments = serde_json::from_str(&call.arguments)
-            .ok()
-            .filter(Value::is_object);
-        tool.zip(arguments)
-            .is_some_and(|(tool, arguments)| fits(&arguments, &tool.parameters))
-    };
     if !draft.calls.is_empty() {
-        return draft.calls.iter().all(is_valid_call)
-            && !(conversation.calls.at_most_one && draft.calls.len() > 1);
+        if conversation.calls.at_most_one && draft.calls.len() > 1 {
+            return false;
+        }
+        return draft
+            .calls
+            .iter()
+            .all(|call| is_valid_call(conversation, call));
+    }
+
+    if conversation.calls.mode == CallMode::Required {
+        return false;
     }
     match &conversation.answer_schema {
-        _ if conversation.calls.mode == CallMode::Required => false,
         Some(schema) => serde_json::from_str(&draft.text).is_ok_and(|answer| fits(&answer, schema)),
         None => !draft.text.trim().is_empty(),
     }
 }
 
-/// Whether a whole answer is JSON that breaks its schema. A client would parse that, and notice nothing.
-pub(super) fn breaks_its_schema(answer: &str, schema: &Value) -> bool {
+fn is_valid_call(conversation: &Conversation, call: &Call) -> bool {
+    let Some(tool) = conversation.callable().find(|tool| tool.name == call.name) else {
+        return false;
+    };
+    let Ok(arguments) = serde_json::from_str::<Value>(&call.arguments) else {
+        return false;
+    };
+    arguments.is_object() && fits(&arguments, &tool.parameters)
+}
+
+/// Whether a whole answer is JSON that breaks its schema. A client would parse such an answer and
+/// notice nothing.
+pub(super) fn breaks_schema(answer: &str, schema: &Value) -> bool {
     serde_json::from_str(answer).is_ok_and(|answer| !fits(&answer, schema))
 }
 
-/// A schema that cannot be compiled is no fault of the draft's.
+/// Any value fits a schema that cannot be checked, since that is no fault of the reply's.
 fn fits(value: &Value, schema: &Value) -> bool {
-    let check = || {
-        let validator = jsonschema::options()
-            .offline()
-            .with_pattern_options(PatternOptions::regex())
-            .build(schema);
-        validator.map_or(true, |validator| validator.is_valid(value))
-    };
     let text = schema.to_string();
-    let references = [r#""$ref""#, r#""$dynamicRef""#, r#""$recursiveRef""#]
-        .map(|key| text.matches(key).count());
-    references.iter().sum::<usize>() > MAX_REFERENCES
-        || thread::scope(|scope| {
-            let checking = thread::Builder::new()
-                .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, check);
-            checking
-                .ok()
-                .and_then(|checking| checking.join().ok())
-                .unwrap_or(true)
-        })
+    let references: usize = REFERENCE_KEYS
+        .iter()
+        .map(|key| text.matches(key).count())
+        .sum();
+    if references > MAX_REFERENCES {
+        return true;
+    }
+
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().stack_size(STACK_BYTES);
+        match builder.spawn_scoped(scope, || validate(value, schema)) {
+            Ok(validation) => validation.join().unwrap_or(true),
+            Err(_) => true,
+        }
+    })
+}
+
+fn validate(value: &Value, schema: &Value) -> bool {
+    let options = jsonschema::options()
+        .offline()
+        .with_pattern_options(PatternOptions::regex());
+    match options.build(schema) {
+        Ok(validator) => validator.is_valid(value),
+        Err(_) => true,
+    }
 }
 
 #[cfg(test)]
@@ -71,10 +91,8 @@ mod tests {
     #[test]
     fn keywords_that_no_grammar_enforces_are_checked() {
         let schema = json!({"$ref": "#/$defs/set", "$defs": {"set": {"uniqueItems": true}}});
-        assert_eq!(
-            [json!([1, 2]), json!([1, 1])].map(|value| fits(&value, &schema)),
-            [true, false]
-        );
+        assert!(fits(&json!([1, 2]), &schema));
+        assert!(!fits(&json!([1, 1]), &schema));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! An upstream tier, as the config file gives it.
+//! An upstream's settings, as the config file gives them.
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
@@ -9,18 +9,19 @@ use reqwest::Url;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::billing::Prices;
-use crate::AUTO;
+use super::prices::Prices;
+use crate::model_names::AUTO;
 
-const DAY_SECONDS: f64 = 86_400.0;
+const MAX_TIMEOUT_SECONDS: f64 = 86_400.0;
 
 const CHAT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// TypeSafe's clients try for 30 seconds, and should get the local answer before they give up.
 const DECISION_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// reflexd reads the reply, and bounds its cost, by these.
-const OWN_FIELDS: [&str; 10] = [
+/// `extra_body` may not set these fields, since reflexd relies on them to read the reply and to
+/// bound its cost.
+const RESERVED_FIELDS: [&str; 10] = [
     "model",
     "messages",
     "input",
@@ -74,7 +75,8 @@ fn default_retries() -> u8 {
 }
 
 impl UpstreamConfig {
-    /// The tier of `--upstream`. It needs no key unless `key_variable` is given.
+    /// The config that the flag `--upstream` stands for. It needs no key unless `key_variable` is
+    /// given.
     pub fn shorthand(url: String, model: Option<String>, key_variable: Option<&str>) -> Self {
         Self {
             name: "upstream".into(),
@@ -106,7 +108,7 @@ impl UpstreamConfig {
             .map_or(DECISION_TIMEOUT, Duration::from_secs_f64)
     }
 
-    /// `None` for System One.
+    /// The upstream's chat API. One that speaks System One has none.
     pub(super) fn api(&self) -> Option<Api> {
         match self.kind {
             Kind::OpenAi => Some(Api::Chat),
@@ -116,72 +118,87 @@ impl UpstreamConfig {
         }
     }
 
-    pub(super) fn check(&self) -> Result<(), String> {
-        let reserved = OWN_FIELDS
-            .into_iter()
-            .find(|name| self.extra_body.contains_key(*name));
-        if self.name.is_empty()
-            || self.name.contains(char::is_control)
-            || [LOCAL, AUTO].contains(&&*self.name)
-        {
-            Err(format!(
-                "its name must be one line of text, and neither {LOCAL} nor {AUTO}"
-            ))
-        } else if !self
-            .timeout_s
-            .is_none_or(|seconds| seconds > 0.0 && seconds <= DAY_SECONDS)
-        {
-            Err(format!(
-                "timeout_s must be above 0 and at most {DAY_SECONDS}"
-            ))
-        } else if let Some(name) = reserved {
-            Err(format!("extra_body cannot set {name}"))
-        } else {
-            self.prices.as_ref().map_or(Ok(()), Prices::check)
+    /// The lower of the request's limit on output tokens and the config's.
+    pub(super) fn output_limit(&self, requested: Option<usize>) -> Option<usize> {
+        let configured = self.max_output_tokens.map(|limit| limit.get() as usize);
+        match (requested, configured) {
+            (Some(requested), Some(configured)) => Some(requested.min(configured)),
+            _ => requested.or(configured),
         }
     }
 
-    /// The message does not repeat the URL, which may hold a secret.
+    pub(super) fn check(&self) -> Result<(), String> {
+        let name = self.name.as_str();
+        if name.is_empty() || name.contains(char::is_control) || name == LOCAL || name == AUTO {
+            return Err(format!(
+                "its name must be one line of text, and neither {LOCAL} nor {AUTO}"
+            ));
+        }
+
+        let is_timeout_valid = self
+            .timeout_s
+            .is_none_or(|seconds| seconds > 0.0 && seconds <= MAX_TIMEOUT_SECONDS);
+        if !is_timeout_valid {
+            return Err(format!(
+                "timeout_s must be above 0 and at most {MAX_TIMEOUT_SECONDS}"
+            ));
+        }
+
+        for field in RESERVED_FIELDS {
+            if self.extra_body.contains_key(field) {
+                return Err(format!("extra_body cannot set {field}"));
+            }
+        }
+        if let Some(prices) = &self.prices {
+            prices.check()?;
+        }
+        Ok(())
+    }
+
+    /// An error does not repeat the URL, which may hold a secret.
     pub(super) fn endpoint(&self) -> Result<Url, String> {
-        let url = Url::parse(&self.url)
-            .ok()
-            .filter(|url| matches!(url.scheme(), "http" | "https"));
-        let mut url = url.ok_or("its URL must be like https://HOST/v1")?;
-        let (base, route) = (
-            url.path().trim_end_matches('/'),
-            self.api().map_or("systemone", Api::path),
-        );
+        let mut url = match Url::parse(&self.url) {
+            Ok(url) if matches!(url.scheme(), "http" | "https") => url,
+            _ => return Err("its URL must be like https://HOST/v1".into()),
+        };
+
+        let route = self.api().map_or("systemone", Api::path);
+        let base = match url.path().trim_end_matches('/') {
+            "" => "/v1",
+            base => base,
+        };
         if base.ends_with(&format!("/{route}")) {
             return Err(format!("its URL must end before /{route}"));
         }
-        url.set_path(&format!(
-            "{}/{route}",
-            if base.is_empty() { "/v1" } else { base }
-        ));
+        url.set_path(&format!("{base}/{route}"));
         Ok(url)
     }
 
-    pub(super) fn key(&self) -> Result<Option<String>, String> {
+    pub(super) fn api_key(&self) -> Result<Option<String>, String> {
         let Some(variable) = &self.api_key_env else {
             return Ok(None);
         };
-        // What looks like no variable's name is probably the key itself, and must stay out of the log.
-        if !variable
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || c == '_')
-        {
+        // What does not look like a variable's name is probably the key itself, and must stay out
+        // of the log.
+        let is_name_character = |c: char| c.is_ascii_alphanumeric() || c == '_';
+        if !variable.chars().all(is_name_character) {
             return Err(
                 "api_key_env must be the name of an environment variable, not the key".into(),
             );
         }
-        match std::env::var(variable).unwrap_or_default().trim() {
-            "" => Err(format!(
+
+        let value = std::env::var(variable).unwrap_or_default();
+        let key = value.trim();
+        if key.is_empty() {
+            return Err(format!(
                 "the environment variable {variable}, which should hold its key, is not set"
-            )),
-            key if key.chars().all(|c| c.is_ascii_graphic()) => Ok(Some(key.to_owned())),
-            _ => Err(format!(
-                "the key in {variable} has characters that no key has"
-            )),
+            ));
         }
+        if !key.chars().all(|c| c.is_ascii_graphic()) {
+            return Err(format!(
+                "the key in {variable} has characters that no key has"
+            ));
+        }
+        Ok(Some(key.to_owned()))
     }
 }

@@ -1,7 +1,8 @@
-//! Estimates what a tier would have counted for a request that it never got, from what it has counted for others.
+//! Estimates what an upstream would have counted for a request that it never got, from what it has
+//! counted for others.
 //!
-//! Its tokenizer, what it adds to a prompt, how long it reasons and whether it caches are all its own, and can make
-//! a call cost several times what the request's size suggests.
+//! Each upstream has its own tokenizer, adds its own text to a prompt, reasons for its own length
+//! and may or may not cache. So a call can cost several times what the request's size suggests.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -11,66 +12,69 @@ use reflexd_wire::decisions::Inquiry;
 
 use super::usage::{BYTES_PER_TOKEN, IMAGE_TOKENS};
 
-/// What an observation counts for after each later one.
+/// Each new observation multiplies the weight of the earlier ones by this.
 const DECAY: f64 = 0.995;
 
 const TOKENS_PER_ANSWER: usize = 8;
 
-/// The sizes must differ by about so many bytes before their own slope outweighs the usual one.
-const TELLING_BYTES: f64 = 50.0;
+/// Requests must differ by about this many bytes before their own slope outweighs the prior one.
+const PRIOR_SPREAD_BYTES: f64 = 50.0;
 
-const MOST_TOPICS: usize = 1024;
+const MAX_GROUPS: usize = 1024;
 
-/// Which requests are alike, from the most alike to the least.
+/// A group of similar requests. The variants go from the narrowest group to the widest.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Topic {
-    /// The audits of some questions or of turns, which unlike escalations are a fair sample of what stays local.
+enum Group {
+    /// The audits of some questions, or of chat turns. Unlike escalations, audits are a fair sample
+    /// of what stays local.
     Audits(Option<blake3::Hash>),
     Questions(blake3::Hash),
     Decisions,
     Turns,
 }
 
-/// A request, as far as its cost goes.
+/// The features of a request that its cost depends on.
 #[derive(Clone, Copy)]
-pub(crate) struct Outline {
-    /// A hash of them. `None` for a chat turn.
+pub(crate) struct RequestShape {
+    /// A hash of the questions, or `None` for a chat turn.
     questions: Option<blake3::Hash>,
     bytes: usize,
     answers: usize,
 }
 
+/// Why an upstream is called.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Occasion {
+pub(crate) enum Purpose {
     Answer,
     Audit,
 }
 
-/// A least-squares line in which recent points count most.
+/// An online linear regression in which recent points count most.
 #[derive(Default)]
-struct Line {
+struct Regression {
     weight: f64,
     mean_x: f64,
     mean_y: f64,
-    /// Sums about those means.
+    /// These sum the squared deviations of x, and the products of the deviations of x and y.
     squares: f64,
     products: f64,
 }
 
+/// What an upstream has counted for one group.
 #[derive(Default)]
-struct Observed {
-    input_by_bytes: Line,
-    output_by_answers: Line,
-    /// Sums of tokens.
+struct GroupStats {
+    input_by_bytes: Regression,
+    output_by_answers: Regression,
+    /// These are decaying sums of input tokens, and of those read from and written to the cache.
     input: f64,
     cached: f64,
     written: f64,
-    best_cached_share: f64,
+    best_hit_rate: f64,
 }
 
-pub(super) struct Estimator(Mutex<Cache<Topic, Observed>>);
+pub(crate) struct UsageEstimator(Mutex<Cache<Group, GroupStats>>);
 
-impl Outline {
+impl RequestShape {
     pub(crate) fn of_inquiry(inquiry: &Inquiry) -> Self {
         let mut questions = blake3::Hasher::new();
         for question in &inquiry.questions {
@@ -97,8 +101,8 @@ impl Outline {
         }
     }
 
-    /// For where the tier has counted nothing yet.
-    pub(crate) fn guess(self) -> Usage {
+    /// The counts that the size alone suggests.
+    pub(crate) fn guess_usage(self) -> Usage {
         let generated_tokens = TOKENS_PER_ANSWER * self.answers;
         Usage {
             prompt_tokens: self.bytes / BYTES_PER_TOKEN,
@@ -107,21 +111,23 @@ impl Outline {
         }
     }
 
-    fn topics(self, occasion: Occasion) -> Vec<Topic> {
-        let mut topics = match self.questions {
-            Some(questions) => vec![Topic::Questions(questions), Topic::Decisions],
-            None => vec![Topic::Turns],
+    /// The groups that the request belongs to, narrowest first.
+    fn groups(self, purpose: Purpose) -> Vec<Group> {
+        let mut groups = match self.questions {
+            Some(questions) => vec![Group::Questions(questions), Group::Decisions],
+            None => vec![Group::Turns],
         };
-        if occasion == Occasion::Audit {
-            topics.insert(0, Topic::Audits(self.questions));
+        if purpose == Purpose::Audit {
+            groups.insert(0, Group::Audits(self.questions));
         }
-        topics
+        groups
     }
 }
 
-impl Line {
+impl Regression {
     fn add(&mut self, x: usize, y: usize) {
-        let (x, y) = (x as f64, y as f64);
+        let x = x as f64;
+        let y = y as f64;
         let from_the_old_mean = x - self.mean_x;
         self.weight = DECAY * self.weight + 1.0;
         self.mean_x += from_the_old_mean / self.weight;
@@ -130,42 +136,45 @@ impl Line {
         self.products = DECAY * self.products + from_the_old_mean * (y - self.mean_y);
     }
 
-    /// The slope stays near `usual_slope` until the points are further apart than `telling`.
-    fn at(&self, x: usize, usual_slope: f64, telling: f64) -> f64 {
-        let slope =
-            (self.products + telling.powi(2) * usual_slope) / (self.squares + telling.powi(2));
+    /// The slope stays near `prior_slope` until the points are further apart than `prior_spread`.
+    fn predict(&self, x: usize, prior_slope: f64, prior_spread: f64) -> f64 {
+        let prior_weight = prior_spread.powi(2);
+        let slope = (self.products + prior_weight * prior_slope) / (self.squares + prior_weight);
         (self.mean_y + slope.max(0.0) * (x as f64 - self.mean_x)).max(1.0)
     }
 }
 
-fn cached_share(usage: Usage) -> f64 {
+fn hit_rate(usage: Usage) -> f64 {
     usage.cached_tokens as f64 / usage.prompt_tokens.max(1) as f64
 }
 
-impl Observed {
-    fn add(&mut self, outline: Outline, usage: Usage) {
-        self.input_by_bytes.add(outline.bytes, usage.prompt_tokens);
+impl GroupStats {
+    fn add(&mut self, shape: RequestShape, usage: Usage) {
+        self.input_by_bytes.add(shape.bytes, usage.prompt_tokens);
         self.output_by_answers
-            .add(outline.answers, usage.generated_tokens);
+            .add(shape.answers, usage.generated_tokens);
         self.input = DECAY * self.input + usage.prompt_tokens as f64;
         self.cached = DECAY * self.cached + usage.cached_tokens as f64;
         self.written = DECAY * self.written + usage.cache_write_tokens as f64;
-        self.best_cached_share = self.best_cached_share.max(cached_share(usage));
+        self.best_hit_rate = self.best_hit_rate.max(hit_rate(usage));
     }
 
-    fn estimate(&self, outline: Outline, guess: Usage) -> Usage {
-        let input =
-            self.input_by_bytes
-                .at(outline.bytes, 1.0 / BYTES_PER_TOKEN as f64, TELLING_BYTES);
+    fn estimate(&self, shape: RequestShape, guess: Usage) -> Usage {
+        let tokens_per_byte = 1.0 / BYTES_PER_TOKEN as f64;
+        let input = self
+            .input_by_bytes
+            .predict(shape.bytes, tokens_per_byte, PRIOR_SPREAD_BYTES);
         let output = self
             .output_by_answers
-            .at(outline.answers, TOKENS_PER_ANSWER as f64, 1.0);
-        // With all the traffic its cache would hit as the local one did, but only as far as it has shown that it can.
-        let cached = input
-            * cached_share(guess)
-                .min(self.best_cached_share)
-                .max(self.cached / self.input.max(1.0));
+            .predict(shape.answers, TOKENS_PER_ANSWER as f64, 1.0);
+
+        // If the upstream got all the traffic, its cache would hit as often as the local one did.
+        // That is believed only up to the best rate that it has shown.
+        let mean_hit_rate = self.cached / self.input.max(1.0);
+        let expected_hit_rate = hit_rate(guess).min(self.best_hit_rate).max(mean_hit_rate);
+        let cached = input * expected_hit_rate;
         let written = (input - cached) * self.written / (self.input - self.cached).max(1.0);
+
         Usage {
             prompt_tokens: input.round() as usize,
             cached_tokens: cached.round() as usize,
@@ -176,42 +185,45 @@ impl Observed {
     }
 }
 
-impl Default for Estimator {
+impl Default for UsageEstimator {
     fn default() -> Self {
-        Self(Mutex::new(Cache::new(MOST_TOPICS)))
+        Self(Mutex::new(Cache::new(MAX_GROUPS)))
     }
 }
 
-impl Estimator {
-    pub(super) fn observe(&self, outline: Outline, occasion: Occasion, usage: Usage) {
-        let mut topics = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        for topic in outline.topics(occasion) {
-            if topics.peek(&topic).is_none() {
-                topics.insert(topic, Observed::default());
+impl UsageEstimator {
+    /// Notes what the upstream has counted for a request that it answered.
+    pub(crate) fn observe(&self, shape: RequestShape, purpose: Purpose, usage: Usage) {
+        let mut groups = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        for group in shape.groups(purpose) {
+            if groups.peek(&group).is_none() {
+                groups.insert(group, GroupStats::default());
             }
-            if let Some(mut observed) = topics.get_mut(&topic) {
-                observed.add(outline, usage);
+            if let Some(mut stats) = groups.get_mut(&group) {
+                stats.add(shape, usage);
             }
         }
     }
 
-    /// `guess` stands until the tier has answered anything of the kind.
-    pub(super) fn estimate(&self, outline: Outline, guess: Usage) -> Usage {
-        let topics = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let most_alike = outline
-            .topics(Occasion::Audit)
-            .into_iter()
-            .find_map(|topic| topics.get(&topic));
-        most_alike.map_or(guess, |observed| observed.estimate(outline, guess))
+    /// `guess` is what the local model counted, or what the size suggests. It is the estimate until
+    /// the upstream has answered a request of this kind.
+    pub(crate) fn estimate(&self, shape: RequestShape, guess: Usage) -> Usage {
+        let groups = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        for group in shape.groups(Purpose::Audit) {
+            if let Some(stats) = groups.get(&group) {
+                return stats.estimate(shape, guess);
+            }
+        }
+        guess
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Estimator, Occasion, Outline, Usage};
+    use super::{Purpose, RequestShape, Usage, UsageEstimator};
 
-    fn turn(bytes: usize) -> Outline {
-        Outline {
+    fn turn(bytes: usize) -> RequestShape {
+        RequestShape {
             questions: None,
             bytes,
             answers: 1,
@@ -228,19 +240,15 @@ mod tests {
     }
 
     #[test]
-    fn it_finds_what_a_tier_adds_and_takes_the_length_of_a_reply_from_audits() {
-        let estimator = Estimator::default();
+    fn it_finds_what_an_upstream_adds_and_takes_the_length_of_a_reply_from_audits() {
+        let estimator = UsageEstimator::default();
         assert_eq!(
             estimator.estimate(turn(100), usage(1, 0, 2)),
             usage(1, 0, 2)
         );
         for bytes in [1000, 9000, 5000] {
-            estimator.observe(turn(bytes), Occasion::Audit, usage(300 + bytes / 2, 0, 40));
-            estimator.observe(
-                turn(bytes),
-                Occasion::Answer,
-                usage(300 + bytes / 2, 0, 900),
-            );
+            estimator.observe(turn(bytes), Purpose::Audit, usage(300 + bytes / 2, 0, 40));
+            estimator.observe(turn(bytes), Purpose::Answer, usage(300 + bytes / 2, 0, 900));
         }
         assert_eq!(
             estimator.estimate(turn(20_000), usage(100, 90, 2)),
@@ -249,16 +257,14 @@ mod tests {
     }
 
     #[test]
-    fn local_cache_hits_count_only_as_far_as_the_tier_has_had_any() {
-        let estimator = Estimator::default();
+    fn local_cache_hits_count_only_as_far_as_the_upstream_has_had_any() {
+        let estimator = UsageEstimator::default();
         for cached in [0, 800] {
-            estimator.observe(turn(4000), Occasion::Answer, usage(1000, cached, 1));
+            estimator.observe(turn(4000), Purpose::Answer, usage(1000, cached, 1));
         }
-        let cached = |local| {
-            estimator
-                .estimate(turn(4000), usage(100, local, 1))
-                .cached_tokens
-        };
-        assert_eq!([0, 60, 99].map(cached), [401, 600, 800]);
+        for (cached_locally, expected) in [(0, 401), (60, 600), (99, 800)] {
+            let estimate = estimator.estimate(turn(4000), usage(100, cached_locally, 1));
+            assert_eq!(estimate.cached_tokens, expected);
+        }
     }
 }

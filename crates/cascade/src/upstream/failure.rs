@@ -1,4 +1,4 @@
-//! Why a tier gave no answer, and what a client is told of it.
+//! Why an upstream gave no answer, and what a client is told of it.
 
 use std::fmt;
 use std::time::Duration;
@@ -7,8 +7,8 @@ use reflexd_chat::{ApiError, ErrorKind, OVERFLOW};
 
 use super::Upstream;
 
-/// How OpenAI, Anthropic, TypeSafe and llama.cpp say that a prompt is too long.
-const OVERFLOW_MARKS: [&str; 5] = [
+/// OpenAI, Anthropic, TypeSafe and llama.cpp say in these words that a prompt is too long.
+const OVERFLOW_PHRASES: [&str; 5] = [
     "context_length_exceeded",
     "maximum context length",
     "prompt is too long",
@@ -16,147 +16,152 @@ const OVERFLOW_MARKS: [&str; 5] = [
     "context size",
 ];
 
-/// How they refuse a request after its status has been sent.
-const REFUSAL_MARKS: [&str; 2] = ["invalid_request_error", "invalid_prompt"];
+/// In these words they refuse a request whose reply has already begun.
+const REFUSAL_PHRASES: [&str; 2] = ["invalid_request_error", "invalid_prompt"];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Failure {
-    pub(super) kind: Kind,
-    /// Follows the tier's name, as in "answered 500".
+    pub(super) kind: FailureKind,
+    /// This is worded to follow the upstream's name, as in "cannot be reached".
     pub(super) cause: String,
     /// The cause ends with the upstream's own message, which may quote the request.
-    pub(super) has_upstreams_words: bool,
+    pub(super) quotes_upstream: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    /// Another attempt may work: after this long, if the upstream says so.
-    Passing(Option<Duration>),
-    /// It will probably charge for the attempt, so there is no other.
+pub(super) enum FailureKind {
+    /// Another attempt may work. The upstream may have said how long to wait.
+    Transient { retry_after: Option<Duration> },
+    /// The upstream will probably charge for the attempt, so it is not retried.
     Timeout,
-    /// Its key, its URL or its model is wrong.
+    /// The API key, the URL or the model is wrong.
     Misconfigured,
-    /// It works, but refuses this request.
+    /// The upstream works, but refuses this request.
     Refused,
-    /// It works, but its context is too short for this request.
+    /// The upstream works, but its context is too short for this request.
     Overflow,
-    /// It works, but its answer is of no use.
+    /// The upstream works, but its answer is of no use.
     BadAnswer,
-    /// It was not asked.
+    /// The upstream was not asked.
     Skipped,
+    /// The upstream was not asked, since a daily budget is spent.
     BudgetSpent,
 }
 
-/// Each tier that failed one answer, with its name.
+/// The failures on the way to one answer, each with its upstream's name.
 #[derive(Default)]
 pub(crate) struct Failures(Vec<(String, Failure)>);
 
 impl Failure {
-    pub(super) fn new(kind: Kind, cause: impl Into<String>) -> Self {
+    pub(super) fn new(kind: FailureKind, cause: impl Into<String>) -> Self {
         Self {
             kind,
             cause: cause.into(),
-            has_upstreams_words: false,
+            quotes_upstream: false,
         }
     }
 
-    pub(super) fn passing(cause: impl Into<String>) -> Self {
-        Self::new(Kind::Passing(None), cause)
+    pub(super) fn transient(cause: impl Into<String>) -> Self {
+        Self::new(FailureKind::Transient { retry_after: None }, cause)
     }
 
-    pub(crate) fn bad_answer(cause: &str) -> Self {
-        Self::new(Kind::BadAnswer, cause)
+    pub(crate) fn bad_answer(cause: impl Into<String>) -> Self {
+        Self::new(FailureKind::BadAnswer, cause)
     }
 
-    /// For the log and the ledger, where the request is not at hand to find its quotes by.
-    pub(crate) fn without_upstreams_words(&self) -> Self {
-        let own_words = self
-            .cause
-            .split_once(": ")
-            .filter(|_| self.has_upstreams_words)
-            .map(|(own, _)| own);
-        Self::new(self.kind, own_words.unwrap_or(&self.cause))
+    pub(super) fn refused(cause: String) -> Self {
+        if contains_any(&cause, &OVERFLOW_PHRASES) {
+            Self::new(FailureKind::Overflow, cause)
+        } else {
+            Self::new(FailureKind::Refused, cause)
+        }
+    }
+
+    /// Classifies an error that turned up inside a reply that had begun as a success.
+    pub(super) fn within_reply(cause: String) -> Self {
+        let is_refusal =
+            contains_any(&cause, &OVERFLOW_PHRASES) || contains_any(&cause, &REFUSAL_PHRASES);
+        let mut failure = if is_refusal {
+            Self::refused(cause)
+        } else {
+            Self::transient(cause)
+        };
+        failure.quotes_upstream = failure.cause.contains(": ");
+        failure
+    }
+
+    /// Use this for the log and the ledger where the request is not at hand, so that its quotes
+    /// cannot be redacted.
+    pub(crate) fn without_upstream_message(&self) -> Self {
+        match self.cause.split_once(": ") {
+            Some((own_words, _)) if self.quotes_upstream => Self::new(self.kind, own_words),
+            _ => Self::new(self.kind, &self.cause),
+        }
     }
 
     /// Whether the upstream works, and it was this request that it could not answer.
     pub(crate) fn is_about_the_request(&self) -> bool {
-        matches!(self.kind, Kind::Refused | Kind::Overflow | Kind::BadAnswer)
-    }
-
-    pub(super) fn refused(cause: String) -> Self {
-        let is_overflow = OVERFLOW_MARKS.iter().any(|mark| cause.contains(mark));
-        Self::new(
-            if is_overflow {
-                Kind::Overflow
-            } else {
-                Kind::Refused
-            },
-            cause,
+        matches!(
+            self.kind,
+            FailureKind::Refused | FailureKind::Overflow | FailureKind::BadAnswer
         )
-    }
-
-    /// For what is wrong with a reply whose status was 200.
-    pub(super) fn within_reply(cause: String) -> Self {
-        let is_refusal = OVERFLOW_MARKS
-            .iter()
-            .chain(&REFUSAL_MARKS)
-            .any(|mark| cause.contains(mark));
-        let has_upstreams_words = cause.contains(": ");
-        Self {
-            has_upstreams_words,
-            ..if is_refusal {
-                Self::refused(cause)
-            } else {
-                Self::passing(cause)
-            }
-        }
     }
 }
 
+fn contains_any(text: &str, phrases: &[&str]) -> bool {
+    phrases.iter().any(|phrase| text.contains(phrase))
+}
+
 impl Failures {
-    pub(crate) fn push(&mut self, tier: &Upstream, failure: Failure) {
-        self.0.push((
-            tier.name().to_owned(),
-            Failure {
-                cause: tier.printable(&failure.cause),
-                ..failure
-            },
-        ));
+    pub(crate) fn push(&mut self, upstream: &Upstream, mut failure: Failure) {
+        failure.cause = upstream.sanitize(&failure.cause);
+        self.0.push((upstream.name().to_owned(), failure));
     }
 
-    /// `refusal` is the local model's, if it could not answer either.
-    pub(crate) fn error(&self, refusal: Option<ApiError>) -> ApiError {
-        let message = format!(
-            "No upstream answered: {}.",
-            self.to_string().trim_end_matches('.')
-        );
-        let all_are = |kinds: &[Kind]| {
-            self.0
-                .iter()
-                .all(|(_, failure)| kinds.contains(&failure.kind))
-        };
-        // A harness that hears of an overflow shortens its history. That helps only where trying again would not.
-        let is_final = all_are(&[Kind::Refused, Kind::Overflow, Kind::BudgetSpent]);
-        let (kind, code) = match refusal {
-            Some(refusal) if self.0.is_empty() => return refusal,
-            Some(refusal) if is_final && refusal.overflow.is_some() => {
-                return ApiError {
-                    message: format!("{} {message}", refusal.message),
-                    ..refusal
-                };
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// `local_refusal` is the local model's error, if it could not answer either.
+    pub(crate) fn to_error(&self, local_refusal: Option<ApiError>) -> ApiError {
+        use FailureKind::{BudgetSpent, Overflow, Refused, Timeout};
+
+        let causes = self.to_string();
+        let message = format!("No upstream answered: {}.", causes.trim_end_matches('.'));
+
+        if let Some(mut refusal) = local_refusal {
+            if self.is_empty() {
+                return refusal;
             }
-            _ if all_are(&[Kind::Overflow]) => (ErrorKind::Invalid, OVERFLOW),
-            _ if all_are(&[Kind::Refused, Kind::Overflow]) => {
-                (ErrorKind::Invalid, "upstream_refused")
+            // A harness that is told of an overflow shortens its history. That is the right cure
+            // only where trying again would not help.
+            if refusal.overflow.is_some() && self.all_are(&[Refused, Overflow, BudgetSpent]) {
+                refusal.message = format!("{} {message}", refusal.message);
+                return refusal;
             }
-            _ if all_are(&[Kind::BudgetSpent]) => (ErrorKind::BudgetSpent, "budget_spent"),
-            _ if all_are(&[Kind::Timeout]) => (ErrorKind::UpstreamTimeout, "upstream_timeout"),
-            _ => (ErrorKind::UpstreamFailed, "upstream_failed"),
+        }
+
+        let (kind, code) = if self.all_are(&[Overflow]) {
+            (ErrorKind::Invalid, OVERFLOW)
+        } else if self.all_are(&[Refused, Overflow]) {
+            (ErrorKind::Invalid, "upstream_refused")
+        } else if self.all_are(&[BudgetSpent]) {
+            (ErrorKind::BudgetSpent, "budget_spent")
+        } else if self.all_are(&[Timeout]) {
+            (ErrorKind::UpstreamTimeout, "upstream_timeout")
+        } else {
+            (ErrorKind::UpstreamFailed, "upstream_failed")
         };
         ApiError {
             code: Some(code),
             ..ApiError::new(kind, message)
         }
+    }
+
+    fn all_are(&self, kinds: &[FailureKind]) -> bool {
+        self.0
+            .iter()
+            .all(|(_, failure)| kinds.contains(&failure.kind))
     }
 }
 
@@ -165,7 +170,7 @@ impl fmt::Display for Failures {
         let each: Vec<String> = self
             .0
             .iter()
-            .map(|(tier, failure)| format!("{tier} {}", failure.cause))
+            .map(|(upstream, failure)| format!("{upstream} {}", failure.cause))
             .collect();
         out.write_str(&each.join("; "))
     }

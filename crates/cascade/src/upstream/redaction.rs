@@ -1,55 +1,53 @@
-//! An upstream's error may quote the request. Its words go on to the log, the ledger and other callers, so the quotes must not.
+//! Removes quotes of a request from an upstream's error message. The message goes on to the log,
+//! the ledger and other callers, and a user's text must not.
 
 use std::collections::HashSet;
 
 use aho_corasick::AhoCorasick;
 use serde_json::Value;
 
-/// A shorter run is as likely to be a common phrase as a quote.
-const QUOTE_CHARACTERS: usize = 12;
+/// A shorter run of characters is as likely to be a common phrase as a quote.
+const MIN_QUOTE_CHARACTERS: usize = 12;
 
-/// The members that hold what users wrote, in any protocol.
-const USERS_MEMBERS: [&str; 5] = ["messages", "input", "system", "state", "questions"];
+/// These members of a request hold what users wrote, in any protocol.
+const USER_TEXT_MEMBERS: [&str; 5] = ["messages", "input", "system", "state", "questions"];
 
 fn collect_texts<'a>(value: &'a Value, texts: &mut Vec<&'a str>) {
     match value {
         Value::String(text) => texts.push(text),
-        Value::Array(items) => items.iter().for_each(|item| collect_texts(item, texts)),
-        Value::Object(members) => members
-            .values()
-            .for_each(|member| collect_texts(member, texts)),
+        Value::Array(items) => {
+            for item in items {
+                collect_texts(item, texts);
+            }
+        }
+        Value::Object(members) => {
+            for member in members.values() {
+                collect_texts(member, texts);
+            }
+        }
         _ => {}
     }
 }
 
-/// `message` is short. Each run of it that is also in the request's texts becomes `…`.
+/// Replaces each run of `message` that is also in the request's texts with `…`. The message must be
+/// short.
 pub(super) fn without_quotes(message: &str, request: &Value) -> String {
     let characters: Vec<char> = message.chars().collect();
     let runs: Vec<String> = characters
-        .windows(QUOTE_CHARACTERS)
+        .windows(MIN_QUOTE_CHARACTERS)
         .map(String::from_iter)
         .collect();
-    let distinct: Vec<&String> = runs.iter().collect::<HashSet<_>>().into_iter().collect();
-    let Ok(finder) = AhoCorasick::new(&distinct) else {
+    let Some(quotes) = runs_in_request(&runs, request) else {
         return "…".into();
     };
-    let mut texts = Vec::new();
-    for member in USERS_MEMBERS {
-        collect_texts(&request[member], &mut texts);
-    }
-    let matches = texts
-        .into_iter()
-        .flat_map(|text| finder.find_overlapping_iter(text));
-    let found: HashSet<usize> = matches.map(|found| found.pattern().as_usize()).collect();
-    let quotes: HashSet<&String> = found.into_iter().map(|pattern| distinct[pattern]).collect();
+
     let mut is_quoted = vec![false; characters.len()];
-    for (start, _) in runs
-        .iter()
-        .enumerate()
-        .filter(|(_, run)| quotes.contains(run))
-    {
-        is_quoted[start..][..QUOTE_CHARACTERS].fill(true);
+    for (start, run) in runs.iter().enumerate() {
+        if quotes.contains(run) {
+            is_quoted[start..start + MIN_QUOTE_CHARACTERS].fill(true);
+        }
     }
+
     let mut redacted = String::new();
     for (character, is_quoted) in characters.into_iter().zip(is_quoted) {
         if !is_quoted {
@@ -61,6 +59,24 @@ pub(super) fn without_quotes(message: &str, request: &Value) -> String {
     redacted
 }
 
+/// Returns the runs that occur in the users' text, or `None` if they cannot be searched for.
+fn runs_in_request<'a>(runs: &'a [String], request: &Value) -> Option<HashSet<&'a String>> {
+    let distinct: HashSet<&String> = runs.iter().collect();
+    let patterns: Vec<&String> = distinct.into_iter().collect();
+    let finder = AhoCorasick::new(&patterns).ok()?;
+
+    let mut texts = Vec::new();
+    for member in USER_TEXT_MEMBERS {
+        collect_texts(&request[member], &mut texts);
+    }
+    let found: HashSet<usize> = texts
+        .into_iter()
+        .flat_map(|text| finder.find_overlapping_iter(text))
+        .map(|found| found.pattern().as_usize())
+        .collect();
+    Some(found.into_iter().map(|index| patterns[index]).collect())
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -69,7 +85,10 @@ mod tests {
 
     #[test]
     fn only_what_users_wrote_is_taken_out() {
-        let request = json!({"model": "a-long-model-name", "messages": [{"content": "My PIN is 4711, señor. Bye."}]});
+        let request = json!({
+            "model": "a-long-model-name",
+            "messages": [{"content": "My PIN is 4711, señor. Bye."}],
+        });
         let message = "a-long-model-name cannot take 'My PIN is 4711, señor'";
         assert_eq!(
             without_quotes(message, &request),

@@ -2,47 +2,40 @@
 
 use reflexd_wire::decisions::{Kind, Question};
 
+use super::digest::digest;
+use super::example::Features;
 use crate::text::canonical;
 
-const ID_DIGITS: usize = 24;
 const TITLE_BYTES: usize = 200;
 
-/// The kind of a lesson about chat drafts, and of one about a choice whose options vary.
-pub(super) const DRAFTS: &str = "chat";
-pub(super) const POOL: &str = "pooled_choice";
+/// The kinds of the tasks that are not of one question's type: chat drafts, and choices whose
+/// options vary.
+pub(super) const DRAFT_KIND: &str = "chat";
+pub(super) const POOLED_KIND: &str = "pooled_choice";
 
-/// The options of a draft's lesson.
+/// The options of the question whether a draft is right.
 const VERDICTS: [&str; 2] = ["yes", "no"];
 
 #[derive(Clone)]
-pub(crate) struct Subject {
+pub(super) struct Signature {
     /// A hash of all that matters in the question.
     pub(super) key: String,
     pub(super) kind: &'static str,
     pub(super) title: String,
     /// The client's index of each option, in an order that is the same for every client.
     pub(super) order: Vec<usize>,
-    /// A hash of each option's name, in that order. By these feedback finds an option, with no name being stored.
-    pub(super) marks: Vec<u32>,
+    /// A hash of each option's name, in that order. Feedback finds an option by these, so that no
+    /// name need be stored.
+    pub(super) option_hashes: Vec<u32>,
 }
 
-pub(super) fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
-    let mut hasher = blake3::Hasher::new();
-    parts.into_iter().for_each(|part| {
-        _ = hasher
-            .update(&(part.len() as u64).to_le_bytes())
-            .update(part.as_bytes())
-    });
-    hasher.finalize().to_hex()[..ID_DIGITS].to_owned()
-}
-
-pub(super) fn mark(name: &str) -> u32 {
+pub(super) fn option_hash(name: &str) -> u32 {
     let [a, b, c, d, ..] = *blake3::hash(name.as_bytes()).as_bytes();
     u32::from_le_bytes([a, b, c, d])
 }
 
-impl Subject {
-    pub(crate) fn of_question(question: &Question) -> Self {
+impl Signature {
+    pub(super) fn of_question(question: &Question) -> Self {
         let options = &question.options;
         let texts: Vec<[String; 2]> = options
             .iter()
@@ -52,6 +45,7 @@ impl Subject {
         if question.kind == Kind::Choice {
             order.sort_by_key(|&option| (&texts[option][0], &options[option].name));
         }
+
         let sorted_texts = order
             .iter()
             .flat_map(|&option| &texts[option])
@@ -62,32 +56,50 @@ impl Subject {
             key: digest([kind, &instructions].into_iter().chain(sorted_texts)),
             kind,
             title: instructions[..instructions.floor_char_boundary(TITLE_BYTES)].to_owned(),
-            marks: order
+            option_hashes: order
                 .iter()
-                .map(|&option| mark(&options[option].name))
+                .map(|&option| option_hash(&options[option].name))
                 .collect(),
             order,
         }
     }
 
-    /// All choices with this one's instructions.
+    /// The signature that all choices with this one's instructions share.
     pub(super) fn pooled(&self, question: &Question) -> Self {
         Self {
-            key: digest([POOL, &canonical(&question.instructions)]),
-            kind: POOL,
+            key: digest([POOLED_KIND, &canonical(&question.instructions)]),
+            kind: POOLED_KIND,
             ..self.clone()
         }
     }
 
     pub(super) fn of_drafts(name: &str, fingerprint: &str) -> Self {
-        let key = digest([DRAFTS, fingerprint]);
+        let key = digest([DRAFT_KIND, fingerprint]);
         Self {
             key,
-            kind: DRAFTS,
+            kind: DRAFT_KIND,
             title: format!("Drafts by {name}"),
             order: vec![0, 1],
-            marks: VERDICTS.map(mark).into(),
+            option_hashes: VERDICTS.map(option_hash).into(),
         }
+    }
+
+    /// Takes features whose options are in the client's order, and puts them in the signature's.
+    pub(super) fn reorder(&self, features: Features) -> Features {
+        let judge_probabilities = self
+            .order
+            .iter()
+            .filter_map(|&option| features.judge_probabilities.get(option).copied())
+            .collect();
+        Features {
+            judge_probabilities,
+            ..features
+        }
+    }
+
+    /// The place of one of the client's options in the signature's order.
+    pub(super) fn label_of(&self, option: usize) -> Option<usize> {
+        self.order.iter().position(|&each| each == option)
     }
 
     /// Whether a person would take the two instructions for the same.

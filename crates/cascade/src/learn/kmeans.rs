@@ -1,18 +1,18 @@
-//! The centres of clusters of vectors, by k-means, and how far a vector is from them.
+//! Clusters vectors by k-means, and measures how far a vector is from each centroid.
 
 use std::collections::HashSet;
 
 use ndarray::{Array1, Array2, ArrayView1, Axis};
 
-const ROUNDS: usize = 4;
+const ITERATIONS: usize = 4;
 
-pub(super) struct Centres {
-    /// One in each row.
+pub(super) struct Centroids {
+    /// Each row is a centroid.
     rows: Array2<f32>,
     squared_norms: Array1<f32>,
 }
 
-impl Centres {
+impl Centroids {
     pub(super) fn new(rows: Array2<f32>) -> Self {
         Self {
             squared_norms: rows.map_axis(Axis(1), |row| row.dot(&row)),
@@ -20,25 +20,33 @@ impl Centres {
         }
     }
 
-    /// Starts from the first distinct `vectors`, and drops a cluster that has under `least_members`, which is not 0.
-    pub(super) fn find(vectors: &Array2<f32>, most: usize, least_members: usize) -> Self {
+    /// Starts from the first distinct `vectors`, and drops any cluster with fewer than
+    /// `min_members`, which must not be zero.
+    pub(super) fn fit(vectors: &Array2<f32>, max_clusters: usize, min_members: usize) -> Self {
         let mut seen = HashSet::new();
-        let distinct =
-            (0..vectors.nrows()).filter(|&row| seen.insert(vectors.row(row).mapv(f32::to_bits)));
-        let first: Vec<usize> = distinct.take(most).collect();
-        let mut centres = Self::new(vectors.select(Axis(0), &first));
-        for _ in 0..ROUNDS {
-            centres = centres.moved_to_the_means(vectors, least_members);
+        let mut first = Vec::new();
+        for (index, vector) in vectors.rows().into_iter().enumerate() {
+            if first.len() == max_clusters {
+                break;
+            }
+            if seen.insert(vector.mapv(f32::to_bits)) {
+                first.push(index);
+            }
         }
-        centres
+
+        let mut centroids = Self::new(vectors.select(Axis(0), &first));
+        for _ in 0..ITERATIONS {
+            centroids = centroids.lloyd_step(vectors, min_members);
+        }
+        centroids
     }
 
-    fn moved_to_the_means(&self, vectors: &Array2<f32>, least_members: usize) -> Self {
+    fn lloyd_step(&self, vectors: &Array2<f32>, min_members: usize) -> Self {
         let mut sums = Array2::<f32>::zeros(self.rows.raw_dim());
         let mut members = vec![0; self.rows.nrows()];
         let products = vectors.dot(&self.rows.t());
         for (vector, products) in vectors.rows().into_iter().zip(products.rows()) {
-            // The vector's own norm is the same for every centre.
+            // The vector's own norm is left out, since it is the same for every centroid.
             let distances = &self.squared_norms - &(&products * 2.0);
             if let Some(nearest) =
                 (0..distances.len()).min_by(|&a, &b| distances[a].total_cmp(&distances[b]))
@@ -47,8 +55,9 @@ impl Centres {
                 members[nearest] += 1;
             }
         }
+
         let kept: Vec<usize> = (0..members.len())
-            .filter(|&centre| members[centre] >= least_members)
+            .filter(|&centroid| members[centroid] >= min_members)
             .collect();
         let mean =
             |(row, column): (usize, usize)| sums[[kept[row], column]] / members[kept[row]] as f32;
@@ -59,10 +68,12 @@ impl Centres {
         &self.rows
     }
 
-    /// To each centre. `None` for a vector of another width.
+    /// The squared distance to each centroid, or `None` for a vector of another width.
     pub(super) fn squared_distances(&self, vector: &[f32]) -> Option<Array1<f32>> {
-        let vector =
-            Some(ArrayView1::from(vector)).filter(|vector| vector.len() == self.rows.ncols())?;
+        if vector.len() != self.rows.ncols() {
+            return None;
+        }
+        let vector = ArrayView1::from(vector);
         let distances = &self.squared_norms - self.rows.dot(&vector) * 2.0 + vector.dot(&vector);
         // Rounding can take a distance of zero below it.
         Some(distances.mapv(|distance| distance.max(0.0)))
@@ -73,17 +84,17 @@ impl Centres {
 mod tests {
     use ndarray::array;
 
-    use super::Centres;
+    use super::Centroids;
 
     #[test]
-    fn repeats_take_one_centre_and_a_lone_vector_can_be_left_out() {
+    fn repeats_take_one_centroid_and_a_lone_vector_can_be_left_out() {
         let vectors = array![[0.0], [0.0], [0.0], [10.0], [50.0], [12.0]];
         assert_eq!(
-            Centres::find(&vectors, 3, 1).rows(),
+            Centroids::fit(&vectors, 3, 1).rows(),
             array![[0.0], [11.0], [50.0]]
         );
-        let centres = Centres::find(&vectors, 1, 7);
-        assert_eq!(centres.squared_distances(&[1.0]), Some(array![]));
-        assert_eq!(centres.squared_distances(&[1.0, 2.0]), None);
+        let centroids = Centroids::fit(&vectors, 1, 7);
+        assert_eq!(centroids.squared_distances(&[1.0]), Some(array![]));
+        assert_eq!(centroids.squared_distances(&[1.0, 2.0]), None);
     }
 }

@@ -1,0 +1,44 @@
+//! The server's settings for the cascade.
+
+use std::str::FromStr;
+
+use reflexd_wire::Policy;
+use serde::Deserialize;
+
+pub struct Options {
+    pub policy: Policy,
+    /// A fixed threshold to use in place of the certified ones.
+    pub threshold: Option<f64>,
+    /// A loss budget to use in place of the policy's own.
+    pub max_loss: Option<f64>,
+    pub on_failure: OnFailure,
+    /// After an escalated turn, this many further turns go upstream without a draft.
+    pub sticky_turns: usize,
+    /// A draft that grows longer than this counts as truncated.
+    pub draft_tokens: usize,
+}
+
+/// What a client gets when an answer should have come from an upstream, and none gave it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnFailure {
+    /// A chat turn gets its draft, if that is sound. A decision gets an error, since a program
+    /// acts on it without anyone looking.
+    Auto,
+    /// The client gets the best answer so far, marked as degraded.
+    Degrade,
+    Error,
+}
+
+impl FromStr for OnFailure {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "degrade" => Ok(Self::Degrade),
+            "error" => Ok(Self::Error),
+            _ => Err("must be auto, degrade or error"),
+        }
+    }
+}

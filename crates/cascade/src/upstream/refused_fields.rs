@@ -1,0 +1,41 @@
+//! Remembers the fields that an upstream has refused, so that later requests leave them out.
+
+use std::collections::VecDeque;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use reflexd_wire::upstream::Concession;
+
+use super::request::UpstreamRequest;
+
+const MAX_REMEMBERED: usize = 64;
+
+/// A refusal is forgotten after this long, since the model behind a name can change.
+const TIME_TO_LIVE: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+pub(super) struct RefusedFields(Mutex<VecDeque<(Concession, Instant)>>);
+
+impl RefusedFields {
+    pub(super) fn remove_from(&self, request: &mut UpstreamRequest) {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        known.retain(|(_, since)| since.elapsed() < TIME_TO_LIVE);
+        for (concession, _) in known.iter() {
+            request.apply(concession);
+        }
+    }
+
+    /// Takes only concessions that led to an answer. If none came, the refusal was about something
+    /// else.
+    pub(super) fn remember(&self, upstream: &str, concessions: Vec<Concession>) {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        for concession in concessions {
+            let field = concession.field();
+            if known.iter().all(|(other, _)| other.field() != field) {
+                tracing::warn!("the tier {upstream} refuses `{field}`, so it is asked without");
+            }
+            known.push_front((concession, Instant::now()));
+            known.truncate(MAX_REMEMBERED);
+        }
+    }
+}
