@@ -153,7 +153,8 @@ impl TaskState {
     }
 
     pub(super) fn is_training_due(&self) -> bool {
-        let old_examples = self.examples - self.new_examples;
+        // Both counts come from the file, which may be damaged.
+        let old_examples = self.examples.saturating_sub(self.new_examples);
         let wanted = old_examples as f64 * GROWTH_BEFORE_TRAINING;
         self.new_examples >= (wanted as usize).clamp(MIN_NEW_EXAMPLES, MAX_NEW_EXAMPLES)
     }
@@ -207,5 +208,13 @@ mod tests {
         assert_eq!(state.examples, 400);
         assert_eq!(state.new_examples, 20);
         assert_eq!(json!(state).to_string(), stored_state().to_string());
+    }
+
+    #[test]
+    fn a_stored_state_with_more_new_examples_than_examples_is_due_for_training() {
+        let mut stored = stored_state();
+        stored["news"] = json!(401);
+        let state: TaskState = serde_json::from_value(stored).unwrap();
+        assert!(state.is_training_due());
     }
 }
