@@ -49,7 +49,7 @@ TYPES = {
 }
 
 AWKWARD = "I'M sure they'll  pay 1234567 €, e\u0301h?\r\n\n\t camelCase/HTTPServer(x_1) -- 3.14/\n 🦀 नमस्ते  <s> end  "
-PRE_TOKENIZERS = ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken"]
+PRE_TOKENIZERS = ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "dbrx", "smaug-bpe"]
 
 
 def convert(folder: Path, out: Path, kind: str, *flags: str) -> None:
