@@ -128,7 +128,7 @@ fn each_kind_of_vocabulary_tokenizes_as_in_llama_cpp() {
     let text = expected["text"].as_str().unwrap();
     let (before_control_token, _) = text.split_once("<s>").unwrap();
     let ids_by_file = expected["tokens"].as_object().unwrap();
-    assert_eq!(ids_by_file.len(), 8);
+    assert_eq!(ids_by_file.len(), 10);
 
     for (name, expected_ids) in ids_by_file {
         let path = folder.join(name);
