@@ -1,6 +1,6 @@
 //! Keeps text as text in a page.
 
-/// Safe between tags, and in an attribute within double quotes.
+/// The result is safe between tags, and in an attribute within double quotes.
 pub fn escaped(text: &str) -> String {
     text.replace('&', "&amp;")
         .replace('<', "&lt;")

@@ -12,14 +12,14 @@ pub struct Counters {
     pub tables: Arc<TableMetrics>,
     pub drafts: Arc<DraftCounts>,
     pub occupancy: Gauge,
-    pub(super) generated: Arc<AtomicU64>,
+    pub(crate) generated: Arc<AtomicU64>,
     store: Option<Arc<dyn Store>>,
     page_bytes: u64,
 }
 
 /// How full a tier of the cache is.
 #[derive(Serialize)]
-pub struct Fill {
+pub struct TierUsage {
     pub tier: &'static str,
     pub bytes: u64,
     pub limit: u64,
@@ -46,24 +46,20 @@ impl Counters {
         self.generated.load(Ordering::Relaxed)
     }
 
-    /// Nearest first.
-    pub fn fills(&self) -> Vec<Fill> {
+    /// Lists the tiers of the cache, beginning with the device.
+    pub fn tier_usage(&self) -> Vec<TierUsage> {
         let occupancy = self.occupancy.read();
-        let [bytes, limit] =
-            [occupancy.filled_pages, occupancy.pages].map(|pages| pages as u64 * self.page_bytes);
-        let below = self.store.iter().flat_map(|store| store.usage()).map(
-            |TierUse { tier, bytes, limit }| Fill {
-                tier: if tier == Tier::Host { "host" } else { "disk" },
-                bytes,
-                limit,
-            },
-        );
-        std::iter::once(Fill {
+        let mut tiers = vec![TierUsage {
             tier: "device",
-            bytes,
-            limit,
-        })
-        .chain(below)
-        .collect()
+            bytes: occupancy.filled_pages as u64 * self.page_bytes,
+            limit: occupancy.pages as u64 * self.page_bytes,
+        }];
+        if let Some(store) = &self.store {
+            for TierUse { tier, bytes, limit } in store.usage() {
+                let tier = if tier == Tier::Host { "host" } else { "disk" };
+                tiers.push(TierUsage { tier, bytes, limit });
+            }
+        }
+        tiers
     }
 }

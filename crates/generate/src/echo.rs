@@ -3,7 +3,7 @@
 use reflexd_chat::{Prompt, Tokenizer};
 
 #[derive(Default)]
-pub(super) struct Echo {
+pub(crate) struct Echo {
     text: String,
     characters: usize,
     /// How much of the text the tokens so far account for.
@@ -12,7 +12,7 @@ pub(super) struct Echo {
 }
 
 impl Echo {
-    pub(super) fn new(prompt: &Prompt, tokenizer: &Tokenizer) -> Self {
+    pub(crate) fn new(prompt: &Prompt, tokenizer: &Tokenizer) -> Self {
         let text = match prompt {
             Prompt::Text(text) => text.clone(),
             Prompt::Tokens(tokens) => tokenizer.decode(tokens),
@@ -25,20 +25,19 @@ impl Echo {
         }
     }
 
-    pub(super) fn text(&self) -> &str {
+    pub(crate) fn text(&self) -> &str {
         &self.text
     }
 
-    pub(super) fn characters(&self) -> usize {
+    pub(crate) fn characters(&self) -> usize {
         self.characters
     }
 
-    /// Passes the next token and returns its offset in characters. What the tokenizer added to the text takes no room.
-    pub(super) fn advance(&mut self, token: &[u8]) -> usize {
-        let (offset, rest) = (
-            self.passed_characters,
-            &self.text.as_bytes()[self.passed_bytes..],
-        );
+    /// Passes the next token and returns its offset in characters. A token that the tokenizer
+    /// added to the text takes no room.
+    pub(crate) fn advance(&mut self, token: &[u8]) -> usize {
+        let offset = self.passed_characters;
+        let rest = &self.text.as_bytes()[self.passed_bytes..];
         let spellings = [
             token,
             token.strip_prefix(b" ").unwrap_or(token),
@@ -48,6 +47,7 @@ impl Echo {
             .into_iter()
             .find(|spelling| rest.starts_with(spelling))
             .unwrap_or_default();
+
         let ends = self.passed_bytes + 1..=self.passed_bytes + passed.len();
         self.passed_characters += ends.filter(|&end| self.text.is_char_boundary(end)).count();
         self.passed_bytes += passed.len();

@@ -1,42 +1,42 @@
-//! Where later requests are likely to part from a prompt: between its messages.
+//! Finds where later requests are likely to diverge from a prompt: between its messages.
 
 use reflexd_step::{Mark, Token, Worth};
 
-/// So many tokens, such as a line break, may stand between the end of a message and the next one's header.
+/// The most tokens, such as a line break, that may stand between the end of a message and the next
+/// one's header.
 const SEPARATOR_TOKENS: usize = 2;
 
-/// `is_new_question` says that the last message is a user's, and no tool's. Templates drop the reasoning after such a
-/// message once the next one comes, however many calls later that is.
-pub(super) fn between_messages(
+/// `is_new_question` says that the last message is a user's, and not a tool's. Templates drop the
+/// reasoning after such a message once the next one comes, however many calls later that is.
+pub(crate) fn between_messages(
     prompt: &[Token],
     end_tokens: &[Token],
     is_control: impl Fn(Token) -> bool,
     is_new_question: bool,
 ) -> Vec<Mark> {
-    let ends = (1..prompt.len()).filter(|&position| end_tokens.contains(&prompt[position - 1]));
-    let header = |end: usize| {
-        prompt[end..]
-            .iter()
-            .take(SEPARATOR_TOKENS + 1)
-            .position(|&token| is_control(token))
-    };
-    let starts: Vec<usize> = ends.map(|end| end + header(end).unwrap_or(0)).collect();
-    let worth = |index: usize| match starts.len() - index {
-        // After the system prompt.
-        _ if index == 0 => Worth::Lasting,
-        // Before the assistant's header, and before the last message.
-        1 if is_new_question => Worth::Lasting,
-        1 | 2 => Worth::Turn,
-        _ => Worth::Chance,
-    };
-    starts
-        .iter()
-        .enumerate()
-        .map(|(index, &position)| Mark {
-            position,
-            worth: worth(index),
-        })
-        .collect()
+    let mut starts = Vec::new();
+    for end in 1..prompt.len() {
+        if end_tokens.contains(&prompt[end - 1]) {
+            let mut following = prompt[end..].iter().take(SEPARATOR_TOKENS + 1);
+            let header = following.position(|&token| is_control(token));
+            starts.push(end + header.unwrap_or(0));
+        }
+    }
+
+    let mut marks = Vec::new();
+    for (index, &position) in starts.iter().enumerate() {
+        let worth = match starts.len() - index {
+            // The first mark follows the system prompt, which many conversations share.
+            _ if index == 0 => Worth::Lasting,
+            // The last mark is before the assistant's header, and the one before it is before the
+            // last message.
+            1 if is_new_question => Worth::Lasting,
+            1 | 2 => Worth::Turn,
+            _ => Worth::Chance,
+        };
+        marks.push(Mark { position, worth });
+    }
+    marks
 }
 
 #[cfg(test)]

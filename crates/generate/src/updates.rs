@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use reflexd_chat::{ApiError, ErrorKind, Guide};
+use reflexd_chat::{ApiError, ErrorKind, Guide, LabelScores};
 use reflexd_engine::{Ending, Engine, Listener, Update};
-use reflexd_step::{Next, Request, StepError, Token};
+use reflexd_step::{Next, Pick, Request, StepError, Token};
 use tokio::sync::mpsc;
 
-use super::Counters;
+use crate::counters::Counters;
 
-/// The channel is unbounded so that a slow client never stalls the engine. The context's length bounds it anyway.
+/// The channel is unbounded so that a slow client never stalls the engine. The context's length
+/// bounds it anyway.
 struct Forwarder {
     updates: mpsc::UnboundedSender<Update>,
     guide: Option<Guide>,
@@ -19,7 +20,9 @@ struct Forwarder {
 
 impl Listener for Forwarder {
     fn send(&mut self, update: Update) {
-        if let (Update::Generated(_), Some(generated)) = (&update, &self.generated) {
+        if let Update::Generated(_) = &update
+            && let Some(generated) = &self.generated
+        {
             generated.fetch_add(1, Ordering::Relaxed);
         }
         self.updates.send(update).ok();
@@ -30,22 +33,24 @@ impl Listener for Forwarder {
     }
 
     fn after(&mut self, last: Option<Token>) -> Result<Next, StepError> {
-        self.guide
-            .as_mut()
-            .map_or(Ok(Next::Any), |guide| guide.after(last))
+        match &mut self.guide {
+            Some(guide) => guide.after(last),
+            None => Ok(Next::Any),
+        }
     }
 
     fn forced(&self, most: usize) -> Vec<Token> {
-        self.guide
-            .as_ref()
-            .map_or_else(Vec::new, |guide| guide.forced(most))
+        match &self.guide {
+            Some(guide) => guide.forced(most),
+            None => Vec::new(),
+        }
     }
 
     fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
-        self.guide.as_mut().map_or_else(
-            || vec![Next::Any; draft.len()],
-            |guide| guide.foresee(draft),
-        )
+        match &mut self.guide {
+            Some(guide) => guide.foresee(draft),
+            None => vec![Next::Any; draft.len()],
+        }
     }
 
     fn awaits_tool(&self) -> bool {
@@ -54,27 +59,46 @@ impl Listener for Forwarder {
 }
 
 /// The engine cancels the request once the receiver is dropped.
-pub(super) fn submit(
+pub(crate) fn submit(
     engine: &Engine,
     request: Request,
     guide: Option<Guide>,
     counters: Option<&Counters>,
 ) -> mpsc::UnboundedReceiver<Update> {
     let (sender, updates) = mpsc::unbounded_channel();
-    let generated = counters.map(|counters| Arc::clone(&counters.generated));
-    engine.submit(
-        request,
-        Box::new(Forwarder {
-            updates: sender,
-            guide,
-            generated,
-        }),
-    );
+    let forwarder = Forwarder {
+        updates: sender,
+        guide,
+        generated: counters.map(|counters| Arc::clone(&counters.generated)),
+    };
+    engine.submit(request, Box::new(forwarder));
     updates
 }
 
-/// For a request whose last update, if it had one, was not the one it needed.
-pub(super) fn failure(last: Option<Update>) -> ApiError {
+/// Waits for the one token of a request that scores labels.
+pub(crate) async fn label_scores(
+    mut updates: mpsc::UnboundedReceiver<Update>,
+) -> Result<LabelScores, ApiError> {
+    let first = updates.recv().await;
+    let second = updates.recv().await;
+    match (first, second) {
+        (
+            Some(Update::Started(reuse)),
+            Some(Update::Generated(Pick {
+                logprobs: Some(logprobs),
+                ..
+            })),
+        ) => Ok(LabelScores {
+            logprobs: logprobs.labels,
+            hidden: logprobs.hidden,
+            cached_tokens: reuse.tokens(),
+        }),
+        (first, second) => Err(failure(second.or(first))),
+    }
+}
+
+/// Makes the error of a request that did not end well, from its last update if it had one.
+pub(crate) fn failure(last: Option<Update>) -> ApiError {
     let cause = match last {
         Some(Update::Ended(Ending::Failed(error))) if Guide::has_caused(&error) => {
             return ApiError::new(

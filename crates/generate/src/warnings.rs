@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};
 
-/// After so many different ones, all are forgotten.
+/// Once this many different warnings have been logged, all are forgotten, to bound the memory.
 const REMEMBERED: usize = 1024;
 
 #[derive(Default)]
-pub(super) struct Warnings(Mutex<HashSet<String>>);
+pub(crate) struct Warnings(Mutex<HashSet<String>>);
 
 impl Warnings {
-    pub(super) fn log_once(&self, warning: &str) {
+    pub(crate) fn log_once(&self, warning: &str) {
         let mut logged = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if logged.len() == REMEMBERED {
             logged.clear();

@@ -1,4 +1,4 @@
-//! Who sent a request, and whether they may.
+//! Finds out who sent a request, and whether they may use its route.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use reflexd_chat::{ApiError, ErrorKind};
 use reflexd_wire::Caller;
 use tracing::{info, warn};
 
-use super::browser::BrowserGuard;
+use crate::browser::BrowserGuard;
 use crate::keys::Keys;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,6 +19,20 @@ pub enum Audience {
     Operators,
 }
 
+/// What a route asks of its callers.
+#[derive(Clone, Copy)]
+pub struct RouteRules {
+    pub audience: Audience,
+    /// Whether a POST to it counts against a key's rate limit.
+    pub is_metered: bool,
+}
+
+pub struct Admission {
+    /// A caller who is refused is still named where that is possible, for the log.
+    pub caller: Arc<Caller>,
+    pub refusal: Option<ApiError>,
+}
+
 pub struct Access {
     keys: Keys,
     guard: BrowserGuard,
@@ -26,17 +40,33 @@ pub struct Access {
 }
 
 /// Claude Code may send both headers, with a key in only one.
-fn sent_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    let bearer = headers
-        .get(AUTHORIZATION)
-        .and_then(|value| value.as_bytes().split(|&byte| byte == b' ').next_back());
-    bearer
-        .into_iter()
-        .chain(headers.get("x-api-key").map(|value| value.as_bytes()))
+fn sent_keys(headers: &HeaderMap) -> Vec<&[u8]> {
+    let mut keys = Vec::new();
+    if let Some(value) = headers.get(AUTHORIZATION)
+        && let Some(last_word) = value.as_bytes().split(|&byte| byte == b' ').next_back()
+    {
+        keys.push(last_word);
+    }
+    if let Some(value) = headers.get("x-api-key") {
+        keys.push(value.as_bytes());
+    }
+    keys
+}
+
+fn unauthenticated(sent: &[&[u8]]) -> ApiError {
+    let message = if sent.is_empty() {
+        "This server needs an API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+    } else {
+        "This server does not know that API key."
+    };
+    ApiError {
+        code: Some("invalid_api_key"),
+        ..ApiError::new(ErrorKind::Unauthenticated, message)
+    }
 }
 
 impl Access {
-    /// `hosts` are the names by which it may be reached without keys.
+    /// `hosts` are the names by which the server may be reached without keys.
     pub fn new<'a>(
         keys: Keys,
         hosts: impl Iterator<Item = &'a str>,
@@ -57,7 +87,8 @@ impl Access {
             );
         } else if !self.is_on_loopback {
             warn!(
-                "no key is set, so anyone who can reach this port can use the model and spend the budget"
+                "no key is set, so anyone who can reach this port can use the model \
+                 and spend the budget"
             );
         }
     }
@@ -67,52 +98,44 @@ impl Access {
         self.keys.is_empty() && self.is_on_loopback
     }
 
-    /// Whether a caller may read the questions that were asked under a key's name. Without keys all have the same, empty one.
+    /// Whether a caller may read the questions that were asked under a key's name. Without keys,
+    /// all callers have the same empty name.
     pub fn may_quote(&self, caller: &Caller, key: &str) -> bool {
         caller.name == key && (!self.keys.is_empty() || self.is_on_loopback)
     }
 
-    /// A caller who is refused is still named, for the log.
-    pub fn admit(
-        &self,
-        request: &Request,
-        audience: Audience,
-        is_metered: bool,
-    ) -> (Arc<Caller>, Result<(), ApiError>) {
-        let mut sent = sent_keys(request.headers()).peekable();
-        if audience == Audience::Anyone {
-            return (Arc::default(), Ok(()));
-        } else if self.keys.is_empty() {
-            return (
-                self.keys.caller(sent.next()).unwrap_or_default(),
-                self.guard.check(request),
-            );
+    pub fn admit(&self, request: &Request, rules: RouteRules) -> Admission {
+        if rules.audience == Audience::Anyone {
+            return Admission {
+                caller: Arc::default(),
+                refusal: None,
+            };
         }
-        let message = match sent.peek() {
-            Some(_) => "This server does not know that API key.",
-            None => {
-                "This server needs an API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
-            }
+        let sent = sent_keys(request.headers());
+        if self.keys.is_empty() {
+            return Admission {
+                caller: self.keys.caller(sent.first().copied()).unwrap_or_default(),
+                refusal: self.guard.check(request).err(),
+            };
+        }
+        let Some(key) = sent.iter().find_map(|sent| self.keys.find(sent)) else {
+            return Admission {
+                caller: Arc::default(),
+                refusal: Some(unauthenticated(&sent)),
+            };
         };
-        let Some(key) = sent.find_map(|sent| self.keys.find(sent)) else {
-            return (
-                Arc::default(),
-                Err(ApiError {
-                    code: Some("invalid_api_key"),
-                    ..ApiError::new(ErrorKind::Unauthenticated, message)
-                }),
-            );
-        };
-        let outcome = if audience == Audience::Operators && !key.caller.is_operator {
-            Err(ApiError::new(
-                ErrorKind::Forbidden,
-                "This route needs an operator's key, which --operator-key sets.",
-            ))
-        } else if request.method() == Method::POST && is_metered {
-            key.count_request()
+
+        let refusal = if rules.audience == Audience::Operators && !key.caller.is_operator {
+            let message = "This route needs an operator's key, which --operator-key sets.";
+            Some(ApiError::new(ErrorKind::Forbidden, message))
+        } else if rules.is_metered && request.method() == Method::POST {
+            key.count_request().err()
         } else {
-            Ok(())
+            None
         };
-        (Arc::clone(&key.caller), outcome)
+        Admission {
+            caller: Arc::clone(&key.caller),
+            refusal,
+        }
     }
 }

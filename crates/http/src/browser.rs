@@ -1,4 +1,5 @@
-//! Keeps web pages from using a server that has no keys. Any page can make its visitor's browser send to localhost.
+//! Keeps web pages from using a server that has no keys. Any page can make its visitor's browser
+//! send requests to localhost.
 
 use std::net::IpAddr;
 
@@ -10,7 +11,7 @@ use axum::http::header::{CONTENT_TYPE, HOST, ORIGIN};
 use axum::http::uri::Authority;
 use reflexd_chat::{ApiError, ErrorKind};
 
-use super::body::header_text;
+use crate::body::header_text;
 
 const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
@@ -31,53 +32,63 @@ impl BrowserGuard {
                     .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
             ensure!(
                 is_bare,
-                "{name:?} is not a host's name, like gpu.example.com; check --host and --allowed-host"
+                "{name:?} is not a host's name, like gpu.example.com; \
+                 check --host and --allowed-host"
             );
         }
         Ok(Self { names })
     }
 
     pub(crate) fn check(&self, request: &Request) -> Result<(), ApiError> {
-        let [host, origin, site, content_type] = [HOST, ORIGIN, FETCH_SITE, CONTENT_TYPE]
-            .map(|name| header_text(request.headers(), name));
         // A page can point its own name at this machine, and would then count as the same origin.
-        if !host.is_empty()
-            && !host
-                .parse()
-                .is_ok_and(|host: Authority| self.knows(host.host()))
-        {
-            let message = "This server has no API key, so it answers only to localhost and to addresses. \
-                           Start it with --allowed-host for the name in this request's Host header, or with --api-key.";
+        let host = header_text(request.headers(), HOST);
+        if !host.is_empty() && !self.knows(&host) {
+            let message = "This server has no API key, so it answers only to localhost and to \
+                           addresses. Start it with --allowed-host for the name in this request's \
+                           Host header, or with --api-key.";
             return Err(ApiError::new(ErrorKind::Forbidden, message));
         }
-        // A proxy may have changed the Host, and the browser's own word holds then too.
-        let is_own = site == "same-origin"
-            || origin.is_empty()
-            || origin.split_once("://").is_some_and(|(_, of)| of == host);
-        if !is_own || matches!(site.as_str(), "cross-site" | "same-site") {
-            return Err(ApiError::new(
-                ErrorKind::Forbidden,
-                "This server has no API key, so it refuses requests from other web pages.",
-            ));
+
+        if is_from_another_page(request, &host) {
+            let message =
+                "This server has no API key, so it refuses requests from other web pages.";
+            return Err(ApiError::new(ErrorKind::Forbidden, message));
         }
-        // A page may send a form or plain text without asking first. A multipart body is refused later, with a reason.
-        let is_declared = ["application/json", "multipart/"]
-            .iter()
-            .any(|kind| content_type.starts_with(kind));
+
+        // A page may send a form or plain text without a preflight request. A multipart body is
+        // let through here, to be refused later with a better reason.
+        let content_type = header_text(request.headers(), CONTENT_TYPE);
+        let is_declared =
+            content_type.starts_with("application/json") || content_type.starts_with("multipart/");
         if !is_declared && !request.body().is_end_stream() {
-            return Err(ApiError::new(
-                ErrorKind::UnsupportedMedia,
-                "The request needs the header `Content-Type: application/json`.",
-            ));
+            let message = "The request needs the header `Content-Type: application/json`.";
+            return Err(ApiError::new(ErrorKind::UnsupportedMedia, message));
         }
         Ok(())
     }
 
-    fn knows(&self, host: &str) -> bool {
+    fn knows(&self, host_header: &str) -> bool {
+        let Ok(authority) = host_header.parse::<Authority>() else {
+            return false;
+        };
+        let host = authority.host();
         is_an_address(host) || host == "localhost" || self.names.iter().any(|name| name == host)
     }
 }
 
 fn is_an_address(host: &str) -> bool {
     host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+}
+
+fn is_from_another_page(request: &Request, host: &str) -> bool {
+    // The browser's own word comes first, since a proxy may have changed the Host header.
+    match header_text(request.headers(), FETCH_SITE).as_str() {
+        "same-origin" => false,
+        "cross-site" | "same-site" => true,
+        _ => {
+            let origin = header_text(request.headers(), ORIGIN);
+            let origin_host = origin.split_once("://").map(|(_, origin_host)| origin_host);
+            !origin.is_empty() && origin_host != Some(host)
+        }
+    }
 }

@@ -9,11 +9,12 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 
-/// How long a client may take to send a request's head, to send its body, or to read on.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+/// How long a client may take to send a request's head, to send its body, or to read more of a
+/// reply.
+pub(crate) const CLIENT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Connections {
     router: Router,
@@ -23,15 +24,10 @@ pub struct Connections {
 impl Connections {
     pub fn new(router: Router) -> Self {
         // The usual limit of 1,024 files would be reached before the queue is full.
-        let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-        setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current: maximum,
-                maximum,
-            },
-        )
-        .ok();
+        let mut files = getrlimit(Resource::Nofile);
+        files.current = files.maximum;
+        setrlimit(Resource::Nofile, files).ok();
+
         Self {
             router,
             open: GracefulShutdown::new(),
@@ -42,24 +38,22 @@ impl Connections {
         let mut protocol = http1::Builder::new();
         protocol
             .timer(TokioTimer::new())
-            .header_read_timeout(PATIENCE);
+            .header_read_timeout(CLIENT_TIMEOUT);
         loop {
             let (socket, _) = Listener::accept(&mut listener).await;
             // Without this, small stream chunks would wait for acknowledgements.
             socket.set_nodelay(true).ok();
             #[cfg(target_os = "linux")]
             socket2::SockRef::from(&socket)
-                .set_tcp_user_timeout(Some(PATIENCE))
+                .set_tcp_user_timeout(Some(CLIENT_TIMEOUT))
                 .ok();
+
             let service = TowerToHyperService::new(self.router.clone());
-            tokio::spawn(
-                self.open
-                    .watch(protocol.serve_connection(TokioIo::new(socket), service)),
-            );
+            let connection = protocol.serve_connection(TokioIo::new(socket), service);
+            tokio::spawn(self.open.watch(connection));
         }
     }
-
-    /// Each is closed once it has sent the reply that it owes.
+    /// Closes each connection once it has sent the reply that it owes.
     pub async fn close(self) {
         self.open.shutdown().await;
     }

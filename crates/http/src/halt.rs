@@ -8,11 +8,11 @@ use tokio::sync::watch;
 pub struct Halt(watch::Sender<Option<ApiError>>);
 
 impl Halt {
-    pub fn call(&self, error: ApiError) {
+    pub fn trigger(&self, error: ApiError) {
         self.0.send_replace(Some(error));
     }
 
-    pub async fn called(self) -> ApiError {
+    pub async fn triggered(self) -> ApiError {
         let mut changes = self.0.subscribe();
         loop {
             if let Some(error) = changes.borrow_and_update().clone() {
@@ -22,17 +22,21 @@ impl Halt {
         }
     }
 
+    /// Makes the error the last of `events`, if the halt comes before their end.
     pub fn interrupting(self, events: Events) -> Events {
-        let next = async |state: Option<(Events, _)>| {
-            let (mut events, mut called) = state?;
+        let start = Some((events, Box::pin(self.triggered())));
+        let interrupted = stream::unfold(start, async |state| {
+            let (mut events, mut triggered) = state?;
             let event = tokio::select! {
                 biased;
-                error = &mut called => Err(error),
+                error = &mut triggered => Err(error),
                 event = events.next() => event?,
             };
-            let is_last = matches!(event, Ok(Event::Usage(_)) | Err(_));
-            Some((event, (!is_last).then_some((events, called))))
-        };
-        stream::unfold(Some((events, Box::pin(self.called()))), next).boxed()
+            match event {
+                Ok(Event::Usage(_)) | Err(_) => Some((event, None)),
+                Ok(_) => Some((event, Some((events, triggered)))),
+            }
+        });
+        interrupted.boxed()
     }
 }

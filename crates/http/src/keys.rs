@@ -25,6 +25,7 @@ pub struct KeyConfig {
     pub daily_budget_usd: Option<f64>,
 }
 
+/// Whether a number of dollars can be a budget.
 pub fn is_an_amount(usd: f64) -> bool {
     usd >= 0.0 && usd.is_finite()
 }
@@ -45,7 +46,18 @@ pub struct Keys(Vec<Key>);
 pub(crate) struct Key {
     hash: blake3::Hash,
     pub(crate) caller: Arc<Caller>,
-    rate: Option<(NonZeroU32, DefaultDirectRateLimiter)>,
+    rate: Option<RateLimit>,
+}
+
+#[derive(PartialEq, Eq)]
+enum Role {
+    Client,
+    Operator,
+}
+
+struct RateLimit {
+    per_minute: NonZeroU32,
+    limiter: DefaultDirectRateLimiter,
 }
 
 impl Keys {
@@ -54,42 +66,30 @@ impl Keys {
             options.key_budget_usd.is_none_or(is_an_amount),
             "--key-budget-usd must be 0 or more"
         );
+
         let mut keys = Vec::new();
-        for (flag, secrets, is_operator) in [
-            ("--api-key", options.api_key, false),
-            ("--operator-key", options.operator_key, true),
-        ] {
-            for secret in secrets {
-                keys.push(Key::unnamed(secret, is_operator, options).context(flag)?);
-            }
+        for secret in options.api_key {
+            let key = Key::unnamed(secret, Role::Client, options);
+            keys.push(key.context("--api-key")?);
         }
-        for (config, number) in options.keys.iter().zip(1..) {
-            keys.push(
-                Key::named(config, options)
-                    .with_context(|| format!("table {number} of [[keys]]"))?,
-            );
+        for secret in options.operator_key {
+            let key = Key::unnamed(secret, Role::Operator, options);
+            keys.push(key.context("--operator-key")?);
         }
-        for (index, Key { hash, caller, .. }) in keys.iter().enumerate() {
-            let (name, earlier) = (&caller.name, &keys[..index]);
-            if let Some(twin) = earlier.iter().find(|other| other.hash == *hash) {
-                bail!(
-                    "one key is given twice, as {} and as {name}",
-                    twin.caller.name
-                );
-            }
-            ensure!(
-                earlier.iter().all(|other| other.caller.name != *name),
-                "two keys are named {name}"
-            );
+        for (number, config) in (1..).zip(options.keys) {
+            let key = Key::named(config, options);
+            keys.push(key.with_context(|| format!("table {number} of [[keys]]"))?);
         }
+
+        check_distinct(&keys)?;
+        let has_limits = options.requests_per_minute.is_some() || options.key_budget_usd.is_some();
         ensure!(
-            !keys.is_empty()
-                || (options.requests_per_minute.is_none() && options.key_budget_usd.is_none()),
-            "--requests-per-minute and --key-budget-usd are for keys, and there are none; give --api-key"
+            !keys.is_empty() || !has_limits,
+            "--requests-per-minute and --key-budget-usd are for keys, and there are none; \
+             give --api-key"
         );
         Ok(Self(keys))
     }
-
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -98,16 +98,21 @@ impl Keys {
         self.0.iter().map(|key| key.caller.name.as_str()).collect()
     }
 
-    /// Hashes compare in constant time, and all of them are compared.
+    /// Hashes compare in constant time, and all of them are compared, so that the time this takes
+    /// says nothing about any key.
     pub(crate) fn find(&self, sent: &[u8]) -> Option<&Key> {
         let hash = blake3::hash(sent);
-        self.0.iter().fold(
-            None,
-            |found, key| if key.hash == hash { Some(key) } else { found },
-        )
+        let mut found = None;
+        for key in &self.0 {
+            if key.hash == hash {
+                found = Some(key);
+            }
+        }
+        found
     }
 
-    /// Where there are no keys anyone is an operator, and what they send as one only keeps their cache apart.
+    /// On a server without keys anyone is an operator, and a key that they send only keeps their
+    /// cache apart.
     pub fn caller(&self, sent: Option<&[u8]>) -> Option<Arc<Caller>> {
         if self.is_empty() {
             let scope = sent.map(scope_of).unwrap_or_default();
@@ -121,24 +126,36 @@ impl Keys {
     }
 }
 
+fn check_distinct(keys: &[Key]) -> anyhow::Result<()> {
+    for (index, key) in keys.iter().enumerate() {
+        let name = &key.caller.name;
+        let earlier = &keys[..index];
+        if let Some(same) = earlier.iter().find(|other| other.hash == key.hash) {
+            let first = &same.caller.name;
+            bail!("one key is given twice, as {first} and as {name}");
+        }
+        ensure!(
+            earlier.iter().all(|other| other.caller.name != *name),
+            "two keys are named {name}"
+        );
+    }
+    Ok(())
+}
+
 fn scope_of(secret: &[u8]) -> String {
     blake3::hash(secret).to_hex().to_string()
 }
 
 impl Key {
-    fn unnamed(secret: &str, is_operator: bool, options: &KeyOptions<'_>) -> anyhow::Result<Self> {
+    fn unnamed(secret: &str, role: Role, options: &KeyOptions<'_>) -> anyhow::Result<Self> {
         let scope = scope_of(secret.as_bytes());
-        let (name, daily_budget_usd) = (format!("key-{}", &scope[..8]), options.key_budget_usd);
-        Self::new(
-            secret,
-            Caller {
-                scope,
-                name,
-                is_operator,
-                daily_budget_usd,
-            },
-            options.requests_per_minute,
-        )
+        let caller = Caller {
+            name: format!("key-{}", &scope[..8]),
+            scope,
+            is_operator: role == Role::Operator,
+            daily_budget_usd: options.key_budget_usd,
+        };
+        Self::new(secret, caller, options.requests_per_minute)
     }
 
     /// Its scope follows its name, so that a new secret keeps its cache and its heads.
@@ -157,7 +174,7 @@ impl Key {
         );
         let secret = match (&config.key, &config.key_env) {
             (Some(secret), None) => secret.clone(),
-            // It may hold the key itself by mistake, so it is not quoted.
+            // The field may hold the key itself by mistake, so the error does not quote it.
             (None, Some(variable)) => std::env::var(variable)
                 .map_err(|_| anyhow!("the variable that key_env names is not set"))?,
             _ => bail!("it needs one of key and key_env"),
@@ -166,30 +183,26 @@ impl Key {
             secret != name,
             "the name is shown in logs, so it must not be the key"
         );
-        let (scope, daily_budget_usd) = (
-            format!("key:{name}"),
-            config.daily_budget_usd.or(options.key_budget_usd),
-        );
+
         let caller = Caller {
-            scope,
+            scope: format!("key:{name}"),
             name,
             is_operator: config.operator,
-            daily_budget_usd,
+            daily_budget_usd: config.daily_budget_usd.or(options.key_budget_usd),
         };
-        Self::new(
-            &secret,
-            caller,
-            config.requests_per_minute.or(options.requests_per_minute),
-        )
+        let per_minute = config.requests_per_minute.or(options.requests_per_minute);
+        Self::new(&secret, caller, per_minute)
     }
-
     fn new(secret: &str, caller: Caller, per_minute: Option<NonZeroU32>) -> anyhow::Result<Self> {
         ensure!(!secret.is_empty(), "a key is empty");
         ensure!(
             secret.bytes().all(|byte| byte.is_ascii_graphic()),
             "a key must be ASCII with no spaces, to fit in a header"
         );
-        let rate = per_minute.map(|limit| (limit, RateLimiter::direct(Quota::per_minute(limit))));
+        let rate = per_minute.map(|per_minute| RateLimit {
+            per_minute,
+            limiter: RateLimiter::direct(Quota::per_minute(per_minute)),
+        });
         Ok(Self {
             hash: blake3::hash(secret.as_bytes()),
             caller: Arc::new(caller),
@@ -198,15 +211,18 @@ impl Key {
     }
 
     pub(crate) fn count_request(&self) -> Result<(), ApiError> {
-        let Some((limit, limiter)) = &self.rate else {
+        let Some(rate) = &self.rate else {
             return Ok(());
         };
-        limiter.check().map_err(|refusal| {
-            let wait_s = refusal.wait_time_from(limiter.clock().now()).as_secs() as u32 + 1;
-            let message = format!(
-                "This API key may send {limit} requests a minute. Try again in {wait_s} s."
-            );
-            ApiError::too_many("rate_limit_exceeded", wait_s, message)
-        })
+        let Err(refusal) = rate.limiter.check() else {
+            return Ok(());
+        };
+
+        let wait = refusal.wait_time_from(rate.limiter.clock().now());
+        let wait_s = wait.as_secs() as u32 + 1;
+        let limit = rate.per_minute;
+        let message =
+            format!("This API key may send {limit} requests a minute. Try again in {wait_s} s.");
+        Err(ApiError::too_many("rate_limit_exceeded", wait_s, message))
     }
 }

@@ -11,10 +11,10 @@ mod keys;
 mod lingering;
 mod queue;
 
-pub use access::{Access, Audience};
-pub use body::Received;
+pub use access::{Access, Admission, Audience, RouteRules};
+pub use body::RequestBody;
 pub use connections::Connections;
 pub use halt::Halt;
 pub use keys::{KeyConfig, KeyOptions, Keys, is_an_amount};
 pub use lingering::lingering;
-pub use queue::{Queue, Ticket};
+pub use queue::{Permit, Queue};

@@ -1,14 +1,14 @@
 //! Reads to its end a body that was refused or ignored.
 //!
-//! The connection would be closed otherwise. Most clients send their whole body before they read, and would see that in
-//! place of the reply; one with a pool of connections would lose its next request.
-
+//! Otherwise the connection would be closed. Most clients send their whole body before they read,
+//! and would see the closed connection in place of the reply. A client with a pool of connections
+//! would lose its next request.
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
-use futures_util::TryStreamExt;
+use futures_util::StreamExt;
 use hyper::body::{Frame, SizeHint};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
@@ -46,8 +46,13 @@ impl Drop for Lingering {
         if !self.0.is_end_stream()
             && let Ok(runtime) = Handle::try_current()
         {
-            let rest = std::mem::take(&mut self.0).into_data_stream();
-            runtime.spawn(async { timeout(LINGER, rest.try_for_each(async |_| Ok(()))).await });
+            let rest = std::mem::take(&mut self.0);
+            runtime.spawn(async { timeout(LINGER, discard(rest)).await });
         }
     }
+}
+
+async fn discard(body: Body) {
+    let mut chunks = body.into_data_stream();
+    while let Some(Ok(_)) = chunks.next().await {}
 }

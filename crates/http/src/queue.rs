@@ -1,110 +1,120 @@
-//! Bounds the work and the bodies that the server holds at once, so that too much is refused and does not pile up.
+//! Bounds the work and the bodies that the server holds at once, so that too much is refused and
+//! does not pile up.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// Of the bodies of all requests under way, as they are once parsed.
 use reflexd_chat::ApiError;
 
+/// The most memory that the parsed bodies of all requests under way may take.
 const MAX_BYTES: usize = 1 << 30;
 
 const RETRY_AFTER_S: u32 = 1;
 
 pub struct Queue {
-    places: Stock,
-    bytes: Stock,
+    /// Each reply and each question takes one place.
+    places: Quota,
+    bytes: Quota,
 }
 
-struct Stock {
-    taken: AtomicUsize,
-    limit: usize,
-}
-
-/// What one request holds, until this is dropped.
-pub struct Ticket {
+/// What one request holds of the queue, until this is dropped.
+pub struct Permit {
     queue: Arc<Queue>,
     places: usize,
     bytes: usize,
 }
 
-impl Stock {
-    /// Grows a share to `wanted`, if there is room. One that wants more than all there is gets all.
-    fn grow(&self, share: &mut usize, wanted: usize) -> bool {
+struct Quota {
+    taken: AtomicUsize,
+    limit: usize,
+}
+
+impl Quota {
+    fn new(limit: usize) -> Self {
+        Self {
+            taken: AtomicUsize::new(0),
+            limit,
+        }
+    }
+
+    /// Grows a share to `wanted`, and returns whether there was room. A share that wants more than
+    /// the limit gets the whole quota, so that a large request can still run alone.
+    fn try_grow(&self, share: &mut usize, wanted: usize) -> bool {
         let more = wanted.min(self.limit).saturating_sub(*share);
         let add = |taken: usize| taken.checked_add(more).filter(|&total| total <= self.limit);
         let fits = self
             .taken
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, add)
             .is_ok();
-        *share += if fits { more } else { 0 };
+        if fits {
+            *share += more;
+        }
         fits
+    }
+
+    fn release(&self, share: usize) {
+        self.taken.fetch_sub(share, Ordering::Relaxed);
     }
 }
 
 impl Queue {
     pub fn new(places: usize) -> Self {
-        let [places, bytes] = [places, MAX_BYTES].map(|limit| Stock {
-            taken: AtomicUsize::new(0),
-            limit,
-        });
-        Self { places, bytes }
+        Self {
+            places: Quota::new(places),
+            bytes: Quota::new(MAX_BYTES),
+        }
     }
 
-    pub fn ticket(self: &Arc<Self>) -> Ticket {
-        Ticket {
+    pub(crate) fn permit(self: &Arc<Self>) -> Permit {
+        Permit {
             queue: Arc::clone(self),
             places: 0,
             bytes: 0,
         }
     }
 
-    pub fn taken_and_limit(&self) -> (usize, usize) {
-        (self.places.taken.load(Ordering::Relaxed), self.places.limit)
+    pub fn taken_places(&self) -> usize {
+        self.places.taken.load(Ordering::Relaxed)
+    }
+
+    pub fn max_places(&self) -> usize {
+        self.places.limit
     }
 }
 
-fn unless(fits: bool, message: impl FnOnce() -> String) -> Result<(), ApiError> {
-    if fits {
-        Ok(())
-    } else {
-        Err(ApiError::too_many("server_busy", RETRY_AFTER_S, message()))
-    }
+fn busy(reason: &str) -> ApiError {
+    let message = format!("The server is busy: {reason}. Try again soon.");
+    ApiError::too_many("server_busy", RETRY_AFTER_S, message)
 }
 
-impl Ticket {
+impl Permit {
+    /// Grows the permit to `count` places in all.
     pub fn hold_places(&mut self, count: usize) -> Result<(), ApiError> {
-        let places = &self.queue.places;
-        unless(places.grow(&mut self.places, count), || {
-            format!(
-                "The server is busy: its queue of {} has no room for this request. Try again soon.",
-                places.limit
-            )
-        })
+        if !self.queue.places.try_grow(&mut self.places, count) {
+            let limit = self.queue.max_places();
+            let reason = format!("its queue of {limit} has no room for this request");
+            return Err(busy(&reason));
+        }
+        Ok(())
     }
 
     pub fn hold_more_bytes(&mut self, count: usize) -> Result<(), ApiError> {
         self.hold_bytes(self.bytes + count)
     }
 
-    pub fn hold_bytes(&mut self, count: usize) -> Result<(), ApiError> {
-        unless(self.queue.bytes.grow(&mut self.bytes, count), || {
-            format!(
-                "The server is busy: it holds {} MiB of request bodies. Try again soon.",
-                MAX_BYTES >> 20
-            )
-        })
+    /// Grows the permit to `count` bytes in all.
+    pub(crate) fn hold_bytes(&mut self, count: usize) -> Result<(), ApiError> {
+        if !self.queue.bytes.try_grow(&mut self.bytes, count) {
+            let reason = format!("it holds {} MiB of request bodies", MAX_BYTES >> 20);
+            return Err(busy(&reason));
+        }
+        Ok(())
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Permit {
     fn drop(&mut self) {
-        self.queue
-            .places
-            .taken
-            .fetch_sub(self.places, Ordering::Relaxed);
-        self.queue
-            .bytes
-            .taken
-            .fetch_sub(self.bytes, Ordering::Relaxed);
+        self.queue.places.release(self.places);
+        self.queue.bytes.release(self.bytes);
     }
 }

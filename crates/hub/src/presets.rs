@@ -21,7 +21,7 @@ pub fn all() -> Vec<Preset> {
         .presets
 }
 
-/// The hub id that a name stands for.
+/// Returns the hub id that a name stands for.
 pub fn resolve(name: &str) -> Option<String> {
     all()
         .into_iter()

@@ -8,21 +8,22 @@ use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// A download that shows no sign of life for this long is given up.
-pub(super) const STALL: Duration = Duration::from_secs(120);
+pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Smaller files come too quickly to be worth a line in the log.
 const ANNOUNCE_BYTES: u64 = 10 << 20;
 
 #[derive(Clone)]
-pub(super) struct Progress {
-    /// Drawn only on a terminal, and only once bytes arrive.
+pub(crate) struct Progress {
+    /// The bar is drawn only on a terminal, and only once bytes arrive.
     bar: ProgressBar,
-    /// Any event counts. A Xet transfer reports its bytes in large steps, and has timeouts of its own.
+    /// Any event counts as a sign of life, because a Xet transfer reports its bytes in large steps
+    /// and has timeouts of its own.
     is_alive: Arc<AtomicBool>,
 }
 
 impl Progress {
-    pub(super) fn new(name: &str) -> Self {
+    pub(crate) fn new(name: &str) -> Self {
         let style = ProgressStyle::with_template(
             "{prefix} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
         );
@@ -36,24 +37,25 @@ impl Progress {
         }
     }
 
-    /// The size that the hub gave for the file, once a transfer has begun.
-    pub(super) fn announced_bytes(&self) -> Option<u64> {
+    /// Returns the size that the hub gave for the file, once a transfer has begun.
+    pub(crate) fn announced_bytes(&self) -> Option<u64> {
         self.bar.length()
     }
 
-    pub(super) async fn stalled(&self) {
-        tokio::time::sleep(STALL).await;
+    pub(crate) async fn stalled(&self) {
+        tokio::time::sleep(STALL_TIMEOUT).await;
         while self.is_alive.swap(false, Ordering::Relaxed) {
-            tokio::time::sleep(STALL).await;
+            tokio::time::sleep(STALL_TIMEOUT).await;
         }
     }
 }
 
 impl ProgressHandler for Progress {
     fn on_progress(&self, event: &ProgressEvent) {
-        let (bar, ProgressEvent::Download(event)) = (&self.bar, event) else {
+        let ProgressEvent::Download(event) = event else {
             return;
         };
+        let bar = &self.bar;
         self.is_alive.store(true, Ordering::Relaxed);
         match event {
             DownloadEvent::Start { total_bytes, .. } => {
@@ -66,9 +68,11 @@ impl ProgressHandler for Progress {
                 }
                 bar.set_length(*total_bytes);
             }
-            DownloadEvent::Progress { files } => files
-                .iter()
-                .for_each(|file| bar.set_position(file.bytes_completed)),
+            DownloadEvent::Progress { files } => {
+                for file in files {
+                    bar.set_position(file.bytes_completed);
+                }
+            }
             DownloadEvent::AggregateProgress {
                 bytes_completed, ..
             } => bar.set_position(*bytes_completed),
@@ -82,23 +86,25 @@ mod tests {
     use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
     use tokio::time::{Instant, sleep};
 
-    use super::{Progress, STALL};
+    use super::{Progress, STALL_TIMEOUT};
 
     #[tokio::test(start_paused = true)]
     async fn events_keep_a_download_alive_even_without_new_bytes() {
-        let (progress, start) = (Progress::new("file"), Instant::now());
+        let progress = Progress::new("file");
+        let start = Instant::now();
         let events = async {
             for _ in 0..9 {
                 progress.on_progress(&ProgressEvent::Download(DownloadEvent::Progress {
                     files: Vec::new(),
                 }));
-                sleep(STALL * 4 / 7).await;
+                sleep(STALL_TIMEOUT * 4 / 7).await;
             }
         };
         let stalled = async {
             progress.stalled().await;
             start.elapsed()
         };
-        assert_eq!(tokio::join!(events, stalled).1, STALL * 6);
+        let ((), stalled_after) = tokio::join!(events, stalled);
+        assert_eq!(stalled_after, STALL_TIMEOUT * 6);
     }
 }

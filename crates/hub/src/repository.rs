@@ -5,24 +5,33 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, bail};
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
 use reflexd_checkpoint::files;
 use reflexd_encoder::SentenceEncoder;
 use reflexd_model::Checkpoint;
 use tokio::time::timeout;
 
-use super::progress::{Progress, STALL};
-use super::{Wanted, gguf};
+use crate::gguf;
+use crate::progress::{Progress, STALL_TIMEOUT};
 
 const BRANCH: &str = "main";
 
 const GGUF_HINT: &str = "or name a GGUF file as in owner/name:Q4_K_M";
 
+/// The kind of model that the caller is going to load.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wanted {
+    Decoder,
+    Encoder,
+    /// An encoder that is not worth a download, and is used only if it is in the cache already.
+    CachedEncoder,
+}
+
 /// The hub did not supply a file, so an earlier download of the model may stand in.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(super) struct Unavailable(String);
+pub(crate) struct Unavailable(String);
 
 #[derive(Clone, Copy)]
 enum Source<'a> {
@@ -32,17 +41,24 @@ enum Source<'a> {
     Hub { commit: &'a str },
 }
 
-pub(super) struct Repository<'a> {
+/// How far a download had come when it failed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Transfer {
+    NotStarted,
+    Started,
+}
+
+pub(crate) struct Repository<'a> {
     client: &'a HFClient,
     remote: HFRepository<RepoTypeModel>,
     id: &'a str,
-    /// Which of its GGUF files is meant, if not its safetensors.
+    /// This names one of its GGUF files. Without it, its safetensors are meant.
     tag: Option<&'a str>,
     wanted: Wanted,
 }
 
 impl<'a> Repository<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         client: &'a HFClient,
         id: &'a str,
         tag: Option<&'a str>,
@@ -58,52 +74,38 @@ impl<'a> Repository<'a> {
         }
     }
 
-    pub(super) async fn cached(&self) -> anyhow::Result<PathBuf> {
+    pub(crate) async fn cached(&self) -> anyhow::Result<PathBuf> {
         let Some(tag) = self.tag else {
             return self.fetch(Source::Cache).await;
         };
-        let missing = || {
-            anyhow!(
-                "{}:{tag} is not in the cache, and HF_HUB_OFFLINE forbids a download",
-                self.id
-            )
-        };
-        gguf::cached(&self.in_cache("snapshots"), tag).ok_or_else(missing)
+        let id = self.id;
+        gguf::cached(&self.in_cache("snapshots"), tag).with_context(|| {
+            format!("{id}:{tag} is not in the cache, and HF_HUB_OFFLINE forbids a download")
+        })
     }
 
-    pub(super) async fn newest(&self, patience: Duration) -> anyhow::Result<PathBuf> {
+    pub(crate) async fn newest(&self, time_limit: Duration) -> anyhow::Result<PathBuf> {
         if let Some(tag) = self.tag {
-            return self.newest_gguf(tag, patience).await;
+            return self.newest_gguf(tag, time_limit).await;
         }
-        let commit = self.newest_commit(patience).await?;
+        let commit = self.newest_commit(time_limit).await?;
         let folder = self.fetch(Source::Hub { commit: &commit }).await?;
-        // Only now, so that an update which fails leaves the cache pointing at a whole model.
+        // The branch moves last, so that an update which fails leaves it pointing at a whole model.
         if let Err(error) = self.point_branch_at(&commit) {
             tracing::warn!("this version will not be found offline: {error}");
         }
         Ok(folder)
     }
 
-    async fn newest_gguf(&self, tag: &str, patience: Duration) -> anyhow::Result<PathBuf> {
-        let answer = timeout(patience, self.remote.info().send())
+    async fn newest_gguf(&self, tag: &str, time_limit: Duration) -> anyhow::Result<PathBuf> {
+        let (commit, files) = self
+            .list_files(time_limit)
             .await
-            .unwrap_or_else(|_| Err(silence(patience)));
-        let listing =
-            answer.and_then(|info| Ok((checked(info.sha.unwrap_or_default())?, info.siblings)));
-        let (commit, files) = listing.map_err(|error| self.explain("the files", &error, false))?;
-        let files: Vec<String> = files
-            .into_iter()
-            .flatten()
-            .map(|file| file.rfilename)
-            .collect();
-        let parts = gguf::choose(&files, tag).ok_or_else(|| match gguf::tags(&files) {
-            tags if tags.is_empty() => Unavailable(format!("{} has no GGUF files", self.id)),
-            tags => Unavailable(format!(
-                "{} has no GGUF file for {tag}; it has {}",
-                self.id,
-                tags.join(", ")
-            )),
-        })?;
+            .map_err(|error| self.explain("the files", &error, Transfer::NotStarted))?;
+        let Some(parts) = gguf::choose(&files, tag) else {
+            return Err(self.no_such_gguf(&files, tag).into());
+        };
+
         let mut paths = Vec::new();
         for part in &parts {
             paths.push(self.require(part, Source::Hub { commit: &commit }).await?);
@@ -111,19 +113,31 @@ impl<'a> Repository<'a> {
         Ok(paths.swap_remove(0))
     }
 
-    async fn newest_commit(&self, patience: Duration) -> Result<String, Unavailable> {
-        let answer = timeout(
-            patience,
-            self.remote
-                .get_file_metadata()
-                .filepath(files::CONFIG)
-                .send(),
-        )
-        .await;
-        let commit = answer
-            .unwrap_or_else(|_| Err(silence(patience)))
-            .and_then(|file| checked(file.commit_hash));
-        commit.map_err(|error| self.explain(files::CONFIG, &error, false))
+    /// Returns the newest commit, and the names of its files.
+    async fn list_files(&self, time_limit: Duration) -> Result<(String, Vec<String>), HFError> {
+        let info = within(time_limit, self.remote.info().send()).await?;
+        let commit = checked_commit(info.sha.unwrap_or_default())?;
+        let files = info.siblings.unwrap_or_default();
+        let names = files.into_iter().map(|file| file.rfilename).collect();
+        Ok((commit, names))
+    }
+
+    fn no_such_gguf(&self, files: &[String], tag: &str) -> Unavailable {
+        let id = self.id;
+        let tags = gguf::tags(files);
+        if tags.is_empty() {
+            return Unavailable(format!("{id} has no GGUF files"));
+        }
+        let tags = tags.join(", ");
+        Unavailable(format!("{id} has no GGUF file for {tag}; it has {tags}"))
+    }
+
+    async fn newest_commit(&self, time_limit: Duration) -> Result<String, Unavailable> {
+        let request = self.remote.get_file_metadata().filepath(files::CONFIG);
+        let metadata = within(time_limit, request.send()).await;
+        metadata
+            .and_then(|file| checked_commit(file.commit_hash))
+            .map_err(|error| self.explain(files::CONFIG, &error, Transfer::NotStarted))
     }
 
     fn in_cache(&self, folder: &str) -> PathBuf {
@@ -167,15 +181,20 @@ impl<'a> Repository<'a> {
     }
 
     async fn require(&self, name: &str, source: Source<'_>) -> anyhow::Result<PathBuf> {
+        if let Some(path) = self.download(name, source).await? {
+            return Ok(path);
+        }
         let id = self.id;
-        self.download(name, source).await?.ok_or_else(|| match source {
-            Source::Cache => {
-                anyhow!("{id} is not a folder, its {name} is not in the cache, and HF_HUB_OFFLINE forbids a download")
-            }
-            Source::Hub { .. } => {
-                anyhow!("{id} has no {name}; reflexd needs safetensors weights and a tokenizer.json, {GGUF_HINT}")
-            }
-        })
+        match source {
+            Source::Cache => bail!(
+                "{id} is not a folder, its {name} is not in the cache, \
+                 and HF_HUB_OFFLINE forbids a download"
+            ),
+            Source::Hub { .. } => bail!(
+                "{id} has no {name}; reflexd needs safetensors weights and a tokenizer.json, \
+                 {GGUF_HINT}"
+            ),
+        }
     }
 
     /// Returns `None` if there is no such file.
@@ -184,86 +203,96 @@ impl<'a> Repository<'a> {
         name: &str,
         source: Source<'_>,
     ) -> Result<Option<PathBuf>, Unavailable> {
-        let (revision, offline) = match source {
-            Source::Cache => (BRANCH, true),
-            Source::Hub { commit } => (commit, false),
-        };
         let progress = Progress::new(name);
         loop {
-            let request = self
-                .remote
-                .download_file()
-                .filename(name)
-                .revision(revision)
-                .local_files_only(offline);
-            let result = tokio::select! {
-                result = request.progress(progress.clone()).send() => result,
-                () = progress.stalled() => Err(silence(STALL)),
-            };
-            match result
-                .and_then(|path| keep_if_whole(&path, progress.announced_bytes()).map(|()| path))
-            {
+            match self.try_download(name, source, &progress).await {
                 Ok(path) => return Ok(Some(path)),
                 Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => {
                     return Ok(None);
                 }
                 Err(HFError::CacheLockTimeout { .. }) => {
-                    tracing::info!(
-                        "waiting for another process to download {}",
-                        name.escape_debug()
-                    );
+                    let name = name.escape_debug();
+                    tracing::info!("waiting for another process to download {name}");
                 }
                 Err(error) => {
-                    return Err(self.explain(name, &error, progress.announced_bytes().is_some()));
+                    let transfer = match progress.announced_bytes() {
+                        Some(_) => Transfer::Started,
+                        None => Transfer::NotStarted,
+                    };
+                    return Err(self.explain(name, &error, transfer));
                 }
             }
         }
     }
 
-    fn explain(&self, name: &str, error: &HFError, had_started: bool) -> Unavailable {
+    async fn try_download(
+        &self,
+        name: &str,
+        source: Source<'_>,
+        progress: &Progress,
+    ) -> Result<PathBuf, HFError> {
+        let revision = match source {
+            Source::Cache => BRANCH,
+            Source::Hub { commit } => commit,
+        };
+        let request = self
+            .remote
+            .download_file()
+            .filename(name)
+            .revision(revision)
+            .local_files_only(matches!(source, Source::Cache))
+            .progress(progress.clone());
+        let path = tokio::select! {
+            result = request.send() => result?,
+            () = progress.stalled() => return Err(timed_out(STALL_TIMEOUT)),
+        };
+        keep_if_whole(&path, progress.announced_bytes())?;
+        Ok(path)
+    }
+
+    fn explain(&self, name: &str, error: &HFError, transfer: Transfer) -> Unavailable {
         let id = self.id;
-        let cause = std::iter::successors(Some(error as &dyn Error), |&error| error.source())
-            .last()
-            .unwrap_or(error);
+        let mut cause: &dyn Error = error;
+        while let Some(source) = cause.source() {
+            cause = source;
+        }
+
         Unavailable(match error {
             HFError::AuthRequired { context } | HFError::Forbidden { context } => {
                 match context.error_code.as_deref() {
-                    Some("GatedRepo") => {
-                        format!(
-                            "{id} is gated: accept its terms at https://huggingface.co/{id} and set HF_TOKEN"
-                        )
-                    }
+                    Some("GatedRepo") => format!(
+                        "{id} is gated: accept its terms at https://huggingface.co/{id} \
+                         and set HF_TOKEN"
+                    ),
                     _ => format!(
-                        "{id} is not a folder, and is not on the hub, or is private or gated ({}); check its spelling and HF_TOKEN",
+                        "{id} is not a folder, and is not on the hub, or is private or gated ({}); \
+                         check its spelling and HF_TOKEN",
                         context.status
                     ),
                 }
             }
-            HFError::EntryNotFound { .. } => {
-                format!(
-                    "{id} is not a folder, nor a model with a {name} on the hub; check its spelling, {GGUF_HINT}"
-                )
-            }
+            HFError::EntryNotFound { .. } => format!(
+                "{id} is not a folder, nor a model with a {name} on the hub; \
+                 check its spelling, {GGUF_HINT}"
+            ),
             HFError::RepoNotFound { .. } => format!("{id} is not on the hub; check its spelling"),
             HFError::Io(error) => {
-                format!(
-                    "cannot store {name} in {}: {error}; check HF_HOME",
-                    self.client.cache_dir().display()
-                )
+                let cache = self.client.cache_dir().display();
+                format!("cannot store {name} in {cache}: {error}; check HF_HOME")
             }
-            _ if had_started => format!(
+            _ if transfer == Transfer::Started => format!(
                 "the download of {name} of {id} was cut off ({cause}); run the command again"
             ),
-            _ => format!(
-                "cannot get {name} of {id} from {}: {cause}",
-                self.client.endpoint()
-            ),
+            _ => {
+                let endpoint = self.client.endpoint();
+                format!("cannot get {name} of {id} from {endpoint}: {cause}")
+            }
         })
     }
 }
 
-/// A commit becomes the name of a folder.
-fn checked(commit: String) -> Result<String, HFError> {
+/// A commit becomes the name of a folder, so it must be a plain hash.
+fn checked_commit(commit: String) -> Result<String, HFError> {
     let is_hash = commit.len() == 40 && commit.chars().all(|c| c.is_ascii_hexdigit());
     if is_hash {
         Ok(commit)
@@ -272,18 +301,29 @@ fn checked(commit: String) -> Result<String, HFError> {
     }
 }
 
-fn silence(time: Duration) -> HFError {
+async fn within<T>(
+    time_limit: Duration,
+    request: impl Future<Output = Result<T, HFError>>,
+) -> Result<T, HFError> {
+    match timeout(time_limit, request).await {
+        Ok(answer) => answer,
+        Err(_) => Err(timed_out(time_limit)),
+    }
+}
+
+fn timed_out(time: Duration) -> HFError {
     HFError::Other(format!("nothing arrived for {} seconds", time.as_secs()))
 }
 
-/// `hf-hub` stores whatever body it gets, even an error page, and would serve that from the cache for ever.
+/// Deletes a file of the wrong size. `hf-hub` stores whatever body it gets, even an error page, and
+/// would serve that from the cache for ever.
 fn keep_if_whole(link: &Path, announced_bytes: Option<u64>) -> Result<(), HFError> {
     let bytes = fs::metadata(link)?.len();
     // Zero stands for "unknown".
-    let Some(announced) = announced_bytes.filter(|&announced| announced != 0 && announced != bytes)
-    else {
+    let announced = announced_bytes.unwrap_or(0);
+    if announced == 0 || announced == bytes {
         return Ok(());
-    };
+    }
     let blob = fs::canonicalize(link)?;
     fs::remove_file(link)?;
     fs::remove_file(blob)?;

@@ -1,7 +1,8 @@
-//! Names a model by its content. Stored heads depend on what goes into these.
+//! Names a model by the content of its files. Stored heads are found by these hashes, so their
+//! inputs must not change.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use reflexd_chat::files::{OPTIONAL, TOKENIZER};
@@ -11,22 +12,23 @@ use reflexd_model::Checkpoint;
 
 use crate::options::LoadOptions;
 
-/// Of all that decides what a loaded decoder makes of a conversation.
+/// Hashes everything that decides what a loaded decoder makes of a conversation.
 pub(crate) fn of_decoder(
     options: &LoadOptions,
     checkpoint: &Checkpoint,
     template: Option<&Path>,
 ) -> anyhow::Result<String> {
-    let beside_the_weights = [TOKENIZER]
-        .into_iter()
-        .chain(OPTIONAL)
-        .map(|name| checkpoint.path.join(name));
     let mut files = checkpoint.sources()?;
-    files.extend(open(
-        beside_the_weights
-            .filter(|path| path.exists())
-            .chain(template.map(Path::to_owned)),
-    )?);
+    for name in [TOKENIZER].into_iter().chain(OPTIONAL) {
+        let path = checkpoint.path.join(name);
+        if path.exists() {
+            files.push(open(&path)?);
+        }
+    }
+    if let Some(template) = template {
+        files.push(open(template)?);
+    }
+
     let fingerprint = of_files(options, options.quantization_name(), &files)?;
     ensure!(
         !checkpoint.has_changed(),
@@ -36,18 +38,17 @@ pub(crate) fn of_decoder(
     Ok(fingerprint)
 }
 
-pub fn of_encoder(options: &LoadOptions, folder: &Path) -> anyhow::Result<String> {
+pub(crate) fn of_encoder(options: &LoadOptions, folder: &Path) -> anyhow::Result<String> {
     let weights = weight_files(folder)?;
-    let names = [CONFIG, TOKENIZER]
-        .into_iter()
-        .chain(weights.iter().map(String::as_str));
-    of_files(options, "", &open(names.map(|name| folder.join(name)))?)
+    let mut files = vec![open(&folder.join(CONFIG))?, open(&folder.join(TOKENIZER))?];
+    for name in weights {
+        files.push(open(&folder.join(name))?);
+    }
+    of_files(options, "", &files)
 }
 
-fn open(paths: impl Iterator<Item = PathBuf>) -> anyhow::Result<Vec<File>> {
-    paths
-        .map(|path| File::open(&path).with_context(|| path.display().to_string()))
-        .collect()
+fn open(path: &Path) -> anyhow::Result<File> {
+    File::open(path).with_context(|| path.display().to_string())
 }
 
 fn of_files(options: &LoadOptions, quantization: &str, files: &[File]) -> anyhow::Result<String> {
@@ -56,12 +57,10 @@ fn of_files(options: &LoadOptions, quantization: &str, files: &[File]) -> anyhow
     let mut hasher = blake3::Hasher::new();
     hasher.update(quantization.as_bytes());
     for file in files {
-        hasher.update(
-            digests
-                .of(file)
-                .context("could not read a model's files again, to find its heads")?
-                .as_bytes(),
-        );
+        let digest = digests
+            .of(file)
+            .context("could not read a model's files again, to find its heads")?;
+        hasher.update(digest.as_bytes());
     }
     Ok(hasher.finalize().to_string())
 }

@@ -3,13 +3,18 @@
 //! Internal to reflexd. Its interface may change in any release.
 
 mod device;
-pub mod fingerprint;
+mod encoder;
+mod executor;
+mod fingerprint;
 mod load;
 pub mod memory;
 mod options;
 mod tables;
 mod tiers;
+mod tokenizer;
 
-pub use device::{Opened, Purpose, default_threads, open_cpu, open_gpu};
-pub use load::{Running, Stopped, load, load_prompter, without_panic};
-pub use options::{Device, LoadOptions};
+pub use device::{OpenDevice, default_threads, open_cpu, open_gpu};
+pub use encoder::{LoadedEncoder, load_encoder};
+pub use load::{EngineStopped, RunningModel, load};
+pub use options::{Device, LoadOptions, ModelRole};
+pub use tokenizer::load_prompter;

@@ -1,4 +1,7 @@
 //! Divides a device's memory between the weights and the KV cache, before either is allocated.
+//!
+//! A model with recurrent or sliding-window layers keeps their states or pages in a side pool, so
+//! its KV cache is divided once more.
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
@@ -7,234 +10,266 @@ use reflexd_model::{CacheCosts, CacheSize};
 use reflexd_step::window_pages;
 use sysinfo::System;
 
-/// A second model's KV cache gets this fraction of what is free.
+use crate::options::ModelRole;
+
+/// A judge's KV cache gets the spare memory divided by this.
 const JUDGE_SHARE: usize = 8;
 
-/// Two for a running request, and three for snapshots.
-const LEAST_STATES: usize = 5;
+/// A running request needs two recurrent states, and three more hold snapshots.
+const MIN_STATES: usize = 5;
 
-/// Enough to keep the places of a few conversations. It is given before the context is, unless that was asked for.
+/// A side pool of this size lets a few conversations resume. It is given its memory before the
+/// context is, unless the user has asked for a context.
 const AMPLE_STATES: usize = 16;
 const AMPLE_WINDOWS: usize = 4;
 
-/// If pages take no memory, because no layer sees the whole context, there are so many for each of the side pool's.
-const FREE_PAGES_A_SLOT: usize = 16;
+/// If no layer sees the whole context, pages take no memory. There are then this many of them for
+/// each slot of the side pool.
+const FREE_PAGES_PER_SLOT: usize = 16;
+
+/// Pages and slots are numbered with 32 bits.
+const MAX_SLOTS: usize = u32::MAX as usize;
 
 /// The bytes that are free, and where.
 #[derive(Clone, Copy)]
-pub(crate) enum Free {
+pub(crate) enum FreeMemory {
     Host(usize),
     Gpu(usize),
 }
 
+impl FreeMemory {
+    pub(crate) fn bytes(self) -> usize {
+        match self {
+            Self::Host(bytes) | Self::Gpu(bytes) => bytes,
+        }
+    }
+
+    pub(crate) fn is_on_a_gpu(self) -> bool {
+        matches!(self, Self::Gpu(_))
+    }
+}
+
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Needs {
+pub(crate) struct MemoryNeeds {
+    /// This includes the tables, if they are in the same memory.
     pub(crate) weight_bytes: usize,
-    /// All else that the server needs there.
+    /// What the server needs in that memory besides the weights and the cache.
     pub(crate) working_bytes: usize,
     pub(crate) costs: CacheCosts,
     pub(crate) step_tokens: usize,
     pub(crate) trained_context: usize,
-    /// From `--context`.
+    /// What `--context` asks for.
     pub(crate) context: Option<usize>,
-    /// From `--kv-memory`.
+    /// What `--kv-memory` asks for.
     pub(crate) kv_bytes: Option<usize>,
-    /// The served model is loaded after this one, and needs most of the memory.
-    pub(crate) is_judge: bool,
+    pub(crate) role: ModelRole,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Plan {
+pub(crate) struct MemoryPlan {
     pub(crate) cache: CacheSize,
     pub(crate) context: usize,
 }
 
-impl Needs {
-    /// What is left of `free` bytes with a cache for the asked size or context, or else for one page.
-    pub(crate) fn spare_beside_the_least_cache(&self, free: usize) -> usize {
-        let for_context = self.bytes_for(self.context.unwrap_or(PAGE_TOKENS));
-        free.saturating_sub(self.weight_bytes + self.working_bytes)
-            .saturating_sub(self.kv_bytes.unwrap_or(for_context))
+impl MemoryNeeds {
+    /// Returns what is left of `free` bytes beside a cache of the size or the context that was
+    /// asked for, or else beside one page.
+    pub(crate) fn spare_beside_smallest_cache(&self, free: usize) -> usize {
+        let cache_bytes = self.kv_bytes.unwrap_or(self.required_cache_bytes());
+        self.spare(free).saturating_sub(cache_bytes)
     }
 
-    pub(crate) fn cache_bytes(&self, CacheSize { pages, side }: CacheSize) -> usize {
-        let side = if side == 0 { pages } else { side };
-        pages
-            .saturating_mul(self.costs.page_bytes)
-            .saturating_add(side.saturating_mul(self.costs.side_bytes))
-    }
-
-    /// What a side pool needs for a sequence of any length.
-    fn least_side(&self) -> usize {
-        self.costs.window.map_or(LEAST_STATES, |window| {
-            window_pages(window, self.step_tokens, PAGE_TOKENS)
-        })
-    }
-
-    fn ample_side(&self) -> usize {
-        let windows = |window: usize| {
-            window_pages(
-                window.saturating_mul(AMPLE_WINDOWS),
-                self.step_tokens,
-                PAGE_TOKENS,
-            )
+    pub(crate) fn cache_bytes(&self, cache: CacheSize) -> usize {
+        // Without a side pool, every page also holds the layers that have a window.
+        let side_slots = if cache.side == 0 {
+            cache.pages
+        } else {
+            cache.side
         };
-        self.costs.window.map_or(AMPLE_STATES, windows)
+        let main_bytes = cache.pages.saturating_mul(self.costs.page_bytes);
+        let side_bytes = side_slots.saturating_mul(self.costs.side_bytes);
+        main_bytes.saturating_add(side_bytes)
     }
 
-    /// The smallest cache that holds one sequence of this length.
-    fn bytes_for(&self, tokens: usize) -> usize {
-        self.bytes_with(tokens, self.least_side())
+    fn spare(&self, free: usize) -> usize {
+        free.saturating_sub(self.weight_bytes + self.working_bytes)
     }
 
-    fn bytes_with(&self, tokens: usize, side: usize) -> usize {
+    /// The server does not start unless its cache holds one sequence of this length.
+    fn required_context(&self) -> usize {
+        self.context.unwrap_or(PAGE_TOKENS)
+    }
+
+    fn required_cache_bytes(&self) -> usize {
+        self.bytes_for(self.required_context(), self.min_side_slots())
+    }
+
+    fn desired_context(&self) -> usize {
+        self.context.unwrap_or(self.trained_context)
+    }
+
+    /// Returns what a side pool needs for one sequence of any length.
+    fn min_side_slots(&self) -> usize {
+        match self.costs.window {
+            Some(window) => window_pages(window, self.step_tokens, PAGE_TOKENS),
+            None => MIN_STATES,
+        }
+    }
+
+    fn ample_side_slots(&self) -> usize {
+        match self.costs.window {
+            Some(window) => {
+                let tokens = window.saturating_mul(AMPLE_WINDOWS);
+                window_pages(tokens, self.step_tokens, PAGE_TOKENS)
+            }
+            None => AMPLE_STATES,
+        }
+    }
+
+    fn bytes_for(&self, tokens: usize, side_slots: usize) -> usize {
         let pages = tokens.div_ceil(PAGE_TOKENS);
-        self.cache_bytes(CacheSize {
-            pages,
-            side: if self.costs.window.is_some() {
-                side.min(pages)
-            } else {
-                side
-            },
-        })
+        let side = match self.costs.window {
+            Some(_) => side_slots.min(pages),
+            None => side_slots,
+        };
+        self.cache_bytes(CacheSize { pages, side })
     }
 
-    /// A side pool gets half, or less if the context needs more. `bytes` hold at least one page.
+    /// Sizes the cache without `--kv-memory`. `spare` must hold the required context.
+    fn default_cache_bytes(&self, free: FreeMemory) -> usize {
+        let spare = self.spare(free.bytes());
+        let required = self.required_cache_bytes();
+        if self.role == ModelRole::Judge {
+            return (spare / JUDGE_SHARE).max(required);
+        }
+
+        // The host has other work to do, and a GPU has none.
+        let share = match free {
+            FreeMemory::Host(_) => spare / 4,
+            FreeMemory::Gpu(_) => spare / 10 * 9,
+        };
+        let for_context = self.bytes_for(self.desired_context(), self.ample_side_slots());
+        let for_context = for_context.min(spare / 4 * 3);
+        for_context.max(share).clamp(required, spare)
+    }
+
+    /// Gives a side pool half of `bytes`, or less if the context needs more. `bytes` must hold at
+    /// least one page.
     fn divide(&self, bytes: usize) -> CacheSize {
-        let (
-            CacheCosts {
-                page_bytes,
-                side_bytes,
-                window,
-            },
-            most,
-        ) = (self.costs, u32::MAX as usize);
-        let context_pages = self
-            .context
-            .unwrap_or(self.trained_context)
-            .div_ceil(PAGE_TOKENS);
-        let undivided = bytes / (page_bytes + side_bytes);
-        if side_bytes == 0
-            || (window.is_some()
-                && (undivided < self.least_side() || context_pages <= self.least_side()))
-        {
+        let page_bytes = self.costs.page_bytes;
+        let side_bytes = self.costs.side_bytes;
+        let min_side_slots = self.min_side_slots();
+        let context_pages = self.desired_context().div_ceil(PAGE_TOKENS);
+        let undivided_pages = bytes / (page_bytes + side_bytes);
+
+        let window_pool_saves_nothing = self.costs.window.is_some()
+            && (undivided_pages < min_side_slots || context_pages <= min_side_slots);
+        if side_bytes == 0 || window_pool_saves_nothing {
             return CacheSize {
-                pages: undivided.min(most),
+                pages: undivided_pages.min(MAX_SLOTS),
                 side: 0,
             };
         }
-        let for_context = context_pages.saturating_mul(page_bytes);
-        let beside_ample = bytes.saturating_sub(self.ample_side().saturating_mul(side_bytes));
-        let wanted = if self.context.is_some() {
-            for_context
-        } else {
-            for_context.min(beside_ample)
-        };
-        let main_bytes = wanted
-            .max(bytes / 2)
-            .max(page_bytes)
-            .min(bytes - self.least_side() * side_bytes);
-        let pages = main_bytes
-            .checked_div(page_bytes)
-            .unwrap_or(context_pages.max(FREE_PAGES_A_SLOT * undivided))
-            .min(most);
+
+        let mut for_context = context_pages.saturating_mul(page_bytes);
+        if self.context.is_none() {
+            let ample_side_bytes = self.ample_side_slots().saturating_mul(side_bytes);
+            for_context = for_context.min(bytes.saturating_sub(ample_side_bytes));
+        }
+        let wanted_bytes = for_context.max(bytes / 2).max(page_bytes);
+        let main_bytes = wanted_bytes.min(bytes - min_side_slots * side_bytes);
+
+        let pages_if_free = context_pages.max(FREE_PAGES_PER_SLOT * undivided_pages);
+        let pages = main_bytes.checked_div(page_bytes).unwrap_or(pages_if_free);
+        let pages = pages.min(MAX_SLOTS);
+        let side = (bytes - pages * page_bytes) / side_bytes;
         CacheSize {
             pages,
-            side: ((bytes - pages * page_bytes) / side_bytes).min(most),
+            side: side.min(MAX_SLOTS),
         }
     }
 }
 
-/// What this process could use without swapping, within its container's limit if it has one.
+/// Returns what this process could use without swapping, within its container's limit if it has
+/// one.
 pub fn available() -> anyhow::Result<usize> {
     let mut system = System::new().context("cannot tell how much memory is free")?;
     system.refresh_memory();
+    let mut bytes = system.available_memory();
     // A container's "free" figure counts reclaimable file cache as used, so go by what is resident.
-    let container = system.cgroup_limits().map_or(u64::MAX, |limits| {
-        limits.total_memory.saturating_sub(limits.rss)
-    });
-    Ok(system
-        .available_memory()
-        .min(container)
-        .try_into()
-        .unwrap_or(usize::MAX))
+    if let Some(limits) = system.cgroup_limits() {
+        bytes = bytes.min(limits.total_memory.saturating_sub(limits.rss));
+    }
+    Ok(bytes.try_into().unwrap_or(usize::MAX))
 }
 
+/// Wraps a count of bytes so that it is displayed with a unit.
 pub fn size(bytes: usize) -> ByteSize {
     ByteSize(bytes as u64)
 }
 
-pub(crate) fn plan(needs: &Needs, free: Free) -> anyhow::Result<Plan> {
-    let (memory, available, cure) = match free {
-        Free::Host(bytes) => (
-            "memory",
-            bytes,
-            "free some, or try a stronger --quant or a smaller model",
-        ),
-        Free::Gpu(bytes) => (
-            "GPU memory",
-            bytes,
-            "free some, or try a stronger --quant, a smaller model or --device cpu",
-        ),
+pub(crate) fn plan(needs: &MemoryNeeds, free: FreeMemory) -> anyhow::Result<MemoryPlan> {
+    let memory = match free {
+        FreeMemory::Host(_) => "memory",
+        FreeMemory::Gpu(_) => "GPU memory",
     };
-    let bytes_for = |tokens: usize| needs.bytes_for(tokens);
-    let required = needs.context.unwrap_or(PAGE_TOKENS);
-    let spare = available.saturating_sub(needs.weight_bytes + needs.working_bytes);
+    let spare = needs.spare(free.bytes());
+    let required_bytes = needs.required_cache_bytes();
     ensure!(
-        spare >= bytes_for(required),
-        "too little {memory}: {} is available for {} of weights, {} of working memory and {} of KV cache; {}{cure}",
-        size(available),
+        spare >= required_bytes,
+        "too little {memory}: {} is available for {} of weights, {} of working memory \
+         and {} of KV cache; {}",
+        size(free.bytes()),
         size(needs.weight_bytes),
         size(needs.working_bytes),
-        size(bytes_for(required)),
-        if needs.context.is_some() {
-            "lower --context, "
-        } else {
-            ""
-        },
+        size(required_bytes),
+        cure_for_too_little_memory(needs, free),
     );
-    let kv_bytes = needs.kv_bytes.unwrap_or_else(|| {
-        if needs.is_judge {
-            return (spare / JUDGE_SHARE).max(bytes_for(required));
-        }
-        let context = needs.context.unwrap_or(needs.trained_context);
-        let for_context = needs
-            .bytes_with(context, needs.ample_side())
-            .min(spare / 4 * 3);
-        // The host has other work to do, and a GPU has not.
-        let share = if matches!(free, Free::Gpu(_)) {
-            spare / 10 * 9
-        } else {
-            spare / 4
-        };
-        for_context.max(share).clamp(bytes_for(required), spare)
-    });
-    let (asked, least) = (size(kv_bytes), size(bytes_for(required)));
+
+    let kv_bytes = needs
+        .kv_bytes
+        .unwrap_or_else(|| needs.default_cache_bytes(free));
     ensure!(
         kv_bytes <= spare,
-        "too little {memory}: --kv-memory is {asked}; lower it to the {} that is left",
+        "too little {memory}: --kv-memory is {}; lower it to the {} that is left",
+        size(kv_bytes),
         size(spare)
     );
     ensure!(
-        kv_bytes >= bytes_for(required),
-        "--kv-memory is {asked}, and a context of {required} tokens needs {least} ({} bytes)",
-        bytes_for(required)
+        kv_bytes >= required_bytes,
+        "--kv-memory is {}, and a context of {} tokens needs {} ({required_bytes} bytes)",
+        size(kv_bytes),
+        needs.required_context(),
+        size(required_bytes)
     );
 
     let cache = needs.divide(kv_bytes);
-    Ok(Plan {
+    let fitting_context = needs.trained_context.min(cache.pages * PAGE_TOKENS);
+    Ok(MemoryPlan {
         cache,
-        context: needs
-            .context
-            .unwrap_or(needs.trained_context.min(cache.pages * PAGE_TOKENS)),
+        context: needs.context.unwrap_or(fitting_context),
     })
+}
+
+fn cure_for_too_little_memory(needs: &MemoryNeeds, free: FreeMemory) -> String {
+    let cure = match free {
+        FreeMemory::Host(_) => "free some, or try a stronger --quant or a smaller model",
+        FreeMemory::Gpu(_) => {
+            "free some, or try a stronger --quant, a smaller model or --device cpu"
+        }
+    };
+    match needs.context {
+        Some(_) => format!("lower --context, {cure}"),
+        None => cure.to_owned(),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use reflexd_model::{CacheCosts, CacheSize};
 
-    use super::{Free, Needs, Plan, plan};
+    use super::{FreeMemory, MemoryNeeds, MemoryPlan, plan};
+    use crate::options::ModelRole;
 
     const MIB: usize = 1 << 20;
     const PLAIN: CacheCosts = CacheCosts {
@@ -243,24 +278,28 @@ mod tests {
         window: None,
     };
 
-    fn planned(pages: usize, side: usize, context: usize) -> Result<Plan, String> {
-        Ok(Plan {
+    fn planned(pages: usize, side: usize, context: usize) -> Result<MemoryPlan, String> {
+        Ok(MemoryPlan {
             cache: CacheSize { pages, side },
             context,
         })
     }
 
-    /// For a trained context of 100 pages.
-    fn divided(costs: CacheCosts, context: Option<usize>, kv_mib: usize) -> Result<Plan, String> {
-        let needs = Needs {
+    /// Divides a cache of `kv_mib` for a model whose trained context is 100 pages.
+    fn divided(
+        costs: CacheCosts,
+        context: Option<usize>,
+        kv_mib: usize,
+    ) -> Result<MemoryPlan, String> {
+        let needs = MemoryNeeds {
             costs,
             step_tokens: 32,
             trained_context: 3200,
             context,
             kv_bytes: Some(kv_mib * MIB),
-            ..Needs::default()
+            ..MemoryNeeds::default()
         };
-        plan(&needs, Free::Host(usize::MAX)).map_err(|error| error.to_string())
+        plan(&needs, FreeMemory::Host(usize::MAX)).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -288,15 +327,15 @@ mod tests {
                 side_bytes: 5 * MIB,
                 ..PLAIN
             };
-            let needs = Needs {
+            let needs = MemoryNeeds {
                 costs,
                 step_tokens: 32,
                 trained_context: 3200,
                 context,
-                ..Needs::default()
+                ..MemoryNeeds::default()
             };
             assert_eq!(
-                plan(&needs, Free::Host(300 * MIB)).ok(),
+                plan(&needs, FreeMemory::Host(300 * MIB)).ok(),
                 planned(100, 16, 3200).ok()
             );
         }
@@ -325,14 +364,14 @@ mod tests {
         );
     }
 
-    /// A model whose trained context takes 100 pages of a mebibyte each.
+    /// Plans for a model whose trained context takes 100 pages of a mebibyte each.
     fn plan_with(
         spare_mib: usize,
         context: Option<usize>,
         kv_mib: Option<usize>,
-    ) -> Result<Plan, String> {
+    ) -> Result<MemoryPlan, String> {
         let kv_bytes = kv_mib.map(|kv| kv * MIB);
-        let needs = Needs {
+        let needs = MemoryNeeds {
             weight_bytes: 400 * MIB,
             working_bytes: 100 * MIB,
             costs: PLAIN,
@@ -340,9 +379,9 @@ mod tests {
             trained_context: 3200,
             context,
             kv_bytes,
-            is_judge: false,
+            role: ModelRole::Served,
         };
-        plan(&needs, Free::Host((500 + spare_mib) * MIB)).map_err(|error| error.to_string())
+        plan(&needs, FreeMemory::Host((500 + spare_mib) * MIB)).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -354,33 +393,19 @@ mod tests {
 
     #[test]
     fn on_a_gpu_it_takes_nine_tenths_and_a_judge_an_eighth() {
-        let needs = Needs {
-            weight_bytes: 0,
-            working_bytes: 0,
-            costs: PLAIN,
-            step_tokens: 32,
-            trained_context: 3200,
-            context: None,
-            kv_bytes: None,
-            is_judge: false,
+        let pages = |role| {
+            let needs = MemoryNeeds {
+                costs: PLAIN,
+                step_tokens: 32,
+                trained_context: 3200,
+                role,
+                ..MemoryNeeds::default()
+            };
+            let plan = plan(&needs, FreeMemory::Gpu(1000 * MIB)).unwrap();
+            plan.cache.pages
         };
-        assert_eq!(
-            plan(&needs, Free::Gpu(1000 * MIB)).unwrap().cache.pages,
-            900
-        );
-        assert_eq!(
-            plan(
-                &Needs {
-                    is_judge: true,
-                    ..needs
-                },
-                Free::Gpu(1000 * MIB)
-            )
-            .unwrap()
-            .cache
-            .pages,
-            125
-        );
+        assert_eq!(pages(ModelRole::Served), 900);
+        assert_eq!(pages(ModelRole::Judge), 125);
     }
 
     #[test]

@@ -34,8 +34,19 @@ pub struct LoadOptions {
     pub digest_folder: Result<PathBuf, String>,
 }
 
+/// What a model is loaded for.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum ModelRole {
+    /// The context, the chat template and the options of the cache apply only to this model.
+    #[default]
+    Served,
+    /// A second model that only makes decisions. It is loaded first, and leaves most of the
+    /// memory to the served one.
+    Judge,
+}
+
 impl LoadOptions {
-    /// Stored heads depend on these.
+    /// These names go into the hashes of stored heads and cache entries, so they must not change.
     pub fn quantization_name(&self) -> &'static str {
         match self.quantization {
             Quantization::None => "none",

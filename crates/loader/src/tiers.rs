@@ -1,4 +1,4 @@
-//! Opens the tiers below the device that the settings ask for.
+//! Opens the tiers of the KV cache that lie below the device: host memory and the disk.
 
 use std::sync::Arc;
 
@@ -14,59 +14,70 @@ use tracing::{info, warn};
 use crate::memory;
 use crate::options::LoadOptions;
 
-/// By default the host tier may take this fraction of the memory that is free.
+/// By default the host tier may take the free memory divided by this.
 const HOST_SHARE: u64 = 4;
 
-/// What the tiers need of a loaded model.
-pub(crate) struct Access {
+/// What the lower tiers need to know of the cache on the device.
+pub(crate) struct DeviceCache {
+    /// These copy the slots of the main pool and of the side pool.
     pub(crate) porters: [Box<dyn Porter>; 2],
     pub(crate) side: SidePool,
     pub(crate) numerics: String,
     pub(crate) is_on_a_gpu: bool,
 }
 
+impl DeviceCache {
+    pub(crate) fn page_bytes(&self) -> u64 {
+        self.porters[0].slot_bytes() as u64
+    }
+}
+
+/// Returns `None` if both tiers are off.
 pub(crate) fn open(
     options: &LoadOptions,
     checkpoint: &Checkpoint,
-    access: Access,
+    cache: DeviceCache,
 ) -> anyhow::Result<Option<Arc<dyn Store>>> {
-    let (host_bytes, mut disk) = (host_bytes(options, access.is_on_a_gpu)?, disk(options));
-    let identity = disk
-        .as_ref()
-        .map(|disk| identity(options, checkpoint, &access, disk))
-        .transpose()?;
-    // Or this model's pages would be stored under another's name.
-    if disk.take_if(|_| checkpoint.has_changed()).is_some() {
+    let host_bytes = host_bytes(options, cache.is_on_a_gpu)?;
+    let mut disk = open_disk(options);
+    let identity = match &disk {
+        Some(disk) => identity(options, checkpoint, &cache, disk)?,
+        None => Key::default(),
+    };
+
+    // If the files have changed, this model's pages would be stored under another's name.
+    if disk.is_some() && checkpoint.has_changed() {
+        disk = None;
         warn!(
-            "keeping no disk cache, since the model's files changed while they were loaded; restart to use it"
+            "keeping no disk cache, since the model's files changed while they were loaded; \
+             restart to use it"
         );
     }
-    let page_bytes = ByteSize(access.porters[0].slot_bytes() as u64);
-    if disk
-        .as_ref()
-        .is_some_and(|disk| disk.limit() <= page_bytes.as_u64())
+    if let Some(disk) = &disk
+        && disk.limit() <= cache.page_bytes()
     {
+        let page_bytes = ByteSize(cache.page_bytes());
         warn!("the disk cache has no room for one page of {page_bytes}; check --disk-cache");
     }
     if host_bytes == 0 && disk.is_none() {
         return Ok(None);
     }
+
+    let side = match cache.side {
+        SidePool::States { .. } => Pool::States,
+        _ => Pool::Windows,
+    };
     let tiers = Tiers::start(Options {
-        identity: identity.unwrap_or_default(),
-        porters: access.porters,
-        side: if matches!(access.side, SidePool::States { .. }) {
-            Pool::States
-        } else {
-            Pool::Windows
-        },
+        identity,
+        porters: cache.porters,
+        side,
         host_bytes,
         disk,
         disk_life: options.disk_cache_life,
         always_restores: options.always_restores,
     });
-    Ok(Some(Arc::new(
-        tiers.context("could not start the cache's threads")?,
-    )))
+    let tiers = tiers.context("could not start the cache's threads")?;
+    Ok(Some(Arc::new(tiers)))
 }
 
 fn host_bytes(options: &LoadOptions, is_on_a_gpu: bool) -> anyhow::Result<u64> {
@@ -91,54 +102,56 @@ fn host_bytes(options: &LoadOptions, is_on_a_gpu: bool) -> anyhow::Result<u64> {
     Ok(bytes)
 }
 
-fn disk(options: &LoadOptions) -> Option<Disk> {
+fn open_disk(options: &LoadOptions) -> Option<Disk> {
     let limit = options.disk_cache.map(|size| size.as_u64());
     if limit == Some(0) {
         // What an earlier run has left must not outlive its days because the tier is now off.
-        if let Some((folder, life)) = options
-            .cache_folder
-            .clone()
-            .ok()
-            .zip(options.disk_cache_life)
+        if let Ok(folder) = &options.cache_folder
+            && let Some(life) = options.disk_cache_life
         {
-            Disk::open(folder, limit).expire(life);
+            Disk::open(folder.clone(), limit).expire(life);
         }
         return None;
     }
-    let folder = options
-        .cache_folder
-        .clone()
-        .inspect_err(|error| warn!("keeping no disk cache: {error}"));
-    let disk = Disk::open(folder.ok()?, limit);
+
+    let disk = match &options.cache_folder {
+        Ok(folder) => Disk::open(folder.clone(), limit),
+        Err(reason) => {
+            warn!("keeping no disk cache: {reason}");
+            return None;
+        }
+    };
     if let Some(life) = options.disk_cache_life {
         disk.expire(life);
     }
     disk.prepare();
-    let (used, limit) = (ByteSize(disk.summary().bytes), ByteSize(disk.limit()));
-    info!(
-        "disk cache up to {limit} ({used} used) in {}",
-        disk.folder().display()
-    );
+
+    let used = ByteSize(disk.summary().bytes);
+    let limit = ByteSize(disk.limit());
+    let folder = disk.folder().display();
+    info!("disk cache up to {limit} ({used} used) in {folder}");
     Some(disk)
 }
 
-/// Changing what goes into this turns every stored entry into a miss.
+/// Hashes all that decides the bytes of a page besides its tokens. Changing what goes into this
+/// turns every stored entry into a miss.
 fn identity(
     options: &LoadOptions,
     checkpoint: &Checkpoint,
-    access: &Access,
+    cache: &DeviceCache,
     disk: &Disk,
 ) -> anyhow::Result<Key> {
-    let [main, side] = access.porters.each_ref().map(|porter| porter.slot_bytes());
-    let mut hasher = blake3::Hasher::new();
-    hasher.update(
-        format!(
-            "{}; {}; {main} {side}; ",
-            access.numerics,
-            options.quantization_name()
-        )
-        .as_bytes(),
+    let [main, side] = &cache.porters;
+    let format = format!(
+        "{}; {}; {} {}; ",
+        cache.numerics,
+        options.quantization_name(),
+        main.slot_bytes(),
+        side.slot_bytes()
     );
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(format.as_bytes());
+
     let digests = Digests::kept_under(disk.folder());
     for file in checkpoint.sources()? {
         let digest = digests

@@ -1,4 +1,5 @@
-//! `reflexd bench`: measures any OpenAI-compatible server over HTTP, or one that it starts itself.
+//! `reflexd bench`: gives the load generator a server to measure, which it starts if there is no
+//! `--url`, and the ceilings of this machine.
 
 use std::path::{Path, PathBuf};
 
@@ -11,11 +12,12 @@ use reflexd_bench::{
 };
 use reflexd_compute::{Backend, Ceilings, InstructionSet};
 use reflexd_hub::{self as hub, Wanted};
-use reflexd_loader::{Opened, default_threads};
+use reflexd_loader::{OpenDevice, default_threads};
 use reflexd_model::{Checkpoint, StepCost};
 use serde_json::json;
 
-use crate::serve::{self, Ended};
+use crate::runtime;
+use crate::server::{Server, Stopped};
 use crate::settings::{Settings, Switch};
 
 #[derive(Args)]
@@ -100,7 +102,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
 
 /// An interrupt returns an error, so that temporary files are removed.
 fn until_interrupted<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = serve::runtime()?;
+    let runtime = runtime::for_serving()?;
     let outcome = runtime.block_on(async {
         tokio::select! {
             biased;
@@ -155,11 +157,11 @@ async fn measure_own_server(
     state_dir: &Path,
 ) -> anyhow::Result<Measurement> {
     let settings = settings.for_a_benchmark(state_dir);
-    let server = serve::start(&settings).await?;
+    let server = Server::start(&settings).await?;
     let url = format!("http://{}/v1/", server.address).parse()?;
     let options = settings.load_options();
     let description = json!({
-        "device": server.place,
+        "device": server.device_name,
         "quant": options.quantization_name(),
         "speculate": options.speculates,
     });
@@ -169,7 +171,7 @@ async fn measure_own_server(
         measured = target.measure(url, workload, prices) => {
             Ok(measured?.of_own_server(description))
         }
-        Ok(Ended { failure: Some(error), .. }) = serving => Err(error),
+        Ok(Stopped { failure: Some(error), .. }) = serving => Err(error),
     }
 }
 
@@ -179,16 +181,16 @@ async fn measure_yardstick(
     workload: &RawOptions,
 ) -> anyhow::Result<Yardstick> {
     let options = settings.load_options();
-    let device = Opened::new(&options)?;
+    let device = OpenDevice::new(&options)?;
     let path = hub::locate(settings.model(), Wanted::Decoder).await?;
     let checkpoint = Checkpoint::open(&path)?;
     let (cost, ceilings, device) = match device {
-        Opened::Cpu(mut cpu, name) => {
+        OpenDevice::Cpu(mut cpu, name) => {
             cpu.set_kv_format(options.kv_format);
             let cost = StepCost::new(&checkpoint, &*cpu, options.quantization);
             (cost, cpu.measure_ceilings()?, name)
         }
-        Opened::Cuda(mut cuda, name) => {
+        OpenDevice::Cuda(mut cuda, name) => {
             cuda.set_kv_format(options.kv_format);
             let cost = StepCost::new(&checkpoint, &*cuda, options.quantization);
             (cost, Ceilings::of_operations(*cuda)?, name)

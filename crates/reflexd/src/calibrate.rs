@@ -5,14 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use reflexd_cascade::{LabelledRow, Learner};
-use reflexd_hub::{self as hub, Wanted};
-use reflexd_loader::{Opened, Purpose, load};
+use reflexd_cascade::{Calibration, LabelledRow, Learner};
 use reflexd_reports::CalibrationReport;
 use reflexd_user_files::labelled_rows::{self, Columns};
 
-use crate::learning;
 use crate::settings::{Settings, state_folder};
+use crate::{models, runtime};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -31,81 +29,28 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments {
-        file,
-        columns,
-        html,
-        settings,
-    } = arguments;
-    let settings = settings.with_config_file()?;
-    let rows = labelled_rows::read(&file, &columns)?;
-    let (count, instructions) = (
-        rows.len(),
-        rows[0].inquiry.questions[0].instructions.clone(),
-    );
+    let settings = arguments.settings.with_config_file()?;
+    let rows = labelled_rows::read(&arguments.file, &arguments.columns)?;
+    let row_count = rows.len();
+    let instructions = rows[0].inquiry.questions[0].instructions.clone();
+
     let folder = state_folder(settings.state_dir.clone())?;
     let learner = Learner::open(&folder)?
         .with_context(|| format!("a server is using {}; stop it first", folder.display()))?;
+    let html = arguments
+        .html
+        .unwrap_or_else(|| folder.join("calibration.html"));
+    check_not_input(&html, &arguments.file)?;
+    if let Some(question) = &arguments.columns.question {
+        check_not_input(&html, question)?;
+    }
+    check_can_be_file(&html)?;
 
-    let html = html.unwrap_or_else(|| folder.join("calibration.html"));
-    let is_input = |path: PathBuf| {
-        [Some(&file), columns.question.as_ref()]
-            .into_iter()
-            .flatten()
-            .any(|input| input.canonicalize().is_ok_and(|input| input == path))
-    };
-    ensure!(
-        !html.canonicalize().is_ok_and(is_input),
-        "--html names one of the input files"
-    );
-    let has_folder =
-        std::path::absolute(&html).is_ok_and(|html| html.parent().is_some_and(Path::is_dir));
-    ensure!(
-        has_folder && !html.is_dir(),
-        "--html must name a file in a folder that exists: {}",
-        html.display()
-    );
-
-    let rows = rows
-        .into_iter()
-        .map(|row| LabelledRow {
-            inquiry: row.inquiry,
-            label: row.label,
-        })
-        .collect();
-    let learn = async {
-        let (device, name) = (
-            Opened::new(&settings.load_options())?,
-            settings.judge_model(),
-        );
-        let purpose = if name == settings.model() {
-            Purpose::Serving
-        } else {
-            Purpose::Judging
-        };
-        let judge = load(
-            &settings.load_options(),
-            device,
-            name,
-            &hub::locate(name, Wanted::Decoder).await?,
-            purpose,
-        )?;
-        let learner = learner.with_models(learning::models(&settings, &judge, &judge, true).await?);
-        let progress = ProgressBar::new(count as u64);
-        let calibration = learner
-            .calibrate(judge.model, rows, || progress.inc(1))
-            .await;
-        progress.finish_and_clear();
-        calibration.map_err(|cause| anyhow!("cannot calibrate: {cause}"))
-    };
-    let calibration = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?
-        .block_on(learn)?;
+    let calibration = runtime::single_threaded()?.block_on(calibrate(&settings, learner, rows))?;
 
     let report = CalibrationReport {
         instructions: &instructions,
-        rows: count,
+        rows: row_count,
         calibration: &calibration,
     };
     print!("{}", report.text());
@@ -116,4 +61,50 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         html.display()
     );
     Ok(())
+}
+
+fn check_not_input(html: &Path, input: &Path) -> anyhow::Result<()> {
+    if let Ok(html) = html.canonicalize()
+        && let Ok(input) = input.canonicalize()
+    {
+        ensure!(html != input, "--html names one of the input files");
+    }
+    Ok(())
+}
+
+fn check_can_be_file(html: &Path) -> anyhow::Result<()> {
+    let has_folder =
+        std::path::absolute(html).is_ok_and(|html| html.parent().is_some_and(Path::is_dir));
+    ensure!(
+        has_folder && !html.is_dir(),
+        "--html must name a file in a folder that exists: {}",
+        html.display()
+    );
+    Ok(())
+}
+
+async fn calibrate(
+    settings: &Settings,
+    learner: Learner,
+    rows: Vec<labelled_rows::LabelledRow>,
+) -> anyhow::Result<Calibration> {
+    let judge = models::load_one(settings, settings.judge_model()).await?;
+    // The file's labels are the teacher.
+    let has_teacher = true;
+    let models = models::for_learner(settings, &judge, &judge, has_teacher).await?;
+    let learner = learner.with_models(models);
+
+    let progress = ProgressBar::new(rows.len() as u64);
+    let rows = rows
+        .into_iter()
+        .map(|row| LabelledRow {
+            inquiry: row.inquiry,
+            label: row.label,
+        })
+        .collect();
+    let calibration = learner
+        .calibrate(judge.model, rows, || progress.inc(1))
+        .await;
+    progress.finish_and_clear();
+    calibration.map_err(|cause| anyhow!("cannot calibrate: {cause}"))
 }

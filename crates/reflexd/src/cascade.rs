@@ -17,79 +17,62 @@ use crate::settings::{Settings, state_folder};
 
 const KEY_VARIABLE: &str = "REFLEXD_UPSTREAM_API_KEY";
 
-/// All that needs no model, and so can be refused before a long download.
-pub(crate) struct Prepared {
-    tiers: Vec<Upstream>,
+/// Holds the parts of a cascade that need no model, so that a fault in them is found before a long
+/// download.
+pub(crate) struct CascadeBuilder {
+    upstreams: Vec<Upstream>,
     ledger: Ledger,
     learner: Option<Learner>,
     /// Where the ledger is, or why there is none.
     folder: anyhow::Result<PathBuf>,
     stores_trajectories: bool,
+    /// The names of the upstreams that have no prices.
     unpriced: Vec<String>,
     options: Options,
 }
 
-impl Prepared {
+impl CascadeBuilder {
     pub(crate) fn new(settings: &Settings) -> anyhow::Result<Self> {
-        let (configs, budget) = (tier_configs(settings)?, settings.daily_budget_usd);
-        ensure!(
-            settings.threshold.is_none_or(|p| (0.0..=1.0).contains(&p)),
-            "--threshold must be from 0 to 1"
-        );
-        ensure!(
-            settings
-                .max_loss
-                .is_none_or(|share| MAX_LOSSES.contains(&share)),
-            "--max-loss must be from 0.001 to 0.5"
-        );
-        ensure!(
-            budget.is_none_or(is_an_amount),
-            "--daily-budget-usd must be 0 or more"
-        );
-        let unpriced = configs.iter().filter(|tier| !tier.has_prices());
-        let unpriced: Vec<String> = unpriced.map(|tier| tier.name.clone()).collect();
-        let has_budgets = budget.is_some() || settings.has_key_budgets();
-        let which = if budget.is_some() {
-            "--daily-budget-usd"
-        } else {
-            "a key's budget"
-        };
-        if let Some(name) = unpriced.first().filter(|_| has_budgets) {
+        let configs = upstream_configs(settings)?;
+        check_ranges(settings)?;
+        let unpriced: Vec<String> = configs
+            .iter()
+            .filter(|config| !config.has_prices())
+            .map(|config| config.name.clone())
+            .collect();
+        if let Some(budget) = budget_name(settings)
+            && let Some(name) = unpriced.first()
+        {
             bail!(
-                "{which} cannot limit the upstream {name:?}, which has no prices; give them in [[upstreams]] in the \
-                 config file, as prices = {{input = 0, output = 0}} if it is free"
+                "{budget} cannot limit the upstream {name:?}, which has no prices; \
+                 give them in [[upstreams]] in the config file, \
+                 as prices = {{input = 0, output = 0}} if it is free"
             );
         }
 
+        // A server that was asked to keep nothing should start on a read-only system too.
         let stores_trajectories = settings.store_trajectories.unwrap_or(false);
-        let folder = state_folder(settings.state_dir.clone());
-        let (ledger, folder) = match folder
-            .and_then(|folder| Ok((Ledger::open(&folder, budget)?, folder)))
-        {
+        let needs_ledger =
+            settings.state_dir.is_some() || budget_name(settings).is_some() || stores_trajectories;
+        let (ledger, folder) = match open_ledger(settings) {
             Ok((ledger, folder)) => (ledger, Ok(folder)),
-            // A server that was asked to keep nothing should start on a read-only system too.
-            Err(error) if settings.state_dir.is_none() && !has_budgets && !stores_trajectories => {
-                (Ledger::default(), Err(error))
-            }
+            Err(error) if !needs_ledger => (Ledger::default(), Err(error)),
             Err(error) => return Err(error.context("cannot keep the ledger; check --state-dir")),
         };
-        let tier = |config: UpstreamConfig| {
+
+        let mut upstreams = Vec::new();
+        for config in configs {
             let name = config.name.clone();
-            Upstream::new(config, ledger.clone())
-                .map_err(|problem| anyhow!("the upstream {name:?}: {problem}"))
+            let upstream = Upstream::new(config, ledger.clone())
+                .map_err(|problem| anyhow!("the upstream {name:?}: {problem}"))?;
+            upstreams.push(upstream);
+        }
+        let learner = match &folder {
+            Ok(folder) => Learner::open(folder)?,
+            Err(_) => None,
         };
-        let tiers = configs
-            .into_iter()
-            .map(tier)
-            .collect::<anyhow::Result<_>>()?;
-        let learner = folder
-            .as_ref()
-            .ok()
-            .map(|folder| Learner::open(folder))
-            .transpose()?
-            .flatten();
         Ok(Self {
-            tiers,
+            upstreams,
             ledger,
             learner,
             folder,
@@ -103,73 +86,83 @@ impl Prepared {
         self.learner.is_some()
     }
 
+    /// Whether an upstream will supply answers to learn from.
     pub(crate) fn has_teacher(&self) -> bool {
-        self.options.policy != Policy::Local && self.tiers.last().is_some_and(Upstream::teaches)
+        self.options.policy != Policy::Local && self.upstreams.last().is_some_and(Upstream::teaches)
     }
 
     pub(crate) fn ledger_folder(&self) -> Option<PathBuf> {
         self.folder.as_ref().ok().cloned()
     }
 
-    /// Where requests and replies are to be kept in full, if anywhere.
+    /// Returns the ledger if requests and replies are to be kept in it in full.
     pub(crate) fn trajectories(&self) -> Option<Ledger> {
         self.stores_trajectories.then(|| self.ledger.clone())
     }
 
-    pub(crate) fn into_cascade(
+    pub(crate) fn build(
         self,
         drafter: Arc<dyn LocalModel>,
         judge: Arc<dyn LocalModel>,
-        models: Option<Models>,
+        learner_models: Option<Models>,
     ) -> Cascade {
-        match &self.folder {
-            Ok(folder) if self.stores_trajectories => {
-                info!(
-                    "the ledger, with every request in full, is in {}",
-                    folder.display()
-                )
-            }
-            Ok(folder) => info!("the ledger is in {}", folder.display()),
-            Err(error) => {
-                warn!(
-                    "keeping no ledger, and learning nothing: {error:#}; --state-dir names a folder for it"
-                )
-            }
-        }
-        if self.folder.is_ok() && self.learner.is_none() {
-            warn!(
-                "learning nothing, since another process learns in that folder; give each its own --state-dir"
-            );
-        }
-        if self.learner.is_none() && self.has_teacher() && self.options.threshold.is_none() {
-            warn!(
-                "nothing can be certified, so every decision and `auto` turn goes up unless --threshold is set"
-            );
-        }
-        let names = self
-            .tiers
-            .iter()
-            .map(Upstream::name)
-            .collect::<Vec<_>>()
-            .join(", then ");
-        match self.options.policy {
-            _ if names.is_empty() => {}
-            Policy::Local => info!("the policy is local, so nothing goes to {names}"),
-            _ => info!("doubtful answers go to {names}"),
-        }
-        self.unpriced.iter().for_each(|name| {
-            warn!("the tier {name} has no prices, so what its calls cost is unknown")
-        });
+        self.log_storage();
+        self.log_upstreams();
+
+        let learner = match (self.learner, learner_models) {
+            (Some(learner), Some(models)) => Some(learner.with_models(models)),
+            _ => None,
+        };
         Cascade::new(
             drafter,
             judge,
-            self.tiers,
+            self.upstreams,
             self.ledger,
-            self.learner
-                .zip(models)
-                .map(|(learner, models)| learner.with_models(models)),
+            learner,
             self.options,
         )
+    }
+
+    fn log_storage(&self) {
+        match &self.folder {
+            Ok(folder) if self.stores_trajectories => {
+                let folder = folder.display();
+                info!("the ledger, with every request in full, is in {folder}");
+            }
+            Ok(folder) => info!("the ledger is in {}", folder.display()),
+            Err(error) => warn!(
+                "keeping no ledger, and learning nothing: {error:#}; \
+                 --state-dir names a folder for it"
+            ),
+        }
+        if self.folder.is_ok() && !self.learns() {
+            warn!(
+                "learning nothing, since another process learns in that folder; \
+                 give each its own --state-dir"
+            );
+        }
+        if !self.learns() && self.has_teacher() && self.options.threshold.is_none() {
+            warn!(
+                "nothing can be certified, so every decision and `auto` turn goes up \
+                 unless --threshold is set"
+            );
+        }
+    }
+
+    fn log_upstreams(&self) {
+        if self.upstreams.is_empty() {
+            return;
+        }
+        let names: Vec<&str> = self.upstreams.iter().map(Upstream::name).collect();
+        let names = names.join(", then ");
+        if self.options.policy == Policy::Local {
+            info!("the policy is local, so nothing goes to {names}");
+        } else {
+            info!("doubtful answers go to {names}");
+        }
+        for name in &self.unpriced {
+            warn!("the tier {name} has no prices, so what its calls cost is unknown");
+        }
     }
 }
 
@@ -184,7 +177,43 @@ fn options(settings: &Settings) -> Options {
     }
 }
 
-fn tier_configs(settings: &Settings) -> anyhow::Result<Vec<UpstreamConfig>> {
+fn check_ranges(settings: &Settings) -> anyhow::Result<()> {
+    if let Some(threshold) = settings.threshold {
+        ensure!(
+            (0.0..=1.0).contains(&threshold),
+            "--threshold must be from 0 to 1"
+        );
+    }
+    if let Some(share) = settings.max_loss {
+        ensure!(
+            MAX_LOSSES.contains(&share),
+            "--max-loss must be from 0.001 to 0.5"
+        );
+    }
+    if let Some(usd) = settings.daily_budget_usd {
+        ensure!(is_an_amount(usd), "--daily-budget-usd must be 0 or more");
+    }
+    Ok(())
+}
+
+/// Names a budget that is set, for an error message.
+fn budget_name(settings: &Settings) -> Option<&'static str> {
+    if settings.daily_budget_usd.is_some() {
+        Some("--daily-budget-usd")
+    } else if settings.has_key_budgets() {
+        Some("a key's budget")
+    } else {
+        None
+    }
+}
+
+fn open_ledger(settings: &Settings) -> anyhow::Result<(Ledger, PathBuf)> {
+    let folder = state_folder(settings.state_dir.clone())?;
+    let ledger = Ledger::open(&folder, settings.daily_budget_usd)?;
+    Ok((ledger, folder))
+}
+
+fn upstream_configs(settings: &Settings) -> anyhow::Result<Vec<UpstreamConfig>> {
     let configs = match &settings.upstream {
         Some(url) => {
             ensure!(
@@ -192,11 +221,9 @@ fn tier_configs(settings: &Settings) -> anyhow::Result<Vec<UpstreamConfig>> {
                 "the config file has both upstream and [[upstreams]]; keep one"
             );
             let has_key = std::env::var_os(KEY_VARIABLE).is_some_and(|key| !key.is_empty());
-            vec![UpstreamConfig::shorthand(
-                url.clone(),
-                settings.upstream_model.clone(),
-                has_key.then_some(KEY_VARIABLE),
-            )]
+            let key_variable = has_key.then_some(KEY_VARIABLE);
+            let model = settings.upstream_model.clone();
+            vec![UpstreamConfig::shorthand(url.clone(), model, key_variable)]
         }
         None => {
             ensure!(
@@ -206,13 +233,13 @@ fn tier_configs(settings: &Settings) -> anyhow::Result<Vec<UpstreamConfig>> {
             settings.upstreams.clone()
         }
     };
-    for (index, UpstreamConfig { name, .. }) in configs.iter().enumerate() {
-        ensure!(
-            configs[..index].iter().all(|other| other.name != *name),
-            "two upstreams are named {name:?}"
-        );
-        let is_taken = name == settings.model() || settings.judge_model.as_ref() == Some(name);
-        ensure!(!is_taken, "the upstream {name:?} has a local model's name");
+
+    for (index, config) in configs.iter().enumerate() {
+        let name = &config.name;
+        let is_repeated = configs[..index].iter().any(|other| other.name == *name);
+        ensure!(!is_repeated, "two upstreams are named {name:?}");
+        let is_local = name == settings.model() || name == settings.judge_model();
+        ensure!(!is_local, "the upstream {name:?} has a local model's name");
     }
     Ok(configs)
 }

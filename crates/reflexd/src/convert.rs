@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
+use reflexd_compute::Cpu;
 use reflexd_convert::{Converted, Converter, Opening, Passages, Reader, copy_tokenizer};
 use reflexd_hub::{self as hub, Wanted};
 use reflexd_loader::memory::{self, size};
@@ -16,14 +17,17 @@ use reflexd_step::Token;
 use reflexd_user_files::text_file;
 use tracing::info;
 
-const MOST_BYTES_A_TOKEN: usize = 16;
+use crate::runtime;
+
+/// No more of the text is read than this many bytes for each token that is wanted.
+const MAX_BYTES_PER_TOKEN: usize = 16;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
     /// A Hugging Face hub id or a folder: a llama, mistral, qwen2 or qwen3
     model: String,
 
-    /// Plain text to fit on, like what the model will be asked. Its last tenth is held out
+    /// Plain text to fit on, like what the model will be asked; its last tenth is held out
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
 
@@ -31,7 +35,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
 
-    /// Convert only this many layers, those that fit best. Without it, all are converted
+    /// Convert only this many layers, those that fit best [default: all]
     #[arg(long, value_name = "N")]
     layers: Option<NonZeroUsize>,
 
@@ -45,121 +49,123 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments {
-        model,
-        text,
-        out,
-        layers,
-        max_tokens,
-        threads,
-    } = arguments;
-    let cpu = || open_cpu(threads.unwrap_or_else(default_threads));
-    // Of the rest of a long file, none is read.
-    let most_bytes = max_tokens.saturating_mul(MOST_BYTES_A_TOKEN) as u64;
-    let text =
-        text_file::read_start(&text, most_bytes).with_context(|| text.display().to_string())?;
-    let is_free =
-        !out.exists() || fs::read_dir(&out).is_ok_and(|mut entries| entries.next().is_none());
-    ensure!(
-        is_free,
-        "{} is not empty; delete it if a conversion was interrupted, or give --out a new folder",
-        out.display()
-    );
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let folder = runtime.block_on(hub::locate(&model, Wanted::Decoder))?;
+    let out = &arguments.out;
+    let threads = arguments.threads.unwrap_or_else(default_threads);
+    let max_bytes = arguments.max_tokens.saturating_mul(MAX_BYTES_PER_TOKEN) as u64;
+    let text = text_file::read_start(&arguments.text, max_bytes)
+        .with_context(|| arguments.text.display().to_string())?;
+    check_is_empty(out)?;
+
+    let locate = hub::locate(&arguments.model, Wanted::Decoder);
+    let folder = runtime::single_threaded()?.block_on(locate)?;
     let checkpoint = Checkpoint::open(&folder)?;
     Converter::check(&checkpoint)?;
     let total = checkpoint.config.num_hidden_layers;
-    let count = layers.map_or(total, NonZeroUsize::get);
+    let count = arguments.layers.map_or(total, NonZeroUsize::get);
     ensure!(
         count <= total,
         "--layers is {count}, and the model has {total}"
     );
-    let passages = Passages::new(
-        &load_prompter(&folder, None, None)?,
-        &checkpoint.config,
-        &text,
-        max_tokens,
-    )?;
-    let (needed, free) = (
-        Converter::bytes_needed(&cpu()?, &checkpoint, passages.distinct_tokens()),
-        memory::available()?,
+
+    let prompter = load_prompter(&folder, None, None)?;
+    let passages = Passages::new(&prompter, &checkpoint.config, &text, arguments.max_tokens)?;
+    // The tokenizer's memory should count as free below.
+    drop(prompter);
+    let cpu = open_cpu(threads)?;
+    check_memory(&cpu, &checkpoint, &passages)?;
+    let mut converter = Converter::new(cpu, &checkpoint)?;
+
+    // The first layer alone converts exactly, whatever a prompt begins with.
+    let opening = if count > 1 {
+        passages.opening.as_ref()
+    } else {
+        None
+    };
+    let opening_to_add = opening.filter(|opening| !opening.is_added_to_text);
+    fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+    copy_tokenizer(&folder, out, opening_to_add)?;
+
+    let before = perplexity("scoring the original", &mut converter.reader, &passages)?;
+    let bar = progress("reading the text", passages.fitted.len());
+    for passage in bar.wrap_iter(passages.fitted.iter()) {
+        converter.reader.observe(passage)?;
+    }
+
+    let bar = progress("fitting and writing the layers", 2 * total);
+    let converted = converter.write(count, out, &|| bar.inc(1))?;
+    drop(bar);
+    let mut result = Reader::load(open_cpu(threads)?, &Checkpoint::open(out)?)?;
+    let after = perplexity("scoring the result", &mut result, &passages)?;
+
+    print_layers(&converted, total, &passages);
+    println!(
+        "Perplexity on {} held-out tokens: {before:.2} before, {after:.2} after ({:.2} times).",
+        count_tokens(&passages.held_out),
+        after / before
     );
+    print_caveats(opening, &converted, out);
+    Ok(())
+}
+
+fn check_is_empty(out: &Path) -> anyhow::Result<()> {
+    let is_empty =
+        !out.exists() || fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_none());
+    ensure!(
+        is_empty,
+        "{} is not empty; delete it if a conversion was interrupted, or give --out a new folder",
+        out.display()
+    );
+    Ok(())
+}
+
+fn check_memory(cpu: &Cpu, checkpoint: &Checkpoint, passages: &Passages) -> anyhow::Result<()> {
+    let needed = Converter::bytes_needed(cpu, checkpoint, passages.distinct_tokens());
+    let free = memory::available()?;
     ensure!(
         needed <= free,
         "too little memory: this needs about {}, and {} is free; try fewer --max-tokens",
         size(needed),
         size(free)
     );
-    let mut converter = Converter::new(cpu()?, &checkpoint)?;
-    // The first layer alone converts exactly, whatever a prompt begins with.
-    let opening = passages.opening.as_ref().filter(|_| count > 1);
-    fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
-    copy_tokenizer(
-        &folder,
-        &out,
-        opening.filter(|opening| !opening.is_added_to_text),
-    )?;
+    Ok(())
+}
 
-    let before = perplexity(
-        "scoring the original",
-        &mut converter.reader,
-        &passages.held_out,
-    )?;
-    let bar = progress("reading the text", passages.fitted.len());
-    for passage in bar.wrap_iter(passages.fitted.iter()) {
-        converter.reader.observe(passage)?;
-    }
-    let bar = progress("fitting and writing the layers", 2 * total);
-    let Converted { layers, extensions } = converter.write(count, &out, &|| bar.inc(1))?;
-    drop(bar);
-    let after = perplexity(
-        "scoring the result",
-        &mut Reader::load(cpu()?, &Checkpoint::open(&out)?)?,
-        &passages.held_out,
-    )?;
+fn count_tokens(passages: &[Vec<Token>]) -> usize {
+    passages.iter().map(Vec::len).sum()
+}
 
-    let tokens = |passages: &[Vec<Token>]| passages.iter().map(Vec::len).sum::<usize>();
+fn print_layers(converted: &Converted, total: usize, passages: &Passages) {
+    let count = converted.layers.len();
     let which = if count < total {
-        format!(" (numbers {layers:?})")
+        format!(" (numbers {:?})", converted.layers)
     } else {
         String::new()
     };
-    println!(
-        "Converted {count} of {total} layers{which}, fitted on {} tokens.",
-        tokens(&passages.fitted)
-    );
-    let held_out = tokens(&passages.held_out);
-    println!(
-        "Perplexity on {held_out} held-out tokens: {before:.2} before, {after:.2} after ({:.2} times).",
-        after / before
-    );
-    if let Some(Opening {
-        text, begins_chats, ..
-    }) = opening
-    {
-        let chats = if *begins_chats {
+    let tokens = count_tokens(&passages.fitted);
+    println!("Converted {count} of {total} layers{which}, fitted on {tokens} tokens.");
+}
+
+fn print_caveats(opening: Option<&Opening>, converted: &Converted, out: &Path) {
+    if let Some(opening) = opening {
+        let chats = if opening.begins_chats {
             "Chats begin with it too"
         } else {
             "Chats do NOT, so they will get nonsense"
         };
         println!(
-            "Every prompt must begin with {text:?}. Its tokenizer adds that to plain text. {chats}."
+            "Every prompt must begin with {:?}. Its tokenizer adds that to plain text. {chats}.",
+            opening.text
         );
     }
-    if !extensions.is_empty() {
-        println!(
-            "Beyond the published layout, it uses: {}.",
-            extensions.join(", ")
-        );
+    if !converted.extensions.is_empty() {
+        let extensions = converted.extensions.join(", ");
+        println!("Beyond the published layout, it uses: {extensions}.");
     }
     println!(
-        "This is a demonstration, larger and no better than the original. Serve it with: reflexd serve {}",
+        "This is a demonstration, larger and no better than the original. \
+         Serve it with: reflexd serve {}",
         out.display()
     );
-    Ok(())
 }
 
 fn progress(task: &str, steps: usize) -> ProgressBar {
@@ -167,10 +173,13 @@ fn progress(task: &str, steps: usize) -> ProgressBar {
     ProgressBar::new(steps as u64)
 }
 
-fn perplexity(task: &str, reader: &mut Reader, passages: &[Vec<Token>]) -> anyhow::Result<f64> {
-    let scores = progress(task, passages.len())
-        .wrap_iter(passages.iter())
-        .map(|passage| reader.score(passage));
-    let logprobs = scores.collect::<Result<Vec<_>, _>>()?.concat();
-    Ok((-logprobs.iter().copied().map(f64::from).sum::<f64>() / logprobs.len() as f64).exp())
+/// Measures the perplexity on the held-out passages.
+fn perplexity(task: &str, reader: &mut Reader, passages: &Passages) -> anyhow::Result<f64> {
+    let bar = progress(task, passages.held_out.len());
+    let mut logprobs = Vec::new();
+    for passage in bar.wrap_iter(passages.held_out.iter()) {
+        logprobs.extend(reader.score(passage)?);
+    }
+    let sum: f64 = logprobs.iter().copied().map(f64::from).sum();
+    Ok((-sum / logprobs.len() as f64).exp())
 }

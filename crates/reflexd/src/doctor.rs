@@ -7,26 +7,10 @@ use reflexd_cuda::{Driver, MemoryInfo, Unusable};
 use reflexd_loader::memory::{self, size};
 use reflexd_loader::{default_threads, open_gpu};
 
-pub(crate) fn report() -> anyhow::Result<()> {
-    let isa = InstructionSet::best();
-    line(
-        "CPU",
-        &format!(
-            "{}, {isa} kernels, {} threads",
-            std::env::consts::ARCH,
-            default_threads()
-        ),
-    )?;
-    if !isa.is_tuned() && cfg!(target_arch = "x86_64") {
-        line(
-            "  cure",
-            "the tuned kernels need AVX2, FMA and F16C; a virtual machine may have to pass them through",
-        )?;
-    }
-    line(
-        "memory",
-        &format!("{} available", size(memory::available()?)),
-    )?;
+pub(crate) fn run() -> anyhow::Result<()> {
+    report_cpu()?;
+    let available = size(memory::available()?);
+    line("memory", &format!("{available} available"))?;
 
     let mut default = "cpu";
     match Driver::load() {
@@ -34,7 +18,8 @@ pub(crate) fn report() -> anyhow::Result<()> {
         Ok(driver) => {
             line("driver", &driver.to_string())?;
             for ordinal in 0..driver.gpus {
-                if report_gpu(driver, ordinal)? && ordinal == 0 {
+                let is_usable = report_gpu(driver, ordinal)?;
+                if is_usable && ordinal == 0 {
                     default = "cuda:0";
                 }
             }
@@ -43,32 +28,53 @@ pub(crate) fn report() -> anyhow::Result<()> {
     Ok(line("default", &format!("--device auto takes {default}"))?)
 }
 
-/// Returns whether it is usable.
+fn report_cpu() -> io::Result<()> {
+    let arch = std::env::consts::ARCH;
+    let isa = InstructionSet::best();
+    let threads = default_threads();
+    line("CPU", &format!("{arch}, {isa} kernels, {threads} threads"))?;
+    if !isa.is_tuned() && cfg!(target_arch = "x86_64") {
+        let cure = "the tuned kernels need AVX2, FMA and F16C; \
+                    a virtual machine may have to pass them through";
+        line("  cure", cure)?;
+    }
+    Ok(())
+}
+
+/// Returns whether the GPU is usable.
 fn report_gpu(driver: Driver, ordinal: usize) -> anyhow::Result<bool> {
     let name = format!("cuda:{ordinal}");
-    let (subject, opened) = match driver.gpu(ordinal) {
-        Ok(gpu) => line(&name, &gpu.to_string()).map(|()| ("  problem", open_gpu(&gpu)))?,
-        Err(unusable) => (&*name, Err(unusable)),
-    };
-    match &opened {
-        Ok(cuda) => {
-            let MemoryInfo { free, total } = cuda.memory()?;
-            line(
-                "  memory",
-                &format!("{} free of {}", size(free), size(total)),
-            )?;
-            line("  cuBLAS", cuda.cublas())?;
+    let gpu = match driver.gpu(ordinal) {
+        Ok(gpu) => gpu,
+        Err(unusable) => {
+            problem(&name, &unusable)?;
+            return Ok(false);
         }
-        Err(unusable) => problem(subject, unusable)?,
-    }
-    Ok(opened.is_ok())
+    };
+    line(&name, &gpu.to_string())?;
+
+    let cuda = match open_gpu(&gpu) {
+        Ok(cuda) => cuda,
+        Err(unusable) => {
+            problem("  problem", &unusable)?;
+            return Ok(false);
+        }
+    };
+    let MemoryInfo { free, total } = cuda.memory()?;
+    line(
+        "  memory",
+        &format!("{} free of {}", size(free), size(total)),
+    )?;
+    line("  cuBLAS", cuda.cublas())?;
+    Ok(true)
 }
 
 fn problem(subject: &str, unusable: &Unusable) -> io::Result<()> {
-    line(subject, &unusable.problem).and_then(|()| line("  cure", &unusable.cure))
+    line(subject, &unusable.problem)?;
+    line("  cure", &unusable.cure)
 }
 
-/// Not `println`, which panics when the reader has gone.
+/// This avoids `println`, which panics when the reader has gone.
 fn line(subject: &str, finding: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{subject:10} {finding}")
 }

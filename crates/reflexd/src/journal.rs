@@ -13,7 +13,7 @@ use crate::settings::{Settings, state_folder};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// The server's folder for the ledger [default: $XDG_STATE_HOME/reflexd, or ~/.local/state/reflexd]
+    /// The server's state folder [default: $XDG_STATE_HOME/reflexd, or ~/.local/state/reflexd]
     #[arg(long, env = "REFLEXD_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
 
@@ -25,7 +25,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "YYYY-MM-DD")]
     since: Option<Date>,
 
-    /// Keep to the rows of the API key with this name
+    /// Show only the rows of the API key with this name
     #[arg(long, value_name = "NAME")]
     key: Option<String>,
 
@@ -39,23 +39,24 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let file = arguments
-        .config
-        .as_deref()
-        .map(Settings::read)
-        .transpose()?;
-    let folder = state_folder(arguments.state_dir.or(file.and_then(|file| file.state_dir)))?;
+    let mut state_dir = arguments.state_dir;
+    if let Some(config) = &arguments.config {
+        state_dir = state_dir.or(Settings::read(config)?.state_dir);
+    }
+    let folder = state_folder(state_dir)?;
     let journal = Journal::open(&folder, arguments.since, arguments.key)?;
+
     let mut out = BufWriter::new(io::stdout().lock());
     let written = if arguments.jsonl {
         journal.export_entries(&mut out)?
     } else if arguments.trajectories {
         journal.export_trajectories(&mut out)?
     } else {
-        out.write_all(ledger_summary(&journal.routes()?, &journal.spending()?).as_bytes())
+        let summary = ledger_summary(&journal.routes()?, &journal.spending()?);
+        out.write_all(summary.as_bytes())
     };
     match written.and_then(|()| out.flush()) {
-        // Whoever reads has seen enough, as `head` does.
+        // A reader such as `head` closes the pipe when it has seen enough, which is no error.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write the output"),
     }

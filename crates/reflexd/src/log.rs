@@ -9,8 +9,9 @@ use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// How long a reader that has fallen behind is waited for, once.
-const PATIENCE: Timespec = Timespec {
+/// A reader that has fallen behind is waited for this long, and then no more until it has caught
+/// up.
+const READER_TIMEOUT: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 200_000_000,
 };
@@ -19,19 +20,20 @@ static IS_STUCK: AtomicBool = AtomicBool::new(false);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
 /// Drops lines while nobody reads them, since a full pipe would stop every request.
-struct Unblocked;
+struct LossyStderr;
 
-impl Write for Unblocked {
+impl Write for LossyStderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut out = stderr().lock();
-        let patience = if IS_STUCK.load(Ordering::Relaxed) {
+        let timeout = if IS_STUCK.load(Ordering::Relaxed) {
             Timespec::default()
         } else {
-            PATIENCE
+            READER_TIMEOUT
         };
-        let is_stuck = poll(&mut [PollFd::new(&out, PollFlags::OUT)], Some(&patience)) == Ok(0);
+        let is_stuck = poll(&mut [PollFd::new(&out, PollFlags::OUT)], Some(&timeout)) == Ok(0);
         IS_STUCK.store(is_stuck, Ordering::Relaxed);
-        // An error would be reported on standard error again, with a panic.
+        // An error is not passed on, because it would be reported on standard error again, with a
+        // panic.
         if is_stuck || out.write_all(line).is_err() {
             DROPPED.fetch_add(1, Ordering::Relaxed);
         }
@@ -43,33 +45,36 @@ impl Write for Unblocked {
     }
 }
 
-/// Whatever the log's level and format.
-pub(crate) fn last_words(line: &str) {
+/// Writes a line whatever the log's level and format, and waits for the reader once more.
+pub(crate) fn write_unfiltered(line: &str) {
     IS_STUCK.store(false, Ordering::Relaxed);
-    Unblocked.write_all(line.as_bytes()).ok();
+    LossyStderr.write_all(line.as_bytes()).ok();
 }
 
 pub(crate) fn dropped_lines() -> u64 {
     DROPPED.load(Ordering::Relaxed)
 }
 
+fn level() -> anyhow::Result<LevelFilter> {
+    let name = std::env::var("REFLEXD_LOG").unwrap_or_default();
+    if name.is_empty() {
+        return Ok(LevelFilter::INFO);
+    }
+    name.parse()
+        .map_err(|_| anyhow!("REFLEXD_LOG must be off, error, warn, info or debug, not {name:?}"))
+}
+
 pub(crate) fn start() -> anyhow::Result<()> {
-    let level = match std::env::var("REFLEXD_LOG").unwrap_or_default().as_str() {
-        "" => LevelFilter::from(Level::INFO),
-        name => name.parse().map_err(|_| {
-            anyhow!("REFLEXD_LOG must be off, error, warn, info or debug, not {name:?}")
-        })?,
-    };
-    // Libraries are heard only when debugging.
-    let filter =
-        Targets::new().with_target(if level >= Level::DEBUG { "" } else { "reflexd" }, level);
+    // Other libraries are heard only when debugging. All of our crates' names begin alike.
+    let level = level()?;
+    let target = if level >= Level::DEBUG { "" } else { "reflexd" };
+    let filter = Targets::new().with_target(target, level);
+
     let log = tracing_subscriber::fmt::layer()
         .with_target(false)
-        .with_writer(|| Unblocked);
-    let log = match std::env::var("REFLEXD_LOG_FORMAT")
-        .unwrap_or_default()
-        .as_str()
-    {
+        .with_writer(|| LossyStderr);
+    let format = std::env::var("REFLEXD_LOG_FORMAT").unwrap_or_default();
+    let log = match format.as_str() {
         "" | "text" => log.with_ansi(stderr().is_terminal()).boxed(),
         "json" => log.json().flatten_event(true).boxed(),
         name => bail!("REFLEXD_LOG_FORMAT must be text or json, not {name:?}"),

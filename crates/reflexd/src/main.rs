@@ -7,10 +7,12 @@ mod cascade;
 mod convert;
 mod doctor;
 mod journal;
-mod learning;
 mod log;
+mod models;
 mod routes;
+mod runtime;
 mod serve;
+mod server;
 mod settings;
 
 use std::io::{Write, stdout};
@@ -23,7 +25,7 @@ use clap_complete::Shell;
 #[derive(Parser)]
 #[command(version)]
 enum Command {
-    /// Serve a model behind an OpenAI-compatible API.
+    /// Serve a model behind the OpenAI and Anthropic APIs.
     Serve(Box<settings::Settings>),
     /// List the short names of recommended models, with the memory that they need.
     Presets,
@@ -44,29 +46,35 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Serve(settings) => log::start()
-            .and_then(|()| settings.with_config_file())
-            .and_then(serve::serve),
-        Command::Presets => list_presets(),
-        Command::Doctor => doctor::report(),
-        Command::Bench(arguments) => log::start().and_then(|()| bench::run(*arguments)),
-        Command::Cache(arguments) => log::start().and_then(|()| cache::run(arguments)),
-        Command::Journal(arguments) => journal::run(arguments),
-        Command::Calibrate(arguments) => log::start().and_then(|()| calibrate::run(*arguments)),
-        Command::Convert(arguments) => log::start().and_then(|()| convert::run(arguments)),
-        Command::Completions { shell } => complete(shell),
+    let Err(error) = run(Command::parse()) else {
+        return ExitCode::SUCCESS;
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            // Causes can quote files and remote servers, whose text must not break the line or steer the terminal.
-            log::last_words(&format!(
-                "error: {}\n",
-                format!("{error:#}").replace(char::is_control, " ")
-            ));
-            ExitCode::FAILURE
-        }
+    // Causes can quote files and remote servers, whose text must not break the line or steer the
+    // terminal.
+    let message = format!("{error:#}").replace(char::is_control, " ");
+    log::write_unfiltered(&format!("error: {message}\n"));
+    ExitCode::FAILURE
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    let only_prints = matches!(
+        command,
+        Command::Presets | Command::Doctor | Command::Journal(_) | Command::Completions { .. }
+    );
+    if !only_prints {
+        log::start()?;
+    }
+
+    match command {
+        Command::Serve(settings) => serve::run(*settings),
+        Command::Presets => list_presets(),
+        Command::Doctor => doctor::run(),
+        Command::Bench(arguments) => bench::run(*arguments),
+        Command::Cache(arguments) => cache::run(arguments),
+        Command::Journal(arguments) => journal::run(arguments),
+        Command::Calibrate(arguments) => calibrate::run(*arguments),
+        Command::Convert(arguments) => convert::run(arguments),
+        Command::Completions { shell } => print_completions(shell),
     }
 }
 
@@ -78,8 +86,8 @@ fn list_presets() -> anyhow::Result<()> {
     Ok(stdout().write_all(listing.as_bytes())?)
 }
 
-fn complete(shell: Shell) -> anyhow::Result<()> {
-    // `generate` panics where it cannot write.
+fn print_completions(shell: Shell) -> anyhow::Result<()> {
+    // The script goes to a buffer first, because `generate` panics where it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "reflexd", &mut script);
     Ok(stdout().write_all(&script)?)

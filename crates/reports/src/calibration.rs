@@ -11,8 +11,9 @@ const POLICIES: [(&str, Policy); 3] = [
 ];
 const CALIBRATION_BINS: usize = 10;
 const CURVE_POINTS: usize = 200;
+const GRID_STEPS: u8 = 5;
 
-/// Of the chart's plot, in pixels.
+/// The size of the chart's plot, in pixels.
 const WIDTH: f64 = 560.0;
 const HEIGHT: f64 = 300.0;
 
@@ -25,7 +26,7 @@ pub struct CalibrationReport<'a> {
     pub calibration: &'a Calibration,
 }
 
-/// Shares of the held-out rows.
+/// The shares of the held-out rows that are kept local, and that are both kept and wrong.
 struct Point {
     kept: f64,
     loss: f64,
@@ -36,20 +37,21 @@ fn percent(share: f64) -> String {
 }
 
 impl CalibrationReport<'_> {
-    fn share(&self, test: impl Fn(&&Trial) -> bool) -> f64 {
-        self.calibration.sample.iter().filter(test).count() as f64
-            / self.calibration.sample.len().max(1) as f64
+    fn share(&self, test: impl Fn(&Trial) -> bool) -> f64 {
+        let sample = &self.calibration.sample;
+        let count = sample.iter().filter(|trial| test(trial)).count();
+        count as f64 / sample.len().max(1) as f64
     }
 
-    fn keeping(&self, is_kept: impl Fn(&Trial) -> bool) -> Point {
+    fn point_if_kept(&self, is_kept: impl Fn(&Trial) -> bool) -> Point {
         Point {
-            kept: self.share(|trial| is_kept(trial)),
+            kept: self.share(&is_kept),
             loss: self.share(|trial| is_kept(trial) && !trial.is_right()),
         }
     }
 
-    fn under(&self, max_loss: f64) -> Point {
-        self.keeping(|trial| self.calibration.keeps(max_loss, trial))
+    fn point_at_budget(&self, max_loss: f64) -> Point {
+        self.point_if_kept(|trial| self.calibration.keeps(max_loss, trial))
     }
 
     fn calibration_error(&self) -> f64 {
@@ -62,118 +64,147 @@ impl CalibrationReport<'_> {
     }
 
     pub fn text(&self) -> String {
-        let Calibration {
-            id,
-            inputs,
-            sample,
-            unread,
-            ..
-        } = self.calibration;
+        let calibration = self.calibration;
+        let mut rows = Vec::new();
         let mut notes = String::new();
-        let row = |(name, policy): (&str, Policy)| {
+        for (name, policy) in POLICIES {
             let budget = max_loss_of(policy);
-            let figures = match self.calibration.terms(budget) {
-                Ok(Terms { threshold, audited }) => {
-                    let Point { kept, loss } = self.under(budget);
-                    [
-                        format!("{threshold:.4}"),
-                        percent(kept),
-                        percent(loss),
-                        percent(1.0 - kept + kept * audited),
-                    ]
-                }
-                Err(Shortfall {
-                    answer,
-                    rows,
-                    needed,
-                }) => {
-                    let which = answer
-                        .map(|answer| format!(" with the label {answer:?}, and there are {rows}"));
-                    notes += &format!(
-                        "To certify {name} takes {needed} held-out rows{}.\n",
-                        which.unwrap_or_default()
-                    );
+            let [threshold, kept, loss, fee] = match calibration.terms(budget) {
+                Ok(terms) => self.figures(budget, terms),
+                Err(shortfall) => {
+                    notes += &shortfall_note(name, shortfall);
                     ["none", "-", "-", "-"].map(str::to_owned)
                 }
             };
-            let [threshold, kept, loss, fee] = figures;
-            [name.to_owned(), percent(budget), threshold, kept, loss, fee]
-        };
-        let policies = table(
-            ["Policy", "Budget", "Threshold", "Kept", "Loss", "Fee"],
-            1,
-            POLICIES.into_iter().map(row),
-        );
-        if inputs.is_none() {
-            notes += "No head beat the judge. One needs the same options in every row, and 100 rows besides those held out.\n";
+            rows.push([name.to_owned(), percent(budget), threshold, kept, loss, fee]);
         }
-        if *unread > 0 {
+        let header = ["Policy", "Budget", "Threshold", "Kept", "Loss", "Fee"];
+        let policies = table(header, 1, rows.into_iter());
+
+        if calibration.inputs.is_none() {
+            notes += "No head beat the judge. One needs the same options in every row, \
+                      and 100 rows besides those held out.\n";
+        }
+        let unread = calibration.unread;
+        if unread > 0 {
             notes +=
                 &format!("{unread} held-out rows were too long for the judge, and are left out.\n");
         }
+
         format!(
-            "Head: {id}\nInputs: {}\nRows: {}, of which {} held out\nAccuracy: {}\nCalibration error: {:.3}\n\n{policies}\
-             Kept and loss are shares of the held-out rows. The fee is the share that goes upstream, audits included.\n{notes}",
-            inputs.unwrap_or("none; the judge answers alone"),
+            "Head: {}\n\
+             Inputs: {}\n\
+             Rows: {}, of which {} held out\n\
+             Accuracy: {}\n\
+             Calibration error: {:.3}\n\n\
+             {policies}\
+             Kept and loss are shares of the held-out rows. \
+             The fee is the share that goes upstream, audits included.\n\
+             {notes}",
+            calibration.id,
+            calibration
+                .inputs
+                .unwrap_or("none; the judge answers alone"),
             self.rows,
-            sample.len(),
-            percent(self.share(|trial| trial.is_right())),
+            calibration.sample.len(),
+            percent(self.share(Trial::is_right)),
             self.calibration_error(),
         )
     }
 
+    /// Returns the threshold of a certified policy, and its shares kept, lost and sent upstream.
+    fn figures(&self, budget: f64, terms: Terms) -> [String; 4] {
+        let Point { kept, loss } = self.point_at_budget(budget);
+        let sent_upstream = 1.0 - kept + kept * terms.audited;
+        [
+            format!("{:.4}", terms.threshold),
+            percent(kept),
+            percent(loss),
+            percent(sent_upstream),
+        ]
+    }
+
     pub fn page(&self) -> String {
-        let place = |loss: f64, share: f64| (loss / MAX_LOSS_SHOWN * WIDTH, (1.0 - share) * HEIGHT);
-        let mut thresholds: Vec<f64> = self
-            .calibration
-            .sample
-            .iter()
-            .map(|trial| trial.probability)
-            .collect();
-        thresholds.sort_by(|a, b| b.total_cmp(a));
-        let steps = thresholds
-            .iter()
-            .step_by(thresholds.len().div_ceil(CURVE_POINTS).max(1))
-            .chain(thresholds.last());
-        let points: Vec<Point> = steps
-            .map(|&threshold| self.keeping(|trial| trial.probability >= threshold))
-            .take_while(|point| point.loss <= MAX_LOSS_SHOWN)
-            .collect();
-        let line = |share: fn(f64) -> f64| -> String {
-            points
-                .iter()
-                .map(|point| place(point.loss, share(point.kept)))
-                .map(|(x, y)| format!("{x:.1},{y:.1} "))
-                .collect()
-        };
-        let mark = |(name, policy): (&str, Policy)| {
-            self.calibration.terms(max_loss_of(policy)).ok()?;
-            let point = self.under(max_loss_of(policy));
-            let (x, y) = place(point.loss, point.kept);
-            Some(format!(
-                r#"<circle cx="{x:.1}" cy="{y:.1}" r="4"/><text x="{x:.1}" y="{y:.1}" dx="8" dy="14">{name}</text>"#
-            ))
-        };
-        let tick = |step: u8| {
-            let share = f64::from(step) / 5.0;
-            let ((x, y), loss) = (
-                place(share * MAX_LOSS_SHOWN, share),
-                100.0 * share * MAX_LOSS_SHOWN,
-            );
-            format!(
-                r#"<path d="M0 {y:.0}H{WIDTH}M{x:.0} 0V{HEIGHT}"/><text x="-8" y="{y:.0}" dy="4" text-anchor="end">{:.0}%</text>
-<text x="{x:.0}" y="{HEIGHT}" dy="18" text-anchor="middle">{loss:.0}%</text>"#,
-                100.0 * share
-            )
-        };
+        let curve = self.curve();
         format!(
             include_str!("calibration.html"),
             instructions = escaped(self.instructions),
-            grid = (0..=5).map(tick).collect::<String>(),
-            kept = line(|kept| kept),
-            escalated = line(|kept| 1.0 - kept),
-            marks = POLICIES.into_iter().filter_map(mark).collect::<String>(),
+            grid = (0..=GRID_STEPS).map(grid_lines).collect::<String>(),
+            kept = polyline(&curve, |point| point.kept),
+            escalated = polyline(&curve, |point| 1.0 - point.kept),
+            marks = self.policy_marks(),
             summary = escaped(&self.text()),
         )
     }
+
+    /// Lowers the threshold step by step, until the loss leaves the chart.
+    fn curve(&self) -> Vec<Point> {
+        let sample = &self.calibration.sample;
+        let mut thresholds: Vec<f64> = sample.iter().map(|trial| trial.probability).collect();
+        thresholds.sort_by(|a, b| b.total_cmp(a));
+
+        let stride = thresholds.len().div_ceil(CURVE_POINTS).max(1);
+        thresholds
+            .iter()
+            .step_by(stride)
+            .chain(thresholds.last())
+            .map(|&threshold| self.point_if_kept(|trial| trial.probability >= threshold))
+            .take_while(|point| point.loss <= MAX_LOSS_SHOWN)
+            .collect()
+    }
+
+    fn policy_marks(&self) -> String {
+        let mut marks = String::new();
+        for (name, policy) in POLICIES {
+            let budget = max_loss_of(policy);
+            if self.calibration.terms(budget).is_err() {
+                continue;
+            }
+            let point = self.point_at_budget(budget);
+            let (x, y) = pixel(point.loss, point.kept);
+            marks += &format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="4"/>"#);
+            marks += &format!(r#"<text x="{x:.1}" y="{y:.1}" dx="8" dy="14">{name}</text>"#);
+        }
+        marks
+    }
+}
+
+fn shortfall_note(policy: &str, shortfall: Shortfall) -> String {
+    let Shortfall {
+        answer,
+        rows,
+        needed,
+    } = shortfall;
+    let which = match answer {
+        Some(answer) => format!(" with the label {answer:?}, and there are {rows}"),
+        None => String::new(),
+    };
+    format!("To certify {policy} takes {needed} held-out rows{which}.\n")
+}
+
+fn pixel(loss: f64, share: f64) -> (f64, f64) {
+    (loss / MAX_LOSS_SHOWN * WIDTH, (1.0 - share) * HEIGHT)
+}
+
+fn polyline(curve: &[Point], share: fn(&Point) -> f64) -> String {
+    let mut coordinates = String::new();
+    for point in curve {
+        let (x, y) = pixel(point.loss, share(point));
+        coordinates += &format!("{x:.1},{y:.1} ");
+    }
+    coordinates
+}
+
+/// Draws one horizontal and one vertical line of the grid, each with its label.
+fn grid_lines(step: u8) -> String {
+    let share = f64::from(step) / f64::from(GRID_STEPS);
+    let (x, y) = pixel(share * MAX_LOSS_SHOWN, share);
+    let percent = 100.0 * share;
+    let loss = percent * MAX_LOSS_SHOWN;
+
+    let lines = format!(r#"<path d="M0 {y:.0}H{WIDTH}M{x:.0} 0V{HEIGHT}"/>"#);
+    let left = format!(r#"<text x="-8" y="{y:.0}" dy="4" text-anchor="end">{percent:.0}%</text>"#);
+    let below =
+        format!(r#"<text x="{x:.0}" y="{HEIGHT}" dy="18" text-anchor="middle">{loss:.0}%</text>"#);
+    format!("{lines}{left}\n{below}")
 }

@@ -1,4 +1,5 @@
-//! Requests as people save them: a body, or a record with `path`, `headers` and `body`. A file may hold several.
+//! Reads requests as people save them: a body, or a record with `path`, `headers` and `body`. A
+//! file may hold several.
 
 use std::path::Path;
 
@@ -15,8 +16,8 @@ const PROTOCOLS: [Protocol; 4] = [
     Protocol::Messages,
 ];
 
-pub struct Saved {
-    /// Where it is in its file.
+pub struct SavedRequest {
+    /// Where it is in its file, as in "line 3, item 2".
     pub place: String,
     pub protocol: Protocol,
     pub body: Value,
@@ -36,81 +37,86 @@ pub fn protocol_at(path: &str) -> Result<Protocol, String> {
     })
 }
 
-fn protocol_of(body: &Value) -> Protocol {
+fn guess_protocol(body: &Value) -> Protocol {
     let has = |name| !body[name].is_null();
-    let blocks = body["messages"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|message| message["content"].as_array());
-    let has_calls_in_blocks = blocks.flatten().any(|block| block["type"] == "tool_use");
-    match () {
-        () if has("input") => Protocol::Responses,
-        () if has("prompt") => Protocol::Completions,
-        () if has("system")
-            || has_calls_in_blocks
-            || !body["tools"][0]["input_schema"].is_null() =>
-        {
-            Protocol::Messages
-        }
-        () => Protocol::Chat,
+    let has_input_schema = !body["tools"][0]["input_schema"].is_null();
+    if has("input") {
+        Protocol::Responses
+    } else if has("prompt") {
+        Protocol::Completions
+    } else if has("system") || has_input_schema || has_tool_use_block(body) {
+        Protocol::Messages
+    } else {
+        Protocol::Chat
     }
+}
+
+fn has_tool_use_block(body: &Value) -> bool {
+    let Some(messages) = body["messages"].as_array() else {
+        return false;
+    };
+    messages
+        .iter()
+        .filter_map(|message| message["content"].as_array())
+        .flatten()
+        .any(|block| block["type"] == "tool_use")
+}
+
+fn header<'a>(headers: &'a Value, wanted: &str) -> Option<&'a str> {
+    let (_, value) = headers
+        .as_object()?
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
+    value.as_str()
 }
 
 fn api_key(headers: &Value) -> Option<String> {
-    let header = |wanted: &str| {
-        headers
-            .as_object()?
-            .iter()
-            .find(|(name, _)| name.eq_ignore_ascii_case(wanted))?
-            .1
-            .as_str()
-    };
-    header("authorization")
-        .and_then(|value| value.split(' ').next_back())
-        .or(header("x-api-key"))
-        .map(str::to_owned)
+    let bearer = header(headers, "authorization").and_then(|value| value.split(' ').next_back());
+    bearer.or(header(headers, "x-api-key")).map(str::to_owned)
+}
+
+/// Returns each value of a file with its place. The items of a list count as values.
+fn placed_values(path: &Path) -> anyhow::Result<Vec<(String, Value)>> {
+    let mut placed = Vec::new();
+    for (line, value) in text_file::json_values(&text_file::read(path)?)? {
+        match value {
+            Value::Array(items) => {
+                for (number, item) in (1..).zip(items) {
+                    placed.push((format!("line {line}, item {number}"), item));
+                }
+            }
+            value => placed.push((format!("line {line}"), value)),
+        }
+    }
+    Ok(placed)
 }
 
 /// Records of other routes are left out. `protocol` is that of bare bodies, if it is known.
-pub fn read(path: &Path, protocol: Option<Protocol>) -> anyhow::Result<Vec<Saved>> {
-    let values = text_file::read(path).and_then(|text| text_file::json_values(&text));
-    let placed = |(line, value)| match value {
-        Value::Array(items) => (1..)
-            .map(|number| format!("line {line}, item {number}"))
-            .zip(items)
-            .collect(),
-        value => vec![(format!("line {line}"), value)],
-    };
+pub fn read(path: &Path, protocol: Option<Protocol>) -> anyhow::Result<Vec<SavedRequest>> {
+    let file = path.display();
     let mut requests = Vec::new();
-    for (place, mut value) in values
-        .with_context(|| path.display().to_string())?
-        .into_iter()
-        .flat_map(placed)
-    {
+    for (place, mut value) in placed_values(path).with_context(|| file.to_string())? {
         ensure!(
             value.is_object(),
-            "{}: {place}: a request must be a JSON object",
-            path.display()
+            "{file}: {place}: a request must be a JSON object"
         );
-        let recorded = value["path"].as_str().map(protocol_at).transpose();
-        let (api_key, body) = (
-            api_key(&value["headers"]),
-            value.get_mut("body").map(Value::take).unwrap_or(value),
-        );
-        if let Ok(recorded) = recorded {
-            requests.push(Saved {
-                place,
-                protocol: recorded.or(protocol).unwrap_or_else(|| protocol_of(&body)),
-                body,
-                api_key,
-            });
-        }
+        let protocol = match value["path"].as_str().map(protocol_at) {
+            Some(Ok(recorded)) => Some(recorded),
+            Some(Err(_)) => continue,
+            None => protocol,
+        };
+        let api_key = api_key(&value["headers"]);
+        let body = value.get_mut("body").map(Value::take).unwrap_or(value);
+        requests.push(SavedRequest {
+            place,
+            protocol: protocol.unwrap_or_else(|| guess_protocol(&body)),
+            body,
+            api_key,
+        });
     }
     ensure!(
         !requests.is_empty(),
-        "{}: it holds no request with a prompt",
-        path.display()
+        "{file}: it holds no request with a prompt"
     );
     Ok(requests)
 }

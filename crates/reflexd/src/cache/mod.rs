@@ -9,7 +9,7 @@ use anyhow::Context;
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use jiff::Timestamp;
-use reflexd_kv_store::{Disk, Summary};
+use reflexd_kv_store::Disk;
 
 use crate::settings::{Settings, cache_folder};
 
@@ -43,68 +43,61 @@ struct Folder {
     #[arg(long, env = "REFLEXD_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
 
-    /// The server's TOML file, which may name either
+    /// The server's TOML file, which may name either folder
     #[arg(long, env = "REFLEXD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
 impl Folder {
-    fn open(self) -> anyhow::Result<Disk> {
-        let file = self.config.as_deref().map(Settings::read).transpose()?;
-        let (cache_dir, state_dir) = file
-            .map(|file| (file.cache_dir, file.state_dir))
-            .unwrap_or_default();
-        let folder = cache_folder(self.cache_dir.or(cache_dir), self.state_dir.or(state_dir))?;
-        // One that cannot be read would pass for an empty one.
-        if folder
-            .try_exists()
-            .with_context(|| folder.display().to_string())?
-        {
-            folder
-                .read_dir()
-                .with_context(|| folder.display().to_string())?;
+    fn open(mut self) -> anyhow::Result<Disk> {
+        if let Some(config) = &self.config {
+            let file = Settings::read(config)?;
+            self.cache_dir = self.cache_dir.or(file.cache_dir);
+            self.state_dir = self.state_dir.or(file.state_dir);
+        }
+        let folder = cache_folder(self.cache_dir, self.state_dir)?;
+
+        // A folder that cannot be read would pass for an empty one.
+        let name = || folder.display().to_string();
+        if folder.try_exists().with_context(name)? {
+            folder.read_dir().with_context(name)?;
         }
         Ok(Disk::open(folder, None))
     }
 }
 
-pub(crate) fn run(Arguments { action, folder }: Arguments) -> anyhow::Result<()> {
-    let report = match action.unwrap_or(Action::Show(folder)) {
+pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let report = match arguments.action.unwrap_or(Action::Show(arguments.folder)) {
         Action::Show(folder) => describe(&folder.open()?),
-        Action::Warm(arguments) => warm::run(*arguments)?,
-        Action::Clear(folder) => {
-            let disk = folder.open()?;
-            let (bytes, folder) = (ByteSize(disk.summary().bytes), disk.folder().display());
-            disk.clear()
-                .with_context(|| format!("cannot clear {folder}"))?;
-            format!("Removed {bytes} from {folder}.\n")
-        }
+        Action::Warm(arguments) => describe(&warm::run(*arguments)?),
+        Action::Clear(folder) => clear(&folder.open()?)?,
     };
     Ok(stdout().write_all(report.as_bytes())?)
 }
 
+fn clear(disk: &Disk) -> anyhow::Result<String> {
+    let bytes = ByteSize(disk.summary().bytes);
+    let folder = disk.folder().display();
+    disk.clear()
+        .with_context(|| format!("cannot clear {folder}"))?;
+    Ok(format!("Removed {bytes} from {folder}.\n"))
+}
+
 fn describe(disk: &Disk) -> String {
-    let Summary {
-        bytes,
-        tokens,
-        pages,
-        others,
-        prefixes,
-        oldest,
-    } = disk.summary();
-    let oldest = oldest.and_then(|time| Timestamp::try_from(time).ok());
+    let summary = disk.summary();
+    let oldest = match summary.oldest.map(Timestamp::try_from) {
+        Some(Ok(time)) => format!("{time:.0}"),
+        _ => "-".to_owned(),
+    };
     let rows = [
         ("Folder", disk.folder().display().to_string()),
-        ("Size", ByteSize(bytes).to_string()),
-        ("Tokens", tokens.to_string()),
-        ("Pages", pages.to_string()),
-        ("Distinct prefixes", prefixes.to_string()),
-        ("Snapshots and window pages", others.to_string()),
-        (
-            "Next to go was last used",
-            oldest.map_or("-".to_owned(), |time| format!("{time:.0}")),
-        ),
+        ("Size", ByteSize(summary.bytes).to_string()),
+        ("Tokens", summary.tokens.to_string()),
+        ("Pages", summary.pages.to_string()),
+        ("Distinct prefixes", summary.prefixes.to_string()),
+        ("Snapshots and window pages", summary.others.to_string()),
+        ("Next to go was last used", oldest),
     ];
-    rows.map(|(name, value)| format!("{name:<28}{value}\n"))
-        .concat()
+    let lines = rows.map(|(name, value)| format!("{name:<28}{value}\n"));
+    lines.concat()
 }

@@ -1,35 +1,37 @@
-//! `reflexd cache warm`: loads the model as a server would, and computes saved prompts without replying.
+//! `reflexd cache warm`: loads the model as a server would, and computes saved prompts without
+//! replying.
 
-use std::io::{Write, stdout};
-use std::path::PathBuf;
+use std::io::{self, Write, stdout};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{anyhow, bail, ensure};
 use clap::Args;
 use futures_util::TryStreamExt;
-use reflexd_chat::{ApiError, ErrorKind, LocalModel, Query, Reply};
+use reflexd_chat::{ApiError, ErrorKind, LocalModel, Query, Reply, Usage};
 use reflexd_compute::PAGE_TOKENS;
 use reflexd_generate::Generator;
 use reflexd_http::Keys;
-use reflexd_hub::{self as hub, Wanted};
 use reflexd_kv_store::Disk;
-use reflexd_loader::{Opened, Purpose, Running, load};
-use reflexd_user_files::saved_requests::{self, Saved};
+use reflexd_user_files::saved_requests::{self, SavedRequest};
 use reflexd_wire::responses::NoStore;
-use reflexd_wire::{Context, Decoded, Protocol};
+use reflexd_wire::{Context, Protocol};
 
 use crate::settings::Settings;
+use crate::{models, runtime};
 
 #[derive(Args)]
 pub(super) struct Arguments {
-    /// A request's JSON body, or lines or a list of them, or of records with `path`, `headers` and `body`
+    /// Requests as JSON, JSON lines or a JSON list; each is a body, or a record with `path`,
+    /// `headers` and `body`
     file: PathBuf,
 
     /// The route that the bodies are for, as in /v1/messages [default: told from their fields]
     #[arg(long, value_name = "PATH", value_parser = saved_requests::protocol_at)]
     route: Option<Protocol>,
 
-    /// The API key that the client sends, since each has its own cache [default: the record's, or none]
+    /// The API key that the client sends, since each has its own cache [default: the record's, or
+    /// none]
     #[arg(long, value_name = "KEY")]
     client_key: Option<String>,
 
@@ -37,131 +39,110 @@ pub(super) struct Arguments {
     settings: Settings,
 }
 
-async fn compute(
-    model: &Generator,
-    request: &Saved,
-    keys: &Keys,
-    key: Option<&str>,
-) -> Result<Reply, ApiError> {
-    let unknown = || {
-        ApiError::new(
-            ErrorKind::Unauthenticated,
-            "the server has keys, and this request has none of them; give --client-key",
-        )
-    };
-    let caller = &keys
-        .caller(key.or(request.api_key.as_deref()).map(str::as_bytes))
-        .ok_or_else(unknown)?;
-    let (store, sampling) = (Arc::new(NoStore), &model.default_sampling);
-    let context = Context {
-        model: model.name(),
-        routed_models: &[],
-        now: 0,
-        sampling,
-        store,
-        caller,
-    };
-    let Decoded { query, wishes, .. } = request
-        .protocol
-        .decode(request.body.to_string().as_bytes(), &context)?;
-    let (query, scope) = (
-        Query {
-            max_tokens: Some(0),
-            choices: 1,
-            echo: false,
-            ..query
-        },
-        wishes.cache_scope(),
-    );
-    let absorb = async |mut reply: Reply, event| {
-        reply.absorb(event);
-        Ok(reply)
-    };
-    model
-        .respond(&query, &scope, request.protocol.field_names())?
-        .try_fold(Reply::default(), absorb)
-        .await
-}
-
-pub(super) fn run(
-    Arguments {
-        file,
-        route,
-        client_key,
-        settings,
-    }: Arguments,
-) -> anyhow::Result<String> {
-    let settings = settings.with_config_file()?;
+/// Returns the disk cache that it has warmed.
+pub(super) fn run(arguments: Arguments) -> anyhow::Result<Disk> {
+    let settings = arguments.settings.with_config_file()?;
     ensure!(
         settings.has_disk_cache(),
         "--disk-cache is 0, so there is nothing to warm"
     );
-    let (requests, folder) = (
-        saved_requests::read(&file, route)?,
-        settings.cache_folder()?,
-    );
-    let keys = settings.keys()?;
-    let writable = Disk::open(folder.clone(), None).try_writing();
-    writable.map_err(|error| {
-        anyhow!(
-            "cannot write to {}: {error}; check --state-dir or --cache-dir",
-            folder.display()
-        )
-    })?;
-    let mut longest = 0;
-    let warm = async {
-        let (device, name) = (Opened::new(&settings.load_options())?, settings.model());
-        let Running { model, stopped, .. } = load(
-            &settings.load_options(),
-            device,
-            name,
-            &hub::locate(name, Wanted::Decoder).await?,
-            Purpose::Serving,
-        )?;
-        let mut outcome = Ok(());
-        for request in &requests {
-            match compute(&model, request, &keys, client_key.as_deref()).await {
-                Ok(Reply { usage, choices, .. }) => {
-                    longest = longest.max(usage.prompt_tokens / choices.len().max(1));
-                    let (place, tokens, cached) =
-                        (&request.place, usage.prompt_tokens, usage.cached_tokens);
-                    let remark = if tokens < PAGE_TOKENS {
-                        "; that is less than a page, so none is kept"
-                    } else {
-                        ""
-                    };
-                    writeln!(
-                        stdout(),
-                        "At {place}: {tokens} tokens, of which {cached} were cached already{remark}."
-                    )?;
-                }
-                Err(error) => {
-                    outcome = Err(anyhow!(
-                        "{}: {}: {}",
-                        file.display(),
-                        request.place,
-                        error.message
-                    ));
-                    break;
-                }
-            }
+    let mut requests = saved_requests::read(&arguments.file, arguments.route)?;
+    if let Some(key) = &arguments.client_key {
+        for request in &mut requests {
+            request.api_key = Some(key.clone());
         }
+    }
+    let folder = settings.cache_folder()?;
+    let keys = settings.keys()?;
+    if let Err(error) = Disk::open(folder.clone(), None).try_writing() {
+        let folder = folder.display();
+        bail!("cannot write to {folder}: {error}; check --state-dir or --cache-dir");
+    }
+
+    let longest = runtime::single_threaded()?.block_on(async {
+        let running = models::load_one(&settings, settings.model()).await?;
+        let outcome = compute_all(&running.model, &keys, &arguments.file, &requests).await;
         // The engine ends with its last handle, once it has written everything.
-        drop(model);
-        if let Ok(cause) = stopped.await {
+        drop(running.model);
+        if let Ok(cause) = running.stopped.await {
             bail!("the engine stopped: {cause}");
         }
         outcome
-    };
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?
-        .block_on(warm)?;
+    })?;
+
     let disk = Disk::open(folder, None);
     let kept = disk.summary().tokens;
     ensure!(
         kept as usize + PAGE_TOKENS > longest,
-        "the disk cache holds only {kept} tokens, and a prompt has {longest}; check --disk-cache and --state-dir"
+        "the disk cache holds only {kept} tokens, and a prompt has {longest}; \
+         check --disk-cache and --state-dir"
     );
-    Ok(super::describe(&disk))
+    Ok(disk)
+}
+
+/// Returns the number of tokens in the longest prompt.
+async fn compute_all(
+    model: &Generator,
+    keys: &Keys,
+    file: &Path,
+    requests: &[SavedRequest],
+) -> anyhow::Result<usize> {
+    let mut longest = 0;
+    for request in requests {
+        let reply = compute(model, keys, request)
+            .await
+            .map_err(|error| anyhow!("{}: {}: {}", file.display(), request.place, error.message))?;
+        longest = longest.max(reply.usage.prompt_tokens / reply.choices.len().max(1));
+        print_usage(&request.place, reply.usage)?;
+    }
+    Ok(longest)
+}
+
+async fn compute(
+    model: &Generator,
+    keys: &Keys,
+    request: &SavedRequest,
+) -> Result<Reply, ApiError> {
+    let Some(caller) = keys.caller(request.api_key.as_deref().map(str::as_bytes)) else {
+        let message = "the server has keys, and this request has none of them; give --client-key";
+        return Err(ApiError::new(ErrorKind::Unauthenticated, message));
+    };
+    let context = Context {
+        model: model.name(),
+        routed_models: &[],
+        now: 0,
+        sampling: &model.default_sampling,
+        store: Arc::new(NoStore),
+        caller: &caller,
+    };
+    let body = request.body.to_string();
+    let decoded = request.protocol.decode(body.as_bytes(), &context)?;
+
+    let scope = decoded.wishes.cache_scope();
+    let query = Query {
+        max_tokens: Some(0),
+        choices: 1,
+        echo: false,
+        ..decoded.query
+    };
+    let mut events = model.respond(&query, &scope, request.protocol.field_names())?;
+    let mut reply = Reply::default();
+    while let Some(event) = events.try_next().await? {
+        reply.absorb(event);
+    }
+    Ok(reply)
+}
+
+fn print_usage(place: &str, usage: Usage) -> io::Result<()> {
+    let tokens = usage.prompt_tokens;
+    let cached = usage.cached_tokens;
+    let remark = if tokens < PAGE_TOKENS {
+        "; that is less than a page, so none is kept"
+    } else {
+        ""
+    };
+    writeln!(
+        stdout(),
+        "At {place}: {tokens} tokens, of which {cached} were cached already{remark}."
+    )
 }

@@ -1,45 +1,63 @@
-//! The routes that make decisions. They send no keep-alives: a caller's timeout should fire, and its retry resumes.
+//! The routes that make decisions. They send no keep-alives, because a caller's timeout should
+//! fire, and its retry resumes the work.
 
 use std::sync::Arc;
 
+use axum::Extension;
+use axum::extract::State;
 use axum::response::Response;
+use axum::routing::{MethodRouter, post};
 use reflexd_cascade::off_the_runtime;
 use reflexd_chat::ApiError;
-use reflexd_http::Received;
-use reflexd_wire::decisions::DecisionProtocol;
+use reflexd_http::RequestBody;
+use reflexd_wire::decisions::{DecisionProtocol, system_one};
 
-use super::exchange::Exchange;
-use super::{App, json_text};
+use super::app::App;
+use super::recording::Recording;
+use super::reply::{ErrorReply, json_text};
+use super::request_context::{Current, RequestContext};
 
-impl App {
-    pub(super) async fn decide(
-        self,
-        protocol: DecisionProtocol,
-        exchange: &Exchange,
-        body: Received,
-    ) -> Result<Response, ApiError> {
-        let body = body.queued()?;
-        let decode = move || {
-            body.open()
-                .and_then(|(body, ticket)| Ok((protocol.decode(&body)?, body, ticket)))
-        };
-        let ((mut inquiry, encoder), body, mut ticket) = off_the_runtime(decode).await?;
-        ticket.hold_places(inquiry.questions.len())?;
-        inquiry.wishes.caller = Arc::clone(&exchange.caller);
-        let recording = self.recording(exchange, protocol.path(), &body);
-        let verdict = Arc::clone(&self.cascade)
-            .decide(&exchange.id, inquiry, protocol.state_field())
-            .await;
-        let reply = verdict
-            .inspect(|verdict| exchange.decided(verdict))
-            .map(|verdict| encoder.encode(&verdict));
-        if let Some(recording) = recording {
-            recording.end(
-                reply
-                    .clone()
-                    .unwrap_or_else(|error| protocol.error_body(&error).to_string()),
-            );
+pub(super) fn route(protocol: DecisionProtocol) -> MethodRouter<App> {
+    post(async move |State(app), Extension(context): Current, body| {
+        let reply = decide(app, protocol, &context, body).await;
+        let reply = reply.map_err(|error| ErrorReply::of_decision(protocol, error));
+        ([(system_one::REQUEST_ID_HEADER, context.id.clone())], reply)
+    })
+}
+
+async fn decide(
+    app: App,
+    protocol: DecisionProtocol,
+    context: &RequestContext,
+    mut body: RequestBody,
+) -> Result<Response, ApiError> {
+    body.enqueue()?;
+    let decode = move || {
+        let (body, permit) = body.open()?;
+        let (inquiry, encoder) = protocol.decode(&body)?;
+        Ok((inquiry, encoder, body, permit))
+    };
+    let (mut inquiry, encoder, body, mut permit) = off_the_runtime(decode).await?;
+    permit.hold_places(inquiry.questions.len())?;
+    inquiry.wishes.caller = Arc::clone(&context.caller);
+
+    let ledger = app.trajectories.as_ref();
+    let recording = ledger.map(|ledger| Recording::new(ledger, context, protocol.path(), &body));
+    let field = protocol.state_field();
+    match app.cascade.decide(&context.id, inquiry, field).await {
+        Ok(verdict) => {
+            context.record_verdict(&verdict);
+            let reply = encoder.encode(&verdict);
+            if let Some(recording) = recording {
+                recording.end(reply.clone());
+            }
+            Ok(json_text(reply))
         }
-        reply.map(json_text)
+        Err(error) => {
+            if let Some(recording) = recording {
+                recording.end(protocol.error_body(&error).to_string());
+            }
+            Err(error)
+        }
     }
 }

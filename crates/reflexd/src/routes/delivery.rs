@@ -13,21 +13,23 @@ use reflexd_wire::Encoder;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::json_text;
+use super::reply::json_text;
 
-/// The longest that the client of a stream hears nothing.
+/// The client of a stream hears something at least this often.
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
 /// Waits a little for the first event, so that work which fails at once can still get its status.
-pub(super) async fn begun(mut events: Events) -> Result<Events, ApiError> {
-    let first = timeout(KEEP_ALIVE, events.next())
-        .await
-        .unwrap_or_default()
-        .transpose()?;
-    Ok(stream::iter(first.map(Ok)).chain(events).boxed())
+pub(super) async fn await_first(mut events: Events) -> Result<Events, ApiError> {
+    match timeout(KEEP_ALIVE, events.next()).await {
+        Ok(Some(Ok(first))) => Ok(stream::iter([Ok(first)]).chain(events).boxed()),
+        Ok(Some(Err(error))) => Err(error),
+        Ok(None) => Ok(stream::empty().boxed()),
+        Err(_) => Ok(events),
+    }
 }
 
-/// Lets the work go on while its client is not reading, so that it holds no upstream's slot and no place in the queue.
+/// Lets the work go on while its client is not reading, so that a stalled client holds no
+/// upstream's slot and no place in the queue.
 pub(super) fn read_ahead(mut events: Events) -> Events {
     let (sender, mut receiver) = mpsc::unbounded_channel();
     tokio::spawn(async move {
@@ -45,50 +47,55 @@ pub(super) fn read_ahead(mut events: Events) -> Events {
 }
 
 pub(super) fn streamed(events: Events, mut encoder: Box<dyn Encoder>) -> Response {
-    let opening = encoder.opening();
-    let rest = stream::unfold(Some((events, encoder)), async |state| {
-        let (mut events, mut encoder) = state?;
-        // Some events show nothing, so the silence counts from the last text.
-        let deadline = Instant::now() + KEEP_ALIVE;
-        loop {
-            let text = match timeout_at(deadline, events.next()).await {
-                Ok(event) => match event? {
-                    Ok(event) => encoder.push(event),
-                    Err(error) => return Some((encoder.fail(&error), None)),
-                },
-                Err(_) => encoder.keep_alive(),
-            };
-            if !text.is_empty() {
-                return Some((text, Some((events, encoder))));
-            }
-        }
-    });
-    let texts = stream::iter(Some(opening).filter(|text| !text.is_empty()))
-        .chain(rest)
-        .map(Ok::<_, Infallible>);
-    (
-        [
-            (CONTENT_TYPE, "text/event-stream"),
-            (CACHE_CONTROL, "no-cache"),
-        ],
-        Body::from_stream(texts),
-    )
-        .into_response()
+    let opening = Some(encoder.opening()).filter(|text| !text.is_empty());
+    let rest = stream::unfold(Some((events, encoder)), next_text);
+    let texts = stream::iter(opening).chain(rest).map(Ok::<_, Infallible>);
+    let headers = [
+        (CONTENT_TYPE, "text/event-stream"),
+        (CACHE_CONTROL, "no-cache"),
+    ];
+    (headers, Body::from_stream(texts)).into_response()
 }
 
-/// Nothing is sent until the outcome is known, since a keep-alive would have to come after the status.
+/// This is `None` once an error has ended the stream.
+type StreamState = Option<(Events, Box<dyn Encoder>)>;
+
+async fn next_text(state: StreamState) -> Option<(String, StreamState)> {
+    let (mut events, mut encoder) = state?;
+    // Some events show nothing, so the silence counts from the last text.
+    let deadline = Instant::now() + KEEP_ALIVE;
+    loop {
+        let text = match timeout_at(deadline, events.next()).await {
+            Ok(Some(Ok(event))) => encoder.push(event),
+            Ok(Some(Err(error))) => return Some((encoder.fail(&error), None)),
+            Ok(None) => return None,
+            Err(_) => encoder.keep_alive(),
+        };
+        if !text.is_empty() {
+            return Some((text, Some((events, encoder))));
+        }
+    }
+}
+
+/// Nothing is sent until the outcome is known, since a keep-alive would have to follow the status.
 pub(super) async fn whole(
     mut events: Events,
     mut encoder: Box<dyn Encoder>,
 ) -> Result<Response, ApiError> {
     while let Some(event) = events.next().await {
-        let event = event.inspect_err(|error| drop(encoder.fail(error)))?;
-        encoder.push(event);
+        match event {
+            Ok(event) => {
+                encoder.push(event);
+            }
+            Err(error) => {
+                encoder.fail(&error);
+                return Err(error);
+            }
+        }
     }
-    // With log-probabilities this can take seconds.
-    off_the_runtime(move || Ok(encoder.whole()))
-        .await
-        .map(json_text)
+    // With log-probabilities, writing the body can take seconds.
+    let body = off_the_runtime(move || Ok(encoder.whole())).await?;
+    Ok(json_text(body))
 }
 
 #[cfg(test)]
@@ -97,10 +104,7 @@ mod tests {
 
     use axum::response::Response;
     use futures_util::stream::{self, StreamExt};
-    use reflexd_chat::ApiError;
-    use reflexd_chat::ErrorKind;
-    use reflexd_chat::Event;
-    use reflexd_chat::Events;
+    use reflexd_chat::{ApiError, ErrorKind, Event, Events};
     use reflexd_step::Sampling;
     use reflexd_wire::responses::NoStore;
     use reflexd_wire::{Context, Encoder, Protocol};
@@ -139,13 +143,8 @@ mod tests {
     }
 
     async fn text(response: Response) -> String {
-        String::from_utf8(
-            axum::body::to_bytes(response.into_body(), usize::MAX)
-                .await
-                .unwrap()
-                .into(),
-        )
-        .unwrap()
+        let bytes = axum::body::to_bytes(response.into_body(), usize::MAX).await;
+        String::from_utf8(bytes.unwrap().into()).unwrap()
     }
 
     #[tokio::test(start_paused = true)]
@@ -171,15 +170,8 @@ mod tests {
                 Err(ApiError::new(ErrorKind::Internal, "It broke.")),
             );
             let body = text(streamed(events, encoder)).await;
-            assert_eq!(
-                body.split_once(failure)
-                    .expect(&body)
-                    .0
-                    .matches(keep_alive)
-                    .count(),
-                count,
-                "{body}"
-            );
+            let (before_failure, _) = body.split_once(failure).expect(&body);
+            assert_eq!(before_failure.matches(keep_alive).count(), count, "{body}");
         }
     }
 

@@ -6,324 +6,31 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet, text};
-use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
+use prometheus_client::encoding::{
+    DescriptorEncoder, EncodeMetric, MetricEncoder, NoLabelSet, text,
+};
+use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use reflexd_chat::LocalModel;
-use reflexd_generate::{Counters, Fill};
+use reflexd_generate::{Counters, TierUsage};
 
-use super::App;
-use super::traffic::SOURCES;
+use super::app::App;
+use super::stats::{Latencies, SOURCES};
 use crate::log;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Reads everything at the time of a scrape.
+pub(super) async fn scrape(State(app): State<App>) -> impl IntoResponse {
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(Scrape(app)));
+    let mut body = String::new();
+    // Writing to a string cannot fail.
+    text::encode(&mut body, &registry).ok();
+    ([(CONTENT_TYPE, OPEN_METRICS)], body)
+}
+
+/// This reads every figure at the time of a scrape, so nothing is kept twice.
 struct Scrape(App);
-
-struct Page<'a>(DescriptorEncoder<'a>);
-
-impl Page<'_> {
-    fn add<'a, const N: usize>(
-        &mut self,
-        (kind, name, help): (MetricType, &str, &str),
-        labels: [&str; N],
-        samples: impl IntoIterator<Item = ([&'a str; N], f64)>,
-    ) -> fmt::Result {
-        let mut family = self.0.encode_descriptor(name, help, None, kind)?;
-        samples.into_iter().try_for_each(|(values, value)| {
-            let labels: Vec<(&str, &str)> = labels.into_iter().zip(values).collect();
-            let mut sample = family.encode_family(&labels)?;
-            match kind {
-                Counter => sample.encode_counter::<NoLabelSet, _, f64>(&value, None),
-                _ => sample.encode_gauge(&value),
-            }
-        })
-    }
-}
-
-impl Scrape {
-    fn requests(&self, page: &mut Page<'_>) -> fmt::Result {
-        let App { traffic, queue, .. } = &self.0;
-        for (name, help, latencies) in [
-            (
-                "reflexd_request_seconds",
-                "The whole time of a request that succeeded.",
-                &traffic.whole,
-            ),
-            (
-                "reflexd_first_token_seconds",
-                "The time until its first output.",
-                &traffic.first_token,
-            ),
-            (
-                "reflexd_token_seconds",
-                "Its mean time for each later token.",
-                &traffic.each_token,
-            ),
-        ] {
-            latencies.encode(page.0.encode_descriptor(name, help, None, Histogram)?)?;
-        }
-        let (taken, limit) = queue.taken_and_limit();
-        page.add(
-            (
-                Gauge,
-                "reflexd_queue_places",
-                "Replies and questions under way.",
-            ),
-            [],
-            [([], taken as f64)],
-        )?;
-        page.add(
-            (Gauge, "reflexd_queue_limit", "The most that there can be."),
-            [],
-            [([], limit as f64)],
-        )?;
-        let dropped = [([], log::dropped_lines() as f64)];
-        page.add(
-            (
-                Counter,
-                "reflexd_dropped_log_lines",
-                "Lines that nobody was reading.",
-            ),
-            [],
-            dropped,
-        )?;
-
-        let tallies = traffic.tallies();
-        let (mut requests, mut tokens, mut misses) = (Vec::new(), Vec::new(), Vec::new());
-        for (key, tally) in tallies.iter().map(|(key, tally)| (key.as_str(), tally)) {
-            requests.extend(
-                tally
-                    .requests
-                    .iter()
-                    .map(|((route, status), n)| (key, route, status.to_string(), *n as f64)),
-            );
-            tokens.extend(
-                SOURCES
-                    .into_iter()
-                    .zip(tally.prompt_tokens)
-                    .map(|(source, n)| ([key, source], n as f64)),
-            );
-            misses.extend(
-                tally
-                    .misses
-                    .iter()
-                    .map(|(reason, n)| ([key, *reason], *n as f64)),
-            );
-        }
-        let requests = requests
-            .iter()
-            .map(|(key, route, status, n)| ([*key, route.as_str(), status.as_str()], *n));
-        page.add(
-            (Counter, "reflexd_requests", "Requests that have ended."),
-            ["key", "route", "status"],
-            requests,
-        )?;
-        page.add(
-            (
-                Counter,
-                "reflexd_prompt_tokens",
-                "Where local replies got their prompts.",
-            ),
-            ["key", "source"],
-            tokens,
-        )?;
-        page.add(
-            (
-                Counter,
-                "reflexd_cache_misses",
-                "Local replies that the cache could have helped more.",
-            ),
-            ["key", "reason"],
-            misses,
-        )
-    }
-
-    fn engines(&self, page: &mut Page<'_>) -> fmt::Result {
-        let mut add = |metric, read: fn(&Counters) -> f64| {
-            page.add(
-                metric,
-                ["model"],
-                self.0
-                    .counters
-                    .iter()
-                    .map(|(role, counters)| ([*role], read(counters))),
-            )
-        };
-        add(
-            (
-                Gauge,
-                "reflexd_waiting",
-                "Sequences that wait for the engine.",
-            ),
-            |of| of.occupancy.read().waiting as f64,
-        )?;
-        add(
-            (Gauge, "reflexd_running", "Sequences that it is computing."),
-            |of| of.occupancy.read().running as f64,
-        )?;
-        add(
-            (Gauge, "reflexd_leased_pages", "KV pages that they hold."),
-            |of| of.occupancy.read().leased_pages as f64,
-        )?;
-        add(
-            (
-                Counter,
-                "reflexd_prefilled_tokens",
-                "Prompt tokens that were computed.",
-            ),
-            |of| of.occupancy.read().prefilled_tokens as f64,
-        )?;
-        add(
-            (
-                Counter,
-                "reflexd_generated_tokens",
-                "Tokens of replies and drafts.",
-            ),
-            |of| of.generated_tokens() as f64,
-        )?;
-        add(
-            (
-                Counter,
-                "reflexd_drafted_tokens",
-                "Tokens that were guessed ahead.",
-            ),
-            |of| of.drafts.drafted() as f64,
-        )?;
-        add(
-            (
-                Counter,
-                "reflexd_accepted_tokens",
-                "Those of them that were right.",
-            ),
-            |of| of.drafts.accepted() as f64,
-        )?;
-        add(
-            (
-                Counter,
-                "reflexd_table_rows",
-                "Distinct tokens of each step whose rows came from off the device.",
-            ),
-            |of| of.tables.rows() as f64,
-        )?;
-        add(
-            (Counter, "reflexd_table_bytes", "The size of those rows."),
-            |of| of.tables.bytes() as f64,
-        )?;
-        add(
-            (
-                Counter,
-                "reflexd_table_wait_seconds",
-                "How long computing stood still for them.",
-            ),
-            |of| of.tables.stall().as_secs_f64(),
-        )?;
-
-        let fills = self
-            .0
-            .counters
-            .iter()
-            .flat_map(|(role, of)| of.fills().into_iter().map(|fill| (*role, fill)));
-        let fills: Vec<(&str, Fill)> = fills.collect();
-        let mut add = |metric, read: fn(&Fill) -> u64| {
-            page.add(
-                metric,
-                ["model", "tier"],
-                fills
-                    .iter()
-                    .map(|(role, fill)| ([*role, fill.tier], read(fill) as f64)),
-            )
-        };
-        add(
-            (Gauge, "reflexd_kv_bytes", "What a tier of the cache holds."),
-            |fill| fill.bytes,
-        )?;
-        add(
-            (Gauge, "reflexd_kv_limit_bytes", "What it can hold."),
-            |fill| fill.limit,
-        )
-    }
-
-    fn cascade(&self, page: &mut Page<'_>) -> fmt::Result {
-        let totals = self.0.cascade.ledger().totals().clone();
-        let routes = totals
-            .routes
-            .iter()
-            .map(|(labels, n)| (labels.each_ref().map(String::as_str), *n as f64));
-        let labels = ["key", "kind", "tier", "reason", "outcome"];
-        page.add(
-            (
-                Counter,
-                "reflexd_routed",
-                "Questions and turns, by who answered and why.",
-            ),
-            labels,
-            routes,
-        )?;
-        let spent = totals
-            .spent_usd
-            .iter()
-            .map(|(labels, usd)| (labels.each_ref().map(String::as_str), *usd));
-        page.add(
-            (Counter, "reflexd_spent_usd", "What upstreams cost."),
-            ["key", "tier"],
-            spent,
-        )?;
-        let unpriced = totals
-            .unpriced_calls
-            .iter()
-            .map(|(labels, calls)| (labels.each_ref().map(String::as_str), *calls as f64));
-        page.add(
-            (
-                Counter,
-                "reflexd_unpriced_calls",
-                "Calls to upstreams without prices.",
-            ),
-            ["key", "tier"],
-            unpriced,
-        )?;
-        let alone = totals
-            .upstream_only_usd
-            .iter()
-            .map(|(key, usd)| ([key.as_str()], *usd));
-        page.add(
-            (
-                Counter,
-                "reflexd_upstream_only_usd",
-                "What the last upstream alone would have cost.",
-            ),
-            ["key"],
-            alone,
-        )
-    }
-
-    /// llm-d picks a replica by these, and looks for vLLM's names.
-    fn for_schedulers(&self, page: &mut Page<'_>) -> fmt::Result {
-        let (name, now) = (self.0.model.name(), self.0.model.counters.occupancy.read());
-        [
-            (
-                "vllm:num_requests_waiting",
-                "Sequences that wait for the served model.",
-                now.waiting as f64,
-            ),
-            (
-                "vllm:num_requests_running",
-                "Sequences that it is computing.",
-                now.running as f64,
-            ),
-            (
-                "vllm:kv_cache_usage_perc",
-                "Their share of its KV pages, from 0 to 1.",
-                now.leased_pages as f64 / now.pages as f64,
-            ),
-        ]
-        .into_iter()
-        .try_for_each(|(metric, help, value)| {
-            page.add((Gauge, metric, help), ["model_name"], [([name], value)])
-        })
-    }
-}
 
 impl fmt::Debug for Scrape {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -333,22 +40,229 @@ impl fmt::Debug for Scrape {
 
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let mut page = Page(encoder);
-        [
-            Self::requests,
-            Self::engines,
-            Self::cascade,
-            Self::for_schedulers,
-        ]
-        .iter()
-        .try_for_each(|part| part(self, &mut page))
+        let app = &self.0;
+        let page = &mut Page(encoder);
+        latencies(app, page)?;
+        queue_and_log(app, page)?;
+        requests_by_key(app, page)?;
+        engines(app, page)?;
+        cache_tiers(app, page)?;
+        cascade(app, page)?;
+        vllm_names(app, page)
     }
 }
 
-pub(super) async fn scrape(State(app): State<App>) -> impl IntoResponse {
-    let (mut registry, mut body) = (Registry::default(), String::new());
-    registry.register_collector(Box::new(Scrape(app)));
-    // Writing to a string cannot fail.
-    text::encode(&mut body, &registry).ok();
-    ([(CONTENT_TYPE, OPEN_METRICS)], body)
+struct Page<'a>(DescriptorEncoder<'a>);
+
+/// A counter or a gauge whose description is written, and whose samples follow.
+struct Metric<'a> {
+    encoder: MetricEncoder<'a>,
+    kind: MetricType,
+}
+
+impl Page<'_> {
+    fn counter<'a>(&'a mut self, name: &'a str, help: &str) -> Result<Metric<'a>, fmt::Error> {
+        let kind = MetricType::Counter;
+        let encoder = self.0.encode_descriptor(name, help, None, kind)?;
+        Ok(Metric { encoder, kind })
+    }
+
+    fn gauge<'a>(&'a mut self, name: &'a str, help: &str) -> Result<Metric<'a>, fmt::Error> {
+        let kind = MetricType::Gauge;
+        let encoder = self.0.encode_descriptor(name, help, None, kind)?;
+        Ok(Metric { encoder, kind })
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, latencies: &Latencies) -> fmt::Result {
+        let kind = MetricType::Histogram;
+        latencies.encode(self.0.encode_descriptor(name, help, None, kind)?)
+    }
+}
+
+impl Metric<'_> {
+    fn sample(&mut self, labels: &[(&str, &str)], value: f64) -> fmt::Result {
+        let mut sample = self.encoder.encode_family(&labels)?;
+        match self.kind {
+            MetricType::Counter => sample.encode_counter::<NoLabelSet, _, f64>(&value, None),
+            _ => sample.encode_gauge(&value),
+        }
+    }
+
+    fn by_model(mut self, app: &App, read: fn(&Counters) -> f64) -> fmt::Result {
+        for (role, counters) in app.counters.iter() {
+            self.sample(&[("model", role)], read(counters))?;
+        }
+        Ok(())
+    }
+
+    fn by_tier(mut self, tiers: &[(&str, TierUsage)], read: fn(&TierUsage) -> u64) -> fmt::Result {
+        for (role, usage) in tiers {
+            self.sample(&[("model", role), ("tier", usage.tier)], read(usage) as f64)?;
+        }
+        Ok(())
+    }
+}
+
+fn latencies(app: &App, page: &mut Page<'_>) -> fmt::Result {
+    let help = "The whole time of a request that succeeded.";
+    page.histogram("reflexd_request_seconds", help, &app.stats.whole)?;
+
+    let help = "The time until its first output.";
+    page.histogram("reflexd_first_token_seconds", help, &app.stats.first_token)?;
+
+    let help = "Its mean time for each later token.";
+    page.histogram("reflexd_token_seconds", help, &app.stats.each_token)
+}
+
+fn queue_and_log(app: &App, page: &mut Page<'_>) -> fmt::Result {
+    let help = "Replies and questions under way.";
+    page.gauge("reflexd_queue_places", help)?
+        .sample(&[], app.queue.taken_places() as f64)?;
+
+    let help = "The most that there can be.";
+    page.gauge("reflexd_queue_limit", help)?
+        .sample(&[], app.queue.max_places() as f64)?;
+
+    let help = "Lines that nobody was reading.";
+    page.counter("reflexd_dropped_log_lines", help)?
+        .sample(&[], log::dropped_lines() as f64)
+}
+
+fn requests_by_key(app: &App, page: &mut Page<'_>) -> fmt::Result {
+    let by_key = app.stats.by_key();
+
+    let mut metric = page.counter("reflexd_requests", "Requests that have ended.")?;
+    for (key, stats) in by_key.iter() {
+        for ((route, status), &count) in &stats.requests {
+            let status = status.to_string();
+            let labels = [("key", key.as_str()), ("route", route), ("status", &status)];
+            metric.sample(&labels, count as f64)?;
+        }
+    }
+
+    let help = "Where local replies got their prompts.";
+    let mut metric = page.counter("reflexd_prompt_tokens", help)?;
+    for (key, stats) in by_key.iter() {
+        for (source, tokens) in SOURCES.into_iter().zip(stats.prompt_tokens) {
+            metric.sample(&[("key", key), ("source", source)], tokens as f64)?;
+        }
+    }
+
+    let help = "Local replies that the cache could have helped more.";
+    let mut metric = page.counter("reflexd_cache_misses", help)?;
+    for (key, stats) in by_key.iter() {
+        for (reason, &count) in &stats.misses {
+            metric.sample(&[("key", key), ("reason", reason)], count as f64)?;
+        }
+    }
+    Ok(())
+}
+
+fn engines(app: &App, page: &mut Page<'_>) -> fmt::Result {
+    let help = "Sequences that wait for the engine.";
+    page.gauge("reflexd_waiting", help)?
+        .by_model(app, |model| model.occupancy.read().waiting as f64)?;
+
+    let help = "Sequences that it is computing.";
+    page.gauge("reflexd_running", help)?
+        .by_model(app, |model| model.occupancy.read().running as f64)?;
+
+    let help = "KV pages that they hold.";
+    page.gauge("reflexd_leased_pages", help)?
+        .by_model(app, |model| model.occupancy.read().leased_pages as f64)?;
+
+    let help = "Prompt tokens that were computed.";
+    page.counter("reflexd_prefilled_tokens", help)?
+        .by_model(app, |model| model.occupancy.read().prefilled_tokens as f64)?;
+
+    let help = "Tokens of replies and drafts.";
+    page.counter("reflexd_generated_tokens", help)?
+        .by_model(app, |model| model.generated_tokens() as f64)?;
+
+    let help = "Tokens that were guessed ahead.";
+    page.counter("reflexd_drafted_tokens", help)?
+        .by_model(app, |model| model.drafts.drafted() as f64)?;
+
+    let help = "Those of them that were right.";
+    page.counter("reflexd_accepted_tokens", help)?
+        .by_model(app, |model| model.drafts.accepted() as f64)?;
+
+    let help = "Distinct tokens of each step whose rows came from off the device.";
+    page.counter("reflexd_table_rows", help)?
+        .by_model(app, |model| model.tables.rows() as f64)?;
+
+    let help = "The size of those rows.";
+    page.counter("reflexd_table_bytes", help)?
+        .by_model(app, |model| model.tables.bytes() as f64)?;
+
+    let help = "How long computing stood still for them.";
+    page.counter("reflexd_table_wait_seconds", help)?
+        .by_model(app, |model| model.tables.stall().as_secs_f64())
+}
+
+fn cache_tiers(app: &App, page: &mut Page<'_>) -> fmt::Result {
+    let mut tiers = Vec::new();
+    for (role, counters) in app.counters.iter() {
+        for usage in counters.tier_usage() {
+            tiers.push((*role, usage));
+        }
+    }
+    page.gauge("reflexd_kv_bytes", "What a tier of the cache holds.")?
+        .by_tier(&tiers, |usage| usage.bytes)?;
+    page.gauge("reflexd_kv_limit_bytes", "What it can hold.")?
+        .by_tier(&tiers, |usage| usage.limit)
+}
+
+fn cascade(app: &App, page: &mut Page<'_>) -> fmt::Result {
+    let totals = app.cascade.ledger().totals().clone();
+
+    let help = "Questions and turns, by who answered and why.";
+    let mut metric = page.counter("reflexd_routed", help)?;
+    for ([key, kind, answered_by, reason, outcome], &count) in &totals.routes {
+        let labels = [
+            ("key", key.as_str()),
+            ("kind", kind),
+            ("tier", answered_by),
+            ("reason", reason),
+            ("outcome", outcome),
+        ];
+        metric.sample(&labels, count as f64)?;
+    }
+
+    let mut metric = page.counter("reflexd_spent_usd", "What upstreams cost.")?;
+    for ([key, upstream], &usd) in &totals.spent_usd {
+        metric.sample(&[("key", key), ("tier", upstream)], usd)?;
+    }
+
+    let help = "Calls to upstreams without prices.";
+    let mut metric = page.counter("reflexd_unpriced_calls", help)?;
+    for ([key, upstream], &calls) in &totals.unpriced_calls {
+        metric.sample(&[("key", key), ("tier", upstream)], calls as f64)?;
+    }
+
+    let help = "What the last upstream alone would have cost.";
+    let mut metric = page.counter("reflexd_upstream_only_usd", help)?;
+    for (key, &usd) in &totals.upstream_only_usd {
+        metric.sample(&[("key", key)], usd)?;
+    }
+    Ok(())
+}
+
+/// llm-d picks a replica by these figures, and looks for them under vLLM's names.
+fn vllm_names(app: &App, page: &mut Page<'_>) -> fmt::Result {
+    let labels = [("model_name", app.model.name())];
+    let occupancy = app.model.counters.occupancy.read();
+
+    let help = "Sequences that wait for the served model.";
+    page.gauge("vllm:num_requests_waiting", help)?
+        .sample(&labels, occupancy.waiting as f64)?;
+
+    let help = "Sequences that it is computing.";
+    page.gauge("vllm:num_requests_running", help)?
+        .sample(&labels, occupancy.running as f64)?;
+
+    let help = "Their share of its KV pages, from 0 to 1.";
+    let share = occupancy.leased_pages as f64 / occupancy.pages as f64;
+    page.gauge("vllm:kv_cache_usage_perc", help)?
+        .sample(&labels, share)
 }

@@ -6,60 +6,49 @@ use jiff::Timestamp;
 use reflexd_cascade::AUTO;
 use reflexd_chat::{ApiError, ErrorKind, LOCAL, LocalModel};
 use reflexd_wire::decisions::system_one;
-use reflexd_wire::{Protocol, openai};
+use reflexd_wire::openai;
 use serde_json::Value;
 
-use super::{App, Failure, Id};
+use super::app::App;
+use super::path_id::PathId;
+use super::reply::JsonReply;
 
-impl App {
-    /// An upstream's context is not known.
-    fn models(&self) -> impl Iterator<Item = Value> {
-        let local = [self.model.name(), LOCAL].map(|name| (name, true));
-        let routed = self.routed_models.iter().map(|name| {
-            (
-                name.as_str(),
-                name == AUTO && !self.cascade.escalates_chat(),
-            )
-        });
-        let describe = |(name, is_local): (_, bool)| {
-            openai::model_body(name, self.started, is_local.then(|| self.model.context()))
-        };
-        local.into_iter().chain(routed).map(describe)
+fn models(app: &App) -> Vec<Value> {
+    let local_context = app.model.context();
+    let mut models = Vec::new();
+    for name in [app.model.name(), LOCAL] {
+        models.push(openai::model_body(name, app.started, Some(local_context)));
     }
+    for name in app.routed_models.iter() {
+        // An upstream's context is not known.
+        let is_local = name == AUTO && !app.cascade.escalates_chat();
+        let context = is_local.then_some(local_context);
+        models.push(openai::model_body(name, app.started, context));
+    }
+    models
 }
 
 pub(super) async fn list(State(app): State<App>) -> Json<Value> {
-    let date = Timestamp::from_second(app.started as i64)
-        .unwrap_or_default()
-        .strftime("%Y-%m-%d")
-        .to_string();
+    let started = Timestamp::from_second(app.started as i64).unwrap_or_default();
+    let date = started.strftime("%Y-%m-%d").to_string();
     let deciders = app
         .cascade
         .deciders()
         .into_iter()
-        .map(|(name, about)| system_one::model_body(name, &about, &date));
-    Json(openai::list_body(
-        app.models().collect(),
-        deciders.collect(),
-    ))
+        .map(|(name, about)| system_one::model_body(name, &about, &date))
+        .collect();
+    Json(openai::list_body(models(&app), deciders))
 }
 
-pub(super) async fn retrieve(State(app): State<App>, Id(id): Id) -> Result<Json<Value>, Failure> {
-    app.models()
-        .find(|model| model["id"] == id)
-        .map(Json)
-        .ok_or_else(|| {
-            let error = ApiError::invalid(
-                "model",
-                "There is no such model. /v1/models lists those that are served.",
-            );
-            Failure::of(
-                Protocol::Chat,
-                ApiError {
-                    kind: ErrorKind::NotFound,
-                    code: Some("model_not_found"),
-                    ..error
-                },
-            )
-        })
+pub(super) async fn retrieve(State(app): State<App>, PathId(id): PathId) -> JsonReply {
+    if let Some(model) = models(&app).into_iter().find(|model| model["id"] == id) {
+        return Ok(Json(model));
+    }
+    let message = "There is no such model. /v1/models lists those that are served.";
+    let error = ApiError {
+        kind: ErrorKind::NotFound,
+        code: Some("model_not_found"),
+        ..ApiError::invalid("model", message)
+    };
+    Err(error.into())
 }

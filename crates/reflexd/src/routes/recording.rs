@@ -4,7 +4,7 @@ use reflexd_cascade::{Ledger, Trajectory, conversation_id};
 use reflexd_chat::{ApiError, Event, Prompt, Query};
 use reflexd_wire::{Encoder, Protocol};
 
-use super::exchange::Exchange;
+use super::request_context::RequestContext;
 
 /// A request that waits for its reply. If its client leaves first, the reply is `null`.
 pub(super) struct Recording {
@@ -13,38 +13,32 @@ pub(super) struct Recording {
 }
 
 /// Stores a streamed reply as it would have been sent whole.
-struct Recorded {
+struct RecordingEncoder {
     encoder: Box<dyn Encoder>,
     protocol: Protocol,
     recording: Option<Recording>,
 }
 
 impl Recording {
-    /// It is a conversation of its own, unless it is given one.
+    /// The request counts as a conversation of its own, unless `wrap` finds that it is a chat.
     pub(super) fn new(
         ledger: &Ledger,
-        exchange: &Exchange,
+        context: &RequestContext,
         path: &'static str,
         body: &[u8],
     ) -> Self {
-        let body = String::from_utf8_lossy(body)
-            .trim_start_matches('\u{feff}')
-            .to_owned();
-        let (conversation, request, key) = (
-            exchange.id.clone(),
-            exchange.id.clone(),
-            exchange.caller.name.clone(),
-        );
+        let body = String::from_utf8_lossy(body);
+        let trajectory = Trajectory {
+            request: context.id.clone(),
+            key: context.caller.name.clone(),
+            conversation: context.id.clone(),
+            path,
+            body: body.trim_start_matches('\u{feff}').to_owned(),
+            reply: "null".into(),
+        };
         Self {
             ledger: ledger.clone(),
-            trajectory: Trajectory {
-                request,
-                key,
-                conversation,
-                path,
-                body,
-                reply: "null".into(),
-            },
+            trajectory,
         }
     }
 
@@ -52,7 +46,7 @@ impl Recording {
         self.trajectory.reply = reply;
     }
 
-    pub(super) fn around(
+    pub(super) fn wrap(
         mut self,
         encoder: Box<dyn Encoder>,
         query: &Query,
@@ -62,7 +56,7 @@ impl Recording {
         if let [Prompt::Chat(conversation)] = &query.prompts[..] {
             self.trajectory.conversation = conversation_id(scope, conversation);
         }
-        Box::new(Recorded {
+        Box::new(RecordingEncoder {
             encoder,
             protocol,
             recording: Some(self),
@@ -76,17 +70,17 @@ impl Drop for Recording {
     }
 }
 
-impl Encoder for Recorded {
+impl Encoder for RecordingEncoder {
     fn opening(&mut self) -> String {
         self.encoder.opening()
     }
 
     fn push(&mut self, event: Event) -> String {
-        let recording = self.recording.take_if(|_| matches!(event, Event::Usage(_)));
+        let is_last = matches!(event, Event::Usage(_));
         let text = self.encoder.push(event);
-        recording
-            .into_iter()
-            .for_each(|recording| recording.end(self.encoder.whole()));
+        if is_last && let Some(recording) = self.recording.take() {
+            recording.end(self.encoder.whole());
+        }
         text
     }
 
@@ -95,10 +89,9 @@ impl Encoder for Recorded {
     }
 
     fn fail(&mut self, error: &ApiError) -> String {
-        self.recording
-            .take()
-            .into_iter()
-            .for_each(|recording| recording.end(self.protocol.error_body(error).to_string()));
+        if let Some(recording) = self.recording.take() {
+            recording.end(self.protocol.error_body(error).to_string());
+        }
         self.encoder.fail(error)
     }
 

@@ -1,137 +1,33 @@
-//! Finished responses, kept in memory for `previous_response_id`. The least recently used make room.
+//! The routes that retrieve and delete a stored response. Each sees only its caller's own.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use axum::extract::State;
+use axum::response::Response;
+use axum::{Extension, Json};
+use reflexd_wire::Protocol;
+use serde_json::json;
 
-use reflexd_chat::{ApiError, ErrorKind};
-use reflexd_wire::responses::{NO_SUCH_RESPONSE, ResponseStore, StoredResponse};
+use super::app::App;
+use super::path_id::PathId;
+use super::reply::{ErrorReply, JsonReply, json_text};
+use super::request_context::Current;
 
-const MAX_RESPONSES: usize = 10_000;
-
-pub(super) struct Store {
-    max_bytes: usize,
-    /// Least recently used first.
-    entries: Mutex<VecDeque<StoredResponse>>,
-}
-
-fn unknown() -> ApiError {
-    ApiError::new(ErrorKind::NotFound, NO_SUCH_RESPONSE)
-}
-
-impl Store {
-    pub(super) fn new(max_bytes: usize) -> Self {
-        Self {
-            max_bytes,
-            entries: Mutex::default(),
-        }
-    }
-
-    pub(super) fn response(&self, scope: &str, id: &str) -> Result<String, ApiError> {
-        self.read(scope, id, |stored| stored.response.clone())
-            .ok_or_else(unknown)
-    }
-
-    pub(super) fn delete(&self, scope: &str, id: &str) -> Result<(), ApiError> {
-        let mut entries = self.lock();
-        let index = entries
-            .iter()
-            .position(|stored| stored.id == id && stored.scope == scope)
-            .ok_or_else(unknown)?;
-        entries.remove(index);
-        Ok(())
-    }
-
-    fn read<T>(&self, scope: &str, id: &str, read: impl FnOnce(&StoredResponse) -> T) -> Option<T> {
-        let mut entries = self.lock();
-        let index = entries
-            .iter()
-            .position(|stored| stored.id == id && stored.scope == scope)?;
-        let stored = entries.remove(index)?;
-        Some(read(entries.push_back_mut(stored)))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, VecDeque<StoredResponse>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+pub(super) async fn retrieve(
+    State(app): State<App>,
+    Extension(context): Current,
+    PathId(id): PathId,
+) -> Result<Response, ErrorReply> {
+    match app.store.response(&context.caller.scope, &id) {
+        Ok(response) => Ok(json_text(response)),
+        Err(error) => Err(ErrorReply::of(Protocol::Responses, error)),
     }
 }
 
-impl ResponseStore for Store {
-    fn history(&self, scope: &str, id: &str) -> Option<String> {
-        self.read(scope, id, |stored| stored.history.clone())
-    }
-
-    fn insert(&self, stored: StoredResponse) {
-        let bytes = |stored: &StoredResponse| stored.response.len() + stored.history.len();
-        // One that could never fit must not push all the others out.
-        let Some(room) = self.max_bytes.checked_sub(bytes(&stored)) else {
-            return;
-        };
-        let mut entries = self.lock();
-        let mut used: usize = entries.iter().map(bytes).sum();
-        while used > room || entries.len() >= MAX_RESPONSES {
-            let weight = |each: &StoredResponse| if used > room { bytes(each) } else { 1 };
-            let Some(oldest) = oldest_of_the_largest_scope(&entries, weight)
-                .and_then(|index| entries.remove(index))
-            else {
-                break;
-            };
-            used -= bytes(&oldest);
-        }
-        entries.push_back(stored);
-    }
-}
-
-/// So that one key cannot push out all that the others have.
-fn oldest_of_the_largest_scope(
-    entries: &VecDeque<StoredResponse>,
-    weight: impl Fn(&StoredResponse) -> usize,
-) -> Option<usize> {
-    let mut shares: HashMap<&str, usize> = HashMap::new();
-    entries
-        .iter()
-        .for_each(|stored| *shares.entry(&stored.scope).or_default() += weight(stored));
-    let (largest, _) = shares.into_iter().max_by_key(|(_, share)| *share)?;
-    entries.iter().position(|stored| stored.scope == largest)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{ResponseStore, Store, StoredResponse};
-
-    fn response(scope: &str, id: &str, bytes: usize) -> StoredResponse {
-        StoredResponse {
-            id: id.into(),
-            scope: scope.into(),
-            response: "x".repeat(bytes),
-            history: "[]".into(),
-        }
-    }
-
-    #[test]
-    fn the_least_recently_used_make_room() {
-        let store = Store::new(250);
-        let insert = |id, bytes| store.insert(response("", id, bytes));
-        ["a", "b"].into_iter().for_each(|id| insert(id, 100));
-        store.response("", "a").unwrap();
-        insert("c", 100);
-        insert("huge", 300);
-        assert_eq!(
-            ["a", "b", "c", "huge"].map(|id| store.response("", id).is_ok()),
-            [true, false, true, false]
-        );
-    }
-
-    #[test]
-    fn a_scope_that_stores_much_pushes_out_its_own() {
-        let store = Store::new(250);
-        for (scope, id, bytes) in [
-            ("quiet", "a", 10),
-            ("busy", "b", 100),
-            ("busy", "c", 100),
-            ("busy", "d", 100),
-        ] {
-            store.insert(response(scope, id, bytes));
-        }
-        assert!(store.response("quiet", "a").is_ok() && store.response("busy", "b").is_err());
-    }
+pub(super) async fn delete(
+    State(app): State<App>,
+    Extension(context): Current,
+    PathId(id): PathId,
+) -> JsonReply {
+    app.store.delete(&context.caller.scope, &id)?;
+    let reply = json!({"id": id, "object": "response", "deleted": true});
+    Ok(Json(reply))
 }

@@ -1,31 +1,27 @@
-//! The TOML file, and what is wrong with one.
+//! Reads the TOML file, and merges it with the flags and variables.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail};
-use clap::{Args, Command};
+use anyhow::{Context, anyhow};
 use reflexd_user_files::text_file;
 use serde::{Deserialize, Deserializer};
 
-use super::Settings;
-
-/// Below this likeness, from 0 to 1, a suggestion would be a guess.
-const MIN_LIKENESS: f64 = 0.8;
+use super::{Settings, mistakes};
 
 impl Settings {
     /// Fills in what the flags and variables left unset from the file that `--config` names.
     pub(crate) fn with_config_file(self) -> anyhow::Result<Self> {
-        refuse_misspelt_variables()?;
+        mistakes::refuse_misspelt_variables()?;
         let Some(path) = &self.config else {
             return Ok(self);
         };
-        let file = Self::read(path)?;
-        // A model's name is for the URL beside it, so a URL from a flag takes neither that nor the tiers from the file.
-        let (file_model, upstreams) = if self.upstream.is_some() {
-            (None, Vec::new())
-        } else {
-            (file.upstream_model, file.upstreams)
-        };
+        let mut file = Self::read(path)?;
+        // A model's name belongs to the URL beside it, so a URL from a flag takes neither that name
+        // nor the upstreams from the file.
+        if self.upstream.is_some() {
+            file.upstream_model = None;
+            file.upstreams.clear();
+        }
         Ok(Self {
             model: self.model.or(file.model),
             host: self.host.or(file.host),
@@ -59,8 +55,8 @@ impl Settings {
             judge_model: self.judge_model.or(file.judge_model),
             encoder_model: self.encoder_model.or(file.encoder_model),
             upstream: self.upstream.or(file.upstream),
-            upstream_model: self.upstream_model.or(file_model),
-            upstreams,
+            upstream_model: self.upstream_model.or(file.upstream_model),
+            upstreams: file.upstreams,
             policy: self.policy.or(file.policy),
             max_loss: self.max_loss.or(file.max_loss),
             threshold: self.threshold.or(file.threshold),
@@ -73,54 +69,23 @@ impl Settings {
     }
 
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
-        let text = text_file::read(path).with_context(|| path.display().to_string())?;
-        let mut settings: Self = toml::from_str(&text).map_err(|error| {
-            let line = error
-                .span()
-                .and_then(|span| text.get(..span.start))
-                .unwrap_or_default()
-                .matches('\n')
-                .count();
-            let hint = table_hint(text.lines().nth(line).unwrap_or_default().trim());
-            anyhow!(
-                "{}: line {}: {}{hint}",
-                path.display(),
-                line + 1,
-                explain(error.message())
-            )
-        })?;
-        // No shell has expanded it, and it would become a folder named `~`.
-        for folder in [&mut settings.state_dir, &mut settings.cache_dir]
-            .into_iter()
-            .flatten()
-        {
-            if let Ok(below_home) = folder.strip_prefix("~") {
-                *folder = std::env::home_dir()
-                    .context("a folder starts with ~, but there is no home")?
-                    .join(below_home);
-            }
-        }
+        let name = path.display();
+        let text = text_file::read(path).with_context(|| name.to_string())?;
+        let mut settings: Self = toml::from_str(&text)
+            .map_err(|error| anyhow!("{name}: {}", mistakes::describe(&text, &error)))?;
+        expand_home(&mut settings.state_dir)?;
+        expand_home(&mut settings.cache_dir)?;
         Ok(settings)
     }
 }
 
-/// A mistyped flag or key is refused, and `REFLEXD_POLCY=local` must not send text upstream either.
-fn refuse_misspelt_variables() -> anyhow::Result<()> {
-    let flags = Settings::augment_args(Command::new(""));
-    let known: Vec<&str> = flags
-        .get_arguments()
-        .filter_map(|flag| flag.get_env()?.to_str())
-        .collect();
-    for (name, _) in std::env::vars_os() {
-        let Some(name) = name.to_str().filter(|name| !known.contains(name)) else {
-            continue;
-        };
-        if let Some(right) = known
-            .iter()
-            .find(|right| strsim::osa_distance(&name.to_uppercase(), right) <= 1)
-        {
-            bail!("the variable {name} is unknown; did you mean {right}?");
-        }
+/// No shell has expanded a `~` in the file, so it would otherwise become a folder of that name.
+fn expand_home(folder: &mut Option<PathBuf>) -> anyhow::Result<()> {
+    if let Some(folder) = folder
+        && let Ok(below_home) = folder.strip_prefix("~")
+    {
+        let home = std::env::home_dir().context("a folder starts with ~, but there is no home")?;
+        *folder = home.join(below_home);
     }
     Ok(())
 }
@@ -142,52 +107,4 @@ pub(super) fn one_or_several<'de, D: Deserializer<'de>>(
         Strings::One(only) => vec![only],
         Strings::Several(all) => all,
     })
-}
-
-fn table_hint(line: &str) -> &'static str {
-    if line.starts_with('[')
-        && line.contains("upstream")
-        && !line.contains("[upstreams.")
-        && !line.contains("[[upstreams]]")
-    {
-        "; a tier starts with [[upstreams]]"
-    } else if line.trim_start_matches('[').starts_with("keys") && !line.contains("[[keys]]") {
-        "; a named key starts with [[keys]]"
-    } else {
-        ""
-    }
-}
-
-/// Rewords a message of serde's.
-fn explain(message: &str) -> String {
-    // The value may be an API key.
-    if let Some((found, expected)) = message.rsplit_once(", expected ")
-        && found.starts_with("invalid type: ")
-    {
-        return format!(
-            "{}, expected {expected}",
-            found
-                .split(['"', '`'])
-                .next()
-                .unwrap_or_default()
-                .trim_end()
-        );
-    }
-    let mut names = message.split('`').skip(1).step_by(2);
-    let (true, Some(unknown)) = (message.starts_with("unknown field "), names.next()) else {
-        return message.to_owned();
-    };
-    let nearest = names
-        .map(|name| (strsim::jaro(unknown, name), name))
-        .max_by(|a, b| a.0.total_cmp(&b.0));
-    let flags = Settings::augment_args(Command::new(""));
-    let is_a_setting =
-        unknown != "config" && flags.get_arguments().any(|flag| flag.get_id() == unknown);
-    match nearest.filter(|(likeness, _)| *likeness >= MIN_LIKENESS) {
-        Some((_, nearest)) => format!("unknown field `{unknown}`; did you mean `{nearest}`?"),
-        _ if is_a_setting => {
-            format!("unknown field `{unknown}`; the server's own settings go above the first table")
-        }
-        _ => message.to_owned(),
-    }
 }

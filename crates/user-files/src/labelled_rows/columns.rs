@@ -1,4 +1,5 @@
-//! Which column holds the state, and which the label. Where that is in doubt, the user is asked to say.
+//! Finds the columns of the state and of the label. Where they are in doubt, the user is asked to
+//! name them.
 
 use std::path::PathBuf;
 
@@ -7,17 +8,18 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Record, normal};
+use super::record::{Record, normalize};
 
 const STATE_NAMES: [&str; 3] = ["state", "text", "input"];
 const LABEL_NAMES: [&str; 3] = ["label", "category", "answer"];
 
-/// A cell of so many words is prose, and one of fewer may be a place or a status.
+/// A cell of at least this many words is prose. One of fewer may be a place or a status.
 const WORDS_OF_PROSE: usize = 4;
 
 #[derive(Args, Serialize)]
 pub struct Columns {
-    /// A file with the question as clients send it, as in {"type": "noul", "instructions": "…"} [default: each row's own]
+    /// A file with the question as clients send it, as in {"type": "noul", "instructions": "…"}
+    /// [default: each row's own]
     #[arg(long, value_name = "FILE")]
     pub question: Option<PathBuf>,
 
@@ -31,35 +33,41 @@ pub struct Columns {
 }
 
 fn names(given: Option<&String>, usual: [&str; 3]) -> Vec<String> {
-    given.map_or(usual.map(normal).into(), |name| vec![normal(name)])
+    match given {
+        Some(name) => vec![normalize(name)],
+        None => usual.map(normalize).into(),
+    }
 }
 
-/// The value of the first of `names` that the record has.
+/// Returns the value of the first of `names` that the record has.
 fn member<'a>(record: &'a Record, names: &[String], flag: &str) -> anyhow::Result<&'a Value> {
-    let Some((name, value)) = names
+    let found = names
         .iter()
-        .find_map(|name| Some((name, record.get(name)?)))
-    else {
-        let present: Vec<&String> = record.members.iter().map(|(name, _)| name).collect();
-        bail!(
-            "there is no {}, only {present:?}; name it with {flag}",
-            names.join(" or ")
-        );
+        .find_map(|name| Some((name, record.get(name)?)));
+    let Some((name, value)) = found else {
+        let wanted = names.join(" or ");
+        let present: Vec<&String> = record.names().collect();
+        bail!("there is no {wanted}, only {present:?}; name it with {flag}");
     };
-    let namesakes = record
-        .members
-        .iter()
-        .filter(|(other, _)| other == name)
-        .count();
+
+    let count = record.names().filter(|other| *other == name).count();
     ensure!(
-        namesakes == 1,
-        "{namesakes} columns are named {name}; rename the others"
+        count == 1,
+        "{count} columns are named {name}; rename the others"
     );
-    ensure!(
-        !value.is_null() && value.as_str().is_none_or(|text| !text.trim().is_empty()),
-        "its {name} is empty"
-    );
+    let is_blank = value.as_str().is_some_and(|text| text.trim().is_empty());
+    ensure!(!value.is_null() && !is_blank, "its {name} is empty");
     Ok(value)
+}
+
+/// Whether most of a column's cells are prose.
+fn is_prose(records: &[Record], column: &str) -> bool {
+    let prose_cells = records
+        .iter()
+        .filter_map(|record| record.get(column)?.as_str())
+        .filter(|text| text.split_whitespace().count() >= WORDS_OF_PROSE)
+        .count();
+    2 * prose_cells > records.len()
 }
 
 impl Columns {
@@ -71,59 +79,49 @@ impl Columns {
         names(self.label_column.as_ref(), LABEL_NAMES)
     }
 
-    /// How many of the two are among a header's names.
+    /// Counts how many of the state's and the label's columns a header has, from 0 to 2.
     pub(super) fn count_among(&self, header: &[String]) -> usize {
-        let is_there = |names: &Vec<String>| names.iter().any(|name| header.contains(name));
-        [self.state_names(), self.label_names()]
-            .into_iter()
-            .filter(is_there)
-            .count()
+        let has_state = self.state_names().iter().any(|name| header.contains(name));
+        let has_label = self.label_names().iter().any(|name| header.contains(name));
+        usize::from(has_state) + usize::from(has_label)
     }
 
     pub(super) fn state<'a>(&self, record: &'a Record) -> anyhow::Result<&'a Value> {
         let names = self.state_names();
-        if let [one, other, ..] = names
+        let present: Vec<&String> = names
             .iter()
             .filter(|name| record.get(name).is_some())
-            .collect::<Vec<_>>()[..]
-        {
+            .collect();
+        if let [one, other, ..] = present[..] {
             bail!("both {one} and {other} could hold the state; name one with --state-column");
         }
         member(record, &names, "--state-column")
     }
 
-    /// A wrong choice among several would show, as labels that are none of the options.
+    /// Takes the first of several candidates. A wrong choice would show, as labels that are none of
+    /// the options.
     pub(super) fn label<'a>(&self, record: &'a Record) -> anyhow::Result<&'a Value> {
         member(record, &self.label_names(), "--label-column")
     }
 
-    /// Exports often have a column `state` for a region or a status, beside the text under a name of their own.
+    /// Exports often have a column `state` for a region or a status, and keep the text under a
+    /// name of their own.
     pub(super) fn check_state_is_the_text(&self, records: &[Record]) -> anyhow::Result<()> {
-        let Some(first) = records.first().filter(|_| self.state_column.is_none()) else {
+        let Some(first) = records.first() else {
             return Ok(());
         };
-        let is_prose = |name: &str| {
-            let texts = records
-                .iter()
-                .filter_map(|record| record.get(name)?.as_str());
-            2 * texts
-                .filter(|text| text.split_whitespace().count() >= WORDS_OF_PROSE)
-                .count()
-                > records.len()
-        };
-        if !first.get("state").is_some_and(Value::is_string) || is_prose("state") {
+        let has_state_text = first.get("state").is_some_and(Value::is_string);
+        if self.state_column.is_some() || !has_state_text || is_prose(records, "state") {
             return Ok(());
         }
-        let mut others = first
-            .members
-            .iter()
-            .map(|(name, _)| name)
-            .filter(|name| !self.label_names().contains(name));
-        match others.find(|name| is_prose(name)) {
-            Some(name) => bail!(
+
+        let label_names = self.label_names();
+        for name in first.names() {
+            ensure!(
+                label_names.contains(name) || !is_prose(records, name),
                 "state holds only a few words, and {name} sentences; name one with --state-column"
-            ),
-            None => Ok(()),
+            );
         }
+        Ok(())
     }
 }

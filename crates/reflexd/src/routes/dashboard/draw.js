@@ -1,11 +1,25 @@
 // Elements, figures and charts. Text only ever becomes text nodes, never markup.
 
 const SVG = "http://www.w3.org/2000/svg";
-const [WIDTH, LEFT, TOP, BOTTOM] = [540, 56, 8, 20];
+
+// These are a chart's width and its margins, in the units of its view box.
+const WIDTH = 540;
+const LEFT = 56;
+const TOP = 8;
+const BOTTOM = 20;
 
 /** @typedef {Node | string} Child */
-/** @typedef {{name: string, color: string, values: (number | null)[]}} Series A null leaves a gap. */
-/** @typedef {{format: (value: number) => string, ends: string[], height?: number, most?: number}} Axes */
+/**
+ * A null among the values leaves a gap.
+ * @typedef {{name: string, color: string, values: (number | null)[]}} Series
+ */
+/**
+ * @typedef {object} Axes
+ * @property {(value: number) => string} format
+ * @property {string[]} ends The labels at the left and at the right.
+ * @property {number} [height]
+ * @property {number} [most] A fixed value for the top.
+ */
 
 /** @param {string} id */
 export const byId = (id) => document.getElementById(id);
@@ -36,13 +50,18 @@ export const sum = (values) => values.reduce((total, value) => total + value, 0)
 export const count = (value) => Math.round(value).toLocaleString("en");
 
 /** @param {number} part @param {number} whole */
-export const percent = (part, whole = 1) => (whole ? `${+((100 * part) / whole).toFixed(1)}%` : "–");
+export const percent = (part, whole = 1) =>
+  whole ? `${+((100 * part) / whole).toFixed(1)}%` : "–";
 
 /** @param {number} amount */
 export function dollars(amount) {
   const usd = Math.abs(amount) < 0.00005 ? 0 : amount;
   const digits = usd !== 0 && Math.abs(usd) < 0.1 ? 4 : 2;
-  return usd.toLocaleString("en", { style: "currency", currency: "USD", minimumFractionDigits: digits });
+  return usd.toLocaleString("en", {
+    style: "currency",
+    currency: "USD",
+    minimumFractionDigits: digits,
+  });
 }
 
 /** @param {number} bytes */
@@ -63,10 +82,12 @@ export function share(name, part, caption) {
   return element("div", "share", element("span", "", name), bar, element("span", "quiet", caption));
 }
 
-/** The least round number that is at least this. @param {number} value */
+/** Rounds up to a number that suits the top of an axis. @param {number} value */
 function ceiling(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
-  return value > 0 ? [1, 2, 4, 6, 8, 10].map((step) => step * unit).find((round) => round >= value) : 2;
+  return value > 0
+    ? [1, 2, 4, 6, 8, 10].map((step) => step * unit).find((round) => round >= value)
+    : 2;
 }
 
 /**
@@ -82,7 +103,11 @@ function chart(series, { format, ends, height = 170, most }, highest, marks) {
     shape("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, format(value)),
   ]);
   const [first, last] = ends;
-  const frame = { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": series.map(({ name }) => name).join(", ") };
+  const frame = {
+    viewBox: `0 0 ${WIDTH} ${height}`,
+    role: "img",
+    "aria-label": series.map(({ name }) => name).join(", "),
+  };
   return element(
     "div",
     "",
@@ -102,25 +127,37 @@ function chart(series, { format, ends, height = 170, most }, highest, marks) {
 export function lines(series, axes) {
   return chart(series, axes, Math.max(...series.flatMap(({ values }) => values)), (x, y) =>
     series.flatMap(({ color, values }) => {
-      const points = values.flatMap((value, index) => (value === null ? [] : [[x(index), y(value)]]));
+      const points = values.flatMap((value, index) =>
+        value === null ? [] : [[x(index), y(value)]],
+      );
       const dots = points.length > values.length / 2 ? [] : points;
       return [
-        shape("path", { class: color, d: points.map((point, index) => `${index ? "L" : "M"}${point}`).join("") }),
+        shape("path", {
+          class: color,
+          d: points.map((point, index) => `${index ? "L" : "M"}${point}`).join(""),
+        }),
         ...dots.map(([cx, cy]) => shape("circle", { class: color, cx, cy, r: 2.5 })),
       ];
     }),
   );
 }
 
-/** Stacked, with the first at the bottom. @param {Series[]} series @param {Axes} axes */
+/** Stacks the series, with the first at the bottom. @param {Series[]} series @param {Axes} axes */
 export function bars(series, axes) {
   const below = (layers, index) => sum(series.slice(0, layers).map(({ values }) => values[index]));
   const highest = Math.max(...series[0].values.map((_, index) => below(series.length, index)));
   return chart(series, axes, highest, (x, y) =>
     series.flatMap(({ name, color, values }, layer) =>
       values.map((value, index) => {
-        const [width, top] = [0.75 * (x(1) - x(0)), y(below(layer + 1, index))];
-        const place = { class: color, x: x(index) - width / 2, y: top, width, height: y(0) - y(value) };
+        const width = 0.75 * (x(1) - x(0));
+        const top = y(below(layer + 1, index));
+        const place = {
+          class: color,
+          x: x(index) - width / 2,
+          y: top,
+          width,
+          height: y(0) - y(value),
+        };
         return shape("rect", place, shape("title", {}, `${name}: ${axes.format(value)}`));
       }),
     ),

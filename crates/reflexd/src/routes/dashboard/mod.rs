@@ -1,13 +1,10 @@
-//! The page at `/`, and the two routes that feed it. A key sees its own figures, and an operator all.
+//! The two routes that feed the page at `/`. A key sees its own figures, and an operator sees all.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
-use axum::http::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS,
-};
-use axum::routing::{MethodRouter, get};
 use axum::{Extension, Json};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
@@ -15,160 +12,155 @@ use reflexd_cascade::{Journal, Stretch};
 use reflexd_chat::{ApiError, LocalModel};
 use reflexd_wire::{Caller, cache_body};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::exchange::Current;
-use super::traffic::{RECENT_MISSES, RecentMiss, SOURCES};
-use super::{App, Failure, now, reply};
+use super::app::App;
+use super::journal::read_journal;
+use super::reply::JsonReply;
+use super::request_context::Current;
+use super::stats::{KeyStats, RECENT_MISSES, RecentMiss, SOURCES, unix_time};
 
-/// By path, with their types.
-pub(super) const FILES: [(&str, &str, &str); 5] = [
-    ("/", "text/html; charset=utf-8", include_str!("index.html")),
-    (
-        "/dashboard/style.css",
-        "text/css; charset=utf-8",
-        include_str!("style.css"),
-    ),
-    ("/dashboard/app.js", SCRIPT, include_str!("app.js")),
-    ("/dashboard/draw.js", SCRIPT, include_str!("draw.js")),
-    ("/dashboard/try.js", SCRIPT, include_str!("try.js")),
-];
-
-const SCRIPT: &str = "text/javascript; charset=utf-8";
-
-/// Text that slipped into the page as markup could neither run nor load anything.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
-                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
-
+/// The chart of money goes back this many days.
 const DAYS: i32 = 30;
+const MAX_HOURS: u16 = 24 * DAYS as u16;
 
-/// Of each question's chart.
+/// Each question's chart divides its period into this many spans.
 const SPANS: u32 = 60;
 const MAX_QUESTIONS: usize = 24;
 
+/// These members of a miss say why and where a prompt missed, and nothing of its text.
+const MISS_MEMBERS_WITHOUT_TEXT: [&str; 4] = ["reason", "token", "message", "role"];
+
 #[derive(Deserialize)]
-pub(super) struct Window {
+pub(super) struct Period {
     hours: u16,
 }
 
-pub(super) fn file(kind: &'static str, text: &'static str) -> MethodRouter<App> {
-    let headers = [
-        (CONTENT_TYPE, kind),
-        (CONTENT_SECURITY_POLICY, POLICY),
-        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (CACHE_CONTROL, "no-cache"),
-    ];
-    get(async move || (headers, text))
-}
-
-fn may_see(caller: &Caller, key: &str) -> bool {
-    caller.is_operator || caller.name == key
-}
-
-fn miss_body(key: &str, miss: &RecentMiss, may_quote: bool) -> Value {
-    let mut body = cache_body(&miss.report);
-    // The reader may learn why and where another's prompt missed, and nothing of what it says.
-    if let Some(members) = body["miss"]
-        .as_object_mut()
-        .filter(|_| !may_quote || miss.is_salted)
-    {
-        members.retain(|name, _| ["reason", "token", "message", "role"].contains(&name.as_str()));
-    }
-    json!({"request": miss.request, "time": miss.time, "key": key, "cache": body})
-}
-
-/// What is in memory, and so is cheap enough to ask for every second.
-pub(super) async fn status(State(app): State<App>, Extension(exchange): Current) -> Json<Value> {
-    let (caller, tallies) = (&exchange.caller, app.traffic.tallies());
-    let visible = || tallies.iter().filter(|(key, _)| may_see(caller, key));
-    let prompt_tokens: [u64; SOURCES.len()] = std::array::from_fn(|source| {
-        visible()
-            .map(|(_, tally)| tally.prompt_tokens[source])
-            .sum()
-    });
-    let mut misses: Vec<_> = visible()
-        .flat_map(|(key, tally)| tally.recent_misses.iter().map(move |miss| (key, miss)))
+/// Reports what is in memory, which is cheap enough to ask for every second.
+pub(super) async fn status(State(app): State<App>, Extension(context): Current) -> Json<Value> {
+    let caller = &context.caller;
+    let by_key = app.stats.by_key();
+    let visible: Vec<(&String, &KeyStats)> = by_key
+        .iter()
+        .filter(|(key, _)| caller.is_operator || caller.name == **key)
         .collect();
-    misses.sort_by_key(|(_, miss)| std::cmp::Reverse(miss.time));
-    let describe = |(key, miss): (&String, _)| miss_body(key, miss, app.access.is_personal());
-
-    let (counters, [.., computed]) = (&app.model.counters, prompt_tokens);
-    let occupancy = counters.occupancy.read();
-    let (prefilled, generated) = match caller.is_operator {
-        true => (occupancy.prefilled_tokens, counters.generated_tokens()),
-        false => (
-            computed,
-            visible().map(|(_, tally)| tally.output_tokens).sum(),
-        ),
-    };
-    Json(json!({
-        "model": app.model.name(), "version": env!("CARGO_PKG_VERSION"), "uptime_s": now().saturating_sub(app.started),
-        "key": caller.name, "operator": caller.is_operator, "prefilled_tokens": prefilled, "generated_tokens": generated,
-        "prompt_tokens": SOURCES.into_iter().zip(prompt_tokens).map(|(source, n)| (source.into(), n.into())).collect::<Map<_, _>>(),
-        "misses": misses.into_iter().take(RECENT_MISSES).map(describe).collect::<Value>(),
-        "load": caller.is_operator.then(|| json!({"waiting": occupancy.waiting, "running": occupancy.running, "tiers": counters.fills()})),
-    }))
-}
-
-impl App {
-    /// The most asked first. What was forgotten is left out.
-    fn questions(&self, caller: &Caller, stretches: Vec<Stretch>) -> Vec<Value> {
-        let mut by_head: BTreeMap<String, Vec<Stretch>> = BTreeMap::new();
-        stretches.into_iter().for_each(|stretch| {
-            by_head
-                .entry(stretch.head.clone())
-                .or_default()
-                .push(stretch)
-        });
-        let mut heads: Vec<_> = by_head.into_iter().collect();
-        heads.sort_by_key(|(_, stretches)| {
-            -stretches.iter().map(|stretch| stretch.answers).sum::<i64>()
-        });
-        let describe = |(head, stretches): (String, Vec<Stretch>)| {
-            let (title, key) = (
-                self.cascade.learner()?.title(&head)?,
-                &stretches.first()?.key,
-            );
-            let title = self.access.may_quote(caller, key).then_some(title);
-            Some(json!({"head": head, "key": key, "title": title, "stretches": stretches}))
-        };
-        heads
-            .into_iter()
-            .filter_map(describe)
-            .take(MAX_QUESTIONS)
-            .collect()
+    let mut prompt_tokens = json!({});
+    for (index, source) in SOURCES.into_iter().enumerate() {
+        let counts = visible.iter().map(|(_, stats)| stats.prompt_tokens[index]);
+        prompt_tokens[source] = counts.sum::<u64>().into();
     }
+    let output_tokens: u64 = visible.iter().map(|(_, stats)| stats.output_tokens).sum();
+
+    let mut status = json!({
+        "model": app.model.name(),
+        "version": env!("CARGO_PKG_VERSION"),
+        "uptime_s": unix_time().saturating_sub(app.started),
+        "key": caller.name,
+        "operator": caller.is_operator,
+        "prefilled_tokens": prompt_tokens["computed"],
+        "generated_tokens": output_tokens,
+        "prompt_tokens": prompt_tokens,
+        "misses": recent_misses(&app, &visible),
+        "load": null,
+    });
+
+    // An operator sees the engine's own counters, which include the requests still under way.
+    if caller.is_operator {
+        let counters = &app.model.counters;
+        let occupancy = counters.occupancy.read();
+        status["prefilled_tokens"] = occupancy.prefilled_tokens.into();
+        status["generated_tokens"] = counters.generated_tokens().into();
+        status["load"] = json!({
+            "waiting": occupancy.waiting,
+            "running": occupancy.running,
+            "tiers": counters.tier_usage(),
+        });
+    }
+    Json(status)
 }
 
-/// What is in the ledger.
+fn recent_misses(app: &App, visible: &[(&String, &KeyStats)]) -> Vec<Value> {
+    let mut misses = Vec::new();
+    for (key, stats) in visible {
+        for miss in &stats.recent_misses {
+            misses.push((key, miss));
+        }
+    }
+    misses.sort_by_key(|(_, miss)| Reverse(miss.time));
+    misses
+        .into_iter()
+        .take(RECENT_MISSES)
+        .map(|(key, miss)| miss_body(app, key, miss))
+        .collect()
+}
+
+fn miss_body(app: &App, key: &str, miss: &RecentMiss) -> Value {
+    let mut cache = cache_body(&miss.report);
+    // Unless the server is one person's, the prompt may be someone else's.
+    let may_quote = app.access.is_personal() && !miss.is_salted;
+    if !may_quote && let Some(members) = cache["miss"].as_object_mut() {
+        members.retain(|name, _| MISS_MEMBERS_WITHOUT_TEXT.contains(&name.as_str()));
+    }
+    json!({"request": miss.request, "time": miss.time, "key": key, "cache": cache})
+}
+
+/// Reports what is in the ledger.
 pub(super) async fn savings(
     State(app): State<App>,
-    Extension(exchange): Current,
-    window: Result<Query<Window>, QueryRejection>,
-) -> Result<Json<Value>, Failure> {
-    let read = async {
-        let hours = window
-            .ok()
-            .map(|window| window.hours)
-            .filter(|hours| (1..=24 * DAYS as u16).contains(hours));
-        let hours = hours.ok_or_else(|| {
-            ApiError::invalid("hours", format!("`hours` must be from 1 to {}.", 24 * DAYS))
-        })?;
-        let (minutes, today) = (
-            u32::from(hours) * 60 / SPANS,
-            Timestamp::now().to_zoned_datetime(TimeZone::UTC).date(),
-        );
-        let since = today.saturating_sub((DAYS - 1).days());
-        let read =
-            move |journal: &Journal| Ok((journal.balances()?, journal.stretches(SPANS, minutes)?));
-        let (balances, stretches) = app
-            .read_journal(&exchange.caller, Some(since), read)
-            .await?;
-        Ok(json!({
-            "now": now(), "today": today.to_string(), "days": DAYS, "spans": SPANS, "span_s": minutes * 60,
-            "daily_budget_usd": exchange.caller.daily_budget_usd, "balances": balances,
-            "questions": app.questions(&exchange.caller, stretches),
-        }))
+    Extension(context): Current,
+    period: Result<Query<Period>, QueryRejection>,
+) -> JsonReply {
+    let hours = period.map_or(0, |period| period.hours);
+    if !(1..=MAX_HOURS).contains(&hours) {
+        let message = format!("`hours` must be from 1 to {MAX_HOURS}.");
+        return Err(ApiError::invalid("hours", message).into());
+    }
+    let span_minutes = u32::from(hours) * 60 / SPANS;
+    let today = Timestamp::now().to_zoned_datetime(TimeZone::UTC).date();
+    let since = today.saturating_sub((DAYS - 1).days());
+
+    let read = move |journal: &Journal| {
+        let balances = journal.balances()?;
+        let stretches = journal.stretches(SPANS, span_minutes)?;
+        Ok((balances, stretches))
     };
-    reply(read.await)
+    let (balances, stretches) = read_journal(&app, &context.caller, Some(since), read).await?;
+    Ok(Json(json!({
+        "now": unix_time(),
+        "today": today.to_string(),
+        "days": DAYS,
+        "spans": SPANS,
+        "span_s": span_minutes * 60,
+        "daily_budget_usd": context.caller.daily_budget_usd,
+        "balances": balances,
+        "questions": questions(&app, &context.caller, stretches),
+    })))
+}
+
+/// Groups the ledger's sums by question, with the most asked first.
+fn questions(app: &App, caller: &Caller, stretches: Vec<Stretch>) -> Vec<Value> {
+    let mut by_head: BTreeMap<String, Vec<Stretch>> = BTreeMap::new();
+    for stretch in stretches {
+        let group = by_head.entry(stretch.head.clone()).or_default();
+        group.push(stretch);
+    }
+    let mut heads: Vec<_> = by_head.into_iter().collect();
+    heads.sort_by_key(|(_, stretches)| {
+        let answers: i64 = stretches.iter().map(|stretch| stretch.answers).sum();
+        Reverse(answers)
+    });
+
+    heads
+        .iter()
+        .filter_map(|(head, stretches)| question_body(app, caller, head, stretches))
+        .take(MAX_QUESTIONS)
+        .collect()
+}
+
+/// Returns `None` for a head that has been forgotten.
+fn question_body(app: &App, caller: &Caller, head: &str, stretches: &[Stretch]) -> Option<Value> {
+    let title = app.cascade.learner()?.title(head)?;
+    let key = &stretches.first()?.key;
+    let title = app.access.may_quote(caller, key).then_some(title);
+    Some(json!({"head": head, "key": key, "title": title, "stretches": stretches}))
 }

@@ -1,0 +1,351 @@
+//! Turns a query into requests for the engine: one for each choice, or one that scores labels.
+
+use std::sync::Arc;
+
+use reflexd_chat::{
+    ApiError, CallMode, Events, FieldNames, GrammarError, Grammars, Guide, LocalModel, Parser,
+    Prompt, PromptError, Prompter, Query, Role, Scoring, cache_scope,
+};
+use reflexd_checkpoint::GenerationDefaults;
+use reflexd_engine::Engine;
+use reflexd_step::{Priority, Request, Sampling, Scope, Token};
+
+use crate::cache_observer::CacheObserver;
+use crate::choice::{self, Choice};
+use crate::counters::Counters;
+use crate::divergence::TokenizedPrompt;
+use crate::recent_prompts::RecentPrompts;
+use crate::warnings::Warnings;
+use crate::{marks, updates};
+
+/// This is added to the seed for each further choice. It is large so that the choices of seeds 1
+/// and 2 do not overlap.
+const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
+
+pub struct Limits {
+    pub vocabulary: usize,
+    pub context: usize,
+    pub max_output_tokens: usize,
+}
+
+/// A loaded model, as the routes and the cascade use it.
+pub struct Generator {
+    name: String,
+    limits: Limits,
+    pub default_sampling: Sampling,
+    pub counters: Counters,
+    end_tokens: Vec<Token>,
+    suppressed: Vec<Token>,
+    prompter: Arc<Prompter>,
+    grammars: Grammars,
+    warnings: Warnings,
+    recent_prompts: Arc<RecentPrompts>,
+    engine: Engine,
+}
+
+impl Generator {
+    pub fn new(
+        name: &str,
+        engine: Engine,
+        prompter: Prompter,
+        mut defaults: GenerationDefaults,
+        limits: Limits,
+        counters: Counters,
+    ) -> Self {
+        let mut end_tokens = defaults.end_tokens;
+        if let Some(token) = prompter.end_token() {
+            end_tokens.push(token);
+        }
+        end_tokens.retain(|token| token.index() < limits.vocabulary);
+        defaults
+            .suppressed
+            .retain(|token| token.index() < limits.vocabulary);
+
+        let prompter = Arc::new(prompter);
+        Self {
+            name: name.to_owned(),
+            grammars: Grammars::new(Arc::clone(&prompter), limits.vocabulary, end_tokens.clone()),
+            warnings: Warnings::default(),
+            recent_prompts: Arc::default(),
+            end_tokens,
+            suppressed: defaults.suppressed,
+            limits,
+            default_sampling: defaults.sampling,
+            counters,
+            prompter,
+            engine,
+        }
+    }
+
+    /// Accepts up to twice the context, because counting is how a client learns that a prompt is
+    /// too long.
+    pub fn tokenize(&self, prompt: &Prompt, field: &str) -> Result<Vec<Token>, ApiError> {
+        let limit = self.limits.context.saturating_mul(2);
+        self.prompter
+            .encode(prompt, limit)
+            .map_err(|error| self.explain(error, field))
+    }
+
+    /// Tokenizes a text without the tokens that the tokenizer would add around it.
+    pub fn tokenize_bare(&self, text: &str, field: &str) -> Result<Vec<Token>, ApiError> {
+        let limit = self.limits.context.saturating_mul(2);
+        self.prompter
+            .encode_bare(text, limit)
+            .map_err(|error| self.explain(error, field))
+    }
+
+    pub fn detokenize(&self, tokens: &[Token]) -> Result<String, ApiError> {
+        self.check_vocabulary(tokens.iter(), "tokens")?;
+        Ok(self.prompter.tokenizer().decode(tokens))
+    }
+
+    /// Returns what parses the reply to a prompt, and what constrains it to a grammar.
+    fn parser_and_guide(
+        &self,
+        prompt: &Prompt,
+        request: &Request,
+        fields: FieldNames,
+    ) -> Result<(Parser, Option<Guide>), ApiError> {
+        let Prompt::Chat(conversation) = prompt else {
+            return Ok((Parser::plain(), None));
+        };
+        let parser = self.prompter.parser(conversation, &request.prompt);
+        let guided = self
+            .grammars
+            .guide(request.scope, conversation, &parser)
+            .map_err(|error| match error {
+                GrammarError::Answer(_) => ApiError::invalid(fields.format, error.to_string()),
+                GrammarError::Tools(_) => ApiError::invalid("tools", error.to_string()),
+            })?;
+        let Some((guide, loosened_tools)) = guided else {
+            return Ok((parser, None));
+        };
+
+        for name in loosened_tools {
+            self.warnings.log_once(&format!(
+                "the tool {name:?} has a schema or grammar that cannot be compiled, \
+                 so it is held to less"
+            ));
+        }
+        Ok((parser, Some(guide)))
+    }
+
+    fn explain(&self, error: PromptError, field: &str) -> ApiError {
+        ApiError::from_prompt(error, field, self.limits.context)
+    }
+
+    fn request(
+        &self,
+        query: &Query,
+        prompt: &Prompt,
+        scope: Scope,
+        field: &str,
+    ) -> Result<Request, ApiError> {
+        let context = self.limits.context;
+        let encoded = match prompt {
+            Prompt::Chat(conversation) => self.prompter.encode_turn(scope, conversation, context),
+            _ => self.prompter.encode(prompt, context),
+        };
+        let tokens = encoded.map_err(|error| self.explain(error, field))?;
+        let max_tokens = query
+            .max_tokens
+            .unwrap_or(usize::MAX)
+            .min(self.limits.max_output_tokens);
+        self.check_prompt(&tokens, max_tokens, field)?;
+
+        let mut sampling = query.sampling.clone();
+        sampling.seed = query.seed.unwrap_or_else(|| fastrand::u64(..));
+        for token in self.banned_tokens(query, prompt) {
+            sampling.logit_bias.push((token, f32::NEG_INFINITY));
+        }
+
+        // Stop strings are looked for in the reply's text, which control tokens never reach.
+        let tokenizer = self.prompter.tokenizer();
+        let stop_tokens = query
+            .stop
+            .iter()
+            .filter_map(|stop| tokenizer.control_token(stop));
+        let is_control = |token| tokenizer.is_control(token);
+        let is_new_question = ends_with_user_message(prompt);
+        Ok(Request {
+            scope,
+            marks: marks::between_messages(&tokens, &self.end_tokens, is_control, is_new_question),
+            max_tokens: max_tokens.min(context - tokens.len()),
+            prompt: tokens,
+            end_tokens: self.end_tokens.iter().copied().chain(stop_tokens).collect(),
+            score_prompt: query.echo && sampling.logprobs.is_some(),
+            sampling,
+            priority: Priority::Bulk,
+        })
+    }
+
+    fn banned_tokens(&self, query: &Query, prompt: &Prompt) -> Vec<Token> {
+        let mut banned = self.suppressed.clone();
+        if query.ignore_end {
+            banned.extend(&self.end_tokens);
+        }
+        if let Prompt::Chat(conversation) = prompt
+            && conversation.calls.mode == CallMode::None
+            && !conversation.tools.is_empty()
+            && let Some(opening) = self.prompter.call_token()
+            && opening.index() < self.limits.vocabulary
+        {
+            banned.push(opening);
+        }
+        banned
+    }
+
+    /// Submits a request for each choice of one prompt, and adds their events to `choices`. The
+    /// engine makes the later ones wait for the first, and share its pages.
+    fn submit_choices(
+        &self,
+        query: &Query,
+        prompt: &Prompt,
+        request: &Request,
+        fields: FieldNames,
+        choices: &mut Vec<Events>,
+    ) -> Result<(), ApiError> {
+        let (parser, guide) = self.parser_and_guide(prompt, request, fields)?;
+        for fork in 0..query.choices {
+            let mut forked = request.clone();
+            let seed_offset = SEED_STRIDE.wrapping_mul(fork as u64);
+            forked.sampling.seed = request.sampling.seed.wrapping_add(seed_offset);
+            let prompter = Arc::clone(&self.prompter);
+            let mut choice = Choice::new(
+                choices.len(),
+                prompter,
+                query,
+                prompt,
+                &forked,
+                parser.clone(),
+            );
+            let guide = guide.as_ref().map(Guide::fork);
+            let updates = updates::submit(&self.engine, forked, guide, Some(&self.counters));
+
+            // The observer is made after the request is submitted, so the engine need not wait.
+            if fork == 0 {
+                choice.observe_cache(self.cache_observer(prompt, request));
+            }
+            choices.push(choice.run(updates));
+        }
+        Ok(())
+    }
+
+    fn cache_observer(&self, prompt: &Prompt, request: &Request) -> CacheObserver {
+        let prompt = TokenizedPrompt {
+            prompt,
+            tokens: &request.prompt,
+            prompter: &self.prompter,
+            end_tokens: &self.end_tokens,
+        };
+        CacheObserver::new(&self.recent_prompts, request, &prompt)
+    }
+
+    fn check_prompt(
+        &self,
+        tokens: &[Token],
+        max_tokens: usize,
+        field: &str,
+    ) -> Result<(), ApiError> {
+        if tokens.is_empty() {
+            let message = format!("`{field}` must come to at least one token.");
+            return Err(ApiError::invalid(field, message));
+        }
+        let context = self.limits.context;
+        if tokens.len() + max_tokens.min(1) > context {
+            return Err(ApiError::context_overflow(
+                field,
+                context,
+                tokens.len(),
+                true,
+            ));
+        }
+        self.check_vocabulary(tokens.iter(), field)
+    }
+
+    fn check_vocabulary<'a>(
+        &self,
+        mut tokens: impl Iterator<Item = &'a Token>,
+        field: &str,
+    ) -> Result<(), ApiError> {
+        let size = self.limits.vocabulary;
+        if let Some(Token(id)) = tokens.find(|token| token.index() >= size) {
+            let last = size - 1;
+            let message =
+                format!("`{field}` holds the token id {id}, but this model's ids end at {last}.");
+            return Err(ApiError::invalid(field, message));
+        }
+        Ok(())
+    }
+}
+
+impl LocalModel for Generator {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn prompter(&self) -> &Prompter {
+        &self.prompter
+    }
+
+    fn context(&self) -> usize {
+        self.limits.context
+    }
+
+    fn respond(&self, query: &Query, scope: &str, fields: FieldNames) -> Result<Events, ApiError> {
+        let scope = cache_scope(scope);
+        let biased_tokens = query.sampling.logit_bias.iter().map(|(token, _)| token);
+        self.check_vocabulary(biased_tokens, "logit_bias")?;
+        let mut requests = Vec::new();
+        for prompt in &query.prompts {
+            requests.push(self.request(query, prompt, scope, fields.prompt)?);
+        }
+        for warning in &query.warnings {
+            self.warnings.log_once(warning);
+        }
+
+        let mut choices = Vec::new();
+        for (prompt, request) in query.prompts.iter().zip(requests) {
+            self.submit_choices(query, prompt, &request, fields, &mut choices)?;
+        }
+        Ok(choice::merge(choices))
+    }
+
+    fn score(
+        &self,
+        prompt: Vec<Token>,
+        labels: Vec<Token>,
+        scope: &str,
+        field: &str,
+    ) -> Result<Scoring, ApiError> {
+        self.check_prompt(&prompt, 1, field)?;
+        self.check_vocabulary(labels.iter(), field)?;
+
+        let sampling = Sampling {
+            temperature: 0.0,
+            logprobs: Some(0),
+            labels,
+            ..Sampling::default()
+        };
+        let request = Request {
+            scope: cache_scope(scope),
+            prompt,
+            max_tokens: 1,
+            sampling,
+            priority: Priority::Decision,
+            ..Request::default()
+        };
+        let updates = updates::submit(&self.engine, request, None, None);
+        Ok(Box::pin(updates::label_scores(updates)))
+    }
+}
+
+fn ends_with_user_message(prompt: &Prompt) -> bool {
+    let Prompt::Chat(conversation) = prompt else {
+        return false;
+    };
+    conversation
+        .messages
+        .last()
+        .is_some_and(|last| last.role == Role::User)
+}

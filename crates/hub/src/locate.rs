@@ -1,0 +1,119 @@
+//! Tells a folder, a file, a preset and a hub id apart, and chooses between the hub and the cache.
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use hf_hub::HFClient;
+use reflexd_checkpoint::files::CONFIG;
+
+use crate::presets;
+use crate::progress::STALL_TIMEOUT;
+use crate::repository::{Repository, Unavailable, Wanted};
+
+/// The hub gets only this long to name its newest version when a cached one could be served.
+const TIMEOUT_WITH_CACHED_COPY: Duration = Duration::from_secs(5);
+/// `model` is what the user has written. A folder or a file of that name wins over the hub.
+pub async fn locate(model: &str, wanted: Wanted) -> anyhow::Result<PathBuf> {
+    let path = Path::new(model);
+    if let Some(file) = gguf_in_place_of_config(path) {
+        bail!(
+            "{model} has no config.json; to serve a GGUF file, name it, as in {}",
+            file.display()
+        );
+    }
+    if path.is_dir() || (path.is_file() && wanted == Wanted::Decoder) {
+        return Ok(path.to_owned());
+    }
+    if path.exists() {
+        bail!(
+            "{model} is a file; give the folder that holds config.json, tokenizer.json \
+             and the safetensors weights"
+        );
+    }
+
+    // Only decoders have presets and GGUF files.
+    let preset = presets::resolve(model);
+    let (id, tag) = match wanted {
+        Wanted::Decoder => split_tag(preset.as_deref().unwrap_or(model)),
+        Wanted::Encoder | Wanted::CachedEncoder => (model, None),
+    };
+    if tag.is_none() && model.to_lowercase().ends_with(".gguf") {
+        bail!("there is no file {model}");
+    }
+    if !is_hub_id(id) {
+        bail!(
+            "the model {model:?} is neither a folder nor a hub id like owner/name, \
+             nor a GGUF file, nor a name that `reflexd presets` lists"
+        );
+    }
+
+    let client =
+        HFClient::new().context("cannot set up the Hugging Face client; check HF_ENDPOINT")?;
+    let repository = Repository::new(&client, id, tag, wanted);
+    let path = fetch(&repository, wanted).await?;
+    if tag.is_some()
+        && let Some(name) = path.file_name()
+    {
+        tracing::info!("{model} is the file {name:?}");
+    }
+    Ok(path)
+}
+
+/// Splits `owner/name:Q4_K_M` into the id and the tag that names a GGUF file.
+fn split_tag(name: &str) -> (&str, Option<&str>) {
+    match name.split_once(':') {
+        Some((id, tag)) if !tag.is_empty() => (id, Some(tag)),
+        _ => (name, None),
+    }
+}
+
+async fn fetch(repository: &Repository<'_>, wanted: Wanted) -> anyhow::Result<PathBuf> {
+    let cached = repository.cached().await;
+    if is_offline() || wanted == Wanted::CachedEncoder {
+        return cached;
+    }
+    let time_limit = if cached.is_ok() {
+        TIMEOUT_WITH_CACHED_COPY
+    } else {
+        STALL_TIMEOUT
+    };
+    match (repository.newest(time_limit).await, cached) {
+        (Err(error), Ok(folder)) if error.is::<Unavailable>() => {
+            tracing::warn!(
+                "using the cached copy: {}",
+                error.to_string().escape_debug()
+            );
+            Ok(folder)
+        }
+        (newest, _) => newest,
+    }
+}
+
+/// Finds a GGUF file in a folder that holds no other kind of model.
+fn gguf_in_place_of_config(folder: &Path) -> Option<PathBuf> {
+    if folder.join(CONFIG).exists() {
+        return None;
+    }
+    let paths = folder.read_dir().ok()?.flatten().map(|entry| entry.path());
+    paths
+        .filter(|path| path.extension() == Some("gguf".as_ref()))
+        .min()
+}
+
+fn is_hub_id(model: &str) -> bool {
+    let is_name = |name: &str| {
+        name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    model
+        .split_once('/')
+        .is_some_and(|(owner, name)| is_name(owner) && is_name(name))
+}
+
+/// `hf-hub` does not read this variable itself.
+fn is_offline() -> bool {
+    std::env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| matches!(&*value.to_lowercase(), "1" | "on" | "true" | "yes"))
+}

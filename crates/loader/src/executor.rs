@@ -1,0 +1,195 @@
+//! Loads a checkpoint's weights onto a device, beside a KV cache of the planned size.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use reflexd_compute::{Backend, ComputeError, Cpu, KvFormat};
+use reflexd_cuda::Cuda;
+use reflexd_model::{CacheSize, Checkpoint, LoadError, Model, ModelOptions, TableMetrics};
+use reflexd_step::Executor;
+
+use crate::device::{GPU_RESERVE_BYTES, OpenDevice};
+use crate::memory::{self, FreeMemory, MemoryNeeds, MemoryPlan};
+use crate::options::{LoadOptions, ModelRole};
+use crate::tables::{TablePlan, TableSizes};
+use crate::tiers::DeviceCache;
+
+/// This is enough for the matrix kernels to reach full speed. More would only delay cancellations
+/// and new requests.
+const CPU_STEP_TOKENS: usize = 192;
+const GPU_STEP_TOKENS: usize = 2048;
+
+/// This leaves room for the tokenizer, activations and requests.
+const CPU_WORKING_BYTES: usize = 200 << 20;
+
+pub(crate) struct LoadedExecutor {
+    pub(crate) executor: Box<dyn Executor + Send>,
+    pub(crate) cache: DeviceCache,
+    pub(crate) needs: MemoryNeeds,
+    pub(crate) plan: MemoryPlan,
+    pub(crate) tables: TablePlan,
+    pub(crate) table_metrics: Arc<TableMetrics>,
+}
+
+pub(crate) struct ExecutorLoader<'a> {
+    pub(crate) options: &'a LoadOptions,
+    pub(crate) checkpoint: &'a Checkpoint,
+    pub(crate) role: ModelRole,
+}
+
+impl ExecutorLoader<'_> {
+    pub(crate) fn load(&self, device: OpenDevice) -> anyhow::Result<LoadedExecutor> {
+        match device {
+            OpenDevice::Cpu(cpu, _) => self.load_on_cpu(*cpu),
+            OpenDevice::Cuda(cuda, _) => self.load_on_gpu(*cuda),
+        }
+    }
+
+    fn load_on_cpu(&self, mut cpu: Cpu) -> anyhow::Result<LoadedExecutor> {
+        cpu.set_kv_format(self.kv_format());
+        let free = FreeMemory::Host(memory::available()?);
+        let mut needs = self.needs(&cpu, CPU_WORKING_BYTES, CPU_STEP_TOKENS);
+        let tables = self.place_tables(&cpu, &needs, free)?;
+        needs.weight_bytes += tables.bytes_beside_weights;
+        let plan = plan_and_log(&needs, free)?;
+
+        let options = self.model_options(&tables, plan.cache, CPU_STEP_TOKENS)?;
+        let model = Model::load(cpu, self.checkpoint, options)?;
+        Ok(LoadedExecutor {
+            table_metrics: model.table_metrics(),
+            cache: device_cache(&model, free)?,
+            executor: Box::new(model),
+            needs,
+            plan,
+            tables,
+        })
+    }
+
+    fn load_on_gpu(&self, mut cuda: Cuda) -> anyhow::Result<LoadedExecutor> {
+        cuda.set_kv_format(self.kv_format());
+        let activation_bytes = Model::<Cuda>::activation_bytes(self.checkpoint, GPU_STEP_TOKENS);
+        let free = FreeMemory::Gpu(cuda.memory()?.free);
+        let mut needs = self.needs(&cuda, activation_bytes + GPU_RESERVE_BYTES, GPU_STEP_TOKENS);
+        let tables = self.place_tables(&cuda, &needs, free)?;
+        needs.weight_bytes += tables.bytes_beside_weights;
+        // This first plan only refuses what cannot fit, before the long upload.
+        plan_and_log(&needs, free)?;
+
+        let smallest_cache = CacheSize { pages: 1, side: 1 };
+        let options = self.model_options(&tables, smallest_cache, GPU_STEP_TOKENS)?;
+        let model = Model::load(cuda, self.checkpoint, options).map_err(with_cure)?;
+
+        // The second plan knows how much memory is really left.
+        let left = model.backend().memory()?.free;
+        let free = FreeMemory::Gpu(left + needs.weight_bytes + activation_bytes);
+        let plan = memory::plan(&needs, free)?;
+        let model = model
+            .with_cache(plan.cache)
+            .map_err(|error| with_cure(error.into()))?;
+        Ok(LoadedExecutor {
+            table_metrics: model.table_metrics(),
+            cache: device_cache(&model, free)?,
+            executor: Box::new(model),
+            needs,
+            plan,
+            tables,
+        })
+    }
+
+    fn kv_format(&self) -> KvFormat {
+        match self.role {
+            ModelRole::Served => self.options.kv_format,
+            ModelRole::Judge => KvFormat::default(),
+        }
+    }
+
+    /// The result leaves out the tables, whose place depends on it.
+    fn needs(
+        &self,
+        backend: &impl Backend,
+        working_bytes: usize,
+        step_tokens: usize,
+    ) -> MemoryNeeds {
+        let mut needs = MemoryNeeds {
+            weight_bytes: self
+                .checkpoint
+                .weight_bytes(backend, self.options.quantization),
+            working_bytes,
+            costs: self.checkpoint.cache_costs(backend),
+            step_tokens,
+            trained_context: self.checkpoint.config.trained_context,
+            context: None,
+            kv_bytes: None,
+            role: self.role,
+        };
+        if self.role == ModelRole::Served {
+            needs.context = self.options.context.map(NonZeroUsize::get);
+            needs.kv_bytes = self
+                .options
+                .kv_memory
+                .map(|size| size.as_u64().try_into().unwrap_or(usize::MAX));
+        }
+        needs
+    }
+
+    fn place_tables(
+        &self,
+        backend: &impl Backend,
+        needs: &MemoryNeeds,
+        free: FreeMemory,
+    ) -> anyhow::Result<TablePlan> {
+        let sizes = TableSizes {
+            in_files: self.checkpoint.table_bytes(),
+            on_device: self.checkpoint.table_bytes_on(backend),
+        };
+        TablePlan::new(
+            self.options.tables,
+            sizes,
+            needs,
+            free,
+            memory::available()?,
+        )
+    }
+
+    fn model_options(
+        &self,
+        tables: &TablePlan,
+        cache: CacheSize,
+        step_tokens: usize,
+    ) -> anyhow::Result<ModelOptions> {
+        Ok(ModelOptions {
+            quantization: self.options.quantization,
+            tables: tables.options()?,
+            cache,
+            step_tokens,
+        })
+    }
+}
+
+fn device_cache(model: &Model<impl Backend>, memory: FreeMemory) -> anyhow::Result<DeviceCache> {
+    Ok(DeviceCache {
+        porters: model.porters()?,
+        side: model.capacity().side,
+        numerics: model.backend().numerics(),
+        is_on_a_gpu: memory.is_on_a_gpu(),
+    })
+}
+
+fn plan_and_log(needs: &MemoryNeeds, free: FreeMemory) -> anyhow::Result<MemoryPlan> {
+    let plan = memory::plan(needs, free)?;
+    let weights = memory::size(needs.weight_bytes);
+    let cache = memory::size(needs.cache_bytes(plan.cache));
+    tracing::info!("loading {weights} of weights, with room for {cache} of cache");
+    Ok(plan)
+}
+
+fn with_cure(error: LoadError) -> anyhow::Error {
+    match error {
+        LoadError::Compute(ComputeError::OutOfDeviceMemory { .. }) => anyhow!(
+            "{error}; stop what else nvidia-smi shows, \
+             or try --quant, a lower --kv-memory or --device cpu"
+        ),
+        other => other.into(),
+    }
+}

@@ -1,0 +1,93 @@
+//! The state that all routes share.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use axum::extract::FromRef;
+use reflexd_cascade::{Cascade, Ledger};
+use reflexd_chat::{ApiError, LocalModel};
+use reflexd_generate::{Counters, Generator};
+use reflexd_http::{Access, Halt, Queue};
+use reflexd_wire::{Caller, Context, Decoded, Protocol};
+
+use super::response_store::MemoryStore;
+use super::stats::{RequestStats, unix_time};
+
+/// The responses that a later request may continue take at most this much memory.
+const STORE_BYTES: usize = 128 << 20;
+
+/// What the routes are built on.
+pub(crate) struct Services {
+    pub(crate) model: Arc<Generator>,
+    /// The counters of each model, with its role: `served` or `judge`.
+    pub(crate) counters: Vec<(&'static str, Counters)>,
+    pub(crate) cascade: Cascade,
+    /// The ledger, if requests and replies are to be kept in it in full.
+    pub(crate) trajectories: Option<Ledger>,
+    pub(crate) ledger_folder: Option<PathBuf>,
+    pub(crate) access: Access,
+    pub(crate) max_queue: usize,
+    pub(crate) halt: Halt,
+}
+
+/// This is cloned for every request, so it holds only handles.
+#[derive(Clone)]
+pub(super) struct App {
+    pub(super) model: Arc<Generator>,
+    pub(super) counters: Arc<[(&'static str, Counters)]>,
+    pub(super) cascade: Arc<Cascade>,
+    /// The model names that go to the cascade. Any other name means the served model.
+    pub(super) routed_models: Arc<[String]>,
+    pub(super) trajectories: Option<Ledger>,
+    pub(super) ledger_folder: Option<Arc<Path>>,
+    pub(super) store: Arc<MemoryStore>,
+    pub(super) access: Arc<Access>,
+    pub(super) queue: Arc<Queue>,
+    pub(super) stats: Arc<RequestStats>,
+    pub(super) halt: Halt,
+    /// When the server started, in seconds since 1970.
+    pub(super) started: u64,
+}
+
+impl App {
+    pub(super) fn new(services: Services) -> Self {
+        Self {
+            model: services.model,
+            counters: services.counters.into(),
+            routed_models: services.cascade.models().into(),
+            cascade: Arc::new(services.cascade),
+            trajectories: services.trajectories,
+            ledger_folder: services.ledger_folder.map(Into::into),
+            store: Arc::new(MemoryStore::new(STORE_BYTES)),
+            access: Arc::new(services.access),
+            queue: Arc::new(Queue::new(services.max_queue)),
+            stats: Arc::new(RequestStats::new()),
+            halt: services.halt,
+            started: unix_time(),
+        }
+    }
+
+    pub(super) fn decode(
+        &self,
+        protocol: Protocol,
+        caller: &Arc<Caller>,
+        body: &[u8],
+    ) -> Result<Decoded, ApiError> {
+        let context = Context {
+            model: self.model.name(),
+            routed_models: &self.routed_models,
+            now: unix_time(),
+            sampling: &self.model.default_sampling,
+            store: self.store.clone(),
+            caller,
+        };
+        protocol.decode(body, &context)
+    }
+}
+
+/// A request's body counts against the queue while it is received.
+impl FromRef<App> for Arc<Queue> {
+    fn from_ref(app: &App) -> Self {
+        Arc::clone(&app.queue)
+    }
+}

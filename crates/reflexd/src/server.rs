@@ -1,0 +1,187 @@
+//! Wires the models, the cascade and the routes into a server, and runs it until it is stopped.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use axum::Router;
+use futures_util::future::{BoxFuture, join_all, select_all};
+use futures_util::stream::{Stream, StreamExt};
+use reflexd_chat::{ApiError, ErrorKind};
+use reflexd_http::{Access, Connections, Halt};
+use reflexd_loader::{EngineStopped, OpenDevice};
+use tokio::net::TcpListener;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::cascade::CascadeBuilder;
+use crate::models::{self, LocalModels};
+use crate::routes::{self, Services};
+use crate::settings::Settings;
+
+/// After a halt, requests have this long to get their errors.
+pub(crate) const HALT_GRACE: Duration = Duration::from_secs(1);
+
+/// A server that has all it needs, and does not answer yet.
+pub(crate) struct Server {
+    pub(crate) address: SocketAddr,
+    pub(crate) device_name: String,
+    listener: TcpListener,
+    router: Router,
+    halt: Halt,
+    drain: Duration,
+    engines: Vec<EngineStopped>,
+    cascade_flushed: BoxFuture<'static, ()>,
+}
+
+/// A server that answers no more.
+pub(crate) struct Stopped {
+    pub(crate) failure: Option<anyhow::Error>,
+    /// This is ready once every task has been dropped and everything is written.
+    pub(crate) flushed: BoxFuture<'static, ()>,
+}
+
+impl Server {
+    pub(crate) async fn start(settings: &Settings) -> anyhow::Result<Self> {
+        // Whatever can be refused quickly, such as a taken port, comes before the long download.
+        // Clients that connect early wait in the backlog.
+        let access = access(settings)?;
+        let listener = bind(settings.host(), settings.port()).await?;
+        let builder = CascadeBuilder::new(settings)?;
+        let device = OpenDevice::new(&settings.load_options())?;
+        let device_name = device.name().to_owned();
+
+        let local = LocalModels::load(settings, device).await?;
+        let served = &local.served;
+        let judge = local.judge();
+        let mut learner_models = None;
+        if builder.learns() {
+            let has_teacher = builder.has_teacher();
+            learner_models = Some(models::for_learner(settings, served, judge, has_teacher).await?);
+        }
+
+        let trajectories = builder.trajectories();
+        let ledger_folder = builder.ledger_folder();
+        let cascade = builder.build(served.model.clone(), judge.model.clone(), learner_models);
+        let cascade_flushed = Box::pin(cascade.closing());
+
+        let mut counters = vec![("served", served.model.counters.clone())];
+        let mut engines = vec![local.served.stopped];
+        if let Some(judge) = local.separate_judge {
+            counters.push(("judge", judge.model.counters.clone()));
+            engines.push(judge.stopped);
+        }
+
+        access.announce();
+        let halt = Halt::default();
+        let router = routes::router(Services {
+            model: local.served.model,
+            counters,
+            cascade,
+            trajectories,
+            ledger_folder,
+            access,
+            max_queue: settings.max_queue(),
+            halt: halt.clone(),
+        });
+        Ok(Self {
+            address: listener.local_addr()?,
+            device_name,
+            listener,
+            router,
+            halt,
+            drain: settings.drain(),
+            engines,
+            cascade_flushed,
+        })
+    }
+
+    /// The first of `signals` lets the requests under way finish, and the second cuts them short.
+    pub(crate) async fn serve_until(mut self, signals: impl Stream<Item = ()>) -> Stopped {
+        let mut signals = pin!(signals);
+        let connections = Connections::new(self.router);
+        info!("listening on http://{}", self.address);
+        let mut failure = tokio::select! {
+            never = connections.accept(self.listener) => match never {},
+            _ = signals.next() => None,
+            cause = engine_failure(&mut self.engines) => Some(cause),
+        };
+
+        let mut closed = pin!(connections.close());
+        let mut is_closed = false;
+        if failure.is_none() {
+            let seconds = self.drain.as_secs();
+            info!(
+                "stopping; requests under way have {seconds} s to finish, \
+                 or until a second signal"
+            );
+            tokio::select! {
+                () = &mut closed => is_closed = true,
+                () = sleep(self.drain) => warn!("cutting short the requests that are left"),
+                _ = signals.next() => {}
+                cause = engine_failure(&mut self.engines) => failure = Some(cause),
+            }
+        }
+        if !is_closed {
+            self.halt.trigger(halt_error(failure.as_deref()));
+            timeout(HALT_GRACE, closed).await.ok();
+        }
+
+        // An engine ends with its last handle, once it has written its pages. After a failure the
+        // engines are not waited for.
+        if failure.is_some() {
+            self.engines.clear();
+        }
+        let flushed = Box::pin(async {
+            self.cascade_flushed.await;
+            join_all(self.engines).await;
+        });
+        Stopped {
+            failure: failure.map(|cause| anyhow!("the engine stopped: {cause}")),
+            flushed,
+        }
+    }
+}
+
+/// Waits until any of the engines stops, and returns why.
+async fn engine_failure(engines: &mut [EngineStopped]) -> String {
+    let (outcome, ..) = select_all(engines).await;
+    match outcome {
+        Ok(error) => error.to_string(),
+        Err(_) => "it crashed".to_owned(),
+    }
+}
+
+fn halt_error(engine_failure: Option<&str>) -> ApiError {
+    match engine_failure {
+        Some(cause) => ApiError::new(ErrorKind::Internal, format!("The request failed: {cause}.")),
+        None => ApiError {
+            retry_after_s: Some(1),
+            ..ApiError::new(ErrorKind::Unavailable, "The server is shutting down.")
+        },
+    }
+}
+
+fn access(settings: &Settings) -> anyhow::Result<Access> {
+    let keys = settings.keys()?;
+    let host = settings.host();
+    ensure!(
+        !keys.is_empty() || settings.is_on_loopback() || settings.allow_keyless == Some(true),
+        "--host {host} lets other machines in, and no key is set; \
+         give --api-key, or --allow-keyless to let in anyone"
+    );
+    let allowed_hosts = settings.allowed_host.iter().map(String::as_str);
+    Access::new(keys, allowed_hosts.chain([host]), settings.is_on_loopback())
+}
+
+async fn bind(host: &str, port: u16) -> anyhow::Result<TcpListener> {
+    let bound = TcpListener::bind((host, port)).await;
+    bound.map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => {
+            anyhow!("port {port} on {host} is already in use; choose another with --port")
+        }
+        _ => anyhow!("cannot listen on {host}:{port}: {error}; check --host and --port"),
+    })
+}
