@@ -32,7 +32,7 @@ const CASCADE: &str = "Cascade";
 #[serde(deny_unknown_fields)]
 pub(crate) struct Settings {
     /// The model to serve: a preset, a folder, a GGUF file, or a Hugging Face hub id like
-    /// `owner/name` or `owner/name:Q4_K_M` [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    /// `owner/name` or `owner/name:Q4_K_M` [default: ibm-granite/granite-4.0-350m]
     #[arg(env = "REFLEXD_MODEL")]
     model: Option<String>,
 

@@ -15,7 +15,7 @@ use super::Settings;
 use super::folders::{cache_folder, state_folder};
 use super::values::{KvBits, Quant, Restore, Switch, Tables};
 
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+const DEFAULT_MODEL: &str = "ibm-granite/granite-4.0-350m";
 
 impl Settings {
     /// Listens on a free port of loopback with no keys, and uses `state_dir` unless one is named.
