@@ -1,4 +1,5 @@
-# See docs/operations.md. For a GPU, BASE is an image with cuBLAS, like nvidia/cuda:13.0.0-runtime-ubuntu24.04.
+# See docs/operations.md. For a GPU, BASE is an image with cuBLAS, like
+# nvidia/cuda:13.0.0-runtime-ubuntu24.04.
 ARG BASE=debian:bookworm-slim
 
 FROM rust:1.95-bookworm AS build
