@@ -1,8 +1,8 @@
 """Measure the disk tier and 8-bit KV on the CPU. Prints one JSON object for each result.
 
 cache.py restart                      the first token of a long prompt: cold, and after `kill -9`
-cache.py pressure path/to/replay.py   agents with plenty of KV memory and with too little, with and without the disk
-cache.py perplexity TEXT_FILE         at 16 bits and at 8
+cache.py pressure path/to/replay.py   agents with plenty of KV memory and with too little, with and
+without the disk cache.py perplexity TEXT_FILE         at 16 bits and at 8
 """
 
 import argparse

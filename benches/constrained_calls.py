@@ -53,7 +53,8 @@ def main() -> None:
             tools = [{"function": {**tool, "parameters": schemas[tool["name"]]}} for tool in case["function"]]
             shared = {"messages": case["question"][0], "tools": tools, "temperature": 0}
             required = {**shared, "tool_choice": "required", "parallel_tool_calls": False}
-            # This computes the prompt and compiles the grammar, so that the timings are of decoding alone.
+            # This computes the prompt and compiles the grammar, so that the timings are of decoding
+            # alone.
             chat(server, **required, max_tokens=1)
             reply, seconds = chat(server, **required, max_tokens=MAX_TOKENS)
             counts["cases"] += 1

@@ -4,8 +4,17 @@
     benches/gpu.sh [--out FOLDER]     on the GPU machine, in a checkout that has target/gpu
     benches/gpu.sh rehearse           anywhere: all of it at a tiny size on the emulator, which gives no figures
 
-The GPU machine needs no Rust and no network. It needs PyTorch, transformers, compute-sanitizer, 17 GB of temporary
-disk, 40 GB of GPU memory and nine minutes. It writes gpu.json and gpu.log, and exits with 1 if any part failed.
+The GPU machine needs no Rust and no network. It needs PyTorch, transformers, compute-sanitizer,
+17 GB of temporary disk, 40 GB of GPU memory and nine minutes. It writes gpu.json and gpu.log, and
+exits with 1 if any part failed.
+
+Prefill is held against the measured rate of an 8,192-square bf16 product, and decode against the
+bandwidth of a copy, on random weights of Llama 3 8B's shape. The peer is `transformers` without
+compilation or graphs, and both must agree on one prompt's scores. reflexd is timed over HTTP with
+speculation off.
+
+At the Memory Attention paper's shape, tables on the host should be within 1% of tables on the
+device in prefill, and 2% in decode.
 """
 
 import argparse
@@ -65,7 +74,9 @@ def prompt(shape: Shape | Hybrid, tokens: int) -> list[int]:
 
 
 def decode_rate(server: Server, shape: Shape | Hybrid, work: Decode) -> float:
-    """Tokens per second, from the time that further tokens add to a request whose prompts are cached."""
+    """Tokens per second, from the time that further tokens add to a request whose prompts are
+    cached.
+    """
     prompts = [prompt(shape, work.context) for _ in range(work.batch)]
     seconds = partial(server.seconds_to_complete, prompts, temperature=work.temperature)
     seconds(work.steps)
@@ -122,7 +133,8 @@ class Run:
         sanitizer = [*SANITIZER, "--tool", sanitizer_tool] if sanitizer_tool and self.is_real else []
         selection = [tests, "--skip", "emulator"]
         if not self.is_real:
-            # `cargo test` runs them all on the emulator, so one is enough to show that they start from here.
+            # `cargo test` runs them all on the emulator, so one is enough to show that they start
+            # from here.
             listed = self.execute([self.binaries / binary, *selection, "--list"], 10).stdout
             selection = ["--exact", re.findall(r"^(\S+): test$", listed, re.MULTILINE)[0]]
         threads = "4" if tests.startswith("cuda::") else "1"
@@ -143,7 +155,9 @@ class Run:
     def serving(
         self, model: Path, *flags: object, limit_s: float = 60, log: IO[str] | None = None, disk: str = "0"
     ) -> AbstractContextManager[Server]:
-        """There is no state folder unless the disk tier is measured, since each new checkpoint would be hashed."""
+        """There is no state folder unless the disk tier is measured, since each new checkpoint
+        would be hashed.
+        """
         command = [self.binaries / "reflexd", "serve", model, "--device", "cuda", "--disk-cache", disk, *flags]
         # Replies to random tokens repeat themselves, so guessing would flatter the figures.
         command += ["--speculate", "off"]
@@ -184,7 +198,8 @@ class Run:
             for source, others_before in [("computed", 1), ("device", 0), ("host", 1), ("disk", 4)]:
                 for _ in range(others_before):
                     server.seconds_to_complete(prompt(shape, tokens + 1), 1)
-                # The pause lets the disk's writer finish, so that it is neither behind nor in the way.
+                # The pause lets the disk's writer finish, so that it is neither behind nor in the
+                # way.
                 time.sleep(1)
                 start = time.perf_counter()
                 moved = server.complete(prompt=own, max_tokens=1)["reflexd"]["cache"][source]

@@ -1,4 +1,6 @@
-"""Random GGUF files of Qwen3.5's shapes, for the GPU benchmark's rows on K-quants, recurrent layers and experts."""
+"""Random GGUF files of Qwen3.5's shapes, for the GPU benchmark's rows on K-quants, recurrent layers
+and experts.
+"""
 
 import math
 import random

@@ -1,4 +1,5 @@
-"""The GPU's own ceilings, and the workloads in `transformers` on PyTorch. gpu.py runs this, and reads its JSON lines.
+"""The GPU's own ceilings, and the workloads in `transformers` on PyTorch. gpu.py runs this, and
+reads its JSON lines.
 
 gpu_pytorch.py CHECKPOINT real|rehearsal
 """

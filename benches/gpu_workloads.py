@@ -1,4 +1,6 @@
-"""The model and the workloads that the GPU benchmark runs, and what each must read or multiply at the least."""
+"""The model and the workloads that the GPU benchmark runs, and what each must read or multiply at
+the least.
+"""
 
 import json
 import math
@@ -137,7 +139,8 @@ class Suite:
     shape_name: str
     prefill_tokens: int
     decodes: list[Decode]
-    # The three rows of the Memory Attention paper use its standard model, and the batch that it prefills and decodes.
+    # The three rows of the Memory Attention paper use its standard model, and the batch that it
+    # prefills and decodes.
     paper_shape: Shape
     paper_batch: Decode
     # These are the arguments of runs of `reflexd bench`, each of which gives one row.
@@ -145,7 +148,9 @@ class Suite:
 
     @property
     def probe(self) -> list[int]:
-        """A prompt that both programs score, so that a fast but wrong result is not reported as a figure."""
+        """A prompt that both programs score, so that a fast but wrong result is not reported as a
+        figure.
+        """
         return random.Random(0).choices(range(self.shape.vocabulary), k=self.prefill_tokens // 8)
 
 

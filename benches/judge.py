@@ -3,8 +3,12 @@
     judge.py accuracy DATA [--model MODEL] [--quant q8_0] [--cases 60]
     judge.py batch
 
-DATA holds llmbar/llmbar.jsonl (rows of input, output_1, output_2 and label, from github.com/princeton-nlp/LLMBar) and
-bfcl/BFCL_v4_{multiple,multiple_answers,irrelevance}.jsonl (from github.com/ShishirPatil/gorilla).
+DATA holds llmbar/llmbar.jsonl (rows of input, output_1, output_2 and label, from
+github.com/princeton-nlp/LLMBar) and bfcl/BFCL_v4_{multiple,multiple_answers,irrelevance}.jsonl
+(from github.com/ShishirPatil/gorilla).
+
+Calibration error is the mean gap between the top probability and accuracy, in ten bins. Its
+interval is a bootstrap's, which leans high for few cases.
 """
 
 import argparse

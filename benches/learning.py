@@ -1,9 +1,15 @@
-"""Stream a labelled set through /v1/systemone from an empty state, with a stand-in upstream that answers from the set.
+"""Stream a labelled set through /v1/systemone from an empty state, with a stand-in upstream that
+answers from the set.
 
     learning.py banking77|llmbar|gsm8k DATA [--policy balanced] [--seed 0] [--chat] [--intent NAME]
 
-DATA holds banking77/{train,test}.csv (github.com/PolyAI-LDN/task-specific-datasets), llmbar/llmbar.jsonl with recorded
-verdicts (github.com/princeton-nlp/LLMBar), and routellm/gsm8k.jsonl (github.com/lm-sys/RouteLLM).
+DATA holds banking77/{train,test}.csv (github.com/PolyAI-LDN/task-specific-datasets),
+llmbar/llmbar.jsonl with recorded verdicts (github.com/princeton-nlp/LLMBar), and
+routellm/gsm8k.jsonl (github.com/lm-sys/RouteLLM).
+
+On llmbar the stand-in gives the set's recorded GPT-4 verdicts, and on gsm8k (RouteLLM, Ong et al.)
+the question is whether a draft answer is right. SmolLM2-135M is no good at either. A run with
+--intent takes 5 to 40 minutes.
 """
 
 import argparse
@@ -86,7 +92,9 @@ SETS = {"banking77": banking77, "llmbar": llmbar_by_gpt4, "gsm8k": gsm8k}
 
 
 class StandIn(ThreadingHTTPServer):
-    """A System One upstream. A question's id is the number of its case, which reflexd does not learn from."""
+    """A System One upstream. A question's id is the number of its case, which reflexd does not
+    learn from.
+    """
 
     def __init__(self, cases: list[Case]) -> None:
         self.asked: list[int] = []

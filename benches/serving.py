@@ -1,9 +1,9 @@
 """Measure reflexd against itself on the CPU. Linux only. Prints one JSON object for each result.
 
-serving.py speculation   decode with and without it: rewriting a file, and open prose
-serving.py cached        the first token of a fully cached chat of 4,000 tokens, beside a decode step
-serving.py crowd         time and memory for each of 8 agents, and of 80
-serving.py idle          the share of a core that a server takes with nothing to do
+serving.py speculation   decode with and without it: rewriting a file, and open prose serving.py
+cached        the first token of a fully cached chat of 4,000 tokens, beside a decode step
+serving.py crowd         time and memory for each of 8 agents, and of 80 serving.py idle
+the share of a core that a server takes with nothing to do
 """
 
 import argparse
@@ -57,7 +57,9 @@ class Bench:
         return running(self.binary, "serve", self.model, "--device", "cpu", "--quant", "q8_0", *flags)
 
     def speculation(self) -> None:
-        """Prose is sampled, since a small model's greedy prose goes round in circles, which is easy to guess."""
+        """Prose is sampled, since a small model's greedy prose goes round in circles, which is easy
+        to guess.
+        """
         cases = [("rewrite", REWRITE, REWRITE_TOKENS, 0.0)]
         cases += [("prose", f"Write a story about {topic}.", PROSE_TOKENS, 0.8) for topic in TOPICS]
         rates: dict[str, list[list[float]]] = {"rewrite": [], "prose": []}

@@ -1,8 +1,14 @@
-"""Measure a model whose tables stay in its files, from a cold page cache, against the same model with them in memory.
+"""Measure a model whose tables stay in its files, from a cold page cache, against the same model
+with them in memory.
 
     tables.py MODEL TEXT [--rounds 5] [--quant none]
 
-MODEL is a folder on a disk, such as `reflexd convert` writes. TEXT needs 2,048 tokens for each round and one more.
+MODEL is a folder on a disk, such as `reflexd convert` writes. TEXT needs 2,048 tokens for each
+round and one more.
+
+REFLEXD_BENCH_NO_PREFETCH and REFLEXD_BENCH_READ_DELAY_MS are for benchmarks alone and may change.
+With 2 ms added to each batch of reads, a long prefill waited 810 ms for its rows without prefetch,
+and under 1 ms with it.
 """
 
 import argparse

@@ -2,8 +2,9 @@
 
     tool_calls.py BFCL_v4_multiple.jsonl BFCL_v4_multiple_answers.jsonl --model granite-4.0-350m
 
-The files are the Berkeley Function Calling Leaderboard's, from github.com/ShishirPatil/gorilla. Arguments must equal
-one of the listed values exactly, which is stricter than the leaderboard's own rule.
+The files are the Berkeley Function Calling Leaderboard's, from github.com/ShishirPatil/gorilla.
+Arguments must equal one of the listed values exactly, which is stricter than the leaderboard's own
+rule.
 """
 
 import argparse

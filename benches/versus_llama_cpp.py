@@ -1,11 +1,19 @@
-"""Measure reflexd beside llama.cpp on SmolLM2-135M-Instruct. Linux only. Prints one JSON object for each result.
+"""Measure reflexd beside llama.cpp on SmolLM2-135M-Instruct. Linux only. Prints one JSON object for
+each result.
 
     versus_llama_cpp.py --peer DIR speed
     versus_llama_cpp.py --peer DIR replay path/to/replay.py --agents 8 --turns 4
     versus_llama_cpp.py --peer DIR perplexity TEXT_FILE
 
-DIR holds llama.cpp's bin/ folder and the model as 135M-f16.gguf, 135M-q8_0.gguf and 135M-q4_0.gguf. reflexd
-quantizes the original itself. With --gguf FILE before `speed` or `perplexity`, both take that file instead.
+DIR holds llama.cpp's bin/ folder and the model as 135M-f16.gguf, 135M-q8_0.gguf and 135M-q4_0.gguf.
+reflexd quantizes the original itself. With --gguf FILE before `speed` or `perplexity`, both take
+that file instead.
+
+The replay driver can be any script that takes --port, --agents and --turns, and prints a JSON
+object with `wall_s`, `prompt_tokens` and `computed_prompt_tokens`.
+
+To leave out llama.cpp's rounding of activations, expand the file with `llama-quantize
+--allow-requantize FILE OUT f16`.
 """
 
 import argparse
@@ -76,7 +84,9 @@ class Bench:
         flash_attention = dict.fromkeys(shapes, "0,1")
 
         def their_rate(figure: str) -> float:
-            """Its own benchmark, with no HTTP or sampling. The first run finds the better attention setting."""
+            """Its own benchmark, with no HTTP or sampling. The first run finds the better attention
+            setting.
+            """
             prompt, reply = shapes[figure]
             flags = ["-p", prompt, "-n", reply, "-d", depth, "-fa", flash_attention[figure], "-r", 1, "-o", "json"]
             rows = json.loads(output_of(*self.llama("llama-bench", quant), *flags).stdout)

@@ -1,4 +1,5 @@
-// Every kernel, as the one module that becomes crates/cuda/kernels.ptx and that the emulator compiles.
+// Every kernel, as the one module that becomes crates/cuda/kernels.ptx and that the emulator
+// compiles.
 #include "attention.cu"
 #include "attention_merge.cu"
 #include "elementwise.cu"

@@ -1,35 +1,37 @@
 // Paged flash attention on tensor cores.
 //
-// A block takes one KV head and one tile of queries, and streams pages through shared memory, fetching the next while
-// it computes. The query heads that share the KV head are rows of the same tile, so a page is read once for all of
-// them. Prefill has large tiles. Decode has one warp for a tile, and fills the chip by splitting the pages among many
-// blocks.
+// A block takes one KV head and one tile of queries, and streams pages through shared memory,
+// fetching the next while it computes. The query heads that share the KV head are rows of the same
+// tile, so a page is read once for all of them. Prefill has large tiles. Decode has one warp for a
+// tile, and fills the chip by splitting the pages among many blocks.
 //
-// Sequences on the same first pages form a prefix group, as in cascade attention. Its tiles hold the queries of all
-// members and read those pages, and each member's own tiles start after them.
+// Sequences on the same first pages form a prefix group, as in cascade attention. Its tiles hold
+// the queries of all members and read those pages, and each member's own tiles start after them.
 #include "attention_partial.cuh"
 #include "kv_layout.cuh"
 #include "reduce.cuh"
 
-// The work of one block. The queries of one KV head are numbered row * group + head, where `group` query heads share
-// the KV head. A prefix group counts its members' rows in place of the batch's.
+// The work of one block. The queries of one KV head are numbered row * group + head, where `group`
+// query heads share the KV head. A prefix group counts its members' rows in place of the batch's.
 struct alignas(16) Tile {
   int first_query;
   // This is zero in the tiles that only pad the grid.
   int queries;
   // The index of the sequence's first page in the page tables.
   int page_table;
-  // A row's position is row + position_offset. All rows of a prefix group count as being at position_offset.
+  // A row's position is row + position_offset. All rows of a prefix group count as being at
+  // position_offset.
   int position_offset;
   // The block takes this one of `splits` equal shares of the visible pages.
   int split;
   int splits;
-  // A row has row_partials partial results. If that is more than one, those from these splits start at row *
-  // row_partials + partial_offset.
+  // A row has row_partials partial results. If that is more than one, those from these splits start
+  // at row * row_partials + partial_offset.
   int partial_offset;
   int row_partials;
   int first_page;
-  // For a prefix group, this is where the page tables have a Member for each row. Otherwise it is negative.
+  // For a prefix group, this is where the page tables have a Member for each row. Otherwise it is
+  // negative.
   int members;
 };
 
@@ -46,10 +48,12 @@ struct AttentionShape {
   int is_8_bit;
 };
 
-// A warp holds BANDS bands of 16 queries. In each, a lane has two rows, and two columns out of every eight.
+// A warp holds BANDS bands of 16 queries. In each, a lane has two rows, and two columns out of
+// every eight.
 //
-// The sums of a head wider than 256 do not fit in a warp's registers, so two warps take the same queries and half of
-// the values each. Nor do two of its pages fit in shared memory, so its keys and its values take turns to be fetched.
+// The sums of a head wider than 256 do not fit in a warp's registers, so two warps take the same
+// queries and half of the values each. Nor do two of its pages fit in shared memory, so its keys
+// and its values take turns to be fetched.
 template <int PADDED_HEAD, int WARPS, int BANDS>
 class Attention {
   static constexpr int THREADS = WARPS * WARP;
@@ -137,17 +141,18 @@ class Attention {
   // The total weight of this lane's columns only.
   float total[BANDS][2] = {};
 
-  DEVICE bool is_family() const { return tile.members >= 0; }
+  DEVICE bool is_prefix_group() const { return tile.members >= 0; }
   DEVICE int index_of(int query) const { return (tile.first_query + query) / group; }
   DEVICE Member member_of(int query) const {
     return reinterpret_cast<const Member*>(page_tables + tile.members)[index_of(query)];
   }
-  DEVICE int row_of(int query) const { return is_family() ? member_of(query).row : index_of(query); }
+  DEVICE int row_of(int query) const { return is_prefix_group() ? member_of(query).row : index_of(query); }
   DEVICE int first_partial_of(int query) const {
-    return is_family() ? member_of(query).first_partial : index_of(query) * tile.row_partials + tile.partial_offset;
+    return is_prefix_group() ? member_of(query).first_partial
+                             : index_of(query) * tile.row_partials + tile.partial_offset;
   }
   DEVICE int head_of(int query) const { return blockIdx.x * group + (tile.first_query + query) % group; }
-  DEVICE int position_of(int query) const { return (is_family() ? 0 : index_of(query)) + tile.position_offset; }
+  DEVICE int position_of(int query) const { return (is_prefix_group() ? 0 : index_of(query)) + tile.position_offset; }
   DEVICE int own_query(int band, int half) const { return first_of_warp + band * 16 + half * 8 + lane / 4; }
 
   // Shared memory holds the queries, and then two stages of one page each, or one for a wide head.
@@ -248,7 +253,8 @@ class Attention {
     }
   }
 
-  // The online softmax: turns scores into weights, and shrinks what was summed under a lower maximum.
+  // The online softmax: turns scores into weights, and shrinks what was summed under a lower
+  // maximum.
   DEVICE void weigh(Scores& scores) {
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
@@ -346,7 +352,8 @@ class Attention {
   }
 };
 
-// The grid is (KV heads, tiles). crates/cuda/src/attention/kernels.rs knows each kernel's queries and shared memory.
+// The grid is (KV heads, tiles). crates/cuda/src/attention/kernels.rs knows each kernel's queries
+// and shared memory.
 #define ATTENTION_KERNEL(name, padded_head, warps, bands)                                                           \
   KERNEL((warps) * WARP)                                                                                            \
   void name(Rows qkv, const uint4* layer, const Tile* tiles, const int* page_tables, int query_heads, int kv_heads, \

@@ -22,7 +22,8 @@ DEVICE uint4 to_bf16(const Chunk& chunk) {
 
 constexpr float F16_LIMIT = 65504.0f;
 
-// The result is finite even for a NaN, so that attention can mask a position by giving it no weight.
+// The result is finite even for a NaN, so that attention can mask a position by giving it no
+// weight.
 DEVICE uint4 to_finite_f16(const Chunk& chunk) {
   const auto clamp = [&](int i) { return fminf(fmaxf(chunk.at[i], -F16_LIMIT), F16_LIMIT); };
   const auto pack = [&](int i) { return pack_f16(clamp(i), clamp(i + 1)); };

@@ -46,7 +46,8 @@ GATE_KERNEL(gated_silu, silu)
 GATE_KERNEL(gated_gelu, gelu)
 GATE_KERNEL(gated_sigmoid, sigmoid)
 
-// Adds `delta` to `residual`, unless it is null, and normalizes the sum into `out`. Each row has one block.
+// Adds `delta` to `residual`, unless it is null, and normalizes the sum into `out`. Each row has
+// one block.
 KERNEL(ROW_THREADS)
 void add_norm(Rows residual, Rows delta, Rows gain, float epsilon, Rows out, int width) {
   const int row = blockIdx.x, first = threadIdx.x * CHUNK;
@@ -65,7 +66,8 @@ void add_norm(Rows residual, Rows delta, Rows gain, float epsilon, Rows out, int
   }
 }
 
-// Adds the normalized `delta` to `residual`, and scales the sum. The grid is (rows, groups of `width` columns).
+// Adds the normalized `delta` to `residual`, and scales the sum. The grid is (rows, groups of
+// `width` columns).
 KERNEL(ROW_THREADS)
 void norm_add(Rows residual, Rows delta, Rows gain, float epsilon, float factor, int width) {
   const int row = blockIdx.x, start = blockIdx.y * width, first = threadIdx.x * CHUNK;

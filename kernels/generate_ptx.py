@@ -1,4 +1,5 @@
-"""Compile the kernels to crates/cuda/kernels.ptx, and check that ptxas takes them without spilling. Needs no GPU.
+"""Compile the kernels to crates/cuda/kernels.ptx, and check that ptxas takes them without spilling.
+Needs no GPU.
 
     pip install --no-deps -r kernels/requirements.txt
     python kernels/generate_ptx.py [--check]

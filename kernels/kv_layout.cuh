@@ -1,6 +1,6 @@
-// Where keys and values live: in each layer, f16 numbers as [page][KV head][keys, values][token][padded head].
-// At 8 bits they are bytes, each 128 more than a level, and each KV head ends with the f32 steps of its keys and
-// values.
+// Where keys and values live: in each layer, f16 numbers as [page][KV head][keys,
+// values][token][padded head]. At 8 bits they are bytes, each 128 more than a level, and each KV
+// head ends with the f32 steps of its keys and values.
 #pragma once
 #include "chunks.cuh"
 
@@ -43,7 +43,8 @@ DEVICE uint4 bytes_to_f16(uint2 bytes, float step) {
   return {pair(bytes.x, 0), pair(bytes.x, 2), pair(bytes.y, 0), pair(bytes.y, 2)};
 }
 
-// The elements of a head that one chunk of its padded form holds. `count` may be anything from negative to large.
+// The elements of a head that one chunk of its padded form holds. `count` may be anything from
+// negative to large.
 struct Slice {
   int first;
   int count;

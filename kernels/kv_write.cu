@@ -16,9 +16,10 @@ void rotations(const Slot* slots, const float* frequencies, float magnitude, int
   }
 }
 
-// Normalizes each kind of head that has a gain. Rotates queries in place and keys into their page, and stores values
-// there. With a `memory`, a value is its key plus its normalized part of that. With no KV heads, there are only
-// queries. A thread has one chunk from each half of one head. The grid is (threads of a row / threads, rows).
+// Normalizes each kind of head that has a gain. Rotates queries in place and keys into their page,
+// and stores values there. With a `memory`, a value is its key plus its normalized part of that.
+// With no KV heads, there are only queries. A thread has one chunk from each half of one head. The
+// grid is (threads of a row / threads, rows).
 KERNEL(WRITE_THREADS)
 void rotate_and_store(Rows qkv, Rows memory, Rows rotations, const Slot* slots, Rows query_gain, float query_epsilon,
                       Rows key_gain, float key_epsilon, Rows value_gain, float value_epsilon, uint4* layer,
@@ -74,7 +75,8 @@ void rotate_and_store(Rows qkv, Rows memory, Rows rotations, const Slot* slots, 
   }
 }
 
-// Copies a page in consecutive layers of one shape. The grid is (chunks of a page / threads, layers).
+// Copies a page in consecutive layers of one shape. The grid is (chunks of a page / threads,
+// layers).
 KERNEL(WRITE_THREADS)
 void copy_page(uint4* layers, int pages, int page_chunks, int from, int to) {
   if (blockIdx.x * WRITE_THREADS + threadIdx.x >= static_cast<unsigned>(page_chunks)) return;

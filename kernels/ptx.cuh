@@ -43,7 +43,8 @@ DEVICE float fast_exp2(float x) {
   return power;
 }
 
-// c += a · b for a warp, where a is 16×16 and b is 16×8. With row = lane / 4 and pair = 2 * (lane % 4), a lane holds
+// c += a · b for a warp, where a is 16×16 and b is 16×8. With row = lane / 4 and pair = 2 * (lane %
+// 4), a lane holds
 //   a[row][pair..], a[row + 8][pair..], a[row][pair + 8..], a[row + 8][pair + 8..],
 //   b[pair..][row], b[pair + 8..][row], and
 //   c[row][pair], c[row][pair + 1], c[row + 8][pair], c[row + 8][pair + 1].
@@ -60,7 +61,8 @@ DEFINE_MMA(bf16)
 
 DEVICE u32 shared_address(const uint4* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
-// Loads four 8×8 matrices from shared memory. Lane 8m + r gives row r of matrix m, and gets [row][pair..] of each.
+// Loads four 8×8 matrices from shared memory. Lane 8m + r gives row r of matrix m, and gets
+// [row][pair..] of each.
 DEVICE uint4 load_matrices(const uint4* row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

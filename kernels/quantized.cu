@@ -1,4 +1,5 @@
-// Products with quantized weights for a few tokens, products with experts, and expansion for lookups and for cuBLAS.
+// Products with quantized weights for a few tokens, products with experts, and expansion for
+// lookups and for cuBLAS.
 #include "quantized_tiles.cuh"
 
 constexpr int QUANTIZED_WARPS = 8;
@@ -21,8 +22,8 @@ DEVICE void expand(const Tile* weights, int row_tiles, const int* rows, Rows out
   }
 }
 
-// A product may visit its columns in any order that both operands share. So a lane's eight consecutive columns serve
-// as its operands of two instructions, and nothing needs shuffling.
+// A product may visit its columns in any order that both operands share. So a lane's eight
+// consecutive columns serve as its operands of two instructions, and nothing needs shuffling.
 DEVICE void multiply_block(const BlockShare& weights, uint4 x, float (&sums)[4]) {
   const uint4 upper = weights.upper, lower = weights.lower;
   float unscaled[4] = {};
@@ -32,12 +33,12 @@ DEVICE void multiply_block(const BlockShare& weights, uint4 x, float (&sums)[4])
   for (int i = 0; i < 4; ++i) sums[i] += unscaled[i] * (i < 2 ? weights.scales.x : weights.scales.y);
 }
 
-// out = x · weightsᵀ, for bf16 `x`. A block takes BANDS bands of 16 outputs and GROUPS groups of 8 tokens, and its
-// warps share the columns, DEPTH tiles at a time. Blocks with the same outputs are neighbours in the grid, so the
-// weights leave memory once.
+// out = x · weightsᵀ, for bf16 `x`. A block takes BANDS bands of 16 outputs and GROUPS groups of 8
+// tokens, and its warps share the columns, DEPTH tiles at a time. Blocks with the same outputs are
+// neighbours in the grid, so the weights leave memory once.
 //
-// For experts, `members` (which experts.cu makes) lists the rows of `out`, and `fan_out` of those come from one row of
-// `x`. All rows of a block go to one expert, whose weights take `bands` bands.
+// For experts, `members` (which experts.cu makes) lists the rows of `out`, and `fan_out` of those
+// come from one row of `x`. All rows of a block go to one expert, whose weights take `bands` bands.
 template <class Tile, int BANDS, int GROUPS, int DEPTH>
 DEVICE void multiply(const Tile* weights, int row_tiles, int bands, Rows x, int tokens, Rows out, const int* members,
                      const int* experts, int fan_out) {
@@ -58,8 +59,8 @@ DEVICE void multiply(const Tile* weights, int row_tiles, int bands, Rows x, int 
   }
   float sums[BANDS][GROUPS][4] = {};
   for (int first = warp; first < row_tiles; first += DEPTH * QUANTIZED_WARPS) {
-    // No branch comes between these loads and their use, so all are in flight together. A tile beyond the end repeats
-    // the last one, and is multiplied by zeros.
+    // No branch comes between these loads and their use, so all are in flight together. A tile
+    // beyond the end repeats the last one, and is multiplied by zeros.
     typename Tile::Share shares[DEPTH][BANDS];
 #pragma unroll
     for (int at = 0; at < DEPTH * BANDS; ++at) {

@@ -1,7 +1,9 @@
-// Quantized weights, repacked at load (crates/cuda/src/matrix/pack.rs) in the order that a warp multiplies them.
+// Quantized weights, repacked at load (crates/cuda/src/matrix/pack.rs) in the order that a warp
+// multiplies them.
 //
-// A tile has 16 rows and two blocks of 32 columns. A matrix is tiles in row-major order. In each block, lane 4r + c
-// owns columns 8c to 8c + 7 of rows r and r + 8, and reads them with its neighbours in one contiguous access.
+// A tile has 16 rows and two blocks of 32 columns. A matrix is tiles in row-major order. In each
+// block, lane 4r + c owns columns 8c to 8c + 7 of rows r and r + 8, and reads them with its
+// neighbours in one contiguous access.
 #pragma once
 #include "chunks.cuh"
 
@@ -9,15 +11,17 @@ constexpr int TILE_ROWS = 16;
 constexpr int BLOCK_COLUMNS = 32;
 constexpr int TILE_COLUMNS = 2 * BLOCK_COLUMNS;
 
-// A lane's share of one block: the levels as bf16, which holds them exactly, and the scales of rows r and r + 8.
+// A lane's share of one block: the levels as bf16, which holds them exactly, and the scales of rows
+// r and r + 8.
 struct BlockShare {
   uint4 upper;
   uint4 lower;
   float2 scales;
 };
 
-// Each format has `share(weights, row_tiles, band, tile, lane)`, which only loads, and whose `block` only unpacks.
-// All avoid the slow integer conversion, by dropping a level into the mantissa of a power of two.
+// Each format has `share(weights, row_tiles, band, tile, lane)`, which only loads, and whose
+// `block` only unpacks. All avoid the slow integer conversion, by dropping a level into the
+// mantissa of a power of two.
 struct Q8Tile {
   // For each block and lane: eight bytes of row r and eight of row r + 8, each a level plus 128.
   uint4 levels[2][WARP];
@@ -53,8 +57,8 @@ struct Q8Tile {
 constexpr u32 BOTH_128 = 0x43004300, BOTH_ONE = 0x3f803f80;
 
 struct Q4Tile {
-  // For each lane and block: a word for row r and one for row r + 8. Nibbles i and i + 4 are columns 2i and 2i + 1,
-  // each a level plus 8.
+  // For each lane and block: a word for row r and one for row r + 8. Nibbles i and i + 4 are
+  // columns 2i and 2i + 1, each a level plus 8.
   uint4 levels[WARP];
   uint2 scales[TILE_ROWS / 2];
 
@@ -82,9 +86,9 @@ struct Q4Tile {
   }
 };
 
-// Four tiles of Q4_K, Q5_K or Q6_K, whose levels have HIGH bits beyond four. A lane's shares 0 to 3 are rows r and
-// r + 8 of the first block, and then of the second. Two lanes of a row can differ in scale, so weights are scaled
-// before the product, and rounded to bf16.
+// Four tiles of Q4_K, Q5_K or Q6_K, whose levels have HIGH bits beyond four. A lane's shares 0 to 3
+// are rows r and r + 8 of the first block, and then of the second. Two lanes of a row can differ in
+// scale, so weights are scaled before the product, and rounded to bf16.
 template <int HIGH>
 struct KTiles {
   static constexpr bool HAS_OFFSETS = HIGH < 2;
@@ -92,10 +96,11 @@ struct KTiles {
   // For each r: the unit of the scales and that of the offsets as f16, in row r and in row r + 8.
   uint2 units[TILE_ROWS / 2];
   struct {
-    // The low four bits are laid out as in Q4Tile. The high bits follow in HIGH times 32 words, in which a lane's
-    // shares follow one another in the same arrangement.
+    // The low four bits are laid out as in Q4Tile. The high bits follow in HIGH times 32 words, in
+    // which a lane's shares follow one another in the same arrangement.
     uint4 levels[WARP + HIGH * WARP / 4];
-    // For each r, a byte for each share: scales and offsets, or the scales of the first and of the last 16 columns.
+    // For each r, a byte for each share: scales and offsets, or the scales of the first and of the
+    // last 16 columns.
     uint2 factors[TILE_ROWS / 2];
   } tiles[4];
 

@@ -1,7 +1,7 @@
-// Gated DeltaNet, whose formulas are in crates/compute/src/recurrence.rs.
+// Gated DeltaNet, whose formulas are in crates/compute/src/delta_net.rs.
 //
-// A layer's state has two parts: the convolution's last inputs, oldest first, and for each value a column of MAX_KEYS
-// numbers. A kernel is given the address of its part in slot 0.
+// A layer's state has two parts: the convolution's last inputs, oldest first, and for each value a
+// column of MAX_KEYS numbers. A kernel is given the address of its part in slot 0.
 #include "chunks.cuh"
 #include "reduce.cuh"
 
@@ -26,11 +26,11 @@ struct Channel {
   const float* history;
   int slot_floats;
   int channels;
-  int taps;
+  int conv_kernel;
   int channel;
 
   DEVICE u64 place(int slot, int back) const {
-    return static_cast<u64>(slot) * slot_floats + (taps - 2 - back) * channels + channel;
+    return static_cast<u64>(slot) * slot_floats + (conv_kernel - 2 - back) * channels + channel;
   }
 
   // The row may lie before the run.
@@ -40,11 +40,11 @@ struct Channel {
   }
 };
 
-// A block takes one head of queries or keys, or MAX_KEYS values. The grid is (blocks of a row, rows), and each row is
-// given its run.
+// A block takes one head of queries or keys, or MAX_KEYS values. The grid is (blocks of a row,
+// rows), and each row is given its run.
 KERNEL(MAX_KEYS)
-void convolve(Rows projected, const Run* runs, const float* history, int slot_floats, const float* weights, int taps,
-              int key_heads, int key_size, int channels, Rows out) {
+void convolve(Rows projected, const Run* runs, const float* history, int slot_floats, const float* weights,
+              int conv_kernel, int key_heads, int key_size, int channels, Rows out) {
   const int row = blockIdx.y, block = blockIdx.x, thread = threadIdx.x;
   const Run run = runs[row];
   if (run.rows == 0) return;
@@ -52,10 +52,10 @@ void convolve(Rows projected, const Run* runs, const float* history, int slot_fl
   const int channel =
       thread + (is_value ? 2 * key_heads * key_size + (block - 2 * key_heads) * MAX_KEYS : block * key_size);
   const bool exists = is_value ? channel < channels : thread < key_size;
-  const Channel inputs = {projected, history, slot_floats, channels, taps, channel};
+  const Channel inputs = {projected, history, slot_floats, channels, conv_kernel, channel};
   float x = 0.0f;
-  for (int tap = 0; tap < taps && exists; ++tap)
-    x += weights[tap * channels + channel] * inputs.at(run, row - (taps - 1 - tap));
+  for (int tap = 0; tap < conv_kernel && exists; ++tap)
+    x += weights[tap * channels + channel] * inputs.at(run, row - (conv_kernel - 1 - tap));
   x = silu(x);
   if (!is_value) {
     x *= rsqrtf(reduce_block<MAX_KEYS, Sum>(x * x) + 1e-6f);
@@ -66,12 +66,12 @@ void convolve(Rows projected, const Run* runs, const float* history, int slot_fl
 
 // The grid is (channels / threads, runs).
 KERNEL(MAX_KEYS)
-void remember_inputs(Rows projected, const Run* runs, float* history, int slot_floats, int taps, int channels) {
+void remember_inputs(Rows projected, const Run* runs, float* history, int slot_floats, int conv_kernel, int channels) {
   const Run run = runs[blockIdx.y];
-  const Channel inputs = {projected, history, slot_floats,
-                          channels,  taps,    static_cast<int>(blockIdx.x * MAX_KEYS + threadIdx.x)};
+  const Channel inputs = {projected, history,     slot_floats,
+                          channels,  conv_kernel, static_cast<int>(blockIdx.x * MAX_KEYS + threadIdx.x)};
   if (run.rows == 0 || inputs.channel >= channels) return;
-  for (int back = taps - 2; back >= 0; --back) {
+  for (int back = conv_kernel - 2; back >= 0; --back) {
     history[inputs.place(run.to, back)] = inputs.at(run, run.first_row + run.rows - 1 - back);
   }
 }
@@ -92,14 +92,15 @@ struct KeyPart {
 // The grid is (values * COLUMN_LANES / threads, runs).
 KERNEL(DELTA_THREADS)
 void delta_rule(Rows x, Rows strengths, const Run* runs, float* columns, int slot_floats, const float* rates,
-                const float* biases, int key_heads, int key_size, int value_heads, int value_size, int takes_turns) {
+                const float* biases, int key_heads, int key_size, int value_heads, int value_size,
+                int interleaves_heads) {
   const Run run = runs[blockIdx.y];
   if (run.rows == 0) return;
   const int wanted = (blockIdx.x * DELTA_THREADS + threadIdx.x) / COLUMN_LANES;
   // Spare lanes only take part in the reductions.
   const bool exists = wanted < value_heads * value_size;
   const int value = exists ? wanted : 0, head = value / value_size, key_width = key_heads * key_size;
-  const int first_key = (takes_turns ? head % key_heads : head / (value_heads / key_heads)) * key_size;
+  const int first_key = (interleaves_heads ? head % key_heads : head / (value_heads / key_heads)) * key_size;
   const int low = threadIdx.x % COLUMN_LANES * CHUNK, high = low + MAX_KEYS / 2;
   const float rate = rates[head], bias = biases[head];
 

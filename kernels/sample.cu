@@ -1,4 +1,5 @@
-// Draws tokens as crates/compute/src/sampler.rs does, without sorting: each filter finds its cut by bisection.
+// Draws tokens as crates/compute/src/sampler.rs does, without sorting: each filter finds its cut by
+// bisection.
 #include "chunks.cuh"
 #include "reduce.cuh"
 
@@ -18,13 +19,14 @@ struct Draw {
   // The index in the tables of the adjustments' first word.
   int adjustment_table;
   int adjustments;
-  // The index in the tables of a mask, whose bit for a token is set if that may be drawn. It is negative if all may.
+  // The index in the tables of a mask, whose bit for a token is set if that may be drawn. It is
+  // negative if all may.
   int allowed_table;
   float temperature;
   int top_k;
   float top_p;
   float min_p;
-  float chance;
+  float uniform;
 };
 
 // A token has at most one adjustment.
@@ -42,8 +44,8 @@ struct alignas(8) Candidate {
   DEVICE u64 rank() const { return static_cast<u64>(__float_as_uint(weight)) << 32 | ~token; }
 };
 
-// The tokens still in the running. Each thread keeps a list of its own, so that filtering needs no coordination.
-// Read one after the other, the lists are in order of token.
+// The tokens still in the running. Each thread keeps a list of its own, so that filtering needs no
+// coordination. Read one after the other, the lists are in order of token.
 class Candidates {
  public:
   DEVICE explicit Candidates(Candidate* lists) : list(lists + threadIdx.x) {}
@@ -81,13 +83,14 @@ class Candidates {
     retain([&](Candidate c) { return c.rank() >= low; });
   }
 
-  // The token at which the running weight passes `chance` of the total, or the last one if rounding keeps it short.
-  DEVICE u32 draw(float chance) const {
+  // The token at which the running weight passes `uniform` of the total, or the last one if
+  // rounding keeps it short.
+  DEVICE u32 draw(float uniform) const {
     const float own = reduce_own<Sum>([](Candidate c) { return c.weight; });
     const auto weight_before = [&](u32 thread) {
       return reduce_block<SAMPLE_THREADS, Sum>(threadIdx.x < thread ? own : 0.0f);
     };
-    const float limit = chance * weight_before(SAMPLE_THREADS);
+    const float limit = uniform * weight_before(SAMPLE_THREADS);
     u32 low = 0, high = reduce_block<SAMPLE_THREADS, Max>(count > 0 ? threadIdx.x : 0);
     while (low < high) {
       const u32 middle = (low + high) / 2;
@@ -144,7 +147,8 @@ DEVICE void adjust(float* logits, const Adjustment* adjustments, int count) {
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
-// A thread takes the chunks that it then reads in `find_best`. An allowed token that is banned still beats the others.
+// A thread takes the chunks that it then reads in `find_best`. An allowed token that is banned
+// still beats the others.
 DEVICE void mask(Rows logits, int vocabulary, const u32* allowed) {
   for (int first = threadIdx.x * CHUNK; first < vocabulary; first += SAMPLE_THREADS * CHUNK) {
     Chunk chunk = load(logits, 0, first);
@@ -183,7 +187,8 @@ DEVICE u32 draw_token(float* logits, int vocabulary, Draw draw, const u32* table
     if (draw.allowed_table >= 0) mask({logits, 0, true}, vocabulary, tables + draw.allowed_table);
     best = find_best(logits, vocabulary);
   }
-  // The second condition holds if the best logit is not finite, which means that every token is banned.
+  // The second condition holds if the best logit is not finite, which means that every token is
+  // banned.
   if (draw.temperature == 0.0f || best.logit - best.logit != 0.0f) return best.token;
 
   Candidates candidates(lists);
@@ -196,7 +201,8 @@ DEVICE u32 draw_token(float* logits, int vocabulary, Draw draw, const u32* table
   const auto weight = [](Candidate c) { return c.weight; };
   if (draw.top_k > 0) candidates.keep_best(one, draw.top_k - 1);
   if (draw.top_p < 1.0f) {
-    // Those under this floor together weigh less than what is cut, so the bisection need not see them.
+    // Those under this floor together weigh less than what is cut, so the bisection need not see
+    // them.
     const float total = candidates.reduce<Sum>(weight);
     const float floor = fminf((1.0f - draw.top_p) * total / candidates.reduce<Sum>(one), 1.0f);
     candidates.retain([&](Candidate c) { return c.weight >= floor; });
@@ -204,11 +210,11 @@ DEVICE u32 draw_token(float* logits, int vocabulary, Draw draw, const u32* table
   }
   // The best token weighs exactly one.
   if (draw.min_p > 0.0f) candidates.retain([&](Candidate c) { return c.weight >= draw.min_p; });
-  return candidates.draw(draw.chance);
+  return candidates.draw(draw.uniform);
 }
 
-// Each draw has one block, which adjusts its row of f32 logits in place. Each thread takes `list_length` tokens, which
-// are whole chunks, and has room for as many in `lists`.
+// Each draw has one block, which adjusts its row of f32 logits in place. Each thread takes
+// `list_length` tokens, which are whole chunks, and has room for as many in `lists`.
 KERNEL(SAMPLE_THREADS)
 void sample(Rows logits, int vocabulary, const Draw* draws, const u32* tables, Candidate* lists, int list_length,
             u32* tokens) {

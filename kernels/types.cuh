@@ -4,15 +4,16 @@
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-// The host reads the size of a block from the PTX. The 1 keeps the assembler from delaying loads, or spilling, to fit
-// more blocks into a multiprocessor.
+// The host reads the size of a block from the PTX. The 1 keeps the assembler from delaying loads,
+// or spilling, to fit more blocks into a multiprocessor.
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define DEVICE __device__ __forceinline__
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
 
-// A matrix of activations or dense weights. Rows start on 16 bytes, and the columns that pad them are finite.
+// A matrix of activations or dense weights. Rows start on 16 bytes, and the columns that pad them
+// are finite.
 struct Rows {
   void* data;
   int stride;

@@ -1,4 +1,5 @@
-"""Write the probabilities that `transformers` gives SmolLM2-135M for the prompts that docs/decisions.md describes.
+"""Write the probabilities that `transformers` gives SmolLM2-135M for the prompts that
+docs/decisions.md describes.
 
 pip install -r models/requirements.txt
 python models/make_decision_references.py

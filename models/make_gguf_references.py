@@ -1,9 +1,11 @@
-"""Write the tiny GGUF files with llama.cpp's own tools, after the other scripts have written the checkpoints.
+"""Write the tiny GGUF files with llama.cpp's own tools, after the other scripts have written the
+checkpoints.
 
     pip install -r models/requirements.txt
     python models/make_gguf_references.py SOURCE BIN
 
-SOURCE is a checkout of llama.cpp, and BIN holds its llama-quantize, llama-gguf-split and llama-tokenize.
+SOURCE is a checkout of llama.cpp, and BIN holds its llama-quantize, llama-gguf-split and
+llama-tokenize.
 """
 
 import importlib
@@ -53,7 +55,9 @@ PRE_TOKENIZERS = ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "
 
 
 def convert(folder: Path, out: Path, kind: str, *flags: str) -> None:
-    """llama.cpp's converter, which knows real tokenizers by their hashes and has to be told of the tiny one."""
+    """llama.cpp's converter, which knows real tokenizers by their hashes and has to be told of the
+    tiny one.
+    """
     text_model = importlib.import_module("conversion.base").TextModel
     text_model.get_vocab_base_pre = lambda *_: "gpt-2"
     for module, name in [("gemma", "Gemma4Model"), ("llama", "LlamaModel"), ("granite", "GraniteHybridModel")]:
@@ -78,7 +82,9 @@ def write_twin(folder: Path, scratch: Path) -> None:
 
 
 def write_types(folder: Path, scratch: Path) -> None:
-    """A Llama with every type, in three parts. `transformers` gets its weights as llama.cpp's package expands them."""
+    """A Llama with every type, in three parts. `transformers` gets its weights as llama.cpp's
+    package expands them.
+    """
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 1}
     config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, eos_token_id=END_TOKEN, **sizes)
     torch.manual_seed(0)
@@ -112,7 +118,9 @@ def write_types(folder: Path, scratch: Path) -> None:
 
 
 def write_vocabulary(path: Path, model: str, pre: str) -> None:
-    """Its merges were learned without any cuts, so that each cut that a pre-tokenizer makes shows in the tokens."""
+    """Its merges were learned without any cuts, so that each cut that a pre-tokenizer makes shows
+    in the tokens.
+    """
     tokenizer, is_bytes = Tokenizer(models.BPE()), model == "gpt2"
     if is_bytes:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

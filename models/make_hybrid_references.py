@@ -1,4 +1,5 @@
-"""Write the tiny checkpoints with recurrent layers or experts, and what `transformers` computes for them.
+"""Write the tiny checkpoints with recurrent layers or experts, and what `transformers` computes for
+them.
 
 pip install -r models/requirements.txt
 python models/make_hybrid_references.py
@@ -71,7 +72,9 @@ def gemma4_unified() -> Any:
 
 
 def randomize(model: Any) -> None:
-    """So that attention is sharp, states last for few tokens and for many, and any dropped weight shows."""
+    """So that attention is sharp, states last for few tokens and for many, and any dropped weight
+    shows.
+    """
     is_gemma, is_hybrid = "gemma" in model.config.model_type, "qwen3_5" in model.config.model_type
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):

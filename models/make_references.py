@@ -1,4 +1,5 @@
-"""Write the tiny test checkpoints, and what `transformers` computes for them and for some released ones.
+"""Write the tiny test checkpoints, and what `transformers` computes for them and for some released
+ones.
 
     pip install -r models/requirements.txt
     python models/make_references.py
@@ -65,7 +66,9 @@ BRACKET_TEMPLATE = """\
 
 @dataclass
 class Tiny:
-    """Between them, the checkpoints cover each dtype, layout and config spelling, on sizes that need padding."""
+    """Between them, the checkpoints cover each dtype, layout and config spelling, on sizes that
+    need padding.
+    """
 
     model_type: str
     dtype: torch.dtype
@@ -221,7 +224,9 @@ def logits_of(model: Any) -> Logits:
 
 
 def scores(exact: Logits, in_bf16: Logits, tokenizer: Any) -> dict[str, Any]:
-    """Some tokens, the five likeliest after each, and the most that running in bf16 moves their log-probabilities."""
+    """Some tokens, the five likeliest after each, and the most that running in bf16 moves their
+    log-probabilities.
+    """
     tokens = tokenizer(TEXT[200:2600])["input_ids"][:TINY_TOKENS]
     best = exact(tokens).log_softmax(-1).topk(5)
     error = (in_bf16(tokens).float().log_softmax(-1).gather(-1, best.indices) - best.values).abs().max()

@@ -28,7 +28,8 @@ from safetensors.torch import load_file, save_file
 
 END_TOKEN = 2
 
-# Every option is on, and the MLP's width is left to its formula. It has more tables than the GPU's ring has slots.
+# Every option is on, and the MLP's width is left to its formula. It has more tables than the GPU's
+# ring has slots.
 MEMORY: dict[str, Any] = {
     "model_type": "memory",
     "architectures": ["MemoryForCausalLM"],
@@ -50,7 +51,8 @@ MEMORY: dict[str, Any] = {
     "eos_token_id": END_TOKEN,
 }
 
-# The heads have their real sizes. The fourth layer shares the second's keys and values, and the fifth the third's.
+# The heads have their real sizes. The fourth layer shares the second's keys and values, and the
+# fifth the third's.
 GEMMA: dict[str, Any] = {
     "vocab_size": VOCABULARY,
     "vocab_size_per_layer_input": VOCABULARY,
@@ -86,7 +88,8 @@ def write_memory(folder: Path) -> None:
     weights |= {f"{name}.weight": 1 + 0.3 * torch.randn(width) for name, width in gains.items()}
     weights |= {f"{name}.bias": 0.3 * torch.randn(width) for name, width in biases.items()}
     weights = {name: tensor.bfloat16() for name, tensor in weights.items()}
-    # One table is so small that the epsilon of its norm matters, and each type of number has a table.
+    # One table is so small that the epsilon of its norm matters, and each type of number has a
+    # table.
     tables = [f"model.layers.{index}.attn.m_proj.weight" for index in range(2)]
     weights |= {tables[0]: weights[tables[0]].float() * 0.01, tables[1]: weights[tables[1]].half()}
     folder.mkdir()
@@ -106,7 +109,8 @@ def write_gemma(folder: Path) -> None:
     model.model.language_model.norm.weight[::2] *= -1
     model.bfloat16().save_pretrained(folder)
 
-    # As released: with the older spelling of the wide heads, and with tensors that text has no use for.
+    # As released: with the older spelling of the wide heads, and with tensors that text has no use
+    # for.
     config = json.loads((folder / "config.json").read_text())
     del config["text_config"]["per_layer_config"]
     config["text_config"]["global_head_dim"] = 512

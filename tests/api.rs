@@ -4,14 +4,14 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use crate::support::{Expected, Server, copy_of, edit_json, serve, with};
+use crate::support::{Expected, Server, copy_of, edit_json, merged, serve};
 
 const END_TOKEN: &str = "2";
 
 fn hello(more: Value) -> Value {
     let messages = json!([{"role": "user", "content": "Hello"}]);
     let body = json!({"messages": messages, "max_tokens": 20, "seed": 1});
-    with(body, more)
+    merged(body, more)
 }
 
 fn choices(reply: &Value) -> &[Value] {
@@ -124,7 +124,7 @@ fn each_sampling_field_reaches_the_sampler() {
     let server = Server::tiny("llama", &[]);
     let reply = |more| {
         let body = hello(json!({"max_tokens": 60, "ignore_eos": true}));
-        content(&server.chat(with(body, more))).to_owned()
+        content(&server.chat(merged(body, more))).to_owned()
     };
 
     let greedy = reply(json!({"temperature": 0}));
@@ -209,7 +209,7 @@ fn a_control_token_can_be_a_stop_string() {
     let body = hello(json!({"logit_bias": {"1": 100}}));
     assert_eq!(outcome(&server.chat(body.clone())), ("length", 20));
 
-    let stopped = server.chat(with(body, json!({"stop": "<|im_start|>"})));
+    let stopped = server.chat(merged(body, json!({"stop": "<|im_start|>"})));
     assert_eq!(outcome(&stopped), ("stop", 1));
 }
 
@@ -262,7 +262,7 @@ fn content_arrays_the_developer_role_and_unknown_fields_change_nothing() {
         "response_format": {"type": "text"},
     });
     assert_eq!(
-        server.chat(with(plain.clone(), fancy))["choices"],
+        server.chat(merged(plain.clone(), fancy))["choices"],
         server.chat(plain)["choices"]
     );
 }

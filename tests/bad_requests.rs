@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
-use crate::support::{Server, with};
+use crate::support::{Server, merged};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -184,7 +184,7 @@ fn a_bad_field_is_named_with_its_cause() {
         ),
     ];
     for (fields, field, cause) in chat_cases {
-        let body = with(user(json!("hi")), fields);
+        let body = merged(user(json!("hi")), fields);
         assert_error(server.post(CHAT, body), 400, Some(field), cause);
     }
 
@@ -248,7 +248,7 @@ fn overflow_is_the_400_that_makes_harnesses_compact() {
         (
             CHAT,
             "messages",
-            with(user(json!("~".repeat(100))), json!({"stream": true})),
+            merged(user(json!("~".repeat(100))), json!({"stream": true})),
             "has 1",
         ),
         (

@@ -8,8 +8,8 @@ use tempfile::TempDir;
 
 use crate::assertions::assert_contains;
 use crate::support::{
-    CALL_USD, Says, Server, Setup, Upstream, binary, chunk, eventually, one_question, outcome,
-    serve, tiny,
+    CALL_USD, MockResponse, Server, Setup, Upstream, binary, chunk, eventually, one_question,
+    outcome, serve, tiny,
 };
 
 /// A working folder in which to run `reflexd bench`.
@@ -68,12 +68,12 @@ fn number(value: &Value) -> f64 {
 
 /// A mock of another server, which has only the routes for completions. Also returns the flags that
 /// point `reflexd bench` at it.
-fn peer(script: impl Fn(&Value) -> Says + Send + Sync + 'static) -> (Upstream, String) {
+fn peer(script: impl Fn(&Value) -> MockResponse + Send + Sync + 'static) -> (Upstream, String) {
     let upstream = Upstream::start(move |request, _| {
         if request.head.contains("completions") {
             script(&request.body)
         } else {
-            Says::error(404, "no such route")
+            MockResponse::error(404, "no such route")
         }
     });
     let flags = format!("--url {} --model-name peer", upstream.url);
@@ -98,7 +98,7 @@ fn steady_peer() -> (Upstream, String) {
     });
     peer(move |_| {
         let end = json!({"choices": [], "usage": usage});
-        Says::Events(vec![chunk("So"), chunk(" be it."), end])
+        MockResponse::Events(vec![chunk("So"), chunk(" be it."), end])
     })
 }
 
@@ -322,7 +322,7 @@ fn a_cascade_is_held_against_its_upstream_alone() {
 #[test]
 fn a_peer_without_decisions_is_asked_in_a_chat() {
     let bench = Bench::new();
-    let (_, peer) = peer(|_| Says::completion("{\"answer\": \"retry\"}"));
+    let (_, peer) = peer(|_| MockResponse::completion("{\"answer\": \"retry\"}"));
     let figures = bench.figures(&format!("{} {peer} --rate 1000", write_decisions(&bench)));
     assert_eq!(figures["accuracy"], json!(0.25));
     assert_eq!(figures["kept_share"], Value::Null);
@@ -332,20 +332,26 @@ fn a_peer_without_decisions_is_asked_in_a_chat() {
 fn failures_are_counted_saved_and_end_in_an_error() {
     let bench = Bench::new();
     let cases = [
-        (Says::error(503, "busy\u{1b}[2J"), "status 503: busy [2J"),
-        (Says::Cut(vec![chunk("So")]), "the stream broke"),
-        (Says::Stalls(vec![chunk("So")]), "timed out"),
         (
-            Says::Events(vec![
+            MockResponse::error(503, "busy\u{1b}[2J"),
+            "status 503: busy [2J",
+        ),
+        (MockResponse::Cut(vec![chunk("So")]), "the stream broke"),
+        (MockResponse::Stalls(vec![chunk("So")]), "timed out"),
+        (
+            MockResponse::Events(vec![
                 chunk("So"),
                 json!({"error": {"message": "out of memory"}}),
             ]),
             "out of memory",
         ),
-        (Says::Events(vec![chunk("So")]), "ends with its usage"),
+        (
+            MockResponse::Events(vec![chunk("So")]),
+            "ends with its usage",
+        ),
     ];
-    for (says, cause) in cases {
-        let (_upstream, peer) = peer(move |_| says.clone());
+    for (response, cause) in cases {
+        let (_upstream, peer) = peer(move |_| response.clone());
         let arguments = format!("replay {peer} --tasks 2 --timeout 3 --json run.json");
         let error = bench.run(&arguments).unwrap_err();
         let report: Value = serde_json::from_str(&bench.read("run.json")).unwrap();

@@ -5,9 +5,9 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
-use crate::support::{State, binary, outcome, tiny};
+use crate::support::{StateDir, binary, outcome, tiny};
 
-fn cache(state: &State, arguments: &[&str]) -> Result<String, String> {
+fn cache(state: &StateDir, arguments: &[&str]) -> Result<String, String> {
     let mut command = state.use_in(binary());
     command
         .env("REFLEXD_DEVICE", "cpu")
@@ -17,7 +17,7 @@ fn cache(state: &State, arguments: &[&str]) -> Result<String, String> {
 }
 
 /// Runs `reflexd cache warm` on a file with the text `saved`.
-fn warm(state: &State, model: &str, saved: &str, flags: &[&str]) -> Result<String, String> {
+fn warm(state: &StateDir, model: &str, saved: &str, flags: &[&str]) -> Result<String, String> {
     let file = state.path().join("saved.json");
     fs::write(&file, saved).unwrap();
 
@@ -44,7 +44,7 @@ fn request(topic: &str) -> Value {
 #[test]
 fn a_warmed_request_comes_from_the_disk_until_that_is_cleared() {
     for model in ["qwen3", "qwen3_5"] {
-        let state = State::new();
+        let state = StateDir::new();
         let body = request("rust");
         assert_eq!(row(&cache(&state, &[]).unwrap(), "Tokens"), 0);
         warm(&state, model, &format!("{body:#}"), &[]).unwrap();
@@ -75,7 +75,7 @@ fn a_warmed_request_comes_from_the_disk_until_that_is_cleared() {
 
 #[test]
 fn a_running_server_finds_what_is_warmed_for_its_client_s_key() {
-    let state = State::new();
+    let state = StateDir::new();
     let server = state.serve("qwen3", &[]);
     let record = json!({
         "path": "/v1/messages?beta=true",
@@ -99,7 +99,7 @@ fn a_running_server_finds_what_is_warmed_for_its_client_s_key() {
 
 #[test]
 fn what_cannot_be_warmed_is_named() {
-    let state = State::new();
+    let state = StateDir::new();
     let good = request("rust").to_string();
 
     let cases: [(&str, &[&str], &str); 6] = [

@@ -10,7 +10,7 @@ use crate::assertions::assert_contains;
 use crate::support::learning::{
     MOST_DECISIONS, ask, ask_until, assert_kept, head, is_learned, setup, teacher,
 };
-use crate::support::{Server, copy_of, easy_case, eventually, one_question, with};
+use crate::support::{Server, copy_of, easy_case, eventually, merged, one_question};
 
 fn answer(server: &Server, body: Value) -> Value {
     server.decide(body)["answers"]["q"].take()
@@ -92,7 +92,7 @@ fn a_server_that_cannot_learn_keeps_nothing_on_trust() {
     let second = setup.start(&[]);
     assert_eq!(ask(&second, 0)["reflexd"]["reason"], "unproven");
 
-    let trusting = with(one_question("x"), json!({"reflexd": {"threshold": 0}}));
+    let trusting = merged(one_question("x"), json!({"reflexd": {"threshold": 0}}));
     assert_eq!(answer(&second, trusting)["reflexd"]["tier"], "local");
 }
 
@@ -156,7 +156,7 @@ fn white_space_does_not_lose_a_head_and_a_real_change_is_logged() {
             "criteria": criteria,
         });
         let (state, _) = easy_case(0);
-        let body = with(one_question(&state), json!({"questions": {"q": question}}));
+        let body = merged(one_question(&state), json!({"questions": {"q": question}}));
         answer(&server, body)
     };
 

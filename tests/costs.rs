@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::assertions::assert_contains;
 use crate::support::learning::{ask, head, is_learned, setup};
 use crate::support::{
-    CALL_USD, Says, Server, Setup, Upstream, chunk, easy_case, eventually, one_question, with,
+    CALL_USD, MockResponse, Server, Setup, Upstream, chunk, easy_case, eventually, merged,
+    one_question,
 };
 
 const CHAT: &str = "/v1/chat/completions";
@@ -14,9 +15,9 @@ fn turn(model: &str, text: &str) -> Value {
     json!({"model": model, "messages": [{"role": "user", "content": text}]})
 }
 
-fn completion_with_usage(text: &str, usage: Value) -> Says {
+fn completion_with_usage(text: &str, usage: Value) -> MockResponse {
     let choice = json!({"message": {"content": text}, "finish_reason": "stop"});
-    Says::json(json!({"choices": [choice], "usage": usage}))
+    MockResponse::json(json!({"choices": [choice], "usage": usage}))
 }
 
 #[test]
@@ -29,7 +30,7 @@ fn a_call_without_prices_has_no_cost_and_each_sum_says_that_it_is_left_out() {
     let setup = Setup::new(&(upstream.config("priced", "") + &unpriced));
     let server = setup.start(&[]);
     let decide = |model| {
-        let body = with(one_question("x"), json!({"model": model}));
+        let body = merged(one_question("x"), json!({"model": model}));
         server.decide(body)["answers"]["q"].take()
     };
 
@@ -95,7 +96,7 @@ fn costly_teacher() -> Upstream {
         });
         if request.body["stream"] == true {
             let end = json!({"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage});
-            return Says::Events(vec![chunk("Yes."), end]);
+            return MockResponse::Events(vec![chunk("Yes."), end]);
         }
 
         let decision = request.decision();
@@ -139,7 +140,7 @@ fn what_decisions_saved_is_what_a_twin_run_shows() {
         for n in asked.by_ref().take(100) {
             ask(server, n);
             let (state, _) = easy_case(n);
-            twin_server.decide(with(one_question(&state), json!({"model": "frontier"})));
+            twin_server.decide(merged(one_question(&state), json!({"model": "frontier"})));
         }
     };
 
@@ -181,9 +182,9 @@ fn what_turns_saved_is_what_a_twin_run_shows() {
             "reflexd": {"threshold": threshold},
         });
 
-        let reply = server.chat(with(turn("auto", &text), more.clone()));
+        let reply = server.chat(merged(turn("auto", &text), more.clone()));
         assert_eq!(reply["reflexd"]["tier"], tier);
-        twin_server.chat(with(turn("frontier", &text), more));
+        twin_server.chat(merged(turn("frontier", &text), more));
     }
     assert_saved_what_the_twin_shows(&cascade, &twin);
 }

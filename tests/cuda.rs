@@ -1,4 +1,10 @@
 //! Each tiny checkpoint on the GPU against the CPU, through the API.
+//!
+//! On the emulator the largest differences from the CPU, with that of `transformers` in bf16 in
+//! brackets, are Llama 0.05 (0.17), Mistral 0.08 (0.14), Qwen2 0.11 (0.23), Qwen3 0.06 (0.09),
+//! Memory Attention 0.08 (0.08), Gemma 4 E2B 0.02 (0.08), Gemma 4 12B 0.02 (0.06), Qwen3.5 0.21
+//! (0.38) and every GGUF type 0.12 (0.09). Where two experts nearly tie, rounding can pick the
+//! other one, which costs Qwen3 up to 2.85.
 
 use std::fs;
 use std::ops::RangeInclusive;
@@ -10,8 +16,8 @@ use tempfile::NamedTempFile;
 use crate::assertions::assert_contains;
 use crate::cache::cached;
 use crate::support::{
-    ALL_TYPES, Expected, Server, State, copy_of, emulator, has_real_gpu, one_question, probe,
-    random_prompt, serve, tiny, with,
+    ALL_TYPES, Expected, Server, StateDir, copy_of, emulator, has_real_gpu, merged, one_question,
+    probe, random_prompt, serve, tiny,
 };
 
 /// A command that serves a model on the real GPU, or else on the emulated `device`. The emulator's
@@ -121,12 +127,12 @@ fn cases(tokens: &[u32], is_recurrent: bool) -> [Case; 4] {
         },
         Case {
             name: "decode after a hit",
-            body: with(json!({"prompt": tokens[..550]}), decode.clone()),
+            body: merged(json!({"prompt": tokens[..550]}), decode.clone()),
             cached: if is_recurrent { 0..=0 } else { 549..=549 },
         },
         Case {
             name: "a ragged batch of hits",
-            body: with(json!({"prompt": ragged}), decode),
+            body: merged(json!({"prompt": ragged}), decode),
             // These prompts can resume only at each other's snapshots, which depend on their order.
             cached: if is_recurrent {
                 0..=19 + 20 + 300
@@ -155,7 +161,7 @@ fn assert_within(tolerance: f64, architecture: &str, device: &str, flags: &[&str
 
     for case in cases(&tokens, cpu.log.contains("recurrent states")) {
         let label = format!("{architecture} {flags:?}, {}", case.name);
-        let body = with(case.body, json!({"logprobs": 20}));
+        let body = merged(case.body, json!({"logprobs": 20}));
         let reply = gpu.complete(body.clone());
 
         let all = differences(&reply, &cpu.complete(body));
@@ -328,7 +334,7 @@ fn round_trips_to_the_host_and_the_disk_change_no_bit() {
         ("gemma4_unified", "1700KiB", "2400", "-960+32.window"),
     ];
     for (model, memory, context, last_file) in kinds {
-        let state = State::new();
+        let state = StateDir::new();
         let prompt = random_prompt(1, 993);
         let start = |flags: &[&str]| {
             let mut command = state.use_in(on_gpu(model, "cuda:0", flags));
@@ -401,12 +407,12 @@ fn the_device_draws_what_the_host_would() {
         json!({"min_p": 0.1, "presence_penalty": 1}),
     ];
     for settings in settings {
-        let body = with(
+        let body = merged(
             json!({"prompt": [9], "max_tokens": 16, "seed": 1, "ignore_eos": true}),
             settings,
         );
         let on_device = server.complete(body.clone());
-        let on_host = server.complete(with(body, json!({"logprobs": 0})));
+        let on_host = server.complete(merged(body, json!({"logprobs": 0})));
         let text = on_host["choices"][0]["text"].as_str().unwrap();
         assert_ne!(text, "");
         assert_eq!(on_device["choices"][0]["text"], text);

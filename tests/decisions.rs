@@ -7,7 +7,7 @@ use flate2::write::GzEncoder;
 use serde_json::{Map, Value, json};
 
 use crate::assertions::assert_contains;
-use crate::support::{Server, Setup, one_question, tiny, with};
+use crate::support::{Server, Setup, merged, one_question, tiny};
 
 const SYSTEM_ONE: &str = "/v1/systemone";
 
@@ -33,7 +33,7 @@ fn keys(object: &Value) -> Vec<&str> {
 }
 
 fn without_route(answer: &Value) -> Value {
-    with(answer.clone(), json!({"reflexd": null}))
+    merged(answer.clone(), json!({"reflexd": null}))
 }
 
 #[test]
@@ -63,14 +63,14 @@ fn answers_keep_the_requests_order_and_say_who_gave_them() {
 
 #[test]
 fn an_answer_is_the_same_alone_or_among_others_and_in_either_protocol() {
-    let all = with(
+    let all = merged(
         three_questions(),
         json!({"state": "The Work is done. ".repeat(40)}),
     );
     let together = Server::tiny("qwen3", &[]).decide(all.clone());
     let server = Server::tiny("qwen3", &[]);
     for (id, question) in all["questions"].as_object().unwrap().iter().rev() {
-        let alone = server.decide(with(all.clone(), json!({"questions": {id: question}})));
+        let alone = server.decide(merged(all.clone(), json!({"questions": {id: question}})));
         assert_eq!(
             without_route(&alone["answers"][id]),
             without_route(&together["answers"][id])
@@ -218,7 +218,7 @@ fn a_bad_request_has_its_protocols_shape() {
         asking(json!({"type": "choice", "criteria": criteria}))
     };
 
-    let send = |fields| server.post(SYSTEM_ONE, with(one_question("x"), fields));
+    let send = |fields| server.post(SYSTEM_ONE, merged(one_question("x"), fields));
     let cases = [
         (json!({"state": null}), json!(["body", "state"]), "missing"),
         (json!({"state": 3}), json!(["body", "state"]), "value_error"),

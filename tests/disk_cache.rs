@@ -8,7 +8,7 @@ use reflexd_compute::InstructionSet;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Server, State, eventually, files_under, probe, random_prompt, repository, serve, tiny,
+    Server, StateDir, eventually, files_under, probe, random_prompt, repository, serve, tiny,
 };
 
 /// Each kind of model, with the last file that it writes for a prompt of 1,000 tokens and the
@@ -24,7 +24,7 @@ pub(crate) const KINDS: [(&str, &str, u64); 4] = [
 fn after_a_kill_the_prompt_comes_from_the_disk_and_the_reply_has_the_same_bits() {
     for (model, last_file, restored) in KINDS {
         for bits in ["16", "8"] {
-            let state = State::new();
+            let state = StateDir::new();
             let prompt = random_prompt(1, 1000);
             let flags = ["--kv-bits", bits];
 
@@ -51,7 +51,7 @@ fn after_a_kill_the_prompt_comes_from_the_disk_and_the_reply_has_the_same_bits()
 fn what_memory_has_lost_comes_back_without_a_restart() {
     let memories = ["400KiB", "1MiB", "4MiB", "140KiB"];
     for ((model, last_file, restored), memory) in KINDS.into_iter().zip(memories) {
-        let state = State::new();
+        let state = StateDir::new();
         let server = state.serve(model, &["--kv-memory", memory]);
         let (cold, _) = probe(&server, &random_prompt(1, 1000));
         for seed in 2..=4 {
@@ -68,7 +68,7 @@ fn what_memory_has_lost_comes_back_without_a_restart() {
 
 #[test]
 fn entries_and_their_folders_are_private() {
-    let state = State::new();
+    let state = StateDir::new();
     let server = state.serve("qwen3_5", &[]);
     probe(&server, &random_prompt(1, 100));
     state.wait_for(1, ".state");
@@ -84,7 +84,7 @@ fn entries_and_their_folders_are_private() {
 
 #[test]
 fn other_settings_and_other_keys_find_nothing() {
-    let state = State::new();
+    let state = StateDir::new();
     let prompt = random_prompt(1, 100);
     let from_disk = |model: &str, flags: &[&str], key: &str| {
         let server = state.serve(model, flags);
@@ -112,7 +112,7 @@ fn other_settings_and_other_keys_find_nothing() {
 
 #[test]
 fn a_limit_keeps_the_latest_prompts_whole() {
-    let state = State::new();
+    let state = StateDir::new();
     let server = state.serve("llama", &["--disk-cache", "1MiB"]);
     for seed in 1..=5 {
         let before = state.entries("-960+32.page");
@@ -145,7 +145,7 @@ fn a_limit_keeps_the_latest_prompts_whole() {
 
 #[test]
 fn what_has_been_unused_for_seven_days_is_removed() {
-    let state = State::new();
+    let state = StateDir::new();
     let store = |seed| {
         let mut server = state.serve("llama", &[]);
         probe(&server, &random_prompt(seed, 100));
@@ -184,7 +184,7 @@ fn what_has_been_unused_for_seven_days_is_removed() {
 
 #[test]
 fn with_a_limit_of_zero_nothing_is_written() {
-    let state = State::new();
+    let state = StateDir::new();
     let mut server = state.serve("llama", &["--disk-cache", "0"]);
     probe(&server, &random_prompt(1, 1000));
     // A clean stop waits for any writes that are under way.
@@ -194,7 +194,7 @@ fn with_a_limit_of_zero_nothing_is_written() {
 
 #[test]
 fn it_is_on_by_default_in_the_home_folder() {
-    let home = State::new();
+    let home = StateDir::new();
     let server = Server::start(serve(tiny("llama"), &[]).env("HOME", home.path()));
     probe(&server, &random_prompt(1, 100));
     eventually("pages are stored", || {
@@ -206,7 +206,7 @@ fn it_is_on_by_default_in_the_home_folder() {
 /// `NUMERICS`.
 #[test]
 fn entries_of_format_1_are_read() {
-    let state = State::new();
+    let state = StateDir::new();
     let stored = repository().join("tests/formats/cache-1");
     let files = files_under(&stored);
     assert_eq!(files.len(), 2);

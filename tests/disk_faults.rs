@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::assertions::assert_contains;
 use crate::disk_cache::KINDS;
 use crate::support::{
-    Server, State, copy_of, edit_json, eventually, probe, random_prompt, serve, tiny,
+    Server, StateDir, copy_of, edit_json, eventually, probe, random_prompt, serve, tiny,
 };
 
 /// This leaves room for one context of the Llama, and not a page more.
@@ -33,8 +33,8 @@ fn assert_has_every_page(server: &Server) {
 }
 
 /// A state folder whose disk cache has all of a prompt, and the reply to that prompt.
-fn filled(model: &str, last_file: &str, prompt: &[u32]) -> (State, Value) {
-    let state = State::new();
+fn filled(model: &str, last_file: &str, prompt: &[u32]) -> (StateDir, Value) {
+    let state = StateDir::new();
     let server = state.serve(model, &[]);
     let (reply, _) = probe(&server, prompt);
     state.wait_for(1, last_file);
@@ -129,7 +129,7 @@ fn files_that_vanish_or_turn_into_something_else_are_misses() {
 
 #[test]
 fn kills_during_writes_leave_nothing_wrong() {
-    let state = State::new();
+    let state = StateDir::new();
     let seeds = 1..=12;
     for seed in seeds.clone() {
         let server = state.serve("llama", &[]);
@@ -157,7 +157,7 @@ fn kills_during_writes_leave_nothing_wrong() {
 /// A limit on the size of files makes each write fail part of the way, as a full disk does.
 #[test]
 fn a_full_disk_costs_one_warning_and_leaves_no_part_of_a_file() {
-    let state = State::new();
+    let state = StateDir::new();
     let prompt = random_prompt(1, 1000);
     let plain = state.use_in(serve(tiny("llama"), &CRAMPED));
 
@@ -185,7 +185,7 @@ fn a_full_disk_costs_one_warning_and_leaves_no_part_of_a_file() {
 
 #[test]
 fn a_folder_that_cannot_be_made_costs_one_warning() {
-    let state = State::new();
+    let state = StateDir::new();
     let prompt = random_prompt(1, 1000);
     fs::write(state.path().join("cache"), "").unwrap();
     let server = state.serve("llama", &CRAMPED);
@@ -237,7 +237,7 @@ fn changed_weights_or_configuration_under_the_same_name_find_nothing() {
 
 #[test]
 fn two_servers_on_one_folder_use_each_other_s_work() {
-    let state = State::new();
+    let state = StateDir::new();
     let first = state.serve("llama", &CRAMPED);
     let second = state.serve("llama", &CRAMPED);
 
@@ -250,7 +250,7 @@ fn two_servers_on_one_folder_use_each_other_s_work() {
 
 #[test]
 fn two_servers_that_evict_and_write_the_same_files_stay_right() {
-    let state = State::new();
+    let state = StateDir::new();
     let plain = Server::tiny("llama", &[]);
     let prompts =
         [1, 2, 3, 4].map(|seed| [random_prompt(0, 200), random_prompt(seed, 500)].concat());
@@ -291,7 +291,7 @@ fn two_servers_that_evict_and_write_the_same_files_stay_right() {
 /// chance.
 #[test]
 fn clients_that_leave_during_restores_leak_no_page() {
-    let state = State::new();
+    let state = StateDir::new();
     let server = state.serve("llama", &CRAMPED);
     let prompts = [1, 2].map(|seed| random_prompt(seed, 1000));
     let expected = prompts.each_ref().map(|prompt| probe(&server, prompt).0);

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
 use crate::support::{
-    CALL_USD, Says, Server, Setup, Upstream, eventually, failure, one_question, serve, tiny, with,
+    CALL_USD, MockResponse, Server, Setup, Upstream, eventually, failure, merged, one_question,
+    serve, tiny,
 };
 
 /// Who answered the question `q`, and why.
@@ -17,7 +18,7 @@ fn route(reply: &Value) -> [&str; 2] {
 
 /// A decision with these options in its `reflexd` field.
 fn with_options(options: Value) -> Value {
-    with(one_question("It failed."), json!({"reflexd": options}))
+    merged(one_question("It failed."), json!({"reflexd": options}))
 }
 
 #[test]
@@ -86,14 +87,14 @@ fn only_the_doubtful_questions_go_up_and_in_one_call() {
 }
 
 /// The reply of a System One upstream that gives `stop` this probability.
-fn system_one(stop: f64) -> Says {
+fn system_one(stop: f64) -> MockResponse {
     let answer = json!({
         "type": "choice",
         "choice": "stop",
         "probabilities": {"retry": 1.0 - stop, "stop": stop},
     });
     let usage = json!({"input_tokens": 100, "output_tokens": 0});
-    Says::json(json!({"answers": {"q": answer}, "usage": usage}))
+    MockResponse::json(json!({"answers": {"q": answer}, "usage": usage}))
 }
 
 #[test]
@@ -120,7 +121,7 @@ fn a_middle_upstream_is_gated_by_each_policys_threshold() {
     for (policy, threshold) in cases {
         let ask = |stop: f64| {
             let body = with_options(json!({"policy": policy}));
-            server.decide(with(body, json!({"state": [stop]})))
+            server.decide(merged(body, json!({"state": [stop]})))
         };
 
         let kept = ask(threshold + 0.001);
@@ -184,7 +185,8 @@ fn under_the_local_policy_nothing_leaves_whatever_a_request_asks() {
         (&escalating, json!({"policy": "local"})),
     ];
     for (server, options) in cases {
-        let decide = |more| server.post("/v1/systemone", with(with_options(options.clone()), more));
+        let decide =
+            |more| server.post("/v1/systemone", merged(with_options(options.clone()), more));
         assert_eq!(route(&decide(json!({})).1), ["local", "policy"]);
         assert_eq!(decide(json!({"state": "~".repeat(5000)})).0, 400);
         assert_eq!(decide(json!({"model": "frontier"})).0, 403);
@@ -206,7 +208,7 @@ fn under_the_local_policy_nothing_leaves_whatever_a_request_asks() {
         assert_eq!(chat("frontier", "Hi".into()).0, 403);
     }
     for model in [json!("local"), json!("Local "), json!(tiny("llama"))] {
-        let reply = escalating.decide(with(one_question("x"), json!({"model": model})));
+        let reply = escalating.decide(merged(one_question("x"), json!({"model": model})));
         assert_eq!(route(&reply), ["local", "policy"]);
     }
     assert_eq!(upstream.requests().len(), 0);
@@ -242,16 +244,16 @@ fn an_upstream_gets_no_more_calls_at_once_than_its_limit() {
     let busy = Mutex::new(());
     let upstream = Upstream::start(move |request, _| {
         let Ok(_alone) = busy.try_lock() else {
-            return Says::error(400, "two at once");
+            return MockResponse::error(400, "two at once");
         };
         thread::sleep(std::time::Duration::from_millis(100));
-        Says::healthy(request)
+        MockResponse::healthy(request)
     });
     let server = Setup::new(&upstream.config("frontier", "concurrency = 1")).start(&[]);
     thread::scope(|scope| {
         for state in ["a", "b", "c", "d"] {
             let server = &server;
-            let body = with(one_question(state), json!({"model": "frontier"}));
+            let body = merged(one_question(state), json!({"model": "frontier"}));
             scope.spawn(move || assert_eq!(route(&server.decide(body)), ["frontier", "pinned"]));
         }
     });
@@ -262,12 +264,14 @@ fn an_upstream_gets_no_more_calls_at_once_than_its_limit() {
 fn refused_fields_are_dropped_and_stay_dropped() {
     let upstream = Upstream::start(|request, _| match &request.body {
         body if !body["temperature"].is_null() => {
-            Says::error(400, "'temperature' does not support 0 with this model")
+            MockResponse::error(400, "'temperature' does not support 0 with this model")
         }
         body if !body["response_format"].is_null() => {
-            Says::error(400, "This model cannot do that.")
+            MockResponse::error(400, "This model cannot do that.")
         }
-        _ => Says::completion("Let me think {about it}.\n```json\n{\"q1\": \"Retry\"}\n```"),
+        _ => {
+            MockResponse::completion("Let me think {about it}.\n```json\n{\"q1\": \"Retry\"}\n```")
+        }
     });
     let mut command = serve(tiny("llama"), &["--threshold", "1"]);
     command.args(["--upstream", &upstream.url, "--upstream-model", "big"]);

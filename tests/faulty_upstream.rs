@@ -5,7 +5,9 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
-use crate::support::{FROM_ABOVE, Says, Server, Setup, Upstream, chunk, one_question, with};
+use crate::support::{
+    MockResponse, Server, Setup, UPSTREAM_TEXT, Upstream, chunk, merged, one_question,
+};
 
 const CHAT: &str = "/v1/chat/completions";
 
@@ -38,7 +40,7 @@ fn assert_degraded(route: &Value, cause: &str) {
 
 fn assert_falls_back_to_the_local_answer(table: &str, cause: &str) {
     let server = doubting(table, &["--on-failure", "degrade"]);
-    let local = |body| with(body, json!({"model": "local"}));
+    let local = |body| merged(body, json!({"model": "local"}));
 
     let answer = server.decide(one_question("x"))["answers"]["q"].take();
     let local_answer = server.decide(local(one_question("x")))["answers"]["q"].take();
@@ -70,7 +72,7 @@ fn assert_fails(table: &str, expected_status: u16, cause: &str) {
 #[test]
 fn each_fault_gives_the_local_answer_with_its_cause_or_an_error() {
     let elsewhere = Upstream::healthy();
-    let redirect = Says::Whole(
+    let redirect = MockResponse::Whole(
         307,
         format!("location: {}/chat/completions\r\n", elsewhere.url),
         String::new(),
@@ -78,23 +80,23 @@ fn each_fault_gives_the_local_answer_with_its_cause_or_an_error() {
 
     let cases = [
         (
-            Says::error(429, "Slow down."),
+            MockResponse::error(429, "Slow down."),
             "answered 429: Slow down.",
             502,
         ),
         (
-            Says::error(500, "Oops.\n\u{1b}[2J"),
+            MockResponse::error(500, "Oops.\n\u{1b}[2J"),
             "answered 500: Oops.  [2J",
             502,
         ),
-        (Says::error(401, "Bad key."), "answered 401", 502),
-        (Says::error(400, "No."), "answered 400", 400),
+        (MockResponse::error(401, "Bad key."), "answered 401", 502),
+        (MockResponse::error(400, "No."), "answered 400", 400),
         (redirect, "answered 307", 502),
-        (Says::Nothing, "timed out after 0.2 s", 504),
-        (Says::Stalls(Vec::new()), "timed out", 504),
-        (Says::Cut(Vec::new()), "broke off its reply", 502),
+        (MockResponse::Nothing, "timed out after 0.2 s", 504),
+        (MockResponse::Stalls(Vec::new()), "timed out", 504),
+        (MockResponse::Cut(Vec::new()), "broke off its reply", 502),
         (
-            Says::Whole(
+            MockResponse::Whole(
                 200,
                 "content-type: application/json\r\n".into(),
                 "<html>".into(),
@@ -102,9 +104,13 @@ fn each_fault_gives_the_local_answer_with_its_cause_or_an_error() {
             "not JSON",
             502,
         ),
-        (Says::json(json!([1, 2])), "before it was complete", 502),
         (
-            Says::json(json!({"error": "Overloaded."})),
+            MockResponse::json(json!([1, 2])),
+            "before it was complete",
+            502,
+        ),
+        (
+            MockResponse::json(json!({"error": "Overloaded."})),
             "reported an error: Overloaded.",
             502,
         ),
@@ -131,18 +137,18 @@ fn each_fault_gives_the_local_answer_with_its_cause_or_an_error() {
 fn an_answer_outside_the_options_spoils_only_its_own_question() {
     let system_one = |bad: Value| {
         let good = json!({"choice": "stop", "probabilities": {"stop": 1}});
-        Says::json(json!({"answers": {"q": bad, "other": good}}))
+        MockResponse::json(json!({"answers": {"q": bad, "other": good}}))
     };
 
     let cases = [
         (
             "openai",
-            Says::completion(r#"{"q1": "panic", "q2": "stop"}"#),
+            MockResponse::completion(r#"{"q1": "panic", "q2": "stop"}"#),
             "answered outside the options",
         ),
         (
             "openai",
-            Says::completion(r#"{"q2": "stop"}"#),
+            MockResponse::completion(r#"{"q2": "stop"}"#),
             "left the question out",
         ),
         (
@@ -182,7 +188,11 @@ fn a_reply_that_breaks_off_is_an_error_in_a_stream_and_a_fallback_otherwise() {
             {"delta": {"tool_calls": [{"function": {"name": "rm", "arguments": "{\"pa"}}]}},
         ],
     });
-    for fault in [Says::Cut, Says::Events, Says::Stalls] {
+    for fault in [
+        MockResponse::Cut,
+        MockResponse::Events,
+        MockResponse::Stalls,
+    ] {
         let upstream = Upstream::always(fault(vec![chunk("Half"), call.clone()]));
         let table = upstream.config("frontier", "retries = 0\ntimeout_s = 2");
 
@@ -193,7 +203,7 @@ fn a_reply_that_breaks_off_is_an_error_in_a_stream_and_a_fallback_otherwise() {
         ];
         for (path, ending) in cases {
             let more = json!({"stream": true, "input": "Hi", "max_output_tokens": 5});
-            let text = doubting(&table, &[]).text(path, with(turn(), more));
+            let text = doubting(&table, &[]).text(path, merged(turn(), more));
             let (before, after) = text.split_once(ending).expect(&text);
             assert_contains(before, "Half");
             assert_contains(after, "The reply is incomplete: frontier ");
@@ -211,8 +221,8 @@ fn a_reply_that_breaks_off_is_an_error_in_a_stream_and_a_fallback_otherwise() {
 fn a_retry_waits_as_long_as_it_is_told_and_a_long_pause_is_skipped() {
     let pausing = |seconds: u32| {
         Upstream::start(move |request, before| match before {
-            0 => Says::Whole(429, format!("retry-after: {seconds}\r\n"), String::new()),
-            _ => Says::healthy(request),
+            0 => MockResponse::Whole(429, format!("retry-after: {seconds}\r\n"), String::new()),
+            _ => MockResponse::healthy(request),
         })
     };
 
@@ -233,18 +243,18 @@ fn a_retry_waits_as_long_as_it_is_told_and_a_long_pause_is_skipped() {
 
 #[test]
 fn a_dead_upstream_is_skipped_after_three_failures() {
-    let dead = Upstream::always(Says::error(503, "Down."));
+    let dead = Upstream::always(MockResponse::error(503, "Down."));
     let alive = Upstream::healthy();
     let tables = dead.config("dead", "retries = 0") + &alive.config("alive", "");
     let server = doubting(&tables, &[]);
     for _ in 0..5 {
         let reply = server.chat(turn());
-        assert_eq!(reply["choices"][0]["message"]["content"], FROM_ABOVE);
+        assert_eq!(reply["choices"][0]["message"]["content"], UPSTREAM_TEXT);
         assert_eq!(reply["reflexd"]["tier"], "alive");
     }
     assert_eq!(dead.requests().len(), 3);
 
-    let (status, pinned) = server.post(CHAT, with(turn(), json!({"model": "dead"})));
+    let (status, pinned) = server.post(CHAT, merged(turn(), json!({"model": "dead"})));
     assert_eq!(status, 502, "{pinned}");
     let cause = "dead was skipped, after 3 failures in a row; it last answered 503";
     assert_mentions(&pinned["error"]["message"], cause);
@@ -252,7 +262,10 @@ fn a_dead_upstream_is_skipped_after_three_failures() {
 
 #[test]
 fn a_prompt_too_long_for_every_model_is_still_the_error_that_makes_harnesses_compact() {
-    let upstream = Upstream::always(Says::error(400, "prompt is too long: 9 tokens > 8 maximum"));
+    let upstream = Upstream::always(MockResponse::error(
+        400,
+        "prompt is too long: 9 tokens > 8 maximum",
+    ));
     let server = doubting(&upstream.config("frontier", ""), &["--context", "8"]);
     let (status, body) = server.post(CHAT, turn());
     assert_eq!(status, 400);
@@ -262,7 +275,7 @@ fn a_prompt_too_long_for_every_model_is_still_the_error_that_makes_harnesses_com
 
 #[test]
 fn a_key_that_an_upstream_quotes_reaches_no_client() {
-    let upstream = Upstream::always(Says::error(401, "Incorrect key: sk-ours."));
+    let upstream = Upstream::always(MockResponse::error(401, "Incorrect key: sk-ours."));
     let setup = Setup::new(&upstream.config("frontier", "api_key_env = \"KEY\""));
     let reply = Server::start(setup.command(&[]).env("KEY", "sk-ours")).chat(turn());
     assert_eq!(
@@ -275,11 +288,11 @@ fn a_key_that_an_upstream_quotes_reaches_no_client() {
 fn a_refusal_inside_a_stream_is_free_final_and_no_outage() {
     let failed = json!({"error": {"code": "context_length_exceeded", "message": "Too much."}});
     let event = json!({"type": "response.failed", "response": failed});
-    let upstream = Upstream::always(Says::Events(vec![event]));
+    let upstream = Upstream::always(MockResponse::Events(vec![event]));
     let setup = Setup::new(&upstream.config("frontier", "kind = \"responses\""));
     let server = setup.start(&[]);
     for calls in 1..=4 {
-        let (status, body) = server.post(CHAT, with(turn(), json!({"model": "frontier"})));
+        let (status, body) = server.post(CHAT, merged(turn(), json!({"model": "frontier"})));
         assert_eq!(status, 400);
         assert_eq!(body["error"]["code"], failed["error"]["code"]);
         assert_eq!(upstream.requests().len(), calls);
@@ -293,10 +306,10 @@ fn a_refusal_inside_a_stream_is_free_final_and_no_outage() {
 
 #[test]
 fn a_turn_that_fails_slowly_has_its_errors_status_unless_it_is_streamed() {
-    let table = Upstream::always(Says::Nothing).config("frontier", "timeout_s = 7");
+    let table = Upstream::always(MockResponse::Nothing).config("frontier", "timeout_s = 7");
     let lenient = doubting(&table, &[]);
     let strict = doubting(&table, &["--on-failure", "error"]);
-    let too_long = with(
+    let too_long = merged(
         turn(),
         json!({"messages": [{"role": "user", "content": "~".repeat(5000)}]}),
     );
@@ -307,7 +320,7 @@ fn a_turn_that_fails_slowly_has_its_errors_status_unless_it_is_streamed() {
         // A line break would commit the status before the outcome is known.
         scope.spawn(|| assert!(lenient.text(CHAT, turn()).starts_with('{')));
 
-        let text = strict.text(CHAT, with(turn(), json!({"stream": true})));
+        let text = strict.text(CHAT, merged(turn(), json!({"stream": true})));
         let (_, after_keep_alive) = text.split_once(": keep-alive\n\n").expect(&text);
         assert_contains(after_keep_alive, "timed out");
     });
@@ -317,12 +330,12 @@ fn a_turn_that_fails_slowly_has_its_errors_status_unless_it_is_streamed() {
 fn a_request_that_an_upstream_echoes_is_not_quoted() {
     const STATE: &str = "The vault's code is 4711.";
     let detail = json!({"detail": [{"loc": ["body", "state"], "msg": "Too odd", "input": STATE}]});
-    let in_its_message = Says::error(500, &format!("Cannot read \"{STATE}\""));
+    let in_its_message = MockResponse::error(500, &format!("Cannot read \"{STATE}\""));
 
     let cases = [
         (
             "systemone",
-            Says::Whole(422, String::new(), detail.to_string()),
+            MockResponse::Whole(422, String::new(), detail.to_string()),
             r#"422: Too odd at ["body","state"]"#,
         ),
         ("systemone", in_its_message.clone(), "500: Cannot read \"…"),
@@ -347,14 +360,14 @@ fn a_request_that_an_upstream_echoes_is_not_quoted() {
 
 #[test]
 fn an_error_in_the_middle_of_a_stream_reaches_only_its_client() {
-    let upstream = Upstream::always(Says::Events(vec![
+    let upstream = Upstream::always(MockResponse::Events(vec![
         chunk("Half"),
         json!({"error": {"message": "Bad: 4711"}}),
     ]));
     let setup = Setup::new(&upstream.config("frontier", ""));
     let server = setup.start(&[]);
 
-    let body = with(turn(), json!({"model": "frontier", "stream": true}));
+    let body = merged(turn(), json!({"model": "frontier", "stream": true}));
     assert_contains(&server.text(CHAT, body), "Bad: 4711");
     assert_eq!(
         setup.export("--jsonl")[0]["cause"],
@@ -402,7 +415,7 @@ fn a_reply_that_its_upstream_cut_short_does_not_end_as_completed() {
         ),
     ];
     for (kind, events, ending) in cases {
-        let upstream = Upstream::always(Says::Events(events));
+        let upstream = Upstream::always(MockResponse::Events(events));
         let server = doubting(
             &upstream.config("frontier", &format!("kind = {kind:?}")),
             &[],
@@ -420,14 +433,14 @@ fn json_that_breaks_the_schema_of_its_answer_is_an_error() {
         "json_schema": {"schema": {"type": "integer", "minimum": 3}},
     });
     for (answer, status) in [("2", 502), ("3", 200)] {
-        let upstream = Upstream::always(Says::completion(answer));
+        let upstream = Upstream::always(MockResponse::completion(answer));
         let server = doubting(&upstream.config("frontier", ""), &[]);
-        let body = with(turn(), json!({"response_format": format}));
-        let pinned = with(body.clone(), json!({"model": "frontier"}));
+        let body = merged(turn(), json!({"response_format": format}));
+        let pinned = merged(body.clone(), json!({"model": "frontier"}));
         assert_eq!(server.post(CHAT, &pinned).0, status);
 
         let is_broken = status == 502;
-        let streamed = server.text(CHAT, with(pinned, json!({"stream": true})));
+        let streamed = server.text(CHAT, merged(pinned, json!({"stream": true})));
         assert_eq!(streamed.contains("breaks the schema"), is_broken);
         assert_eq!(server.chat(body)["reflexd"]["degraded"], is_broken);
     }

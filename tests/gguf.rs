@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::Path;
 
-use reflexd_chat::{Prompt, Prompter};
+use reflexd_chat::{ChatProcessor, Prompt};
 use reflexd_checkpoint::gguf;
 use reflexd_compute::{InstructionSet, Reference};
 use reflexd_model::{Checkpoint, Model, ModelOptions, Placement, Quantization};
@@ -133,13 +133,13 @@ fn each_kind_of_vocabulary_tokenizes_as_in_llama_cpp() {
     for (name, expected_ids) in ids_by_file {
         let path = folder.join(name);
         let metadata = gguf::read_metadata(&path).unwrap();
-        let prompter = Prompter::from_gguf(&path, &metadata, None).unwrap();
+        let processor = ChatProcessor::from_gguf(&path, &metadata, None).unwrap();
 
-        let tokens = prompter.encode(&Prompt::Text(text.into()), 1000).unwrap();
+        let tokens = processor.encode(&Prompt::Text(text.into()), 1000).unwrap();
         let ids: Value = tokens.iter().map(|token| token.0).collect();
         assert_eq!(ids, *expected_ids, "{name}");
 
-        let decoded = prompter.tokenizer().decode(&tokens);
+        let decoded = processor.tokenizer().decode(&tokens);
         assert!(decoded.contains(before_control_token), "{name}");
     }
 }

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use crate::assertions::assert_contains;
 use crate::cache::cached;
 use crate::support::{
-    Says, Server, Setup, Upstream, eventually, failure, files_under, one_question, random_prompt,
-    serve, tiny, with,
+    MockResponse, Server, Setup, Upstream, eventually, failure, files_under, merged, one_question,
+    random_prompt, serve, tiny,
 };
 
 const ANA: &str = "sk-ana-secret";
@@ -89,7 +89,7 @@ fn two_keys_share_no_cached_token_in_memory_or_on_disk_and_a_salt_narrows_furthe
     }
 
     let cached_by_the_judge = |key| {
-        let body = with(one_question("x"), json!({"model": "local"}));
+        let body = merged(one_question("x"), json!({"model": "local"}));
         server.post_ok_as(key, "/v1/systemone", body);
         let journal = server.get_ok_as(key, "/v1/journal?limit=1");
         journal["data"][0]["local_cached_tokens"].as_u64().unwrap()
@@ -131,8 +131,8 @@ fn two_keys_share_no_cached_token_of_an_upstream_that_takes_a_salt() {
 #[test]
 fn an_upstream_that_refuses_a_salt_is_asked_without_for_every_key() {
     let upstream = Upstream::start(|request, _| match request.body.get("cache_salt") {
-        Some(_) => Says::error(400, "Unrecognized request argument supplied: cache_salt"),
-        None => Says::healthy(request),
+        Some(_) => MockResponse::error(400, "Unrecognized request argument supplied: cache_salt"),
+        None => MockResponse::healthy(request),
     });
     let server = team(&upstream, "").start(&[]);
     for key in [ANA, BEN] {
@@ -147,7 +147,7 @@ fn two_keys_share_no_stored_response() {
     let request = json!({"input": "Hi", "max_output_tokens": 1});
     let id = server.post_ok_as(ANA, "/v1/responses", &request)["id"].take();
     let path = format!("/v1/responses/{}", id.as_str().unwrap());
-    let follow_up = with(request, json!({"previous_response_id": id}));
+    let follow_up = merged(request, json!({"previous_response_id": id}));
 
     let statuses = |key| {
         let (continued, _) = server.post_as(key, "/v1/responses", &follow_up);
@@ -221,7 +221,7 @@ fn two_keys_share_no_journal_row_and_no_quote_of_a_prompt() {
     let send_diverging_prompts = |key, more: Value| {
         for hour in [1, 2] {
             let prompt = format!("It is private that at {hour} {}", "we meet. ".repeat(30));
-            let body = with(json!({"prompt": prompt, "max_tokens": 1}), more.clone());
+            let body = merged(json!({"prompt": prompt, "max_tokens": 1}), more.clone());
             server.post_ok_as(key, "/v1/completions", body);
         }
     };
@@ -283,7 +283,7 @@ fn a_key_s_rate_and_budget_stop_only_that_key() {
 
 #[test]
 fn no_key_is_in_a_log_a_reply_a_file_or_an_upstream_s_request() {
-    let upstream = Upstream::always(Says::error(400, "No."));
+    let upstream = Upstream::always(MockResponse::error(400, "No."));
     let setup = team(&upstream, "");
     let mut command = setup.command(&["--store-trajectories"]);
     let mut server = Server::start(command.env("REFLEXD_LOG", "debug"));

@@ -10,7 +10,7 @@ use crate::support::learning::{
     MOST_DECISIONS, ask, ask_until, assert_kept, head, is_learned, setup, teacher,
 };
 use crate::support::{
-    CALL_USD, Says, Setup, Upstream, easy_case, eventually, one_question, tiny, with,
+    CALL_USD, MockResponse, Setup, Upstream, easy_case, eventually, merged, one_question, tiny,
 };
 
 #[test]
@@ -97,7 +97,7 @@ fn without_evidence_quality_keeps_nothing_and_fast_is_audited_at_a_cost() {
     let server = setup.start(&[]);
     let route = |n, options| {
         let (state, _) = easy_case(n);
-        let body = with(one_question(&state), json!({"reflexd": options}));
+        let body = merged(one_question(&state), json!({"reflexd": options}));
         server.decide(body)["answers"]["q"]["reflexd"].take()
     };
 
@@ -208,7 +208,7 @@ fn drafts_are_certified_by_what_the_upstream_does_and_feedback_moves_their_thres
     let same_call = json!({
         "choices": [{"delta": {"tool_calls": [call]}, "finish_reason": "tool_calls"}],
     });
-    let upstream = Upstream::always(Says::Events(vec![same_call]));
+    let upstream = Upstream::always(MockResponse::Events(vec![same_call]));
     let server = setup(&upstream, "").start(&["--policy", "fast", "--sticky-turns", "0"]);
     let turn = |n: usize| {
         let parameters = json!({"type": "object", "additionalProperties": false});
@@ -267,7 +267,7 @@ fn states_that_are_too_long_for_the_judge_are_learned_too() {
 
 #[test]
 fn feedback_alone_certifies_nothing_while_the_teacher_is_down() {
-    let upstream = Upstream::always(Says::error(401, ""));
+    let upstream = Upstream::always(MockResponse::error(401, ""));
     let server = setup(&upstream, "").start(&["--policy", "fast", "--on-failure", "degrade"]);
     for n in 0..150 {
         let answer = ask(&server, n);

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
 use crate::support::{
-    CALL_USD, FROM_ABOVE, Says, Server, Setup, Upstream, eventually, failure, files_under,
-    one_question, serve, tiny, with,
+    CALL_USD, MockResponse, Server, Setup, UPSTREAM_TEXT, Upstream, eventually, failure,
+    files_under, merged, one_question, serve, tiny,
 };
 
 /// A turn that names the upstream as its model, and so goes straight there.
@@ -26,7 +26,7 @@ fn each_decision_has_a_row_that_holds_no_text_of_its_state() {
     let server = setup.start(&[]);
     let decide = |threshold| {
         let options = json!({"reflexd": {"threshold": threshold}});
-        server.decide(with(one_question("private"), options))
+        server.decide(merged(one_question("private"), options))
     };
 
     let routes = [
@@ -117,7 +117,7 @@ fn the_budget_holds_for_calls_side_by_side_and_after_a_restart() {
 
 #[test]
 fn a_call_that_a_crash_interrupts_stays_counted() {
-    let upstream = Upstream::always(Says::Nothing);
+    let upstream = Upstream::always(MockResponse::Nothing);
     let setup = Setup::new(&format!(
         "daily_budget_usd = 1\n{}",
         upstream.config("frontier", "")
@@ -135,7 +135,7 @@ fn a_call_that_a_crash_interrupts_stays_counted() {
 fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
     let setup = Setup::new(&Upstream::healthy().config("frontier", ""));
     let first = pinned(json!([user("One'); DROP TABLE trajectories; --")]));
-    let answer = json!({"role": "assistant", "content": FROM_ABOVE});
+    let answer = json!({"role": "assistant", "content": UPSTREAM_TEXT});
     let second = pinned(json!([first["messages"][0], answer, user("On.")]));
 
     setup.start(&[]).chat(first.clone());
@@ -143,7 +143,7 @@ fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
 
     let server = setup.start(&["--store-trajectories"]);
     let reply = server.chat(first.clone());
-    let verdict = server.decide(with(one_question("x"), json!({"model": "local"})));
+    let verdict = server.decide(merged(one_question("x"), json!({"model": "local"})));
     server.stream("/v1/chat/completions", second.clone());
     // The ledger writes in order, and a decision waits for its own row.
     server.decide(one_question("y"));
@@ -156,7 +156,7 @@ fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
     assert_eq!(turns[1]["body"]["messages"], second["messages"]);
     assert_eq!(
         turns[1]["reply"]["choices"][0]["message"]["content"],
-        FROM_ABOVE
+        UPSTREAM_TEXT
     );
     assert_eq!(
         conversations[0]["conversation"].as_str().unwrap(),
@@ -245,9 +245,9 @@ fn a_call_that_timed_out_keeps_its_length_limit_reserved_and_one_that_was_cut_do
     let upstream = Upstream::start(move |_, before| {
         let events = vec![started.clone()];
         if before == 0 {
-            Says::Cut(events)
+            MockResponse::Cut(events)
         } else {
-            Says::Stalls(events)
+            MockResponse::Stalls(events)
         }
     });
     let table = upstream.config("frontier", "kind = \"anthropic\"\ntimeout_s = 2");

@@ -10,7 +10,7 @@ use rustix::process::Resource;
 use serde_json::{Map, Value, json};
 
 use crate::support::{
-    Says, Server, Setup, Upstream, chunk, copy_of, eventually, one_question, serve, with,
+    MockResponse, Server, Setup, Upstream, chunk, copy_of, eventually, merged, one_question, serve,
 };
 
 const CHAT: &str = "/v1/chat/completions";
@@ -33,7 +33,7 @@ fn capped_at(server: Server, bytes: u64) -> Server {
 }
 
 fn turn(more: Value) -> Value {
-    with(
+    merged(
         json!({
             "model": "frontier",
             "messages": [{"role": "user", "content": "Hi"}],
@@ -208,7 +208,7 @@ fn with_a_long_token() -> tempfile::TempDir {
     let mut tokenizer: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     let added = tokenizer["added_tokens"].as_array_mut().unwrap();
     let changes = json!({"id": 1000, "content": "=".repeat(256), "special": false});
-    added.push(with(added[0].clone(), changes));
+    added.push(merged(added[0].clone(), changes));
     std::fs::write(path, tokenizer.to_string()).unwrap();
     folder
 }
@@ -281,7 +281,7 @@ fn a_schema_that_is_too_wide_is_refused_with_the_limit() {
 
     let required: Vec<String> = (0..5000).map(|n| format!("p{n}")).collect();
     assert_eq!(
-        ask(with(object("p", 5000), json!({"required": required}))).0,
+        ask(merged(object("p", 5000), json!({"required": required}))).0,
         200
     );
     assert_refused(
@@ -376,7 +376,7 @@ fn many_large_bodies_at_once_are_refused_before_memory_runs_out() {
 
 #[test]
 fn a_stored_response_counts_for_each_request_that_continues_it() {
-    let upstream = Upstream::always(Says::Nothing);
+    let upstream = Upstream::always(MockResponse::Nothing);
     let server = capped(Setup::new(&upstream.config("frontier", "")).start(&[]));
     let input = json!([{"role": "user", "content": "Hi", "padding": vec![0; 1_900_000]}]);
     let body = json!({"input": input, "max_output_tokens": 1});
@@ -462,9 +462,9 @@ fn a_client_that_stops_reading_holds_neither_the_upstream_nor_the_queue() {
     flood.push(json!({"choices": [{"delta": {}, "finish_reason": "stop"}]}));
     let upstream = Upstream::start(move |request, before| {
         if before == 0 {
-            Says::Events(flood.clone())
+            MockResponse::Events(flood.clone())
         } else {
-            Says::healthy(request)
+            MockResponse::healthy(request)
         }
     });
     let setup = Setup::new(&upstream.config("frontier", "concurrency = 1"));

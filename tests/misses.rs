@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
-use crate::support::{Server, eventually, probe, random_prompt, with};
+use crate::support::{Server, eventually, merged, probe, random_prompt};
 
 const RULES: &str = "You work in a repository. Read a file before you change it, \
                      and run the tests after each change.";
@@ -14,7 +14,7 @@ fn chat(server: &Server, messages: &[(&str, &str)], more: Value) -> Value {
         .iter()
         .map(|(role, text)| json!({"role": role, "content": text}))
         .collect();
-    let body = with(json!({"messages": messages, "max_tokens": 1}), more);
+    let body = merged(json!({"messages": messages, "max_tokens": 1}), more);
     server.chat(body)["reflexd"]["cache"].take()
 }
 
@@ -137,7 +137,7 @@ fn neither_a_repeat_nor_a_follow_up_nor_a_stranger_is_a_miss() {
     let forced = json!({"logit_bias": {"70": 100}, "max_tokens": 5});
     let follow_up = [&prompt[..], &[70; 5], &random_prompt(2, 300)].concat();
     for prompt in [&prompt, &prompt, &follow_up, &random_prompt(3, 200)] {
-        let reply = server.complete(with(json!({"prompt": prompt}), forced.clone()));
+        let reply = server.complete(merged(json!({"prompt": prompt}), forced.clone()));
         let cache = &reply["reflexd"]["cache"];
         let counts = ["device", "host", "disk", "computed"]
             .map(|source| cache[source].as_u64().unwrap() as usize);

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
-use crate::support::{Setup, Upstream, failure, one_question, with};
+use crate::support::{Setup, Upstream, failure, merged, one_question};
 
 const CHAT: &str = "/v1/chat/completions";
 const DECISION: &str = "/v1/systemone";
@@ -31,8 +31,8 @@ fn request(path: &str, more: &Value) -> Value {
             })
         }
     };
-    let body = with(body, json!({"model": "auto"}));
-    with(body, more.clone())
+    let body = merged(body, json!({"model": "auto"}));
+    merged(body, more.clone())
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn names_and_fields_that_real_clients_send_keep_working() {
         "",
     ];
     for model in models {
-        let more = with(fields.clone(), json!({"model": model}));
+        let more = merged(fields.clone(), json!({"model": model}));
         for path in PATHS {
             let (status, body) = server.post(path, request(path, &more));
             assert_eq!(status, 200, "{path} {model}: {body}");

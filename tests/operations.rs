@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
 use crate::support::{
-    CALL_USD, Says, Server, Setup, State, Upstream, binary, chunk, eventually, one_question,
-    outcome, probe, random_prompt, serve, tiny,
+    CALL_USD, MockResponse, Server, Setup, StateDir, Upstream, binary, chunk, eventually,
+    one_question, outcome, probe, random_prompt, serve, tiny,
 };
 
 const CHAT: &str = "/v1/chat/completions";
@@ -53,7 +53,7 @@ fn sigterm_lets_requests_finish_takes_no_new_ones_and_exits_with_zero() {
 #[test]
 fn requests_that_outlast_the_drain_or_a_second_signal_get_an_error_and_a_row() {
     for (seconds, signals) in [("0", 1), ("600", 2)] {
-        let upstream = Upstream::always(Says::Stalls(vec![chunk("So")]));
+        let upstream = Upstream::always(MockResponse::Stalls(vec![chunk("So")]));
         let setup = Setup::new(&upstream.config("frontier", ""));
         let mut server = setup.start(&["--drain-seconds", seconds]);
         let busy = [true, false].map(|stream| server.begin_post(CHAT, &turn(stream)));
@@ -77,9 +77,9 @@ fn requests_that_outlast_the_drain_or_a_second_signal_get_an_error_and_a_row() {
 
 #[test]
 fn replicas_share_a_cache_folder_that_sigterm_leaves_complete() {
-    let first_state = State::new();
-    let second_state = State::new();
-    let shared = State::new();
+    let first_state = StateDir::new();
+    let second_state = StateDir::new();
+    let shared = StateDir::new();
     let prompt = random_prompt(1, 1000);
     let flags = [
         "--cache-dir",
@@ -106,9 +106,9 @@ fn each_request_has_one_line_in_the_log_with_the_id_of_its_reply() {
     let upstream = Upstream::start(|_, before| {
         let events = vec![chunk("So")];
         if before == 0 {
-            Says::Cut(events)
+            MockResponse::Cut(events)
         } else {
-            Says::Stalls(events)
+            MockResponse::Stalls(events)
         }
     });
     let setup = Setup::new(&upstream.config("frontier", ""));

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
 use crate::cache::cached;
-use crate::support::{Expected, Server, with};
+use crate::support::{Expected, Server, merged};
 
 /// Like Qwen's templates, this one drops the reasoning of the replies before the last question, and
 /// opens a new reply with text that the history lacks.
@@ -162,7 +162,7 @@ fn a_follow_up_resumes_at_the_end_of_the_reply() {
     let server = start(RECURRENT);
     let prompt = vec![9; 50];
     let forced = json!({"logit_bias": {"70": 100}, "max_tokens": 20});
-    server.complete(with(json!({"prompt": prompt}), forced));
+    server.complete(merged(json!({"prompt": prompt}), forced));
 
     let follow_up = [&prompt[..], &[70; 20], &[9; 5]].concat();
     assert_eq!(cached(&server.complete(json!({"prompt": follow_up}))), 69);

@@ -4,7 +4,7 @@ use reflexd_compute::InstructionSet;
 use serde_json::{Value, json};
 
 use crate::accuracy::cpu;
-use crate::support::{ARCHITECTURES, Expected, InProcess, Server, bits, options, scoring, with};
+use crate::support::{ARCHITECTURES, Expected, InProcess, Server, bits, merged, options, scoring};
 
 /// Each reply is drafted from the one before, which it follows for a while.
 #[test]
@@ -70,7 +70,7 @@ fn a_grammar_s_forced_tokens_are_drafted_and_its_masks_still_hold() {
         "max_tokens": 200,
     });
     for seed in [1, 1, 2, 3] {
-        let body = with(body.clone(), json!({"seed": seed}));
+        let body = merged(body.clone(), json!({"seed": seed}));
         let choices = plain.chat(body.clone())["choices"].take();
         assert_eq!(drafting.chat(body)["choices"], choices);
 

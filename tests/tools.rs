@@ -6,7 +6,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
-use crate::support::{Server, copy_of, serve, with};
+use crate::support::{Server, copy_of, merged, serve};
 
 const CHAT: &str = "/v1/chat/completions";
 
@@ -38,7 +38,7 @@ fn chat_calling(more: Value) -> Value {
         "parallel_tool_calls": false,
         "seed": 1,
     });
-    with(body, more)
+    merged(body, more)
 }
 
 /// Joins those of the values that are strings.
@@ -95,7 +95,7 @@ fn a_call_that_the_limit_cuts_off_is_never_done_and_never_text() {
     let whole = server.post_ok("/v1/responses", &body);
     let tokens = whole["usage"]["output_tokens"].as_u64().unwrap();
     for (limit, items) in [(4, 0), (tokens - 20, 1)] {
-        let limited = with(body.clone(), json!({"max_output_tokens": limit}));
+        let limited = merged(body.clone(), json!({"max_output_tokens": limit}));
         let events = server.stream("/v1/responses", limited);
         let last = &events[events.len() - 1];
         assert_eq!(last["type"], "response.incomplete", "{last}");
@@ -141,7 +141,7 @@ fn namespaces_and_custom_tools_are_mapped_back_and_a_stored_response_continues()
     let server = server();
     let ask = |more| {
         let body = json!({"tools": tools, "instructions": "Be brief."});
-        server.post_ok("/v1/responses", with(body, more))
+        server.post_ok("/v1/responses", merged(body, more))
     };
 
     let first = ask(json!({
@@ -159,14 +159,14 @@ fn namespaces_and_custom_tools_are_mapped_back_and_a_stored_response_continues()
         "output": "Rain",
     });
     let patch = json!({"tool_choice": {"type": "custom", "name": "patch"}});
-    let second = ask(with(
+    let second = ask(merged(
         patch.clone(),
         json!({"input": [result], "previous_response_id": first["id"]}),
     ));
     assert_eq!(second["output"][0]["type"], "custom_tool_call");
     assert_eq!(second["output"][0]["input"], "say \"a\"\nb");
 
-    let resent = ask(with(
+    let resent = ask(merged(
         patch,
         json!({"input": [hello()[0], call, result], "store": false}),
     ));
@@ -235,7 +235,7 @@ fn reasoning_is_kept_apart_in_every_protocol_and_fires_no_stop_string() {
             "stop": "x",
             "stop_sequences": ["x"],
         });
-        with(body, more)
+        merged(body, more)
     };
 
     let cases = [
@@ -285,7 +285,7 @@ fn reasoning_is_kept_apart_in_every_protocol_and_fires_no_stop_string() {
 
 #[test]
 fn every_choice_follows_the_answers_schema() {
-    let schema = with(parameters(), json!({"additionalProperties": false}));
+    let schema = merged(parameters(), json!({"additionalProperties": false}));
     let format = json!({"type": "json_schema", "json_schema": {"name": "place", "schema": schema}});
     let body = json!({
         "messages": hello(),

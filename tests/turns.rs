@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
-use crate::support::{CALL_USD, FROM_ABOVE, Says, Server, Setup, Upstream, with};
+use crate::support::{CALL_USD, MockResponse, Server, Setup, UPSTREAM_TEXT, Upstream, merged};
 
 const CHAT: &str = "/v1/chat/completions";
 const RESPONSES: &str = "/v1/responses";
@@ -44,7 +44,7 @@ fn calling(path: &str, more_schema: Value) -> Value {
         "required": ["city"],
         "additionalProperties": false,
     });
-    let schema = with(schema, more_schema);
+    let schema = merged(schema, more_schema);
     let (tool, choice) = match path {
         CHAT => (
             json!({"type": "function", "function": {"name": "visit", "parameters": schema}}),
@@ -59,7 +59,7 @@ fn calling(path: &str, more_schema: Value) -> Value {
             json!({"type": "any"}),
         ),
     };
-    with(
+    merged(
         hello(200),
         json!({"tools": [tool], "tool_choice": choice, "parallel_tool_calls": false}),
     )
@@ -68,7 +68,7 @@ fn calling(path: &str, more_schema: Value) -> Value {
 /// A turn whose only possible draft is `~~~…`.
 fn repetitive(server: &Server, max_tokens: usize) -> Value {
     let tilde = server.post_ok("/tokenize", json!({"prompt": "~"}))["tokens"][0].to_string();
-    with(hello(max_tokens), json!({"logit_bias": {tilde: 100}}))
+    merged(hello(max_tokens), json!({"logit_bias": {tilde: 100}}))
 }
 
 /// The fields that differ between replies that are otherwise equal.
@@ -121,7 +121,7 @@ fn ask(server: &Server, path: &str, body: &Value, is_streamed: bool) -> (Value, 
 
 /// The same request, for this model.
 fn for_model(model: &str, body: &Value) -> Value {
-    with(body.clone(), json!({"model": model}))
+    merged(body.clone(), json!({"model": model}))
 }
 
 /// Each protocol's path, with and without streaming.
@@ -140,7 +140,7 @@ fn a_good_draft_is_kept_down_to_its_own_probability() {
         let (_, route) = ask(&server, path, &body, is_streamed);
         let probability = route["probability"].as_f64().unwrap();
         let at_threshold = |threshold: f64| {
-            let body = with(body.clone(), json!({"reflexd": {"threshold": threshold}}));
+            let body = merged(body.clone(), json!({"reflexd": {"threshold": threshold}}));
             ask(&server, path, &body, is_streamed)
         };
 
@@ -231,7 +231,7 @@ fn what_the_local_model_cannot_take_goes_straight_up() {
 
 /// Why the server routes a conversation's next turn as it does, when the draft is a call.
 fn reason_for(server: &Server, messages: &[Value]) -> Value {
-    let body = with(calling(CHAT, json!({})), json!({"messages": messages}));
+    let body = merged(calling(CHAT, json!({})), json!({"messages": messages}));
     server.chat(body)["reflexd"]["reason"].take()
 }
 
@@ -249,7 +249,7 @@ fn a_conversation_stays_up_for_a_few_turns_and_others_do_not() {
     for (opening, reasons) in conversations {
         let mut messages = vec![json!({"role": "user", "content": opening})];
         for reason in reasons {
-            messages.push(json!({"role": "assistant", "content": FROM_ABOVE}));
+            messages.push(json!({"role": "assistant", "content": UPSTREAM_TEXT}));
             messages.push(json!({"role": "user", "content": "On."}));
             assert_eq!(reason_for(&server, &messages), reason, "{opening}");
         }
@@ -282,7 +282,7 @@ fn a_conversation_that_goes_round_in_circles_goes_up() {
 
 #[test]
 fn a_draft_over_its_own_limit_is_written_in_full_if_no_upstream_answers() {
-    let down = Upstream::always(Says::error(401, ""));
+    let down = Upstream::always(MockResponse::error(401, ""));
     let server = trusting(&down, &["--draft-tokens", "4"]);
     let reply = server.chat(calling(CHAT, json!({})));
     assert_eq!(reply["reflexd"]["reason"], "truncated");
@@ -292,7 +292,7 @@ fn a_draft_over_its_own_limit_is_written_in_full_if_no_upstream_answers() {
 
 #[test]
 fn an_unsound_draft_stands_in_for_an_upstream_only_if_that_is_asked_for() {
-    let down = Upstream::always(Says::error(401, ""));
+    let down = Upstream::always(MockResponse::error(401, ""));
     let invalid = calling(CHAT, json!({"not": {"required": ["city"]}}));
 
     let cases = [
@@ -333,7 +333,7 @@ fn credentials_and_metadata_stay_here() {
     ]
     .map(|name| (name, "private"));
     for path in PATHS {
-        let body = with(hello(9), metadata.clone());
+        let body = merged(hello(9), metadata.clone());
         let (status, _) = server.post_with(path, &headers, body.to_string().into());
         assert_eq!(status, 200);
 
@@ -353,7 +353,7 @@ fn calling_again(path: &str) -> Value {
             json!({"role": "tool", "tool_call_id": "c1", "content": "Rain"}),
         ],
         RESPONSES => [
-            with(json!({"type": "function_call", "call_id": "c1"}), function),
+            merged(json!({"type": "function_call", "call_id": "c1"}), function),
             json!({"type": "function_call_output", "call_id": "c1", "output": "Rain"}),
         ],
         _ => {
@@ -421,7 +421,7 @@ fn what_the_cascade_cannot_do_is_refused_by_name() {
         ("/v1/completions", json!({"prompt": "a"}), "model"),
     ];
     for (path, more, field) in cases {
-        let (status, body) = server.post(path, with(hello(9), more));
+        let (status, body) = server.post(path, merged(hello(9), more));
         assert_eq!(status, 400);
         assert_eq!(body["error"]["param"], field);
     }
@@ -431,7 +431,7 @@ fn what_the_cascade_cannot_do_is_refused_by_name() {
 fn unlikely_tokens_bound_a_drafts_probability() {
     let server = trusting(&Upstream::healthy(), &[]);
     let body = calling(CHAT, json!({}));
-    let scored = server.chat(with(for_model("local", &body), json!({"logprobs": true})));
+    let scored = server.chat(merged(for_model("local", &body), json!({"logprobs": true})));
     let tokens = scored["choices"][0]["logprobs"]["content"]
         .as_array()
         .unwrap();
@@ -463,9 +463,9 @@ fn a_schema_that_an_upstream_refuses_goes_up_in_words_for_that_turn_alone() {
         let format = request.body["response_format"].to_string();
         if format.contains("minimum") {
             let message = "Invalid schema for response_format: 'minimum' is not permitted.";
-            Says::error(400, message)
+            MockResponse::error(400, message)
         } else {
-            Says::healthy(request)
+            MockResponse::healthy(request)
         }
     });
     let server = trusting(&upstream, &[]);
@@ -473,7 +473,7 @@ fn a_schema_that_an_upstream_refuses_goes_up_in_words_for_that_turn_alone() {
         let format = json!({
             "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
         });
-        let reply = server.chat(with(for_model("frontier", &hello(9)), format));
+        let reply = server.chat(merged(for_model("frontier", &hello(9)), format));
         assert_eq!(reply["reflexd"]["degraded"], false);
     }
 
@@ -487,7 +487,7 @@ fn a_schema_that_an_upstream_refuses_goes_up_in_words_for_that_turn_alone() {
 
 #[test]
 fn an_upstreams_filter_is_not_taken_for_a_length_limit() {
-    let filtered = Says::Events(vec![
+    let filtered = MockResponse::Events(vec![
         json!({"choices": [{"finish_reason": "content_filter"}]}),
     ]);
     let server = trusting(&Upstream::always(filtered), &[]);

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use reflexd_chat::{ApiError, Event};
 use reflexd_wire::responses::NoStore;
-use reflexd_wire::{Context, Decoded, Encoder, Protocol};
+use reflexd_wire::{DecodeContext, DecodedRequest, Protocol, ReplyEncoder};
 use serde_json::Value;
 
 /// Decodes a request as a server with no keys and no stored responses would.
-pub(crate) fn decode_request(protocol: Protocol, body: &[u8]) -> Result<Decoded, ApiError> {
-    let context = Context {
+pub(crate) fn decode_request(protocol: Protocol, body: &[u8]) -> Result<DecodedRequest, ApiError> {
+    let context = DecodeContext {
         model: "model",
         routed_models: &[],
         now: 0,
@@ -30,7 +30,7 @@ pub(crate) fn assert_json_object(text: &str) {
 }
 
 /// Checks that no text can break out of its server-sent event or its JSON string.
-pub(crate) fn assert_encodable(mut encoder: Box<dyn Encoder>, events: &[Event]) {
+pub(crate) fn assert_encodable(mut encoder: Box<dyn ReplyEncoder>, events: &[Event]) {
     let mut stream = encoder.opening();
     for event in events {
         stream += &encoder.push(event.clone());

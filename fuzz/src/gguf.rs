@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::fs;
 use std::io::Write;
 
-use reflexd_chat::Prompter;
+use reflexd_chat::ChatProcessor;
 use reflexd_checkpoint::gguf;
 use reflexd_model::Checkpoint;
 
@@ -45,7 +45,7 @@ pub(crate) fn check(header: &[u8]) -> bool {
         return false;
     };
     let model = opened(Checkpoint::open(file.path()));
-    let vocabulary = opened(Prompter::from_gguf(file.path(), &metadata, None));
+    let vocabulary = opened(ChatProcessor::from_gguf(file.path(), &metadata, None));
     model.is_some() || vocabulary.is_some()
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use reflexd_chat::{Conversation, Parser, Piece, Prompter, ReplyText, Tool};
+use reflexd_chat::{ChatProcessor, Conversation, Delta, IncrementalDetokenizer, Parser, Tool};
 use serde_json::json;
 
 use crate::fixtures::tiny_model;
@@ -63,8 +63,8 @@ fn parser_for(syntax: &Syntax) -> Parser {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, template).unwrap();
 
-    let prompter = Prompter::load(&tiny_model("qwen3"), Some(file.path())).unwrap();
-    assert_eq!(prompter.describe_calls(), Some(syntax.name));
+    let processor = ChatProcessor::load(&tiny_model("qwen3"), Some(file.path())).unwrap();
+    assert_eq!(processor.describe_calls(), Some(syntax.name));
 
     let tool = Tool {
         parameters: json!({
@@ -76,7 +76,7 @@ fn parser_for(syntax: &Syntax) -> Parser {
         tools: vec![tool],
         ..Conversation::default()
     };
-    prompter.parser(&conversation, &[])
+    processor.parser(&conversation, &[])
 }
 
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
@@ -95,46 +95,46 @@ pub(crate) fn check(output: &[u8]) -> bool {
         let in_tokens = parse(parser.clone(), output, token_bytes, was_cut);
         assert_eq!(in_tokens, at_once);
         assert_calls_are_in_order(&at_once);
-        has_call |= at_once.contains(&Piece::CallEnd);
+        has_call |= at_once.contains(&Delta::CallEnd);
     }
     has_call
 }
 
 /// Parses `output` as if each token had `token_bytes` bytes.
-fn parse(mut parser: Parser, output: &[u8], token_bytes: usize, was_cut: bool) -> Vec<Piece> {
-    let mut text = ReplyText::new(&["STOP".to_owned()]);
-    let mut pieces = Vec::new();
+fn parse(mut parser: Parser, output: &[u8], token_bytes: usize, was_cut: bool) -> Vec<Delta> {
+    let mut text = IncrementalDetokenizer::new(&["STOP".to_owned()]);
+    let mut deltas = Vec::new();
     for token in output.chunks(token_bytes) {
         if text.stopped_at().is_some() {
             break;
         }
-        pieces.extend(parser.push(&text.push(token)));
+        deltas.extend(parser.push(&text.push(token)));
     }
-    pieces.extend(parser.push(&text.finish()));
-    pieces.extend(parser.finish(was_cut));
-    join_neighbours(pieces)
+    deltas.extend(parser.push(&text.finish()));
+    deltas.extend(parser.finish(was_cut));
+    join_neighbours(deltas)
 }
 
-/// Joins neighbouring pieces of one kind, since where they part does depend on the tokens.
-fn join_neighbours(pieces: Vec<Piece>) -> Vec<Piece> {
+/// Joins neighbouring deltas of one kind, since where they part does depend on the tokens.
+fn join_neighbours(deltas: Vec<Delta>) -> Vec<Delta> {
     let mut joined = Vec::new();
-    for piece in pieces {
-        match (joined.last_mut(), piece) {
-            (Some(Piece::Text(last)), Piece::Text(next))
-            | (Some(Piece::Reasoning(last)), Piece::Reasoning(next))
-            | (Some(Piece::Arguments(last)), Piece::Arguments(next)) => last.push_str(&next),
-            (_, piece) => joined.push(piece),
+    for delta in deltas {
+        match (joined.last_mut(), delta) {
+            (Some(Delta::Text(last)), Delta::Text(next))
+            | (Some(Delta::Reasoning(last)), Delta::Reasoning(next))
+            | (Some(Delta::Arguments(last)), Delta::Arguments(next)) => last.push_str(&next),
+            (_, delta) => joined.push(delta),
         }
     }
     joined
 }
 
 /// Arguments and the end of a call come only inside a call, and nothing else does.
-fn assert_calls_are_in_order(pieces: &[Piece]) {
+fn assert_calls_are_in_order(deltas: &[Delta]) {
     let mut is_in_call = false;
-    for piece in pieces {
-        let belongs_in_call = matches!(piece, Piece::Arguments(_) | Piece::CallEnd);
-        assert_eq!(is_in_call, belongs_in_call, "{pieces:?}");
-        is_in_call = matches!(piece, Piece::Call(_) | Piece::Arguments(_));
+    for delta in deltas {
+        let belongs_in_call = matches!(delta, Delta::Arguments(_) | Delta::CallEnd);
+        assert_eq!(is_in_call, belongs_in_call, "{deltas:?}");
+        is_in_call = matches!(delta, Delta::Call(_) | Delta::Arguments(_));
     }
 }

@@ -3,9 +3,9 @@
 
 use std::sync::LazyLock;
 
-use reflexd_chat::{ApiError, Event, Finish, Prompt, Prompter, Reason, Route, Usage};
-use reflexd_wire::decisions::{Answer, DecisionProtocol, Distribution, Verdict};
-use reflexd_wire::upstream::Turn;
+use reflexd_chat::{ApiError, ChatProcessor, Event, FinishReason, Prompt, Reason, Route, Usage};
+use reflexd_wire::decisions::{Answer, DecisionProtocol, DecisionReply, Distribution};
+use reflexd_wire::upstream::UpstreamTurn;
 use reflexd_wire::{Protocol, feedback, http_status, tokens};
 
 use crate::encoding::{assert_encodable, assert_json_object, decode_request};
@@ -13,8 +13,8 @@ use crate::fixtures::{CHAT_PROTOCOLS, UPSTREAM_APIS, split_seeds, tiny_model};
 
 const CONTEXT_TOKENS: usize = 4096;
 
-static PROMPTER: LazyLock<Prompter> =
-    LazyLock::new(|| Prompter::load(&tiny_model("mistral"), None).unwrap());
+static PROCESSOR: LazyLock<ChatProcessor> =
+    LazyLock::new(|| ChatProcessor::load(&tiny_model("mistral"), None).unwrap());
 
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
     split_seeds(include_str!("../seeds/requests.txt"))
@@ -65,12 +65,12 @@ fn check_generation(protocol: Protocol, body: &[u8]) -> bool {
 /// Renders a prompt for the local model and for each kind of upstream. They may refuse it, but must
 /// not panic.
 fn render_everywhere(prompt: &Prompt, stop: &[String]) {
-    PROMPTER.encode(prompt, CONTEXT_TOKENS).ok();
+    PROCESSOR.encode(prompt, CONTEXT_TOKENS).ok();
 
     let Prompt::Chat(conversation) = prompt else {
         return;
     };
-    let turn = Turn {
+    let turn = UpstreamTurn {
         model: None,
         conversation,
         sampling: &Default::default(),
@@ -94,7 +94,7 @@ fn reply_events(choices: usize) -> Vec<Event> {
         });
         events.push(Event::Finished {
             choice,
-            reason: Finish::Stop,
+            reason: FinishReason::Stop,
         });
     }
     events.push(Event::Usage(Usage::default()));
@@ -102,23 +102,23 @@ fn reply_events(choices: usize) -> Vec<Event> {
 }
 
 fn check_decision(protocol: DecisionProtocol, body: &[u8]) -> bool {
-    let Some((inquiry, encoder)) = accepted(protocol.decode(body)) else {
+    let Some((request, encoder)) = accepted(protocol.decode(body)) else {
         return false;
     };
 
     let mut answers = Vec::new();
-    for question in &inquiry.questions {
+    for question in &request.questions {
         let options = question.options.len();
         answers.push(Answer {
             distribution: Distribution::certain(options - 1, options),
             route: Route::new(String::new(), "local", Reason::Confident),
         });
     }
-    let verdict = Verdict {
+    let reply = DecisionReply {
         model: String::new(),
         answers,
         usage: Usage::default(),
     };
-    assert_json_object(&encoder.encode(&verdict));
+    assert_json_object(&encoder.encode(&reply));
     true
 }

@@ -1,4 +1,5 @@
-// What every entry point of the emulated libraries shares: results, refusals, settings and the lock.
+// What every entry point of the emulated libraries shares: results, refusals, settings and the
+// lock.
 #pragma once
 #include <cstdio>
 #include <cstdlib>

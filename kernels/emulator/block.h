@@ -15,7 +15,8 @@ constexpr int MAX_THREADS = 1024;
 
 enum class Order { FORWARD, BACKWARD };
 
-// Each warp runs as far as it can before the next one starts, which is the worst case for a missing barrier.
+// Each warp runs as far as it can before the next one starts, which is the worst case for a missing
+// barrier.
 void run_block(const std::function<void()>& kernel, int threads, Order order);
 
 // The functions below are called by the running thread.

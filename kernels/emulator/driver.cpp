@@ -1,4 +1,8 @@
 // The entry points of libcuda that reflexd uses, under the names and signatures of cuda.h.
+//
+// Work runs only when something waits for it. A copy from pageable memory fails, as does waiting or
+// allocating during a capture. Of CUDA_VISIBLE_DEVICES, only an empty value is understood, and it
+// hides both devices.
 #include <unistd.h>
 
 #include <algorithm>

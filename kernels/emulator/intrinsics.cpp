@@ -29,7 +29,8 @@ struct Product {
 
 using Quad [[gnu::vector_size(16)]] = float;
 
-// Gathers the fragments into plain matrices, by the layout that ../ptx.cuh gives. `a` is held transposed.
+// Gathers the fragments into plain matrices, by the layout that ../ptx.cuh gives. `a` is held
+// transposed.
 template <float (*decode)(uint16_t)>
 void multiply_fragments(void* const* lanes) {
   u32 a_pairs[8][16], b_pairs[8][8];

@@ -1,4 +1,5 @@
-// CUDA's built-ins and the twins of ../ptx.cuh, which let a C++ compiler take the kernels as they are.
+// CUDA's built-ins and the twins of ../ptx.cuh, which let a C++ compiler take the kernels as they
+// are.
 #pragma once
 #include <algorithm>
 #include <bit>

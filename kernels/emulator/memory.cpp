@@ -18,7 +18,8 @@ constexpr size_t POISON_BYTES = 4 << 20;
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-// Private views of this file are poisoned without being touched, so a large KV pool costs only what is used of it.
+// Private views of this file are poisoned without being touched, so a large KV pool costs only what
+// is used of it.
 int poison_file() {
   static const int file = [] {
     const int created = memfd_create("poison", MFD_CLOEXEC);

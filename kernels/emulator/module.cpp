@@ -100,7 +100,8 @@ Work Function::prepare(Launch launch, Order order) const {
 }
 
 Module::Module(std::string_view ptx) {
-  // Arrays that several kernels use are declared before them all. They count against each, to be safe.
+  // Arrays that several kernels use are declared before them all. They count against each, to be
+  // safe.
   const size_t module_shared_bytes = shared_bytes(ptx.substr(0, ptx.find(".entry ")));
   for (const Twin& twin : twins()) {
     const size_t start = ptx.find(".entry " + twin.name + "(");

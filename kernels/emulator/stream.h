@@ -1,5 +1,5 @@
-// Contexts, streams, events and graphs. Work runs only when the host waits for it, which is the worst case for a
-// missing wait.
+// Contexts, streams, events and graphs. Work runs only when the host waits for it, which is the
+// worst case for a missing wait.
 #pragma once
 #include <chrono>
 #include <deque>
@@ -38,7 +38,8 @@ struct Backlog {
   size_t done = 0;
 };
 
-// A place in a stream's work. A wait takes a copy, so a later record does not change what it waits for.
+// A place in a stream's work. A wait takes a copy, so a later record does not change what it waits
+// for.
 struct Event {
   // Runs the work before it, and no more.
   void reach() const;

@@ -19,7 +19,8 @@ struct Parameter {
 struct Twin {
   std::string name;
   std::vector<Parameter> parameters;
-  // Takes the address of each argument, and returns what one thread runs. Refuses pointers that are not the device's.
+  // Takes the address of each argument, and returns what one thread runs. Refuses pointers that are
+  // not the device's.
   std::function<void()> (*bind)(const std::vector<const char*>& arguments);
 };
 

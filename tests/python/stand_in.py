@@ -1,4 +1,6 @@
-"""An upstream on loopback that greets every turn and picks each question's first option, unless it fails."""
+"""An upstream on loopback that greets every turn and picks each question's first option, unless it
+fails.
+"""
 
 import json
 import random

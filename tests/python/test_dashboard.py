@@ -1,4 +1,6 @@
-"""The dashboard in headless Chromium. Screenshots go to the folder that SCREENSHOTS names, if any."""
+"""The dashboard in headless Chromium. Screenshots go to the folder that SCREENSHOTS
+names, if any.
+"""
 
 import json
 import os

@@ -49,7 +49,8 @@ def test_text_completions(client):
     assert choice.text == " four, five,"
     assert choice.finish_reason == "stop"
     assert choice.logprobs.tokens[:2] == [" four", ","]
-    # The client's type for these chunks requires a finish reason in each, which OpenAI's own streams do not have.
+    # The client's type for these chunks requires a finish reason in each, which OpenAI's own
+    # streams do not have.
     lenient = openai.OpenAI(base_url=client.base_url, api_key="unused")
     chunks = lenient.completions.create(stream=True, **options)
     assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text

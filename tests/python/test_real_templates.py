@@ -1,4 +1,6 @@
-"""Published chat templates, from the hub and from the folder that CHAT_TEMPLATES names, against `transformers`."""
+"""Published chat templates, from the hub and from the folder that CHAT_TEMPLATES names, against
+`transformers`.
+"""
 
 import copy
 import json
@@ -142,7 +144,9 @@ def test_a_conversation_has_the_same_tokens(serve, template):
 
 
 def with_calls_in_content(message):
-    """SmolLM3's template ignores `tool_calls`, so a user of `transformers` must write them out like this."""
+    """SmolLM3's template ignores `tool_calls`, so a user of `transformers` must write them out like
+    this.
+    """
     lines = [message["content"]] if message["content"] else []
     for call in message.get("tool_calls", []):
         lines += ["<tool_call>", json.dumps(call["function"], ensure_ascii=False), "</tool_call>"]

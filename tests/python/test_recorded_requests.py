@@ -1,6 +1,8 @@
-"""Requests recorded from real harnesses, in the folder that HARNESS_REQUESTS names: one JSON object a line.
+"""Requests recorded from real harnesses, in the folder that HARNESS_REQUESTS names: one JSON object
+a line.
 
-They run on a tiny checkpoint, or on the model that HARNESS_MODEL names: on one server, and on two behind vllm-router.
+They run on a tiny checkpoint, or on the model that HARNESS_MODEL names: on one server, and on two
+behind vllm-router.
 """
 
 import json

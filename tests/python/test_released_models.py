@@ -1,4 +1,6 @@
-"""Granite 4 and SmolLM3 against what `transformers` computes in 32 bits; see models/make_references.py."""
+"""Granite 4 and SmolLM3 against what `transformers` computes in 32 bits; see
+models/make_references.py.
+"""
 
 import json
 from pathlib import Path
@@ -46,7 +48,8 @@ def test_top_five_logprobs_at_each_of_600_positions(api, expected):
 
 
 def test_a_conversation_has_the_same_reply(api, expected):
-    # SmolLM3's template writes today's date, so the prompt is given as the tokens that `transformers` saw.
+    # SmolLM3's template writes today's date, so the prompt is given as the tokens that
+    # `transformers` saw.
     reply = api.completions.create(model="local", prompt=expected["prompt"], temperature=0, max_tokens=24)
     assert reply.choices[0].text == expected["reply_text"]
 

@@ -1,4 +1,6 @@
-"""SmolLM2-135M-Instruct against what `transformers` computes in 32 bits; see models/make_references.py."""
+"""SmolLM2-135M-Instruct against what `transformers` computes in 32 bits; see
+models/make_references.py.
+"""
 
 import json
 from pathlib import Path

@@ -31,7 +31,8 @@ def words(rng, most):
 
 
 def some_request(rng):
-    # Texts recur and few responses are stored, or the warm-up would last as long as their bounded stores take to fill.
+    # Texts recur and few responses are stored, or the warm-up would last as long as their bounded
+    # stores take to fill.
     system = words(random.Random(rng.randrange(12)), 40)
     question = words(random.Random(rng.randrange(500)), 12)
     messages = [{"role": "user", "content": question}]

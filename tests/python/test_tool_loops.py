@@ -1,6 +1,8 @@
-"""The official clients call a tool, return its result and get an answer, from SmolLM2-135M-Instruct.
+"""The official clients call a tool, return its result and get an answer, from
+SmolLM2-135M-Instruct.
 
-Strict validation checks each reply and event against the clients' own types, and streams go through their accumulators.
+Strict validation checks each reply and event against the clients' own types, and streams go through
+their accumulators.
 """
 
 import json

@@ -1,4 +1,6 @@
-"""A small trained Memory Attention checkpoint, in the folder that MEMORY_ATTENTION names, against its stored logits."""
+"""A small trained Memory Attention checkpoint, in the folder that MEMORY_ATTENTION names, against
+its stored logits.
+"""
 
 import json
 import math

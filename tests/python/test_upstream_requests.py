@@ -1,4 +1,6 @@
-"""What reflexd sends to each kind of upstream, against the request types of the providers' own clients."""
+"""What reflexd sends to each kind of upstream, against the request types of the providers' own
+clients.
+"""
 
 import json
 import threading

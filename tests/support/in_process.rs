@@ -7,7 +7,7 @@ use reflexd_compute::Backend;
 use reflexd_engine::{DraftCounts, Listener, Scheduler, Update};
 use reflexd_model::{CacheSize, Checkpoint, Model, ModelOptions, Placement, Quantization};
 use reflexd_step::{
-    Capacity, Executor, Pick, Request, Sampling, StepError, StepOutput, StepPlan, Token,
+    Capacity, Executor, Pick, Request, SamplingParams, StepError, StepOutput, StepPlan, Token,
 };
 
 /// Stands for a client, and passes its updates on to the test.
@@ -24,7 +24,7 @@ impl Listener for Forwarder {
         self.updates.send(update).ok();
     }
 
-    fn is_gone(&self) -> bool {
+    fn is_cancelled(&self) -> bool {
         self.patience == 0
     }
 }
@@ -117,9 +117,9 @@ pub(crate) fn options(pages: usize, step_tokens: usize) -> ModelOptions {
 
 /// A request that reports the log-probability of every token in the vocabulary.
 pub(crate) fn scoring(prompt: &[u32], max_tokens: usize) -> Request {
-    let sampling = Sampling {
+    let sampling = SamplingParams {
         logprobs: Some(usize::MAX),
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     Request {
         prompt: prompt.iter().copied().map(Token).collect(),

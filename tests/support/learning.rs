@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Value, json};
 
-use super::{Says, Server, Setup, Upstream, easy_case, one_question, tiny};
+use super::{MockResponse, Server, Setup, Upstream, easy_case, one_question, tiny};
 
 /// A test gives up if the server has not learned after this many decisions.
 pub(crate) const MOST_DECISIONS: usize = 5000;
@@ -17,7 +17,7 @@ pub(crate) fn teacher(is_contrary: Arc<AtomicBool>) -> Upstream {
         let state_says_stop = asked["state"].as_str().unwrap().starts_with("stop");
         let says_stop = state_says_stop != is_contrary.load(Ordering::Relaxed);
         let option = if says_stop { "stop" } else { "retry" };
-        Says::completion(&json!({"q1": option}).to_string())
+        MockResponse::completion(&json!({"q1": option}).to_string())
     })
 }
 

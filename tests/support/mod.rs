@@ -19,8 +19,8 @@ pub(crate) use self::cascade::{Setup, easy_case, one_question, outcome};
 pub(crate) use self::emulator::{driver, emulator, has_real_gpu, repository};
 pub(crate) use self::in_process::{InProcess, bits, options, picks, scoring};
 pub(crate) use self::server::{Server, binary, failure, reflexd, serve};
-pub(crate) use self::state::{State, eventually, files_under, probe, random_prompt};
-pub(crate) use self::upstream::{CALL_USD, FROM_ABOVE, Says, Upstream, chunk};
+pub(crate) use self::state::{StateDir, eventually, files_under, probe, random_prompt};
+pub(crate) use self::upstream::{CALL_USD, MockResponse, UPSTREAM_TEXT, Upstream, chunk};
 
 pub(crate) const ARCHITECTURES: [&str; 13] = [
     "llama",
@@ -56,7 +56,7 @@ pub(crate) fn copy_of(architecture: &str) -> TempDir {
 }
 
 /// Adds the members of `more` to `object`.
-pub(crate) fn with(mut object: Value, more: Value) -> Value {
+pub(crate) fn merged(mut object: Value, more: Value) -> Value {
     let members = object.as_object_mut().unwrap();
     members.extend(more.as_object().unwrap().clone());
     object
@@ -65,7 +65,7 @@ pub(crate) fn with(mut object: Value, more: Value) -> Value {
 /// Sets the members of `changes` in the object that a file holds.
 pub(crate) fn edit_json(path: &Path, changes: Value) {
     let original = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
-    let edited = with(original, changes);
+    let edited = merged(original, changes);
     fs::write(path, edited.to_string()).unwrap();
 }
 

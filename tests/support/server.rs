@@ -13,7 +13,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{tiny, with};
+use super::{merged, tiny};
 
 /// `reflexd`, out of reach of the developer's own settings.
 pub(crate) fn binary() -> Command {
@@ -289,7 +289,7 @@ impl Server {
 
     /// The events of a streamed reply. A stream of completions must end with `[DONE]`.
     pub(crate) fn stream(&self, path: &str, body: Value) -> Vec<Value> {
-        let body = with(body, json!({"stream": true}));
+        let body = merged(body, json!({"stream": true}));
         let response = self.send("POST", path, &[], body.to_string());
         assert_eq!(response.headers()["content-type"], "text/event-stream");
 

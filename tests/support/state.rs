@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::{Server, serve, tiny};
 
-pub(crate) struct State(TempDir);
+pub(crate) struct StateDir(TempDir);
 
 /// Tokens that every tiny model has, and at which none ends a message.
 pub(crate) fn random_prompt(seed: u64, len: usize) -> Vec<u32> {
@@ -66,7 +66,7 @@ pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
     files
 }
 
-impl State {
+impl StateDir {
     pub(crate) fn new() -> Self {
         Self(TempDir::new().unwrap())
     }

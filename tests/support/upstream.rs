@@ -9,7 +9,7 @@ use std::time::Instant;
 use serde_json::{Map, Value, json};
 
 /// The text of each chat reply.
-pub(crate) const FROM_ABOVE: &str = "From above.";
+pub(crate) const UPSTREAM_TEXT: &str = "From above.";
 
 /// What each call costs at the prices of [`Upstream::config`]: 600 fresh tokens, 400 cached ones
 /// and 10 generated.
@@ -40,7 +40,7 @@ impl Received {
 
 /// How the upstream responds to a request.
 #[derive(Clone)]
-pub(crate) enum Says {
+pub(crate) enum MockResponse {
     /// Sends a status, further lines of headers, and a body.
     Whole(u16, String, String),
     /// Sends these events, and ends the stream properly.
@@ -53,7 +53,7 @@ pub(crate) enum Says {
     Nothing,
 }
 
-impl Says {
+impl MockResponse {
     pub(crate) fn json(body: Value) -> Self {
         let headers = "content-type: application/json\r\n".to_owned();
         Self::Whole(200, headers, body.to_string())
@@ -69,8 +69,8 @@ impl Says {
         Self::json(json!({"choices": [choice], "usage": usage()}))
     }
 
-    /// Answers as a chat model would: a turn with [`FROM_ABOVE`], and each question with its last
-    /// option.
+    /// Answers as a chat model would: a turn with [`UPSTREAM_TEXT`], and each question with its
+    /// last option.
     pub(crate) fn healthy(request: &Received) -> Self {
         if request.body["stream"] == true {
             return Self::Events(vec![
@@ -118,7 +118,9 @@ pub(crate) struct Upstream {
 
 impl Upstream {
     /// The script gets each request with the number of those before it, and may block.
-    pub(crate) fn start(script: impl Fn(&Received, usize) -> Says + Send + Sync + 'static) -> Self {
+    pub(crate) fn start(
+        script: impl Fn(&Received, usize) -> MockResponse + Send + Sync + 'static,
+    ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let upstream = Self {
             url: format!("http://{}/v1", listener.local_addr().unwrap()),
@@ -139,7 +141,7 @@ impl Upstream {
 
     /// An upstream that answers every request, without a fault.
     pub(crate) fn healthy() -> Self {
-        Self::start(|request, _| Says::healthy(request))
+        Self::start(|request, _| MockResponse::healthy(request))
     }
 
     /// A healthy upstream that holds its answers back while the test has `gate` locked.
@@ -147,12 +149,12 @@ impl Upstream {
         let gate = Arc::clone(gate);
         Self::start(move |request, _| {
             drop(gate.lock());
-            Says::healthy(request)
+            MockResponse::healthy(request)
         })
     }
 
-    pub(crate) fn always(says: Says) -> Self {
-        Self::start(move |_, _| says.clone())
+    pub(crate) fn always(response: MockResponse) -> Self {
+        Self::start(move |_, _| response.clone())
     }
 
     /// The requests that it has received so far, oldest first.
@@ -177,7 +179,7 @@ impl Upstream {
 /// Serves the one request of a connection.
 fn handle(
     mut stream: TcpStream,
-    script: &impl Fn(&Received, usize) -> Says,
+    script: &impl Fn(&Received, usize) -> MockResponse,
     requests: &Mutex<Vec<Received>>,
 ) {
     let Some(request) = read_request(&stream) else {
@@ -217,22 +219,22 @@ fn read_request(stream: &TcpStream) -> Option<Received> {
     })
 }
 
-fn respond(says: Says, stream: &mut TcpStream) -> io::Result<()> {
-    let text = match &says {
-        Says::Whole(status, headers, body) => format!(
+fn respond(response: MockResponse, stream: &mut TcpStream) -> io::Result<()> {
+    let text = match &response {
+        MockResponse::Whole(status, headers, body) => format!(
             "HTTP/1.1 {status} \r\n\
              connection: close\r\n\
              content-length: {}\r\n\
              {headers}\r\n{body}",
             body.len()
         ),
-        Says::Events(events) => open_stream(events) + &event_frame("[DONE]") + "0\r\n\r\n",
-        Says::Cut(events) | Says::Stalls(events) => open_stream(events),
-        Says::Nothing => String::new(),
+        MockResponse::Events(events) => open_stream(events) + &event_frame("[DONE]") + "0\r\n\r\n",
+        MockResponse::Cut(events) | MockResponse::Stalls(events) => open_stream(events),
+        MockResponse::Nothing => String::new(),
     };
     stream.write_all(text.as_bytes())?;
 
-    if matches!(says, Says::Stalls(_) | Says::Nothing) {
+    if matches!(response, MockResponse::Stalls(_) | MockResponse::Nothing) {
         // This returns when the server hangs up.
         stream.read_to_end(&mut Vec::new())?;
     }

@@ -20,7 +20,7 @@ pub use costs::Prices;
 pub use decisions::Options as DecisionsOptions;
 pub use output::compare;
 pub use raw::Options as RawOptions;
-pub use raw::roofline::{Demands, Yardstick};
+pub use raw::roofline::{ModelCost, Roofline};
 pub use replay::Options as ReplayOptions;
 pub use report::findings::DeviceCeilings;
 pub use report::machine::Processor;

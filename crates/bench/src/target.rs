@@ -58,7 +58,7 @@ pub struct Measurement {
 
 impl Measurement {
     /// Records that the server was a reflexd that was started for this run, with these settings.
-    pub fn of_own_server(mut self, settings: Value) -> Self {
+    pub fn with_own_server(mut self, settings: Value) -> Self {
         self.server.url = None;
         self.server.software = report::VERSION.into();
         self.server.settings = Some(settings);

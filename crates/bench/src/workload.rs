@@ -1,10 +1,10 @@
 //! The three kinds of workload, with their files read and ready to run.
 
-use reflexd_user_files::labelled_rows::LabelledRow;
+use reflexd_wire::decisions::LabelledRow;
 
 use crate::client::Client;
 use crate::costs::Prices;
-use crate::raw::roofline::Yardstick;
+use crate::raw::roofline::Roofline;
 use crate::replay::task::Task;
 use crate::report::findings::Findings;
 use crate::{decisions, raw, replay};
@@ -12,14 +12,14 @@ use crate::{decisions, raw, replay};
 pub struct Workload(Kind);
 
 enum Kind {
-    Raw(raw::Options, Option<Yardstick>),
+    Raw(raw::Options, Option<Roofline>),
     Replay(replay::Options, Vec<Task>),
     Decisions(decisions::Options, Vec<LabelledRow>),
 }
 
 impl Workload {
-    pub fn raw(options: raw::Options, yardstick: Option<Yardstick>) -> Self {
-        Self(Kind::Raw(options, yardstick))
+    pub fn raw(options: raw::Options, roofline: Option<Roofline>) -> Self {
+        Self(Kind::Raw(options, roofline))
     }
 
     pub fn replay(options: replay::Options) -> anyhow::Result<Self> {
@@ -40,8 +40,8 @@ impl Workload {
         model: Option<&str>,
     ) -> anyhow::Result<Findings> {
         match &self.0 {
-            Kind::Raw(options, yardstick) => {
-                Ok(options.run(client, prices, yardstick.as_ref()).await)
+            Kind::Raw(options, roofline) => {
+                Ok(options.run(client, prices, roofline.as_ref()).await)
             }
             Kind::Replay(options, tasks) => Ok(options.run(client, prices, tasks).await),
             Kind::Decisions(options, rows) => options.run(client, prices, model, rows).await,

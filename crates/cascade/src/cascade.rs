@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{ApiError, LOCAL, LocalModel};
-use reflexd_wire::{Policy, Wishes};
+use reflexd_chat::{AUTO, ApiError, LOCAL, LocalModel};
+use reflexd_wire::{Policy, RoutingOptions};
 
 use crate::conversations::RecentEscalations;
 use crate::gate::Gate;
 use crate::judge::Judge;
 use crate::learn::{Learner, LearningContext};
 use crate::ledger::Ledger;
-use crate::model_names::{self, AUTO};
-use crate::options::Options;
+use crate::model_names;
+use crate::options::CascadeOptions;
 use crate::upstream::{RequestKind, Upstream};
 
 pub struct Cascade {
@@ -23,7 +23,7 @@ pub struct Cascade {
     pub(crate) ledger: Ledger,
     /// There is no learner where nothing can be stored.
     pub(crate) learner: Option<Arc<Learner>>,
-    pub(crate) options: Options,
+    pub(crate) options: CascadeOptions,
     pub(crate) escalations: RecentEscalations,
 }
 
@@ -35,7 +35,7 @@ impl Cascade {
         upstreams: Vec<Upstream>,
         ledger: Ledger,
         learner: Option<Learner>,
-        options: Options,
+        options: CascadeOptions,
     ) -> Self {
         Self {
             drafter,
@@ -58,7 +58,7 @@ impl Cascade {
 
     /// Returns a future that writes what is queued for the ledger and the heads, and closes their
     /// files. It does nothing until it is awaited, and keeps no model alive.
-    pub fn closing(&self) -> impl Future<Output = ()> + Send + use<> {
+    pub fn shutdown(&self) -> impl Future<Output = ()> + Send + use<> {
         let ledger = self.ledger.database.clone();
         let heads = self.learner().map(|learner| learner.database.clone());
         async move {
@@ -70,7 +70,7 @@ impl Cascade {
     }
 
     /// The model names that the cascade answers chat turns for.
-    pub fn models(&self) -> Vec<String> {
+    pub fn chat_models(&self) -> Vec<String> {
         let mut names = vec![AUTO.to_owned()];
         for upstream in &self.upstreams {
             names.push(upstream.name().to_owned());
@@ -79,16 +79,16 @@ impl Cascade {
     }
 
     /// The model names that the cascade answers decisions for, each with a description.
-    pub fn deciders(&self) -> Vec<(&str, String)> {
+    pub fn decision_models(&self) -> Vec<(&str, String)> {
         let judge = self.judge.model.name();
         let auto = format!("{judge}, and the upstreams where it is unsure");
         let local = format!("{judge} and what has been learned, with no upstream");
 
-        let mut deciders = vec![(AUTO, auto), (LOCAL, local)];
+        let mut decision_models = vec![(AUTO, auto), (LOCAL, local)];
         for upstream in &self.upstreams {
-            deciders.push((upstream.name(), "This upstream alone".into()));
+            decision_models.push((upstream.name(), "This upstream alone".into()));
         }
-        deciders
+        decision_models
     }
 
     /// Whether a chat turn that is too long for the local model can still be served.
@@ -97,17 +97,21 @@ impl Cascade {
     }
 
     /// Refuses any request whose `model` is a misspelling of `local`, `auto` or an upstream.
-    pub fn check_model(&self, wishes: &Wishes) -> Result<(), ApiError> {
-        let Some(model) = wishes.model.as_deref() else {
+    pub fn check_model(&self, routing: &RoutingOptions) -> Result<(), ApiError> {
+        let Some(model) = routing.model.as_deref() else {
             return Ok(());
         };
         let upstreams: Vec<&str> = self.upstreams.iter().map(|each| each.name()).collect();
         model_names::check_spelling(model, &self.local_model_names(), &upstreams)
     }
 
-    pub(crate) fn gate(&self, wishes: &Wishes, kind: RequestKind) -> Result<Gate, ApiError> {
+    pub(crate) fn gate(
+        &self,
+        routing: &RoutingOptions,
+        kind: RequestKind,
+    ) -> Result<Gate, ApiError> {
         let local_models = self.local_model_names();
-        Gate::new(&self.options, &self.upstreams, &local_models, wishes, kind)
+        Gate::new(&self.options, &self.upstreams, &local_models, routing, kind)
     }
 
     /// This is for prices and estimates. Calls go only to the upstreams of a request's gate.
@@ -124,7 +128,7 @@ impl Cascade {
         kind: RequestKind,
     ) -> LearningContext<'a> {
         let teacher = match self.last_upstream(kind) {
-            Some(upstream) if upstream.teaches() => upstream.identity.as_str(),
+            Some(upstream) if upstream.may_teach() => upstream.identity.as_str(),
             _ => "",
         };
         LearningContext {

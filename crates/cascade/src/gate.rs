@@ -1,14 +1,14 @@
-//! Turns the server's policy and a request's wishes into the rule for escalating that request.
-//! A request reaches an upstream only through its gate.
+//! Turns the server's policy and a request's routing options into the rule for escalating that
+//! request. A request reaches an upstream only through its gate.
 
 use std::sync::Arc;
 
 use reflexd_chat::{ApiError, ErrorKind, LOCAL, Reason, Route};
-use reflexd_wire::{Policy, Wishes, random_id};
+use reflexd_wire::{Policy, RoutingOptions, random_id};
 
 use crate::learn::Prediction;
 use crate::model_names;
-use crate::options::Options;
+use crate::options::CascadeOptions;
 use crate::threshold::{Threshold, fixed_threshold, max_loss_of};
 use crate::upstream::{RequestKind, Upstream};
 
@@ -30,17 +30,17 @@ pub(crate) enum Gate {
 
 impl Gate {
     pub(crate) fn new(
-        options: &Options,
+        options: &CascadeOptions,
         upstreams: &[Arc<Upstream>],
         local_models: &[&str],
-        wishes: &Wishes,
+        routing: &RoutingOptions,
         kind: RequestKind,
     ) -> Result<Self, ApiError> {
-        let model = wishes.model.as_deref();
+        let model = routing.model.as_deref();
         let names_a_local_model =
             model.is_some_and(|name| model_names::is_local(name) || local_models.contains(&name));
         let must_stay_local = options.policy == Policy::Local
-            || wishes.policy == Some(Policy::Local)
+            || routing.policy == Some(Policy::Local)
             || names_a_local_model;
 
         if let Some(pinned) = upstreams.iter().find(|each| Some(each.name()) == model) {
@@ -65,16 +65,20 @@ impl Gate {
         if let Some(model) = model {
             model_names::check_not_meant_as_local(model, local_models)?;
         }
-        Ok(Self::open(options, wishes, upstreams))
+        Ok(Self::open(options, routing, upstreams))
     }
 
     /// What the request asks for comes before the server's options. Within each of the two, a
     /// threshold comes before a loss budget, and a loss budget before a policy.
-    fn open(options: &Options, wishes: &Wishes, upstreams: Vec<Arc<Upstream>>) -> Self {
-        let requested_loss = wishes.max_loss.or(wishes.policy.map(max_loss_of));
+    fn open(
+        options: &CascadeOptions,
+        routing: &RoutingOptions,
+        upstreams: Vec<Arc<Upstream>>,
+    ) -> Self {
+        let requested_loss = routing.max_loss.or(routing.policy.map(max_loss_of));
         let explicit_threshold = match requested_loss {
-            Some(_) => wishes.threshold,
-            None => wishes.threshold.or(options.threshold),
+            Some(_) => routing.threshold,
+            None => routing.threshold.or(options.threshold),
         };
         if let Some(fixed_threshold) = explicit_threshold {
             return Self::Open {
@@ -118,7 +122,7 @@ impl Gate {
     /// The upstream that may audit this request, and whose answers may be used as labels.
     pub(crate) fn teacher(&self) -> Option<&Arc<Upstream>> {
         match self {
-            Self::Open { upstreams, .. } => upstreams.last().filter(|last| last.teaches()),
+            Self::Open { upstreams, .. } => upstreams.last().filter(|last| last.may_teach()),
             Self::Closed(_) | Self::Pinned(_) => None,
         }
     }

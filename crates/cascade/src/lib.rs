@@ -19,22 +19,21 @@ mod learn;
 mod ledger;
 mod model_names;
 mod options;
-mod text;
 mod threshold;
 mod turn;
 mod upstream;
 
-pub use blocking::off_the_runtime;
+pub use blocking::run_blocking;
 pub use cascade::Cascade;
 pub use conversations::conversation_id;
 pub use database::StoreError;
 pub use learn::{
-    Calibration, Change, Encoder, HeadReport, LabelledRow, Learner, Models, Sentence, Shortfall,
-    Terms, Trial,
+    Calibration, Encoder, HeadChange, HeadReport, Learner, Models, OperatingPoint, Shortfall,
+    StateEmbedding, Trial,
 };
-pub use ledger::{Balance, Journal, Ledger, RouteTotal, Spending, Stretch, Totals, Trajectory};
-pub use model_names::AUTO;
-pub use options::{OnFailure, Options};
-pub use text::tidy;
+pub use ledger::{
+    DailyBalance, HeadInterval, Ledger, LedgerReader, RouteTotal, Spending, Totals, Trajectory,
+};
+pub use options::{CascadeOptions, OnFailure};
 pub use threshold::max_loss_of;
 pub use upstream::{Upstream, UpstreamConfig};

@@ -1,11 +1,8 @@
 //! The model names that decide who may answer, and the checks that refuse misspellings of them.
 //! Any other name is accepted, since many clients send a fixed one of their own.
 
-use reflexd_chat::{ApiError, LOCAL};
+use reflexd_chat::{AUTO, ApiError, LOCAL};
 use reflexd_wire::is_near_miss;
-
-/// The model name that means the cascade.
-pub const AUTO: &str = "auto";
 
 /// A shorter name is one typo away from too many others.
 const MIN_CHECKED_NAME_BYTES: usize = 4;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use reflexd_wire::Policy;
 use serde::Deserialize;
 
-pub struct Options {
+pub struct CascadeOptions {
     pub policy: Policy,
     /// A fixed threshold to use in place of the certified ones.
     pub threshold: Option<f64>,

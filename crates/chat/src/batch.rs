@@ -4,8 +4,8 @@
 use reflexd_step::Token;
 
 use crate::conversation::Conversation;
+use crate::processor::ChatProcessor;
 use crate::prompt_error::PromptError;
-use crate::prompter::Prompter;
 
 /// A shorter prefix is not worth keeping.
 const MIN_PREFIX_BYTES: usize = 512;
@@ -16,7 +16,7 @@ const LOOKAHEAD_BYTES: usize = 8;
 const PARAGRAPH_BREAK: &str = "\n\n";
 
 pub struct PromptBatch<'a> {
-    prompter: &'a Prompter,
+    processor: &'a ChatProcessor,
     context: usize,
     /// The last prompt that was tokenized whole.
     previous_text: String,
@@ -33,20 +33,20 @@ struct SharedPrefix {
 }
 
 impl<'a> PromptBatch<'a> {
-    pub fn new(prompter: &'a Prompter, context: usize) -> Self {
+    pub fn new(processor: &'a ChatProcessor, context: usize) -> Self {
         Self {
-            prompter,
+            processor,
             context,
             previous_text: String::new(),
             prefix: None,
         }
     }
 
-    /// Gives the same tokens as [`Prompter::encode_chat`].
+    /// Gives the same tokens as [`ChatProcessor::encode_chat`].
     pub fn encode(&mut self, conversation: &Conversation) -> Result<Vec<Token>, PromptError> {
-        let tokenizer = self.prompter.tokenizer();
+        let tokenizer = self.processor.tokenizer();
         tokenizer.check_size(conversation.text_bytes(), self.context)?;
-        let text = self.prompter.render(conversation)?;
+        let text = self.processor.render(conversation)?;
 
         if let Some(prefix) = &self.prefix
             && text.starts_with(&prefix.text)
@@ -86,7 +86,7 @@ impl<'a> PromptBatch<'a> {
         }
 
         // A token usually ends before a paragraph. Tokenizing the rest alone makes sure of it.
-        let suffix_tokens = self.prompter.tokenizer().encode_rendered(&text[cut..])?;
+        let suffix_tokens = self.processor.tokenizer().encode_rendered(&text[cut..])?;
         let Some(prefix_tokens) = tokens.strip_suffix(suffix_tokens.as_slice()) else {
             return Ok(None);
         };
@@ -103,7 +103,7 @@ impl<'a> PromptBatch<'a> {
 mod tests {
     use super::PromptBatch;
     use crate::conversation::{Conversation, Message, Role};
-    use crate::testing::tiny_prompter;
+    use crate::testing::tiny_processor;
 
     #[test]
     fn a_batch_gives_the_tokens_that_each_prompt_has_alone() {
@@ -113,8 +113,8 @@ mod tests {
         ];
         // Mistral puts a space before any text, so no suffix has the same tokens when it is alone.
         for (model, keeps_a_prefix) in [("llama", true), ("qwen3", true), ("mistral", false)] {
-            let prompter = tiny_prompter(model);
-            let mut batch = PromptBatch::new(&prompter, usize::MAX);
+            let processor = tiny_processor(model);
+            let mut batch = PromptBatch::new(&processor, usize::MAX);
             for state in &states {
                 for question in ["Is it so?", "Is it so? ", " \n\nIs it?", "", "s", "🦀"] {
                     let text = format!("{state}\n\nQuestion:{question}");
@@ -122,7 +122,7 @@ mod tests {
                         messages: vec![Message::new(Role::User, text)],
                         ..Conversation::default()
                     };
-                    let alone = prompter.encode_chat(&conversation, usize::MAX).unwrap();
+                    let alone = processor.encode_chat(&conversation, usize::MAX).unwrap();
                     let batched = batch.encode(&conversation).unwrap();
                     assert_eq!(batched, alone, "{model}: {question:?}");
                 }

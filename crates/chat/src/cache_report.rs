@@ -19,7 +19,7 @@ pub enum Miss {
     /// The tokens from this one on had been computed before.
     Lost {
         token: usize,
-        cause: Loss,
+        cause: MissCause,
     },
     Diverged(Box<Divergence>),
 }
@@ -29,10 +29,10 @@ impl Miss {
     pub fn reason(&self) -> &'static str {
         match self {
             Self::Lost { cause, .. } => match cause {
-                Loss::Evicted => "evicted",
-                Loss::NoSnapshot => "no_snapshot",
-                Loss::SlowerToRestore => "slower_to_restore",
-                Loss::Unreadable => "unreadable",
+                MissCause::Evicted => "evicted",
+                MissCause::NoSnapshot => "no_snapshot",
+                MissCause::SlowerToRestore => "slower_to_restore",
+                MissCause::Unreadable => "unreadable",
             },
             Self::Diverged(divergence) if divergence.is_only_in_tokens => "retokenized",
             Self::Diverged(_) => "diverged",
@@ -41,7 +41,7 @@ impl Miss {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loss {
+pub enum MissCause {
     Evicted,
     NoSnapshot,
     SlowerToRestore,
@@ -52,7 +52,7 @@ pub enum Loss {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Divergence {
     pub token: usize,
-    pub place: Option<Place>,
+    pub place: Option<ConversationPart>,
     /// A few of this prompt's words before that token.
     pub before: String,
     /// A few of its words from that token on. The earlier prompt may be another person's, so its
@@ -64,7 +64,7 @@ pub struct Divergence {
 
 /// A part of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum ConversationPart {
     Message { index: usize, role: Role },
     Tool { name: String },
 }

@@ -29,9 +29,9 @@ pub struct Message {
     /// Only an upstream can see these.
     pub images: Vec<Image>,
     pub reasoning: String,
-    pub calls: Vec<Call>,
+    pub calls: Vec<ToolCall>,
     /// The id of the call that a tool's message answers.
-    pub answers: Option<String>,
+    pub tool_call_id: Option<String>,
 }
 
 impl Message {
@@ -42,7 +42,7 @@ impl Message {
             images: Vec::new(),
             reasoning: String::new(),
             calls: Vec::new(),
-            answers: None,
+            tool_call_id: None,
         }
     }
 
@@ -52,7 +52,7 @@ impl Message {
 
     pub fn answering(self, call_id: Option<&str>) -> Self {
         Self {
-            answers: call_id.map(str::to_owned),
+            tool_call_id: call_id.map(str::to_owned),
             ..self
         }
     }
@@ -111,7 +111,7 @@ impl Role {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Call {
+pub struct ToolCall {
     pub id: String,
     pub name: String,
     /// This is meant to be a JSON object, but a history may hold anything.
@@ -165,7 +165,7 @@ impl Tool {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CallPolicy {
-    pub mode: CallMode,
+    pub mode: ToolChoice,
     /// The names that may be called, if not all may. The prompt shows all tools anyway, which keeps
     /// it cached.
     pub only: Option<BTreeSet<String>>,
@@ -174,7 +174,7 @@ pub struct CallPolicy {
 
 impl CallPolicy {
     fn allows(&self, tool: &Tool) -> bool {
-        if self.mode == CallMode::None {
+        if self.mode == ToolChoice::None {
             return false;
         }
         match &self.only {
@@ -185,7 +185,7 @@ impl CallPolicy {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum CallMode {
+pub enum ToolChoice {
     #[default]
     Auto,
     None,
@@ -220,6 +220,6 @@ impl Conversation {
 
     /// Whether a grammar governs the answer from its first token.
     pub fn is_forced(&self) -> bool {
-        self.calls.mode == CallMode::Required || self.answer_schema.is_some()
+        self.calls.mode == ToolChoice::Required || self.answer_schema.is_some()
     }
 }

@@ -8,23 +8,23 @@ pub const UNSUPPORTED: &str = "unsupported_parameter";
 
 /// A step on the way to a value in a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Segment {
+pub enum PathSegment {
     Member(String),
     Item(usize),
 }
 
 /// Writes a path in the form `messages[0].role`.
-pub fn spell(path: &[Segment]) -> String {
+pub fn format_path(path: &[PathSegment]) -> String {
     let mut text = String::new();
     for segment in path {
         match segment {
-            Segment::Member(name) => {
+            PathSegment::Member(name) => {
                 if !text.is_empty() {
                     text.push('.');
                 }
                 text.push_str(name);
             }
-            Segment::Item(index) => text.push_str(&format!("[{index}]")),
+            PathSegment::Item(index) => text.push_str(&format!("[{index}]")),
         }
     }
     text
@@ -56,11 +56,17 @@ pub struct ApiError {
     pub kind: ErrorKind,
     pub message: String,
     /// The path to the request's field that is at fault, if one is.
-    pub field: Vec<Segment>,
+    pub field: Vec<PathSegment>,
     pub code: Option<&'static str>,
-    /// For a prompt that is too long, its number of tokens and that of the context.
-    pub overflow: Option<(usize, usize)>,
+    pub overflow: Option<ContextOverflow>,
     pub retry_after_s: Option<u32>,
+}
+
+/// The lengths, in tokens, of a prompt that is too long and of the context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ContextOverflow {
+    pub prompt_tokens: usize,
+    pub context: usize,
 }
 
 impl ApiError {
@@ -85,7 +91,7 @@ impl ApiError {
 
     pub fn invalid(field: &str, message: impl Into<String>) -> Self {
         Self {
-            field: vec![Segment::Member(field.to_owned())],
+            field: vec![PathSegment::Member(field.to_owned())],
             ..Self::new(ErrorKind::Invalid, message)
         }
     }
@@ -114,7 +120,10 @@ impl ApiError {
         );
         Self {
             code: Some(OVERFLOW),
-            overflow: Some((tokens, context)),
+            overflow: Some(ContextOverflow {
+                prompt_tokens: tokens,
+                context,
+            }),
             ..Self::invalid(field, message)
         }
     }

@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 use reflexd_step::Token;
 
 use crate::cache_report::CacheReport;
-use crate::conversation::Call;
+use crate::conversation::ToolCall;
 use crate::route::Route;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,7 +37,7 @@ pub enum Event {
     },
     Finished {
         choice: usize,
-        reason: Finish,
+        reason: FinishReason,
     },
     /// This comes before the first choice of each prompt finishes, if the local model answered.
     Cached(CacheReport),
@@ -48,7 +48,7 @@ pub enum Event {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Finish {
+pub enum FinishReason {
     /// The model ended its answer.
     Stop,
     StopString(String),
@@ -59,7 +59,7 @@ pub enum Finish {
     Filtered,
 }
 
-impl Finish {
+impl FinishReason {
     /// Whether the reply may end in the middle of a call.
     pub fn is_cut(&self) -> bool {
         matches!(self, Self::Length | Self::Filtered)
@@ -123,9 +123,9 @@ pub struct Reply {
 pub struct Choice {
     pub reasoning: String,
     pub text: String,
-    pub calls: Vec<Call>,
+    pub calls: Vec<ToolCall>,
     pub tokens: Vec<ScoredToken>,
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
 }
 
 impl Reply {
@@ -142,7 +142,7 @@ impl Reply {
             }
             Event::Reasoning { choice, text } => self.choice(choice).reasoning += &text,
             Event::CallStarted { choice, id, name } => {
-                let call = Call {
+                let call = ToolCall {
                     id,
                     name,
                     arguments: String::new(),

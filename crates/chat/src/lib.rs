@@ -6,6 +6,7 @@
 mod batch;
 mod cache_report;
 mod conversation;
+mod detokenizer;
 mod error;
 mod escape;
 mod event;
@@ -15,12 +16,11 @@ mod grammar;
 mod local_model;
 mod locate;
 mod parser;
+mod processor;
 mod prompt_error;
-mod prompter;
 mod query;
 mod render;
 mod reply_format;
-mod reply_text;
 mod route;
 mod shape;
 #[cfg(test)]
@@ -28,18 +28,22 @@ mod testing;
 mod tokenizer;
 
 pub use batch::PromptBatch;
-pub use cache_report::{CacheReport, Divergence, Loss, Miss, Place};
-pub use conversation::{Call, CallMode, CallPolicy, Conversation, Image, Message, Role, Tool};
-pub use error::{ApiError, ErrorKind, OVERFLOW, Segment, UNSUPPORTED, spell};
-pub use event::{Choice, Event, Finish, Reply, Score, ScoredToken, TokenText, Usage};
+pub use cache_report::{CacheReport, ConversationPart, Divergence, Miss, MissCause};
+pub use conversation::{
+    CallPolicy, Conversation, Image, Message, Role, Tool, ToolCall, ToolChoice,
+};
+pub use detokenizer::IncrementalDetokenizer;
+pub use error::{
+    ApiError, ContextOverflow, ErrorKind, OVERFLOW, PathSegment, UNSUPPORTED, format_path,
+};
+pub use event::{Choice, Event, FinishReason, Reply, Score, ScoredToken, TokenText, Usage};
 pub use files::LoadError;
-pub use grammar::{GrammarError, Grammars, Guide, regex_grammar};
+pub use grammar::{GrammarCompiler, GrammarError, Guide, regex_grammar};
 pub use local_model::{Events, FieldNames, LabelScores, LocalModel, Scoring};
-pub use parser::{Parser, Piece};
+pub use parser::{Delta, Parser};
+pub use processor::ChatProcessor;
 pub use prompt_error::PromptError;
-pub use prompter::Prompter;
 pub use query::{Prompt, Query, cache_scope};
 pub use render::Template;
-pub use reply_text::ReplyText;
-pub use route::{LOCAL, Reason, Route};
+pub use route::{AUTO, LOCAL, Reason, Route};
 pub use tokenizer::Tokenizer;

@@ -6,7 +6,7 @@ use reflexd_step::Token;
 
 use crate::error::ApiError;
 use crate::event::Event;
-use crate::prompter::Prompter;
+use crate::processor::ChatProcessor;
 use crate::query::Query;
 
 /// The stream ends after the usage or an error. Dropping it cancels the work.
@@ -35,7 +35,7 @@ pub struct FieldNames {
 pub trait LocalModel: Send + Sync {
     fn name(&self) -> &str;
 
-    fn prompter(&self) -> &Prompter;
+    fn processor(&self) -> &ChatProcessor;
 
     /// The most tokens in a prompt and its reply together.
     fn context(&self) -> usize;

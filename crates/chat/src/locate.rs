@@ -5,9 +5,9 @@
 
 use reflexd_step::Token;
 
-use crate::cache_report::Place;
+use crate::cache_report::ConversationPart;
 use crate::conversation::Conversation;
-use crate::prompter::Prompter;
+use crate::processor::ChatProcessor;
 
 const TAG: &str = "Qz7part";
 const TAG_DIGITS: usize = 8;
@@ -19,7 +19,7 @@ struct PartStart {
     part: usize,
 }
 
-impl Prompter {
+impl ChatProcessor {
     /// The part that the token after `before` is in, or is the header of. It is `None` in the
     /// template's own opening and ending.
     pub fn locate(
@@ -27,7 +27,7 @@ impl Prompter {
         conversation: &Conversation,
         before: &[Token],
         end_tokens: &[Token],
-    ) -> Option<Place> {
+    ) -> Option<ConversationPart> {
         let text = self.render(&tag_parts(conversation)).ok()?;
         let starts = find_part_starts(&text)?;
 
@@ -98,15 +98,15 @@ fn find_part_starts(tagged_text: &str) -> Option<Vec<PartStart>> {
     Some(starts)
 }
 
-fn place_of_part(conversation: &Conversation, part: usize) -> Option<Place> {
+fn place_of_part(conversation: &Conversation, part: usize) -> Option<ConversationPart> {
     if let Some(message) = conversation.messages.get(part) {
-        return Some(Place::Message {
+        return Some(ConversationPart::Message {
             index: part,
             role: message.role,
         });
     }
     let tool = conversation.tools.get(part - conversation.messages.len())?;
-    Some(Place::Tool {
+    Some(ConversationPart::Tool {
         name: tool.name.clone(),
     })
 }

@@ -1,6 +1,6 @@
 //! What a client asks, whichever protocol it spoke.
 
-use reflexd_step::{Sampling, Scope, Token};
+use reflexd_step::{SamplingParams, Scope, Token};
 use serde_json::{Map, Value};
 
 use crate::conversation::Conversation;
@@ -11,7 +11,7 @@ pub struct Query {
     /// The number of replies to each prompt.
     pub choices: usize,
     pub max_tokens: Option<usize>,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     /// The sampling settings that the client itself gave, by name. An upstream has its own
     /// defaults for the rest.
     pub stated_sampling: Map<String, Value>,
@@ -19,7 +19,7 @@ pub struct Query {
     pub seed: Option<u64>,
     pub stop: Vec<String>,
     /// Whether end tokens are banned, so that a reply runs to its length limit.
-    pub ignore_end: bool,
+    pub ignore_eos: bool,
     /// Whether each reply starts with its prompt.
     pub echo: bool,
     /// What the request asked for and does not get, for the log.

@@ -1,14 +1,17 @@
 //! Who gave an answer, why, and at what cost.
 
-/// The name of the served model, which `Route::tier` holds when that model answered.
+/// The name of the served model, which `Route::answered_by` holds when that model answered.
 pub const LOCAL: &str = "local";
+
+/// The model name under which the cascade chooses who answers.
+pub const AUTO: &str = "auto";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     /// The id of its row in the ledger.
     pub id: String,
     /// `LOCAL`, or an upstream's name.
-    pub tier: String,
+    pub answered_by: String,
     pub reason: Reason,
     /// How sure the judge was of the local answer, if there was one.
     pub probability: Option<f64>,
@@ -25,10 +28,10 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn new(id: String, tier: &str, reason: Reason) -> Self {
+    pub fn new(id: String, answered_by: &str, reason: Reason) -> Self {
         Self {
             id,
-            tier: tier.to_owned(),
+            answered_by: answered_by.to_owned(),
             reason,
             probability: None,
             threshold: None,

@@ -5,14 +5,14 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::conversation::Tool;
-use crate::prompter::Prompter;
+use crate::processor::ChatProcessor;
 
 /// Loads one of the checkpoints in `models/tiny`.
-pub(crate) fn tiny_prompter(model: &str) -> Prompter {
+pub(crate) fn tiny_processor(model: &str) -> ChatProcessor {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("../../models/tiny")
         .join(model);
-    Prompter::load(&folder, None).unwrap()
+    ChatProcessor::load(&folder, None).unwrap()
 }
 
 pub(crate) fn function_tool(name: &str, parameters: Value) -> Tool {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use reflexd_step::{Sampling, Token};
+use reflexd_step::{SamplingParams, Token};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -14,7 +14,7 @@ pub struct GenerationDefaults {
     pub end_tokens: Vec<Token>,
     /// Tokens that are never drawn, such as those that stand for an image.
     pub suppressed: Vec<Token>,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
 }
 
 #[derive(Deserialize)]
@@ -82,8 +82,8 @@ fn tokens(ids: Option<OneOrMany>) -> Vec<Token> {
 }
 
 impl Settings {
-    fn sampling(&self) -> Result<Sampling, String> {
-        let neutral = Sampling::default();
+    fn sampling(&self) -> Result<SamplingParams, String> {
+        let neutral = SamplingParams::default();
         let checked = |name: &str, value: Option<f32>, default: f32, max: f32| match value
             .unwrap_or(default)
         {
@@ -95,7 +95,7 @@ impl Settings {
         } else {
             self.temperature
         };
-        Ok(Sampling {
+        Ok(SamplingParams {
             temperature: checked("temperature", temperature, neutral.temperature, f32::MAX)?,
             top_k: self
                 .top_k

@@ -97,14 +97,14 @@ fn attention<const TOKENS: usize>(bencher: Bencher, depth: usize) {
     let mut batch = Batch::default();
     batch.push(0..depth + TOKENS, 0..pages as u32);
     let mut qkv = noise(&mut cpu, batch.rows(), heads.qkv_width());
-    let rotations = noise(&mut cpu, batch.rows(), heads.size);
+    let rope_table = noise(&mut cpu, batch.rows(), heads.size);
     for layer in 0..LAYERS {
-        cpu.rotate_and_store(
+        cpu.rope_and_store(
             &batch,
             &mut qkv,
             Values::Projected,
             &HeadNorms::NONE,
-            &rotations,
+            &rope_table,
             (&mut pool, layer),
         );
     }

@@ -66,7 +66,7 @@ impl<V> HeadNorms<V> {
 
 /// A rotary position embedding (RoPE): how each pair of a head's elements turns with the position.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rotation<V> {
+pub struct Rope<V> {
     /// For each pair, the radians that it turns from one position to the next. Zero leaves the pair
     /// as it is.
     pub frequencies: V,
@@ -82,7 +82,7 @@ pub enum Values<Memory> {
     /// The rows hold queries and keys, and `Memory` has a further row for each token. A value is
     /// the sum of its head of that row, after the value norm, and its key, before any norm or
     /// rotation.
-    Remembered(Memory),
+    FromTable(Memory),
     /// The rows hold only queries. An earlier layer has stored the keys and the values.
     Shared,
 }
@@ -91,7 +91,7 @@ impl<Memory> Values<Memory> {
     pub fn row_width(&self, heads: Heads) -> usize {
         match self {
             Self::Projected => heads.qkv_width(),
-            Self::Remembered(_) => heads.query_width() + heads.kv_width(),
+            Self::FromTable(_) => heads.query_width() + heads.kv_width(),
             Self::Shared => heads.query_width(),
         }
     }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use reflexd_quant::{MatrixSource, Part, WeightFormat};
 
-use crate::attention::{HeadNorms, Heads, Rotation, Values};
+use crate::attention::{HeadNorms, Heads, Rope, Values};
 use crate::batch::Batch;
+use crate::copier::SlotCopier;
+use crate::delta_net::{DeltaNetBuffers, DeltaNetShape, DeltaNetWeights};
 use crate::error::ComputeError;
 use crate::host_rows::HostRows;
 use crate::kv_format::KvFormat;
 use crate::norm::Norm;
-use crate::porter::Porter;
-use crate::recurrence::{DeltaRule, Recurrence, RecurrenceRows};
 use crate::routes::Router;
 use crate::sampler::Draw;
 
@@ -40,7 +40,7 @@ pub enum Activation {
 /// One layer of a plain transformer is:
 ///
 /// ```text
-/// add_norm -> matmul (q, k, v) -> rotate_and_store -> attend -> matmul (o)
+/// add_norm -> matmul (q, k, v) -> rope_and_store -> attend -> matmul (o)
 /// add_norm -> matmul (gate, up) -> gate -> matmul (down)
 /// ```
 ///
@@ -67,7 +67,7 @@ pub trait Backend: Send + 'static {
     /// Slots, each with one sequence's state in every recurrent layer.
     type States: Send;
     /// The experts that a step's tokens go to, and their weights. A route is one token's visit to
-    /// one expert, and a token's `i`th is route number `token * chosen + i`.
+    /// one expert, and a token's `i`th is route number `token * top_k + i`.
     type Routes: Send;
 
     /// The format in which a matrix is kept when `format` is asked for.
@@ -117,29 +117,29 @@ pub trait Backend: Send + 'static {
     fn copy_page(&mut self, pool: &mut Self::KvPool, from: u32, to: u32);
 
     /// Gives a handle with which other threads copy the pool's pages to the host and back.
-    fn page_porter(&self, pool: &Self::KvPool) -> Result<Box<dyn Porter>, ComputeError>;
+    fn page_copier(&self, pool: &Self::KvPool) -> Result<Box<dyn SlotCopier>, ComputeError>;
 
     /// The bytes that one recurrent layer takes in one slot.
-    fn state_bytes(&self, shape: Recurrence) -> usize;
+    fn state_bytes(&self, shape: DeltaNetShape) -> usize;
 
     /// Makes `slots` slots, each with the states of `layers` recurrent layers of one shape.
     fn states(
         &mut self,
-        shape: Recurrence,
+        shape: DeltaNetShape,
         layers: usize,
         slots: usize,
     ) -> Result<Self::States, ComputeError>;
 
     /// Gives a handle with which other threads copy slots to the host and back.
-    fn state_porter(&self, states: &Self::States) -> Result<Box<dyn Porter>, ComputeError>;
+    fn state_copier(&self, states: &Self::States) -> Result<Box<dyn SlotCopier>, ComputeError>;
 
-    /// Makes room for the routes of up to `max_rows` tokens, each of which goes to `chosen` of
+    /// Makes room for the routes of up to `max_rows` tokens, each of which goes to `top_k` of
     /// `experts` experts.
     fn routes(
         &mut self,
         max_rows: usize,
         experts: usize,
-        chosen: usize,
+        top_k: usize,
     ) -> Result<Self::Routes, ComputeError>;
 
     /// `out[i] = table[rows[i]]`. The table must have a single part.
@@ -254,30 +254,25 @@ pub trait Backend: Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// Computes the RoPE table that `rotate_and_store` takes. Each token of the batch gets a row
+    /// Computes the RoPE table that `rope_and_store` takes. Each token of the batch gets a row
     /// with the cosines, and then the sines, of its position times each frequency.
-    fn rotations(
-        &mut self,
-        batch: &Batch,
-        rotation: &Rotation<Self::Vector>,
-        out: &mut Self::Buffer,
-    );
+    fn rope_table(&mut self, batch: &Batch, rope: &Rope<Self::Vector>, out: &mut Self::Buffer);
 
     /// Applies the head norms and RoPE, and writes the batch's keys and values into the KV cache.
     /// `pages` is the pool and the index of the layer.
     ///
     /// `values` says what a row of `qkv` holds. The queries are left in `qkv`, ready for `attend`.
-    /// The rest of `qkv` may be overwritten, and so may the buffer of `Values::Remembered`.
+    /// The rest of `qkv` may be overwritten, and so may the buffer of `Values::FromTable`.
     ///
     /// RoPE pairs element `i` of a head with element `i + size / 2`. What is stored saturates at
     /// the range of `f16`.
-    fn rotate_and_store(
+    fn rope_and_store(
         &mut self,
         batch: &Batch,
         qkv: &mut Self::Buffer,
         values: Values<&mut Self::Buffer>,
         norms: &HeadNorms<Self::Vector>,
-        rotations: &Self::Buffer,
+        rope_table: &Self::Buffer,
         pages: (&mut Self::KvPool, usize),
     );
 
@@ -294,17 +289,17 @@ pub trait Backend: Send + 'static {
 
     /// Runs one Gated DeltaNet layer over the batch. `states` is the pool and the index of the
     /// layer. Each sequence's state is read from and written to the slots that the batch names.
-    fn recur(
+    fn gated_delta_net(
         &mut self,
         batch: &Batch,
-        weights: &DeltaRule<Self::Vector>,
+        weights: &DeltaNetWeights<Self::Vector>,
         states: (&mut Self::States, usize),
-        rows: RecurrenceRows<'_, Self::Buffer>,
+        rows: DeltaNetBuffers<'_, Self::Buffer>,
     );
 
     /// Samples one token for each of `draws`, for `finish` to return. The rows of `logits` that
     /// they are drawn from may be overwritten.
-    fn draw(&mut self, logits: &mut Self::Buffer, draws: &[Draw]);
+    fn sample(&mut self, logits: &mut Self::Buffer, draws: &[Draw]);
 
     /// Ends the step, waits for the device and returns one row of a buffer. A failure of any
     /// earlier operation is reported here.

@@ -15,7 +15,7 @@ pub struct Batch {
     rows: Vec<Row>,
     /// The pages that the step writes, for each `LayerKind`.
     written_pages: [Vec<u32>; 2],
-    by_prefix: OnceLock<Vec<Neighbour>>,
+    by_prefix: OnceLock<Vec<PrefixOrderEntry>>,
 }
 
 #[derive(Debug)]
@@ -33,7 +33,7 @@ enum LayerKind {
 
 /// One entry of [`Batch::by_prefix`].
 #[derive(Clone, Copy, Debug)]
-pub struct Neighbour {
+pub struct PrefixOrderEntry {
     /// An index into [`Batch::sequences`].
     pub sequence: usize,
     /// How many of its first pages it shares with the entry before it.
@@ -138,11 +138,11 @@ impl Batch {
 
     /// The sequences, sorted so that those which start on the same pages are side by side. Pages
     /// that the step writes do not count, and nor do those of layers with a window.
-    pub fn by_prefix(&self) -> &[Neighbour] {
+    pub fn by_prefix(&self) -> &[PrefixOrderEntry] {
         self.by_prefix.get_or_init(|| self.sort_by_prefix())
     }
 
-    fn sort_by_prefix(&self) -> Vec<Neighbour> {
+    fn sort_by_prefix(&self) -> Vec<PrefixOrderEntry> {
         let mut order: Vec<usize> = (0..self.sequences.len()).collect();
         order.sort_by_key(|&sequence| self.read_only_pages(sequence));
 
@@ -151,7 +151,7 @@ impl Batch {
         for sequence in order {
             let pages = self.read_only_pages(sequence);
             let shared = pages.iter().zip(previous).take_while(|(a, b)| a == b);
-            neighbours.push(Neighbour {
+            neighbours.push(PrefixOrderEntry {
                 sequence,
                 shared_pages: shared.count(),
             });

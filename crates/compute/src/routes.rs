@@ -3,9 +3,9 @@
 /// How the probabilities of a token's likeliest experts become their weights.
 pub struct Router<Vector> {
     /// Whether they are first scaled to add up to one.
-    pub normalizes: bool,
+    pub renormalize: bool,
     /// A factor for each expert.
-    pub gains: Vector,
+    pub expert_scales: Vector,
 }
 
 #[derive(Clone, Copy)]
@@ -17,15 +17,15 @@ pub(crate) struct Route {
 /// The experts that a step's tokens go to.
 pub struct Routes {
     /// The number of experts that each token goes to.
-    pub(crate) chosen: usize,
+    pub(crate) top_k: usize,
     /// The tokens' routes follow one another, each token's likeliest first.
     pub(crate) all: Vec<Route>,
 }
 
 impl Routes {
-    pub(crate) fn new(chosen: usize) -> Self {
+    pub(crate) fn new(top_k: usize) -> Self {
         Self {
-            chosen,
+            top_k,
             all: Vec::new(),
         }
     }
@@ -42,19 +42,19 @@ impl Routes {
             let likelier = |&a: &usize, &b: &usize| logits[b].total_cmp(&logits[a]).then(a.cmp(&b));
             order.clear();
             order.extend(0..logits.len());
-            order.select_nth_unstable_by(self.chosen - 1, likelier);
-            order.truncate(self.chosen);
+            order.select_nth_unstable_by(self.top_k - 1, likelier);
+            order.truncate(self.top_k);
             order.sort_unstable_by(likelier);
 
             let odds = |expert: usize| (logits[expert] - logits[order[0]]).exp();
-            let total: f32 = if router.normalizes {
+            let total: f32 = if router.renormalize {
                 order.iter().copied().map(odds).sum()
             } else {
                 (0..logits.len()).map(odds).sum()
             };
             let route = |&expert: &usize| Route {
                 expert,
-                weight: odds(expert) / total * router.gains[expert],
+                weight: odds(expert) / total * router.expert_scales[expert],
             };
             self.all.extend(order.iter().map(route));
         }
@@ -62,6 +62,6 @@ impl Routes {
 
     /// A token's routes, each with its index in `all`.
     pub(crate) fn of(&self, token: usize) -> impl Iterator<Item = (usize, Route)> {
-        (token * self.chosen..(token + 1) * self.chosen).map(|index| (index, self.all[index]))
+        (token * self.top_k..(token + 1) * self.top_k).map(|index| (index, self.all[index]))
     }
 }

@@ -35,7 +35,7 @@ pub struct Draw {
     pub min_p: f32,
     /// A random number in `[0, 1)`. It says how far through the remaining weight, in order of
     /// token, the drawn one lies.
-    pub chance: f64,
+    pub uniform: f64,
 }
 
 /// A change to one token's logit, which is how penalties and logit biases are applied.
@@ -80,7 +80,7 @@ impl Sampler {
 
         if draw.temperature != 0.0 {
             self.filter(draw, highest);
-            let threshold = draw.chance * total_weight(&self.candidates);
+            let threshold = draw.uniform * total_weight(&self.candidates);
             if let Some(index) = first_beyond(&self.candidates, threshold) {
                 return Some(self.candidates[index].token);
             }

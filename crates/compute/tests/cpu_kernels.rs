@@ -11,6 +11,7 @@ use reflexd_compute::{Cpu, Heads, InstructionSet, Part, Reference, WeightFormat}
 use self::support::attention::{
     Norms, assert_8_bits_take_effect, attend, attend_at_8_bits, attend_to_memory, heads,
 };
+use self::support::delta_net::{DELTA_NET_SHAPES, delta_net_width, gated_delta_net};
 use self::support::experts::run_experts;
 use self::support::host_rows::embed_from_host;
 use self::support::matrix::{Matrix, assert_close, assert_only_row_is_nan, part};
@@ -19,7 +20,6 @@ use self::support::operations::{
 };
 use self::support::quantized::{FILE_FORMATS, QuantizedMatrix, largest_products};
 use self::support::ragged::{SHARING_BATCHES, Steps, attend_on_shared_pages, attend_ragged};
-use self::support::recurrence::{RECURRENCES, recur, recurrence_width};
 
 const FORMATS: [WeightFormat; 5] = [F32, F16, Bf16, Q8_0, Q4_0];
 
@@ -148,7 +148,7 @@ fn a_matrix_may_have_parts_of_several_formats() {
 
 #[test]
 fn experts_match_and_have_the_same_bits_in_any_batch() {
-    for (format, count, chosen, width) in [
+    for (format, count, top_k, width) in [
         (F32, 1, 1, 1),
         (Bf16, 5, 2, 37),
         (Q8_0, 40, 3, 70),
@@ -160,17 +160,17 @@ fn experts_match_and_have_the_same_bits_in_any_batch() {
         let experts: Vec<Part<'_>> = weights.iter().map(|source| part(source, format)).collect();
         let x = Matrix::random(50, 29, width, 2.0);
         let logits = Matrix::random(51, 29, count, 3.0);
-        assert_like_reference!(2e-4, run_experts(&x, &logits, &experts, chosen));
+        assert_like_reference!(2e-4, run_experts(&x, &logits, &experts, top_k));
 
         let mut one = cpu(1, InstructionSet::best());
         let mut many = cpu(3, InstructionSet::best());
-        let whole = run_experts(&mut one, &x, &logits, &experts, chosen);
+        let whole = run_experts(&mut one, &x, &logits, &experts, top_k);
         let alone = run_experts(
             &mut many,
             &x.slice(5..6),
             &logits.slice(5..6),
             &experts,
-            chosen,
+            top_k,
         );
         assert_eq!(alone.bits(), whole.slice(5..6).bits());
     }
@@ -178,9 +178,9 @@ fn experts_match_and_have_the_same_bits_in_any_batch() {
 
 #[test]
 fn an_expert_that_is_not_chosen_is_not_read() {
-    let chosen = Matrix(vec![vec![0.5]]);
+    let top_k = Matrix(vec![vec![0.5]]);
     let poisoned = Matrix(vec![vec![f32::NAN]]);
-    let experts = [part(&chosen, F32), part(&poisoned, F32)];
+    let experts = [part(&top_k, F32), part(&poisoned, F32)];
     let x = Matrix(vec![vec![4.0]]);
     let logits = Matrix(vec![vec![0.0, -100.0]]);
 
@@ -191,17 +191,17 @@ fn an_expert_that_is_not_chosen_is_not_read() {
 
 #[test]
 fn recurrence_matches_and_has_the_same_bits_for_any_chunking_and_thread_count() {
-    for shape in RECURRENCES {
+    for shape in DELTA_NET_SHAPES {
         for scale in [2.0, 30.0, 0.0] {
-            let x = Matrix::random(1, 50, recurrence_width(shape), scale);
-            assert_like_reference!(1e-3, recur(&x, shape, 23));
+            let x = Matrix::random(1, 50, delta_net_width(shape), scale);
+            assert_like_reference!(1e-3, gated_delta_net(&x, shape, 23));
         }
 
-        let x = Matrix::random(2, 50, recurrence_width(shape), 2.0);
+        let x = Matrix::random(2, 50, delta_net_width(shape), 2.0);
         for (mut one, mut many) in cpus(1).into_iter().zip(cpus(4)) {
-            let whole = recur(&mut one, &x, shape, 50).bits();
+            let whole = gated_delta_net(&mut one, &x, shape, 50).bits();
             for chunk in [1, 2, 17] {
-                let chunked = recur(&mut many, &x, shape, chunk).bits();
+                let chunked = gated_delta_net(&mut many, &x, shape, chunk).bits();
                 assert!(chunked == whole, "{shape:?} in chunks of {chunk}");
             }
         }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use reflexd_checkpoint::{FileError, files};
-use reflexd_model::{Checkpoint, MEMORY_EPSILON};
+use reflexd_model::{Checkpoint, HEAD_NORM_EPSILON};
 use serde_json::{Value, json};
 
 use crate::heads;
@@ -79,7 +79,7 @@ fn extra_keys(
     if heads.query_width() != config.hidden_size {
         keys.push(("head_dim", json!(heads.size)));
     }
-    if has_qk_norm(source) && config.rms_norm_eps != MEMORY_EPSILON {
+    if has_qk_norm(source) && config.rms_norm_eps != HEAD_NORM_EPSILON {
         keys.push(("qk_norm_eps", json!(norm_eps(original))));
     }
     let rope = rope_settings(original);

@@ -21,7 +21,7 @@ use reflexd_compute::{Cpu, Heads};
 use reflexd_model::{Checkpoint, LoadError, Quantization};
 
 use self::fit::{Fitter, LayerFit};
-pub use self::passages::{Opening, Passages};
+pub use self::passages::{FirstToken, Passages};
 pub use self::reader::Reader;
 pub use self::tokenizer::copy_tokenizer;
 

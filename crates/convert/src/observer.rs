@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use reflexd_compute::{
-    Activation, Backend, Batch, ComputeError, Cpu, DeltaRule, Draw, HeadNorms, Heads, HostRows,
-    KvFormat, Norm, Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Values,
+    Activation, Backend, Batch, ComputeError, Cpu, DeltaNetBuffers, DeltaNetShape, DeltaNetWeights,
+    Draw, HeadNorms, Heads, HostRows, KvFormat, Norm, Part, Precision, Rope, Router, SlotCopier,
+    Values,
 };
 
 use crate::observations::Observations;
@@ -47,20 +48,20 @@ impl Backend for Observer {
     type States = States;
     type Routes = Routes;
 
-    fn rotate_and_store(
+    fn rope_and_store(
         &mut self,
         batch: &Batch,
         qkv: &mut Buffer,
         values: Values<&mut Buffer>,
         norms: &HeadNorms<Vector>,
-        rotations: &Buffer,
+        rope_table: &Buffer,
         (pool, layer): (&mut KvPool, usize),
     ) {
         if let Some(places) = &self.places {
             self.observations.add(layer, places, |row| qkv.row(row));
         }
         self.cpu
-            .rotate_and_store(batch, qkv, values, norms, rotations, (pool, layer));
+            .rope_and_store(batch, qkv, values, norms, rope_table, (pool, layer));
     }
 
     fn read<'a>(&'a mut self, buffer: &'a Buffer, row: usize) -> Outcome<&'a [f32]> {
@@ -70,9 +71,9 @@ impl Backend for Observer {
     delegate! {
         fn numerics(&self) -> String;
         fn page_bytes(&self, layers: &[Heads]) -> usize;
-        fn page_porter(&self, pool: &KvPool) -> Outcome<Box<dyn Porter>>;
-        fn state_bytes(&self, shape: Recurrence) -> usize;
-        fn state_porter(&self, states: &States) -> Outcome<Box<dyn Porter>>;
+        fn page_copier(&self, pool: &KvPool) -> Outcome<Box<dyn SlotCopier>>;
+        fn state_bytes(&self, shape: DeltaNetShape) -> usize;
+        fn state_copier(&self, states: &States) -> Outcome<Box<dyn SlotCopier>>;
     }
 
     delegate! {
@@ -82,8 +83,8 @@ impl Backend for Observer {
         fn set_kv_format(&mut self, format: KvFormat);
         fn kv_pool(&mut self, layers: &[Heads], pages: usize) -> Outcome<KvPool>;
         fn copy_page(&mut self, pool: &mut KvPool, from: u32, to: u32);
-        fn states(&mut self, shape: Recurrence, layers: usize, slots: usize) -> Outcome<States>;
-        fn routes(&mut self, rows: usize, experts: usize, chosen: usize) -> Outcome<Routes>;
+        fn states(&mut self, shape: DeltaNetShape, layers: usize, slots: usize) -> Outcome<States>;
+        fn routes(&mut self, rows: usize, experts: usize, top_k: usize) -> Outcome<Routes>;
         fn embed(&mut self, table: &Matrix, rows: &[u32], out: &mut Buffer);
         fn embed_from_host(&mut self, rows: &Arc<dyn HostRows>, table: usize, order: &[u32],
             out: &mut Buffer);
@@ -100,12 +101,12 @@ impl Backend for Observer {
             out: &mut Buffer);
         fn gate(&mut self, activation: Activation, gates: &Buffer, values: &Buffer, first: usize,
             out: &mut Buffer);
-        fn rotations(&mut self, batch: &Batch, rotation: &Rotation<Vector>, out: &mut Buffer);
+        fn rope_table(&mut self, batch: &Batch, rope: &Rope<Vector>, out: &mut Buffer);
         fn attend(&mut self, batch: &Batch, qkv: &Buffer, pool: &KvPool, layer: usize,
             out: &mut Buffer);
-        fn recur(&mut self, batch: &Batch, rule: &DeltaRule<Vector>, states: (&mut States, usize),
-            rows: RecurrenceRows<'_, Buffer>);
-        fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]);
+        fn gated_delta_net(&mut self, batch: &Batch, rule: &DeltaNetWeights<Vector>,
+            states: (&mut States, usize), rows: DeltaNetBuffers<'_, Buffer>);
+        fn sample(&mut self, logits: &mut Buffer, draws: &[Draw]);
         fn finish(&mut self) -> Outcome<Vec<Option<u32>>>;
     }
 }

@@ -8,7 +8,7 @@
 use std::collections::HashSet;
 
 use anyhow::ensure;
-use reflexd_chat::{Conversation, Message, Prompt, Prompter, Role};
+use reflexd_chat::{ChatProcessor, Conversation, Message, Prompt, Role};
 use reflexd_model::Config;
 use reflexd_step::Token;
 use tracing::warn;
@@ -34,11 +34,11 @@ const TURNS: [Role; 5] = [
 pub struct Passages {
     pub fitted: Vec<Vec<Token>>,
     pub held_out: Vec<Vec<Token>>,
-    pub opening: Option<Opening>,
+    pub first_token: Option<FirstToken>,
 }
 
 /// The token that the passages begin with.
-pub struct Opening {
+pub struct FirstToken {
     pub token: Token,
     pub text: String,
     /// Whether the original's tokenizer already puts it before plain text.
@@ -48,18 +48,18 @@ pub struct Opening {
 
 impl Passages {
     pub fn new(
-        prompter: &Prompter,
+        processor: &ChatProcessor,
         config: &Config,
         text: &str,
         max_tokens: usize,
     ) -> anyhow::Result<Self> {
-        let mut tokens = prompter.encode_reply(text)?;
+        let mut tokens = processor.encode_reply(text)?;
         tokens.truncate(max_tokens);
         check_length(tokens.len(), max_tokens)?;
 
-        let opening = choose_opening(prompter, &tokens)?;
+        let first_token = choose_first_token(processor, &tokens)?;
         let passage_len = PASSAGE_TOKENS.min(config.trained_context.max(3));
-        // Each part leaves room for the opening token.
+        // Each part leaves room for the first token.
         let part_len = passage_len - 1;
         let held_out_len = tokens.len() / HELD_OUT_DIVISOR;
         let (fitted_tokens, held_out_tokens) = tokens.split_at(tokens.len() - held_out_len);
@@ -67,17 +67,17 @@ impl Passages {
         let mut fitted = Vec::new();
         for (index, part) in fitted_tokens.chunks(part_len).enumerate() {
             if index % CHAT_INTERVAL == 1
-                && let Some(mut chat) = as_chat(prompter, part)
+                && let Some(mut chat) = as_chat(processor, part)
             {
                 chat.truncate(passage_len);
                 fitted.push(chat);
             } else {
-                fitted.push(as_plain_text(opening.as_ref(), part));
+                fitted.push(as_plain_text(first_token.as_ref(), part));
             }
         }
         let held_out: Vec<Vec<Token>> = held_out_tokens
             .chunks(part_len)
-            .map(|part| as_plain_text(opening.as_ref(), part))
+            .map(|part| as_plain_text(first_token.as_ref(), part))
             .collect();
 
         let mut all_tokens = fitted.iter().chain(&held_out).flatten();
@@ -88,7 +88,7 @@ impl Passages {
         Ok(Self {
             fitted,
             held_out,
-            opening,
+            first_token,
         })
     }
 
@@ -116,45 +116,48 @@ fn check_length(count: usize, max_tokens: usize) -> anyhow::Result<()> {
 
 /// Prefers the token that the tokenizer puts before plain text, then a control token that begins
 /// every chat, and then the end token.
-fn choose_opening(prompter: &Prompter, tokens: &[Token]) -> anyhow::Result<Option<Opening>> {
-    let empty_text = prompter.encode(&Prompt::Text(String::new()), usize::MAX)?;
+fn choose_first_token(
+    processor: &ChatProcessor,
+    tokens: &[Token],
+) -> anyhow::Result<Option<FirstToken>> {
+    let empty_text = processor.encode(&Prompt::Text(String::new()), usize::MAX)?;
     let before_text = empty_text.first().copied();
 
-    let trial_chat = as_chat(prompter, &tokens[..TURNS.len()]).unwrap_or_default();
-    let is_control = |token: &Token| prompter.tokenizer().visible_bytes(*token).is_empty();
+    let trial_chat = as_chat(processor, &tokens[..TURNS.len()]).unwrap_or_default();
+    let is_control = |token: &Token| processor.tokenizer().visible_bytes(*token).is_empty();
     let before_chats = trial_chat.first().copied().filter(is_control);
 
-    let Some(token) = before_text.or(before_chats).or(prompter.end_token()) else {
+    let Some(token) = before_text.or(before_chats).or(processor.eos_token()) else {
         return Ok(None);
     };
-    Ok(Some(Opening {
+    Ok(Some(FirstToken {
         token,
-        text: prompter.tokenizer().decode(&[token]),
+        text: processor.tokenizer().decode(&[token]),
         is_added_to_text: before_text.is_some(),
         begins_chats: before_chats == Some(token),
     }))
 }
 
-fn as_plain_text(opening: Option<&Opening>, tokens: &[Token]) -> Vec<Token> {
+fn as_plain_text(first_token: Option<&FirstToken>, tokens: &[Token]) -> Vec<Token> {
     let mut passage = Vec::new();
-    if let Some(opening) = opening {
-        passage.push(opening.token);
+    if let Some(first_token) = first_token {
+        passage.push(first_token.token);
     }
     passage.extend_from_slice(tokens);
     passage
 }
 
 /// Returns `None` if the model has no template, or has one that refuses this chat.
-fn as_chat(prompter: &Prompter, tokens: &[Token]) -> Option<Vec<Token>> {
+fn as_chat(processor: &ChatProcessor, tokens: &[Token]) -> Option<Vec<Token>> {
     let turn_len = tokens.len().div_ceil(TURNS.len());
     let messages = TURNS
         .into_iter()
         .zip(tokens.chunks(turn_len))
-        .map(|(role, part)| Message::new(role, prompter.tokenizer().decode(part)))
+        .map(|(role, part)| Message::new(role, processor.tokenizer().decode(part)))
         .collect();
     let conversation = Conversation {
         messages,
         ..Conversation::default()
     };
-    prompter.encode_chat(&conversation, usize::MAX).ok()
+    processor.encode_chat(&conversation, usize::MAX).ok()
 }

@@ -4,7 +4,9 @@ use reflexd_compute::{Cpu, PAGE_TOKENS};
 use reflexd_model::{
     CacheSize, Checkpoint, LoadError, Model, ModelOptions, Placement, Quantization,
 };
-use reflexd_step::{Executor, PageId, Sampling, Span, StepError, StepOutput, StepPlan, Token};
+use reflexd_step::{
+    Executor, PageId, SamplingParams, Span, StepError, StepOutput, StepPlan, Token,
+};
 
 use crate::observations::Observations;
 use crate::observer::Observer;
@@ -65,18 +67,18 @@ impl Reader {
         let pages: Vec<PageId> = (0..PAGES as u32).map(PageId).collect();
         let span = Span {
             tokens,
-            known: tokens.len(),
+            known_len: tokens.len(),
             prompt_len: tokens.len(),
-            distinct: &[],
+            distinct_tokens: &[],
             positions: 0..tokens.len(),
             picks: 0..picks,
             draws_next: false,
             pages: &pages,
             window_pages: &[],
             state: None,
-            sampling: &Sampling {
+            sampling: &SamplingParams {
                 logprobs: Some(0),
-                ..Sampling::default()
+                ..SamplingParams::default()
             },
             allowed: &[],
         };

@@ -9,13 +9,13 @@ use reflexd_checkpoint::files;
 use reflexd_user_files::text_file;
 use serde_json::{Map, Value, json};
 
-use crate::passages::Opening;
+use crate::passages::FirstToken;
 
-/// `added_opening` is a token that the copy must put before every text.
+/// `added_first_token` is a token that the copy must put before every text.
 pub fn copy_tokenizer(
     from: &Path,
     to: &Path,
-    added_opening: Option<&Opening>,
+    added_first_token: Option<&FirstToken>,
 ) -> anyhow::Result<()> {
     let names = OPTIONAL
         .into_iter()
@@ -26,8 +26,10 @@ pub fn copy_tokenizer(
             continue;
         }
         let destination = to.join(name);
-        let copied = match added_opening {
-            Some(opening) if name == TOKENIZER => copy_with_opening(&source, &destination, opening),
+        let copied = match added_first_token {
+            Some(first_token) if name == TOKENIZER => {
+                copy_with_first_token(&source, &destination, first_token)
+            }
             _ => copy_text(&source, &destination),
         };
         copied.with_context(|| format!("cannot copy {name} to {}", to.display()))?;
@@ -41,17 +43,21 @@ fn copy_text(source: &Path, destination: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn copy_with_opening(source: &Path, destination: &Path, opening: &Opening) -> anyhow::Result<()> {
+fn copy_with_first_token(
+    source: &Path,
+    destination: &Path,
+    first_token: &FirstToken,
+) -> anyhow::Result<()> {
     let text = text_file::read(source)?;
     let mut tokenizer: Map<String, Value> = serde_json::from_str(&text)?;
-    tokenizer.insert("post_processor".into(), post_processor(opening));
+    tokenizer.insert("post_processor".into(), post_processor(first_token));
     fs::write(destination, Value::Object(tokenizer).to_string())?;
     Ok(())
 }
 
-/// A post-processor that puts the opening token first, as `tokenizer.json` spells one.
-fn post_processor(opening: &Opening) -> Value {
-    let name = &opening.text;
+/// A post-processor that puts this token before every text, as `tokenizer.json` spells one.
+fn post_processor(first_token: &FirstToken) -> Value {
+    let name = &first_token.text;
     let special = json!({"SpecialToken": {"id": name, "type_id": 0}});
     let first_text = json!({"Sequence": {"id": "A", "type_id": 0}});
     let second_text = json!({"Sequence": {"id": "B", "type_id": 0}});
@@ -59,6 +65,6 @@ fn post_processor(opening: &Opening) -> Value {
         "type": "TemplateProcessing",
         "single": [special, first_text],
         "pair": [special, first_text, second_text],
-        "special_tokens": {name: {"id": name, "ids": [opening.token.0], "tokens": [name]}},
+        "special_tokens": {name: {"id": name, "ids": [first_token.token.0], "tokens": [name]}},
     })
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use nalgebra::DMatrix;
 use reflexd_checkpoint::{FileError, Tensor};
 use reflexd_compute::WeightFormat;
-use reflexd_model::{Checkpoint, MEMORY_EPSILON};
+use reflexd_model::{Checkpoint, HEAD_NORM_EPSILON};
 
 use crate::fit::{Fitter, LayerFit};
 use crate::heads;
@@ -111,7 +111,7 @@ fn add_table(
     // The gain is a power of two, which any format stores exactly.
     let min_gain = table.amax().max(1.0) / LINEAR_SHARE;
     let gain = min_gain.log2().ceil().exp2();
-    table *= MEMORY_EPSILON.sqrt() / gain;
+    table *= HEAD_NORM_EPSILON.sqrt() / gain;
 
     // The first layer converts exactly, which rounding would spoil.
     let table_format = if layer == 0 {

@@ -1,29 +1,33 @@
 //! `Backend` for one GPU. Operations only queue commands, and nothing runs until a result is asked
 //! for.
+//!
+//! The residual stream, unrotated queries and keys, logits, recurrent states and all sums are f32.
+//! Keys, values, rotated queries and attention weights are f16, clamped to its range. Other
+//! activations are bf16.
 
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
 use half::bf16;
 use reflexd_compute::{
-    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows,
-    KvFormat, Norm, Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Values,
-    WeightFormat,
+    Activation, Backend, Batch, ComputeError, DeltaNetBuffers, DeltaNetShape, DeltaNetWeights,
+    Draw, HeadNorms, Heads, HostRows, KvFormat, Norm, Part, Precision, Rope, Router, SlotCopier,
+    Values, WeightFormat,
 };
 
 use crate::attention::{self, KvPool, StagedBatch};
 use crate::buffer::{Buffer, number_bytes, stride};
+use crate::copier::{Stripe, StripeCopier};
 use crate::cublas::{Cublas, WORKSPACE_BYTES};
+use crate::delta_net::{self, States};
 use crate::driver::{Address, DeviceMemory, MemoryInfo, Stream, failure};
 use crate::experts::Routes;
 use crate::matrix::{self, Matrix};
 use crate::module::{Module, Rows};
 use crate::padding::padded_rows;
 use crate::pinned::Pinned;
-use crate::porter::{Stripe, StripePorter};
-use crate::probe::{Gpu, Unusable};
+use crate::probe::{Gpu, GpuUnavailable};
 use crate::queue::{Argument, Queue, arguments};
-use crate::recurrence::{self, States};
 use crate::{sample, self_test};
 
 /// This is enough to draw 64 tokens at once from a vocabulary of 128,000.
@@ -55,24 +59,24 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    pub fn new(gpu: &Gpu) -> Result<Self, Unusable> {
+    pub fn new(gpu: &Gpu) -> Result<Self, GpuUnavailable> {
         let mut cuda = Self::with_scratch(gpu, SCRATCH_BYTES)?;
         if let Err(error) = self_test::run(&mut cuda) {
             let problem = format!(
                 "a trial product with cuBLAS {} failed: {error}",
                 cuda.cublas()
             );
-            return Err(Unusable::new(problem, "update cuBLAS and the driver"));
+            return Err(GpuUnavailable::new(problem, "update cuBLAS and the driver"));
         }
         Ok(cuda)
     }
 
     /// Starts without the trial product. Tests ask for little scratch memory, which makes small
     /// shapes take the paths of large ones.
-    pub fn with_scratch(gpu: &Gpu, bytes: usize) -> Result<Self, Unusable> {
+    pub fn with_scratch(gpu: &Gpu, bytes: usize) -> Result<Self, GpuUnavailable> {
         let too_full = |error| match error {
-            ComputeError::OutOfDeviceMemory { .. } => Unusable::full(),
-            other => Unusable::new(other, "check that nvidia-smi works"),
+            ComputeError::OutOfDeviceMemory { .. } => GpuUnavailable::full(),
+            other => GpuUnavailable::new(other, "check that nvidia-smi works"),
         };
         let stream = Stream::open(gpu.device)?;
         let workspace = DeviceMemory::new(&stream, WORKSPACE_BYTES).map_err(too_full)?;
@@ -105,9 +109,13 @@ impl Cuda {
         Ok(self.allocations.push_mut(Arc::new(memory)))
     }
 
-    fn porter(&self, stripes: Vec<Stripe>, slots: usize) -> Result<Box<dyn Porter>, ComputeError> {
+    fn copier(
+        &self,
+        stripes: Vec<Stripe>,
+        slots: usize,
+    ) -> Result<Box<dyn SlotCopier>, ComputeError> {
         let stream = self.stream.sibling().map_err(failure)?;
-        Ok(Box::new(StripePorter {
+        Ok(Box::new(StripeCopier {
             stripes,
             slots,
             stream,
@@ -228,17 +236,17 @@ impl Backend for Cuda {
         pool.copy_page(&mut self.queue, from as usize, to as usize);
     }
 
-    fn page_porter(&self, pool: &KvPool) -> Result<Box<dyn Porter>, ComputeError> {
-        self.porter(pool.stripes(), pool.pages)
+    fn page_copier(&self, pool: &KvPool) -> Result<Box<dyn SlotCopier>, ComputeError> {
+        self.copier(pool.stripes(), pool.pages)
     }
 
-    fn state_bytes(&self, shape: Recurrence) -> usize {
-        recurrence::state_bytes(shape)
+    fn state_bytes(&self, shape: DeltaNetShape) -> usize {
+        delta_net::state_bytes(shape)
     }
 
     fn states(
         &mut self,
-        shape: Recurrence,
+        shape: DeltaNetShape,
         layers: usize,
         slots: usize,
     ) -> Result<States, ComputeError> {
@@ -247,17 +255,17 @@ impl Backend for Cuda {
         })
     }
 
-    fn state_porter(&self, states: &States) -> Result<Box<dyn Porter>, ComputeError> {
-        self.porter(states.stripes(), states.slots)
+    fn state_copier(&self, states: &States) -> Result<Box<dyn SlotCopier>, ComputeError> {
+        self.copier(states.stripes(), states.slots)
     }
 
     fn routes(
         &mut self,
         max_rows: usize,
         experts: usize,
-        chosen: usize,
+        top_k: usize,
     ) -> Result<Routes, ComputeError> {
-        Routes::new(max_rows, experts, chosen, |bytes| {
+        Routes::new(max_rows, experts, top_k, |bytes| {
             Ok(self.allocate(bytes)?.address)
         })
     }
@@ -408,23 +416,23 @@ impl Backend for Cuda {
             .launch_rows(kernel, out.chunks(), out.rows, arguments);
     }
 
-    fn rotations(&mut self, batch: &Batch, rotation: &Rotation<Buffer>, out: &mut Buffer) {
+    fn rope_table(&mut self, batch: &Batch, rope: &Rope<Buffer>, out: &mut Buffer) {
         let (staged, queue) = self.stage(batch);
-        staged.rotations(queue, rotation, out);
+        staged.rope_table(queue, rope, out);
     }
 
-    fn rotate_and_store(
+    fn rope_and_store(
         &mut self,
         batch: &Batch,
         qkv: &mut Buffer,
         values: Values<&mut Buffer>,
         norms: &HeadNorms<Buffer>,
-        rotations: &Buffer,
+        rope_table: &Buffer,
         (pool, layer): (&mut KvPool, usize),
     ) {
         let (staged, queue) = self.stage(batch);
         let pages = staged.pages(queue, batch, pool.heads(layer));
-        pages.rotate_and_store(queue, qkv, values, norms, rotations, (pool, layer));
+        pages.rope_and_store(queue, qkv, values, norms, rope_table, (pool, layer));
     }
 
     fn attend(
@@ -440,20 +448,20 @@ impl Backend for Cuda {
         staged.attend(queue, batch, qkv, (pool, layer), scratch, out);
     }
 
-    fn recur(
+    fn gated_delta_net(
         &mut self,
         batch: &Batch,
-        weights: &DeltaRule<Buffer>,
+        weights: &DeltaNetWeights<Buffer>,
         (states, layer): (&mut States, usize),
-        rows: RecurrenceRows<'_, Buffer>,
+        rows: DeltaNetBuffers<'_, Buffer>,
     ) {
         let (staged, queue) = self.stage(batch);
         let runs = staged.runs(queue, batch);
-        states.recur(queue, runs, weights, layer, rows);
+        states.gated_delta_net(queue, runs, weights, layer, rows);
     }
 
-    fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]) {
-        sample::draw(&mut self.queue, &self.scratch, logits, draws);
+    fn sample(&mut self, logits: &mut Buffer, draws: &[Draw]) {
+        sample::sample(&mut self.queue, &self.scratch, logits, draws);
     }
 
     fn read<'a>(&'a mut self, buffer: &'a Buffer, row: usize) -> Result<&'a [f32], ComputeError> {

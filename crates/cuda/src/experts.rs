@@ -25,7 +25,7 @@ pub struct Routes {
     /// The number of experts.
     count: usize,
     /// The number of experts that each token goes to.
-    chosen: usize,
+    top_k: usize,
     /// The expert of each route.
     pub(crate) experts: Address,
     weights: Address,
@@ -39,23 +39,23 @@ impl Routes {
     pub(crate) fn new(
         max_rows: usize,
         count: usize,
-        chosen: usize,
+        top_k: usize,
         mut allocate: impl FnMut(usize) -> Result<Address, ComputeError>,
     ) -> Result<Self, ComputeError> {
-        if count > MAX_EXPERTS || chosen > MAX_CHOSEN {
+        if count > MAX_EXPERTS || top_k > MAX_CHOSEN {
             return Err(ComputeError::Device(format!(
                 "the GPU kernels choose up to {MAX_CHOSEN} of {MAX_EXPERTS} experts, \
-                 not {chosen} of {count}; use --device cpu"
+                 not {top_k} of {count}; use --device cpu"
             )));
         }
 
-        let routes = padded_rows(max_rows) * chosen;
+        let routes = padded_rows(max_rows) * top_k;
         let experts = allocate(routes * WORD)?;
         let weights = allocate(routes * WORD)?;
         let members = allocate((routes + count * LARGE_TILE) * WORD)?;
         Ok(Self {
             count,
-            chosen,
+            top_k,
             experts,
             weights,
             members,
@@ -64,7 +64,7 @@ impl Routes {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.rows * self.chosen
+        self.rows * self.top_k
     }
 
     /// The large tiles pay once the average expert would fill a small one.
@@ -93,10 +93,10 @@ impl Routes {
         let arguments = arguments![
             logits.view(),
             slots,
-            router.gains.address,
+            router.expert_scales.address,
             self.count,
-            self.chosen,
-            usize::from(router.normalizes),
+            self.top_k,
+            usize::from(router.renormalize),
             self.experts,
             self.weights
         ];
@@ -129,7 +129,7 @@ impl Routes {
             routed.view(),
             self.experts,
             self.weights,
-            self.chosen,
+            self.top_k,
             shared,
             logits,
             out.reshape(self.rows, routed.width),

@@ -9,8 +9,10 @@
 mod attention;
 mod backend;
 mod buffer;
+mod copier;
 #[allow(unsafe_code)]
 mod cublas;
+mod delta_net;
 #[allow(unsafe_code)]
 mod driver;
 mod experts;
@@ -20,14 +22,12 @@ mod module;
 mod padding;
 #[allow(unsafe_code)]
 mod pinned;
-mod porter;
 #[allow(unsafe_code)]
 mod probe;
 mod queue;
-mod recurrence;
 mod sample;
 mod self_test;
 
 pub use backend::Cuda;
 pub use driver::MemoryInfo;
-pub use probe::{Driver, Gpu, Unusable};
+pub use probe::{Driver, Gpu, GpuUnavailable};

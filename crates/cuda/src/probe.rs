@@ -20,12 +20,12 @@ const INSTALL_DRIVER: &str =
 /// Why there is no GPU to serve from.
 #[derive(Debug, thiserror::Error)]
 #[error("{problem}; {cure}")]
-pub struct Unusable {
+pub struct GpuUnavailable {
     pub problem: String,
     pub cure: String,
 }
 
-impl Unusable {
+impl GpuUnavailable {
     pub(crate) fn new(problem: impl ToString, cure: impl ToString) -> Self {
         Self {
             problem: problem.to_string(),
@@ -38,7 +38,7 @@ impl Unusable {
     }
 }
 
-impl From<DriverError> for Unusable {
+impl From<DriverError> for GpuUnavailable {
     fn from(error: DriverError) -> Self {
         let cure = match error.0 {
             CUresult::CUDA_ERROR_NO_DEVICE => {
@@ -78,11 +78,11 @@ pub struct Gpu {
 }
 
 impl Driver {
-    pub fn load() -> Result<Self, Unusable> {
+    pub fn load() -> Result<Self, GpuUnavailable> {
         // SAFETY: this runs the initializers of the system's driver library, which any use of a GPU
         // trusts.
         if !unsafe { sys::is_culib_present() } {
-            return Err(Unusable::new(
+            return Err(GpuUnavailable::new(
                 "there is no NVIDIA driver (libcuda.so.1)",
                 INSTALL_DRIVER,
             ));
@@ -97,7 +97,7 @@ impl Driver {
             gpus: result::device::get_count()? as usize,
         };
         if driver.version < OLDEST_DRIVER {
-            return Err(Unusable::new(
+            return Err(GpuUnavailable::new(
                 format!("the NVIDIA driver is too old ({driver})"),
                 INSTALL_DRIVER,
             ));
@@ -105,13 +105,13 @@ impl Driver {
         Ok(driver)
     }
 
-    pub fn gpu(self, ordinal: usize) -> Result<Gpu, Unusable> {
+    pub fn gpu(self, ordinal: usize) -> Result<Gpu, GpuUnavailable> {
         if ordinal >= self.gpus {
             let problem = format!(
                 "there is no GPU cuda:{ordinal}, as the driver shows {}",
                 self.gpus
             );
-            return Err(Unusable::new(problem, "`reflexd doctor` lists them"));
+            return Err(GpuUnavailable::new(problem, "`reflexd doctor` lists them"));
         }
 
         let device = result::device::get(ordinal as i32)?;
@@ -131,7 +131,10 @@ impl Driver {
         };
         if gpu.capability < OLDEST_CAPABILITY {
             let cure = "reflexd needs sm_80 (A100, RTX 30) or later, or --device cpu";
-            return Err(Unusable::new(format!("the GPU is too old ({gpu})"), cure));
+            return Err(GpuUnavailable::new(
+                format!("the GPU is too old ({gpu})"),
+                cure,
+            ));
         }
         Ok(gpu)
     }

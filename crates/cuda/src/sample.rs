@@ -23,7 +23,7 @@ struct Record {
     top_k: i32,
     top_p: f32,
     min_p: f32,
-    chance: f32,
+    uniform: f32,
 }
 
 impl Record {
@@ -51,7 +51,7 @@ impl Record {
             top_k: top_k as i32,
             top_p: draw.top_p,
             min_p: draw.min_p,
-            chance: draw.chance as f32,
+            uniform: draw.uniform as f32,
         }
     }
 
@@ -80,7 +80,7 @@ pub(crate) fn scratch_bytes(queue: &Queue, vocabulary: usize) -> usize {
 }
 
 /// Queues the draws, whose tokens become results of the step.
-pub(crate) fn draw(queue: &mut Queue, scratch: &DeviceMemory, logits: &Buffer, draws: &[Draw]) {
+pub(crate) fn sample(queue: &mut Queue, scratch: &DeviceMemory, logits: &Buffer, draws: &[Draw]) {
     assert_eq!(logits.precision, Precision::Full);
     let vocabulary = logits.width;
     let list_length = list_length(queue, vocabulary);

@@ -35,7 +35,7 @@ pub struct Embedding {
     /// The vector is normalized to a length of one.
     pub vector: Vec<f32>,
     /// Whether the text goes on past what was read.
-    pub is_cut: bool,
+    pub is_truncated: bool,
 }
 
 impl SentenceEncoder {
@@ -74,8 +74,11 @@ impl SentenceEncoder {
             return Err("its output is not finite".into());
         }
 
-        let is_cut = start.len() < text.len() || !encoding.get_overflowing().is_empty();
-        Ok(Embedding { vector, is_cut })
+        let is_truncated = start.len() < text.len() || !encoding.get_overflowing().is_empty();
+        Ok(Embedding {
+            vector,
+            is_truncated,
+        })
     }
 
     fn forward(&self, tokens: &[u32]) -> Option<Array2<f32>> {
@@ -134,7 +137,7 @@ mod tests {
     #[test]
     fn only_a_long_text_is_cut() {
         let encoder = tiny_encoder();
-        assert!(!encoder.encode(&"a ".repeat(10)).unwrap().is_cut);
-        assert!(encoder.encode(&"a ".repeat(1000)).unwrap().is_cut);
+        assert!(!encoder.encode(&"a ".repeat(10)).unwrap().is_truncated);
+        assert!(encoder.encode(&"a ".repeat(1000)).unwrap().is_truncated);
     }
 }

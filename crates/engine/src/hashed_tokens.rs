@@ -7,7 +7,7 @@ use std::ops::{Deref, Range};
 
 use reflexd_step::{Scope, Token};
 
-use crate::kv_block::{Block, BlockHash, Pool};
+use reflexd_kv_block::{Block, BlockHash, Pool};
 
 /// The start of a chain, which is the hash of no tokens.
 pub(crate) fn root_hash(model_hash: BlockHash, scope: Scope) -> BlockHash {

@@ -1,30 +1,30 @@
 //! The client's end of a request, and the updates that it receives.
 
-use reflexd_step::{Next, Pick, StepError, Token};
+use reflexd_step::{AllowedTokens, Pick, StepError, Token};
 
-use crate::reuse::Reuse;
+use crate::cached_tokens::CachedTokens;
 
 /// The client's end of a request. It is called on the engine's thread, so it must never block.
 pub trait Listener: Send {
     fn send(&mut self, update: Update);
 
     /// This is checked before every step. Once it is true, the request is cancelled.
-    fn is_gone(&self) -> bool;
+    fn is_cancelled(&self) -> bool;
 
     /// Says which tokens the next draw may give. `last` is the token of the draw before, if any.
-    fn after(&mut self, _last: Option<Token>) -> Result<Next, StepError> {
-        Ok(Next::Any)
+    fn allowed_after(&mut self, _last: Option<Token>) -> Result<AllowedTokens, StepError> {
+        Ok(AllowedTokens::Any)
     }
 
     /// Returns up to `max_len` tokens that a grammar makes all but certain to come next.
-    fn forced(&self, _max_len: usize) -> Vec<Token> {
+    fn forced_tokens(&self, _max_len: usize) -> Vec<Token> {
         Vec::new()
     }
 
-    /// Returns what `after` would say to each drafted token in turn. The answer may stop short, and
-    /// must stop at a token that is not allowed.
-    fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
-        vec![Next::Any; draft.len()]
+    /// Returns what `allowed_after` would say to each drafted token in turn. The answer may stop
+    /// short, and must stop at a token that is not allowed.
+    fn allowed_after_each(&mut self, draft: &[Token]) -> Vec<AllowedTokens> {
+        vec![AllowedTokens::Any; draft.len()]
     }
 
     /// Whether the reply has called a tool, so that the next turn will soon come with its result.
@@ -37,7 +37,7 @@ pub trait Listener: Send {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Update {
     /// This is sent once, before any token.
-    Started(Reuse),
+    Started(CachedTokens),
     /// The next prompt token of a request that scores its prompt.
     Scored(Pick),
     /// The next token of the reply, which may be an end token.

@@ -3,13 +3,13 @@
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use reflexd_kv_block::Store;
 use reflexd_step::{Capacity, Executor, Request, StepError};
 
-use crate::kv_block::Store;
 use crate::listener::Listener;
-use crate::occupancy::{Gauge, Occupancy};
 use crate::scheduler::Scheduler;
 use crate::speculation::DraftCounts;
+use crate::stats::{SchedulerStats, StatsHandle};
 use crate::submission::Submission;
 
 /// How often a scheduler with nothing to compute polls its restores.
@@ -23,7 +23,7 @@ pub struct Engine {
     store: Option<Arc<dyn Store>>,
     /// This is present if speculation is on.
     drafts: Option<Arc<DraftCounts>>,
-    gauge: Gauge,
+    stats_handle: StatsHandle,
 }
 
 /// The requests that have been submitted and that the scheduler has not yet seen.
@@ -31,7 +31,7 @@ pub struct Inbox {
     submissions: mpsc::Receiver<Submission>,
     store: Option<Arc<dyn Store>>,
     drafts: Option<Arc<DraftCounts>>,
-    gauge: Gauge,
+    stats_handle: StatsHandle,
 }
 
 /// Makes the two ends of an engine. Nothing runs until a thread calls [`Inbox::serve`].
@@ -42,24 +42,24 @@ pub fn channel(
 ) -> (Engine, Inbox) {
     let (sender, receiver) = mpsc::channel();
     let drafts = speculates.then(Arc::default);
-    let gauge = Gauge::default();
-    gauge.set(Occupancy {
+    let stats_handle = StatsHandle::default();
+    stats_handle.set(SchedulerStats {
         pages: capacity.pages,
-        ..Occupancy::default()
+        ..SchedulerStats::default()
     });
 
     let inbox = Inbox {
         submissions: receiver,
         store: store.clone(),
         drafts: drafts.clone(),
-        gauge: gauge.clone(),
+        stats_handle: stats_handle.clone(),
     };
     let engine = Engine {
         submissions: sender,
         page_tokens: capacity.page_tokens,
         store,
         drafts,
-        gauge,
+        stats_handle,
     };
     (engine, inbox)
 }
@@ -74,12 +74,12 @@ impl Engine {
         self.submissions.send(submission).ok();
     }
 
-    pub fn gauge(&self) -> Gauge {
-        self.gauge.clone()
+    pub fn stats_handle(&self) -> StatsHandle {
+        self.stats_handle.clone()
     }
 
     /// The counts stay at zero if speculation is off.
-    pub fn drafts(&self) -> Arc<DraftCounts> {
+    pub fn draft_counts(&self) -> Arc<DraftCounts> {
         self.drafts.clone().unwrap_or_default()
     }
 }
@@ -104,7 +104,7 @@ impl Inbox {
                     scheduler.add(submission);
                 }
                 scheduler.step(executor)?;
-                self.gauge.set(scheduler.occupancy());
+                self.stats_handle.set(scheduler.stats());
                 if scheduler.is_only_restoring() {
                     std::thread::sleep(RESTORE_POLL_INTERVAL);
                 }

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use reflexd_step::{Mark, Next, Pick, Priority, Sampling, Span, StepError, Token, Worth};
+use reflexd_step::{
+    AllowedTokens, Mark, Pick, Priority, SamplingParams, Span, StepError, Token, Worth,
+};
 
 use crate::cache::{Cache, Lease, Retention};
+use crate::cached_tokens::{CachedTokens, Obstacle};
 use crate::hashed_tokens::HashedTokens;
 use crate::listener::{Ending, Listener, Update};
-use crate::reuse::{Obstacle, Reuse};
 use crate::speculation::{Drafter, ReplyHistory};
 use crate::submission::Submission;
 
@@ -36,14 +38,14 @@ pub(crate) struct Sequence {
     prompt_len: usize,
     /// The tokens that a repetition penalty applies to, sorted. They are kept from step to step,
     /// since a long context is slow to scan.
-    distinct: Vec<Token>,
+    distinct_tokens: Vec<Token>,
     max_len: usize,
     /// The first position that still has to yield a pick, and so cannot come from the cache.
     next_pick: usize,
     end_tokens: Vec<Token>,
-    sampling: Sampling,
+    sampling: SamplingParams,
     /// What the next draw may give, and then what the draw after each drafted token may give.
-    allowed: Vec<Next>,
+    allowed: Vec<AllowedTokens>,
     drafter: Option<Drafter>,
     has_started: bool,
     listener: Box<dyn Listener>,
@@ -73,7 +75,7 @@ impl Sequence {
 
         Self {
             marks: prompt_marks(request.marks, request.priority, prompt_len),
-            distinct: penalized_tokens(&prompt, &request.sampling),
+            distinct_tokens: penalized_tokens(&prompt, &request.sampling),
             tokens: prompt,
             lease: Lease::default(),
             priority: request.priority,
@@ -86,7 +88,7 @@ impl Sequence {
             next_pick,
             end_tokens: request.end_tokens,
             sampling: request.sampling,
-            allowed: vec![Next::Any],
+            allowed: vec![AllowedTokens::Any],
             drafter,
             has_started: false,
             listener,
@@ -114,19 +116,19 @@ impl Sequence {
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {
-        self.listener.is_gone()
+        self.listener.is_cancelled()
     }
 
     /// Tells the client what was cached, unless the sequence only resumes after a preemption.
-    pub(crate) fn start(&mut self, mut reuse: Reuse) {
+    pub(crate) fn start(&mut self, mut cached_tokens: CachedTokens) {
         if self.has_started {
             return;
         }
         self.has_started = true;
         if self.failed_restores > 0 {
-            reuse.obstacle = Some(Obstacle::Unreadable);
+            cached_tokens.obstacle = Some(Obstacle::Unreadable);
         }
-        self.listener.send(Update::Started(reuse));
+        self.listener.send(Update::Started(cached_tokens));
     }
 
     pub(crate) fn num_drafted(&self) -> usize {
@@ -141,7 +143,9 @@ impl Sequence {
         let Some(drafter) = &mut self.drafter else {
             return 0;
         };
-        let forced = self.listener.forced(drafter.max_forced(cost).min(budget));
+        let forced = self
+            .listener
+            .forced_tokens(drafter.max_forced(cost).min(budget));
         let mut draft = drafter.propose(&self.tokens, history, forced, cost);
 
         let before_end_token = draft
@@ -154,8 +158,8 @@ impl Sequence {
             return 0;
         }
 
-        for (&token, next) in draft.iter().zip(self.listener.foresee(&draft)) {
-            if next == Next::End {
+        for (&token, next) in draft.iter().zip(self.listener.allowed_after_each(&draft)) {
+            if next == AllowedTokens::End {
                 break;
             }
             self.allowed.push(next);
@@ -187,9 +191,9 @@ impl Sequence {
         let positions = self.lease.len()..self.lease.len() + count;
         Span {
             tokens: &self.tokens,
-            known: self.num_known(),
+            known_len: self.num_known(),
             prompt_len: self.prompt_len,
-            distinct: &self.distinct,
+            distinct_tokens: &self.distinct_tokens,
             picks: self.picks_until(positions.end),
             draws_next: self.draws_next(count),
             positions,
@@ -282,10 +286,10 @@ impl Sequence {
 
         let token = pick.token;
         self.tokens.push(token);
-        if !self.distinct.is_empty()
-            && let Err(index) = self.distinct.binary_search(&token)
+        if !self.distinct_tokens.is_empty()
+            && let Err(index) = self.distinct_tokens.binary_search(&token)
         {
-            self.distinct.insert(index, token);
+            self.distinct_tokens.insert(index, token);
         }
         self.listener.send(Update::Generated(pick));
 
@@ -297,8 +301,8 @@ impl Sequence {
 
     /// Asks the listener what may follow `last`. Returns an ending if nothing may.
     pub(crate) fn update_allowed(&mut self, last: Option<Token>) -> Option<Ending> {
-        match self.listener.after(last) {
-            Ok(Next::End) => Some(Ending::EndToken),
+        match self.listener.allowed_after(last) {
+            Ok(AllowedTokens::End) => Some(Ending::EndToken),
             Ok(next) => {
                 self.allowed[0] = next;
                 None
@@ -335,18 +339,18 @@ fn prompt_marks(mut marks: Vec<Mark>, priority: Priority, prompt_len: usize) -> 
 
     let has_end_mark = marks
         .iter()
-        .any(|mark| mark.worth > Worth::Chance && prompt_len - mark.position <= END_MARK_TOKENS);
+        .any(|mark| mark.worth > Worth::Unlikely && prompt_len - mark.position <= END_MARK_TOKENS);
     if priority == Priority::Bulk && !has_end_mark {
         marks.push(Mark {
             position: prompt_len - 1,
-            worth: Worth::Turn,
+            worth: Worth::NextTurn,
         });
     }
     marks
 }
 
 /// The prompt's distinct tokens in order, or none if there is no repetition penalty.
-fn penalized_tokens(prompt: &[Token], sampling: &Sampling) -> Vec<Token> {
+fn penalized_tokens(prompt: &[Token], sampling: &SamplingParams) -> Vec<Token> {
     if sampling.repetition_penalty == 1.0 {
         return Vec::new();
     }

@@ -1,10 +1,10 @@
 //! Prepares a request on the thread that submits it, so that hashing and indexing a long prompt do
 //! not hold up the engine's steps.
 
+use reflexd_kv_block::{Block, Store};
 use reflexd_step::Request;
 
 use crate::hashed_tokens::{HashedTokens, root_hash};
-use crate::kv_block::{Block, Store};
 use crate::listener::Listener;
 use crate::speculation::Drafter;
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{CacheReport, Divergence, Loss, Miss};
+use reflexd_chat::{CacheReport, Divergence, Miss, MissCause};
 use reflexd_compute::PAGE_TOKENS;
-use reflexd_engine::{Obstacle, Reuse};
+use reflexd_engine::{CachedTokens, Obstacle};
 use reflexd_step::{Request, Scope, Token};
 
 use crate::divergence::TokenizedPrompt;
@@ -50,8 +50,8 @@ impl CacheObserver {
             divergence,
         }
     }
-    pub(crate) fn report(&mut self, reuse: Reuse) -> CacheReport {
-        let token = reuse.tokens();
+    pub(crate) fn report(&mut self, cached_tokens: CachedTokens) -> CacheReport {
+        let token = cached_tokens.tokens();
         // The tiers below the device keep whole pages, so less than one is no loss.
         let has_lost = token + PAGE_TOKENS <= self.reusable;
         let divergence = self
@@ -59,18 +59,18 @@ impl CacheObserver {
             .take()
             .filter(|divergence| divergence.token >= token);
         let lost = |cause| Some(Miss::Lost { token, cause });
-        let miss = match (reuse.obstacle, divergence) {
-            (Some(Obstacle::Unreadable), _) => lost(Loss::Unreadable),
-            (Some(Obstacle::SlowTier), _) => lost(Loss::SlowerToRestore),
-            (None, _) if has_lost => lost(Loss::Evicted),
+        let miss = match (cached_tokens.obstacle, divergence) {
+            (Some(Obstacle::Unreadable), _) => lost(MissCause::Unreadable),
+            (Some(Obstacle::SlowTier), _) => lost(MissCause::SlowerToRestore),
+            (None, _) if has_lost => lost(MissCause::Evicted),
             (_, Some(divergence)) => Some(Miss::Diverged(divergence.into())),
-            (Some(Obstacle::NotResumable), None) => lost(Loss::NoSnapshot),
+            (Some(Obstacle::NotResumable), None) => lost(MissCause::NoSnapshot),
             (None, None) => None,
         };
         CacheReport {
-            device: reuse.device,
-            host: reuse.host,
-            disk: reuse.disk,
+            device: cached_tokens.device,
+            host: cached_tokens.host,
+            disk: cached_tokens.disk,
             computed: self.prompt_len - token,
             miss,
         }

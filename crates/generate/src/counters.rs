@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use reflexd_engine::{DraftCounts, Engine, Gauge, Store, Tier, TierUse};
+use reflexd_engine::{DraftCounts, Engine, StatsHandle};
+use reflexd_kv_block::{Store, Tier, TierUsage};
 use reflexd_model::TableMetrics;
 use serde::Serialize;
 
@@ -11,7 +12,7 @@ use serde::Serialize;
 pub struct Counters {
     pub tables: Arc<TableMetrics>,
     pub drafts: Arc<DraftCounts>,
-    pub occupancy: Gauge,
+    pub stats: StatsHandle,
     pub(crate) generated: Arc<AtomicU64>,
     store: Option<Arc<dyn Store>>,
     page_bytes: u64,
@@ -19,7 +20,7 @@ pub struct Counters {
 
 /// How full a tier of the cache is.
 #[derive(Serialize)]
-pub struct TierUsage {
+pub struct TierReport {
     pub tier: &'static str,
     pub bytes: u64,
     pub limit: u64,
@@ -34,8 +35,8 @@ impl Counters {
     ) -> Self {
         Self {
             tables,
-            drafts: engine.drafts(),
-            occupancy: engine.gauge(),
+            drafts: engine.draft_counts(),
+            stats: engine.stats_handle(),
             generated: Arc::default(),
             store,
             page_bytes,
@@ -47,17 +48,17 @@ impl Counters {
     }
 
     /// Lists the tiers of the cache, beginning with the device.
-    pub fn tier_usage(&self) -> Vec<TierUsage> {
-        let occupancy = self.occupancy.read();
-        let mut tiers = vec![TierUsage {
+    pub fn tier_usage(&self) -> Vec<TierReport> {
+        let stats = self.stats.read();
+        let mut tiers = vec![TierReport {
             tier: "device",
-            bytes: occupancy.filled_pages as u64 * self.page_bytes,
-            limit: occupancy.pages as u64 * self.page_bytes,
+            bytes: stats.filled_pages as u64 * self.page_bytes,
+            limit: stats.pages as u64 * self.page_bytes,
         }];
         if let Some(store) = &self.store {
-            for TierUse { tier, bytes, limit } in store.usage() {
+            for TierUsage { tier, bytes, limit } in store.usage() {
                 let tier = if tier == Tier::Host { "host" } else { "disk" };
-                tiers.push(TierUsage { tier, bytes, limit });
+                tiers.push(TierReport { tier, bytes, limit });
             }
         }
         tiers

@@ -2,7 +2,7 @@
 
 use std::char::REPLACEMENT_CHARACTER;
 
-use reflexd_chat::{Divergence, Prompt, Prompter};
+use reflexd_chat::{ChatProcessor, Divergence, Prompt};
 use reflexd_step::Token;
 
 const QUOTED_TOKENS: usize = 24;
@@ -12,7 +12,7 @@ const QUOTED_CHARACTERS: usize = 48;
 pub(crate) struct TokenizedPrompt<'a> {
     pub(crate) prompt: &'a Prompt,
     pub(crate) tokens: &'a [Token],
-    pub(crate) prompter: &'a Prompter,
+    pub(crate) processor: &'a ChatProcessor,
     pub(crate) end_tokens: &'a [Token],
 }
 
@@ -31,7 +31,7 @@ impl TokenizedPrompt<'_> {
 
         let place = match self.prompt {
             Prompt::Chat(conversation) => {
-                self.prompter
+                self.processor
                     .locate(conversation, &self.tokens[..position], self.end_tokens)
             }
             Prompt::Text(_) | Prompt::Tokens(_) => None,
@@ -46,7 +46,7 @@ impl TokenizedPrompt<'_> {
     }
 
     fn bytes(&self, tokens: &[Token]) -> Vec<u8> {
-        let tokenizer = self.prompter.tokenizer();
+        let tokenizer = self.processor.tokenizer();
         tokens
             .iter()
             .flat_map(|&token| tokenizer.bytes(token))

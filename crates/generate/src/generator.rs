@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use reflexd_chat::{
-    ApiError, CallMode, Events, FieldNames, GrammarError, Grammars, Guide, LocalModel, Parser,
-    Prompt, PromptError, Prompter, Query, Role, Scoring, cache_scope,
+    ApiError, ChatProcessor, Events, FieldNames, GrammarCompiler, GrammarError, Guide, LocalModel,
+    Parser, Prompt, PromptError, Query, Role, Scoring, ToolChoice, cache_scope,
 };
 use reflexd_checkpoint::GenerationDefaults;
 use reflexd_engine::Engine;
-use reflexd_step::{Priority, Request, Sampling, Scope, Token};
+use reflexd_step::{Priority, Request, SamplingParams, Scope, Token};
 
 use crate::cache_observer::CacheObserver;
 use crate::choice::{self, Choice};
@@ -32,12 +32,12 @@ pub struct Limits {
 pub struct Generator {
     name: String,
     limits: Limits,
-    pub default_sampling: Sampling,
+    pub default_sampling: SamplingParams,
     pub counters: Counters,
     end_tokens: Vec<Token>,
     suppressed: Vec<Token>,
-    prompter: Arc<Prompter>,
-    grammars: Grammars,
+    processor: Arc<ChatProcessor>,
+    grammars: GrammarCompiler,
     warnings: Warnings,
     recent_prompts: Arc<RecentPrompts>,
     engine: Engine,
@@ -47,13 +47,13 @@ impl Generator {
     pub fn new(
         name: &str,
         engine: Engine,
-        prompter: Prompter,
+        processor: ChatProcessor,
         mut defaults: GenerationDefaults,
         limits: Limits,
         counters: Counters,
     ) -> Self {
         let mut end_tokens = defaults.end_tokens;
-        if let Some(token) = prompter.end_token() {
+        if let Some(token) = processor.eos_token() {
             end_tokens.push(token);
         }
         end_tokens.retain(|token| token.index() < limits.vocabulary);
@@ -61,10 +61,14 @@ impl Generator {
             .suppressed
             .retain(|token| token.index() < limits.vocabulary);
 
-        let prompter = Arc::new(prompter);
+        let processor = Arc::new(processor);
         Self {
             name: name.to_owned(),
-            grammars: Grammars::new(Arc::clone(&prompter), limits.vocabulary, end_tokens.clone()),
+            grammars: GrammarCompiler::new(
+                Arc::clone(&processor),
+                limits.vocabulary,
+                end_tokens.clone(),
+            ),
             warnings: Warnings::default(),
             recent_prompts: Arc::default(),
             end_tokens,
@@ -72,7 +76,7 @@ impl Generator {
             limits,
             default_sampling: defaults.sampling,
             counters,
-            prompter,
+            processor,
             engine,
         }
     }
@@ -81,22 +85,26 @@ impl Generator {
     /// too long.
     pub fn tokenize(&self, prompt: &Prompt, field: &str) -> Result<Vec<Token>, ApiError> {
         let limit = self.limits.context.saturating_mul(2);
-        self.prompter
+        self.processor
             .encode(prompt, limit)
             .map_err(|error| self.explain(error, field))
     }
 
     /// Tokenizes a text without the tokens that the tokenizer would add around it.
-    pub fn tokenize_bare(&self, text: &str, field: &str) -> Result<Vec<Token>, ApiError> {
+    pub fn tokenize_without_special_tokens(
+        &self,
+        text: &str,
+        field: &str,
+    ) -> Result<Vec<Token>, ApiError> {
         let limit = self.limits.context.saturating_mul(2);
-        self.prompter
-            .encode_bare(text, limit)
+        self.processor
+            .encode_without_special_tokens(text, limit)
             .map_err(|error| self.explain(error, field))
     }
 
     pub fn detokenize(&self, tokens: &[Token]) -> Result<String, ApiError> {
         self.check_vocabulary(tokens.iter(), "tokens")?;
-        Ok(self.prompter.tokenizer().decode(tokens))
+        Ok(self.processor.tokenizer().decode(tokens))
     }
 
     /// Returns what parses the reply to a prompt, and what constrains it to a grammar.
@@ -109,7 +117,7 @@ impl Generator {
         let Prompt::Chat(conversation) = prompt else {
             return Ok((Parser::plain(), None));
         };
-        let parser = self.prompter.parser(conversation, &request.prompt);
+        let parser = self.processor.parser(conversation, &request.prompt);
         let guided = self
             .grammars
             .guide(request.scope, conversation, &parser)
@@ -143,8 +151,11 @@ impl Generator {
     ) -> Result<Request, ApiError> {
         let context = self.limits.context;
         let encoded = match prompt {
-            Prompt::Chat(conversation) => self.prompter.encode_turn(scope, conversation, context),
-            _ => self.prompter.encode(prompt, context),
+            Prompt::Chat(conversation) => {
+                self.processor
+                    .encode_chat_cached(scope, conversation, context)
+            }
+            _ => self.processor.encode(prompt, context),
         };
         let tokens = encoded.map_err(|error| self.explain(error, field))?;
         let max_tokens = query
@@ -160,7 +171,7 @@ impl Generator {
         }
 
         // Stop strings are looked for in the reply's text, which control tokens never reach.
-        let tokenizer = self.prompter.tokenizer();
+        let tokenizer = self.processor.tokenizer();
         let stop_tokens = query
             .stop
             .iter()
@@ -181,13 +192,13 @@ impl Generator {
 
     fn banned_tokens(&self, query: &Query, prompt: &Prompt) -> Vec<Token> {
         let mut banned = self.suppressed.clone();
-        if query.ignore_end {
+        if query.ignore_eos {
             banned.extend(&self.end_tokens);
         }
         if let Prompt::Chat(conversation) = prompt
-            && conversation.calls.mode == CallMode::None
+            && conversation.calls.mode == ToolChoice::None
             && !conversation.tools.is_empty()
-            && let Some(opening) = self.prompter.call_token()
+            && let Some(opening) = self.processor.call_token()
             && opening.index() < self.limits.vocabulary
         {
             banned.push(opening);
@@ -210,10 +221,10 @@ impl Generator {
             let mut forked = request.clone();
             let seed_offset = SEED_STRIDE.wrapping_mul(fork as u64);
             forked.sampling.seed = request.sampling.seed.wrapping_add(seed_offset);
-            let prompter = Arc::clone(&self.prompter);
+            let processor = Arc::clone(&self.processor);
             let mut choice = Choice::new(
                 choices.len(),
-                prompter,
+                processor,
                 query,
                 prompt,
                 &forked,
@@ -235,7 +246,7 @@ impl Generator {
         let prompt = TokenizedPrompt {
             prompt,
             tokens: &request.prompt,
-            prompter: &self.prompter,
+            processor: &self.processor,
             end_tokens: &self.end_tokens,
         };
         CacheObserver::new(&self.recent_prompts, request, &prompt)
@@ -284,8 +295,8 @@ impl LocalModel for Generator {
         &self.name
     }
 
-    fn prompter(&self) -> &Prompter {
-        &self.prompter
+    fn processor(&self) -> &ChatProcessor {
+        &self.processor
     }
 
     fn context(&self) -> usize {
@@ -321,11 +332,11 @@ impl LocalModel for Generator {
         self.check_prompt(&prompt, 1, field)?;
         self.check_vocabulary(labels.iter(), field)?;
 
-        let sampling = Sampling {
+        let sampling = SamplingParams {
             temperature: 0.0,
             logprobs: Some(0),
             labels,
-            ..Sampling::default()
+            ..SamplingParams::default()
         };
         let request = Request {
             scope: cache_scope(scope),

@@ -14,5 +14,5 @@ mod recent_prompts;
 mod updates;
 mod warnings;
 
-pub use counters::{Counters, TierUsage};
+pub use counters::{Counters, TierReport};
 pub use generator::{Generator, Limits};

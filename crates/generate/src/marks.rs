@@ -1,4 +1,6 @@
 //! Finds where later requests are likely to diverge from a prompt: between its messages.
+//!
+//! A message ends at one of the model's end tokens, so marks work for text completions too.
 
 use reflexd_step::{Mark, Token, Worth};
 
@@ -31,8 +33,8 @@ pub(crate) fn between_messages(
             // The last mark is before the assistant's header, and the one before it is before the
             // last message.
             1 if is_new_question => Worth::Lasting,
-            1 | 2 => Worth::Turn,
-            _ => Worth::Chance,
+            1 | 2 => Worth::NextTurn,
+            _ => Worth::Unlikely,
         };
         marks.push(Mark { position, worth });
     }
@@ -42,7 +44,7 @@ pub(crate) fn between_messages(
 #[cfg(test)]
 mod tests {
     use reflexd_step::Token;
-    use reflexd_step::Worth::{Chance, Lasting, Turn};
+    use reflexd_step::Worth::{Lasting, NextTurn, Unlikely};
 
     #[test]
     fn the_first_and_the_last_two_boundaries_count_most() {
@@ -64,7 +66,7 @@ mod tests {
         };
         assert_eq!(
             marks(false),
-            [(4, Lasting), (8, Chance), (12, Turn), (16, Turn)]
+            [(4, Lasting), (8, Unlikely), (12, NextTurn), (16, NextTurn)]
         );
         assert_eq!(marks(true)[3], (16, Lasting));
     }

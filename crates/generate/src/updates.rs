@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use reflexd_chat::{ApiError, ErrorKind, Guide, LabelScores};
 use reflexd_engine::{Ending, Engine, Listener, Update};
-use reflexd_step::{Next, Pick, Request, StepError, Token};
+use reflexd_step::{AllowedTokens, Pick, Request, StepError, Token};
 use tokio::sync::mpsc;
 
 use crate::counters::Counters;
@@ -28,28 +28,28 @@ impl Listener for Forwarder {
         self.updates.send(update).ok();
     }
 
-    fn is_gone(&self) -> bool {
+    fn is_cancelled(&self) -> bool {
         self.updates.is_closed()
     }
 
-    fn after(&mut self, last: Option<Token>) -> Result<Next, StepError> {
+    fn allowed_after(&mut self, last: Option<Token>) -> Result<AllowedTokens, StepError> {
         match &mut self.guide {
-            Some(guide) => guide.after(last),
-            None => Ok(Next::Any),
+            Some(guide) => guide.allowed_after(last),
+            None => Ok(AllowedTokens::Any),
         }
     }
 
-    fn forced(&self, most: usize) -> Vec<Token> {
+    fn forced_tokens(&self, most: usize) -> Vec<Token> {
         match &self.guide {
-            Some(guide) => guide.forced(most),
+            Some(guide) => guide.forced_tokens(most),
             None => Vec::new(),
         }
     }
 
-    fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
+    fn allowed_after_each(&mut self, draft: &[Token]) -> Vec<AllowedTokens> {
         match &mut self.guide {
-            Some(guide) => guide.foresee(draft),
-            None => vec![Next::Any; draft.len()],
+            Some(guide) => guide.allowed_after_each(draft),
+            None => vec![AllowedTokens::Any; draft.len()],
         }
     }
 
@@ -83,7 +83,7 @@ pub(crate) async fn label_scores(
     let second = updates.recv().await;
     match (first, second) {
         (
-            Some(Update::Started(reuse)),
+            Some(Update::Started(cached_tokens)),
             Some(Update::Generated(Pick {
                 logprobs: Some(logprobs),
                 ..
@@ -91,7 +91,7 @@ pub(crate) async fn label_scores(
         ) => Ok(LabelScores {
             logprobs: logprobs.labels,
             hidden: logprobs.hidden,
-            cached_tokens: reuse.tokens(),
+            cached_tokens: cached_tokens.tokens(),
         }),
         (first, second) => Err(failure(second.or(first))),
     }

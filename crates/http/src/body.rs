@@ -11,7 +11,7 @@ use axum::http::{HeaderMap, HeaderName};
 use flate2::read::MultiGzDecoder;
 use futures_util::StreamExt;
 use reflexd_chat::{ApiError, ErrorKind, UNSUPPORTED};
-use reflexd_wire::footprint;
+use reflexd_wire::parsed_size;
 use tokio::time::timeout;
 
 use crate::connections::CLIENT_TIMEOUT;
@@ -119,7 +119,7 @@ impl RequestBody {
         if plain.len() > MAX_BODY_BYTES {
             return Err(too_large());
         }
-        self.permit.hold_bytes(footprint(&plain)?)?;
+        self.permit.hold_bytes(parsed_size(&plain)?)?;
         Ok((plain, self.permit))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
-use reflexd_engine::{Block, Slot};
+use reflexd_kv_block::{Block, Slot};
 
 use crate::hierarchy::{Caller, Hierarchy};
 use crate::worker::Worker;

@@ -4,7 +4,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 
-use reflexd_compute::{ComputeError, HostMemory, Porter};
+use reflexd_compute::{ComputeError, HostMemory, SlotCopier};
 
 use crate::sync::lock;
 
@@ -12,7 +12,7 @@ type FreeList = Arc<Mutex<Vec<HostMemory>>>;
 
 /// Hands out buffers of one block each, and copies between them and the device.
 pub(crate) struct BufferPool {
-    porter: Box<dyn Porter>,
+    copier: Box<dyn SlotCopier>,
     free: FreeList,
 }
 
@@ -23,9 +23,9 @@ pub(crate) struct Buffer {
 }
 
 impl BufferPool {
-    pub(crate) fn new(porter: Box<dyn Porter>) -> Self {
+    pub(crate) fn new(copier: Box<dyn SlotCopier>) -> Self {
         Self {
-            porter,
+            copier,
             free: FreeList::default(),
         }
     }
@@ -35,7 +35,7 @@ impl BufferPool {
         let reused = lock(&self.free).pop();
         let memory = match reused {
             Some(memory) => memory,
-            None => self.porter.host_memory(self.porter.slot_bytes())?,
+            None => self.copier.host_memory(self.copier.slot_bytes())?,
         };
         Ok(Buffer {
             memory,
@@ -45,12 +45,12 @@ impl BufferPool {
 
     pub(crate) fn copy_from_device(&self, slot: u32) -> Result<Buffer, ComputeError> {
         let mut buffer = self.allocate()?;
-        self.porter.copy_out(slot, &mut buffer)?;
+        self.copier.copy_out(slot, &mut buffer)?;
         Ok(buffer)
     }
 
     pub(crate) fn copy_to_device(&self, slot: u32, buffer: &Buffer) -> Result<(), ComputeError> {
-        self.porter.copy_in(slot, buffer)
+        self.copier.copy_in(slot, buffer)
     }
 }
 

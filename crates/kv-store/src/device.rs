@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use reflexd_engine::{Block, BlockHash, DeviceBlock, Slot};
+use reflexd_kv_block::{Block, BlockHash, DeviceBlock, Slot};
 
 use crate::sync::lock;
 

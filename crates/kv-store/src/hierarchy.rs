@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
-use reflexd_compute::{ComputeError, Porter};
-use reflexd_engine::{Block, BlockHash, Pool, Slot, Tier, TierUse};
+use reflexd_compute::{ComputeError, SlotCopier};
+use reflexd_kv_block::{Block, BlockHash, Pool, Slot, Tier, TierUsage};
 use tracing::warn;
 
 use crate::buffers::{Buffer, BufferPool};
@@ -38,15 +38,15 @@ struct HostPool {
 
 impl HostPool {
     /// `limit` is the pool's share of the host tier, if there is such a tier.
-    fn new(porter: Box<dyn Porter>, pool: Pool, limit: Option<u64>) -> Self {
-        let block_bytes = porter.slot_bytes();
+    fn new(copier: Box<dyn SlotCopier>, pool: Pool, limit: Option<u64>) -> Self {
+        let block_bytes = copier.slot_bytes();
         let cache = match limit {
             Some(limit) => HostCache::with_byte_limit(limit, block_bytes),
             None if pool == Pool::States => HostCache::with_block_limit(STAGED_STATES, block_bytes),
             None => HostCache::with_block_limit(STAGED_PAGES, block_bytes),
         };
         Self {
-            buffers: BufferPool::new(porter),
+            buffers: BufferPool::new(copier),
             cache: Mutex::new(cache),
         }
     }
@@ -66,27 +66,27 @@ pub(crate) struct Hierarchy {
 }
 
 impl Hierarchy {
-    /// `porters` serve the main pool and the side pool, which holds the blocks of `side`.
+    /// `copiers` serve the main pool and the side pool, which holds the blocks of `side`.
     pub(crate) fn new(
-        porters: [Box<dyn Porter>; 2],
+        copiers: [Box<dyn SlotCopier>; 2],
         side: Pool,
         host_bytes: u64,
         disk: Option<Disk>,
     ) -> Self {
-        let pools_in_use = porters
+        let pools_in_use = copiers
             .iter()
-            .filter(|porter| porter.slot_bytes() > 0)
+            .filter(|copier| copier.slot_bytes() > 0)
             .count();
         let limit = (host_bytes > 0).then_some(host_bytes / pools_in_use.max(1) as u64);
 
-        let [main_porter, side_porter] = porters;
+        let [main_copier, side_copier] = copiers;
         Self {
             device: DeviceIndex::default(),
             disk,
             load_times: Mutex::default(),
             host_bytes,
-            main_pool: HostPool::new(main_porter, Pool::Pages, limit),
-            side_pool: HostPool::new(side_porter, side, limit),
+            main_pool: HostPool::new(main_copier, Pool::Pages, limit),
+            side_pool: HostPool::new(side_copier, side, limit),
             write_backs: Mutex::default(),
             has_device_failed: AtomicBool::new(false),
             copy_warning: Once::new(),
@@ -122,19 +122,19 @@ impl Hierarchy {
         }
     }
 
-    pub(crate) fn usage(&self) -> Vec<TierUse> {
+    pub(crate) fn usage(&self) -> Vec<TierUsage> {
         let mut usage = Vec::new();
         if self.has_host_tier() {
             let main_bytes = lock(&self.main_pool.cache).bytes();
             let side_bytes = lock(&self.side_pool.cache).bytes();
-            usage.push(TierUse {
+            usage.push(TierUsage {
                 tier: Tier::Host,
                 bytes: main_bytes + side_bytes,
                 limit: self.host_bytes,
             });
         }
         if let Some(disk) = &self.disk {
-            usage.push(TierUse {
+            usage.push(TierUsage {
                 tier: Tier::Disk,
                 bytes: disk.bytes(),
                 limit: disk.limit(),

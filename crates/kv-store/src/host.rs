@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reflexd_engine::{Block, BlockHash, BlockIndex, ExclusiveBlocks};
+use reflexd_kv_block::{Block, BlockHash, BlockIndex, ExclusiveBlocks};
 
 use crate::buffers::Buffer;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use reflexd_engine::{Pool, Tier};
+use reflexd_kv_block::{Pool, Tier};
 
 /// A tier that seemed slow is not used, and so is not timed either. Its time is forgotten after
 /// this long, which gives it another try.

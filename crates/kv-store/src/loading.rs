@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use reflexd_engine::{Block, DeviceBlock, Load, Tier};
+use reflexd_kv_block::{Block, DeviceBlock, Load, Tier};
 
 use crate::buffers::Buffer;
 use crate::disk::ReadError;

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use reflexd_compute::{ComputeError, Porter};
-use reflexd_engine::{Block, BlockHash, DeviceBlock, Load, Pool, Slot, Store, Tier};
+use reflexd_compute::{ComputeError, SlotCopier};
+use reflexd_kv_block::{Block, BlockHash, DeviceBlock, Load, Pool, Slot, Store, Tier};
 use tempfile::TempDir;
 
 use crate::disk::{Disk, entry};
@@ -28,9 +28,9 @@ struct FakeDevice {
 }
 
 impl FakeDevice {
-    /// The porters of a model that has no side pool.
-    fn porters(&self) -> [Box<dyn Porter>; 2] {
-        let no_side_pool: Vec<Box<dyn Porter>> = Vec::new();
+    /// The copiers of a model that has no side pool.
+    fn copiers(&self) -> [Box<dyn SlotCopier>; 2] {
+        let no_side_pool: Vec<Box<dyn SlotCopier>> = Vec::new();
         [Box::new(self.clone()), Box::new(no_side_pool)]
     }
 
@@ -46,7 +46,7 @@ impl FakeDevice {
     }
 }
 
-impl Porter for FakeDevice {
+impl SlotCopier for FakeDevice {
     fn slot_bytes(&self) -> usize {
         PAGE_BYTES
     }
@@ -119,15 +119,15 @@ impl Rig {
         Self::expiring(host_pages, disk, None)
     }
 
-    fn expiring(host_pages: u64, disk: Option<Disk>, disk_life: Option<Duration>) -> Self {
+    fn expiring(host_pages: u64, disk: Option<Disk>, disk_max_age: Option<Duration>) -> Self {
         let device = FakeDevice::default();
         let options = Options {
-            identity: BlockHash(0),
-            porters: device.porters(),
+            model_hash: BlockHash(0),
+            copiers: device.copiers(),
             side: Pool::Windows,
             host_bytes: host_pages * PAGE_BYTES_ON_HOST,
             disk,
-            disk_life,
+            disk_max_age,
             always_restores: false,
         };
         let tiers = Tiers::start(options).unwrap();
@@ -282,7 +282,7 @@ fn nothing_is_saved_from_a_device_that_has_failed() {
 fn a_page_that_a_crowded_disk_has_left_to_the_host_is_written_back() {
     let folder = TempDir::new().unwrap();
     let hierarchy = Hierarchy::new(
-        FakeDevice::default().porters(),
+        FakeDevice::default().copiers(),
         Pool::Windows,
         4 * PAGE_BYTES_ON_HOST,
         open_disk(&folder, 4),

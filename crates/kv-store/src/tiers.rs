@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reflexd_compute::Porter;
-use reflexd_engine::{Block, BlockHash, DeviceBlock, Load, Pool, Slot, Store, Tier, TierUse};
+use reflexd_compute::SlotCopier;
+use reflexd_kv_block::{Block, BlockHash, DeviceBlock, Load, Pool, Slot, Store, Tier, TierUsage};
 
 use crate::background;
 use crate::disk::Disk;
@@ -16,16 +16,16 @@ use crate::worker::Worker;
 
 pub struct Options {
     /// Stands for everything that decides a block's bytes, other than its tokens.
-    pub identity: BlockHash,
+    pub model_hash: BlockHash,
     /// The first copies the main pool's slots, and the second the side pool's.
-    pub porters: [Box<dyn Porter>; 2],
+    pub copiers: [Box<dyn SlotCopier>; 2],
     /// What the side pool holds.
     pub side: Pool,
     /// The size of the host tier. Zero turns it off.
     pub host_bytes: u64,
     pub disk: Option<Disk>,
     /// How long the disk keeps what is unused, if not for ever.
-    pub disk_life: Option<Duration>,
+    pub disk_max_age: Option<Duration>,
     /// Makes every load seem free, so that the scheduler never prefers to compute a stored block.
     pub always_restores: bool,
 }
@@ -42,7 +42,7 @@ impl Tiers {
     /// Fails only if a thread cannot be started.
     pub fn start(options: Options) -> io::Result<Self> {
         let hierarchy = Arc::new(Hierarchy::new(
-            options.porters,
+            options.copiers,
             options.side,
             options.host_bytes,
             options.disk,
@@ -56,12 +56,12 @@ impl Tiers {
         if hierarchy.has_host_tier() {
             spiller = Some(background::spawn_spiller(&hierarchy)?);
         }
-        if let Some(max_age) = options.disk_life {
+        if let Some(max_age) = options.disk_max_age {
             background::spawn_expiry(&hierarchy, max_age)?;
         }
 
         Ok(Self {
-            model_hash: options.identity,
+            model_hash: options.model_hash,
             always_restores: options.always_restores,
             hierarchy,
             disk_writer,
@@ -81,7 +81,7 @@ impl Store for Tiers {
         }
     }
 
-    fn usage(&self) -> Vec<TierUse> {
+    fn usage(&self) -> Vec<TierUsage> {
         self.hierarchy.usage()
     }
 

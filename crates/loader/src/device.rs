@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, ensure};
 use reflexd_compute::{Cpu, InstructionSet};
-use reflexd_cuda::{Cuda, Driver, Gpu, Unusable};
+use reflexd_cuda::{Cuda, Driver, Gpu, GpuUnavailable};
 
 use crate::options::{Device, LoadOptions};
 
@@ -58,7 +58,7 @@ impl OpenDevice {
         Ok(Self::Cpu(Box::new(cpu), name))
     }
 
-    fn cuda(ordinal: usize) -> Result<Self, Unusable> {
+    fn cuda(ordinal: usize) -> Result<Self, GpuUnavailable> {
         let gpu = Driver::load()?.gpu(ordinal)?;
         let cuda = open_gpu(&gpu)?;
         Ok(Self::Cuda(
@@ -77,11 +77,11 @@ pub fn open_cpu(threads: NonZeroUsize) -> anyhow::Result<Cpu> {
 }
 
 /// A GPU with no room for any model counts as unusable.
-pub fn open_gpu(gpu: &Gpu) -> Result<Cuda, Unusable> {
+pub fn open_gpu(gpu: &Gpu) -> Result<Cuda, GpuUnavailable> {
     let cuda = Cuda::new(gpu)?;
     match cuda.memory() {
         Ok(memory) if memory.free > GPU_RESERVE_BYTES => Ok(cuda),
-        _ => Err(Unusable::full()),
+        _ => Err(GpuUnavailable::full()),
     }
 }
 

@@ -32,6 +32,25 @@ pub(crate) struct LoadedExecutor {
     pub(crate) table_metrics: Arc<TableMetrics>,
 }
 
+impl LoadedExecutor {
+    fn new(
+        model: Model<impl Backend>,
+        free: FreeMemory,
+        needs: MemoryNeeds,
+        plan: MemoryPlan,
+        tables: TablePlan,
+    ) -> anyhow::Result<Self> {
+        Ok(Self {
+            table_metrics: model.table_metrics(),
+            cache: device_cache(&model, free)?,
+            executor: Box::new(model),
+            needs,
+            plan,
+            tables,
+        })
+    }
+}
+
 pub(crate) struct ExecutorLoader<'a> {
     pub(crate) options: &'a LoadOptions,
     pub(crate) checkpoint: &'a Checkpoint,
@@ -56,14 +75,7 @@ impl ExecutorLoader<'_> {
 
         let options = self.model_options(&tables, plan.cache, CPU_STEP_TOKENS)?;
         let model = Model::load(cpu, self.checkpoint, options)?;
-        Ok(LoadedExecutor {
-            table_metrics: model.table_metrics(),
-            cache: device_cache(&model, free)?,
-            executor: Box::new(model),
-            needs,
-            plan,
-            tables,
-        })
+        LoadedExecutor::new(model, free, needs, plan, tables)
     }
 
     fn load_on_gpu(&self, mut cuda: Cuda) -> anyhow::Result<LoadedExecutor> {
@@ -87,14 +99,7 @@ impl ExecutorLoader<'_> {
         let model = model
             .with_cache(plan.cache)
             .map_err(|error| with_cure(error.into()))?;
-        Ok(LoadedExecutor {
-            table_metrics: model.table_metrics(),
-            cache: device_cache(&model, free)?,
-            executor: Box::new(model),
-            needs,
-            plan,
-            tables,
-        })
+        LoadedExecutor::new(model, free, needs, plan, tables)
     }
 
     fn kv_format(&self) -> KvFormat {
@@ -169,7 +174,7 @@ impl ExecutorLoader<'_> {
 
 fn device_cache(model: &Model<impl Backend>, memory: FreeMemory) -> anyhow::Result<DeviceCache> {
     Ok(DeviceCache {
-        porters: model.porters()?,
+        copiers: model.copiers()?,
         side: model.capacity().side,
         numerics: model.backend().numerics(),
         is_on_a_gpu: memory.is_on_a_gpu(),

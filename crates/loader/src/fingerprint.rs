@@ -53,12 +53,12 @@ fn open(path: &Path) -> anyhow::Result<File> {
 
 fn of_files(options: &LoadOptions, quantization: &str, files: &[File]) -> anyhow::Result<String> {
     let folder = options.digest_folder.clone().map_err(anyhow::Error::msg)?;
-    let digests = Digests::kept_under(&folder);
+    let digests = Digests::new(&folder);
     let mut hasher = blake3::Hasher::new();
     hasher.update(quantization.as_bytes());
     for file in files {
         let digest = digests
-            .of(file)
+            .hash_file(file)
             .context("could not read a model's files again, to find its heads")?;
         hasher.update(digest.as_bytes());
     }

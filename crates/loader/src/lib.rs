@@ -17,4 +17,4 @@ pub use device::{OpenDevice, default_threads, open_cpu, open_gpu};
 pub use encoder::{LoadedEncoder, load_encoder};
 pub use load::{EngineStopped, RunningModel, load};
 pub use options::{Device, LoadOptions, ModelRole};
-pub use tokenizer::load_prompter;
+pub use tokenizer::load_processor;

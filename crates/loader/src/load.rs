@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use reflexd_chat::Prompter;
+use reflexd_chat::ChatProcessor;
 use reflexd_compute::PAGE_TOKENS;
-use reflexd_engine::{Engine, Store};
+use reflexd_engine::Engine;
 use reflexd_generate::{Counters, Generator, Limits};
+use reflexd_kv_block::Store;
 use reflexd_model::{Checkpoint, Quantization};
 use reflexd_step::{Executor, StepError};
 use tokio::sync::oneshot;
@@ -18,7 +19,7 @@ use crate::device::OpenDevice;
 use crate::executor::ExecutorLoader;
 use crate::memory::{MemoryNeeds, MemoryPlan, size};
 use crate::options::{LoadOptions, ModelRole};
-use crate::tokenizer::load_prompter;
+use crate::tokenizer::load_processor;
 use crate::{fingerprint, tiers};
 
 /// This wakes however the engine's thread ends. It has a value only if a step failed.
@@ -52,9 +53,9 @@ pub fn load(
         ModelRole::Served => options.chat_template.clone(),
         ModelRole::Judge => None,
     };
-    let prompter = load_prompter(path, checkpoint.metadata.take(), template.as_deref())?;
+    let processor = load_processor(path, checkpoint.metadata.take(), template.as_deref())?;
     ensure!(
-        role == ModelRole::Served || prompter.describe_calls().is_some(),
+        role == ModelRole::Served || processor.describe_calls().is_some(),
         "{name} has no chat template, which a judge needs"
     );
 
@@ -78,7 +79,7 @@ pub fn load(
         info!("{line}");
     }
     if role == ModelRole::Served {
-        log_call_syntax(&prompter);
+        log_call_syntax(&processor);
     }
 
     let page_bytes = loaded.cache.page_bytes();
@@ -98,7 +99,7 @@ pub fn load(
             .map_or(usize::MAX, NonZeroUsize::get),
     };
     let defaults = checkpoint.generation.clone();
-    let generator = Generator::new(name, engine, prompter, defaults, limits, counters);
+    let generator = Generator::new(name, engine, processor, defaults, limits, counters);
     Ok(RunningModel {
         model: Arc::new(generator),
         stopped,
@@ -126,8 +127,8 @@ fn spawn_engine(
     Ok((engine, stopped))
 }
 
-fn log_call_syntax(prompter: &Prompter) {
-    match prompter.describe_calls() {
+fn log_call_syntax(processor: &ChatProcessor) {
+    match processor.describe_calls() {
         Some(syntax) => info!("tool calls use {syntax}"),
         None => warn!(
             "the model has no chat template, so only /v1/completions works; \

@@ -2,12 +2,14 @@
 //!
 //! A model with recurrent or sliding-window layers keeps their states or pages in a side pool, so
 //! its KV cache is divided once more.
+//!
+//! A window as long as the context needs no side pool.
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use reflexd_compute::PAGE_TOKENS;
 use reflexd_model::{CacheCosts, CacheSize};
-use reflexd_step::window_pages;
+use reflexd_step::max_window_pages;
 use sysinfo::System;
 
 use crate::options::ModelRole;
@@ -111,7 +113,7 @@ impl MemoryNeeds {
     /// Returns what a side pool needs for one sequence of any length.
     fn min_side_slots(&self) -> usize {
         match self.costs.window {
-            Some(window) => window_pages(window, self.step_tokens, PAGE_TOKENS),
+            Some(window) => max_window_pages(window, self.step_tokens, PAGE_TOKENS),
             None => MIN_STATES,
         }
     }
@@ -120,7 +122,7 @@ impl MemoryNeeds {
         match self.costs.window {
             Some(window) => {
                 let tokens = window.saturating_mul(AMPLE_WINDOWS);
-                window_pages(tokens, self.step_tokens, PAGE_TOKENS)
+                max_window_pages(tokens, self.step_tokens, PAGE_TOKENS)
             }
             None => AMPLE_STATES,
         }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use reflexd_compute::Porter;
-use reflexd_engine::{Key, Pool, Store};
+use reflexd_compute::SlotCopier;
+use reflexd_kv_block::{BlockHash, Pool, Store};
 use reflexd_kv_store::{Digests, Disk, Options, Tiers};
 use reflexd_model::Checkpoint;
 use reflexd_step::SidePool;
@@ -20,7 +20,7 @@ const HOST_SHARE: u64 = 4;
 /// What the lower tiers need to know of the cache on the device.
 pub(crate) struct DeviceCache {
     /// These copy the slots of the main pool and of the side pool.
-    pub(crate) porters: [Box<dyn Porter>; 2],
+    pub(crate) copiers: [Box<dyn SlotCopier>; 2],
     pub(crate) side: SidePool,
     pub(crate) numerics: String,
     pub(crate) is_on_a_gpu: bool,
@@ -28,7 +28,7 @@ pub(crate) struct DeviceCache {
 
 impl DeviceCache {
     pub(crate) fn page_bytes(&self) -> u64 {
-        self.porters[0].slot_bytes() as u64
+        self.copiers[0].slot_bytes() as u64
     }
 }
 
@@ -40,9 +40,9 @@ pub(crate) fn open(
 ) -> anyhow::Result<Option<Arc<dyn Store>>> {
     let host_bytes = host_bytes(options, cache.is_on_a_gpu)?;
     let mut disk = open_disk(options);
-    let identity = match &disk {
-        Some(disk) => identity(options, checkpoint, &cache, disk)?,
-        None => Key::default(),
+    let model_hash = match &disk {
+        Some(disk) => model_hash(options, checkpoint, &cache, disk)?,
+        None => BlockHash::default(),
     };
 
     // If the files have changed, this model's pages would be stored under another's name.
@@ -68,12 +68,12 @@ pub(crate) fn open(
         _ => Pool::Windows,
     };
     let tiers = Tiers::start(Options {
-        identity,
-        porters: cache.porters,
+        model_hash,
+        copiers: cache.copiers,
         side,
         host_bytes,
         disk,
-        disk_life: options.disk_cache_life,
+        disk_max_age: options.disk_cache_life,
         always_restores: options.always_restores,
     });
     let tiers = tiers.context("could not start the cache's threads")?;
@@ -135,13 +135,13 @@ fn open_disk(options: &LoadOptions) -> Option<Disk> {
 
 /// Hashes all that decides the bytes of a page besides its tokens. Changing what goes into this
 /// turns every stored entry into a miss.
-fn identity(
+fn model_hash(
     options: &LoadOptions,
     checkpoint: &Checkpoint,
     cache: &DeviceCache,
     disk: &Disk,
-) -> anyhow::Result<Key> {
-    let [main, side] = &cache.porters;
+) -> anyhow::Result<BlockHash> {
+    let [main, side] = &cache.copiers;
     let format = format!(
         "{}; {}; {} {}; ",
         cache.numerics,
@@ -152,12 +152,12 @@ fn identity(
     let mut hasher = blake3::Hasher::new();
     hasher.update(format.as_bytes());
 
-    let digests = Digests::kept_under(disk.folder());
+    let digests = Digests::new(disk.folder());
     for file in checkpoint.sources()? {
         let digest = digests
-            .of(&file)
+            .hash_file(&file)
             .context("could not read the model's files again, to name its cache")?;
         hasher.update(digest.as_bytes());
     }
-    Ok(Key::from_hash(hasher.finalize()))
+    Ok(BlockHash::from_hash(hasher.finalize()))
 }

@@ -4,19 +4,19 @@ use std::panic;
 use std::path::Path;
 
 use anyhow::bail;
-use reflexd_chat::Prompter;
+use reflexd_chat::ChatProcessor;
 use reflexd_chat::files::TOKENIZER;
 use reflexd_checkpoint::gguf::Metadata;
 
 /// `path` is a GGUF file if its metadata is given, and otherwise a folder.
-pub fn load_prompter(
+pub fn load_processor(
     path: &Path,
     gguf: Option<Metadata>,
     template: Option<&Path>,
-) -> anyhow::Result<Prompter> {
+) -> anyhow::Result<ChatProcessor> {
     let loaded = without_panic(|| match &gguf {
-        Some(metadata) => Prompter::from_gguf(path, metadata, template),
-        None => Prompter::load(path, template),
+        Some(metadata) => ChatProcessor::from_gguf(path, metadata, template),
+        None => ChatProcessor::load(path, template),
     });
     let Some(loaded) = loaded else {
         let file = match gguf {

@@ -6,8 +6,9 @@
 use std::sync::Arc;
 
 use reflexd_compute::{
-    Activation, Backend, Batch, ComputeError, DeltaRule, Draw, HeadNorms, Heads, HostRows,
-    KvFormat, Norm, Part, Porter, Precision, Recurrence, RecurrenceRows, Rotation, Router, Values,
+    Activation, Backend, Batch, ComputeError, DeltaNetBuffers, DeltaNetShape, DeltaNetWeights,
+    Draw, HeadNorms, Heads, HostRows, KvFormat, Norm, Part, Precision, Rope, Router, SlotCopier,
+    Values,
 };
 
 use crate::decoder::Decoder;
@@ -72,11 +73,11 @@ impl Backend for DryRun {
         fn matmul_routed(&(), &(), &(), &mut ());
         fn combine(&(), &(), Option<[&(); 2]>, &mut ());
         fn gate(Activation, &(), &(), usize, &mut ());
-        fn rotations(&Batch, &Rotation<()>, &mut ());
-        fn rotate_and_store(&Batch, &mut (), Values<&mut ()>, &HeadNorms<()>, &(), (&mut (), usize));
+        fn rope_table(&Batch, &Rope<()>, &mut ());
+        fn rope_and_store(&Batch, &mut (), Values<&mut ()>, &HeadNorms<()>, &(), (&mut (), usize));
         fn attend(&Batch, &(), &(), usize, &mut ());
-        fn recur(&Batch, &DeltaRule<()>, (&mut (), usize), RecurrenceRows<'_, ()>);
-        fn draw(&mut (), &[Draw]);
+        fn gated_delta_net(&Batch, &DeltaNetWeights<()>, (&mut (), usize), DeltaNetBuffers<'_, ()>);
+        fn sample(&mut (), &[Draw]);
     }
 
     fn load_parts(&mut self, _: &[Part<'_>]) -> Done {
@@ -95,7 +96,7 @@ impl Backend for DryRun {
         Ok(())
     }
 
-    fn states(&mut self, _: Recurrence, _: usize, _: usize) -> Done {
+    fn states(&mut self, _: DeltaNetShape, _: usize, _: usize) -> Done {
         Ok(())
     }
 
@@ -111,15 +112,15 @@ impl Backend for DryRun {
         0
     }
 
-    fn state_bytes(&self, _: Recurrence) -> usize {
+    fn state_bytes(&self, _: DeltaNetShape) -> usize {
         0
     }
 
-    fn page_porter(&self, (): &()) -> Result<Box<dyn Porter>, ComputeError> {
+    fn page_copier(&self, (): &()) -> Result<Box<dyn SlotCopier>, ComputeError> {
         Ok(Box::new(Vec::new()))
     }
 
-    fn state_porter(&self, (): &()) -> Result<Box<dyn Porter>, ComputeError> {
+    fn state_copier(&self, (): &()) -> Result<Box<dyn SlotCopier>, ComputeError> {
         Ok(Box::new(Vec::new()))
     }
 

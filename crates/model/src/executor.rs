@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reflexd_compute::{Backend, Batch, ComputeError, Porter, Precision, StateSlots};
+use reflexd_compute::{Backend, Batch, ComputeError, Precision, SlotCopier, StateSlots};
 use reflexd_step::{Capacity, Executor, Pick, Span, StepError, StepOutput, StepPlan, Token};
 
 use crate::checkpoint::Checkpoint;
@@ -10,7 +10,7 @@ use crate::decoder::Decoder;
 use crate::error::LoadError;
 use crate::kv_cache::{CacheSize, KvCache};
 use crate::quantization::Quantization;
-use crate::sampler::{Sampler, bare_pick, is_bare_draw};
+use crate::sampler::{Sampler, can_sample_on_device, pick_without_logprobs};
 use crate::spec::Spec;
 use crate::step::{Rows, Step, Workspace};
 use crate::tables::{TableMetrics, TableOptions, Tables};
@@ -100,8 +100,8 @@ impl<B: Backend> Model<B> {
     }
 
     /// One for the main pool of the cache, and one for its side pool.
-    pub fn porters(&self) -> Result<[Box<dyn Porter>; 2], ComputeError> {
-        self.cache.porters(&self.backend)
+    pub fn copiers(&self) -> Result<[Box<dyn SlotCopier>; 2], ComputeError> {
+        self.cache.copiers(&self.backend)
     }
 
     pub fn table_metrics(&self) -> Arc<TableMetrics> {
@@ -206,7 +206,7 @@ impl<B: Backend> Model<B> {
                 .logits(backend, &self.picked_hidden, &mut self.logits);
             let mut draws = Vec::new();
             for (row, (span, position)) in wanted.by_ref().take(rows.len()).enumerate() {
-                if is_bare_draw(span, position) {
+                if can_sample_on_device(span, position) {
                     draws.push(self.sampler.draw_after(span, position, row));
                     picks.push(None);
                     continue;
@@ -221,10 +221,11 @@ impl<B: Backend> Model<B> {
                 }
                 picks.push(Some(pick));
             }
-            backend.draw(&mut self.logits, &draws);
+            backend.sample(&mut self.logits, &draws);
         }
         let mut drawn = backend.finish()?.into_iter();
-        let or_drawn = |pick: Option<_>| pick.unwrap_or_else(|| bare_pick(drawn.next().flatten()));
+        let or_drawn =
+            |pick: Option<_>| pick.unwrap_or_else(|| pick_without_logprobs(drawn.next().flatten()));
         Ok(picks.into_iter().map(or_drawn).collect())
     }
 }

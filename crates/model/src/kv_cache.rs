@@ -1,7 +1,7 @@
 //! Where layers keep what they remember of a sequence: pages for the whole context, pages for a
 //! window, or a recurrent state.
 
-use reflexd_compute::{Backend, ComputeError, Heads, PAGE_TOKENS, Porter};
+use reflexd_compute::{Backend, ComputeError, Heads, PAGE_TOKENS, SlotCopier};
 use reflexd_step::{Capacity, PageCopy, SidePool, StepPlan};
 
 use crate::spec::Spec;
@@ -121,11 +121,11 @@ impl<B: Backend> KvCache<B> {
     }
 
     /// One for the main pool, and one for the side pool. Either may have no bytes.
-    pub(crate) fn porters(&self, backend: &B) -> Result<[Box<dyn Porter>; 2], ComputeError> {
+    pub(crate) fn copiers(&self, backend: &B) -> Result<[Box<dyn SlotCopier>; 2], ComputeError> {
         let mut main = Vec::new();
         let mut side = Vec::new();
         if let Some(pool) = &self.full {
-            main.push(backend.page_porter(pool)?);
+            main.push(backend.page_copier(pool)?);
         }
         if let Some(pool) = &self.sliding {
             let owner = if self.has_side_pool() {
@@ -133,10 +133,10 @@ impl<B: Backend> KvCache<B> {
             } else {
                 &mut main
             };
-            owner.push(backend.page_porter(pool)?);
+            owner.push(backend.page_copier(pool)?);
         }
         if let Some(states) = &self.states {
-            side.push(backend.state_porter(states)?);
+            side.push(backend.state_copier(states)?);
         }
         Ok([Box::new(main), Box::new(side)])
     }

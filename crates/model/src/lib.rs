@@ -31,7 +31,7 @@ pub use config::Config;
 pub use cost::StepCost;
 pub use error::LoadError;
 pub use executor::{Model, ModelOptions};
-pub use families::memory::HEAD_NORM_EPSILON as MEMORY_EPSILON;
+pub use families::memory::HEAD_NORM_EPSILON;
 pub use kv_cache::{CacheCosts, CacheSize};
 pub use quantization::Quantization;
 pub use tables::{Placement, TableMetrics, TableOptions};

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use reflexd_checkpoint::{Stacked, Tensor, Tensors};
-use reflexd_compute::{Backend, Part, WeightFormat};
+use reflexd_compute::{Backend, Heads, Part, WeightFormat};
 
 use crate::config::Config;
 use crate::error::LoadError;
@@ -119,6 +119,16 @@ impl<B: Backend> Loader<'_, B> {
             bias,
             tolerance: Tolerance::FourBits,
         })
+    }
+
+    /// If the file has a fused `qkv_proj`, makes it look like `q_proj`, `k_proj` and `v_proj`.
+    pub(crate) fn unfuse_qkv(&mut self, heads: Heads) -> Result<(), LoadError> {
+        let parts = [
+            ("q_proj", heads.query_width()),
+            ("k_proj", heads.kv_width()),
+            ("v_proj", heads.kv_width()),
+        ];
+        self.unfuse("qkv_proj", self.config.hidden_size, &parts)
     }
 
     /// If the file has several projections of one input in the module `fused`, makes them look like

@@ -4,7 +4,7 @@ use std::f32::consts::TAU;
 
 use reflexd_checkpoint::Fields;
 use reflexd_checkpoint::files::from_json;
-use reflexd_compute::Rotation;
+use reflexd_compute::Rope;
 use serde::Deserialize;
 
 #[derive(Clone, Default, Deserialize)]
@@ -83,35 +83,32 @@ impl RopeParameters {
         Ok(context)
     }
 
-    pub(crate) fn rotation(&self, head_size: usize) -> Result<Rotation<Vec<f32>>, String> {
+    pub(crate) fn rope(&self, head_size: usize) -> Result<Rope<Vec<f32>>, String> {
         if self.rotary_share() != 1.0 && self.kind() != "proportional" {
             return Err("`partial_rotary_factor` is not supported".into());
         }
-        self.whole_rotation(head_size)
+        self.whole_rope(head_size)
     }
 
     /// For a head whose first few elements rotate, as if they were a head of their own. Also
     /// returns how many do.
-    pub(crate) fn partial_rotation(
-        &self,
-        head_size: usize,
-    ) -> Result<(Rotation<Vec<f32>>, usize), String> {
+    pub(crate) fn partial_rope(&self, head_size: usize) -> Result<(Rope<Vec<f32>>, usize), String> {
         let rotary_dim = (head_size as f32 * self.rotary_share()).round() as usize;
         if !(2..=head_size).contains(&rotary_dim) || !rotary_dim.is_multiple_of(2) {
             return Err(format!(
                 "`partial_rotary_factor` would turn {rotary_dim} of a head's {head_size} elements"
             ));
         }
-        let mut rotation = self.whole_rotation(rotary_dim)?;
-        rotation.frequencies.resize(head_size / 2, 0.0);
-        Ok((rotation, rotary_dim))
+        let mut rope = self.whole_rope(rotary_dim)?;
+        rope.frequencies.resize(head_size / 2, 0.0);
+        Ok((rope, rotary_dim))
     }
 
     fn rotary_share(&self) -> f32 {
         self.partial_rotary_factor.unwrap_or(1.0)
     }
 
-    fn whole_rotation(&self, size: usize) -> Result<Rotation<Vec<f32>>, String> {
+    fn whole_rope(&self, size: usize) -> Result<Rope<Vec<f32>>, String> {
         let mut frequencies = (0..size / 2)
             .map(|pair| self.frequency(pair, size))
             .collect::<Result<Vec<f32>, _>>()?;
@@ -129,7 +126,7 @@ impl RopeParameters {
             "yarn" => self.yarn_magnitude()?,
             _ => 1.0,
         };
-        Ok(Rotation {
+        Ok(Rope {
             frequencies,
             magnitude,
         })

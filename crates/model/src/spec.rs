@@ -2,7 +2,7 @@
 //! describe itself a second time.
 
 use reflexd_checkpoint::Tensor;
-use reflexd_compute::{Backend, Heads, Recurrence, WeightFormat};
+use reflexd_compute::{Backend, DeltaNetShape, Heads, WeightFormat};
 
 use crate::quantization::{Quantization, Tolerance};
 
@@ -13,7 +13,7 @@ pub(crate) struct Spec {
     /// The layers that have keys and values of their own.
     pub(crate) kv_layers: Vec<Heads>,
     /// These all have one shape.
-    pub(crate) recurrent_layers: Vec<Recurrence>,
+    pub(crate) recurrent_layers: Vec<DeltaNetShape>,
     /// The tensors of which a step needs only its tokens' rows, in the order that it needs them.
     pub(crate) tables: Vec<Tensor>,
     /// The matrices that are always on the device.
@@ -48,7 +48,7 @@ impl Spec {
     }
 
     /// Returns the layer's index among the recurrent ones.
-    pub(crate) fn add_recurrent_layer(&mut self, shape: Recurrence) -> usize {
+    pub(crate) fn add_recurrent_layer(&mut self, shape: DeltaNetShape) -> usize {
         self.recurrent_layers.push(shape);
         self.recurrent_layers.len() - 1
     }

@@ -10,5 +10,5 @@ mod source;
 pub use float::to_finite_f16;
 pub use format::WeightFormat;
 pub use format::ggml::IQ4_LEVELS;
-pub use group::{BLOCK, Group};
+pub use group::{GROUP_WEIGHTS, Group};
 pub use source::{MatrixSource, PART_ROWS, Part};

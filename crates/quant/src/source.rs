@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 
 use crate::format::WeightFormat;
-use crate::group::{BLOCK, Group};
+use crate::group::{GROUP_WEIGHTS, Group};
 
 /// In a matrix that is multiplied, each part but the last must have a multiple of this many rows.
 pub const PART_ROWS: usize = 32;
@@ -59,7 +59,7 @@ impl Part<'_> {
         let values = self.floats(rows)?;
         let groups = values
             .chunks(self.source.columns())
-            .flat_map(|row| row.chunks(BLOCK))
+            .flat_map(|row| row.chunks(GROUP_WEIGHTS))
             .map(|block| quantize(&pad_with_zeros(block)));
         Ok(groups.collect())
     }
@@ -69,6 +69,6 @@ impl Part<'_> {
     }
 }
 
-fn pad_with_zeros(values: &[f32]) -> [f32; BLOCK] {
+fn pad_with_zeros(values: &[f32]) -> [f32; GROUP_WEIGHTS] {
     from_fn(|column| values.get(column).copied().unwrap_or(0.0))
 }

@@ -7,8 +7,8 @@ use anyhow::{Context, anyhow};
 use clap::{Args, Subcommand};
 use futures_util::stream;
 use reflexd_bench::{
-    DecisionsOptions, Demands, DeviceCeilings, Measurement, Prices, Processor, RawOptions,
-    ReplayOptions, Target, WeightsOptions, Workload, Yardstick,
+    DecisionsOptions, DeviceCeilings, Measurement, ModelCost, Prices, Processor, RawOptions,
+    ReplayOptions, Roofline, Target, WeightsOptions, Workload,
 };
 use reflexd_compute::{Backend, Ceilings, InstructionSet};
 use reflexd_hub::{self as hub, Wanted};
@@ -73,14 +73,14 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
             // Replies to random tokens repeat themselves, so speculation would flatter the figures.
             settings.speculate.get_or_insert(Switch::Off);
             run.target.check_outputs(&[])?;
-            let mut yardstick = None;
+            let mut roofline = None;
             if run.target.url.is_none() || settings.names_a_model() {
-                yardstick = Some(until_interrupted(measure_yardstick(
+                roofline = Some(until_interrupted(measure_roofline(
                     &settings,
                     &run.options,
                 ))?);
             }
-            let workload = Workload::raw(run.options, yardstick);
+            let workload = Workload::raw(run.options, roofline);
             measure(&run.target, &workload, run.prices, settings)
         }
         Mode::Replay(run) => {
@@ -169,17 +169,14 @@ async fn measure_own_server(
     let serving = tokio::spawn(server.serve_until(stream::pending()));
     tokio::select! {
         measured = target.measure(url, workload, prices) => {
-            Ok(measured?.of_own_server(description))
+            Ok(measured?.with_own_server(description))
         }
         Ok(Stopped { failure: Some(error), .. }) = serving => Err(error),
     }
 }
 
 /// Measures the ceilings of the device, and works out what the model asks of it.
-async fn measure_yardstick(
-    settings: &Settings,
-    workload: &RawOptions,
-) -> anyhow::Result<Yardstick> {
+async fn measure_roofline(settings: &Settings, workload: &RawOptions) -> anyhow::Result<Roofline> {
     let options = settings.load_options();
     let device = OpenDevice::new(&options)?;
     let path = hub::locate(settings.model(), Wanted::Decoder).await?;
@@ -197,14 +194,14 @@ async fn measure_yardstick(
         }
     };
 
-    Ok(Yardstick {
+    Ok(Roofline {
         ceilings: DeviceCeilings {
             device,
             bytes_per_s: ceilings.bytes_per_s,
             float_products_per_s: ceilings.float_products_per_s,
             quantized_products_per_s: ceilings.quantized_products_per_s,
         },
-        demands: Demands {
+        model_cost: ModelCost {
             weight_bytes: cost.weight_bytes,
             layer_products: cost.layer_products,
             output_products: cost.output_products,

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use reflexd_cascade::{Calibration, LabelledRow, Learner};
+use reflexd_cascade::{Calibration, Learner};
 use reflexd_reports::CalibrationReport;
 use reflexd_user_files::labelled_rows::{self, Columns};
+use reflexd_wire::decisions::LabelledRow;
 
 use crate::settings::{Settings, state_folder};
 use crate::{models, runtime};
@@ -32,7 +33,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     let settings = arguments.settings.with_config_file()?;
     let rows = labelled_rows::read(&arguments.file, &arguments.columns)?;
     let row_count = rows.len();
-    let instructions = rows[0].inquiry.questions[0].instructions.clone();
+    let instructions = rows[0].request.questions[0].instructions.clone();
 
     let folder = state_folder(settings.state_dir.clone())?;
     let learner = Learner::open(&folder)?
@@ -86,7 +87,7 @@ fn check_can_be_file(html: &Path) -> anyhow::Result<()> {
 async fn calibrate(
     settings: &Settings,
     learner: Learner,
-    rows: Vec<labelled_rows::LabelledRow>,
+    rows: Vec<LabelledRow>,
 ) -> anyhow::Result<Calibration> {
     let judge = models::load_one(settings, settings.judge_model()).await?;
     // The file's labels are the teacher.
@@ -95,13 +96,6 @@ async fn calibrate(
     let learner = learner.with_models(models);
 
     let progress = ProgressBar::new(rows.len() as u64);
-    let rows = rows
-        .into_iter()
-        .map(|row| LabelledRow {
-            inquiry: row.inquiry,
-            label: row.label,
-        })
-        .collect();
     let calibration = learner
         .calibrate(judge.model, rows, || progress.inc(1))
         .await;

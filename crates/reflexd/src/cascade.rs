@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use anyhow::{anyhow, bail, ensure};
 use reflexd_cascade::{
-    Cascade, Learner, Ledger, Models, OnFailure, Options, Upstream, UpstreamConfig,
+    Cascade, CascadeOptions, Learner, Ledger, Models, OnFailure, Upstream, UpstreamConfig,
 };
 use reflexd_chat::LocalModel;
 use reflexd_http::is_an_amount;
-use reflexd_wire::{MAX_LOSSES, Policy};
+use reflexd_wire::{MAX_LOSS_RANGE, Policy};
 use tracing::{info, warn};
 
 use crate::settings::{Settings, state_folder};
@@ -28,7 +28,7 @@ pub(crate) struct CascadeBuilder {
     stores_trajectories: bool,
     /// The names of the upstreams that have no prices.
     unpriced: Vec<String>,
-    options: Options,
+    options: CascadeOptions,
 }
 
 impl CascadeBuilder {
@@ -88,7 +88,8 @@ impl CascadeBuilder {
 
     /// Whether an upstream will supply answers to learn from.
     pub(crate) fn has_teacher(&self) -> bool {
-        self.options.policy != Policy::Local && self.upstreams.last().is_some_and(Upstream::teaches)
+        self.options.policy != Policy::Local
+            && self.upstreams.last().is_some_and(Upstream::may_teach)
     }
 
     pub(crate) fn ledger_folder(&self) -> Option<PathBuf> {
@@ -166,8 +167,8 @@ impl CascadeBuilder {
     }
 }
 
-fn options(settings: &Settings) -> Options {
-    Options {
+fn options(settings: &Settings) -> CascadeOptions {
+    CascadeOptions {
         policy: settings.policy.unwrap_or(Policy::Balanced),
         threshold: settings.threshold,
         max_loss: settings.max_loss,
@@ -186,7 +187,7 @@ fn check_ranges(settings: &Settings) -> anyhow::Result<()> {
     }
     if let Some(share) = settings.max_loss {
         ensure!(
-            MAX_LOSSES.contains(&share),
+            MAX_LOSS_RANGE.contains(&share),
             "--max-loss must be from 0.001 to 0.5"
         );
     }
@@ -223,7 +224,7 @@ fn upstream_configs(settings: &Settings) -> anyhow::Result<Vec<UpstreamConfig>> 
             let has_key = std::env::var_os(KEY_VARIABLE).is_some_and(|key| !key.is_empty());
             let key_variable = has_key.then_some(KEY_VARIABLE);
             let model = settings.upstream_model.clone();
-            vec![UpstreamConfig::shorthand(url.clone(), model, key_variable)]
+            vec![UpstreamConfig::from_flags(url.clone(), model, key_variable)]
         }
         None => {
             ensure!(

@@ -8,10 +8,10 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
 use reflexd_compute::Cpu;
-use reflexd_convert::{Converted, Converter, Opening, Passages, Reader, copy_tokenizer};
+use reflexd_convert::{Converted, Converter, FirstToken, Passages, Reader, copy_tokenizer};
 use reflexd_hub::{self as hub, Wanted};
 use reflexd_loader::memory::{self, size};
-use reflexd_loader::{default_threads, load_prompter, open_cpu};
+use reflexd_loader::{default_threads, load_processor, open_cpu};
 use reflexd_model::Checkpoint;
 use reflexd_step::Token;
 use reflexd_user_files::text_file;
@@ -67,23 +67,23 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         "--layers is {count}, and the model has {total}"
     );
 
-    let prompter = load_prompter(&folder, None, None)?;
-    let passages = Passages::new(&prompter, &checkpoint.config, &text, arguments.max_tokens)?;
+    let processor = load_processor(&folder, None, None)?;
+    let passages = Passages::new(&processor, &checkpoint.config, &text, arguments.max_tokens)?;
     // The tokenizer's memory should count as free below.
-    drop(prompter);
+    drop(processor);
     let cpu = open_cpu(threads)?;
     check_memory(&cpu, &checkpoint, &passages)?;
     let mut converter = Converter::new(cpu, &checkpoint)?;
 
     // The first layer alone converts exactly, whatever a prompt begins with.
-    let opening = if count > 1 {
-        passages.opening.as_ref()
+    let first_token = if count > 1 {
+        passages.first_token.as_ref()
     } else {
         None
     };
-    let opening_to_add = opening.filter(|opening| !opening.is_added_to_text);
+    let first_token_to_add = first_token.filter(|first_token| !first_token.is_added_to_text);
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-    copy_tokenizer(&folder, out, opening_to_add)?;
+    copy_tokenizer(&folder, out, first_token_to_add)?;
 
     let before = perplexity("scoring the original", &mut converter.reader, &passages)?;
     let bar = progress("reading the text", passages.fitted.len());
@@ -103,7 +103,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         count_tokens(&passages.held_out),
         after / before
     );
-    print_caveats(opening, &converted, out);
+    print_caveats(first_token, &converted, out);
     Ok(())
 }
 
@@ -145,16 +145,16 @@ fn print_layers(converted: &Converted, total: usize, passages: &Passages) {
     println!("Converted {count} of {total} layers{which}, fitted on {tokens} tokens.");
 }
 
-fn print_caveats(opening: Option<&Opening>, converted: &Converted, out: &Path) {
-    if let Some(opening) = opening {
-        let chats = if opening.begins_chats {
+fn print_caveats(first_token: Option<&FirstToken>, converted: &Converted, out: &Path) {
+    if let Some(first_token) = first_token {
+        let chats = if first_token.begins_chats {
             "Chats begin with it too"
         } else {
             "Chats do NOT, so they will get nonsense"
         };
         println!(
             "Every prompt must begin with {:?}. Its tokenizer adds that to plain text. {chats}.",
-            opening.text
+            first_token.text
         );
     }
     if !converted.extensions.is_empty() {

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use reflexd_compute::InstructionSet;
-use reflexd_cuda::{Driver, MemoryInfo, Unusable};
+use reflexd_cuda::{Driver, GpuUnavailable, MemoryInfo};
 use reflexd_loader::memory::{self, size};
 use reflexd_loader::{default_threads, open_gpu};
 
@@ -14,7 +14,7 @@ pub(crate) fn run() -> anyhow::Result<()> {
 
     let mut default = "cpu";
     match Driver::load() {
-        Err(unusable) => problem("driver", &unusable)?,
+        Err(unavailable) => problem("driver", &unavailable)?,
         Ok(driver) => {
             line("driver", &driver.to_string())?;
             for ordinal in 0..driver.gpus {
@@ -46,8 +46,8 @@ fn report_gpu(driver: Driver, ordinal: usize) -> anyhow::Result<bool> {
     let name = format!("cuda:{ordinal}");
     let gpu = match driver.gpu(ordinal) {
         Ok(gpu) => gpu,
-        Err(unusable) => {
-            problem(&name, &unusable)?;
+        Err(unavailable) => {
+            problem(&name, &unavailable)?;
             return Ok(false);
         }
     };
@@ -55,8 +55,8 @@ fn report_gpu(driver: Driver, ordinal: usize) -> anyhow::Result<bool> {
 
     let cuda = match open_gpu(&gpu) {
         Ok(cuda) => cuda,
-        Err(unusable) => {
-            problem("  problem", &unusable)?;
+        Err(unavailable) => {
+            problem("  problem", &unavailable)?;
             return Ok(false);
         }
     };
@@ -69,9 +69,9 @@ fn report_gpu(driver: Driver, ordinal: usize) -> anyhow::Result<bool> {
     Ok(true)
 }
 
-fn problem(subject: &str, unusable: &Unusable) -> io::Result<()> {
-    line(subject, &unusable.problem)?;
-    line("  cure", &unusable.cure)
+fn problem(subject: &str, unavailable: &GpuUnavailable) -> io::Result<()> {
+    line(subject, &unavailable.problem)?;
+    line("  cure", &unavailable.cure)
 }
 
 /// This avoids `println`, which panics when the reader has gone.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::Args;
 use jiff::civil::Date;
-use reflexd_cascade::Journal;
+use reflexd_cascade::LedgerReader;
 use reflexd_reports::ledger_summary;
 
 use crate::settings::{Settings, state_folder};
@@ -44,15 +44,15 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         state_dir = state_dir.or(Settings::read(config)?.state_dir);
     }
     let folder = state_folder(state_dir)?;
-    let journal = Journal::open(&folder, arguments.since, arguments.key)?;
+    let reader = LedgerReader::open(&folder, arguments.since, arguments.key)?;
 
     let mut out = BufWriter::new(io::stdout().lock());
     let written = if arguments.jsonl {
-        journal.export_entries(&mut out)?
+        reader.export_entries(&mut out)?
     } else if arguments.trajectories {
-        journal.export_trajectories(&mut out)?
+        reader.export_trajectories(&mut out)?
     } else {
-        let summary = ledger_summary(&journal.routes()?, &journal.spending()?);
+        let summary = ledger_summary(&reader.routes()?, &reader.spending()?);
         out.write_all(summary.as_bytes())
     };
     match written.and_then(|()| out.flush()) {

@@ -1,7 +1,7 @@
 //! Finds and loads the models that the settings name.
 
 use anyhow::Context;
-use reflexd_cascade::{Encoder, Models, Sentence};
+use reflexd_cascade::{Encoder, Models, StateEmbedding};
 use reflexd_encoder::Embedding;
 use reflexd_hub::Wanted;
 use reflexd_loader::{LoadOptions, ModelRole, OpenDevice, RunningModel};
@@ -121,8 +121,14 @@ async fn load_encoder(
     info!("loaded {name}, the encoder");
 
     let encode = move |text: &str| {
-        let Embedding { vector, is_cut } = loaded.encoder.encode(text)?;
-        Ok(Sentence { vector, is_cut })
+        let Embedding {
+            vector,
+            is_truncated,
+        } = loaded.encoder.encode(text)?;
+        Ok(StateEmbedding {
+            vector,
+            is_truncated,
+        })
     };
     Ok(Encoder {
         fingerprint: loaded.fingerprint,

@@ -65,7 +65,7 @@ impl Server {
         let trajectories = builder.trajectories();
         let ledger_folder = builder.ledger_folder();
         let cascade = builder.build(served.model.clone(), judge.model.clone(), learner_models);
-        let cascade_flushed = Box::pin(cascade.closing());
+        let cascade_flushed = Box::pin(cascade.shutdown());
 
         let mut counters = vec![("served", served.model.counters.clone())];
         let mut engines = vec![local.served.stopped];

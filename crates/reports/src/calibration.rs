@@ -1,6 +1,6 @@
 //! What a calibration found, as text and as a page.
 
-use reflexd_cascade::{Calibration, Shortfall, Terms, Trial, max_loss_of};
+use reflexd_cascade::{Calibration, OperatingPoint, Shortfall, Trial, max_loss_of};
 use reflexd_formatting::{escaped, table};
 use reflexd_wire::Policy;
 
@@ -69,8 +69,8 @@ impl CalibrationReport<'_> {
         let mut notes = String::new();
         for (name, policy) in POLICIES {
             let budget = max_loss_of(policy);
-            let [threshold, kept, loss, fee] = match calibration.terms(budget) {
-                Ok(terms) => self.figures(budget, terms),
+            let [threshold, kept, loss, fee] = match calibration.operating_point(budget) {
+                Ok(certified) => self.figures(budget, certified),
                 Err(shortfall) => {
                     notes += &shortfall_note(name, shortfall);
                     ["none", "-", "-", "-"].map(str::to_owned)
@@ -85,10 +85,11 @@ impl CalibrationReport<'_> {
             notes += "No head beat the judge. One needs the same options in every row, \
                       and 100 rows besides those held out.\n";
         }
-        let unread = calibration.unread;
-        if unread > 0 {
-            notes +=
-                &format!("{unread} held-out rows were too long for the judge, and are left out.\n");
+        let unscored_rows = calibration.unscored_rows;
+        if unscored_rows > 0 {
+            notes += &format!(
+                "{unscored_rows} held-out rows were too long for the judge, and are left out.\n"
+            );
         }
 
         format!(
@@ -113,11 +114,11 @@ impl CalibrationReport<'_> {
     }
 
     /// Returns the threshold of a certified policy, and its shares kept, lost and sent upstream.
-    fn figures(&self, budget: f64, terms: Terms) -> [String; 4] {
+    fn figures(&self, budget: f64, certified: OperatingPoint) -> [String; 4] {
         let Point { kept, loss } = self.point_at_budget(budget);
-        let sent_upstream = 1.0 - kept + kept * terms.audited;
+        let sent_upstream = 1.0 - kept + kept * certified.audited;
         [
-            format!("{:.4}", terms.threshold),
+            format!("{:.4}", certified.threshold),
             percent(kept),
             percent(loss),
             percent(sent_upstream),
@@ -157,7 +158,7 @@ impl CalibrationReport<'_> {
         let mut marks = String::new();
         for (name, policy) in POLICIES {
             let budget = max_loss_of(policy);
-            if self.calibration.terms(budget).is_err() {
+            if self.calibration.operating_point(budget).is_err() {
                 continue;
             }
             let point = self.point_at_budget(budget);

@@ -37,7 +37,7 @@ pub fn ledger_summary(routes: &[RouteTotal], spending: &[Spending]) -> String {
 fn route_row(total: &RouteTotal) -> [String; 9] {
     [
         total.kind.clone(),
-        total.tier.clone(),
+        total.answered_by.clone(),
         total.reason.clone(),
         total.count.to_string(),
         total.degraded.to_string(),
@@ -52,7 +52,7 @@ fn spending_row(day: &Spending) -> [String; 5] {
     let is_known = day.spent_usd > 0.0 || day.unpriced_calls == 0;
     [
         day.day.clone(),
-        day.tier.clone(),
+        day.upstream.clone(),
         day.calls.to_string(),
         dollars_if_known(is_known.then_some(day.spent_usd)),
         dollars(day.reserved_usd),
@@ -67,7 +67,7 @@ fn kept_local(routes: &[RouteTotal]) -> String {
         if total.reason != Reason::Audit.name() {
             all += answered;
         }
-        if total.tier == LOCAL {
+        if total.answered_by == LOCAL {
             local += answered - total.degraded;
         }
     }

@@ -7,6 +7,6 @@ mod request;
 
 pub use plan::{
     Capacity, Executor, Logprobs, PageCopy, PageId, Pick, SidePool, Span, StateMove, StepError,
-    StepOutput, StepPlan, window_pages,
+    StepOutput, StepPlan, max_window_pages,
 };
-pub use request::{Mark, Next, Priority, Request, Sampling, Scope, Token, Worth};
+pub use request::{AllowedTokens, Mark, Priority, Request, SamplingParams, Scope, Token, Worth};

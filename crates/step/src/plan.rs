@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::request::{Next, Sampling, Token};
+use crate::request::{AllowedTokens, SamplingParams, Token};
 
 /// Runs steps. It owns the bytes of the KV pages; the scheduler decides what each page is for.
 pub trait Executor {
@@ -27,7 +27,7 @@ pub struct Capacity {
 pub enum SidePool {
     None,
     /// The pool of sliding-window layers, which attend only to the last `tokens` tokens. It has at
-    /// least [`window_pages`] pages, or as many as the main pool.
+    /// least [`max_window_pages`] pages, or as many as the main pool.
     Window {
         tokens: usize,
         pages: usize,
@@ -39,7 +39,7 @@ pub enum SidePool {
 }
 
 /// The most pages of a window that one sequence needs in one step.
-pub fn window_pages(window: usize, step_tokens: usize, page_tokens: usize) -> usize {
+pub fn max_window_pages(window: usize, step_tokens: usize, page_tokens: usize) -> usize {
     let tokens = window.saturating_add(step_tokens - 1);
     // The tokens need not start at a page boundary, which may cost one more page.
     tokens.div_ceil(page_tokens) + 1
@@ -98,10 +98,10 @@ pub struct Span<'a> {
     /// Every known token of the sequence, and then any that are drafted.
     pub tokens: &'a [Token],
     /// How many of `tokens` are known, and not drafted.
-    pub known: usize,
+    pub known_len: usize,
     pub prompt_len: usize,
     /// The known tokens without duplicates. It is empty unless there is a repetition penalty.
-    pub distinct: &'a [Token],
+    pub distinct_tokens: &'a [Token],
     /// The positions to compute. All earlier ones are in `pages` already.
     pub positions: Range<usize>,
     /// The positions, among those computed, that each yield a [`Pick`] for the position after. If
@@ -117,9 +117,9 @@ pub struct Span<'a> {
     pub window_pages: &'a [PageId],
     /// This is present if the model has recurrent layers.
     pub state: Option<StateMove>,
-    pub sampling: &'a Sampling,
+    pub sampling: &'a SamplingParams,
     /// For each draw in turn, the tokens that may be drawn. A draw without an entry is free.
-    pub allowed: &'a [Next],
+    pub allowed: &'a [AllowedTokens],
 }
 
 #[derive(Debug)]

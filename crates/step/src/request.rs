@@ -26,7 +26,7 @@ pub struct Request {
     /// Whether to report each prompt token after the first as if it had been drawn. Such a prompt
     /// is computed in full.
     pub score_prompt: bool,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     pub priority: Priority,
     /// Where to keep snapshots or windows. They matter only to a model with a side pool, which
     /// cannot resume at every position.
@@ -44,9 +44,9 @@ pub struct Mark {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Worth {
     /// It is unlikely, so the position is kept only while there is room to spare.
-    Chance,
+    Unlikely,
     /// It is likely, until a request resumes further on in the same conversation.
-    Turn,
+    NextTurn,
     /// It stays likely as the conversation goes on, as at the end of a system prompt.
     Lasting,
 }
@@ -62,20 +62,20 @@ pub enum Priority {
 
 /// The tokens that a reply may continue with.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Next {
+pub enum AllowedTokens {
     Any,
     /// Token `t` is allowed if bit `t % 32` of word `t / 32` is set. There is a bit for every
     /// token, and at least one is set.
-    Among(Vec<u32>),
+    Mask(Vec<u32>),
     /// No token is allowed, because the reply is complete.
     End,
 }
 
-impl Next {
+impl AllowedTokens {
     pub fn allows(&self, token: Token) -> bool {
         match self {
             Self::Any => true,
-            Self::Among(words) => {
+            Self::Mask(words) => {
                 let bit = 1 << (token.0 % 32);
                 let word = words.get(token.index() / 32);
                 word.is_some_and(|word| word & bit != 0)
@@ -87,7 +87,7 @@ impl Next {
 
 /// How a token is drawn from a row of logits.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Sampling {
+pub struct SamplingParams {
     /// Zero is greedy.
     pub temperature: f32,
     /// Zero keeps every token.
@@ -111,7 +111,7 @@ pub struct Sampling {
     pub labels: Vec<Token>,
 }
 
-impl Default for Sampling {
+impl Default for SamplingParams {
     /// The model's own distribution, unaltered.
     fn default() -> Self {
         Self {

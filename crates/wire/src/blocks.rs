@@ -1,7 +1,7 @@
 //! One reply as a list of blocks that open, grow and close, which is how Responses and Messages
 //! both show it.
 
-use reflexd_chat::{CacheReport, Event, Finish, Route, Usage};
+use reflexd_chat::{CacheReport, Event, FinishReason, Route, Usage};
 use serde_json::Value;
 
 use crate::extension::extension_body;
@@ -32,7 +32,7 @@ pub(crate) enum Change {
 #[derive(Default)]
 pub(crate) struct Blocks {
     pub(crate) list: Vec<Block>,
-    pub(crate) finish: Option<Finish>,
+    pub(crate) finish: Option<FinishReason>,
     pub(crate) usage: Usage,
     route: Option<Route>,
     cache: Option<CacheReport>,

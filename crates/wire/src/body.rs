@@ -13,7 +13,7 @@ pub(crate) fn without_bom(body: &[u8]) -> &[u8] {
 }
 
 /// Estimates the memory that JSON takes once it is parsed, and fails if that is too much.
-pub fn footprint(json: &[u8]) -> Result<usize, ApiError> {
+pub fn parsed_size(json: &[u8]) -> Result<usize, ApiError> {
     // Every value but the outermost follows one of these bytes. Those inside strings are counted
     // too, but a text that has too many of them would fit no model's context either.
     let precedes_value = |byte: &&u8| matches!(byte, b',' | b'[' | b'{');
@@ -26,7 +26,7 @@ pub fn footprint(json: &[u8]) -> Result<usize, ApiError> {
 }
 
 pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
-    footprint(body)?;
+    parsed_size(body)?;
 
     let message = match serde_json::from_slice(without_bom(body)) {
         Ok(object @ Value::Object(_)) => return Ok(object),

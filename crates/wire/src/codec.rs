@@ -4,14 +4,14 @@
 use std::sync::Arc;
 
 use reflexd_chat::{ApiError, Event};
-use reflexd_step::Sampling;
+use reflexd_step::SamplingParams;
 
 use crate::caller::Caller;
 use crate::response_store::ResponseStore;
 
 /// What a codec needs to know of the server.
 #[derive(Clone)]
-pub struct Context<'a> {
+pub struct DecodeContext<'a> {
     /// The model's name, as replies give it.
     pub model: &'a str,
     /// The names that mean something other than `model`. A request for one of them gets a reply
@@ -20,14 +20,14 @@ pub struct Context<'a> {
     /// The time, in seconds since the Unix epoch.
     pub now: u64,
     /// The defaults for the sampling settings that a request leaves out.
-    pub sampling: &'a Sampling,
+    pub sampling: &'a SamplingParams,
     pub store: Arc<dyn ResponseStore>,
     pub caller: &'a Arc<Caller>,
 }
 
 /// Encodes the answer to one request. Each method but `whole` returns the text of any number of
 /// server-sent events.
-pub trait Encoder: Send {
+pub trait ReplyEncoder: Send {
     /// Starts the stream, before there is any output.
     fn opening(&mut self) -> String;
 

@@ -1,7 +1,7 @@
 //! Decodes a message's content, which is a string or a list of text and image parts, in any
 //! protocol's spelling.
 
-use reflexd_chat::{ApiError, Image, Message, Role, spell};
+use reflexd_chat::{ApiError, Image, Message, Role, format_path};
 
 use crate::field::Field;
 
@@ -79,7 +79,7 @@ impl ContentBuilder {
         self.message.images.push(Image {
             url,
             offset: self.message.text.len(),
-            field: spell(&part.path()),
+            field: format_path(&part.path()),
         });
         Ok(())
     }

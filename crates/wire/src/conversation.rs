@@ -2,7 +2,7 @@
 //! checked and made into a query.
 
 use reflexd_chat::{ApiError, Conversation, Prompt, Query};
-use reflexd_step::Sampling;
+use reflexd_step::SamplingParams;
 
 use crate::field::Field;
 use crate::options::base_query;
@@ -28,7 +28,7 @@ pub(crate) fn set_effort(
 pub(crate) fn chat_query(
     request: &Field<'_>,
     mut conversation: Conversation,
-    defaults: &Sampling,
+    defaults: &SamplingParams,
 ) -> Result<Query, ApiError> {
     let messages_field = if request.get("messages").is_some() {
         "messages"

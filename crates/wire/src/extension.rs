@@ -1,7 +1,7 @@
 //! Encodes the member `reflexd` of a reply, which extends every protocol. It says who answered and
 //! what the cache supplied.
 
-use reflexd_chat::{CacheReport, Miss, Place, Route};
+use reflexd_chat::{CacheReport, ConversationPart, Miss, Route};
 use serde_json::{Value, json};
 
 /// Returns `None` if there is nothing to say, and the reply then has no such member.
@@ -16,7 +16,7 @@ pub(crate) fn extension_body(route: Option<&Route>, cache: Option<&CacheReport>)
 pub(crate) fn route_body(route: &Route) -> Value {
     let mut body = json!({
         "id": route.id,
-        "tier": route.tier,
+        "tier": route.answered_by,
         "reason": route.reason.name(),
         "probability": route.probability,
         "threshold": route.threshold,
@@ -58,11 +58,11 @@ fn miss_body(miss: &Miss) -> Value {
         "sent": divergence.sent,
     });
     match &divergence.place {
-        Some(Place::Message { index, role }) => {
+        Some(ConversationPart::Message { index, role }) => {
             body["message"] = json!(index);
             body["role"] = json!(role.name());
         }
-        Some(Place::Tool { name }) => body["tool"] = json!(name),
+        Some(ConversationPart::Tool { name }) => body["tool"] = json!(name),
         None => {}
     }
     body

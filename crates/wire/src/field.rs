@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
-use reflexd_chat::{ApiError, ErrorKind, Segment, UNSUPPORTED, spell};
+use reflexd_chat::{ApiError, ErrorKind, PathSegment, UNSUPPORTED, format_path};
 use reflexd_step::Token;
 use serde_json::Value;
 
@@ -20,7 +20,7 @@ pub(crate) struct Field<'a> {
 
 /// A path is linked from its end backwards, so that a field shares it with its children.
 struct PathNode {
-    segment: Segment,
+    segment: PathSegment,
     parent: Option<Rc<PathNode>>,
 }
 
@@ -29,7 +29,7 @@ impl<'a> Field<'a> {
         Self { value, path: None }
     }
 
-    pub(crate) fn path(&self) -> Vec<Segment> {
+    pub(crate) fn path(&self) -> Vec<PathSegment> {
         let mut segments = Vec::new();
         let mut next = &self.path;
         while let Some(node) = next {
@@ -44,7 +44,7 @@ impl<'a> Field<'a> {
     /// string".
     pub(crate) fn error(&self, problem: &str) -> ApiError {
         let path = self.path();
-        let message = format!("`{}` {problem}.", spell(&path));
+        let message = format!("`{}` {problem}.", format_path(&path));
         ApiError {
             field: path,
             ..ApiError::new(ErrorKind::Invalid, message)
@@ -59,7 +59,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    fn child(&self, segment: Segment, value: &'a Value) -> Self {
+    fn child(&self, segment: PathSegment, value: &'a Value) -> Self {
         let node = PathNode {
             segment,
             parent: self.path.clone(),
@@ -71,7 +71,7 @@ impl<'a> Field<'a> {
     }
 
     fn member(&self, name: &str, value: &'a Value) -> Self {
-        self.child(Segment::Member(name.to_owned()), value)
+        self.child(PathSegment::Member(name.to_owned()), value)
     }
 
     /// Returns a member of this object. Null counts as absent, and a value that is not an object
@@ -145,7 +145,7 @@ impl<'a> Field<'a> {
         Ok(items
             .iter()
             .enumerate()
-            .map(|(index, value)| self.child(Segment::Item(index), value)))
+            .map(|(index, value)| self.child(PathSegment::Item(index), value)))
     }
 
     pub(crate) fn boolean(&self) -> Result<bool, ApiError> {

@@ -33,12 +33,12 @@ mod tools;
 mod typos;
 pub mod upstream;
 
-pub use body::footprint;
+pub use body::parsed_size;
 pub use caller::Caller;
-pub use codec::{Context, Encoder};
+pub use codec::{DecodeContext, ReplyEncoder};
 pub use extension::cache_body;
 pub use id::random_id;
-pub use protocol::{Decoded, Protocol};
-pub use routing::{MAX_LOSSES, Policy, Wishes};
+pub use protocol::{DecodedRequest, Protocol};
+pub use routing::{MAX_LOSS_RANGE, Policy, RoutingOptions};
 pub use status::http_status;
 pub use typos::is_near_miss;

@@ -1,7 +1,7 @@
 //! Decodes the settings that every protocol takes: sampling, the seed and stop strings.
 
 use reflexd_chat::{ApiError, Prompt, Query};
-use reflexd_step::{Sampling, Token};
+use reflexd_step::{SamplingParams, Token};
 use serde_json::{Map, Value};
 
 use crate::field::Field;
@@ -23,7 +23,7 @@ const PORTABLE_SETTINGS: [&str; 5] = [
 pub(crate) fn base_query(
     request: &Field<'_>,
     prompts: Vec<Prompt>,
-    defaults: &Sampling,
+    defaults: &SamplingParams,
 ) -> Result<Query, ApiError> {
     Ok(Query {
         prompts,
@@ -33,7 +33,7 @@ pub(crate) fn base_query(
         stated_sampling: portable_settings(request),
         seed: request.optional("seed", decode_seed)?,
         stop: Vec::new(),
-        ignore_end: request.flag("ignore_eos")?,
+        ignore_eos: request.flag("ignore_eos")?,
         echo: false,
         warnings: Vec::new(),
     })
@@ -49,12 +49,15 @@ fn portable_settings(request: &Field<'_>) -> Map<String, Value> {
     settings
 }
 
-fn decode_sampling(request: &Field<'_>, defaults: Sampling) -> Result<Sampling, ApiError> {
+fn decode_sampling(
+    request: &Field<'_>,
+    defaults: SamplingParams,
+) -> Result<SamplingParams, ApiError> {
     let number = |name, range, default| match request.get(name) {
         Some(field) => field.number(range),
         None => Ok(default),
     };
-    Ok(Sampling {
+    Ok(SamplingParams {
         temperature: number("temperature", 0.0..=2.0, defaults.temperature)?,
         top_k: request
             .optional("top_k", decode_top_k)?

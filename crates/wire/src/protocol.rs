@@ -7,10 +7,10 @@ use reflexd_chat::{ApiError, FieldNames, Query};
 use serde_json::Value;
 
 use crate::body::parse_object;
-use crate::codec::{Context, Encoder};
+use crate::codec::{DecodeContext, ReplyEncoder};
 use crate::field::Field;
 use crate::openai::Endpoint;
-use crate::routing::Wishes;
+use crate::routing::RoutingOptions;
 use crate::{messages, openai, responses};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,13 +21,13 @@ pub enum Protocol {
     Messages,
 }
 
-pub struct Decoded {
+pub struct DecodedRequest {
     pub query: Query,
-    pub wishes: Wishes,
+    pub routing: RoutingOptions,
     pub is_streamed: bool,
-    pub encoder: Box<dyn Encoder>,
+    pub encoder: Box<dyn ReplyEncoder>,
     /// The memory taken by the history of the stored response that the request continues, if any.
-    pub recalled_bytes: usize,
+    pub history_bytes: usize,
 }
 
 impl Protocol {
@@ -68,22 +68,26 @@ impl Protocol {
 
     /// Decodes a request. Unknown fields are ignored, unless they look like a typo in a field that
     /// keeps the request private.
-    pub fn decode(self, body: &[u8], context: &Context<'_>) -> Result<Decoded, ApiError> {
+    pub fn decode(
+        self,
+        body: &[u8],
+        context: &DecodeContext<'_>,
+    ) -> Result<DecodedRequest, ApiError> {
         let body = parse_object(body)?;
         let request = Field::root(&body);
 
-        let mut wishes = Wishes::decode(&request)?;
-        wishes.caller = Arc::clone(context.caller);
+        let mut routing = RoutingOptions::decode(&request)?;
+        routing.caller = Arc::clone(context.caller);
 
         let mut context = context.clone();
-        if let Some(model) = &wishes.model
+        if let Some(model) = &routing.model
             && context.routed_models.contains(model)
         {
             context.model = model;
         }
 
-        let recalled_bytes = match self {
-            Self::Responses => responses::history::footprint(&request, &context)?,
+        let history_bytes = match self {
+            Self::Responses => responses::history::parsed_size(&request, &context)?,
             Self::Chat | Self::Completions | Self::Messages => 0,
         };
         let (query, encoder) = match self {
@@ -92,12 +96,12 @@ impl Protocol {
             Self::Responses => responses::decode(&request, &context)?,
             Self::Messages => messages::decode(&request, &context)?,
         };
-        Ok(Decoded {
+        Ok(DecodedRequest {
             query,
-            wishes,
+            routing,
             is_streamed: request.flag("stream")?,
             encoder,
-            recalled_bytes,
+            history_bytes,
         })
     }
 

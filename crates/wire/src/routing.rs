@@ -14,7 +14,7 @@ use crate::typos::refuse_near_misses;
 
 /// The values that `max_loss` may have. To certify a smaller loss would need a larger sample than
 /// is kept.
-pub const MAX_LOSSES: RangeInclusive<f64> = 0.001..=0.5;
+pub const MAX_LOSS_RANGE: RangeInclusive<f64> = 0.001..=0.5;
 
 const MAX_SALT_BYTES: usize = 1024;
 
@@ -45,7 +45,7 @@ impl FromStr for Policy {
 
 /// A request's routing options.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wishes {
+pub struct RoutingOptions {
     pub model: Option<String>,
     pub policy: Option<Policy>,
     pub threshold: Option<f64>,
@@ -55,7 +55,7 @@ pub struct Wishes {
     pub cache_salt: String,
 }
 
-impl Wishes {
+impl RoutingOptions {
     /// Requests share cached tokens only if this is the same. No caller's scope has a line break,
     /// so no salt can reach into another caller's cache.
     pub fn cache_scope(&self) -> String {
@@ -68,20 +68,20 @@ impl Wishes {
     pub(crate) fn decode(request: &Field<'_>) -> Result<Self, ApiError> {
         refuse_near_misses(request)?;
 
-        let mut wishes = Self {
+        let mut routing = Self {
             model: request.optional("model", Field::string)?.map(str::to_owned),
             cache_salt: request.string_or_empty("cache_salt")?,
             ..Self::default()
         };
-        if wishes.cache_salt.len() > MAX_SALT_BYTES {
+        if routing.cache_salt.len() > MAX_SALT_BYTES {
             let message = format!("`cache_salt` may have {MAX_SALT_BYTES} bytes at most.");
             return Err(ApiError::invalid("cache_salt", message));
         }
 
         if let Some(extension) = request.get("reflexd") {
-            wishes.read_extension(&extension)?;
+            routing.read_extension(&extension)?;
         }
-        Ok(wishes)
+        Ok(routing)
     }
 
     fn read_extension(&mut self, extension: &Field<'_>) -> Result<(), ApiError> {
@@ -116,7 +116,7 @@ fn decode_policy(field: &Field<'_>) -> Result<Policy, ApiError> {
 
 fn decode_max_loss(field: &Field<'_>) -> Result<f64, ApiError> {
     match field.value.as_f64() {
-        Some(max_loss) if MAX_LOSSES.contains(&max_loss) => Ok(max_loss),
+        Some(max_loss) if MAX_LOSS_RANGE.contains(&max_loss) => Ok(max_loss),
         _ => Err(field.error("must be a number from 0.001 to 0.5")),
     }
 }

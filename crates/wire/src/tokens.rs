@@ -1,37 +1,37 @@
 //! The bodies of `POST /tokenize` and `POST /detokenize`, in vLLM's shapes.
 
 use reflexd_chat::{ApiError, Prompt};
-use reflexd_step::{Sampling, Token};
+use reflexd_step::{SamplingParams, Token};
 use serde_json::{Value, json};
 
 use crate::body::parse_object;
 use crate::field::Field;
 use crate::openai;
 
-pub enum Tokenize {
+pub enum TokenizeInput {
     /// A prompt, to be tokenized as it would be for generation.
     Prompt(Prompt),
     /// A text, to be tokenized without the special tokens that would open a prompt.
-    Bare(String),
+    WithoutSpecialTokens(String),
 }
 
 /// Returns what is to be tokenized, and the name of the field that held it.
-pub fn decode_tokenize(body: &[u8]) -> Result<(Tokenize, &'static str), ApiError> {
+pub fn decode_tokenize(body: &[u8]) -> Result<(TokenizeInput, &'static str), ApiError> {
     let body = parse_object(body)?;
     let request = Field::root(&body);
 
     if request.get("messages").is_some() {
-        let mut query = openai::chat::decode(&request, &Sampling::default())?;
+        let mut query = openai::chat::decode(&request, &SamplingParams::default())?;
         let prompt = query.prompts.remove(0);
-        return Ok((Tokenize::Prompt(prompt), "messages"));
+        return Ok((TokenizeInput::Prompt(prompt), "messages"));
     }
 
     let text = request.require("prompt")?.string()?.to_owned();
     let add_special_tokens = request.optional("add_special_tokens", Field::boolean)?;
     let input = if add_special_tokens.unwrap_or(true) {
-        Tokenize::Prompt(Prompt::Text(text))
+        TokenizeInput::Prompt(Prompt::Text(text))
     } else {
-        Tokenize::Bare(text)
+        TokenizeInput::WithoutSpecialTokens(text)
     };
     Ok((input, "prompt"))
 }

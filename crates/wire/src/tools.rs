@@ -1,6 +1,6 @@
 //! Decodes the parts of `tools` and `tool_choice` that the protocols spell alike.
 
-use reflexd_chat::{ApiError, CallMode, Conversation, Tool};
+use reflexd_chat::{ApiError, Conversation, Tool, ToolChoice};
 use serde_json::json;
 
 use crate::field::Field;
@@ -38,18 +38,18 @@ pub(crate) fn hosted_tool_warning(kind: &str) -> String {
     format!("skipping a tool of type {kind:?}, which this server cannot run")
 }
 
-pub(crate) fn decode_call_mode(field: &Field<'_>) -> Result<CallMode, ApiError> {
+pub(crate) fn decode_tool_choice(field: &Field<'_>) -> Result<ToolChoice, ApiError> {
     match field.string()? {
-        "auto" => Ok(CallMode::Auto),
-        "none" => Ok(CallMode::None),
-        "required" | "any" => Ok(CallMode::Required),
+        "auto" => Ok(ToolChoice::Auto),
+        "none" => Ok(ToolChoice::None),
+        "required" | "any" => Ok(ToolChoice::Required),
         _ => Err(field.error("must be auto, none or required")),
     }
 }
 
 /// Requires the reply to be exactly one call of the named tool.
 pub(crate) fn force_tool(name: String, conversation: &mut Conversation) {
-    conversation.calls.mode = CallMode::Required;
+    conversation.calls.mode = ToolChoice::Required;
     conversation.calls.only = Some([name].into());
     conversation.calls.at_most_one = true;
 }
@@ -74,7 +74,7 @@ pub(crate) fn check_tools(conversation: &Conversation) -> Result<(), ApiError> {
         callable = allowed.len();
     }
 
-    if conversation.calls.mode == CallMode::Required && callable == 0 {
+    if conversation.calls.mode == ToolChoice::Required && callable == 0 {
         let message = "`tool_choice` requires a call, but there is no tool to call.";
         return Err(ApiError::invalid("tool_choice", message));
     }

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-use reflexd_wire::upstream::complaint;
+use reflexd_wire::upstream::error_message;
 use reqwest::{Response, StatusCode};
 use serde_json::Value;
 
@@ -36,7 +36,7 @@ pub(super) async fn check_status(response: Response) -> Result<Response, Request
 
     let body = response.text().await.unwrap_or_default();
     let message = match serde_json::from_str(&body) {
-        Ok(json) => complaint(&json),
+        Ok(json) => error_message(&json),
         Err(_) => body,
     };
     let mut error = format!("status {}: {}", status.as_u16(), sanitized(&message));
@@ -51,6 +51,6 @@ pub(super) fn check_body(body: &Value) -> Result<(), RequestError> {
     if body["error"].is_null() {
         Ok(())
     } else {
-        Err(sanitized(&complaint(body)))
+        Err(sanitized(&error_message(body)))
     }
 }

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
-use reflexd_chat::LOCAL;
+use reflexd_chat::{AUTO, LOCAL};
 use reqwest::redirect::Policy;
 use reqwest::{Method, Response, StatusCode, Url};
 use serde_json::{Value, json};
@@ -19,9 +19,6 @@ use self::stream::Reply;
 use crate::report::ServerInfo;
 
 const KEY_VARIABLE: &str = "REFLEXD_BENCH_API_KEY";
-
-/// The model name under which a cascade chooses who answers.
-pub(crate) const AUTO: &str = "auto";
 
 pub(crate) const CHAT: &str = "chat/completions";
 pub(crate) const COMPLETIONS: &str = "completions";

@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use reflexd_chat::LOCAL;
-use reflexd_user_files::labelled_rows::LabelledRow;
-use reflexd_wire::decisions::system_one;
+use reflexd_wire::decisions::{LabelledRow, system_one};
 use serde_json::{Map, Value, json};
 
 use crate::client::errors::RequestError;
@@ -65,12 +64,12 @@ async fn ask_system_one(
     model: &str,
     row: &LabelledRow,
 ) -> Result<Answer, RequestError> {
-    let body = system_one::request_body(model, &row.inquiry, &Map::new());
+    let body = system_one::request_body(model, &row.request, &Map::new());
     let sent_at = Instant::now();
     let reply = client.post(SYSTEM_ONE, body).await?;
     let latency = sent_at.elapsed();
 
-    let question = &row.inquiry.questions[0];
+    let question = &row.request.questions[0];
     let given =
         system_one::read_answer(&reply, question).map_err(|cause| format!("the server {cause}"))?;
     let routing = &reply["answers"][&question.id]["reflexd"];
@@ -96,7 +95,7 @@ async fn ask_chat(client: &Client, model: &str, row: &LabelledRow) -> Result<Ans
         .as_str()
         .ok_or("a reply had no text")?;
     let given: Value = serde_json::from_str(text).unwrap_or_default();
-    let right_option = &row.inquiry.questions[0].options[row.label];
+    let right_option = &row.request.questions[0].options[row.label];
     Ok(Answer {
         latency,
         is_right: given["answer"] == right_option.name,
@@ -106,7 +105,7 @@ async fn ask_chat(client: &Client, model: &str, row: &LabelledRow) -> Result<Ans
 }
 
 fn chat_body(model: &str, row: &LabelledRow) -> Value {
-    let question = &row.inquiry.questions[0];
+    let question = &row.request.questions[0];
     let options: Map<String, Value> = question
         .options
         .iter()
@@ -131,7 +130,7 @@ fn chat_body(model: &str, row: &LabelledRow) -> Value {
         "max_tokens": MAX_CHAT_TOKENS,
         "messages": [
             {"role": "system", "content": system},
-            {"role": "user", "content": *row.inquiry.state},
+            {"role": "user", "content": *row.request.state},
         ],
         "response_format": {
             "type": "json_schema",

@@ -1,7 +1,8 @@
 //! Decisions that need no file: test reports, whose right answers follow from how they are made.
 
 use fastrand::Rng;
-use reflexd_user_files::labelled_rows::{self, LabelledRow};
+use reflexd_user_files::labelled_rows;
+use reflexd_wire::decisions::LabelledRow;
 use serde_json::json;
 
 /// The rows are the same in every run.
@@ -20,7 +21,7 @@ pub(super) fn rows(count: usize) -> anyhow::Result<Vec<LabelledRow>> {
              test result: {verdict}. {passed} passed; {failed} failed"
         );
         rows.push(LabelledRow {
-            inquiry: labelled_rows::decode(&state.into(), &question)?,
+            request: labelled_rows::decode(&state.into(), &question)?,
             label: usize::from(failed > 0),
         });
     }

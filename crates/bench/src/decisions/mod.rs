@@ -11,12 +11,14 @@ use std::path::PathBuf;
 use anyhow::{anyhow, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use reflexd_user_files::labelled_rows::{self, Columns, LabelledRow};
+use reflexd_chat::AUTO;
+use reflexd_user_files::labelled_rows::{self, Columns};
+use reflexd_wire::decisions::LabelledRow;
 use serde::Serialize;
 
 use self::ask::Route;
 use self::summary::Pass;
-use crate::client::{AUTO, Client};
+use crate::client::Client;
 use crate::costs::Prices;
 use crate::pace::Pace;
 use crate::progress::progress_bar;

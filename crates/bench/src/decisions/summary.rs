@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reflexd_user_files::labelled_rows::LabelledRow;
+use reflexd_wire::decisions::LabelledRow;
 
 use super::ask::Answer;
 use crate::client::errors::RequestError;
@@ -85,7 +85,7 @@ fn share_true(values: impl Iterator<Item = bool> + Clone) -> f64 {
 fn estimated_usage(rows: &[LabelledRow]) -> Usage {
     let bytes: usize = rows
         .iter()
-        .map(|row| row.inquiry.state.len() + row.inquiry.questions[0].json.len())
+        .map(|row| row.request.state.len() + row.request.questions[0].json.len())
         .sum();
     Usage {
         prompt: (bytes / BYTES_PER_TOKEN) as u64,

@@ -13,7 +13,7 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use self::roofline::Yardstick;
+use self::roofline::Roofline;
 use crate::client::errors::RequestError;
 use crate::client::stream::Reply;
 use crate::client::{COMPLETIONS, Client, Length, PLAIN_TOKENS};
@@ -99,11 +99,11 @@ impl Case {
 }
 
 /// The token ids that prompts are drawn from.
-fn token_range(yardstick: Option<&Yardstick>) -> Range<u32> {
-    let Some(yardstick) = yardstick else {
+fn token_range(roofline: Option<&Roofline>) -> Range<u32> {
+    let Some(roofline) = roofline else {
         return PLAIN_TOKENS;
     };
-    let size = yardstick.vocabulary as u32;
+    let size = roofline.vocabulary as u32;
     if size < 2 * PLAIN_TOKENS.end {
         size / 2..size
     } else {
@@ -139,16 +139,16 @@ impl Options {
         &self,
         client: &Client,
         prices: Prices,
-        yardstick: Option<&Yardstick>,
+        roofline: Option<&Roofline>,
     ) -> Findings {
         let session = Session {
             client,
-            token_range: token_range(yardstick),
+            token_range: token_range(roofline),
             runs: self.runs,
             progress: progress_bar(self.request_count()),
         };
         let mut findings = Findings::new("raw", self);
-        findings.ceilings = yardstick.map(|yardstick| yardstick.ceilings.clone());
+        findings.ceilings = roofline.map(|roofline| roofline.ceilings.clone());
 
         for &depth in &self.depth {
             // The batch sizes of one depth reuse their contexts, so that each is prefilled once.
@@ -166,7 +166,7 @@ impl Options {
                 session.progress.set_message(case.name());
                 match session.time_case(case, &batch_contexts).await {
                     Ok(timings) => {
-                        let row = summary::row(case, &timings, prices, yardstick);
+                        let row = summary::row(case, &timings, prices, roofline);
                         findings.rows.push(row);
                     }
                     Err(error) => findings.add_error(format!("{}: {error}", case.name())),

@@ -8,15 +8,15 @@ use std::ops::Range;
 use crate::report::findings::DeviceCeilings;
 
 /// What this machine can do, and what the model asks of it.
-pub struct Yardstick {
+pub struct Roofline {
     pub ceilings: DeviceCeilings,
-    pub demands: Demands,
+    pub model_cost: ModelCost,
     /// The number of tokens that the model knows.
     pub vocabulary: usize,
 }
 
 /// The least that a model must read and multiply.
-pub struct Demands {
+pub struct ModelCost {
     /// What one token reads of the weights.
     pub weight_bytes: usize,
     /// The products with weights for each token.
@@ -30,21 +30,21 @@ pub struct Demands {
     pub cache_bytes: Vec<usize>,
 }
 
-impl Yardstick {
+impl Roofline {
     /// The least time for the products of one request's tokens at `positions`, of which
     /// `with_logits` need their logits.
     pub(super) fn arithmetic_s(&self, positions: Range<usize>, with_logits: usize) -> f64 {
-        let demands = &self.demands;
+        let model_cost = &self.model_cost;
         let float_rate = self.ceilings.float_products_per_s;
-        let weight_rate = if demands.is_quantized {
+        let weight_rate = if model_cost.is_quantized {
             self.ceilings.quantized_products_per_s
         } else {
             float_rate
         };
 
         let weight_products =
-            positions.len() * demands.layer_products + with_logits * demands.output_products;
-        let attention_products: usize = demands.attention_products[positions].iter().sum();
+            positions.len() * model_cost.layer_products + with_logits * model_cost.output_products;
+        let attention_products: usize = model_cost.attention_products[positions].iter().sum();
         weight_products as f64 / weight_rate + attention_products as f64 / float_rate
     }
 
@@ -56,15 +56,15 @@ impl Yardstick {
         batch: usize,
         shared_tokens: usize,
     ) -> f64 {
-        let demands = &self.demands;
+        let model_cost = &self.model_cost;
         let shared_bytes = match shared_tokens {
             0 => 0,
-            _ => demands.cache_bytes[shared_tokens - 1],
+            _ => model_cost.cache_bytes[shared_tokens - 1],
         };
 
         let mut bytes = 0.0;
         for position in positions {
-            let unshared = demands.weight_bytes + batch * demands.cache_bytes[position];
+            let unshared = model_cost.weight_bytes + batch * model_cost.cache_bytes[position];
             bytes += (unshared - (batch - 1) * shared_bytes) as f64;
         }
         bytes / self.ceilings.bytes_per_s

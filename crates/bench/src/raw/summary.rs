@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::roofline::Yardstick;
+use super::roofline::Roofline;
 use super::{Case, CaseTimings, Timings};
 use crate::client::stream::Reply;
 use crate::costs::{MILLION, Prices};
@@ -33,7 +33,7 @@ pub(super) fn row(
     case: Case,
     timings: &CaseTimings,
     prices: Prices,
-    yardstick: Option<&Yardstick>,
+    roofline: Option<&Roofline>,
 ) -> Row {
     let CaseTimings { prefill, decode } = timings;
     let mut row = Row::new(&case.name());
@@ -49,8 +49,8 @@ pub(super) fn row(
         let usage: Usage = decode.replies.iter().map(|reply| reply.usage).sum();
         row.set(Figure::HitRate, usage.hit_rate());
     }
-    if let Some(yardstick) = yardstick {
-        set_shares_of_ceilings(&mut row, case, timings, yardstick);
+    if let Some(roofline) = roofline {
+        set_shares_of_ceilings(&mut row, case, timings, roofline);
     }
     row
 }
@@ -76,17 +76,17 @@ fn set_phase(
     }
 }
 
-fn set_shares_of_ceilings(row: &mut Row, case: Case, timings: &CaseTimings, yardstick: &Yardstick) {
+fn set_shares_of_ceilings(row: &mut Row, case: Case, timings: &CaseTimings, roofline: &Roofline) {
     let prompt_positions = case.depth..case.depth + case.prompt_tokens;
     let prefill_s = median_wall(&timings.prefill).as_secs_f64();
-    let arithmetic_s = case.batch as f64 * yardstick.arithmetic_s(prompt_positions, 1);
+    let arithmetic_s = case.batch as f64 * roofline.arithmetic_s(prompt_positions, 1);
     row.set(Figure::PrefillArithmetic, arithmetic_s / prefill_s);
 
     let reply_positions = case.depth..case.depth + case.output_tokens;
     let decode_s = median_wall(&timings.decode).as_secs_f64();
-    let reading_s = yardstick.reading_s(reply_positions.clone(), case.batch, case.shared_tokens);
+    let reading_s = roofline.reading_s(reply_positions.clone(), case.batch, case.shared_tokens);
     let arithmetic_s =
-        case.batch as f64 * yardstick.arithmetic_s(reply_positions, case.output_tokens);
+        case.batch as f64 * roofline.arithmetic_s(reply_positions, case.output_tokens);
     row.set(Figure::DecodeBandwidth, reading_s / decode_s);
     row.set(Figure::DecodeArithmetic, arithmetic_s / decode_s);
 }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context as _, anyhow};
+use anyhow::{Context, anyhow};
 use reflexd_chat::LOCAL;
 use reflexd_user_files::saved_requests::protocol_at;
 use reflexd_wire::responses::NoStore;
 use reflexd_wire::upstream::{self, Api};
-use reflexd_wire::{Context, Protocol};
+use reflexd_wire::{DecodeContext, Protocol};
 use serde_json::{Map, Value};
 
 use super::task::{Prompt, Task, Turn};
@@ -37,7 +37,7 @@ pub(super) fn task(records: &[Value]) -> anyhow::Result<Task> {
 
 /// Returns `None` for a text completion.
 fn as_chat_completion(protocol: Protocol, body: &Value) -> anyhow::Result<Option<Value>> {
-    let context = Context {
+    let context = DecodeContext {
         model: LOCAL,
         routed_models: &[],
         now: 0,
@@ -52,7 +52,7 @@ fn as_chat_completion(protocol: Protocol, body: &Value) -> anyhow::Result<Option
         return Ok(None);
     };
 
-    let turn = upstream::Turn {
+    let turn = upstream::UpstreamTurn {
         model: None,
         conversation,
         sampling: &Map::new(),

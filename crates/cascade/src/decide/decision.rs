@@ -5,7 +5,7 @@ use reflexd_wire::decisions::{Answer, Distribution};
 
 use crate::gate::{Gate, reason_for_refusal};
 use crate::judge::Judgement;
-use crate::learn::{Features, PendingLabel, Prediction, Sentence};
+use crate::learn::{Features, PendingLabel, Prediction, StateEmbedding};
 use crate::ledger::Entry;
 use crate::options::OnFailure;
 use crate::upstream::{Failure, Failures, Upstream};
@@ -67,7 +67,7 @@ impl Decision {
     pub(super) fn answer_locally(
         &mut self,
         judgement: Option<Result<Judgement, ApiError>>,
-        embedding: &Sentence,
+        embedding: &StateEmbedding,
         gate: &Gate,
     ) {
         let mut features = Features::default();
@@ -143,7 +143,7 @@ impl Decision {
             self.entry.was_lost = pending_label.resolve(answer.mode());
         }
         self.entry.route.has_certificate &= is_teacher;
-        self.entry.route.tier = upstream.name().to_owned();
+        self.entry.route.answered_by = upstream.name().to_owned();
         self.needs_escalation = gate.escalates_past(upstream, answer.top());
         self.answer = Some(answer);
     }

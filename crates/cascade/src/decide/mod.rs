@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use reflexd_chat::{ApiError, Usage};
-use reflexd_wire::decisions::{Answer, Inquiry, Verdict};
+use reflexd_wire::decisions::{Answer, DecisionReply, DecisionRequest};
 
 use self::decision::Decision;
-use crate::blocking::off_the_runtime;
+use crate::blocking::run_blocking;
 use crate::cascade::Cascade;
 use crate::gate::Gate;
-use crate::learn::{PendingLabel, Sentence};
+use crate::learn::{PendingLabel, StateEmbedding};
 use crate::ledger::{Entry, Ledger, Outcome};
 use crate::upstream::{Purpose, RequestKind, RequestShape, Upstream};
 
@@ -24,26 +24,26 @@ impl Cascade {
     /// An error about the state names the request's `field`.
     pub async fn decide(
         self: Arc<Self>,
-        request: &str,
-        inquiry: Inquiry,
+        request_id: &str,
+        request: DecisionRequest,
         field: &'static str,
-    ) -> Result<Verdict, ApiError> {
-        self.check_model(&inquiry.wishes)?;
+    ) -> Result<DecisionReply, ApiError> {
+        self.check_model(&request.routing)?;
         let started = Instant::now();
-        let gate = self.gate(&inquiry.wishes, RequestKind::Decision)?;
-        let mut decisions = self.start_decisions(request, &inquiry, &gate);
+        let gate = self.gate(&request.routing, RequestKind::Decision)?;
+        let mut decisions = self.start_decisions(request_id, &request, &gate);
 
         if !gate.is_pinned() {
-            self.decide_locally(&inquiry, field, &gate, &mut decisions)
+            self.decide_locally(&request, field, &gate, &mut decisions)
                 .await?;
         }
         for upstream in gate.upstreams() {
-            escalate(upstream, &inquiry, &mut decisions, &gate).await;
+            escalate(upstream, &request, &mut decisions, &gate).await;
         }
         if let Some(teacher) = gate.teacher() {
-            self.spawn_audit(teacher, &inquiry, &mut decisions);
+            self.spawn_audit(teacher, &request, &mut decisions);
         }
-        self.price_upstream_only(&inquiry, &mut decisions);
+        self.price_upstream_only(&request, &mut decisions);
 
         let answers: Result<Vec<Answer>, ApiError> = decisions
             .iter_mut()
@@ -64,19 +64,24 @@ impl Cascade {
             Gate::Pinned(upstream) => upstream.name(),
             Gate::Closed(_) | Gate::Open { .. } => self.judge.model.name(),
         };
-        Ok(Verdict {
+        Ok(DecisionReply {
             model: model.to_owned(),
             answers: answers?,
             usage,
         })
     }
 
-    fn start_decisions(&self, request: &str, inquiry: &Inquiry, gate: &Gate) -> Vec<Decision> {
-        let caller = &inquiry.wishes.caller;
+    fn start_decisions(
+        &self,
+        request_id: &str,
+        request: &DecisionRequest,
+        gate: &Gate,
+    ) -> Vec<Decision> {
+        let caller = &request.routing.caller;
         let context = self.learning_context(&caller.scope, gate, RequestKind::Decision);
 
         let mut decisions = Vec::new();
-        for question in &inquiry.questions {
+        for question in &request.questions {
             let is_learnable = !gate.is_pinned()
                 && question.options.len() > 1
                 && question.text_bytes() <= MAX_LEARNED_QUESTION_BYTES;
@@ -84,7 +89,8 @@ impl Cascade {
                 Some(learner) if is_learnable => Some(learner.begin_question(context, question)),
                 _ => None,
             };
-            let entry = Entry::for_question(request, &caller.name, question, gate.initial_route());
+            let entry =
+                Entry::for_question(request_id, &caller.name, question, gate.initial_route());
             decisions.push(Decision::new(entry, prediction));
         }
         decisions
@@ -92,24 +98,24 @@ impl Cascade {
 
     async fn decide_locally(
         self: &Arc<Self>,
-        inquiry: &Inquiry,
+        request: &DecisionRequest,
         field: &'static str,
         gate: &Gate,
         decisions: &mut [Decision],
     ) -> Result<(), ApiError> {
         let needs_encoder = decisions.iter().any(Decision::needs_encoder);
-        let (_, for_the_judge) = select(inquiry, decisions, Decision::needs_judge);
+        let (_, for_the_judge) = select(request, decisions, Decision::needs_judge);
         let cascade = Arc::clone(self);
         let submit = move || {
             // The encoder runs before the judge starts, or the two would compete for the cores.
             let embedding = match &cascade.learner {
                 Some(learner) if needs_encoder => learner.encode(&for_the_judge.state),
-                _ => Sentence::default(),
+                _ => StateEmbedding::default(),
             };
             let pending = cascade.judge.ask_all(&for_the_judge, field);
             Ok((embedding, pending))
         };
-        let (embedding, mut pending) = off_the_runtime(submit).await?;
+        let (embedding, mut pending) = run_blocking(submit).await?;
 
         // Without an upstream one refusal fails the whole request, so the other questions are not
         // worth computing.
@@ -136,8 +142,13 @@ impl Cascade {
 
     /// Asks the teacher about the sampled questions that did not reach it. The client does not
     /// wait for this.
-    fn spawn_audit(&self, teacher: &Arc<Upstream>, inquiry: &Inquiry, decisions: &mut [Decision]) {
-        let (decisions, inquiry) = select(inquiry, decisions, Decision::needs_audit);
+    fn spawn_audit(
+        &self,
+        teacher: &Arc<Upstream>,
+        request: &DecisionRequest,
+        decisions: &mut [Decision],
+    ) {
+        let (decisions, request) = select(request, decisions, Decision::needs_audit);
         let mut audited = Vec::new();
         for decision in decisions {
             if let Some(pending_label) = decision.pending_label.take() {
@@ -147,20 +158,20 @@ impl Cascade {
 
         if !audited.is_empty() {
             let teacher = Arc::clone(teacher);
-            tokio::spawn(audit(teacher, self.ledger.clone(), inquiry, audited));
+            tokio::spawn(audit(teacher, self.ledger.clone(), request, audited));
         }
     }
 
     /// Notes what it costs to put all the questions to the last upstream in one call. That is an
     /// estimate, unless it is just what happened.
-    fn price_upstream_only(&self, inquiry: &Inquiry, decisions: &mut [Decision]) {
+    fn price_upstream_only(&self, request: &DecisionRequest, decisions: &mut [Decision]) {
         let Some(last) = self.last_upstream(RequestKind::Decision) else {
             return;
         };
         let answered_all = decisions.iter().all(|decision| {
-            decision.entry.route.tier == last.name() && decision.last_call_usd > Some(0.0)
+            decision.entry.route.answered_by == last.name() && decision.last_call_usd > Some(0.0)
         });
-        let shape = RequestShape::of_inquiry(inquiry);
+        let shape = RequestShape::of_request(request);
         let usage = last.estimator.estimate(shape, shape.guess_usage());
         let estimated_share = last.price(usage).map(|usd| usd / decisions.len() as f64);
 
@@ -174,40 +185,40 @@ impl Cascade {
     }
 }
 
-/// Returns the decisions that match, and a copy of the inquiry that has only their questions.
+/// Returns the decisions that match, and a copy of the request that has only their questions.
 fn select<'a>(
-    inquiry: &Inquiry,
+    request: &DecisionRequest,
     decisions: &'a mut [Decision],
     matches: impl Fn(&Decision) -> bool,
-) -> (Vec<&'a mut Decision>, Inquiry) {
+) -> (Vec<&'a mut Decision>, DecisionRequest) {
     let mut selected = Vec::new();
     let mut questions = Vec::new();
-    for (decision, question) in decisions.iter_mut().zip(&inquiry.questions) {
+    for (decision, question) in decisions.iter_mut().zip(&request.questions) {
         if matches(decision) {
             selected.push(decision);
             questions.push(Arc::clone(question));
         }
     }
-    let inquiry = Inquiry {
+    let request = DecisionRequest {
         questions,
-        ..inquiry.clone()
+        ..request.clone()
     };
-    (selected, inquiry)
+    (selected, request)
 }
 
 /// Sends the questions that are still in doubt in one call, whose cost they share evenly.
 async fn escalate(
     upstream: &Arc<Upstream>,
-    inquiry: &Inquiry,
+    request: &DecisionRequest,
     decisions: &mut [Decision],
     gate: &Gate,
 ) {
-    let (decisions, inquiry) = select(inquiry, decisions, |decision| decision.needs_escalation);
+    let (decisions, request) = select(request, decisions, |decision| decision.needs_escalation);
     if decisions.is_empty() {
         return;
     }
 
-    let (answers, cost) = upstream.decide(inquiry, Purpose::Answer).await;
+    let (answers, cost) = upstream.decide(request, Purpose::Answer).await;
     let shares = cost.split(decisions.len());
     for ((decision, answer), share) in decisions.into_iter().zip(answers).zip(shares) {
         decision.entry.charge(share);
@@ -216,16 +227,16 @@ async fn escalate(
     }
 }
 
-/// `audited` has an item for each of the inquiry's questions.
+/// `audited` has an item for each of the request's questions.
 async fn audit(
     teacher: Arc<Upstream>,
     ledger: Ledger,
-    inquiry: Inquiry,
+    request: DecisionRequest,
     audited: Vec<(PendingLabel, Entry)>,
 ) {
     let _slot = teacher.audit_slot().await;
     let started = Instant::now();
-    let (answers, cost) = teacher.decide(inquiry, Purpose::Audit).await;
+    let (answers, cost) = teacher.decide(request, Purpose::Audit).await;
     let results = answers.into_iter().zip(cost.split(audited.len()));
 
     let mut entries = Vec::new();

@@ -11,7 +11,7 @@ use reflexd_chat::{
     ApiError, Conversation, LocalModel, Message, PromptBatch, PromptError, Role, UNSUPPORTED,
 };
 use reflexd_step::Token;
-use reflexd_wire::decisions::{Inquiry, Question};
+use reflexd_wire::decisions::{DecisionRequest, Question};
 
 use self::judgement::Pass;
 pub(crate) use self::judgement::{Judgement, PendingJudgement};
@@ -26,7 +26,7 @@ pub(crate) struct Judge {
 impl Judge {
     pub(crate) fn new(model: Arc<dyn LocalModel>) -> Self {
         Self {
-            labels: Labels::new(model.prompter().tokenizer()),
+            labels: Labels::new(model.processor().tokenizer()),
             model,
         }
     }
@@ -37,17 +37,18 @@ impl Judge {
     /// This tokenizes, so it belongs on a thread that may block.
     pub(crate) fn ask_all(
         &self,
-        inquiry: &Inquiry,
+        request: &DecisionRequest,
         field: &str,
     ) -> Vec<Result<PendingJudgement, ApiError>> {
-        let prompter = self.model.prompter();
+        let processor = self.model.processor();
         let context = self.model.context();
-        let scope = inquiry.wishes.cache_scope();
-        let state = prompter
-            .within(&inquiry.state, context)
-            .map(prompt::enclose);
+        let scope = request.routing.cache_scope();
+        let state = match processor.check_length(&request.state, context) {
+            Ok(()) => Ok(prompt::enclose(&request.state)),
+            Err(error) => Err(error),
+        };
 
-        let mut batch = PromptBatch::new(prompter, context);
+        let mut batch = PromptBatch::new(processor, context);
         let mut encode = |prompt: &QuestionPrompt<'_>| {
             let state = state.as_ref().map_err(PromptError::clone)?;
             batch.encode(&Conversation {
@@ -59,7 +60,7 @@ impl Judge {
 
         let mut previous_prompt = Vec::new();
         let mut pending = Vec::new();
-        for question in &inquiry.questions {
+        for question in &request.questions {
             pending.push(self.ask(question, &scope, field, &mut previous_prompt, &mut encode));
         }
         pending
@@ -73,9 +74,9 @@ impl Judge {
         scope: &str,
         field: &str,
     ) -> Result<PendingJudgement, ApiError> {
-        let prompter = self.model.prompter();
+        let processor = self.model.processor();
         let encode = |prompt: &QuestionPrompt<'_>| {
-            let follow_up = prompter.encode_follow_up(&prompt.without_state())?;
+            let follow_up = processor.encode_follow_up(&prompt.without_state())?;
             Ok([history, &follow_up].concat())
         };
         self.ask(question, scope, field, &mut Vec::new(), encode)
@@ -100,7 +101,7 @@ impl Judge {
         // A question that cannot fit beside any state is refused before a copy of it is made.
         let context = self.model.context();
         let refusal = |error| ApiError::from_prompt(error, field, context);
-        let tokenizer = self.model.prompter().tokenizer();
+        let tokenizer = self.model.processor().tokenizer();
         tokenizer
             .check_size(question.text_bytes(), context)
             .map_err(refusal)?;

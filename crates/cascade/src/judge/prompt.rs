@@ -1,10 +1,9 @@
 //! The text that the judge reads. A small model is biased towards some positions in a list, so
 //! each question is asked with several permutations of its options.
 
-use reflexd_wire::decisions::{Kind, Question};
+use reflexd_wire::decisions::{Question, QuestionKind, canonical, normalize_text};
 
 use super::labels::{Label, Labels};
-use crate::text::{canonical, tidy};
 
 /// Up to this many options are rotated, so that each takes each position once. More are shown
 /// forwards and backwards.
@@ -30,7 +29,9 @@ pub(super) fn prompts<'a>(
     let mut prompts = Vec::new();
     for order in permutations(question) {
         let prompt = match &labels.yes_and_no {
-            Some(words) if question.kind == Kind::YesOrNo => with_words(question, &order, words),
+            Some(words) if question.kind == QuestionKind::YesOrNo => {
+                with_words(question, &order, words)
+            }
             _ => with_letters(question, &order, labels.letters.get(..order.len())?),
         };
         prompts.push(prompt);
@@ -40,7 +41,7 @@ pub(super) fn prompts<'a>(
 
 fn permutations(question: &Question) -> Vec<Vec<usize>> {
     let mut order: Vec<usize> = (0..question.options.len()).collect();
-    if question.kind == Kind::Choice {
+    if question.kind == QuestionKind::Choice {
         // The options are sorted, so that the order the client happened to use changes nothing.
         order.sort_by_cached_key(|&option| {
             let name = &question.options[option].name;
@@ -63,7 +64,7 @@ fn with_words<'a>(
 ) -> QuestionPrompt<'a> {
     let mut lines = Vec::new();
     for &option in order {
-        let description = tidy(&question.options[option].description);
+        let description = normalize_text(&question.options[option].description);
         if !description.is_empty() {
             lines.push(format!("{}: {description}", words[option].text));
         }
@@ -87,11 +88,11 @@ fn with_letters<'a>(
     let mut labelled_options = Vec::new();
     for (&option, label) in order.iter().zip(letters) {
         let letter = &label.text;
-        let name = tidy(&question.options[option].name);
-        let description = tidy(&question.options[option].description);
+        let name = normalize_text(&question.options[option].name);
+        let description = normalize_text(&question.options[option].description);
         let line = if description.is_empty() {
             format!("{letter}. {name}")
-        } else if question.kind == Kind::Score {
+        } else if question.kind == QuestionKind::Score {
             format!("{letter}. {description}")
         } else {
             format!("{letter}. {name}: {description}")
@@ -109,7 +110,7 @@ fn with_letters<'a>(
 }
 
 fn question_with_options(question: &Question, options: &[String]) -> String {
-    let mut instructions = tidy(&question.instructions);
+    let mut instructions = normalize_text(&question.instructions);
     if instructions.is_empty() {
         instructions = "Which fits best?".into();
     }

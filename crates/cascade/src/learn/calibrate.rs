@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use reflexd_chat::LocalModel;
-use reflexd_wire::decisions::{Inquiry, Question};
+use reflexd_wire::decisions::{DecisionRequest, LabelledRow};
 
 use super::bound::min_sample_size;
 use super::calibration::Calibration;
@@ -29,25 +29,9 @@ const USUAL_BUDGET: f64 = 0.02;
 /// finds any other state out of distribution.
 const MAX_CLOSED_SET_STATES: usize = 50;
 
-pub struct LabelledRow {
-    /// The inquiry has exactly one question.
-    pub inquiry: Inquiry,
-    /// The index of the right option.
-    pub label: usize,
-}
-
-impl LabelledRow {
-    fn question(&self) -> &Question {
-        &self.inquiry.questions[0]
-    }
-
-    /// This is equal for rows that repeat each other.
-    fn identity(&self) -> (Arc<str>, String) {
-        (
-            Arc::clone(&self.inquiry.state),
-            self.question().json.clone(),
-        )
-    }
+/// This is equal for rows that repeat each other.
+fn identity(row: &LabelledRow) -> (Arc<str>, String) {
+    (Arc::clone(&row.request.state), row.question().json.clone())
 }
 
 /// The rows in the order that they are read, which ends with the certification sample.
@@ -62,7 +46,7 @@ struct Dataset {
 
 impl Dataset {
     fn new(mut rows: Vec<LabelledRow>, rng: &mut Rng) -> Self {
-        let distinct: HashSet<_> = rows.iter().map(LabelledRow::identity).collect();
+        let distinct: HashSet<_> = rows.iter().map(identity).collect();
         let is_closed_set = distinct.len() <= MAX_CLOSED_SET_STATES;
         // The rows are shuffled, since files are often sorted by label.
         rng.shuffle(&mut rows);
@@ -100,10 +84,7 @@ impl Dataset {
         let mut distinct: HashMap<usize, HashSet<_>> = HashMap::new();
         let mut repeats = HashSet::new();
         for (index, row) in self.rows.iter().enumerate().skip(self.sample_start) {
-            let is_new = distinct
-                .entry(row.label)
-                .or_default()
-                .insert(row.identity());
+            let is_new = distinct.entry(row.label).or_default().insert(identity(row));
             if !is_new {
                 repeats.insert(index);
             }
@@ -142,7 +123,10 @@ impl Learner {
             .compute_examples(&judge, &dataset, &task, &mut rng, advance)
             .await?;
         let sample = train(&task, &examples);
-        let unread = examples.iter().filter(|row| is_unread_sample(row)).count();
+        let unscored_rows = examples
+            .iter()
+            .filter(|row| is_unscored_sample(row))
+            .count();
         let state = {
             let mut state = task.state();
             state.certificate.decisions = dataset.rows.len() as u64;
@@ -165,7 +149,7 @@ impl Learner {
             id: task.id.clone(),
             inputs: state.head.map(|head| head.inputs.name()),
             sample,
-            unread,
+            unscored_rows,
             guaranteed_answers: dataset.guaranteed_answer_names(&task),
             certificate: state.certificate,
         })
@@ -213,10 +197,10 @@ impl Learner {
             };
             let mut features = Features::default();
             if needs_judge {
-                features = judge_features(judge, &row.inquiry).await?;
+                features = judge_features(judge, &row.request).await?;
             }
             if !dataset.is_pooled {
-                features.set_embedding(&self.encode(&row.inquiry.state));
+                features.set_embedding(&self.encode(&row.request.state));
             }
 
             let split = if is_sampled {
@@ -244,14 +228,14 @@ impl Learner {
 fn keep_repeats_together(rows: &mut [LabelledRow], rng: &mut Rng) {
     let mut sort_keys = HashMap::new();
     rows.sort_by_cached_key(|row| {
-        let key = sort_keys.entry(row.identity());
+        let key = sort_keys.entry(identity(row));
         *key.or_insert_with(|| rng.u64(..))
     });
 }
 
 /// The features are empty if the state is too long for the judge.
-async fn judge_features(judge: &Judge, inquiry: &Inquiry) -> Result<Features, String> {
-    let pending = match judge.ask_all(inquiry, "state").pop() {
+async fn judge_features(judge: &Judge, request: &DecisionRequest) -> Result<Features, String> {
+    let pending = match judge.ask_all(request, "state").pop() {
         Some(Ok(pending)) => pending,
         Some(Err(refusal)) if refusal.overflow.is_none() => return Err(refusal.message),
         _ => return Ok(Features::default()),
@@ -260,7 +244,7 @@ async fn judge_features(judge: &Judge, inquiry: &Inquiry) -> Result<Features, St
     Ok(Features::from_judgement(&judgement))
 }
 
-fn is_unread_sample(row: &ExampleRow) -> bool {
+fn is_unscored_sample(row: &ExampleRow) -> bool {
     row.split == Split::Certification
         && row.features.judge_probabilities.is_empty()
         && row.features.embedding.is_empty()

@@ -11,14 +11,14 @@ pub struct Calibration {
     /// The rows that were held out.
     pub sample: Vec<Trial>,
     /// The number of held-out rows that neither the judge nor the encoder could take.
-    pub unread: usize,
+    pub unscored_rows: usize,
     /// The names of the answers that have guarantees of their own, in the order of the evidence.
     pub(super) guaranteed_answers: Vec<String>,
     pub(super) certificate: Certificate,
 }
 
 /// What a server would do under one budget.
-pub struct Terms {
+pub struct OperatingPoint {
     /// The highest threshold of any answer.
     pub threshold: f64,
     /// The share of the kept answers that would be audited.
@@ -34,10 +34,10 @@ pub struct Shortfall<'a> {
 }
 
 impl Calibration {
-    pub fn terms(&self, max_loss: f64) -> Result<Terms, Shortfall<'_>> {
+    pub fn operating_point(&self, max_loss: f64) -> Result<OperatingPoint, Shortfall<'_>> {
         let evidence = &self.certificate.evidence;
         if let Some(threshold) = evidence.highest_threshold(max_loss) {
-            return Ok(Terms {
+            return Ok(OperatingPoint {
                 threshold,
                 audited: self.certificate.sample_rate(max_loss),
             });

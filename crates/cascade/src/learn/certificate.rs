@@ -1,5 +1,8 @@
 //! One task's certificate: how far its answers are trusted, and what share of them is audited. This
 //! is a plain state machine, so that a simulation can run the server's own rules.
+//!
+//! CUSUM tests watch the audits for each guarantee. When they withdraw a certificate, the sample is
+//! dropped but the head is kept.
 
 use std::sync::Arc;
 

@@ -1,6 +1,6 @@
 //! What the learner knows of one decision: its features, its label and its split.
 
-use super::models::Sentence;
+use super::models::StateEmbedding;
 use crate::judge::Judgement;
 
 /// This share of the decisions outside the certification sample is used for validation.
@@ -28,9 +28,9 @@ impl Features {
         }
     }
 
-    pub(crate) fn set_embedding(&mut self, embedding: &Sentence) {
+    pub(crate) fn set_embedding(&mut self, embedding: &StateEmbedding) {
         self.embedding.clone_from(&embedding.vector);
-        self.is_truncated = embedding.is_cut;
+        self.is_truncated = embedding.is_truncated;
     }
 }
 

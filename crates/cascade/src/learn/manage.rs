@@ -34,14 +34,14 @@ pub struct HeadReport {
     pub version: u32,
     pub is_pinned: bool,
     pub skips_judge: bool,
-    pub is_from_a_file: bool,
+    pub is_calibrated: bool,
     /// It is not known to be for this judge and encoder, and so is not used.
     pub is_stale: bool,
     pub versions: Vec<Version>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Change {
+pub enum HeadChange {
     /// Without a version, this pins the current one.
     Pin(Option<u32>),
     Unpin,
@@ -157,7 +157,7 @@ impl Learner {
     }
 
     /// The questions that have recurred, the most asked first.
-    pub async fn list(&self, caller: &Caller) -> Result<Vec<HeadReport>, ApiError> {
+    pub async fn list_heads(&self, caller: &Caller) -> Result<Vec<HeadReport>, ApiError> {
         let mut listed = Vec::new();
         for task in self.tasks().values() {
             if is_visible(task, caller) && task.state().certificate.has_recurred() {
@@ -176,11 +176,11 @@ impl Learner {
         Ok(reports)
     }
 
-    pub async fn change(
+    pub async fn change_head(
         &self,
         caller: &Caller,
         id: &str,
-        change: Change,
+        change: HeadChange,
     ) -> Result<HeadReport, ApiError> {
         let task = self.visible_task(caller, id)?;
         let current = task.state().version;
@@ -192,7 +192,7 @@ impl Learner {
         if head.is_none() && version != 0 && version != current {
             return Err(not_found("version", "This head has no such version."));
         }
-        if matches!(change, Change::RollBack) && current == 0 {
+        if matches!(change, HeadChange::RollBack) && current == 0 {
             let message = "The judge alone is in force, so there is nothing to roll back.";
             return Err(ApiError::new(ErrorKind::Conflict, message));
         }
@@ -223,13 +223,13 @@ impl Learner {
 fn load_target(
     connection: &Connection,
     task: &Task,
-    change: Change,
+    change: HeadChange,
     current: u32,
 ) -> rusqlite::Result<(u32, Option<Head>)> {
     let version = match change {
-        Change::Pin(Some(version)) => version,
-        Change::Pin(None) | Change::Unpin => current,
-        Change::RollBack => {
+        HeadChange::Pin(Some(version)) => version,
+        HeadChange::Pin(None) | HeadChange::Unpin => current,
+        HeadChange::RollBack => {
             let versions = store::heads::versions(connection, &task.id)?;
             let previous = versions.iter().rfind(|each| each.version < current);
             previous.map_or(0, |previous| previous.version)
@@ -239,9 +239,9 @@ fn load_target(
     Ok((version, head))
 }
 
-fn apply(task: &Task, change: Change, version: u32, head: Option<Head>) {
+fn apply(task: &Task, change: HeadChange, version: u32, head: Option<Head>) {
     let mut state = task.state();
-    state.is_pinned = !matches!(change, Change::Unpin);
+    state.is_pinned = !matches!(change, HeadChange::Unpin);
     state.revision += 1;
     if version != state.version {
         state.version = version;
@@ -277,7 +277,7 @@ fn report(connection: &Connection, task: &Task, is_stale: bool) -> rusqlite::Res
         version: state.version,
         is_pinned: state.is_pinned,
         skips_judge: state.skips_judge(),
-        is_from_a_file: task.info.scope == CALIBRATED_SCOPE,
+        is_calibrated: task.info.scope == CALIBRATED_SCOPE,
         is_stale,
         versions,
     })

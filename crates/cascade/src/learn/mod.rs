@@ -41,12 +41,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use tokio::sync::Semaphore;
 
-pub use self::calibrate::LabelledRow;
-pub use self::calibration::{Calibration, Shortfall, Terms};
+pub use self::calibration::{Calibration, OperatingPoint, Shortfall};
 pub use self::evidence::Trial;
 pub(crate) use self::example::Features;
-pub use self::manage::{Change, HeadReport};
-pub use self::models::{Encoder, Models, Sentence};
+pub use self::manage::{HeadChange, HeadReport};
+pub use self::models::{Encoder, Models, StateEmbedding};
 pub(crate) use self::prediction::{PendingLabel, Prediction};
 use self::task::Task;
 use crate::database::{Database, StoreError, StoreErrorKind};
@@ -130,15 +129,15 @@ impl Learner {
 
     /// The embedding is empty if there is no encoder, or if it fails. This belongs on a thread
     /// that may block.
-    pub(crate) fn encode(&self, state: &str) -> Sentence {
+    pub(crate) fn encode(&self, state: &str) -> StateEmbedding {
         let Some(encoder) = &self.models.encoder else {
-            return Sentence::default();
+            return StateEmbedding::default();
         };
         match (encoder.encode)(state) {
             Ok(embedding) => embedding,
             Err(cause) => {
                 tracing::error!("the encoder failed: {cause}");
-                Sentence::default()
+                StateEmbedding::default()
             }
         }
     }

@@ -3,7 +3,7 @@
 
 use super::digest::digest;
 
-type Encode = dyn Fn(&str) -> Result<Sentence, String> + Send + Sync;
+type Encode = dyn Fn(&str) -> Result<StateEmbedding, String> + Send + Sync;
 
 #[derive(Default)]
 pub struct Models {
@@ -21,10 +21,10 @@ pub struct Encoder {
 
 /// The encoder's embedding of a state.
 #[derive(Default)]
-pub struct Sentence {
+pub struct StateEmbedding {
     pub vector: Vec<f32>,
     /// The state goes on past what the encoder has read.
-    pub is_cut: bool,
+    pub is_truncated: bool,
 }
 
 impl Models {

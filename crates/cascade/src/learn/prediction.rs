@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use reflexd_wire::decisions::{Distribution, Kind, Question};
+use reflexd_wire::decisions::{Distribution, Question, QuestionKind};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::evidence::Evidence;
@@ -64,7 +64,7 @@ impl Learner {
         let mut signature = Signature::of_question(question);
         let mut task = self.count_decision(context, &signature);
         let decisions = task.state().certificate.decisions;
-        if question.kind == Kind::Choice && decisions < DECISIONS_TO_LEAVE_THE_POOL {
+        if question.kind == QuestionKind::Choice && decisions < DECISIONS_TO_LEAVE_THE_POOL {
             signature = signature.pooled(question);
             task = self.count_decision(context, &signature);
         }

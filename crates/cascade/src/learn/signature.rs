@@ -1,10 +1,9 @@
 //! What makes two decisions the same question.
 
-use reflexd_wire::decisions::{Kind, Question};
+use reflexd_wire::decisions::{Question, QuestionKind, canonical};
 
 use super::digest::digest;
 use super::example::Features;
-use crate::text::canonical;
 
 const TITLE_BYTES: usize = 200;
 
@@ -42,7 +41,7 @@ impl Signature {
             .map(|option| [canonical(&option.name), canonical(&option.description)])
             .collect();
         let mut order: Vec<usize> = (0..options.len()).collect();
-        if question.kind == Kind::Choice {
+        if question.kind == QuestionKind::Choice {
             order.sort_by_key(|&option| (&texts[option][0], &options[option].name));
         }
 

@@ -153,7 +153,7 @@ impl Entry {
             self.question,
             self.conversation,
             self.outcome.name(),
-            route.tier,
+            route.answered_by,
             route.reason.name(),
             route.probability,
             route.threshold,
@@ -176,7 +176,7 @@ impl Entry {
     }
 
     fn add_to_its_minute(&self, connection: &Connection) -> rusqlite::Result<()> {
-        let was_kept = self.is_undegraded_answer() && self.route.tier == LOCAL;
+        let was_kept = self.is_undegraded_answer() && self.route.answered_by == LOCAL;
         let upsert = "INSERT INTO minutes VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
             ON CONFLICT DO UPDATE SET
                 answers = answers + ?4,

@@ -5,10 +5,10 @@ use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
 
-use super::journal::{Journal, TIME_CONDITION, row_to_json};
+use super::reader::{LedgerReader, TIME_CONDITION, row_to_json};
 use crate::database::StoreError;
 
-impl Journal {
+impl LedgerReader {
     /// Writes a line for each entry.
     pub fn export_entries(&self, out: &mut impl Write) -> Result<io::Result<()>, StoreError> {
         let key_condition = self.key_condition();

@@ -4,7 +4,7 @@ mod budget;
 mod cost;
 mod entry;
 mod export;
-mod journal;
+mod reader;
 mod totals;
 mod trajectory;
 mod trends;
@@ -18,10 +18,10 @@ use self::budget::Budget;
 pub(crate) use self::budget::{BudgetError, Reservation};
 pub(crate) use self::cost::Cost;
 pub(crate) use self::entry::{Entry, Outcome};
-pub use self::journal::{Journal, RouteTotal, Spending};
+pub use self::reader::{LedgerReader, RouteTotal, Spending};
 pub use self::totals::Totals;
 pub use self::trajectory::Trajectory;
-pub use self::trends::{Balance, Stretch};
+pub use self::trends::{DailyBalance, HeadInterval};
 use crate::database::{Database, Format, StoreError};
 
 const FORMAT: Format = Format {
@@ -74,7 +74,7 @@ impl Ledger {
     }
 
     /// Queues a trajectory to be written.
-    pub fn keep(&self, trajectory: Trajectory) {
+    pub fn record_trajectory(&self, trajectory: Trajectory) {
         let insert = move |transaction: &Transaction<'_>| trajectory.insert(transaction);
         self.database.submit(|writer| writer.commit(insert));
     }

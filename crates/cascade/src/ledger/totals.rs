@@ -26,7 +26,7 @@ impl Totals {
         let labels = [
             &entry.key,
             entry.kind,
-            &entry.route.tier,
+            &entry.route.answered_by,
             entry.route.reason.name(),
             outcome,
         ];

@@ -5,12 +5,12 @@ use rusqlite::params;
 use serde::Serialize;
 
 use super::cost::nanos_to_usd;
-use super::journal::Journal;
+use super::reader::LedgerReader;
 use crate::database::StoreError;
 
 /// What one key spent on one UTC day, and what the last upstream alone would have cost it.
 #[derive(Serialize)]
-pub struct Balance {
+pub struct DailyBalance {
     day: String,
     key: String,
     answers: i64,
@@ -23,7 +23,7 @@ pub struct Balance {
 
 /// One question's answers in one span of time.
 #[derive(Serialize)]
-pub struct Stretch {
+pub struct HeadInterval {
     #[serde(skip)]
     pub head: String,
     #[serde(skip)]
@@ -38,9 +38,9 @@ pub struct Stretch {
     max_loss: Option<f64>,
 }
 
-impl Journal {
+impl LedgerReader {
     /// The oldest day comes first.
-    pub fn balances(&self) -> Result<Vec<Balance>, StoreError> {
+    pub fn balances(&self) -> Result<Vec<DailyBalance>, StoreError> {
         let key_condition = self.key_condition();
         let query = format!(
             "SELECT day, key, sum(answers), sum(kept), sum(spent), total(worth), sum(unpriced)
@@ -56,7 +56,7 @@ impl Journal {
             ) GROUP BY day, key ORDER BY day, key"
         );
         self.query_all(&query, self.filter_values(), |row| {
-            Ok(Balance {
+            Ok(DailyBalance {
                 day: row.get(0)?,
                 key: row.get(1)?,
                 answers: row.get(2)?,
@@ -69,7 +69,7 @@ impl Journal {
     }
 
     /// The sums for the last `spans` spans of `minutes` each, sorted by head and then by time.
-    pub fn stretches(&self, spans: u32, minutes: u32) -> Result<Vec<Stretch>, StoreError> {
+    pub fn head_series(&self, spans: u32, minutes: u32) -> Result<Vec<HeadInterval>, StoreError> {
         let current_span = Timestamp::now().as_second() / 60 / i64::from(minutes);
         let first_span = current_span + 1 - i64::from(spans);
         let first_minute = first_span * i64::from(minutes);
@@ -82,7 +82,7 @@ impl Journal {
             GROUP BY head, start ORDER BY head, start"
         );
         self.query_all(&query, params![first_minute, self.key, minutes], |row| {
-            Ok(Stretch {
+            Ok(HeadInterval {
                 head: row.get(0)?,
                 key: row.get(1)?,
                 start: row.get(2)?,

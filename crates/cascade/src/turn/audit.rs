@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use reflexd_chat::{Choice, Reply, Role};
-use reflexd_wire::Wishes;
-use reflexd_wire::decisions::{Inquiry, Question};
+use reflexd_wire::RoutingOptions;
+use reflexd_wire::decisions::{DecisionRequest, Question};
 use serde_json::json;
 
 use super::draft::JudgedDraft;
@@ -110,8 +110,8 @@ impl Turn {
             return Some(true);
         }
 
-        let inquiry = self.comparison_inquiry(&draft.text, &reference.text);
-        let (answers, cost) = teacher.decide(inquiry, Purpose::Audit).await;
+        let request = self.comparison_request(&draft.text, &reference.text);
+        let (answers, cost) = teacher.decide(request, Purpose::Audit).await;
         entry.charge(cost);
         match answers.first()? {
             Ok(answer) => Some(answer.mode() == YES),
@@ -120,7 +120,7 @@ impl Turn {
         }
     }
 
-    fn comparison_inquiry(&self, draft: &str, reference: &str) -> Inquiry {
+    fn comparison_request(&self, draft: &str, reference: &str) -> DecisionRequest {
         let messages = &self.conversation.messages;
         let last_user_message = messages.iter().rfind(|message| message.role == Role::User);
         let request = last_user_message.map_or("", |message| &message.text);
@@ -131,14 +131,14 @@ impl Turn {
         });
         let state: Arc<str> = state.to_string().into();
 
-        Inquiry {
+        DecisionRequest {
             state_json: Arc::clone(&state),
             state,
             questions: vec![Arc::new(Question::yes_or_no(QUESTION))],
-            wishes: Wishes {
+            routing: RoutingOptions {
                 caller: Arc::clone(&self.caller),
                 cache_salt: self.cache_salt.clone(),
-                ..Wishes::default()
+                ..RoutingOptions::default()
             },
         }
     }

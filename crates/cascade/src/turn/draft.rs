@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use reflexd_chat::{
-    ApiError, Choice, Conversation, Event, Finish, PromptError, Reason, Reply, cache_scope,
+    ApiError, Choice, Conversation, Event, FinishReason, PromptError, Reason, Reply, cache_scope,
 };
 use reflexd_step::{Scope, Token};
 use reflexd_wire::decisions::Question;
@@ -59,7 +59,7 @@ impl Draft {
         self.tokens.len()
     }
 
-    pub(super) fn finish(&self) -> Option<&Finish> {
+    pub(super) fn finish(&self) -> Option<&FinishReason> {
         self.choice()?.finish.as_ref()
     }
 
@@ -76,7 +76,7 @@ impl Draft {
             return Some(Reason::Invalid);
         };
 
-        if choice.finish == Some(Finish::Length) {
+        if choice.finish == Some(FinishReason::Length) {
             Some(Reason::Truncated)
         } else if stuck::repeats_calls(&conversation.messages, &choice.calls) {
             Some(Reason::Looping)
@@ -117,11 +117,11 @@ impl Draft {
         scope: Scope,
     ) -> Result<Vec<Token>, PromptError> {
         let judge = &cascade.judge.model;
-        let prompter = judge.prompter();
+        let processor = judge.processor();
 
         if Arc::ptr_eq(judge, &cascade.drafter) {
-            let mut history = prompter.encode_turn(scope, conversation, judge.context())?;
-            let is_visible = |&token: &Token| !prompter.visible_bytes(token).is_empty();
+            let mut history = processor.encode_chat_cached(scope, conversation, judge.context())?;
+            let is_visible = |&token: &Token| !processor.visible_bytes(token).is_empty();
             if let Some(last_visible) = self.tokens.iter().rposition(is_visible) {
                 history.extend(&self.tokens[..=last_visible]);
             }
@@ -130,8 +130,8 @@ impl Draft {
 
         let mut conversation = conversation.clone();
         conversation.thinking = Some(false);
-        let mut history = prompter.encode_turn(scope, &conversation, judge.context())?;
-        history.extend(prompter.encode_reply(&self.as_text())?);
+        let mut history = processor.encode_chat_cached(scope, &conversation, judge.context())?;
+        history.extend(processor.encode_reply(&self.as_text())?);
         Ok(history)
     }
 

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{ApiError, Choice, Event, Finish, Reply};
+use reflexd_chat::{ApiError, Choice, Event, FinishReason, Reply};
 
 use super::responder::Responder;
 use super::{Turn, validity};
-use crate::blocking::off_the_runtime;
+use crate::blocking::run_blocking;
 use crate::upstream::{Bill, Delivery, Failure, Failures, Upstream, UpstreamReply};
 
 impl Turn {
@@ -59,7 +59,7 @@ impl Turn {
         responder: &mut Responder,
     ) -> Result<Option<Choice>, ApiError> {
         let upstream = Arc::clone(&reply.upstream);
-        responder.entry.route.tier = upstream.name().to_owned();
+        responder.entry.route.answered_by = upstream.name().to_owned();
         // A buffered reply has been checked already.
         let needs_check = self.is_streamed && self.conversation.answer_schema.is_some();
         let needs_whole = needs_check || responder.judged_draft.is_some();
@@ -90,11 +90,11 @@ impl Turn {
             return Ok(());
         };
         let answer = match whole.choices.first() {
-            Some(choice) if choice.finish == Some(Finish::Stop) => choice.text.clone(),
+            Some(choice) if choice.finish == Some(FinishReason::Stop) => choice.text.clone(),
             _ => return Ok(()),
         };
 
-        match off_the_runtime(move || Ok(validity::breaks_schema(&answer, &schema))).await {
+        match run_blocking(move || Ok(validity::breaks_schema(&answer, &schema))).await {
             Ok(true) => Err(Failure::bad_answer(
                 "answered with JSON that breaks the schema",
             )),

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use reflexd_chat::{ApiError, Event, Events, Finish, Reason, Usage};
+use reflexd_chat::{ApiError, Event, Events, FinishReason, Reason, Usage};
 
 use super::Turn;
 use super::draft::{Draft, JudgedDraft};
 use super::responder::Responder;
-use crate::blocking::off_the_runtime;
+use crate::blocking::run_blocking;
 use crate::gate::{Gate, reason_for_refusal};
 use crate::judge::{Judgement, PendingJudgement};
 use crate::learn::{Features, Prediction};
@@ -76,7 +76,7 @@ impl Turn {
 
         let hit_draft_limit = draft_limit < client_limit
             && draft.token_count() == draft_limit
-            && draft.finish() == Some(&Finish::Length);
+            && draft.finish() == Some(&FinishReason::Length);
         let is_incomplete = draft.is_looping || hit_draft_limit;
         let reason = match self.judge(draft, responder).await {
             Ok(reason) => reason,
@@ -102,7 +102,7 @@ impl Turn {
         let (draft, events) = self.write_draft(limit, responder).await?;
 
         let turn = Arc::clone(self);
-        let fault = off_the_runtime(move || Ok(draft.fault(&turn.conversation))).await?;
+        let fault = run_blocking(move || Ok(draft.fault(&turn.conversation))).await?;
         if fault.is_some_and(is_unsound) {
             return Ok(None);
         }
@@ -122,7 +122,7 @@ impl Turn {
             let drafter = &turn.cascade.drafter;
             drafter.respond(&query, &turn.cache_scope, turn.protocol.field_names())
         };
-        off_the_runtime(start).await
+        run_blocking(start).await
     }
 
     /// Writes a reply and holds its events back from the client. It stops early if it loops.
@@ -156,7 +156,7 @@ impl Turn {
         responder: &mut Responder,
     ) -> Result<Reason, ApiError> {
         let turn = Arc::clone(self);
-        match off_the_runtime(move || turn.check_and_submit(draft)).await? {
+        match run_blocking(move || turn.check_and_submit(draft)).await? {
             CheckedDraft::Faulty(fault) => {
                 responder.entry.route.probability = Some(0.0);
                 Ok(fault)

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt};
 use reflexd_chat::{ApiError, Conversation, Events, Prompt, Query, Reason, UNSUPPORTED};
-use reflexd_wire::{Caller, Protocol, Wishes};
+use reflexd_wire::{Caller, Protocol, RoutingOptions};
 use tokio::sync::mpsc;
 
 use self::local::Fallback;
@@ -46,22 +46,22 @@ impl Cascade {
         self: Arc<Self>,
         request: &str,
         query: Query,
-        wishes: &Wishes,
+        routing: &RoutingOptions,
         protocol: Protocol,
         is_streamed: bool,
     ) -> Result<Events, ApiError> {
         let conversation = supported_conversation(&query)?.clone();
-        let gate = self.gate(wishes, RequestKind::Chat)?;
-        let cache_scope = wishes.cache_scope();
+        let gate = self.gate(routing, RequestKind::Chat)?;
+        let cache_scope = routing.cache_scope();
         let prompt_hashes = PromptHashes::new(&cache_scope, &conversation);
 
         let entry = Entry::for_turn(
             request,
-            &wishes.caller.name,
+            &routing.caller.name,
             prompt_hashes.conversation_id(),
             gate.initial_route(),
         );
-        let bill = Bill::new(&wishes.caller, &cache_scope);
+        let bill = Bill::new(&routing.caller, &cache_scope);
         let shape = RequestShape::of_turn(&conversation);
         let (sender, mut receiver) = mpsc::channel(1);
         let mut responder = Responder::new(Arc::clone(&self), entry, bill, shape, sender);
@@ -73,8 +73,8 @@ impl Cascade {
             protocol,
             is_streamed,
             gate,
-            caller: Arc::clone(&wishes.caller),
-            cache_salt: wishes.cache_salt.clone(),
+            caller: Arc::clone(&routing.caller),
+            cache_salt: routing.cache_salt.clone(),
             cache_scope,
         });
 

@@ -83,7 +83,7 @@ impl Responder {
             _ => None,
         })?;
         let last = self.cascade.last_upstream(RequestKind::Chat)?;
-        if self.entry.route.tier == last.name() {
+        if self.entry.route.answered_by == last.name() {
             last.estimator.observe(self.shape, Purpose::Answer, usage);
             last.price(usage)
         } else {

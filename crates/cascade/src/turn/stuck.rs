@@ -1,6 +1,6 @@
 //! Signs that a conversation or a draft is going round in circles.
 
-use reflexd_chat::{Call, Message, Role};
+use reflexd_chat::{Message, Role, ToolCall};
 use reflexd_step::Token;
 use serde_json::Value;
 
@@ -31,7 +31,7 @@ const MAX_LOOP_PERIOD: usize = 96;
 
 /// The tool calls of one assistant message, and their results.
 struct Round<'a> {
-    calls: &'a [Call],
+    calls: &'a [ToolCall],
     results: Vec<&'a str>,
 }
 
@@ -62,21 +62,21 @@ fn recent_rounds(messages: &[Message]) -> Vec<Round<'_>> {
 }
 
 /// Clients minify arguments, so they are compared as JSON values.
-fn is_same_call(a: &Call, b: &Call) -> bool {
+fn is_same_call(a: &ToolCall, b: &ToolCall) -> bool {
     if a.name != b.name {
         return false;
     }
     if a.arguments == b.arguments {
         return true;
     }
-    let parse = |call: &Call| serde_json::from_str::<Value>(&call.arguments);
+    let parse = |call: &ToolCall| serde_json::from_str::<Value>(&call.arguments);
     match (parse(a), parse(b)) {
         (Ok(a), Ok(b)) => a == b,
         _ => false,
     }
 }
 
-pub(super) fn are_same_calls(a: &[Call], b: &[Call]) -> bool {
+pub(super) fn are_same_calls(a: &[ToolCall], b: &[ToolCall]) -> bool {
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same_call(a, b))
 }
 
@@ -112,7 +112,7 @@ pub(super) fn is_stuck(messages: &[Message]) -> bool {
 /// Whether a draft makes a call twice, makes the last round's calls again, or makes for a third
 /// time calls that had the same results twice. To run the tests again after an edit is none of
 /// these.
-pub(super) fn repeats_calls(messages: &[Message], calls: &[Call]) -> bool {
+pub(super) fn repeats_calls(messages: &[Message], calls: &[ToolCall]) -> bool {
     for (index, call) in calls.iter().enumerate() {
         if calls[..index].iter().any(|other| is_same_call(other, call)) {
             return true;
@@ -150,13 +150,13 @@ fn ends_with_period(tokens: &[Token], period: usize) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use reflexd_chat::{Call, Message, Role};
+    use reflexd_chat::{Message, Role, ToolCall};
     use reflexd_step::Token;
 
     use super::{ends_in_a_loop, is_failure, is_stuck, repeats_calls};
 
-    fn run(command: &str) -> Call {
-        Call {
+    fn run(command: &str) -> ToolCall {
+        ToolCall {
             id: String::new(),
             name: "run".into(),
             arguments: format!(r#"{{"command": "{command}"}}"#),

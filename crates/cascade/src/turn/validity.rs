@@ -4,7 +4,7 @@
 use std::thread;
 
 use jsonschema::PatternOptions;
-use reflexd_chat::{Call, CallMode, Choice, Conversation};
+use reflexd_chat::{Choice, Conversation, ToolCall, ToolChoice};
 use serde_json::Value;
 
 /// Validation recurses along references, and can take time exponential in their number. A schema
@@ -27,7 +27,7 @@ pub(super) fn is_valid(conversation: &Conversation, draft: &Choice) -> bool {
             .all(|call| is_valid_call(conversation, call));
     }
 
-    if conversation.calls.mode == CallMode::Required {
+    if conversation.calls.mode == ToolChoice::Required {
         return false;
     }
     match &conversation.answer_schema {
@@ -36,7 +36,7 @@ pub(super) fn is_valid(conversation: &Conversation, draft: &Choice) -> bool {
     }
 }
 
-fn is_valid_call(conversation: &Conversation, call: &Call) -> bool {
+fn is_valid_call(conversation: &Conversation, call: &ToolCall) -> bool {
     let Some(tool) = conversation.callable().find(|tool| tool.name == call.name) else {
         return false;
     };

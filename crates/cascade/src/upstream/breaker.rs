@@ -1,4 +1,7 @@
 //! A circuit breaker, which keeps calls from an upstream that is down or has asked for a pause.
+//!
+//! A 400, 413 or 422 and a bad answer do not count as failures, since they show that the upstream
+//! works.
 
 use std::time::Duration;
 

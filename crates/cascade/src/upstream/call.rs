@@ -62,7 +62,7 @@ impl Upstream {
         self.refused_fields.remove_from(&mut request);
 
         let mut retries = 0;
-        let mut concessions = Vec::new();
+        let mut refused_fields = Vec::new();
         loop {
             let result = match self.send(&request, bill).await {
                 Ok((body, attempt)) => read(body, attempt).await,
@@ -70,15 +70,15 @@ impl Upstream {
             };
             let mut failure = match result {
                 Ok(answer) => {
-                    self.refused_fields.remember(self.name(), concessions);
+                    self.refused_fields.remember(self.name(), refused_fields);
                     return Ok(answer);
                 }
                 Err(failure) => failure,
             };
 
             if failure.kind == FailureKind::Refused {
-                if let Some(concession) = request.drop_refused_field(&failure.cause) {
-                    concessions.push(concession);
+                if let Some(refused_field) = request.drop_refused_field(&failure.cause) {
+                    refused_fields.push(refused_field);
                     continue;
                 }
                 if request.move_schema_to_prompt(&failure.cause) {

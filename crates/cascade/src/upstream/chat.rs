@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use reflexd_chat::{Conversation, Event, Query};
-use reflexd_wire::upstream::{ReplyDecoder, Turn};
+use reflexd_wire::upstream::{ReplyDecoder, UpstreamTurn};
 use tokio::time::{Instant, timeout_at};
 
 use super::Upstream;
@@ -50,7 +50,7 @@ impl Upstream {
         let Some(api) = self.config.api() else {
             return Err(Failure::new(FailureKind::Refused, "makes only decisions"));
         };
-        let turn = Turn {
+        let turn = UpstreamTurn {
             model: None,
             conversation,
             sampling: &query.stated_sampling,

@@ -3,14 +3,13 @@
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
 
-use reflexd_chat::LOCAL;
+use reflexd_chat::{AUTO, LOCAL};
 use reflexd_wire::upstream::Api;
 use reqwest::Url;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::prices::Prices;
-use crate::model_names::AUTO;
 
 const MAX_TIMEOUT_SECONDS: f64 = 86_400.0;
 
@@ -77,7 +76,7 @@ fn default_retries() -> u8 {
 impl UpstreamConfig {
     /// The config that the flag `--upstream` stands for. It needs no key unless `key_variable` is
     /// given.
-    pub fn shorthand(url: String, model: Option<String>, key_variable: Option<&str>) -> Self {
+    pub fn from_flags(url: String, model: Option<String>, key_variable: Option<&str>) -> Self {
         Self {
             name: "upstream".into(),
             kind: Kind::OpenAi,

@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{Finish, Reply};
-use reflexd_wire::decisions::{Distribution, Inquiry, system_one};
-use reflexd_wire::upstream::{Api, ReplyDecoder, Turn};
+use reflexd_chat::{FinishReason, Reply};
+use reflexd_wire::decisions::{DecisionRequest, Distribution, system_one};
+use reflexd_wire::upstream::{Api, ReplyDecoder, UpstreamTurn};
 use serde_json::{Map, Value};
 
 use super::billing::Bill;
@@ -32,15 +32,15 @@ pub(super) struct SharedResult {
 }
 
 impl Upstream {
-    /// Identical inquiries share one call, and the first caller to get its result bears the cost.
+    /// Identical requests share one call, and the first caller to get its result bears the cost.
     pub(crate) async fn decide(
         self: &Arc<Self>,
-        inquiry: Inquiry,
+        request: DecisionRequest,
         purpose: Purpose,
     ) -> (Answers, Cost) {
-        let question_count = inquiry.questions.len();
-        let key = single_flight_key(&inquiry);
-        let work = Arc::clone(self).ask(inquiry, purpose);
+        let question_count = request.questions.len();
+        let key = single_flight_key(&request);
+        let work = Arc::clone(self).ask(request, purpose);
         let Some(SharedResult { answers, bill }) = self.decisions_in_flight.run(key, work).await
         else {
             let failure = Failure::new(FailureKind::Skipped, "could not be called");
@@ -51,11 +51,11 @@ impl Upstream {
         (answers, bill.take())
     }
 
-    async fn ask(self: Arc<Self>, inquiry: Inquiry, purpose: Purpose) -> SharedResult {
-        let bill = Bill::new(&inquiry.wishes.caller, &inquiry.wishes.cache_scope());
+    async fn ask(self: Arc<Self>, request: DecisionRequest, purpose: Purpose) -> SharedResult {
+        let bill = Bill::new(&request.routing.caller, &request.routing.cache_scope());
         let answers = match self.config.api() {
-            Some(api) => self.ask_chat_model(api, &inquiry, &bill).await,
-            None => self.ask_system_one(&inquiry, &bill).await,
+            Some(api) => self.ask_chat_model(api, &request, &bill).await,
+            None => self.ask_system_one(&request, &bill).await,
         };
 
         if let Ok(answers) = &answers {
@@ -63,28 +63,32 @@ impl Upstream {
                 Some(failure) => self.report(failure),
                 None => self.breaker().record_success(),
             }
-            let shape = RequestShape::of_inquiry(&inquiry);
+            let shape = RequestShape::of_request(&request);
             self.estimator.observe(shape, purpose, bill.usage());
         }
         SharedResult { answers, bill }
     }
 
-    async fn ask_system_one(&self, inquiry: &Inquiry, bill: &Bill) -> Result<Answers, Failure> {
+    async fn ask_system_one(
+        &self,
+        request: &DecisionRequest,
+        bill: &Bill,
+    ) -> Result<Answers, Failure> {
         let config = &self.config;
         let model = config.model.as_deref().unwrap_or(system_one::DEFAULT_MODEL);
         let mut extra = config.extra_body.clone();
         if config.salt_cache == Some(true) {
             extra.insert("cache_salt".into(), Value::from(&*bill.cache_salt));
         }
-        let request = UpstreamRequest::verbatim(
-            system_one::request_body(model, inquiry, &extra),
-            inquiry.state.len(),
-            MAX_TOKENS_PER_ANSWER * inquiry.questions.len(),
+        let outgoing = UpstreamRequest::verbatim(
+            system_one::request_body(model, request, &extra),
+            request.state.len(),
+            MAX_TOKENS_PER_ANSWER * request.questions.len(),
             config.decision_timeout(),
         );
 
-        let reply = self.call(request, bill, read_system_one_reply).await?;
-        let answers = inquiry
+        let reply = self.call(outgoing, bill, read_system_one_reply).await?;
+        let answers = request
             .questions
             .iter()
             .map(|question| system_one::read_answer(&reply, question).map_err(Failure::bad_answer));
@@ -94,14 +98,14 @@ impl Upstream {
     async fn ask_chat_model(
         &self,
         api: Api,
-        inquiry: &Inquiry,
+        request: &DecisionRequest,
         bill: &Bill,
     ) -> Result<Answers, Failure> {
-        let default_limit = REASONING_TOKENS + MAX_TOKENS_PER_ANSWER * inquiry.questions.len();
+        let default_limit = REASONING_TOKENS + MAX_TOKENS_PER_ANSWER * request.questions.len();
         let limit = self.config.output_limit(None).unwrap_or(default_limit);
-        let conversation = question_prompt::conversation(inquiry);
+        let conversation = question_prompt::conversation(request);
         let sampling = Map::from_iter([("temperature".into(), 0.into())]);
-        let turn = Turn {
+        let turn = UpstreamTurn {
             model: None,
             conversation: &conversation,
             sampling: &sampling,
@@ -109,12 +113,12 @@ impl Upstream {
             max_tokens: Some(limit),
             is_chat: false,
         };
-        let request = UpstreamRequest::from_turn(self, api, turn, bill)?;
+        let outgoing = UpstreamRequest::from_turn(self, api, turn, bill)?;
 
         let read = |body, attempt| read_chat_reply(body, attempt, api.decoder(turn), limit);
-        let reply = self.call(request, bill, read).await?;
+        let reply = self.call(outgoing, bill, read).await?;
         let mut answers = Vec::new();
-        for (index, question) in inquiry.questions.iter().enumerate() {
+        for (index, question) in request.questions.iter().enumerate() {
             let answer = question_prompt::read_answer(&reply, index, question);
             answers.push(answer.map_err(Failure::bad_answer));
         }
@@ -124,9 +128,9 @@ impl Upstream {
 
 /// The key includes the scope. If two scopes shared a call, one could learn what the other asks,
 /// and have it pay.
-fn single_flight_key(inquiry: &Inquiry) -> blake3::Hash {
-    let scope = blake3::hash(inquiry.wishes.cache_scope().as_bytes());
-    let body = system_one::request_body("", inquiry, &Map::new());
+fn single_flight_key(request: &DecisionRequest) -> blake3::Hash {
+    let scope = blake3::hash(request.routing.cache_scope().as_bytes());
+    let body = system_one::request_body("", request, &Map::new());
     blake3::keyed_hash(scope.as_bytes(), body.as_bytes())
 }
 
@@ -164,7 +168,7 @@ async fn read_chat_reply(
     let choice = reply.choices.pop().unwrap_or_default();
     match question_prompt::last_object(&choice.text) {
         Some(object) => Ok(object),
-        None if choice.finish == Some(Finish::Length) => Err(Failure::bad_answer(format!(
+        None if choice.finish == Some(FinishReason::Length) => Err(Failure::bad_answer(format!(
             "had not answered within {limit} tokens"
         ))),
         None => Err(Failure::bad_answer("answered with no JSON object")),

@@ -3,12 +3,15 @@
 //!
 //! Each upstream has its own tokenizer, adds its own text to a prompt, reasons for its own length
 //! and may or may not cache. So a call can cost several times what the request's size suggests.
+//!
+//! The counts are those since the server started. The tests hold the estimated savings within 5% of
+//! a run that sends everything upstream.
 
 use std::sync::{Mutex, PoisonError};
 
 use quick_cache::unsync::Cache;
 use reflexd_chat::{Conversation, Usage};
-use reflexd_wire::decisions::Inquiry;
+use reflexd_wire::decisions::DecisionRequest;
 
 use super::usage::{BYTES_PER_TOKEN, IMAGE_TOKENS};
 
@@ -75,16 +78,16 @@ struct GroupStats {
 pub(crate) struct UsageEstimator(Mutex<Cache<Group, GroupStats>>);
 
 impl RequestShape {
-    pub(crate) fn of_inquiry(inquiry: &Inquiry) -> Self {
+    pub(crate) fn of_request(request: &DecisionRequest) -> Self {
         let mut questions = blake3::Hasher::new();
-        for question in &inquiry.questions {
+        for question in &request.questions {
             questions.update(question.json.as_bytes());
         }
-        let bytes = inquiry.state.len() + questions.count() as usize;
+        let bytes = request.state.len() + questions.count() as usize;
         Self {
             questions: Some(questions.finalize()),
             bytes,
-            answers: inquiry.questions.len(),
+            answers: request.questions.len(),
         }
     }
 

@@ -89,7 +89,7 @@ impl Upstream {
     }
 
     /// Whether its answers may be learned from.
-    pub fn teaches(&self) -> bool {
+    pub fn may_teach(&self) -> bool {
         self.config.learn.unwrap_or(true)
     }
 

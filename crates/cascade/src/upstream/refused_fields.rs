@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use reflexd_wire::upstream::Concession;
+use reflexd_wire::upstream::RefusedField;
 
 use super::request::UpstreamRequest;
 
@@ -14,27 +14,27 @@ const MAX_REMEMBERED: usize = 64;
 const TIME_TO_LIVE: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
-pub(super) struct RefusedFields(Mutex<VecDeque<(Concession, Instant)>>);
+pub(super) struct RefusedFields(Mutex<VecDeque<(RefusedField, Instant)>>);
 
 impl RefusedFields {
     pub(super) fn remove_from(&self, request: &mut UpstreamRequest) {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         known.retain(|(_, since)| since.elapsed() < TIME_TO_LIVE);
-        for (concession, _) in known.iter() {
-            request.apply(concession);
+        for (refused_field, _) in known.iter() {
+            request.apply(refused_field);
         }
     }
 
-    /// Takes only concessions that led to an answer. If none came, the refusal was about something
-    /// else.
-    pub(super) fn remember(&self, upstream: &str, concessions: Vec<Concession>) {
+    /// Takes only refused fields that led to an answer. If none came, the refusal was about
+    /// something else.
+    pub(super) fn remember(&self, upstream: &str, refused_fields: Vec<RefusedField>) {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        for concession in concessions {
-            let field = concession.field();
+        for refused_field in refused_fields {
+            let field = refused_field.field();
             if known.iter().all(|(other, _)| other.field() != field) {
                 tracing::warn!("the tier {upstream} refuses `{field}`, so it is asked without");
             }
-            known.push_front((concession, Instant::now()));
+            known.push_front((refused_field, Instant::now()));
             known.truncate(MAX_REMEMBERED);
         }
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use reflexd_chat::{Conversation, Message, Role};
-use reflexd_wire::upstream::{Api, Concession, Turn};
+use reflexd_wire::upstream::{Api, RefusedField, UpstreamTurn};
 use serde_json::Value;
 
 use super::Upstream;
@@ -46,7 +46,7 @@ impl UpstreamRequest {
     pub(super) fn from_turn(
         upstream: &Upstream,
         api: Api,
-        turn: Turn<'_>,
+        turn: UpstreamTurn<'_>,
         bill: &Bill,
     ) -> Result<Self, Failure> {
         let config = &upstream.config;
@@ -55,7 +55,7 @@ impl UpstreamRequest {
         if needs_limit && max_tokens.is_none() {
             max_tokens = Some(DEFAULT_OUTPUT_TOKENS);
         }
-        let turn = Turn {
+        let turn = UpstreamTurn {
             model: config.model.as_deref(),
             max_tokens,
             ..turn
@@ -65,7 +65,7 @@ impl UpstreamRequest {
         let body = if turn.is_chat {
             let mut fallback = None;
             if let Some(conversation) = &with_schema_in_prompt(turn.conversation) {
-                let turn = Turn {
+                let turn = UpstreamTurn {
                     conversation,
                     ..turn
                 };
@@ -137,25 +137,25 @@ impl UpstreamRequest {
     }
 
     /// Drops the field that a refusal is about, if the request can do without it.
-    pub(super) fn drop_refused_field(&mut self, refusal: &str) -> Option<Concession> {
-        let concession = match &self.body {
+    pub(super) fn drop_refused_field(&mut self, refusal: &str) -> Option<RefusedField> {
+        let refused_field = match &self.body {
             Body::Questions(json) => {
-                Concession::named_in(refusal, json).or_else(|| Concession::of_format(json))?
+                RefusedField::named_in(refusal, json).or_else(|| RefusedField::of_format(json))?
             }
-            Body::Chat { json, .. } => Concession::named_in(refusal, json)?,
+            Body::Chat { json, .. } => RefusedField::named_in(refusal, json)?,
             Body::Verbatim(_) => return None,
         };
-        self.apply(&concession);
-        Some(concession)
+        self.apply(&refused_field);
+        Some(refused_field)
     }
 
-    pub(super) fn apply(&mut self, concession: &Concession) {
+    pub(super) fn apply(&mut self, refused_field: &RefusedField) {
         match &mut self.body {
-            Body::Questions(json) => concession.apply(json),
-            Body::Chat { json, fallback } if !concession.is_of_format() => {
-                concession.apply(json);
+            Body::Questions(json) => refused_field.apply(json),
+            Body::Chat { json, fallback } if !refused_field.is_format() => {
+                refused_field.apply(json);
                 if let Some(fallback) = fallback {
-                    concession.apply(fallback);
+                    refused_field.apply(fallback);
                 }
             }
             Body::Chat { .. } | Body::Verbatim(_) => {}
@@ -176,7 +176,12 @@ impl UpstreamRequest {
     }
 }
 
-fn encode(upstream: &Upstream, api: Api, turn: Turn<'_>, bill: &Bill) -> Result<Value, Failure> {
+fn encode(
+    upstream: &Upstream,
+    api: Api,
+    turn: UpstreamTurn<'_>,
+    bill: &Bill,
+) -> Result<Value, Failure> {
     let config = &upstream.config;
     let mut json = api
         .request(turn)

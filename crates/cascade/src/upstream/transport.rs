@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use reflexd_wire::upstream::{Api, complaint};
+use reflexd_wire::upstream::{Api, error_message};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Response, Url};
@@ -116,7 +116,7 @@ async fn classify_error_response(response: Response) -> Failure {
     let body = ResponseBody(response).bytes().await.unwrap_or_default();
 
     let message = match serde_json::from_slice(&body) {
-        Ok(json) => complaint(&json),
+        Ok(json) => error_message(&json),
         Err(_) => String::from_utf8_lossy(&body).into_owned(),
     };
     let cause = match message.trim() {

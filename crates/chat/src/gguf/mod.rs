@@ -257,7 +257,7 @@ mod tests {
 
     use serde_json::json;
 
-    use crate::prompter::Prompter;
+    use crate::processor::ChatProcessor;
     use crate::query::Prompt;
 
     /// No merge leads to the token `abc`, so only a tokenizer that takes words whole can give it.
@@ -277,8 +277,8 @@ mod tests {
                 "tokenizer.ggml.bos_token_id": 0,
             });
             let metadata = metadata.as_object().unwrap();
-            let prompter = Prompter::from_gguf(Path::new("a.gguf"), metadata, None).unwrap();
-            let tokens = prompter.encode(&Prompt::Text("abc".into()), 10).unwrap();
+            let processor = ChatProcessor::from_gguf(Path::new("a.gguf"), metadata, None).unwrap();
+            let tokens = processor.encode(&Prompt::Text("abc".into()), 10).unwrap();
             let ids: Vec<u32> = tokens.iter().map(|token| token.0).collect();
             assert_eq!(ids, expected, "{name}");
         }

@@ -5,13 +5,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use llguidance::Matcher;
-use reflexd_step::{Next, StepError, Token};
+use reflexd_step::{AllowedTokens, StepError, Token};
 
 use super::tool_input::ToolInput;
 use super::vocabulary::Vocabulary;
 use crate::conversation::Conversation;
+use crate::detokenizer::IncrementalDetokenizer;
 use crate::parser::{Parser, Phase};
-use crate::reply_text::ReplyText;
 
 const FAILURE: &str = "its grammar could not be followed";
 
@@ -19,7 +19,7 @@ const FAILURE: &str = "its grammar could not be followed";
 pub struct Guide {
     vocabulary: Arc<Vocabulary>,
     /// The text and the parser follow the reply until the grammar takes over.
-    text: ReplyText,
+    text: IncrementalDetokenizer,
     parser: Parser,
     matcher: Matcher,
     inputs: Vec<ToolInput>,
@@ -30,10 +30,10 @@ pub struct Guide {
     reasoning_token: Option<Token>,
     is_in_grammar: bool,
     has_answer_schema: bool,
-    /// What `after` returned last.
-    next: Next,
-    /// Drafted tokens and what may follow each, so that `after` need not compute it again.
-    drafted: VecDeque<(Token, Next)>,
+    /// What `allowed_after` returned last.
+    next: AllowedTokens,
+    /// Drafted tokens and what may follow each, so that `allowed_after` need not compute it again.
+    drafted: VecDeque<(Token, AllowedTokens)>,
     /// A copy with a lexer of its own, on which drafts are tried. A lexer that meets a limit fails
     /// for good, and a wrong draft must not do that to the reply's.
     lookahead: Option<Box<Guide>>,
@@ -62,7 +62,7 @@ impl Guide {
         let is_in_grammar = is_forced && !parser.is_reasoning();
         Self {
             vocabulary,
-            text: ReplyText::default(),
+            text: IncrementalDetokenizer::default(),
             parser,
             matcher,
             inputs,
@@ -70,7 +70,7 @@ impl Guide {
             reasoning_token,
             is_in_grammar,
             has_answer_schema: conversation.answer_schema.is_some(),
-            next: Next::Any,
+            next: AllowedTokens::Any,
             drafted: VecDeque::new(),
             lookahead: None,
         }
@@ -98,7 +98,7 @@ impl Guide {
     }
 
     /// Up to `max_tokens` tokens that spell the text about which the grammar leaves no choice.
-    pub fn forced(&self, max_tokens: usize) -> Vec<Token> {
+    pub fn forced_tokens(&self, max_tokens: usize) -> Vec<Token> {
         let mut tokens = Vec::new();
         let Some(lookahead) = &self.lookahead else {
             return tokens;
@@ -111,7 +111,7 @@ impl Guide {
         {
             tokens.push(token);
             let ahead = copy.get_or_insert_with(|| lookahead.clone());
-            let Ok(next) = ahead.after(Some(token)) else {
+            let Ok(next) = ahead.allowed_after(Some(token)) else {
                 break;
             };
             forced = self.vocabulary.forced_token(&next);
@@ -119,9 +119,9 @@ impl Guide {
         tokens
     }
 
-    /// What `after` would return for each token of a draft in turn, up to the first token that it
-    /// would not allow.
-    pub fn foresee(&mut self, draft: &[Token]) -> Vec<Next> {
+    /// What `allowed_after` would return for each token of a draft in turn, up to the first token
+    /// that it would not allow.
+    pub fn allowed_after_each(&mut self, draft: &[Token]) -> Vec<AllowedTokens> {
         self.drafted.clear();
         let Some(mut ahead) = self.lookahead.clone() else {
             return Vec::new();
@@ -130,7 +130,7 @@ impl Guide {
             if !ahead.next.allows(token) {
                 break;
             }
-            let Ok(next) = ahead.after(Some(token)) else {
+            let Ok(next) = ahead.allowed_after(Some(token)) else {
                 break;
             };
             self.drafted.push_back((token, next));
@@ -139,7 +139,7 @@ impl Guide {
     }
 
     /// Takes the token that was drawn last, if any, and says what may follow it.
-    pub fn after(&mut self, last: Option<Token>) -> Result<Next, StepError> {
+    pub fn allowed_after(&mut self, last: Option<Token>) -> Result<AllowedTokens, StepError> {
         if let Some(token) = last {
             self.accept(token)?;
         }
@@ -162,7 +162,7 @@ impl Guide {
         Ok(self.next.clone())
     }
 
-    fn allowed(&mut self) -> Result<Next, StepError> {
+    fn allowed(&mut self) -> Result<AllowedTokens, StepError> {
         if self.is_in_grammar {
             self.allowed_by_grammar()
         } else {
@@ -170,7 +170,7 @@ impl Guide {
         }
     }
 
-    fn allowed_by_grammar(&mut self) -> Result<Next, StepError> {
+    fn allowed_by_grammar(&mut self) -> Result<AllowedTokens, StepError> {
         let mut mask = self.matcher.compute_mask_or_eos().map_err(failure)?;
         for input in &mut self.inputs {
             input.narrow(&self.vocabulary, &mut mask).map_err(failure)?;
@@ -184,10 +184,10 @@ impl Guide {
         Ok(self.vocabulary.mask_to_next(mask))
     }
 
-    fn allowed_before_grammar(&self) -> Next {
+    fn allowed_before_grammar(&self) -> AllowedTokens {
         let rest_of_tag = self.parser.rest_of_tag();
         if rest_of_tag.is_none() && !self.is_forced {
-            return Next::Any;
+            return AllowedTokens::Any;
         }
         let mut mask = self.vocabulary.full_mask();
         if let Some(rest) = rest_of_tag {

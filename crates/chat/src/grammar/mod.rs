@@ -1,4 +1,6 @@
 //! Makes the grammars that keep calls and JSON answers well formed.
+//!
+//! Arguments come in the schema's order, or alphabetically for Gemma 4.
 
 mod cache;
 mod compile;
@@ -23,9 +25,9 @@ pub use self::error::GrammarError;
 pub use self::guide::Guide;
 use self::tool_input::ToolInput;
 use self::vocabulary::Vocabulary;
-use crate::conversation::{CallMode, Conversation, Tool};
+use crate::conversation::{Conversation, Tool, ToolChoice};
 use crate::parser::Parser;
-use crate::prompter::Prompter;
+use crate::processor::ChatProcessor;
 use crate::reply_format::CallSyntax;
 
 /// The Lark grammar of what a regular expression matches.
@@ -35,8 +37,8 @@ pub fn regex_grammar(regex: &str) -> String {
         .unwrap_or_default()
 }
 
-pub struct Grammars {
-    prompter: Arc<Prompter>,
+pub struct GrammarCompiler {
+    processor: Arc<ChatProcessor>,
     vocab_size: usize,
     end_tokens: Vec<Token>,
     /// It takes time and memory, so it is made for the first request that needs it.
@@ -44,11 +46,11 @@ pub struct Grammars {
     cache: GrammarCache,
 }
 
-impl Grammars {
+impl GrammarCompiler {
     /// `vocab_size` is the model's number of logits.
-    pub fn new(prompter: Arc<Prompter>, vocab_size: usize, end_tokens: Vec<Token>) -> Self {
+    pub fn new(processor: Arc<ChatProcessor>, vocab_size: usize, end_tokens: Vec<Token>) -> Self {
         Self {
-            prompter,
+            processor,
             vocab_size,
             end_tokens,
             vocabulary: OnceLock::new(),
@@ -70,7 +72,7 @@ impl Grammars {
         if tools.is_empty() && conversation.answer_schema.is_none() {
             return Ok(None);
         }
-        let format = self.prompter.reply_format();
+        let format = self.processor.reply_format();
         let syntax = format.calls;
         check_answer_schema(syntax, conversation, &tools)?;
         let too_wide = loosen_wide_tools(&mut tools, conversation.calls.mode)?;
@@ -98,7 +100,7 @@ impl Grammars {
 
         let reasoning_token = format
             .reasoning
-            .and_then(|markup| self.prompter.tokenizer().find(markup.first_token));
+            .and_then(|markup| self.processor.tokenizer().find(markup.first_token));
         let guide = Guide::new(
             vocabulary,
             parser.clone(),
@@ -112,7 +114,7 @@ impl Grammars {
 
     fn vocabulary(&self) -> Result<Arc<Vocabulary>, GrammarError> {
         let vocabulary = self.vocabulary.get_or_init(|| {
-            Vocabulary::new(&self.prompter, self.vocab_size, &self.end_tokens).map(Arc::new)
+            Vocabulary::new(&self.processor, self.vocab_size, &self.end_tokens).map(Arc::new)
         });
         vocabulary.clone().map_err(GrammarError::Tools)
     }
@@ -126,7 +128,7 @@ fn check_answer_schema(
     let Some(answer_schema) = &conversation.answer_schema else {
         return Ok(());
     };
-    let may_call_or_answer = !tools.is_empty() && conversation.calls.mode == CallMode::Auto;
+    let may_call_or_answer = !tools.is_empty() && conversation.calls.mode == ToolChoice::Auto;
     if syntax == CallSyntax::Llama3 && may_call_or_answer {
         return Err(GrammarError::Answer(
             "this model's calls are bare JSON too, so require a call or allow none".into(),
@@ -137,13 +139,13 @@ fn check_answer_schema(
 
 /// Lets each tool whose schema is too wide take any object, and returns the names of those tools.
 /// One such tool among many must not fail a harness's every request.
-fn loosen_wide_tools(tools: &mut [Tool], mode: CallMode) -> Result<Vec<String>, GrammarError> {
+fn loosen_wide_tools(tools: &mut [Tool], mode: ToolChoice) -> Result<Vec<String>, GrammarError> {
     let mut loosened = Vec::new();
     for tool in tools {
         let Err(problem) = schema::check_width(&tool.parameters) else {
             continue;
         };
-        if mode == CallMode::Required {
+        if mode == ToolChoice::Required {
             return Err(GrammarError::Tools(format!("in {}, {problem}", tool.name)));
         }
         tool.parameters = json!({});

@@ -3,17 +3,17 @@
 
 use std::sync::Arc;
 
-use reflexd_step::{Next, Token};
+use reflexd_step::{AllowedTokens, Token};
 use serde_json::{Value, json};
 
-use super::{GrammarError, Grammars, Guide, regex_grammar};
-use crate::conversation::{CallMode, CallPolicy, Conversation, Tool};
-use crate::parser::Piece;
-use crate::prompter::Prompter;
+use super::{GrammarCompiler, GrammarError, Guide, regex_grammar};
+use crate::conversation::{CallPolicy, Conversation, Tool, ToolChoice};
+use crate::detokenizer::IncrementalDetokenizer;
+use crate::parser::Delta;
+use crate::processor::ChatProcessor;
 use crate::query::{Prompt, cache_scope};
 use crate::reply_format::{CallSyntax, ReasoningMarkup, ReplyFormat};
-use crate::reply_text::ReplyText;
-use crate::testing::{function_tool, tiny_prompter};
+use crate::testing::{function_tool, tiny_processor};
 
 const VOCAB_SIZE: u32 = 400;
 const END: Token = Token(2);
@@ -23,8 +23,8 @@ const MAX_REPLY_TOKENS: usize = 20_000;
 const ENDINGS: [&str; 7] = ["\n</parameter>\n", "<|\"|>", "\"", "}", "]", "\\n", "END"];
 
 struct RandomModel {
-    prompter: Arc<Prompter>,
-    grammars: Grammars,
+    processor: Arc<ChatProcessor>,
+    grammars: GrammarCompiler,
 }
 
 #[derive(Debug)]
@@ -41,20 +41,20 @@ struct ParsedReply {
 }
 
 impl ParsedReply {
-    fn from_pieces(pieces: Vec<Piece>) -> Self {
+    fn from_deltas(deltas: Vec<Delta>) -> Self {
         let mut reply = Self::default();
         let mut name = String::new();
         let mut arguments = String::new();
-        for piece in pieces {
-            match piece {
-                Piece::Reasoning(text) => reply.reasoning += &text,
-                Piece::Text(text) => reply.text += &text,
-                Piece::Call(called) => {
+        for delta in deltas {
+            match delta {
+                Delta::Reasoning(text) => reply.reasoning += &text,
+                Delta::Text(text) => reply.text += &text,
+                Delta::Call(called) => {
                     name = called;
                     arguments.clear();
                 }
-                Piece::Arguments(text) => arguments += &text,
-                Piece::CallEnd => reply.calls.push(ParsedCall {
+                Delta::Arguments(text) => arguments += &text,
+                Delta::CallEnd => reply.calls.push(ParsedCall {
                     name: name.clone(),
                     arguments: serde_json::from_str(&arguments).expect(&arguments),
                 }),
@@ -70,21 +70,21 @@ impl RandomModel {
             calls,
             reasoning: Some(ReasoningMarkup::THINK_TAGS),
         };
-        let prompter = Arc::new(tiny_prompter("llama").with_reply_format(format));
+        let processor = Arc::new(tiny_processor("llama").with_reply_format(format));
         Self {
-            grammars: Grammars::new(Arc::clone(&prompter), VOCAB_SIZE as usize, vec![END]),
-            prompter,
+            grammars: GrammarCompiler::new(Arc::clone(&processor), VOCAB_SIZE as usize, vec![END]),
+            processor,
         }
     }
 
     fn encode(&self, text: &str) -> Vec<Token> {
         let prompt = Prompt::Text(text.into());
-        self.prompter.encode(&prompt, 1000).unwrap()
+        self.processor.encode(&prompt, 1000).unwrap()
     }
 
     /// The guide after an empty prompt, and the names of the tools that were loosened.
     fn guide(&self, conversation: &Conversation) -> Result<(Guide, Vec<String>), GrammarError> {
-        let parser = self.prompter.parser(conversation, &[]);
+        let parser = self.processor.parser(conversation, &[]);
         let guide = self
             .grammars
             .guide(cache_scope(""), conversation, &parser)?;
@@ -99,18 +99,18 @@ impl RandomModel {
         opening: &str,
         seed: u64,
     ) -> ParsedReply {
-        let mut parser = self.prompter.parser(conversation, &self.encode(prompt));
+        let mut parser = self.processor.parser(conversation, &self.encode(prompt));
         let guide = self.grammars.guide(cache_scope(""), conversation, &parser);
         let (guide, _) = guide.unwrap().unwrap();
 
-        let mut text = ReplyText::default();
-        let mut pieces = Vec::new();
+        let mut text = IncrementalDetokenizer::default();
+        let mut deltas = Vec::new();
         for token in self.generate(guide.fork(), opening, seed) {
-            let characters = text.push(self.prompter.visible_bytes(token));
-            pieces.extend(parser.push(&characters));
+            let characters = text.push(self.processor.visible_bytes(token));
+            deltas.extend(parser.push(&characters));
         }
-        pieces.extend(parser.finish(false));
-        ParsedReply::from_pieces(pieces)
+        deltas.extend(parser.finish(false));
+        ParsedReply::from_deltas(deltas)
     }
 
     fn generate(&self, mut guide: Guide, opening: &str, seed: u64) -> Vec<Token> {
@@ -119,8 +119,8 @@ impl RandomModel {
         let mut script = self.encode(opening).into_iter();
         let mut tokens = Vec::new();
         while tokens.len() < MAX_REPLY_TOKENS {
-            let next = guide.after(tokens.last().copied()).unwrap();
-            if matches!(next, Next::End) {
+            let next = guide.allowed_after(tokens.last().copied()).unwrap();
+            if matches!(next, AllowedTokens::End) {
                 break;
             }
             let allowed: Vec<Token> = (0..VOCAB_SIZE)
@@ -155,7 +155,7 @@ fn requiring(tools: Vec<Tool>) -> Conversation {
     Conversation {
         tools,
         calls: CallPolicy {
-            mode: CallMode::Required,
+            mode: ToolChoice::Required,
             ..CallPolicy::default()
         },
         ..Conversation::default()
@@ -354,7 +354,10 @@ fn long_chains_of_references_and_rules_overflow_no_stack() {
 
     let model = RandomModel::new(CallSyntax::JsonInTags);
     let (guide, _) = model.guide(&conversation).unwrap();
-    assert!(matches!(guide.fork().after(None), Ok(Next::Among(_))));
+    assert!(matches!(
+        guide.fork().allowed_after(None),
+        Ok(AllowedTokens::Mask(_))
+    ));
 }
 
 #[test]

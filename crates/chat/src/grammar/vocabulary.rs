@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use llguidance::ParserFactory;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
-use reflexd_step::{Next, Token};
+use reflexd_step::{AllowedTokens, Token};
 
-use crate::prompter::Prompter;
+use crate::processor::ChatProcessor;
 
 /// The most alternatives that a grammar may offer at one place.
 const MAX_ALTERNATIVES: usize = 20_000;
@@ -26,7 +26,7 @@ pub(super) struct Vocabulary {
 
 impl Vocabulary {
     pub(super) fn new(
-        prompter: &Prompter,
+        processor: &ChatProcessor,
         vocab_size: usize,
         end_tokens: &[Token],
     ) -> Result<Self, String> {
@@ -38,7 +38,7 @@ impl Vocabulary {
             let visible = if end_tokens.contains(&token) {
                 &[]
             } else {
-                prompter.visible_bytes(token)
+                processor.visible_bytes(token)
             };
             if visible.iter().any(needs_escape) {
                 needing_escapes.push(token.0);
@@ -77,7 +77,7 @@ impl Vocabulary {
     ///
     /// llguidance can tell forced bytes too, but it has no bound on how many of them a client's
     /// pattern makes it compute.
-    pub(super) fn forced_token(&self, next: &Next) -> Option<Token> {
+    pub(super) fn forced_token(&self, next: &AllowedTokens) -> Option<Token> {
         let candidates = few_allowed_tokens(next)?;
         let bytes = |token: Token| self.bytes.get(token.index()).map_or(&[][..], Vec::as_slice);
         if candidates.iter().any(|&token| bytes(token).is_empty()) {
@@ -107,25 +107,25 @@ impl Vocabulary {
     }
 
     /// Puts the model's own end tokens in the place of the id that stands for them.
-    pub(super) fn mask_to_next(&self, mut mask: SimpleVob) -> Next {
+    pub(super) fn mask_to_next(&self, mut mask: SimpleVob) -> AllowedTokens {
         let may_end = mask.is_allowed(self.end_id());
         mask.disallow_token(self.end_id());
         for token in &self.end_tokens {
             mask.disallow_token(token.0);
         }
         if mask.is_zero() {
-            return Next::End;
+            return AllowedTokens::End;
         }
         for token in &self.end_tokens {
             mask.set(token.index(), may_end);
         }
-        Next::Among(mask.as_slice().to_vec())
+        AllowedTokens::Mask(mask.as_slice().to_vec())
     }
 }
 
 /// Lists the allowed tokens, unless there are too many for one of them to be forced.
-fn few_allowed_tokens(next: &Next) -> Option<Vec<Token>> {
-    let Next::Among(words) = next else {
+fn few_allowed_tokens(next: &AllowedTokens) -> Option<Vec<Token>> {
+    let AllowedTokens::Mask(words) = next else {
         return None;
     };
     let mut allowed = Vec::new();

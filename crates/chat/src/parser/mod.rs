@@ -21,7 +21,7 @@ use crate::reply_format::ReplyFormat;
 const MAX_HELD_SPACE: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Piece {
+pub enum Delta {
     Reasoning(String),
     Text(String),
     /// A call to the tool of this name begins.
@@ -67,7 +67,7 @@ pub struct Parser {
     held: String,
     /// White space after a reasoning tag is part of the markup.
     skips_space: bool,
-    pieces: Vec<Piece>,
+    deltas: Vec<Delta>,
 }
 
 impl Parser {
@@ -103,7 +103,7 @@ impl Parser {
             phase,
             held: String::new(),
             skips_space: prompt_opens_reasoning,
-            pieces: Vec::new(),
+            deltas: Vec::new(),
         }
     }
 
@@ -111,25 +111,25 @@ impl Parser {
         matches!(self.phase, Phase::Reasoning)
     }
 
-    pub fn push(&mut self, text: &str) -> Vec<Piece> {
+    pub fn push(&mut self, text: &str) -> Vec<Delta> {
         for character in text.chars() {
             self.accept(character);
         }
-        take(&mut self.pieces)
+        take(&mut self.deltas)
     }
 
     /// Returns what was held back. If the reply `was_cut`, half of a tag is dropped and not shown.
-    pub fn finish(&mut self, was_cut: bool) -> Vec<Piece> {
+    pub fn finish(&mut self, was_cut: bool) -> Vec<Delta> {
         let held = take(&mut self.held);
         let is_half_a_tag = was_cut && held.trim().len() > 1;
         if !is_half_a_tag {
             match self.phase {
-                Phase::Start | Phase::Answer => self.emit(Piece::Text(held)),
-                Phase::Reasoning => self.emit(Piece::Reasoning(held)),
+                Phase::Start | Phase::Answer => self.emit(Delta::Text(held)),
+                Phase::Reasoning => self.emit(Delta::Reasoning(held)),
                 Phase::CallHeader | Phase::Arguments(_) | Phase::BetweenCalls => {}
             }
         }
-        take(&mut self.pieces)
+        take(&mut self.deltas)
     }
 
     pub(crate) fn phase(&self) -> &Phase {
@@ -171,9 +171,9 @@ impl Parser {
             Phase::Arguments(reader) => {
                 let mut json = String::new();
                 let has_ended = reader.push(&mut self.held, &mut json);
-                self.emit(Piece::Arguments(json));
+                self.emit(Delta::Arguments(json));
                 if has_ended {
-                    self.emit(Piece::CallEnd);
+                    self.emit(Delta::CallEnd);
                     self.phase = Phase::BetweenCalls;
                 }
             }
@@ -204,7 +204,7 @@ impl Parser {
 
     fn read_reasoning(&mut self) {
         let Released { text, reached_tag } = self.release();
-        self.emit(Piece::Reasoning(text));
+        self.emit(Delta::Reasoning(text));
         if reached_tag {
             self.phase = Phase::Answer;
             self.skips_space = true;
@@ -220,7 +220,7 @@ impl Parser {
             self.calls_allowed = CallsAllowed::Never;
             text.push_str(&take(&mut self.held));
         }
-        self.emit(Piece::Text(text));
+        self.emit(Delta::Text(text));
         if reached_tag {
             self.phase = Phase::CallHeader;
         }
@@ -237,8 +237,8 @@ impl Parser {
 
         let tool = self.tools.iter().find(|tool| tool.name == name);
         let reader = ArgumentReader::new(self.format.calls, tool.map(|tool| &tool.parameters));
-        self.emit(Piece::Call(name.to_owned()));
-        self.emit(Piece::Arguments(reader.opening().to_owned()));
+        self.emit(Delta::Call(name.to_owned()));
+        self.emit(Delta::Arguments(reader.opening().to_owned()));
         self.phase = Phase::Arguments(reader);
         self.held.clear();
     }
@@ -271,22 +271,22 @@ impl Parser {
         }
     }
 
-    fn emit(&mut self, piece: Piece) {
-        append_piece(&mut self.pieces, piece);
+    fn emit(&mut self, delta: Delta) {
+        append_delta(&mut self.deltas, delta);
     }
 }
 
-/// Drops an empty piece, and joins a piece to the one before it if they are of one kind.
-fn append_piece(pieces: &mut Vec<Piece>, piece: Piece) {
-    if let Piece::Reasoning(text) | Piece::Text(text) | Piece::Arguments(text) = &piece
+/// Drops an empty delta, and joins a delta to the one before it if they are of one kind.
+fn append_delta(deltas: &mut Vec<Delta>, delta: Delta) {
+    if let Delta::Reasoning(text) | Delta::Text(text) | Delta::Arguments(text) = &delta
         && text.is_empty()
     {
         return;
     }
-    match (pieces.last_mut(), piece) {
-        (Some(Piece::Reasoning(last)), Piece::Reasoning(text))
-        | (Some(Piece::Text(last)), Piece::Text(text))
-        | (Some(Piece::Arguments(last)), Piece::Arguments(text)) => last.push_str(&text),
-        (_, piece) => pieces.push(piece),
+    match (deltas.last_mut(), delta) {
+        (Some(Delta::Reasoning(last)), Delta::Reasoning(text))
+        | (Some(Delta::Text(last)), Delta::Text(text))
+        | (Some(Delta::Arguments(last)), Delta::Arguments(text)) => last.push_str(&text),
+        (_, delta) => deltas.push(delta),
     }
 }

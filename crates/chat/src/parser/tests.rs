@@ -5,10 +5,10 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use serde_json::json;
 
-use super::{Parser, Piece, append_piece};
+use super::{Delta, Parser, append_delta};
 use crate::conversation::Conversation;
+use crate::detokenizer::IncrementalDetokenizer;
 use crate::reply_format::{CallSyntax, ReasoningMarkup, ReplyFormat};
-use crate::reply_text::ReplyText;
 use crate::testing::function_tool;
 
 /// What each family's published template writes for a thought, a sentence and two calls. Llama 3
@@ -69,20 +69,20 @@ fn parser(calls: CallSyntax) -> Parser {
     Parser::new(ReplyFormat { calls, reasoning }, &conversation, false)
 }
 
-/// The pieces of a whole reply, with neighbours of one kind joined.
-fn parse(calls: CallSyntax, tokens: &[&[u8]], was_cut: bool) -> Vec<Piece> {
+/// The deltas of a whole reply, with neighbours of one kind joined.
+fn parse(calls: CallSyntax, tokens: &[&[u8]], was_cut: bool) -> Vec<Delta> {
     let mut parser = parser(calls);
-    let mut text = ReplyText::default();
-    let mut pieces = Vec::new();
+    let mut text = IncrementalDetokenizer::default();
+    let mut deltas = Vec::new();
     for bytes in tokens {
-        pieces.extend(parser.push(&text.push(bytes)));
+        deltas.extend(parser.push(&text.push(bytes)));
     }
-    pieces.extend(parser.push(&text.finish()));
-    pieces.extend(parser.finish(was_cut));
+    deltas.extend(parser.push(&text.finish()));
+    deltas.extend(parser.finish(was_cut));
 
     let mut joined = Vec::new();
-    for piece in pieces {
-        append_piece(&mut joined, piece);
+    for delta in deltas {
+        append_delta(&mut joined, delta);
     }
     joined
 }
@@ -104,14 +104,14 @@ fn every_syntax_gives_the_same_pieces() {
     let arguments =
         r#"{"line": "a \"}\"\n🦀", "count": 2, "more": {"on": [true, null]}, "note": "7"}"#;
     let all = [
-        Piece::Reasoning("Use <tool_call>?".into()),
-        Piece::Text("I <3 é.".into()),
-        Piece::Call("run".into()),
-        Piece::Arguments(arguments.into()),
-        Piece::CallEnd,
-        Piece::Call("stop".into()),
-        Piece::Arguments("{}".into()),
-        Piece::CallEnd,
+        Delta::Reasoning("Use <tool_call>?".into()),
+        Delta::Text("I <3 é.".into()),
+        Delta::Call("run".into()),
+        Delta::Arguments(arguments.into()),
+        Delta::CallEnd,
+        Delta::Call("stop".into()),
+        Delta::Arguments("{}".into()),
+        Delta::CallEnd,
     ];
     let first_call = &all[2..5];
     for (syntax, output) in OUTPUTS {
@@ -119,8 +119,8 @@ fn every_syntax_gives_the_same_pieces() {
             CallSyntax::Llama3 => first_call,
             _ => &all,
         };
-        let pieces = parse(syntax, &[output.as_bytes()], false);
-        assert_eq!(pieces, expected, "{syntax:?}");
+        let deltas = parse(syntax, &[output.as_bytes()], false);
+        assert_eq!(deltas, expected, "{syntax:?}");
     }
 }
 
@@ -128,8 +128,8 @@ fn every_syntax_gives_the_same_pieces() {
 fn a_reply_cut_anywhere_shows_no_markup() {
     for (syntax, output) in OUTPUTS {
         for (end, _) in output.char_indices() {
-            for piece in parse(syntax, &[&output.as_bytes()[..end]], true) {
-                let Piece::Text(text) = piece else { continue };
+            for delta in parse(syntax, &[&output.as_bytes()[..end]], true) {
+                let Delta::Text(text) = delta else { continue };
                 // One character is not yet markup.
                 let shown = text.trim_end_matches(['<', '{', '\n']);
                 assert!("I <3 é.".starts_with(shown), "{syntax:?} shows {text:?}");
@@ -144,15 +144,15 @@ fn text_that_only_resembles_markup_is_kept_whole() {
         (CallSyntax::Xml, " <thin <tool_cal> <think>\n\n<tool"),
         (CallSyntax::Llama3, "See {\"name\": \"run\"} "),
     ] {
-        let pieces = parse(syntax, &[text.as_bytes()], false);
-        assert_eq!(pieces, [Piece::Text(text.into())]);
+        let deltas = parse(syntax, &[text.as_bytes()], false);
+        assert_eq!(deltas, [Delta::Text(text.into())]);
     }
 }
 
 #[test]
 fn endless_white_space_is_not_held_back() {
-    let pieces = parser(CallSyntax::Xml).push(&" ".repeat(1000));
-    assert!(matches!(&pieces[..], [Piece::Text(text)] if text.len() > 900));
+    let deltas = parser(CallSyntax::Xml).push(&" ".repeat(1000));
+    assert!(matches!(&deltas[..], [Delta::Text(text)] if text.len() > 900));
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn xml_takes_pythons_literals_where_the_schema_allows_them() {
                   </function>";
     assert_eq!(
         parse(CallSyntax::Xml, &[output.as_bytes()], false)[1],
-        Piece::Arguments(r#"{"line": "None", "note": null}"#.into())
+        Delta::Arguments(r#"{"line": "None", "note": null}"#.into())
     );
 }
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::to_json::to_one_line;
 use super::variables::{arguments_value, function_value};
-use crate::conversation::{Call, Message, Role, Tool};
+use crate::conversation::{Message, Role, Tool, ToolCall};
 use crate::reply_format::CallSyntax;
 
 /// Moves each message's calls to the end of its text.
@@ -67,7 +67,7 @@ fn describe_tools(tools: &[Tool]) -> String {
         list.push_str(&to_one_line(&function_value(tool)));
         list.push('\n');
     }
-    let example = format_call(&Call {
+    let example = format_call(&ToolCall {
         id: String::new(),
         name: "NAME".into(),
         arguments: r#"{"PARAMETER": "VALUE"}"#.into(),
@@ -79,7 +79,7 @@ fn describe_tools(tools: &[Tool]) -> String {
     )
 }
 
-fn format_call(call: &Call) -> String {
+fn format_call(call: &ToolCall) -> String {
     let arguments = match arguments_value(call, CallSyntax::JsonInTags) {
         Value::String(unparsed) => unparsed,
         object => to_one_line(&object),

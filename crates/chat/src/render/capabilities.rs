@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::template::Template;
 use super::{built_in, variables};
 use crate::conversation::Role::{Assistant, System, User};
-use crate::conversation::{Call, Message, Role, Tool};
+use crate::conversation::{Message, Role, Tool, ToolCall};
 use crate::reply_format::{CallSyntax, ReasoningMarkup};
 
 const PROBE_TOOL: &str = "probe";
@@ -95,7 +95,7 @@ fn shows_in_order(template: &Template, roles: &[Role]) -> bool {
 
 fn probe_tools(template: &Template) -> ToolSupport {
     let tool = Tool::taking_text(PROBE_TOOL.into(), PROBE_DESCRIPTION.into(), None);
-    let call = Call {
+    let call = ToolCall {
         id: PROBE_CALL_ID.into(),
         name: PROBE_TOOL.into(),
         arguments: r#"{"input": "a"}"#.into(),

@@ -85,7 +85,7 @@ fn sort_results(messages: &mut [Message]) {
             caller
                 .calls
                 .iter()
-                .position(|call| Some(&call.id) == result.answers.as_ref())
+                .position(|call| Some(&call.id) == result.tool_call_id.as_ref())
         });
     }
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{Renderer, Template};
 use crate::conversation::Role::{Assistant, System, User};
-use crate::conversation::{Call, Conversation, Message};
+use crate::conversation::{Conversation, Message, ToolCall};
 use crate::escape::{Escaper, UNESCAPE};
 use crate::reply_format::{CallSyntax, ReasoningMarkup, ReplyFormat};
 use crate::testing::function_tool;
@@ -51,8 +51,8 @@ fn conversation_of(messages: impl IntoIterator<Item = Message>) -> Conversation 
     }
 }
 
-fn call(id: &str, arguments: &str) -> Call {
-    Call {
+fn call(id: &str, arguments: &str) -> ToolCall {
+    ToolCall {
         id: id.into(),
         name: "f".into(),
         arguments: arguments.into(),

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::conversation::{Call, Conversation, Message, Tool};
+use crate::conversation::{Conversation, Message, Tool, ToolCall};
 use crate::reply_format::CallSyntax;
 
 /// The variables that control reasoning, and those that the client set by name.
@@ -70,13 +70,13 @@ fn message_value(message: &Message, syntax: CallSyntax) -> Value {
         let calls = message.calls.iter().map(|call| call_value(call, syntax));
         value["tool_calls"] = calls.collect();
     }
-    if let Some(id) = &message.answers {
+    if let Some(id) = &message.tool_call_id {
         value["tool_call_id"] = id.as_str().into();
     }
     value
 }
 
-fn call_value(call: &Call, syntax: CallSyntax) -> Value {
+fn call_value(call: &ToolCall, syntax: CallSyntax) -> Value {
     json!({
         "id": call.id,
         "type": "function",
@@ -85,7 +85,7 @@ fn call_value(call: &Call, syntax: CallSyntax) -> Value {
 }
 
 /// Parsing the arguments undoes a client's minifying. What does not parse is shown as it is.
-pub(super) fn arguments_value(call: &Call, syntax: CallSyntax) -> Value {
+pub(super) fn arguments_value(call: &ToolCall, syntax: CallSyntax) -> Value {
     if let Ok(object @ Value::Object(_)) = serde_json::from_str(&call.arguments) {
         object
     } else if call.arguments.trim().is_empty() {

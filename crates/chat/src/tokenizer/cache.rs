@@ -1,5 +1,8 @@
 //! Remembers the tokens of each message, so that a conversation's next turn tokenizes only what
 //! is new.
+//!
+//! History is always tokenized from its text, and not taken from what the model generated, so a
+//! reply never depends on a cache.
 
 use std::sync::Arc;
 
@@ -95,7 +98,7 @@ mod tests {
 
     use super::TokenizerCache;
     use crate::conversation::{Conversation, Message, Role};
-    use crate::testing::tiny_prompter;
+    use crate::testing::tiny_processor;
 
     #[test]
     fn a_further_turn_encodes_only_what_is_new() {
@@ -131,13 +134,14 @@ mod tests {
             "Hi.",
         ];
         for model in ["llama", "qwen3", "mistral", "gemma4"] {
-            let prompter = tiny_prompter(model);
+            let processor = tiny_processor(model);
             let mut conversation = Conversation::default();
             let roles = [Role::User, Role::Assistant].into_iter().cycle();
             for (role, text) in roles.zip(texts) {
                 conversation.messages.push(Message::new(role, text));
-                let uncached = prompter.encode_chat(&conversation, usize::MAX).unwrap();
-                let cached = prompter.encode_turn(Scope::default(), &conversation, usize::MAX);
+                let uncached = processor.encode_chat(&conversation, usize::MAX).unwrap();
+                let cached =
+                    processor.encode_chat_cached(Scope::default(), &conversation, usize::MAX);
                 assert_eq!(cached.unwrap(), uncached, "{model}");
             }
         }

@@ -98,7 +98,8 @@ impl Header {
             // As llama.cpp insists, each tensor follows the one before, so that a wrong offset or
             // shape cannot pass.
             let is_next = end.checked_next_multiple_of(alignment) == Some(info.offset);
-            let Some(bytes) = info.bytes().filter(|_| is_next) else {
+            let bytes = if is_next { info.bytes() } else { None };
+            let Some(bytes) = bytes else {
                 let name = info.name;
                 return Err(damaged(format!(
                     "the place or the shape of {name} is impossible"

@@ -1,6 +1,6 @@
 //! Rows of activations.
 
-use reflexd_quant::BLOCK;
+use reflexd_quant::GROUP_WEIGHTS;
 
 use super::memory::{Arena, Slab};
 use super::workers::Workers;
@@ -24,7 +24,7 @@ impl Buffer {
         width: usize,
     ) -> Result<Self, ComputeError> {
         Ok(Self {
-            values: arena.allocate(max_rows * width.next_multiple_of(BLOCK))?,
+            values: arena.allocate(max_rows * width.next_multiple_of(GROUP_WEIGHTS))?,
             rows: 0,
             width,
         })
@@ -40,7 +40,7 @@ impl Buffer {
 
     /// The distance between the starts of two rows.
     pub(super) fn stride(&self) -> usize {
-        self.width.next_multiple_of(BLOCK)
+        self.width.next_multiple_of(GROUP_WEIGHTS)
     }
 
     pub fn row(&self, row: usize) -> &[f32] {

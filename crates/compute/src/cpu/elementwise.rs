@@ -3,7 +3,7 @@
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use super::simd::{Kernel, LANES, Simd};
-use crate::attention::{HeadNorms, Rotation};
+use crate::attention::{HeadNorms, Rope};
 use crate::backend::Activation;
 use crate::norm::Norm;
 
@@ -155,15 +155,15 @@ pub(super) fn add_weighted(out: &mut [f32], row: &[f32], weight: f32) {
     }
 }
 
-/// One row of `Backend::rotations`.
-pub(super) fn write_rotation(rotation: &Rotation<Vec<f32>>, position: usize, out: &mut [f32]) {
-    let (cosines, sines) = out.split_at_mut(rotation.frequencies.len());
-    for ((cos, sin), &frequency) in cosines.iter_mut().zip(sines).zip(&rotation.frequencies) {
+/// One row of `Backend::rope_table`.
+pub(super) fn write_rope_row(rope: &Rope<Vec<f32>>, position: usize, out: &mut [f32]) {
+    let (cosines, sines) = out.split_at_mut(rope.frequencies.len());
+    for ((cos, sin), &frequency) in cosines.iter_mut().zip(sines).zip(&rope.frequencies) {
         let (sine, cosine) = (position as f32 * frequency).sin_cos();
         let scale = if frequency == 0.0 {
             1.0
         } else {
-            rotation.magnitude
+            rope.magnitude
         };
         *sin = sine * scale;
         *cos = cosine * scale;
@@ -176,17 +176,17 @@ pub(super) struct PrepareHeads<'a> {
     pub(super) queries: &'a mut [f32],
     pub(super) keys: &'a mut [f32],
     pub(super) values: &'a mut [f32],
-    /// Whether each key is added to its value, as `Values::Remembered` asks.
+    /// Whether each key is added to its value, as `Values::FromTable` asks.
     pub(super) adds_keys: bool,
     pub(super) norms: &'a HeadNorms<Vec<f32>>,
     /// The token's cosines, and then its sines.
-    pub(super) rotation: &'a [f32],
+    pub(super) rope: &'a [f32],
 }
 
 impl Kernel for PrepareHeads<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let size = self.rotation.len();
+        let size = self.rope.len();
         if let Some(norm) = &self.norms.value {
             for head in self.values.chunks_exact_mut(size) {
                 normalize(simd, head, norm);
@@ -198,7 +198,7 @@ impl Kernel for PrepareHeads<'_> {
             }
         }
 
-        let (cosines, sines) = self.rotation.split_at(size / 2);
+        let (cosines, sines) = self.rope.split_at(size / 2);
         for (heads, norm) in [
             (self.queries, &self.norms.query),
             (self.keys, &self.norms.key),

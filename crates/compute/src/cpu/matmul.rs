@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use reflexd_quant::BLOCK;
+use reflexd_quant::GROUP_WEIGHTS;
 
 use super::blocks::{Inputs, IntegerInput, LONG_BLOCK_GROUPS};
 use super::buffer::Buffer;
@@ -131,7 +131,7 @@ impl Products {
                 floats,
                 integers: &self.integers,
             },
-            groups: x.stride() / BLOCK,
+            groups: x.stride() / GROUP_WEIGHTS,
             fan_out: self.rows.len() / x.rows().max(1),
             bias,
             out_stride: out.stride(),
@@ -156,7 +156,7 @@ impl Products {
         &mut self,
         isa: InstructionSet,
         workers: &mut Workers,
-        floats: &[[f32; BLOCK]],
+        floats: &[[f32; GROUP_WEIGHTS]],
         groups: usize,
     ) {
         if self.integers.len() < floats.len() {
@@ -197,7 +197,7 @@ impl Products {
 }
 
 struct Quantize<'a> {
-    values: &'a [[f32; BLOCK]],
+    values: &'a [[f32; GROUP_WEIGHTS]],
     out: &'a mut [IntegerInput],
     is_long: bool,
 }

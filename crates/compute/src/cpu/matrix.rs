@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use half::{bf16, f16};
-use reflexd_quant::{BLOCK, Part, WeightFormat};
+use reflexd_quant::{GROUP_WEIGHTS, Part, WeightFormat};
 
 use super::blocks::{self, Block, FloatBlock};
 use super::memory::{Arena, Slab};
@@ -45,8 +45,8 @@ impl<B: Block> Packed for Slab<B> {
     }
 
     fn unpack_row(&self, row: usize, out: &mut [f32]) {
-        let panel = &self[row / PANEL * out.len().div_ceil(BLOCK * B::GROUPS)..];
-        for (group, out) in out.chunks_mut(BLOCK).enumerate() {
+        let panel = &self[row / PANEL * out.len().div_ceil(GROUP_WEIGHTS * B::GROUPS)..];
+        for (group, out) in out.chunks_mut(GROUP_WEIGHTS).enumerate() {
             let values = panel[group / B::GROUPS].unpack(row % PANEL, group % B::GROUPS);
             out.copy_from_slice(&values[..out.len()]);
         }
@@ -105,7 +105,7 @@ fn pack<B: Block>(
     arena: &mut Arena,
     workers: &mut Workers,
 ) -> Result<Box<dyn Packed>, ComputeError> {
-    let panel_blocks = part.source.columns().div_ceil(BLOCK * B::GROUPS);
+    let panel_blocks = part.source.columns().div_ceil(GROUP_WEIGHTS * B::GROUPS);
     let mut blocks: Slab<B> = arena.allocate(part.source.rows().div_ceil(PANEL) * panel_blocks)?;
 
     let failure = OnceLock::new();

@@ -6,7 +6,7 @@
 //! - Products go from `matmul`, which shares them out, through `tiles` to the inner loops in
 //!   `blocks`.
 //! - `attention` reads the pages that `kv_pool` lays out.
-//! - `recurrence` has Gated DeltaNet, and `elementwise` has all that works on one row at a time.
+//! - `delta_net` has Gated DeltaNet, and `elementwise` has all that works on one row at a time.
 //!
 //! Kernels are written against the traits in `simd`, and run on the threads of `workers`.
 
@@ -14,13 +14,13 @@ mod attention;
 mod blocks;
 mod buffer;
 mod ceilings;
+mod delta_net;
 mod disjoint;
 mod elementwise;
 mod kv_pool;
 mod matmul;
 mod matrix;
 mod memory;
-mod recurrence;
 mod simd;
 mod slots;
 mod tiles;
@@ -33,26 +33,26 @@ use std::time::{Duration, Instant};
 use reflexd_quant::Part;
 
 use self::buffer::Buffer;
+use self::delta_net::States;
 use self::disjoint::Disjoint;
 use self::elementwise::{
-    AddNorm, Gate, NormAdd, PrepareHeads, SoftCap, add_weighted, write_rotation,
+    AddNorm, Gate, NormAdd, PrepareHeads, SoftCap, add_weighted, write_rope_row,
 };
 use self::kv_pool::{KvPool, Reader, Writer};
 use self::matmul::{Product, Products};
 use self::matrix::Matrix;
 use self::memory::Arena;
-use self::recurrence::States;
 pub use self::simd::InstructionSet;
 pub use self::workers::Workers;
-use crate::attention::{HeadNorms, Heads, PAGE_TOKENS, Rotation, Values};
+use crate::attention::{HeadNorms, Heads, PAGE_TOKENS, Rope, Values};
 use crate::backend::{Activation, Backend, Precision};
 use crate::batch::Batch;
+use crate::copier::SlotCopier;
+use crate::delta_net::{DeltaNetBuffers, DeltaNetShape, DeltaNetWeights, sigmoid};
 use crate::error::ComputeError;
 use crate::host_rows::HostRows;
 use crate::kv_format::KvFormat;
 use crate::norm::Norm;
-use crate::porter::Porter;
-use crate::recurrence::{DeltaRule, Recurrence, RecurrenceRows, sigmoid};
 use crate::routes::{Router, Routes};
 use crate::sampler::{Draw, Sampler};
 
@@ -145,24 +145,24 @@ impl Backend for Cpu {
         pool.copy_page(from, to);
     }
 
-    fn page_porter(&self, pool: &KvPool) -> Result<Box<dyn Porter>, ComputeError> {
+    fn page_copier(&self, pool: &KvPool) -> Result<Box<dyn SlotCopier>, ComputeError> {
         Ok(Box::new(pool.pages.clone()))
     }
 
-    fn state_bytes(&self, shape: Recurrence) -> usize {
-        recurrence::layer_len(shape) * size_of::<f32>()
+    fn state_bytes(&self, shape: DeltaNetShape) -> usize {
+        delta_net::layer_len(shape) * size_of::<f32>()
     }
 
     fn states(
         &mut self,
-        shape: Recurrence,
+        shape: DeltaNetShape,
         layers: usize,
         slots: usize,
     ) -> Result<States, ComputeError> {
         States::new(&mut self.arena, shape, layers, slots)
     }
 
-    fn state_porter(&self, states: &States) -> Result<Box<dyn Porter>, ComputeError> {
+    fn state_copier(&self, states: &States) -> Result<Box<dyn SlotCopier>, ComputeError> {
         Ok(Box::new(states.numbers.clone()))
     }
 
@@ -170,9 +170,9 @@ impl Backend for Cpu {
         &mut self,
         _max_rows: usize,
         _experts: usize,
-        chosen: usize,
+        top_k: usize,
     ) -> Result<Routes, ComputeError> {
-        Ok(Routes::new(chosen))
+        Ok(Routes::new(top_k))
     }
 
     fn embed(&mut self, table: &Matrix, rows: &[u32], out: &mut Buffer) {
@@ -301,7 +301,7 @@ impl Backend for Cpu {
         shared: Option<[&Buffer; 2]>,
         out: &mut Buffer,
     ) {
-        let tokens = routed.rows() / routes.chosen;
+        let tokens = routed.rows() / routes.top_k;
         out.fill(&mut self.workers, tokens, |token, out| {
             out.fill(0.0);
             for (index, route) in routes.of(token) {
@@ -333,19 +333,19 @@ impl Backend for Cpu {
         });
     }
 
-    fn rotations(&mut self, batch: &Batch, rotation: &Rotation<Vec<f32>>, out: &mut Buffer) {
+    fn rope_table(&mut self, batch: &Batch, rope: &Rope<Vec<f32>>, out: &mut Buffer) {
         out.fill(&mut self.workers, batch.rows(), |row, out| {
-            write_rotation(rotation, batch.position(row), out);
+            write_rope_row(rope, batch.position(row), out);
         });
     }
 
-    fn rotate_and_store(
+    fn rope_and_store(
         &mut self,
         batch: &Batch,
         qkv: &mut Buffer,
         values: Values<&mut Buffer>,
         norms: &HeadNorms<Vec<f32>>,
-        rotations: &Buffer,
+        rope_table: &Buffer,
         (pool, layer): (&mut KvPool, usize),
     ) {
         let mut bytes = pool.pages.lock();
@@ -354,11 +354,11 @@ impl Backend for Cpu {
             bytes: Disjoint::new(&mut bytes),
         };
         let heads = pages.layout.heads;
-        assert!(qkv.width() == values.row_width(heads) && rotations.width() == heads.size);
+        assert!(qkv.width() == values.row_width(heads) && rope_table.width() == heads.size);
 
         let mut memory_stride = 0;
         let mut memory = None;
-        if let Values::Remembered(buffer) = values {
+        if let Values::FromTable(buffer) = values {
             memory_stride = buffer.stride();
             memory = Some(Disjoint::new(buffer.padded_mut(batch.rows())));
         }
@@ -381,7 +381,7 @@ impl Backend for Cpu {
                 values,
                 adds_keys: memory.is_some(),
                 norms,
-                rotation: rotations.row(row),
+                rope: rope_table.row(row),
             });
 
             let page = batch.page(row, heads);
@@ -414,14 +414,14 @@ impl Backend for Cpu {
         );
     }
 
-    fn recur(
+    fn gated_delta_net(
         &mut self,
         batch: &Batch,
-        weights: &DeltaRule<Vec<f32>>,
+        weights: &DeltaNetWeights<Vec<f32>>,
         (states, layer): (&mut States, usize),
-        rows: RecurrenceRows<'_, Buffer>,
+        rows: DeltaNetBuffers<'_, Buffer>,
     ) {
-        recurrence::recur(
+        delta_net::gated_delta_net(
             self.isa,
             &mut self.workers,
             batch,
@@ -432,7 +432,7 @@ impl Backend for Cpu {
         );
     }
 
-    fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]) {
+    fn sample(&mut self, logits: &mut Buffer, draws: &[Draw]) {
         let first = self.drawn.len();
         self.drawn.resize(first + draws.len(), None);
         let samplers = Disjoint::new(&mut self.samplers);

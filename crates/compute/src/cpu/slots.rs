@@ -1,12 +1,12 @@
-//! The memory of a pool, which kernels and porters take turns to use.
+//! The memory of a pool, which kernels and copiers take turns to use.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::memory::{Arena, Slab};
+use crate::copier::SlotCopier;
 use crate::error::ComputeError;
-use crate::porter::Porter;
 
 /// Slots of equal length, end to end. Clones share the memory.
 #[derive(Clone)]
@@ -36,7 +36,7 @@ impl<T: Pod> Slots<T> {
     }
 }
 
-impl<T: Pod + Send> Porter for Slots<T> {
+impl<T: Pod + Send> SlotCopier for Slots<T> {
     fn slot_bytes(&self) -> usize {
         self.slot_len * size_of::<T>()
     }

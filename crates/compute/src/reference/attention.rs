@@ -109,11 +109,11 @@ fn attend_one_head(query: &[f32], visible: &[&Entry], kv_head: usize) -> Vec<f32
     out
 }
 
-/// Applies RoPE to each head. `rotation` holds the cosines, and then the sines.
-pub(super) fn rotate(heads: &mut [f32], rotation: &[f32]) {
-    let half = rotation.len() / 2;
-    let (cosines, sines) = rotation.split_at(half);
-    for head in heads.chunks_mut(rotation.len()) {
+/// Applies RoPE to each head. `rope` holds the cosines, and then the sines.
+pub(super) fn rotate(heads: &mut [f32], rope: &[f32]) {
+    let half = rope.len() / 2;
+    let (cosines, sines) = rope.split_at(half);
+    for head in heads.chunks_mut(rope.len()) {
         for i in 0..half {
             let x = head[i];
             let y = head[half + i];

@@ -1,8 +1,8 @@
 //! The plainest possible back end, summing in 64 bits. It defines what the tuned ones must compute.
 
 mod attention;
+mod delta_net;
 mod math;
-mod recurrence;
 
 use std::io;
 use std::sync::Arc;
@@ -10,17 +10,17 @@ use std::sync::Arc;
 use reflexd_quant::Part;
 
 use self::attention::{Entry, KvPool, rotate};
+use self::delta_net::States;
 use self::math::{activate, dot, normalized};
-use self::recurrence::States;
-use crate::attention::{HeadNorms, Heads, PAGE_TOKENS, Rotation, Values};
+use crate::attention::{HeadNorms, Heads, PAGE_TOKENS, Rope, Values};
 use crate::backend::{Activation, Backend, Precision};
 use crate::batch::Batch;
+use crate::copier::SlotCopier;
+use crate::delta_net::{DeltaNetBuffers, DeltaNetShape, DeltaNetWeights};
 use crate::error::ComputeError;
 use crate::host_rows::HostRows;
 use crate::kv_format::KvFormat;
 use crate::norm::Norm;
-use crate::porter::Porter;
-use crate::recurrence::{DeltaRule, Recurrence, RecurrenceRows};
 use crate::routes::{Router, Routes};
 use crate::sampler::{Draw, Sampler};
 
@@ -43,7 +43,7 @@ pub struct Reference {
     kv_format: KvFormat,
 }
 
-fn no_porter() -> ComputeError {
+fn no_copier() -> ComputeError {
     ComputeError::Device("the reference keeps its pools in no order of bytes".into())
 }
 
@@ -118,21 +118,22 @@ impl Backend for Reference {
         pool.copy_page(from, to);
     }
 
-    fn page_porter(&self, _pool: &KvPool) -> Result<Box<dyn Porter>, ComputeError> {
-        Err(no_porter())
+    fn page_copier(&self, _pool: &KvPool) -> Result<Box<dyn SlotCopier>, ComputeError> {
+        Err(no_copier())
     }
 
-    fn state_porter(&self, _states: &States) -> Result<Box<dyn Porter>, ComputeError> {
-        Err(no_porter())
+    fn state_copier(&self, _states: &States) -> Result<Box<dyn SlotCopier>, ComputeError> {
+        Err(no_copier())
     }
 
-    fn state_bytes(&self, shape: Recurrence) -> usize {
-        (shape.taps * shape.channels() + shape.key_size * shape.value_width()) * size_of::<f32>()
+    fn state_bytes(&self, shape: DeltaNetShape) -> usize {
+        (shape.conv_kernel * shape.channels() + shape.key_size * shape.value_width())
+            * size_of::<f32>()
     }
 
     fn states(
         &mut self,
-        shape: Recurrence,
+        shape: DeltaNetShape,
         _layers: usize,
         _slots: usize,
     ) -> Result<States, ComputeError> {
@@ -143,9 +144,9 @@ impl Backend for Reference {
         &mut self,
         _max_rows: usize,
         _experts: usize,
-        chosen: usize,
+        top_k: usize,
     ) -> Result<Routes, ComputeError> {
-        Ok(Routes::new(chosen))
+        Ok(Routes::new(top_k))
     }
 
     fn embed(&mut self, table: &Vec<Rows>, rows: &[u32], out: &mut Buffer) {
@@ -275,7 +276,7 @@ impl Backend for Reference {
         out: &mut Buffer,
     ) {
         out.rows.clear();
-        for token in 0..routes.all.len() / routes.chosen {
+        for token in 0..routes.all.len() / routes.top_k {
             let mut weighted_rows: Vec<(&[f32], f32)> = Vec::new();
             for (index, route) in routes.of(token) {
                 weighted_rows.push((&routed.rows[index], route.weight));
@@ -311,17 +312,17 @@ impl Backend for Reference {
         }
     }
 
-    fn rotations(&mut self, batch: &Batch, rotation: &Rotation<Vec<f32>>, out: &mut Buffer) {
+    fn rope_table(&mut self, batch: &Batch, rope: &Rope<Vec<f32>>, out: &mut Buffer) {
         out.rows.clear();
         for row in 0..batch.rows() {
             let mut cosines = Vec::new();
             let mut sines = Vec::new();
-            for &frequency in &rotation.frequencies {
+            for &frequency in &rope.frequencies {
                 let angle = batch.position(row) as f32 * frequency;
                 let scale = if frequency == 0.0 {
                     1.0
                 } else {
-                    rotation.magnitude
+                    rope.magnitude
                 };
                 cosines.push(angle.cos() * scale);
                 sines.push(angle.sin() * scale);
@@ -330,31 +331,31 @@ impl Backend for Reference {
         }
     }
 
-    fn rotate_and_store(
+    fn rope_and_store(
         &mut self,
         batch: &Batch,
         qkv: &mut Buffer,
         values: Values<&mut Buffer>,
         norms: &HeadNorms<Vec<f32>>,
-        rotations: &Buffer,
+        rope_table: &Buffer,
         (pool, layer): (&mut KvPool, usize),
     ) {
         let heads = pool.layers[layer];
-        for (row, (qkv, rotation)) in qkv.rows.iter_mut().zip(&rotations.rows).enumerate() {
+        for (row, (qkv, rope)) in qkv.rows.iter_mut().zip(&rope_table.rows).enumerate() {
             let (queries, rest) = qkv.split_at_mut(heads.query_width());
             queries.copy_from_slice(&normalized(queries, norms.query.as_ref()));
-            rotate(queries, rotation);
+            rotate(queries, rope);
 
             let values: Vec<f32> = match &values {
                 Values::Shared => continue,
                 Values::Projected => normalized(&rest[heads.kv_width()..], norms.value.as_ref()),
-                Values::Remembered(memory) => {
+                Values::FromTable(memory) => {
                     let memory = normalized(&memory.rows[row], norms.value.as_ref());
                     memory.iter().zip(&*rest).map(|(x, key)| x + key).collect()
                 }
             };
             let mut keys = normalized(&rest[..heads.kv_width()], norms.key.as_ref());
-            rotate(&mut keys, rotation);
+            rotate(&mut keys, rope);
 
             let entry = Entry::rounded(&keys, &values, heads, self.kv_format);
             pool.store(batch, row, layer, entry);
@@ -374,17 +375,17 @@ impl Backend for Reference {
             .collect();
     }
 
-    fn recur(
+    fn gated_delta_net(
         &mut self,
         batch: &Batch,
-        weights: &DeltaRule<Vec<f32>>,
+        weights: &DeltaNetWeights<Vec<f32>>,
         (states, layer): (&mut States, usize),
-        rows: RecurrenceRows<'_, Buffer>,
+        rows: DeltaNetBuffers<'_, Buffer>,
     ) {
-        states.recur(batch, weights, layer, rows);
+        states.gated_delta_net(batch, weights, layer, rows);
     }
 
-    fn draw(&mut self, logits: &mut Buffer, draws: &[Draw]) {
+    fn sample(&mut self, logits: &mut Buffer, draws: &[Draw]) {
         for draw in draws {
             let token = Sampler::default().draw(&logits.rows[draw.row], draw);
             self.drawn.push(token);

@@ -2,7 +2,7 @@
 
 use reflexd_compute::Precision::{Full, Half};
 use reflexd_compute::{
-    Backend, Batch, HeadNorms, Heads, KvFormat, MatrixSource, PAGE_TOKENS, Rotation, Values,
+    Backend, Batch, HeadNorms, Heads, KvFormat, MatrixSource, PAGE_TOKENS, Rope, Values,
 };
 
 use super::matrix::Matrix;
@@ -38,22 +38,22 @@ pub(crate) const fn heads(query: usize, kv: usize, size: usize, window: Option<u
 }
 
 /// A rotation in which every third pair does not turn.
-pub(super) fn partial_rotation<B: Backend>(backend: &mut B, heads: Heads) -> Rotation<B::Vector> {
+pub(super) fn partial_rope<B: Backend>(backend: &mut B, heads: Heads) -> Rope<B::Vector> {
     let mut frequencies = Matrix::random(1, 1, heads.size / 2, 1.0).0.remove(0);
     for frequency in frequencies.iter_mut().skip(2).step_by(3) {
         *frequency = 0.0;
     }
-    Rotation {
+    Rope {
         frequencies: backend.load_vector(&frequencies).unwrap(),
         magnitude: 0.8,
     }
 }
 
-fn plain_rotation<B: Backend>(backend: &mut B, heads: Heads) -> Rotation<B::Vector> {
+fn plain_rope<B: Backend>(backend: &mut B, heads: Heads) -> Rope<B::Vector> {
     let frequencies: Vec<f32> = (0..heads.size / 2)
         .map(|index| 0.8_f32.powi(index as i32))
         .collect();
-    Rotation {
+    Rope {
         frequencies: backend.load_vector(&frequencies).unwrap(),
         magnitude: 1.0,
     }
@@ -67,7 +67,7 @@ pub(crate) fn attend_to_memory<B: Backend>(backend: &mut B, qkv: &Matrix, heads:
     let mut pool = backend.kv_pool(&[heads], pages).unwrap();
     let mut batch = Batch::default();
     batch.push(0..tokens, 0..pages as u32);
-    let rotation = partial_rotation(backend, heads);
+    let rope = partial_rope(backend, heads);
     let norms = Norms::All.load(backend, heads);
 
     let qk_width = heads.query_width() + heads.kv_width();
@@ -78,18 +78,18 @@ pub(crate) fn attend_to_memory<B: Backend>(backend: &mut B, qkv: &Matrix, heads:
     let mut queries = qkv
         .slice_columns(1, heads.query_width())
         .upload(backend, Full);
-    let mut rotations = backend.buffer(tokens, heads.size, Full).unwrap();
+    let mut rope_table = backend.buffer(tokens, heads.size, Full).unwrap();
     let mut out = backend.buffer(tokens, heads.query_width(), Half).unwrap();
 
-    backend.rotations(&batch, &rotation, &mut rotations);
-    let values = Values::Remembered(&mut memory);
-    backend.rotate_and_store(&batch, &mut qk, values, &norms, &rotations, (&mut pool, 0));
-    backend.rotate_and_store(
+    backend.rope_table(&batch, &rope, &mut rope_table);
+    let values = Values::FromTable(&mut memory);
+    backend.rope_and_store(&batch, &mut qk, values, &norms, &rope_table, (&mut pool, 0));
+    backend.rope_and_store(
         &batch,
         &mut queries,
         Values::Shared,
         &norms,
-        &rotations,
+        &rope_table,
         (&mut pool, 0),
     );
     backend.attend(&batch, &queries, &pool, 0, &mut out);
@@ -135,7 +135,7 @@ pub(crate) fn attend<B: Backend>(
     let mut spare_page = 2 * pages;
     let layers = [self::heads(1, 1, 6, None), heads];
     let mut pool = backend.kv_pool(&layers, 2 * pages as usize + 1).unwrap();
-    let rotation = plain_rotation(backend, heads);
+    let rope = plain_rope(backend, heads);
     let norms = norms.load(backend, heads);
 
     let mut outputs = Vec::new();
@@ -145,18 +145,18 @@ pub(crate) fn attend<B: Backend>(
         batch.push(positions.clone(), first_table.iter().copied());
         batch.push(positions.clone(), second_table.iter().copied());
         let mut input = qkv.slice(positions).twice().upload(backend, Full);
-        let mut rotations = backend.buffer(batch.rows(), heads.size, Full).unwrap();
+        let mut rope_table = backend.buffer(batch.rows(), heads.size, Full).unwrap();
         let mut out = backend
             .buffer(batch.rows(), heads.query_width(), Half)
             .unwrap();
 
-        backend.rotations(&batch, &rotation, &mut rotations);
-        backend.rotate_and_store(
+        backend.rope_table(&batch, &rope, &mut rope_table);
+        backend.rope_and_store(
             &batch,
             &mut input,
             Values::Projected,
             &norms,
-            &rotations,
+            &rope_table,
             (&mut pool, 1),
         );
         backend.attend(&batch, &input, &pool, 1, &mut out);

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use reflexd_compute::Precision::{Full, Half};
-use reflexd_compute::{Backend, Batch, HeadNorms, Heads, PAGE_TOKENS, Rotation, Values};
+use reflexd_compute::{Backend, Batch, HeadNorms, Heads, PAGE_TOKENS, Rope, Values};
 
-use super::attention::partial_rotation;
+use super::attention::partial_rope;
 use super::matrix::Matrix;
 
 /// The tests use the second of two layers, which does not start where the pool does.
@@ -77,7 +77,7 @@ pub(crate) fn attend_on_shared_pages<B: Backend>(
     let mut layer = Layer::<B> {
         heads,
         pool: backend.kv_pool(&[heads; 2], pages).unwrap(),
-        rotation: partial_rotation(backend, heads),
+        rope: partial_rope(backend, heads),
     };
 
     let mut earlier = Vec::new();
@@ -139,7 +139,7 @@ struct Tokens<'a> {
 struct Layer<B: Backend> {
     heads: Heads,
     pool: B::KvPool,
-    rotation: Rotation<B::Vector>,
+    rope: Rope<B::Vector>,
 }
 
 impl<B: Backend> Layer<B> {
@@ -153,15 +153,15 @@ impl<B: Backend> Layer<B> {
             rows.extend(Matrix::random(tokens.seed, tokens.positions.len(), width, 2.0).0);
         }
         let mut qkv = Matrix(rows).rounded_to_bf16().upload(backend, Full);
-        let mut rotations = backend.buffer(batch.rows(), self.heads.size, Full).unwrap();
+        let mut rope_table = backend.buffer(batch.rows(), self.heads.size, Full).unwrap();
 
-        backend.rotations(&batch, &self.rotation, &mut rotations);
-        backend.rotate_and_store(
+        backend.rope_table(&batch, &self.rope, &mut rope_table);
+        backend.rope_and_store(
             &batch,
             &mut qkv,
             Values::Projected,
             &HeadNorms::NONE,
-            &rotations,
+            &rope_table,
             (&mut self.pool, LAYER),
         );
         backend.finish().unwrap();

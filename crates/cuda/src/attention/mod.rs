@@ -6,18 +6,18 @@ mod pool;
 mod prefix_groups;
 
 use bytemuck::{Pod, Zeroable};
-use reflexd_compute::{Batch, HeadNorms, Heads, Precision, Rotation, Values};
+use reflexd_compute::{Batch, HeadNorms, Heads, Precision, Rope, Values};
 
 use self::plan::Plan;
 pub(crate) use self::pool::{KvPool, page_bytes};
 use self::pool::{LayerGroup, head_chunks};
 use self::prefix_groups::MAX_STREAM_ROWS;
 use crate::buffer::Buffer;
+use crate::delta_net::StagedRuns;
 use crate::driver::Address;
 use crate::module::Rows;
 use crate::padding::{MAX_GRAPH_ROWS, padded_rows};
 use crate::queue::{Argument, Queue, arguments};
-use crate::recurrence::StagedRuns;
 
 /// Where a row's key and value belong. This mirrors `Slot` in `kernels/kv_layout.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -86,26 +86,26 @@ fn stage_slots(queue: &mut Queue, batch: &Batch, page: impl Fn(usize) -> u32) ->
 }
 
 impl StagedPages {
-    pub(crate) fn rotate_and_store(
+    pub(crate) fn rope_and_store(
         &self,
         queue: &mut Queue,
         qkv: &Buffer,
         values: Values<&mut Buffer>,
         norms: &HeadNorms<Buffer>,
-        rotations: &Buffer,
+        rope_table: &Buffer,
         (pool, layer): (&KvPool, usize),
     ) {
         let heads = pool.heads(layer);
         assert_eq!(qkv.rows, self.rows);
         assert_eq!(qkv.width, values.row_width(heads));
-        assert_eq!(rotations.width, heads.size);
+        assert_eq!(rope_table.width, heads.size);
 
         let (memory, kv_heads) = match values {
             Values::Projected => (Rows::default(), heads.kv),
-            Values::Remembered(memory) => (memory.view(), heads.kv),
+            Values::FromTable(memory) => (memory.view(), heads.kv),
             Values::Shared => (Rows::default(), 0),
         };
-        let mut arguments = arguments![qkv.view(), memory, rotations.view(), self.slots];
+        let mut arguments = arguments![qkv.view(), memory, rope_table.view(), self.slots];
         for norm in [&norms.query, &norms.key, &norms.value] {
             arguments.extend(match norm {
                 Some(norm) => arguments![norm.gain.view(), norm.epsilon],
@@ -166,16 +166,11 @@ impl StagedBatch {
         })
     }
 
-    pub(crate) fn rotations(
-        &self,
-        queue: &mut Queue,
-        rotation: &Rotation<Buffer>,
-        out: &mut Buffer,
-    ) {
-        let pairs = rotation.frequencies.width;
-        let frequencies = rotation.frequencies.address;
+    pub(crate) fn rope_table(&self, queue: &mut Queue, rope: &Rope<Buffer>, out: &mut Buffer) {
+        let pairs = rope.frequencies.width;
+        let frequencies = rope.frequencies.address;
         let out = out.reshape(self.rows, 2 * pairs);
-        let arguments = arguments![self.slots, frequencies, rotation.magnitude, pairs, out];
+        let arguments = arguments![self.slots, frequencies, rope.magnitude, pairs, out];
         queue.launch("rotations", [self.rows, 1], arguments);
     }
 

@@ -8,8 +8,8 @@ use reflexd_compute::{ComputeError, Heads, KvFormat, PAGE_TOKENS};
 use super::kernels::{KERNELS, Kernel};
 use super::plan::{Pass, Resources};
 use crate::buffer::CHUNK;
+use crate::copier::Stripe;
 use crate::driver::{Address, DeviceMemory, failure};
-use crate::porter::Stripe;
 use crate::queue::{Queue, arguments};
 
 /// This keeps the tiles of the largest step within the limit on a grid's second dimension.

@@ -16,7 +16,7 @@ use reflexd_compute::ComputeError;
 
 use crate::driver::{Address, DeviceMemory, Stream, failure};
 use crate::module::Rows;
-use crate::probe::{Driver, Unusable};
+use crate::probe::{Driver, GpuUnavailable};
 
 /// This is the size that NVIDIA recommends for the H100. With a workspace of its own cuBLAS
 /// allocates nothing, so graphs can capture it.
@@ -80,7 +80,7 @@ impl Cublas {
         driver: Driver,
         stream: &Arc<Stream>,
         workspace: &DeviceMemory,
-    ) -> Result<Self, Unusable> {
+    ) -> Result<Self, GpuUnavailable> {
         let majors: Vec<i32> = MAJOR_VERSIONS
             .into_iter()
             .filter(|&major| major <= driver.version.0)
@@ -113,7 +113,7 @@ impl Cublas {
         } else {
             "nvidia-cublas-cu12"
         };
-        Err(Unusable::new(
+        Err(GpuUnavailable::new(
             problem.unwrap_or_else(|| format!("there is no cuBLAS for this driver ({driver})")),
             format!("run `pip install {package}`, or add its folder to LD_LIBRARY_PATH"),
         ))

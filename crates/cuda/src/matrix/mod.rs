@@ -19,7 +19,8 @@ use crate::queue::{Argument, Queue, arguments};
 /// to a multiple of this.
 const BLOCK_ROWS: usize = PART_ROWS;
 
-/// With more tokens, it pays to expand quantized weights and let cuBLAS multiply.
+/// With more tokens, it pays to expand quantized weights and let cuBLAS multiply. Such a step moves
+/// more bytes than it would with bf16 weights.
 const MAX_FUSED_TOKENS: usize = 64;
 
 /// This is within the limit on a grid's second dimension.

@@ -8,12 +8,12 @@ use bytemuck::cast_slice;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 use reflexd_compute::WeightFormat::{self, Bf16, F16, F32, Q3K, Q4_0, Q4K, Q5K, Q6K, Q8_0};
-use reflexd_compute::{BLOCK, Group, Part};
+use reflexd_compute::{GROUP_WEIGHTS, Group, Part};
 
 use crate::buffer::stride;
 
 pub(super) const BAND_ROWS: usize = 16;
-pub(super) const TILE_COLUMNS: usize = 2 * BLOCK;
+pub(super) const TILE_COLUMNS: usize = 2 * GROUP_WEIGHTS;
 
 /// This many tiles of a K format share their units.
 const K_TILES: usize = 4;
@@ -69,7 +69,7 @@ pub(super) fn pack_band(part: Part<'_>, band: usize, out: &mut [u8]) -> io::Resu
 
     let mut words = Vec::with_capacity(out.len() / size_of::<u32>());
     for index in 0..stride(columns) / TILE_COLUMNS {
-        let tile = Tile::new(&groups, columns.div_ceil(BLOCK), index);
+        let tile = Tile::new(&groups, columns.div_ceil(GROUP_WEIGHTS), index);
         match format {
             Q8_0 => words.extend(tile.bytes().chain(tile.units())),
             Q4_0 => words.extend(tile.nibbles(8).chain(tile.units())),

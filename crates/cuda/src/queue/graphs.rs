@@ -2,6 +2,8 @@
 //!
 //! A graph is found by comparing whole command lists, so a replay always does exactly what was
 //! asked.
+//!
+//! Whatever varies between steps is in the staged data, and not in the commands.
 
 use std::sync::Arc;
 

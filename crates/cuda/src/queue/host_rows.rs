@@ -3,6 +3,9 @@
 //!
 //! A step with few rows sends those of all tables in one copy. A larger one sends table after table
 //! through a ring of slots.
+//!
+//! The compute stream waits for a copy's event just before the kernel that needs it, and a graph
+//! ends at that wait.
 
 use std::collections::VecDeque;
 use std::num::NonZeroUsize;

@@ -23,6 +23,7 @@ use reflexd_cuda::Cuda;
 use self::support::attention::{
     Norms, assert_8_bits_take_effect, attend, attend_at_8_bits, attend_to_memory, heads,
 };
+use self::support::delta_net::{DELTA_NET_SHAPES, delta_net_width, gated_delta_net};
 use self::support::experts::run_experts;
 use self::support::host_rows::embed_from_host;
 use self::support::matrix::{Matrix, assert_close, assert_only_row_is_nan, part};
@@ -31,7 +32,6 @@ use self::support::operations::{
 };
 use self::support::quantized::{FILE_FORMATS, QuantizedMatrix, largest_products};
 use self::support::ragged::{SHARING_BATCHES, Steps, attend_on_shared_pages, attend_ragged};
-use self::support::recurrence::{RECURRENCES, recur, recurrence_width};
 
 const FORMATS: [WeightFormat; 3] = [Bf16, Q8_0, Q4_0];
 
@@ -70,7 +70,7 @@ macro_rules! assert_like_reference {
     };
 }
 
-fn plain_draw(row: usize, temperature: f32, chance: f64) -> Draw {
+fn plain_draw(row: usize, temperature: f32, uniform: f64) -> Draw {
     Draw {
         row,
         adjustments: Vec::new(),
@@ -79,7 +79,7 @@ fn plain_draw(row: usize, temperature: f32, chance: f64) -> Draw {
         top_k: 0,
         top_p: 1.0,
         min_p: 0.0,
-        chance,
+        uniform,
     }
 }
 
@@ -94,7 +94,7 @@ fn bias(token: u32, bias: f32) -> Adjustment {
 /// Returns the drawn tokens as one row, in which -1 stands for none.
 fn draw<B: Backend>(backend: &mut B, logits: &Matrix, draws: &[Draw]) -> Matrix {
     let mut buffer = logits.upload(backend, Full);
-    backend.draw(&mut buffer, draws);
+    backend.sample(&mut buffer, draws);
     let tokens = backend.finish().unwrap();
     let as_float = |token: Option<u32>| token.map_or(-1.0, |token| token as f32);
     Matrix(vec![tokens.into_iter().map(as_float).collect()])
@@ -188,7 +188,7 @@ fn a_matrix_may_have_parts_of_several_formats() {
 /// The token counts reach both sizes of tile, and a step that is padded.
 #[test]
 fn experts_match() {
-    for (format, count, chosen, width) in [
+    for (format, count, top_k, width) in [
         (Bf16, 1, 1, 1),
         (Bf16, 5, 2, 37),
         (Q8_0, 300, 3, 20),
@@ -203,7 +203,7 @@ fn experts_match() {
             let logits = random(501, tokens, count, 3.0);
             assert_like_reference!(
                 5.0 * ONE_ROUNDING,
-                run_experts(&x, &logits, &experts, chosen)
+                run_experts(&x, &logits, &experts, top_k)
             );
         }
     }
@@ -217,11 +217,11 @@ fn experts_match() {
 }
 
 #[test]
-fn recurrence_matches() {
-    for shape in RECURRENCES {
+fn delta_net_matches() {
+    for shape in DELTA_NET_SHAPES {
         for (scale, chunk) in [(2.0, 1), (2.0, 2), (30.0, 23), (0.0, 30)] {
-            let x = random(1, 30, recurrence_width(shape), scale);
-            assert_like_reference!(2.0 * ONE_ROUNDING, recur(&x, shape, chunk));
+            let x = random(1, 30, delta_net_width(shape), scale);
+            assert_like_reference!(2.0 * ONE_ROUNDING, gated_delta_net(&x, shape, chunk));
         }
     }
 }
@@ -432,7 +432,7 @@ fn random_draw(rng: &mut Rng, row: usize, vocabulary: usize) -> Draw {
     draw.top_p = [1.0, 1.0, 0.9, 0.3, 0.0][rng.usize(..5)];
     draw.min_p = [0.0, 0.0, 0.05, 1.0][rng.usize(..4)];
     draw.temperature = [0.0, 0.3, 0.7, 1.0, 2.0][rng.usize(..5)];
-    draw.chance = rng.f64();
+    draw.uniform = rng.f64();
     draw
 }
 
@@ -497,7 +497,7 @@ fn a_replayed_step_takes_its_new_inputs() {
             };
             let draws: Vec<Draw> = (0..rows.len()).map(greedy).collect();
             gpu.embed(&matrix, &rows, &mut logits);
-            gpu.draw(&mut logits, &draws);
+            gpu.sample(&mut logits, &draws);
 
             let expected: Vec<_> = rows.iter().map(|row| Some(49 - row)).collect();
             assert_eq!(gpu.finish().unwrap(), expected);
@@ -527,9 +527,9 @@ fn a_case_for_every_barrier_matches() {
     let logits = random(2, 20, 70, 1.0);
     assert_like_reference!(0.1, run_experts(&x, &logits, &experts, 4));
 
-    let shape = RECURRENCES[1];
-    let x = random(1, 3, recurrence_width(shape), 2.0);
-    assert_like_reference!(2.0 * ONE_ROUNDING, recur(&x, shape, 2));
+    let shape = DELTA_NET_SHAPES[1];
+    let x = random(1, 3, delta_net_width(shape), 2.0);
+    assert_like_reference!(2.0 * ONE_ROUNDING, gated_delta_net(&x, shape, 2));
 
     let biases = (0..100).rev().map(|token| bias(token, token as f32 * 9.0));
     let biased = Draw {
@@ -551,6 +551,6 @@ fn a_case_for_every_wait_matches() {
 
     let mut logits = gpu.buffer(1, 8, Full).unwrap();
     gpu.embed(&table, &[0], &mut logits);
-    gpu.draw(&mut logits, &[plain_draw(0, 0.0, 0.0)]);
+    gpu.sample(&mut logits, &[plain_draw(0, 0.0, 0.0)]);
     assert_eq!(gpu.finish().unwrap(), [Some(3)]);
 }

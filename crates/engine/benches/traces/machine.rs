@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use reflexd_engine::{Listener, Reuse, Scheduler, Store, Update};
+use reflexd_engine::{CachedTokens, Listener, Scheduler, Update};
+use reflexd_kv_block::Store;
 use reflexd_step::{Executor, Request};
 
 use crate::world::{TierSizes, World};
@@ -17,7 +18,7 @@ pub(crate) enum Eviction {
 
 #[derive(Default)]
 struct Totals {
-    reused: Reuse,
+    reused: CachedTokens,
     num_ended: usize,
 }
 
@@ -29,18 +30,18 @@ struct Client {
 impl Listener for Client {
     fn send(&mut self, update: Update) {
         match update {
-            Update::Started(reuse) => {
+            Update::Started(cached_tokens) => {
                 let mut totals = self.totals.lock().unwrap();
-                totals.reused.device += reuse.device;
-                totals.reused.host += reuse.host;
-                totals.reused.disk += reuse.disk;
+                totals.reused.device += cached_tokens.device;
+                totals.reused.host += cached_tokens.host;
+                totals.reused.disk += cached_tokens.disk;
             }
             Update::Ended(_) => self.totals.lock().unwrap().num_ended += 1,
             Update::Scored(_) | Update::Generated(_) => {}
         }
     }
 
-    fn is_gone(&self) -> bool {
+    fn is_cancelled(&self) -> bool {
         false
     }
 
@@ -88,7 +89,7 @@ impl Machine {
     }
 
     /// The tokens that all requests together have reused from each tier.
-    pub(crate) fn reused(&self) -> Reuse {
+    pub(crate) fn reused(&self) -> CachedTokens {
         self.totals.lock().unwrap().reused
     }
 

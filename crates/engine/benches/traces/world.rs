@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use reflexd_engine::{
+use reflexd_kv_block::{
     Block, BlockHash, BlockIndex, DeviceBlock, ExclusiveBlocks, Load, Pool, Slot, Store, Tier,
 };
 use reflexd_step::{Capacity, Executor, Pick, SidePool, StepError, StepOutput, StepPlan, Token};

@@ -32,7 +32,7 @@ impl Marks {
     pub(super) fn likely_in(&self, positions: Range<usize>) -> impl Iterator<Item = usize> {
         self.0
             .range(positions)
-            .filter(|&(_, &worth)| worth > Worth::Chance)
+            .filter(|&(_, &worth)| worth > Worth::Unlikely)
             .map(|(&position, _)| position)
     }
 
@@ -48,7 +48,7 @@ impl Marks {
     /// what that snapshot is worth.
     pub(super) fn take_served_by_snapshot(&mut self, position: usize) -> Worth {
         let served = position..position + NEAR_TOKENS + 1;
-        self.take(served).unwrap_or(Worth::Turn)
+        self.take(served).unwrap_or(Worth::NextTurn)
     }
 
     /// Where a span should end so that a snapshot can be taken. Its sequence has `known_len`

@@ -30,7 +30,7 @@ use self::snapshots::{Snapshot, Snapshots};
 pub(crate) use self::tier_lookup::{RestorePlan, TierLookup};
 use self::windows::Windows;
 use crate::hashed_tokens::HashedTokens;
-use crate::kv_block::Store;
+use reflexd_kv_block::Store;
 
 /// The longest prefix of some tokens at which a sequence can resume. It is valid until the cache
 /// next changes.
@@ -196,7 +196,7 @@ impl Cache {
         let divergence_worth = if hit.matched_len - len >= self.page_tokens {
             Worth::Lasting
         } else {
-            Worth::Turn
+            Worth::NextTurn
         };
         lease.marks.add(hit.matched_len, divergence_worth);
 
@@ -348,7 +348,7 @@ impl Cache {
         let prefix = &tokens[..lease.len()];
         let slot = snapshots.insert(&lease.state, tokens.root(), lease.pages(), prefix, worth);
         if let Some(slot) = slot
-            && worth > Worth::Chance
+            && worth > Worth::Unlikely
         {
             self.offload_snapshot(lease, tokens, lease.len(), slot);
         }
@@ -365,7 +365,7 @@ impl Cache {
         match &mut self.side {
             SideCache::None => {}
             SideCache::Windows(windows) => {
-                let worth = retention.worth().unwrap_or(Worth::Chance);
+                let worth = retention.worth().unwrap_or(Worth::Unlikely);
                 windows.release(lease.window, &lease.marks, worth);
             }
             SideCache::Snapshots(snapshots) => snapshots.release(lease.state),

@@ -4,12 +4,12 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use reflexd_kv_block::{DeviceBlock, Pool, Slot};
 use reflexd_step::{PageId, StepPlan};
 
 use super::lease::Lease;
 use super::{Cache, SideCache};
 use crate::hashed_tokens::HashedTokens;
-use crate::kv_block::{DeviceBlock, Pool, Slot};
 
 /// The pages that this many full steps would evict are copied ahead of time.
 const EVICTION_LOOKAHEAD_STEPS: usize = 2;

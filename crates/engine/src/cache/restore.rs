@@ -1,15 +1,15 @@
 //! Leases the slots that a prefix is loaded into from the host or the disk, and commits what has
 //! arrived when the load ends.
 
+use reflexd_kv_block::{Block, DeviceBlock, Pool, Tier};
 use reflexd_step::{Mark, Worth};
 
 use super::lease::Lease;
 use super::retention::Retention;
 use super::tier_lookup::{RestorePlan, StoredBlock};
 use super::{Cache, SideCache};
+use crate::cached_tokens::CachedTokens;
 use crate::hashed_tokens::HashedTokens;
-use crate::kv_block::{Block, DeviceBlock, Pool, Tier};
-use crate::reuse::Reuse;
 
 /// A restore whose slots have been leased.
 pub(crate) struct Restore {
@@ -51,7 +51,7 @@ impl Cache {
             SideCache::Snapshots(snapshots) => {
                 // This mark makes the loaded state a snapshot on the device when it is committed.
                 let worth = lease.marks.take_served_by_snapshot(len);
-                lease.marks.add(len, worth.max(Worth::Turn));
+                lease.marks.add(len, worth.max(Worth::NextTurn));
                 snapshots.reserve(&mut lease.state);
             }
         }
@@ -94,7 +94,7 @@ impl Cache {
         tokens: &HashedTokens,
         restore: &Restore,
         num_loaded: usize,
-    ) -> Option<Reuse> {
+    ) -> Option<CachedTokens> {
         let loaded_tokens: usize = restore.targets[..num_loaded]
             .iter()
             .filter(|target| target.block.pool == Pool::Pages)
@@ -110,7 +110,7 @@ impl Cache {
             };
             self.commit_written(lease, tokens, first_written..len);
             self.offload_window(lease, tokens, len);
-            return Some(restore.reuse(len));
+            return Some(restore.cached_tokens(len));
         }
 
         // Pages are of use without their window or snapshot, since a request may resume before
@@ -121,30 +121,30 @@ impl Cache {
             self.release(std::mem::take(lease), tokens, Retention::PagesOnly);
             return None;
         }
-        Some(restore.reuse(len))
+        Some(restore.cached_tokens(len))
     }
 }
 
 impl Restore {
     /// Says which tier each of the first `len` tokens came from.
-    fn reuse(&self, len: usize) -> Reuse {
-        let mut reuse = Reuse {
+    fn cached_tokens(&self, len: usize) -> CachedTokens {
+        let mut cached_tokens = CachedTokens {
             device: self.device_len,
-            ..Reuse::default()
+            ..CachedTokens::default()
         };
         for (target, &tier) in self.targets.iter().zip(&self.tiers) {
             let block = target.block;
             if block.pool == Pool::Pages {
                 let start = self.device_len.max(block.start as usize);
                 let end = len.min(block.end());
-                reuse.add(tier, end.saturating_sub(start));
+                cached_tokens.add(tier, end.saturating_sub(start));
             }
         }
 
         // The device had the pages of the remaining tokens, but could not resume after them. They
         // count for the tier that supplied the window or the snapshot.
         let last_tier = self.tiers.last().copied().unwrap_or(Tier::Host);
-        reuse.add(last_tier, len - reuse.tokens());
-        reuse
+        cached_tokens.add(last_tier, len - cached_tokens.tokens());
+        cached_tokens
     }
 }

@@ -33,8 +33,8 @@ impl Retention {
     pub(super) fn worth(self) -> Option<Worth> {
         match self {
             Self::PagesOnly => None,
-            Self::Low => Some(Worth::Chance),
-            Self::Normal | Self::ResumesSoon => Some(Worth::Turn),
+            Self::Low => Some(Worth::Unlikely),
+            Self::Normal | Self::ResumesSoon => Some(Worth::NextTurn),
         }
     }
 

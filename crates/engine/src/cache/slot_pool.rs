@@ -24,7 +24,7 @@ struct EvictionKey {
 impl<Key> Slot<Key> {
     fn eviction_key(&self) -> EvictionKey {
         EvictionKey {
-            is_likely_reused: self.worth > Worth::Chance,
+            is_likely_reused: self.worth > Worth::Unlikely,
             last_accessed: self.last_accessed,
         }
     }
@@ -61,7 +61,7 @@ impl<Key> SlotPool<Key> {
         let fresh = Slot {
             key: None,
             ref_count: 1,
-            worth: Worth::Chance,
+            worth: Worth::Unlikely,
             last_accessed: 0,
         };
         if self.free.is_empty() && self.slots.len() < self.capacity {
@@ -126,8 +126,8 @@ impl<Key> SlotPool<Key> {
     /// Notes that a later turn of the slot's conversation has come, so that a slot which was kept
     /// only for that turn is among the first to be evicted.
     pub(super) fn demote(&mut self, id: u32) {
-        if self.worth(id) == Worth::Turn {
-            self.update(id, |slot| slot.worth = Worth::Chance);
+        if self.worth(id) == Worth::NextTurn {
+            self.update(id, |slot| slot.worth = Worth::Unlikely);
         }
     }
 

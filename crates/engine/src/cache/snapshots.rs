@@ -4,15 +4,19 @@
 //! A snapshot hangs in the radix tree under the last full page of its prefix, and goes when that
 //! page does. Taking one copies nothing: the sequence leaves its slot behind, and its next step
 //! writes to another.
+//!
+//! When room is needed, what a later turn has superseded goes first, with the unlikely message
+//! boundaries, and then the least recently used. Each turn counts as a use of its system prompt and
+//! its last question.
 
 use std::collections::HashMap;
 
+use reflexd_kv_block::BlockHash;
 use reflexd_step::{PageId, StateMove, Token, Worth};
 
 use super::marks::Marks;
 use super::radix_tree::Parent;
 use super::slot_pool::SlotPool;
-use crate::kv_block::BlockHash;
 
 /// A sequence may read one slot and write another.
 const SLOTS_PER_SEQUENCE: usize = 2;
@@ -74,7 +78,7 @@ impl Snapshots {
 
     /// Records a use of a snapshot, which puts off its eviction.
     pub(super) fn touch(&mut self, snapshot: Snapshot) {
-        self.pool.promote(snapshot.slot, Worth::Turn);
+        self.pool.promote(snapshot.slot, Worth::NextTurn);
     }
 
     /// The snapshots of all prefixes of `tokens`, whose pages are `path`. The longest comes last.

@@ -3,13 +3,14 @@
 
 use std::time::Duration;
 
+use reflexd_kv_block::{Block, Pool, Store, Tier};
+
 use super::marks::NEAR_TOKENS;
 use super::radix_tree::RadixTree;
 use super::windows::Windows;
 use super::{Cache, CacheHit, SideCache};
+use crate::cached_tokens::Obstacle;
 use crate::hashed_tokens::HashedTokens;
-use crate::kv_block::{Block, Pool, Store, Tier};
-use crate::reuse::Obstacle;
 
 pub(crate) enum TierLookup {
     Hit(RestorePlan),

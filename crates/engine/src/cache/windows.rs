@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use reflexd_step::{PageCopy, PageId, Worth, window_pages};
+use reflexd_step::{PageCopy, PageId, Worth, max_window_pages};
 
 use super::marks::Marks;
 use super::slot_pool::SlotPool;
@@ -44,7 +44,7 @@ impl Windows {
         Self {
             window_tokens,
             page_tokens,
-            max_pages_per_sequence: window_pages(window_tokens, step_tokens, page_tokens),
+            max_pages_per_sequence: max_window_pages(window_tokens, step_tokens, page_tokens),
             pool: SlotPool::new(num_pages),
             by_tree_page: HashMap::new(),
         }
@@ -129,7 +129,7 @@ impl Windows {
             }
 
             if is_in_last_lasting_window || marks.has_lasting(positions) {
-                self.pool.promote(id, Worth::Turn);
+                self.pool.promote(id, Worth::NextTurn);
             } else {
                 self.pool.demote(id);
             }
@@ -220,7 +220,7 @@ impl Windows {
         }
 
         let first_held = self.window_at(written.end).start;
-        self.slide(lease, first_held, marks, Worth::Chance);
+        self.slide(lease, first_held, marks, Worth::Unlikely);
     }
 
     /// Ends a lease, and gives its last window at least this `worth`.

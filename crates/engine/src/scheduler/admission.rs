@@ -7,7 +7,7 @@ use super::Scheduler;
 use super::budget::Claim;
 use super::restoring::RestoringSequence;
 use crate::cache::{CacheHit, Candidate, Copies, RestorePlan, TierLookup};
-use crate::reuse::{Obstacle, Reuse};
+use crate::cached_tokens::{CachedTokens, Obstacle};
 use crate::sequence::Sequence;
 
 /// A request that has waited this many steps is overtaken no more.
@@ -127,10 +127,10 @@ impl Scheduler {
         let cached_len = sequence.lease.len();
         self.cache
             .offload_pages(&sequence.lease, &sequence.tokens, 0..cached_len);
-        sequence.start(Reuse {
+        sequence.start(CachedTokens {
             device: cached_len,
             obstacle,
-            ..Reuse::default()
+            ..CachedTokens::default()
         });
         self.running.push(sequence);
     }
@@ -145,7 +145,7 @@ impl Scheduler {
 
         let leader = &mut self.running[claim.sequence].lease;
         let shared_len = leader.len() + claim.tokens;
-        leader.marks.add(shared_len, Worth::Turn);
+        leader.marks.add(shared_len, Worth::NextTurn);
         self.waiting[index].awaited_prefix_len = Some(shared_len);
         Some(claim)
     }

@@ -13,15 +13,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use reflexd_kv_block::Store;
 use reflexd_step::{Capacity, Executor, Request, StepError};
 
 use self::restoring::RestoringSequence;
 use crate::cache::{Cache, Candidate};
-use crate::kv_block::Store;
 use crate::listener::{Ending, Listener, Update};
-use crate::occupancy::Occupancy;
 use crate::sequence::Sequence;
 use crate::speculation::{DraftCounts, Speculation};
+use crate::stats::SchedulerStats;
 use crate::submission::Submission;
 
 /// Gives the time since any fixed moment.
@@ -75,8 +75,8 @@ impl Scheduler {
         self.running.is_empty() && !self.restoring.is_empty()
     }
 
-    pub(crate) fn occupancy(&self) -> Occupancy {
-        Occupancy {
+    pub(crate) fn stats(&self) -> SchedulerStats {
+        SchedulerStats {
             waiting: self.waiting.len() + self.restoring.len(),
             running: self.running.len(),
             pages: self.capacity.pages,

@@ -1,8 +1,9 @@
 //! The sequences whose prefixes are being loaded from the host or the disk, while others run.
 
+use reflexd_kv_block::Load;
+
 use super::Scheduler;
 use crate::cache::Restore;
-use crate::kv_block::Load;
 use crate::listener::Ending;
 use crate::sequence::Sequence;
 
@@ -57,14 +58,14 @@ impl Scheduler {
             if num_loaded < restore.targets.len() {
                 sequence.failed_restores += 1;
             }
-            let reuse =
+            let cached_tokens =
                 self.cache
                     .end_restore(&mut sequence.lease, &sequence.tokens, &restore, num_loaded);
 
             if is_cancelled {
                 sequence.end(Ending::Cancelled, &mut self.cache);
-            } else if let Some(reuse) = reuse {
-                sequence.start(reuse);
+            } else if let Some(cached_tokens) = cached_tokens {
+                sequence.start(cached_tokens);
                 self.running.push(sequence);
             } else {
                 self.waiting.push_front(sequence);

@@ -1,9 +1,9 @@
 //! The latest replies, from which later ones in the same scope are drafted.
 
+use reflexd_kv_block::BlockHash;
 use reflexd_step::Token;
 
 use super::ngram_index::NgramIndex;
-use crate::kv_block::BlockHash;
 
 /// When the newer segment has this many tokens, the older one is dropped and a new one is begun.
 const SEGMENT_TOKENS: usize = 1 << 18;
@@ -109,7 +109,7 @@ mod tests {
     use reflexd_step::Token;
 
     use super::{Continuation, ReplyHistory, SEGMENT_TOKENS};
-    use crate::kv_block::BlockHash;
+    use reflexd_kv_block::BlockHash;
 
     #[test]
     fn scopes_stay_apart_even_if_their_salts_collide() {

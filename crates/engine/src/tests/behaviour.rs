@@ -190,7 +190,7 @@ fn the_best_cached_request_goes_first_and_starves_no_other() {
     let cold = rig.submit(&counting(100..150, 1));
     let warm = rig.submit(&counting(0..42, 3));
     rig.step();
-    assert_eq!(cold.reuse(), None);
+    assert_eq!(cold.cached_tokens(), None);
     assert_eq!(warm.cached_tokens(), Some(40));
 
     for _ in 0..200 {
@@ -271,5 +271,5 @@ fn each_step_announces_the_next_ones_tokens_whichever_request_they_are_from() {
 
     assert_eq!(rig.model.computed_tokens, 87);
     // Nothing could announce the first step's tokens.
-    assert_eq!(rig.model.unannounced_tokens, 16);
+    assert_eq!(rig.model.unprefetched_tokens, 16);
 }

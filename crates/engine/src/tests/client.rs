@@ -5,19 +5,19 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use reflexd_step::Token;
 
+use crate::cached_tokens::CachedTokens;
 use crate::listener::{Ending, Listener, Update};
-use crate::reuse::Reuse;
 
 #[derive(Clone, Default)]
 pub(super) struct Client {
     received: Arc<Mutex<Received>>,
-    is_gone: Arc<AtomicBool>,
+    is_cancelled: Arc<AtomicBool>,
     awaits_tool: Arc<AtomicBool>,
 }
 
 #[derive(Default)]
 struct Received {
-    reuse: Option<Reuse>,
+    cached_tokens: Option<CachedTokens>,
     scored: Vec<Token>,
     reply: Vec<Token>,
     ending: Option<Ending>,
@@ -28,9 +28,9 @@ impl Listener for Client {
         let mut received = self.received();
         assert_eq!(received.ending, None, "an update came after the ending");
         match update {
-            Update::Started(reuse) => {
-                assert_eq!(received.reuse, None, "a request started twice");
-                received.reuse = Some(reuse);
+            Update::Started(cached_tokens) => {
+                assert_eq!(received.cached_tokens, None, "a request started twice");
+                received.cached_tokens = Some(cached_tokens);
             }
             Update::Scored(pick) => received.scored.push(pick.token),
             Update::Generated(pick) => received.reply.push(pick.token),
@@ -38,8 +38,8 @@ impl Listener for Client {
         }
     }
 
-    fn is_gone(&self) -> bool {
-        self.is_gone.load(Ordering::Relaxed)
+    fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Ordering::Relaxed)
     }
 
     fn awaits_tool(&self) -> bool {
@@ -53,7 +53,7 @@ impl Client {
     }
 
     pub(super) fn leave(&self) {
-        self.is_gone.store(true, Ordering::Relaxed);
+        self.is_cancelled.store(true, Ordering::Relaxed);
     }
 
     pub(super) fn set_awaits_tool(&self, awaits_tool: bool) {
@@ -77,11 +77,11 @@ impl Client {
     }
 
     /// This is `None` until the request has started.
-    pub(super) fn reuse(&self) -> Option<Reuse> {
-        self.received().reuse
+    pub(super) fn cached_by_tier(&self) -> Option<CachedTokens> {
+        self.received().cached_tokens
     }
 
     pub(super) fn cached_tokens(&self) -> Option<usize> {
-        self.reuse().map(|reuse| reuse.tokens())
+        self.cached_by_tier().map(|cached| cached.tokens())
     }
 }

@@ -78,8 +78,8 @@ pub(super) struct FakeModel {
     pub(super) computed_tokens: usize,
     pub(super) page_copies: usize,
     /// How many tokens were computed without having been announced by the step before.
-    pub(super) unannounced_tokens: usize,
-    announced: Vec<Token>,
+    pub(super) unprefetched_tokens: usize,
+    prefetched: Vec<Token>,
 
     pub(super) fail_next_step: bool,
     /// Requests with this seed get an error in place of each pick.
@@ -99,8 +99,8 @@ impl FakeModel {
             steps: 0,
             computed_tokens: 0,
             page_copies: 0,
-            unannounced_tokens: 0,
-            announced: Vec::new(),
+            unprefetched_tokens: 0,
+            prefetched: Vec::new(),
             fail_next_step: false,
             poisoned_seed: None,
             unreadable_token: None,
@@ -178,7 +178,7 @@ impl FakeModel {
             return Err(StepError("not a number".into()));
         }
 
-        let token = match span.tokens[..span.known].get(position + 1) {
+        let token = match span.tokens[..span.known_len].get(position + 1) {
             Some(&known) => known,
             None => draw(&hashes[..=position], seed),
         };
@@ -190,16 +190,16 @@ impl FakeModel {
 
     /// Counts the tokens that the last plan did not announce, and takes this plan's announcement.
     fn check_announcement(&mut self, plan: &StepPlan<'_>) {
-        self.unannounced_tokens += plan
+        self.unprefetched_tokens += plan
             .spans
             .iter()
             .flat_map(|span| &span.tokens[span.positions.clone()])
-            .filter(|token| !self.announced.contains(token))
+            .filter(|token| !self.prefetched.contains(token))
             .count();
 
-        self.announced = plan.upcoming.concat();
+        self.prefetched = plan.upcoming.concat();
         let num_drawn = plan.spans.iter().filter(|span| span.draws_next).count();
-        assert!(self.announced.len() + num_drawn <= self.capacity.step_tokens);
+        assert!(self.prefetched.len() + num_drawn <= self.capacity.step_tokens);
     }
 }
 

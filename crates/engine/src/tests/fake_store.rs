@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use reflexd_step::{Capacity, SidePool};
 
-use crate::kv_block::{Block, BlockHash, DeviceBlock, Load, Pool, Slot, Store, Tier};
+use reflexd_kv_block::{Block, BlockHash, DeviceBlock, Load, Pool, Slot, Store, Tier};
 
 /// Fills memory whose contents nothing may rely on.
 pub(super) const GARBAGE: u64 = 0xdead;

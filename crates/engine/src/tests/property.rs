@@ -5,7 +5,8 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use reflexd_step::{
-    Capacity, Mark, Priority, Request, Sampling, Scope, SidePool, Token, Worth, window_pages,
+    Capacity, Mark, Priority, Request, SamplingParams, Scope, SidePool, Token, Worth,
+    max_window_pages,
 };
 
 use super::client::Client;
@@ -37,7 +38,7 @@ fn tokens(len: std::ops::Range<usize>) -> impl Strategy<Value = Vec<Token>> {
 }
 
 fn mark() -> impl Strategy<Value = Mark> {
-    let worth = prop::sample::select(&[Worth::Chance, Worth::Turn, Worth::Lasting][..]);
+    let worth = prop::sample::select(&[Worth::Unlikely, Worth::NextTurn, Worth::Lasting][..]);
     (0..70usize, worth).prop_map(|(position, worth)| Mark { position, worth })
 }
 
@@ -59,7 +60,7 @@ prop_compose! {
             max_tokens,
             end_tokens,
             score_prompt,
-            sampling: Sampling { seed, ..Sampling::default() },
+            sampling: SamplingParams { seed, ..SamplingParams::default() },
         }
     }
 }
@@ -92,7 +93,7 @@ prop_compose! {
         window_tokens in 1..16usize,
         spare in 0..12usize,
     ) -> Capacity {
-        let min_window_pages = window_pages(window_tokens, step_tokens, page_tokens).min(pages);
+        let min_window_pages = max_window_pages(window_tokens, step_tokens, page_tokens).min(pages);
         let side = match kind_of_side_pool {
             0 => SidePool::None,
             1 => SidePool::Window { tokens: window_tokens, pages: min_window_pages + spare },
@@ -212,10 +213,10 @@ impl Simulation {
         match client.ending() {
             // Only a request that is being restored may outlast its client.
             None => assert!(
-                !client.is_gone() || self.has_tiers,
+                !client.is_cancelled() || self.has_tiers,
                 "a client left and its request outlived a step"
             ),
-            Some(Ending::Cancelled) => assert!(client.is_gone()),
+            Some(Ending::Cancelled) => assert!(client.is_cancelled()),
             Some(Ending::Failed(_)) => assert!(self.has_injected_failure),
             Some(actual) => {
                 assert_eq!(actual, ending);

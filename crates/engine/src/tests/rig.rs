@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use reflexd_kv_block::Store;
 use reflexd_step::{Capacity, Executor, Priority, Request, SidePool, Token};
 
 use super::client::Client;
 use super::fake_model::{FakeModel, expected_reply};
 use super::fake_store::FakeStore;
-use crate::kv_block::Store;
 use crate::scheduler::Scheduler;
 use crate::speculation::DraftCounts;
 

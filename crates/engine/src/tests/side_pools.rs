@@ -41,7 +41,7 @@ fn diverging_at(len: u32) -> Request {
 fn an_edit_resumes_from_the_mark_before_it() {
     for side in [STATES, WINDOW] {
         let mut rig = rig(side);
-        rig.complete(&marked(counting(0..1000, 3), &[(501, Worth::Turn)]));
+        rig.complete(&marked(counting(0..1000, 3), &[(501, Worth::NextTurn)]));
 
         let position = resumes_at(&mut rig, &request([0..700, 2000..2010], 3));
         assert!((501..=504).contains(&position), "{position}");
@@ -131,7 +131,7 @@ fn abandoned_replies_push_out_neither_the_system_prompt_nor_the_last_question() 
 #[test]
 fn a_shared_prefix_outlasts_the_requests_that_go_first() {
     let mut rig = rig(SidePool::States { slots: 5 });
-    let marks = [(110, Worth::Turn), (120, Worth::Lasting)];
+    let marks = [(110, Worth::NextTurn), (120, Worth::Lasting)];
     let requests: Vec<Request> = (1..=8)
         .map(|own| marked(request([0..100, own * 1000..own * 1000 + 30], 5), &marks))
         .collect();
@@ -147,7 +147,7 @@ fn a_shared_prefix_outlasts_the_requests_that_go_first() {
 fn marks_of_little_worth_cost_few_steps_and_are_still_of_use() {
     let mut rig = rig(SidePool::States { slots: 100 });
     let marks: Vec<_> = (1..64)
-        .map(|message| (5 * message, Worth::Chance))
+        .map(|message| (5 * message, Worth::Unlikely))
         .collect();
     rig.complete(&marked(counting(0..320, 1), &marks));
 

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use reflexd_kv_block::{Block, BlockHash, Pool};
 use reflexd_step::{Request, Scope, SidePool};
 
 use super::rig::{Rig, assert_right, capacity, counting, decision, request};
-use crate::kv_block::{Block, BlockHash, Pool};
+use crate::cached_tokens::{CachedTokens, Obstacle};
 use crate::listener::Ending;
-use crate::reuse::{Obstacle, Reuse};
 
 const WINDOW: SidePool = SidePool::Window {
     tokens: 10,
@@ -23,11 +23,11 @@ fn restarted(side: SidePool, request: &Request) -> Rig {
     rig
 }
 
-fn from_disk(tokens: usize, obstacle: Option<Obstacle>) -> Option<Reuse> {
-    Some(Reuse {
+fn from_disk(tokens: usize, obstacle: Option<Obstacle>) -> Option<CachedTokens> {
+    Some(CachedTokens {
         disk: tokens,
         obstacle,
-        ..Reuse::default()
+        ..CachedTokens::default()
     })
 }
 
@@ -36,7 +36,7 @@ fn every_kind_of_model_resumes_after_a_restart() {
     for (side, restored) in [(SidePool::None, 48), (WINDOW, 48), (STATES, 49)] {
         let request = counting(0..50, 3);
         let client = restarted(side, &request).complete(&request);
-        assert_eq!(client.reuse(), from_disk(restored, None));
+        assert_eq!(client.cached_by_tier(), from_disk(restored, None));
         assert_right(&client, &request);
     }
 }
@@ -80,15 +80,15 @@ fn an_evicted_prefix_is_restored_while_a_decode_goes_on() {
     let again = rig.submit(&first);
     rig.steps(5);
     assert_eq!(decoding.reply().len(), 5);
-    assert_eq!(again.reuse(), None);
+    assert_eq!(again.cached_tokens(), None);
 
     rig.finish();
-    let expected = Reuse {
+    let expected = CachedTokens {
         device: 12,
         disk: 28,
-        ..Reuse::default()
+        ..CachedTokens::default()
     };
-    assert_eq!(again.reuse(), Some(expected));
+    assert_eq!(again.cached_by_tier(), Some(expected));
     assert_right(&again, &first);
 }
 
@@ -114,7 +114,7 @@ fn a_tier_that_is_slower_than_computing_is_passed_over() {
         rig.complete(&counting(100..116, 1));
 
         let client = rig.complete(&counting(0..41, 1));
-        assert_eq!(client.reuse(), from_disk(restored, obstacle));
+        assert_eq!(client.cached_by_tier(), from_disk(restored, obstacle));
     }
 }
 
@@ -127,7 +127,10 @@ fn a_damaged_block_costs_only_what_follows_it() {
     rig.deliver(Some(6));
     rig.finish();
 
-    assert_eq!(client.reuse(), from_disk(24, Some(Obstacle::Unreadable)));
+    assert_eq!(
+        client.cached_by_tier(),
+        from_disk(24, Some(Obstacle::Unreadable))
+    );
     assert_right(&client, &request);
 }
 
@@ -156,7 +159,7 @@ fn a_client_that_leaves_during_a_restore_frees_its_pages_once_that_has_stopped()
         let needs_every_page = rig.submit(&counting(1000..1128, 0));
         rig.step();
         assert_eq!(client.ending(), None);
-        assert_eq!(needs_every_page.reuse(), None);
+        assert_eq!(needs_every_page.cached_tokens(), None);
 
         rig.finish();
         assert_eq!(client.ending(), Some(Ending::Cancelled));
@@ -174,7 +177,10 @@ fn pages_without_their_snapshot_are_reported_and_not_loaded() {
         .retain(|block, _| block.pool == Pool::Pages);
 
     let client = rig.complete(&counting(0..41, 1));
-    assert_eq!(client.reuse(), from_disk(0, Some(Obstacle::NotResumable)));
+    assert_eq!(
+        client.cached_by_tier(),
+        from_disk(0, Some(Obstacle::NotResumable))
+    );
     assert_eq!(rig.store().contents().num_loaded, 0);
 }
 
@@ -189,7 +195,7 @@ fn scopes_share_nothing_in_any_tier_and_wait_for_no_other() {
         let together = rig.submit_all(&[in_scope(2), in_scope(3)]);
         rig.finish();
         for client in together {
-            assert_eq!(client.reuse(), Some(Reuse::default()));
+            assert_eq!(client.cached_by_tier(), Some(CachedTokens::default()));
         }
 
         assert_eq!(rig.cached_tokens_of(&in_scope(4)), 0);

@@ -23,14 +23,14 @@ pub struct Digests {
 
 impl Digests {
     /// The hashes are remembered in a subfolder of `parent`.
-    pub fn kept_under(parent: &Path) -> Self {
+    pub fn new(parent: &Path) -> Self {
         Self {
             folder: parent.join(DIGESTS_FOLDER),
         }
     }
 
     /// Returns the BLAKE3 hash of a file's contents.
-    pub fn of(&self, file: &File) -> io::Result<Hash> {
+    pub fn hash_file(&self, file: &File) -> io::Result<Hash> {
         let metadata = file.metadata()?;
         if !is_old_enough(&metadata) {
             return hash_contents(file);

@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use reflexd_engine::{Block, BlockHash, Pool};
+use reflexd_kv_block::{Block, BlockHash, Pool};
 use rustix::fs::OFlags;
 
 use super::layout::create_private_file;

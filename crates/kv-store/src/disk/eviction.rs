@@ -4,7 +4,7 @@ use std::fs::{self, DirEntry};
 use std::io::{self, ErrorKind};
 use std::time::{Duration, SystemTime};
 
-use reflexd_engine::{Block, ExclusiveBlocks};
+use reflexd_kv_block::{Block, ExclusiveBlocks};
 
 use super::layout::{self, DIGESTS_FOLDER, Shard};
 use super::scan::block_of;

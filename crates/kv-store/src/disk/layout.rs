@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use reflexd_engine::{Block, BlockHash};
+use reflexd_kv_block::{Block, BlockHash};
 
 /// The subfolder with the remembered hashes of models' files.
 pub(super) const DIGESTS_FOLDER: &str = "digests";

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use reflexd_engine::{Block, BlockHash, BlockIndex};
+use reflexd_kv_block::{Block, BlockHash, BlockIndex};
 use rustix::io::Errno;
 use tracing::warn;
 
@@ -101,7 +101,7 @@ impl Disk {
     }
 
     /// Checks that the folder is writable, by writing a file and removing it.
-    pub fn try_writing(&self) -> io::Result<()> {
+    pub fn check_writable(&self) -> io::Result<()> {
         let block = Block::MIN;
         let shard_folder = self.shard_folder(&block);
         create_private_folder(&shard_folder)?;

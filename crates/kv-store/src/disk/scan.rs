@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, DirEntry};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use reflexd_engine::{Block, BlockHash};
+use reflexd_kv_block::{Block, BlockHash};
 
 use super::layout::{self, Shard};
 use super::{Disk, entry, size_on_disk, unix_micros};

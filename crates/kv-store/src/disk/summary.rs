@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use reflexd_engine::{Block, BlockHash, Pool};
+use reflexd_kv_block::{Block, BlockHash, Pool};
 
 use super::Disk;
 use crate::sync::lock;
@@ -15,7 +15,7 @@ pub struct Summary {
     pub tokens: u64,
     pub pages: usize,
     /// The number of snapshots and window pages.
-    pub others: usize,
+    pub snapshots_and_windows: usize,
     /// The number of pages that no other page follows.
     pub prefixes: usize,
     /// The last use of the entry that will be evicted next.
@@ -25,7 +25,7 @@ pub struct Summary {
 impl Disk {
     pub fn summary(&self) -> Summary {
         let index = lock(&self.index);
-        let (pages, others): (Vec<Block>, Vec<Block>) =
+        let (pages, snapshots_and_windows): (Vec<Block>, Vec<Block>) =
             index.range(..).partition(|block| block.pool == Pool::Pages);
 
         let parents: HashSet<BlockHash> = pages.iter().map(|page| page.parent_hash).collect();
@@ -38,7 +38,7 @@ impl Disk {
             bytes: index.bytes(),
             tokens: pages.iter().map(|page| u64::from(page.num_tokens)).sum(),
             pages: pages.len(),
-            others: others.len(),
+            snapshots_and_windows: snapshots_and_windows.len(),
             prefixes: last_pages.count(),
             oldest,
         }

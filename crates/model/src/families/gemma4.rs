@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use reflexd_checkpoint::Fields;
 use reflexd_checkpoint::gguf::{Gguf, TensorNames};
 use reflexd_compute::Activation::Gelu;
-use reflexd_compute::{Backend, HeadNorms, Heads, Rotation, Values};
+use reflexd_compute::{Backend, HeadNorms, Heads, Rope, Values};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -28,7 +28,7 @@ const FULL_ATTENTION_INTERVAL: usize = 6;
 
 pub(crate) struct Gemma4Config {
     layers: Vec<LayerConfig>,
-    rotations: Vec<Rotation<Vec<f32>>>,
+    ropes: Vec<Rope<Vec<f32>>>,
     /// The width of each layer's own embedding, if it has one.
     per_layer_input_size: Option<usize>,
     moe: Option<MoeConfig>,
@@ -37,8 +37,8 @@ pub(crate) struct Gemma4Config {
 
 struct LayerConfig {
     heads: Heads,
-    /// An index into `rotations`.
-    rotation: usize,
+    /// An index into `ropes`.
+    rope: usize,
     /// The earlier layer whose keys and values it attends to. All layers that have one come last.
     kv_source: Option<usize>,
     /// Whether the keys' projection gives the values too.
@@ -151,7 +151,7 @@ impl Family for Gemma4Config {
         refuse_other_variants(fields)?;
         let mut config = Self {
             layers: Vec::new(),
-            rotations: Vec::new(),
+            ropes: Vec::new(),
             per_layer_input_size: None,
             moe: None,
             final_logit_softcapping: None,
@@ -180,8 +180,8 @@ impl Family for Gemma4Config {
             per_layer_inputs = Some(PerLayerInputs::load(&mut loader, width)?);
         }
         let mut rotary_embs = Vec::new();
-        for rotation in &self.rotations {
-            rotary_embs.push(RotaryEmbedding::new(&mut loader, rotation)?);
+        for rope in &self.ropes {
+            rotary_embs.push(RotaryEmbedding::new(&mut loader, rope)?);
         }
         let mut kv_layers = Vec::new();
         let layers = loader.layers(|loader, index| {
@@ -209,13 +209,13 @@ impl Gemma4Config {
             .saturating_sub(fields.get("num_kv_shared_layers")?);
         for (index, &kind) in types.iter().enumerate() {
             let heads = read_heads(fields, index, kind)?;
-            let rotation = match kind {
-                LayerType::FullAttention => ropes.full_attention.rotation(heads.size)?,
-                LayerType::SlidingAttention => ropes.sliding_attention.rotation(heads.size)?,
+            let rope = match kind {
+                LayerType::FullAttention => ropes.full_attention.rope(heads.size)?,
+                LayerType::SlidingAttention => ropes.sliding_attention.rope(heads.size)?,
             };
             let mut layer = LayerConfig {
                 heads,
-                rotation: self.index_of(rotation),
+                rope: self.index_of(rope),
                 kv_source: None,
                 k_eq_v: kind == LayerType::FullAttention && fields.flag("attention_k_eq_v")?,
                 intermediate_size: fields.width("intermediate_size")?,
@@ -242,12 +242,12 @@ impl Gemma4Config {
     }
 
     /// Layers that rotate alike share their sines and cosines.
-    fn index_of(&mut self, rotation: Rotation<Vec<f32>>) -> usize {
-        if let Some(index) = self.rotations.iter().position(|known| *known == rotation) {
+    fn index_of(&mut self, rope: Rope<Vec<f32>>) -> usize {
+        if let Some(index) = self.ropes.iter().position(|known| *known == rope) {
             return index;
         }
-        self.rotations.push(rotation);
-        self.rotations.len() - 1
+        self.ropes.push(rope);
+        self.ropes.len() - 1
     }
 }
 
@@ -319,7 +319,7 @@ struct Gemma4<B: Backend> {
 impl<B: Backend> Decoder<B> for Gemma4<B> {
     fn forward(&self, step: &mut Step<B>) -> Rows<B> {
         let mut residual = self.embed_tokens.forward(step);
-        let ropes: Vec<_> = self
+        let rope_tables: Vec<_> = self
             .rotary_embs
             .iter()
             .map(|rotary_emb| rotary_emb.forward(step))
@@ -337,7 +337,7 @@ impl<B: Backend> Decoder<B> for Gemma4<B> {
             if layer.self_attn.shares_kv && !step.needs_logits {
                 break;
             }
-            layer.forward(step, &mut residual, &ropes);
+            layer.forward(step, &mut residual, &rope_tables);
             if let Some(own) = &layer.per_layer_input
                 && let Some(per_layer_inputs) = &self.per_layer_inputs
                 && let Some(projected) = &projected
@@ -400,9 +400,9 @@ impl<B: Backend> Layer<B> {
         })
     }
 
-    fn forward(&self, step: &mut Step<B>, residual: &mut Rows<B>, ropes: &[Rows<B>]) {
+    fn forward(&self, step: &mut Step<B>, residual: &mut Rows<B>, rope_tables: &[Rows<B>]) {
         let x = self.input_layernorm.forward(step, None, residual);
-        let x = self.self_attn.forward(step, &x, ropes);
+        let x = self.self_attn.forward(step, &x, rope_tables);
         self.post_attention_layernorm
             .add_to(step, &x, residual, 1.0);
 
@@ -427,7 +427,7 @@ struct Attention<B: Backend> {
     attn: PagedAttention<B>,
     o_proj: Linear<B>,
     shares_kv: bool,
-    rotation: usize,
+    rope: usize,
 }
 
 impl<B: Backend> Attention<B> {
@@ -438,12 +438,7 @@ impl<B: Backend> Attention<B> {
     ) -> Result<Self, LoadError> {
         let heads = config.heads;
         let hidden = loader.config.hidden_size;
-        let parts = [
-            ("q_proj", heads.query_width()),
-            ("k_proj", heads.kv_width()),
-            ("v_proj", heads.kv_width()),
-        ];
-        loader.unfuse("qkv_proj", hidden, &parts)?;
+        loader.unfuse_qkv(heads)?;
         let mut qkv = vec![loader.projection("q_proj", hidden, heads.query_width())?];
         // Gemma does not scale its scores, so the queries' gains undo what attention will do.
         let undo_scale = (heads.size as f32).sqrt();
@@ -466,18 +461,20 @@ impl<B: Backend> Attention<B> {
             attn,
             o_proj: Linear::load(&mut loader, "o_proj", heads.query_width(), hidden)?,
             shares_kv: config.kv_source.is_some(),
-            rotation: config.rotation,
+            rope: config.rope,
         })
     }
 
-    fn forward(&self, step: &mut Step<B>, x: &Rows<B>, ropes: &[Rows<B>]) -> Rows<B> {
+    fn forward(&self, step: &mut Step<B>, x: &Rows<B>, rope_tables: &[Rows<B>]) -> Rows<B> {
         let qkv = self.qkv_proj.forward_full(step, x);
         let values = if self.shares_kv {
             Values::Shared
         } else {
             Values::Projected
         };
-        let x = self.attn.forward(step, qkv, values, &ropes[self.rotation]);
+        let x = self
+            .attn
+            .forward(step, qkv, values, &rope_tables[self.rope]);
         self.o_proj.forward(step, &x)
     }
 }
@@ -495,7 +492,7 @@ struct Moe<B: Backend> {
 impl<B: Backend> Moe<B> {
     fn load(loader: &mut Loader<B>, config: MoeConfig) -> Result<Self, LoadError> {
         let hidden = loader.config.hidden_size;
-        let gains = loader.values("router.per_expert_scale", &[config.shape.experts])?;
+        let expert_scales = loader.values("router.per_expert_scale", &[config.shape.experts])?;
         Ok(Self {
             post_feedforward_layernorm_1: RmsNorm::load(loader.at("post_feedforward_layernorm_1"))?,
             router_norm: RmsNorm::load_scaled(
@@ -504,7 +501,7 @@ impl<B: Backend> Moe<B> {
                 hidden,
                 (hidden as f32).sqrt().recip(),
             )?,
-            router: Router::load(loader, "router.proj", config, &gains)?,
+            router: Router::load(loader, "router.proj", config, &expert_scales)?,
             pre_feedforward_layernorm_2: RmsNorm::load(loader.at("pre_feedforward_layernorm_2"))?,
             experts: Experts::load(loader.at("experts"), config, Gelu)?,
             post_feedforward_layernorm_2: RmsNorm::load(loader.at("post_feedforward_layernorm_2"))?,

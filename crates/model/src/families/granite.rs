@@ -3,7 +3,7 @@
 
 use reflexd_checkpoint::Fields;
 use reflexd_checkpoint::gguf::{Gguf, TensorNames};
-use reflexd_compute::{Activation, Backend, Heads, Rotation};
+use reflexd_compute::{Activation, Backend, Heads, Rope};
 use serde_json::{Value, json};
 
 use crate::config::{read_heads, require_silu};
@@ -17,7 +17,7 @@ use crate::step::{Rows, Step};
 pub(crate) struct GraniteConfig {
     heads: Heads,
     shared_intermediate_size: usize,
-    rotation: Rotation<Vec<f32>>,
+    rope: Rope<Vec<f32>>,
     embedding_multiplier: f32,
     residual_multiplier: f32,
     logits_scaling: f32,
@@ -74,18 +74,18 @@ impl Family for GraniteConfig {
             return Err("a Granite without RoPE is not supported".into());
         }
         let heads = read_heads(fields)?;
-        let mut rotation = RopeParameters::read(fields)?.rotation(heads.size)?;
-        if rotation.frequencies.contains(&0.0) {
+        let mut rope = RopeParameters::read(fields)?.rope(heads.size)?;
+        if rope.frequencies.contains(&0.0) {
             return Err("a Granite with partial RoPE is not supported".into());
         }
         // Attention divides its scores by the root of the head size, and Granite wants its own
         // factor. The rotation scales both queries and keys, so each takes the root of the ratio.
         let ratio = fields.factor("attention_multiplier")? * (heads.size as f32).sqrt();
-        rotation.magnitude *= ratio.sqrt();
+        rope.magnitude *= ratio.sqrt();
         Ok(Self {
             heads,
             shared_intermediate_size: fields.width("shared_intermediate_size")?,
-            rotation,
+            rope,
             embedding_multiplier: fields.factor("embedding_multiplier")?,
             residual_multiplier: fields.factor("residual_multiplier")?,
             logits_scaling: fields.factor("logits_scaling")?,
@@ -95,7 +95,7 @@ impl Family for GraniteConfig {
     fn load<B: Backend>(&self, mut loader: Loader<B>) -> Result<Box<dyn Decoder<B>>, LoadError> {
         Ok(Box::new(Granite {
             embed_tokens: Embeddings::load(&mut loader, "embed_tokens")?,
-            rotary_emb: RotaryEmbedding::new(&mut loader, &self.rotation)?,
+            rotary_emb: RotaryEmbedding::new(&mut loader, &self.rope)?,
             layers: loader.layers(|loader, _| Layer::load(loader, self))?,
             norm: RmsNorm::load(loader.at("norm"))?,
             embedding_multiplier: self.embedding_multiplier,
@@ -117,10 +117,10 @@ impl<B: Backend> Decoder<B> for Granite<B> {
     fn forward(&self, step: &mut Step<B>) -> Rows<B> {
         let mut residual = self.embed_tokens.forward(step);
         step.scale(&mut residual, self.embedding_multiplier);
-        let rope = self.rotary_emb.forward(step);
+        let rope_table = self.rotary_emb.forward(step);
         let mut x = None;
         for layer in &self.layers {
-            x = Some(layer.forward(step, x, &mut residual, &rope));
+            x = Some(layer.forward(step, x, &mut residual, &rope_table));
         }
         self.norm.forward(step, x, &mut residual)
     }
@@ -160,10 +160,10 @@ impl<B: Backend> Layer<B> {
         step: &mut Step<B>,
         x: Option<Rows<B>>,
         residual: &mut Rows<B>,
-        rope: &Rows<B>,
+        rope_table: &Rows<B>,
     ) -> Rows<B> {
         let x = self.input_layernorm.forward(step, x, residual);
-        let mut x = self.self_attn.forward(step, &x, rope);
+        let mut x = self.self_attn.forward(step, &x, rope_table);
         step.scale(&mut x, self.residual_multiplier);
         let x = self.post_attention_layernorm.forward(step, x, residual);
         let mut x = self.shared_mlp.forward(step, &x);

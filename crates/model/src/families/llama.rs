@@ -2,7 +2,7 @@
 
 use reflexd_checkpoint::Fields;
 use reflexd_checkpoint::gguf::Gguf;
-use reflexd_compute::{Activation, Backend, Heads, Rotation};
+use reflexd_compute::{Activation, Backend, Heads, Rope};
 use serde_json::{Value, json};
 
 use crate::config::{read_heads, require_silu};
@@ -16,7 +16,7 @@ use crate::step::{Rows, Step};
 pub(crate) struct LlamaConfig {
     pub(super) heads: Heads,
     intermediate_size: usize,
-    rotation: Rotation<Vec<f32>>,
+    rope: Rope<Vec<f32>>,
 }
 
 impl Family for LlamaConfig {
@@ -40,7 +40,7 @@ impl Family for LlamaConfig {
         Ok(Self {
             heads,
             intermediate_size: fields.width("intermediate_size")?,
-            rotation: RopeParameters::read(fields)?.rotation(heads.size)?,
+            rope: RopeParameters::read(fields)?.rope(heads.size)?,
         })
     }
 
@@ -62,7 +62,7 @@ impl LlamaConfig {
     ) -> Result<Box<dyn Decoder<B>>, LoadError> {
         Ok(Box::new(Llama {
             embed_tokens: Embeddings::load(&mut loader, "embed_tokens")?,
-            rotary_emb: RotaryEmbedding::new(&mut loader, &self.rotation)?,
+            rotary_emb: RotaryEmbedding::new(&mut loader, &self.rope)?,
             layers: loader.layers(|loader, index| Layer::load(loader, self, attention(index)))?,
             norm: RmsNorm::load(loader.at("norm"))?,
         }))
@@ -79,10 +79,10 @@ struct Llama<B: Backend> {
 impl<B: Backend> Decoder<B> for Llama<B> {
     fn forward(&self, step: &mut Step<B>) -> Rows<B> {
         let mut residual = self.embed_tokens.forward(step);
-        let rope = self.rotary_emb.forward(step);
+        let rope_table = self.rotary_emb.forward(step);
         let mut x = None;
         for layer in &self.layers {
-            x = Some(layer.forward(step, x, &mut residual, &rope));
+            x = Some(layer.forward(step, x, &mut residual, &rope_table));
         }
         self.norm.forward(step, x, &mut residual)
     }
@@ -119,10 +119,10 @@ impl<B: Backend> Layer<B> {
         step: &mut Step<B>,
         x: Option<Rows<B>>,
         residual: &mut Rows<B>,
-        rope: &Rows<B>,
+        rope_table: &Rows<B>,
     ) -> Rows<B> {
         let x = self.input_layernorm.forward(step, x, residual);
-        let x = self.self_attn.forward(step, &x, rope);
+        let x = self.self_attn.forward(step, &x, rope_table);
         let x = self.post_attention_layernorm.forward(step, x, residual);
         self.mlp.forward(step, &x)
     }

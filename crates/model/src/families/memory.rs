@@ -4,7 +4,7 @@
 //! for what `reflexd convert` writes.
 
 use reflexd_checkpoint::{Fields, MAX_WIDTH, bounded};
-use reflexd_compute::{Activation, Backend, HeadNorms, Heads, Rotation, Values};
+use reflexd_compute::{Activation, Backend, HeadNorms, Heads, Rope, Values};
 use serde_json::{Value, json};
 
 use crate::config::{read_heads, read_window, require_silu};
@@ -26,7 +26,7 @@ pub(crate) struct MemoryConfig {
     /// Present if queries and keys are normalized.
     qk_norm_eps: Option<f32>,
     use_gate: bool,
-    rotation: Rotation<Vec<f32>>,
+    rope: Rope<Vec<f32>>,
 }
 
 impl Family for MemoryConfig {
@@ -39,7 +39,11 @@ impl Family for MemoryConfig {
     ];
 
     fn defaults(_: &str) -> Value {
-        json!({"max_position_embeddings": 2048, "hidden_ratio": 4, "qk_norm_eps": HEAD_NORM_EPSILON})
+        json!({
+            "max_position_embeddings": 2048,
+            "hidden_ratio": 4,
+            "qk_norm_eps": HEAD_NORM_EPSILON,
+        })
     }
 
     fn read(fields: &Fields) -> Result<Self, String> {
@@ -66,14 +70,14 @@ impl Family for MemoryConfig {
                 .flag("qk_norm")?
                 .then_some(fields.get("qk_norm_eps")?),
             use_gate: fields.flag("use_gate")?,
-            rotation: RopeParameters::read(fields)?.rotation(heads.size)?,
+            rope: RopeParameters::read(fields)?.rope(heads.size)?,
         })
     }
 
     fn load<B: Backend>(&self, mut loader: Loader<B>) -> Result<Box<dyn Decoder<B>>, LoadError> {
         Ok(Box::new(Memory {
             embeddings: Embeddings::load(&mut loader, "embeddings")?,
-            rotary: RotaryEmbedding::new(&mut loader, &self.rotation)?,
+            rotary: RotaryEmbedding::new(&mut loader, &self.rope)?,
             layers: loader.layers(|loader, index| Layer::load(loader, self, index))?,
             norm: RmsNorm::load(loader.at("norm"))?,
         }))
@@ -98,10 +102,10 @@ struct Memory<B: Backend> {
 impl<B: Backend> Decoder<B> for Memory<B> {
     fn forward(&self, step: &mut Step<B>) -> Rows<B> {
         let mut residual = self.embeddings.forward(step);
-        let rope = self.rotary.forward(step);
+        let rope_table = self.rotary.forward(step);
         let mut x = None;
         for layer in &self.layers {
-            x = Some(layer.forward(step, x, &mut residual, &rope));
+            x = Some(layer.forward(step, x, &mut residual, &rope_table));
         }
         self.norm.forward(step, x, &mut residual)
     }
@@ -133,10 +137,10 @@ impl<B: Backend> Layer<B> {
         step: &mut Step<B>,
         x: Option<Rows<B>>,
         residual: &mut Rows<B>,
-        rope: &Rows<B>,
+        rope_table: &Rows<B>,
     ) -> Rows<B> {
         let x = self.attn_norm.forward(step, x, residual);
-        let x = self.attn.forward(step, &x, rope);
+        let x = self.attn.forward(step, &x, rope_table);
         let x = self.mlp_norm.forward(step, x, residual);
         self.mlp.forward(step, &x)
     }
@@ -194,15 +198,15 @@ impl<B: Backend> MemoryAttention<B> {
         })
     }
 
-    fn forward(&self, step: &mut Step<B>, x: &Rows<B>, rope: &Rows<B>) -> Rows<B> {
+    fn forward(&self, step: &mut Step<B>, x: &Rows<B>, rope_table: &Rows<B>) -> Rows<B> {
         let qkv = self.qkv_proj.forward_full(step, x);
         let mut attended = match &self.m_proj {
             Some(m_proj) => {
                 let mut memory = m_proj.forward(step);
                 self.attn
-                    .forward(step, qkv, Values::Remembered(&mut memory), rope)
+                    .forward(step, qkv, Values::FromTable(&mut memory), rope_table)
             }
-            None => self.attn.forward(step, qkv, Values::Projected, rope),
+            None => self.attn.forward(step, qkv, Values::Projected, rope_table),
         };
         if let Some(gate) = &self.gate {
             let gate = gate.forward(step, x);

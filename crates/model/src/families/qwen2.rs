@@ -57,6 +57,6 @@ pub(super) fn read_windows(fields: &Fields) -> Result<Vec<Option<usize>>, String
         None => layer >= first_sliding,
     };
     Ok((0..layers)
-        .map(|layer| window.filter(|_| slides(layer)))
+        .map(|layer| if slides(layer) { window } else { None })
         .collect())
 }

@@ -2,7 +2,7 @@
 
 use reflexd_checkpoint::Fields;
 use reflexd_checkpoint::gguf::{Gguf, TensorNames};
-use reflexd_compute::{Backend, Heads, Rotation};
+use reflexd_compute::{Backend, Heads, Rope};
 use serde_json::{Value, json};
 
 use super::qwen2::read_windows;
@@ -21,7 +21,7 @@ pub(crate) struct Qwen3Config {
     heads: Heads,
     windows: Vec<Option<usize>>,
     mlp: FeedForwardConfig,
-    rotation: Rotation<Vec<f32>>,
+    rope: Rope<Vec<f32>>,
 }
 
 impl Family for Qwen3Config {
@@ -73,14 +73,14 @@ impl Family for Qwen3Config {
             heads,
             windows,
             mlp,
-            rotation: RopeParameters::read(fields)?.rotation(heads.size)?,
+            rope: RopeParameters::read(fields)?.rope(heads.size)?,
         })
     }
 
     fn load<B: Backend>(&self, mut loader: Loader<B>) -> Result<Box<dyn Decoder<B>>, LoadError> {
         Ok(Box::new(Qwen3 {
             embed_tokens: Embeddings::load(&mut loader, "embed_tokens")?,
-            rotary_emb: RotaryEmbedding::new(&mut loader, &self.rotation)?,
+            rotary_emb: RotaryEmbedding::new(&mut loader, &self.rope)?,
             layers: loader.layers(|loader, index| Layer::load(loader, self, index))?,
             norm: RmsNorm::load(loader.at("norm"))?,
         }))
@@ -110,10 +110,10 @@ struct Qwen3<B: Backend> {
 impl<B: Backend> Decoder<B> for Qwen3<B> {
     fn forward(&self, step: &mut Step<B>) -> Rows<B> {
         let mut residual = self.embed_tokens.forward(step);
-        let rope = self.rotary_emb.forward(step);
+        let rope_table = self.rotary_emb.forward(step);
         let mut x = None;
         for layer in &self.layers {
-            x = Some(layer.forward(step, x, &mut residual, &rope));
+            x = Some(layer.forward(step, x, &mut residual, &rope_table));
         }
         self.norm.forward(step, x, &mut residual)
     }
@@ -153,10 +153,10 @@ impl<B: Backend> Layer<B> {
         step: &mut Step<B>,
         x: Option<Rows<B>>,
         residual: &mut Rows<B>,
-        rope: &Rows<B>,
+        rope_table: &Rows<B>,
     ) -> Rows<B> {
         let x = self.input_layernorm.forward(step, x, residual);
-        let x = self.self_attn.forward(step, &x, rope);
+        let x = self.self_attn.forward(step, &x, rope_table);
         let x = self.post_attention_layernorm.forward(step, x, residual);
         self.mlp.forward(step, &x)
     }

@@ -3,7 +3,7 @@
 
 use reflexd_checkpoint::gguf::{Gguf, TensorNames};
 use reflexd_checkpoint::{Fields, bounded};
-use reflexd_compute::{Activation, Backend, HeadNorms, Heads, Recurrence, Rotation, Values};
+use reflexd_compute::{Activation, Backend, DeltaNetShape, HeadNorms, Heads, Rope, Values};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -31,9 +31,9 @@ enum LayerType {
 pub(crate) struct Qwen35Config {
     layer_types: Vec<LayerType>,
     heads: Heads,
-    recurrence: Recurrence,
+    delta_net: DeltaNetShape,
     mlp: FeedForwardConfig,
-    rotation: Rotation<Vec<f32>>,
+    rope: Rope<Vec<f32>>,
     /// Only this many of a head's first elements rotate, and they pair among themselves.
     rotary_dim: usize,
 }
@@ -110,7 +110,7 @@ impl Family for Qwen35Config {
     fn read(fields: &Fields) -> Result<Self, String> {
         require_silu(fields)?;
         let heads = read_heads(fields)?;
-        let (rotation, rotary_dim) = RopeParameters::read(fields)?.partial_rotation(heads.size)?;
+        let (rope, rotary_dim) = RopeParameters::read(fields)?.partial_rope(heads.size)?;
         let mlp = if fields.given["model_type"] == "qwen3_5_moe" {
             FeedForwardConfig::Sparse(MoeConfig {
                 shared_width: Some(fields.width("shared_expert_intermediate_size")?),
@@ -122,9 +122,9 @@ impl Family for Qwen35Config {
         Ok(Self {
             layer_types: read_layer_types(fields)?,
             heads,
-            recurrence: read_recurrence(fields)?,
+            delta_net: read_delta_net(fields)?,
             mlp,
-            rotation,
+            rope,
             rotary_dim,
         })
     }
@@ -132,7 +132,7 @@ impl Family for Qwen35Config {
     fn load<B: Backend>(&self, mut loader: Loader<B>) -> Result<Box<dyn Decoder<B>>, LoadError> {
         Ok(Box::new(Qwen35 {
             embed_tokens: Embeddings::load(&mut loader, "embed_tokens")?,
-            rotary_emb: RotaryEmbedding::new(&mut loader, &self.rotation)?,
+            rotary_emb: RotaryEmbedding::new(&mut loader, &self.rope)?,
             layers: loader.layers(|loader, index| Layer::load(loader, self, index))?,
             norm: load_norm(loader.at("norm"))?,
         }))
@@ -156,7 +156,7 @@ fn read_layer_types(fields: &Fields) -> Result<Vec<LayerType>, String> {
         .collect())
 }
 
-fn read_recurrence(fields: &Fields) -> Result<Recurrence, String> {
+fn read_delta_net(fields: &Fields) -> Result<DeltaNetShape, String> {
     let key_heads = fields.count("linear_num_key_heads")?;
     let value_heads = fields.count("linear_num_value_heads")?;
     if !value_heads.is_multiple_of(key_heads) {
@@ -164,14 +164,14 @@ fn read_recurrence(fields: &Fields) -> Result<Recurrence, String> {
             "{value_heads} value heads cannot share {key_heads} key heads"
         ));
     }
-    let taps = fields.get("linear_conv_kernel_dim")?;
-    Ok(Recurrence {
+    let conv_kernel = fields.get("linear_conv_kernel_dim")?;
+    Ok(DeltaNetShape {
         key_heads,
         value_heads,
         key_size: fields.count("linear_key_head_dim")?,
         value_size: fields.count("linear_value_head_dim")?,
-        taps: bounded("linear_conv_kernel_dim", taps, MAX_TAPS)?,
-        takes_turns: false,
+        conv_kernel: bounded("linear_conv_kernel_dim", conv_kernel, MAX_TAPS)?,
+        interleaves_heads: false,
     })
 }
 
@@ -185,10 +185,10 @@ struct Qwen35<B: Backend> {
 impl<B: Backend> Decoder<B> for Qwen35<B> {
     fn forward(&self, step: &mut Step<B>) -> Rows<B> {
         let mut residual = self.embed_tokens.forward(step);
-        let rope = self.rotary_emb.forward(step);
+        let rope_table = self.rotary_emb.forward(step);
         let mut x = None;
         for layer in &self.layers {
-            x = Some(layer.forward(step, x, &mut residual, &rope));
+            x = Some(layer.forward(step, x, &mut residual, &rope_table));
         }
         self.norm.forward(step, x, &mut residual)
     }
@@ -226,9 +226,9 @@ impl<B: Backend> Layer<B> {
             }
             LayerType::LinearAttention => {
                 // llama.cpp's converter reorders the value heads.
-                let shape = Recurrence {
-                    takes_turns: loader.is_gguf,
-                    ..config.recurrence
+                let shape = DeltaNetShape {
+                    interleaves_heads: loader.is_gguf,
+                    ..config.delta_net
                 };
                 Mixer::LinearAttn(GatedDeltaNet::load(loader.at("linear_attn"), shape)?)
             }
@@ -246,11 +246,11 @@ impl<B: Backend> Layer<B> {
         step: &mut Step<B>,
         x: Option<Rows<B>>,
         residual: &mut Rows<B>,
-        rope: &Rows<B>,
+        rope_table: &Rows<B>,
     ) -> Rows<B> {
         let x = self.input_layernorm.forward(step, x, residual);
         let x = match &self.mixer {
-            Mixer::SelfAttn(self_attn) => self_attn.forward(step, &x, rope),
+            Mixer::SelfAttn(self_attn) => self_attn.forward(step, &x, rope_table),
             Mixer::LinearAttn(linear_attn) => linear_attn.forward(step, &x),
         };
         let x = self.post_attention_layernorm.forward(step, x, residual);
@@ -291,9 +291,9 @@ impl<B: Backend> GatedAttention<B> {
         })
     }
 
-    fn forward(&self, step: &mut Step<B>, x: &Rows<B>, rope: &Rows<B>) -> Rows<B> {
+    fn forward(&self, step: &mut Step<B>, x: &Rows<B>, rope_table: &Rows<B>) -> Rows<B> {
         let qkv = self.qkv_proj.forward_full(step, x);
-        let attended = self.attn.forward(step, qkv, Values::Projected, rope);
+        let attended = self.attn.forward(step, qkv, Values::Projected, rope_table);
         let gate = self.gate_proj.forward(step, x);
         let gated = step.gate(Activation::Sigmoid, &gate, &attended, 0);
         self.o_proj.forward(step, &gated)

@@ -1,7 +1,7 @@
 //! SmolLM3: Llama's layers, of which every fourth has no position embedding (NoPE).
 
 use reflexd_checkpoint::Fields;
-use reflexd_compute::{Activation, Backend, Heads, Rotation};
+use reflexd_compute::{Activation, Backend, Heads, Rope};
 use serde_json::{Value, json};
 
 use crate::config::{read_heads, require_silu};
@@ -15,7 +15,7 @@ use crate::step::{Rows, Step};
 pub(crate) struct SmolLm3Config {
     heads: Heads,
     intermediate_size: usize,
-    rotation: Rotation<Vec<f32>>,
+    rope: Rope<Vec<f32>>,
     /// For each layer, whether it rotates its queries and keys.
     use_rope: Vec<bool>,
 }
@@ -43,20 +43,20 @@ impl Family for SmolLm3Config {
         Ok(Self {
             heads,
             intermediate_size: fields.width("intermediate_size")?,
-            rotation: RopeParameters::read(fields)?.rotation(heads.size)?,
+            rope: RopeParameters::read(fields)?.rope(heads.size)?,
             use_rope: read_use_rope(fields)?,
         })
     }
 
     fn load<B: Backend>(&self, mut loader: Loader<B>) -> Result<Box<dyn Decoder<B>>, LoadError> {
         // A rotation whose frequencies are all zero leaves queries and keys as they are.
-        let identity = Rotation {
+        let identity = Rope {
             frequencies: vec![0.0; self.heads.size / 2],
             magnitude: 1.0,
         };
         Ok(Box::new(SmolLm3 {
             embed_tokens: Embeddings::load(&mut loader, "embed_tokens")?,
-            rotary_emb: RotaryEmbedding::new(&mut loader, &self.rotation)?,
+            rotary_emb: RotaryEmbedding::new(&mut loader, &self.rope)?,
             identity_emb: RotaryEmbedding::new(&mut loader, &identity)?,
             layers: loader.layers(|loader, index| Layer::load(loader, self, index))?,
             norm: RmsNorm::load(loader.at("norm"))?,
@@ -85,12 +85,16 @@ struct SmolLm3<B: Backend> {
 impl<B: Backend> Decoder<B> for SmolLm3<B> {
     fn forward(&self, step: &mut Step<B>) -> Rows<B> {
         let mut residual = self.embed_tokens.forward(step);
-        let rope = self.rotary_emb.forward(step);
-        let no_rope = self.identity_emb.forward(step);
+        let rope_table = self.rotary_emb.forward(step);
+        let no_rope_table = self.identity_emb.forward(step);
         let mut x = None;
         for layer in &self.layers {
-            let rope = if layer.use_rope { &rope } else { &no_rope };
-            x = Some(layer.forward(step, x, &mut residual, rope));
+            let rope_table = if layer.use_rope {
+                &rope_table
+            } else {
+                &no_rope_table
+            };
+            x = Some(layer.forward(step, x, &mut residual, rope_table));
         }
         self.norm.forward(step, x, &mut residual)
     }
@@ -133,10 +137,10 @@ impl<B: Backend> Layer<B> {
         step: &mut Step<B>,
         x: Option<Rows<B>>,
         residual: &mut Rows<B>,
-        rope: &Rows<B>,
+        rope_table: &Rows<B>,
     ) -> Rows<B> {
         let x = self.input_layernorm.forward(step, x, residual);
-        let x = self.self_attn.forward(step, &x, rope);
+        let x = self.self_attn.forward(step, &x, rope_table);
         let x = self.post_attention_layernorm.forward(step, x, residual);
         self.mlp.forward(step, &x)
     }

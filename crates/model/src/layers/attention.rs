@@ -32,12 +32,7 @@ impl<B: Backend> SelfAttention<B> {
     ) -> Result<Self, LoadError> {
         let heads = options.heads;
         let hidden = loader.config.hidden_size;
-        let parts = [
-            ("q_proj", heads.query_width()),
-            ("k_proj", heads.kv_width()),
-            ("v_proj", heads.kv_width()),
-        ];
-        loader.unfuse("qkv_proj", hidden, &parts)?;
+        loader.unfuse_qkv(heads)?;
         let mut q = loader.projection("q_proj", hidden, heads.query_width())?;
         let mut k = loader.projection("k_proj", hidden, heads.kv_width())?;
         let v = loader.projection("v_proj", hidden, heads.kv_width())?;
@@ -61,9 +56,9 @@ impl<B: Backend> SelfAttention<B> {
         })
     }
 
-    pub(crate) fn forward(&self, step: &mut Step<B>, x: &Rows<B>, rope: &Rows<B>) -> Rows<B> {
+    pub(crate) fn forward(&self, step: &mut Step<B>, x: &Rows<B>, rope_table: &Rows<B>) -> Rows<B> {
         let qkv = self.qkv_proj.forward_full(step, x);
-        let x = self.attn.forward(step, qkv, Values::Projected, rope);
+        let x = self.attn.forward(step, qkv, Values::Projected, rope_table);
         self.o_proj.forward(step, &x)
     }
 }
@@ -105,16 +100,16 @@ impl<B: Backend> PagedAttention<B> {
         step: &mut Step<B>,
         mut qkv: Rows<B>,
         values: Values<&mut B::Buffer>,
-        rope: &Rows<B>,
+        rope_table: &Rows<B>,
     ) -> Rows<B> {
         let mut out = step.new_rows(self.heads.query_width(), Precision::Half);
         let pool = step.cache.pages(self.heads);
-        step.backend.rotate_and_store(
+        step.backend.rope_and_store(
             step.batch,
             &mut qkv,
             values,
             &self.norms,
-            rope,
+            rope_table,
             (pool, self.kv_layer),
         );
         step.backend

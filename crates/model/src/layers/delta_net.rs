@@ -1,6 +1,6 @@
 //! Gated DeltaNet, which keeps a state of fixed size in place of keys and values.
 
-use reflexd_compute::{Backend, DeltaRule, Precision, Recurrence, RecurrenceRows};
+use reflexd_compute::{Backend, DeltaNetBuffers, DeltaNetShape, DeltaNetWeights, Precision};
 
 use super::linear::Linear;
 use super::norm::RmsNorm;
@@ -9,17 +9,17 @@ use crate::loader::Loader;
 use crate::step::{Rows, Step};
 
 pub(crate) struct GatedDeltaNet<B: Backend> {
-    shape: Recurrence,
+    shape: DeltaNetShape,
     /// Its index among the recurrent layers.
     state_layer: usize,
     in_proj_qkvz: Linear<B>,
     in_proj_ba: Linear<B>,
-    rule: DeltaRule<B::Vector>,
+    rule: DeltaNetWeights<B::Vector>,
     out_proj: Linear<B>,
 }
 
 impl<B: Backend> GatedDeltaNet<B> {
-    pub(crate) fn load(mut loader: Loader<B>, shape: Recurrence) -> Result<Self, LoadError> {
+    pub(crate) fn load(mut loader: Loader<B>, shape: DeltaNetShape) -> Result<Self, LoadError> {
         let hidden = loader.config.hidden_size;
         let heads = shape.value_heads;
         let qkv_and_z = [
@@ -51,26 +51,27 @@ impl<B: Backend> GatedDeltaNet<B> {
         let ba = self.in_proj_ba.forward_full(step, x);
         let mut convolved = step.new_rows(self.shape.channels(), Precision::Full);
         let mut out = step.new_rows(self.shape.value_width(), Precision::Half);
-        let rows = RecurrenceRows {
+        let rows = DeltaNetBuffers {
             projected: &*qkvz,
             strengths: &*ba,
             convolved: &mut *convolved,
             out: &mut *out,
         };
         let states = (step.cache.states(), self.state_layer);
-        step.backend.recur(step.batch, &self.rule, states, rows);
+        step.backend
+            .gated_delta_net(step.batch, &self.rule, states, rows);
         self.out_proj.forward(step, &out)
     }
 }
 
 fn load_rule<B: Backend>(
     loader: &mut Loader<B>,
-    shape: Recurrence,
-) -> Result<DeltaRule<B::Vector>, LoadError> {
-    let by_channel = loader.values("conv1d.weight", &[shape.channels(), 1, shape.taps])?;
+    shape: DeltaNetShape,
+) -> Result<DeltaNetWeights<B::Vector>, LoadError> {
+    let by_channel = loader.values("conv1d.weight", &[shape.channels(), 1, shape.conv_kernel])?;
     let mut by_tap = Vec::new();
-    for tap in 0..shape.taps {
-        by_tap.extend(by_channel[tap..].iter().step_by(shape.taps));
+    for tap in 0..shape.conv_kernel {
+        by_tap.extend(by_channel[tap..].iter().step_by(shape.conv_kernel));
     }
     let biases = loader.values("dt_bias", &[shape.value_heads])?;
     let mut rates = loader.values("A_log", &[shape.value_heads])?;
@@ -80,7 +81,7 @@ fn load_rule<B: Backend>(
             *rate = -rate.exp();
         }
     }
-    Ok(DeltaRule {
+    Ok(DeltaNetWeights {
         convolution: loader.backend.load_vector(&by_tap)?,
         rates: loader.backend.load_vector(&rates)?,
         biases: loader.backend.load_vector(&biases)?,

@@ -71,9 +71,9 @@ impl<B: Backend> SparseMoe<B> {
                 gate: Linear::fuse(&mut loader, &[gate.exact()])?,
             });
         }
-        let gains = vec![1.0; config.shape.experts];
+        let expert_scales = vec![1.0; config.shape.experts];
         Ok(Self {
-            gate: Router::load(&mut loader, "gate", config, &gains)?,
+            gate: Router::load(&mut loader, "gate", config, &expert_scales)?,
             experts: Experts::load(loader.at("experts"), config, Activation::Silu)?,
             shared,
         })
@@ -99,19 +99,19 @@ pub(crate) struct Router<B: Backend> {
 }
 
 impl<B: Backend> Router<B> {
-    /// `gains` has a factor for each expert's output.
+    /// `expert_scales` has a factor for each expert's output.
     pub(crate) fn load(
         loader: &mut Loader<B>,
         module: &str,
         config: MoeConfig,
-        gains: &[f32],
+        expert_scales: &[f32],
     ) -> Result<Self, LoadError> {
         let proj = loader.projection(module, loader.config.hidden_size, config.shape.experts)?;
         Ok(Self {
             proj: Linear::fuse(loader, &[proj.exact()])?,
             weighting: reflexd_compute::Router {
-                normalizes: config.norm_topk_prob,
-                gains: loader.backend.load_vector(gains)?,
+                renormalize: config.norm_topk_prob,
+                expert_scales: loader.backend.load_vector(expert_scales)?,
             },
             shape: config.shape,
         })

@@ -1,34 +1,31 @@
 //! Rotary position embeddings.
 
-use reflexd_compute::{Backend, Precision, Rotation};
+use reflexd_compute::{Backend, Precision, Rope};
 
 use crate::error::LoadError;
 use crate::loader::Loader;
 use crate::step::{Rows, Step};
 
 pub(crate) struct RotaryEmbedding<B: Backend> {
-    rotation: Rotation<B::Vector>,
+    rope: Rope<B::Vector>,
     head_size: usize,
 }
 
 impl<B: Backend> RotaryEmbedding<B> {
-    pub(crate) fn new(
-        loader: &mut Loader<B>,
-        rotation: &Rotation<Vec<f32>>,
-    ) -> Result<Self, LoadError> {
+    pub(crate) fn new(loader: &mut Loader<B>, rope: &Rope<Vec<f32>>) -> Result<Self, LoadError> {
         Ok(Self {
-            rotation: Rotation {
-                frequencies: loader.backend.load_vector(&rotation.frequencies)?,
-                magnitude: rotation.magnitude,
+            rope: Rope {
+                frequencies: loader.backend.load_vector(&rope.frequencies)?,
+                magnitude: rope.magnitude,
             },
-            head_size: 2 * rotation.frequencies.len(),
+            head_size: 2 * rope.frequencies.len(),
         })
     }
 
     /// The cosines and sines for each token's position, which all layers can share.
     pub(crate) fn forward(&self, step: &mut Step<B>) -> Rows<B> {
         let mut out = step.new_rows(self.head_size, Precision::Full);
-        step.backend.rotations(step.batch, &self.rotation, &mut out);
+        step.backend.rope_table(step.batch, &self.rope, &mut out);
         out
     }
 }

@@ -8,7 +8,7 @@ mod penalties;
 mod tests;
 
 use reflexd_compute::{Draw, all_finite};
-use reflexd_step::{Logprobs, Next, Pick, Span, StepError, Token};
+use reflexd_step::{AllowedTokens, Logprobs, Pick, Span, StepError, Token};
 
 use self::penalties::Penalties;
 
@@ -21,12 +21,12 @@ pub(crate) struct Sampler {
 
 /// Whether the pick after `position` is a drawn token without log-probabilities. The back end can
 /// make such a pick by itself, and need not copy the logits to the host.
-pub(crate) fn is_bare_draw(span: &Span<'_>, position: usize) -> bool {
-    span.sampling.logprobs.is_none() && position + 1 >= span.known
+pub(crate) fn can_sample_on_device(span: &Span<'_>, position: usize) -> bool {
+    span.sampling.logprobs.is_none() && position + 1 >= span.known_len
 }
 
 /// Makes a pick without log-probabilities. A draw has no token if the logits were not finite.
-pub(crate) fn bare_pick(token: Option<u32>) -> Result<Pick, StepError> {
+pub(crate) fn pick_without_logprobs(token: Option<u32>) -> Result<Pick, StepError> {
     let Some(token) = token else {
         let message = "the model's logits are not finite, so its weights may be damaged";
         return Err(StepError(message.into()));
@@ -45,7 +45,7 @@ impl Sampler {
         span: &Span<'_>,
         position: usize,
     ) -> Result<Pick, StepError> {
-        let token = match span.tokens[..span.known].get(position + 1) {
+        let token = match span.tokens[..span.known_len].get(position + 1) {
             Some(known) if all_finite(logits) => Some(known.0),
             Some(_) => None,
             None => {
@@ -54,7 +54,7 @@ impl Sampler {
             }
         };
 
-        let mut pick = bare_pick(token)?;
+        let mut pick = pick_without_logprobs(token)?;
         if let Some(top_count) = span.sampling.logprobs {
             let labels = &span.sampling.labels;
             pick.logprobs = Some(self.logprobs(logits, pick.token, top_count, labels));
@@ -64,9 +64,9 @@ impl Sampler {
 
     /// Describes the draw of the token after `position`, whose logits are in this row of the batch.
     pub(crate) fn draw_after(&mut self, span: &Span<'_>, position: usize, row: usize) -> Draw {
-        let draw_index = position + 1 - span.known;
+        let draw_index = position + 1 - span.known_len;
         let allowed = match span.allowed.get(draw_index) {
-            Some(Next::Among(tokens)) => Some(tokens.clone()),
+            Some(AllowedTokens::Mask(tokens)) => Some(tokens.clone()),
             _ => None,
         };
 
@@ -79,7 +79,7 @@ impl Sampler {
             top_k: sampling.top_k,
             top_p: sampling.top_p,
             min_p: sampling.min_p,
-            chance: uniform(sampling.seed, position),
+            uniform: uniform(sampling.seed, position),
         }
     }
 

@@ -31,10 +31,10 @@ impl Penalties {
         };
 
         // The repetition penalty comes first, since only a token's first entry sets its penalty.
-        // `distinct` is empty if the request has no such penalty.
-        if !span.distinct.is_empty() {
-            let drafted = &history[span.known..];
-            for &token in span.distinct.iter().chain(drafted) {
+        // `distinct_tokens` is empty if the request has no such penalty.
+        if !span.distinct_tokens.is_empty() {
+            let drafted = &history[span.known_len..];
+            for &token in span.distinct_tokens.iter().chain(drafted) {
                 adjustments.add(token, sampling.repetition_penalty, 0.0);
             }
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use reflexd_step::{Pick, Sampling, Span, StepError, Token};
+use reflexd_step::{Pick, SamplingParams, Span, StepError, Token};
 
 use super::Sampler;
 
@@ -16,14 +16,14 @@ fn logits() -> [f32; 4] {
 }
 
 /// The first token of `history` is the prompt, and the rest were generated.
-fn pick(logits: &[f32], history: &[u32], sampling: &Sampling) -> Result<Pick, StepError> {
+fn pick(logits: &[f32], history: &[u32], sampling: &SamplingParams) -> Result<Pick, StepError> {
     let tokens: Vec<Token> = history.iter().copied().map(Token).collect();
     let position = tokens.len() - 1;
     let span = Span {
         tokens: &tokens,
-        known: tokens.len(),
+        known_len: tokens.len(),
         prompt_len: 1,
-        distinct: &tokens,
+        distinct_tokens: &tokens,
         positions: position..position + 1,
         picks: position..position + 1,
         draws_next: false,
@@ -38,7 +38,7 @@ fn pick(logits: &[f32], history: &[u32], sampling: &Sampling) -> Result<Pick, St
 
 /// Checks the frequency of each token over many seeds against `weights`.
 #[track_caller]
-fn assert_draws(history: &[u32], mut sampling: Sampling, weights: [f32; 4]) {
+fn assert_draws(history: &[u32], mut sampling: SamplingParams, weights: [f32; 4]) {
     const DRAWS: u64 = 20_000;
     let mut frequencies = [0.0_f32; 4];
     for seed in 0..DRAWS {
@@ -58,9 +58,9 @@ fn assert_draws(history: &[u32], mut sampling: Sampling, weights: [f32; 4]) {
 
 #[test]
 fn temperature_shapes_the_distribution() {
-    let at = |temperature| Sampling {
+    let at = |temperature| SamplingParams {
         temperature,
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     assert_draws(&[0], at(1.0), PROBABILITIES);
     assert_draws(&[0], at(0.5), PROBABILITIES.map(|p| p * p));
@@ -70,18 +70,18 @@ fn temperature_shapes_the_distribution() {
 
 #[test]
 fn top_k_keeps_the_likeliest_tokens() {
-    let sampling = Sampling {
+    let sampling = SamplingParams {
         top_k: 3,
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     assert_draws(&[0], sampling, [0.0, 0.4, 0.2, 0.3]);
 }
 
 #[test]
 fn top_p_keeps_enough_tokens_to_reach_it() {
-    let at = |top_p| Sampling {
+    let at = |top_p| SamplingParams {
         top_p,
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     assert_draws(&[0], at(0.65), [0.0, 0.4, 0.0, 0.3]);
     assert_draws(&[0], at(0.0), GREEDY);
@@ -89,9 +89,9 @@ fn top_p_keeps_enough_tokens_to_reach_it() {
 
 #[test]
 fn min_p_is_relative_to_the_likeliest_token() {
-    let sampling = Sampling {
+    let sampling = SamplingParams {
         min_p: 0.45,
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     assert_draws(&[0], sampling, [0.0, 0.4, 0.2, 0.3]);
 }
@@ -99,10 +99,10 @@ fn min_p_is_relative_to_the_likeliest_token() {
 #[test]
 fn top_p_applies_to_what_top_k_leaves() {
     // Among the best two, the first has 57% of the weight.
-    let sampling = Sampling {
+    let sampling = SamplingParams {
         top_k: 2,
         top_p: 0.55,
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     assert_draws(&[0], sampling, GREEDY);
 }
@@ -112,37 +112,37 @@ fn presence_and_frequency_count_only_the_reply() {
     let history = [0, 1, 3, 1];
     let halving = 2.0_f32.ln();
 
-    let presence = Sampling {
+    let presence = SamplingParams {
         presence_penalty: halving,
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     assert_draws(&history, presence, [0.1, 0.2, 0.2, 0.15]);
 
-    let frequency = Sampling {
+    let frequency = SamplingParams {
         frequency_penalty: halving,
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     assert_draws(&history, frequency, [0.1, 0.1, 0.2, 0.15]);
 }
 
 #[test]
 fn repetition_counts_the_prompt_too_and_each_token_once() {
-    let sampling = Sampling {
+    let sampling = SamplingParams {
         repetition_penalty: 2.0,
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     assert_draws(&[3, 1, 1], sampling, [0.1, 0.16, 0.2, 0.09]);
 }
 
 #[test]
 fn bias_shifts_and_bans() {
-    let sampling = Sampling {
+    let sampling = SamplingParams {
         logit_bias: vec![
             (Token(0), 3.0_f32.ln()),
             (Token(1), 100.0),
             (Token(1), f32::NEG_INFINITY),
         ],
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     assert_draws(&[0], sampling, [0.3, 0.0, 0.2, 0.3]);
 }
@@ -152,7 +152,7 @@ fn one_seed_gives_fresh_draws_at_each_position() {
     let mut drawn = HashSet::new();
     for len in 1..40 {
         let history = vec![0; len];
-        let pick = pick(&logits(), &history, &Sampling::default()).unwrap();
+        let pick = pick(&logits(), &history, &SamplingParams::default()).unwrap();
         drawn.insert(pick.token);
     }
     assert_eq!(drawn.len(), 4);
@@ -160,11 +160,11 @@ fn one_seed_gives_fresh_draws_at_each_position() {
 
 #[test]
 fn logprobs_come_before_temperature_and_bias() {
-    let sampling = Sampling {
+    let sampling = SamplingParams {
         temperature: 0.0,
         logit_bias: vec![(Token(0), 50.0)],
         logprobs: Some(2),
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     let unnormalized = logits().map(|logit| logit + 7.0);
     let pick = pick(&unnormalized, &[0], &sampling).unwrap();
@@ -185,6 +185,6 @@ fn logprobs_come_before_temperature_and_bias() {
 #[test]
 fn logits_that_are_not_finite_are_an_error() {
     for bad in [f32::NAN, f32::INFINITY] {
-        assert!(pick(&[0.0, bad], &[0], &Sampling::default()).is_err());
+        assert!(pick(&[0.0, bad], &[0], &SamplingParams::default()).is_err());
     }
 }

@@ -7,7 +7,7 @@ use half::f16;
 use super::WeightFormat::{
     self, Iq4Nl, Iq4Xs, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0,
 };
-use crate::group::{BLOCK, Group};
+use crate::group::{GROUP_WEIGHTS, Group};
 
 /// The levels that the four bits of IQ4_NL and IQ4_XS select. GGML calls them `kvalues_iq4nl`.
 pub const IQ4_LEVELS: [i8; 16] = [
@@ -15,7 +15,7 @@ pub const IQ4_LEVELS: [i8; 16] = [
 ];
 
 /// One bit field for each weight of a group.
-type Fields = [i8; BLOCK];
+type Fields = [i8; GROUP_WEIGHTS];
 
 /// A block's `Group::unit` and `Group::offset_unit`.
 pub(super) fn units(format: WeightFormat, block: &[u8]) -> [f16; 2] {
@@ -113,14 +113,14 @@ fn for_both_halves(group: usize, field: impl Fn(usize) -> u8) -> [i8; 2] {
 /// Reads a group's fields where each run of 32 bytes holds one field for every weight of as many
 /// groups as fit.
 fn fields(bytes: &[u8], group: usize, bits: usize) -> Fields {
-    let run = &bytes[group * bits / 8 * BLOCK..][..BLOCK];
+    let run = &bytes[group * bits / 8 * GROUP_WEIGHTS..][..GROUP_WEIGHTS];
     let shift = group * bits % 8;
     from_fn(|at| (run[at] >> shift & u8::MAX >> (8 - bits)).cast_signed())
 }
 
 /// Reads sixteen bytes, whose low nibbles come before their high ones.
 fn nibbles(bytes: &[u8]) -> Fields {
-    let bytes = &bytes[..BLOCK / 2];
+    let bytes = &bytes[..GROUP_WEIGHTS / 2];
     from_fn(|at| (bytes[at % 16] >> (at / 16 * 4) & 15).cast_signed())
 }
 

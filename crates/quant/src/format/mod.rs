@@ -5,7 +5,7 @@ pub(crate) mod ggml;
 use half::{bf16, f16};
 
 use crate::float::to_finite_f16;
-use crate::group::{BLOCK, Group};
+use crate::group::{GROUP_WEIGHTS, Group};
 
 /// How numbers are kept, in a file or on a back end. The quantized formats are GGML's types of the
 /// same names.
@@ -49,24 +49,24 @@ impl WeightFormat {
         match self {
             Self::F32 => (1, 4),
             Self::F16 | Self::Bf16 => (1, 2),
-            Self::Q8_0 => (BLOCK, 34),
-            Self::Q4_0 | Self::Iq4Nl => (BLOCK, 18),
-            Self::Q4_1 => (BLOCK, 20),
-            Self::Q5_0 => (BLOCK, 22),
-            Self::Q5_1 => (BLOCK, 24),
-            Self::Q2K => (8 * BLOCK, 84),
-            Self::Q3K => (8 * BLOCK, 110),
-            Self::Q4K => (8 * BLOCK, 144),
-            Self::Q5K => (8 * BLOCK, 176),
-            Self::Q6K => (8 * BLOCK, 210),
-            Self::Iq4Xs => (8 * BLOCK, 136),
+            Self::Q8_0 => (GROUP_WEIGHTS, 34),
+            Self::Q4_0 | Self::Iq4Nl => (GROUP_WEIGHTS, 18),
+            Self::Q4_1 => (GROUP_WEIGHTS, 20),
+            Self::Q5_0 => (GROUP_WEIGHTS, 22),
+            Self::Q5_1 => (GROUP_WEIGHTS, 24),
+            Self::Q2K => (8 * GROUP_WEIGHTS, 84),
+            Self::Q3K => (8 * GROUP_WEIGHTS, 110),
+            Self::Q4K => (8 * GROUP_WEIGHTS, 144),
+            Self::Q5K => (8 * GROUP_WEIGHTS, 176),
+            Self::Q6K => (8 * GROUP_WEIGHTS, 210),
+            Self::Iq4Xs => (8 * GROUP_WEIGHTS, 136),
         }
     }
 
     /// Unpacks whole blocks of a quantized format into their groups.
     pub fn groups(self, bytes: &[u8]) -> impl Iterator<Item = Group> {
         let (block_weights, block_bytes) = self.block();
-        let indices = 0..block_weights / BLOCK;
+        let indices = 0..block_weights / GROUP_WEIGHTS;
         bytes
             .chunks_exact(block_bytes)
             .flat_map(move |block| indices.clone().map(move |at| ggml::group(self, block, at)))

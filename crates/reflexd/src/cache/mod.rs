@@ -95,7 +95,10 @@ fn describe(disk: &Disk) -> String {
         ("Tokens", summary.tokens.to_string()),
         ("Pages", summary.pages.to_string()),
         ("Distinct prefixes", summary.prefixes.to_string()),
-        ("Snapshots and window pages", summary.others.to_string()),
+        (
+            "Snapshots and window pages",
+            summary.snapshots_and_windows.to_string(),
+        ),
         ("Next to go was last used", oldest),
     ];
     let lines = rows.map(|(name, value)| format!("{name:<28}{value}\n"));

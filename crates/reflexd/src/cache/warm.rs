@@ -15,7 +15,7 @@ use reflexd_http::Keys;
 use reflexd_kv_store::Disk;
 use reflexd_user_files::saved_requests::{self, SavedRequest};
 use reflexd_wire::responses::NoStore;
-use reflexd_wire::{Context, Protocol};
+use reflexd_wire::{DecodeContext, Protocol};
 
 use crate::settings::Settings;
 use crate::{models, runtime};
@@ -54,7 +54,7 @@ pub(super) fn run(arguments: Arguments) -> anyhow::Result<Disk> {
     }
     let folder = settings.cache_folder()?;
     let keys = settings.keys()?;
-    if let Err(error) = Disk::open(folder.clone(), None).try_writing() {
+    if let Err(error) = Disk::open(folder.clone(), None).check_writable() {
         let folder = folder.display();
         bail!("cannot write to {folder}: {error}; check --state-dir or --cache-dir");
     }
@@ -107,7 +107,7 @@ async fn compute(
         let message = "the server has keys, and this request has none of them; give --client-key";
         return Err(ApiError::new(ErrorKind::Unauthenticated, message));
     };
-    let context = Context {
+    let context = DecodeContext {
         model: model.name(),
         routed_models: &[],
         now: 0,
@@ -118,7 +118,7 @@ async fn compute(
     let body = request.body.to_string();
     let decoded = request.protocol.decode(body.as_bytes(), &context)?;
 
-    let scope = decoded.wishes.cache_scope();
+    let scope = decoded.routing.cache_scope();
     let query = Query {
         max_tokens: Some(0),
         choices: 1,

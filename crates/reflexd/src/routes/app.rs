@@ -8,7 +8,7 @@ use reflexd_cascade::{Cascade, Ledger};
 use reflexd_chat::{ApiError, LocalModel};
 use reflexd_generate::{Counters, Generator};
 use reflexd_http::{Access, Halt, Queue};
-use reflexd_wire::{Caller, Context, Decoded, Protocol};
+use reflexd_wire::{Caller, DecodeContext, DecodedRequest, Protocol};
 
 use super::response_store::MemoryStore;
 use super::stats::{RequestStats, unix_time};
@@ -54,7 +54,7 @@ impl App {
         Self {
             model: services.model,
             counters: services.counters.into(),
-            routed_models: services.cascade.models().into(),
+            routed_models: services.cascade.chat_models().into(),
             cascade: Arc::new(services.cascade),
             trajectories: services.trajectories,
             ledger_folder: services.ledger_folder.map(Into::into),
@@ -72,8 +72,8 @@ impl App {
         protocol: Protocol,
         caller: &Arc<Caller>,
         body: &[u8],
-    ) -> Result<Decoded, ApiError> {
-        let context = Context {
+    ) -> Result<DecodedRequest, ApiError> {
+        let context = DecodeContext {
             model: self.model.name(),
             routed_models: &self.routed_models,
             now: unix_time(),

@@ -7,7 +7,7 @@ use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{MethodRouter, post};
-use reflexd_cascade::off_the_runtime;
+use reflexd_cascade::run_blocking;
 use reflexd_chat::ApiError;
 use reflexd_http::RequestBody;
 use reflexd_wire::decisions::{DecisionProtocol, system_one};
@@ -34,20 +34,20 @@ async fn decide(
     body.enqueue()?;
     let decode = move || {
         let (body, permit) = body.open()?;
-        let (inquiry, encoder) = protocol.decode(&body)?;
-        Ok((inquiry, encoder, body, permit))
+        let (request, encoder) = protocol.decode(&body)?;
+        Ok((request, encoder, body, permit))
     };
-    let (mut inquiry, encoder, body, mut permit) = off_the_runtime(decode).await?;
-    permit.hold_places(inquiry.questions.len())?;
-    inquiry.wishes.caller = Arc::clone(&context.caller);
+    let (mut request, encoder, body, mut permit) = run_blocking(decode).await?;
+    permit.hold_places(request.questions.len())?;
+    request.routing.caller = Arc::clone(&context.caller);
 
     let ledger = app.trajectories.as_ref();
     let recording = ledger.map(|ledger| Recording::new(ledger, context, protocol.path(), &body));
     let field = protocol.state_field();
-    match app.cascade.decide(&context.id, inquiry, field).await {
-        Ok(verdict) => {
-            context.record_verdict(&verdict);
-            let reply = encoder.encode(&verdict);
+    match app.cascade.decide(&context.id, request, field).await {
+        Ok(reply) => {
+            context.record_decision(&reply);
+            let reply = encoder.encode(&reply);
             if let Some(recording) = recording {
                 recording.end(reply.clone());
             }

@@ -7,9 +7,9 @@ use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
-use reflexd_cascade::off_the_runtime;
+use reflexd_cascade::run_blocking;
 use reflexd_chat::{ApiError, Events};
-use reflexd_wire::Encoder;
+use reflexd_wire::ReplyEncoder;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -46,7 +46,7 @@ pub(super) fn read_ahead(mut events: Events) -> Events {
     stream::poll_fn(move |context| receiver.poll_recv(context)).boxed()
 }
 
-pub(super) fn streamed(events: Events, mut encoder: Box<dyn Encoder>) -> Response {
+pub(super) fn streamed(events: Events, mut encoder: Box<dyn ReplyEncoder>) -> Response {
     let opening = Some(encoder.opening()).filter(|text| !text.is_empty());
     let rest = stream::unfold(Some((events, encoder)), next_text);
     let texts = stream::iter(opening).chain(rest).map(Ok::<_, Infallible>);
@@ -58,7 +58,7 @@ pub(super) fn streamed(events: Events, mut encoder: Box<dyn Encoder>) -> Respons
 }
 
 /// This is `None` once an error has ended the stream.
-type StreamState = Option<(Events, Box<dyn Encoder>)>;
+type StreamState = Option<(Events, Box<dyn ReplyEncoder>)>;
 
 async fn next_text(state: StreamState) -> Option<(String, StreamState)> {
     let (mut events, mut encoder) = state?;
@@ -80,7 +80,7 @@ async fn next_text(state: StreamState) -> Option<(String, StreamState)> {
 /// Nothing is sent until the outcome is known, since a keep-alive would have to follow the status.
 pub(super) async fn whole(
     mut events: Events,
-    mut encoder: Box<dyn Encoder>,
+    mut encoder: Box<dyn ReplyEncoder>,
 ) -> Result<Response, ApiError> {
     while let Some(event) = events.next().await {
         match event {
@@ -94,7 +94,7 @@ pub(super) async fn whole(
         }
     }
     // With log-probabilities, writing the body can take seconds.
-    let body = off_the_runtime(move || Ok(encoder.whole())).await?;
+    let body = run_blocking(move || Ok(encoder.whole())).await?;
     Ok(json_text(body))
 }
 
@@ -105,9 +105,9 @@ mod tests {
     use axum::response::Response;
     use futures_util::stream::{self, StreamExt};
     use reflexd_chat::{ApiError, ErrorKind, Event, Events};
-    use reflexd_step::Sampling;
+    use reflexd_step::SamplingParams;
     use reflexd_wire::responses::NoStore;
-    use reflexd_wire::{Context, Encoder, Protocol};
+    use reflexd_wire::{DecodeContext, Protocol, ReplyEncoder};
     use serde_json::json;
 
     use super::{KEEP_ALIVE, streamed, whole};
@@ -117,18 +117,18 @@ mod tests {
         protocol: Protocol,
         stream: bool,
         event: Result<Event, ApiError>,
-    ) -> (Events, Box<dyn Encoder>) {
+    ) -> (Events, Box<dyn ReplyEncoder>) {
         let prompt = if protocol == Protocol::Completions {
             json!("a")
         } else {
             json!([{"role": "user", "content": "a"}])
         };
         let body = json!({protocol.prompt_field(): prompt, "stream": stream}).to_string();
-        let context = Context {
+        let context = DecodeContext {
             model: "model",
             routed_models: &[],
             now: 0,
-            sampling: &Sampling::default(),
+            sampling: &SamplingParams::default(),
             store: Arc::new(NoStore),
             caller: &Arc::default(),
         };

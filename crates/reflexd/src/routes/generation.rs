@@ -6,10 +6,10 @@ use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{MethodRouter, post};
-use reflexd_cascade::off_the_runtime;
+use reflexd_cascade::run_blocking;
 use reflexd_chat::{ApiError, Events, LocalModel};
 use reflexd_http::RequestBody;
-use reflexd_wire::{Decoded, Encoder, Protocol};
+use reflexd_wire::{DecodedRequest, Protocol, ReplyEncoder};
 
 use super::app::App;
 use super::delivery;
@@ -21,7 +21,7 @@ use super::request_context::{Current, RequestContext};
 struct Submitted {
     /// A refusal is kept here, because the encoder must still hear of it.
     events: Result<Events, ApiError>,
-    encoder: Box<dyn Encoder>,
+    encoder: Box<dyn ReplyEncoder>,
     is_streamed: bool,
     is_routed: bool,
 }
@@ -45,7 +45,7 @@ async fn generate(
         mut encoder,
         is_streamed,
         is_routed,
-    } = off_the_runtime(move || submit(app, protocol, context, body)).await?;
+    } = run_blocking(move || submit(app, protocol, context, body)).await?;
 
     // The served model knows at once whether it takes a request, and the cascade does not.
     let events = match events {
@@ -70,34 +70,35 @@ fn submit(
     body: RequestBody,
 ) -> Result<Submitted, ApiError> {
     let (body, mut permit) = body.open()?;
-    let Decoded {
+    let DecodedRequest {
         query,
-        wishes,
+        routing,
         is_streamed,
         mut encoder,
-        recalled_bytes,
+        history_bytes,
     } = app.decode(protocol, &context.caller, &body)?;
-    app.cascade.check_model(&wishes)?;
+    app.cascade.check_model(&routing)?;
     permit.hold_places(query.prompts.len() * query.choices)?;
-    permit.hold_more_bytes(recalled_bytes)?;
+    permit.hold_more_bytes(history_bytes)?;
 
-    let scope = wishes.cache_scope();
+    let scope = routing.cache_scope();
     if let Some(ledger) = &app.trajectories {
         let recording = Recording::new(ledger, &context, protocol.path(), &body);
         encoder = recording.wrap(encoder, &query, &scope, protocol);
     }
 
-    let is_routed = wishes
+    let is_routed = routing
         .model
         .as_ref()
         .is_some_and(|name| app.routed_models.contains(name));
     let events = if is_routed {
         app.cascade
-            .respond(&context.id, query, &wishes, protocol, is_streamed)
+            .respond(&context.id, query, &routing, protocol, is_streamed)
     } else {
         app.model.respond(&query, &scope, protocol.field_names())
     };
-    let events = events.map(|events| context.watch(app.halt.interrupting(events), &wishes, permit));
+    let events =
+        events.map(|events| context.watch(app.halt.interrupting(events), &routing, permit));
     Ok(Submitted {
         events,
         encoder,

@@ -4,7 +4,7 @@
 use axum::extract::State;
 use axum::routing::{MethodRouter, post};
 use axum::{Extension, Json};
-use reflexd_cascade::{Change, HeadReport, Learner, off_the_runtime};
+use reflexd_cascade::{HeadChange, HeadReport, Learner, run_blocking};
 use reflexd_chat::{ApiError, ErrorKind};
 use reflexd_http::RequestBody;
 use reflexd_wire::feedback;
@@ -29,20 +29,20 @@ pub(super) async fn take_feedback(
 }
 
 pub(super) async fn list(State(app): State<App>, Extension(context): Current) -> JsonReply {
-    let heads = learner(&app)?.list(&context.caller).await?;
+    let heads = learner(&app)?.list_heads(&context.caller).await?;
     let data: Value = heads.into_iter().map(head_body).collect();
     Ok(Json(json!({"object": "list", "data": data})))
 }
 
 /// Makes a route that changes a head. `change` is given the version that the body names, if any.
-pub(super) fn route(change: fn(Option<u32>) -> Change) -> MethodRouter<App> {
+pub(super) fn route(change: fn(Option<u32>) -> HeadChange) -> MethodRouter<App> {
     let handler = move |State(app): State<App>,
                         Extension(context): Current,
                         PathId(id): PathId,
                         body: RequestBody| async move {
         let version = decode(body, feedback::decode_version).await?;
         let head = learner(&app)?
-            .change(&context.caller, &id, change(version))
+            .change_head(&context.caller, &id, change(version))
             .await?;
         JsonReply::Ok(Json(head_body(head)))
     };
@@ -69,7 +69,7 @@ async fn decode<T: Send + 'static>(
     body: RequestBody,
     decode: fn(&[u8]) -> Result<T, ApiError>,
 ) -> Result<T, ApiError> {
-    off_the_runtime(move || {
+    run_blocking(move || {
         let (bytes, _permit) = body.open()?;
         decode(&bytes)
     })
@@ -101,7 +101,7 @@ fn head_body(head: HeadReport) -> Value {
         "version": head.version,
         "pinned": head.is_pinned,
         "skips_judge": head.skips_judge,
-        "calibrated": head.is_from_a_file,
+        "calibrated": head.is_calibrated,
         "stale": head.is_stale,
         "versions": versions,
     })

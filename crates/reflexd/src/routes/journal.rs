@@ -4,7 +4,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
 use jiff::civil::Date;
-use reflexd_cascade::{Journal, StoreError, off_the_runtime};
+use reflexd_cascade::{LedgerReader, StoreError, run_blocking};
 use reflexd_chat::{ApiError, ErrorKind};
 use reflexd_wire::Caller;
 use serde::Deserialize;
@@ -25,20 +25,20 @@ pub(super) struct Page {
 }
 
 /// Runs `read` on a thread that may block, over the rows that the caller may see.
-pub(super) async fn read_journal<T: Send + 'static>(
+pub(super) async fn read_ledger<T: Send + 'static>(
     app: &App,
     caller: &Caller,
     since: Option<Date>,
-    read: impl FnOnce(&Journal) -> Result<T, StoreError> + Send + 'static,
+    read: impl FnOnce(&LedgerReader) -> Result<T, StoreError> + Send + 'static,
 ) -> Result<T, ApiError> {
     let Some(folder) = app.ledger_folder.clone() else {
         let message = "This server keeps no ledger, since it has no --state-dir.";
         return Err(ApiError::new(ErrorKind::Conflict, message));
     };
     let only_key = (!caller.is_operator).then(|| caller.name.clone());
-    off_the_runtime(move || {
-        let journal = Journal::open(&folder, since, only_key).map_err(unreadable)?;
-        read(&journal).map_err(unreadable)
+    run_blocking(move || {
+        let reader = LedgerReader::open(&folder, since, only_key).map_err(unreadable)?;
+        read(&reader).map_err(unreadable)
     })
     .await
 }
@@ -64,8 +64,8 @@ pub(super) async fn list(
 
     // One row beyond the limit tells whether there are more.
     let before = page.before.unwrap_or(i64::MAX);
-    let read = move |journal: &Journal| journal.latest(before, limit + 1);
-    let mut rows = read_journal(&app, &context.caller, None, read).await?;
+    let read = move |reader: &LedgerReader| reader.latest_entries(before, limit + 1);
+    let mut rows = read_ledger(&app, &context.caller, None, read).await?;
     let has_more = rows.len() > limit as usize;
     rows.truncate(limit as usize);
 

@@ -12,7 +12,7 @@ use prometheus_client::encoding::{
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use reflexd_chat::LocalModel;
-use reflexd_generate::{Counters, TierUsage};
+use reflexd_generate::{Counters, TierReport};
 
 use super::app::App;
 use super::stats::{Latencies, SOURCES};
@@ -95,7 +95,11 @@ impl Metric<'_> {
         Ok(())
     }
 
-    fn by_tier(mut self, tiers: &[(&str, TierUsage)], read: fn(&TierUsage) -> u64) -> fmt::Result {
+    fn by_tier(
+        mut self,
+        tiers: &[(&str, TierReport)],
+        read: fn(&TierReport) -> u64,
+    ) -> fmt::Result {
         for (role, usage) in tiers {
             self.sample(&[("model", role), ("tier", usage.tier)], read(usage) as f64)?;
         }
@@ -161,19 +165,19 @@ fn requests_by_key(app: &App, page: &mut Page<'_>) -> fmt::Result {
 fn engines(app: &App, page: &mut Page<'_>) -> fmt::Result {
     let help = "Sequences that wait for the engine.";
     page.gauge("reflexd_waiting", help)?
-        .by_model(app, |model| model.occupancy.read().waiting as f64)?;
+        .by_model(app, |model| model.stats.read().waiting as f64)?;
 
     let help = "Sequences that it is computing.";
     page.gauge("reflexd_running", help)?
-        .by_model(app, |model| model.occupancy.read().running as f64)?;
+        .by_model(app, |model| model.stats.read().running as f64)?;
 
     let help = "KV pages that they hold.";
     page.gauge("reflexd_leased_pages", help)?
-        .by_model(app, |model| model.occupancy.read().leased_pages as f64)?;
+        .by_model(app, |model| model.stats.read().leased_pages as f64)?;
 
     let help = "Prompt tokens that were computed.";
     page.counter("reflexd_prefilled_tokens", help)?
-        .by_model(app, |model| model.occupancy.read().prefilled_tokens as f64)?;
+        .by_model(app, |model| model.stats.read().prefilled_tokens as f64)?;
 
     let help = "Tokens of replies and drafts.";
     page.counter("reflexd_generated_tokens", help)?
@@ -251,18 +255,18 @@ fn cascade(app: &App, page: &mut Page<'_>) -> fmt::Result {
 /// llm-d picks a replica by these figures, and looks for them under vLLM's names.
 fn vllm_names(app: &App, page: &mut Page<'_>) -> fmt::Result {
     let labels = [("model_name", app.model.name())];
-    let occupancy = app.model.counters.occupancy.read();
+    let stats = app.model.counters.stats.read();
 
     let help = "Sequences that wait for the served model.";
     page.gauge("vllm:num_requests_waiting", help)?
-        .sample(&labels, occupancy.waiting as f64)?;
+        .sample(&labels, stats.waiting as f64)?;
 
     let help = "Sequences that it is computing.";
     page.gauge("vllm:num_requests_running", help)?
-        .sample(&labels, occupancy.running as f64)?;
+        .sample(&labels, stats.running as f64)?;
 
     let help = "Their share of its KV pages, from 0 to 1.";
-    let share = occupancy.leased_pages as f64 / occupancy.pages as f64;
+    let share = stats.leased_pages as f64 / stats.pages as f64;
     page.gauge("vllm:kv_cache_usage_perc", help)?
         .sample(&labels, share)
 }

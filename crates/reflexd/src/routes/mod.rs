@@ -26,7 +26,7 @@ use axum::http::{Method, Uri};
 use axum::middleware::from_fn_with_state;
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
-use reflexd_cascade::Change;
+use reflexd_cascade::HeadChange;
 use reflexd_chat::{ApiError, ErrorKind};
 use reflexd_wire::Protocol;
 use reflexd_wire::decisions::DecisionProtocol;
@@ -74,11 +74,11 @@ pub(crate) fn router(services: Services) -> Router {
         .route("/v1/feedback", post(heads::take_feedback))
         .route("/v1/heads", get(heads::list))
         .route("/v1/heads/{id}", delete(heads::forget))
-        .route("/v1/heads/{id}/pin", heads::route(Change::Pin))
-        .route("/v1/heads/{id}/unpin", heads::route(|_| Change::Unpin))
+        .route("/v1/heads/{id}/pin", heads::route(HeadChange::Pin))
+        .route("/v1/heads/{id}/unpin", heads::route(|_| HeadChange::Unpin))
         .route(
             "/v1/heads/{id}/rollback",
-            heads::route(|_| Change::RollBack),
+            heads::route(|_| HeadChange::RollBack),
         )
         .route("/tokenize", tokens::route(Protocol::Chat, tokens::tokenize))
         .route(

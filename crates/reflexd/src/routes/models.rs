@@ -3,8 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use jiff::Timestamp;
-use reflexd_cascade::AUTO;
-use reflexd_chat::{ApiError, ErrorKind, LOCAL, LocalModel};
+use reflexd_chat::{AUTO, ApiError, ErrorKind, LOCAL, LocalModel};
 use reflexd_wire::decisions::system_one;
 use reflexd_wire::openai;
 use serde_json::Value;
@@ -31,13 +30,13 @@ fn models(app: &App) -> Vec<Value> {
 pub(super) async fn list(State(app): State<App>) -> Json<Value> {
     let started = Timestamp::from_second(app.started as i64).unwrap_or_default();
     let date = started.strftime("%Y-%m-%d").to_string();
-    let deciders = app
+    let decision_models = app
         .cascade
-        .deciders()
+        .decision_models()
         .into_iter()
         .map(|(name, about)| system_one::model_body(name, &about, &date))
         .collect();
-    Json(openai::list_body(models(&app), deciders))
+    Json(openai::list_body(models(&app), decision_models))
 }
 
 pub(super) async fn retrieve(State(app): State<App>, PathId(id): PathId) -> JsonReply {

@@ -2,7 +2,7 @@
 
 use reflexd_cascade::{Ledger, Trajectory, conversation_id};
 use reflexd_chat::{ApiError, Event, Prompt, Query};
-use reflexd_wire::{Encoder, Protocol};
+use reflexd_wire::{Protocol, ReplyEncoder};
 
 use super::request_context::RequestContext;
 
@@ -14,7 +14,7 @@ pub(super) struct Recording {
 
 /// Stores a streamed reply as it would have been sent whole.
 struct RecordingEncoder {
-    encoder: Box<dyn Encoder>,
+    encoder: Box<dyn ReplyEncoder>,
     protocol: Protocol,
     recording: Option<Recording>,
 }
@@ -48,11 +48,11 @@ impl Recording {
 
     pub(super) fn wrap(
         mut self,
-        encoder: Box<dyn Encoder>,
+        encoder: Box<dyn ReplyEncoder>,
         query: &Query,
         scope: &str,
         protocol: Protocol,
-    ) -> Box<dyn Encoder> {
+    ) -> Box<dyn ReplyEncoder> {
         if let [Prompt::Chat(conversation)] = &query.prompts[..] {
             self.trajectory.conversation = conversation_id(scope, conversation);
         }
@@ -66,11 +66,12 @@ impl Recording {
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        self.ledger.keep(std::mem::take(&mut self.trajectory));
+        self.ledger
+            .record_trajectory(std::mem::take(&mut self.trajectory));
     }
 }
 
-impl Encoder for RecordingEncoder {
+impl ReplyEncoder for RecordingEncoder {
     fn opening(&mut self) -> String {
         self.encoder.opening()
     }

@@ -8,8 +8,8 @@ use axum::http::Method;
 use futures_util::StreamExt;
 use reflexd_chat::{ApiError, Event, Events, LOCAL, Miss};
 use reflexd_http::Permit;
-use reflexd_wire::decisions::Verdict;
-use reflexd_wire::{Caller, Wishes, random_id};
+use reflexd_wire::decisions::DecisionReply;
+use reflexd_wire::{Caller, RoutingOptions, random_id};
 use tracing::Level;
 
 use super::rules::is_polled;
@@ -71,10 +71,10 @@ impl RequestContext {
     pub(super) fn watch(
         self: Arc<Self>,
         events: Events,
-        wishes: &Wishes,
+        routing: &RoutingOptions,
         permit: Permit,
     ) -> Events {
-        self.progress().observed.is_salted = !wishes.cache_salt.is_empty();
+        self.progress().observed.is_salted = !routing.cache_salt.is_empty();
         // This status stands unless the events come to an end.
         self.progress().stream_status = Some(CLIENT_LEFT);
 
@@ -95,7 +95,7 @@ impl RequestContext {
         let observed = &mut progress.observed;
         match event {
             Ok(Event::Cached(report)) => *observed.cache.get_or_insert_default() += report.clone(),
-            Ok(Event::Routed(route)) => observed.answered_by = Some(route.tier.clone()),
+            Ok(Event::Routed(route)) => observed.answered_by = Some(route.answered_by.clone()),
             Ok(Event::Usage(usage)) => {
                 observed.usage = Some(*usage);
                 progress.stream_status = None;
@@ -109,14 +109,14 @@ impl RequestContext {
         }
     }
 
-    pub(super) fn record_verdict(&self, verdict: &Verdict) {
-        let upstream = verdict
+    pub(super) fn record_decision(&self, reply: &DecisionReply) {
+        let upstream = reply
             .answers
             .iter()
-            .map(|answer| answer.route.tier.as_str())
+            .map(|answer| answer.route.answered_by.as_str())
             .find(|name| *name != LOCAL);
         let observed = &mut self.progress().observed;
-        observed.usage = Some(verdict.usage);
+        observed.usage = Some(reply.usage);
         observed.answered_by = Some(upstream.unwrap_or(LOCAL).to_owned());
     }
 }

@@ -108,7 +108,10 @@ impl RequestStats {
         observe(&self.whole, request.elapsed.as_secs_f64());
 
         let observed = &request.observed;
-        let (Some(first_output), Some(usage)) = (observed.first_output, observed.usage) else {
+        let Some(first_output) = observed.first_output else {
+            return;
+        };
+        let Some(usage) = observed.usage else {
             return;
         };
         observe(&self.first_token, first_output.as_secs_f64());

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::routing::{MethodRouter, post};
-use reflexd_cascade::off_the_runtime;
+use reflexd_cascade::run_blocking;
 use reflexd_chat::{ApiError, LocalModel};
 use reflexd_http::RequestBody;
-use reflexd_wire::tokens::{self, Tokenize};
+use reflexd_wire::tokens::{self, TokenizeInput};
 use reflexd_wire::{Protocol, messages};
 use serde_json::Value;
 
@@ -20,7 +20,7 @@ type Answer = fn(&App, &[u8]) -> Result<Value, ApiError>;
 pub(super) fn route(protocol: Protocol, answer: Answer) -> MethodRouter<App> {
     post(
         move |State(app): State<App>, body: RequestBody| async move {
-            let text = off_the_runtime(move || {
+            let text = run_blocking(move || {
                 let (body, _permit) = body.open()?;
                 Ok(answer(&app, &body)?.to_string())
             });
@@ -41,8 +41,10 @@ pub(super) fn count(app: &App, body: &[u8]) -> Result<Value, ApiError> {
 pub(super) fn tokenize(app: &App, body: &[u8]) -> Result<Value, ApiError> {
     let (input, field) = tokens::decode_tokenize(body)?;
     let ids = match &input {
-        Tokenize::Prompt(prompt) => app.model.tokenize(prompt, field)?,
-        Tokenize::Bare(text) => app.model.tokenize_bare(text, field)?,
+        TokenizeInput::Prompt(prompt) => app.model.tokenize(prompt, field)?,
+        TokenizeInput::WithoutSpecialTokens(text) => {
+            app.model.tokenize_without_special_tokens(text, field)?
+        }
     };
     Ok(tokens::tokens_body(&ids, app.model.context()))
 }

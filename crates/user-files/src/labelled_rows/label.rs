@@ -1,7 +1,7 @@
 //! Matches a row's label with one of its question's options.
 
 use anyhow::bail;
-use reflexd_wire::decisions::{Kind, Question};
+use reflexd_wire::decisions::{Question, QuestionKind};
 use reflexd_wire::feedback::option_name;
 use serde_json::Value;
 
@@ -21,15 +21,15 @@ pub(super) fn option_index(label: &Value, question: &Question) -> anyhow::Result
     // Data frames write whole numbers with ".0".
     let normalized = normalize(&given);
     let loose = match (question.kind, normalized.trim_end_matches(".0")) {
-        (Kind::YesOrNo, "true" | "y" | "1") => "yes",
-        (Kind::YesOrNo, "false" | "n" | "0") => "no",
+        (QuestionKind::YesOrNo, "true" | "y" | "1") => "yes",
+        (QuestionKind::YesOrNo, "false" | "n" | "0") => "no",
         (_, other) => other,
     };
     let matches = |text: &str| normalize(text) == loose;
     if let Some(index) = options.iter().position(|option| matches(&option.name)) {
         return Ok(index);
     }
-    if question.kind == Kind::Score
+    if question.kind == QuestionKind::Score
         && let Some(index) = options.iter().position(|level| matches(&level.description))
     {
         return Ok(index);

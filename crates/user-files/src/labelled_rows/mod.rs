@@ -8,20 +8,15 @@ mod record;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use reflexd_wire::decisions::{DecisionProtocol, Inquiry, Kind, Question};
+use reflexd_wire::decisions::{
+    DecisionProtocol, DecisionRequest, LabelledRow, Question, QuestionKind,
+};
 use serde_json::{Map, Value, json};
 
 pub use self::columns::Columns;
 use self::label::option_index;
 use self::record::{Record, normalize};
 use crate::text_file;
-
-pub struct LabelledRow {
-    /// It has exactly one question.
-    pub inquiry: Inquiry,
-    /// The index of the right option.
-    pub label: usize,
-}
 
 /// The result has at least one row, and all rows have the same instructions.
 pub fn read(path: &Path, columns: &Columns) -> anyhow::Result<Vec<LabelledRow>> {
@@ -33,12 +28,12 @@ pub fn read(path: &Path, columns: &Columns) -> anyhow::Result<Vec<LabelledRow>> 
 }
 
 /// Decodes a state and one question, as the server would if a client sent them.
-pub fn decode(state: &Value, question: &Value) -> anyhow::Result<Inquiry> {
+pub fn decode(state: &Value, question: &Value) -> anyhow::Result<DecisionRequest> {
     let body = json!({"state": state, "questions": {"q": question}}).to_string();
-    let (inquiry, _) = DecisionProtocol::SystemOne
+    let (request, _) = DecisionProtocol::SystemOne
         .decode(body.as_bytes())
         .map_err(|error| anyhow!(error.message.replace("questions.q", "question")))?;
-    Ok(inquiry)
+    Ok(request)
 }
 
 fn read_question(path: &Path) -> anyhow::Result<Value> {
@@ -87,11 +82,11 @@ fn read_row(
     let question = question
         .or(record.get("question"))
         .context("there is no question; give one with --question")?;
-    let inquiry = decode(columns.state(record)?, question)?;
-    let question = &inquiry.questions[0];
+    let request = decode(columns.state(record)?, question)?;
+    let question = &request.questions[0];
     if let Some(first) = first_row {
         ensure!(
-            is_same_question(&first.inquiry.questions[0], question),
+            is_same_question(&first.request.questions[0], question),
             "its question is not the first row's"
         );
     }
@@ -107,13 +102,13 @@ fn read_row(
     }
     Ok(LabelledRow {
         label: option_index(label, question)?,
-        inquiry,
+        request,
     })
 }
 
 /// Only a choice may have other options in each row.
 fn is_same_question(first: &Question, other: &Question) -> bool {
-    let are_choices = first.kind == Kind::Choice && other.kind == Kind::Choice;
+    let are_choices = first.kind == QuestionKind::Choice && other.kind == QuestionKind::Choice;
     first.json == other.json || (are_choices && first.instructions == other.instructions)
 }
 

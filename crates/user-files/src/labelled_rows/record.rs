@@ -1,10 +1,7 @@
 //! One row of a file, whether that is JSON lines or CSV.
 
+use reflexd_wire::decisions::normalize_text;
 use serde_json::Value;
-use unicode_normalization::UnicodeNormalization;
-
-const INVISIBLE: [char; 4] = ['\u{ad}', '\u{200b}', '\u{2060}', '\u{feff}'];
-const NO_BREAK_SPACES: [char; 2] = ['\u{a0}', '\u{202f}'];
 
 pub(super) struct Record {
     pub(super) line: usize,
@@ -25,9 +22,5 @@ impl Record {
 
 /// Makes names equal that differ only in case, or in characters that nobody sees.
 pub(super) fn normalize(name: &str) -> String {
-    let visible = name
-        .replace(INVISIBLE, "")
-        .replace(NO_BREAK_SPACES, " ")
-        .replace("\r\n", "\n");
-    visible.trim().nfc().collect::<String>().to_lowercase()
+    normalize_text(name).to_lowercase()
 }

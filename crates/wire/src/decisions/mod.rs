@@ -1,10 +1,11 @@
 //! Typed questions about a state, and the two protocols that ask them.
 
 mod distribution;
-mod inquiry;
 mod limits;
 mod openai;
+mod request;
 pub mod system_one;
+mod text;
 
 use std::sync::Arc;
 
@@ -12,7 +13,10 @@ use reflexd_chat::ApiError;
 use serde_json::Value;
 
 pub use self::distribution::Distribution;
-pub use self::inquiry::{Alternative, Answer, Inquiry, Kind, Question, Verdict};
+pub use self::request::{
+    Answer, DecisionReply, DecisionRequest, LabelledRow, Question, QuestionKind, QuestionOption,
+};
+pub use self::text::{canonical, normalize_text};
 use crate::body::parse_object;
 use crate::field::Field;
 
@@ -23,7 +27,7 @@ pub enum DecisionProtocol {
 }
 
 /// Encodes the reply to one request, and so keeps what that reply repeats of the request.
-pub struct VerdictEncoder {
+pub struct DecisionEncoder {
     protocol: DecisionProtocol,
     /// The member `questions`, as the client sent it.
     request_questions: Value,
@@ -46,7 +50,7 @@ impl DecisionProtocol {
         }
     }
 
-    pub fn decode(self, body: &[u8]) -> Result<(Inquiry, VerdictEncoder), ApiError> {
+    pub fn decode(self, body: &[u8]) -> Result<(DecisionRequest, DecisionEncoder), ApiError> {
         let decoded = self.decode_body(body);
         match self {
             Self::SystemOne => decoded.map_err(system_one::errors::classify),
@@ -54,18 +58,18 @@ impl DecisionProtocol {
         }
     }
 
-    fn decode_body(self, body: &[u8]) -> Result<(Inquiry, VerdictEncoder), ApiError> {
-        let mut request = parse_object(body)?;
-        let inquiry = match self {
-            Self::SystemOne => system_one::request::decode(&Field::root(&request), body)?,
-            Self::OpenAi => openai::decode(&Field::root(&request))?,
+    fn decode_body(self, body: &[u8]) -> Result<(DecisionRequest, DecisionEncoder), ApiError> {
+        let mut object = parse_object(body)?;
+        let request = match self {
+            Self::SystemOne => system_one::request::decode(&Field::root(&object), body)?,
+            Self::OpenAi => openai::decode(&Field::root(&object))?,
         };
-        let encoder = VerdictEncoder {
+        let encoder = DecisionEncoder {
             protocol: self,
-            request_questions: request["questions"].take(),
-            questions: inquiry.questions.clone(),
+            request_questions: object["questions"].take(),
+            questions: request.questions.clone(),
         };
-        Ok((inquiry, encoder))
+        Ok((request, encoder))
     }
 
     pub fn error_body(self, error: &ApiError) -> Value {
@@ -76,12 +80,12 @@ impl DecisionProtocol {
     }
 }
 
-impl VerdictEncoder {
-    pub fn encode(&self, verdict: &Verdict) -> String {
+impl DecisionEncoder {
+    pub fn encode(&self, reply: &DecisionReply) -> String {
         let encode = match self.protocol {
             DecisionProtocol::SystemOne => system_one::reply::encode,
             DecisionProtocol::OpenAi => openai::encode,
         };
-        encode(&self.request_questions, &self.questions, verdict).to_string()
+        encode(&self.request_questions, &self.questions, reply).to_string()
     }
 }

@@ -9,16 +9,16 @@ use reflexd_chat::ApiError;
 use serde_json::{Map, Value, json};
 
 use super::distribution::Distribution;
-use super::inquiry::{Inquiry, Kind, Question, Verdict};
 use super::limits::{MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, collect_bounded};
+use super::request::{DecisionReply, DecisionRequest, Question, QuestionKind};
 use super::system_one;
 use crate::extension::route_body;
 use crate::field::Field;
 use crate::responses::reply::usage_body;
-use crate::routing::Wishes;
+use crate::routing::RoutingOptions;
 use crate::typos::refuse_misplaced;
 
-pub(super) fn decode(request: &Field<'_>) -> Result<Inquiry, ApiError> {
+pub(super) fn decode(request: &Field<'_>) -> Result<DecisionRequest, ApiError> {
     let input = request.require("input")?;
     let state_json: Arc<str> = input_as_json(&input)?.into();
     let state = match input.value {
@@ -33,11 +33,11 @@ pub(super) fn decode(request: &Field<'_>) -> Result<Inquiry, ApiError> {
         questions.push(Arc::new(decode_question(id, field)?));
     }
 
-    Ok(Inquiry {
+    Ok(DecisionRequest {
         state,
         state_json,
         questions,
-        wishes: Wishes::decode(request)?,
+        routing: RoutingOptions::decode(request)?,
     })
 }
 
@@ -186,23 +186,23 @@ fn decode_levels(question: &Field<'_>) -> Result<Vec<String>, ApiError> {
 }
 
 /// `asked` is the request's member `questions`, whose names, values and labels the reply repeats.
-pub(super) fn encode(asked: &Value, questions: &[Arc<Question>], verdict: &Verdict) -> Value {
+pub(super) fn encode(asked: &Value, questions: &[Arc<Question>], reply: &DecisionReply) -> Value {
     let mut answers = Vec::new();
-    for (index, (question, answer)) in questions.iter().zip(&verdict.answers).enumerate() {
+    for (index, (question, answer)) in questions.iter().zip(&reply.answers).enumerate() {
         let asked = &asked[index];
         let distribution = &answer.distribution;
         let mut body = match question.kind {
-            Kind::YesOrNo => {
+            QuestionKind::YesOrNo => {
                 json!({"type": "predicate", "probability": distribution.probabilities()[0]})
             }
-            Kind::Choice => choice_body(&asked["choices"], distribution),
-            Kind::Score => score_body(&asked["levels"], distribution),
+            QuestionKind::Choice => choice_body(&asked["choices"], distribution),
+            QuestionKind::Score => score_body(&asked["levels"], distribution),
         };
         body["name"] = asked["name"].clone();
         body["reflexd"] = route_body(&answer.route);
         answers.push(body);
     }
-    json!({"model": verdict.model, "answers": answers, "usage": usage_body(verdict.usage)})
+    json!({"model": reply.model, "answers": answers, "usage": usage_body(reply.usage)})
 }
 
 fn choice_body(choices: &Value, distribution: &Distribution) -> Value {

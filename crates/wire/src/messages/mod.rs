@@ -7,14 +7,14 @@ use reflexd_chat::{ApiError, Query};
 use serde_json::{Value, json};
 
 use self::reply::MessageEncoder;
-use crate::codec::{Context, Encoder};
+use crate::codec::{DecodeContext, ReplyEncoder};
 use crate::field::Field;
 use crate::status::http_status;
 
 pub(crate) fn decode(
     request: &Field<'_>,
-    context: &Context<'_>,
-) -> Result<(Query, Box<dyn Encoder>), ApiError> {
+    context: &DecodeContext<'_>,
+) -> Result<(Query, Box<dyn ReplyEncoder>), ApiError> {
     let query = request::decode(request, context.sampling)?;
     let encoder = MessageEncoder::new(context.model);
     Ok((query, Box::new(encoder)))
@@ -33,9 +33,10 @@ pub(crate) fn error_body(error: &ApiError) -> Value {
     };
 
     let mut message = String::new();
-    if let Some((tokens, context)) = error.overflow {
+    if let Some(overflow) = error.overflow {
         // Claude Code looks for these words and numbers, and only then compacts its history.
-        let maximum = context - 1;
+        let tokens = overflow.prompt_tokens;
+        let maximum = overflow.context - 1;
         message = format!("prompt is too long: {tokens} tokens > {maximum} maximum. ");
     }
     message += &error.message;

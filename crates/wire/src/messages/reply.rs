@@ -1,11 +1,11 @@
 //! Encodes a reply as one message, or as the events that build it up.
 
-use reflexd_chat::{ApiError, Event, Finish};
+use reflexd_chat::{ApiError, Event, FinishReason};
 use serde_json::{Value, json};
 
 use super::error_body;
 use crate::blocks::{BlockKind, Blocks, Change};
-use crate::codec::Encoder;
+use crate::codec::ReplyEncoder;
 use crate::id::random_id;
 use crate::sse::named_event;
 
@@ -19,7 +19,7 @@ pub(super) struct MessageEncoder {
     blocks: Blocks,
 }
 
-impl Encoder for MessageEncoder {
+impl ReplyEncoder for MessageEncoder {
     fn opening(&mut self) -> String {
         named_event(&json!({"type": "message_start", "message": self.message_body()}))
     }
@@ -80,17 +80,17 @@ impl MessageEncoder {
 
     fn stop_reason(&self) -> Option<&'static str> {
         self.blocks.finish.as_ref().map(|finish| match finish {
-            Finish::Stop => "end_turn",
-            Finish::StopString(_) => "stop_sequence",
-            Finish::Calls => "tool_use",
-            Finish::Length => "max_tokens",
-            Finish::Filtered => "refusal",
+            FinishReason::Stop => "end_turn",
+            FinishReason::StopString(_) => "stop_sequence",
+            FinishReason::Calls => "tool_use",
+            FinishReason::Length => "max_tokens",
+            FinishReason::Filtered => "refusal",
         })
     }
 
     fn stop_sequence(&self) -> Option<&str> {
         match &self.blocks.finish {
-            Some(Finish::StopString(stop)) => Some(stop),
+            Some(FinishReason::StopString(stop)) => Some(stop),
             _ => None,
         }
     }

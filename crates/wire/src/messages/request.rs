@@ -1,7 +1,7 @@
 //! Decodes the body of `POST /v1/messages`.
 
-use reflexd_chat::{ApiError, Call, Conversation, Message, Query, Role};
-use reflexd_step::Sampling;
+use reflexd_chat::{ApiError, Conversation, Message, Query, Role, ToolCall};
+use reflexd_step::SamplingParams;
 
 use crate::content::{ContentBuilder, decode_message, decode_text};
 use crate::conversation::{chat_query, set_effort};
@@ -9,13 +9,13 @@ use crate::field::Field;
 use crate::options::decode_stop_strings;
 use crate::schema::decode_answer_format;
 use crate::tools::{
-    decode_call_mode, decode_function, decode_tool_name, force_tool, hosted_tool_warning,
+    decode_function, decode_tool_choice, decode_tool_name, force_tool, hosted_tool_warning,
 };
 
 /// The other protocols have no flag for a tool's failure, so it is put into the result's text.
 const ERROR_PREFIX: &str = "Error: ";
 
-pub(super) fn decode(request: &Field<'_>, defaults: &Sampling) -> Result<Query, ApiError> {
+pub(super) fn decode(request: &Field<'_>, defaults: &SamplingParams) -> Result<Query, ApiError> {
     let mut conversation = Conversation::default();
     if let Some(system) = request.optional("system", decode_text)? {
         conversation
@@ -126,8 +126,8 @@ fn decode_tool_result(block: &Field<'_>) -> Result<Message, ApiError> {
     Ok(result.answering(call_id))
 }
 
-fn decode_call(block: &Field<'_>) -> Result<Call, ApiError> {
-    Ok(Call {
+fn decode_call(block: &Field<'_>) -> Result<ToolCall, ApiError> {
+    Ok(ToolCall {
         name: block.require("name")?.string()?.to_owned(),
         arguments: block.require("input")?.value.to_string(),
         id: block.string_or_empty("id")?,
@@ -140,7 +140,7 @@ fn read_tool_choice(choice: &Field<'_>, conversation: &mut Conversation) -> Resu
     if kind.value == "tool" {
         force_tool(decode_tool_name(choice, "")?, conversation);
     } else {
-        conversation.calls.mode = decode_call_mode(&kind)?;
+        conversation.calls.mode = decode_tool_choice(&kind)?;
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Decodes the body of `POST /v1/chat/completions`.
 
-use reflexd_chat::{ApiError, Call, Conversation, Message, Query, Role};
-use reflexd_step::Sampling;
+use reflexd_chat::{ApiError, Conversation, Message, Query, Role, ToolCall};
+use reflexd_step::SamplingParams;
 use serde_json::{Value, json};
 
 use super::logprobs::MAX_TOP_LOGPROBS;
@@ -10,10 +10,10 @@ use crate::conversation::{chat_query, set_effort};
 use crate::field::Field;
 use crate::schema::decode_answer_format;
 use crate::tools::{
-    decode_call_mode, decode_function, decode_tool_name, force_tool, hosted_tool_warning,
+    decode_function, decode_tool_choice, decode_tool_name, force_tool, hosted_tool_warning,
 };
 
-pub(crate) fn decode(request: &Field<'_>, defaults: &Sampling) -> Result<Query, ApiError> {
+pub(crate) fn decode(request: &Field<'_>, defaults: &SamplingParams) -> Result<Query, ApiError> {
     let mut conversation = Conversation::default();
     let messages = request.require("messages")?;
     for message in messages.items()? {
@@ -87,14 +87,14 @@ fn decode_assistant_message(message: &Field<'_>) -> Result<Message, ApiError> {
     })
 }
 
-fn decode_call(call: &Field<'_>) -> Result<Call, ApiError> {
+fn decode_call(call: &Field<'_>) -> Result<ToolCall, ApiError> {
     let function = call.require("function")?;
     let arguments = match &function.value["arguments"] {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),
         parsed => parsed.to_string(),
     };
-    Ok(Call {
+    Ok(ToolCall {
         id: call.string_or_empty("id")?,
         name: function.require("name")?.string()?.to_owned(),
         arguments,
@@ -114,9 +114,9 @@ fn refuse_legacy_functions(request: &Field<'_>) -> Result<(), ApiError> {
 
 fn read_tool_choice(choice: &Field<'_>, conversation: &mut Conversation) -> Result<(), ApiError> {
     if !choice.value.is_object() {
-        conversation.calls.mode = decode_call_mode(choice)?;
+        conversation.calls.mode = decode_tool_choice(choice)?;
     } else if let Some(allowed) = choice.get("allowed_tools") {
-        conversation.calls.mode = decode_call_mode(&allowed.require("mode")?)?;
+        conversation.calls.mode = decode_tool_choice(&allowed.require("mode")?)?;
         let tools = allowed.list("tools")?;
         let names = tools.iter().map(function_name).collect::<Result<_, _>>()?;
         conversation.calls.only = Some(names);

@@ -1,7 +1,7 @@
 //! Decodes the body of `POST /v1/completions`.
 
 use reflexd_chat::{ApiError, Prompt, Query};
-use reflexd_step::Sampling;
+use reflexd_step::SamplingParams;
 use serde_json::Value;
 
 use super::logprobs::MAX_TOP_LOGPROBS;
@@ -11,7 +11,7 @@ use crate::options::base_query;
 /// This is OpenAI's default for the endpoint.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub(super) fn decode(request: &Field<'_>, defaults: &Sampling) -> Result<Query, ApiError> {
+pub(super) fn decode(request: &Field<'_>, defaults: &SamplingParams) -> Result<Query, ApiError> {
     let prompts = decode_prompts(&request.require("prompt")?)?;
     let mut query = base_query(request, prompts, defaults)?;
     if let Some(suffix) = request.get("suffix")

@@ -5,11 +5,11 @@ mod completions;
 mod logprobs;
 mod reply;
 
-use reflexd_chat::{ApiError, Query, spell};
+use reflexd_chat::{ApiError, Query, format_path};
 use serde_json::{Value, json};
 
 use self::reply::{CompletionEncoder, Delivery};
-use crate::codec::{Context, Encoder};
+use crate::codec::{DecodeContext, ReplyEncoder};
 use crate::field::Field;
 use crate::options::decode_stop_strings;
 use crate::status::http_status;
@@ -26,8 +26,8 @@ pub(crate) enum Endpoint {
 pub(crate) fn decode(
     endpoint: Endpoint,
     request: &Field<'_>,
-    context: &Context<'_>,
-) -> Result<(Query, Box<dyn Encoder>), ApiError> {
+    context: &DecodeContext<'_>,
+) -> Result<(Query, Box<dyn ReplyEncoder>), ApiError> {
     let mut query = match endpoint {
         Endpoint::Chat => chat::decode(request, context.sampling)?,
         Endpoint::Completions => completions::decode(request, context.sampling)?,
@@ -80,7 +80,7 @@ pub(crate) fn error_body(error: &ApiError) -> Value {
     };
     let param = match &error.field[..] {
         [] => None,
-        path => Some(spell(path)),
+        path => Some(format_path(path)),
     };
     json!({"error": {"message": error.message, "type": kind, "param": param, "code": error.code}})
 }

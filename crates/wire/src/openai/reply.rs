@@ -1,12 +1,12 @@
 //! Encodes whole replies and the chunks of streams, which the two endpoints wrap alike.
 
-use reflexd_chat::{ApiError, Choice, Event, Finish, Query, Reply, ScoredToken, Usage};
+use reflexd_chat::{ApiError, Choice, Event, FinishReason, Query, Reply, ScoredToken, Usage};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::logprobs::Logprobs;
 use super::{Endpoint, error_body};
-use crate::codec::{Context, Encoder};
+use crate::codec::{DecodeContext, ReplyEncoder};
 use crate::extension::extension_body;
 use crate::id::random_id;
 use crate::sse::data_event;
@@ -64,7 +64,7 @@ pub(super) struct CompletionEncoder {
     reply: Reply,
 }
 
-impl Encoder for CompletionEncoder {
+impl ReplyEncoder for CompletionEncoder {
     fn opening(&mut self) -> String {
         let mut stream = String::new();
         if self.endpoint == Endpoint::Chat {
@@ -138,7 +138,7 @@ impl CompletionEncoder {
         endpoint: Endpoint,
         delivery: Delivery,
         query: &Query,
-        context: &Context<'_>,
+        context: &DecodeContext<'_>,
     ) -> Self {
         let id_prefix = match endpoint {
             Endpoint::Chat => "chatcmpl-",
@@ -243,12 +243,12 @@ fn call_body(id: &str, name: &str, arguments: &str) -> Value {
     json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
 }
 
-fn finish_reason(finish: &Finish) -> &'static str {
+fn finish_reason(finish: &FinishReason) -> &'static str {
     match finish {
-        Finish::Stop | Finish::StopString(_) => "stop",
-        Finish::Calls => "tool_calls",
-        Finish::Length => "length",
-        Finish::Filtered => "content_filter",
+        FinishReason::Stop | FinishReason::StopString(_) => "stop",
+        FinishReason::Calls => "tool_calls",
+        FinishReason::Length => "length",
+        FinishReason::Filtered => "content_filter",
     }
 }
 

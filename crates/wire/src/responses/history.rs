@@ -4,24 +4,30 @@ use reflexd_chat::ApiError;
 use serde_json::Value;
 
 use crate::body;
-use crate::codec::Context;
+use crate::codec::DecodeContext;
 use crate::field::Field;
 use crate::response_store::NO_SUCH_RESPONSE;
 
 const FIELD: &str = "previous_response_id";
 
 /// The memory that the history takes once it is parsed, or zero if there is no such response.
-pub(crate) fn footprint(request: &Field<'_>, context: &Context<'_>) -> Result<usize, ApiError> {
+pub(crate) fn parsed_size(
+    request: &Field<'_>,
+    context: &DecodeContext<'_>,
+) -> Result<usize, ApiError> {
     if let Some(id) = request.value[FIELD].as_str()
         && let Some(history) = context.store.history(&context.caller.scope, id)
     {
-        return body::footprint(history.as_bytes());
+        return body::parsed_size(history.as_bytes());
     }
     Ok(0)
 }
 
 /// Returns the items of the history, which are none if the request continues no response.
-pub(super) fn load(request: &Field<'_>, context: &Context<'_>) -> Result<Vec<Value>, ApiError> {
+pub(super) fn load(
+    request: &Field<'_>,
+    context: &DecodeContext<'_>,
+) -> Result<Vec<Value>, ApiError> {
     let Some(id) = request.optional(FIELD, Field::string)? else {
         return Ok(Vec::new());
     };

@@ -3,7 +3,7 @@
 //! One turn of the assistant is several items: its reasoning, its text and each of its calls. The
 //! items' own ids are random, so they are kept out of the conversation.
 
-use reflexd_chat::{ApiError, Call, Message, Role, Tool};
+use reflexd_chat::{ApiError, Message, Role, Tool, ToolCall};
 use serde_json::json;
 
 use super::tools::namespace_prefix;
@@ -70,7 +70,7 @@ fn add_call(
     messages: &mut Vec<Message>,
 ) -> Result<(), ApiError> {
     let namespace = item.optional("namespace", Field::string)?;
-    let call = Call {
+    let call = ToolCall {
         name: namespace_prefix(namespace) + item.require("name")?.string()?,
         id: item.string_or_empty("call_id")?,
         arguments,

@@ -10,7 +10,7 @@ use reflexd_chat::{ApiError, Conversation, Message, Query, Role};
 use serde_json::{Value, json};
 
 use self::reply::ResponseEncoder;
-use crate::codec::{Context, Encoder};
+use crate::codec::{DecodeContext, ReplyEncoder};
 use crate::conversation::{chat_query, set_effort};
 use crate::field::Field;
 pub use crate::response_store::{NO_SUCH_RESPONSE, NoStore, ResponseStore, StoredResponse};
@@ -18,8 +18,8 @@ use crate::schema::decode_answer_format;
 
 pub(crate) fn decode(
     request: &Field<'_>,
-    context: &Context<'_>,
-) -> Result<(Query, Box<dyn Encoder>), ApiError> {
+    context: &DecodeContext<'_>,
+) -> Result<(Query, Box<dyn ReplyEncoder>), ApiError> {
     refuse_unsupported(request)?;
 
     let mut conversation = Conversation::default();
@@ -71,7 +71,7 @@ fn refuse_unsupported(request: &Field<'_>) -> Result<(), ApiError> {
 /// Returns the items that a later response would inherit, which leave out the instructions.
 fn read_input(
     request: &Field<'_>,
-    context: &Context<'_>,
+    context: &DecodeContext<'_>,
     messages: &mut Vec<Message>,
 ) -> Result<Vec<Value>, ApiError> {
     let mut items = history::load(request, context)?;

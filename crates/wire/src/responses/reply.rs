@@ -3,13 +3,13 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{ApiError, Event, Finish, OVERFLOW, Query, Usage};
+use reflexd_chat::{ApiError, Event, FinishReason, OVERFLOW, Query, Usage};
 use serde_json::{Value, json};
 
 use super::output::{ItemEvent, OutputItem};
 use super::tools::ClientTools;
 use crate::blocks::{Blocks, Change};
-use crate::codec::{Context, Encoder};
+use crate::codec::{DecodeContext, ReplyEncoder};
 use crate::field::Field;
 use crate::id::random_id;
 use crate::response_store::{ResponseStore, StoredResponse};
@@ -30,7 +30,7 @@ pub(super) struct ResponseEncoder {
     sequence_number: usize,
 }
 
-impl Encoder for ResponseEncoder {
+impl ReplyEncoder for ResponseEncoder {
     fn opening(&mut self) -> String {
         let created = self.event("created", json!({"response": self.initial_body}));
         created + &self.keep_alive()
@@ -89,7 +89,7 @@ impl ResponseEncoder {
         query: &Query,
         tools: ClientTools,
         history: Option<Vec<Value>>,
-        context: &Context<'_>,
+        context: &DecodeContext<'_>,
     ) -> Self {
         let id = random_id("resp_");
         let echo = |name: &str, default: Value| match request.get(name) {
@@ -146,7 +146,10 @@ impl ResponseEncoder {
     }
 
     fn was_cut(&self) -> bool {
-        self.blocks.finish.as_ref().is_some_and(Finish::is_cut)
+        self.blocks
+            .finish
+            .as_ref()
+            .is_some_and(FinishReason::is_cut)
     }
 
     fn final_status(&self) -> &'static str {
@@ -177,7 +180,7 @@ impl ResponseEncoder {
         response["usage"] = usage_body(self.blocks.usage);
         if self.was_cut() {
             let reason = match self.blocks.finish {
-                Some(Finish::Filtered) => "content_filter",
+                Some(FinishReason::Filtered) => "content_filter",
                 _ => "max_output_tokens",
             };
             response["incomplete_details"] = json!({"reason": reason});

@@ -7,7 +7,7 @@ use reflexd_chat::{ApiError, Conversation, Tool, regex_grammar};
 
 use crate::field::Field;
 use crate::tools::{
-    decode_call_mode, decode_function, decode_tool_name, force_tool, hosted_tool_warning,
+    decode_function, decode_tool_choice, decode_tool_name, force_tool, hosted_tool_warning,
 };
 
 /// A tool as the client knows it.
@@ -100,13 +100,13 @@ pub(super) fn read_tool_choice(
     conversation: &mut Conversation,
 ) -> Result<(), ApiError> {
     if !choice.value.is_object() {
-        conversation.calls.mode = decode_call_mode(choice)?;
+        conversation.calls.mode = decode_tool_choice(choice)?;
         return Ok(());
     }
     match choice.require("type")?.string()? {
         "function" | "custom" => force_tool(qualified_name(choice)?, conversation),
         "allowed_tools" => {
-            conversation.calls.mode = decode_call_mode(&choice.require("mode")?)?;
+            conversation.calls.mode = decode_tool_choice(&choice.require("mode")?)?;
             let mut names = BTreeSet::new();
             for tool in choice.list("tools")? {
                 // Hosted tools have no name, and are skipped here as they are in `tools`.

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use reflexd_chat::{Call, Event, Finish, ReplyText, Usage};
+use reflexd_chat::{Event, FinishReason, IncrementalDetokenizer, ToolCall, Usage};
 use serde_json::{Map, Value};
 
 use crate::id::random_id;
@@ -12,7 +12,7 @@ const MAX_CALLS: usize = 1024;
 
 pub(super) struct Assembler {
     pub(super) events: Vec<Event>,
-    pub(super) finish: Option<Finish>,
+    pub(super) finish: Option<FinishReason>,
     pub(super) usage: Option<Usage>,
     /// Whether the upstream has said that nothing more will come.
     pub(super) is_over: bool,
@@ -20,7 +20,7 @@ pub(super) struct Assembler {
     /// The client's name for each tool, under the name that the upstream was given.
     original_names: HashMap<String, String>,
     /// Not every upstream takes stop strings, so this looks for them as well.
-    answer: ReplyText,
+    answer: IncrementalDetokenizer,
     calls: Vec<PendingCall>,
     /// The number of calls that have ended. The next is being emitted, and the rest wait for it.
     ended_calls: usize,
@@ -31,7 +31,7 @@ pub(super) struct Assembler {
 struct PendingCall {
     /// The index by which the upstream refers to the call.
     index: Value,
-    call: Call,
+    call: ToolCall,
     /// How much of its arguments has been emitted. It is `None` until the call's start has been.
     emitted_bytes: Option<usize>,
 }
@@ -53,7 +53,7 @@ impl Assembler {
             is_over: false,
             generated_bytes: 0,
             original_names,
-            answer: ReplyText::new(stop),
+            answer: IncrementalDetokenizer::new(stop),
             calls: Vec::new(),
             ended_calls: 0,
             late_text: String::new(),
@@ -112,7 +112,7 @@ impl Assembler {
         };
         self.calls.push(PendingCall {
             index: index.clone(),
-            call: Call {
+            call: ToolCall {
                 id,
                 name,
                 arguments: String::new(),
@@ -174,8 +174,8 @@ impl Assembler {
         self.flush_answer();
 
         let reason = match self.answer.stopped_at() {
-            Some(stop) => Finish::StopString(stop.to_owned()),
-            None if finish == Finish::Stop && !self.calls.is_empty() => Finish::Calls,
+            Some(stop) => FinishReason::StopString(stop.to_owned()),
+            None if finish == FinishReason::Stop && !self.calls.is_empty() => FinishReason::Calls,
             None => finish,
         };
         self.events.push(Event::Finished { choice: 0, reason });

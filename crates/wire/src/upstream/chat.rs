@@ -1,9 +1,9 @@
 //! OpenAI's chat completions, as a client.
 
-use reflexd_chat::{Call, Finish, Message, Role, Tool};
+use reflexd_chat::{FinishReason, Message, Role, Tool, ToolCall};
 use serde_json::{Value, json};
 
-use super::Turn;
+use super::UpstreamTurn;
 use super::assembler::Assembler;
 use super::json::{items, text};
 use super::portable::{self, ContentPart};
@@ -12,7 +12,7 @@ use super::usage::openai_usage;
 /// OpenAI takes no more than this. A longer list is left out, and the assembler applies it instead.
 const MAX_STOP_STRINGS: usize = 4;
 
-pub(super) fn request(turn: Turn<'_>) -> Value {
+pub(super) fn request(turn: UpstreamTurn<'_>) -> Value {
     let conversation = turn.conversation;
     let sends_stop = (1..=MAX_STOP_STRINGS).contains(&turn.stop.len());
     let mut body = json!({
@@ -33,7 +33,7 @@ pub(super) fn request(turn: Turn<'_>) -> Value {
         body["tools"] = conversation.tools.iter().map(encode_tool).collect();
         body["tool_choice"] = match portable::forced_tool(conversation) {
             Some(name) => json!({"type": "function", "function": {"name": name}}),
-            None => portable::openai_call_mode(conversation),
+            None => portable::openai_tool_choice(conversation),
         };
         if conversation.calls.at_most_one {
             body["parallel_tool_calls"] = false.into();
@@ -89,7 +89,7 @@ fn encode_messages(history: &[Message]) -> Vec<Value> {
 fn encode_message(message: &Message) -> Value {
     let mut body = json!({"role": message.role.name(), "content": message.text});
     match message.role {
-        Role::Tool => body["tool_call_id"] = message.answers.as_deref().into(),
+        Role::Tool => body["tool_call_id"] = message.tool_call_id.as_deref().into(),
         Role::Assistant if !message.calls.is_empty() => {
             if message.text.is_empty() {
                 body["content"] = Value::Null;
@@ -112,7 +112,7 @@ fn encode_part(part: ContentPart<'_>) -> Value {
     }
 }
 
-fn encode_call(call: &Call) -> Value {
+fn encode_call(call: &ToolCall) -> Value {
     json!({
         "id": call.id,
         "type": "function",
@@ -164,10 +164,10 @@ fn read_finish_reason(reason: &str, reply: &mut Assembler) -> Result<(), String>
             return Err("ended its reply with an error".into());
         }
         "stop" | "tool_calls" | "function_call" | "eos" | "eos_token" | "end_turn"
-        | "stop_sequence" => Finish::Stop,
-        "content_filter" => Finish::Filtered,
+        | "stop_sequence" => FinishReason::Stop,
+        "content_filter" => FinishReason::Filtered,
         // Whatever else stopped it, the reply is incomplete.
-        _ => Finish::Length,
+        _ => FinishReason::Length,
     };
     reply.finish = Some(finish);
     Ok(())

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::assembler::Assembler;
 use super::errors::fail_on_error;
 use super::json::text;
-use super::{Api, Turn, chat, messages, portable, responses};
+use super::{Api, UpstreamTurn, chat, messages, portable, responses};
 
 /// Reads one reply. An error says what the upstream did, as in "sent a call without a name".
 pub struct ReplyDecoder {
@@ -15,7 +15,7 @@ pub struct ReplyDecoder {
 }
 
 impl ReplyDecoder {
-    pub(super) fn new(api: Api, turn: Turn<'_>) -> Self {
+    pub(super) fn new(api: Api, turn: UpstreamTurn<'_>) -> Self {
         let original_names = portable::original_names(turn.conversation);
         Self {
             api,

@@ -8,7 +8,7 @@ use super::json::{items, text};
 pub(super) fn fail_on_error(body: &Value) -> Result<(), String> {
     for part in [body, &body["response"]] {
         if !part["error"].is_null() || part["type"] == "error" {
-            return Err(format!("reported an error: {}", complaint(part)));
+            return Err(format!("reported an error: {}", error_message(part)));
         }
     }
     Ok(())
@@ -16,7 +16,7 @@ pub(super) fn fail_on_error(body: &Value) -> Result<(), String> {
 
 /// Returns the message of an error body, with the field and the code that it names. The rest of the
 /// body is left out, since it may echo the request.
-pub fn complaint(body: &Value) -> String {
+pub fn error_message(body: &Value) -> String {
     let error = body.get("error").or(body.get("detail")).unwrap_or(body);
     let Some(message) = error.as_str().or(error["message"].as_str()) else {
         let messages: Vec<String> = items(error).iter().map(listed_error).collect();
@@ -41,6 +41,6 @@ fn listed_error(error: &Value) -> String {
     if location.is_array() {
         format!("{} at {location}", text(&error["msg"]))
     } else {
-        complaint(error)
+        error_message(error)
     }
 }

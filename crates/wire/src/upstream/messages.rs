@@ -1,10 +1,10 @@
 //! Anthropic's Messages API, as a client. Its current models take no sampling settings, so none are
 //! sent.
 
-use reflexd_chat::{Call, CallMode, Conversation, Finish, Message, Role, Tool};
+use reflexd_chat::{Conversation, FinishReason, Message, Role, Tool, ToolCall, ToolChoice};
 use serde_json::{Value, json};
 
-use super::Turn;
+use super::UpstreamTurn;
 use super::assembler::Assembler;
 use super::json::{items, text};
 use super::portable::{self, ContentPart};
@@ -15,7 +15,7 @@ const EFFORTS: [&str; 5] = ["low", "medium", "high", "xhigh", "max"];
 /// The protocol has no format that means any JSON object, so one is asked for in words.
 const ANY_OBJECT_PROMPT: &str = "Answer with one JSON object and nothing else.";
 
-pub(super) fn request(turn: Turn<'_>) -> Value {
+pub(super) fn request(turn: UpstreamTurn<'_>) -> Value {
     let conversation = turn.conversation;
     let system_count = conversation
         .messages
@@ -72,7 +72,7 @@ pub(super) fn request(turn: Turn<'_>) -> Value {
 /// The protocol does not allow thinking together with a required call or a prefill.
 fn can_think(conversation: &Conversation) -> bool {
     conversation.thinking == Some(true)
-        && conversation.calls.mode != CallMode::Required
+        && conversation.calls.mode != ToolChoice::Required
         && conversation.prefill.is_empty()
 }
 
@@ -82,9 +82,9 @@ fn encode_tool(tool: &Tool) -> Value {
 
 fn encode_tool_choice(conversation: &Conversation) -> Value {
     let mut choice = match conversation.calls.mode {
-        CallMode::None => return json!({"type": "none"}),
-        CallMode::Auto => json!({"type": "auto"}),
-        CallMode::Required => match portable::forced_tool(conversation) {
+        ToolChoice::None => return json!({"type": "none"}),
+        ToolChoice::Auto => json!({"type": "auto"}),
+        ToolChoice::Required => match portable::forced_tool(conversation) {
             Some(name) => json!({"type": "tool", "name": name}),
             None => json!({"type": "any"}),
         },
@@ -132,7 +132,7 @@ fn encode_blocks(message: &Message) -> Vec<Value> {
     if message.role == Role::Tool {
         return vec![json!({
             "type": "tool_result",
-            "tool_use_id": message.answers,
+            "tool_use_id": message.tool_call_id,
             "content": blocks,
         })];
     }
@@ -155,7 +155,7 @@ fn image_source(url: &str) -> Value {
     json!({"type": "url", "url": url})
 }
 
-fn encode_call(call: &Call) -> Value {
+fn encode_call(call: &ToolCall) -> Value {
     // The input must be an object, but a history may hold any text as a call's arguments.
     let input = match serde_json::from_str(&call.arguments) {
         Ok(object @ Value::Object(_)) => object,
@@ -217,13 +217,13 @@ fn read_delta(index: &Value, delta: &Value, reply: &mut Assembler) -> Result<(),
     Ok(())
 }
 
-fn read_stop_reason(message: &Value) -> Option<Finish> {
+fn read_stop_reason(message: &Value) -> Option<FinishReason> {
     let finish = match message["stop_reason"].as_str()? {
-        "end_turn" | "tool_use" => Finish::Stop,
-        "stop_sequence" => Finish::StopString(text(&message["stop_sequence"]).to_owned()),
-        "refusal" => Finish::Filtered,
+        "end_turn" | "tool_use" => FinishReason::Stop,
+        "stop_sequence" => FinishReason::StopString(text(&message["stop_sequence"]).to_owned()),
+        "refusal" => FinishReason::Filtered,
         // Whatever else stopped it, the reply is incomplete.
-        _ => Finish::Length,
+        _ => FinishReason::Length,
     };
     Some(finish)
 }

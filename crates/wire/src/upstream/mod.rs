@@ -6,12 +6,12 @@
 
 mod assembler;
 mod chat;
-mod concessions;
 mod decoder;
 mod errors;
 mod json;
 mod messages;
 mod portable;
+mod refused_fields;
 mod responses;
 #[cfg(test)]
 mod tests;
@@ -20,9 +20,9 @@ pub(crate) mod usage;
 use reflexd_chat::Conversation;
 use serde_json::{Map, Value};
 
-pub use self::concessions::Concession;
 pub use self::decoder::ReplyDecoder;
-pub use self::errors::complaint;
+pub use self::errors::error_message;
+pub use self::refused_fields::RefusedField;
 
 /// The protocol that an upstream speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub enum Api {
 
 /// The next turn of a conversation, as an upstream is asked for it.
 #[derive(Clone, Copy)]
-pub struct Turn<'a> {
+pub struct UpstreamTurn<'a> {
     pub model: Option<&'a str>,
     pub conversation: &'a Conversation,
     pub sampling: &'a Map<String, Value>,
@@ -57,11 +57,11 @@ impl Api {
     }
 
     /// Builds the body of a request. Fails if the protocol cannot express the turn.
-    pub fn request(self, turn: Turn<'_>) -> Result<Value, &'static str> {
+    pub fn request(self, turn: UpstreamTurn<'_>) -> Result<Value, &'static str> {
         if self != Self::Messages && !turn.conversation.prefill.is_empty() {
             return Err("cannot continue the assistant's text");
         }
-        let turn = Turn {
+        let turn = UpstreamTurn {
             conversation: &portable::normalize(turn.conversation),
             ..turn
         };
@@ -78,7 +78,7 @@ impl Api {
         Ok(body)
     }
 
-    pub fn decoder(self, turn: Turn<'_>) -> ReplyDecoder {
+    pub fn decoder(self, turn: UpstreamTurn<'_>) -> ReplyDecoder {
         ReplyDecoder::new(self, turn)
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use reflexd_chat::{CallMode, Conversation, Image, Message, Role};
+use reflexd_chat::{Conversation, Image, Message, Role, ToolChoice};
 use serde_json::{Value, json};
 
 use super::json::{items, text};
@@ -60,11 +60,11 @@ fn normalize_messages(messages: &mut [Message]) {
         }
 
         if message.role == Role::Tool {
-            message.answers = match message.answers.as_deref() {
+            message.tool_call_id = match message.tool_call_id.as_deref() {
                 None | Some("") => turn.next_unanswered(),
                 Some(id) => Some(sanitize(id, MAX_ID_BYTES)),
             };
-            if let Some(id) = &message.answers {
+            if let Some(id) = &message.tool_call_id {
                 turn.answered.insert(id.clone());
             }
         }
@@ -135,17 +135,17 @@ pub(super) fn content_parts(message: &Message) -> Vec<ContentPart<'_>> {
 /// Returns the tool that the reply must call, if a call is required and there is only one tool.
 pub(super) fn forced_tool(conversation: &Conversation) -> Option<&str> {
     match &conversation.tools[..] {
-        [only] if conversation.calls.mode == CallMode::Required => Some(&only.name),
+        [only] if conversation.calls.mode == ToolChoice::Required => Some(&only.name),
         _ => None,
     }
 }
 
 /// OpenAI's `tool_choice` when no tool is forced. `auto` is the default, and so is left out.
-pub(super) fn openai_call_mode(conversation: &Conversation) -> Value {
+pub(super) fn openai_tool_choice(conversation: &Conversation) -> Value {
     match conversation.calls.mode {
-        CallMode::Auto => Value::Null,
-        CallMode::None => "none".into(),
-        CallMode::Required => "required".into(),
+        ToolChoice::Auto => Value::Null,
+        ToolChoice::None => "none".into(),
+        ToolChoice::Required => "required".into(),
     }
 }
 

@@ -1,9 +1,9 @@
 //! OpenAI's Responses API, as a client.
 
-use reflexd_chat::{Call, Finish, Message, Role, Tool};
+use reflexd_chat::{FinishReason, Message, Role, Tool, ToolCall};
 use serde_json::{Value, json};
 
-use super::Turn;
+use super::UpstreamTurn;
 use super::assembler::Assembler;
 use super::json::{items, text};
 use super::portable::{self, ContentPart};
@@ -12,7 +12,7 @@ use super::usage::openai_usage;
 /// OpenAI refuses a lower limit.
 const MIN_OUTPUT_TOKENS: usize = 16;
 
-pub(super) fn request(turn: Turn<'_>) -> Value {
+pub(super) fn request(turn: UpstreamTurn<'_>) -> Value {
     let conversation = turn.conversation;
     let input: Value = conversation
         .messages
@@ -38,7 +38,7 @@ pub(super) fn request(turn: Turn<'_>) -> Value {
         body["tools"] = conversation.tools.iter().map(encode_tool).collect();
         body["tool_choice"] = match portable::forced_tool(conversation) {
             Some(name) => json!({"type": "function", "name": name}),
-            None => portable::openai_call_mode(conversation),
+            None => portable::openai_tool_choice(conversation),
         };
         if conversation.calls.at_most_one {
             body["parallel_tool_calls"] = false.into();
@@ -73,7 +73,7 @@ fn encode_items(message: &Message) -> Vec<Value> {
     if message.role == Role::Tool {
         return vec![json!({
             "type": "function_call_output",
-            "call_id": message.answers,
+            "call_id": message.tool_call_id,
             "output": encode_content(message),
         })];
     }
@@ -103,7 +103,7 @@ fn encode_part(part: ContentPart<'_>) -> Value {
     }
 }
 
-fn encode_call(call: &Call) -> Value {
+fn encode_call(call: &ToolCall) -> Value {
     json!({
         "type": "function_call",
         "call_id": call.id,
@@ -183,9 +183,9 @@ fn read_call(index: &Value, item: &Value, reply: &mut Assembler) -> Result<(), S
 fn read_outcome(status: &str, response: &Value, reply: &mut Assembler) {
     let reason = text(&response["incomplete_details"]["reason"]);
     reply.finish = match status {
-        "completed" => Some(Finish::Stop),
-        "incomplete" if reason == "content_filter" => Some(Finish::Filtered),
-        "incomplete" => Some(Finish::Length),
+        "completed" => Some(FinishReason::Stop),
+        "incomplete" if reason == "content_filter" => Some(FinishReason::Filtered),
+        "incomplete" => Some(FinishReason::Length),
         // Any other status leaves the reply unfinished, which is an error at its end.
         _ => None,
     };

@@ -1,17 +1,19 @@
 //! Tests of what is sent to upstreams, and of how their replies are read.
 
-use reflexd_chat::{Call, Conversation, Event, Finish, Message, Reply, Role, Tool, Usage};
+use reflexd_chat::{
+    Conversation, Event, FinishReason, Message, Reply, Role, Tool, ToolCall, Usage,
+};
 use serde_json::{Map, Value, json};
 
-use super::concessions::Concession;
-use super::{Api, Turn};
+use super::refused_fields::RefusedField;
+use super::{Api, UpstreamTurn};
 
 fn turn<'a>(
     conversation: &'a Conversation,
     sampling: &'a Map<String, Value>,
     stop: &'a [String],
-) -> Turn<'a> {
-    Turn {
+) -> UpstreamTurn<'a> {
+    UpstreamTurn {
         model: Some("big"),
         conversation,
         sampling,
@@ -89,7 +91,7 @@ fn interleaved_calls_come_out_one_after_the_other() {
         Event::CallEnded { choice: 0 },
         Event::Finished {
             choice: 0,
-            reason: Finish::Calls,
+            reason: FinishReason::Calls,
         },
     ];
     assert_eq!(decode(Api::Chat, &stream).unwrap(), expected);
@@ -122,7 +124,7 @@ fn a_stop_string_holds_where_the_upstream_takes_none() {
     let reply = fold(events.unwrap());
     let choice = &reply.choices[0];
     assert_eq!(choice.text, "one ");
-    assert_eq!(choice.finish, Some(Finish::StopString("STOP".into())));
+    assert_eq!(choice.finish, Some(FinishReason::StopString("STOP".into())));
 }
 
 #[test]
@@ -147,7 +149,7 @@ fn anthropics_three_counts_of_input_add_up() {
 
     let reply = fold(decode(Api::Messages, &stream).unwrap());
     assert_eq!(reply.choices[0].reasoning, "Hm.");
-    assert_eq!(reply.choices[0].finish, Some(Finish::Filtered));
+    assert_eq!(reply.choices[0].finish, Some(FinishReason::Filtered));
     let expected = Usage {
         prompt_tokens: 321,
         cached_tokens: 20,
@@ -185,7 +187,7 @@ fn a_name_that_providers_refuse_is_changed_on_the_way_up_and_back() {
         input_grammar: None,
         is_strict: true,
     };
-    let call = Call {
+    let call = ToolCall {
         id: "id:1".into(),
         name: tool.name.clone(),
         arguments: "{}".into(),
@@ -224,12 +226,12 @@ fn a_name_that_providers_refuse_is_changed_on_the_way_up_and_back() {
 #[test]
 fn a_refusal_drops_only_the_field_and_the_value_that_it_names() {
     let mut body = json!({"temperature": 0, "top_p": 1, "max_completion_tokens": 5});
-    let unrelated = Concession::named_in("Unsupported: 'seed', and 'stopped'.", &body);
+    let unrelated = RefusedField::named_in("Unsupported: 'seed', and 'stopped'.", &body);
     assert_eq!(unrelated, None);
 
-    let temperature = Concession::named_in("'temperature' does not support 0", &body).unwrap();
+    let temperature = RefusedField::named_in("'temperature' does not support 0", &body).unwrap();
     temperature.apply(&mut body);
-    let limit = Concession::named_in("Unknown field: max_completion_tokens", &body).unwrap();
+    let limit = RefusedField::named_in("Unknown field: max_completion_tokens", &body).unwrap();
     limit.apply(&mut body);
     assert_eq!(body, json!({"top_p": 1, "max_tokens": 5}));
 

@@ -9,7 +9,7 @@ use serde_json::Value;
 use self::gemma::GemmaWriter;
 use self::rules::{Rules, literal, one_of};
 use super::schema;
-use crate::conversation::{CallMode, Conversation, Tool};
+use crate::conversation::{Conversation, Tool, ToolChoice};
 use crate::reply_format::CallSyntax;
 use crate::shape::{Shape, shapes};
 
@@ -26,7 +26,7 @@ pub(super) fn reply(syntax: CallSyntax, conversation: &Conversation, tools: &[To
         options.push(writer.calls(conversation, tools));
     }
     if let Some(answer_schema) = &conversation.answer_schema
-        && conversation.calls.mode != CallMode::Required
+        && conversation.calls.mode != ToolChoice::Required
     {
         options.push(writer.rules.add(&schema::answer(answer_schema)));
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
-use reflexd_quant::{BLOCK, Part, to_finite_f16};
+use reflexd_quant::{GROUP_WEIGHTS, Part, to_finite_f16};
 
 use super::{Block, Inputs, Multiplicand};
 use crate::cpu::simd::{LANES, PANEL, Panels};
@@ -76,13 +76,13 @@ impl Float for bf16 {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub(in crate::cpu) struct FloatBlock<F>([[F; PANEL]; BLOCK]);
+pub(in crate::cpu) struct FloatBlock<F>([[F; PANEL]; GROUP_WEIGHTS]);
 
 impl<F: Float> Multiplicand for FloatBlock<F> {
     const GROUPS: usize = 1;
     const IS_QUANTIZED: bool = false;
 
-    type Input = [f32; BLOCK];
+    type Input = [f32; GROUP_WEIGHTS];
 
     fn inputs<'a>(inputs: Inputs<'a>) -> &'a [Self::Input] {
         inputs.floats
@@ -92,7 +92,7 @@ impl<F: Float> Multiplicand for FloatBlock<F> {
     fn accumulate<P: Panels, const T: usize>(
         &self,
         simd: P,
-        inputs: [&[[f32; BLOCK]]; T],
+        inputs: [&[[f32; GROUP_WEIGHTS]]; T],
         sums: &mut [P::Floats; T],
         before: impl Fn(usize),
     ) {
@@ -113,7 +113,7 @@ impl<F: Float> Block for FloatBlock<F> {
         let values = part.floats(rows)?;
         for (index, block) in panel.iter_mut().enumerate() {
             for (row, values) in values.chunks(part.source.columns()).enumerate() {
-                for (column, &value) in block.0.iter_mut().zip(&values[index * BLOCK..]) {
+                for (column, &value) in block.0.iter_mut().zip(&values[index * GROUP_WEIGHTS..]) {
                     column[F::slot(row)] = F::narrow(value);
                 }
             }
@@ -121,7 +121,7 @@ impl<F: Float> Block for FloatBlock<F> {
         Ok(())
     }
 
-    fn unpack(&self, row: usize, _group: usize) -> [f32; BLOCK] {
+    fn unpack(&self, row: usize, _group: usize) -> [f32; GROUP_WEIGHTS] {
         from_fn(|column| self.0[column][F::slot(row)].widen())
     }
 

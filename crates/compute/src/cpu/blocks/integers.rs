@@ -2,7 +2,7 @@
 //! small numbers beside it.
 
 use bytemuck::{Pod, Zeroable};
-use reflexd_quant::BLOCK;
+use reflexd_quant::GROUP_WEIGHTS;
 
 use super::levels::PAIRS;
 use crate::cpu::simd::ROUNDER;
@@ -29,7 +29,7 @@ pub(in crate::cpu) struct IntegerInput {
 impl IntegerInput {
     /// Quantizes a single group, or the groups of a long block, with one scale.
     #[inline(always)]
-    pub(in crate::cpu) fn quantize(out: &mut [Self], groups: &[[f32; BLOCK]]) {
+    pub(in crate::cpu) fn quantize(out: &mut [Self], groups: &[[f32; GROUP_WEIGHTS]]) {
         // Comparing bits vectorizes, and carries a NaN into the scale. The floor keeps the
         // reciprocal finite.
         let mut largest = 1e-30_f32.to_bits();
@@ -39,7 +39,7 @@ impl IntegerInput {
         let mut scale = f32::from_bits(largest) / f32::from(i16::MAX);
 
         if groups.len() > 1 {
-            let mut shares = [0.0; BLOCK];
+            let mut shares = [0.0; GROUP_WEIGHTS];
             for group in groups {
                 for (share, value) in shares.iter_mut().zip(group) {
                     *share += value.abs() * MAX_TOTAL.recip();
@@ -55,14 +55,14 @@ impl IntegerInput {
     }
 
     #[inline(always)]
-    fn round(&mut self, values: &[f32; BLOCK], scale: f32) {
+    fn round(&mut self, values: &[f32; GROUP_WEIGHTS], scale: f32) {
         let inverse = scale.recip();
         let levels = self.pairs.as_flattened_mut();
         for (level, value) in levels.iter_mut().zip(values) {
             *level = (value * inverse + ROUNDER).to_bits() as i16;
         }
 
-        let halves = levels.chunks_exact(BLOCK / 2);
+        let halves = levels.chunks_exact(GROUP_WEIGHTS / 2);
         for (half_sum, half) in self.half_sums.iter_mut().zip(halves) {
             let mut sum = 0;
             for &level in half {

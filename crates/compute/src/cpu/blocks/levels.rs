@@ -4,11 +4,11 @@
 use std::array::from_fn;
 
 use bytemuck::{Pod, Zeroable, cast};
-use reflexd_quant::{BLOCK, IQ4_LEVELS};
+use reflexd_quant::{GROUP_WEIGHTS, IQ4_LEVELS};
 
 use crate::cpu::simd::{PANEL, Panels};
 
-pub(super) const PAIRS: usize = BLOCK / 2;
+pub(super) const PAIRS: usize = GROUP_WEIGHTS / 2;
 
 /// A loop that is spelt out, since each pair's shifts must be constants and the compiler will not
 /// unroll this much.
@@ -33,9 +33,9 @@ pub(in crate::cpu) trait Pairs: Pod + Send + Sync {
 
 /// Levels in a packed form, which can be read and written one output at a time.
 pub(in crate::cpu) trait Levels: Pairs {
-    fn row(&self, row: usize) -> [i8; BLOCK];
+    fn row(&self, row: usize) -> [i8; GROUP_WEIGHTS];
 
-    fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]);
+    fn set_row(&mut self, row: usize, levels: &[i8; GROUP_WEIGHTS]);
 }
 
 /// Levels of eight bits.
@@ -44,11 +44,11 @@ pub(in crate::cpu) trait Levels: Pairs {
 pub(in crate::cpu) struct Bytes([[i8; 2 * PANEL]; PAIRS]);
 
 impl Levels for Bytes {
-    fn row(&self, row: usize) -> [i8; BLOCK] {
+    fn row(&self, row: usize) -> [i8; GROUP_WEIGHTS] {
         from_fn(|column| self.0[column / 2][2 * row + column % 2])
     }
 
-    fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]) {
+    fn set_row(&mut self, row: usize, levels: &[i8; GROUP_WEIGHTS]) {
         for (pairs, pair) in self.0.iter_mut().zip(levels.chunks(2)) {
             pairs[2 * row..][..2].copy_from_slice(pair);
         }
@@ -120,7 +120,7 @@ impl<const BITS: usize> Plane<BITS> {
         (words[2 * row + column % 2] >> (bit % 16) & Self::MASK) as i8
     }
 
-    fn set_row(&mut self, row: usize, fields: [i8; BLOCK]) {
+    fn set_row(&mut self, row: usize, fields: [i8; GROUP_WEIGHTS]) {
         for (index, words) in self.0.iter_mut().enumerate() {
             for side in 0..2 {
                 let field = |bit: usize| {
@@ -173,7 +173,7 @@ unsafe impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Pod
 }
 
 impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Levels for Planes<LOW, HIGH, SIGNED> {
-    fn row(&self, row: usize) -> [i8; BLOCK] {
+    fn row(&self, row: usize) -> [i8; GROUP_WEIGHTS] {
         // Shifting the spare bits out and back in extends the sign.
         let spare_bits = if SIGNED { 8 - LOW - HIGH } else { 0 };
         from_fn(|column| {
@@ -182,7 +182,7 @@ impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Levels for Planes<
         })
     }
 
-    fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]) {
+    fn set_row(&mut self, row: usize, levels: &[i8; GROUP_WEIGHTS]) {
         self.low.set_row(row, *levels);
         self.high.set_row(row, levels.map(|level| level >> LOW));
     }
@@ -209,11 +209,11 @@ impl<const LOW: usize, const HIGH: usize, const SIGNED: bool> Pairs for Planes<L
 pub(in crate::cpu) struct Iq4Indices(Plane<4>);
 
 impl Levels for Iq4Indices {
-    fn row(&self, row: usize) -> [i8; BLOCK] {
+    fn row(&self, row: usize) -> [i8; GROUP_WEIGHTS] {
         from_fn(|column| IQ4_LEVELS[self.0.get(row, column) as usize])
     }
 
-    fn set_row(&mut self, row: usize, levels: &[i8; BLOCK]) {
+    fn set_row(&mut self, row: usize, levels: &[i8; GROUP_WEIGHTS]) {
         // The table is sorted, so a level's index is the number of entries below it.
         let index_of = |level: i8| {
             IQ4_LEVELS

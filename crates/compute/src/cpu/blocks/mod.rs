@@ -16,7 +16,7 @@ use bytemuck::Pod;
 
 pub(super) use self::float::FloatBlock;
 pub(super) use self::integers::{IntegerInput, LONG_BLOCK_GROUPS};
-use reflexd_quant::{BLOCK, Part};
+use reflexd_quant::{GROUP_WEIGHTS, Part};
 
 use self::levels::{Bytes, Iq4Indices, Planes};
 use self::quantized::QuantizedBlock;
@@ -40,7 +40,7 @@ pub(super) type Iq4Xs = QuantizedBlock<Iq4Indices, 8, 1, 0>;
 /// A product's activations, in groups of 32. They are quantized only if some weights are.
 #[derive(Clone, Copy)]
 pub(super) struct Inputs<'a> {
-    pub(super) floats: &'a [[f32; BLOCK]],
+    pub(super) floats: &'a [[f32; GROUP_WEIGHTS]],
     pub(super) integers: &'a [IntegerInput],
 }
 
@@ -76,7 +76,7 @@ pub(super) trait Block: Multiplicand {
     fn pack(part: Part<'_>, rows: Range<usize>, panel: &mut [Self]) -> io::Result<()>;
 
     /// Returns one group of one output's weights.
-    fn unpack(&self, row: usize, group: usize) -> [f32; BLOCK];
+    fn unpack(&self, row: usize, group: usize) -> [f32; GROUP_WEIGHTS];
 
     fn widen<P: Panels>(&self, simd: P, out: &mut Self::Wide);
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;
-use reflexd_quant::{BLOCK, Group, Part};
+use reflexd_quant::{GROUP_WEIGHTS, Group, Part};
 
 use super::levels::{Levels, Pairs, Words, for_pairs};
 use super::{Block, Inputs, IntegerInput, Multiplicand};
@@ -69,7 +69,7 @@ impl<L: Levels, const GROUPS: usize, const SCALES: usize, const OFFSETS: usize> 
         Ok(())
     }
 
-    fn unpack(&self, row: usize, group: usize) -> [f32; BLOCK] {
+    fn unpack(&self, row: usize, group: usize) -> [f32; GROUP_WEIGHTS] {
         // A single entry serves both halves of the group, and a missing one counts as one.
         let halves = |entries: &[[i8; PANEL]; SCALES]| {
             [entries.first(), entries.last()].map(|entry| entry.map_or(1, |entry| entry[row]))

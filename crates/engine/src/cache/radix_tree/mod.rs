@@ -17,7 +17,7 @@ use reflexd_step::{PageCopy, PageId, Token};
 pub(super) use self::nodes::Parent;
 use self::nodes::{EvictionKey, Node};
 use crate::hashed_tokens::common_prefix_len;
-use crate::kv_block::BlockHash;
+use reflexd_kv_block::BlockHash;
 
 /// A reference to each page on a path from the root. The pages cannot be evicted until it is given
 /// back with [`RadixTree::release`].

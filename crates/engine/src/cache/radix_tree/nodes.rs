@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
+use reflexd_kv_block::BlockHash;
 use reflexd_step::{PageId, Token};
 
 use super::RadixTree;
-use crate::kv_block::BlockHash;
 
 /// What a page hangs under. Each scope has a root of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -8,14 +8,14 @@ use axum::extract::{Query, State};
 use axum::{Extension, Json};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
-use reflexd_cascade::{Journal, Stretch};
+use reflexd_cascade::{HeadInterval, LedgerReader};
 use reflexd_chat::{ApiError, LocalModel};
 use reflexd_wire::{Caller, cache_body};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::app::App;
-use super::journal::read_journal;
+use super::journal::read_ledger;
 use super::reply::JsonReply;
 use super::request_context::Current;
 use super::stats::{KeyStats, RECENT_MISSES, RecentMiss, SOURCES, unix_time};
@@ -67,12 +67,12 @@ pub(super) async fn status(State(app): State<App>, Extension(context): Current) 
     // An operator sees the engine's own counters, which include the requests still under way.
     if caller.is_operator {
         let counters = &app.model.counters;
-        let occupancy = counters.occupancy.read();
-        status["prefilled_tokens"] = occupancy.prefilled_tokens.into();
+        let stats = counters.stats.read();
+        status["prefilled_tokens"] = stats.prefilled_tokens.into();
         status["generated_tokens"] = counters.generated_tokens().into();
         status["load"] = json!({
-            "waiting": occupancy.waiting,
-            "running": occupancy.running,
+            "waiting": stats.waiting,
+            "running": stats.running,
             "tiers": counters.tier_usage(),
         });
     }
@@ -119,12 +119,12 @@ pub(super) async fn savings(
     let today = Timestamp::now().to_zoned_datetime(TimeZone::UTC).date();
     let since = today.saturating_sub((DAYS - 1).days());
 
-    let read = move |journal: &Journal| {
-        let balances = journal.balances()?;
-        let stretches = journal.stretches(SPANS, span_minutes)?;
-        Ok((balances, stretches))
+    let read = move |reader: &LedgerReader| {
+        let balances = reader.balances()?;
+        let intervals = reader.head_series(SPANS, span_minutes)?;
+        Ok((balances, intervals))
     };
-    let (balances, stretches) = read_journal(&app, &context.caller, Some(since), read).await?;
+    let (balances, intervals) = read_ledger(&app, &context.caller, Some(since), read).await?;
     Ok(Json(json!({
         "now": unix_time(),
         "today": today.to_string(),
@@ -133,34 +133,39 @@ pub(super) async fn savings(
         "span_s": span_minutes * 60,
         "daily_budget_usd": context.caller.daily_budget_usd,
         "balances": balances,
-        "questions": questions(&app, &context.caller, stretches),
+        "questions": questions(&app, &context.caller, intervals),
     })))
 }
 
 /// Groups the ledger's sums by question, with the most asked first.
-fn questions(app: &App, caller: &Caller, stretches: Vec<Stretch>) -> Vec<Value> {
-    let mut by_head: BTreeMap<String, Vec<Stretch>> = BTreeMap::new();
-    for stretch in stretches {
-        let group = by_head.entry(stretch.head.clone()).or_default();
-        group.push(stretch);
+fn questions(app: &App, caller: &Caller, intervals: Vec<HeadInterval>) -> Vec<Value> {
+    let mut by_head: BTreeMap<String, Vec<HeadInterval>> = BTreeMap::new();
+    for interval in intervals {
+        let group = by_head.entry(interval.head.clone()).or_default();
+        group.push(interval);
     }
     let mut heads: Vec<_> = by_head.into_iter().collect();
-    heads.sort_by_key(|(_, stretches)| {
-        let answers: i64 = stretches.iter().map(|stretch| stretch.answers).sum();
+    heads.sort_by_key(|(_, intervals)| {
+        let answers: i64 = intervals.iter().map(|interval| interval.answers).sum();
         Reverse(answers)
     });
 
     heads
         .iter()
-        .filter_map(|(head, stretches)| question_body(app, caller, head, stretches))
+        .filter_map(|(head, intervals)| question_body(app, caller, head, intervals))
         .take(MAX_QUESTIONS)
         .collect()
 }
 
 /// Returns `None` for a head that has been forgotten.
-fn question_body(app: &App, caller: &Caller, head: &str, stretches: &[Stretch]) -> Option<Value> {
+fn question_body(
+    app: &App,
+    caller: &Caller,
+    head: &str,
+    intervals: &[HeadInterval],
+) -> Option<Value> {
     let title = app.cascade.learner()?.title(head)?;
-    let key = &stretches.first()?.key;
+    let key = &intervals.first()?.key;
     let title = app.access.may_quote(caller, key).then_some(title);
-    Some(json!({"head": head, "key": key, "title": title, "stretches": stretches}))
+    Some(json!({"head": head, "key": key, "title": title, "stretches": intervals}))
 }

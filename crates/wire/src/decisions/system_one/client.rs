@@ -4,7 +4,7 @@ use reflexd_chat::Usage;
 use serde_json::{Map, Value};
 
 use crate::decisions::distribution::Distribution;
-use crate::decisions::inquiry::{Inquiry, Kind, Question};
+use crate::decisions::request::{DecisionRequest, Question, QuestionKind};
 use crate::upstream::usage::token_count;
 
 /// An upstream rounds its probabilities, but they must still add up to about one.
@@ -14,8 +14,8 @@ const NOT_A_DISTRIBUTION: &str = "gave probabilities that make no distribution";
 
 /// Writes a request, with the members of `extra` at its end. It is put together as text, so that
 /// the state and the questions stay as the client wrote them.
-pub fn request_body(model: &str, inquiry: &Inquiry, extra: &Map<String, Value>) -> String {
-    let questions: Vec<String> = inquiry
+pub fn request_body(model: &str, request: &DecisionRequest, extra: &Map<String, Value>) -> String {
+    let questions: Vec<String> = request
         .questions
         .iter()
         .map(|question| member_text(&question.id, &question.json))
@@ -23,7 +23,7 @@ pub fn request_body(model: &str, inquiry: &Inquiry, extra: &Map<String, Value>) 
 
     let mut members = vec![
         member_text("model", &Value::from(model).to_string()),
-        member_text("state", &inquiry.state_json),
+        member_text("state", &request.state_json),
         member_text("questions", &object_text(&questions)),
     ];
     for (name, value) in extra {
@@ -55,11 +55,11 @@ pub fn read_answer(reply: &Value, question: &Question) -> Result<Distribution, &
         return Err("left the question out");
     };
     let weights = match question.kind {
-        Kind::YesOrNo => {
+        QuestionKind::YesOrNo => {
             let yes = answer["noul"].as_f64().ok_or(NOT_A_DISTRIBUTION)?;
             vec![yes, 1.0 - yes]
         }
-        Kind::Choice | Kind::Score => read_probabilities(answer, question)?,
+        QuestionKind::Choice | QuestionKind::Score => read_probabilities(answer, question)?,
     };
 
     let total: f64 = weights.iter().sum();

@@ -1,6 +1,6 @@
 //! Encodes errors. A body that breaks the schema has a status and a shape of its own.
 
-use reflexd_chat::{ApiError, ErrorKind, OVERFLOW, Segment};
+use reflexd_chat::{ApiError, ErrorKind, OVERFLOW, PathSegment};
 use serde_json::{Value, json};
 
 use crate::field::MISSING;
@@ -33,8 +33,8 @@ fn schema_error_body(error: &ApiError) -> Value {
     let mut location = vec![json!("body")];
     for segment in &error.field {
         location.push(match segment {
-            Segment::Member(name) => json!(name),
-            Segment::Item(index) => json!(index),
+            PathSegment::Member(name) => json!(name),
+            PathSegment::Item(index) => json!(index),
         });
     }
     let kind = if error.field.is_empty() {

@@ -5,23 +5,23 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use crate::decisions::distribution::Distribution;
-use crate::decisions::inquiry::{Kind, Question, Verdict};
+use crate::decisions::request::{DecisionReply, Question, QuestionKind};
 use crate::extension::route_body;
 
 /// `asked` is the request's member `questions`, whose levels the reply repeats.
-pub(crate) fn encode(asked: &Value, questions: &[Arc<Question>], verdict: &Verdict) -> Value {
+pub(crate) fn encode(asked: &Value, questions: &[Arc<Question>], reply: &DecisionReply) -> Value {
     let mut answers = Map::new();
-    for (question, answer) in questions.iter().zip(&verdict.answers) {
+    for (question, answer) in questions.iter().zip(&reply.answers) {
         let mut body = answer_body(&asked[&question.id], question, &answer.distribution);
         body["reflexd"] = route_body(&answer.route);
         answers.insert(question.id.clone(), body);
     }
     json!({
-        "model": verdict.model,
+        "model": reply.model,
         "answers": answers,
         "usage": {
-            "input_tokens": verdict.usage.prompt_tokens,
-            "output_tokens": verdict.usage.generated_tokens,
+            "input_tokens": reply.usage.prompt_tokens,
+            "output_tokens": reply.usage.generated_tokens,
         },
     })
 }
@@ -29,14 +29,14 @@ pub(crate) fn encode(asked: &Value, questions: &[Arc<Question>], verdict: &Verdi
 fn answer_body(asked: &Value, question: &Question, distribution: &Distribution) -> Value {
     let probabilities = distribution.probabilities();
     match question.kind {
-        Kind::YesOrNo => json!({"type": "noul", "noul": probabilities[0]}),
-        Kind::Choice => json!({
+        QuestionKind::YesOrNo => json!({"type": "noul", "noul": probabilities[0]}),
+        QuestionKind::Choice => json!({
             "type": "choice",
             "choice": question.options[distribution.mode()].name,
             "confidence": distribution.choice_confidence(),
             "probabilities": by_option_name(question, probabilities),
         }),
-        Kind::Score => {
+        QuestionKind::Score => {
             let levels = asked["criteria"].as_array().map_or(&[][..], Vec::as_slice);
             json!({
                 "type": "score",

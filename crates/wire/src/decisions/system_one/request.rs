@@ -8,12 +8,12 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::body::without_bom;
-use crate::decisions::inquiry::{Alternative, Inquiry, Kind, Question};
 use crate::decisions::limits::{
     MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, NO_IMAGES, collect_bounded,
 };
+use crate::decisions::request::{DecisionRequest, Question, QuestionKind, QuestionOption};
 use crate::field::Field;
-use crate::routing::Wishes;
+use crate::routing::RoutingOptions;
 use crate::typos::refuse_misplaced;
 
 /// The members of a JSON object as the client wrote them. An upstream gets these, because parsing
@@ -39,7 +39,7 @@ impl<'a> RawMembers<'a> {
 }
 
 /// `body` is the text that `request` was parsed from.
-pub(crate) fn decode(request: &Field<'_>, body: &[u8]) -> Result<Inquiry, ApiError> {
+pub(crate) fn decode(request: &Field<'_>, body: &[u8]) -> Result<DecisionRequest, ApiError> {
     if let Some(assets) = request.get("assets")
         && *assets.value != json!({})
     {
@@ -58,11 +58,11 @@ pub(crate) fn decode(request: &Field<'_>, body: &[u8]) -> Result<Inquiry, ApiErr
         questions.push(Arc::new(decode_question(id, &field, json)?));
     }
 
-    Ok(Inquiry {
+    Ok(DecisionRequest {
         state: state.into(),
         state_json: raw_request.text("state", &request.value["state"]).into(),
         questions,
-        wishes: Wishes::decode(request)?,
+        routing: RoutingOptions::decode(request)?,
     })
 }
 
@@ -83,9 +83,9 @@ pub(crate) fn decode_question(
 ) -> Result<Question, ApiError> {
     let kind = question.require("type")?;
     let kind = match kind.string()? {
-        "noul" => Kind::YesOrNo,
-        "choice" => Kind::Choice,
-        "score" => Kind::Score,
+        "noul" => QuestionKind::YesOrNo,
+        "choice" => QuestionKind::Choice,
+        "score" => QuestionKind::Score,
         "box" => return Err(kind.unsupported(NO_IMAGES)),
         _ => return Err(kind.error("must be noul, choice or score")),
     };
@@ -93,14 +93,14 @@ pub(crate) fn decode_question(
 
     let instructions = question.optional("instructions", decode_content)?;
     let options = match kind {
-        Kind::YesOrNo => decode_yes_and_no(question)?,
-        Kind::Choice => decode_choices(&question.require("criteria")?)?,
-        Kind::Score => decode_levels(&question.require("criteria")?)?,
+        QuestionKind::YesOrNo => decode_yes_and_no(question)?,
+        QuestionKind::Choice => decode_choices(&question.require("criteria")?)?,
+        QuestionKind::Score => decode_levels(&question.require("criteria")?)?,
     };
 
     let criteria = &question.value["criteria"];
     let lacks_criteria = criteria["true"].is_null() && criteria["false"].is_null();
-    if kind == Kind::YesOrNo && instructions.is_none() && lacks_criteria {
+    if kind == QuestionKind::YesOrNo && instructions.is_none() && lacks_criteria {
         return Err(question.error("needs `instructions` or `criteria`"));
     }
     Ok(Question {
@@ -112,7 +112,7 @@ pub(crate) fn decode_question(
     })
 }
 
-fn decode_yes_and_no(question: &Field<'_>) -> Result<Vec<Alternative>, ApiError> {
+fn decode_yes_and_no(question: &Field<'_>) -> Result<Vec<QuestionOption>, ApiError> {
     if let Some(criteria) = question.get("criteria") {
         for (name, field) in criteria.members()? {
             if !matches!(name, "true" | "false") {
@@ -126,7 +126,7 @@ fn decode_yes_and_no(question: &Field<'_>) -> Result<Vec<Alternative>, ApiError>
     Ok(vec![yes, no])
 }
 
-fn decode_choices(criteria: &Field<'_>) -> Result<Vec<Alternative>, ApiError> {
+fn decode_choices(criteria: &Field<'_>) -> Result<Vec<QuestionOption>, ApiError> {
     let choices = collect_bounded(criteria, criteria.members()?, MAX_OPTIONS, "options")?;
     choices
         .into_iter()
@@ -134,7 +134,7 @@ fn decode_choices(criteria: &Field<'_>) -> Result<Vec<Alternative>, ApiError> {
         .collect()
 }
 
-fn decode_levels(criteria: &Field<'_>) -> Result<Vec<Alternative>, ApiError> {
+fn decode_levels(criteria: &Field<'_>) -> Result<Vec<QuestionOption>, ApiError> {
     let levels = collect_bounded(criteria, criteria.items()?, MAX_LEVELS, "levels")?;
     levels
         .into_iter()
@@ -143,12 +143,12 @@ fn decode_levels(criteria: &Field<'_>) -> Result<Vec<Alternative>, ApiError> {
         .collect()
 }
 
-fn decode_option(name: &str, description: Option<Field<'_>>) -> Result<Alternative, ApiError> {
+fn decode_option(name: &str, description: Option<Field<'_>>) -> Result<QuestionOption, ApiError> {
     let description = match description {
         Some(field) => decode_content(&field)?,
         None => String::new(),
     };
-    Ok(Alternative {
+    Ok(QuestionOption {
         name: name.to_owned(),
         description,
     })

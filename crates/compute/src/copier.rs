@@ -12,7 +12,7 @@ pub type HostMemory = Box<dyn DerefMut<Target = [u8]> + Send + Sync>;
 ///
 /// A copy has ended when its call returns. No step may write a slot that is being copied, nor read
 /// one that is being filled.
-pub trait Porter: Send + Sync {
+pub trait SlotCopier: Send + Sync {
     /// The size of one slot, which is the length that `copy_out` and `copy_in` take.
     fn slot_bytes(&self) -> usize;
 
@@ -27,7 +27,7 @@ pub trait Porter: Send + Sync {
 }
 
 /// Treats any number of pools as one. Its slot is the same slot of each of them, end to end.
-impl Porter for Vec<Box<dyn Porter>> {
+impl SlotCopier for Vec<Box<dyn SlotCopier>> {
     fn slot_bytes(&self) -> usize {
         self.iter().map(|part| part.slot_bytes()).sum()
     }

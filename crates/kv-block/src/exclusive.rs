@@ -7,8 +7,8 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::block::Block;
-use super::index::BlockIndex;
+use crate::block::Block;
+use crate::index::BlockIndex;
 
 /// The blocks that the disk has dropped because the host has them.
 #[derive(Default)]

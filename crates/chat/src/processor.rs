@@ -15,17 +15,17 @@ use crate::render::{Renderer, Template};
 use crate::reply_format::ReplyFormat;
 use crate::tokenizer::Tokenizer;
 
-pub struct Prompter {
+pub struct ChatProcessor {
     tokenizer: Tokenizer,
     /// It is `None` if the model has no chat template.
     renderer: Option<Renderer>,
     reply_format: ReplyFormat,
     /// The control tokens that are part of the reply's format, which the parser must see.
     markup_tokens: Vec<Token>,
-    end_token: Option<Token>,
+    eos_token: Option<Token>,
 }
 
-impl Prompter {
+impl ChatProcessor {
     /// Loads a checkpoint's folder. `template_file` replaces the checkpoint's own template.
     pub fn load(folder: &Path, template_file: Option<&Path>) -> Result<Self, LoadError> {
         let config = TokenizerConfig::read(folder)?;
@@ -61,7 +61,7 @@ impl Prompter {
             Some(renderer) => renderer.reply_format(),
             None => ReplyFormat::PLAIN,
         };
-        let end_token = config
+        let eos_token = config
             .named_tokens()
             .find(|(name, _)| *name == "eos_token")
             .and_then(|(_, text)| tokenizer.find(text));
@@ -70,7 +70,7 @@ impl Prompter {
             tokenizer,
             renderer,
             reply_format,
-            end_token,
+            eos_token,
         })
     }
 
@@ -84,8 +84,8 @@ impl Prompter {
     }
 
     /// The tokenizer's `eos_token`.
-    pub fn end_token(&self) -> Option<Token> {
-        self.end_token
+    pub fn eos_token(&self) -> Option<Token> {
+        self.eos_token
     }
 
     /// Text that cannot possibly fit in `context` tokens is refused before it costs time or memory.
@@ -110,7 +110,7 @@ impl Prompter {
     }
 
     /// Gives the same tokens as `encode_chat`, and caches them for the conversation's next turn.
-    pub fn encode_turn(
+    pub fn encode_chat_cached(
         &self,
         scope: Scope,
         conversation: &Conversation,
@@ -149,15 +149,18 @@ impl Prompter {
     }
 
     /// Encodes a text without the tokens that the tokenizer would add, such as BOS.
-    pub fn encode_bare(&self, text: &str, context: usize) -> Result<Vec<Token>, PromptError> {
+    pub fn encode_without_special_tokens(
+        &self,
+        text: &str,
+        context: usize,
+    ) -> Result<Vec<Token>, PromptError> {
         self.tokenizer.check_length(text, context)?;
         self.tokenizer.encode(text, false)
     }
 
     /// Refuses a text that is far too long for `context`, before it is tokenized whole.
-    pub fn within<'a>(&self, text: &'a str, context: usize) -> Result<&'a str, PromptError> {
-        self.tokenizer.check_length(text, context)?;
-        Ok(text)
+    pub fn check_length(&self, text: &str, context: usize) -> Result<(), PromptError> {
+        self.tokenizer.check_length(text, context)
     }
 
     fn render_within(

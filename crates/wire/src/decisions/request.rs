@@ -6,34 +6,48 @@ use reflexd_chat::{Route, Usage};
 use serde_json::json;
 
 use super::distribution::Distribution;
-use crate::routing::Wishes;
+use crate::routing::RoutingOptions;
 
 /// Some questions about one state. It is cheap to clone, however long the state is.
 #[derive(Clone, Debug)]
-pub struct Inquiry {
+pub struct DecisionRequest {
     /// The state as the judge reads it: a string as it is, and anything else as JSON.
     pub state: Arc<str>,
     /// The state as a System One upstream gets it.
     pub state_json: Arc<str>,
     pub questions: Vec<Arc<Question>>,
-    pub wishes: Wishes,
+    pub routing: RoutingOptions,
+}
+
+/// A request together with its right answer, as a file of labelled rows gives it.
+pub struct LabelledRow {
+    /// It has exactly one question.
+    pub request: DecisionRequest,
+    /// The index of the right option.
+    pub label: usize,
+}
+
+impl LabelledRow {
+    pub fn question(&self) -> &Question {
+        &self.request.questions[0]
+    }
 }
 
 #[derive(Debug)]
 pub struct Question {
-    /// No other question of the inquiry has the same id.
+    /// No other question of the request has the same id.
     pub id: String,
-    pub kind: Kind,
+    pub kind: QuestionKind,
     pub instructions: String,
     /// A choice has its options in the client's order. A yes or no has `yes` and then `no`, and a
     /// score has its levels from `0` up.
-    pub options: Vec<Alternative>,
+    pub options: Vec<QuestionOption>,
     /// The question as a System One upstream gets it.
     pub json: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum QuestionKind {
     YesOrNo,
     Choice,
     Score,
@@ -41,7 +55,7 @@ pub enum Kind {
 
 /// One option of a question.
 #[derive(Debug)]
-pub struct Alternative {
+pub struct QuestionOption {
     /// No other option of the question has the same name.
     pub name: String,
     pub description: String,
@@ -52,8 +66,8 @@ pub struct Answer {
     pub route: Route,
 }
 
-/// The reply to an inquiry.
-pub struct Verdict {
+/// The reply to a request.
+pub struct DecisionReply {
     pub model: String,
     /// There is one answer for each question, in the same order.
     pub answers: Vec<Answer>,
@@ -63,13 +77,13 @@ pub struct Verdict {
 impl Question {
     /// Makes a question that reflexd itself asks.
     pub fn yes_or_no(instructions: &str) -> Self {
-        let option = |name: &str| Alternative {
+        let option = |name: &str| QuestionOption {
             name: name.into(),
             description: String::new(),
         };
         Self {
             id: "q".into(),
-            kind: Kind::YesOrNo,
+            kind: QuestionKind::YesOrNo,
             instructions: instructions.into(),
             options: vec![option("yes"), option("no")],
             json: json!({"type": "noul", "instructions": instructions}).to_string(),
@@ -87,7 +101,7 @@ impl Question {
     }
 }
 
-impl Kind {
+impl QuestionKind {
     /// The name of this type of question in System One.
     pub fn name(self) -> &'static str {
         match self {

@@ -1,12 +1,14 @@
 //! Recurrent states on the device, in the layout of `kernels/recurrence.cu`.
 
 use bytemuck::{Pod, Zeroable};
-use reflexd_compute::{Batch, ComputeError, DeltaRule, Recurrence, RecurrenceRows, Sequence};
+use reflexd_compute::{
+    Batch, ComputeError, DeltaNetBuffers, DeltaNetShape, DeltaNetWeights, Sequence,
+};
 
 use crate::buffer::{Buffer, CHUNK};
+use crate::copier::Stripe;
 use crate::driver::Address;
 use crate::padding::padded_rows;
-use crate::porter::Stripe;
 use crate::queue::{Argument, Queue, arguments};
 
 // These two mirror the constants in `kernels/recurrence.cu`.
@@ -59,24 +61,24 @@ impl StagedRuns {
 
 /// The recurrent states. Each layer's slots lie together.
 pub struct States {
-    shape: Recurrence,
+    shape: DeltaNetShape,
     layers: usize,
     pub(crate) slots: usize,
     address: Address,
 }
 
-fn history_floats(shape: Recurrence) -> usize {
-    ((shape.taps - 1) * shape.channels()).next_multiple_of(MAX_KEYS)
+fn history_floats(shape: DeltaNetShape) -> usize {
+    ((shape.conv_kernel - 1) * shape.channels()).next_multiple_of(MAX_KEYS)
 }
 
-pub(crate) fn state_bytes(shape: Recurrence) -> usize {
+pub(crate) fn state_bytes(shape: DeltaNetShape) -> usize {
     (history_floats(shape) + shape.value_width() * MAX_KEYS) * size_of::<f32>()
 }
 
 impl States {
     /// `allocate` reserves a number of bytes, and returns their address.
     pub(crate) fn new(
-        shape: Recurrence,
+        shape: DeltaNetShape,
         layers: usize,
         slots: usize,
         allocate: impl FnOnce(usize) -> Result<Address, ComputeError>,
@@ -108,28 +110,28 @@ impl States {
         (0..self.layers).map(|layer| self.stripe(layer)).collect()
     }
 
-    pub(crate) fn recur(
+    pub(crate) fn gated_delta_net(
         &self,
         queue: &mut Queue,
         runs: StagedRuns,
-        weights: &DeltaRule<Buffer>,
+        weights: &DeltaNetWeights<Buffer>,
         layer: usize,
-        buffers: RecurrenceRows<'_, Buffer>,
+        buffers: DeltaNetBuffers<'_, Buffer>,
     ) {
-        let RecurrenceRows {
+        let DeltaNetBuffers {
             projected,
             strengths,
             convolved,
             out,
         } = buffers;
         let shape = self.shape;
-        let Recurrence {
+        let DeltaNetShape {
             key_heads,
             value_heads,
             key_size,
             value_size,
-            taps,
-            takes_turns,
+            conv_kernel,
+            interleaves_heads,
         } = shape;
         let rows = projected.rows;
         let channels = shape.channels();
@@ -145,7 +147,7 @@ impl States {
             history,
             slot_floats,
             weights.convolution.address,
-            taps,
+            conv_kernel,
             key_heads,
             key_size,
             channels,
@@ -154,7 +156,14 @@ impl States {
         let row_blocks = 2 * key_heads + shape.value_width().div_ceil(MAX_KEYS);
         queue.launch("convolve", [row_blocks, rows], arguments);
 
-        let arguments = arguments![projected, runs.all, history, slot_floats, taps, channels];
+        let arguments = arguments![
+            projected,
+            runs.all,
+            history,
+            slot_floats,
+            conv_kernel,
+            channels
+        ];
         queue.launch_rows("remember_inputs", channels, runs.count, arguments);
 
         let arguments = arguments![
@@ -169,7 +178,7 @@ impl States {
             key_size,
             value_heads,
             value_size,
-            usize::from(takes_turns)
+            usize::from(interleaves_heads)
         ];
         let threads = shape.value_width() * COLUMN_LANES;
         queue.launch_rows("delta_rule", threads, runs.count, arguments);

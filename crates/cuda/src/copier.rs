@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use reflexd_compute::{ComputeError, HostMemory, Porter};
+use reflexd_compute::{ComputeError, HostMemory, SlotCopier};
 
 use crate::driver::{Address, DeviceMemory, Stream, failure};
 use crate::pinned::PinnedBytes;
@@ -16,15 +16,15 @@ pub(crate) struct Stripe {
     pub(crate) slot_bytes: usize,
 }
 
-pub(crate) struct StripePorter {
+pub(crate) struct StripeCopier {
     pub(crate) stripes: Vec<Stripe>,
     pub(crate) slots: usize,
     pub(crate) stream: Arc<Stream>,
-    /// This keeps the stripes' memory allocated, even if the porter outlives the back end.
+    /// This keeps the stripes' memory allocated, even if the copier outlives the back end.
     pub(crate) _memory: Vec<Arc<DeviceMemory>>,
 }
 
-impl StripePorter {
+impl StripeCopier {
     /// The address and the length of a slot's part in each layer.
     fn pieces(&self, slot: u32) -> impl Iterator<Item = (Address, usize)> {
         assert!((slot as usize) < self.slots);
@@ -35,7 +35,7 @@ impl StripePorter {
     }
 }
 
-impl Porter for StripePorter {
+impl SlotCopier for StripeCopier {
     fn slot_bytes(&self) -> usize {
         self.stripes.iter().map(|stripe| stripe.slot_bytes).sum()
     }

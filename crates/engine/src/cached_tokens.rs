@@ -1,10 +1,10 @@
 //! What the cache did for a request.
 
-use crate::kv_block::Tier;
+use reflexd_kv_block::Tier;
 
 /// How many of a prompt's tokens came from each tier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Reuse {
+pub struct CachedTokens {
     pub device: usize,
     pub host: usize,
     pub disk: usize,
@@ -22,7 +22,7 @@ pub enum Obstacle {
     Unreadable,
 }
 
-impl Reuse {
+impl CachedTokens {
     pub fn tokens(&self) -> usize {
         self.device + self.host + self.disk
     }

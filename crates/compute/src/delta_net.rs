@@ -17,19 +17,19 @@ pub(crate) const LENGTH_EPSILON: f32 = 1e-6;
 
 /// The shape of a Gated DeltaNet layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Recurrence {
+pub struct DeltaNetShape {
     pub key_heads: usize,
     /// This is a multiple of `key_heads`.
     pub value_heads: usize,
     pub key_size: usize,
     pub value_size: usize,
     /// The number of tokens that the convolution sees, its own included.
-    pub taps: usize,
+    pub conv_kernel: usize,
     /// Whether consecutive value heads take the key heads in turn, rather than share one.
-    pub takes_turns: bool,
+    pub interleaves_heads: bool,
 }
 
-impl Recurrence {
+impl DeltaNetShape {
     pub fn key_width(&self) -> usize {
         self.key_heads * self.key_size
     }
@@ -44,7 +44,7 @@ impl Recurrence {
     }
 
     pub(crate) fn key_head(&self, value_head: usize) -> usize {
-        if self.takes_turns {
+        if self.interleaves_heads {
             value_head % self.key_heads
         } else {
             value_head / (self.value_heads / self.key_heads)
@@ -53,7 +53,7 @@ impl Recurrence {
 }
 
 /// The weights of a Gated DeltaNet layer, apart from its projections.
-pub struct DeltaRule<Vector> {
+pub struct DeltaNetWeights<Vector> {
     /// The taps follow one another, each with a weight for every channel. The last tap is for the
     /// token itself.
     pub convolution: Vector,
@@ -64,8 +64,8 @@ pub struct DeltaRule<Vector> {
     pub norm: Norm<Vector>,
 }
 
-/// The buffers that `Backend::recur` reads and writes.
-pub struct RecurrenceRows<'a, Buffer> {
+/// The buffers that `Backend::gated_delta_net` reads and writes.
+pub struct DeltaNetBuffers<'a, Buffer> {
     /// Each row holds the queries, the keys, the values and `z`.
     pub projected: &'a Buffer,
     /// Each row holds `b` for each value head, and then `a` for each.

@@ -15,7 +15,7 @@ use crate::database::StoreError;
 /// The SQL condition that a row is from the first day that counts, or later.
 pub(super) const TIME_CONDITION: &str = "date(time / 1000, 'unixepoch') >= ?1";
 
-pub struct Journal {
+pub struct LedgerReader {
     pub(super) connection: Connection,
     folder: PathBuf,
     /// The first day that counts. If it is empty, every day sorts after it.
@@ -27,7 +27,7 @@ pub struct Journal {
 /// The sums over the entries of one kind that took one route.
 pub struct RouteTotal {
     pub kind: String,
-    pub tier: String,
+    pub answered_by: String,
     pub reason: String,
     pub count: i64,
     pub degraded: i64,
@@ -44,7 +44,7 @@ pub struct RouteTotal {
 /// What was spent on one upstream on one day.
 pub struct Spending {
     pub day: String,
-    pub tier: String,
+    pub upstream: String,
     pub calls: i64,
     /// The calls that `spent_usd` leaves out, since the upstream had no prices.
     pub unpriced_calls: i64,
@@ -53,7 +53,7 @@ pub struct Spending {
     pub reserved_usd: f64,
 }
 
-impl Journal {
+impl LedgerReader {
     pub fn open(
         folder: &Path,
         since: Option<Date>,
@@ -71,7 +71,11 @@ impl Journal {
     }
 
     /// The entries before the one numbered `before`, newest first, each with its `number`.
-    pub fn latest(&self, before: i64, count: u32) -> Result<Vec<Map<String, Value>>, StoreError> {
+    pub fn latest_entries(
+        &self,
+        before: i64,
+        count: u32,
+    ) -> Result<Vec<Map<String, Value>>, StoreError> {
         let key_condition = self.key_condition();
         let query = format!(
             "SELECT rowid AS number, * FROM decisions
@@ -98,7 +102,7 @@ impl Journal {
         self.query_all(&query, self.filter_values(), |row| {
             Ok(RouteTotal {
                 kind: row.get(0)?,
-                tier: row.get(1)?,
+                answered_by: row.get(1)?,
                 reason: row.get(2)?,
                 count: row.get(3)?,
                 degraded: row.get(4)?,
@@ -122,7 +126,7 @@ impl Journal {
         self.query_all(&query, self.filter_values(), |row| {
             Ok(Spending {
                 day: row.get(0)?,
-                tier: row.get(1)?,
+                upstream: row.get(1)?,
                 calls: row.get(2)?,
                 unpriced_calls: row.get(3)?,
                 spent_usd: nanos_to_usd(row.get(4)?),

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Occupancy {
+pub struct SchedulerStats {
     /// The sequences that are in the queue or are being restored.
     pub waiting: usize,
     pub running: usize,
@@ -17,16 +17,16 @@ pub struct Occupancy {
     pub prefilled_tokens: u64,
 }
 
-/// Shares an engine's occupancy, as it was after the last step.
+/// Shares a scheduler's statistics, as they were after the last step.
 #[derive(Clone, Debug, Default)]
-pub struct Gauge(Arc<Mutex<Occupancy>>);
+pub struct StatsHandle(Arc<Mutex<SchedulerStats>>);
 
-impl Gauge {
-    pub fn read(&self) -> Occupancy {
+impl StatsHandle {
+    pub fn read(&self) -> SchedulerStats {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn set(&self, occupancy: Occupancy) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = occupancy;
+    pub(crate) fn set(&self, stats: SchedulerStats) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = stats;
     }
 }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::block::{Block, BlockHash, DeviceBlock, Pool, Slot};
+use crate::block::{Block, BlockHash, DeviceBlock, Pool, Slot};
 
 /// A level of the cache below the device. The nearer tier sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,7 +14,7 @@ pub enum Tier {
 
 /// How full a tier is.
 #[derive(Clone, Copy, Debug)]
-pub struct TierUse {
+pub struct TierUsage {
     pub tier: Tier,
     pub bytes: u64,
     pub limit: u64,
@@ -33,7 +33,7 @@ pub trait Store: Send + Sync {
     fn discover(&self, _pages: &[Block], _last_hash: BlockHash) {}
 
     /// Has an entry for each tier that is turned on. Any thread may call this.
-    fn usage(&self) -> Vec<TierUse> {
+    fn usage(&self) -> Vec<TierUsage> {
         Vec::new()
     }
 

@@ -40,16 +40,16 @@ const OLD_TOKEN_LIMIT: &str = "max_tokens";
 
 /// A field to leave out of requests, because an upstream has refused it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Concession {
+pub struct RefusedField {
     path: &'static [&'static str],
     /// The value that was refused, since others may be fine. `None` stands for any value.
     value: Option<Value>,
 }
 
-impl Concession {
+impl RefusedField {
     /// Finds the optional field of `body` that an upstream's error message names.
-    pub fn named_in(complaint: &str, body: &Value) -> Option<Self> {
-        let words: Vec<&str> = complaint
+    pub fn named_in(error_message: &str, body: &Value) -> Option<Self> {
+        let words: Vec<&str> = error_message
             .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
             .collect();
 
@@ -76,7 +76,7 @@ impl Concession {
         Some(Self { path, value: None })
     }
 
-    pub fn is_of_format(&self) -> bool {
+    pub fn is_format(&self) -> bool {
         FORMAT_FIELDS.contains(&self.path)
     }
 

@@ -3,7 +3,7 @@
 
 /// Once it has `stopped_at` a string, it must be given no more bytes.
 #[derive(Clone, Default)]
-pub struct ReplyText {
+pub struct IncrementalDetokenizer {
     stop_strings: Vec<String>,
     /// The start of a character whose other bytes are yet to come.
     partial: Vec<u8>,
@@ -13,7 +13,7 @@ pub struct ReplyText {
     stopped_at: Option<String>,
 }
 
-impl ReplyText {
+impl IncrementalDetokenizer {
     pub fn new(stop: &[String]) -> Self {
         Self {
             stop_strings: stop
@@ -110,12 +110,12 @@ mod tests {
     use proptest::prelude::*;
     use proptest::sample::select;
 
-    use super::ReplyText;
+    use super::IncrementalDetokenizer;
 
     /// What is released after each piece, and then at the end.
     fn released(pieces: &[&[u8]], stop: &[&str]) -> Vec<String> {
         let stop: Vec<String> = stop.iter().map(|&stop| stop.into()).collect();
-        let mut text = ReplyText::new(&stop);
+        let mut text = IncrementalDetokenizer::new(&stop);
         let mut released = Vec::new();
         for piece in pieces {
             if text.stopped_at().is_some() {

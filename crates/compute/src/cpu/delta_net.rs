@@ -11,10 +11,10 @@ use super::simd::{InstructionSet, Kernel, LANES, Simd};
 use super::slots::Slots;
 use super::workers::Workers;
 use crate::batch::{Batch, Sequence};
-use crate::error::ComputeError;
-use crate::recurrence::{
-    DeltaRule, LENGTH_EPSILON, Recurrence, RecurrenceRows, retention, sigmoid,
+use crate::delta_net::{
+    DeltaNetBuffers, DeltaNetShape, DeltaNetWeights, LENGTH_EPSILON, retention, sigmoid,
 };
+use crate::error::ComputeError;
 
 /// A head's matrix is worked on in strips of this many vectors of values, which stay in the L1
 /// cache.
@@ -24,27 +24,27 @@ const STRIP: usize = VECTORS * LANES;
 /// The recurrent states. For each slot and layer they hold the convolution's last inputs, oldest
 /// first, and then each head's matrix, strip after strip.
 pub struct States {
-    shape: Recurrence,
+    shape: DeltaNetShape,
     layers: usize,
     pub(super) numbers: Slots<f32>,
 }
 
-fn history_len(shape: Recurrence) -> usize {
-    ((shape.taps - 1) * shape.channels()).next_multiple_of(STRIP)
+fn history_len(shape: DeltaNetShape) -> usize {
+    ((shape.conv_kernel - 1) * shape.channels()).next_multiple_of(STRIP)
 }
 
-fn head_len(shape: Recurrence) -> usize {
+fn head_len(shape: DeltaNetShape) -> usize {
     shape.key_size * shape.value_size.next_multiple_of(STRIP)
 }
 
-pub(super) fn layer_len(shape: Recurrence) -> usize {
+pub(super) fn layer_len(shape: DeltaNetShape) -> usize {
     history_len(shape) + shape.value_heads * head_len(shape)
 }
 
 impl States {
     pub(super) fn new(
         arena: &mut Arena,
-        shape: Recurrence,
+        shape: DeltaNetShape,
         layers: usize,
         slots: usize,
     ) -> Result<Self, ComputeError> {
@@ -56,16 +56,16 @@ impl States {
     }
 }
 
-pub(super) fn recur(
+pub(super) fn gated_delta_net(
     isa: InstructionSet,
     workers: &mut Workers,
     batch: &Batch,
-    weights: &DeltaRule<Vec<f32>>,
+    weights: &DeltaNetWeights<Vec<f32>>,
     states: &mut States,
     layer: usize,
-    buffers: RecurrenceRows<'_, Buffer>,
+    buffers: DeltaNetBuffers<'_, Buffer>,
 ) {
-    let RecurrenceRows {
+    let DeltaNetBuffers {
         projected,
         strengths,
         convolved,
@@ -97,14 +97,14 @@ pub(super) fn recur(
     });
 }
 
-/// What the stages of one call to `recur` share.
+/// What the stages of one call to `gated_delta_net` share.
 struct Step<'a> {
     isa: InstructionSet,
     batch: &'a Batch,
-    weights: &'a DeltaRule<Vec<f32>>,
+    weights: &'a DeltaNetWeights<Vec<f32>>,
     projected: &'a Buffer,
     strengths: &'a Buffer,
-    shape: Recurrence,
+    shape: DeltaNetShape,
     layers: usize,
     layer: usize,
 }
@@ -127,7 +127,7 @@ impl Step<'_> {
 
     /// The index of a saved input in a slot. The newest has an `age` of zero.
     fn saved_input(&self, slot: u32, age: usize) -> usize {
-        let saved = self.shape.taps - 1;
+        let saved = self.shape.conv_kernel - 1;
         self.state_start(slot) + (saved - 1 - age) * self.shape.channels()
     }
 
@@ -152,8 +152,8 @@ impl Step<'_> {
         let shape = self.shape;
         convolved.fill(workers, self.batch.rows(), |row, out| {
             out.fill(0.0);
-            let taps = self.weights.convolution.rchunks(shape.channels());
-            for (back, weights) in taps.enumerate() {
+            let conv_kernel = self.weights.convolution.rchunks(shape.channels());
+            for (back, weights) in conv_kernel.enumerate() {
                 let x = match self.input(self.batch.sequence_of(row), row, back) {
                     Input::Row(row) => self.projected.row(row),
                     Input::Saved(start) => &numbers[start..],
@@ -171,7 +171,7 @@ impl Step<'_> {
         for sequence in self.batch.sequences() {
             // The oldest goes first, so that a slot that is updated in place loses no input that is
             // still needed.
-            for back in (0..self.shape.taps - 1).rev() {
+            for back in (0..self.shape.conv_kernel - 1).rev() {
                 let to = self.saved_input(sequence.state.to, back);
                 match self.input(sequence, sequence.rows.end - 1, back) {
                     Input::Row(row) => {
@@ -248,7 +248,7 @@ impl Kernel for AddProducts<'_> {
 
 /// Applies SiLU, and scales queries and keys.
 struct Activate<'a> {
-    shape: Recurrence,
+    shape: DeltaNetShape,
     row: &'a mut [f32],
 }
 
@@ -275,11 +275,11 @@ impl Kernel for Activate<'_> {
 
 /// Takes one value head through the tokens of one sequence.
 struct Head<'a> {
-    shape: Recurrence,
+    shape: DeltaNetShape,
     head: usize,
     rows: Range<usize>,
     matrix: &'a mut [f32],
-    weights: &'a DeltaRule<Vec<f32>>,
+    weights: &'a DeltaNetWeights<Vec<f32>>,
     convolved: &'a Buffer,
     strengths: &'a Buffer,
     out: &'a Disjoint<'a, f32>,
@@ -370,7 +370,7 @@ fn update<S: Simd>(
 
 /// `out = norm(out) * silu(gates)`, where each head is normalized by itself.
 struct GatedNorm<'a> {
-    weights: &'a DeltaRule<Vec<f32>>,
+    weights: &'a DeltaNetWeights<Vec<f32>>,
     gates: &'a [f32],
     out: &'a mut [f32],
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeBounds;
 
-use super::block::{Block, BlockHash, Pool};
+use crate::block::{Block, BlockHash, Pool};
 
 /// A map from blocks to values that evicts the least recently used. The caller supplies the times,
 /// in any unit.

@@ -6,10 +6,10 @@ use super::Buffer;
 use super::math::{activate, dot, normalized};
 use crate::backend::Activation::{Sigmoid, Silu};
 use crate::batch::Batch;
-use crate::recurrence::{DeltaRule, LENGTH_EPSILON, Recurrence, RecurrenceRows};
+use crate::delta_net::{DeltaNetBuffers, DeltaNetShape, DeltaNetWeights, LENGTH_EPSILON};
 
 pub struct States {
-    shape: Recurrence,
+    shape: DeltaNetShape,
     /// The key is a slot and a layer.
     all: HashMap<(u32, usize), State>,
 }
@@ -31,8 +31,8 @@ impl State {
     /// Takes in one token, and returns its output.
     fn advance(
         &mut self,
-        shape: Recurrence,
-        weights: &DeltaRule<Vec<f32>>,
+        shape: DeltaNetShape,
+        weights: &DeltaNetWeights<Vec<f32>>,
         projected: &[f32],
         strengths: &[f32],
     ) -> Vec<f32> {
@@ -73,13 +73,13 @@ impl State {
     }
 
     /// Remembers one token's input, and returns SiLU of the convolution up to it.
-    fn convolve(&mut self, shape: Recurrence, taps: &[f32], input: &[f32]) -> Vec<f32> {
+    fn convolve(&mut self, shape: DeltaNetShape, conv_kernel: &[f32], input: &[f32]) -> Vec<f32> {
         self.inputs.insert(0, input.to_vec());
-        self.inputs.truncate(shape.taps);
+        self.inputs.truncate(shape.conv_kernel);
 
         let mut convolved = Vec::new();
         for channel in 0..shape.channels() {
-            let pairs = taps.rchunks(shape.channels()).zip(&self.inputs);
+            let pairs = conv_kernel.rchunks(shape.channels()).zip(&self.inputs);
             let products = pairs.map(|(tap, x)| f64::from(tap[channel] * x[channel]));
             convolved.push(activate(Silu, products.sum()) as f32);
         }
@@ -88,19 +88,19 @@ impl State {
 }
 
 impl States {
-    pub(super) fn new(shape: Recurrence) -> Self {
+    pub(super) fn new(shape: DeltaNetShape) -> Self {
         Self {
             shape,
             all: HashMap::new(),
         }
     }
 
-    pub(super) fn recur(
+    pub(super) fn gated_delta_net(
         &mut self,
         batch: &Batch,
-        weights: &DeltaRule<Vec<f32>>,
+        weights: &DeltaNetWeights<Vec<f32>>,
         layer: usize,
-        buffers: RecurrenceRows<'_, Buffer>,
+        buffers: DeltaNetBuffers<'_, Buffer>,
     ) {
         buffers.out.rows.clear();
         for sequence in batch.sequences() {

@@ -2,45 +2,45 @@
 
 use reflexd_compute::Precision::{Full, Half};
 use reflexd_compute::{
-    Backend, Batch, DeltaRule, MatrixSource, Norm, PAGE_TOKENS, Recurrence, RecurrenceRows,
-    StateSlots,
+    Backend, Batch, DeltaNetBuffers, DeltaNetShape, DeltaNetWeights, MatrixSource, Norm,
+    PAGE_TOKENS, StateSlots,
 };
 
 use super::matrix::Matrix;
 
 /// These cover heads that need padding, heads of the real size, and both ways to share key heads.
-pub(crate) const RECURRENCES: [Recurrence; 4] = [
-    Recurrence {
+pub(crate) const DELTA_NET_SHAPES: [DeltaNetShape; 4] = [
+    DeltaNetShape {
         key_heads: 1,
         value_heads: 1,
         key_size: 3,
         value_size: 1,
-        taps: 1,
-        takes_turns: false,
+        conv_kernel: 1,
+        interleaves_heads: false,
     },
-    Recurrence {
+    DeltaNetShape {
         key_heads: 2,
         value_heads: 6,
         key_size: 20,
         value_size: 35,
-        taps: 4,
-        takes_turns: false,
+        conv_kernel: 4,
+        interleaves_heads: false,
     },
-    Recurrence {
+    DeltaNetShape {
         key_heads: 3,
         value_heads: 6,
         key_size: 8,
         value_size: 16,
-        taps: 3,
-        takes_turns: true,
+        conv_kernel: 3,
+        interleaves_heads: true,
     },
-    Recurrence {
+    DeltaNetShape {
         key_heads: 1,
         value_heads: 2,
         key_size: 128,
         value_size: 128,
-        taps: 4,
-        takes_turns: true,
+        conv_kernel: 4,
+        interleaves_heads: true,
     },
 ];
 
@@ -48,14 +48,14 @@ fn pages(first: usize, tokens: usize) -> impl Iterator<Item = u32> {
     (first as u32..).take(tokens.div_ceil(PAGE_TOKENS))
 }
 
-fn random_weights<B: Backend>(backend: &mut B, shape: Recurrence) -> DeltaRule<B::Vector> {
+fn random_weights<B: Backend>(backend: &mut B, shape: DeltaNetShape) -> DeltaNetWeights<B::Vector> {
     let mut vector = |seed, len, change: fn(f32) -> f32| {
         let uniform = Matrix::random(seed, 1, len, 1.0).0.remove(0);
         let values: Vec<f32> = uniform.into_iter().map(change).collect();
         backend.load_vector(&values).unwrap()
     };
-    DeltaRule {
-        convolution: vector(1, shape.taps * shape.channels(), |weight| weight),
+    DeltaNetWeights {
+        convolution: vector(1, shape.conv_kernel * shape.channels(), |weight| weight),
         rates: vector(2, shape.value_heads, |rate| -(4.0 * rate - 2.0).exp()),
         biases: vector(3, shape.value_heads, |bias| bias),
         norm: Norm {
@@ -65,18 +65,19 @@ fn random_weights<B: Backend>(backend: &mut B, shape: Recurrence) -> DeltaRule<B
     }
 }
 
-/// The width of the input of `recur`, whose rows hold the projections and then the strengths.
-pub(crate) fn recurrence_width(shape: Recurrence) -> usize {
+/// The width of the input of `gated_delta_net`, whose rows hold the projections and then the
+/// strengths.
+pub(crate) fn delta_net_width(shape: DeltaNetShape) -> usize {
     shape.channels() + shape.value_width() + 2 * shape.value_heads
 }
 
 /// Runs two sequences with the same rows through the second of two layers, `chunk` tokens at a
 /// time. One keeps its slot, and the other moves on at each step from the slot that it was in.
 /// Returns the outputs, having checked that they agree.
-pub(crate) fn recur<B: Backend>(
+pub(crate) fn gated_delta_net<B: Backend>(
     backend: &mut B,
     x: &Matrix,
-    shape: Recurrence,
+    shape: DeltaNetShape,
     chunk: usize,
 ) -> Matrix {
     let weights = random_weights(backend, shape);
@@ -102,7 +103,7 @@ pub(crate) fn recur<B: Backend>(
         let mut out = backend
             .buffer(batch.rows(), shape.value_width(), Half)
             .unwrap();
-        let rows = RecurrenceRows {
+        let rows = DeltaNetBuffers {
             projected: &projected.upload(backend, Full),
             strengths: &strengths.upload(backend, Full),
             convolved: &mut backend
@@ -111,7 +112,7 @@ pub(crate) fn recur<B: Backend>(
             out: &mut out,
         };
 
-        backend.recur(&batch, &weights, (&mut states, 1), rows);
+        backend.gated_delta_net(&batch, &weights, (&mut states, 1), rows);
         let both = Matrix::download(backend, &out, batch.rows());
         outputs.extend(both.identical_half().0);
     }
