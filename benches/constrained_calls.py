@@ -14,22 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import jsonschema
+from bfcl import json_schema
 from server import Server, running
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 200
-TYPE_NAMES = {"dict": "object", "float": "number", "tuple": "array"}
-
-
-def json_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    converted = {**schema, "type": TYPE_NAMES.get(schema["type"], schema["type"])}
-    if schema["type"] == "any":
-        del converted["type"]
-    if "items" in schema:
-        converted["items"] = json_schema(schema["items"])
-    if "properties" in schema:
-        converted["properties"] = {name: json_schema(own) for name, own in schema["properties"].items()}
-    return converted
 
 
 def chat(server: Server, **body: Any) -> tuple[Any, float]:

@@ -12,7 +12,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from constrained_calls import json_schema
+from bfcl import json_schema
 from server import running
 
 MAX_TOKENS = 150

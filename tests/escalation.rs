@@ -330,7 +330,10 @@ fn a_bad_cascade_is_refused_before_the_model_loads() {
             format!("daily_budget_usd = 1\n{}{priced}", table("")),
             "cannot limit the upstream \"a\"",
         ),
-        ("[upstreams]".into(), "a tier starts with [[upstreams]]"),
+        (
+            "[upstreams]".into(),
+            "an upstream starts with [[upstreams]]",
+        ),
         ("threshold = 90".into(), "from 0 to 1"),
         ("upstream_model = \"big\"".into(), "needs --upstream"),
         ("judge_model = \"./nowhere\"".into(), "--judge-model: "),

@@ -162,7 +162,7 @@ impl CascadeBuilder {
             info!("doubtful answers go to {names}");
         }
         for name in &self.unpriced {
-            warn!("the tier {name} has no prices, so what its calls cost is unknown");
+            warn!("the upstream {name} has no prices, so what its calls cost is unknown");
         }
     }
 }

@@ -83,7 +83,7 @@ impl Upstream {
                 }
                 if request.move_schema_to_prompt(&failure.cause) {
                     tracing::warn!(
-                        "the tier {} refuses an answer's schema, so it is asked in words",
+                        "the upstream {} refuses an answer's schema, so it is asked in words",
                         self.name()
                     );
                     continue;
@@ -123,7 +123,7 @@ impl Upstream {
             }
         }
         let cause = self.sanitize(&failure.cause);
-        tracing::warn!("the tier {} {cause}", self.name());
+        tracing::warn!("the upstream {} {cause}", self.name());
     }
 
     async fn send(

@@ -32,7 +32,7 @@ impl RefusedFields {
         for refused_field in refused_fields {
             let field = refused_field.field();
             if known.iter().all(|(other, _)| other.field() != field) {
-                tracing::warn!("the tier {upstream} refuses `{field}`, so it is asked without");
+                tracing::warn!("the upstream {upstream} refuses `{field}`, so it is asked without");
             }
             known.push_front((refused_field, Instant::now()));
             known.truncate(MAX_REMEMBERED);

@@ -44,7 +44,7 @@ fn table_hint(line: &str) -> &'static str {
     let is_about_upstreams = line.starts_with('[') && line.contains("upstream");
     let is_about_keys = line.trim_start_matches('[').starts_with("keys");
     if is_about_upstreams && !line.contains("[upstreams.") && !line.contains("[[upstreams]]") {
-        "; a tier starts with [[upstreams]]"
+        "; an upstream starts with [[upstreams]]"
     } else if is_about_keys && !line.contains("[[keys]]") {
         "; a named key starts with [[keys]]"
     } else {
