@@ -131,3 +131,16 @@ fn a_misspelt_variable_stops_the_start() {
     let line = failure(Setup::new("").command(&[]).env("REFLEXD_POLCY", "local"));
     assert_contains(&line, "did you mean REFLEXD_POLICY?");
 }
+
+/// The first name is the one that the default model of an earlier release was served under.
+#[test]
+fn a_decision_for_a_local_model_that_is_not_served_is_not_sent_up() {
+    let upstream = Upstream::healthy();
+    let server = Setup::new(&upstream.config("frontier", "")).start(&["--threshold", "1"]);
+    for model in ["HuggingFaceTB/SmolLM2-360M-Instruct", "smollm2-360m"] {
+        let (status, body) = server.post(DECISION, request(DECISION, &json!({"model": model})));
+        assert_eq!(status, 400, "{body}");
+        assert_contains(&body.to_string(), "did you mean `local`");
+    }
+    assert_eq!(upstream.requests().len(), 0);
+}

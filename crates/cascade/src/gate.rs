@@ -64,6 +64,7 @@ impl Gate {
         }
         if let Some(model) = model {
             model_names::check_not_meant_as_local(model, local_models)?;
+            model_names::check_not_a_preset(model, &options.preset_models)?;
         }
         Ok(Self::open(options, routing, upstreams))
     }

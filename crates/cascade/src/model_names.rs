@@ -64,6 +64,16 @@ pub(crate) fn check_not_meant_as_local(model: &str, local_models: &[&str]) -> Re
     Ok(())
 }
 
+/// Refuses the name of a local model that this server does not run. A client keeps sending such a
+/// name after the server's model has changed.
+pub(crate) fn check_not_a_preset(model: &str, preset_models: &[String]) -> Result<(), ApiError> {
+    let is_given = |name: &String| base_name(name).eq_ignore_ascii_case(base_name(model));
+    if preset_models.iter().any(is_given) {
+        return Err(did_you_mean(LOCAL));
+    }
+    Ok(())
+}
+
 fn did_you_mean(right: &str) -> ApiError {
     let message =
         format!("`model` names no model here; did you mean `{right}`? Nothing was sent on.");

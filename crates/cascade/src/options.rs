@@ -16,6 +16,9 @@ pub struct CascadeOptions {
     pub sticky_turns: usize,
     /// A draft that grows longer than this counts as truncated.
     pub draft_tokens: usize,
+    /// The names and hub ids of the presets. A request that gives one means a local model, even if
+    /// this server runs another.
+    pub preset_models: Vec<String>,
 }
 
 /// What a client gets when an answer should have come from an upstream, and none gave it.

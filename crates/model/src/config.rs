@@ -42,7 +42,7 @@ impl Config {
 /// The heads of a layer that sees the whole context.
 pub(crate) fn read_heads(fields: &Fields) -> Result<Heads, String> {
     let query = fields.count("num_attention_heads")?;
-    let kv = match fields.optional::<usize>("num_key_value_heads")? {
+    let kv = match fields.nullable::<usize>("num_key_value_heads")? {
         Some(_) => fields.count("num_key_value_heads")?,
         None => query,
     };

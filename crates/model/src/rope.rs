@@ -6,6 +6,7 @@ use reflexd_checkpoint::Fields;
 use reflexd_checkpoint::files::from_json;
 use reflexd_compute::Rope;
 use serde::Deserialize;
+use serde_json::Value;
 
 #[derive(Clone, Default, Deserialize)]
 pub(crate) struct RopeParameters {
@@ -32,10 +33,10 @@ pub(crate) struct RopeParameters {
 impl RopeParameters {
     /// Of a model with parameters for each type of layer, these are the ones for full attention.
     pub(crate) fn read(fields: &Fields) -> Result<Self, String> {
-        if let Some(full) = fields.given["rope_parameters"].get("full_attention") {
-            return from_json(full).map_err(|problem| format!("rope_parameters: {problem}"));
-        }
-        let newer: Self = fields.optional("rope_parameters")?.unwrap_or_default();
+        let newer: Self = match &fields.given["rope_parameters"]["full_attention"] {
+            Value::Null => fields.optional("rope_parameters")?.unwrap_or_default(),
+            full => from_json(full).map_err(|problem| format!("rope_parameters: {problem}"))?,
+        };
         // Before `transformers` 5 they were in `rope_scaling`, and in fields of their own.
         let older: Option<Self> = fields.optional("rope_scaling")?;
         let own = older.unwrap_or_else(|| newer.clone());

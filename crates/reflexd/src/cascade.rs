@@ -175,6 +175,10 @@ fn options(settings: &Settings) -> CascadeOptions {
         on_failure: settings.on_failure.unwrap_or(OnFailure::Auto),
         sticky_turns: settings.sticky_turns.unwrap_or(3),
         draft_tokens: settings.draft_tokens.map_or(2048, NonZeroUsize::get),
+        preset_models: reflexd_hub::presets::all()
+            .into_iter()
+            .flat_map(|preset| [preset.name, preset.model])
+            .collect(),
     }
 }
 

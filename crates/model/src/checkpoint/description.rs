@@ -36,6 +36,9 @@ impl Description {
     }
 
     pub(super) fn from_json(json: &Value) -> Result<Self, String> {
+        if !json.is_object() {
+            return Err("it must hold a JSON object".into());
+        }
         let identity: Identity = from_json(json)?;
         let model_type = identity
             .model_type

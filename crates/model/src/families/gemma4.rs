@@ -5,8 +5,8 @@
 
 use std::collections::HashMap;
 
-use reflexd_checkpoint::Fields;
 use reflexd_checkpoint::gguf::{Gguf, TensorNames};
+use reflexd_checkpoint::{Fields, bounded};
 use reflexd_compute::Activation::Gelu;
 use reflexd_compute::{Backend, HeadNorms, Heads, Rope, Values};
 use serde::Deserialize;
@@ -302,7 +302,8 @@ fn read_heads(fields: &Fields, layer: usize, kind: LayerType) -> Result<Heads, S
         own.head_dim.unwrap_or(fields.get("head_dim")?),
     )?;
     if kind == LayerType::SlidingAttention {
-        heads.window = Some(fields.width("sliding_window")?);
+        let window = fields.get("sliding_window")?;
+        heads.window = Some(bounded("sliding_window", window, usize::MAX)?);
     }
     Ok(heads)
 }

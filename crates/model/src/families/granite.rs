@@ -36,6 +36,7 @@ impl Family for GraniteConfig {
         json!({
             "max_position_embeddings": 2048,
             "shared_intermediate_size": 1024,
+            "num_local_experts": 8,
             "attention_multiplier": 1,
             "embedding_multiplier": 1,
             "residual_multiplier": 1,
@@ -51,6 +52,7 @@ impl Family for GraniteConfig {
             ("residual_scale", "residual_multiplier"),
             ("logit_scale", "logits_scaling"),
         ];
+        config["num_local_experts"] = 0.into();
         file.copy_keys(&keys, config);
         config["attention_multiplier"] = file.require("attention.scale")?.clone();
         // llama.cpp uses this key as Granite's switch for RoPE.

@@ -59,16 +59,15 @@ impl Family for Qwen3Config {
     fn read(fields: &Fields) -> Result<Self, String> {
         require_silu(fields)?;
         let heads = read_heads(fields)?;
-        let mut windows = read_windows(fields)?;
-        let mlp = if fields.given["model_type"] == "qwen3_moe" {
-            // With experts, a window is for all layers or for none.
-            if fields.flag("use_sliding_window")? {
-                windows.fill(read_window(fields, "sliding_window")?);
-            }
-            FeedForwardConfig::Sparse(read_moe(fields)?)
+        let windows;
+        let mlp;
+        if fields.given["model_type"] == "qwen3_moe" {
+            windows = read_moe_windows(fields)?;
+            mlp = FeedForwardConfig::Sparse(read_moe(fields)?);
         } else {
-            FeedForwardConfig::Dense(fields.width("intermediate_size")?)
-        };
+            windows = read_windows(fields)?;
+            mlp = FeedForwardConfig::Dense(fields.width("intermediate_size")?);
+        }
         Ok(Self {
             heads,
             windows,
@@ -85,6 +84,15 @@ impl Family for Qwen3Config {
             norm: RmsNorm::load(loader.at("norm"))?,
         }))
     }
+}
+
+/// With experts, a window is for all layers or for none.
+fn read_moe_windows(fields: &Fields) -> Result<Vec<Option<usize>>, String> {
+    let mut window = None;
+    if fields.flag("use_sliding_window")? {
+        window = read_window(fields, "sliding_window")?;
+    }
+    Ok(vec![window; fields.count("num_hidden_layers")?])
 }
 
 fn read_moe(fields: &Fields) -> Result<MoeConfig, String> {

@@ -36,8 +36,8 @@ impl Family for SmolLm3Config {
 
     fn read(fields: &Fields) -> Result<Self, String> {
         require_silu(fields)?;
-        if fields.flag("use_sliding_window")? {
-            return Err("`use_sliding_window` is not supported for SmolLM3".into());
+        if fields.flag("use_sliding_window")? && !fields.given["sliding_window"].is_null() {
+            return Err("a `sliding_window` is not supported for SmolLM3".into());
         }
         let heads = read_heads(fields)?;
         Ok(Self {
