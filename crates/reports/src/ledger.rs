@@ -84,12 +84,13 @@ fn savings(routes: &[RouteTotal], spending: &[Spending]) -> String {
         calls => format!(", leaving out {calls} calls without prices"),
     };
 
-    // Where the last upstream has no prices, nothing was estimated.
+    // Without an upstream, or where the last one has no prices, nothing was estimated.
     let estimate: f64 = routes
         .iter()
         .filter_map(|total| total.upstream_only_usd)
         .sum();
-    let is_known = estimate > 0.0 || unpriced == 0;
+    let has_estimates = routes.iter().any(|total| total.upstream_only_usd.is_some());
+    let is_known = estimate > 0.0 || (has_estimates && unpriced == 0);
     let upstream_only = is_known.then_some(estimate);
     format!(
         "Spent: {}{leaving_out}\n\
@@ -99,4 +100,29 @@ fn savings(routes: &[RouteTotal], spending: &[Spending]) -> String {
         dollars_if_known(upstream_only),
         dollars_if_known(upstream_only.map(|usd| usd - spent)),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{RouteTotal, savings};
+
+    #[test]
+    fn without_an_upstream_the_saving_is_unknown() {
+        let kept = RouteTotal {
+            kind: "decision".into(),
+            answered_by: "local".into(),
+            reason: "no_upstream".into(),
+            count: 1,
+            degraded: 0,
+            unanswered: 0,
+            mean_latency_ms: 1.0,
+            cost_usd: Some(0.0),
+            upstream_only_usd: None,
+        };
+        let text = savings(&[kept], &[]);
+        assert!(
+            text.contains("estimated: unknown\nSaved: unknown"),
+            "{text}"
+        );
+    }
 }
