@@ -2,13 +2,16 @@
 ones.
 
     pip install -r models/requirements.txt
-    python models/make_references.py
+    python models/make_references.py [NAME ...]
+
+A name is the folder of a tiny checkpoint or a released model's preset. Without any, all are written.
 
 The tests compare reflexd with the stored results, so they need neither PyTorch nor a network.
 """
 
 import json
 import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -285,7 +288,13 @@ def write_released(hub_id: str, name: str, positions: int) -> None:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
+    known = [tiny.model_type for tiny in TINIES] + [name for _, name, _ in RELEASED]
+    wanted = sys.argv[1:] or known
+    if not set(wanted) <= set(known):
+        sys.exit(f"this script writes only {', '.join(known)}")
     for checkpoint in TINIES:
-        write_tiny(checkpoint)
-    for released in RELEASED:
-        write_released(*released)
+        if checkpoint.model_type in wanted:
+            write_tiny(checkpoint)
+    for hub_id, name, positions in RELEASED:
+        if name in wanted:
+            write_released(hub_id, name, positions)

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use reflexd_chat::{ChatProcessor, Conversation, Message, Prompt, Role};
 use reflexd_compute::{Backend, Cpu, InstructionSet, Reference};
-use reflexd_model::{ModelOptions, Quantization};
+use reflexd_model::{Checkpoint, ModelOptions, Quantization};
 use reflexd_step::{Pick, Request, Token};
 use serde_json::json;
 
@@ -72,7 +72,7 @@ pub(crate) fn assert_within(tolerance: f32, actual: &[f32], expected: &[f32], ca
 
 #[test]
 fn logprobs_match_transformers() {
-    for architecture in ARCHITECTURES {
+    for &architecture in ARCHITECTURES {
         let expected = Expected::of(architecture).logprobs();
         let reference = logprobs(Reference::default(), architecture, Quantization::None);
         assert_within(0.02, &reference, &expected, architecture);
@@ -87,7 +87,7 @@ fn logprobs_match_transformers() {
 
 #[test]
 fn logprobs_match_transformers_after_a_cache_hit() {
-    for architecture in ARCHITECTURES {
+    for &architecture in ARCHITECTURES {
         let expected = Expected::of(architecture);
         let backend = cpu(InstructionSet::best());
         let mut engine = InProcess::new(backend, architecture, options(64, 100));
@@ -135,7 +135,7 @@ fn encode_chat(processor: &ChatProcessor, messages: Vec<Message>) -> Vec<Token> 
 
 #[test]
 fn conversations_are_tokenized_as_transformers_does() {
-    for architecture in ARCHITECTURES {
+    for &architecture in ARCHITECTURES {
         let expected = Expected::of(architecture);
         let roles = [Role::System, Role::User, Role::Assistant, Role::User];
         let mut messages = Vec::new();
@@ -182,7 +182,7 @@ fn letters_and_spaces(text: &str) -> String {
 
 #[test]
 fn greedy_replies_match_transformers() {
-    for architecture in ARCHITECTURES {
+    for &architecture in ARCHITECTURES {
         let expected = Expected::of(architecture);
         // The Qwen2 checkpoint is greedy by default and has a repetition penalty, so it also shows
         // that a checkpoint's defaults apply.
@@ -206,5 +206,13 @@ fn greedy_replies_match_transformers() {
         } else {
             assert_eq!(text, expected.reply_text);
         }
+    }
+}
+
+#[test]
+fn every_tensor_is_used() {
+    for &architecture in ARCHITECTURES {
+        let checkpoint = Checkpoint::open(&tiny(architecture)).unwrap();
+        assert_eq!(checkpoint.unused_tensors(), [""; 0], "{architecture}");
     }
 }

@@ -81,7 +81,7 @@ fn check(architecture: &str, quantization: Quantization, isa: InstructionSet) {
 
 #[test]
 fn every_architecture_is_bit_identical_however_it_is_run() {
-    for architecture in ARCHITECTURES {
+    for &architecture in ARCHITECTURES {
         check(architecture, Quantization::None, InstructionSet::best());
     }
 }

@@ -23,7 +23,7 @@ const QWEN3_5_MOE: &str = "qwen3_5_moe/model-BF16.gguf";
 const GEMMA4_MOE: &str = "gemma4_moe/model-BF16.gguf";
 
 /// Each of these is in the folder of the checkpoint that it was converted from.
-const TWINS: [&str; 10] = [
+const TWINS: &[&str] = &[
     LLAMA,
     QWEN2,
     QWEN3,
@@ -38,7 +38,7 @@ const TWINS: [&str; 10] = [
 
 #[test]
 fn a_converted_file_matches_its_safetensors_twin() {
-    for file in TWINS {
+    for &file in TWINS {
         let (folder, _) = file.split_once('/').unwrap();
         let actual = logprobs(cpu(InstructionSet::best()), file, Quantization::None);
         let twin = logprobs(cpu(InstructionSet::best()), folder, Quantization::None);

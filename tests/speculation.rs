@@ -9,7 +9,7 @@ use crate::support::{ARCHITECTURES, Expected, InProcess, Server, bits, merged, o
 /// Each reply is drafted from the one before, which it follows for a while.
 #[test]
 fn every_architecture_gives_the_same_bits_greedy_or_sampled() {
-    for architecture in ARCHITECTURES {
+    for &architecture in ARCHITECTURES {
         let engine = || InProcess::new(cpu(InstructionSet::best()), architecture, options(100, 64));
         let mut plain = engine();
         let mut drafting = engine();

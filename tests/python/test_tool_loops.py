@@ -128,7 +128,10 @@ def test_reasoning_has_the_clients_types(serve, tmp_path):
     template.write_text("{% for m in messages %}{{ m.content }}{% endfor %}<think>\n")
     with serve("HuggingFaceTB/SmolLM2-135M-Instruct", "--chat-template", template, "--max-output-tokens", 3) as api:
         with api.responses.stream(model="local", input="Hi", extra_body={"ignore_eos": True}) as stream:
-            [item] = stream.get_final_response().output
+            *_, last = stream
+        # The server's limit of three tokens cuts the reply short.
+        assert last.type == "response.incomplete"
+        [item] = last.response.output
         assert item.type == "reasoning"
         assert item.content[0].text
         url = str(api.base_url).removesuffix("/v1/")

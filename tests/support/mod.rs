@@ -22,7 +22,7 @@ pub(crate) use self::server::{Server, binary, failure, reflexd, serve};
 pub(crate) use self::state::{StateDir, eventually, files_under, probe, random_prompt};
 pub(crate) use self::upstream::{CALL_USD, MockResponse, UPSTREAM_TEXT, Upstream, chunk};
 
-pub(crate) const ARCHITECTURES: [&str; 13] = [
+pub(crate) const ARCHITECTURES: &[&str] = &[
     "llama",
     "mistral",
     "qwen2",

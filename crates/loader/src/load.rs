@@ -75,6 +75,10 @@ pub fn load(
     if checkpoint.is_quantized() && options.quantization != Quantization::None {
         warn!("--quant does not change the weights that {name} has quantized already");
     }
+    if let [first, rest @ ..] = checkpoint.unused_tensors() {
+        let more = rest.len();
+        warn!("the tensor {first:?} of {name} is not used, nor are {more} others");
+    }
     if let Some(line) = loaded.tables.describe() {
         info!("{line}");
     }

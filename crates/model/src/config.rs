@@ -28,11 +28,16 @@ pub(crate) enum LayerType {
 impl Config {
     pub(crate) fn read(fields: &Fields) -> Result<Self, String> {
         let stated_context = fields.get("max_position_embeddings")?;
+        let rms_norm_eps = fields.optional("rms_norm_eps")?.unwrap_or(1e-6);
+        if !(0.0..f32::INFINITY).contains(&rms_norm_eps) {
+            let name = fields.spelling("rms_norm_eps");
+            return Err(format!("`{name}` cannot be {rms_norm_eps}"));
+        }
         Ok(Self {
             vocab_size: fields.width("vocab_size")?,
             hidden_size: fields.width("hidden_size")?,
             num_hidden_layers: fields.count("num_hidden_layers")?,
-            rms_norm_eps: fields.optional("rms_norm_eps")?.unwrap_or(1e-6),
+            rms_norm_eps,
             tie_word_embeddings: fields.flag("tie_word_embeddings")?,
             trained_context: RopeParameters::read(fields)?.context(stated_context)?,
         })

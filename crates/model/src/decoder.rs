@@ -6,8 +6,8 @@ use reflexd_compute::Backend;
 use serde_json::Value;
 
 use crate::error::LoadError;
-use crate::loader::Loader;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 /// A family's weights on a back end.
 ///

@@ -1,7 +1,8 @@
 //! A back end that holds and computes nothing.
 //!
-//! A model is loaded on it and run once as soon as its files are opened. That checks every tensor's
-//! name and shape, and tells how much memory the model needs, before a weight is read.
+//! A model is loaded on it and run once as soon as its files are opened. That checks the name
+//! and shape of each tensor that it asks for, and tells how much memory it needs, before any matrix
+//! is read.
 
 use std::sync::Arc;
 

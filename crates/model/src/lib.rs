@@ -16,7 +16,6 @@ mod executor;
 mod families;
 mod kv_cache;
 mod layers;
-mod loader;
 mod pool;
 mod quantization;
 mod registry;
@@ -25,6 +24,7 @@ mod sampler;
 mod spec;
 mod step;
 mod tables;
+mod weight_loader;
 
 pub use checkpoint::Checkpoint;
 pub use config::Config;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::decoder::{Decoder, Family};
 use crate::error::LoadError;
 use crate::families::*;
-use crate::loader::Loader;
+use crate::weight_loader::Loader;
 
 fn all<B: Backend>() -> Vec<Entry<B>> {
     vec![

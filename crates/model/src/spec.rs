@@ -18,6 +18,8 @@ pub(crate) struct Spec {
     pub(crate) tables: Vec<Tensor>,
     /// The matrices that are always on the device.
     pub(crate) matrices: Vec<MatrixSpec>,
+    /// The tensors in the checkpoint that no layer has asked for.
+    pub(crate) unused_tensors: Vec<String>,
 }
 
 pub(crate) struct MatrixSpec {

@@ -1,5 +1,7 @@
 //! Moves named tensors onto a back end, fusing and quantizing them on the way.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use reflexd_checkpoint::{Stacked, Tensor, Tensors};
@@ -20,6 +22,8 @@ pub(crate) struct Loader<'a, B> {
     pub(crate) quantization: Quantization,
     pub(crate) tensors: &'a mut Tensors,
     pub(crate) spec: &'a mut Spec,
+    /// The tensors that nothing has asked for so far.
+    pub(crate) unused: &'a RefCell<BTreeSet<String>>,
     /// Empty at the root, and otherwise ends in a dot.
     pub(crate) prefix: String,
 }
@@ -74,6 +78,7 @@ impl<B: Backend> Loader<'_, B> {
             quantization: self.quantization,
             tensors: self.tensors,
             spec: self.spec,
+            unused: self.unused,
             prefix: String::new(),
         }
     }
@@ -93,7 +98,17 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, LoadError> {
-        Ok(self.tensors.get(&self.full_name(name), shape)?)
+        let name = self.full_name(name);
+        self.unused.borrow_mut().remove(&name);
+        Ok(self.tensors.get(&name, shape)?)
+    }
+
+    /// Says that a module is not needed, if the checkpoint has it.
+    pub(crate) fn ignore(&self, module: &str) {
+        let prefix = self.full_name(&format!("{module}."));
+        self.unused
+            .borrow_mut()
+            .retain(|name| !name.starts_with(&prefix));
     }
 
     /// Reads a small tensor to the host.

@@ -98,3 +98,18 @@ fn yarn_applies_beside_parameters_for_each_type_of_layer() {
     let checkpoint = Checkpoint::open(changed("qwen3", changes).path()).unwrap();
     assert_eq!(checkpoint.config.trained_context, 4 * 1024);
 }
+
+#[test]
+fn a_negative_epsilon_is_refused() {
+    let folder = changed("llama", json!({"rms_norm_eps": -1}));
+    assert_refused(&folder, "`rms_norm_eps` cannot be -1");
+}
+
+#[test]
+fn tensors_that_the_family_does_not_read_are_listed() {
+    let folder = changed("qwen3", json!({"model_type": "llama"}));
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    let unused = checkpoint.unused_tensors();
+    assert_eq!(unused.len(), 4);
+    assert_eq!(unused[0], "model.layers.0.self_attn.k_norm.weight");
+}

@@ -17,8 +17,8 @@ use reflexd_model::{Checkpoint, StepCost};
 use serde_json::json;
 
 use crate::runtime;
-use crate::server::{Server, Stopped};
 use crate::settings::{Settings, Switch};
+use crate::wiring::{Server, Stopped};
 
 #[derive(Args)]
 pub(crate) struct Arguments {

@@ -12,8 +12,8 @@ mod models;
 mod routes;
 mod runtime;
 mod serve;
-mod server;
 mod settings;
+mod wiring;
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;

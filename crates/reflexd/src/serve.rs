@@ -9,8 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 use crate::runtime;
-use crate::server::{HALT_GRACE, Server, Stopped};
 use crate::settings::Settings;
+use crate::wiring::{HALT_GRACE, Server, Stopped};
 
 /// The disk cache, the ledger and the heads have this long to write what is left.
 const FLUSH_LIMIT: Duration = Duration::from_secs(30);

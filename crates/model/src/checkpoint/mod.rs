@@ -2,6 +2,7 @@
 
 mod description;
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -16,11 +17,11 @@ use crate::decoder::Decoder;
 use crate::dry_run::{self, DryRun};
 use crate::error::LoadError;
 use crate::kv_cache::CacheCosts;
-use crate::loader::Loader;
 use crate::quantization::Quantization;
 use crate::registry;
 use crate::spec::Spec;
 use crate::step::WorkspaceShapes;
+use crate::weight_loader::Loader;
 
 const OUTPUT_EMBEDDINGS: &str = "lm_head.weight";
 
@@ -132,6 +133,8 @@ impl Checkpoint {
     ) -> Result<(Box<dyn Decoder<B>>, Spec), LoadError> {
         let family = registry::find(&self.model_type).expect("it was found at opening");
         let mut spec = Spec::default();
+        let names = self.tensors.iter().map(|(name, _)| name.to_owned());
+        let unused = RefCell::new(names.collect());
         let loader = Loader {
             backend,
             config: self.config,
@@ -139,9 +142,14 @@ impl Checkpoint {
             quantization,
             tensors: &mut self.tensors.clone(),
             spec: &mut spec,
+            unused: &unused,
             prefix: "model.".into(),
         };
         let decoder = (family.load)(&self.fields, loader)?;
+        spec.unused_tensors = unused.into_inner().into_iter().collect();
+        // Old checkpoints store RoPE's frequencies, which follow from the configuration.
+        spec.unused_tensors
+            .retain(|name| !name.ends_with("inv_freq"));
         Ok((decoder, spec))
     }
 
@@ -184,6 +192,12 @@ impl Checkpoint {
             .filter_map(|file| file.metadata().ok())
             .map(|status| (status.ctime(), status.ctime_nsec()))
             .collect()
+    }
+
+    /// Tensors that the family does not read. They may mean that it computes another model than the
+    /// one that was trained.
+    pub fn unused_tensors(&self) -> &[String] {
+        &self.spec.unused_tensors
     }
 
     pub fn is_quantized(&self) -> bool {

@@ -19,9 +19,9 @@ use crate::layers::{
     Embeddings, Experts, Linear, Mlp, MoeConfig, PagedAttention, PerLayerInput, PerLayerInputs,
     RmsNorm, RotaryEmbedding, Router,
 };
-use crate::loader::Loader;
 use crate::rope::RopeParameters;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 /// Without `layer_types`, one layer in this many sees the whole context.
 const FULL_ATTENTION_INTERVAL: usize = 6;
@@ -448,6 +448,10 @@ impl<B: Backend> Attention<B> {
             Some(RmsNorm::load_scaled(&mut loader, "q_norm.weight", heads.size, undo_scale)?.0);
 
         let attn = if let Some(source) = config.kv_source {
+            // Some checkpoints keep these in the layers that share.
+            for module in ["k_proj", "v_proj", "k_norm"] {
+                loader.ignore(module);
+            }
             PagedAttention::sharing(&mut loader, heads, norms, kv_layers[source])
         } else {
             let v_module = if config.k_eq_v { "k_proj" } else { "v_proj" };

@@ -9,14 +9,14 @@ use crate::config::{read_heads, require_silu};
 use crate::decoder::{Decoder, Family};
 use crate::error::LoadError;
 use crate::layers::{AttentionOptions, Embeddings, Mlp, RmsNorm, RotaryEmbedding, SelfAttention};
-use crate::loader::Loader;
 use crate::rope::RopeParameters;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 pub(crate) struct LlamaConfig {
     pub(super) heads: Heads,
-    intermediate_size: usize,
-    rope: Rope<Vec<f32>>,
+    pub(super) intermediate_size: usize,
+    pub(super) rope: Rope<Vec<f32>>,
 }
 
 impl Family for LlamaConfig {

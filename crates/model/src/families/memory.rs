@@ -11,9 +11,9 @@ use crate::config::{read_heads, read_window, require_silu};
 use crate::decoder::{Decoder, Family};
 use crate::error::LoadError;
 use crate::layers::{Embeddings, Linear, Mlp, PagedAttention, RmsNorm, RotaryEmbedding, Table};
-use crate::loader::Loader;
 use crate::rope::RopeParameters;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 /// Memory Attention's norms of heads use this epsilon, whatever `norm_eps` says.
 pub const HEAD_NORM_EPSILON: f32 = 1e-5;
@@ -68,7 +68,7 @@ impl Family for MemoryConfig {
             memory_layers,
             qk_norm_eps: fields
                 .flag("qk_norm")?
-                .then_some(fields.get("qk_norm_eps")?),
+                .then_some(fields.factor("qk_norm_eps")?),
             use_gate: fields.flag("use_gate")?,
             rope: RopeParameters::read(fields)?.rope(heads.size)?,
         })

@@ -9,7 +9,7 @@ use crate::config::{LayerType, read_window};
 use crate::decoder::{Decoder, Family};
 use crate::error::LoadError;
 use crate::layers::AttentionOptions;
-use crate::loader::Loader;
+use crate::weight_loader::Loader;
 
 pub(crate) struct Qwen2Config {
     llama: LlamaConfig,

@@ -13,9 +13,9 @@ use crate::layers::{
     AttentionOptions, Embeddings, FeedForward, FeedForwardConfig, MoeConfig, RmsNorm,
     RotaryEmbedding, SelfAttention,
 };
-use crate::loader::Loader;
 use crate::rope::RopeParameters;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 pub(crate) struct Qwen3Config {
     heads: Heads,
@@ -156,6 +156,7 @@ impl<B: Backend> Layer<B> {
         })
     }
 
+    /// `x` is the output of the layer before, which the first norm adds to the residual.
     fn forward(
         &self,
         step: &mut Step<B>,

@@ -14,9 +14,9 @@ use crate::layers::{
     Embeddings, FeedForward, FeedForwardConfig, GatedDeltaNet, Linear, MoeConfig, PagedAttention,
     RmsNorm, RotaryEmbedding,
 };
-use crate::loader::Loader;
 use crate::rope::RopeParameters;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 /// Far more than any model's convolution has, and few enough that a state's size cannot overflow.
 const MAX_TAPS: usize = 16;

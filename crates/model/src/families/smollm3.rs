@@ -8,9 +8,9 @@ use crate::config::{read_heads, require_silu};
 use crate::decoder::{Decoder, Family};
 use crate::error::LoadError;
 use crate::layers::{AttentionOptions, Embeddings, Mlp, RmsNorm, RotaryEmbedding, SelfAttention};
-use crate::loader::Loader;
 use crate::rope::RopeParameters;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 pub(crate) struct SmolLm3Config {
     heads: Heads,
@@ -132,6 +132,7 @@ impl<B: Backend> Layer<B> {
         })
     }
 
+    /// `x` is the output of the layer before, which the first norm adds to the residual.
     fn forward(
         &self,
         step: &mut Step<B>,

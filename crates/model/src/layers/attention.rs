@@ -5,8 +5,8 @@ use reflexd_compute::{Backend, HeadNorms, Heads, Precision, Values};
 use super::linear::Linear;
 use super::norm::RmsNorm;
 use crate::error::LoadError;
-use crate::loader::Loader;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 /// The usual attention block, with its projections.
 pub(crate) struct SelfAttention<B: Backend> {

@@ -5,8 +5,8 @@ use reflexd_compute::{Backend, DeltaNetBuffers, DeltaNetShape, DeltaNetWeights, 
 use super::linear::Linear;
 use super::norm::RmsNorm;
 use crate::error::LoadError;
-use crate::loader::Loader;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 pub(crate) struct GatedDeltaNet<B: Backend> {
     shape: DeltaNetShape,

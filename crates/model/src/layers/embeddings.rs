@@ -4,10 +4,10 @@ use reflexd_checkpoint::Stacked;
 use reflexd_compute::{Backend, Precision};
 
 use crate::error::LoadError;
-use crate::loader::Loader;
 use crate::quantization::Tolerance;
 use crate::step::{Rows, Step};
 use crate::tables::TableId;
+use crate::weight_loader::Loader;
 
 /// The input embeddings and `lm_head`. They are one layer because they may be one matrix.
 pub(crate) struct Embeddings<B: Backend> {

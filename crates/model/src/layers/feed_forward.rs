@@ -5,8 +5,8 @@ use reflexd_compute::{Activation, Backend};
 use super::mlp::Mlp;
 use super::moe::{MoeConfig, SparseMoe};
 use crate::error::LoadError;
-use crate::loader::Loader;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 #[derive(Clone, Copy)]
 pub(crate) enum FeedForwardConfig {

@@ -4,8 +4,8 @@ use reflexd_checkpoint::Stacked;
 use reflexd_compute::{Backend, PART_ROWS, Precision, WeightFormat};
 
 use crate::error::LoadError;
-use crate::loader::{Loader, Projection};
 use crate::step::{Rows, Step};
+use crate::weight_loader::{Loader, Projection};
 
 pub(crate) struct Linear<B: Backend> {
     weight: B::Matrix,

@@ -4,8 +4,8 @@ use reflexd_compute::{Activation, Backend, Precision};
 
 use super::linear::Linear;
 use crate::error::LoadError;
-use crate::loader::Loader;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 pub(crate) struct Mlp<B: Backend> {
     gate_up_proj: Linear<B>,

@@ -1,7 +1,8 @@
 //! The layers that families are composed of. None of them knows a family.
 //!
 //! Each has a `load`, which takes a loader at its module in the checkpoint, and a `forward`, which
-//! takes rows and returns new ones.
+//! takes rows and returns new ones. The exception is `RmsNorm`, which also adds the previous
+//! layer's output to the residual, in place, since one kernel does both.
 
 mod attention;
 mod delta_net;

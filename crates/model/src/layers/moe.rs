@@ -6,10 +6,10 @@ use reflexd_compute::{Activation, Backend, Precision};
 use super::linear::Linear;
 use super::mlp::Mlp;
 use crate::error::LoadError;
-use crate::loader::Loader;
 use crate::quantization::Tolerance;
 use crate::spec::MatrixSpec;
 use crate::step::{Routes, RoutesShape, Rows, RowsShape, Step};
+use crate::weight_loader::Loader;
 
 #[derive(Clone, Copy)]
 pub(crate) struct MoeConfig {

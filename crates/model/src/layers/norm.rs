@@ -3,8 +3,8 @@
 use reflexd_compute::{Backend, Norm, Precision};
 
 use crate::error::LoadError;
-use crate::loader::Loader;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 pub(crate) struct RmsNorm<B: Backend>(pub(crate) Norm<B::Vector>);
 

@@ -10,8 +10,8 @@ use super::embeddings::Table;
 use super::linear::Linear;
 use super::norm::RmsNorm;
 use crate::error::LoadError;
-use crate::loader::Loader;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 /// Makes the inputs of all layers, side by side, from a table and from the token's embedding.
 pub(crate) struct PerLayerInputs<B: Backend> {

@@ -3,8 +3,8 @@
 use reflexd_compute::{Backend, Precision, Rope};
 
 use crate::error::LoadError;
-use crate::loader::Loader;
 use crate::step::{Rows, Step};
+use crate::weight_loader::Loader;
 
 pub(crate) struct RotaryEmbedding<B: Backend> {
     rope: Rope<B::Vector>,
