@@ -16,7 +16,8 @@ from pathlib import Path
 from processes import TINY, eventually, reflexd
 from stand_in import upstream
 
-SECONDS = int(os.environ.get("SOAK_SECONDS", 60))
+# Memory rises for the first 20,000 requests or so, and the middle of the run must come after that.
+SECONDS = int(os.environ.get("SOAK_SECONDS", 150))
 CLIENTS = 64
 POOL_TOKENS = 2048
 KEYS = ["one", "two", "three", "operator"]
