@@ -30,6 +30,9 @@ fn on_gpu(architecture: &str, device: &str, arguments: &[&str]) -> Command {
         command
             .envs(std::env::vars().filter(|(name, _)| !is_ours(name)))
             .args(["--device", "cuda"]);
+        // With `HOME` among them, the server would use the user's own state folder, and find an
+        // earlier run's cache entries there.
+        command.env("XDG_STATE_HOME", "/dev/null");
     } else {
         command
             .env("LD_LIBRARY_PATH", emulator())
