@@ -28,7 +28,8 @@ pub(crate) struct LoadedExecutor {
 
 impl LoadedExecutor {
     pub(crate) fn load(planning: Planning<'_>, mut device: OpenDevice) -> anyhow::Result<Self> {
-        let with_head = planning.with_mtp_head(&mut device).unwrap_or_else(|error| {
+        let (plan, with_head) = planning.plan_and_choose_head(&mut device)?;
+        let with_head = with_head.unwrap_or_else(|error| {
             warn!("the MTP head is not used: {error}");
             None
         });
@@ -36,7 +37,6 @@ impl LoadedExecutor {
             checkpoint: with_head.as_ref().unwrap_or(planning.checkpoint),
             ..planning
         };
-        let plan = planning.plan(&mut device)?;
         let weights = size(plan.needs.weight_bytes);
         let cache = size(plan.needs.costs.bytes(plan.memory.cache));
         info!("loading {weights} of weights, with room for {cache} of cache");

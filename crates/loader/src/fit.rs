@@ -21,14 +21,13 @@ pub fn check_fit(
     path: &Path,
     role: ModelRole,
 ) -> anyhow::Result<()> {
-    let checkpoint = Checkpoint::open(path)?;
-    let mut fit = Fit {
-        device,
-        checkpoint: &checkpoint,
+    let planning = Planning {
+        options,
+        checkpoint: &Checkpoint::open(path)?,
         role,
     };
-    let plan = fit.check(options)?;
-    if role == ModelRole::Served && !fit.is_useful(options, &plan) {
+    let plan = planning.check_fit(device)?;
+    if role == ModelRole::Served && !planning.is_useful(&plan) {
         let context = plan.context;
         tracing::warn!("{name} will fit, but with a context of only {context} tokens");
     }
@@ -41,34 +40,16 @@ pub fn describe_plan(
     device: &mut OpenDevice,
     path: &Path,
 ) -> anyhow::Result<Vec<String>> {
-    let checkpoint = &Checkpoint::open(path)?;
-    let role = ModelRole::Served;
-    Fit {
-        device,
-        checkpoint,
-        role,
-    }
-    .check(options)?;
-
     let planning = Planning {
         options,
-        checkpoint,
-        role,
+        checkpoint: &Checkpoint::open(path)?,
+        role: ModelRole::Served,
     };
-    let with_head = planning.with_mtp_head(device);
-    let checkpoint = with_head
-        .as_ref()
-        .ok()
-        .and_then(Option::as_ref)
-        .unwrap_or(checkpoint);
-    let plan = Planning {
-        checkpoint,
-        ..planning
-    }
-    .plan(device)?;
+    planning.check_fit(device)?;
 
+    let (plan, with_head) = planning.plan_and_choose_head(device)?;
     let mut lines = plan.describe(&device.short_names());
-    match &with_head {
+    match with_head {
         Ok(Some(_)) => lines.push("this includes the MTP head".into()),
         Ok(None) => {}
         Err(error) => lines.push(format!("the MTP head is not used: {error}")),
@@ -76,81 +57,72 @@ pub fn describe_plan(
     Ok(lines)
 }
 
-pub(crate) struct Fit<'a> {
-    pub(crate) device: &'a mut OpenDevice,
-    pub(crate) checkpoint: &'a Checkpoint,
-    pub(crate) role: ModelRole,
-}
-
-impl Fit<'_> {
-    pub(crate) fn check(&mut self, options: &LoadOptions) -> anyhow::Result<MemoryPlan> {
-        self.plan(options).map_err(|mut error| {
-            if let Some(lack) = error.downcast_mut::<TooLittleMemory>() {
-                lack.cures.extend(self.experts_anywhere(options));
-                lack.cures.extend(self.shorter_context(options));
-                lack.cures.extend(self.fewer_kv_bits(options));
-                lack.cures.extend(self.stronger_quantization(options));
-            }
-            error
-        })
+impl Planning<'_> {
+    /// Plans the memory. A refusal names each flag that would make the model fit.
+    pub(crate) fn check_fit(&self, device: &mut OpenDevice) -> anyhow::Result<MemoryPlan> {
+        let mut plan = self.plan(device);
+        if let Err(error) = &mut plan
+            && let Some(lack) = error.downcast_mut::<TooLittleMemory>()
+        {
+            lack.cures.extend(self.experts_anywhere(device));
+            lack.cures.extend(self.shorter_context(device));
+            lack.cures.extend(self.fewer_kv_bits(device));
+            lack.cures.extend(self.stronger_quantization(device));
+        }
+        Ok(plan?.memory)
     }
 
-    fn experts_anywhere(&mut self, options: &LoadOptions) -> Option<String> {
-        self.useful_context(&LoadOptions {
+    fn experts_anywhere(&self, device: &mut OpenDevice) -> Option<String> {
+        let changed = LoadOptions {
             experts: None,
-            ..options.clone()
-        })?;
+            ..self.options.clone()
+        };
+        self.useful_context(device, &changed)?;
         Some("use --experts auto".into())
     }
 
-    fn shorter_context(&mut self, options: &LoadOptions) -> Option<String> {
-        let asked = options.context.map(NonZeroUsize::get)?;
-        let context = self.useful_context(&LoadOptions {
+    fn shorter_context(&self, device: &mut OpenDevice) -> Option<String> {
+        let asked = self.options.context.map(NonZeroUsize::get)?;
+        let changed = LoadOptions {
             context: None,
-            ..options.clone()
-        })?;
+            ..self.options.clone()
+        };
+        let context = self.useful_context(device, &changed)?;
         (context < asked).then(|| format!("lower --context (it is {context} by default)"))
     }
 
-    fn fewer_kv_bits(&mut self, options: &LoadOptions) -> Option<String> {
-        self.useful_context(&LoadOptions {
+    fn fewer_kv_bits(&self, device: &mut OpenDevice) -> Option<String> {
+        let changed = LoadOptions {
             kv_format: KvFormat::Bits8,
-            ..options.clone()
-        })?;
+            ..self.options.clone()
+        };
+        self.useful_context(device, &changed)?;
         Some("use --kv-bits 8".into())
     }
 
     /// Finds the mildest that is enough.
-    fn stronger_quantization(&mut self, options: &LoadOptions) -> Option<String> {
+    fn stronger_quantization(&self, device: &mut OpenDevice) -> Option<String> {
         for quantization in [Quantization::Q8_0, Quantization::Q4_0] {
             let changed = LoadOptions {
                 quantization,
-                ..options.clone()
+                ..self.options.clone()
             };
-            if self.useful_context(&changed).is_some() {
+            if self.useful_context(device, &changed).is_some() {
                 return Some(format!("use --quant {}", changed.quantization_name()));
             }
         }
         None
     }
 
-    /// Returns `None` unless the model fits with a context that is worth having.
-    fn useful_context(&mut self, options: &LoadOptions) -> Option<usize> {
-        let plan = self.plan(options).ok()?;
-        self.is_useful(options, &plan).then_some(plan.context)
+    /// Returns `None` unless, with these options, the model fits with a context worth having.
+    fn useful_context(&self, device: &mut OpenDevice, options: &LoadOptions) -> Option<usize> {
+        let planning = Planning { options, ..*self };
+        let plan = planning.plan(device).ok()?.memory;
+        planning.is_useful(&plan).then_some(plan.context)
     }
 
-    fn is_useful(&self, options: &LoadOptions, plan: &MemoryPlan) -> bool {
+    fn is_useful(&self, plan: &MemoryPlan) -> bool {
         let useful = USEFUL_CONTEXT.min(self.checkpoint.config.trained_context);
-        options.context.is_some() || plan.context >= useful
-    }
-
-    fn plan(&mut self, options: &LoadOptions) -> anyhow::Result<MemoryPlan> {
-        let planning = Planning {
-            options,
-            checkpoint: self.checkpoint,
-            role: self.role,
-        };
-        Ok(planning.plan(self.device)?.memory)
+        self.options.context.is_some() || plan.context >= useful
     }
 }

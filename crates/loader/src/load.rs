@@ -19,7 +19,6 @@ use tracing::{info, warn};
 
 use crate::device::OpenDevice;
 use crate::executor::LoadedExecutor;
-use crate::fit::Fit;
 use crate::options::{LoadOptions, ModelRole};
 use crate::plan::Plan;
 use crate::planning::Planning;
@@ -59,20 +58,15 @@ pub fn load(
     let mut checkpoint = Checkpoint::open(path)?;
     let sampling = sampling::defaults(&checkpoint);
     let processor = load_processor_for(options, name, &mut checkpoint, role)?;
-    let mut fit = Fit {
-        device: &mut device,
-        checkpoint: &checkpoint,
-        role,
-    };
-    fit.check(options)?;
-
-    let device_name = device.name();
-    let gpu_names = device.short_names();
     let planning = Planning {
         options,
         checkpoint: &checkpoint,
         role,
     };
+    planning.check_fit(&mut device)?;
+
+    let device_name = device.name();
+    let gpu_names = device.short_names();
     let loaded = LoadedExecutor::load(planning, device)?;
 
     match role {

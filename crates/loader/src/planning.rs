@@ -15,6 +15,10 @@ use crate::plan::{AMPLE_CONTEXT, Demand, Machine, Plan, plan};
 /// A head must fit with this much to spare, since loading takes a little more than is planned.
 const MTP_MARGIN_BYTES: usize = 256 << 20;
 
+/// The checkpoint with its MTP head, if it has one that is wanted. An error says why the model must
+/// do without.
+type WithMtpHead = anyhow::Result<Option<Checkpoint>>;
+
 #[derive(Clone, Copy)]
 pub(crate) struct Planning<'a> {
     pub(crate) options: &'a LoadOptions,
@@ -28,12 +32,24 @@ impl Planning<'_> {
         plan(&self.demand(device)?, &machine(device, 0)?)
     }
 
-    /// The checkpoint with its MTP head, if it has one that is wanted. An error says why the model
-    /// must do without.
-    pub(crate) fn with_mtp_head(
+    /// Plans for what is really loaded, which includes the MTP head if that is worth its memory.
+    pub(crate) fn plan_and_choose_head(
         &self,
         device: &mut OpenDevice,
-    ) -> anyhow::Result<Option<Checkpoint>> {
+    ) -> anyhow::Result<(Plan, WithMtpHead)> {
+        let with_head = self.with_mtp_head(device);
+        let checkpoint = match &with_head {
+            Ok(Some(checkpoint)) => checkpoint,
+            Ok(None) | Err(_) => self.checkpoint,
+        };
+        let planning = Planning {
+            checkpoint,
+            ..*self
+        };
+        Ok((planning.plan(device)?, with_head))
+    }
+
+    fn with_mtp_head(&self, device: &mut OpenDevice) -> WithMtpHead {
         let is_wanted = self.options.speculates && self.options.uses_mtp_head;
         if !is_wanted || self.role == ModelRole::Judge {
             return Ok(None);

@@ -48,7 +48,7 @@ impl Plan {
             "{layers} on {name}: {} of weights, {} of KV cache and {} of working memory, \
              which leave {} of {}",
             size(share.weight_bytes),
-            size(share.cache_bytes(self.memory.cache)),
+            size(share.costs.bytes(self.memory.cache)),
             size(share.working_bytes),
             size(share.unused(self.memory.cache).unwrap_or(0)),
             size(share.free.bytes())

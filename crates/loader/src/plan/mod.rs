@@ -12,7 +12,7 @@ mod split;
 mod tests;
 
 use reflexd_cuda::ExpertShares;
-use reflexd_model::{Placement, Stage};
+use reflexd_model::{CacheCosts, Placement, Stage};
 
 pub(crate) use self::demand::Demand;
 use self::demand::Experts;
@@ -54,8 +54,7 @@ pub(crate) struct Share {
     /// This includes the experts and the tables that are in the same memory.
     pub(crate) weight_bytes: usize,
     pub(crate) working_bytes: usize,
-    pub(crate) page_bytes: usize,
-    pub(crate) side_bytes: usize,
+    pub(crate) costs: CacheCosts,
 }
 
 pub(crate) struct Plan {
@@ -92,11 +91,11 @@ pub(crate) fn plan(demand: &Demand, machine: &Machine) -> anyhow::Result<Plan> {
     planner.check_split()?;
 
     let on_gpus = planner.place(Layout::ON_GPUS);
-    let (alternative, wanted_context) = match (demand.experts, demand.asked_experts) {
+    let wanted_context = match (demand.experts, demand.asked_experts) {
         (Some(_), Some(ExpertPlacement::Device)) => return on_gpus,
         (Some(experts), Some(ExpertPlacement::Host)) => return planner.with_host_experts(experts),
-        (Some(experts), None) => (Some(experts), AMPLE_CONTEXT),
-        (None, _) => (None, USEFUL_CONTEXT),
+        (Some(_), None) => AMPLE_CONTEXT,
+        (None, _) => USEFUL_CONTEXT,
     };
     if on_gpus
         .as_ref()
@@ -105,7 +104,7 @@ pub(crate) fn plan(demand: &Demand, machine: &Machine) -> anyhow::Result<Plan> {
         return on_gpus;
     }
 
-    let Some(experts) = alternative else {
+    let Some(experts) = demand.experts else {
         return planner.with_cpu_layers(on_gpus);
     };
     match (on_gpus, planner.with_host_experts(experts)) {

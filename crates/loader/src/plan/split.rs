@@ -55,22 +55,13 @@ impl Layout {
 }
 
 impl Share {
-    pub(super) fn cache_bytes(&self, cache: CacheSize) -> usize {
-        let costs = CacheCosts {
-            page_bytes: self.page_bytes,
-            side_bytes: self.side_bytes,
-            window: None,
-        };
-        costs.bytes(cache)
-    }
-
     /// Returns `None` if the device has no room for this cache.
     pub(super) fn unused(&self, cache: CacheSize) -> Option<usize> {
         let spare = self
             .free
             .bytes()
             .checked_sub(self.weight_bytes + self.working_bytes)?;
-        spare.checked_sub(self.cache_bytes(cache))
+        spare.checked_sub(self.costs.bytes(cache))
     }
 }
 
@@ -169,8 +160,11 @@ impl Planner<'_> {
             free: FreeMemory::Gpu(free),
             weight_bytes,
             working_bytes,
-            page_bytes: bytes.page,
-            side_bytes: bytes.side,
+            costs: CacheCosts {
+                page_bytes: bytes.page,
+                side_bytes: bytes.side,
+                ..demand.cache.costs
+            },
         }
     }
 
@@ -191,8 +185,11 @@ impl Planner<'_> {
             free: FreeMemory::Host(self.machine.host),
             weight_bytes: bytes.weights + bytes.experts + table_bytes,
             working_bytes,
-            page_bytes: bytes.page,
-            side_bytes: bytes.side,
+            costs: CacheCosts {
+                page_bytes: bytes.page,
+                side_bytes: bytes.side,
+                ..self.demand.cache.costs
+            },
         }
     }
 }
