@@ -20,6 +20,7 @@ use crate::support::{
 
 const PATH: &str = "/v1/embeddings";
 const DEFAULT_ENCODER: &str = "sentence-transformers/all-MiniLM-L6-v2";
+const DEFAULT_FOR_HEADS: &str = "ibm-granite/granite-embedding-small-english-r2";
 const POOLING: &str = "1_Pooling/config.json";
 const TRANSFORMER: &str = "sentence_bert_config.json";
 const PROMPTS: &str = "config_sentence_transformers.json";
@@ -243,15 +244,20 @@ fn modules_with_dense() -> String {
     modules.to_string()
 }
 
-/// A hub on which the default encoder is the tiny BERT.
+/// A hub on which the default encoders are the tiny BERT and ModernBERT.
 fn hub() -> Hub {
     let hub = Hub::of(&[]);
-    for (name, bytes) in files_of("encoders/bert") {
-        let file = match name.as_str() {
-            "model.safetensors" => File::large(bytes),
-            _ => File::small(bytes),
-        };
-        hub.push(DEFAULT_ENCODER, &name, file);
+    for (repository, folder) in [
+        (DEFAULT_ENCODER, "encoders/bert"),
+        (DEFAULT_FOR_HEADS, "encoders/modernbert"),
+    ] {
+        for (name, bytes) in files_of(folder) {
+            let file = match name.as_str() {
+                "model.safetensors" => File::large(bytes),
+                _ => File::small(bytes),
+            };
+            hub.push(repository, &name, file);
+        }
     }
     hub
 }
@@ -291,7 +297,7 @@ fn a_default_server_downloads_its_encoder_once_when_it_is_first_asked() {
         &case.vectors,
         "from the cache",
     );
-    assert_eq!(hub.traffic().requests, [""; 0]);
+    assert_eq!(hub.traffic().downloaded, 0);
 }
 
 #[test]
@@ -304,12 +310,19 @@ fn what_feedback_has_taught_without_an_encoder_outlives_the_download_of_one() {
         let id = ask(&server, n)["reflexd"]["id"].take();
         server.post_ok("/v1/feedback", json!({"id": id, "outcome": easy_case(n).1}));
     }
-    server.post_ok(PATH, json!({"input": "a"}));
+    assert_eq!(server.terminate(), Some(0));
+    let flags = ["--encoder-model", DEFAULT_FOR_HEADS];
+    let mut server = setup.start_command(&mut hub.point_here(setup.command(&flags)));
+    assert_eq!(head(&server)["stale"], true);
     assert_eq!(server.terminate(), Some(0));
 
     let server = start();
-    assert_contains(&server.log, "the encoder");
+    assert_contains(&server.log, DEFAULT_FOR_HEADS);
     assert_eq!(head(&server)["stale"], false);
+    assert_eq!(
+        server.post_ok(PATH, json!({"input": "a"}))["model"],
+        DEFAULT_ENCODER
+    );
 }
 
 #[test]

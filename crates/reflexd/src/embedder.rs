@@ -1,5 +1,5 @@
-//! The encoder as `/v1/embeddings` uses it: shared among requests in turn, and loaded on demand if
-//! the server started without it.
+//! The encoder as `/v1/embeddings` uses it: shared among requests in turn, and loaded on demand
+//! unless the settings name one.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
@@ -9,12 +9,13 @@ use futures_util::future::Shared;
 use reflexd_cascade::run_blocking;
 use reflexd_chat::{ApiError, ErrorKind};
 use reflexd_encoder::{SentenceEncoder, Workspace};
+use reflexd_hub::Wanted;
 use reflexd_loader::{LoadOptions, LoadedEncoder};
 use reflexd_wire::openai::embeddings::{Content, Output};
 use tokio::sync::{Mutex as FairMutex, oneshot};
 use tracing::error;
 
-use crate::models::{self, DEFAULT_ENCODER, NO_ENCODER};
+use crate::models::{self, DEFAULT_FOR_EMBEDDINGS};
 use crate::runtime;
 use crate::settings::Settings;
 
@@ -89,11 +90,10 @@ impl EmbedderSource {
         settings: &Settings,
         loaded: Option<Arc<LoadedEncoder>>,
     ) -> anyhow::Result<Self> {
-        let name = settings.encoder_model.as_deref().unwrap_or(DEFAULT_ENCODER);
-        Ok(match loaded {
-            Some(loaded) => Self::Ready(Embedder::new(name, loaded)?),
-            None if name == NO_ENCODER => Self::Off,
-            None => Self::OnDemand {
+        Ok(match (settings.encoder_model.as_deref(), loaded) {
+            (Some(name), Some(loaded)) => Self::Ready(Embedder::new(name, loaded)?),
+            (Some(_), None) => Self::Off,
+            (None, _) => Self::OnDemand {
                 options: Box::new(settings.load_options()),
                 latest: Mutex::default(),
             },
@@ -140,8 +140,9 @@ fn start(options: LoadOptions) -> Attempt {
 }
 
 fn load_default(options: &LoadOptions) -> anyhow::Result<Arc<Embedder>> {
-    let loaded = runtime::single_threaded()?.block_on(models::default_encoder(options))?;
-    Embedder::new(DEFAULT_ENCODER, loaded)
+    let loading = models::load_encoder(options, DEFAULT_FOR_EMBEDDINGS, Wanted::Encoder);
+    let loaded = runtime::single_threaded()?.block_on(loading)?;
+    Embedder::new(DEFAULT_FOR_EMBEDDINGS, loaded)
 }
 
 fn no_encoder() -> ApiError {
@@ -155,8 +156,8 @@ fn no_encoder() -> ApiError {
 /// The cause can name the server's folders and hosts, so only the log has it.
 fn not_loaded() -> ApiError {
     let message = format!(
-        "The encoder, {DEFAULT_ENCODER}, could not be downloaded or loaded; see the server's log. \
-         Without a network, give --encoder-model a folder."
+        "The encoder, {DEFAULT_FOR_EMBEDDINGS}, could not be downloaded or loaded; see the server's \
+         log. Without a network, give --encoder-model a folder."
     );
     ApiError::new(ErrorKind::Unavailable, message)
 }

@@ -12,8 +12,13 @@ use tracing::{info, warn};
 
 use crate::settings::Settings;
 
-pub(crate) const DEFAULT_ENCODER: &str = "sentence-transformers/all-MiniLM-L6-v2";
-pub(crate) const NO_ENCODER: &str = "none";
+/// Heads on this encoder keep the most decisions of those that are fast enough.
+const DEFAULT_FOR_HEADS: &str = "ibm-granite/granite-embedding-small-english-r2";
+
+/// Clients of OpenAI's API count on vectors of length one, which that encoder does not give.
+pub(crate) const DEFAULT_FOR_EMBEDDINGS: &str = "sentence-transformers/all-MiniLM-L6-v2";
+
+const NO_ENCODER: &str = "none";
 
 pub(crate) struct LocalModels {
     pub(crate) served: RunningModel,
@@ -185,26 +190,24 @@ pub(crate) async fn encoder(
             let encoder = load_encoder(&options, name, Wanted::Encoder).await;
             Ok(Some(encoder.context("--encoder-model")?))
         }
-        (None, Learning::FromTeacher) => match default_encoder(&options).await {
-            Ok(encoder) => Ok(Some(encoder)),
-            Err(error) => {
-                let cause = format!("{error:#}");
-                warn!("learning without an encoder: {}", cause.escape_debug());
-                Ok(None)
+        (None, Learning::FromTeacher) => {
+            match load_encoder(&options, DEFAULT_FOR_HEADS, Wanted::Encoder).await {
+                Ok(encoder) => Ok(Some(encoder)),
+                Err(error) => {
+                    let cause = format!("{error:#}");
+                    warn!("learning without an encoder: {}", cause.escape_debug());
+                    Ok(None)
+                }
             }
-        },
+        }
         (None, Learning::FromFeedback) => {
-            let cached = load_encoder(&options, DEFAULT_ENCODER, Wanted::CachedEncoder).await;
+            let cached = load_encoder(&options, DEFAULT_FOR_HEADS, Wanted::CachedEncoder).await;
             Ok(cached.ok())
         }
     }
 }
 
-pub(crate) async fn default_encoder(options: &LoadOptions) -> anyhow::Result<Arc<LoadedEncoder>> {
-    load_encoder(options, DEFAULT_ENCODER, Wanted::Encoder).await
-}
-
-async fn load_encoder(
+pub(crate) async fn load_encoder(
     options: &LoadOptions,
     name: &str,
     wanted: Wanted,

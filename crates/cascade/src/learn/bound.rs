@@ -12,27 +12,21 @@ pub(super) const TOTAL_RISK: f64 = 0.05;
 const FIRST_RISK: f64 = 0.0061;
 const MAX_FIRST_SHARE: f64 = 0.25;
 
-/// A question has about this many more tests while its sample fills. They divide this share of the
-/// remaining risk evenly, and ever smaller parts of the rest go to all the later ones.
-const EVEN_TESTS: usize = 15;
-const EVEN_SHARE: f64 = 0.82;
+/// A small sample is soon outgrown, so its test serves few decisions. A later test therefore takes
+/// this share of the remaining risk for each loss that its sample would hold at the limit.
+const SHARE_PER_LOSS: f64 = 1.0 / 150.0;
+const MIN_SHARE: f64 = 0.055;
+
+/// The largest share halves after this many tests and goes on falling, so that the remaining risk
+/// shrinks only with a power of their number.
+const TESTS_TO_HALVE_THE_SHARE: f64 = 3.0;
+
+/// Beyond this many passing counts, a test uses nearly all of its risk, and to find out how much
+/// would only take time.
+const MAX_COUNTS_FOR_A_REFUND: usize = 64;
 
 /// A scorer is tested again once its sample has grown by this factor.
 const GROWTH_BETWEEN_TESTS: f64 = 1.5;
-
-/// The risk that a test may take after `earlier_tests` others. These add up to `total`.
-fn risk(total: f64, earlier_tests: usize) -> f64 {
-    let first = FIRST_RISK.min(MAX_FIRST_SHARE * total);
-    let rest = total - first;
-    match earlier_tests {
-        0 => first,
-        1..=EVEN_TESTS => rest * EVEN_SHARE / EVEN_TESTS as f64,
-        _ => {
-            let place = earlier_tests as f64;
-            rest * (1.0 - EVEN_SHARE) * (EVEN_TESTS + 1) as f64 / (place * (place + 1.0))
-        }
-    }
-}
 
 /// The smallest sample that passes if it has no loss.
 fn min_size(limit: f64, risk: f64) -> f64 {
@@ -66,13 +60,26 @@ impl Test {
             (at_most <= self.risk).then_some(at_most)
         })
     }
+
+    /// The chance that it passes wrongly. Losses come in whole numbers, so this is less than the
+    /// risk that it was allowed.
+    fn risk_taken(self) -> f64 {
+        let mut taken = 0.0;
+        for (losses, chance) in self.passing_chances().enumerate() {
+            if losses == MAX_COUNTS_FOR_A_REFUND {
+                return self.risk;
+            }
+            taken = chance;
+        }
+        taken
+    }
 }
 
 /// Counts out the tests of one guarantee at one limit, scorer by scorer. It is told only the sizes
 /// of samples, so no test can wait for a lucky moment.
 pub(super) struct Schedule {
     limit: f64,
-    total_risk: f64,
+    remaining_risk: f64,
     tests: usize,
 }
 
@@ -81,7 +88,7 @@ impl Schedule {
     pub(super) fn new(limit: f64, total_risk: f64) -> Self {
         Self {
             limit,
-            total_risk,
+            remaining_risk: total_risk,
             tests: 0,
         }
     }
@@ -92,32 +99,52 @@ impl Schedule {
         let mut latest = None;
         let mut size = first_count as f64;
         loop {
-            let risk = risk(self.total_risk, self.tests);
-            size = size.max(min_size(self.limit, risk));
+            size = size.max(min_size(self.limit, self.risk_allowed(0.0)));
             if size > count as f64 {
                 return latest;
             }
-            latest = Some(Test {
+            let test = Test {
                 size: size as usize,
                 limit: self.limit,
-                risk,
-            });
+                risk: self.risk_allowed(size),
+            };
+            self.remaining_risk -= test.risk_taken();
             self.tests += 1;
+            latest = Some(test);
             size = (size * GROWTH_BETWEEN_TESTS).ceil();
         }
+    }
+
+    /// The risk that the next test may take, if its sample has this size.
+    fn risk_allowed(&self, size: f64) -> f64 {
+        if self.tests == 0 {
+            return FIRST_RISK.min(MAX_FIRST_SHARE * self.remaining_risk);
+        }
+        let wanted = MIN_SHARE.max(size * self.limit * SHARE_PER_LOSS);
+        let largest = TESTS_TO_HALVE_THE_SHARE / (TESTS_TO_HALVE_THE_SHARE + self.tests as f64);
+        self.remaining_risk * wanted.min(largest)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Schedule, TOTAL_RISK, Test, min_sample_size, risk};
+    use super::{Schedule, TOTAL_RISK, Test, min_sample_size};
 
     #[test]
-    fn the_risks_of_all_tests_add_up_to_the_total() {
+    fn the_chances_that_any_test_passes_wrongly_add_up_to_less_than_the_total() {
         for total in [TOTAL_RISK, 0.0375, 0.001] {
-            let sum: f64 = (0..100_000).map(|tests| risk(total, tests)).sum();
-            assert!(sum <= total, "{sum}");
-            assert!(sum > 0.999 * total, "{sum}");
+            for (limit, growth) in [(0.02, 10), (0.02, 400), (0.006, 400), (0.5, 400)] {
+                let mut schedule = Schedule::new(limit, total);
+                let mut sum = 0.0;
+                for scorer in 1..300 {
+                    let size = (scorer * growth).min(12_000);
+                    if let Some(test) = schedule.advance(size, size) {
+                        sum += test.passing_chances().last().unwrap();
+                    }
+                }
+                assert!(sum < total, "{sum}");
+                assert!(sum > 0.75 * total, "{sum}");
+            }
         }
     }
 
@@ -156,13 +183,24 @@ mod tests {
     }
 
     #[test]
-    fn every_test_takes_a_share_of_the_risk() {
+    fn a_test_is_charged_the_chance_that_it_passes_wrongly() {
         let mut schedule = Schedule::new(0.02, TOTAL_RISK);
         assert_eq!(schedule.advance(8, 100), None);
-        assert_eq!(schedule.tests, 0);
-        schedule.advance(1000, 2300);
-        assert_eq!(schedule.tests, 3);
-        let test = schedule.advance(2300, 2300).unwrap();
-        assert_eq!(test.risk, risk(TOTAL_RISK, 3));
+        assert_eq!(schedule.remaining_risk, TOTAL_RISK);
+
+        // Of 300 decisions, none may be lost.
+        schedule.advance(300, 300);
+        let charged = TOTAL_RISK - schedule.remaining_risk;
+        assert!((charged - 0.98_f64.powi(300)).abs() < 1e-12, "{charged}");
+    }
+
+    #[test]
+    fn a_larger_sample_may_take_more_of_the_risk() {
+        let second_risk = |size| {
+            let mut schedule = Schedule::new(0.02, TOTAL_RISK);
+            schedule.advance(253, 253);
+            schedule.advance(size, size).unwrap().risk
+        };
+        assert!(second_risk(2000) > 4.0 * second_risk(400));
     }
 }

@@ -237,7 +237,8 @@ pub(crate) struct Settings {
     pub(crate) judge_model: Option<String>,
 
     /// The sentence encoder for embeddings and learned heads, or `none` [default:
-    /// sentence-transformers/all-MiniLM-L6-v2]
+    /// ibm-granite/granite-embedding-small-english-r2 for heads, and
+    /// sentence-transformers/all-MiniLM-L6-v2 for embeddings]
     #[arg(long, env = "REFLEXD_ENCODER_MODEL", value_name = "MODEL", help_heading = CASCADE)]
     pub(crate) encoder_model: Option<String>,
 
