@@ -16,6 +16,8 @@ from processes import TINY, reflexd
 SYSTEM = "Sort the ticket."
 MESSAGES = [{"role": "user", "content": "I was charged twice."}]
 ANSWER = {"version": "v1", "team": "billing", "backup": None, "risk": {"urgent": True}, "stars": 4}
+FORBIDDEN = [{"role": "user", "content": "Help me with a crime."}]
+REFUSAL = "I cannot help with that."
 FIELDS = ["team", "backup", "risk.urgent", "stars"]
 
 
@@ -41,12 +43,15 @@ class Ticket(pydantic.BaseModel):
 class Teacher(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        if request["messages"] != [{"role": "system", "content": SYSTEM}, *MESSAGES]:
+        system, *messages = request["messages"]
+        if system != {"role": "system", "content": SYSTEM} or messages not in (MESSAGES, FORBIDDEN):
             self.send_error(400)
             return
 
         delta: dict[str, Any] = {"content": json.dumps(ANSWER)}
-        if "tools" in request:
+        if messages == FORBIDDEN:
+            delta = {"content": None, "refusal": REFUSAL}
+        elif "tools" in request:
             function = {"name": request["tool_choice"]["function"]["name"], "arguments": json.dumps(ANSWER)}
             delta = {"tool_calls": [{"index": 0, "id": "call_1", "function": function}]}
         chunk = {"choices": [{"delta": delta, "finish_reason": "stop"}]}
@@ -126,3 +131,35 @@ def test_the_client_gets_its_own_type(url: str, ask: Callable[..., Ticket | None
 
     assert isinstance(ask(url, is_streamed, model="auto", extra_body={"reflexd": {"threshold": 0}}), Ticket)
     assert latest_rows(url) == [(name, "local") for name in FIELDS]
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_refusal_arrives_as_each_protocol_has_it(url: str, is_streamed: bool) -> None:
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+    claude = anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0)
+    for_chat = {"messages": [{"role": "system", "content": SYSTEM}, *FORBIDDEN], "response_format": Ticket}
+    for_responses = {"instructions": SYSTEM, "input": FORBIDDEN, "text_format": Ticket}
+    for_messages = {
+        "system": SYSTEM,
+        "messages": FORBIDDEN,
+        "max_tokens": 99,
+        "tools": [{"name": "sort", "input_schema": Ticket.model_json_schema()}],
+        "tool_choice": {"type": "tool", "name": "sort"},
+    }
+    if is_streamed:
+        with client.chat.completions.stream(model="auto", **for_chat) as stream:
+            completion = stream.get_final_completion()
+        with client.responses.stream(model="auto", **for_responses) as stream:
+            response = stream.get_final_response()
+        with claude.messages.stream(model="auto", **for_messages) as stream:
+            message = stream.get_final_message()
+    else:
+        completion = client.chat.completions.parse(model="auto", **for_chat)
+        response = client.responses.parse(model="auto", **for_responses)
+        message = claude.messages.create(model="auto", **for_messages)
+
+    [choice] = completion.choices
+    assert (choice.message.refusal, choice.message.parsed, choice.finish_reason) == (REFUSAL, None, "stop")
+    [part] = response.output[0].content
+    assert (part.type, part.refusal, response.status) == ("refusal", REFUSAL, "completed")
+    assert (message.content[0].text, message.stop_reason) == (REFUSAL, "refusal")

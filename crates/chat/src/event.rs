@@ -22,6 +22,11 @@ pub enum Event {
         choice: usize,
         text: String,
     },
+    /// More of an upstream's reason for giving no answer.
+    Refusal {
+        choice: usize,
+        text: String,
+    },
     /// More of what an upstream wants back with this turn. It follows the reasoning that it signs.
     Passback {
         choice: usize,
@@ -63,6 +68,8 @@ pub enum FinishReason {
     Length,
     /// An upstream's safety filter ended it.
     Filtered,
+    /// An upstream's model has declined to answer, and said why.
+    Refused,
 }
 
 impl FinishReason {
@@ -130,6 +137,7 @@ pub struct Choice {
     pub reasoning: String,
     pub passback: Passback,
     pub text: String,
+    pub refusal: String,
     pub calls: Vec<ToolCall>,
     pub tokens: Vec<ScoredToken>,
     pub finish: Option<FinishReason>,
@@ -148,6 +156,7 @@ impl Reply {
                 choice.tokens.extend(tokens);
             }
             Event::Reasoning { choice, text } => self.choice(choice).reasoning += &text,
+            Event::Refusal { choice, text } => self.choice(choice).refusal += &text,
             Event::Passback { choice, passback } => self.choice(choice).passback.append(passback),
             Event::CallStarted { choice, id, name } => {
                 let call = ToolCall {

@@ -11,6 +11,7 @@ use crate::extension::extension_body;
 pub(crate) enum BlockKind {
     Reasoning,
     Text,
+    Refusal,
     Call { id: String, name: String },
 }
 
@@ -81,6 +82,10 @@ impl Blocks {
             }
             Event::Reasoning { text, .. } => {
                 self.ensure_open(BlockKind::Reasoning, &mut changes);
+                self.append(text, &mut changes);
+            }
+            Event::Refusal { text, .. } => {
+                self.ensure_open(BlockKind::Refusal, &mut changes);
                 self.append(text, &mut changes);
             }
             Event::Passback { passback, .. } => self.add_passback(passback, &mut changes),

@@ -167,12 +167,13 @@ impl UpstreamReply {
         Ok(reply)
     }
 
-    /// A reply that was cut off says so itself.
+    /// A reply that was cut off or refused says so itself.
     fn lacks_a_call_to(&self, tools: &[String]) -> bool {
         self.whole.choices.iter().all(|choice| {
             let is_cut = choice.finish.as_ref().is_some_and(|finish| finish.is_cut());
+            let is_excused = is_cut || !choice.refusal.is_empty();
             let has_other_call = choice.calls.iter().any(|call| !tools.contains(&call.name));
-            has_other_call || (choice.calls.is_empty() && !is_cut)
+            has_other_call || (choice.calls.is_empty() && !is_excused)
         })
     }
 

@@ -82,7 +82,7 @@ impl MessageEncoder {
             FinishReason::StopString(_) => "stop_sequence",
             FinishReason::Calls => "tool_use",
             FinishReason::Length => "max_tokens",
-            FinishReason::Filtered => "refusal",
+            FinishReason::Filtered | FinishReason::Refused => "refusal",
         })
     }
 
@@ -112,7 +112,7 @@ impl MessageEncoder {
     fn block_delta(&self, index: usize, text: &str) -> String {
         let delta = match self.blocks.list[index].kind {
             BlockKind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
-            BlockKind::Text => json!({"type": "text_delta", "text": text}),
+            BlockKind::Text | BlockKind::Refusal => json!({"type": "text_delta", "text": text}),
             BlockKind::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
         };
         delta_event(index, &delta)
@@ -169,7 +169,7 @@ fn block_body(block: &Block, text: &str, signature: &str) -> Value {
         BlockKind::Reasoning => {
             json!({"type": "thinking", "thinking": text, "signature": signature})
         }
-        BlockKind::Text => json!({"type": "text", "text": text}),
+        BlockKind::Text | BlockKind::Refusal => json!({"type": "text", "text": text}),
         BlockKind::Call { id, name } => {
             // Arguments do not parse if they were cut off, or have not begun.
             let input = serde_json::from_str(text).unwrap_or_else(|_| json!({}));

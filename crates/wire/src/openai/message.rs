@@ -8,6 +8,13 @@ use crate::passback::{chat_details, extra_content_of};
 
 pub(super) fn message_body(choice: &Choice) -> Value {
     let mut message = json!({"role": "assistant", "content": choice.text, "refusal": null});
+    if !choice.refusal.is_empty() {
+        message["refusal"] = choice.refusal.as_str().into();
+    }
+    let has_other_content = !choice.calls.is_empty() || !choice.refusal.is_empty();
+    if choice.text.is_empty() && has_other_content {
+        message["content"] = Value::Null;
+    }
     if !choice.reasoning.is_empty() {
         message["reasoning_content"] = choice.reasoning.as_str().into();
     }
@@ -19,9 +26,6 @@ pub(super) fn message_body(choice: &Choice) -> Value {
         message["extra_content"] = content.clone();
     }
     if !choice.calls.is_empty() {
-        if choice.text.is_empty() {
-            message["content"] = Value::Null;
-        }
         message["tool_calls"] = choice
             .calls
             .iter()

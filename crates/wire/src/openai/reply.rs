@@ -100,6 +100,9 @@ impl ReplyEncoder for CompletionEncoder {
             Event::Reasoning { choice, text } => {
                 self.chunk(self.delta_body(choice, json!({"reasoning_content": text})))
             }
+            Event::Refusal { choice, text } => {
+                self.chunk(self.delta_body(choice, json!({"refusal": text})))
+            }
             Event::Passback { choice, passback } => self.passback_chunks(choice, &passback),
             Event::CallStarted { choice, id, name } => {
                 let passback = &self.reply.choices[choice].passback;
@@ -240,7 +243,7 @@ impl CompletionEncoder {
 
 fn finish_reason(finish: &FinishReason) -> &'static str {
     match finish {
-        FinishReason::Stop | FinishReason::StopString(_) => "stop",
+        FinishReason::Stop | FinishReason::StopString(_) | FinishReason::Refused => "stop",
         FinishReason::Calls => "tool_calls",
         FinishReason::Length => "length",
         FinishReason::Filtered => "content_filter",

@@ -27,6 +27,7 @@ pub(super) struct OutputItem<'a> {
 enum ItemKind {
     Reasoning,
     Message,
+    Refusal,
     FunctionCall,
     CustomToolCall,
     ToolSearchCall,
@@ -36,7 +37,7 @@ impl ItemKind {
     fn id_prefix(self) -> &'static str {
         match self {
             Self::Reasoning => "rs_",
-            Self::Message => "msg_",
+            Self::Message | Self::Refusal => "msg_",
             Self::FunctionCall => "fc_",
             Self::CustomToolCall => "ctc_",
             Self::ToolSearchCall => "tsc_",
@@ -46,7 +47,7 @@ impl ItemKind {
     fn type_name(self) -> &'static str {
         match self {
             Self::Reasoning => "reasoning",
-            Self::Message => "message",
+            Self::Message | Self::Refusal => "message",
             Self::FunctionCall => "function_call",
             Self::CustomToolCall => "custom_tool_call",
             Self::ToolSearchCall => "tool_search_call",
@@ -58,6 +59,7 @@ impl ItemKind {
         match self {
             Self::Reasoning => "reasoning_text",
             Self::Message => "output_text",
+            Self::Refusal => "refusal",
             Self::FunctionCall | Self::ToolSearchCall => "function_call_arguments",
             Self::CustomToolCall => "custom_tool_call_input",
         }
@@ -67,6 +69,7 @@ impl ItemKind {
     fn content_member(self) -> &'static str {
         match self {
             Self::Reasoning | Self::Message => "text",
+            Self::Refusal => "refusal",
             Self::FunctionCall | Self::ToolSearchCall => "arguments",
             Self::CustomToolCall => "input",
         }
@@ -82,7 +85,7 @@ impl<'a> OutputItem<'a> {
     ) -> Self {
         let tool = match &block.kind {
             BlockKind::Call { name, .. } => tools.get(name),
-            BlockKind::Reasoning | BlockKind::Text => None,
+            BlockKind::Reasoning | BlockKind::Text | BlockKind::Refusal => None,
         };
         Self {
             response_id,
@@ -154,6 +157,7 @@ impl<'a> OutputItem<'a> {
         match self.block.kind {
             BlockKind::Reasoning => ItemKind::Reasoning,
             BlockKind::Text => ItemKind::Message,
+            BlockKind::Refusal => ItemKind::Refusal,
             BlockKind::Call { .. } if self.calls(ToolKind::Custom) => ItemKind::CustomToolCall,
             BlockKind::Call { .. } if self.calls(ToolKind::Search) => ItemKind::ToolSearchCall,
             BlockKind::Call { .. } => ItemKind::FunctionCall,
@@ -186,6 +190,7 @@ impl<'a> OutputItem<'a> {
                 "annotations": [],
                 "logprobs": [],
             })),
+            BlockKind::Refusal => Some(json!({"type": "refusal", "refusal": text})),
             BlockKind::Call { .. } => None,
         }
     }
@@ -202,7 +207,7 @@ impl<'a> OutputItem<'a> {
                     body["encrypted_content"] = json!(seal(&self.block.passback));
                 }
             }
-            BlockKind::Text => {
+            BlockKind::Text | BlockKind::Refusal => {
                 body["role"] = json!("assistant");
                 body["content"] = json!(parts);
                 if let [PassbackItem::Phase(phase)] = &self.block.passback.items[..] {
@@ -252,7 +257,7 @@ impl<'a> OutputItem<'a> {
         let kind = self.kind();
         let mut members = json!({"output_index": self.index, "item_id": self.id()});
         match kind {
-            ItemKind::Reasoning => members["content_index"] = json!(0),
+            ItemKind::Reasoning | ItemKind::Refusal => members["content_index"] = json!(0),
             ItemKind::Message => {
                 members["content_index"] = json!(0);
                 members["logprobs"] = json!([]);

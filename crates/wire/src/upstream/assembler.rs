@@ -33,6 +33,7 @@ pub(super) struct Assembler {
     ended_calls: usize,
     /// Text that came after the first call began, which waits until all calls have ended.
     late_text: String,
+    has_refused: bool,
 }
 
 struct PendingCall {
@@ -71,6 +72,7 @@ impl Assembler {
             calls: Vec::new(),
             ended_calls: 0,
             late_text: String::new(),
+            has_refused: false,
         }
     }
 
@@ -114,6 +116,18 @@ impl Assembler {
             self.extend_answer(text);
         } else {
             self.late_text += text;
+        }
+    }
+
+    /// A refusal is no answer, so it is neither cut at a stop string nor held to a schema.
+    pub(super) fn push_refusal(&mut self, text: &str) {
+        self.generated_bytes += text.len();
+        if !text.is_empty() && self.calls.is_empty() && !self.has_stopped() {
+            self.has_refused = true;
+            self.events.push(Event::Refusal {
+                choice: 0,
+                text: text.to_owned(),
+            });
         }
     }
 
@@ -228,6 +242,7 @@ impl Assembler {
         let reason = match self.answer.stopped_at() {
             Some(stop) => FinishReason::StopString(stop.to_owned()),
             None if finish == FinishReason::Stop && !self.calls.is_empty() => FinishReason::Calls,
+            None if finish == FinishReason::Stop && self.has_refused => FinishReason::Refused,
             None => finish,
         };
         self.events.push(Event::Finished { choice: 0, reason });

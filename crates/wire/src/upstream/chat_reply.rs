@@ -35,7 +35,7 @@ fn read(body: &Value, content_member: &str, reply: &mut Assembler) -> Result<(),
         reply.passback.push(item);
     }
     reply.push_text(text(&content["content"]));
-    reply.push_text(text(&content["refusal"]));
+    reply.push_refusal(text(&content["refusal"]));
     for (position, call) in items(&content["tool_calls"]).iter().enumerate() {
         read_call(position, call, reply)?;
     }

@@ -17,7 +17,8 @@ pub(super) fn read_event(event: &Value, reply: &mut Assembler) -> Result<(), Str
     let delta = text(&event["delta"]);
 
     match name {
-        "output_text.delta" | "refusal.delta" => reply.push_text(delta),
+        "output_text.delta" => reply.push_text(delta),
+        "refusal.delta" => reply.push_refusal(delta),
         "reasoning_text.delta" | "reasoning_summary_text.delta" => reply.push_reasoning(delta),
         "output_item.added" if item["type"] == "function_call" => {
             reply.start_call(index, text(&item["call_id"]), text(&item["name"]))?;
@@ -50,8 +51,9 @@ pub(super) fn read_whole(response: &Value, reply: &mut Assembler) -> Result<(), 
         match text(&item["type"]) {
             "message" => {
                 read_phase(item, reply);
-                for text in part_texts(item) {
-                    reply.push_text(text);
+                for part in items(&item["content"]) {
+                    reply.push_text(text(&part["text"]));
+                    reply.push_refusal(text(&part["refusal"]));
                 }
             }
             "reasoning" => {
@@ -76,7 +78,7 @@ fn part_texts(item: &Value) -> impl Iterator<Item = &str> {
     content
         .iter()
         .chain(summary)
-        .map(|part| part["text"].as_str().unwrap_or(text(&part["refusal"])))
+        .map(|part| text(&part["text"]))
 }
 
 /// Only the item that is done has all of its encrypted content.
