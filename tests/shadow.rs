@@ -256,6 +256,40 @@ fn a_ledger_of_format_3_takes_forecasts_and_keeps_its_rows() {
 }
 
 #[test]
+fn feedback_against_a_kept_answer_is_listed_whether_or_not_it_was_audited() {
+    let upstream = teacher(Arc::default());
+    let server = setup(&upstream, "").start(&[]);
+    ask_until(&server, is_learned);
+
+    let mut reported = Vec::new();
+    for n in 0..16 {
+        let mut answer = ask(&server, n);
+        if answer["reflexd"]["tier"] == "local" {
+            let other = if answer["choice"] == "stop" {
+                "retry"
+            } else {
+                "stop"
+            };
+            reported.push((answer["reflexd"]["id"].take(), other));
+        }
+    }
+    assert!(reported.len() > 10);
+
+    for (id, outcome) in reported {
+        server.post_ok("/v1/feedback", json!({"id": id, "outcome": outcome}));
+        eventually("the decision is listed", || {
+            let heads = server.get_ok("/v1/heads?quality=true");
+            let listed = heads["data"][0]["quality"]["disagreements"]
+                .as_array()
+                .unwrap();
+            listed
+                .iter()
+                .any(|each| each["id"] == id && each["corrected"] == true && each["kept"] == true)
+        });
+    }
+}
+
+#[test]
 fn the_quality_shows_each_disagreement_until_feedback_corrects_it() {
     // Each decision of a question that is this young is sampled, from its third on.
     let upstream = Upstream::healthy();

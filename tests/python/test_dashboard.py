@@ -125,7 +125,7 @@ def test_a_key_sees_its_figures_and_its_text_as_text(page, server):
     sign_in(page, server, "sk-ana")
     expect(page.locator("#kept-note")).to_contain_text(f"of {DECISIONS} decisions")
     expect(page.locator("#spent")).to_have_text(f"${DECISIONS * CALL_USD:.2f}")
-    expect(page.locator("#questions h3")).to_have_text([MARKUP, f"With new options: {MARKUP}"])
+    expect(page.locator("#questions h3")).to_have_text([MARKUP, f"While its options are new: {MARKUP}"])
     expect(page.locator("#questions")).to_contain_text("budget: 2%")
     expect(page.locator("#misses")).to_contain_text("The prompt changed")
     assert "bold" not in page.inner_text("main")

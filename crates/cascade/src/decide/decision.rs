@@ -102,6 +102,7 @@ impl Decision {
             if gate.is_shadow() {
                 label.put_in_shadow(label.would_reach_teacher());
             }
+            self.entry.comparison = label.comparison_for_feedback();
             self.pending_label = Some(label);
         }
     }

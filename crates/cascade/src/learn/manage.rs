@@ -152,7 +152,7 @@ impl Learner {
         if task.can_have_head() {
             Some(task.info.title.clone())
         } else {
-            Some(format!("With new options: {}", task.info.title))
+            Some(format!("While its options are new: {}", task.info.title))
         }
     }
 

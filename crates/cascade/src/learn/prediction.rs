@@ -263,6 +263,31 @@ impl PendingLabel {
         self.teaches = would_reach_teacher;
     }
 
+    /// A kept answer counts as right, and as outside the sample, until its audit or feedback comes.
+    pub(crate) fn comparison_for_feedback(&self) -> Option<Comparison> {
+        if !self.was_given {
+            return None;
+        }
+        let task = &self.prediction.task;
+        let scores = self.prediction.scores.as_ref()?;
+        let trial = task.trial(scores, task.answer(scores));
+        Some(Comparison {
+            is_sampled: false,
+            ..self.comparison(trial)
+        })
+    }
+
+    fn comparison(&self, trial: Trial) -> Comparison {
+        Comparison {
+            answer: trial.answer,
+            label: trial.label,
+            probability: trial.probability,
+            is_sampled: self.is_sampled(),
+            was_given: self.was_given,
+            is_pooled: !self.prediction.task.can_have_head(),
+        }
+    }
+
     /// Takes the teacher's answer, as the client's index of the option, and notes in the ledger's
     /// entry how the local one compares.
     pub(crate) fn settle(self, option: usize, entry: &mut Entry) {
@@ -273,14 +298,7 @@ impl PendingLabel {
         let scores = prediction.scores.as_ref();
         let trial = scores.map(|scores| prediction.task.trial(scores, label));
 
-        entry.comparison = trial.map(|trial| Comparison {
-            answer: trial.answer,
-            label,
-            probability: trial.probability,
-            is_sampled: self.is_sampled(),
-            was_given: self.was_given,
-            is_pooled: !prediction.task.can_have_head(),
-        });
+        entry.comparison = trial.map(|trial| self.comparison(trial));
         if self.teaches {
             entry.was_lost = self.resolve(label, trial);
         }

@@ -1,5 +1,6 @@
 //! Records how a local answer compares with the teacher's, and takes corrections.
 
+use reflexd_chat::LOCAL;
 use rusqlite::{Connection, Transaction, params};
 
 use super::Ledger;
@@ -25,18 +26,22 @@ impl Comparison {
 }
 
 impl Entry {
-    /// An agreement outside the sample is not stored. Nothing would show it, since a share that
-    /// counted it would be biased.
+    /// A share that counted an agreement outside the sample would be biased. So that is stored only
+    /// if the client got the local answer, which feedback may yet prove wrong.
     pub(super) fn add_comparison(&self, connection: &Connection) -> rusqlite::Result<()> {
         let Some(comparison) = self.comparison else {
             return Ok(());
         };
-        let is_shown = comparison.is_sampled || comparison.is_wrong();
+        let was_given = comparison.was_given && self.is_answer() && self.route.answered_by == LOCAL;
+        let is_shown = comparison.is_sampled || comparison.is_wrong() || was_given;
         if self.head.is_empty() || comparison.is_pooled || !is_shown {
             return Ok(());
         }
 
-        let insert = "INSERT OR IGNORE INTO comparisons VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0)";
+        // An audit may come before its decision's own row, or after feedback.
+        let insert = "INSERT INTO comparisons VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0)
+            ON CONFLICT DO UPDATE SET sampled = 1, label = iif(corrected, label, excluded.label)
+            WHERE excluded.sampled";
         connection.prepare_cached(insert)?.execute(params![
             self.route.id,
             self.time.as_millisecond(),

@@ -61,7 +61,7 @@ pub(crate) struct Entry {
     /// Whether the local answer was kept and differs from the teacher's. This is known only for a
     /// sampled answer that has been compared.
     pub(crate) was_lost: Option<bool>,
-    /// There is one once both the local model and the teacher have answered.
+    /// There is one once the teacher has answered too, or once the local answer is kept.
     pub(crate) comparison: Option<Comparison>,
     /// In shadow, there is one for each loss budget.
     pub(crate) forecasts: Vec<Forecast>,

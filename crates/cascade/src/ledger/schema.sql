@@ -66,7 +66,7 @@ CREATE TABLE forecasts (
     PRIMARY KEY (key, head, max_loss, block)
 ) STRICT, WITHOUT ROWID;
 
--- The local answers that were sampled, or that differ from the teacher's. An option is only
+-- The local answers that were sampled or given, or that differ from the teacher's. An option is only
 -- its number.
 CREATE TABLE comparisons (
     id TEXT NOT NULL UNIQUE,

@@ -53,6 +53,7 @@ export function qualityDetails(head, quality) {
     "details",
     "scrolls",
     element("summary", "", `Agrees on ${percent(agreement)} of the last ${count(sample)} sampled`),
+    note("This counts every local answer, also the unsure ones that went up and those of earlier heads."),
     curveChart(curve),
     table(["Teacher's answer", "Sampled", "Agreement"], answers.map(answerRow)),
     confusionTable(confusion),
