@@ -7,8 +7,9 @@ use rusqlite::types::Value as Cell;
 use serde_json::json;
 
 use crate::assertions::assert_contains;
+use crate::cache::cached;
 use crate::support::learning::{ask, assert_kept, head, setup};
-use crate::support::{Setup, Upstream, eventually, one_question, repository};
+use crate::support::{Setup, Upstream, eventually, one_question, random_prompt, repository};
 
 fn stored(name: &str) -> Vec<u8> {
     fs::read(repository().join("tests/formats").join(name)).unwrap()
@@ -23,6 +24,7 @@ fn a_ledger_of_each_format_opens_whole() {
             "Kept local: 1 of 3 (33.3%)\nSpent: $0.0105, leaving out 1 call without prices\n",
         ),
         (4, "balanced        2  0.0%  0.0%  $0.0210  $0.0000\n"),
+        (5, "Kept local: 1 of 3 (33.3%)\nSpent: $0.0210\n"),
     ];
     for (format, summary) in cases {
         let setup = Setup::new("");
@@ -49,6 +51,27 @@ fn a_ledger_of_each_format_opens_whole() {
         let mut after = setup.export("--jsonl");
         after.pop().unwrap();
         assert_eq!(after, before);
+    }
+}
+
+#[test]
+fn a_ledger_of_each_format_adds_to_the_cache_s_savings() {
+    for (format, stored_tokens) in [(2, 0), (3, 0), (4, 0), (5, 99)] {
+        let setup = Setup::new("");
+        let path = setup.state_dir().join("ledger.sqlite");
+        fs::write(&path, stored(&format!("ledger-{format}.sqlite"))).unwrap();
+
+        let mut server = setup.start(&[]);
+        let body = json!({"prompt": random_prompt(1, 100), "max_tokens": 1});
+        server.post_ok("/v1/completions", body.clone());
+        let new_tokens = cached(&server.post_ok("/v1/completions", body)) as i64;
+        assert!(new_tokens > 0);
+        assert_eq!(server.terminate(), Some(0));
+
+        let query = "SELECT sum(cached_tokens) FROM cache_savings";
+        let database = Connection::open(&path).unwrap();
+        let tokens = database.query_row(query, [], |row| row.get(0));
+        assert_eq!(tokens, Ok(stored_tokens + new_tokens), "format {format}");
     }
 }
 

@@ -9,6 +9,7 @@
 //! may change in any release.
 
 mod blocking;
+mod cache_use;
 mod cascade;
 mod conversations;
 mod database;
@@ -24,6 +25,7 @@ mod turn;
 mod upstream;
 
 pub use blocking::run_blocking;
+pub use cache_use::CacheUse;
 pub use cascade::Cascade;
 pub use conversations::conversation_id;
 pub use database::StoreError;
@@ -32,8 +34,8 @@ pub use learn::{
     StateEmbedding, Trial,
 };
 pub use ledger::{
-    DailyBalance, HeadInterval, Ledger, LedgerReader, Outlook, OutlookSums, Quality, RouteTotal,
-    Spending, Totals, Trajectory,
+    CacheSaving, CascadeSaving, DailyBalance, FailedCall, HeadInterval, Health, KeyCacheSaving,
+    Ledger, LedgerReader, Outlook, OutlookSums, Quality, RouteTotal, Spending, Totals, Trajectory,
 };
 pub use options::{CascadeOptions, OnFailure};
 pub use threshold::max_loss_of;

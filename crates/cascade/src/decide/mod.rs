@@ -177,6 +177,8 @@ impl Cascade {
         let estimated_share = last.price(usage).map(|usd| usd / decisions.len() as f64);
 
         for decision in decisions {
+            decision.entry.upstream_only_tokens =
+                Some(usage.prompt_tokens + usage.generated_tokens);
             decision.entry.upstream_only_usd = if answered_all {
                 decision.last_call_usd
             } else {

@@ -156,6 +156,12 @@ impl Learner {
         }
     }
 
+    /// Whether this is the pool that answers a question while its options are new.
+    pub fn is_pooled(&self, id: &str) -> bool {
+        let tasks = self.tasks();
+        tasks.get(id).is_some_and(|task| !task.can_have_head())
+    }
+
     /// The questions that have recurred, the most asked first.
     pub async fn list_heads(&self, caller: &Caller) -> Result<Vec<HeadReport>, ApiError> {
         let mut listed = Vec::new();

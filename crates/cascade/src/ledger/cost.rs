@@ -1,4 +1,6 @@
-//! What upstream calls have cost, in dollars and in tokens.
+//! What upstream calls have cost, in dollars, in tokens and in time.
+
+use std::time::Duration;
 
 use reflexd_chat::Usage;
 
@@ -21,6 +23,7 @@ pub(crate) struct Cost {
     /// An upstream without prices has done some of the work.
     is_unknown: bool,
     pub(crate) usage: Usage,
+    pub(crate) time: Duration,
 }
 
 impl Cost {
@@ -47,6 +50,7 @@ impl Cost {
         Self {
             usd: self.usd / shares as f64,
             is_unknown: self.is_unknown,
+            time: self.time.div_f64(shares as f64),
             usage: Usage {
                 prompt_tokens: share_of(self.usage.prompt_tokens),
                 cached_tokens: share_of(self.usage.cached_tokens),

@@ -53,8 +53,12 @@ pub(crate) struct Entry {
     pub(crate) latency: Duration,
     pub(crate) local: Usage,
     pub(crate) upstream: Usage,
+    /// Its share of the time that the calls took.
+    pub(super) upstream_time: Duration,
     /// What the last upstream would have charged, if there is one and it has prices.
     pub(crate) upstream_only_usd: Option<f64>,
+    /// What the last upstream would have counted for the whole request, if there is one.
+    pub(crate) upstream_only_tokens: Option<usize>,
     /// The id of the question's head. It is empty unless the question has recurred.
     pub(crate) head: String,
     pub(crate) max_loss: Option<f64>,
@@ -109,7 +113,9 @@ impl Entry {
             latency: Duration::ZERO,
             local: Usage::default(),
             upstream: Usage::default(),
+            upstream_time: Duration::ZERO,
             upstream_only_usd: None,
+            upstream_only_tokens: None,
             head: String::new(),
             max_loss: None,
             was_lost: None,
@@ -143,6 +149,7 @@ impl Entry {
             _ => None,
         };
         self.upstream += cost.usage;
+        self.upstream_time += cost.time;
     }
 
     /// Whether a client got an answer. An audit has no client.
@@ -152,6 +159,10 @@ impl Entry {
 
     fn is_undegraded_answer(&self) -> bool {
         self.is_answer() && self.route.degraded.is_none()
+    }
+
+    pub(super) fn was_kept(&self) -> bool {
+        self.is_undegraded_answer() && self.route.answered_by == LOCAL
     }
 
     /// The cost that savings are measured against. A degraded answer saves nothing.
@@ -199,7 +210,6 @@ impl Entry {
     }
 
     fn add_to_its_minute(&self, connection: &Connection) -> rusqlite::Result<()> {
-        let was_kept = self.is_undegraded_answer() && self.route.answered_by == LOCAL;
         let upsert = "INSERT INTO minutes VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
             ON CONFLICT DO UPDATE SET
                 answers = answers + ?4,
@@ -213,7 +223,7 @@ impl Entry {
             self.key,
             self.head,
             self.is_answer(),
-            was_kept,
+            self.was_kept(),
             self.was_lost.is_some(),
             self.was_lost == Some(true),
             self.max_loss,

@@ -1,11 +1,14 @@
 //! The record of what was decided and what it cost, and the daily budgets that rest on it.
 
 mod budget;
+mod cache_savings;
+mod cascade_savings;
 mod comparison;
 mod cost;
 mod entry;
 mod export;
 mod forecast;
+mod health;
 mod outlook;
 mod quality;
 mod reader;
@@ -20,10 +23,14 @@ use rusqlite::Transaction;
 
 use self::budget::Budget;
 pub(crate) use self::budget::{BudgetError, Reservation};
+use self::cache_savings::Unwritten;
+pub use self::cache_savings::{CacheSaving, KeyCacheSaving};
+pub use self::cascade_savings::CascadeSaving;
 pub(crate) use self::comparison::Comparison;
 pub(crate) use self::cost::Cost;
 pub(crate) use self::entry::{Entry, Outcome};
 pub(crate) use self::forecast::Forecast;
+pub use self::health::{FailedCall, Health};
 pub use self::outlook::{Outlook, OutlookSums};
 pub use self::quality::Quality;
 pub use self::reader::{LedgerReader, RouteTotal, Spending};
@@ -38,7 +45,11 @@ const FORMAT: Format = Format {
     magic: *b"RFXL",
     schema: include_str!("schema.sql"),
     oldest_version: 2,
-    migrations: &[include_str!("from_2.sql"), include_str!("from_3.sql")],
+    migrations: &[
+        include_str!("from_2.sql"),
+        include_str!("from_3.sql"),
+        include_str!("from_4.sql"),
+    ],
 };
 
 /// The default ledger has no file, and keeps only the totals in memory.
@@ -47,6 +58,7 @@ pub struct Ledger {
     pub(crate) database: Database,
     budget: Arc<Budget>,
     totals: Arc<Mutex<Totals>>,
+    unwritten: Arc<Unwritten>,
 }
 
 impl Ledger {
@@ -55,6 +67,7 @@ impl Ledger {
             database: Database::open(folder, &FORMAT)?,
             budget: Arc::new(Budget::new(daily_budget_usd)),
             totals: Arc::default(),
+            unwritten: Arc::default(),
         })
     }
 
@@ -67,8 +80,8 @@ impl Ledger {
         self.totals.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Queues the entries at once. The future ends when they are written. An answer is worth more
-    /// than its record, so a failure is only logged.
+    /// Queues the entries of one request at once. The future ends when they are written. An answer
+    /// is worth more than its record, so a failure is only logged.
     pub(crate) fn record(&self, entries: Vec<Entry>) -> impl Future<Output = ()> + use<> {
         for entry in &entries {
             self.totals().add(entry);
@@ -78,7 +91,7 @@ impl Ledger {
             for entry in &entries {
                 entry.insert(transaction)?;
             }
-            Ok(())
+            cascade_savings::add_request(&entries, transaction)
         };
         let written = self.database.submit(|writer| writer.commit(insert_all));
         async {

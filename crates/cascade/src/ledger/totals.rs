@@ -1,8 +1,9 @@
-//! What this process has recorded since it started, for its metrics.
+//! What this process has recorded since it started, for its metrics and its dashboard.
 
 use std::collections::BTreeMap;
 
 use super::entry::Entry;
+use super::health::Health;
 
 #[derive(Clone, Default)]
 pub struct Totals {
@@ -14,6 +15,8 @@ pub struct Totals {
     pub unpriced_calls: BTreeMap<[String; 2], u64>,
     /// What the last upstream alone would have cost, by key.
     pub upstream_only_usd: BTreeMap<String, f64>,
+    /// How the calls have ended, by upstream.
+    pub(super) health: BTreeMap<String, Health>,
 }
 
 impl Totals {

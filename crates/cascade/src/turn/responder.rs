@@ -79,30 +79,35 @@ impl Responder {
         }
     }
 
-    /// What the last upstream has charged for this reply, or else would have.
-    fn upstream_only_usd(&self) -> Option<f64> {
+    /// Notes what the last upstream has counted and charged for this reply, or else would have.
+    fn price_upstream_only(&mut self) {
         let usage = self.closing_events.iter().find_map(|event| match event {
             Event::Usage(usage) => Some(*usage),
             _ => None,
-        })?;
-        let last = self.cascade.last_upstream(RequestKind::Chat)?;
-        if self.entry.route.answered_by == last.name() {
+        });
+        let Some(usage) = usage else {
+            return;
+        };
+        let Some(last) = self.cascade.last_upstream(RequestKind::Chat) else {
+            return;
+        };
+        let counted = if self.entry.route.answered_by == last.name() {
             last.estimator.observe(self.shape, Purpose::Answer, usage);
-            last.price(usage)
+            usage
         } else if self.fields.is_empty() {
-            last.price(last.estimator.estimate(self.shape, usage))
+            last.estimator.estimate(self.shape, usage)
         } else {
             // What the judge has read says nothing of what the upstream would count.
-            last.price(
-                last.estimator
-                    .estimate(self.shape, self.shape.guess_usage()),
-            )
-        }
+            last.estimator
+                .estimate(self.shape, self.shape.guess_usage())
+        };
+        self.entry.upstream_only_usd = last.price(counted);
+        self.entry.upstream_only_tokens = Some(counted.prompt_tokens + counted.generated_tokens);
     }
 
     /// Queues the entry at once. The future ends when it is written.
     fn record(&mut self) -> impl Future<Output = ()> + use<> {
-        self.entry.upstream_only_usd = self.upstream_only_usd();
+        self.price_upstream_only();
         let cost = self.bill.take();
         self.entry.charge(cost);
         self.entry.latency = self.started.elapsed();
@@ -124,6 +129,7 @@ impl Responder {
         for (field, share) in fields.iter_mut().zip(cost.split(count)) {
             field.charge(share);
             field.upstream_only_usd = turn.upstream_only_usd.map(|usd| usd / count as f64);
+            field.upstream_only_tokens = turn.upstream_only_tokens;
             field.outcome = turn.outcome;
             field.latency = turn.latency;
             field.route.answered_by.clone_from(&turn.route.answered_by);

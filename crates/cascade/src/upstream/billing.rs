@@ -25,6 +25,7 @@ pub(crate) struct Bill {
     /// Whether the payer has a checked key or a salt, and so expects its prompts to be kept apart
     /// from others'.
     pub(super) is_private: bool,
+    pub(super) is_salted: bool,
     total: Arc<Mutex<Cost>>,
 }
 
@@ -32,10 +33,12 @@ impl Bill {
     pub(crate) fn new(payer: &Arc<Caller>, cache_scope: &str) -> Self {
         let context = "reflexd: a salt for an upstream's cache";
         let salt = blake3::Hash::from(blake3::derive_key(context, cache_scope.as_bytes()));
+        let is_salted = cache_scope != payer.scope;
         Self {
             payer: Arc::clone(payer),
             cache_salt: salt.to_hex().as_str().into(),
-            is_private: !payer.name.is_empty() || cache_scope != payer.scope,
+            is_private: !payer.name.is_empty() || is_salted,
+            is_salted,
             total: Arc::default(),
         }
     }
@@ -65,8 +68,9 @@ pub(super) struct Charge {
     /// Since when a provider may have been reasoning out of sight. It is `None` once the provider
     /// has counted its output, and for other servers, which stream their reasoning.
     uncounted_since: Option<Instant>,
+    started: Instant,
     reservation: Reservation,
-    bill: Bill,
+    pub(super) bill: Bill,
 }
 
 impl Charge {
@@ -83,6 +87,7 @@ impl Charge {
             believes_reported_cost: config.believes_reported_cost(),
             reported_usd: None,
             uncounted_since: config.provider.is_some().then(Instant::now),
+            started: Instant::now(),
             reservation,
             bill: bill.clone(),
         }
@@ -156,7 +161,9 @@ impl Drop for Charge {
         self.reservation.is_unpriced = is_unpriced;
 
         let known_usd = if is_unpriced { None } else { Some(usd) };
-        self.bill.total().add_call(known_usd, self.usage);
+        let mut total = self.bill.total();
+        total.add_call(known_usd, self.usage);
+        total.time += self.started.elapsed();
     }
 }
 

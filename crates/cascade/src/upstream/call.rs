@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use reflexd_chat::Usage;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
@@ -14,7 +15,7 @@ use super::failure::{Failure, FailureKind};
 use super::request::UpstreamRequest;
 use super::transport::ResponseBody;
 use super::usage::RequestSize;
-use crate::ledger::BudgetError;
+use crate::ledger::{BudgetError, FailedCall};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF_DOUBLINGS: u8 = 4;
@@ -111,13 +112,18 @@ impl Upstream {
             if failure.quotes_upstream {
                 failure.cause = request.redact(&self.sanitize(&failure.cause));
             }
-            self.report(&failure);
+            self.report(&failure, bill);
             return Err(failure);
         }
     }
 
-    /// Tells the circuit breaker and the log of a failure that will not be retried.
-    pub(super) fn report(&self, failure: &Failure) {
+    pub(super) fn report_success(&self) {
+        self.breaker().record_success();
+        self.ledger.record_success(self.name());
+    }
+
+    /// Tells the circuit breaker, the log and the ledger of a failure that will not be retried.
+    pub(super) fn report(&self, failure: &Failure, bill: &Bill) {
         match failure.kind {
             FailureKind::Skipped | FailureKind::BudgetSpent => return,
             FailureKind::Transient { .. } | FailureKind::Timeout | FailureKind::Misconfigured => {
@@ -135,6 +141,13 @@ impl Upstream {
         }
         let cause = self.sanitize(&failure.cause);
         tracing::warn!("the upstream {} {cause}", self.name());
+        let call = FailedCall {
+            time: Timestamp::now(),
+            key: bill.payer.name.clone(),
+            summary: self.sanitize(failure.summary()),
+            details: (!bill.is_salted).then_some(cause),
+        };
+        self.ledger.record_failure(self.name(), call);
     }
 
     async fn send(

@@ -34,6 +34,7 @@ pub(crate) struct UpstreamReply {
     buffered: Vec<Event>,
     /// All that has been read.
     whole: Reply,
+    bill: Bill,
     /// This is dropped once the reply is complete, which frees its slot and settles its cost.
     source: Option<Source>,
 }
@@ -142,6 +143,7 @@ impl UpstreamReply {
             upstream: Arc::clone(upstream),
             buffered: Vec::new(),
             whole: Reply::default(),
+            bill: attempt.charge.bill.clone(),
             source: Some(Source {
                 data,
                 liveness: Liveness::new(attempt.timeout, last_heard),
@@ -206,7 +208,8 @@ impl UpstreamReply {
         if self.buffered.is_empty()
             && let Err(failure) = self.read_more().await
         {
-            self.upstream.report(&failure.without_upstream_message());
+            self.upstream
+                .report(&failure.without_upstream_message(), &self.bill);
             return Err(failure);
         }
         Ok(std::mem::take(&mut self.buffered))
@@ -238,7 +241,7 @@ impl UpstreamReply {
             self.upstream.check_limit_was_obeyed(limit, usage);
         }
         self.source = None;
-        self.upstream.breaker().record_success();
+        self.upstream.report_success();
         Ok(())
     }
 }

@@ -61,8 +61,8 @@ impl Upstream {
 
         if let Ok(answers) = &answers {
             match answers.iter().find_map(|answer| answer.as_ref().err()) {
-                Some(failure) => self.report(failure),
-                None => self.breaker().record_success(),
+                Some(failure) => self.report(failure, &bill),
+                None => self.report_success(),
             }
             let shape = RequestShape::of_request(&request);
             self.estimator.observe(shape, purpose, bill.usage());

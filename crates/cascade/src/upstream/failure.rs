@@ -126,6 +126,14 @@ impl Failure {
         }
     }
 
+    /// Says what happened with nothing of the request, the answer or the upstream's message.
+    pub(super) fn summary(&self) -> &str {
+        match self.kind {
+            FailureKind::BadAnswer => "gave an answer that was of no use",
+            _ => self.cause.split(": ").next().unwrap_or_default(),
+        }
+    }
+
     /// Whether the upstream works, and it was this request that it could not answer.
     pub(crate) fn is_about_the_request(&self) -> bool {
         matches!(

@@ -5,15 +5,23 @@ use axum::http::header::{
 };
 use axum::routing::{MethodRouter, get};
 
-const SCRIPT: &str = "text/javascript; charset=utf-8";
-
 /// Under this policy, text that slipped into the page as markup could neither run nor load
 /// anything.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
                       connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; \
                       frame-ancestors 'none'";
 
-pub(super) const FILES: [StaticFile; 6] = [
+macro_rules! script {
+    ($name:literal) => {
+        StaticFile {
+            path: concat!("/dashboard/", $name),
+            content_type: "text/javascript; charset=utf-8",
+            text: include_str!(concat!("dashboard/", $name)),
+        }
+    };
+}
+
+pub(super) const FILES: [StaticFile; 17] = [
     StaticFile {
         path: "/",
         content_type: "text/html; charset=utf-8",
@@ -24,26 +32,21 @@ pub(super) const FILES: [StaticFile; 6] = [
         content_type: "text/css; charset=utf-8",
         text: include_str!("dashboard/style.css"),
     },
-    StaticFile {
-        path: "/dashboard/app.js",
-        content_type: SCRIPT,
-        text: include_str!("dashboard/app.js"),
-    },
-    StaticFile {
-        path: "/dashboard/draw.js",
-        content_type: SCRIPT,
-        text: include_str!("dashboard/draw.js"),
-    },
-    StaticFile {
-        path: "/dashboard/quality.js",
-        content_type: SCRIPT,
-        text: include_str!("dashboard/quality.js"),
-    },
-    StaticFile {
-        path: "/dashboard/try.js",
-        content_type: SCRIPT,
-        text: include_str!("dashboard/try.js"),
-    },
+    script!("api.js"),
+    script!("app.js"),
+    script!("cache.js"),
+    script!("connect.js"),
+    script!("draw.js"),
+    script!("format.js"),
+    script!("health.js"),
+    script!("money.js"),
+    script!("quality.js"),
+    script!("questions.js"),
+    script!("requests.js"),
+    script!("savings.js"),
+    script!("snippets.js"),
+    script!("throughput.js"),
+    script!("try.js"),
 ];
 
 pub(super) struct StaticFile {

@@ -21,7 +21,13 @@ pub(super) async fn around(State(app): State<App>, request: Request, next: Next)
     let route = matched_path.map_or(NO_ROUTE, MatchedPath::as_str);
     let admission = app.access.admit(&request, rules_of(route));
 
-    let context = RequestContext::new(admission.caller, request.method(), route, app.stats);
+    let context = RequestContext::new(
+        admission.caller,
+        request.method(),
+        route,
+        app.stats,
+        app.cascade,
+    );
     let context = Arc::new(context);
     request.extensions_mut().insert(Arc::clone(&context));
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 use axum::Extension;
 use axum::http::Method;
 use futures_util::StreamExt;
+use reflexd_cascade::Cascade;
 use reflexd_chat::{ApiError, Event, Events, LOCAL, Miss, Usage};
 use reflexd_http::Permit;
 use reflexd_wire::decisions::DecisionReply;
@@ -13,7 +14,7 @@ use reflexd_wire::{Caller, RoutingOptions, random_id};
 use tracing::Level;
 
 use super::rules::is_polled;
-use super::stats::{FinishedRequest, Observations, RequestStats};
+use super::stats::{FinishedRequest, ModelId, Observations, RequestStats};
 
 /// This is what nginx logs for a client that left before its reply was complete.
 const CLIENT_LEFT: u16 = 499;
@@ -30,6 +31,7 @@ pub(super) struct RequestContext {
     method: Method,
     started: Instant,
     stats: Arc<RequestStats>,
+    cascade: Arc<Cascade>,
     progress: Mutex<Progress>,
 }
 
@@ -47,6 +49,7 @@ impl RequestContext {
         method: &Method,
         route: &str,
         stats: Arc<RequestStats>,
+        cascade: Arc<Cascade>,
     ) -> Self {
         Self {
             id: random_id("req_"),
@@ -55,6 +58,7 @@ impl RequestContext {
             method: method.clone(),
             started: Instant::now(),
             stats,
+            cascade,
             progress: Mutex::default(),
         }
     }
@@ -75,6 +79,7 @@ impl RequestContext {
         permit: Permit,
     ) -> Events {
         self.progress().observed.is_salted = !routing.cache_salt.is_empty();
+        self.progress().observed.model = ModelId::of(routing.model.as_deref());
         // This status stands unless the events come to an end.
         self.progress().stream_status = Some(CLIENT_LEFT);
 
@@ -95,7 +100,10 @@ impl RequestContext {
         let observed = &mut progress.observed;
         match event {
             Ok(Event::Cached(report)) => *observed.cache.get_or_insert_default() += report.clone(),
-            Ok(Event::Routed(route)) => observed.answered_by = Some(route.answered_by.clone()),
+            Ok(Event::Routed(route)) => {
+                observed.answered_by = Some(route.answered_by.clone());
+                observed.is_degraded = route.degraded.is_some();
+            }
             Ok(Event::Usage(usage)) => {
                 observed.usage = Some(*usage);
                 progress.stream_status = None;
@@ -124,6 +132,10 @@ impl RequestContext {
             .find(|name| *name != LOCAL);
         let observed = &mut self.progress().observed;
         observed.usage = Some(reply.usage);
+        observed.is_degraded = reply
+            .answers
+            .iter()
+            .any(|answer| answer.route.degraded.is_some());
         observed.answered_by = Some(upstream.unwrap_or(LOCAL).to_owned());
     }
 }
@@ -140,11 +152,15 @@ impl Drop for RequestContext {
             id: &self.id,
             key: &self.caller.name,
             route: &self.route,
+            is_post: self.method == Method::POST,
             status,
             elapsed: self.started.elapsed(),
             observed: progress.observed,
         };
 
+        if let Some(used) = self.stats.measure_cache_use(&request) {
+            self.cascade.record_cache_use(request.key, &used);
+        }
         let is_routine = status == 200 && is_polled(&self.route);
         if !is_routine {
             self.stats.count(&request);

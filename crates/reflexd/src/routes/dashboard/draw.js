@@ -1,4 +1,6 @@
-// Elements, figures and charts. Text only ever becomes text nodes, never markup.
+// Elements, tables and charts. Text only ever becomes text nodes, never markup.
+
+import { sum } from "./format.js";
 
 const SVG = "http://www.w3.org/2000/svg";
 
@@ -43,31 +45,30 @@ function shape(tag, attributes, ...children) {
 /** @param {string} text */
 export const note = (text) => element("p", "quiet", text);
 
-/** @param {number[]} values */
-export const sum = (values) => values.reduce((total, value) => total + value, 0);
+/** @param {string} text @param {string} title What a pointer on it shows. */
+export const titled = (text, title) => Object.assign(element("span", "", text), { title });
 
-/** @param {number} value */
-export const count = (value) => Math.round(value).toLocaleString("en");
+const drawnFrom = new Map();
 
-/** @param {number} part @param {number} whole */
-export const percent = (part, whole = 1) =>
-  whole ? `${+((100 * part) / whole).toFixed(1)}%` : "–";
-
-/** @param {number} amount */
-export function dollars(amount) {
-  const usd = Math.abs(amount) < 0.00005 ? 0 : amount;
-  const digits = usd !== 0 && Math.abs(usd) < 0.1 ? 4 : 2;
-  return usd.toLocaleString("en", {
-    style: "currency",
-    currency: "USD",
-    minimumFractionDigits: digits,
-  });
+/**
+ * Fills an element, unless it shows this data already. Drawing it again would undo a reader's
+ * selection, scrolling and choices.
+ * @param {string} id @param {any} data @param {() => Child[]} draw
+ */
+export function redraw(id, data, draw) {
+  const fingerprint = JSON.stringify(data);
+  if (drawnFrom.get(id) === fingerprint) return;
+  drawnFrom.set(id, fingerprint);
+  byId(id).replaceChildren(...draw());
 }
 
-/** @param {number} bytes */
-export function size(bytes) {
-  const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
-  return `${+(bytes / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+/**
+ * Offers these names in a select, and keeps its choice.
+ * @param {string} id @param {string[]} names
+ */
+export function offer(id, names) {
+  const chosen = byId(id).value;
+  redraw(id, names, () => names.map((name) => new Option(name, name, false, name === chosen)));
 }
 
 /** @param {string[]} header @param {Child[][]} rows */

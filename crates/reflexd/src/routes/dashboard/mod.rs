@@ -1,5 +1,7 @@
 //! The two routes that feed the page at `/`. A key sees its own figures, and an operator sees all.
 
+mod upstreams;
+
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,15 +13,19 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 use reflexd_cascade::{HeadInterval, LedgerReader, Outlook, StoreError};
 use reflexd_chat::{ApiError, LocalModel};
+use reflexd_generate::Counters;
 use reflexd_wire::{Caller, cache_body};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use self::upstreams::upstreams;
 use super::app::App;
 use super::journal::read_ledger;
 use super::reply::JsonReply;
 use super::request_context::Current;
-use super::stats::{KeyStats, RECENT_MISSES, RecentMiss, SOURCES, unix_time};
+use super::stats::{
+    KeyStats, RECENT_MISSES, RECENT_REQUESTS, RecentMiss, RecentRequest, SOURCES, unix_time,
+};
 
 /// The chart of money goes back this many days.
 const DAYS: i32 = 30;
@@ -37,9 +43,28 @@ pub(super) struct Period {
     hours: u16,
 }
 
+#[derive(Serialize)]
+struct ServedModel {
+    name: String,
+    context: usize,
+    loaded: bool,
+}
+
+/// Lists the models with the default first, and returns the default's counters while it is loaded.
+fn served_models(app: &App) -> (Vec<ServedModel>, Option<Counters>) {
+    let model = ServedModel {
+        name: app.model.name().to_owned(),
+        context: app.model.context(),
+        loaded: true,
+    };
+    (vec![model], Some(app.model.counters.clone()))
+}
+
 /// Reports what is in memory, which is cheap enough to ask for every second.
 pub(super) async fn status(State(app): State<App>, Extension(context): Current) -> Json<Value> {
     let caller = &context.caller;
+    let (models, counters) = served_models(&app);
+    let upstreams = upstreams(&app, caller);
     let by_key = app.stats.by_key();
     let visible: Vec<(&String, &KeyStats)> = by_key
         .iter()
@@ -53,7 +78,8 @@ pub(super) async fn status(State(app): State<App>, Extension(context): Current) 
     let output_tokens: u64 = visible.iter().map(|(_, stats)| stats.output_tokens).sum();
 
     let mut status = json!({
-        "model": app.model.name(),
+        "models": models,
+        "upstreams": upstreams,
         "version": env!("CARGO_PKG_VERSION"),
         "uptime_s": unix_time().saturating_sub(app.started),
         "key": caller.name,
@@ -62,12 +88,14 @@ pub(super) async fn status(State(app): State<App>, Extension(context): Current) 
         "generated_tokens": output_tokens,
         "prompt_tokens": prompt_tokens,
         "misses": recent_misses(&app, &visible),
+        "requests": recent_requests(&visible),
         "load": null,
     });
 
     // An operator sees the engine's own counters, which include the requests still under way.
-    if caller.is_operator {
-        let counters = &app.model.counters;
+    if caller.is_operator
+        && let Some(counters) = counters
+    {
         let stats = counters.stats.read();
         status["prefilled_tokens"] = stats.prefilled_tokens.into();
         status["generated_tokens"] = counters.generated_tokens().into();
@@ -78,6 +106,16 @@ pub(super) async fn status(State(app): State<App>, Extension(context): Current) 
         });
     }
     Json(status)
+}
+
+fn recent_requests<'a>(visible: &[(&String, &'a KeyStats)]) -> Vec<&'a RecentRequest> {
+    let mut requests = Vec::new();
+    for (_, stats) in visible {
+        requests.extend(&stats.recent_requests);
+    }
+    requests.sort_by_key(|request| Reverse(request.ended_ms));
+    requests.truncate(RECENT_REQUESTS);
+    requests
 }
 
 fn recent_misses(app: &App, visible: &[(&String, &KeyStats)]) -> Vec<Value> {
@@ -124,22 +162,22 @@ pub(super) async fn savings(
     let caller = Arc::clone(&context.caller);
     let read = move |reader: &LedgerReader| {
         let intervals = reader.head_series(SPANS, span_minutes)?;
-        let questions = questions(&readers_app, &caller, reader, intervals)?;
-        Ok((reader.balances()?, questions, reader.outlooks()?))
+        Ok(json!({
+            "now": unix_time(),
+            "today": today.to_string(),
+            "days": DAYS,
+            "spans": SPANS,
+            "span_s": span_minutes * 60,
+            "daily_budget_usd": caller.daily_budget_usd,
+            "balances": reader.balances()?,
+            "cache": reader.cache_savings()?,
+            "cascade": reader.cascade_savings()?,
+            "questions": questions(&readers_app, &caller, reader, intervals)?,
+            "shadow": shadow(&readers_app, &caller, &reader.outlooks()?),
+        }))
     };
-    let (balances, questions, outlooks) =
-        read_ledger(&app, &context.caller, Some(since), read).await?;
-    Ok(Json(json!({
-        "now": unix_time(),
-        "today": today.to_string(),
-        "days": DAYS,
-        "spans": SPANS,
-        "span_s": span_minutes * 60,
-        "daily_budget_usd": context.caller.daily_budget_usd,
-        "balances": balances,
-        "questions": questions,
-        "shadow": shadow(&app, &context.caller, &outlooks),
-    })))
+    let body = read_ledger(&app, &context.caller, Some(since), read).await?;
+    Ok(Json(body))
 }
 
 /// Groups the forecasts by question, with the most asked first.
@@ -148,12 +186,16 @@ fn shadow(app: &App, caller: &Caller, outlooks: &[Outlook]) -> Vec<Value> {
     let mut questions = Vec::new();
     for budgets in groups.take(MAX_QUESTIONS) {
         let Outlook { key, head, .. } = &budgets[0];
-        let title = app
-            .cascade
-            .learner()
-            .and_then(|learner| learner.title(head));
+        let learner = app.cascade.learner();
+        let title = learner.and_then(|learner| learner.title(head));
         let title = title.filter(|_| app.access.may_quote(caller, key));
-        questions.push(json!({"head": head, "key": key, "title": title, "budgets": budgets}));
+        questions.push(json!({
+            "head": head,
+            "key": key,
+            "title": title,
+            "pooled": learner.is_some_and(|learner| learner.is_pooled(head)),
+            "budgets": budgets,
+        }));
     }
     questions
 }
@@ -214,6 +256,7 @@ fn question_body(
         "head": head,
         "key": key,
         "title": may_quote.then_some(title),
+        "pooled": learner.is_pooled(head),
         "stretches": intervals,
         "quality": reader.quality(head, &names)?,
     })))

@@ -1,6 +1,7 @@
 // How a question's local answers compare with the teacher's.
 
-import { count, element, lines, note, percent, table } from "./draw.js";
+import { element, lines, note, table } from "./draw.js";
+import { count, percent } from "./format.js";
 
 // With more answers than this, a list of the commonest confusions takes the place of their grid.
 const MAX_GRID_ANSWERS = 6;
@@ -53,7 +54,7 @@ export function qualityDetails(head, quality) {
     "details",
     "scrolls",
     element("summary", "", `Agrees on ${percent(agreement)} of the last ${count(sample)} sampled`),
-    note("This counts every local answer, also the unsure ones that went up and those of earlier heads."),
+    note("This counts every local answer, also those that went up and those of earlier heads."),
     curveChart(curve),
     table(["Teacher's answer", "Sampled", "Agreement"], answers.map(answerRow)),
     confusionTable(confusion),

@@ -1,12 +1,20 @@
 //! Sums of the requests that have ended, for the metrics and the dashboard.
 
+mod prefill_rates;
+mod recent;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use reflexd_cascade::CacheUse;
 use reflexd_chat::{CacheReport, Usage};
+
+pub(super) use self::prefill_rates::ModelId;
+use self::prefill_rates::PrefillRates;
+pub(super) use self::recent::{RECENT_REQUESTS, RecentRequest};
 
 /// This many misses are kept for each key.
 pub(super) const RECENT_MISSES: usize = 20;
@@ -23,6 +31,7 @@ pub(super) struct RequestStats {
     pub(super) first_token: Latencies,
     pub(super) each_token: Latencies,
     by_key: Mutex<BTreeMap<String, KeyStats>>,
+    prefill_rates: Mutex<PrefillRates>,
 }
 
 #[derive(Default)]
@@ -35,6 +44,8 @@ pub(super) struct KeyStats {
     /// Misses are counted by reason.
     pub(super) misses: BTreeMap<&'static str, u64>,
     pub(super) recent_misses: VecDeque<RecentMiss>,
+    /// The newest comes first.
+    pub(super) recent_requests: VecDeque<RecentRequest>,
 }
 
 pub(super) struct RecentMiss {
@@ -48,12 +59,14 @@ pub(super) struct RecentMiss {
 /// What was seen of a request while it ran.
 #[derive(Default)]
 pub(super) struct Observations {
+    pub(super) model: ModelId,
     pub(super) first_output: Option<Duration>,
     pub(super) usage: Option<Usage>,
     pub(super) cache: Option<CacheReport>,
     pub(super) is_salted: bool,
     /// `local` or an upstream's name, if the request went to the cascade.
     pub(super) answered_by: Option<String>,
+    pub(super) is_degraded: bool,
 }
 
 pub(super) struct FinishedRequest<'a> {
@@ -61,6 +74,7 @@ pub(super) struct FinishedRequest<'a> {
     /// The name of its API key.
     pub(super) key: &'a str,
     pub(super) route: &'a str,
+    pub(super) is_post: bool,
     pub(super) status: u16,
     pub(super) elapsed: Duration,
     pub(super) observed: Observations,
@@ -83,6 +97,7 @@ impl RequestStats {
             first_token: latencies(),
             each_token: latencies(),
             by_key: Mutex::default(),
+            prefill_rates: Mutex::default(),
         }
     }
 
@@ -98,6 +113,30 @@ impl RequestStats {
         let mut by_key = self.by_key();
         let stats = by_key.entry(request.key.to_owned()).or_default();
         stats.count(request);
+    }
+
+    /// Learns from the request how fast its model is, and returns what the cache did for it.
+    pub(super) fn measure_cache_use(&self, request: &FinishedRequest<'_>) -> Option<CacheUse> {
+        let observed = &request.observed;
+        let report = observed.cache.as_ref()?;
+        let is_routed = observed.answered_by.is_some();
+        let mut rates = self
+            .prefill_rates
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        // The cascade holds a draft back, so its first token says nothing of the prefill.
+        if request.status == 200 && !is_routed {
+            let time = observed.first_output.unwrap_or(request.elapsed);
+            rates.observe(observed.model, report.computed, time);
+        }
+
+        let cached_tokens = report.device + report.host + report.disk;
+        Some(CacheUse {
+            prompt_tokens: cached_tokens + report.computed,
+            cached_tokens,
+            prefill_rate: rates.of(observed.model),
+            is_routed,
+        })
     }
 
     fn observe_latencies(&self, request: &FinishedRequest<'_>) {
@@ -129,6 +168,11 @@ impl KeyStats {
     fn count(&mut self, request: &FinishedRequest<'_>) {
         let labels = (request.route.to_owned(), request.status);
         *self.requests.entry(labels).or_default() += 1;
+        // Looking at the dashboard or at a list is no work, and would push the work out of sight.
+        if request.is_post {
+            self.recent_requests.truncate(RECENT_REQUESTS - 1);
+            self.recent_requests.push_front(RecentRequest::new(request));
+        }
 
         let Some(report) = &request.observed.cache else {
             return;

@@ -1,0 +1,48 @@
+//! How each upstream's calls have ended since the server started.
+
+use jiff::Timestamp;
+
+use super::Ledger;
+
+/// A call counts once, however often it was retried.
+#[derive(Clone, Default)]
+pub struct Health {
+    pub calls: u64,
+    pub failures: u64,
+    pub failures_in_a_row: u64,
+    pub last_failure: Option<FailedCall>,
+}
+
+#[derive(Clone)]
+pub struct FailedCall {
+    pub time: Timestamp,
+    /// The name of the API key that the call was made for.
+    pub key: String,
+    /// This is in reflexd's own words, so anyone may read it.
+    pub summary: String,
+    /// This may quote the request, so it is only for that key. A salted request leaves none.
+    pub details: Option<String>,
+}
+
+impl Ledger {
+    pub fn health_of(&self, upstream: &str) -> Health {
+        let totals = self.totals();
+        totals.health.get(upstream).cloned().unwrap_or_default()
+    }
+
+    pub(crate) fn record_success(&self, upstream: &str) {
+        let mut totals = self.totals();
+        let health = totals.health.entry(upstream.to_owned()).or_default();
+        health.calls += 1;
+        health.failures_in_a_row = 0;
+    }
+
+    pub(crate) fn record_failure(&self, upstream: &str, failure: FailedCall) {
+        let mut totals = self.totals();
+        let health = totals.health.entry(upstream.to_owned()).or_default();
+        health.calls += 1;
+        health.failures += 1;
+        health.failures_in_a_row += 1;
+        health.last_failure = Some(failure);
+    }
+}
