@@ -37,8 +37,14 @@ class Handler(BaseHTTPRequestHandler):
         fault = random.choice(FAULTS) if random.random() < self.server.fault_share else None
         if fault == "silence":
             time.sleep(TIMEOUT_S + 1)
+        time.sleep(self.server.delay_s)
 
-        self.send_response({"error": 500, "busy": 429}.get(fault, 200))
+        status = {"error": 500, "busy": 429}.get(fault, 200)
+        if self.server.errors:
+            status, message = self.server.errors.pop(0)
+            content_type = "application/json"
+            text = json.dumps({"error": {"message": message}})
+        self.send_response(status)
         self.send_header("content-type", content_type)
         self.send_header("content-length", len(text))
         self.end_headers()
@@ -58,10 +64,14 @@ class Listener(ThreadingHTTPServer):
 
 
 @contextmanager
-def upstream(fault_share=0.0):
-    """Runs the upstream, and yields its table for a config file."""
+def upstream(fault_share=0.0, delay_s=0.0, errors=()):
+    """Runs the upstream, and yields its table for a config file. Its first calls get the `errors`,
+    each a status and a message.
+    """
     with Listener(("127.0.0.1", 0), Handler) as server:
         server.fault_share = fault_share
+        server.delay_s = delay_s
+        server.errors = list(errors)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield (

@@ -1,165 +1,190 @@
-"""The dashboard in headless Chromium. Screenshots go to the folder that SCREENSHOTS
-names, if any.
-"""
+"""The dashboard of a server that has traffic: its savings, its lists, and who may see them."""
 
-import json
-import os
 import re
-import shutil
-import urllib.request
-from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from processes import TINY, reflexd
+from dashboard_page import (
+    CALL_TOKENS,
+    CALL_USD,
+    KEYS,
+    MARKUP,
+    SETTINGS,
+    all_it_is_told,
+    chat,
+    each_width,
+    first_card,
+    post,
+    sign_in,
+)
+from playwright.sync_api import expect
+from processes import TINY, eventually, reflexd
 from stand_in import upstream
 
-MARKUP = "<img src=x onerror=alert(1)>"
-KEYS = """
-[[keys]]
-name = "ana"
-key = "sk-ana"
-daily_budget_usd = 50
+pytest_plugins = ["dashboard_browser"]
 
-[[keys]]
-name = "ops"
-key = "sk-ops"
-operator = true
-"""
-DECISIONS = 40
-CALL_USD = 0.0105
-
-expect.set_options(timeout=60_000)
+DECISIONS = 52
+QUESTIONS = {"q": {"type": "choice", "instructions": MARKUP, "criteria": {"retry": None, "stop": None}}}
 
 
-def post(server, key, path, **body):
-    headers = {"x-api-key": key, "content-type": "application/json"}
-    request = urllib.request.Request(server.url + path, json.dumps(body).encode(), headers)
-    urllib.request.urlopen(request).close()
+def cached_tokens(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def part(page, unit, source):
+    return page.locator(f"#{unit}-parts .{source} span")
+
+
+def seconds_in(figure):
+    number, unit = figure.inner_text().split()
+    return float(number) / {"ms": 1000, "s": 1}[unit]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     config = tmp_path_factory.mktemp("dashboard") / "config.toml"
     with upstream() as table:
-        config.write_text(f"context = 4096\nencoder_model = 'none'\n{table}{KEYS}")
+        config.write_text(SETTINGS + table + KEYS)
         with reflexd(TINY / "llama", "--config", config) as server:
-            questions = {"q": {"type": "choice", "instructions": MARKUP, "criteria": {"retry": None, "stop": None}}}
             for n in range(DECISIONS):
-                post(server, "sk-ana", "/v1/systemone", state=str(n), questions=questions)
-            post(server, "sk-ops", "/v1/systemone", state="a", questions=questions, model="local")
-            for word in ["plain", "<b>bold</b>"]:
-                messages = [{"role": "system", "content": f"Be {word}. " + "Read files before you edit them. " * 9}]
-                post(server, "sk-ana", "/v1/chat/completions", messages=messages, max_tokens=1)
+                post(server, "sk-ana", "/v1/systemone", state=str(n), questions=QUESTIONS)
+            post(server, "sk-ops", "/v1/systemone", state="a", questions=QUESTIONS, model="local")
+            for word in ["plain", "<b>bold</b>", "<b>bold</b>"]:
+                chat(server, "sk-ana", f"Be {word}.")
             yield server
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        path = shutil.which("chromium")
-        assert path, "these tests need chromium on the PATH"
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
-
-
-@pytest.fixture
-def page(browser, request):
-    faults = []
-    urls = []
-
-    def on_console(line):
-        if "Content Security Policy" in line.text:
-            faults.append(line.text)
-
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: faults.append(dialog))
-    page.on("console", on_console)
-    page.on("request", lambda sent: urls.append(sent.url))
-    yield page
-    if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
-    page.close()
-    assert faults == []
-    assert urls
-    for url in urls:
-        assert url.startswith("http://127.0.0.1:")
-        assert "sk-" not in url
-
-
-def sign_in(page, server, key):
-    page.goto(server.url)
-    page.fill("#key", key)
-    page.click("#sign-in button")
-
-
-def test_shadows_forecast_is_shown_for_each_budget(page, tmp_path):
-    config = tmp_path / "config.toml"
-    questions = {"q": {"type": "noul", "instructions": MARKUP}}
-    with upstream() as table:
-        config.write_text(f"context = 4096\nencoder_model = 'none'\npolicy = 'shadow'\n{table}")
-        with reflexd(TINY / "llama", "--config", config) as server:
-            for n in range(12):
-                post(server, "", "/v1/systemone", state=str(n), questions=questions)
-            page.goto(server.url)
-            card = page.locator("#forecasts article").first
-            expect(card.locator("h3")).to_have_text(MARKUP)
-            expect(card.locator("td:first-child")).to_have_text(["fast (5%)", "balanced (2%)", "quality (0.6%)"])
-            # The first two answers came before the question had recurred.
-            expect(card).to_contain_text("10 answered")
-            expect(card).to_contain_text(re.compile(r"\$0\.00 of \$0\.1[01]"))
-
-            page.click("#questions summary")
-            expect(page.locator("#questions summary")).to_contain_text("of the last 5 sampled")
-            expect(page.locator("#questions details table").first).to_contain_text("yes5")
-            expect(page.locator("#questions details svg")).to_be_visible()
-
-
 def test_a_wrong_key_shows_nothing(page, server):
-    sign_in(page, server, "sk-wrong")
+    sign_in(page, server.url, "sk-wrong")
     expect(page.locator("#problem")).to_have_text("This server does not know that API key.")
     expect(page.locator("main")).to_be_hidden()
 
 
-def test_a_key_sees_its_figures_and_its_text_as_text(page, server):
-    sign_in(page, server, "sk-ana")
-    expect(page.locator("#kept-note")).to_contain_text(f"of {DECISIONS} decisions")
-    expect(page.locator("#spent")).to_have_text(f"${DECISIONS * CALL_USD:.2f}")
-    expect(page.locator("#questions h3")).to_have_text([MARKUP, f"While its options are new: {MARKUP}"])
-    expect(page.locator("#questions")).to_contain_text("budget: 2%")
-    expect(page.locator("#misses")).to_contain_text("The prompt changed")
-    assert "bold" not in page.inner_text("main")
+def test_a_busy_key_sees_its_savings_first_and_its_text_as_text(page, server):
+    sign_in(page, server.url, "sk-ana")
+    for _ in each_width(page, "busy"):
+        expect(first_card(page)).to_have_id("savings")
+        expect(page.locator("#tokens-note")).to_contain_text(f"0% of {DECISIONS} routed answers")
+        expect(page.locator("#spent")).to_contain_text(f"Spent ${DECISIONS * CALL_USD:.2f}")
+        expect(page.locator("#upstreams .state")).to_have_text("Healthy")
+        expect(page.locator("#questions h3")).to_have_text([MARKUP])
+        expect(page.locator("#questions")).to_contain_text("budget: 2%")
+        expect(page.locator("#misses")).to_contain_text("The prompt changed")
+        assert "While its options are new" not in page.inner_text("main")
+
+    # The list has the last 50 of the key's 55 requests, with the newest first.
+    expect(page.locator("#recent td:nth-child(2)")).to_have_text(["local"] * 3 + ["frontier"] * 47)
+    expect(page.locator("#recent td").nth(2)).to_have_text(re.compile(r"^[\d.]+ m?s$"))
+    assert "bold" not in all_it_is_told(server, "sk-ana")
     expect(page.locator("main img, main b, #tiers progress")).to_have_count(0)
 
+    page.click("#questions-folded > summary")
+    expect(page.locator("#questions-minor h3")).to_be_visible()
+    expect(page.locator("#snippets")).to_be_hidden()
+    page.click("#connect summary")
+    expect(page.locator("#snippets")).to_be_visible()
 
-def test_an_operator_sees_every_key_and_no_one_s_text_on_a_narrow_dark_screen(page, server):
-    page.set_viewport_size({"width": 400, "height": 800})
+
+def test_another_key_s_traffic_leaves_a_key_idle(page, server):
+    sign_in(page, server.url, "sk-ben")
+    expect(first_card(page)).to_have_id("connect")
+    told = all_it_is_told(server, "sk-ben")
+    assert "req_" not in told
+    assert '"ana"' not in told
+
+
+def test_an_operator_sees_every_key_and_no_one_s_text(page, server):
     page.emulate_media(color_scheme="dark")
-    sign_in(page, server, "sk-ops")
-    expect(page.locator("#keys td:first-child")).to_have_text(["ana", "ops"])
-    expect(page.locator("#misses")).to_contain_text("The prompt changed")
-    expect(page.locator("#tiers progress")).to_have_count(2)
-    assert "bold" not in page.inner_text("main")
-    assert "onerror" not in page.inner_text("main")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    sign_in(page, server.url, "sk-ops")
+    for _ in each_width(page, "operator"):
+        expect(page.locator("#keys td:first-child")).to_have_text(["ana", "ops"])
+        expect(page.locator("#requests td:last-child").nth(3)).to_have_text("ops")
+        expect(page.locator("#upstreams")).to_contain_text(f"0 of {DECISIONS} calls failed")
+        expect(page.locator("#misses")).to_contain_text("The prompt changed")
+        expect(page.locator("#tiers progress")).to_have_count(2)
+    told = all_it_is_told(server, "sk-ops")
+    assert "bold" not in told
+    assert "onerror" not in told
 
 
-def test_without_keys_the_boxes_try_a_prompt_and_a_decision(page):
-    with reflexd(TINY / "llama", "--max-output-tokens", 20) as server:
+def test_the_savings_outlive_a_stop_and_a_crash(page, tmp_path):
+    config = tmp_path / "config.toml"
+    flags = ["--config", config, "--state-dir", tmp_path / "state"]
+    delay_s = 1
+    kept = 3
+    with upstream(delay_s=delay_s) as table:
+        config.write_text(SETTINGS + table.replace("output = 50", "cached_input = 1000, output = 50"))
+        with reflexd(TINY / "llama", *flags) as server:
+            cached = sum(cached_tokens(chat(server, "", "Be brief.")) for _ in range(2))
+            for model in ["frontier"] + ["local"] * kept:
+                post(server, "", "/v1/systemone", state="a", questions=QUESTIONS, model=model)
+            server.process.terminate()
+            assert server.process.wait() == 0
+
+        with reflexd(TINY / "llama", *flags) as server:
+            cached += sum(cached_tokens(chat(server, "", "Take your time.")) for _ in range(2))
+            eventually(lambda: f'"cached_tokens":{cached},"timed' in all_it_is_told(server, ""))
+            server.process.kill()
+
+        with reflexd(TINY / "llama", *flags) as server:
+            page.goto(server.url)
+            for _ in each_width(page, "restarted"):
+                expect(first_card(page)).to_have_id("savings")
+                expect(page.locator("#recent")).to_be_hidden()
+                expect(part(page, "tokens", "cache")).to_have_text(f"{cached:,}")
+                expect(page.locator("#tokens")).to_have_text(f"{cached + kept * CALL_TOKENS:,}")
+                expect(part(page, "usd", "cache")).to_have_text(re.compile(rf"^\${cached / 1000:.2f}$"))
+                expect(part(page, "usd", "cascade")).to_have_text(f"${kept * CALL_USD:.4f}")
+                assert seconds_in(part(page, "seconds", "cache")) > 0
+                # The local answers took some of the time that they saved.
+                assert 1.5 * delay_s < seconds_in(part(page, "seconds", "cascade")) < 1.5 * kept * delay_s
+
+
+def test_the_dollars_of_a_turn_that_stays_local_count_once(page, tmp_path):
+    config = tmp_path / "config.toml"
+    with upstream() as table:
+        config.write_text(SETTINGS + table)
+        with reflexd(TINY / "llama", "--config", config) as server:
+            replies = [chat(server, "", "Be brief.", model="auto", reflexd={"policy": "local"}) for _ in range(2)]
+            page.goto(server.url)
+            # The upstream has answered no turn yet, so the local model's counts stand in for its own.
+            tokens = sum(reply["usage"]["total_tokens"] for reply in replies)
+            expect(part(page, "tokens", "cascade")).to_have_text(f"{tokens:,}")
+            expect(part(page, "tokens", "cache")).to_have_text(str(sum(map(cached_tokens, replies))))
+            expect(part(page, "usd", "cascade")).to_have_text(re.compile(r"^\$0\.00[1-9]"))
+            expect(part(page, "usd", "cache")).to_have_text("–")
+            expect(page.locator("#seconds")).to_have_text("–")
+
+
+def test_nothing_is_shown_that_was_not_measured_or_priced(page):
+    with reflexd(TINY / "llama") as server:
+        # This prompt is too short to measure a speed on.
+        replies = [post(server, "", "/v1/completions", prompt=list(range(10, 50)), max_tokens=1) for _ in range(2)]
         page.goto(server.url)
-        for cached in ["0 of", "[1-9]\\d+ of"]:
-            page.click("#prompt-form button")
-            expect(page.locator("#reply .quiet").first).to_have_text(re.compile(f"^{cached}"))
-        expect(page.locator("#hits")).to_have_text(re.compile(r"^4\d"))
-        for word in ["plain", "<b>bold</b>"]:
-            messages = [{"role": "system", "content": f"Be {word}. " + "Read files before you edit them. " * 9}]
-            post(server, "any", "/v1/chat/completions", messages=messages, max_tokens=1)
-        expect(page.locator("#misses ins").first).to_contain_text("<b>bold</b>")
-        expect(page.locator("main b")).to_have_count(0)
-        page.fill("#options", f"billing, {MARKUP}")
-        page.click("#decision-form button")
-        expect(page.locator("#verdict .share > :first-child")).to_have_text(["billing", MARKUP])
-        page.fill("#options", ",")
-        page.click("#decision-form button")
-        expect(page.locator("#verdict .error")).to_contain_text("255")
-    expect(page.locator("#problem")).to_contain_text("does not answer")
+        expect(page.locator("#tokens")).to_have_text(str(cached_tokens(replies[1])))
+        expect(page.locator("#seconds, #usd")).to_have_text(["–", "–"])
+        assert "$" not in page.inner_text("main")
+
+
+def test_shadows_forecast_is_folded_away_until_it_has_enough_answers(page, tmp_path):
+    config = tmp_path / "config.toml"
+    questions = {"q": {"type": "noul", "instructions": MARKUP}}
+    with upstream() as table:
+        config.write_text(f"{SETTINGS}policy = 'shadow'\n{table}")
+        with reflexd(TINY / "llama", "--config", config) as server:
+            for n in range(22):
+                post(server, "", "/v1/systemone", state=str(n), questions=questions)
+            page.goto(server.url)
+            card = page.locator("#forecasts article")
+            for _ in each_width(page, "shadow"):
+                expect(card.locator("h3")).to_have_text(MARKUP)
+                expect(card.locator("td:first-child")).to_have_text(["fast (5%)", "balanced (2%)", "quality (0.6%)"])
+                # The first two answers came before the question had recurred.
+                expect(card).to_contain_text("20 answered")
+                expect(card).to_contain_text(f"$0.00 of ${20 * CALL_USD:.2f}")
+                expect(page.locator("#forecasts-minor h3")).to_have_text("Questions that had not recurred")
+                expect(page.locator("#forecasts-minor h3")).to_be_hidden()
+
+            page.click("#questions summary")
+            expect(page.locator("#questions summary")).to_contain_text("of the last 10 sampled")
+            expect(page.locator("#questions details table").first).to_contain_text("yes10")
+            expect(page.locator("#questions details svg")).to_be_visible()

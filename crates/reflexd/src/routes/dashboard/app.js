@@ -50,7 +50,6 @@ async function readLedger(status) {
   }
   problem.hidden = true;
   hasHistory = ledger.cache.length > 0 || ledger.balances.length > 0;
-  byId("savings").hidden = !hasHistory;
   showSavings(ledger);
   showMoney(ledger, status);
   showOwedAnswers(ledger);

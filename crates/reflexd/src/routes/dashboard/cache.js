@@ -1,6 +1,6 @@
 // How full the cache is, and why recent prompts missed it.
 
-import { byId, element, note, redraw, share, table, titled } from "./draw.js";
+import { byId, element, redraw, share, table, titled } from "./draw.js";
 import { clockTime, count, percent, size, sum } from "./format.js";
 
 const CAUSES = {
@@ -31,12 +31,11 @@ export function showCache({ prompt_tokens: tokens, misses, load }) {
   const hits = percent(all - tokens.computed, all);
   byId("hits").textContent = all
     ? `${hits} of ${count(all)} prompt tokens were cached since the server started.`
-    : "";
+    : "No local model has written a reply since the server started.";
   const fill = ({ tier, bytes, limit }) =>
     share(tier, bytes / limit, `${size(bytes)} of ${size(limit)}`);
   byId("tiers").replaceChildren(...(load?.tiers ?? []).map(fill));
-  const header = ["Recent miss", "Key", "Cause", "Where", "Computed", "What changed"];
-  redraw("misses", misses, () => [
-    misses.length ? table(header, misses.map(missRow)) : note("No misses so far."),
-  ]);
+  const header = ["Time", "Key", "Cause", "Where", "Computed", "What changed"];
+  redraw("misses", misses, () => [table(header, misses.map(missRow))]);
+  byId("missed").hidden = !misses.length;
 }

@@ -43,7 +43,7 @@ function tokensNote({ cache, balances }) {
   const { kept, answers } = totals(balances);
   return [
     prompts && `${hits} of ${shortCount(prompts)} prompt tokens were cached.`,
-    answers && `${percent(kept, answers)} of ${counted(answers, "routed answer")} stayed local.`,
+    answers && `${percent(kept, answers)} of ${counted(answers, "routed answer")} were kept local.`,
   ];
 }
 
@@ -60,7 +60,7 @@ function timeNote({ cache, cascade }, parts) {
 
 function dollarsNote({ balances }, parts) {
   const { spent, alone, unpriced } = totals(balances);
-  if (parts.both.usd === null) return ["No upstream has put a price on this traffic."];
+  if (parts.both.usd === null) return ["This needs an upstream with prices to compare with."];
   if (!alone) return [];
   const without = `${dollars(alone)} without the cascade`;
   return [`Spent ${dollars(spent)}, against ${without}${leavingOut(unpriced)}.`];
@@ -101,6 +101,7 @@ function showKeys(ledger) {
 
 export function showSavings(ledger) {
   const parts = savingsOf(ledger);
+  byId("savings").hidden = Object.values(parts.both).every((figure) => figure === null);
   byId("days").textContent = ledger.days;
   showFigure("tokens", parts, tokensNote(ledger));
   showFigure("seconds", parts, timeNote(ledger, parts));
