@@ -31,7 +31,8 @@ export function showCache({ prompt_tokens: tokens, misses, load }) {
   const hits = percent(all - tokens.computed, all);
   byId("hits").textContent = all
     ? `${hits} of ${count(all)} prompt tokens were cached since the server started.`
-    : "No local model has written a reply since the server started.";
+    : "";
+  byId("cache").hidden = !all && !load;
   const fill = ({ tier, bytes, limit }) =>
     share(tier, bytes / limit, `${size(bytes)} of ${size(limit)}`);
   byId("tiers").replaceChildren(...(load?.tiers ?? []).map(fill));
