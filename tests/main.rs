@@ -30,6 +30,7 @@ mod gguf;
 mod histories;
 mod hub;
 mod keys;
+mod launch;
 mod learning;
 mod ledger;
 mod limits;

@@ -1,5 +1,6 @@
 //! Looking before a download, and resuming one, on a stand-in hub.
 
+mod commands;
 mod large;
 mod looking;
 mod resuming;

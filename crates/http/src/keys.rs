@@ -25,6 +25,18 @@ pub struct KeyConfig {
     pub daily_budget_usd: Option<f64>,
 }
 
+impl KeyConfig {
+    pub fn secret(&self) -> anyhow::Result<String> {
+        match (&self.key, &self.key_env) {
+            (Some(secret), None) => Ok(secret.clone()),
+            // The field may hold the key itself by mistake, so the error does not quote it.
+            (None, Some(variable)) => std::env::var(variable)
+                .map_err(|_| anyhow!("the variable that key_env names is not set")),
+            _ => bail!("it needs one of key and key_env"),
+        }
+    }
+}
+
 /// Whether a number of dollars can be a budget.
 pub fn is_an_amount(usd: f64) -> bool {
     usd >= 0.0 && usd.is_finite()
@@ -172,13 +184,7 @@ impl Key {
             config.daily_budget_usd.is_none_or(is_an_amount),
             "daily_budget_usd must be 0 or more"
         );
-        let secret = match (&config.key, &config.key_env) {
-            (Some(secret), None) => secret.clone(),
-            // The field may hold the key itself by mistake, so the error does not quote it.
-            (None, Some(variable)) => std::env::var(variable)
-                .map_err(|_| anyhow!("the variable that key_env names is not set"))?,
-            _ => bail!("it needs one of key and key_env"),
-        };
+        let secret = config.secret()?;
         ensure!(
             secret != name,
             "the name is shown in logs, so it must not be the key"

@@ -44,8 +44,16 @@ impl Cache {
         self.snapshots().join(commit)
     }
 
+    pub(crate) fn blobs(&self) -> PathBuf {
+        self.folder.join("blobs")
+    }
+
+    pub(crate) fn references(&self) -> PathBuf {
+        self.folder.join("refs")
+    }
+
     pub(crate) fn blob(&self, file: &RemoteFile) -> PathBuf {
-        self.folder.join("blobs").join(&file.etag)
+        self.blobs().join(&file.etag)
     }
 
     /// Where a file's bytes gather until they are whole.
@@ -83,6 +91,14 @@ impl Cache {
             }
         }
         Ok(lock)
+    }
+
+    /// Whether a process holds the lock of one of this repository's files.
+    pub(crate) fn is_downloading(&self) -> bool {
+        let locks = fs::read_dir(&self.locks).into_iter().flatten().flatten();
+        locks
+            .filter_map(|entry| File::open(entry.path()).ok())
+            .any(|lock| matches!(try_lock(&lock), Ok(false)))
     }
 
     pub(crate) fn is_known_to_lack(&self, commit: &str, name: &str) -> bool {
@@ -123,7 +139,7 @@ impl Cache {
     }
 
     fn branch(&self) -> PathBuf {
-        self.folder.join("refs").join(&self.revision)
+        self.references().join(&self.revision)
     }
 
     fn absence(&self, commit: &str, name: &str) -> PathBuf {
@@ -133,6 +149,26 @@ impl Cache {
 
 pub(crate) fn create_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+/// Lists all but the folders below `folder`, by their names in it. It follows no links.
+pub(crate) fn files_under(folder: &Path) -> Vec<String> {
+    let Ok(entries) = fs::read_dir(folder) else {
+        return Vec::new();
+    };
+    let mut files = Vec::new();
+    for entry in entries.flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            for file in files_under(&entry.path()) {
+                files.push(format!("{name}/{file}"));
+            }
+        } else {
+            files.push(name);
+        }
+    }
+    files.sort();
+    files
 }
 
 fn try_lock(file: &File) -> io::Result<bool> {

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use reflexd_checkpoint::gguf::parts;
 
-use crate::cache::Cache;
+use crate::cache::{Cache, files_under};
 use crate::listing;
 
 /// Repositories keep GGUF files with these prefixes beside their models, but they are not models.
@@ -81,7 +81,7 @@ fn ends_with_tag(name: &str, tag: &str) -> bool {
 
 /// Returns all parts of the model whose name or file ends with `tag`. If several do, it takes the
 /// one with the shortest name.
-fn choose(files: &[String], tag: &str) -> Option<Vec<String>> {
+pub(crate) fn choose(files: &[String], tag: &str) -> Option<Vec<String>> {
     let (_, first_part) = files
         .iter()
         .filter_map(|file| Some((model_name(file)?, file)))
@@ -97,6 +97,15 @@ pub(crate) fn tags(files: &[String]) -> Vec<&str> {
     tags.sort_unstable();
     tags.dedup();
     tags
+}
+
+/// Returns the tag that picks the model which `file` begins among `files`: its quantization if that
+/// is enough, and otherwise its whole name.
+pub(crate) fn tag_of<'a>(file: &'a str, files: &[String]) -> Option<&'a str> {
+    let name = model_name(file)?;
+    let (_, tag) = title_and_tag(name);
+    let is_enough = choose(files, tag).is_some_and(|parts| parts[0] == file);
+    Some(if is_enough { tag } else { name })
 }
 
 /// What all quantizations of one model have in their names.
@@ -131,24 +140,6 @@ fn whole_copy(cache: &Cache, commit: &str, tag: &str) -> Option<PathBuf> {
     let parts = choose(&files, tag)?;
     let is_whole = parts.iter().all(|part| snapshot.join(part).exists());
     is_whole.then(|| snapshot.join(&parts[0]))
-}
-
-fn files_under(folder: &Path) -> Vec<String> {
-    let Ok(entries) = fs::read_dir(folder) else {
-        return Vec::new();
-    };
-    let mut files = Vec::new();
-    for entry in entries.flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            for file in files_under(&entry.path()) {
-                files.push(format!("{name}/{file}"));
-            }
-        } else {
-            files.push(name);
-        }
-    }
-    files
 }
 
 #[cfg(test)]

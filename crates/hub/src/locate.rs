@@ -8,6 +8,7 @@ use hf_hub::HFClient;
 use reflexd_chat::files::TOKENIZER;
 use reflexd_checkpoint::files::{CONFIG, weight_files};
 use reflexd_checkpoint::kev::{BASE, HEAD, Kev};
+use reflexd_model::Checkpoint;
 
 use crate::cache::Cache;
 use crate::download::Download;
@@ -70,6 +71,19 @@ pub async fn find(model: &str, wanted: Wanted) -> anyhow::Result<Found> {
         tracing::info!("{model} is the file {name:?}");
     }
     Ok(found)
+}
+
+/// Downloads a model that reflexd can read, whether or not this machine could hold it.
+pub async fn pull(model: &str, wanted: Wanted) -> anyhow::Result<PathBuf> {
+    ensure!(
+        !Path::new(model).exists(),
+        "{model} is a path on this machine; pull takes a preset or a hub id like owner/name"
+    );
+    let mut found = find(model, wanted).await?;
+    if wanted == Wanted::Decoder {
+        found.check(|path| Ok(Checkpoint::open(path).map(drop)?))?;
+    }
+    found.fetch().await
 }
 
 /// An ordinary model is looked for first, so that its start takes no further request.

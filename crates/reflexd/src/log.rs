@@ -1,5 +1,6 @@
-//! The log, on standard error.
+//! The log, on standard error, and for `reflexd launch` in a file.
 
+use std::fs::File;
 use std::io::{self, IsTerminal, Write, stderr};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -7,6 +8,7 @@ use anyhow::{anyhow, bail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
 /// A reader that has fallen behind is waited for this long, and then no more until it has caught
@@ -17,6 +19,7 @@ const READER_TIMEOUT: Timespec = Timespec {
 };
 
 static IS_STUCK: AtomicBool = AtomicBool::new(false);
+static HAS_LEFT_THE_SCREEN: AtomicBool = AtomicBool::new(false);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
 /// Drops lines while nobody reads them, since a full pipe would stop every request.
@@ -65,6 +68,24 @@ fn level() -> anyhow::Result<LevelFilter> {
 }
 
 pub(crate) fn start() -> anyhow::Result<()> {
+    start_on(|| LossyStderr, stderr().is_terminal())
+}
+
+/// Logs to `file`, and also to standard error until [`leave_the_screen`].
+pub(crate) fn start_with_file(file: File) -> anyhow::Result<()> {
+    let screen = (|| LossyStderr).with_filter(|_| !HAS_LEFT_THE_SCREEN.load(Ordering::Relaxed));
+    start_on(screen.and(file), false)
+}
+
+pub(crate) fn leave_the_screen() {
+    HAS_LEFT_THE_SCREEN.store(true, Ordering::Relaxed);
+    reflexd_hub::hide_progress();
+}
+
+fn start_on(
+    writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
+    has_colors: bool,
+) -> anyhow::Result<()> {
     // Other libraries are heard only when debugging. All of our crates' names begin alike.
     let level = level()?;
     let target = if level >= Level::DEBUG { "" } else { "reflexd" };
@@ -72,10 +93,11 @@ pub(crate) fn start() -> anyhow::Result<()> {
 
     let log = tracing_subscriber::fmt::layer()
         .with_target(false)
-        .with_writer(|| LossyStderr);
+        .log_internal_errors(false)
+        .with_writer(writer);
     let format = std::env::var("REFLEXD_LOG_FORMAT").unwrap_or_default();
     let log = match format.as_str() {
-        "" | "text" => log.with_ansi(stderr().is_terminal()).boxed(),
+        "" | "text" => log.with_ansi(has_colors).boxed(),
         "json" => log.json().flatten_event(true).boxed(),
         name => bail!("REFLEXD_LOG_FORMAT must be text or json, not {name:?}"),
     };

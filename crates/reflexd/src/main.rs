@@ -4,10 +4,13 @@ mod bench;
 mod cache;
 mod calibrate;
 mod cascade;
+mod confirm;
 mod convert;
 mod doctor;
+mod downloads;
 mod embedder;
 mod journal;
+mod launch;
 mod log;
 mod models;
 mod routes;
@@ -28,6 +31,18 @@ use clap_complete::Shell;
 enum Command {
     /// Serve a model behind the OpenAI and Anthropic APIs.
     Serve(Box<settings::Settings>),
+    /// Run a coding agent on a local model, with no change to its settings.
+    ///
+    /// It uses the server at --host and --port. If there is none, it starts one with the settings
+    /// of `serve`, which ends with the harness.
+    #[command(mut_args(launch::reword_help))]
+    Launch(Box<launch::Arguments>),
+    /// Download models into the Hugging Face cache.
+    Pull(downloads::PullArguments),
+    /// List the models in the Hugging Face cache, with their sizes.
+    List,
+    /// Delete models from the Hugging Face cache, which other tools share.
+    Rm(downloads::RmArguments),
     /// List the short names of recommended models, with the memory that they need.
     Presets,
     /// Check this machine and the upstreams, and give the cure for each problem.
@@ -51,8 +66,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(Command::parse()) else {
-        return ExitCode::SUCCESS;
+    let error = match run(Command::parse()) {
+        Ok(code) => return code,
+        Err(error) => error,
     };
     // Causes can quote files and remote servers, whose text must not break the line or steer the
     // terminal.
@@ -61,26 +77,32 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn run(command: Command) -> anyhow::Result<()> {
+fn run(command: Command) -> anyhow::Result<ExitCode> {
     let only_prints = matches!(
         command,
         Command::Presets | Command::Doctor(_) | Command::Journal(_) | Command::Completions { .. }
     );
-    if !only_prints {
+    let has_its_own_log = matches!(command, Command::Launch(_));
+    if !only_prints && !has_its_own_log {
         log::start()?;
     }
 
     match command {
-        Command::Serve(settings) => serve::run(*settings),
-        Command::Presets => list_presets(),
-        Command::Doctor(settings) => doctor::run(*settings),
-        Command::Bench(arguments) => bench::run(*arguments),
-        Command::Cache(arguments) => cache::run(arguments),
-        Command::Journal(arguments) => journal::run(arguments),
-        Command::Calibrate(arguments) => calibrate::run(*arguments),
-        Command::Convert(arguments) => convert::run(arguments),
-        Command::Completions { shell } => print_completions(shell),
+        Command::Serve(settings) => serve::run(*settings)?,
+        Command::Launch(arguments) => return launch::run(*arguments),
+        Command::Pull(arguments) => downloads::pull(&arguments)?,
+        Command::List => downloads::list()?,
+        Command::Rm(arguments) => downloads::rm(&arguments)?,
+        Command::Presets => list_presets()?,
+        Command::Doctor(settings) => doctor::run(*settings)?,
+        Command::Bench(arguments) => bench::run(*arguments)?,
+        Command::Cache(arguments) => cache::run(arguments)?,
+        Command::Journal(arguments) => journal::run(arguments)?,
+        Command::Calibrate(arguments) => calibrate::run(*arguments)?,
+        Command::Convert(arguments) => convert::run(arguments)?,
+        Command::Completions { shell } => print_completions(shell)?,
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn list_presets() -> anyhow::Result<()> {

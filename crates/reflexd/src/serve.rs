@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use futures_util::stream::{self, Stream};
+use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
@@ -19,6 +20,11 @@ pub(crate) fn run(settings: Settings) -> anyhow::Result<()> {
     let settings = settings.with_config_file()?;
     let runtime = runtime::for_serving()?;
     let stopped = runtime.block_on(serve(&settings));
+    finish(runtime, stopped)
+}
+
+/// Ends a server's tasks, and waits until its files are written.
+pub(crate) fn finish(runtime: Runtime, stopped: anyhow::Result<Stopped>) -> anyhow::Result<()> {
     // Dropping the runtime would wait for blocking work, such as a name look-up that never returns.
     runtime.shutdown_timeout(HALT_GRACE);
     let stopped = stopped?;
@@ -44,7 +50,7 @@ async fn serve(settings: &Settings) -> anyhow::Result<Stopped> {
     Ok(server.serve_until(stops).await)
 }
 
-fn signals(kind: SignalKind) -> io::Result<impl Stream<Item = ()>> {
+pub(crate) fn signals(kind: SignalKind) -> io::Result<impl Stream<Item = ()>> {
     let mut signal = signal(kind)?;
     Ok(stream::poll_fn(move |context| signal.poll_recv(context)))
 }
