@@ -25,7 +25,7 @@ def documented_block(heading: str) -> str:
 
 
 def documented_context() -> int:
-    return int(re.findall(r"--context (\d+)", documented_block("Connect a harness"))[0])
+    return int(re.findall(r"--context (\d+)", documented_block("By hand"))[0])
 
 
 @dataclass

@@ -7,6 +7,7 @@ from pathlib import Path
 VERSIONS = {
     "@ai-sdk/openai": "4.0.133",
     "@anthropic-ai/claude-code": "2.1.358",
+    "@earendil-works/pi-coding-agent": "1.10.0",
     "@openai/codex": "0.177.4",
     "ai": "7.1.5",
     "opencode-ai": "1.19.5",
