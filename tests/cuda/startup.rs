@@ -8,7 +8,9 @@ use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use crate::assertions::assert_contains;
-use crate::support::{Server, binary, copy_of, edit_json, emulator, failure, serve, tiny};
+use crate::support::{
+    Server, binary, binary_at, copy_of, edit_json, emulator, eventually, failure, serve, tiny,
+};
 
 /// A command that serves the tiny Llama on this device, with the emulator as its CUDA driver.
 fn on(device: &str) -> Command {
@@ -160,6 +162,31 @@ fn cublas_is_found_in_a_toolkit_or_among_python_packages() {
     assert_says(
         &with_driver_and("PATH", &driver),
         &["`pip install nvidia-cublas`", "auto takes cpu"],
+    );
+
+    // The wheel puts the program beside its packages, whichever Python is on the path.
+    place(
+        "venv/lib/python3.12/site-packages/nvidia/cublas/lib",
+        "libcublas.so.12",
+    );
+    fs::create_dir(path_of("venv/bin")).unwrap();
+    let installed = path_of("venv/bin/reflexd");
+    fs::copy(env!("CARGO_BIN_EXE_reflexd"), &installed).unwrap();
+    let mut command = binary_at(&installed);
+    command.arg("doctor").env("LD_LIBRARY_PATH", &driver);
+    // A process that another test forks can keep the copy open for a moment.
+    let mut output = None;
+    eventually("the copy can be run", || {
+        output = command.output().ok();
+        output.is_some()
+    });
+    let report = String::from_utf8(output.unwrap().stdout).unwrap();
+    assert_says(
+        &report,
+        &[
+            "site-packages/nvidia/cublas/lib/libcublas.so.12",
+            "auto takes cuda:0",
+        ],
     );
 
     // cuBLAS 13 is at hand, and this driver cannot run it.

@@ -19,7 +19,7 @@ use tempfile::TempDir;
 pub(crate) use self::cascade::{Setup, easy_case, one_question, outcome};
 pub(crate) use self::emulator::{driver, emulator, has_real_gpu, repository};
 pub(crate) use self::in_process::{InProcess, bits, options, picks, scoring};
-pub(crate) use self::server::{Server, binary, failure, reflexd, serve};
+pub(crate) use self::server::{Server, binary, binary_at, failure, reflexd, serve};
 pub(crate) use self::state::{StateDir, eventually, files_under, probe, random_prompt};
 pub(crate) use self::upstream::{CALL_USD, MockResponse, UPSTREAM_TEXT, Upstream, chunk};
 

@@ -17,12 +17,15 @@ use super::{merged, tiny};
 
 /// `reflexd`, out of reach of the developer's own settings.
 pub(crate) fn binary() -> Command {
+    let path = std::env::var("REFLEXD_BINARY");
+    binary_at(path.as_deref().unwrap_or(env!("CARGO_BIN_EXE_reflexd")))
+}
+
+pub(crate) fn binary_at(path: &str) -> Command {
     // A binary for another processor needs an emulator in front; see `.ci/aarch64`.
     let runner = std::env::var("REFLEXD_TEST_RUNNER").unwrap_or_default();
-    let binary = std::env::var("REFLEXD_BINARY")
-        .unwrap_or_else(|_| env!("CARGO_BIN_EXE_reflexd").to_owned());
     let mut words: Vec<&str> = runner.split_whitespace().collect();
-    words.push(&binary);
+    words.push(path);
 
     let mut command = Command::new(words[0]);
     command.args(&words[1..]).env_clear();

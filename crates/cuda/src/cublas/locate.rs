@@ -20,8 +20,9 @@ pub(super) fn candidates(majors: &[i32]) -> impl Iterator<Item = PathBuf> {
         .chain(TOOLKITS.map(Into::into));
     let in_toolkits = toolkits.flat_map(|root| ["lib64", "lib"].map(|folder| root.join(folder)));
     // Python is asked only if all else fails.
-    let in_wheels = std::iter::once_with(python_path)
-        .flatten()
+    let in_wheels = own_environment()
+        .into_iter()
+        .chain(std::iter::once_with(python_path).flatten())
         .flat_map(|root| WHEEL_FOLDERS.map(|folder| root.join(folder)));
     // A relative folder would let the working directory supply a library.
     let folders = in_toolkits
@@ -34,6 +35,20 @@ pub(super) fn candidates(majors: &[i32]) -> impl Iterator<Item = PathBuf> {
             .map(move |major| folder.join(format!("libcublas.so.{major}")))
     };
     files(PathBuf::new()).chain(folders.flat_map(files).filter(|file| file.exists()))
+}
+
+/// The folders of packages in the Python environment that has this program in its `bin`. With pipx
+/// or uv, that is not the environment of the `python3` on the path.
+fn own_environment() -> Vec<PathBuf> {
+    let program = env::current_exe().unwrap_or_default();
+    let Some(root) = program.ancestors().nth(2) else {
+        return Vec::new();
+    };
+    let versions = root.join("lib").read_dir().into_iter().flatten().flatten();
+    versions
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with("python"))
+        .map(|entry| entry.path().join("site-packages"))
+        .collect()
 }
 
 fn python_path() -> Vec<PathBuf> {
