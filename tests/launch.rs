@@ -199,7 +199,8 @@ fn each_harness_gets_the_running_servers_url_key_model_and_context() {
         assert!(!machine.read("arguments").contains(KEY) && !notes.contains(KEY));
         assert_contains(&notes, "which does not fit");
         for folder in ["home", "tmp", "state"] {
-            assert_eq!(files_under(&machine.path(folder)), [Path::new(""); 0]);
+            let files = files_under(&machine.path(folder));
+            assert!(files.is_empty(), "{files:?}");
         }
     }
 }

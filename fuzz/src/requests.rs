@@ -23,6 +23,7 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
 /// Returns whether a route accepted the body.
 pub(crate) fn check(body: &[u8]) -> bool {
     let mut is_accepted = check_generation(Protocol::Completions, body);
+    is_accepted |= check_generation(Protocol::Infill, body);
     for protocol in CHAT_PROTOCOLS {
         is_accepted |= check_generation(protocol, body);
     }

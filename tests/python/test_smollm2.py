@@ -43,3 +43,10 @@ def test_the_emulated_gpu_completes_a_prompt_as_the_cpu_does(client, serve):
     assert expected.strip()
     with serve("HuggingFaceTB/SmolLM2-135M-Instruct", launcher=[emulator], device="cuda") as gpu:
         assert complete(gpu) == expected
+
+
+def test_input_tokens_are_those_that_a_response_reads(client):
+    first = client.responses.create(model="local", input="Hello", max_output_tokens=2)
+    request = {"model": "local", "input": "Go on.", "instructions": "Be brief.", "previous_response_id": first.id}
+    counted = client.responses.input_tokens.count(**request)
+    assert counted.input_tokens == client.responses.create(**request, max_output_tokens=1).usage.input_tokens

@@ -98,20 +98,23 @@ impl Cascade {
         self.options.policy != Policy::Local && self.last_upstream(RequestKind::Chat).is_some()
     }
 
-    /// Refuses any request whose `model` is a misspelling of `local`, `auto` or an upstream.
+    /// Refuses any request whose `model` is a misspelling of one that the server knows.
     pub fn check_model(&self, routing: &RoutingOptions) -> Result<(), ApiError> {
         let Some(model) = routing.model.as_deref() else {
             return Ok(());
         };
-        let upstreams: Vec<&str> = self.upstreams.iter().map(|each| each.name()).collect();
-        model_names::check_spelling(model, &self.local_model_names(), &upstreams)
+        let mut choices: Vec<&str> = self.upstreams.iter().map(|each| each.name()).collect();
+        choices.extend(self.options.named_models.iter().map(String::as_str));
+        model_names::check_spelling(model, &self.local_model_names(), &choices)
     }
 
     /// Checks a request that goes past the cascade to the served model. In shadow it must ask for
     /// that model by name, or an app that still sends its provider's would get local answers.
     pub fn check_unrouted(&self, routing: &RoutingOptions) -> Result<(), ApiError> {
         let model = routing.model.as_deref().unwrap_or_default();
-        let is_named = model_names::is_local(model) || model == self.drafter.name();
+        let is_named = model_names::is_local(model)
+            || model == self.drafter.name()
+            || self.options.named_models.iter().any(|name| name == model);
         let is_meant = is_named && routing.policy != Some(Policy::Shadow);
         if self.options.is_shadow(routing) && !is_meant {
             let why = "this `model` means the local one; ask for `auto`";
@@ -159,7 +162,9 @@ impl Cascade {
         }
     }
 
-    fn local_model_names(&self) -> [&str; 2] {
-        [self.drafter.name(), self.judge.model.name()]
+    fn local_model_names(&self) -> Vec<&str> {
+        let mut names = vec![self.drafter.name(), self.judge.model.name()];
+        names.extend(self.options.named_models.iter().map(String::as_str));
+        names
     }
 }

@@ -11,22 +11,23 @@ pub(crate) fn is_local(model: &str) -> bool {
     model.trim().eq_ignore_ascii_case(LOCAL)
 }
 
-/// Refuses a near miss of `local`, `auto` or an upstream's name.
+/// Refuses a near miss of `local`, `auto` or one of `choices`, which are the names of the upstreams
+/// and of the `[[models]]`.
 pub(crate) fn check_spelling(
     model: &str,
     local_models: &[&str],
-    upstreams: &[&str],
+    choices: &[&str],
 ) -> Result<(), ApiError> {
     let is_known = is_local(model)
         || model == AUTO
         || local_models.contains(&model)
-        || upstreams.contains(&model);
+        || choices.contains(&model);
     if is_known {
         return Ok(());
     }
 
     let mut candidates = vec![LOCAL, AUTO];
-    for name in upstreams {
+    for name in choices {
         // Names with digits, such as `gpt-4` and `gpt-4o` or `qwen` and `qwen3`, are near each
         // other without any typo.
         if name.len() >= MIN_CHECKED_NAME_BYTES && !has_digits(name) && !has_digits(model) {

@@ -19,6 +19,8 @@ pub struct CascadeOptions {
     /// The names and hub ids of the presets. A request that gives one means a local model, even if
     /// this server runs another.
     pub preset_models: Vec<String>,
+    /// With `[[models]]`, each name that picks one of them.
+    pub named_models: Vec<String>,
 }
 
 impl CascadeOptions {

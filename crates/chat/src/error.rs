@@ -110,6 +110,10 @@ impl ApiError {
                 code: Some(UNSUPPORTED),
                 ..Self::invalid(field, error.to_string())
             },
+            PromptError::NoInfill { field } => Self {
+                code: Some(UNSUPPORTED),
+                ..Self::invalid(field, error.to_string())
+            },
             _ => Self::invalid(field, error.to_string()),
         }
     }

@@ -15,6 +15,7 @@ pub mod files;
 mod gguf;
 mod grammar;
 mod harmony;
+mod infill;
 pub mod judge;
 mod local_model;
 mod locate;
@@ -46,6 +47,7 @@ pub use error::{
 pub use event::{Choice, Event, FinishReason, Reply, Score, ScoredToken, TokenText, Usage};
 pub use files::LoadError;
 pub use grammar::{GrammarCompiler, GrammarError, Guide, regex_grammar};
+pub use infill::{Infill, OtherFile};
 pub use local_model::{Events, FieldNames, LabelScores, LocalModel, Scoring};
 pub use parser::{Delta, Parser};
 pub use processor::ChatProcessor;

@@ -146,6 +146,7 @@ impl ChatProcessor {
                 self.tokenizer.encode(text, true)
             }
             Prompt::Chat(conversation) => self.encode_chat(conversation, context),
+            Prompt::Infill(infill) => infill.encode(&self.tokenizer, context),
         }
     }
 

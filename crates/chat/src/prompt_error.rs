@@ -20,6 +20,11 @@ pub enum PromptError {
         kind.refusal_words()
     )]
     Attachment { kind: AttachmentKind, field: String },
+    #[error(
+        "`{field}` is not supported, since this model has no tokens for filling in the middle. \
+         Qwen's and Granite's models have them."
+    )]
+    NoInfill { field: &'static str },
     #[error("The prompt has at least {at_least} tokens.")]
     TooLong { at_least: usize },
 }

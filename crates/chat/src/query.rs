@@ -4,6 +4,7 @@ use reflexd_step::{SamplingParams, Scope, Token};
 use serde_json::{Map, Value};
 
 use crate::conversation::Conversation;
+use crate::infill::Infill;
 
 #[derive(Clone, Debug)]
 pub struct Query {
@@ -32,6 +33,7 @@ pub enum Prompt {
     /// Its author does the templating, so control tokens in it are taken as such.
     Text(String),
     Tokens(Vec<Token>),
+    Infill(Box<Infill>),
 }
 
 /// `name` stands for a client's API key, and is empty without one.

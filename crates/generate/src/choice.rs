@@ -49,7 +49,7 @@ impl Choice {
         let tokenizer = processor.tokenizer();
         let drop_leading_space = match prompt {
             Prompt::Chat(chat) => chat.prefill.is_empty() && tokenizer.adds_leading_space(),
-            Prompt::Text(_) | Prompt::Tokens(_) => false,
+            Prompt::Text(_) | Prompt::Tokens(_) | Prompt::Infill(_) => false,
         };
         let echo = if query.echo {
             Echo::new(prompt, tokenizer)

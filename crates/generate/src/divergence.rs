@@ -34,7 +34,7 @@ impl TokenizedPrompt<'_> {
                 self.processor
                     .locate(conversation, &self.tokens[..position], self.end_tokens)
             }
-            Prompt::Text(_) | Prompt::Tokens(_) => None,
+            Prompt::Text(_) | Prompt::Tokens(_) | Prompt::Infill(_) => None,
         };
         Divergence {
             token: position,

@@ -16,7 +16,7 @@ impl Echo {
         let text = match prompt {
             Prompt::Text(text) => text.clone(),
             Prompt::Tokens(tokens) => tokenizer.decode(tokens),
-            Prompt::Chat(_) => String::new(),
+            Prompt::Chat(_) | Prompt::Infill(_) => String::new(),
         };
         Self {
             characters: text.chars().count(),

@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use reflexd_chat::{
     ApiError, ChatProcessor, ErrorKind, Events, FieldNames, GrammarCompiler, GrammarError, Guide,
-    LocalModel, Parser, Prompt, PromptError, Query, Role, Scoring, ToolChoice, UNSUPPORTED,
+    Infill, LocalModel, Parser, Prompt, PromptError, Query, Role, Scoring, ToolChoice, UNSUPPORTED,
     cache_scope,
 };
 use reflexd_checkpoint::{GenerationDefaults, PointerHead};
-use reflexd_engine::Engine;
 use reflexd_step::{Priority, Request, SamplingParams, Scope, Scored, Token};
 
 use crate::cache_observer::CacheObserver;
@@ -17,6 +16,8 @@ use crate::choice::{self, Choice};
 use crate::counters::Counters;
 use crate::divergence::TokenizedPrompt;
 use crate::recent_prompts::RecentPrompts;
+use crate::runner::Runner;
+use crate::updates::Purpose;
 use crate::warnings::Warnings;
 use crate::{marks, scoring, updates};
 
@@ -30,12 +31,11 @@ pub struct Limits {
     pub max_output_tokens: usize,
 }
 
-/// A loaded model, as the routes and the cascade use it.
+/// A model, as the routes and the cascade use it.
 pub struct Generator {
     name: String,
     limits: Limits,
     pub default_sampling: SamplingParams,
-    pub counters: Counters,
     end_tokens: Vec<Token>,
     /// The tokens that end a message in a prompt, which include those that end a reply.
     message_ends: Vec<Token>,
@@ -45,18 +45,17 @@ pub struct Generator {
     grammars: GrammarCompiler,
     warnings: Warnings,
     recent_prompts: Arc<RecentPrompts>,
-    engine: Engine,
+    runner: Box<dyn Runner>,
 }
 
 impl Generator {
     pub fn new(
         name: &str,
-        engine: Engine,
+        runner: Box<dyn Runner>,
         processor: ChatProcessor,
         pointer_head: Option<Arc<PointerHead>>,
         mut defaults: GenerationDefaults,
         limits: Limits,
-        counters: Counters,
     ) -> Self {
         let mut end_tokens = processor.end_tokens(defaults.end_tokens);
         end_tokens.retain(|token| token.index() < limits.vocabulary);
@@ -81,11 +80,15 @@ impl Generator {
             suppressed: defaults.suppressed,
             limits,
             default_sampling: defaults.sampling,
-            counters,
             processor,
             pointer_head,
-            engine,
+            runner,
         }
+    }
+
+    /// There are none while the model is not loaded.
+    pub fn counters(&self) -> Option<Counters> {
+        self.runner.counters()
     }
 
     /// Accepts up to twice the context, because counting is how a client learns that a prompt is
@@ -183,6 +186,11 @@ impl Generator {
             .stop
             .iter()
             .filter_map(|stop| tokenizer.control_token(stop));
+        let mut end_tokens = self.end_tokens.clone();
+        end_tokens.extend(stop_tokens);
+        if let Prompt::Infill(_) = prompt {
+            end_tokens.extend(Infill::end_tokens(tokenizer));
+        }
         let is_control = |token| tokenizer.is_control(token);
         let starts = marks::message_starts(&tokens, &self.message_ends, is_control);
         // The template's own messages are short, and the system text follows them.
@@ -192,7 +200,7 @@ impl Generator {
             marks: marks::at(starts.unwrap_or_default(), ends_with_user_message(prompt)),
             max_tokens: max_tokens.min(context - tokens.len()),
             prompt: tokens,
-            end_tokens: self.end_tokens.iter().copied().chain(stop_tokens).collect(),
+            end_tokens,
             scored: if query.echo && sampling.logprobs.is_some() {
                 Scored::All
             } else {
@@ -243,8 +251,8 @@ impl Generator {
                 &forked,
                 parser.clone(),
             );
-            let guide = guide.as_ref().map(Guide::fork);
-            let updates = updates::submit(&self.engine, forked, guide, Some(&self.counters));
+            let guide = guide.as_ref().map(|guide| Box::new(guide.fork()));
+            let updates = updates::submit(&*self.runner, forked, Purpose::Reply(guide));
 
             // The observer is made after the request is submitted, so the engine need not wait.
             if fork == 0 {
@@ -362,7 +370,7 @@ impl LocalModel for Generator {
         self.check_prompt(&prompt, 1, field)?;
         self.check_vocabulary(labels.iter(), field)?;
         let request = scoring::request(cache_scope(scope), prompt, labels, fork);
-        let updates = updates::submit(&self.engine, request, None, None);
+        let updates = updates::submit(&*self.runner, request, Purpose::Scoring);
         Ok(Box::pin(scoring::label_scores(updates)))
     }
 
@@ -385,7 +393,7 @@ impl LocalModel for Generator {
             scored: Scored::At(option_ends),
             ..scoring::request(cache_scope(scope), prompt, labels, fork)
         };
-        let updates = updates::submit(&self.engine, request, None, None);
+        let updates = updates::submit(&*self.runner, request, Purpose::Scoring);
         Ok(Box::pin(scoring::pointer_scores(updates, head)))
     }
 }

@@ -11,9 +11,11 @@ mod echo;
 mod generator;
 mod marks;
 mod recent_prompts;
+mod runner;
 mod scoring;
 mod updates;
 mod warnings;
 
 pub use counters::{Counters, TierReport};
 pub use generator::{Generator, Limits};
+pub use runner::{Job, Runner, RunningEngine};

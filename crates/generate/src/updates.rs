@@ -4,18 +4,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use reflexd_chat::{ApiError, ErrorKind, Guide};
-use reflexd_engine::{Ending, Engine, Listener, Update};
+use reflexd_engine::{Ending, Listener, Update};
 use reflexd_step::{AllowedTokens, Request, StepError, Token};
 use tokio::sync::mpsc;
 
-use crate::counters::Counters;
+use crate::runner::{Job, Runner};
 
 /// The channel is unbounded so that a slow client never stalls the engine. The context's length
 /// bounds it anyway.
-struct Forwarder {
+pub(crate) struct Forwarder {
     updates: mpsc::UnboundedSender<Update>,
-    guide: Option<Guide>,
-    generated: Option<Arc<AtomicU64>>,
+    guide: Option<Box<Guide>>,
+    pub(crate) generated: Option<Arc<AtomicU64>>,
+    pub(crate) lease: Option<Box<dyn Send>>,
 }
 
 impl Listener for Forwarder {
@@ -54,24 +55,39 @@ impl Listener for Forwarder {
     }
 
     fn awaits_tool(&self) -> bool {
-        self.guide.as_ref().is_some_and(Guide::has_called)
+        self.guide.as_deref().is_some_and(Guide::has_called)
     }
+}
+
+/// What a request is for. Only the tokens of a reply count as generated.
+pub(crate) enum Purpose {
+    Reply(Option<Box<Guide>>),
+    Scoring,
 }
 
 /// The engine cancels the request once the receiver is dropped.
 pub(crate) fn submit(
-    engine: &Engine,
+    runner: &dyn Runner,
     request: Request,
-    guide: Option<Guide>,
-    counters: Option<&Counters>,
+    purpose: Purpose,
 ) -> mpsc::UnboundedReceiver<Update> {
+    let is_reply = matches!(purpose, Purpose::Reply(_));
+    let guide = match purpose {
+        Purpose::Reply(guide) => guide,
+        Purpose::Scoring => None,
+    };
     let (sender, updates) = mpsc::unbounded_channel();
     let forwarder = Forwarder {
         updates: sender,
         guide,
-        generated: counters.map(|counters| Arc::clone(&counters.generated)),
+        generated: None,
+        lease: None,
     };
-    engine.submit(request, Box::new(forwarder));
+    runner.run(Job {
+        request,
+        forwarder,
+        is_reply,
+    });
     updates
 }
 

@@ -13,7 +13,7 @@ use serde::Deserialize;
 const MAX_NAME_BYTES: usize = 64;
 
 /// A `[[keys]]` table of the config file.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub struct KeyConfig {
     name: String,

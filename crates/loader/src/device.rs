@@ -72,6 +72,14 @@ impl OpenDevice {
         }
     }
 
+    /// The setting that opens just these devices again.
+    pub(crate) fn setting(&self) -> Device {
+        match self {
+            Self::Cpu(..) => Device::Cpu,
+            Self::Cuda(gpus) => Device::Cuda(gpus.iter().map(|gpu| gpu.ordinal).collect()),
+        }
+    }
+
     pub(crate) fn gpus_mut(&mut self) -> &mut [OpenGpu] {
         match self {
             Self::Cpu(..) => &mut [],

@@ -15,7 +15,7 @@ use crate::memory;
 use crate::options::LoadOptions;
 
 /// By default the host tier may take the free memory divided by this.
-const HOST_SHARE: u64 = 4;
+pub(crate) const HOST_SHARE: u64 = 4;
 
 /// A GPU copies this much for each wait. The wait then costs a few percent of the copy's time, and
 /// a step that needs the bus or one of the slots is held up for about a millisecond.

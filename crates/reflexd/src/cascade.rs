@@ -169,6 +169,11 @@ fn options(settings: &Settings) -> CascadeOptions {
             .into_iter()
             .flat_map(|preset| [preset.name, preset.model])
             .collect(),
+        named_models: settings
+            .model_choices()
+            .into_iter()
+            .map(|(name, _)| name)
+            .collect(),
     }
 }
 
@@ -272,7 +277,11 @@ pub(crate) fn upstream_configs(settings: &Settings) -> anyhow::Result<Vec<Upstre
             !is_repeated,
             "two upstreams are named {name:?}; give each a `name` of its own"
         );
-        let is_local = name == settings.model() || name == settings.judge_model();
+        let is_listed = settings
+            .model_choices()
+            .iter()
+            .any(|(each, _)| each == name);
+        let is_local = is_listed || name == settings.model() || name == settings.judge_model();
         ensure!(!is_local, "the upstream {name:?} has a local model's name");
     }
     Ok(configs)

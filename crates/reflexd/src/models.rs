@@ -6,11 +6,11 @@ use anyhow::Context;
 use reflexd_cascade::{Encoder, Models, StateEmbedding};
 use reflexd_hub::{Found, Wanted};
 use reflexd_loader::{
-    LoadOptions, LoadedEncoder, ModelRole, OpenDevice, RunningModel, TooLittleMemory,
+    LoadOptions, LoadedEncoder, ModelRole, OpenDevice, PoolEntry, RunningModel, TooLittleMemory,
 };
 use tracing::{info, warn};
 
-use crate::settings::Settings;
+use crate::settings::{NamedModel, Settings};
 
 /// Heads on this encoder keep the most decisions of those that are fast enough.
 const DEFAULT_FOR_HEADS: &str = "ibm-granite/granite-embedding-small-english-r2";
@@ -22,6 +22,8 @@ const NO_ENCODER: &str = "none";
 
 pub(crate) struct LocalModels {
     pub(crate) served: RunningModel,
+    /// The rest of the `[[models]]`.
+    pub(crate) others: Vec<RunningModel>,
     /// Without a judge of its own, the served model makes the decisions.
     pub(crate) separate_judge: Option<RunningModel>,
 }
@@ -41,10 +43,20 @@ impl LocalModels {
             let fit = check_fit(&mut found, &options, &mut device, name, role).await;
             fit.context("beside --judge-model")?;
         }
+        if settings.named_models.len() > 1 {
+            drop(device);
+            let mut others = load_pool(settings).await?;
+            return Ok(Self {
+                served: others.remove(0),
+                others,
+                separate_judge,
+            });
+        }
         let path = found.fetch().await?;
-        let served = reflexd_loader::load(&options, device, name, &path, role)?;
+        let served = reflexd_loader::load(&options, device, settings.model_name(), &path, role)?;
         Ok(Self {
             served,
+            others: Vec::new(),
             separate_judge,
         })
     }
@@ -52,6 +64,28 @@ impl LocalModels {
     pub(crate) fn judge(&self) -> &RunningModel {
         self.separate_judge.as_ref().unwrap_or(&self.served)
     }
+}
+
+/// Checks all of the `[[models]]` before it downloads the weights of any.
+async fn load_pool(settings: &Settings) -> anyhow::Result<Vec<RunningModel>> {
+    let subject = |named: &NamedModel| format!("the model {:?}", named.name);
+    let mut usable = Vec::new();
+    for named in &settings.named_models {
+        let role = ModelRole::Served;
+        let mut device = OpenDevice::new(&named.options, role).context(subject(named))?;
+        let found = find_usable(&named.options, &mut device, &named.model, role).await;
+        usable.push((named, found.context(subject(named))?));
+    }
+
+    let mut entries = Vec::new();
+    for (named, found) in usable {
+        entries.push(PoolEntry {
+            name: named.name.clone(),
+            path: found.fetch().await.context(subject(named))?,
+            options: named.options.clone(),
+        });
+    }
+    reflexd_loader::load_pool(entries, settings.max_loaded_models)
 }
 
 async fn load_judge(

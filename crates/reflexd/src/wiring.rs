@@ -19,7 +19,7 @@ use tracing::{info, warn};
 use crate::cascade::CascadeBuilder;
 use crate::embedder::EmbedderSource;
 use crate::models::{self, Learning, LocalModels};
-use crate::routes::{self, Services};
+use crate::routes::{self, ServedModels, Services};
 use crate::settings::Settings;
 
 /// After a halt, requests have this long to get their errors.
@@ -76,18 +76,20 @@ impl Server {
         let cascade = builder.build(served.model.clone(), judge.model.clone(), learner_models);
         let cascade_flushed = Box::pin(cascade.shutdown());
 
-        let mut counters = vec![("served", served.model.counters.clone())];
-        let mut engines = vec![local.served.stopped];
-        if let Some(judge) = local.separate_judge {
-            counters.push(("judge", judge.model.counters.clone()));
-            engines.push(judge.stopped);
+        let judge = local.separate_judge.as_ref();
+        let separate_judge = judge.map(|judge| judge.model.clone());
+        let mut served = Vec::new();
+        let mut engines = Vec::from_iter(local.separate_judge.map(|judge| judge.stopped));
+        for running in [local.served].into_iter().chain(local.others) {
+            served.push(running.model);
+            engines.push(running.stopped);
         }
 
         access.announce();
         let halt = Halt::default();
         let router = routes::router(Services {
-            model: local.served.model,
-            counters,
+            models: ServedModels::new(served, settings.model_choices()),
+            separate_judge,
             cascade,
             embedder,
             trajectories,

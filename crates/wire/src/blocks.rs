@@ -63,7 +63,7 @@ impl Blocks {
     pub(crate) fn new(query: &Query, phase_place: PhasePlace) -> Self {
         let adds_empty_reasoning = query.prompts.iter().any(|prompt| match prompt {
             Prompt::Chat(chat) => !chat.tools.is_empty() || chat.thinking == Some(true),
-            Prompt::Text(_) | Prompt::Tokens(_) => false,
+            Prompt::Text(_) | Prompt::Tokens(_) | Prompt::Infill(_) => false,
         });
         Self {
             phase_place,

@@ -41,6 +41,12 @@ pub(crate) fn parse_with_history(body: &[u8]) -> Result<Value, ApiError> {
     parsed
 }
 
+/// The `model` of a body. Whatever is wrong with the body is left for its decoder to report.
+pub fn requested_model(body: &[u8]) -> Option<String> {
+    let body = parse_with_history(body).ok()?;
+    Some(body["model"].as_str()?.to_owned())
+}
+
 pub(crate) fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
     parsed_size(body)?;
 

@@ -18,6 +18,7 @@ mod extension;
 pub mod feedback;
 mod field;
 mod id;
+mod infill;
 pub mod messages;
 pub mod openai;
 mod options;
@@ -36,7 +37,7 @@ mod tools;
 mod typos;
 pub mod upstream;
 
-pub use body::parsed_size;
+pub use body::{parsed_size, requested_model};
 pub use caller::Caller;
 pub use codec::{DecodeContext, ReplyEncoder};
 pub use extension::cache_body;

@@ -1,5 +1,5 @@
-//! The four protocols that generate text. Each turns a body into a query, and into an encoder for
-//! the events that answer it.
+//! The protocols that generate text. Each turns a body into a query, and into an encoder for the
+//! events that answer it.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::codec::{DecodeContext, ReplyEncoder};
 use crate::field::Field;
 use crate::openai::Endpoint;
 use crate::routing::RoutingOptions;
-use crate::{messages, openai, responses};
+use crate::{infill, messages, openai, responses};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -19,6 +19,7 @@ pub enum Protocol {
     Completions,
     Responses,
     Messages,
+    Infill,
 }
 
 pub struct DecodedRequest {
@@ -37,6 +38,7 @@ impl Protocol {
             Self::Completions => "/v1/completions",
             Self::Responses => "/v1/responses",
             Self::Messages => "/v1/messages",
+            Self::Infill => "/infill",
         }
     }
 
@@ -54,13 +56,14 @@ impl Protocol {
             Self::Chat | Self::Messages => "messages",
             Self::Completions => "prompt",
             Self::Responses => "input",
+            Self::Infill => "input_prefix",
         }
     }
 
     /// The field that holds the schema of the answer.
     pub fn format_field(self) -> &'static str {
         match self {
-            Self::Chat | Self::Completions => "response_format",
+            Self::Chat | Self::Completions | Self::Infill => "response_format",
             Self::Responses => "text.format",
             Self::Messages => "output_config.format",
         }
@@ -89,13 +92,14 @@ impl Protocol {
 
         let history_bytes = match self {
             Self::Responses => responses::history::parsed_size(&request, &context)?,
-            Self::Chat | Self::Completions | Self::Messages => 0,
+            Self::Chat | Self::Completions | Self::Messages | Self::Infill => 0,
         };
         let (query, encoder) = match self {
             Self::Chat => openai::decode(Endpoint::Chat, &request, &context)?,
             Self::Completions => openai::decode(Endpoint::Completions, &request, &context)?,
             Self::Responses => responses::decode(&request, &context)?,
             Self::Messages => messages::decode(&request, &context)?,
+            Self::Infill => infill::decode(&request, &context)?,
         };
         Ok(DecodedRequest {
             query,
@@ -108,7 +112,9 @@ impl Protocol {
 
     pub fn error_body(self, error: &ApiError) -> Value {
         match self {
-            Self::Chat | Self::Completions | Self::Responses => openai::error_body(error),
+            Self::Chat | Self::Completions | Self::Responses | Self::Infill => {
+                openai::error_body(error)
+            }
             Self::Messages => messages::error_body(error),
         }
     }

@@ -78,6 +78,11 @@ pub fn tokens_body(tokens: &[Token], context: usize) -> Value {
     json!({"count": tokens.len(), "max_model_len": context, "tokens": ids})
 }
 
+/// The reply of `POST /v1/responses/input_tokens`.
+pub fn input_tokens_body(count: usize) -> Value {
+    json!({"object": "response.input_tokens", "input_tokens": count})
+}
+
 pub fn decode_detokenize(body: &[u8]) -> Result<Vec<Token>, ApiError> {
     let body = parse_object(body)?;
     Field::root(&body).require("tokens")?.tokens()

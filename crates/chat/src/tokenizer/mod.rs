@@ -196,6 +196,13 @@ impl Tokenizer {
         into_tokens(self.inner.encode_fast(text, add_special_tokens))
     }
 
+    /// The token that the tokenizer puts before any text, such as BOS.
+    pub(crate) fn opening_token(&self) -> Result<Option<Token>, PromptError> {
+        let framed = self.encode("a", true)?.first().copied();
+        let bare = self.encode("a", false)?.first().copied();
+        Ok(framed.filter(|_| framed != bare))
+    }
+
     /// Marks users' text so that `encode_rendered` finds no control token in it.
     pub(crate) fn escape(&self, text: &str) -> String {
         self.escaper.escape(text)

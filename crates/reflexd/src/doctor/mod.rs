@@ -20,6 +20,9 @@ pub(crate) fn run(settings: Settings) -> anyhow::Result<()> {
     let options = settings.load_options();
     if let Some(name) = &settings.model {
         model::report(&options, name)?;
+        for other in settings.named_models.iter().skip(1) {
+            model::report(&other.options, &other.model)?;
+        }
         if settings.judge_model() != name {
             line(
                 "plan",

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use axum::extract::FromRef;
 use reflexd_cascade::{Cascade, Ledger};
 use reflexd_chat::{ApiError, LocalModel};
-use reflexd_generate::{Counters, Generator};
+use reflexd_generate::Generator;
 use reflexd_http::{Access, Halt, Queue};
 use reflexd_wire::{Caller, DecodeContext, DecodedRequest, Protocol};
 
 use super::response_store::MemoryStore;
+use super::served_models::ServedModels;
 use super::stats::{RequestStats, unix_time};
 use crate::embedder::EmbedderSource;
 
@@ -19,9 +20,8 @@ const STORE_BYTES: usize = 128 << 20;
 
 /// What the routes are built on.
 pub(crate) struct Services {
-    pub(crate) model: Arc<Generator>,
-    /// The counters of each model, with its role: `served` or `judge`.
-    pub(crate) counters: Vec<(&'static str, Counters)>,
+    pub(crate) models: ServedModels,
+    pub(crate) separate_judge: Option<Arc<Generator>>,
     pub(crate) cascade: Cascade,
     pub(crate) embedder: EmbedderSource,
     /// The ledger, if requests and replies are to be kept in it in full.
@@ -35,11 +35,11 @@ pub(crate) struct Services {
 /// This is cloned for every request, so it holds only handles.
 #[derive(Clone)]
 pub(super) struct App {
-    pub(super) model: Arc<Generator>,
-    pub(super) counters: Arc<[(&'static str, Counters)]>,
+    pub(super) models: Arc<ServedModels>,
+    pub(super) separate_judge: Option<Arc<Generator>>,
     pub(super) cascade: Arc<Cascade>,
     pub(super) embedder: Arc<EmbedderSource>,
-    /// The model names that go to the cascade. Any other name means the served model.
+    /// The model names that go to the cascade. Any other name means a served model.
     pub(super) routed_models: Arc<[String]>,
     pub(super) trajectories: Option<Ledger>,
     pub(super) ledger_folder: Option<Arc<Path>>,
@@ -55,8 +55,8 @@ pub(super) struct App {
 impl App {
     pub(super) fn new(services: Services) -> Self {
         Self {
-            model: services.model,
-            counters: services.counters.into(),
+            models: Arc::new(services.models),
+            separate_judge: services.separate_judge,
             routed_models: services.cascade.chat_models().into(),
             cascade: Arc::new(services.cascade),
             embedder: Arc::new(services.embedder),
@@ -73,15 +73,16 @@ impl App {
 
     pub(super) fn decode(
         &self,
+        model: &Generator,
         protocol: Protocol,
         caller: &Arc<Caller>,
         body: &[u8],
     ) -> Result<DecodedRequest, ApiError> {
         let context = DecodeContext {
-            model: self.model.name(),
+            model: model.name(),
             routed_models: &self.routed_models,
             now: unix_time(),
-            sampling: &self.model.default_sampling,
+            sampling: &model.default_sampling,
             store: self.store.clone(),
             caller,
         };

@@ -70,13 +70,17 @@ fn submit(
     body: RequestBody,
 ) -> Result<Submitted, ApiError> {
     let (body, mut permit) = body.open()?;
+    let model = app.models.for_request(&body);
+    if model.counters().is_none() {
+        context.record_wait_for_model();
+    }
     let DecodedRequest {
         query,
         routing,
         is_streamed,
         mut encoder,
         history_bytes,
-    } = app.decode(protocol, &context.caller, &body)?;
+    } = app.decode(model, protocol, &context.caller, &body)?;
     app.cascade.check_model(&routing)?;
     permit.hold_places(query.prompts.len() * query.choices)?;
     permit.hold_more_bytes(history_bytes)?;
@@ -97,7 +101,7 @@ fn submit(
     } else if let Err(refusal) = app.cascade.check_unrouted(&routing) {
         Err(refusal)
     } else {
-        app.model.respond(&query, &scope, protocol.field_names())
+        model.respond(&query, &scope, protocol.field_names())
     };
     let events =
         events.map(|events| context.watch(app.halt.interrupting(events), &routing, permit));

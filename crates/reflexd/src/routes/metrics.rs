@@ -89,7 +89,7 @@ impl Metric<'_> {
     }
 
     fn by_model(mut self, app: &App, read: fn(&Counters) -> f64) -> fmt::Result {
-        for (role, counters) in app.counters.iter() {
+        for (role, counters) in &loaded_models(app) {
             self.sample(&[("model", role)], read(counters))?;
         }
         Ok(())
@@ -100,7 +100,7 @@ impl Metric<'_> {
         app: &App,
         read: fn(&Counters) -> Vec<(&'static str, u64)>,
     ) -> fmt::Result {
-        for (role, counters) in app.counters.iter() {
+        for (role, counters) in &loaded_models(app) {
             for (source, tokens) in read(counters) {
                 self.sample(&[("model", role), ("source", source)], tokens as f64)?;
             }
@@ -118,6 +118,21 @@ impl Metric<'_> {
         }
         Ok(())
     }
+}
+
+/// The counters of each model that is loaded, under its label.
+fn loaded_models(app: &App) -> Vec<(String, Counters)> {
+    let mut labelled = vec![("served".to_owned(), app.models.first())];
+    for model in &app.models.all()[1..] {
+        labelled.push((format!("served:{}", model.name()), model));
+    }
+    if let Some(judge) = &app.separate_judge {
+        labelled.push(("judge".to_owned(), judge));
+    }
+    let models = labelled.into_iter();
+    models
+        .filter_map(|(label, model)| Some((label, model.counters()?)))
+        .collect()
 }
 
 fn latencies(app: &App, page: &mut Page<'_>) -> fmt::Result {
@@ -234,10 +249,11 @@ fn engines(app: &App, page: &mut Page<'_>) -> fmt::Result {
 }
 
 fn cache_tiers(app: &App, page: &mut Page<'_>) -> fmt::Result {
+    let models = loaded_models(app);
     let mut tiers = Vec::new();
-    for (role, counters) in app.counters.iter() {
+    for (role, counters) in &models {
         for usage in counters.tier_usage() {
-            tiers.push((*role, usage));
+            tiers.push((role.as_str(), usage));
         }
     }
     page.gauge("reflexd_kv_bytes", "What a tier of the cache holds.")?
@@ -283,8 +299,10 @@ fn cascade(app: &App, page: &mut Page<'_>) -> fmt::Result {
 
 /// llm-d picks a replica by these figures, and looks for them under vLLM's names.
 fn vllm_names(app: &App, page: &mut Page<'_>) -> fmt::Result {
-    let labels = [("model_name", app.model.name())];
-    let stats = app.model.counters.stats.read();
+    let model = app.models.first();
+    let labels = [("model_name", model.name())];
+    let stats = model.counters().map(|counters| counters.stats.read());
+    let stats = stats.unwrap_or_default();
 
     let help = "Sequences that wait for the served model.";
     page.gauge("vllm:num_requests_waiting", help)?
@@ -295,7 +313,7 @@ fn vllm_names(app: &App, page: &mut Page<'_>) -> fmt::Result {
         .sample(&labels, stats.running as f64)?;
 
     let help = "Their share of its KV pages, from 0 to 1.";
-    let share = stats.leased_pages as f64 / stats.pages as f64;
+    let share = stats.leased_pages as f64 / stats.pages.max(1) as f64;
     page.gauge("vllm:kv_cache_usage_perc", help)?
         .sample(&labels, share)
 }

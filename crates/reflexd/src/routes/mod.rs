@@ -20,6 +20,7 @@ mod reply;
 mod request_context;
 mod response_store;
 mod rules;
+mod served_models;
 mod stats;
 mod stored_responses;
 mod tokens;
@@ -38,6 +39,7 @@ use self::app::App;
 pub(crate) use self::app::Services;
 use self::reply::ErrorReply;
 use self::rules::STORED_RESPONSE;
+pub(crate) use self::served_models::ServedModels;
 
 pub(crate) fn router(services: Services) -> Router {
     let app = App::new(services);
@@ -50,6 +52,7 @@ pub(crate) fn router(services: Services) -> Router {
         Protocol::Completions,
         Protocol::Responses,
         Protocol::Messages,
+        Protocol::Infill,
     ] {
         router = router.route(protocol.path(), generation::route(protocol));
     }
@@ -72,6 +75,10 @@ pub(crate) fn router(services: Services) -> Router {
         .route(
             "/v1/messages/count_tokens",
             tokens::route(Protocol::Messages, tokens::count),
+        )
+        .route(
+            "/v1/responses/input_tokens",
+            tokens::route(Protocol::Responses, tokens::count_input),
         )
         .route("/v1/embeddings", post(embeddings::create))
         .route("/v1/feedback", post(heads::take_feedback))

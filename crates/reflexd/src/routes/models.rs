@@ -13,11 +13,14 @@ use super::path_id::PathId;
 use super::reply::JsonReply;
 
 fn models(app: &App) -> Vec<Value> {
-    let local_context = app.model.context();
+    let local_context = app.models.first().context();
     let mut models = Vec::new();
-    for name in [app.model.name(), LOCAL] {
-        models.push(openai::model_body(name, app.started, Some(local_context)));
+    for model in app.models.all() {
+        let mut body = openai::model_body(model.name(), app.started, Some(model.context()));
+        body["loaded"] = model.counters().is_some().into();
+        models.push(body);
     }
+    models.push(openai::model_body(LOCAL, app.started, Some(local_context)));
     for name in app.routed_models.iter() {
         // An upstream's context is not known.
         let is_local = name == AUTO && !app.cascade.escalates_chat();

@@ -71,6 +71,10 @@ impl RequestContext {
         self.progress().sent_status = Some(status);
     }
 
+    pub(super) fn record_wait_for_model(&self) {
+        self.progress().observed.awaited_model = true;
+    }
+
     /// Records the events as they pass. The context and the permit last as long as they do.
     pub(super) fn watch(
         self: Arc<Self>,

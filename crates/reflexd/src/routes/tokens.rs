@@ -2,27 +2,43 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::State;
 use axum::routing::{MethodRouter, post};
 use reflexd_cascade::run_blocking;
 use reflexd_chat::{ApiError, LocalModel};
+use reflexd_generate::Generator;
 use reflexd_http::RequestBody;
 use reflexd_wire::tokens::{self, TokenizeInput};
-use reflexd_wire::{Protocol, messages};
+use reflexd_wire::{Caller, Protocol, messages};
 use serde_json::Value;
 
 use super::app::App;
 use super::reply::{ErrorReply, json_text};
+use super::request_context::Current;
 
-type Answer = fn(&App, &[u8]) -> Result<Value, ApiError>;
+pub(super) struct Asked<'a> {
+    app: &'a App,
+    model: &'a Generator,
+    caller: &'a Arc<Caller>,
+    body: &'a [u8],
+}
+
+type Answer = fn(&Asked<'_>) -> Result<Value, ApiError>;
 
 /// Runs `answer` on a thread that may block. Its errors take the shape of `protocol`.
 pub(super) fn route(protocol: Protocol, answer: Answer) -> MethodRouter<App> {
     post(
-        move |State(app): State<App>, body: RequestBody| async move {
+        move |State(app): State<App>, Extension(context): Current, body: RequestBody| async move {
             let text = run_blocking(move || {
                 let (body, _permit) = body.open()?;
-                Ok(answer(&app, &body)?.to_string())
+                let asked = Asked {
+                    app: &app,
+                    model: app.models.for_request(&body),
+                    caller: &context.caller,
+                    body: &body,
+                };
+                Ok(answer(&asked)?.to_string())
             });
             match text.await {
                 Ok(text) => Ok(json_text(text)),
@@ -32,25 +48,42 @@ pub(super) fn route(protocol: Protocol, answer: Answer) -> MethodRouter<App> {
     )
 }
 
-pub(super) fn count(app: &App, body: &[u8]) -> Result<Value, ApiError> {
-    let decoded = app.decode(Protocol::Messages, &Arc::default(), body)?;
-    let ids = app.model.tokenize(&decoded.query.prompts[0], "messages")?;
-    Ok(messages::count_body(ids.len()))
+impl Asked<'_> {
+    fn prompt_tokens(&self, protocol: Protocol) -> Result<usize, ApiError> {
+        let decoded = self
+            .app
+            .decode(self.model, protocol, self.caller, self.body)?;
+        self.app.cascade.check_model(&decoded.routing)?;
+        let prompt = &decoded.query.prompts[0];
+        Ok(self.model.tokenize(prompt, protocol.prompt_field())?.len())
+    }
 }
 
-pub(super) fn tokenize(app: &App, body: &[u8]) -> Result<Value, ApiError> {
-    let (input, field) = tokens::decode_tokenize(body)?;
+pub(super) fn count(asked: &Asked<'_>) -> Result<Value, ApiError> {
+    asked
+        .prompt_tokens(Protocol::Messages)
+        .map(messages::count_body)
+}
+
+pub(super) fn count_input(asked: &Asked<'_>) -> Result<Value, ApiError> {
+    asked
+        .prompt_tokens(Protocol::Responses)
+        .map(tokens::input_tokens_body)
+}
+
+pub(super) fn tokenize(asked: &Asked<'_>) -> Result<Value, ApiError> {
+    let (input, field) = tokens::decode_tokenize(asked.body)?;
     let ids = match &input {
-        TokenizeInput::Prompt(prompt) => app.model.tokenize(prompt, field)?,
+        TokenizeInput::Prompt(prompt) => asked.model.tokenize(prompt, field)?,
         TokenizeInput::WithoutSpecialTokens(text) => {
-            app.model.tokenize_without_special_tokens(text, field)?
+            asked.model.tokenize_without_special_tokens(text, field)?
         }
     };
-    Ok(tokens::tokens_body(&ids, app.model.context()))
+    Ok(tokens::tokens_body(&ids, asked.model.context()))
 }
 
-pub(super) fn detokenize(app: &App, body: &[u8]) -> Result<Value, ApiError> {
-    let ids = tokens::decode_detokenize(body)?;
-    let text = app.model.detokenize(&ids)?;
+pub(super) fn detokenize(asked: &Asked<'_>) -> Result<Value, ApiError> {
+    let ids = tokens::decode_detokenize(asked.body)?;
+    let text = asked.model.detokenize(&ids)?;
     Ok(tokens::text_body(&text))
 }

@@ -22,8 +22,11 @@ impl Settings {
             file.upstream_model = None;
             file.upstreams.clear();
         }
-        Ok(Self {
+        let merged = Self {
             model: self.model.or(file.model),
+            models: file.models,
+            named_models: Vec::new(),
+            max_loaded_models: self.max_loaded_models.or(file.max_loaded_models),
             host: self.host.or(file.host),
             port: self.port.or(file.port),
             config: self.config,
@@ -68,7 +71,8 @@ impl Settings {
             sticky_turns: self.sticky_turns.or(file.sticky_turns),
             draft_tokens: self.draft_tokens.or(file.draft_tokens),
             store_trajectories: self.store_trajectories.or(file.store_trajectories),
-        })
+        };
+        merged.with_named_models()
     }
 
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {

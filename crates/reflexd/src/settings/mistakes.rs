@@ -47,6 +47,8 @@ fn table_hint(line: &str) -> &'static str {
         "; an upstream starts with [[upstreams]]"
     } else if is_about_keys && !line.contains("[[keys]]") {
         "; a named key starts with [[keys]]"
+    } else if line.starts_with('[') && line.contains("model") && !line.contains("[[models]]") {
+        "; a named model starts with [[models]]"
     } else {
         ""
     }

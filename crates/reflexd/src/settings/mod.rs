@@ -6,6 +6,7 @@ mod folders;
 #[cfg(test)]
 mod manual;
 mod mistakes;
+mod models;
 mod resolve;
 mod values;
 
@@ -21,6 +22,8 @@ use reflexd_wire::Policy;
 use serde::Deserialize;
 
 pub(crate) use self::folders::{cache_folder, state_folder};
+use self::models::ModelTable;
+pub(crate) use self::models::NamedModel;
 pub(crate) use self::values::Switch;
 use self::values::{Experts, KernelChoice, KvBits, Quant, Restore, Tables};
 
@@ -28,13 +31,27 @@ const ACCESS: &str = "Access and limits";
 const CACHE: &str = "Cache";
 const CASCADE: &str = "Cascade";
 
-#[derive(Args, Deserialize)]
+#[derive(Args, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Settings {
     /// The model to serve: a preset, a folder, a GGUF file, or a Hugging Face hub id like
     /// `owner/name` or `owner/name:Q4_K_M` [default: ibm-granite/granite-4.0-350m]
     #[arg(env = "REFLEXD_MODEL")]
     pub(crate) model: Option<String>,
+
+    /// Only the file can hold this list of models.
+    #[arg(skip)]
+    #[serde(default)]
+    models: Vec<ModelTable>,
+
+    /// What that list comes to, with the default model first. It is empty without one.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(crate) named_models: Vec<NamedModel>,
+
+    /// The most of the file's `[[models]]` that are loaded at once [default: as many as fit]
+    #[arg(long, env = "REFLEXD_MAX_LOADED_MODELS", value_name = "N")]
+    pub(crate) max_loaded_models: Option<NonZeroUsize>,
 
     /// The address to listen on; any but loopback needs an API key or `--allow-keyless` [default:
     /// 127.0.0.1]

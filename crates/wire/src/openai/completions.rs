@@ -1,6 +1,6 @@
 //! Decodes the body of `POST /v1/completions`.
 
-use reflexd_chat::{ApiError, Prompt, Query};
+use reflexd_chat::{ApiError, Infill, Prompt, Query};
 use reflexd_step::SamplingParams;
 use serde_json::Value;
 
@@ -12,13 +12,13 @@ use crate::options::base_query;
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub(super) fn decode(request: &Field<'_>, defaults: &SamplingParams) -> Result<Query, ApiError> {
-    let prompts = decode_prompts(&request.require("prompt")?)?;
-    let mut query = base_query(request, prompts, defaults)?;
+    let mut prompts = decode_prompts(&request.require("prompt")?)?;
     if let Some(suffix) = request.get("suffix")
         && suffix.value != ""
     {
-        return Err(suffix.unsupported("this server only continues a prompt"));
+        prompts = vec![with_suffix(request, &prompts, &suffix)?];
     }
+    let mut query = base_query(request, prompts, defaults)?;
 
     let max_tokens = request.optional("max_tokens", |field| field.count(0..=i64::MAX))?;
     query.max_tokens = Some(max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
@@ -26,6 +26,25 @@ pub(super) fn decode(request: &Field<'_>, defaults: &SamplingParams) -> Result<Q
         request.optional("logprobs", |field| field.count(0..=MAX_TOP_LOGPROBS))?;
     query.echo = request.flag("echo")?;
     Ok(query)
+}
+
+fn with_suffix(
+    request: &Field<'_>,
+    prompts: &[Prompt],
+    suffix: &Field<'_>,
+) -> Result<Prompt, ApiError> {
+    let [Prompt::Text(prefix)] = prompts else {
+        return Err(suffix.unsupported("it needs a `prompt` that is one text"));
+    };
+    if request.flag("echo")? {
+        return Err(suffix.unsupported("it cannot be combined with `echo`"));
+    }
+    Ok(Prompt::Infill(Box::new(Infill {
+        prefix: prefix.clone(),
+        suffix: suffix.string()?.to_owned(),
+        field: "suffix",
+        ..Infill::default()
+    })))
 }
 
 /// An array of strings or of arrays is a batch of prompts. An array of numbers is one prompt.

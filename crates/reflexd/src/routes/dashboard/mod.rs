@@ -13,7 +13,7 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 use reflexd_cascade::{HeadInterval, LedgerReader, Outlook, StoreError};
 use reflexd_chat::{ApiError, LocalModel};
-use reflexd_generate::Counters;
+use reflexd_generate::{Counters, Generator};
 use reflexd_wire::{Caller, cache_body};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -52,12 +52,13 @@ struct ServedModel {
 
 /// Lists the models with the default first, and returns the default's counters while it is loaded.
 fn served_models(app: &App) -> (Vec<ServedModel>, Option<Counters>) {
-    let model = ServedModel {
-        name: app.model.name().to_owned(),
-        context: app.model.context(),
-        loaded: true,
+    let describe = |model: &Arc<Generator>| ServedModel {
+        name: model.name().to_owned(),
+        context: model.context(),
+        loaded: model.counters().is_some(),
     };
-    (vec![model], Some(app.model.counters.clone()))
+    let models = app.models.all().iter().map(describe).collect();
+    (models, app.models.first().counters())
 }
 
 /// Reports what is in memory, which is cheap enough to ask for every second.

@@ -64,6 +64,8 @@ pub(super) struct Observations {
     pub(super) usage: Option<Usage>,
     pub(super) cache: Option<CacheReport>,
     pub(super) is_salted: bool,
+    /// Its model was not loaded when it came.
+    pub(super) awaited_model: bool,
     /// `local` or an upstream's name, if the request went to the cascade.
     pub(super) answered_by: Option<String>,
     pub(super) is_degraded: bool,
@@ -125,7 +127,7 @@ impl RequestStats {
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
         // The cascade holds a draft back, so its first token says nothing of the prefill.
-        if request.status == 200 && !is_routed {
+        if request.status == 200 && !is_routed && !observed.awaited_model {
             let time = observed.first_output.unwrap_or(request.elapsed);
             rates.observe(observed.model, report.computed, time);
         }

@@ -1,0 +1,220 @@
+//! Fixes each model's device, context and cache before any is loaded, so that none of them depends
+//! on which other models happen to be there.
+//!
+//! The memory is counted here and not measured, since a cache on the CPU takes none until it fills.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use anyhow::Context;
+use bytesize::ByteSize;
+use reflexd_model::Checkpoint;
+
+use crate::device::OpenDevice;
+use crate::memory::{self, size};
+use crate::options::{LoadOptions, ModelRole};
+use crate::plan::AMPLE_CONTEXT;
+use crate::planning::Planning;
+use crate::tiers::HOST_SHARE;
+
+const HOST: &str = "the host";
+
+/// Models that share a memory leave this part of what their weights do not take.
+const UNUSED_SHARE: usize = 10;
+
+/// Bytes, by the name of the memory that they are in.
+type Amounts = BTreeMap<String, usize>;
+
+#[derive(Clone)]
+pub(super) struct Candidate {
+    pub(super) name: String,
+    pub(super) checkpoint: Arc<Checkpoint>,
+    pub(super) options: LoadOptions,
+}
+
+/// What a model takes whenever it is loaded. Its options leave none of that open.
+pub(super) struct Allotment {
+    pub(super) candidate: Candidate,
+    pub(super) context: usize,
+    claims: Amounts,
+    /// The part of the claims that is KV cache.
+    caches: Amounts,
+}
+
+pub(super) struct Budget {
+    pub(super) allotments: Vec<Allotment>,
+    room: Amounts,
+    max_loaded: usize,
+}
+
+impl Candidate {
+    pub(super) fn planning(&self) -> Planning<'_> {
+        Planning {
+            options: &self.options,
+            checkpoint: &self.checkpoint,
+            role: ModelRole::Served,
+        }
+    }
+
+    pub(super) fn open_device(&self) -> anyhow::Result<OpenDevice> {
+        OpenDevice::new(&self.options, ModelRole::Served)
+    }
+
+    /// Plans for this model alone, as one of `models`, and notes in `room` what each memory has.
+    fn allot(mut self, models: usize, room: &mut Amounts) -> anyhow::Result<Allotment> {
+        let mut device = self.open_device()?;
+        self.planning().check_fit(&mut device)?;
+        let (plan, _) = self.planning().plan_and_choose_head(&mut device)?;
+        let free_on_host = memory::available()?;
+        room.entry(HOST.into()).or_insert(free_on_host);
+
+        let mut claims = Amounts::new();
+        let mut caches = Amounts::new();
+        let names = device.short_names().into_iter().chain([HOST.into()]);
+        for (name, share) in names.zip(&plan.shares) {
+            let cache = share.costs.bytes(plan.memory.cache);
+            room.entry(name.clone()).or_insert(share.free.bytes());
+            claims.insert(
+                name.clone(),
+                share.weight_bytes + share.working_bytes + cache,
+            );
+            caches.insert(name, cache);
+        }
+        if plan.is_on_a_gpu() {
+            let own_share = ByteSize((plan.left_on_host / models) as u64 / HOST_SHARE);
+            let host_cache = self.options.host_cache.get_or_insert(own_share);
+            let on_host = free_on_host.saturating_sub(plan.left_on_host);
+            let on_host = on_host.saturating_add(host_cache.as_u64() as usize);
+            let on_host = on_host.saturating_add(caches.get(HOST).copied().unwrap_or(0));
+            // Alone, it may take all that there is.
+            claims.insert(HOST.into(), on_host.min(room[HOST]));
+        }
+
+        let context = plan.memory.context;
+        self.options.device = device.setting();
+        self.options.context = NonZeroUsize::new(context);
+        self.options.kv_memory = Some(size(plan.needs.costs.bytes(plan.memory.cache)));
+        Ok(Allotment {
+            candidate: self,
+            context,
+            claims,
+            caches,
+        })
+    }
+}
+
+impl Budget {
+    /// Each model gets the cache that it would have alone, unless smaller caches let all of them
+    /// stay loaded.
+    pub(super) fn new(
+        candidates: Vec<Candidate>,
+        max_loaded: Option<NonZeroUsize>,
+    ) -> anyhow::Result<Self> {
+        let max_loaded = max_loaded.map_or(usize::MAX, NonZeroUsize::get);
+        let alone = Self::of(candidates.clone(), max_loaded)?;
+        if alone.holds_all() {
+            return Ok(alone);
+        }
+        match Self::of(alone.with_even_caches(candidates), max_loaded) {
+            Ok(shared) if shared.holds_all() && shared.keeps_contexts_of(&alone) => Ok(shared),
+            _ => Ok(alone),
+        }
+    }
+
+    fn of(candidates: Vec<Candidate>, max_loaded: usize) -> anyhow::Result<Self> {
+        let models = candidates.len();
+        let mut room = Amounts::new();
+        let mut allotments = Vec::new();
+        for candidate in candidates {
+            let subject = format!("the model {:?}", candidate.name);
+            allotments.push(candidate.allot(models, &mut room).context(subject)?);
+        }
+        Ok(Self {
+            allotments,
+            room,
+            max_loaded,
+        })
+    }
+
+    /// Divides what is left of each memory among the caches whose size the user has not set.
+    fn with_even_caches(&self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
+        let mut spare = self.room.clone();
+        let mut takers = Amounts::new();
+        for (allotment, candidate) in self.allotments.iter().zip(&candidates) {
+            for (name, left) in &mut spare {
+                let mut fixed = allotment.claims.get(name).copied().unwrap_or(0);
+                if let (None, Some(cache)) =
+                    (candidate.options.kv_memory, allotment.caches.get(name))
+                {
+                    fixed = fixed.saturating_sub(*cache);
+                    *takers.entry(name.clone()).or_default() += 1;
+                }
+                *left = left.saturating_sub(fixed);
+            }
+        }
+
+        for (allotment, candidate) in self.allotments.iter().zip(&mut candidates) {
+            if candidate.options.kv_memory.is_some() {
+                continue;
+            }
+            let shares = allotment.caches.iter().map(|(name, &alone)| {
+                let share = spare[name] / takers[name];
+                alone.min(share - share / UNUSED_SHARE)
+            });
+            candidate.options.kv_memory = Some(size(shares.sum()));
+        }
+        candidates
+    }
+
+    fn keeps_contexts_of(&self, alone: &Self) -> bool {
+        let mut pairs = self.allotments.iter().zip(&alone.allotments);
+        pairs.all(|(shared, alone)| shared.context >= alone.context.min(AMPLE_CONTEXT))
+    }
+
+    pub(super) fn holds_all(&self) -> bool {
+        let others: Vec<usize> = (1..self.allotments.len()).collect();
+        self.allotments.len() <= self.max_loaded
+            && self.room.keys().all(|name| self.has_room(name, 0, &others))
+    }
+
+    /// Those of the `loaded` models whose going would help `wanted`. There are none if it fits.
+    pub(super) fn in_the_way(&self, wanted: usize, loaded: &[usize]) -> Vec<usize> {
+        let mut blockers = loaded.to_vec();
+        if loaded.len() < self.max_loaded {
+            let needed = self.allotments[wanted].claims.keys();
+            let short: Vec<&String> = needed
+                .filter(|name| !self.has_room(name, wanted, loaded))
+                .collect();
+            blockers.retain(|&model| short.iter().any(|name| self.claim(model, name) > 0));
+        }
+        blockers
+    }
+
+    fn has_room(&self, name: &str, wanted: usize, loaded: &[usize]) -> bool {
+        let taken: usize = loaded.iter().map(|&model| self.claim(model, name)).sum();
+        taken + self.claim(wanted, name) <= self.room[name]
+    }
+
+    fn claim(&self, model: usize, name: &str) -> usize {
+        let claims = &self.allotments[model].claims;
+        claims.get(name).copied().unwrap_or(0)
+    }
+}
+
+impl fmt::Display for Allotment {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let claims = self.claims.iter();
+        let claims: Vec<String> = claims
+            .map(|(name, &bytes)| format!("{} of {name}", size(bytes)))
+            .collect();
+        write!(
+            formatter,
+            "{} has a context of {} tokens, and takes {}",
+            self.candidate.name,
+            self.context,
+            claims.join(" and ")
+        )
+    }
+}
