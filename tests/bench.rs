@@ -306,7 +306,9 @@ fn a_cascade_is_held_against_its_upstream_alone() {
     for (threshold, kept) in [("0", 1.0), ("1", 0.0)] {
         let server = setup.start(&["--threshold", threshold]);
         let flags = format!("{rows} --url http://{}/v1/", server.address);
-        let report = bench.report(&format!("{flags} --against big"));
+        let report = bench.report(&format!("{flags} --against big --html page"));
+        let fees = format!("for {}% of that model's fees.</h1>", 100.0 * (1.0 - kept));
+        assert_contains(&bench.read("page"), &fees);
         let own = &report["rows"][0]["figures"];
         let alone = &report["rows"][1]["figures"];
         assert_eq!(own["kept_share"], kept);
@@ -352,13 +354,17 @@ fn failures_are_counted_saved_and_end_in_an_error() {
     ];
     for (response, cause) in cases {
         let (_upstream, peer) = peer(move |_| response.clone());
-        let arguments = format!("replay {peer} --tasks 2 --timeout 3 --json run.json");
+        let arguments = format!("replay {peer} --tasks 2 --timeout 3 --json run.json --html page");
         let error = bench.run(&arguments).unwrap_err();
         let report: Value = serde_json::from_str(&bench.read("run.json")).unwrap();
         assert_contains(&error, "some requests failed");
         assert_contains(&report["errors"].to_string(), cause);
         assert_eq!(report["rows"][0]["figures"]["failures"], 2);
         assert_eq!(report["rows"][0]["figures"]["tasks"], 0);
+
+        let page = bench.read("page");
+        assert_contains(&page, "failed 2 of its 2 conversations.</h1>");
+        assert_contains(&page, cause);
     }
 }
 
@@ -385,7 +391,22 @@ fn saved_runs_are_compared_on_a_page_where_names_stay_text() {
 
     let page = bench.read("page.html");
     assert_contains(&page, "&lt;script&gt;one");
-    assert_contains(&page, "width: 50.0%");
+    assert_contains(
+        &page,
+        "<h1>In a test of agent conversations, the runs cannot be ranked, because they were \
+         given different work by --tasks (",
+    );
+    assert_contains(&page, "prompt tokens: 8,000");
+    // The peer says that 400 of every 1,000 tokens were cached.
+    assert_contains(
+        &page,
+        "<b>40%</b></p><div class=\"track\"><div style=\"width: 40.0%",
+    );
+    for chart in page.split("<figure").skip(1) {
+        for part in [" is better", "class=\"ticks", "class=\"unit"] {
+            assert_contains(chart, part);
+        }
+    }
     assert!(!page.contains("<script"));
     assert!(!page.contains("src="));
     assert!(!page.contains("href="));

@@ -31,6 +31,10 @@ fn calibrate(
     outcome(&mut command)
 }
 
+fn page(setup: &Setup) -> String {
+    fs::read_to_string(setup.state_dir().join("calibration.html")).unwrap()
+}
+
 fn question() -> Option<Value> {
     Some(one_question("")["questions"]["q"].take())
 }
@@ -78,6 +82,10 @@ fn a_calibrated_server_keeps_its_first_request_local_for_any_key() {
         "Inputs: encoder\nRows: 600, of which 253 held out\nAccuracy: 100.0%",
     );
     assert_contains(&report, "To certify quality takes 848 held-out rows.");
+    assert_contains(
+        &page(&setup),
+        "<h1>In a test on 253 labelled rows, reflexd answered 100% by itself and got 0% of all",
+    );
 
     let error = calibrate(&setup, "state,label\na,stop", question()).unwrap_err();
     assert_contains(&error, "forget it first");
@@ -292,8 +300,8 @@ fn rows_may_bring_their_own_options_and_the_page_shows_text_as_text() {
         "the judge answers alone\nRows: 100, of which 100 held out",
     );
 
-    let page = fs::read_to_string(setup.state_dir().join("calibration.html")).unwrap();
+    let page = page(&setup);
     assert_contains(&page, "&lt;script&gt;");
     assert!(!page.contains("<script"), "{page}");
-    assert_contains(&page, ">fast</text>");
+    assert_contains(&page, "needs 253 test rows, and has 100");
 }

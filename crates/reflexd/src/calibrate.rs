@@ -21,7 +21,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     columns: Columns,
 
-    /// Where to write the curve [default: calibration.html in the state folder]
+    /// Where to write the report [default: calibration.html in the state folder]
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 
@@ -56,9 +56,9 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     };
     print!("{}", report.text());
     std::fs::write(&html, report.page())
-        .with_context(|| format!("the head is stored, but not its curve: {}", html.display()))?;
+        .with_context(|| format!("the head is stored, but not its report: {}", html.display()))?;
     println!(
-        "The curve is in {}. A server with these settings will use this head.",
+        "The report is in {}. A server with these settings will use this head.",
         html.display()
     );
     Ok(())

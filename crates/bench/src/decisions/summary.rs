@@ -8,7 +8,7 @@ use super::ask::Answer;
 use crate::client::errors::RequestError;
 use crate::costs::{Prices, total_fee};
 use crate::report::figures::Figure;
-use crate::report::row::Row;
+use crate::report::row::{Row, UPSTREAM_ONLY};
 use crate::usage::Usage;
 
 // These two rough rates estimate the tokens that a provider would charge for.
@@ -37,7 +37,7 @@ pub(super) fn upstream_row(pass: &Pass, mut prices: Prices) -> Row {
     // prices for it, that cost is unknown.
     let is_priced = pass.answers.iter().any(|answer| answer.fee_usd > Some(0.0));
     prices.machine_usd_per_hour = if is_priced { Some(0.0) } else { None };
-    common_figures("upstream only", pass, prices)
+    common_figures(UPSTREAM_ONLY, pass, prices)
 }
 
 /// The fees of `row` as a share of what the upstream alone charged.

@@ -1,4 +1,4 @@
-//! Lines several runs up side by side, for both the terminal and the page.
+//! Lines several runs up side by side.
 
 use super::Report;
 use super::figures::Figure;
@@ -99,7 +99,7 @@ pub(crate) fn mismatches(reports: &[Report]) -> Vec<String> {
     warnings
 }
 
-fn differing_options<'a>(first: &Report, report: &'a Report) -> Vec<&'a str> {
+pub(super) fn differing_options<'a>(first: &Report, report: &'a Report) -> Vec<&'a str> {
     let Some(options) = report.findings.workload.as_object() else {
         return Vec::new();
     };

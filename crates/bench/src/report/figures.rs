@@ -1,5 +1,7 @@
 //! Every figure that a run can give: its key in JSON, its label and its unit.
 
+use reflexd_formatting::rounded;
+
 #[derive(Clone, Copy)]
 pub(super) enum Unit {
     Count,
@@ -11,7 +13,7 @@ pub(super) enum Unit {
 /// Defines `Figure` from lines of `Variant: "key", "label", Unit;`.
 macro_rules! figures {
     ($($name:ident: $key:literal, $label:literal, $unit:ident;)*) => {
-        #[derive(Clone, Copy, Debug)]
+        #[derive(Clone, Copy, Debug, PartialEq)]
         pub(crate) enum Figure {
             $($name,)*
         }
@@ -107,16 +109,6 @@ impl Figure {
             Unit::Dollars => format!("${}", rounded(value)),
         }
     }
-}
-
-/// Rounds to three significant digits, or to a whole number if that has more.
-pub(super) fn rounded(value: f64) -> String {
-    if value == 0.0 {
-        return format!("{value:.0}");
-    }
-    let exponent = value.abs().log10().floor();
-    let decimals = (2.0 - exponent).clamp(0.0, 10.0) as usize;
-    format!("{value:.decimals$}")
 }
 
 #[cfg(test)]

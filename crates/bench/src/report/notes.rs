@@ -1,9 +1,9 @@
-//! The lines under a table or a page, which say what a run measured, where and how.
+//! The lines under a table, which say what a run measured, where and how.
 
 use bytesize::ByteSize;
+use reflexd_formatting::rounded;
 use serde_json::Value;
 
-use super::figures::rounded;
 use super::findings::DeviceCeilings;
 use super::{Report, ServerInfo};
 
@@ -18,6 +18,15 @@ pub(super) fn notes(report: &Report) -> Vec<String> {
     if let Some(ceilings) = &findings.ceilings {
         notes.push(ceilings_note(ceilings));
     }
+    notes.extend(price_notes(report));
+    for (error, count) in &findings.errors {
+        notes.push(format!("Failed ({count}): {error}"));
+    }
+    notes
+}
+
+pub(super) fn price_notes(report: &Report) -> Vec<String> {
+    let mut notes = Vec::new();
     if let Some(usd) = report.prices.machine_usd_per_hour {
         notes.push(format!("The machine costs ${usd} an hour"));
     }
@@ -27,13 +36,10 @@ pub(super) fn notes(report: &Report) -> Vec<String> {
             prices.input, prices.cached_input, prices.output
         ));
     }
-    for (error, count) in &findings.errors {
-        notes.push(format!("Failed ({count}): {error}"));
-    }
     notes
 }
 
-fn server_note(server: &ServerInfo) -> String {
+pub(super) fn server_note(server: &ServerInfo) -> String {
     let place = match &server.url {
         Some(url) => url.clone(),
         None => list_members(server.settings.as_ref().unwrap_or(&Value::Null)),
@@ -41,7 +47,7 @@ fn server_note(server: &ServerInfo) -> String {
     format!("{} with {} ({place})", server.software, server.model)
 }
 
-fn machine_note(report: &Report) -> String {
+pub(super) fn machine_note(report: &Report) -> String {
     let machine = &report.machine;
     format!(
         "Measured at {} by {}, on {}, {} cores, {}, {}",
@@ -54,7 +60,7 @@ fn machine_note(report: &Report) -> String {
     )
 }
 
-fn ceilings_note(ceilings: &DeviceCeilings) -> String {
+pub(super) fn ceilings_note(ceilings: &DeviceCeilings) -> String {
     let billions = |rate: f64| rounded(rate / 1e9);
     format!(
         "Ceilings of {}: {} GB/s; {} billion multiply-adds a second, or {} quantized",
@@ -66,7 +72,7 @@ fn ceilings_note(ceilings: &DeviceCeilings) -> String {
 }
 
 /// Lists the members of an object that are set, as in `tasks 2, warm true`.
-fn list_members(object: &Value) -> String {
+pub(super) fn list_members(object: &Value) -> String {
     let Some(members) = object.as_object() else {
         return String::new();
     };

@@ -7,6 +7,9 @@ use serde_json::{Map, Value};
 
 use super::figures::{Figure, Percentiles, Unit};
 
+/// The name of the row that `--against` adds to a run of decisions.
+pub(crate) const UPSTREAM_ONLY: &str = "upstream only";
+
 const PERCENTS: [usize; 3] = [50, 90, 99];
 
 /// The figures of one workload. Those that cannot be known are absent.

@@ -1,0 +1,90 @@
+//! What a reader must know before trusting a benchmark's charts.
+
+use reflexd_formatting::{counted, listed};
+
+use super::noise::MIN_REQUESTS;
+use super::runs::{Benchmark, Mode, Run};
+use crate::report::figures::Figure;
+
+pub(super) fn of(benchmark: &Benchmark<'_>) -> Vec<String> {
+    let mode = benchmark.mode;
+    let runs: Vec<&Run<'_>> = benchmark.runs.iter().collect();
+    let mut cautions = Vec::new();
+    for run in &runs {
+        cautions.extend(errors(run));
+        cautions.extend(short_replies(run));
+        cautions.extend(few_requests(mode, run));
+    }
+
+    let flags = mode.differing_flags(&runs);
+    if !flags.is_empty() {
+        cautions.push(format!(
+            "The runs were given different work ({}), so a better bar need not mean a better \
+             server. Their options are at the end of the page.",
+            listed(flags)
+        ));
+    }
+    cautions.extend(different_models(&runs));
+    cautions
+}
+
+fn errors(run: &Run<'_>) -> Option<String> {
+    let errors = &run.report.findings.errors;
+    if errors.is_empty() {
+        return None;
+    }
+    let messages: Vec<String> = errors
+        .iter()
+        .map(|(error, &count)| format!("“{error}” ({})", counted(count, "time")))
+        .collect();
+    Some(format!(
+        "Requests failed in the run “{}”. Its figures leave them out, and so may look better \
+         than they should. The errors: {}.",
+        run.name,
+        messages.join("; ")
+    ))
+}
+
+fn short_replies(run: &Run<'_>) -> Option<String> {
+    let short = run.count(Figure::ShortReplies);
+    (short > 0).then(|| {
+        format!(
+            "In the run “{}”, {short} of {} got a shorter reply than was asked for, which makes \
+             it look faster.",
+            run.name,
+            counted(run.count(Figure::Requests), "request")
+        )
+    })
+}
+
+fn few_requests(mode: Mode, run: &Run<'_>) -> Option<String> {
+    if mode == Mode::Raw && run.report.findings.workload["runs"] == 1 {
+        return Some(format!(
+            "The run “{}” timed each case only once, so chance has a large part in its figures.",
+            run.name
+        ));
+    }
+    let requests = run.timed_requests(mode)?;
+    (1..MIN_REQUESTS).contains(&requests).then(|| {
+        format!(
+            "The run “{}” has only {}, so chance has a large part in its figures.",
+            run.name,
+            counted(requests, "answered request")
+        )
+    })
+}
+
+fn different_models(runs: &[&Run<'_>]) -> Option<String> {
+    let model = |run: &Run<'_>| run.report.server.model.clone();
+    if runs.iter().all(|run| model(run) == model(runs[0])) {
+        return None;
+    }
+    let models = runs
+        .iter()
+        .map(|run| format!("“{}” has {}", run.name, model(run)));
+    Some(format!(
+        "The servers name different models: {}. Unless these are the same, the charts compare \
+         the models as well as the servers.",
+        listed(models)
+    ))
+}
