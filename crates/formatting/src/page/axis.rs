@@ -5,6 +5,9 @@ use crate::words::with_commas;
 /// More labels would run together on a phone.
 const MAX_STEPS: f64 = 5.0;
 
+/// The characters of all labels together that fit under a phone's chart.
+const MAX_CHARACTERS: usize = 26;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scale {
     Number,
@@ -20,11 +23,23 @@ pub(super) struct Axis {
 }
 
 impl Axis {
+    /// Long labels get fewer ticks.
     pub(super) fn reaching(largest: f64, scale: Scale) -> Self {
+        let mut axis = Self::in_steps(largest, scale, MAX_STEPS);
+        for fewer in [3.0, 2.0] {
+            let characters: usize = axis.labels().map(|(_, label)| label.len()).sum();
+            if characters > MAX_CHARACTERS {
+                axis = Self::in_steps(largest, scale, fewer);
+            }
+        }
+        axis
+    }
+
+    fn in_steps(largest: f64, scale: Scale, max_steps: f64) -> Self {
         let largest = if largest > 0.0 { largest } else { 1.0 };
         // The factor keeps a rounding error from adding a step.
         let largest = largest.clamp(1e-12, 1e15) * (1.0 - 1e-9);
-        let least_step = largest / MAX_STEPS;
+        let least_step = largest / max_steps;
         let power = 10_f64.powf(least_step.log10().floor());
         let step = [power, 2.0 * power, 5.0 * power]
             .into_iter()
@@ -88,6 +103,7 @@ mod tests {
             (1.0, Scale::Share, "0% 20% 40% 60% 80% 100%"),
             (0.012, Scale::Share, "0% 0.5% 1.0% 1.5%"),
             (0.011, Scale::Dollars, "$0 $0.005 $0.010 $0.015"),
+            (0.000_093, Scale::Dollars, "$0 $0.00005 $0.00010"),
         ] {
             let axis = Axis::reaching(largest, scale);
             let labels: Vec<String> = axis.labels().map(|(_, label)| label).collect();

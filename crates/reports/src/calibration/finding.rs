@@ -1,7 +1,7 @@
 //! Says in one sentence what a calibration found.
 
 use reflexd_cascade::Shortfall;
-use reflexd_formatting::{counted, percent};
+use reflexd_formatting::{counted, percent, with_commas};
 
 use super::outcome::{PolicyOutcome, Shares};
 
@@ -13,8 +13,8 @@ pub(super) fn sentence(outcomes: &[PolicyOutcome<'_>; 3], tested: usize) -> Stri
         return "No row could be tested, so nothing is known about this question yet.".into();
     }
     let test = format!("In a test on {}", counted(tested, "labelled row"));
-    if let Some(success) = success(default) {
-        return format!("{test}, reflexd {success}, which is the default policy.");
+    if let Some(success) = success(default, tested) {
+        return format!("{test}, reflexd {success}, the default.");
     }
 
     let failure = match &default.result {
@@ -30,7 +30,7 @@ pub(super) fn sentence(outcomes: &[PolicyOutcome<'_>; 3], tested: usize) -> Stri
             need(shortfall)
         ),
     };
-    if let Some(success) = outcomes.iter().find_map(success) {
+    if let Some(success) = outcomes.iter().find_map(|outcome| success(outcome, tested)) {
         return format!("{test}, {failure}, but reflexd {success}.");
     }
     match &loosest.result {
@@ -45,14 +45,18 @@ pub(super) fn sentence(outcomes: &[PolicyOutcome<'_>; 3], tested: usize) -> Stri
 }
 
 /// What a policy achieved, if it is certified and keeps any row.
-fn success(outcome: &PolicyOutcome<'_>) -> Option<String> {
+fn success(outcome: &PolicyOutcome<'_>, tested: usize) -> Option<String> {
     let Shares { kept, loss } = outcome.certified()?.shares;
     if kept == 0.0 {
         return None;
     }
+    let rows = |share: f64| with_commas(&format!("{:.0}", share * tested as f64));
     Some(format!(
-        "answered {} by itself and got {} of all rows wrong, within the {} allowed by “{}”",
+        "answered {} ({}) without a paid model and got {} of those wrong, which is {} of all rows \
+         and within the {} allowed by the policy “{}”",
+        rows(kept),
         percent(kept),
+        rows(loss),
         percent(loss),
         percent(outcome.budget),
         outcome.name
@@ -110,8 +114,9 @@ mod tests {
     fn the_default_policy_is_reported_although_a_looser_one_keeps_more() {
         assert_eq!(
             finding(500, keeps(0.9, 0.03), keeps(0.75, 0.004)),
-            "In a test on 500 labelled rows, reflexd answered 75% by itself and got 0.4% of all \
-             rows wrong, within the 2% allowed by “balanced”, which is the default policy."
+            "In a test on 500 labelled rows, reflexd answered 375 (75%) without a paid model and \
+             got 2 of those wrong, which is 0.4% of all rows and within the 2% allowed by the \
+             policy “balanced”, the default."
         );
     }
 
@@ -121,7 +126,8 @@ mod tests {
             finding(200, keeps(0.5, 0.01), lacks(None, 200, 253)),
             "In a test on 200 labelled rows, there was too little data to guarantee the default \
              limit of 2% wrong answers (that needs 253 test rows, and has 200), but reflexd \
-             answered 50% by itself and got 1% of all rows wrong, within the 5% allowed by “fast”."
+             answered 100 (50%) without a paid model and got 2 of those wrong, which is 1% of all \
+             rows and within the 5% allowed by the policy “fast”."
         );
     }
 

@@ -18,6 +18,9 @@ pub(super) fn render(report: &CalibrationReport<'_>) -> String {
     let finding = finding::sentence(&outcomes, tested);
     let mut page = Page::new("reflexd calibration report", &finding);
     introduce(&mut page, report);
+    if let Some(caution) = audit_caution(&outcomes) {
+        page.caution(&caution);
+    }
 
     page.heading("What each policy allows");
     page.paragraph(
@@ -53,8 +56,8 @@ fn introduce(page: &mut Page, report: &CalibrationReport<'_>) {
     page.paragraph(&format!(
         "Each time this question is asked is a decision. reflexd answers by itself when it is \
          sure enough, and otherwise pays a larger model, called the upstream. To find how sure \
-         is enough, it was given {} with the right answer, or label, in each. It was tested on \
-         {} of them, which it had not learned from.",
+         is enough, it was given {} with the right answer, or label, in each. It held {} of them \
+         back from learning, as test rows.",
         counted(report.rows, "row"),
         calibration.sample.len()
     ));
@@ -64,6 +67,20 @@ fn introduce(page: &mut Page, report: &CalibrationReport<'_>) {
             counted(calibration.unscored_rows, "row")
         ));
     }
+}
+
+/// The finding's share would otherwise be taken for the share of the fees that is saved.
+fn audit_caution(outcomes: &[PolicyOutcome<'_>]) -> Option<String> {
+    let default = outcomes.iter().find(|outcome| outcome.is_default)?;
+    let certified = default.certified()?;
+    (certified.shares.kept > 0.0).then(|| {
+        format!(
+            "The saving is smaller at first. To keep its guarantee, reflexd also sends some of its \
+             own answers upstream as spot checks, so the default policy would start by paying for \
+             {} of decisions.",
+            percent(certified.sent_upstream())
+        )
+    })
 }
 
 fn policy_term(outcome: &PolicyOutcome<'_>) -> (String, String) {
@@ -162,7 +179,7 @@ fn curve_chart(
     CurveChart {
         title: "Answering more means more mistakes",
         meaning: "The solid line follows the test rows as reflexd keeps ever less certain \
-                  answers, and is cut off at the top. A ring marks where a certified policy \
+                  answers, up to the chart's edge. A ring marks where a certified policy \
                   stops: under its dashed limit, since a test can be lucky.",
         better: "Lower and further right is better ↘",
         x_unit: "Answered by reflexd itself, percent of test rows",

@@ -4,7 +4,7 @@ use reflexd_formatting::{Bar, BarChart, BarGroup, Colour, counted, percent};
 
 use super::measures::{MEASURES, Measure};
 use super::noise;
-use super::runs::{Benchmark, Mode};
+use super::runs::{Benchmark, Mode, Run};
 use crate::report::figures::Figure;
 use crate::report::row::{Row, UPSTREAM_ONLY};
 
@@ -73,7 +73,7 @@ fn one_case<'a>(benchmark: &'a Benchmark<'_>) -> Case<'a> {
     for run in &benchmark.runs {
         for row in run.rows() {
             let (mut label, colour) = if row.name == UPSTREAM_ONLY {
-                (format!("upstream of {}, alone", run.name), UPSTREAM_COLOUR)
+                (upstream_label(benchmark, run), UPSTREAM_COLOUR)
             } else {
                 (run.name.clone(), run.colour)
             };
@@ -89,6 +89,13 @@ fn one_case<'a>(benchmark: &'a Benchmark<'_>) -> Case<'a> {
     }
     let label = String::new();
     Case { label, entries }
+}
+
+fn upstream_label(benchmark: &Benchmark<'_>, run: &Run<'_>) -> String {
+    match benchmark.runs.len() {
+        1 => "upstream alone".into(),
+        _ => format!("upstream alone, of {}", run.name),
+    }
 }
 
 fn chart(measure: &Measure, cases: &[Case<'_>]) -> BarChart<'static> {

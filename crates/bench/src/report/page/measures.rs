@@ -14,9 +14,9 @@ pub(super) struct Measure {
     pub(super) figures: &'static [(Figure, &'static str)],
 }
 
-const P50: &str = "Typical (the median)";
-const P90: &str = "Slow (9 in 10 were no slower)";
-const P99: &str = "Slowest (99 in 100 were no slower)";
+const P50: &str = "Typical (half were within)";
+const P90: &str = "Slow (90% were within)";
+const P99: &str = "Very slow (99% were within)";
 
 /// Each mode has only some of these. Those that its finding rests on come first.
 pub(super) const MEASURES: &[Measure] = &[

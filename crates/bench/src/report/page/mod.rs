@@ -40,7 +40,11 @@ fn add_benchmark(page: &mut Page, benchmark: &Benchmark<'_>) {
     for caution in cautions::of(benchmark) {
         page.caution(&caution);
     }
-    if benchmark.runs.len() > 1 {
+    let has_upstream = benchmark
+        .runs
+        .iter()
+        .any(|run| run.upstream_row().is_some());
+    if benchmark.runs.len() > 1 || has_upstream {
         page.paragraph(&noise::explanation(benchmark.mode));
     }
     page.bar_charts(&charts::of(benchmark));

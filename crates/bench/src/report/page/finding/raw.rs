@@ -114,10 +114,8 @@ fn tell(sentence: &mut Sentence, runs: &[&Run<'_>], cases: &[&str], figure: Figu
     if wins_of(first.run) == cases.len() {
         let ratios = wins.iter().map(|win| win.ratio);
         let ratios = range(ratios, |ratio| format!("{ratio:.1}")).unwrap_or_default();
-        sentence.say(&format!(
-            "{} was always fastest at {work}",
-            quoted(runs[first.run])
-        ));
+        let predicate = format!("was fastest at {work} in each case");
+        sentence.clause(quoted(runs[first.run]), &predicate);
         sentence.aside(&format!("{ratios} times as fast as the next"));
         return;
     }

@@ -5,6 +5,7 @@ use crate::report::page::runs::Run;
 pub(super) struct Sentence {
     pub(super) full: String,
     pub(super) brief: String,
+    subject: String,
 }
 
 impl Sentence {
@@ -12,12 +13,22 @@ impl Sentence {
         Self {
             full: opening.into(),
             brief: opening.into(),
+            subject: String::new(),
         }
     }
 
     pub(super) fn say(&mut self, text: &str) {
         self.full += text;
         self.brief += text;
+    }
+
+    /// Leaves the subject out if the clause before had the same one.
+    pub(super) fn clause(&mut self, subject: String, predicate: &str) {
+        if subject != self.subject {
+            self.say(&format!("{subject} "));
+        }
+        self.say(predicate);
+        self.subject = subject;
     }
 
     /// Adds the figures behind a claim, in brackets.

@@ -66,7 +66,7 @@ impl Contest {
 
         if !self.is_close(best, next, runs[first]) {
             let place = if runs.len() > 2 { "the next, " } else { "" };
-            sentence.say(&format!("{} {}", quoted(runs[first]), self.won));
+            sentence.clause(quoted(runs[first]), self.won);
             sentence.aside(&format!(
                 "{} against {} for {place}{}",
                 self.unit.format(best),
@@ -78,16 +78,17 @@ impl Contest {
 
         let mut leaders = ranking;
         leaders.retain(|&(_, value)| self.is_close(best, value, runs[first]));
+        leaders.sort_by_key(|&(index, _)| index);
         let names = listed(leaders.iter().map(|&(index, _)| quoted(runs[index])));
         let verb = if leaders.len() < runs.len() {
             "led, but were"
         } else {
             "were"
         };
-        sentence.say(&format!(
-            "{names} {verb} too close to call on {}",
-            self.subject
-        ));
+        sentence.clause(
+            names,
+            &format!("{verb} too close to call on {}", self.subject),
+        );
         sentence.aside(&listed(
             leaders.iter().map(|&(_, value)| self.unit.format(value)),
         ));

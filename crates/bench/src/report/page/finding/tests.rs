@@ -85,7 +85,7 @@ fn a_tie_and_a_lead_within_a_tenth_have_no_winner() {
             replay("b", 10.0, 100.0, 0),
             replay("c", 11.1, 100.0, 0),
         ],
-        "“b” and “a” led, but were too close to call on total time (10.0 s and 10.9 s), and “a”, \
+        "“a” and “b” led, but were too close to call on total time (10.9 s and 10.0 s), and “a”, \
          “b” and “c” were too close to call on the typical wait for a reply to start (100 ms, \
          100 ms and 100 ms)",
     );
@@ -105,7 +105,7 @@ fn a_run_does_not_win_by_failing() {
             replay("a", 10.0, 100.0, 0),
             replay("b", 20.0, 200.0, 0),
         ],
-        "“a” finished soonest (10.0 s against 20.0 s for “b”), and “a” typically started its \
+        "“a” finished soonest (10.0 s against 20.0 s for “b”), and typically started its \
          replies soonest (100 ms against 200 ms for “b”), while “q” failed 3 of its 8 \
          conversations (left out of the comparison)",
     );
@@ -191,9 +191,9 @@ fn raw_runs_are_ranked_case_by_case() {
         ),
         (
             vec![a(), b],
-            "over 3 cases in common, “a” was always fastest at reading prompts (2.0 to 4.0 times \
-             as fast as the next), and “a” was fastest at writing replies in 1 case and “b” in \
-             1 case (with 1 too close to call).",
+            "over 3 cases in common, “a” was fastest at reading prompts in each case (2.0 to 4.0 \
+             times as fast as the next), and “a” was fastest at writing replies in 1 case and “b” \
+             in 1 case (with 1 too close to call).",
         ),
         (
             vec![a(), a()],
