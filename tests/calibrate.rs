@@ -84,7 +84,7 @@ fn a_calibrated_server_keeps_its_first_request_local_for_any_key() {
     assert_contains(&report, "To certify quality takes 848 held-out rows.");
     assert_contains(
         &page(&setup),
-        "<h1>In a test on 253 labelled rows, reflexd answered 253 (100%) without a paid model",
+        "<h1>In a test on 253 labelled rows, reflexd answered 253 (100%) by itself and got 0",
     );
 
     let error = calibrate(&setup, "state,label\na,stop", question()).unwrap_err();

@@ -52,7 +52,7 @@ fn success(outcome: &PolicyOutcome<'_>, tested: usize) -> Option<String> {
     }
     let rows = |share: f64| with_commas(&format!("{:.0}", share * tested as f64));
     Some(format!(
-        "answered {} ({}) without a paid model and got {} of those wrong, which is {} of all rows \
+        "answered {} ({}) by itself and got {} of those wrong, which is {} of all rows \
          and within the {} allowed by the policy “{}”",
         rows(kept),
         percent(kept),
@@ -114,7 +114,7 @@ mod tests {
     fn the_default_policy_is_reported_although_a_looser_one_keeps_more() {
         assert_eq!(
             finding(500, keeps(0.9, 0.03), keeps(0.75, 0.004)),
-            "In a test on 500 labelled rows, reflexd answered 375 (75%) without a paid model and \
+            "In a test on 500 labelled rows, reflexd answered 375 (75%) by itself and \
              got 2 of those wrong, which is 0.4% of all rows and within the 2% allowed by the \
              policy “balanced”, the default."
         );
@@ -126,7 +126,7 @@ mod tests {
             finding(200, keeps(0.5, 0.01), lacks(None, 200, 253)),
             "In a test on 200 labelled rows, there was too little data to guarantee the default \
              limit of 2% wrong answers (that needs 253 test rows, and has 200), but reflexd \
-             answered 100 (50%) without a paid model and got 2 of those wrong, which is 1% of all \
+             answered 100 (50%) by itself and got 2 of those wrong, which is 1% of all \
              rows and within the 5% allowed by the policy “fast”."
         );
     }

@@ -35,8 +35,8 @@ pub(super) fn render(report: &CalibrationReport<'_>) -> String {
     }
     if outcomes.iter().any(|outcome| outcome.result.is_err()) {
         page.paragraph(
-            "To certify more, add labelled rows and calibrate again. Only a third of a large \
-             file is used for the test. A running server also gathers rows from the upstream's \
+            "To certify more, add labelled rows and calibrate again. Of a large file, usually a \
+             third become test rows. A running server also gathers them from the upstream's \
              answers.",
         );
     }
@@ -177,7 +177,7 @@ fn curve_chart(
     outcomes: &[PolicyOutcome<'_>],
 ) -> CurveChart<'static> {
     CurveChart {
-        title: "Answering more means more mistakes",
+        title: "Mistakes against the share answered",
         meaning: "The solid line follows the test rows as reflexd keeps ever less certain \
                   answers, up to the chart's edge. A ring marks where a certified policy \
                   stops: under its dashed limit, since a test can be lucky.",

@@ -1,5 +1,7 @@
 //! The finding of prefill and decode, over all their cases.
 
+use std::cmp::Reverse;
+
 use reflexd_formatting::{Better, counted, listed};
 
 use super::Wording;
@@ -120,12 +122,11 @@ fn tell(sentence: &mut Sentence, runs: &[&Run<'_>], cases: &[&str], figure: Figu
         return;
     }
 
+    let mut winners: Vec<usize> = (0..runs.len()).filter(|&run| wins_of(run) > 0).collect();
+    winners.sort_by_key(|&run| Reverse(wins_of(run)));
     let mut parts = Vec::new();
-    for (index, run) in runs.iter().enumerate() {
-        if wins_of(index) == 0 {
-            continue;
-        }
-        let name = quoted(run);
+    for index in winners {
+        let name = quoted(runs[index]);
         let won = counted(wins_of(index), "case");
         if parts.is_empty() {
             parts.push(format!("{name} was fastest at {work} in {won}"));
