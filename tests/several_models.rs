@@ -139,7 +139,12 @@ fn the_model_that_was_used_longest_ago_makes_room() {
     // Counting tokens needs no weights, and a decision brings the default model back.
     server.post_ok("/tokenize", json!({"prompt": "a"}));
     assert_eq!(loaded(&server), ["second", "third"]);
-    assert!(server.metric("kv_limit_bytes{model=\"served:third\",tier=\"device\"}") > 0.0);
+    assert!(
+        server.sample(
+            "",
+            "reflexd_kv_limit_bytes{model=\"served:third\",tier=\"device\"}"
+        ) > 0.0
+    );
     server.get_ok("/dashboard/status");
     server.decide(one_question("x"));
     assert_eq!(loaded(&server), ["first", "second"]);
