@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::assertions::assert_contains;
-use crate::support::{Server, copy_of, merged, serve};
+use crate::support::{Server, Setup, copy_of, merged, serve};
 
 /// As in Qwen's files, these are not marked as special.
 const MARKERS: [&str; 5] = [
@@ -75,6 +75,17 @@ fn the_start_of_another_file_ends_the_middle() {
     let reply = server.post_ok("/infill", infill(json!({"logit_bias": {"404": 100}})));
     assert_eq!(reply["content"], "");
     assert_eq!(reply["stop_type"], "eos");
+}
+
+#[test]
+fn a_request_that_names_none_of_several_models_gets_the_first_that_can_fill_in() {
+    let (_, folder) = start();
+    let table = format!("[[models]]\nname = 'filler'\nmodel = {:?}", folder.path());
+    let server = Setup::new(&table).start(&[]);
+    assert_eq!(
+        server.post_ok("/infill", infill(json!({})))["model"],
+        "filler"
+    );
 }
 
 #[test]

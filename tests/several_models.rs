@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::assertions::assert_contains;
 use crate::support::{
-    Server, Setup, Upstream, copy_of, emulator, failure, one_question, random_prompt, reflexd, tiny,
+    Server, Setup, Upstream, copy_of, emulator, eventually, failure, one_question, random_prompt,
+    reflexd, tiny,
 };
 
 const TINIES: [(&str, &str); 3] = [
@@ -40,7 +41,7 @@ fn start(config: &str, arguments: &[&str]) -> Server {
 
 /// A cache that fits this machine once, but not twice. It takes no memory until it is filled.
 fn most_of_the_memory() -> String {
-    let bytes = reflexd_loader::memory::available().unwrap() / 100 * 55;
+    let bytes = reflexd_loader::memory::available().unwrap() / 10 * 7;
     format!("kv_memory = {bytes}")
 }
 
@@ -123,6 +124,44 @@ fn a_reply_under_way_is_finished_before_its_model_makes_room() {
 }
 
 #[test]
+fn a_small_model_neither_waits_for_a_swap_nor_makes_room_for_it() {
+    let large = most_of_the_memory();
+    let small = format!(
+        "[[models]]\nname = 'small'\nmodel = {:?}\nkv_memory = '8MiB'",
+        tiny("qwen3")
+    );
+    let config = tables(2, &format!("{large}\ncontext = 400000")) + &small;
+    let server = start(&config, &[]);
+    let endless = server.begin_post("/v1/completions", &body("first", 1, 390_000));
+    eventually("it runs", || server.metric("generated_tokens") > 0.0);
+
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| server.complete(body("second", 1, 1)));
+        eventually("it waits", || {
+            server.later_log().contains("second waits for first")
+        });
+        server.complete(body("small", 1, 1));
+        assert!(!waiting.is_finished());
+        drop(endless);
+    });
+    assert_eq!(loaded(&server), ["second", "small"]);
+}
+
+#[test]
+fn swapping_leaves_no_threads_behind() {
+    let server = start(&tables(2, ""), &["--max-loaded-models", "1"]);
+    let tasks = format!("/proc/{}/task", server.process_id());
+    let threads_after = |rounds| {
+        for name in ["second", "first"].repeat(rounds) {
+            server.complete(body(name, 1, 1));
+        }
+        fs::read_dir(&tasks).unwrap().count()
+    };
+    let before = threads_after(1);
+    assert!(threads_after(8) < before + 8);
+}
+
+#[test]
 fn the_model_that_was_used_longest_ago_makes_room() {
     let server = start(&tables(3, ""), &["--max-loaded-models", "2"]);
     assert_eq!(loaded(&server), ["first"]);
@@ -182,9 +221,20 @@ fn each_model_has_its_own_settings_and_a_named_one_never_escalates() {
     let by_source = tiny("qwen3_5").display().to_string();
     assert_eq!(server.complete(body(&by_source, 1, 1))["model"], "second");
 
-    let (status, error) = server.post("/v1/completions", body("secnod", 1, 1));
-    assert_eq!(status, 400);
-    assert_contains(&error.to_string(), "did you mean `second`?");
+    for slip in [
+        "secnod",
+        "SECOND",
+        "second ",
+        "second:latest",
+        "openai/second",
+        "second2",
+    ] {
+        for path in ["/v1/completions", "/tokenize"] {
+            let (status, error) = server.post(path, json!({"model": slip, "prompt": "a"}));
+            assert_eq!(status, 400, "{slip}");
+            assert_contains(&error.to_string(), "did you mean `second`?");
+        }
+    }
 
     let mut question = one_question("x");
     question["model"] = "second".into();

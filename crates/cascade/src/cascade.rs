@@ -103,9 +103,9 @@ impl Cascade {
         let Some(model) = routing.model.as_deref() else {
             return Ok(());
         };
-        let mut choices: Vec<&str> = self.upstreams.iter().map(|each| each.name()).collect();
-        choices.extend(self.options.named_models.iter().map(String::as_str));
-        model_names::check_spelling(model, &self.local_model_names(), &choices)
+        let upstreams: Vec<&str> = self.upstreams.iter().map(|each| each.name()).collect();
+        let named = &self.options.named_models;
+        model_names::check_spelling(model, &self.local_model_names(), &upstreams, named)
     }
 
     /// Checks a request that goes past the cascade to the served model. In shadow it must ask for

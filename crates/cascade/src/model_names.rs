@@ -11,23 +11,27 @@ pub(crate) fn is_local(model: &str) -> bool {
     model.trim().eq_ignore_ascii_case(LOCAL)
 }
 
-/// Refuses a near miss of `local`, `auto` or one of `choices`, which are the names of the upstreams
-/// and of the `[[models]]`.
+/// Refuses a near miss of `local`, `auto`, an upstream's name, or one of the `[[models]]`.
 pub(crate) fn check_spelling(
     model: &str,
     local_models: &[&str],
-    choices: &[&str],
+    upstreams: &[&str],
+    named_models: &[String],
 ) -> Result<(), ApiError> {
     let is_known = is_local(model)
         || model == AUTO
         || local_models.contains(&model)
-        || choices.contains(&model);
+        || upstreams.contains(&model);
     if is_known {
         return Ok(());
     }
 
+    if let Some(name) = named_models.iter().find(|name| seems_to_mean(model, name)) {
+        return Err(did_you_mean(name));
+    }
+
     let mut candidates = vec![LOCAL, AUTO];
-    for name in choices {
+    for name in upstreams {
         // Names with digits, such as `gpt-4` and `gpt-4o` or `qwen` and `qwen3`, are near each
         // other without any typo.
         if name.len() >= MIN_CHECKED_NAME_BYTES && !has_digits(name) && !has_digits(model) {
@@ -73,6 +77,17 @@ pub(crate) fn check_not_a_preset(model: &str, preset_models: &[String]) -> Resul
         return Err(did_you_mean(LOCAL));
     }
     Ok(())
+}
+
+/// Gateways put a provider before a name, and Ollama's clients a tag after it.
+fn seems_to_mean(model: &str, name: &str) -> bool {
+    let bare = |name: &str| {
+        let lowercase = base_name(name.trim()).to_lowercase();
+        lowercase.trim_end_matches(":latest").to_owned()
+    };
+    let given = bare(model);
+    let right = bare(name);
+    given == right || (right.len() >= MIN_CHECKED_NAME_BYTES && is_near_miss(&given, &right))
 }
 
 fn did_you_mean(right: &str) -> ApiError {

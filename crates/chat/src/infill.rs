@@ -58,6 +58,10 @@ pub struct OtherFile {
 }
 
 impl Infill {
+    pub fn suits(tokenizer: &Tokenizer) -> bool {
+        markers(tokenizer).is_some()
+    }
+
     /// The tokens that end a middle, beside those that end any reply.
     pub fn end_tokens(tokenizer: &Tokenizer) -> impl Iterator<Item = Token> {
         let names = ENDINGS.into_iter().chain(REPOSITORY_MARKERS);
@@ -73,7 +77,7 @@ impl Infill {
         context: usize,
     ) -> Result<Vec<Token>, PromptError> {
         let writer = Writer::new(tokenizer, context);
-        let Some([prefix, suffix, middle]) = writer.markers() else {
+        let Some([prefix, suffix, middle]) = markers(tokenizer) else {
             return Err(PromptError::NoInfill { field: self.field });
         };
 
@@ -92,6 +96,13 @@ impl Infill {
         tokens.extend(edited);
         Ok(tokens)
     }
+}
+
+fn markers(tokenizer: &Tokenizer) -> Option<[Token; 3]> {
+    MARKERS.into_iter().find_map(|names| {
+        let [prefix, suffix, middle] = names.map(|name| tokenizer.find(name));
+        Some([prefix?, suffix?, middle?])
+    })
 }
 
 struct Writer<'a> {
@@ -119,13 +130,6 @@ impl<'a> Writer<'a> {
                 .map(|name| name.trim_start_matches('▁').to_owned())
                 .collect(),
         }
-    }
-
-    fn markers(&self) -> Option<[Token; 3]> {
-        MARKERS.into_iter().find_map(|names| {
-            let [prefix, suffix, middle] = names.map(|name| self.tokenizer.find(name));
-            Some([prefix?, suffix?, middle?])
-        })
     }
 
     /// A file that quotes a marker or a control token gets it as ordinary text.

@@ -2,6 +2,7 @@
 //! old files.
 
 use std::io;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
@@ -32,18 +33,25 @@ pub(crate) fn spawn_spiller(hierarchy: &Arc<Hierarchy>) -> io::Result<Worker<Slo
 }
 
 /// Starts the thread that removes files which have been unused for `max_age`. The disk's writer
-/// cannot do that, because an idle server writes nothing.
-pub(crate) fn spawn_expiry(hierarchy: &Arc<Hierarchy>, max_age: Duration) -> io::Result<()> {
+/// cannot do that, because an idle server writes nothing. It ends when the sender is dropped.
+pub(crate) fn spawn_expiry(
+    hierarchy: &Arc<Hierarchy>,
+    max_age: Duration,
+) -> io::Result<mpsc::Sender<()>> {
+    let (owner, dropped) = mpsc::channel();
     let hierarchy = Arc::downgrade(hierarchy);
     thread::Builder::new()
         .name("cache-expire".into())
-        .spawn(move || expire_until_dropped(&hierarchy, max_age))?;
-    Ok(())
+        .spawn(move || expire_until_dropped(&hierarchy, max_age, &dropped))?;
+    Ok(owner)
 }
 
-fn expire_until_dropped(hierarchy: &Weak<Hierarchy>, max_age: Duration) {
-    loop {
-        thread::sleep(EXPIRY_INTERVAL.min(max_age));
+fn expire_until_dropped(
+    hierarchy: &Weak<Hierarchy>,
+    max_age: Duration,
+    dropped: &mpsc::Receiver<()>,
+) {
+    while dropped.recv_timeout(EXPIRY_INTERVAL.min(max_age)) == Err(RecvTimeoutError::Timeout) {
         let Some(hierarchy) = hierarchy.upgrade() else {
             return;
         };

@@ -1,7 +1,7 @@
 //! Implements the scheduler's [`Store`] with the host and the disk, and owns their threads.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use reflexd_compute::SlotCopier;
@@ -44,6 +44,7 @@ pub struct Tiers {
     disk_writer: Option<Worker<Block>>,
     spiller: Option<Worker<Slot>>,
     pinner: Option<Pinner>,
+    _expiry: Option<mpsc::Sender<()>>,
 }
 
 impl Tiers {
@@ -70,8 +71,9 @@ impl Tiers {
             hierarchy.reserve(bytes);
             pinner = Some(Pinner::spawn(&hierarchy)?);
         }
+        let mut expiry = None;
         if let Some(max_age) = options.disk_max_age {
-            background::spawn_expiry(&hierarchy, max_age)?;
+            expiry = Some(background::spawn_expiry(&hierarchy, max_age)?);
         }
 
         Ok(Self {
@@ -82,6 +84,7 @@ impl Tiers {
             disk_writer,
             spiller,
             pinner,
+            _expiry: expiry,
         })
     }
 

@@ -73,7 +73,7 @@ impl OpenDevice {
     }
 
     /// The setting that opens just these devices again.
-    pub(crate) fn setting(&self) -> Device {
+    pub fn setting(&self) -> Device {
         match self {
             Self::Cpu(..) => Device::Cpu,
             Self::Cuda(gpus) => Device::Cuda(gpus.iter().map(|gpu| gpu.ordinal).collect()),

@@ -75,6 +75,7 @@ pub(crate) struct MemoryNeeds {
     pub(crate) context: Option<usize>,
     /// What `--kv-memory` asks for.
     pub(crate) kv_bytes: Option<usize>,
+    pub(crate) kv_ceiling: Option<usize>,
     pub(crate) role: ModelRole,
 }
 
@@ -180,7 +181,9 @@ impl MemoryNeeds {
         };
         let for_context = self.ample_cache_bytes(self.desired_context());
         let for_context = for_context.min(spare / 4 * 3);
-        for_context.max(share).clamp(required, spare)
+        let wanted = for_context.max(share);
+        let allowed = wanted.min(self.kv_ceiling.unwrap_or(usize::MAX));
+        allowed.clamp(required, spare)
     }
 
     /// Gives a side pool half of `bytes`, or less if the context needs more. `bytes` must hold at

@@ -27,6 +27,8 @@ pub struct LoadOptions {
     pub uses_mtp_head: bool,
     pub kv_format: KvFormat,
     pub kv_memory: Option<ByteSize>,
+    /// Without `kv_memory`, the cache takes no more than this unless the context needs it.
+    pub kv_ceiling: Option<usize>,
     pub host_cache: Option<ByteSize>,
     pub disk_cache: Option<ByteSize>,
     /// How long an unused entry stays on disk. With `None` it stays until its room is needed.

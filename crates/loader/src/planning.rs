@@ -123,6 +123,7 @@ impl Planning<'_> {
             demand.cache.context = options.context.map(NonZeroUsize::get);
             let bytes = |size: ByteSize| size.as_u64().try_into().unwrap_or(usize::MAX);
             demand.cache.kv_bytes = options.kv_memory.map(bytes);
+            demand.cache.kv_ceiling = options.kv_ceiling;
             demand.asked_host_cache = options.host_cache.map_or(0, bytes);
         }
         Ok(demand)

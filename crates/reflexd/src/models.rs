@@ -74,15 +74,18 @@ async fn load_pool(settings: &Settings) -> anyhow::Result<Vec<RunningModel>> {
         let role = ModelRole::Served;
         let mut device = OpenDevice::new(&named.options, role).context(subject(named))?;
         let found = find_usable(&named.options, &mut device, &named.model, role).await;
-        usable.push((named, found.context(subject(named))?));
+        usable.push((named, device.setting(), found.context(subject(named))?));
     }
 
     let mut entries = Vec::new();
-    for (named, found) in usable {
+    for (named, device, found) in usable {
         entries.push(PoolEntry {
             name: named.name.clone(),
             path: found.fetch().await.context(subject(named))?,
-            options: named.options.clone(),
+            options: LoadOptions {
+                device,
+                ..named.options.clone()
+            },
         });
     }
     reflexd_loader::load_pool(entries, settings.max_loaded_models)

@@ -13,9 +13,9 @@ use bytesize::ByteSize;
 use reflexd_model::Checkpoint;
 
 use crate::device::OpenDevice;
-use crate::memory::{self, size};
+use crate::memory::{self, USEFUL_CONTEXT, size};
 use crate::options::{LoadOptions, ModelRole};
-use crate::plan::AMPLE_CONTEXT;
+use crate::plan::{AMPLE_CONTEXT, Plan};
 use crate::planning::Planning;
 use crate::tiers::HOST_SHARE;
 
@@ -62,11 +62,31 @@ impl Candidate {
         OpenDevice::new(&self.options, ModelRole::Served)
     }
 
+    /// Puts the planned context and cache into the options, and returns the plan that those give.
+    fn fix_cache(&mut self, device: &mut OpenDevice) -> anyhow::Result<Plan> {
+        self.planning().check_fit(device)?;
+        let (open, _) = self.planning().plan_and_choose_head(device)?;
+        self.options.kv_ceiling = Some(open.needs.costs.bytes(open.memory.cache));
+        if self.options.context.is_some() {
+            return Ok(open);
+        }
+
+        self.options.context = NonZeroUsize::new(open.memory.context);
+        if let Ok((fixed, _)) = self.planning().plan_and_choose_head(device)
+            && fixed.cpu_layers() == open.cpu_layers()
+        {
+            return Ok(fixed);
+        }
+        // On a cramped GPU, the layers were placed with a margin for only this many tokens.
+        self.options.context = NonZeroUsize::new(open.memory.context.min(USEFUL_CONTEXT));
+        Ok(self.planning().plan_and_choose_head(device)?.0)
+    }
+
     /// Plans for this model alone, as one of `models`, and notes in `room` what each memory has.
     fn allot(mut self, models: usize, room: &mut Amounts) -> anyhow::Result<Allotment> {
         let mut device = self.open_device()?;
-        self.planning().check_fit(&mut device)?;
-        let (plan, _) = self.planning().plan_and_choose_head(&mut device)?;
+        self.options.device = device.setting();
+        let plan = self.fix_cache(&mut device)?;
         let free_on_host = memory::available()?;
         room.entry(HOST.into()).or_insert(free_on_host);
 
@@ -92,13 +112,9 @@ impl Candidate {
             claims.insert(HOST.into(), on_host.min(room[HOST]));
         }
 
-        let context = plan.memory.context;
-        self.options.device = device.setting();
-        self.options.context = NonZeroUsize::new(context);
-        self.options.kv_memory = Some(size(plan.needs.costs.bytes(plan.memory.cache)));
         Ok(Allotment {
             candidate: self,
-            context,
+            context: plan.memory.context,
             claims,
             caches,
         })
@@ -163,7 +179,7 @@ impl Budget {
                 let share = spare[name] / takers[name];
                 alone.min(share - share / UNUSED_SHARE)
             });
-            candidate.options.kv_memory = Some(size(shares.sum()));
+            candidate.options.kv_ceiling = Some(shares.sum());
         }
         candidates
     }
@@ -174,22 +190,27 @@ impl Budget {
     }
 
     pub(super) fn holds_all(&self) -> bool {
-        let others: Vec<usize> = (1..self.allotments.len()).collect();
-        self.allotments.len() <= self.max_loaded
-            && self.room.keys().all(|name| self.has_room(name, 0, &others))
+        let models: Vec<usize> = (0..self.allotments.len()).collect();
+        (0..models.len()).all(|model| self.fits(model, &models[..model]))
     }
 
-    /// Those of the `loaded` models whose going would help `wanted`. There are none if it fits.
-    pub(super) fn in_the_way(&self, wanted: usize, loaded: &[usize]) -> Vec<usize> {
-        let mut blockers = loaded.to_vec();
-        if loaded.len() < self.max_loaded {
-            let needed = self.allotments[wanted].claims.keys();
-            let short: Vec<&String> = needed
-                .filter(|name| !self.has_room(name, wanted, loaded))
-                .collect();
-            blockers.retain(|&model| short.iter().any(|name| self.claim(model, name) > 0));
+    /// The models that must go for `wanted` to fit. `loaded` starts with the one that matters
+    /// least, and each stays if it fits beside those that matter more.
+    pub(super) fn victims(&self, wanted: usize, loaded: &[usize]) -> Vec<usize> {
+        let mut staying = Vec::new();
+        let mut victims = Vec::new();
+        for &model in loaded.iter().rev() {
+            staying.push(model);
+            if !self.fits(wanted, &staying) {
+                victims.extend(staying.pop());
+            }
         }
-        blockers
+        victims
+    }
+
+    fn fits(&self, wanted: usize, loaded: &[usize]) -> bool {
+        let mut memories = self.allotments[wanted].claims.keys();
+        loaded.len() < self.max_loaded && memories.all(|name| self.has_room(name, wanted, loaded))
     }
 
     fn has_room(&self, name: &str, wanted: usize, loaded: &[usize]) -> bool {

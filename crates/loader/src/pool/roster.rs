@@ -92,29 +92,50 @@ impl Roster {
         waiting.any(|job| !job.is_cancelled())
     }
 
-    pub(super) fn loaded(&self) -> Vec<usize> {
-        let state = self.lock();
-        let models = 0..state.seats.len();
-        models
-            .filter(|&model| state.seats[model].engine.is_some())
-            .collect()
+    pub(super) fn wanted(&self) -> Vec<usize> {
+        self.lock().wanted.iter().copied().collect()
     }
 
-    /// Returns the idle one of these models that was used longest ago. If all are busy, one of them
-    /// takes no new jobs, and this returns `None` after a while.
-    pub(super) fn choose_idle(&self, models: &[usize]) -> Option<usize> {
-        let mut state = self.lock();
-        let chosen = models.iter().copied().min_by_key(|&model| {
+    /// The idle ones come first, and among equals the one that was used longest ago.
+    pub(super) fn loaded(&self) -> Vec<usize> {
+        let state = self.lock();
+        let mut models: Vec<usize> = (0..state.seats.len()).collect();
+        models.retain(|&model| state.seats[model].engine.is_some());
+        models.sort_by_key(|&model| {
             let seat = &state.seats[model];
             (seat.leases > 0, !seat.is_draining, seat.last_used)
-        })?;
-        let seat = &mut state.seats[chosen];
-        seat.is_draining = true;
-        if seat.leases == 0 {
-            return Some(chosen);
+        });
+        models
+    }
+
+    /// Just these models take no new jobs. Each other one that is loaded starts all that wait.
+    pub(super) fn drain_only(self: &Arc<Self>, models: &[usize]) {
+        let mut ready = Vec::new();
+        let mut state = self.lock();
+        for (model, seat) in state.seats.iter_mut().enumerate() {
+            seat.is_draining = models.contains(&model);
+            let Some(engine) = seat.engine.clone().filter(|_| !seat.is_draining) else {
+                continue;
+            };
+            for mut job in std::mem::take(&mut seat.waiting) {
+                job.hold(self.lease(model, seat));
+                ready.push((Arc::clone(&engine), job));
+            }
+        }
+        drop(state);
+        for (engine, job) in ready {
+            engine.run(job);
+        }
+    }
+
+    /// Whether all these models are idle. If not, this returns at the next change, or soon.
+    pub(super) fn await_idle(&self, models: &[usize]) -> bool {
+        let state = self.lock();
+        if models.iter().all(|&model| state.seats[model].leases == 0) {
+            return true;
         }
         drop(self.changed.wait_timeout(state, CANCELLATION_POLL));
-        None
+        false
     }
 
     /// Returns once the model has written its cache and freed its memory.
@@ -142,26 +163,6 @@ impl Roster {
             stop.send(failure).ok();
         }
         self.changed.notify_all();
-    }
-
-    /// Lets each loaded model take jobs again, and starts all that have waited for one.
-    pub(super) fn resume(self: &Arc<Self>) {
-        let mut ready = Vec::new();
-        let mut state = self.lock();
-        for (model, seat) in state.seats.iter_mut().enumerate() {
-            seat.is_draining = false;
-            let Some(engine) = seat.engine.clone() else {
-                continue;
-            };
-            for mut job in std::mem::take(&mut seat.waiting) {
-                job.hold(self.lease(model, seat));
-                ready.push((Arc::clone(&engine), job));
-            }
-        }
-        drop(state);
-        for (engine, job) in ready {
-            engine.run(job);
-        }
     }
 
     pub(super) fn fail_waiting(&self, model: usize, cause: &str) {

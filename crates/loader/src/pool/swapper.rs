@@ -29,17 +29,8 @@ impl Swapper {
 
     fn run(self) {
         while let Some(model) = self.roster.next_wanted() {
-            if let Err(error) = self.bring_in(model) {
-                // The cause can name the server's folders, so only the log has it.
-                let name = &self.candidate(model).name;
-                error!(
-                    "cannot load {name}: {}",
-                    format!("{error:#}").escape_debug()
-                );
-                let cause = format!("{name} could not be loaded; see the server's log");
-                self.roster.fail_waiting(model, &cause);
-            }
-            self.roster.resume();
+            self.bring_in(model);
+            self.roster.drain_only(&[]);
         }
         for model in self.roster.loaded() {
             self.roster.unload(model);
@@ -47,40 +38,72 @@ impl Swapper {
     }
 
     /// Does nothing more once nobody waits for the model.
-    fn bring_in(&self, model: usize) -> anyhow::Result<()> {
-        if self.roster.loaded().contains(&model) {
-            return Ok(());
-        }
-        let candidate = self.candidate(model);
-        ensure!(
-            !candidate.checkpoint.has_changed(),
-            "its files have changed since the server started; restart it"
-        );
+    fn bring_in(&self, model: usize) {
+        let name = &self.candidate(model).name;
+        let mut awaited = Vec::new();
+        while self.is_missing(model) {
+            let victims = self.victims(model);
+            self.roster.drain_only(&victims);
+            if victims.is_empty() {
+                return self.load_or_fail(model);
+            }
+            if self.roster.await_idle(&victims) {
+                for victim in victims {
+                    self.roster.unload(victim);
+                    info!(
+                        "unloaded {} to make room for {name}",
+                        self.candidate(victim).name
+                    );
+                }
+                continue;
+            }
 
-        while self.roster.is_awaited(model) {
-            let blockers = self.in_the_way(model);
-            if blockers.is_empty() {
-                // A model that was drained in vain need not wait for this load.
-                self.roster.resume();
-                return self.load(model);
+            for victim in victims {
+                if !awaited.contains(&victim) {
+                    awaited.push(victim);
+                    info!("{name} waits for {} to finish", self.candidate(victim).name);
+                }
             }
-            if let Some(idle) = self.roster.choose_idle(&blockers) {
-                self.roster.unload(idle);
-                let name = &self.candidate(idle).name;
-                info!("unloaded {name} to make room for {}", candidate.name);
-            }
+            self.bring_in_what_fits();
         }
-        Ok(())
     }
 
-    fn in_the_way(&self, model: usize) -> Vec<usize> {
-        let loaded = self.roster.loaded();
-        let blockers = self.budget.in_the_way(model, &loaded);
-        // Another program may have taken memory since the budget was made.
-        if blockers.is_empty() && !loaded.is_empty() && !self.fits_now(model) {
-            return loaded;
+    /// A small model need not wait for the long reply that a large one is waiting for.
+    fn bring_in_what_fits(&self) {
+        for model in self.roster.wanted() {
+            if self.is_missing(model) && self.victims(model).is_empty() {
+                self.load_or_fail(model);
+            }
         }
-        blockers
+    }
+
+    fn is_missing(&self, model: usize) -> bool {
+        self.roster.is_awaited(model) && !self.roster.loaded().contains(&model)
+    }
+
+    fn victims(&self, model: usize) -> Vec<usize> {
+        // Its load will fail, so nothing need make room for it.
+        if self.candidate(model).checkpoint.has_changed() {
+            return Vec::new();
+        }
+        let loaded = self.roster.loaded();
+        let mut victims = self.budget.victims(model, &loaded);
+        // Another program may have taken memory since the budget was made.
+        if victims.is_empty() && !loaded.is_empty() && !self.fits_now(model) {
+            victims.push(loaded[0]);
+        }
+        victims
+    }
+
+    fn load_or_fail(&self, model: usize) {
+        if let Err(error) = self.load(model) {
+            // The cause can name the server's folders, so only the log has it.
+            let name = &self.candidate(model).name;
+            let cause = format!("{error:#}");
+            error!("cannot load {name}: {}", cause.escape_debug());
+            let message = format!("{name} could not be loaded; see the server's log");
+            self.roster.fail_waiting(model, &message);
+        }
     }
 
     fn fits_now(&self, model: usize) -> bool {
@@ -91,6 +114,10 @@ impl Swapper {
 
     fn load(&self, model: usize) -> anyhow::Result<()> {
         let candidate = self.candidate(model);
+        ensure!(
+            !candidate.checkpoint.has_changed(),
+            "its files have changed since the server started; restart it"
+        );
         let device = candidate.open_device()?;
         let started = engine::start(candidate.planning(), device, &candidate.name)?;
 

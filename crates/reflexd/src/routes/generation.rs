@@ -70,7 +70,8 @@ fn submit(
     body: RequestBody,
 ) -> Result<Submitted, ApiError> {
     let (body, mut permit) = body.open()?;
-    let model = app.models.for_request(&body);
+    let name = app.models.requested_name(&body);
+    let model = app.models.choose(name.as_deref(), protocol);
     if model.counters().is_none() {
         context.record_wait_for_model();
     }

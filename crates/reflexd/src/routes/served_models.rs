@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use reflexd_chat::{Infill, LocalModel};
 use reflexd_generate::Generator;
+use reflexd_wire::Protocol;
 
 pub(crate) struct ServedModels {
     /// The default comes first.
@@ -24,13 +26,27 @@ impl ServedModels {
         &self.models[0]
     }
 
-    /// A request's defaults depend on its model, so that is found before the rest is decoded.
-    pub(super) fn for_request(&self, body: &[u8]) -> &Generator {
-        if self.models.len() > 1
-            && let Some(asked) = reflexd_wire::requested_model(body)
-            && let Some((_, place)) = self.choices.iter().find(|(name, _)| *name == asked)
-        {
+    /// A request's defaults depend on its model, so that is found before the rest is decoded. With
+    /// one model there is no need to look.
+    pub(super) fn requested_name(&self, body: &[u8]) -> Option<String> {
+        if self.models.len() == 1 {
+            return None;
+        }
+        reflexd_wire::requested_model(body)
+    }
+
+    pub(super) fn choose(&self, name: Option<&str>, protocol: Protocol) -> &Generator {
+        let mut choices = self.choices.iter();
+        if let Some((_, place)) = choices.find(|(choice, _)| Some(choice.as_str()) == name) {
             return &self.models[*place];
+        }
+
+        // Editors' plugins for llama.cpp often name no model.
+        let can_fill_in = |model: &&Arc<Generator>| Infill::suits(model.processor().tokenizer());
+        if protocol == Protocol::Infill
+            && let Some(model) = self.models.iter().find(can_fill_in)
+        {
+            return model;
         }
         self.first()
     }

@@ -10,7 +10,7 @@ use reflexd_chat::{ApiError, LocalModel};
 use reflexd_generate::Generator;
 use reflexd_http::RequestBody;
 use reflexd_wire::tokens::{self, TokenizeInput};
-use reflexd_wire::{Caller, Protocol, messages};
+use reflexd_wire::{Caller, Protocol, RoutingOptions, messages};
 use serde_json::Value;
 
 use super::app::App;
@@ -32,9 +32,14 @@ pub(super) fn route(protocol: Protocol, answer: Answer) -> MethodRouter<App> {
         move |State(app): State<App>, Extension(context): Current, body: RequestBody| async move {
             let text = run_blocking(move || {
                 let (body, _permit) = body.open()?;
+                let routing = RoutingOptions {
+                    model: app.models.requested_name(&body),
+                    ..RoutingOptions::default()
+                };
+                app.cascade.check_model(&routing)?;
                 let asked = Asked {
                     app: &app,
-                    model: app.models.for_request(&body),
+                    model: app.models.choose(routing.model.as_deref(), protocol),
                     caller: &context.caller,
                     body: &body,
                 };
@@ -53,7 +58,6 @@ impl Asked<'_> {
         let decoded = self
             .app
             .decode(self.model, protocol, self.caller, self.body)?;
-        self.app.cascade.check_model(&decoded.routing)?;
         let prompt = &decoded.query.prompts[0];
         Ok(self.model.tokenize(prompt, protocol.prompt_field())?.len())
     }

@@ -67,8 +67,10 @@ impl Settings {
         }
 
         let mut settings = named[0].1.clone();
-        settings.judge_model.take_if(|judge| *judge == named[0].0);
         for (name, own) in named {
+            if self.judge_model.as_ref() == Some(&name) {
+                settings.judge_model.clone_from(&own.model);
+            }
             settings.named_models.push(NamedModel {
                 name,
                 model: own.model().to_owned(),

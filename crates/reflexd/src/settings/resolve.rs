@@ -140,6 +140,7 @@ impl Settings {
                 Some(KvBits::Eight) => KvFormat::Bits8,
             },
             kv_memory: self.kv_memory,
+            kv_ceiling: None,
             host_cache: self.host_cache,
             disk_cache: self.disk_cache,
             disk_cache_life: (days > 0).then(|| Duration::from_hours(24 * days)),
