@@ -307,7 +307,7 @@ fn a_cascade_is_held_against_its_upstream_alone() {
         let server = setup.start(&["--threshold", threshold]);
         let flags = format!("{rows} --url http://{}/v1/", server.address);
         let report = bench.report(&format!("{flags} --against big --html page"));
-        let fees = format!("for {}% of that model's fees.</h1>", 100.0 * (1.0 - kept));
+        let fees = format!("paid {}% of that model's fees, not", 100.0 * (1.0 - kept));
         assert_contains(&bench.read("page"), &fees);
         let own = &report["rows"][0]["figures"];
         let alone = &report["rows"][1]["figures"];

@@ -86,6 +86,8 @@ fn a_calibrated_server_keeps_its_first_request_local_for_any_key() {
         &page(&setup),
         "<h1>In a test on 253 labelled rows, reflexd answered 253 (100%) by itself and got 0",
     );
+    // The 848 test rows of `quality` are a third of 2,544.
+    assert_contains(&page(&setup), "Add about 1,944 rows");
 
     let error = calibrate(&setup, "state,label\na,stop", question()).unwrap_err();
     assert_contains(&error, "forget it first");
@@ -303,5 +305,9 @@ fn rows_may_bring_their_own_options_and_the_page_shows_text_as_text() {
     let page = page(&setup);
     assert_contains(&page, "&lt;script&gt;");
     assert!(!page.contains("<script"), "{page}");
-    assert_contains(&page, "needs 253 test rows, and has 100");
+    assert_contains(
+        &page,
+        "needs 253 test rows, and has 100. Add at least 153 rows.",
+    );
+    assert_contains(&page, "(from rows.txt, calibrated at 2");
 }

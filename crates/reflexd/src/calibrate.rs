@@ -49,7 +49,10 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
 
     let calibration = runtime::single_threaded()?.block_on(calibrate(&settings, learner, rows))?;
 
+    let file_name = arguments.file.file_name().unwrap_or_default();
     let report = CalibrationReport {
+        file_name: &file_name.to_string_lossy(),
+        time: &format!("{:.0}", jiff::Timestamp::now()),
         instructions: &instructions,
         rows: row_count,
         calibration: &calibration,

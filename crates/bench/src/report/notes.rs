@@ -39,7 +39,7 @@ pub(super) fn price_notes(report: &Report) -> Vec<String> {
     notes
 }
 
-pub(super) fn server_note(server: &ServerInfo) -> String {
+fn server_note(server: &ServerInfo) -> String {
     let place = match &server.url {
         Some(url) => url.clone(),
         None => list_members(server.settings.as_ref().unwrap_or(&Value::Null)),
@@ -60,7 +60,7 @@ pub(super) fn machine_note(report: &Report) -> String {
     )
 }
 
-pub(super) fn ceilings_note(ceilings: &DeviceCeilings) -> String {
+fn ceilings_note(ceilings: &DeviceCeilings) -> String {
     let billions = |rate: f64| rounded(rate / 1e9);
     format!(
         "Ceilings of {}: {} GB/s; {} billion multiply-adds a second, or {} quantized",
@@ -72,7 +72,7 @@ pub(super) fn ceilings_note(ceilings: &DeviceCeilings) -> String {
 }
 
 /// Lists the members of an object that are set, as in `tasks 2, warm true`.
-pub(super) fn list_members(object: &Value) -> String {
+fn list_members(object: &Value) -> String {
     let Some(members) = object.as_object() else {
         return String::new();
     };

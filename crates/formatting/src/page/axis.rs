@@ -13,6 +13,8 @@ pub enum Scale {
     Number,
     /// Values from 0 to 1, shown in percent.
     Share,
+    /// A share that would vanish on an axis that ran to 100%.
+    SmallShare,
     Dollars,
 }
 
@@ -61,7 +63,7 @@ impl Axis {
     fn label(&self, value: f64) -> String {
         let (factor, prefix, suffix) = match self.scale {
             Scale::Number => (1.0, "", ""),
-            Scale::Share => (100.0, "", "%"),
+            Scale::Share | Scale::SmallShare => (100.0, "", "%"),
             Scale::Dollars => (1.0, "$", ""),
         };
         if value == 0.0 {

@@ -8,7 +8,8 @@ pub struct BarChart<'a> {
     pub title: &'a str,
     /// What is measured, for a reader who knows none of the terms.
     pub meaning: &'a str,
-    pub better: Better,
+    /// `None` if a longer bar is neither better nor worse.
+    pub better: Option<Better>,
     pub scale: Scale,
     pub unit: &'a str,
     pub groups: Vec<BarGroup>,
@@ -30,11 +31,10 @@ pub struct Bar {
 
 impl BarChart<'_> {
     fn axis(&self) -> Axis {
-        // A share to maximize is seen against the whole. One to minimize would vanish there.
-        let least = match (self.scale, self.better) {
-            (Scale::Share, Better::Higher) => 1.0,
-            (Scale::Share, Better::Lower) => 0.05,
-            _ => 0.0,
+        let least = match self.scale {
+            Scale::Share => 1.0,
+            Scale::SmallShare => 0.05,
+            Scale::Number | Scale::Dollars => 0.0,
         };
         let bars = self.groups.iter().flat_map(|group| &group.bars);
         let largest = bars.filter_map(|bar| bar.value).fold(least, f64::max);
@@ -44,8 +44,9 @@ impl BarChart<'_> {
     pub(super) fn html(&self) -> String {
         let axis = self.axis();
         let better = match self.better {
-            Better::Higher => "Higher is better →",
-            Better::Lower => "← Lower is better",
+            Some(Better::Higher) => "Higher is better →",
+            Some(Better::Lower) => "← Lower is better",
+            None => "Not a ranking",
         };
         let mut html = format!("<figure style=\"--columns: {}\">\n", axis.steps());
         html += &caption(self.title, better, self.meaning);
@@ -70,5 +71,25 @@ impl Bar {
             escaped(&self.text),
             self.colour.css()
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_is_seen_against_the_whole_unless_it_is_a_small_one() {
+        for (scale, expected) in [(Scale::Share, "2.0"), (Scale::SmallShare, "40.0")] {
+            let chart = BarChart {
+                title: "",
+                meaning: "",
+                better: Some(Better::Lower),
+                scale,
+                unit: "",
+                groups: Vec::new(),
+            };
+            assert_eq!(format!("{:.1}", chart.axis().position(0.02)), expected);
+        }
     }
 }

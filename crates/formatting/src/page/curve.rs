@@ -80,7 +80,8 @@ impl Limit {
     fn html(&self, index: usize, x_axis: &Axis, y_axis: &Axis) -> String {
         let colour = self.colour.css();
         let mut html = format!(
-            "<div class=\"limit\" style=\"bottom: {:.1}%; border-color: {colour}\">{}</div>\n",
+            "<div class=\"limit\" style=\"bottom: {:.1}%; border-color: {colour}\">\
+             <span>{}</span></div>\n",
             y_axis.position(self.y),
             escaped(&self.label)
         );

@@ -104,7 +104,7 @@ mod tests {
         page.bar_charts(&[BarChart {
             title: text,
             meaning: text,
-            better: Better::Lower,
+            better: Some(Better::Lower),
             scale: Scale::Number,
             unit: text,
             groups: vec![BarGroup {

@@ -18,9 +18,14 @@ pub(super) fn sentence(outcomes: &[PolicyOutcome<'_>; 3], tested: usize) -> Stri
     }
 
     let failure = match &default.result {
-        Ok(_) => format!(
-            "reflexd was never sure enough to answer by itself within the default limit of {} \
+        Ok(certified) => format!(
+            "reflexd was {} sure enough to answer by itself within the default limit of {} \
              wrong answers",
+            if certified.shares.kept == 0.0 {
+                "never"
+            } else {
+                "seldom"
+            },
             percent(default.budget)
         ),
         Err(shortfall) => format!(
@@ -33,6 +38,15 @@ pub(super) fn sentence(outcomes: &[PolicyOutcome<'_>; 3], tested: usize) -> Stri
     if let Some(success) = outcomes.iter().find_map(|outcome| success(outcome, tested)) {
         return format!("{test}, {failure}, but reflexd {success}.");
     }
+    if let Some((name, kept)) = outcomes
+        .iter()
+        .find_map(|outcome| few_kept(outcome, tested))
+    {
+        return format!(
+            "This question is not ready for reflexd to answer by itself: under the policy \
+             “{name}” it {kept}, and {failure}."
+        );
+    }
     match &loosest.result {
         Err(shortfall) if default.result.is_err() => format!(
             "There is too little labelled data to guarantee reflexd's own answers to this \
@@ -44,23 +58,41 @@ pub(super) fn sentence(outcomes: &[PolicyOutcome<'_>; 3], tested: usize) -> Stri
     }
 }
 
-/// What a policy achieved, if it is certified and keeps any row.
+/// What a policy achieved, if it is of use.
 fn success(outcome: &PolicyOutcome<'_>, tested: usize) -> Option<String> {
     let Shares { kept, loss } = outcome.certified()?.shares;
-    if kept == 0.0 {
+    if !outcome.is_useful() {
         return None;
     }
-    let rows = |share: f64| with_commas(&format!("{:.0}", share * tested as f64));
     Some(format!(
         "answered {} ({}) by itself and got {} of those wrong, which is {} of all rows \
          and within the {} allowed by the policy “{}”",
-        rows(kept),
+        rows(kept, tested),
         percent(kept),
-        rows(loss),
+        rows(loss, tested),
         percent(loss),
         percent(outcome.budget),
         outcome.name
     ))
+}
+
+/// The name of a policy that kept any row, and what came of that.
+fn few_kept(outcome: &PolicyOutcome<'_>, tested: usize) -> Option<(&'static str, String)> {
+    let shares = outcome.certified()?.shares;
+    (shares.kept > 0.0).then(|| (outcome.name, answered_only(shares, tested)))
+}
+
+pub(super) fn answered_only(shares: Shares, tested: usize) -> String {
+    format!(
+        "answered only {} of {} and got {} wrong",
+        rows(shares.kept, tested),
+        counted(tested, "test row"),
+        rows(shares.loss, tested)
+    )
+}
+
+fn rows(share: f64, tested: usize) -> String {
+    with_commas(&format!("{:.0}", share * tested as f64))
 }
 
 pub(super) fn need(shortfall: &Shortfall<'_>) -> String {
@@ -138,6 +170,23 @@ mod tests {
             "In a test on 300 labelled rows, reflexd was never sure enough to answer by itself \
              within the default limit of 2% wrong answers, and no policy let reflexd answer any \
              row."
+        );
+    }
+
+    #[test]
+    fn a_limit_that_is_met_by_answering_almost_nothing_is_no_success() {
+        let one = 1.0 / 150.0;
+        assert_eq!(
+            finding(150, keeps(one, one), lacks(None, 150, 253)),
+            "This question is not ready for reflexd to answer by itself: under the policy “fast” \
+             it answered only 1 of 150 test rows and got 1 wrong, and there was too little data \
+             to guarantee the default limit of 2% wrong answers (that needs 253 test rows, and \
+             has 150)."
+        );
+        let seldom = finding(500, keeps(0.04, 0.01), keeps(0.01, 0.0));
+        assert!(
+            seldom.contains("only 20 of 500 test rows and got 5 wrong, and reflexd was seldom"),
+            "{seldom}"
         );
     }
 

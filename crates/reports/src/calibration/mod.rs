@@ -1,5 +1,6 @@
 //! What a calibration found, as text and as a page.
 
+mod advice;
 mod finding;
 mod outcome;
 mod page;
@@ -20,6 +21,8 @@ const CALIBRATION_BINS: usize = 10;
 const CURVE_POINTS: usize = 200;
 
 pub struct CalibrationReport<'a> {
+    pub file_name: &'a str,
+    pub time: &'a str,
     pub instructions: &'a str,
     pub rows: usize,
     pub calibration: &'a Calibration,

@@ -29,6 +29,13 @@ impl PolicyOutcome<'_> {
     pub(super) fn certified(&self) -> Option<Certified> {
         self.result.as_ref().ok().copied()
     }
+
+    /// A policy can meet its limit by answering almost nothing. So it counts as useful only if
+    /// it gets more rows right than it may get wrong.
+    pub(super) fn is_useful(&self) -> bool {
+        self.certified()
+            .is_some_and(|Certified { shares, .. }| shares.kept - shares.loss > self.budget)
+    }
 }
 
 impl Certified {

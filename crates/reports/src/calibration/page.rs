@@ -6,6 +6,7 @@ use reflexd_formatting::{
     percent,
 };
 
+use super::advice::{RowCounts, rows_to_add};
 use super::outcome::{Certified, PolicyOutcome, Shares};
 use super::{CalibrationReport, finding};
 
@@ -29,14 +30,23 @@ pub(super) fn render(report: &CalibrationReport<'_>) -> String {
          guarantee that limit with 95% confidence. The guarantee holds for decisions that \
          resemble these rows, and takes their labels to be right.",
     );
-    page.terms(&outcomes.each_ref().map(policy_term));
+    let counts = RowCounts {
+        in_file: report.rows,
+        tested,
+        unscored: report.calibration.unscored_rows,
+    };
+    page.terms(
+        &outcomes
+            .each_ref()
+            .map(|outcome| policy_term(outcome, counts)),
+    );
     if outcomes.iter().any(|outcome| outcome.result.is_ok()) {
         page.bar_charts(&policy_charts(&outcomes));
     }
     if outcomes.iter().any(|outcome| outcome.result.is_err()) {
         page.paragraph(
-            "To certify more, add labelled rows and calibrate again. Of a large file, usually a \
-             third become test rows. A running server also gathers them from the upstream's \
+            "To certify more, add labelled rows and calibrate again. More rows do not ensure \
+             that more answers are kept. A running server also gathers rows from the upstream's \
              answers.",
         );
     }
@@ -52,7 +62,10 @@ pub(super) fn render(report: &CalibrationReport<'_>) -> String {
 
 fn introduce(page: &mut Page, report: &CalibrationReport<'_>) {
     let calibration = report.calibration;
-    page.paragraph(&format!("The question: “{}”", report.instructions));
+    page.paragraph(&format!(
+        "The question: “{}” (from {}, calibrated at {})",
+        report.instructions, report.file_name, report.time
+    ));
     page.paragraph(&format!(
         "Each time this question is asked is a decision. reflexd answers by itself when it is \
          sure enough, and otherwise pays a larger model, called the upstream. To find how sure \
@@ -73,7 +86,7 @@ fn introduce(page: &mut Page, report: &CalibrationReport<'_>) {
 fn audit_caution(outcomes: &[PolicyOutcome<'_>]) -> Option<String> {
     let default = outcomes.iter().find(|outcome| outcome.is_default)?;
     let certified = default.certified()?;
-    (certified.shares.kept > 0.0).then(|| {
+    default.is_useful().then(|| {
         format!(
             "The saving is smaller at first. To keep its guarantee, reflexd also sends some of its \
              own answers upstream as spot checks, so the default policy would start by paying for \
@@ -83,7 +96,7 @@ fn audit_caution(outcomes: &[PolicyOutcome<'_>]) -> Option<String> {
     })
 }
 
-fn policy_term(outcome: &PolicyOutcome<'_>) -> (String, String) {
+fn policy_term(outcome: &PolicyOutcome<'_>, counts: RowCounts) -> (String, String) {
     let default = if outcome.is_default {
         " (the default)"
     } else {
@@ -92,10 +105,18 @@ fn policy_term(outcome: &PolicyOutcome<'_>) -> (String, String) {
     let limit = percent(outcome.budget);
     let term = format!("{}{default}: at most {limit} wrong", outcome.name);
     let text = match &outcome.result {
-        Err(shortfall) => format!("Not certified. It {}.", finding::need(shortfall)),
+        Err(shortfall) => format!(
+            "Not certified. It {}. {}",
+            finding::need(shortfall),
+            rows_to_add(shortfall, counts)
+        ),
         Ok(certified) if certified.shares.kept == 0.0 => {
-            "Certified, but of no use yet: no answer was sure enough to be kept.".into()
+            "Of no use yet. It meets the limit only by answering nothing.".into()
         }
+        Ok(certified) if !outcome.is_useful() => format!(
+            "Of little use yet. It meets the limit, but {}.",
+            finding::answered_only(certified.shares, counts.tested)
+        ),
         Ok(certified) => format!(
             "Certified. {} At first {} of decisions would still reach the upstream, spot checks \
              included.",
@@ -117,11 +138,11 @@ fn threshold_rule(threshold: f64) -> String {
 }
 
 fn policy_charts(outcomes: &[PolicyOutcome<'_>]) -> [BarChart<'static>; 3] {
-    let chart = |title, meaning, better, value: fn(Certified) -> f64| BarChart {
+    let chart = |title, meaning, better, scale, value: fn(Certified) -> f64| BarChart {
         title,
         meaning,
-        better,
-        scale: Scale::Share,
+        better: Some(better),
+        scale,
         unit: "percent of all test rows",
         groups: vec![policy_bars(outcomes, value)],
     };
@@ -131,6 +152,7 @@ fn policy_charts(outcomes: &[PolicyOutcome<'_>]) -> [BarChart<'static>; 3] {
             "These need not wait for the upstream. A running server also passes on input that \
              is unlike any it has seen, so it may keep fewer.",
             Better::Higher,
+            Scale::Share,
             |certified| certified.shares.kept,
         ),
         chart(
@@ -138,6 +160,7 @@ fn policy_charts(outcomes: &[PolicyOutcome<'_>]) -> [BarChart<'static>; 3] {
             "This is the loss, which a policy limits. It is a share of all rows, so the share \
              among reflexd's own answers can be higher.",
             Better::Lower,
+            Scale::SmallShare,
             |certified| certified.shares.loss,
         ),
         chart(
@@ -145,6 +168,7 @@ fn policy_charts(outcomes: &[PolicyOutcome<'_>]) -> [BarChart<'static>; 3] {
             "The decisions that are passed on, and audits: random spot checks of reflexd's own \
              answers. Audits become rarer as evidence grows.",
             Better::Lower,
+            Scale::Share,
             Certified::sent_upstream,
         ),
     ]
@@ -176,11 +200,18 @@ fn curve_chart(
     report: &CalibrationReport<'_>,
     outcomes: &[PolicyOutcome<'_>],
 ) -> CurveChart<'static> {
+    let has_ring = outcomes.iter().any(|outcome| outcome.result.is_ok());
+    let meaning = if has_ring {
+        "The solid line follows the test rows as reflexd keeps ever less certain answers, up to \
+         the chart's edge. A ring marks where a certified policy stops: under its dashed limit, \
+         since a test can be lucky."
+    } else {
+        "The solid line follows the test rows as reflexd keeps ever less certain answers, up to \
+         the chart's edge. The dashed lines are the policies' limits, of which none is certified."
+    };
     CurveChart {
         title: "Mistakes against the share answered",
-        meaning: "The solid line follows the test rows as reflexd keeps ever less certain \
-                  answers, up to the chart's edge. A ring marks where a certified policy \
-                  stops: under its dashed limit, since a test can be lucky.",
+        meaning,
         better: "Lower and further right is better ↘",
         x_unit: "Answered by reflexd itself, percent of test rows",
         y_unit: "Answered by reflexd and wrong, percent of test rows",
@@ -201,7 +232,7 @@ fn limit((index, outcome): (usize, &PolicyOutcome<'_>)) -> Limit {
         )
     });
     Limit {
-        label: format!("limit of {name}: {}", percent(outcome.budget)),
+        label: format!("{name} limit\u{a0}{}", percent(outcome.budget)),
         colour: Colour(index),
         y: outcome.budget,
         mark,
@@ -211,8 +242,9 @@ fn limit((index, outcome): (usize, &PolicyOutcome<'_>)) -> Limit {
 fn scorer_terms(report: &CalibrationReport<'_>) -> [(String, String); 4] {
     let scorer = match report.calibration.inputs {
         None => {
-            "The local language model, as it is. No classifier that does better was learned: \
-             that takes the same options in every row, and about 100 rows besides the test rows."
+            "The local language model, as it is. No better classifier was learned. To learn one, \
+             reflexd needs about 100 rows besides the test rows, and every row must offer the \
+             same answers to choose from."
         }
         Some("encoder") => {
             "A small classifier, called a head, that was learned from the other rows. It reads \

@@ -3,8 +3,16 @@
 use reflexd_formatting::with_commas;
 
 use super::measures::TOTALS;
+use super::options::in_words;
 use super::runs::{Mode, Run};
-use crate::report::notes::{ceilings_note, list_members, machine_note, price_notes, server_note};
+use super::units::number;
+use crate::report::ServerInfo;
+use crate::report::findings::DeviceCeilings;
+use crate::report::notes::{machine_note, price_notes};
+
+pub(super) const REFLEXD: &str = "reflexd is a server that runs language models on your own \
+                                  machine. Its benchmark, which made this page, can also \
+                                  measure other servers.";
 
 pub(super) fn title(mode: Mode) -> &'static str {
     match mode {
@@ -40,13 +48,13 @@ pub(super) fn method(mode: Mode) -> &'static str {
 
 pub(super) fn run_terms(mode: Mode, run: &Run<'_>) -> Vec<(String, String)> {
     let report = run.report;
-    let ceilings = report.findings.ceilings.as_ref().map(ceilings_note);
+    let ceilings = report.findings.ceilings.as_ref().map(ceilings);
     let terms = [
-        ("Server and model", server_note(&report.server)),
+        ("Server and model", server(&report.server)),
         ("Work done", totals(mode, run)),
         (
             "The benchmark's options",
-            list_members(&report.findings.workload),
+            in_words(&report.findings.workload),
         ),
         ("The machine that sent the requests", machine_note(report)),
         (
@@ -60,6 +68,27 @@ pub(super) fn run_terms(mode: Mode, run: &Run<'_>) -> Vec<(String, String)> {
         .filter(|(_, text)| !text.is_empty())
         .map(|(term, text)| (term.to_owned(), text))
         .collect()
+}
+
+fn server(server: &ServerInfo) -> String {
+    let settings = server.settings.as_ref().map(in_words);
+    let place = server.url.clone().or(settings).unwrap_or_default();
+    format!(
+        "{} with the model “{}” ({place})",
+        server.software, server.model
+    )
+}
+
+fn ceilings(ceilings: &DeviceCeilings) -> String {
+    let billions = |rate: f64| number(rate / 1e9);
+    format!(
+        "Each second, {} can read {} GB of memory, and do {} billion multiplications with \
+         additions, or {} billion if the model's weights are compressed (quantized)",
+        ceilings.device,
+        billions(ceilings.bytes_per_s),
+        billions(ceilings.float_products_per_s),
+        billions(ceilings.quantized_products_per_s)
+    )
 }
 
 fn totals(mode: Mode, run: &Run<'_>) -> String {

@@ -11,7 +11,7 @@ pub(super) fn of(benchmark: &Benchmark<'_>) -> Vec<String> {
     let runs: Vec<&Run<'_>> = benchmark.runs.iter().collect();
     let mut cautions = Vec::new();
     for run in &runs {
-        cautions.extend(errors(run));
+        cautions.extend(errors(mode, run));
         cautions.extend(short_replies(run));
         cautions.extend(few_requests(mode, run));
     }
@@ -24,11 +24,12 @@ pub(super) fn of(benchmark: &Benchmark<'_>) -> Vec<String> {
             listed(flags)
         ));
     }
-    cautions.extend(different_models(&runs));
+    cautions.extend(different_model_names(&runs));
+    cautions.extend(provider_prices(&runs));
     cautions
 }
 
-fn errors(run: &Run<'_>) -> Option<String> {
+fn errors(mode: Mode, run: &Run<'_>) -> Option<String> {
     let errors = &run.report.findings.errors;
     if errors.is_empty() {
         return None;
@@ -37,9 +38,13 @@ fn errors(run: &Run<'_>) -> Option<String> {
         .iter()
         .map(|(error, &count)| format!("“{error}” ({})", counted(count, "time")))
         .collect();
+    let effect = if run.done(mode) == 0 && run.count(Figure::Requests) == 0 {
+        "Nothing was finished, so it has no figures"
+    } else {
+        "Its figures leave them out, and so may look better than they should"
+    };
     Some(format!(
-        "Requests failed in the run “{}”. Its figures leave them out, and so may look better \
-         than they should. The errors: {}.",
+        "Requests failed in the run “{}”. {effect}. The errors: {}.",
         run.name,
         messages.join("; ")
     ))
@@ -74,7 +79,7 @@ fn few_requests(mode: Mode, run: &Run<'_>) -> Option<String> {
     })
 }
 
-fn different_models(runs: &[&Run<'_>]) -> Option<String> {
+fn different_model_names(runs: &[&Run<'_>]) -> Option<String> {
     let model = |run: &Run<'_>| run.report.server.model.clone();
     if runs.iter().all(|run| model(run) == model(runs[0])) {
         return None;
@@ -83,8 +88,18 @@ fn different_models(runs: &[&Run<'_>]) -> Option<String> {
         .iter()
         .map(|run| format!("“{}” has {}", run.name, model(run)));
     Some(format!(
-        "The servers name different models: {}. Unless these are the same, the charts compare \
-         the models as well as the servers.",
+        "The models' names differ: {}. One model can go by several names, so check that these \
+         are the same before you put a gap down to the servers.",
         listed(models)
     ))
+}
+
+fn provider_prices(runs: &[&Run<'_>]) -> Option<String> {
+    let estimates = [Figure::UpstreamUsdPerTask, Figure::UpstreamUsdPerMillion];
+    let has_estimate = |run: &&Run<'_>| estimates.iter().any(|&cost| run.get(cost).is_some());
+    runs.iter().any(has_estimate).then(|| {
+        "A provider's prices are for its own model, which may be far more capable than the one \
+         that was measured. So a lower cost here need not be a saving on the same work."
+            .into()
+    })
 }

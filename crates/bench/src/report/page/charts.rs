@@ -1,12 +1,12 @@
 //! Fills each measure's chart with the bars of a benchmark's runs.
 
-use reflexd_formatting::{Bar, BarChart, BarGroup, Colour, counted, percent};
+use reflexd_formatting::{Bar, BarChart, BarGroup, Colour, counted};
 
+use super::bars::{Entry, answered};
 use super::measures::{MEASURES, Measure};
-use super::noise;
 use super::runs::{Benchmark, Mode, Run};
 use crate::report::figures::Figure;
-use crate::report::row::{Row, UPSTREAM_ONLY};
+use crate::report::row::UPSTREAM_ONLY;
 
 /// The grey of the palette, which sets an upstream apart from the servers.
 const UPSTREAM_COLOUR: Colour = Colour(6);
@@ -17,19 +17,16 @@ struct Case<'a> {
     entries: Vec<Entry<'a>>,
 }
 
-struct Entry<'a> {
-    label: String,
-    colour: Colour,
-    row: Option<&'a Row>,
-}
-
 /// The charts that have at least one value.
 pub(super) fn of(benchmark: &Benchmark<'_>) -> Vec<BarChart<'static>> {
     let cases = match benchmark.mode {
         Mode::Raw | Mode::Unknown => case_for_each_row(benchmark),
         Mode::Replay | Mode::Decisions => vec![one_case(benchmark)],
     };
-    let charts = MEASURES.iter().map(|measure| chart(measure, &cases));
+    let run_count = benchmark.runs.len();
+    let charts = MEASURES
+        .iter()
+        .map(|measure| chart(measure, &cases, run_count));
     charts.filter(|chart| !chart.groups.is_empty()).collect()
 }
 
@@ -44,7 +41,8 @@ fn case_for_each_row<'a>(benchmark: &'a Benchmark<'_>) -> Vec<Case<'a>> {
         let entries = benchmark.runs.iter().map(|run| Entry {
             label: run.name.clone(),
             colour: run.colour,
-            row: run.row(&row.name),
+            row: run.row(&row.name).ok_or("not measured"),
+            has_machine_price: run.has_machine_price(),
         });
         cases.push(Case {
             label: raw_case_label(&row.name).unwrap_or_else(|| row.name.clone()),
@@ -82,9 +80,13 @@ fn one_case<'a>(benchmark: &'a Benchmark<'_>) -> Case<'a> {
                 label += &format!(" ({failures} failed)");
             }
             // A run in which nothing was answered would otherwise have the best total time.
-            let answered = row.get(Figure::Requests).or(row.get(Figure::Tasks));
-            let row = (answered != Some(0.0)).then_some(row);
-            entries.push(Entry { label, colour, row });
+            let row = (answered(row) != Some(0.0)).then_some(row);
+            entries.push(Entry {
+                label,
+                colour,
+                row: row.ok_or("nothing answered"),
+                has_machine_price: run.has_machine_price(),
+            });
         }
     }
     let label = String::new();
@@ -98,15 +100,16 @@ fn upstream_label(benchmark: &Benchmark<'_>, run: &Run<'_>) -> String {
     }
 }
 
-fn chart(measure: &Measure, cases: &[Case<'_>]) -> BarChart<'static> {
+fn chart(measure: &Measure, cases: &[Case<'_>], run_count: usize) -> BarChart<'static> {
     let mut groups = Vec::new();
     for case in cases {
         groups.extend(groups_of_case(measure, case));
     }
+    let can_rank = run_count == 1 || !measure.is_share_of_ceiling();
     BarChart {
         title: measure.title,
         meaning: measure.meaning,
-        better: measure.better,
+        better: can_rank.then_some(measure.better),
         scale: measure.unit.scale(),
         unit: measure.unit.axis_title(),
         groups,
@@ -116,11 +119,14 @@ fn chart(measure: &Measure, cases: &[Case<'_>]) -> BarChart<'static> {
 fn groups_of_case(measure: &Measure, case: &Case<'_>) -> Vec<BarGroup> {
     let mut groups = Vec::new();
     for &(figure, label) in measure.figures {
-        let bars = case.entries.iter().map(|entry| bar(measure, figure, entry));
-        let bars: Vec<Bar> = bars.collect();
-        if bars.iter().any(|bar| bar.value.is_some()) {
-            let label = label.to_owned();
-            groups.push(BarGroup { label, bars });
+        let (scant, others): (Vec<_>, Vec<_>) = case
+            .entries
+            .iter()
+            .partition(|entry| entry.slowest_of(figure).is_some());
+        groups.extend(group(measure, figure, label, &others));
+        // A 90th percentile that is the slowest would only repeat the 99th.
+        if matches!(figure, Figure::FirstToken99 | Figure::Latency99) {
+            groups.extend(group(measure, figure, "Slowest", &scant));
         }
     }
     if case.entries.len() == 1 {
@@ -135,6 +141,22 @@ fn groups_of_case(measure: &Measure, case: &Case<'_>) -> Vec<BarGroup> {
         group.label = format!("{}{separator}{}", case.label, group.label);
     }
     groups
+}
+
+/// A group needs at least one value.
+fn group(
+    measure: &Measure,
+    figure: Figure,
+    label: &str,
+    entries: &[&Entry<'_>],
+) -> Option<BarGroup> {
+    let bars = entries
+        .iter()
+        .filter_map(|entry| entry.bar(figure, measure.unit));
+    let bars: Vec<Bar> = bars.collect();
+    let has_value = bars.iter().any(|bar| bar.value.is_some());
+    let label = label.to_owned();
+    has_value.then_some(BarGroup { label, bars })
 }
 
 /// A lone run's name need not stand over every bar, so its bars take their groups' labels.
@@ -158,22 +180,4 @@ fn without_run_name(case: &Case<'_>, groups: Vec<BarGroup>) -> Vec<BarGroup> {
         label: heading,
         bars,
     }]
-}
-
-fn bar(measure: &Measure, figure: Figure, entry: &Entry<'_>) -> Bar {
-    let value = entry.row.and_then(|row| row.get(figure));
-    let mut text = value.map_or_else(|| "no figure".into(), |value| measure.unit.format(value));
-    if figure == Figure::Accuracy
-        && let Some(share) = value
-        && let Some(count) = entry.row.and_then(|row| row.get(Figure::Tasks))
-    {
-        let (low, high) = noise::interval(share, count);
-        text += &format!(" ({} to {})", percent(low), percent(high));
-    }
-    Bar {
-        label: entry.label.clone(),
-        colour: entry.colour,
-        value,
-        text,
-    }
 }

@@ -14,9 +14,25 @@ pub(super) struct Measure {
     pub(super) figures: &'static [(Figure, &'static str)],
 }
 
+impl Measure {
+    /// Each run measures its own ceilings, so their shares cannot rank runs.
+    pub(super) fn is_share_of_ceiling(&self) -> bool {
+        matches!(
+            self.figures,
+            [(
+                Figure::PrefillArithmetic | Figure::DecodeArithmetic | Figure::DecodeBandwidth,
+                _
+            )]
+        )
+    }
+}
+
 const P50: &str = "Typical (half were within)";
 const P90: &str = "Slow (90% were within)";
 const P99: &str = "Very slow (99% were within)";
+
+const PROVIDER_ESTIMATE: &str = "An estimate for as many tokens, at the prices that were given \
+                                 for a provider's model. It has its own scale.";
 
 /// Each mode has only some of these. Those that its finding rests on come first.
 pub(super) const MEASURES: &[Measure] = &[
@@ -37,7 +53,8 @@ pub(super) const MEASURES: &[Measure] = &[
     Measure {
         title: "Right answers (accuracy)",
         meaning: "The answers that match the known right one. In brackets is the likely range on \
-                  more decisions of this kind (95% confidence).",
+                  more decisions of this kind (95% confidence). A run does not record how many \
+                  answers there were to choose from, so the score of guessing is unknown.",
         unit: Share("percent of answered decisions"),
         better: Higher,
         figures: &[(Figure::Accuracy, "")],
@@ -63,7 +80,8 @@ pub(super) const MEASURES: &[Measure] = &[
     },
     Measure {
         title: "Right among the local answers",
-        meaning: "The accuracy of only those decisions that the server answered by itself.",
+        meaning: "The accuracy of only those decisions that the server answered by itself, with \
+                  their number and the likely range.",
         unit: Share("percent of local answers"),
         better: Higher,
         figures: &[(Figure::KeptAccuracy, "")],
@@ -164,25 +182,26 @@ pub(super) const MEASURES: &[Measure] = &[
     },
     Measure {
         title: "Arithmetic used in reading",
-        meaning: "How near reading prompts comes to the ceiling: the fastest that this device was \
-                  measured to multiply.",
+        meaning: "How near reading prompts comes to the ceiling: the fastest that the device was \
+                  measured to multiply. Each run has its own ceiling, so a faster run can use a \
+                  smaller share.",
         unit: Share("percent of the arithmetic ceiling"),
         better: Higher,
         figures: &[(Figure::PrefillArithmetic, "")],
     },
     Measure {
         title: "Memory speed used in writing",
-        meaning: "How near writing replies comes to the ceiling: the fastest that this device was \
-                  measured to read its memory. A model that fits the processor's cache can pass \
-                  100%.",
+        meaning: "How near writing replies comes to the run's own ceiling: the fastest that its \
+                  device was measured to read memory. A model that fits the processor's cache \
+                  can pass 100%.",
         unit: Share("percent of the memory ceiling"),
         better: Higher,
         figures: &[(Figure::DecodeBandwidth, "")],
     },
     Measure {
         title: "Arithmetic used in writing",
-        meaning: "How near writing replies comes to the fastest that this device was measured to \
-                  multiply. With few requests at once, memory is usually the limit instead.",
+        meaning: "How near writing replies comes to the run's own ceiling for arithmetic. With few \
+                  requests at once, memory is usually the limit instead.",
         unit: Share("percent of the arithmetic ceiling"),
         better: Higher,
         figures: &[(Figure::DecodeArithmetic, "")],
@@ -190,44 +209,49 @@ pub(super) const MEASURES: &[Measure] = &[
     Measure {
         title: "Upstream fees",
         meaning: "What the server says it paid to an upstream, a larger model elsewhere, for \
-                  these answers. Its spot checks in the background are not counted.",
+                  these answers. Not counted are its spot checks, in which it also pays the \
+                  upstream to check some local answers.",
         unit: Dollars("US dollars for the whole run"),
         better: Lower,
         figures: &[(Figure::Fee, "")],
     },
     Measure {
         title: "Fees against the upstream alone",
-        meaning: "At 100%, the server paid as much as sending every decision upstream cost.",
+        meaning: "At 100%, the server paid as much as sending every decision upstream cost. Its \
+                  spot checks cost extra.",
         unit: Share("percent of the fees of the upstream alone"),
         better: Lower,
         figures: &[(Figure::FeeShare, "")],
     },
+    // The costs as run would vanish on the axis of a provider's, so each has its own chart.
     Measure {
-        title: "Cost of a task",
-        meaning: "A task is one conversation, or one decision. The prices were given by whoever \
-                  ran the benchmark.",
+        title: "Cost of a task, as run",
+        meaning: "The machine's time, at the hourly price that was given, and any fees. A task \
+                  is one conversation, or one decision.",
         unit: Dollars("US dollars per task"),
         better: Lower,
-        figures: &[
-            (Figure::UsdPerTask, "As run: machine time and fees"),
-            (
-                Figure::UpstreamUsdPerTask,
-                "Estimate at a provider's prices",
-            ),
-        ],
+        figures: &[(Figure::UsdPerTask, "")],
     },
     Measure {
-        title: "Cost of a million tokens",
-        meaning: "Prompts and replies are counted together, at the prices that were given.",
+        title: "Cost of a task at a provider",
+        meaning: PROVIDER_ESTIMATE,
+        unit: Dollars("US dollars per task"),
+        better: Lower,
+        figures: &[(Figure::UpstreamUsdPerTask, "")],
+    },
+    Measure {
+        title: "Cost of a million tokens, as run",
+        meaning: "The machine's time and any fees. Prompts and replies are counted together.",
         unit: Dollars("US dollars per million tokens"),
         better: Lower,
-        figures: &[
-            (Figure::UsdPerMillion, "As run: machine time and fees"),
-            (
-                Figure::UpstreamUsdPerMillion,
-                "Estimate at a provider's prices",
-            ),
-        ],
+        figures: &[(Figure::UsdPerMillion, "")],
+    },
+    Measure {
+        title: "Cost of a million tokens at a provider",
+        meaning: PROVIDER_ESTIMATE,
+        unit: Dollars("US dollars per million tokens"),
+        better: Lower,
+        figures: &[(Figure::UpstreamUsdPerMillion, "")],
     },
     Measure {
         title: "Cost of reading",

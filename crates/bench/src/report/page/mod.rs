@@ -1,11 +1,13 @@
 //! Shows runs as one page, for a reader who has not seen the manual.
 
 mod about;
+mod bars;
 mod cautions;
 mod charts;
 mod finding;
 mod measures;
 mod noise;
+mod options;
 mod runs;
 mod units;
 
@@ -17,6 +19,7 @@ use super::Report;
 pub(crate) fn render(reports: &[Report]) -> String {
     let benchmarks = runs::benchmarks(reports);
     let mut page = Page::new("reflexd benchmark report", &finding::of_page(&benchmarks));
+    page.paragraph(about::REFLEXD);
     for benchmark in &benchmarks {
         if benchmarks.len() > 1 {
             page.heading(about::title(benchmark.mode));

@@ -105,6 +105,10 @@ impl Run<'_> {
         self.rows().iter().find(|row| row.name == name)
     }
 
+    pub(super) fn has_machine_price(&self) -> bool {
+        self.report.prices.machine_usd_per_hour.is_some()
+    }
+
     pub(super) fn upstream_row(&self) -> Option<&Row> {
         self.row(UPSTREAM_ONLY)
     }

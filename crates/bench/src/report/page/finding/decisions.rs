@@ -9,6 +9,7 @@ use crate::report::figures::Figure;
 use crate::report::page::noise;
 use crate::report::page::runs::{Mode, Run};
 use crate::report::page::units::Unit;
+use crate::report::row::Row;
 
 pub(super) const WORDING: Wording = Wording {
     opening: "on questions with known answers, ",
@@ -75,11 +76,35 @@ fn against_upstream(run: &Run<'_>, accuracy: f64) -> Option<String> {
     };
 
     let alone = percent(alone);
-    let mut text = format!(", which is {relation} the {alone} of its upstream model alone");
-    if let Some(share) = run.get(Figure::FeeShare) {
-        text += &format!(", for {} of that model's fees", percent(share));
+    let text = format!(", which is {relation} the {alone} of its upstream model alone");
+    let costs = [wait_against(run, upstream), fees_against(run)];
+    let costs: Vec<String> = costs.into_iter().flatten().collect();
+    if costs.is_empty() {
+        return Some(text);
     }
-    Some(text)
+    Some(format!("{text}. It {}", costs.join(", and ")))
+}
+
+fn wait_against(run: &Run<'_>, upstream: &Row) -> Option<String> {
+    if run.done(Mode::Decisions) < noise::MIN_REQUESTS {
+        return None;
+    }
+    let own = run.get(Figure::Latency50)?;
+    let alone = upstream.get(Figure::Latency50)?;
+    Some(if noise::are_close(own, alone) {
+        "typically took about as long".into()
+    } else if own > alone {
+        format!("typically took {:.1} times as long", own / alone)
+    } else {
+        format!("typically answered {:.1} times as fast", alone / own)
+    })
+}
+
+fn fees_against(run: &Run<'_>) -> Option<String> {
+    let share = percent(run.get(Figure::FeeShare)?);
+    Some(format!(
+        "paid {share} of that model's fees, not counting spot checks, which cost extra"
+    ))
 }
 
 fn ranked(sentence: &mut Sentence, runs: &[&Run<'_>]) {

@@ -1,4 +1,4 @@
-//! Says in one sentence what the runs found.
+//! Says in a sentence or two what the runs found.
 
 mod decisions;
 mod raw;

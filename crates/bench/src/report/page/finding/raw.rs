@@ -19,6 +19,12 @@ pub(super) const WORDING: Wording = Wording {
     summary,
 };
 
+/// The waits that a winner may lose on, each with the words for it.
+const WAITS: [(Figure, &str); 2] = [
+    (Figure::ColdFirstToken, "a new prompt"),
+    (Figure::CachedFirstToken, "a known prompt"),
+];
+
 /// A clear lead in one case.
 struct Win {
     run: usize,
@@ -91,6 +97,43 @@ fn ranked(sentence: &mut Sentence, runs: &[&Run<'_>]) {
         Figure::DecodeRate,
         "writing replies",
     );
+    for leader in leaders(runs, &cases) {
+        tell_longer_waits(sentence, runs, &cases, runs[leader]);
+    }
+}
+
+/// The runs with the most wins, which a reader would take for the best.
+fn leaders(runs: &[&Run<'_>], cases: &[&str]) -> Vec<usize> {
+    let mut wins = vec![0; runs.len()];
+    for figure in [Figure::PrefillRate, Figure::DecodeRate] {
+        for win in cases.iter().filter_map(|case| win(runs, case, figure)) {
+            wins[win.run] += 1;
+        }
+    }
+    let most = wins.iter().copied().fold(1, usize::max);
+    (0..runs.len()).filter(|&run| wins[run] == most).collect()
+}
+
+fn tell_longer_waits(sentence: &mut Sentence, runs: &[&Run<'_>], cases: &[&str], run: &Run<'_>) {
+    for (figure, prompt) in WAITS {
+        let lag = |case: &&str| {
+            let wait = |run: &&Run<'_>| run.row(case)?.get(figure);
+            let own = wait(&run)?;
+            let least = runs.iter().filter_map(wait).fold(own, f64::min);
+            (!noise::are_close(own, least)).then_some(own / least)
+        };
+        let lags: Vec<f64> = cases.iter().filter_map(lag).collect();
+        let Some(worst) = lags.iter().copied().reduce(f64::max) else {
+            continue;
+        };
+        sentence.say(&format!(
+            ", but after {prompt} {} was slower to start replying in {} of {}",
+            quoted(run),
+            lags.len(),
+            counted(cases.len(), "case")
+        ));
+        sentence.aside(&format!("taking up to {worst:.1} times as long"));
+    }
 }
 
 fn win(runs: &[&Run<'_>], case: &str, figure: Figure) -> Option<Win> {

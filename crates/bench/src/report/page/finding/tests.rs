@@ -245,7 +245,8 @@ fn a_gap_in_accuracy_counts_only_on_enough_decisions() {
 
 #[test]
 fn a_cascade_is_held_against_its_upstream_unless_either_failed() {
-    let fees = "of its upstream model alone, for 25% of that model's fees";
+    let fees = "of its upstream model alone. It typically took about as long, and paid 25% of \
+                that model's fees, not counting spot checks, which cost extra";
     let cases = [
         (0, 0.5, 0, format!("which is better than the 50% {fees}")),
         (0, 0.8, 0, format!("which is the same as the 80% {fees}")),
@@ -274,6 +275,107 @@ fn a_cascade_is_held_against_its_upstream_unless_either_failed() {
             format!("On questions with known answers, “a” got 80 of 100 right (80%), {expected}.")
         );
     }
+}
+
+/// The upstream takes 20 ms.
+#[test]
+fn a_cascade_says_whether_it_was_slower_than_its_upstream() {
+    for (tasks, latency_ms, expected) in [
+        (100, 86, "It typically took 4.3 times as long, and paid"),
+        (100, 8, "It typically answered 2.5 times as fast, and paid"),
+        (5, 86, "alone. It paid"),
+    ] {
+        let rows = json!([
+            decisions_row("decisions", tasks, 0.8, 0),
+            decisions_row("upstream only", tasks, 0.8, 0),
+        ]);
+        let run = saved("a", "decisions", rows);
+        let finding = finding(&[with(run, "latency_p50_ms", json!(latency_ms))]);
+        assert!(finding.contains(expected), "{finding}");
+    }
+}
+
+/// Against 10 ms, 33 and 20 are clearly slower, and 10.5 is too close to call.
+#[test]
+fn a_raw_winner_is_named_where_it_was_slower_to_start() {
+    let run = |name, rate, waits: [f64; 3]| {
+        let mut run = raw(name, &[(0, rate, rate), (1, rate, rate), (2, rate, rate)]);
+        for (index, wait) in waits.into_iter().enumerate() {
+            run["rows"][index]["figures"]["cached_first_token_p50_ms"] = json!(wait);
+        }
+        run
+    };
+    let loser = || run("a", 100, [10.0; 3]);
+    let slower = finding(&[loser(), run("b", 200, [20.0, 33.0, 10.5])]);
+    let expected = ", but after a known prompt “b” was slower to start replying in 2 of 3 cases \
+                    (taking up to 3.3 times as long).";
+    assert!(slower.ends_with(expected), "{slower}");
+    assert!(!finding(&[loser(), run("b", 200, [5.0; 3])]).contains("but"));
+}
+
+#[track_caller]
+fn assert_page(saved: &[Value], present: &[&str], absent: &[&str]) {
+    let page = render(&reports(saved));
+    for text in present {
+        assert!(page.contains(text), "{text} is not in {page}");
+    }
+    for text in absent {
+        assert!(!page.contains(text), "{text} is in {page}");
+    }
+}
+
+/// With all 13 right, the lower end is 13 / (13 + 1.96²).
+#[test]
+fn local_accuracy_has_its_count_and_range() {
+    let run = with(decisions("a", 100, 0.28), "kept_share", json!(0.13));
+    let run = with(run, "kept_accuracy", json!(1));
+    assert_page(&[run], &["100% of 13 (77.2%\u{a0}to\u{a0}100%)"], &[]);
+}
+
+#[test]
+fn a_percentile_of_too_few_requests_is_called_the_slowest() {
+    let run = |requests: u32| {
+        let run = with(replay("a", 1.0, 1.0, 0), "requests", json!(requests));
+        with(run, "first_token_p99_ms", json!(266))
+    };
+    assert_page(&[run(16)], &["Slowest", "266 ms (of 16)"], &["99% were"]);
+    assert_page(&[run(100)], &["99% were"], &["Slowest"]);
+    assert_page(&[run(16), run(100)], &["Slowest", "99% were"], &[]);
+}
+
+#[test]
+fn cautions_claim_only_what_is_known() {
+    let failing = |failed| with(replay("a", 1.0, 1.0, failed), "errors", json!({"no": 1}));
+    assert_page(&[failing(1)], &["may look better"], &[]);
+    assert_page(&[failing(8)], &["it has no figures"], &["may look better"]);
+
+    let run = || replay("a", 1.0, 1.0, 0);
+    let renamed = with(run(), "server", json!({"software": "", "model": "./m"}));
+    assert_page(&[run(), renamed], &["names differ"], &["different models"]);
+
+    let priced = with(run(), "upstream_usd_per_task", json!(0.02));
+    assert_page(&[priced], &["need not be a saving"], &[]);
+    assert_page(&[run()], &[], &["need not be a saving"]);
+}
+
+#[test]
+fn a_missing_bar_has_its_reason() {
+    let priced = with(replay("a", 1.0, 1.0, 0), "usd_per_task", json!(0.01));
+    let runs = [priced, replay("b", 1.0, 1.0, 0), replay("c", 1.0, 1.0, 8)];
+    assert_page(&runs, &["no machine price given", "nothing answered"], &[]);
+}
+
+#[test]
+fn shares_of_ceilings_do_not_rank_runs() {
+    let run = || {
+        with(
+            raw("a", &[(0, 1, 1)]),
+            "prefill_share_of_arithmetic",
+            json!(0.3),
+        )
+    };
+    assert_page(&[run(), run()], &["Not a ranking"], &[]);
+    assert_page(&[run()], &[], &["Not a ranking"]);
 }
 
 #[test]
