@@ -173,3 +173,30 @@ fn rm_follows_no_link_out_of_the_repository() {
     run(&hub, &["rm", ID, "-y"]).unwrap();
     assert_eq!(fs::read(outside.join("m-Q5_0.gguf")).unwrap(), b"mine");
 }
+
+#[test]
+fn rm_goes_on_after_a_model_that_is_named_twice() {
+    let hub = Hub::of(&[]);
+    place(&hub, "new", "m-Q8_0.gguf", "a", 1);
+    place(&hub, "new", "m-F16.gguf", "b", 1);
+    let names = [
+        "tiny/quants:Q8_0",
+        "tiny/quants:q8_0",
+        "tiny/quants:F16",
+        ID,
+    ];
+    let report = run(&hub, &[&["rm", "-y"], &names[..]].concat()).unwrap();
+    assert_eq!(report.matches("is deleted already").count(), 2);
+    assert!(!hub.cached(ID).exists());
+}
+
+#[test]
+fn another_tools_files_are_not_called_partial() {
+    for name in ["pytorch_model.bin", "mmproj-F16.gguf"] {
+        let hub = Hub::of(&[]);
+        place(&hub, "new", name, "a", 1);
+        assert_eq!(listed(&hub), ["tiny/quants 1.0 kB"]);
+        fs::write(hub.cached(ID).join("blobs/b.incomplete"), [0; 1000]).unwrap();
+        assert_eq!(listed(&hub), ["tiny/quants 2.0 kB"]);
+    }
+}

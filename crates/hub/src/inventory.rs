@@ -14,6 +14,21 @@ use reflexd_checkpoint::kev::Kev;
 use crate::cache::{Cache, files_under};
 use crate::{environment, gguf, listing, presets};
 
+/// Weights come in files with these extensions, whether or not reflexd can read them.
+const WEIGHT_EXTENSIONS: [&str; 11] = [
+    "bin",
+    "ckpt",
+    "gguf",
+    "h5",
+    "msgpack",
+    "nemo",
+    "npz",
+    "onnx",
+    "pt",
+    "pth",
+    "safetensors",
+];
+
 pub struct Inventory {
     pub folder: PathBuf,
     pub(crate) repositories: Vec<CachedRepository>,
@@ -27,6 +42,8 @@ pub struct CachedModel {
     pub bytes: u64,
     /// Whether some version has all of its weights.
     pub is_whole: bool,
+    /// Whether it is only an unfinished download. Another tool's files are neither this nor whole.
+    pub is_partial: bool,
 }
 
 pub(crate) struct CachedRepository {
@@ -101,10 +118,12 @@ impl CachedRepository {
             };
             let parts = parts(&first_part);
             let has_all = |snapshot: &Path| parts.iter().all(|part| snapshot.join(part).exists());
+            let is_whole = self.snapshot_folders().any(|folder| has_all(&folder));
             models.push(CachedModel {
                 name: format!("{}:{tag}", self.id),
                 bytes: new_bytes(&self.copies_of(&parts), &mut counted),
-                is_whole: self.snapshot_folders().any(|folder| has_all(&folder)),
+                is_whole,
+                is_partial: !is_whole,
             });
         }
 
@@ -113,14 +132,36 @@ impl CachedRepository {
         paths.extend(files_under(&blobs).iter().map(|name| blobs.join(name)));
         let bytes = new_bytes(&paths, &mut counted);
         if bytes > 0 {
+            let is_whole = self.snapshot_folders().any(|folder| has_weights(&folder));
             let rest = CachedModel {
                 name: self.id.clone(),
                 bytes,
-                is_whole: self.snapshot_folders().any(|folder| has_weights(&folder)),
+                is_whole,
+                is_partial: !is_whole && self.is_unfinished() && !self.has_other_weights(),
             };
             models.insert(0, rest);
         }
         models
+    }
+
+    fn is_unfinished(&self) -> bool {
+        let blobs = files_under(&self.cache.blobs());
+        blobs.iter().any(|name| name.ends_with(".incomplete"))
+            || self
+                .snapshot_folders()
+                .any(|folder| lacks_some_shards(&folder))
+    }
+
+    /// Whether it holds weights that are no model of reflexd's, and so may be another tool's.
+    fn has_other_weights(&self) -> bool {
+        self.snapshots.iter().any(|(commit, names)| {
+            let shards = weight_files(&self.cache.snapshot(commit)).unwrap_or_default();
+            names.iter().any(|name| {
+                let (_, extension) = name.rsplit_once('.').unwrap_or_default();
+                let is_gguf_model = gguf::tag_of(&parts(name)[0], names).is_some();
+                WEIGHT_EXTENSIONS.contains(&extension) && !shards.contains(name) && !is_gguf_model
+            })
+        })
     }
 
     /// The cached files, and those that the hub has listed beside them. A tag picks among these.
@@ -168,6 +209,12 @@ impl CachedRepository {
 fn has_weights(snapshot: &Path) -> bool {
     let has_all = |names: BTreeSet<String>| names.iter().all(|name| snapshot.join(name).exists());
     Kev::is_in(snapshot) || weight_files(snapshot).is_ok_and(has_all)
+}
+
+fn lacks_some_shards(snapshot: &Path) -> bool {
+    let shards = weight_files(snapshot).unwrap_or_default();
+    let present = shards.iter().filter(|name| snapshot.join(name).exists());
+    (1..shards.len()).contains(&present.count())
 }
 
 /// Adds up the files that `paths` lead to, apart from those that have been counted.

@@ -74,11 +74,21 @@ pub(crate) fn list() -> anyhow::Result<()> {
 pub(crate) fn rm(arguments: &RmArguments) -> anyhow::Result<()> {
     // A misspelt name must stop the command before it has deleted anything.
     let inventory = Inventory::read()?;
+    let mut plans = Vec::new();
     for model in &arguments.models {
-        inventory.removal_of(model)?;
+        plans.push((model, inventory.removal_of(model)?));
     }
 
-    for model in &arguments.models {
+    for (model, plan) in plans {
+        // An earlier name may have meant the same files, or their whole repository.
+        if plan
+            .paths
+            .iter()
+            .all(|path| !path.is_symlink() && !path.exists())
+        {
+            print(&format!("{model} is deleted already."))?;
+            continue;
+        }
         // Each deletion changes which blobs the next one shares.
         let removal = Inventory::read()?.removal_of(model)?;
         describe(&removal)?;
@@ -112,10 +122,10 @@ fn describe(removal: &Removal) -> io::Result<()> {
 
 fn label(model: &CachedModel) -> String {
     let name = model.name.escape_debug();
-    if model.is_whole {
-        name.to_string()
-    } else {
+    if model.is_partial {
         format!("{name} (partial)")
+    } else {
+        name.to_string()
     }
 }
 
