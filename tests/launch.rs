@@ -411,3 +411,107 @@ fn the_printed_script_needs_no_server_and_shows_no_key() {
         assert_eq!(machine.connection(harness), expected);
     }
 }
+
+/// Writes a config file with two models, an upstream and three keys, and returns its path.
+fn full_config(machine: &Machine) -> String {
+    let model = llama();
+    let config = format!(
+        "encoder_model = 'none'
+        [[models]]\nname = 'coder'\nmodel = {model:?}\ncontext = 900
+        [[models]]\nname = 'completer'\nmodel = {model:?}\ncontext = 800
+        [[upstreams]]\nname = 'big'\nurl = 'http://127.0.0.1:0/v1'\nmodel = 'x'
+        api_key_env = 'UP_KEY'
+        [[keys]]\nname = 'admin'\nkey = 'hidden-admin'\noperator = true
+        [[keys]]\nname = 'alice'\nkey = 'sk-alice'
+        [[keys]]\nname = 'bob'\nkey_env = 'BOB_KEY'"
+    );
+    let path = machine.path("all.toml");
+    fs::write(&path, config).unwrap();
+    path.display().to_string()
+}
+
+const SECRETS: [(&str, &str); 4] = [
+    ("UP_KEY", "hidden-up"),
+    ("BOB_KEY", "hidden-bob"),
+    ("REFLEXD_OPERATOR_KEY", "hidden-operator"),
+    ("REFLEXD_UPSTREAM_API_KEY", "hidden-upstream"),
+];
+
+#[test]
+fn a_harness_gets_the_first_ordinary_key_and_no_other_secret() {
+    let machine = Machine::new();
+    let config = full_config(&machine);
+    let mut command = machine.launch(&["claude", "big", "--config", &config]);
+    notes(command.envs(SECRETS));
+    assert_eq!(machine.connection("claude")[1], "sk-alice");
+    assert_eq!(machine.connection("claude")[2], "big");
+    assert!(!machine.read("variables").contains("hidden-"));
+
+    let script = outcome(command.arg("--print")).unwrap();
+    let mut shell = machine.inside(Command::new("/bin/sh"));
+    shell.args(["-c", &script]).envs(SECRETS);
+    for command in [
+        &mut shell,
+        machine
+            .launch(&["claude", &llama()])
+            .envs(SECRETS[2..].to_vec()),
+    ] {
+        notes(command.env("REFLEXD_API_KEY", "sk-mine,hidden-other"));
+        assert_eq!(machine.connection("claude")[1], "sk-mine");
+        assert!(!machine.read("variables").contains("hidden-"));
+    }
+}
+
+#[test]
+fn the_variable_selects_a_named_key_and_serve_names_it_as_the_duplicate() {
+    let machine = Machine::new();
+    let config = full_config(&machine);
+    let mut command = machine.launch(&["pi", "--config", &config]);
+    notes(command.envs(SECRETS).env("REFLEXD_API_KEY", "hidden-bob"));
+    assert_eq!(machine.connection("pi")[1], "hidden-bob");
+    assert_contains(&machine.read("state/launch-0.log"), "key=\"bob\"");
+
+    let mut command = machine.inside(binary());
+    command.args(["serve", "--config", &config]).envs(SECRETS);
+    let error = outcome(command.env("REFLEXD_API_KEY", "sk-alice")).unwrap_err();
+    assert_contains(
+        &error,
+        "REFLEXD_API_KEY or api_key, and as alice in [[keys]]",
+    );
+}
+
+#[test]
+fn the_printed_server_has_the_name_the_flags_and_the_address() {
+    let machine = Machine::new();
+    let config = full_config(&machine);
+    let script = |arguments: &[&str]| {
+        let mut command = machine.launch(&["pi", "--print", "--config", &config]);
+        outcome(command.args(arguments)).unwrap()
+    };
+    let named = script(&["completer", "--quant", "q8_0", "--api-key", KEY]);
+    assert_contains(
+        &named,
+        &format!("serve completer --port 0 --config {config} "),
+    );
+    assert_contains(&named, " --quant q8_0 ");
+    assert_contains(&named, " --api-key KEY");
+    assert!(!named.contains(KEY));
+    let elsewhere = script(&["big", "--port", "9", "--url", "http://localhost:0"]);
+    assert_contains(&elsewhere, "serve --host localhost --port 0 --config ");
+}
+
+#[test]
+fn a_mistyped_name_and_settings_of_the_users_own_are_pointed_out() {
+    let machine = Machine::new();
+    let config = full_config(&machine);
+    let mut command = machine.launch(&["pi", "codr", "--config", &config]);
+    let error = outcome(command.envs(SECRETS)).unwrap_err();
+    assert_contains(&error, "lists coder, completer");
+
+    let mut command = machine.launch(&["claude", &llama(), "--", "--settings", "mine.json"]);
+    assert_contains(&notes(&mut command), "your --settings replaces");
+    assert_eq!(
+        machine.variables()["CLAUDE_CODE_MAX_CONTEXT_TOKENS"],
+        "1024"
+    );
+}

@@ -20,12 +20,16 @@ pub struct KeyConfig {
     key: Option<String>,
     key_env: Option<String>,
     #[serde(default)]
-    operator: bool,
+    pub operator: bool,
     requests_per_minute: Option<NonZeroU32>,
     pub daily_budget_usd: Option<f64>,
 }
 
 impl KeyConfig {
+    pub fn key_variable(&self) -> Option<&str> {
+        self.key_env.as_deref()
+    }
+
     pub fn secret(&self) -> anyhow::Result<String> {
         match (&self.key, &self.key_env) {
             (Some(secret), None) => Ok(secret.clone()),
@@ -93,7 +97,7 @@ impl Keys {
             keys.push(key.with_context(|| format!("table {number} of [[keys]]"))?);
         }
 
-        check_distinct(&keys)?;
+        check_distinct(&keys, options)?;
         let has_limits = options.requests_per_minute.is_some() || options.key_budget_usd.is_some();
         ensure!(
             !keys.is_empty() || !has_limits,
@@ -138,13 +142,28 @@ impl Keys {
     }
 }
 
-fn check_distinct(keys: &[Key]) -> anyhow::Result<()> {
+impl KeyOptions<'_> {
+    /// Says where the key at `index` was given. A variable is named since it is easily forgotten.
+    fn origin(&self, index: usize) -> String {
+        let unnamed = self.api_key.len() + self.operator_key.len();
+        if index < self.api_key.len() {
+            "by --api-key, REFLEXD_API_KEY or api_key".to_owned()
+        } else if index < unnamed {
+            "by --operator-key, REFLEXD_OPERATOR_KEY or operator_key".to_owned()
+        } else {
+            format!("as {} in [[keys]]", self.keys[index - unnamed].name)
+        }
+    }
+}
+
+fn check_distinct(keys: &[Key], options: &KeyOptions<'_>) -> anyhow::Result<()> {
     for (index, key) in keys.iter().enumerate() {
         let name = &key.caller.name;
         let earlier = &keys[..index];
-        if let Some(same) = earlier.iter().find(|other| other.hash == key.hash) {
-            let first = &same.caller.name;
-            bail!("one key is given twice, as {first} and as {name}");
+        if let Some(same) = earlier.iter().position(|other| other.hash == key.hash) {
+            let first = options.origin(same);
+            let second = options.origin(index);
+            bail!("one key is given twice, {first}, and {second}; remove or unset one of them");
         }
         ensure!(
             earlier.iter().all(|other| other.caller.name != *name),

@@ -33,7 +33,8 @@ impl LocalModels {
         let options = settings.load_options();
         let name = settings.model();
         let role = ModelRole::Served;
-        let mut found = find_usable(&options, &mut device, name, role).await?;
+        let found = find_usable(&options, &mut device, name, role).await;
+        let mut found = found.map_err(|error| settings.with_listed_names(name, error))?;
 
         // The judge goes first, since the served model takes most of the memory that is left.
         let mut separate_judge = None;
@@ -109,7 +110,8 @@ pub(crate) async fn load_one(settings: &Settings, name: &str) -> anyhow::Result<
         ModelRole::Judge
     };
     let device = OpenDevice::new(&options, role)?;
-    find_and_load(&options, device, name, role).await
+    let loaded = find_and_load(&options, device, name, role).await;
+    loaded.map_err(|error| settings.with_listed_names(name, error))
 }
 
 async fn find_and_load(

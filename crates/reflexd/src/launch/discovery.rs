@@ -83,6 +83,14 @@ impl Endpoint {
         (is_loopback || host == "localhost").then_some(host)
     }
 
+    /// Returns the host and the port, unless the URL can only be a proxy's.
+    pub(super) fn direct_address(&self) -> Option<(&str, u16)> {
+        let host = self.0.host_str()?.trim_matches(['[', ']']);
+        let port = self.0.port_or_known_default()?;
+        let is_direct = self.0.scheme() == "http" && self.0.path() == "/";
+        is_direct.then_some((host, port))
+    }
+
     /// Returns `None` if nothing listens here.
     pub(super) async fn models(
         &self,

@@ -1,5 +1,6 @@
 //! The flags and variables that point each harness at a server, above the user's own settings.
 
+use std::collections::BTreeSet;
 use std::env;
 use std::ffi::OsString;
 
@@ -71,6 +72,8 @@ pub(super) struct Connection {
     pub(super) key: String,
     pub(super) model: String,
     pub(super) context: usize,
+    /// The server's secrets are in these, so the harness must not inherit them.
+    pub(super) secret_variables: BTreeSet<String>,
 }
 
 /// How to run a harness. The key is no part of it, so that it can be shown.
@@ -78,7 +81,7 @@ pub(super) struct Connection {
 pub(super) struct Setup {
     pub(super) key_variable: &'static str,
     pub(super) variables: Vec<(&'static str, String)>,
-    pub(super) unset: &'static [&'static str],
+    pub(super) unset: BTreeSet<String>,
     /// The source of a module, whose file goes before the arguments as `--extension FILE`.
     pub(super) extension: Option<String>,
     pub(super) arguments: Vec<OsString>,
@@ -145,6 +148,18 @@ impl Harness {
         ))
     }
 
+    /// Claude Code reads only its last `--settings`.
+    pub(super) fn override_warning(self, passed_on: &[OsString]) -> Option<&'static str> {
+        let options = passed_on.iter().map(|argument| argument.to_string_lossy());
+        let has_settings = options
+            .take_while(|option| option != "--")
+            .any(|option| option == "--settings" || option.starts_with("--settings="));
+        (matches!(self, Self::Claude) && has_settings).then_some(
+            "warning: your --settings replaces that of `launch`, so WebSearch is not denied, and \
+             a CLAUDE_CODE_MAX_CONTEXT_TOKENS in your settings overrides the server's context",
+        )
+    }
+
     pub(super) fn setup(
         self,
         connection: &Connection,
@@ -166,6 +181,8 @@ impl Harness {
             // Its shared background server would have neither our settings nor the key.
             setup.arguments.insert(0, "--no-daemon".into());
         }
+        setup.unset.extend(connection.secret_variables.clone());
+        setup.unset.remove(setup.key_variable);
         setup.variables.extend(proxy_exceptions(connection));
         Ok(setup)
     }
@@ -182,19 +199,23 @@ fn claude(connection: &Connection) -> Setup {
     for name in CLAUDE_MODEL_VARIABLES {
         variables.push((name, connection.model.clone()));
     }
+    let limits = [
+        ("CLAUDE_CODE_MAX_CONTEXT_TOKENS", connection.context),
+        ("CLAUDE_CODE_MAX_OUTPUT_TOKENS", connection.max_output()),
+    ];
+    let limits = limits.map(|(name, tokens)| (name, tokens.to_string()));
+    // They are in the environment too, in case the user gives a `--settings` of their own.
+    variables.extend(limits.clone());
     // Other variables in those files override the environment, and `--settings` overrides the
     // files. WebSearch needs Anthropic's hosted search.
     let settings = json!({
-        "env": {
-            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": connection.context.to_string(),
-            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": connection.max_output().to_string(),
-        },
+        "env": Value::from_iter(limits),
         "permissions": {"deny": ["WebSearch"]},
     });
     Setup {
         key_variable: "ANTHROPIC_AUTH_TOKEN",
         variables,
-        unset: &CLAUDE_PROVIDER_VARIABLES,
+        unset: CLAUDE_PROVIDER_VARIABLES.map(str::to_owned).into(),
         arguments: words([
             "--model",
             &connection.model,

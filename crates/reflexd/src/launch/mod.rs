@@ -6,7 +6,10 @@ mod own_server;
 mod process;
 mod proposal;
 mod script;
+mod secrets;
+mod serve_command;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{Write, stdout};
 use std::num::NonZeroUsize;
@@ -19,6 +22,7 @@ use reflexd_chat::{AUTO, LOCAL};
 use self::discovery::{Endpoint, Patience, ServedModels};
 use self::harness::{Connection, Harness};
 use self::process::Program;
+use crate::cascade::upstream_configs;
 use crate::settings::Settings;
 use crate::{log, runtime};
 
@@ -61,8 +65,12 @@ struct Launch {
     harness: Harness,
     /// The name to ask the server for. Without one, its first model is meant.
     model: Option<String>,
+    /// Whether `model` is one to load. `auto`, `local` and an upstream's name only say who answers.
+    asks_for_local_model: bool,
+    has_url: bool,
     settings: Settings,
     key: Option<String>,
+    secret_variables: BTreeSet<String>,
     passed_on: Vec<OsString>,
 }
 
@@ -75,21 +83,11 @@ pub(crate) fn reword_help(argument: Arg) -> Arg {
     }
 }
 
-pub(crate) fn run(mut arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let model = arguments.settings.model.take();
-    let has_server_flags = has_server_flags(&arguments.settings);
-    arguments.settings.model = model.clone().filter(|name| !is_route(name));
-    let settings = arguments.settings.with_config_file()?;
+pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
+    let launch = Launch::new(&arguments)?;
     let endpoint = match &arguments.url {
         Some(url) => Endpoint::parse(url)?,
-        None => Endpoint::at(settings.host(), settings.port())?,
-    };
-    let launch = Launch {
-        harness: arguments.harness,
-        model,
-        key: first_key(&settings)?,
-        settings,
-        passed_on: arguments.passed_on,
+        None => Endpoint::at(launch.settings.host(), launch.settings.port())?,
     };
     ensure!(
         !launch.passed_on.iter().any(is_model_flag),
@@ -97,6 +95,9 @@ pub(crate) fn run(mut arguments: Arguments) -> anyhow::Result<ExitCode> {
          the harness learns its context",
         launch.harness.program()
     );
+    if let Some(warning) = launch.harness.override_warning(&launch.passed_on) {
+        note(warning);
+    }
     if arguments.print {
         launch.print(&endpoint)?;
         return Ok(ExitCode::SUCCESS);
@@ -112,7 +113,7 @@ pub(crate) fn run(mut arguments: Arguments) -> anyhow::Result<ExitCode> {
         }
         return own_server::run(launch, &program, arguments.yes);
     };
-    if has_server_flags {
+    if has_server_flags(&arguments.settings) {
         note(&format!(
             "warning: the server at {endpoint} runs already, and keeps its own settings; \
              give another --port to start one with yours"
@@ -123,6 +124,35 @@ pub(crate) fn run(mut arguments: Arguments) -> anyhow::Result<ExitCode> {
 }
 
 impl Launch {
+    fn new(arguments: &Arguments) -> anyhow::Result<Self> {
+        let mut given = arguments.settings.clone();
+        let model = given.model.take();
+        let mut settings = given.merged_with_file()?;
+        let upstreams = upstream_configs(&settings)?;
+        let asks_for_local_model = model.as_deref().is_some_and(|name| {
+            let is_upstream = upstreams.iter().any(|upstream| upstream.name == name);
+            name != AUTO && name != LOCAL && !is_upstream
+        });
+        if asks_for_local_model {
+            settings.model.clone_from(&model);
+        }
+
+        let key = secrets::harness_key(&settings)?;
+        if !arguments.settings.api_key.is_empty() {
+            secrets::drop_selecting_keys(&mut settings);
+        }
+        Ok(Self {
+            harness: arguments.harness,
+            model,
+            asks_for_local_model,
+            has_url: arguments.url.is_some(),
+            key,
+            secret_variables: secrets::variables(&settings, &upstreams),
+            settings: settings.with_named_models()?,
+            passed_on: arguments.passed_on.clone(),
+        })
+    }
+
     fn connect(&self, endpoint: &Endpoint, models: &ServedModels) -> anyhow::Result<Connection> {
         let (model, context) = models.choose(self.model.as_deref(), endpoint)?;
         let connection = self.connection(endpoint, model, context);
@@ -143,6 +173,7 @@ impl Launch {
             key: self.key.clone().unwrap_or_else(|| NO_KEY.to_owned()),
             model,
             context,
+            secret_variables: self.secret_variables.clone(),
         }
     }
 
@@ -159,7 +190,7 @@ impl Launch {
         } else {
             let context = self.settings.context;
             let context = context.map_or(ASSUMED_CONTEXT, NonZeroUsize::get);
-            text += &script::server_comment(&self.serve_arguments(context))?;
+            text += &script::server_comment(&serve_command::arguments(self, endpoint))?;
             let model = self.model.as_deref().unwrap_or(LOCAL);
             self.connection(endpoint, model.to_owned(), context)
         };
@@ -167,42 +198,13 @@ impl Launch {
         text += &script::render(self.harness, &setup, self.key.is_some())?;
         Ok(stdout().write_all(text.as_bytes())?)
     }
-
-    /// The arguments of a `reflexd serve` that makes a printed setup true.
-    fn serve_arguments(&self, context: usize) -> [String; 5] {
-        let mut model = self.settings.model().to_owned();
-        if !self.settings.names_a_model()
-            && let Ok(proposal) = proposal::best(&self.settings)
-        {
-            model = proposal.name;
-        }
-        let port = self.settings.port().to_string();
-        let context = context.to_string();
-        [&model, "--port", &port, "--context", &context].map(str::to_owned)
-    }
 }
 
-/// These names say who may answer, and are no models to load.
-fn is_route(name: &str) -> bool {
-    name == AUTO || name == LOCAL
-}
-
-fn has_server_flags(settings: &Settings) -> bool {
+/// `MODEL` does not count, since it is checked against the server's list.
+fn has_server_flags(given: &Settings) -> bool {
+    let mut settings = given.clone();
+    settings.model = None;
     settings.shapes_the_model() || settings.policy.is_some() || settings.upstream.is_some()
-}
-
-/// An operator's key comes last, since a harness has no use for its rights.
-fn first_key(settings: &Settings) -> anyhow::Result<Option<String>> {
-    if let Some(key) = settings.api_key.first() {
-        return Ok(Some(key.clone()));
-    }
-    if let Some(named) = settings.keys.first() {
-        let secret = named.secret();
-        return secret
-            .map(Some)
-            .map_err(|error| error.context("table 1 of [[keys]]"));
-    }
-    Ok(settings.operator_key.first().cloned())
 }
 
 /// The server answers to any name, so one that went straight to the harness would not be checked.

@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 
 use super::discovery::{Endpoint, Patience};
 use super::process::Program;
-use super::{Launch, is_route, note, proposal};
+use super::{Launch, note, proposal};
 use crate::settings::{Settings, state_folder};
 use crate::wiring::Server;
 use crate::{log, runtime, serve};
@@ -23,7 +23,9 @@ pub(super) fn run(
     takes_proposal: bool,
 ) -> anyhow::Result<ExitCode> {
     // The model that this server starts with is its first, under whichever name.
-    launch.model.take_if(|name| !is_route(name));
+    if launch.asks_for_local_model {
+        launch.model = None;
+    }
     if !launch.settings.names_a_model() {
         launch.settings.model = Some(proposal::agreed(&launch.settings, takes_proposal)?);
     }

@@ -48,7 +48,7 @@ impl Program {
         let extension = extension.context("cannot write the harness's extension; check TMPDIR")?;
 
         let mut command = Command::new(&self.path);
-        for name in setup.unset {
+        for name in &setup.unset {
             command.env_remove(name);
         }
         command.envs(setup.variables);

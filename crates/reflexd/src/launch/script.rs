@@ -19,15 +19,15 @@ pub(super) fn server_comment(serve_arguments: &[String]) -> anyhow::Result<Strin
 pub(super) fn render(harness: Harness, setup: &Setup, has_key: bool) -> anyhow::Result<String> {
     // The parentheses keep the changes from a shell that the script is pasted into.
     let mut lines = vec!["(".to_owned()];
-    if !setup.unset.is_empty() {
-        lines.push(format!("unset {}", setup.unset.join(" ")));
+    let mut key = NO_KEY;
+    if has_key {
+        lines.push(": \"${REFLEXD_API_KEY:?set it to the key of the server}\"".to_owned());
+        key = "\"${REFLEXD_API_KEY%%,*}\"";
     }
-    let key = if has_key {
-        "\"${REFLEXD_API_KEY:?set it to the key of the server}\""
-    } else {
-        NO_KEY
-    };
     lines.push(format!("export {}={key}", setup.key_variable));
+    let unset = setup.unset.iter().map(String::as_str);
+    let unset: Vec<&str> = unset.filter(|name| is_shell_name(name)).collect();
+    lines.push(format!("unset {}", unset.join(" ")));
     for (name, value) in &setup.variables {
         lines.push(format!("export {name}={}", try_quote(value)?));
     }
@@ -53,4 +53,10 @@ pub(super) fn render(harness: Harness, setup: &Setup, has_key: bool) -> anyhow::
     lines.push(command);
     lines.push(")\n".to_owned());
     Ok(lines.join("\n"))
+}
+
+/// A config file may hold any text in place of a variable's name, even the key itself.
+fn is_shell_name(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }

@@ -11,6 +11,11 @@ use super::{Settings, mistakes};
 impl Settings {
     /// Fills in what the flags and variables left unset from the file that `--config` names.
     pub(crate) fn with_config_file(self) -> anyhow::Result<Self> {
+        self.merged_with_file()?.with_named_models()
+    }
+
+    /// Leaves the default model open, until `with_named_models` chooses it.
+    pub(crate) fn merged_with_file(self) -> anyhow::Result<Self> {
         mistakes::refuse_misspelt_variables()?;
         let Some(path) = &self.config else {
             return Ok(self);
@@ -72,7 +77,7 @@ impl Settings {
             draft_tokens: self.draft_tokens.or(file.draft_tokens),
             store_trajectories: self.store_trajectories.or(file.store_trajectories),
         };
-        merged.with_named_models()
+        Ok(merged)
     }
 
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {

@@ -323,7 +323,7 @@ pub(crate) struct Settings {
 
 impl Settings {
     /// Returns clap's definition of the settings, for code that goes through all of them.
-    fn command() -> Command {
+    pub(crate) fn command() -> Command {
         Self::augment_args(Command::new("serve"))
     }
 }

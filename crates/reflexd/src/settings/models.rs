@@ -1,7 +1,7 @@
 //! The file's `[[models]]`: each has a name, and settings that replace the server's.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use bytesize::ByteSize;
@@ -45,7 +45,7 @@ pub(crate) struct NamedModel {
 impl Settings {
     /// The settings become those of the default model, so that a command which loads only one
     /// model needs to know nothing of the list.
-    pub(super) fn with_named_models(mut self) -> anyhow::Result<Self> {
+    pub(crate) fn with_named_models(mut self) -> anyhow::Result<Self> {
         let mut tables = std::mem::take(&mut self.models);
         if tables.is_empty() {
             return Ok(self);
@@ -95,6 +95,21 @@ impl Settings {
             .map(|(place, each)| (each.name.clone(), place));
         let sources = models.map(|(place, each)| (each.model.clone(), place));
         names.chain(sources).collect()
+    }
+
+    /// Adds the list's names to the failure of a model that may be a slip for one of them.
+    pub(crate) fn with_listed_names(&self, model: &str, error: anyhow::Error) -> anyhow::Error {
+        let [default, listed @ ..] = &self.named_models[..] else {
+            return error;
+        };
+        if default.name != model || listed.is_empty() || Path::new(model).exists() {
+            return error;
+        }
+        let names: Vec<&str> = listed.iter().map(|each| each.name.as_str()).collect();
+        let names = names.join(", ");
+        error.context(format!(
+            "the config file lists {names}, and {model:?} cannot be loaded"
+        ))
     }
 
     fn for_table(&self, table: ModelTable, template: Option<PathBuf>) -> Self {

@@ -186,6 +186,11 @@ impl UpstreamConfig {
         Ok(url)
     }
 
+    /// The name of the variable that holds its key. A provider's is known only after `resolve`.
+    pub fn key_variable(&self) -> Option<&str> {
+        self.api_key_env.as_deref()
+    }
+
     pub(super) fn api_key(&self) -> Result<Option<String>, String> {
         let variable = self.api_key_env.as_deref().unwrap_or_default();
         if variable.is_empty() {
