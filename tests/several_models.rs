@@ -277,3 +277,18 @@ fn a_faulty_list_is_refused_with_its_cause() {
         assert_contains(&failure(&mut command(&Setup::new(&config), &[])), cause);
     }
 }
+
+#[test]
+fn the_dashboard_names_and_counts_a_model_that_is_not_the_default() {
+    let server = start(&tables(2, "kv_memory = '8MiB'"), &["--speculate", "off"]);
+    server.complete(body("second", 1, 4));
+    let read = || server.get_ok("/dashboard/status");
+    eventually("it is listed", || {
+        read()["requests"][0]["model"] == "second"
+    });
+    let status = read();
+    for counts in [&status, &status["load"]["models"][1]] {
+        assert_eq!(counts["prefilled_tokens"], 200);
+        assert_eq!(counts["generated_tokens"], 4);
+    }
+}

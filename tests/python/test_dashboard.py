@@ -152,7 +152,7 @@ def test_the_dollars_of_a_turn_that_stays_local_count_once(page, tmp_path):
             expect(part(page, "tokens", "cache")).to_have_text(str(sum(map(cached_tokens, replies))))
             expect(part(page, "usd", "cascade")).to_have_text(re.compile(r"^\$0\.00[1-9]"))
             expect(part(page, "usd", "cache")).to_have_text("–")
-            expect(page.locator("#seconds")).to_have_text("–")
+            assert seconds_in(part(page, "seconds", "cache")) > 0
 
 
 def test_nothing_is_shown_that_was_not_measured_or_priced(page):
@@ -188,3 +188,24 @@ def test_shadows_forecast_is_folded_away_until_it_has_enough_answers(page, tmp_p
             expect(page.locator("#questions summary")).to_contain_text("of the last 10 sampled")
             expect(page.locator("#questions details table").first).to_contain_text("yes10")
             expect(page.locator("#questions details svg")).to_be_visible()
+
+
+def test_several_models_are_named_and_their_counters_may_restart(page, tmp_path):
+    config = tmp_path / "config.toml"
+    tables = [f"[[models]]\nname = '{name}'\nmodel = '{TINY / 'llama'}'\n" for name in ["coder", "completer"]]
+    config.write_text(SETTINGS + "kv_memory = '8MiB'\n" + "".join(tables))
+    with reflexd("coder", "--config", config) as server:
+        for model in ["local", "completer"]:
+            chat(server, "", "Be brief.", model=model)
+        page.goto(server.url)
+        for _ in each_width(page, "several"):
+            expect(page.locator("#requests td:nth-child(2)")).to_have_text(["completer", "coder"])
+            expect(page.locator("#tiers")).to_contain_text("completer: device")
+
+        def status(**counts):
+            return {"load": {"models": [{"name": name, "n": n} for name, n in counts.items()]}}
+
+        before = status(busy=10, reloaded=900, unloaded=500)
+        after = status(busy=11, reloaded=20, loaded=300)
+        growth = "async (both) => (await import('/dashboard/throughput.js')).tokensSince('n', ...both)"
+        assert page.evaluate(growth, [before, after]) == 321

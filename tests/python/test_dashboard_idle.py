@@ -52,6 +52,8 @@ def test_the_snippets_work_as_they_are(page, server):
 
     claude = 'claude() { echo "$ANTHROPIC_BASE_URL $ANTHROPIC_AUTH_TOKEN $CLAUDE_CODE_MAX_CONTEXT_TOKENS $*"; }\n'
     assert shell(claude + snippets(page, "Claude Code")[1]) == f"{server.url} sk-ben 4096 --model {MODEL}\n"
+    claude = 'claude() { echo "$CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"; }\n'
+    assert shell(claude + snippets(page, "Claude Code")[1]) == "1\n"
     expect(page.locator("#snippets")).to_contain_text("larger --context")
 
     codex = tomllib.loads(snippets(page, "Codex")[1])

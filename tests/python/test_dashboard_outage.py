@@ -2,7 +2,7 @@
 
 from dashboard_page import KEYS, MARKUP, SETTINGS, all_it_is_told, chat, each_width, first_card, post, sign_in
 from playwright.sync_api import expect
-from processes import TINY, reflexd
+from processes import TINY, eventually, reflexd
 from stand_in import upstream
 
 pytest_plugins = ["dashboard_browser"]
@@ -64,3 +64,26 @@ def test_an_upstream_that_refuses_a_call_is_healthy_again_after_the_next(page, t
             expect(state).to_have_text("Healthy")
             expect(page.locator("#upstreams")).to_contain_text("1 of 2 calls failed")
             expect(page.locator(".last-error")).to_contain_text("frontier answered 401")
+
+
+def test_refused_requests_are_no_outage(tmp_path):
+    config = tmp_path / "config.toml"
+    with upstream(errors=[(400, "That is not allowed")] * 3) as table:
+        config.write_text(SETTINGS + table)
+        with reflexd(TINY / "llama", "--config", config) as server:
+            for _ in range(3):
+                chat(server, "", "Hi", model="frontier", status=400)
+            assert '"state":"failing","calls":3,"failures":3' in all_it_is_told(server, "")
+
+
+def test_the_cached_tokens_of_a_degraded_answer_are_no_saving(tmp_path):
+    config = tmp_path / "config.toml"
+    with upstream(errors=[(500, "Broken")] * 3) as table:
+        config.write_text(f"{SETTINGS}on_failure = 'degrade'\n{table}retries = 0\n")
+        with reflexd(TINY / "llama", "--config", config) as server:
+            for _ in range(2):
+                assert chat(server, "", "Be brief.", model="auto")["reflexd"]["degraded"]
+            usage = chat(server, "", "Be brief.")["usage"]
+            cached = usage["prompt_tokens_details"]["cached_tokens"]
+            booked = f'"prompt_tokens":{usage["prompt_tokens"]},"cached_tokens":{cached},"timed'
+            eventually(lambda: booked in all_it_is_told(server, ""))

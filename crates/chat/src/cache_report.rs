@@ -1,6 +1,7 @@
 //! How much of a prompt the cache supplied, and why it did not supply more.
 
 use std::ops::AddAssign;
+use std::time::Duration;
 
 use crate::conversation::Role;
 
@@ -12,6 +13,8 @@ pub struct CacheReport {
     pub disk: usize,
     pub computed: usize,
     pub miss: Option<Miss>,
+    /// From handing the prompt to the engine until its first token, even if that is held back.
+    pub prefill_time: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -76,6 +79,7 @@ impl AddAssign for CacheReport {
         self.host += more.host;
         self.disk += more.disk;
         self.computed += more.computed;
+        self.prefill_time = self.prefill_time.max(more.prefill_time);
         if self.miss.is_none() {
             self.miss = more.miss;
         }

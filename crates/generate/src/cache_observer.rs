@@ -73,6 +73,7 @@ impl CacheObserver {
             disk: cached_tokens.disk,
             computed: self.prompt_len - token,
             miss,
+            prefill_time: None,
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::stream::{self, StreamExt};
 use reflexd_chat::{
@@ -33,6 +34,8 @@ pub(crate) struct Choice {
     /// A prompt counts once, so only its first choice has an observer and a cache report.
     observer: Option<CacheObserver>,
     cache: Option<CacheReport>,
+    /// A choice is made just before its request goes to the engine.
+    submitted: Instant,
     usage: Usage,
     events: Vec<Result<Event, ApiError>>,
 }
@@ -73,6 +76,7 @@ impl Choice {
             echo,
             observer: None,
             cache: None,
+            submitted: Instant::now(),
             usage,
             events: Vec::new(),
         };
@@ -133,6 +137,11 @@ impl Choice {
 
     fn generated(&mut self, pick: Pick) -> ControlFlow<()> {
         self.usage.generated_tokens += 1;
+        if let Some(report) = &mut self.cache {
+            report
+                .prefill_time
+                .get_or_insert_with(|| self.submitted.elapsed());
+        }
         if let Some(observer) = &mut self.observer {
             observer.generated(pick.token);
         }

@@ -9,13 +9,17 @@ use super::Ledger;
 pub struct Health {
     pub calls: u64,
     pub failures: u64,
-    pub failures_in_a_row: u64,
+    /// A failure that is about its request ends the row, since the upstream has answered it.
+    pub outages_in_a_row: u64,
+    pub has_last_call_failed: bool,
     pub last_failure: Option<FailedCall>,
 }
 
 #[derive(Clone)]
 pub struct FailedCall {
     pub time: Timestamp,
+    /// Whether another request might have been answered.
+    pub is_about_the_request: bool,
     /// The name of the API key that the call was made for.
     pub key: String,
     /// This is in reflexd's own words, so anyone may read it.
@@ -34,7 +38,8 @@ impl Ledger {
         let mut totals = self.totals();
         let health = totals.health.entry(upstream.to_owned()).or_default();
         health.calls += 1;
-        health.failures_in_a_row = 0;
+        health.outages_in_a_row = 0;
+        health.has_last_call_failed = false;
     }
 
     pub(crate) fn record_failure(&self, upstream: &str, failure: FailedCall) {
@@ -42,7 +47,12 @@ impl Ledger {
         let health = totals.health.entry(upstream.to_owned()).or_default();
         health.calls += 1;
         health.failures += 1;
-        health.failures_in_a_row += 1;
+        if failure.is_about_the_request {
+            health.outages_in_a_row = 0;
+        } else {
+            health.outages_in_a_row += 1;
+        }
+        health.has_last_call_failed = true;
         health.last_failure = Some(failure);
     }
 }

@@ -143,6 +143,7 @@ impl Upstream {
         tracing::warn!("the upstream {} {cause}", self.name());
         let call = FailedCall {
             time: Timestamp::now(),
+            is_about_the_request: failure.is_about_the_request(),
             key: bill.payer.name.clone(),
             summary: self.sanitize(failure.summary()),
             details: (!bill.is_salted).then_some(cause),

@@ -72,9 +72,7 @@ fn submit(
     let (body, mut permit) = body.open()?;
     let name = app.models.requested_name(&body);
     let model = app.models.choose(name.as_deref(), protocol);
-    if model.counters().is_none() {
-        context.record_wait_for_model();
-    }
+    context.record_model(model);
     let DecodedRequest {
         query,
         routing,

@@ -7,14 +7,15 @@ use axum::Extension;
 use axum::http::Method;
 use futures_util::StreamExt;
 use reflexd_cascade::Cascade;
-use reflexd_chat::{ApiError, Event, Events, LOCAL, Miss, Usage};
+use reflexd_chat::{ApiError, Event, Events, LOCAL, LocalModel, Miss, Usage};
+use reflexd_generate::Generator;
 use reflexd_http::Permit;
 use reflexd_wire::decisions::DecisionReply;
 use reflexd_wire::{Caller, RoutingOptions, random_id};
 use tracing::Level;
 
 use super::rules::is_polled;
-use super::stats::{FinishedRequest, ModelId, Observations, RequestStats};
+use super::stats::{FinishedRequest, Observations, RequestStats};
 
 /// This is what nginx logs for a client that left before its reply was complete.
 const CLIENT_LEFT: u16 = 499;
@@ -71,8 +72,11 @@ impl RequestContext {
         self.progress().sent_status = Some(status);
     }
 
-    pub(super) fn record_wait_for_model(&self) {
-        self.progress().observed.awaited_model = true;
+    pub(super) fn record_model(&self, model: &Generator) {
+        let is_loaded = model.counters().is_some();
+        let observed = &mut self.progress().observed;
+        observed.model = Some(model.name().to_owned());
+        observed.awaited_model = !is_loaded;
     }
 
     /// Records the events as they pass. The context and the permit last as long as they do.
@@ -83,7 +87,6 @@ impl RequestContext {
         permit: Permit,
     ) -> Events {
         self.progress().observed.is_salted = !routing.cache_salt.is_empty();
-        self.progress().observed.model = ModelId::of(routing.model.as_deref());
         // This status stands unless the events come to an end.
         self.progress().stream_status = Some(CLIENT_LEFT);
 

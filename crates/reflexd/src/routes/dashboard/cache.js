@@ -33,9 +33,13 @@ export function showCache({ prompt_tokens: tokens, misses, load }) {
     ? `${hits} of ${count(all)} prompt tokens were cached since the server started.`
     : "";
   byId("cache").hidden = !all && !load;
-  const fill = ({ tier, bytes, limit }) =>
-    share(tier, bytes / limit, `${size(bytes)} of ${size(limit)}`);
-  byId("tiers").replaceChildren(...(load?.tiers ?? []).map(fill));
+  const models = load?.models ?? [];
+  const fills = ({ name, tiers }) =>
+    tiers.map(({ tier, bytes, limit }) => {
+      const label = models.length > 1 ? `${name}: ${tier}` : tier;
+      return share(label, bytes / limit, `${size(bytes)} of ${size(limit)}`);
+    });
+  byId("tiers").replaceChildren(...models.flatMap(fills));
   const header = ["Time", "Key", "Cause", "Where", "Computed", "What changed"];
   redraw("misses", misses, () => [table(header, misses.map(missRow))]);
   byId("missed").hidden = !misses.length;

@@ -1,5 +1,6 @@
 //! The two routes that feed the page at `/`. A key sees its own figures, and an operator sees all.
 
+mod load;
 mod upstreams;
 
 use std::cmp::Reverse;
@@ -13,11 +14,12 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 use reflexd_cascade::{HeadInterval, LedgerReader, Outlook, StoreError};
 use reflexd_chat::{ApiError, LocalModel};
-use reflexd_generate::{Counters, Generator};
+use reflexd_generate::Generator;
 use reflexd_wire::{Caller, cache_body};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use self::load::load;
 use self::upstreams::upstreams;
 use super::app::App;
 use super::journal::read_ledger;
@@ -50,21 +52,21 @@ struct ServedModel {
     loaded: bool,
 }
 
-/// Lists the models with the default first, and returns the default's counters while it is loaded.
-fn served_models(app: &App) -> (Vec<ServedModel>, Option<Counters>) {
+/// Lists the models with the default first.
+fn served_models(app: &App) -> Vec<ServedModel> {
     let describe = |model: &Arc<Generator>| ServedModel {
         name: model.name().to_owned(),
         context: model.context(),
         loaded: model.counters().is_some(),
     };
-    let models = app.models.all().iter().map(describe).collect();
-    (models, app.models.first().counters())
+    app.models.all().iter().map(describe).collect()
 }
 
 /// Reports what is in memory, which is cheap enough to ask for every second.
 pub(super) async fn status(State(app): State<App>, Extension(context): Current) -> Json<Value> {
     let caller = &context.caller;
-    let (models, counters) = served_models(&app);
+    let models = served_models(&app);
+    let load = caller.is_operator.then(|| load(&app));
     let upstreams = upstreams(&app, caller);
     let by_key = app.stats.by_key();
     let visible: Vec<(&String, &KeyStats)> = by_key
@@ -78,7 +80,7 @@ pub(super) async fn status(State(app): State<App>, Extension(context): Current) 
     }
     let output_tokens: u64 = visible.iter().map(|(_, stats)| stats.output_tokens).sum();
 
-    let mut status = json!({
+    let status = json!({
         "models": models,
         "upstreams": upstreams,
         "version": env!("CARGO_PKG_VERSION"),
@@ -90,22 +92,8 @@ pub(super) async fn status(State(app): State<App>, Extension(context): Current) 
         "prompt_tokens": prompt_tokens,
         "misses": recent_misses(&app, &visible),
         "requests": recent_requests(&visible),
-        "load": null,
+        "load": load,
     });
-
-    // An operator sees the engine's own counters, which include the requests still under way.
-    if caller.is_operator
-        && let Some(counters) = counters
-    {
-        let stats = counters.stats.read();
-        status["prefilled_tokens"] = stats.prefilled_tokens.into();
-        status["generated_tokens"] = counters.generated_tokens().into();
-        status["load"] = json!({
-            "waiting": stats.waiting,
-            "running": stats.running,
-            "tiers": counters.tier_usage(),
-        });
-    }
     Json(status)
 }
 

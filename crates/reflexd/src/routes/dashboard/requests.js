@@ -6,11 +6,18 @@ import { clockTime, count, duration, ifKnown, percent } from "./format.js";
 const FIRST_ROWS = 8;
 const CLIENT_LEFT = 499;
 
-function outcome({ status, degraded, tier }) {
+function answerer({ tier, model }, hasSeveralModels) {
+  if (tier && tier !== "local") return tier;
+  return (hasSeveralModels && model) || "local";
+}
+
+function outcome(request, hasSeveralModels) {
+  const { status, degraded } = request;
+  const name = answerer(request, hasSeveralModels);
   if (status === CLIENT_LEFT) return element("span", "amber", "Client left");
   if (status >= 400) return element("span", "red", `Failed (${status})`);
-  if (degraded) return element("span", "amber", `${tier}, degraded`);
-  return tier ?? "local";
+  if (degraded) return element("span", "amber", `${name}, degraded`);
+  return name;
 }
 
 function promptSize({ prompt_tokens: tokens, cached_tokens: cached }) {
@@ -28,10 +35,10 @@ const COLUMNS = {
   Key: (request) => request.key || "–",
 };
 
-export function showRequests({ requests, operator, key }) {
+export function showRequests({ requests, operator, key, models }) {
   const hasOtherKeys = operator && key !== "";
   const header = Object.keys(COLUMNS).filter((name) => name !== "Key" || hasOtherKeys);
-  const row = (request) => header.map((name) => COLUMNS[name](request));
+  const row = (request) => header.map((name) => COLUMNS[name](request, models.length > 1));
   const first = requests.slice(0, FIRST_ROWS);
   const rest = requests.slice(FIRST_ROWS);
   byId("recent").hidden = !requests.length;

@@ -47,6 +47,8 @@ function curl({ url, model, needsKey }) {
 /** @param {Target} target */
 function claude({ url, model, context, needsKey }) {
   const text = command([
+    // Without this, a provider in ~/.claude/settings.json would get the key and the prompt.
+    "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST=1",
     `ANTHROPIC_BASE_URL=${quoted(url)}`,
     `ANTHROPIC_AUTH_TOKEN=${needsKey ? `"$${KEY_VARIABLE}"` : "unused"}`,
     `CLAUDE_CODE_MAX_CONTEXT_TOKENS=${context}`,

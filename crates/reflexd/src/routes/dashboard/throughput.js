@@ -1,7 +1,7 @@
 // The chart of tokens a second.
 
 import { byId, lines } from "./draw.js";
-import { count } from "./format.js";
+import { count, sum } from "./format.js";
 
 const POINTS = 120;
 
@@ -11,20 +11,32 @@ const rates = {
 };
 let previous = null;
 
-function loadNote({ load, operator, models: [model] }) {
-  if (load) return `${model.name}: ${load.running} running, ${load.waiting} waiting`;
-  if (operator) return `Of all requests, as they end. ${model.name} is not loaded.`;
-  return "Of this key's requests, as they end";
+function loadNote({ load }) {
+  if (!load) return "Of this key's requests, as they end";
+  if (!load.models.length) return "No model is loaded.";
+  const names = load.models.map(({ name }) => name).join(", ");
+  return `${names}: ${load.running} running, ${load.waiting} waiting`;
+}
+
+/** An operator has each loaded model's counters, and a key only its own totals. */
+const countersOf = (status) => status.load?.models ?? [status];
+
+/** @param {string} field @param {object} before @param {object} status */
+export function tokensSince(field, before, status) {
+  const growth = (counters) => {
+    const earlier = countersOf(before).find(({ name }) => name === counters.name)?.[field] ?? 0;
+    // A counter starts at zero when its model is loaded again, or the server restarts.
+    return counters[field] < earlier ? counters[field] : counters[field] - earlier;
+  };
+  return sum(countersOf(status).map(growth));
 }
 
 export function showThroughput(status) {
   const now = performance.now();
-  // The counts have another source while the model is not loaded, and the two cannot be compared.
-  const hasSameSource = previous !== null && !previous.status.load === !status.load;
   for (const [name, values] of Object.entries(rates)) {
-    const tokens = status[`${name}_tokens`] - previous?.status[`${name}_tokens`];
+    const tokens = previous && tokensSince(`${name}_tokens`, previous.status, status);
     values.shift();
-    values.push(hasSameSource ? Math.max(0, (1000 * tokens) / (now - previous.time)) : null);
+    values.push(previous && (1000 * tokens) / (now - previous.time));
   }
   previous = { status, time: now };
   const series = [

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::routes::app::App;
 
-/// An upstream is called down once this many calls in a row have failed.
+/// An upstream is called down once this many calls in a row have failed through its own fault.
 const FAILURES_TO_BE_DOWN: u64 = 3;
 
 /// Lists the upstreams in the order that they are asked.
@@ -29,11 +29,14 @@ pub(super) fn upstreams(app: &App, caller: &Caller) -> Vec<Value> {
 }
 
 fn state(health: &Health) -> &'static str {
-    match health.failures_in_a_row {
-        0 if health.calls == 0 => "unused",
-        0 => "healthy",
-        1..FAILURES_TO_BE_DOWN => "failing",
-        _ => "down",
+    if health.outages_in_a_row >= FAILURES_TO_BE_DOWN {
+        "down"
+    } else if health.has_last_call_failed {
+        "failing"
+    } else if health.calls == 0 {
+        "unused"
+    } else {
+        "healthy"
     }
 }
 

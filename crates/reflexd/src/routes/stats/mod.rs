@@ -12,7 +12,6 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use reflexd_cascade::CacheUse;
 use reflexd_chat::{CacheReport, Usage};
 
-pub(super) use self::prefill_rates::ModelId;
 use self::prefill_rates::PrefillRates;
 pub(super) use self::recent::{RECENT_REQUESTS, RecentRequest};
 
@@ -59,7 +58,8 @@ pub(super) struct RecentMiss {
 /// What was seen of a request while it ran.
 #[derive(Default)]
 pub(super) struct Observations {
-    pub(super) model: ModelId,
+    /// The name of the local model that was to write its reply or its draft.
+    pub(super) model: Option<String>,
     pub(super) first_output: Option<Duration>,
     pub(super) usage: Option<Usage>,
     pub(super) cache: Option<CacheReport>,
@@ -121,23 +121,27 @@ impl RequestStats {
     pub(super) fn measure_cache_use(&self, request: &FinishedRequest<'_>) -> Option<CacheUse> {
         let observed = &request.observed;
         let report = observed.cache.as_ref()?;
-        let is_routed = observed.answered_by.is_some();
+        let model = observed.model.as_deref()?;
         let mut rates = self
             .prefill_rates
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
-        // The cascade holds a draft back, so its first token says nothing of the prefill.
-        if request.status == 200 && !is_routed && !observed.awaited_model {
-            let time = observed.first_output.unwrap_or(request.elapsed);
-            rates.observe(observed.model, report.computed, time);
+        if let Some(time) = report.prefill_time
+            && !observed.awaited_model
+        {
+            rates.observe(model, report.computed, time);
+        }
+        // Its client was owed a better answer, so it counts as no saving.
+        if observed.is_degraded {
+            return None;
         }
 
         let cached_tokens = report.device + report.host + report.disk;
         Some(CacheUse {
             prompt_tokens: cached_tokens + report.computed,
             cached_tokens,
-            prefill_rate: rates.of(observed.model),
-            is_routed,
+            prefill_rate: rates.of(model),
+            is_routed: observed.answered_by.is_some(),
         })
     }
 

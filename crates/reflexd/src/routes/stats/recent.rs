@@ -18,6 +18,8 @@ pub(in crate::routes) struct RecentRequest {
     status: u16,
     /// `local` or an upstream's name, if the request went to the cascade.
     tier: Option<String>,
+    /// The local model that was to write its reply or its draft.
+    model: Option<String>,
     degraded: bool,
     seconds: f64,
     first_token_seconds: Option<f64>,
@@ -36,6 +38,7 @@ impl RecentRequest {
             route: request.route.to_owned(),
             status: request.status,
             tier: observed.answered_by.clone(),
+            model: observed.model.clone(),
             degraded: observed.is_degraded,
             seconds: request.elapsed.as_secs_f64(),
             first_token_seconds: observed.first_output.map(|time| time.as_secs_f64()),
