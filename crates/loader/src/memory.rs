@@ -387,6 +387,7 @@ mod tests {
             trained_context: 3200,
             context,
             kv_bytes,
+            kv_ceiling: None,
             role: ModelRole::Served,
         };
         plan(&needs, FreeMemory::Host((500 + spare_mib) * MIB)).map_err(|error| error.to_string())
