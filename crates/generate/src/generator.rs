@@ -251,8 +251,8 @@ impl Generator {
                 &forked,
                 parser.clone(),
             );
-            let guide = guide.as_ref().map(|guide| Box::new(guide.fork()));
-            let updates = updates::submit(&*self.runner, forked, Purpose::Reply(guide));
+            let guide = guide.as_ref().map(Guide::fork);
+            let updates = updates::submit(&*self.runner, forked, Purpose::Reply, guide);
 
             // The observer is made after the request is submitted, so the engine need not wait.
             if fork == 0 {
@@ -370,7 +370,7 @@ impl LocalModel for Generator {
         self.check_prompt(&prompt, 1, field)?;
         self.check_vocabulary(labels.iter(), field)?;
         let request = scoring::request(cache_scope(scope), prompt, labels, fork);
-        let updates = updates::submit(&*self.runner, request, Purpose::Scoring);
+        let updates = updates::submit(&*self.runner, request, Purpose::Scoring, None);
         Ok(Box::pin(scoring::label_scores(updates)))
     }
 
@@ -393,7 +393,7 @@ impl LocalModel for Generator {
             scored: Scored::At(option_ends),
             ..scoring::request(cache_scope(scope), prompt, labels, fork)
         };
-        let updates = updates::submit(&*self.runner, request, Purpose::Scoring);
+        let updates = updates::submit(&*self.runner, request, Purpose::Scoring, None);
         Ok(Box::pin(scoring::pointer_scores(updates, head)))
     }
 }

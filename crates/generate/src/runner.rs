@@ -7,7 +7,7 @@ use reflexd_engine::{Ending, Engine, Listener, Update};
 use reflexd_step::{Request, StepError};
 
 use crate::counters::Counters;
-use crate::updates::Forwarder;
+use crate::updates::{Forwarder, Purpose};
 
 pub trait Runner: Send + Sync {
     /// Starts the job now or later. This must not wait for a model to load.
@@ -28,7 +28,7 @@ pub struct RunningEngine {
 pub struct Job {
     pub(crate) request: Request,
     pub(crate) forwarder: Forwarder,
-    pub(crate) is_reply: bool,
+    pub(crate) purpose: Purpose,
 }
 
 impl Job {
@@ -50,7 +50,7 @@ impl Job {
 
 impl Runner for RunningEngine {
     fn run(&self, mut job: Job) {
-        if job.is_reply {
+        if job.purpose == Purpose::Reply {
             job.forwarder.generated = Some(Arc::clone(&self.counters.generated));
         }
         self.engine.submit(job.request, Box::new(job.forwarder));

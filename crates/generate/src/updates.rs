@@ -14,7 +14,7 @@ use crate::runner::{Job, Runner};
 /// bounds it anyway.
 pub(crate) struct Forwarder {
     updates: mpsc::UnboundedSender<Update>,
-    guide: Option<Box<Guide>>,
+    guide: Option<Guide>,
     pub(crate) generated: Option<Arc<AtomicU64>>,
     pub(crate) lease: Option<Box<dyn Send>>,
 }
@@ -55,13 +55,14 @@ impl Listener for Forwarder {
     }
 
     fn awaits_tool(&self) -> bool {
-        self.guide.as_deref().is_some_and(Guide::has_called)
+        self.guide.as_ref().is_some_and(Guide::has_called)
     }
 }
 
 /// What a request is for. Only the tokens of a reply count as generated.
+#[derive(PartialEq, Eq)]
 pub(crate) enum Purpose {
-    Reply(Option<Box<Guide>>),
+    Reply,
     Scoring,
 }
 
@@ -70,12 +71,8 @@ pub(crate) fn submit(
     runner: &dyn Runner,
     request: Request,
     purpose: Purpose,
+    guide: Option<Guide>,
 ) -> mpsc::UnboundedReceiver<Update> {
-    let is_reply = matches!(purpose, Purpose::Reply(_));
-    let guide = match purpose {
-        Purpose::Reply(guide) => guide,
-        Purpose::Scoring => None,
-    };
     let (sender, updates) = mpsc::unbounded_channel();
     let forwarder = Forwarder {
         updates: sender,
@@ -86,7 +83,7 @@ pub(crate) fn submit(
     runner.run(Job {
         request,
         forwarder,
-        is_reply,
+        purpose,
     });
     updates
 }
