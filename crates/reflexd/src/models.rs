@@ -45,8 +45,7 @@ impl LocalModels {
             fit.context("beside --judge-model")?;
         }
         if settings.named_models.len() > 1 {
-            drop(device);
-            let mut others = load_pool(settings).await?;
+            let mut others = load_pool(settings, device, found).await?;
             return Ok(Self {
                 served: others.remove(0),
                 others,
@@ -67,11 +66,18 @@ impl LocalModels {
     }
 }
 
-/// Checks all of the `[[models]]` before it downloads the weights of any.
-async fn load_pool(settings: &Settings) -> anyhow::Result<Vec<RunningModel>> {
+/// Checks the rest of the `[[models]]` before it downloads the weights of any. The default has been
+/// checked on `device` already.
+async fn load_pool(
+    settings: &Settings,
+    device: OpenDevice,
+    default: Found,
+) -> anyhow::Result<Vec<RunningModel>> {
     let subject = |named: &NamedModel| format!("the model {:?}", named.name);
-    let mut usable = Vec::new();
-    for named in &settings.named_models {
+    let mut usable = vec![(&settings.named_models[0], device.setting(), default)];
+    // Its memory must be free again when the others are planned.
+    drop(device);
+    for named in &settings.named_models[1..] {
         let role = ModelRole::Served;
         let mut device = OpenDevice::new(&named.options, role).context(subject(named))?;
         let found = find_usable(&named.options, &mut device, &named.model, role).await;
