@@ -30,8 +30,8 @@ pub use cascade::Cascade;
 pub use conversations::conversation_id;
 pub use database::StoreError;
 pub use learn::{
-    Calibration, Encoder, HeadChange, HeadReport, Learner, Models, OperatingPoint, Shortfall,
-    StateEmbedding, Trial,
+    Calibration, Encoder, HeadChange, HeadReport, Learner, Models, OperatingPoint,
+    ROWS_PER_SAMPLED_ROW, Shortfall, StateEmbedding, Trial, min_sampled_rows,
 };
 pub use ledger::{
     CacheSaving, CascadeSaving, DailyBalance, FailedCall, HeadInterval, Health, KeyCacheSaving,

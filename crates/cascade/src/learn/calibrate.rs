@@ -23,8 +23,14 @@ use crate::judge::Judge;
 /// judge is not run on the rest.
 const ROWS_BEFORE_FIRST_TRAINING: usize = 300;
 
-/// The certification sample is a third of the rows, but at least enough for this loss budget.
+/// The certification sample has one in this many rows, but at least enough for the usual budget.
+pub const ROWS_PER_SAMPLED_ROW: usize = 3;
 const USUAL_BUDGET: f64 = 0.02;
+
+/// A file of up to this many rows is all sample.
+pub fn min_sampled_rows() -> usize {
+    min_sample_size(USUAL_BUDGET)
+}
 
 /// A file with at most this many distinct states is taken to list all that there are. A server
 /// finds any other state out of distribution.
@@ -63,7 +69,7 @@ impl Dataset {
             signature = signature.pooled(rows[0].question());
             rows.len()
         } else {
-            (rows.len() / 3).max(min_sample_size(USUAL_BUDGET))
+            (rows.len() / ROWS_PER_SAMPLED_ROW).max(min_sampled_rows())
         };
         let sample_start = rows.len().saturating_sub(sample_size.min(MAX_SAMPLE_SIZE));
         Self {

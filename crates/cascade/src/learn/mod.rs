@@ -42,6 +42,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use quick_cache::sync::Cache;
 use tokio::sync::Semaphore;
 
+pub use self::calibrate::{ROWS_PER_SAMPLED_ROW, min_sampled_rows};
 pub use self::calibration::{Calibration, OperatingPoint, Shortfall};
 pub use self::evidence::Trial;
 pub(crate) use self::example::Features;

@@ -1,10 +1,7 @@
 //! Says how many rows to add to a file, so that a policy can be certified.
 
-use reflexd_cascade::Shortfall;
+use reflexd_cascade::{ROWS_PER_SAMPLED_ROW, Shortfall, min_sampled_rows};
 use reflexd_formatting::counted;
-
-/// The cascade tests a third of a file's rows, but at least this many.
-const MIN_TEST_ROWS: usize = 253;
 
 #[derive(Clone, Copy)]
 pub(super) struct RowCounts {
@@ -23,11 +20,12 @@ pub(super) fn rows_to_add(shortfall: &Shortfall<'_>, counts: RowCounts) -> Strin
     let to_hold_out = shortfall.needed + counts.unscored;
     // A large file is tested in full only if its rows' options vary, and then it stays so.
     let is_all_tested = counts.tested + counts.unscored == counts.in_file;
-    let stays_all_tested = to_hold_out <= MIN_TEST_ROWS || counts.in_file > MIN_TEST_ROWS;
+    let min_tested = min_sampled_rows();
+    let stays_all_tested = to_hold_out <= min_tested || counts.in_file > min_tested;
     if is_all_tested && stays_all_tested {
         return format!("Add at least {}.", counted(missing, "row"));
     }
-    let more = (3 * to_hold_out).saturating_sub(counts.in_file);
+    let more = (ROWS_PER_SAMPLED_ROW * to_hold_out).saturating_sub(counts.in_file);
     format!(
         "Add about {}, since only a third of a file that large is tested.",
         counted(more.max(missing), "row")
