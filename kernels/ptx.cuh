@@ -26,6 +26,9 @@ DEVICE uint4 load_weights(const uint4* global) {
   return words;
 }
 
+// Follows an address that the host has stored in the device's memory.
+DEVICE const uint4* follow(u64 address) { return reinterpret_cast<const uint4*>(address); }
+
 // Starts to bring the line at this address into the L2 cache.
 DEVICE void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(global)));

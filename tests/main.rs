@@ -2,6 +2,7 @@
 //! loopback.
 
 mod accuracy;
+mod adapters;
 mod api;
 mod assertions;
 mod bad_requests;

@@ -266,7 +266,7 @@ fn a_faulty_list_is_refused_with_its_cause() {
     let named = |name: &str| format!("[[models]]\nname = {name:?}\nmodel = 'x'\n");
     for (config, cause) in [
         (named("a") + &named("a"), "two models are named \"a\""),
-        (named("Auto"), "cannot be named \"Auto\""),
+        (named("Auto"), "\"Auto\" in [[models]] cannot be"),
         (named("a b"), "letters, digits or marks"),
         (named("a") + "contxt = 1", "did you mean `context`?"),
         (named("a") + "port = 1", "go above the first table"),

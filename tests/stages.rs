@@ -11,7 +11,7 @@ use crate::draft_heads::Trained;
 use crate::support::{ARCHITECTURES, Expected, InProcess, bits, options, scoring, tiny};
 
 /// Each layer is a stage.
-fn in_stages(checkpoint: &Checkpoint, options: ModelOptions) -> InProcess<Stages> {
+pub(crate) fn in_stages(checkpoint: &Checkpoint, options: ModelOptions) -> InProcess<Stages> {
     let layers = checkpoint.config.num_hidden_layers;
     let mut stages = Stages::default();
     for layer in 0..layers {

@@ -3,10 +3,13 @@
 #include <cstring>
 
 #include "half.h"
+#include "memory.h"
 
 using namespace emulator;
 
 uint4* emulator::dynamic_shared;
+
+const uint4* follow(u64 address) { return static_cast<const uint4*>(device_bytes(address, sizeof(uint4))); }
 
 namespace {
 

@@ -90,6 +90,8 @@ inline uint4* dynamic_shared_memory() { return emulator::dynamic_shared; }
 inline uint4 load_weights(const uint4* global) { return *global; }
 inline void prefetch(const void* global) { static_cast<void>(*static_cast<const volatile char*>(global)); }
 inline int count_arrival(int* counter) { return atomicAdd(counter, 1); }
+const uint4* follow(u64 address);
+
 inline u32 held(u32 value) { return value; }
 inline const uint4* held(const uint4* global) { return global; }
 inline void limit_lookahead() {}

@@ -1,6 +1,7 @@
 //! The server on a GPU, which is the emulated one unless `benches/gpu.sh` says otherwise.
 
 mod accuracy;
+mod adapters;
 mod kernel_choice;
 mod launches;
 mod placement;

@@ -7,15 +7,15 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 #[derive(Clone)]
-pub(super) struct Array {
-    pub(super) dtype: String,
-    pub(super) shape: Vec<usize>,
-    pub(super) bytes: Vec<u8>,
+pub(crate) struct Array {
+    pub(crate) dtype: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) bytes: Vec<u8>,
 }
 
-pub(super) type Arrays = BTreeMap<String, Array>;
+pub(crate) type Arrays = BTreeMap<String, Array>;
 
-pub(super) fn read(folder: &Path) -> Arrays {
+pub(crate) fn read(folder: &Path) -> Arrays {
     let mut arrays = Arrays::new();
     for entry in fs::read_dir(folder).unwrap() {
         let path = entry.unwrap().path();
@@ -40,7 +40,7 @@ pub(super) fn read(folder: &Path) -> Arrays {
     arrays
 }
 
-pub(super) fn write(arrays: &Arrays, path: &Path) {
+pub(crate) fn write(arrays: &Arrays, path: &Path) {
     let mut header = Map::new();
     let mut data = Vec::new();
     for (name, array) in arrays {

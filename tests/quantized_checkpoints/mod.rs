@@ -3,7 +3,8 @@
 
 mod accuracy;
 mod act_order;
-mod arrays;
+mod adapters;
+pub(crate) mod arrays;
 mod configs;
 mod damage;
 mod mixtures;

@@ -108,12 +108,12 @@ impl Cascade {
         model_names::check_spelling(model, &self.local_model_names(), &upstreams, named)
     }
 
-    /// Checks a request that goes past the cascade to the served model. In shadow it must ask for
+    /// Checks a request that goes past the cascade to the model `served`. In shadow it must ask for
     /// that model by name, or an app that still sends its provider's would get local answers.
-    pub fn check_unrouted(&self, routing: &RoutingOptions) -> Result<(), ApiError> {
+    pub fn check_unrouted(&self, routing: &RoutingOptions, served: &str) -> Result<(), ApiError> {
         let model = routing.model.as_deref().unwrap_or_default();
         let is_named = model_names::is_local(model)
-            || model == self.drafter.name()
+            || model == served
             || self.options.named_models.iter().any(|name| name == model);
         let is_meant = is_named && routing.policy != Some(Policy::Shadow);
         if self.options.is_shadow(routing) && !is_meant {

@@ -24,6 +24,7 @@ pub use error::FileError;
 pub use fields::{Fields, MAX_COUNT, MAX_WIDTH, bounded};
 pub use generation::GenerationDefaults;
 pub use judge::{PointerHead, TrainedJudge};
+pub use lora::LoraFactors;
 pub use quantized::Scheme;
 pub use stacked::{Dequantized, Stacked};
 pub use tensor::Tensor;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use reflexd_quant::{MatrixSource, Part, WeightFormat};
 
 use crate::activation::Activation;
+use crate::adapter::{AdaptedRows, LayerChanges};
 use crate::attention::{HeadNorms, Heads, Rope, Values};
 use crate::batch::Batch;
 use crate::convolution::Convolution;
@@ -67,6 +68,8 @@ pub trait Backend: Send + 'static {
     /// The experts that a step's tokens go to, and their weights. A route is one token's visit to
     /// one expert, and a token's `i`th is route number `token * top_k + i`.
     type Routes: Send;
+    /// A LoRA adapter's weights. Unlike all others, they are freed when this is dropped.
+    type Adapter: Send;
 
     /// The memory that so many weights take when `format` is asked for, apart from the padding of
     /// a matrix's last rows and columns.
@@ -102,6 +105,9 @@ pub trait Backend: Send + 'static {
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, ComputeError>;
+
+    /// It may be called between any two steps, and a lack of memory spoils none of them.
+    fn load_adapter(&mut self, changes: LayerChanges) -> Result<Self::Adapter, ComputeError>;
 
     /// Makes a buffer with room for `max_rows` rows of `width` numbers.
     fn buffer(
@@ -301,6 +307,16 @@ pub trait Backend: Send + 'static {
         bias: Option<&Self::Vector>,
         activation: Activation,
         gate_up: &mut Self::Buffer,
+        out: &mut Self::Buffer,
+    );
+
+    /// Follows the `matmul` of linear layer number `layer`, and adds each adapter's change to its
+    /// own rows of `out`. The other rows keep their bits. `adapted` is the same throughout a batch.
+    fn adapt(
+        &mut self,
+        adapted: &[AdaptedRows<'_, Self::Adapter>],
+        layer: usize,
+        x: &Self::Buffer,
         out: &mut Self::Buffer,
     );
 

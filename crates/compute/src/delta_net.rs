@@ -44,6 +44,15 @@ impl DeltaNetShape {
         2 * self.key_width() + self.value_width()
     }
 
+    /// The number that a value head would have if the heads were not interleaved.
+    pub fn grouped_head(&self, value_head: usize) -> usize {
+        if !self.interleaves_heads {
+            return value_head;
+        }
+        let group = self.value_heads / self.key_heads;
+        self.key_head(value_head) * group + value_head / self.key_heads
+    }
+
     pub(crate) fn key_head(&self, value_head: usize) -> usize {
         if self.interleaves_heads {
             value_head % self.key_heads

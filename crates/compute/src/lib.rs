@@ -7,6 +7,7 @@
 //! Internal to reflexd. Its interface may change in any release.
 
 mod activation;
+mod adapter;
 mod attention;
 mod backend;
 mod batch;
@@ -30,6 +31,7 @@ mod sampler;
 mod streams;
 
 pub use activation::Activation;
+pub use adapter::{AdaptedRows, LayerChanges, LowRank};
 pub use attention::{HeadNorms, Heads, PAGE_TOKENS, QueryGrowth, Rope, Values};
 pub use backend::{Backend, Precision};
 pub use batch::{Batch, PrefixOrderEntry, Sequence, StateSlots, Verdict};

@@ -6,8 +6,11 @@ mod support;
 use std::num::NonZeroUsize;
 
 use reflexd_compute::WeightFormat::{Bf16, F16, F32, Fp8, Int4, Mxfp4, Nvfp4, Q4_0, Q8_0};
-use reflexd_compute::{Cpu, Heads, InstructionSet, MatrixSource, Part, Reference, WeightFormat};
+use reflexd_compute::{
+    Cpu, Heads, InstructionSet, MatrixSource, Part, Precision, Reference, WeightFormat,
+};
 
+use self::support::adapters::{ADAPTED_SHAPES, MIXED_ROWS, adapt};
 use self::support::attention::{
     Norms, assert_8_bits_take_effect, attend, attend_at_8_bits, attend_to_memory, heads,
 };
@@ -481,6 +484,15 @@ fn attention_on_shared_pages_has_the_bits_of_each_sequence_alone() {
             let together = attend_on_shared_pages(&mut best, heads, spans, Steps::One);
             assert!(together.bits() == alone.bits(), "{heads:?}");
         }
+    }
+}
+
+#[test]
+fn mixed_adapters_match() {
+    for (inputs, outputs) in ADAPTED_SHAPES {
+        let x = Matrix::random(3, 40, inputs, 1.0);
+        let before = Matrix::random(4, 40, outputs, 1.0);
+        assert_like_reference!(1e-4, adapt(&x, (&before, Precision::Full), MIXED_ROWS));
     }
 }
 

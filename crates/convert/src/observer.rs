@@ -4,9 +4,10 @@
 use std::sync::Arc;
 
 use reflexd_compute::{
-    Activation, Backend, Batch, ComputeError, Convolution, Cpu, DeltaNetBuffers, DeltaNetShape,
-    DeltaNetWeights, Draw, Drawn, ExpertBuffers, ExpertWeights, HeadNorms, Heads, HostRows,
-    IndexWeights, KvFormat, Norm, Part, Precision, Rope, Router, SharedExpert, SlotCopier, Values,
+    Activation, AdaptedRows, Backend, Batch, ComputeError, Convolution, Cpu, DeltaNetBuffers,
+    DeltaNetShape, DeltaNetWeights, Draw, Drawn, ExpertBuffers, ExpertWeights, HeadNorms, Heads,
+    HostRows, IndexWeights, KvFormat, LayerChanges, Norm, Part, Precision, Rope, Router,
+    SharedExpert, SlotCopier, Values,
 };
 
 use crate::observations::Observations;
@@ -47,6 +48,7 @@ impl Backend for Observer {
     type KvPool = KvPool;
     type States = States;
     type Routes = Routes;
+    type Adapter = LayerChanges;
 
     fn rope_and_store(
         &mut self,
@@ -79,6 +81,7 @@ impl Backend for Observer {
     delegate! {
         fn load_parts(&mut self, parts: &[Part<'_>]) -> Outcome<Matrix>;
         fn load_vector(&mut self, values: &[f32]) -> Outcome<Vector>;
+        fn load_adapter(&mut self, changes: LayerChanges) -> Outcome<LayerChanges>;
         fn buffer(&mut self, rows: usize, width: usize, precision: Precision) -> Outcome<Buffer>;
         fn set_kv_format(&mut self, format: KvFormat);
         fn kv_pool(&mut self, layers: &[Heads], pages: usize) -> Outcome<KvPool>;
@@ -109,6 +112,8 @@ impl Backend for Observer {
         fn route(&mut self, batch: &Batch, x: &Buffer, router: &Router<Vector>, out: &mut Routes);
         fn matmul_gated(&mut self, x: &Buffer, weights: &Matrix, bias: Option<&Vector>,
             activation: Activation, gate_up: &mut Buffer, out: &mut Buffer);
+        fn adapt(&mut self, adapted: &[AdaptedRows<'_, LayerChanges>], layer: usize, x: &Buffer,
+            out: &mut Buffer);
         fn run_experts(&mut self, x: &Buffer, experts: &ExpertWeights<Matrix, Vector>,
             routes: &Routes, rows: ExpertBuffers<'_, Buffer>);
         fn combine(&mut self, routed: &Buffer, routes: &Routes,

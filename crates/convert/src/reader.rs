@@ -77,6 +77,7 @@ impl Reader {
             pages: &pages,
             window_pages: &[],
             state: None,
+            adapter: None,
             sampling: &SamplingParams {
                 logprobs: Some(0),
                 ..SamplingParams::default()

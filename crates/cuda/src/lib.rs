@@ -6,6 +6,7 @@
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
+mod adapter;
 mod attention;
 mod backend;
 mod buffer;

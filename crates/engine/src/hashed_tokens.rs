@@ -5,13 +5,18 @@
 
 use std::ops::{Deref, Range};
 
-use reflexd_step::{Scope, Token};
+use reflexd_step::{Adapter, Scope, Token};
 
 use reflexd_kv_block::{Block, BlockHash, Pool};
 
 /// The start of a chain, which is the hash of no tokens.
 pub(crate) fn root_hash(model_hash: BlockHash, scope: Scope) -> BlockHash {
     chain_hash(model_hash, "scope", scope.0.into_iter())
+}
+
+/// The start of a chain whose tokens are computed with an adapter.
+pub(crate) fn adapted_root_hash(root_hash: BlockHash, adapter: &Adapter) -> BlockHash {
+    chain_hash(root_hash, "adapter", adapter.digest.into_iter())
 }
 
 fn hash_tokens(parent_hash: BlockHash, tokens: &[Token]) -> BlockHash {

@@ -4,7 +4,7 @@
 use reflexd_kv_block::{Block, Store};
 use reflexd_step::Request;
 
-use crate::hashed_tokens::{HashedTokens, root_hash};
+use crate::hashed_tokens::{HashedTokens, adapted_root_hash, root_hash};
 use crate::listener::Listener;
 use crate::speculation::Drafter;
 
@@ -26,7 +26,10 @@ impl Submission {
         speculates: bool,
     ) -> Self {
         let model_hash = store.map(Store::model_hash).unwrap_or_default();
-        let root = root_hash(model_hash, request.scope);
+        let mut root = root_hash(model_hash, request.scope);
+        if let Some(adapter) = &request.adapter {
+            root = adapted_root_hash(root, adapter);
+        }
         let tokens = std::mem::take(&mut request.prompt);
         let prompt = HashedTokens::new(root, tokens, page_tokens);
 

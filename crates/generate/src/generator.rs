@@ -9,7 +9,7 @@ use reflexd_chat::{
     cache_scope,
 };
 use reflexd_checkpoint::{GenerationDefaults, PointerHead};
-use reflexd_step::{Priority, Request, SamplingParams, Scope, Scored, Token};
+use reflexd_step::{Adapter, Priority, Request, SamplingParams, Scope, Scored, Token};
 
 use crate::cache_observer::CacheObserver;
 use crate::choice::{self, Choice};
@@ -25,6 +25,7 @@ use crate::{marks, scoring, updates};
 /// and 2 do not overlap.
 const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
 
+#[derive(Clone, Copy)]
 pub struct Limits {
     pub vocabulary: usize,
     pub context: usize,
@@ -32,8 +33,10 @@ pub struct Limits {
 }
 
 /// A model, as the routes and the cascade use it.
+#[derive(Clone)]
 pub struct Generator {
     name: String,
+    adapter: Option<Adapter>,
     limits: Limits,
     pub default_sampling: SamplingParams,
     end_tokens: Vec<Token>,
@@ -42,10 +45,10 @@ pub struct Generator {
     suppressed: Vec<Token>,
     processor: Arc<ChatProcessor>,
     pointer_head: Option<Arc<PointerHead>>,
-    grammars: GrammarCompiler,
-    warnings: Warnings,
+    grammars: Arc<GrammarCompiler>,
+    warnings: Arc<Warnings>,
     recent_prompts: Arc<RecentPrompts>,
-    runner: Box<dyn Runner>,
+    runner: Arc<dyn Runner>,
 }
 
 impl Generator {
@@ -68,12 +71,13 @@ impl Generator {
         let processor = Arc::new(processor);
         Self {
             name: name.to_owned(),
-            grammars: GrammarCompiler::new(
+            adapter: None,
+            grammars: Arc::new(GrammarCompiler::new(
                 Arc::clone(&processor),
                 limits.vocabulary,
                 end_tokens.clone(),
-            ),
-            warnings: Warnings::default(),
+            )),
+            warnings: Arc::default(),
             recent_prompts: Arc::default(),
             end_tokens,
             message_ends,
@@ -82,8 +86,30 @@ impl Generator {
             default_sampling: defaults.sampling,
             processor,
             pointer_head,
-            runner,
+            runner: runner.into(),
         }
+    }
+
+    /// The model with an adapter, on the same engine. A trial token puts the adapter on the device,
+    /// so one that does not fit there is refused now, and not in a client's request.
+    pub async fn with_adapter(&self, name: &str, adapter: Adapter) -> Result<Self, ApiError> {
+        self.check_writes_text()?;
+        let adapted = Self {
+            name: name.to_owned(),
+            adapter: Some(adapter),
+            // The base's prompts are no hits for it, so they cannot explain its misses.
+            recent_prompts: Arc::default(),
+            ..self.clone()
+        };
+        let any_token = vec![Token(0)];
+        adapted
+            .score(any_token.clone(), any_token, None, "", "model")?
+            .await?;
+        Ok(adapted)
+    }
+
+    pub fn has_adapter(&self) -> bool {
+        self.adapter.is_some()
     }
 
     /// There are none while the model is not loaded.
@@ -197,6 +223,7 @@ impl Generator {
         let starts = starts.get(self.processor.template_messages()..);
         Ok(Request {
             scope,
+            adapter: self.adapter.clone(),
             marks: marks::at(starts.unwrap_or_default(), ends_with_user_message(prompt)),
             max_tokens: max_tokens.min(context - tokens.len()),
             prompt: tokens,
@@ -369,7 +396,10 @@ impl LocalModel for Generator {
     ) -> Result<Scoring, ApiError> {
         self.check_prompt(&prompt, 1, field)?;
         self.check_vocabulary(labels.iter(), field)?;
-        let request = scoring::request(cache_scope(scope), prompt, labels, fork);
+        let request = Request {
+            adapter: self.adapter.clone(),
+            ..scoring::request(cache_scope(scope), prompt, labels, fork)
+        };
         let updates = updates::submit(&*self.runner, request, Purpose::Scoring, None);
         Ok(Box::pin(scoring::label_scores(updates)))
     }

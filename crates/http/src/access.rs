@@ -98,10 +98,14 @@ impl Access {
         self.keys.is_empty() && self.is_on_loopback
     }
 
+    pub fn is_open_to_strangers(&self) -> bool {
+        self.keys.is_empty() && !self.is_on_loopback
+    }
+
     /// Whether a caller may read the questions that were asked under a key's name. Without keys,
     /// all callers have the same empty name.
     pub fn may_quote(&self, caller: &Caller, key: &str) -> bool {
-        caller.name == key && (!self.keys.is_empty() || self.is_on_loopback)
+        caller.name == key && !self.is_open_to_strangers()
     }
 
     pub fn admit(&self, request: &Request, rules: RouteRules) -> Admission {

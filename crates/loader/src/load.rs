@@ -24,7 +24,7 @@ use crate::tokenizer::load_processor;
 pub struct RunningModel {
     pub model: Arc<Generator>,
     pub stopped: EngineStopped,
-    checkpoint: Arc<Checkpoint>,
+    pub checkpoint: Arc<Checkpoint>,
     template: Option<PathBuf>,
 }
 

@@ -7,11 +7,13 @@
 use std::sync::Arc;
 
 use reflexd_compute::{
-    Activation, Backend, Batch, ComputeError, Convolution, DeltaNetBuffers, DeltaNetShape,
-    DeltaNetWeights, Draw, Drawn, ExpertBuffers, ExpertWeights, HeadNorms, Heads, HostRows,
-    IndexWeights, KvFormat, Norm, Part, Precision, Rope, Router, SharedExpert, SlotCopier, Values,
+    Activation, AdaptedRows, Backend, Batch, ComputeError, Convolution, DeltaNetBuffers,
+    DeltaNetShape, DeltaNetWeights, Draw, Drawn, ExpertBuffers, ExpertWeights, HeadNorms, Heads,
+    HostRows, IndexWeights, KvFormat, LayerChanges, Norm, Part, Precision, Rope, Router,
+    SharedExpert, SlotCopier, Values,
 };
 
+use crate::adapters::StepAdapters;
 use crate::decoder::Decoder;
 use crate::error::LoadError;
 use crate::kv_cache::{CacheSize, KvCache, SideLayers};
@@ -73,6 +75,7 @@ fn shapes_of(
         backend,
         batch: &Batch::default(),
         tokens: &[],
+        adapters: StepAdapters::default(),
         needs_logits: true,
         tables: &tables,
         cache: &mut cache,
@@ -98,6 +101,7 @@ impl Backend for DryRun {
     type KvPool = ();
     type States = ();
     type Routes = ();
+    type Adapter = ();
 
     do_nothing! {
         fn set_kv_format(KvFormat);
@@ -120,6 +124,7 @@ impl Backend for DryRun {
         fn soft_cap(&mut (), f32);
         fn matmul(&(), &(), Option<&()>, &mut ());
         fn matmul_gated(&(), &(), Option<&()>, Activation, &mut (), &mut ());
+        fn adapt(&[AdaptedRows<'_, ()>], usize, &(), &mut ());
         fn route(&Batch, &(), &Router<()>, &mut ());
         fn run_experts(&(), &ExpertWeights<(), ()>, &(), ExpertBuffers<'_, ()>);
         fn combine(&(), &(), Option<SharedExpert<'_, ()>>, &mut ());
@@ -138,6 +143,10 @@ impl Backend for DryRun {
     }
 
     fn load_vector(&mut self, _: &[f32]) -> Done {
+        Ok(())
+    }
+
+    fn load_adapter(&mut self, _: LayerChanges) -> Done {
         Ok(())
     }
 

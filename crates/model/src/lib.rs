@@ -6,6 +6,7 @@
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
+mod adapters;
 mod checkpoint;
 mod config;
 mod cost;

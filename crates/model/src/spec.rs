@@ -1,8 +1,11 @@
 //! What a model needs of a device. Each layer adds its share as it is loaded, so no family has to
 //! describe itself a second time.
 
+use std::collections::HashMap;
+
 use reflexd_compute::{DeltaNetShape, Heads, WeightFormat};
 
+use crate::adapters::{FusedPart, LinearSpec};
 use crate::error::LoadError;
 use crate::quantization::{Quantization, Tolerance};
 use crate::step::RoutesShape;
@@ -25,6 +28,10 @@ pub(crate) struct Spec {
     pub(crate) ngrams: Ngrams,
     /// The matrices that tokens are multiplied by.
     pub(crate) matrices: Vec<MatrixSpec>,
+    /// The layers that an adapter may change, by their numbers.
+    pub(crate) linears: Vec<LinearSpec>,
+    /// The modules that some files have as parts of a larger one.
+    pub(crate) fused_parts: HashMap<String, FusedPart>,
     /// The shape of every layer of experts.
     pub(crate) routes: Option<RoutesShape>,
     /// How far the lists had come before each layer, and after the last.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use reflexd_compute::{Activation, Backend, Batch, ComputeError, Precision};
 
+use crate::adapters::StepAdapters;
 use crate::kv_cache::KvCache;
 use crate::pool::{Lease, Pool};
 use crate::tables::Tables;
@@ -84,6 +85,7 @@ pub(crate) struct Step<'a, B: Backend> {
     pub(crate) backend: &'a mut B,
     pub(crate) batch: &'a Batch,
     pub(crate) tokens: &'a [u32],
+    pub(crate) adapters: StepAdapters<'a, B::Adapter>,
     /// False in a step that only fills the cache. Its final hidden states are not read.
     pub(crate) needs_logits: bool,
     /// In a later stage, this has the residual that the stage before has left.

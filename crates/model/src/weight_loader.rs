@@ -7,6 +7,7 @@ use std::fmt::Display;
 use reflexd_checkpoint::{Dequantized, Stacked, Tensor, Tensors};
 use reflexd_compute::{Backend, Heads, MatrixSource, Part, WeightFormat};
 
+use crate::adapters::{FusedPart, Origin};
 use crate::config::Config;
 use crate::error::LoadError;
 use crate::quantization::{Quantization, Tolerance};
@@ -36,6 +37,7 @@ pub(crate) struct Projection {
     pub(crate) weight: Tensor,
     pub(crate) bias: Option<Tensor>,
     pub(crate) tolerance: Tolerance,
+    pub(crate) origin: Origin,
 }
 
 impl Projection {
@@ -50,6 +52,23 @@ impl Projection {
             weight: select(&self.weight),
             bias: self.bias.as_ref().map(select),
             tolerance: self.tolerance,
+            origin: self.origin.select(&rows),
+        }
+    }
+
+    /// Does what `select_in_heads` does, where that undoes a converter's order of the outputs.
+    pub(crate) fn restore_order(&self, head_size: usize, outputs: &[usize]) -> Self {
+        Self {
+            origin: self.origin.clone(),
+            ..self.select_in_heads(head_size, outputs)
+        }
+    }
+
+    /// Says that a converter has stored the outputs of `transformers` in this order.
+    pub(crate) fn stored_in_order(self, outputs: &[usize]) -> Self {
+        Self {
+            origin: self.origin.select(outputs),
+            ..self
         }
     }
 
@@ -145,7 +164,10 @@ impl<B: Backend> Loader<'_, B> {
         } else {
             None
         };
+        let full_name = self.full_name(module);
+        let fused = self.spec.fused_parts.get(&full_name).cloned();
         Ok(Projection {
+            origin: Origin::new(full_name, outputs, fused),
             weight: self.tensor(&format!("{module}.weight"), &[outputs, inputs])?,
             bias,
             tolerance: Tolerance::FourBits,
@@ -171,6 +193,17 @@ impl<B: Backend> Loader<'_, B> {
         parts: &[(&str, usize)],
     ) -> Result<(), LoadError> {
         let outputs = parts.iter().map(|(_, outputs)| outputs).sum();
+        let mut first_output = 0;
+        for &(part, rows) in parts {
+            let place = FusedPart {
+                module: self.full_name(fused),
+                module_outputs: outputs,
+                first_output,
+            };
+            self.spec.fused_parts.insert(self.full_name(part), place);
+            first_output += rows;
+        }
+
         for (kind, columns) in [("weight", inputs), ("bias", 1)] {
             let name = format!("{fused}.{kind}");
             if !self.contains(&name) {

@@ -1,5 +1,6 @@
 //! The `reflexd` command.
 
+mod adapters;
 mod bench;
 mod cache;
 mod calibrate;

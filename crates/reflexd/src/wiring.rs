@@ -5,17 +5,20 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
 use axum::Router;
 use futures_util::future::{BoxFuture, join_all, select_all};
 use futures_util::stream::{Stream, StreamExt};
-use reflexd_chat::{ApiError, ErrorKind};
+use reflexd_cascade::Cascade;
+use reflexd_chat::{ApiError, ErrorKind, LOCAL};
 use reflexd_http::{Access, Connections, Halt};
-use reflexd_loader::{EngineStopped, ModelRole, OpenDevice};
+use reflexd_loader::{EngineStopped, ModelRole, OpenDevice, RunningModel};
+use reflexd_wire::adapters::Load;
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use crate::adapters::Adapters;
 use crate::cascade::CascadeBuilder;
 use crate::embedder::EmbedderSource;
 use crate::models::{self, Learning, LocalModels};
@@ -50,6 +53,7 @@ impl Server {
         // Clients that connect early wait in the backlog.
         let access = access(settings)?;
         let listener = bind(settings.host(), settings.port()).await?;
+        let wanted_adapters = settings.adapters()?;
         let builder = CascadeBuilder::new(settings)?;
         let device = OpenDevice::new(&settings.load_options(), ModelRole::Served)?;
         let device_name = device.name();
@@ -74,6 +78,7 @@ impl Server {
         let trajectories = builder.trajectories();
         let ledger_folder = builder.ledger_folder();
         let cascade = builder.build(served.model.clone(), judge.model.clone(), learner_models);
+        let adapters = load_adapters(settings, served, &cascade, wanted_adapters).await?;
         let cascade_flushed = Box::pin(cascade.shutdown());
 
         let judge = local.separate_judge.as_ref();
@@ -88,7 +93,7 @@ impl Server {
         access.announce();
         let halt = Halt::default();
         let router = routes::router(Services {
-            models: ServedModels::new(served, settings.model_choices()),
+            models: ServedModels::new(served, settings.model_choices(), adapters),
             separate_judge,
             cascade,
             embedder,
@@ -155,6 +160,26 @@ impl Server {
             flushed,
         }
     }
+}
+
+async fn load_adapters(
+    settings: &Settings,
+    base: &RunningModel,
+    cascade: &Cascade,
+    wanted: Vec<Load>,
+) -> anyhow::Result<Adapters> {
+    let mut taken_names = cascade.chat_models();
+    taken_names.extend([LOCAL, settings.model_name()].map(str::to_owned));
+    taken_names.extend(settings.model_choices().into_iter().map(|(name, _)| name));
+    let adapters = Adapters::new(base, taken_names);
+    for load in wanted {
+        let subject = format!("--lora {}", load.name);
+        let loaded = adapters.load(load).await;
+        loaded
+            .map_err(|error| anyhow!(error.message))
+            .context(subject)?;
+    }
+    Ok(adapters)
 }
 
 fn learning(builder: &CascadeBuilder) -> Learning {

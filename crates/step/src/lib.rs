@@ -10,5 +10,5 @@ pub use plan::{
     StateMove, StepError, StepOutput, StepPlan, Upcoming, max_window_pages,
 };
 pub use request::{
-    AllowedTokens, Mark, Priority, Request, SamplingParams, Scope, Scored, Token, Worth,
+    Adapter, AllowedTokens, Mark, Priority, Request, SamplingParams, Scope, Scored, Token, Worth,
 };

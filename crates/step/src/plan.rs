@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::request::{AllowedTokens, SamplingParams, Token};
+use crate::request::{Adapter, AllowedTokens, SamplingParams, Token};
 
 /// Runs steps. It owns the bytes of the KV pages; the scheduler decides what each page is for.
 pub trait Executor {
@@ -149,6 +149,7 @@ pub struct Span<'a> {
     pub window_pages: &'a [PageId],
     /// This is present if the model has recurrent layers.
     pub state: Option<StateMove>,
+    pub adapter: Option<&'a Adapter>,
     pub sampling: &'a SamplingParams,
     /// For each draw in turn, the tokens that may be drawn. A draw without an entry is free.
     pub allowed: &'a [AllowedTokens],

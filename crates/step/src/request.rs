@@ -1,6 +1,8 @@
 //! What a client asks of the engine, once its text has become tokens.
 
+use std::any::Any;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 /// An index into the model's vocabulary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,10 +18,20 @@ impl Token {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scope(pub [u8; 32]);
 
+/// Weights that change the model for some requests. Those share cached tokens only with each other.
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    /// A hash of all that decides what it computes.
+    pub digest: [u8; 32],
+    /// Only the executor knows their type. It frees its own copy once no request can name them.
+    pub weights: Arc<dyn Any + Send + Sync>,
+}
+
 /// One continuation of one prompt.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub scope: Scope,
+    pub adapter: Option<Adapter>,
     pub prompt: Vec<Token>,
     /// The most tokens to generate. Zero only computes the prompt.
     pub max_tokens: usize,

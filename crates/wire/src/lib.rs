@@ -7,6 +7,7 @@
 //!
 //! Internal to reflexd. Its interface may change in any release.
 
+pub mod adapters;
 mod blocks;
 mod body;
 mod caller;

@@ -1,157 +1,109 @@
-//! A LoRA adapter, as PEFT saves it. Each matrix that it adapts becomes one tensor, which is merged
-//! as it is read, so no family or back end knows of the adapter.
+//! A LoRA adapter, as PEFT saves it.
 
+mod config;
 mod merged;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::Deserialize;
-use serde_json::{Map, Value};
-
-pub(crate) use self::merged::Merged;
+use self::config::Config;
+pub(crate) use self::merged::{Merged, merge};
 use crate::error::FileError;
 use crate::tensor::Tensor;
-use crate::tensors::Tensors;
 use crate::{files, quantized, safetensors};
 
-/// With any of these, an adapter is more than `scale * B * A` added to some matrices.
-const UNSUPPORTED_OPTIONS: [&str; 12] = [
-    "use_dora",
-    "use_rslora",
-    "use_qalora",
-    "lora_bias",
-    "fan_in_fan_out",
-    "rank_pattern",
-    "alpha_pattern",
-    "modules_to_save",
-    "trainable_token_indices",
-    "target_parameters",
-    "layer_replication",
-    "alora_invocation_tokens",
-];
+/// The parts of a model that no text passes through have one of these in their names.
+const OTHER_MODELS: [&str; 4] = ["vision", "visual", "audio", "multi_modal"];
 
-#[derive(Deserialize)]
-struct Config {
-    peft_type: String,
-    r: usize,
-    lora_alpha: f32,
-    #[serde(flatten)]
-    options: Map<String, Value>,
+/// What an adapter adds to one matrix: `scale * up * down`.
+pub struct LoraFactors {
+    /// PEFT's `lora_A`, with a row for each of the rank.
+    pub down: Tensor,
+    /// PEFT's `lora_B`, with a row for each output.
+    pub up: Tensor,
+    pub scale: f32,
 }
 
-impl Config {
-    fn check(&self) -> Result<(), String> {
-        if self.peft_type != "LORA" {
-            let kind = &self.peft_type;
-            return Err(format!(
-                "only LoRA adapters are supported, and not {kind:?}"
-            ));
-        }
-        if self.r == 0 {
-            return Err("its rank `r` is zero".into());
-        }
-        for option in UNSUPPORTED_OPTIONS {
-            if self.options.get(option).is_some_and(is_set) {
-                return Err(format!(
-                    "only a plain LoRA is supported, and this one has `{option}`"
-                ));
+impl LoraFactors {
+    /// Returns the factors by their module, which has a name like `model.layers.0.mlp.up_proj`.
+    pub fn open(folder: &Path) -> Result<BTreeMap<String, Self>, FileError> {
+        let config = Config::read(folder)?;
+        let path = folder.join(files::ADAPTER_WEIGHTS);
+        let invalid = |problem: String| FileError::new(&path, problem);
+
+        let mut by_module = BTreeMap::new();
+        for (module, pair) in open_pairs(&path)? {
+            let [Some(down), Some(up)] = pair else {
+                return Err(invalid(format!("it has only one factor for {module:?}")));
+            };
+            let (&[rank, _], &[_, up_rank]) = (&down.shape[..], &up.shape[..]) else {
+                return Err(invalid(format!(
+                    "its factors for {module:?} are no matrices"
+                )));
+            };
+            if rank != up_rank || !config.allows_rank(rank) {
+                let expected = config.r;
+                return Err(invalid(format!(
+                    "its factors for {module:?} are not of the rank {expected}"
+                )));
             }
+            let scale = config.scale(rank);
+            by_module.insert(module, Self { down, up, scale });
         }
-        Ok(())
+        Ok(by_module)
+    }
+
+    /// The outputs and the inputs of the matrix that they adapt.
+    pub fn shape(&self) -> [usize; 2] {
+        [self.up.shape[0], self.down.shape[1]]
+    }
+
+    pub fn rank(&self) -> usize {
+        self.down.shape[0]
     }
 }
 
-fn is_set(option: &Value) -> bool {
-    match option {
-        Value::Null | Value::Bool(false) => false,
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(members) => !members.is_empty(),
-        _ => true,
-    }
-}
-
-/// Applies the adapter in `folder` to the tensors of its base.
-pub(crate) fn merge(folder: &Path, tensors: &mut Tensors) -> Result<(), FileError> {
-    let config_path = folder.join(files::ADAPTER_CONFIG);
-    let config: Config = files::read_json(&config_path)?;
-    config
-        .check()
-        .map_err(|problem| FileError::new(&config_path, problem))?;
-
-    let path = folder.join(files::ADAPTER_WEIGHTS);
-    let invalid = |problem: String| FileError::new(&path, problem);
-    for (name, factors) in read_factors(&path)? {
-        let (Some(down), Some(up)) = (factors.down, factors.up) else {
-            return Err(invalid(format!("it has only one factor for {name}")));
-        };
-        let (&[rank, columns], &[rows, up_rank]) = (&down.shape[..], &up.shape[..]) else {
-            return Err(invalid(format!("its factors for {name} are no matrices")));
-        };
-        if rank != config.r || up_rank != config.r {
-            let rank = config.r;
-            return Err(invalid(format!(
-                "its factors for {name} are not of the rank {rank}"
-            )));
-        }
-        let base = tensors.get(&name, &[rows, columns]);
-        let base = base.map_err(|error| invalid(format!("it does not fit its base: {error}")))?;
-        if base.format.is_quantized() || base.is_widened() {
-            return Err(base.error(
-                "is quantized, so no adapter can be merged into it; \
-                 use the original base, with --quant",
-            ));
-        }
-
-        let scale = config.lora_alpha / config.r as f32;
-        tensors.insert(
-            name,
-            Tensor::merged(Merged {
-                base,
-                down,
-                up,
-                scale,
-            }),
-        );
-    }
-    Ok(())
-}
-
-#[derive(Default)]
-struct Factors {
-    down: Option<Tensor>,
-    up: Option<Tensor>,
-}
-
-/// Returns the factors by the name of the matrix that they adapt.
-fn read_factors(path: &Path) -> Result<BTreeMap<String, Factors>, FileError> {
+/// Returns each module's `lora_A` and `lora_B`.
+fn open_pairs(path: &Path) -> Result<BTreeMap<String, [Option<Tensor>; 2]>, FileError> {
     if !path.exists() {
         return Err(FileError::new(path, "the adapter's weights are missing"));
     }
     let arrays = safetensors::open(path).map_err(|error| FileError::new(path, error))?;
-    let mut by_matrix = BTreeMap::<String, Factors>::new();
+    let mut pairs = BTreeMap::<String, [Option<Tensor>; 2]>::new();
     for array in arrays {
+        let name = &array.name;
+        if OTHER_MODELS.iter().any(|other| name.contains(other)) {
+            continue;
+        }
         let unsupported = || {
-            let name = &array.name;
-            FileError::new(
-                path,
-                format!("{name} is no LoRA factor of a layer's matrix"),
-            )
+            let problem = format!("{name:?} is no LoRA factor of a linear layer");
+            FileError::new(path, problem)
         };
-        // What comes before the layers depends on the class that PEFT has wrapped.
-        let (_, in_layers) = array.name.split_once(".layers.").ok_or_else(unsupported)?;
-        let (module, part) = in_layers.split_once(".lora_").ok_or_else(unsupported)?;
-        let matrix = format!("model.layers.{module}.weight");
-        let factors = by_matrix.entry(matrix).or_default();
+        let (module, part) = name.split_once(".lora_").ok_or_else(unsupported)?;
+        let [down, up] = pairs.entry(in_text_model(module)).or_default();
         let factor = match part {
-            "A.weight" => &mut factors.down,
-            "B.weight" => &mut factors.up,
+            "A.weight" => down,
+            "B.weight" => up,
             _ => return Err(unsupported()),
         };
+        if factor.is_some() {
+            let problem = format!("{name:?} adapts the same matrix as another tensor");
+            return Err(FileError::new(path, problem));
+        }
         *factor = quantized::floats(&array)?.pop();
     }
-    if by_matrix.is_empty() {
-        return Err(FileError::new(path, "the adapter has no tensors"));
+    if pairs.is_empty() {
+        let problem = "the adapter has no tensors for a model of text";
+        return Err(FileError::new(path, problem));
     }
-    Ok(by_matrix)
+    Ok(pairs)
+}
+
+/// What comes before a module's own name depends on the class that PEFT has wrapped.
+fn in_text_model(module: &str) -> String {
+    if let Some((_, in_layers)) = module.split_once(".layers.") {
+        return format!("model.layers.{in_layers}");
+    }
+    let own = module.rsplit_once('.').map_or(module, |(_, own)| own);
+    format!("model.{own}")
 }

@@ -5,12 +5,14 @@
 //!
 //! - Products go from `matmul`, which shares them out, through `tiles` to the inner loops in
 //!   `blocks`.
+//! - `adapter` adds a LoRA to a product.
 //! - `attention` reads the pages that `kv_pool` lays out.
 //! - `delta_net` has Gated DeltaNet, and `convolution` the other use of recurrent states.
 //! - `elementwise` and `streams` have all that works on one row at a time.
 //!
 //! Kernels are written against the traits in `simd`, and run on the threads of `workers`.
 
+mod adapter;
 mod attention;
 mod blocks;
 mod buffer;
@@ -36,6 +38,7 @@ use std::time::{Duration, Instant};
 
 use reflexd_quant::Part;
 
+use self::adapter::Adaptation;
 use self::buffer::Buffer;
 use self::delta_net::States;
 use self::disjoint::Disjoint;
@@ -50,6 +53,7 @@ pub use self::simd::InstructionSet;
 use self::streams::{MixStreams, NormStreams, Spread};
 pub use self::workers::Workers;
 use crate::activation::Activation;
+use crate::adapter::{AdaptedRows, LayerChanges};
 use crate::attention::{HeadNorms, Heads, PAGE_TOKENS, Rope, Values};
 use crate::backend::{Backend, Precision};
 use crate::batch::Batch;
@@ -126,6 +130,7 @@ impl Backend for Cpu {
     type KvPool = KvPool;
     type States = States;
     type Routes = Routes;
+    type Adapter = LayerChanges;
 
     fn load_parts(&mut self, parts: &[Part<'_>]) -> Result<Matrix, ComputeError> {
         Matrix::load(parts, &mut self.arena, &mut self.workers)
@@ -133,6 +138,10 @@ impl Backend for Cpu {
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, ComputeError> {
         Ok(values.to_vec())
+    }
+
+    fn load_adapter(&mut self, changes: LayerChanges) -> Result<LayerChanges, ComputeError> {
+        Ok(changes)
     }
 
     fn buffer(
@@ -394,6 +403,21 @@ impl Backend for Cpu {
     ) {
         self.matmul(x, weights, bias, gate_up);
         self.gate(activation, gate_up, gate_up, out.width(), out);
+    }
+
+    fn adapt(
+        &mut self,
+        adapted: &[AdaptedRows<'_, LayerChanges>],
+        layer: usize,
+        x: &Buffer,
+        out: &mut Buffer,
+    ) {
+        for AdaptedRows { rows, adapter } in adapted {
+            if let Some(change) = &adapter[layer] {
+                let rows = rows.clone();
+                Adaptation { change, rows, x }.add_to(self.isa, &mut self.workers, out);
+            }
+        }
     }
 
     fn route(

@@ -14,6 +14,7 @@ use self::attention::{Entry, KvPool, rope_row, rotate};
 use self::delta_net::States;
 use self::math::{activate, dot, normalized};
 use crate::activation::Activation;
+use crate::adapter::{AdaptedRows, LayerChanges};
 use crate::attention::{HeadNorms, Heads, PAGE_TOKENS, Rope, Values};
 use crate::backend::{Backend, Precision};
 use crate::batch::Batch;
@@ -113,6 +114,7 @@ impl Backend for Reference {
     type KvPool = KvPool;
     type States = States;
     type Routes = Routes;
+    type Adapter = LayerChanges;
 
     fn load_parts(&mut self, parts: &[Part<'_>]) -> Result<Vec<Rows>, ComputeError> {
         parts
@@ -124,6 +126,10 @@ impl Backend for Reference {
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, ComputeError> {
         Ok(values.to_vec())
+    }
+
+    fn load_adapter(&mut self, changes: LayerChanges) -> Result<LayerChanges, ComputeError> {
+        Ok(changes)
     }
 
     fn buffer(
@@ -351,6 +357,28 @@ impl Backend for Reference {
     ) {
         self.matmul(x, weights, bias, gate_up);
         self.gate(activation, gate_up, gate_up, out.width, out);
+    }
+
+    fn adapt(
+        &mut self,
+        adapted: &[AdaptedRows<'_, LayerChanges>],
+        layer: usize,
+        x: &Buffer,
+        out: &mut Buffer,
+    ) {
+        for AdaptedRows { rows, adapter } in adapted {
+            let Some(change) = &adapter[layer] else {
+                continue;
+            };
+            for row in rows.clone() {
+                for (down, up) in change.down.chunks(x.width).zip(change.up.chunks(out.width)) {
+                    let coefficient = dot(&x.rows[row], down) as f32;
+                    for (output, weight) in out.rows[row].iter_mut().zip(up) {
+                        *output += coefficient * weight;
+                    }
+                }
+            }
+        }
     }
 
     fn route(

@@ -9,6 +9,7 @@ use reflexd_compute::{
     Backend, Batch, ComputeError, Cpu, Drawn, ExpertMetrics, KvFormat, SlotCopier,
 };
 
+use crate::adapter::StagedTiles;
 use crate::attention::StagedBatch;
 use crate::buffer::Buffer;
 use crate::copier::{Stripe, StripeCopier};
@@ -34,6 +35,7 @@ pub struct Cuda {
     kv_format: KvFormat,
     queue: Queue,
     batch: Option<StagedBatch>,
+    adapted_tiles: Option<StagedTiles>,
     sampler: Sampler,
     mapped_tables: Option<MappedTables>,
     host_experts: Option<HostExperts>,
@@ -80,6 +82,7 @@ impl Cuda {
             queue: Queue::new(&stream, gpu.chip, module, cublas, scratch).map_err(too_full)?,
             kv_format: KvFormat::default(),
             batch: None,
+            adapted_tiles: None,
             sampler: Sampler::new(&stream).map_err(too_full)?,
             mapped_tables: None,
             host_experts: None,
@@ -151,7 +154,7 @@ impl Cuda {
 
     /// Follows the last operation of a step.
     fn end_operations(&mut self) {
-        self.batch = None;
+        self.begin_batch();
         if let Some(tables) = &mut self.mapped_tables {
             tables.end_step(&mut self.queue);
         }

@@ -12,13 +12,14 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::bf16;
 use reflexd_compute::{
-    Activation, Backend, Batch, ComputeError, Convolution, DeltaNetBuffers, DeltaNetShape,
-    DeltaNetWeights, DraftCheck, Draw, Drawn, ExpertBuffers, ExpertSources, ExpertWeights,
-    HeadNorms, Heads, HostRows, IndexWeights, KvFormat, Norm, Part, Precision, Rope, Router,
-    SharedExpert, SlotCopier, TableShape, Values, WeightFormat,
+    Activation, AdaptedRows, Backend, Batch, ComputeError, Convolution, DeltaNetBuffers,
+    DeltaNetShape, DeltaNetWeights, DraftCheck, Draw, Drawn, ExpertBuffers, ExpertSources,
+    ExpertWeights, HeadNorms, Heads, HostRows, IndexWeights, KvFormat, LayerChanges, Norm, Part,
+    Precision, Rope, Router, SharedExpert, SlotCopier, TableShape, Values, WeightFormat,
 };
 
 use super::Cuda;
+use crate::adapter::{Adapter, StagedTiles};
 use crate::attention::{self, KvPool};
 use crate::buffer::{Buffer, number_bytes, stride};
 use crate::delta_net::{self, States};
@@ -41,6 +42,7 @@ impl Backend for Cuda {
     type KvPool = KvPool;
     type States = States;
     type Routes = Routes;
+    type Adapter = Adapter;
 
     fn stored_bytes(&self, format: WeightFormat, weights: usize) -> usize {
         matrix::stored_bytes(format, weights)
@@ -84,6 +86,10 @@ impl Backend for Cuda {
             .start_upload(0..bytes, vector.address)
             .map_err(failure)?;
         Ok(vector)
+    }
+
+    fn load_adapter(&mut self, changes: LayerChanges) -> Result<Adapter, ComputeError> {
+        Adapter::load(&self.stream, &changes)
     }
 
     fn buffer(
@@ -313,6 +319,20 @@ impl Backend for Cuda {
         weights.multiply_gated(&mut self.queue, x, bias, activation, gate_up, out);
     }
 
+    fn adapt(
+        &mut self,
+        adapted: &[AdaptedRows<'_, Adapter>],
+        layer: usize,
+        x: &Buffer,
+        out: &mut Buffer,
+    ) {
+        let queue = &mut self.queue;
+        let tiles = self
+            .adapted_tiles
+            .get_or_insert_with(|| StagedTiles::new(queue, adapted));
+        tiles.adapt(queue, adapted, layer, x, out);
+    }
+
     fn route(&mut self, batch: &Batch, logits: &Buffer, router: &Router<Buffer>, out: &mut Routes) {
         let (staged, queue) = self.stage(batch);
         routing::route(queue, staged.slots(), logits, router, out);
@@ -443,6 +463,7 @@ impl Backend for Cuda {
 
     fn begin_batch(&mut self) {
         self.batch = None;
+        self.adapted_tiles = None;
     }
 
     fn check_drafts(&mut self, checks: &[DraftCheck]) {

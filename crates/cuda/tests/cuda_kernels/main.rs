@@ -4,6 +4,7 @@
 //! On a real GPU run them one at a time: ending one back end can spoil a capture that another has
 //! under way.
 
+mod adapters;
 mod attention;
 mod delta_net;
 mod draft_checks;

@@ -7,7 +7,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use reflexd_step::{
-    AllowedTokens, Mark, Pick, Priority, SamplingParams, Span, SpanOutput, StepError, Token, Worth,
+    Adapter, AllowedTokens, Mark, Pick, Priority, SamplingParams, Span, SpanOutput, StepError,
+    Token, Worth,
 };
 
 pub(crate) use self::ahead::Share;
@@ -52,6 +53,7 @@ pub(crate) struct Sequence {
     /// The position from which the next token will be drawn.
     next_draw: usize,
     end_tokens: Vec<Token>,
+    adapter: Option<Adapter>,
     sampling: SamplingParams,
     /// What the next draw may give, and then what the draw after each drafted token may give.
     allowed: Vec<AllowedTokens>,
@@ -114,6 +116,7 @@ impl Sequence {
             unscored: request.scored.positions(prompt_len).into(),
             next_draw: prompt_len - 1,
             end_tokens: request.end_tokens,
+            adapter: request.adapter,
             sampling: request.sampling,
             allowed: vec![AllowedTokens::Any],
             drafter,
@@ -177,6 +180,7 @@ impl Sequence {
             pages: self.lease.pages(),
             window_pages: self.lease.window_pages(),
             state: self.lease.state_move(),
+            adapter: self.adapter.as_ref(),
             sampling: &self.sampling,
             allowed: &self.allowed,
         }

@@ -61,6 +61,7 @@ prop_compose! {
         marks in prop::collection::vec(mark(), 0..6),
     ) -> Request {
         Request {
+            adapter: None,
             scope: Scope([u8::from(seed == 2); 32]),
             marks,
             priority,

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use reflexd_kv_block::{Block, BlockHash, Pool};
-use reflexd_step::{Request, Scope, SidePool};
+use std::sync::Arc;
+
+use reflexd_step::{Adapter, Request, Scope, SidePool};
 
 use super::rig::{Rig, assert_right, capacity, counting, decision, request};
 use crate::cached_tokens::{CachedTokens, Obstacle};
@@ -186,10 +188,25 @@ fn pages_without_their_snapshot_are_reported_and_not_loaded() {
 
 #[test]
 fn scopes_share_nothing_in_any_tier_and_wait_for_no_other() {
-    let in_scope = |scope| Request {
+    assert_kept_apart(|scope| Request {
         scope: Scope([scope; 32]),
         ..counting(0..21, 1)
-    };
+    });
+}
+
+#[test]
+fn adapters_share_nothing_with_each_other_or_with_the_base() {
+    assert_kept_apart(|number| Request {
+        adapter: (number > 1).then(|| Adapter {
+            digest: [number; 32],
+            weights: Arc::new(()),
+        }),
+        ..counting(0..21, 1)
+    });
+}
+
+/// `in_scope` makes the same request, but for what must keep its cached tokens apart.
+fn assert_kept_apart(in_scope: impl Fn(u8) -> Request) {
     for side in [SidePool::None, WINDOW, STATES] {
         let mut rig = restarted(side, &in_scope(1));
         let together = rig.submit_all(&[in_scope(2), in_scope(3)]);

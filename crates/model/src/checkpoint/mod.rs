@@ -14,9 +14,11 @@ use reflexd_checkpoint::{
     Fields, FileError, GenerationDefaults, Scheme, Tensor, Tensors, TrainedJudge, files,
 };
 use reflexd_compute::{Backend, Heads};
+use reflexd_step::Adapter;
 use serde_json::{Map, Value};
 
 use self::description::Description;
+use crate::adapters;
 use crate::config::Config;
 use crate::decoder::Decoder;
 use crate::dry_run::{self, DryRun};
@@ -240,6 +242,11 @@ impl Checkpoint {
         spec.unused_tensors
             .retain(|name| !name.ends_with("inv_freq") && !mtp::is_of_head(name));
         Ok((decoder, spec))
+    }
+
+    /// Reads the LoRA adapter in PEFT's folder, for requests to this model.
+    pub fn open_adapter(&self, folder: &Path) -> Result<Adapter, FileError> {
+        adapters::open(folder, &self.spec)
     }
 
     /// The file that has the configuration.

@@ -16,6 +16,7 @@ use reflexd_step::{Capacity, Executor, Pipeline, Span, StepError, StepOutput, St
 use self::output::OutputLayout;
 use self::short_step::{Draws, is_short};
 pub use self::stages::Stages;
+use crate::adapters::LoadedAdapters;
 use crate::checkpoint::Checkpoint;
 use crate::decoder::Decoder;
 use crate::dry_run::DryRun;
@@ -53,6 +54,7 @@ pub struct Model<B: Backend> {
     side_layers: SideLayers,
     vocabulary: usize,
     tables: Tables<B>,
+    adapters: LoadedAdapters<B::Adapter>,
     cache: KvCache<B>,
     workspace: Workspace<B>,
     /// A model with an MTP head has these buffers for its short steps.
@@ -68,14 +70,18 @@ pub struct Model<B: Backend> {
     batch: Batch,
     tokens: Vec<u32>,
     /// The steps that have been started and not finished, oldest first.
-    unfinished: VecDeque<OutputLayout>,
+    unfinished: VecDeque<(OutputLayout, SpanErrors)>,
 }
+
+/// For each span of a step, why it has failed.
+type SpanErrors = Vec<Option<StepError>>;
 
 /// What a step's forward pass leaves behind.
 struct ForwardPass<B: Backend> {
     hidden: Hidden<B>,
     /// These are present if the step is a short one.
     kept: Option<KeptInputs<B>>,
+    adapter_errors: SpanErrors,
 }
 
 impl<B: Backend> Model<B> {
@@ -154,6 +160,7 @@ impl<B: Backend> Model<B> {
             spec,
             vocabulary: config.vocab_size,
             tables,
+            adapters: LoadedAdapters::new(),
             cache,
             workspace,
             short_workspace,
@@ -221,7 +228,7 @@ impl<B: Backend> Model<B> {
         let pass = self.forward_and_sample(plan);
         self.upload_known_rows(plan)?;
         let mut drawn = self.backend.finish()?;
-        let errors = self.span_errors();
+        let errors = self.span_errors(&pass);
 
         let layout = OutputLayout::new(plan, pass.kept.is_some());
         self.end_short_step(plan, pass, Draws::Read(&mut drawn))?;
@@ -251,12 +258,14 @@ impl<B: Backend> Model<B> {
         self.tables.upload_prefetched(&mut self.backend)
     }
 
-    /// A span fails if one of its tokens got zeros for a row of a table.
-    fn span_errors(&self) -> Vec<Option<StepError>> {
-        let mut errors = Vec::new();
-        for sequence in self.batch.sequences() {
-            let cause = self.tables.failure(sequence.rows.clone());
-            errors.push(cause.map(|cause| StepError(cause.into())));
+    /// A span fails if it went without its adapter, or one of its tokens got zeros for a row of a
+    /// table.
+    fn span_errors(&self, pass: &ForwardPass<B>) -> SpanErrors {
+        let mut errors = pass.adapter_errors.clone();
+        for (error, sequence) in errors.iter_mut().zip(self.batch.sequences()) {
+            if let Some(cause) = self.tables.failure(sequence.rows.clone()) {
+                *error = Some(StepError(cause.into()));
+            }
         }
         errors
     }
@@ -265,6 +274,7 @@ impl<B: Backend> Model<B> {
     /// pick.
     fn forward(&mut self, plan: &StepPlan<'_>, is_short: bool) -> (ForwardPass<B>, Vec<u32>) {
         let picked_rows = self.lay_out(plan);
+        let adapter_errors = self.load_adapters(plan);
         let ngrams = self.spec.ngrams;
         self.tables
             .begin_step(&keys::of_step(ngrams, plan), &keys::upcoming(ngrams, plan));
@@ -276,8 +286,17 @@ impl<B: Backend> Model<B> {
         let pass = ForwardPass {
             hidden: decoder.forward(&mut step),
             kept: step.kept,
+            adapter_errors,
         };
+        self.adapters.end_batch();
         (pass, picked_rows)
+    }
+
+    fn load_adapters(&mut self, plan: &StepPlan<'_>) -> SpanErrors {
+        let spans = plan.spans.iter();
+        let spans: Vec<_> = spans.map(|it| (it.positions.len(), it.adapter)).collect();
+        let upload = |changes| self.backend.load_adapter(changes);
+        self.adapters.begin_step(&spans, &self.spec.linears, upload)
     }
 
     /// Gives the back end the operations that lead to the step's picks, and leaves it to the caller
@@ -299,6 +318,7 @@ impl<B: Backend> Model<B> {
             backend: &mut self.backend,
             batch: &self.batch,
             tokens: &self.tokens,
+            adapters: self.adapters.for_step(),
             needs_logits: true,
             inbox: self.inbox.as_ref(),
             tables: &self.tables,
@@ -375,7 +395,7 @@ fn picked_positions<'a>(plan: &'a StepPlan<'_>) -> impl Iterator<Item = (&'a Spa
         .flat_map(|span| span.picks.iter().map(move |&position| (span, position)))
 }
 
-fn fail_spans(output: &mut StepOutput, errors: Vec<Option<StepError>>) {
+fn fail_spans(output: &mut StepOutput, errors: SpanErrors) {
     for (result, error) in output.spans.iter_mut().zip(errors) {
         if let Some(error) = error {
             *result = Err(error);

@@ -7,15 +7,14 @@ use reflexd_compute::{Backend, ComputeError, SlotCopier};
 use reflexd_step::{Capacity, Executor, Pipeline, StepError, StepOutput, StepPlan};
 
 use super::short_step::is_short;
-use super::{Model, fail_spans};
+use super::{Model, SpanErrors, fail_spans};
 
 const PASSED_ON: &str = "the stage has passed the step on";
 
 /// What an earlier stage leaves of a step.
 struct Handover {
     residual: Vec<f32>,
-    /// There is an entry for each span.
-    errors: Vec<Option<StepError>>,
+    errors: SpanErrors,
 }
 
 /// A [`Model`] on any back end.
@@ -47,11 +46,9 @@ impl<B: Backend> AnyStage for Model<B> {
         let residual = self
             .backend
             .download(&pass.hidden.residual, self.batch.rows())?;
+        let errors = self.span_errors(&pass);
         self.passed_on = Some(pass);
-        Ok(Handover {
-            residual,
-            errors: self.span_errors(),
-        })
+        Ok(Handover { residual, errors })
     }
 
     fn end_step(&mut self, plan: &StepPlan<'_>, output: &StepOutput) -> Result<(), ComputeError> {

@@ -56,8 +56,8 @@ impl<B: Backend> SelfAttention<B> {
             let even = (0..heads.size).step_by(2);
             let odd = (1..heads.size).step_by(2);
             let halves: Vec<usize> = even.chain(odd).collect();
-            q = q.select_in_heads(heads.size, &halves);
-            k = k.select_in_heads(heads.size, &halves);
+            q = q.restore_order(heads.size, &halves);
+            k = k.restore_order(heads.size, &halves);
         }
 
         let mut norms = HeadNorms::NONE;

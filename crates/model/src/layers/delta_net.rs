@@ -43,14 +43,23 @@ impl<B: Backend> GatedDeltaNet<B> {
         let z = loader.projection("in_proj_z", hidden, shape.value_width())?;
         let b = loader.projection("in_proj_b", hidden, heads)?.exact();
         let a = loader.projection("in_proj_a", hidden, heads)?.exact();
-        Ok(Self {
+
+        let values = value_order(shape, shape.value_size);
+        let first_value = 2 * shape.key_width();
+        let channels = (0..first_value).chain(values.iter().map(|value| first_value + value));
+        let qkv = qkv.stored_in_order(&Vec::from_iter(channels));
+        let z = z.stored_in_order(&values);
+        let strengths = [b, a].map(|strength| strength.stored_in_order(&value_order(shape, 1)));
+        let layer = Self {
             shape,
             state_layer: loader.spec.add_recurrent_layer(shape),
             in_proj_qkvz: Linear::fuse(&mut loader, &[qkv, z])?,
-            in_proj_ba: Linear::fuse(&mut loader, &[b, a])?,
+            in_proj_ba: Linear::fuse(&mut loader, &strengths)?,
             rule: load_rule(&mut loader, shape, gate)?,
             out_proj: Linear::load(&mut loader, "out_proj", shape.value_width(), hidden)?,
-        })
+        };
+        layer.out_proj.has_inputs_in_order(&mut loader, values);
+        Ok(layer)
     }
 
     pub(crate) fn forward(&self, step: &mut Step<B>, x: &Rows<B>) -> Rows<B> {
@@ -85,6 +94,13 @@ impl<B: Backend> GatedDeltaNet<B> {
             .gated_delta_net(step.batch, &self.rule, states, rows);
         out
     }
+}
+
+/// The place in `transformers` of each of `size` numbers of each value head. GGUF files have those
+/// heads in another order.
+fn value_order(shape: DeltaNetShape, size: usize) -> Vec<usize> {
+    let place = |index| shape.grouped_head(index / size) * size + index % size;
+    (0..shape.value_heads * size).map(place).collect()
 }
 
 fn load_rule<B: Backend>(

@@ -1,4 +1,4 @@
-//! A matrix product, with a bias if the checkpoint has one.
+//! A matrix product, with a bias if the checkpoint has one, and the changes of a step's adapters.
 
 use reflexd_checkpoint::Stacked;
 use reflexd_compute::{
@@ -6,6 +6,7 @@ use reflexd_compute::{
 };
 
 use super::columns::Columns;
+use crate::adapters::LinearSpec;
 use crate::error::LoadError;
 use crate::quantization::Tolerance;
 use crate::spec::MatrixSpec;
@@ -18,6 +19,8 @@ pub(crate) struct Linear<B: Backend> {
     /// The input for each column of the weight, if those have been sorted.
     input_order: Option<Columns<B>>,
     outputs: usize,
+    /// Its index in the spec, by which an adapter names it.
+    number: usize,
 }
 
 impl<B: Backend> Linear<B> {
@@ -45,12 +48,24 @@ impl<B: Backend> Linear<B> {
             None => None,
         };
         let parts = parts(loader, &projections);
+        let number = loader.spec.linears.len();
+        loader.spec.linears.push(LinearSpec {
+            inputs: projections[0].weight.columns(),
+            input_order: None,
+            parts: projections.iter().map(|it| it.origin.clone()).collect(),
+        });
         Ok(Self {
+            number,
             weight: loader.upload(&parts)?,
             bias: load_bias(loader, &projections)?,
             input_order,
             outputs: parts.iter().map(|(_, part)| part.rows()).sum(),
         })
+    }
+
+    /// Says that a converter has stored the inputs of `transformers` in this order.
+    pub(crate) fn has_inputs_in_order(&self, loader: &mut Loader<B>, inputs: Vec<usize>) {
+        loader.spec.linears[self.number].input_order = Some(inputs);
     }
 
     /// The result is in half precision, so it can go on into another linear layer.
@@ -70,10 +85,8 @@ impl<B: Backend> Linear<B> {
         x: &Rows<B>,
     ) -> Rows<B> {
         let sorted = self.sort_inputs(step, x);
-        let x = sorted.as_ref().unwrap_or(x);
         let mut out = step.new_rows(self.outputs, precision);
-        step.backend
-            .matmul(x, &self.weight, self.bias.as_ref(), &mut out);
+        self.multiply(step, x, sorted.as_ref(), &mut out);
         out
     }
 
@@ -85,9 +98,16 @@ impl<B: Backend> Linear<B> {
         x: &Rows<B>,
     ) -> Rows<B> {
         let sorted = self.sort_inputs(step, x);
-        let x = sorted.as_ref().unwrap_or(x);
         let mut gate_up = step.new_rows(self.outputs, Precision::Half);
         let mut out = step.new_rows(self.outputs / 2, Precision::Half);
+        if step.adapters.change(self.number) {
+            self.multiply(step, x, sorted.as_ref(), &mut gate_up);
+            step.backend
+                .gate(activation, &gate_up, &gate_up, self.outputs / 2, &mut out);
+            return out;
+        }
+
+        let x = sorted.as_ref().unwrap_or(x);
         let bias = self.bias.as_ref();
         step.backend
             .matmul_gated(x, &self.weight, bias, activation, &mut gate_up, &mut out);
@@ -103,12 +123,33 @@ impl<B: Backend> Linear<B> {
         routes: &mut Routes<B>,
     ) -> Rows<B> {
         let sorted = self.sort_inputs(step, x);
-        let x = sorted.as_ref().unwrap_or(x);
         let mut logits = step.new_rows(self.outputs, Precision::Full);
+        if step.adapters.change(self.number) {
+            self.multiply(step, x, sorted.as_ref(), &mut logits);
+            step.backend.route(step.batch, &logits, router, routes);
+            return logits;
+        }
+
+        let x = sorted.as_ref().unwrap_or(x);
         let weights = (&self.weight, self.bias.as_ref());
         step.backend
             .matmul_and_route(step.batch, x, weights, router, &mut logits, routes);
         logits
+    }
+
+    /// The weight takes `sorted` if there is that. An adapter takes `x` in either case.
+    fn multiply(
+        &self,
+        step: &mut Step<B>,
+        x: &Rows<B>,
+        sorted: Option<&Rows<B>>,
+        out: &mut Rows<B>,
+    ) {
+        step.backend
+            .matmul(sorted.unwrap_or(x), &self.weight, self.bias.as_ref(), out);
+        if step.adapters.change(self.number) {
+            step.backend.adapt(&step.adapters.rows, self.number, x, out);
+        }
     }
 
     /// Returns `None` if the weight takes `x` as it is.

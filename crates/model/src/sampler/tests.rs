@@ -32,6 +32,7 @@ fn last_span<'a>(tokens: &'a [Token], sampling: &'a SamplingParams) -> Span<'a> 
         pages: &[],
         window_pages: &[],
         state: None,
+        adapter: None,
         sampling,
         allowed: &[],
     }

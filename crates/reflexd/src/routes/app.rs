@@ -8,7 +8,7 @@ use reflexd_cascade::{Cascade, Ledger};
 use reflexd_chat::{ApiError, LocalModel};
 use reflexd_generate::Generator;
 use reflexd_http::{Access, Halt, Queue};
-use reflexd_wire::{Caller, DecodeContext, DecodedRequest, Protocol};
+use reflexd_wire::{Caller, DecodeContext, DecodedRequest, Protocol, RoutingOptions};
 
 use super::response_store::MemoryStore;
 use super::served_models::ServedModels;
@@ -69,6 +69,18 @@ impl App {
             halt: services.halt,
             started: unix_time(),
         }
+    }
+
+    /// Refuses a `model` that is likely to be a slip. An adapter's own name is none.
+    pub(super) fn check_name(
+        &self,
+        chosen: &Generator,
+        routing: &RoutingOptions,
+    ) -> Result<(), ApiError> {
+        if chosen.has_adapter() {
+            return Ok(());
+        }
+        self.cascade.check_model(routing)
     }
 
     pub(super) fn decode(

@@ -71,7 +71,7 @@ fn submit(
 ) -> Result<Submitted, ApiError> {
     let (body, mut permit) = body.open()?;
     let name = app.models.requested_name(&body);
-    let model = app.models.choose(name.as_deref(), protocol);
+    let model = &app.models.choose(name.as_deref(), protocol)?;
     context.record_model(model);
     let DecodedRequest {
         query,
@@ -80,7 +80,7 @@ fn submit(
         mut encoder,
         history_bytes,
     } = app.decode(model, protocol, &context.caller, &body)?;
-    app.cascade.check_model(&routing)?;
+    app.check_name(model, &routing)?;
     permit.hold_places(query.prompts.len() * query.choices)?;
     permit.hold_more_bytes(history_bytes)?;
 
@@ -97,7 +97,7 @@ fn submit(
     let events = if is_routed {
         app.cascade
             .respond(&context.id, query, &routing, protocol, is_streamed)
-    } else if let Err(refusal) = app.cascade.check_unrouted(&routing) {
+    } else if let Err(refusal) = app.cascade.check_unrouted(&routing, model.name()) {
         Err(refusal)
     } else {
         model.respond(&query, &scope, protocol.field_names())

@@ -5,7 +5,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::routing::{MethodRouter, post};
 use axum::{Extension, Json};
-use reflexd_cascade::{HeadChange, HeadReport, Learner, LedgerReader, run_blocking};
+use reflexd_cascade::{HeadChange, HeadReport, Learner, LedgerReader};
 use reflexd_chat::{ApiError, ErrorKind};
 use reflexd_http::RequestBody;
 use reflexd_wire::feedback;
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::app::App;
 use super::journal::read_ledger;
 use super::path_id::PathId;
-use super::reply::JsonReply;
+use super::reply::{JsonReply, decode};
 use super::request_context::Current;
 
 #[derive(Deserialize)]
@@ -103,17 +103,6 @@ fn learner(app: &App) -> Result<&Learner, ApiError> {
     app.cascade
         .learner()
         .ok_or_else(|| ApiError::new(ErrorKind::Conflict, message))
-}
-
-async fn decode<T: Send + 'static>(
-    body: RequestBody,
-    decode: fn(&[u8]) -> Result<T, ApiError>,
-) -> Result<T, ApiError> {
-    run_blocking(move || {
-        let (bytes, _permit) = body.open()?;
-        decode(&bytes)
-    })
-    .await
 }
 
 fn head_body(head: HeadReport) -> Value {

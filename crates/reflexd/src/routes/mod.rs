@@ -1,6 +1,7 @@
 //! The routes. Every request passes through `middleware::around` first, and then reaches one of the
 //! handlers that `router` lists.
 
+mod adapters;
 mod app;
 mod dashboard;
 mod dashboard_files;
@@ -68,6 +69,8 @@ pub(crate) fn router(services: Services) -> Router {
         .route("/v1/journal", get(journal::list))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
+        .route(adapters::LOAD, post(adapters::load))
+        .route(adapters::UNLOAD, post(adapters::unload))
         .route(
             STORED_RESPONSE,
             get(stored_responses::retrieve).delete(stored_responses::delete),

@@ -20,6 +20,11 @@ fn models(app: &App) -> Vec<Value> {
         body["loaded"] = model.counters().is_some().into();
         models.push(body);
     }
+    for adapted in app.models.adapters.all() {
+        let mut body = openai::model_body(adapted.name(), app.started, Some(local_context));
+        body["parent"] = app.models.first().name().into();
+        models.push(body);
+    }
     models.push(openai::model_body(LOCAL, app.started, Some(local_context)));
     for name in app.routed_models.iter() {
         // An upstream's context is not known.

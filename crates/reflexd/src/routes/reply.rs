@@ -1,15 +1,29 @@
-//! Replies of JSON, and errors in the shape of their route's protocol.
+//! Requests and replies of JSON, and errors in the shape of their route's protocol.
 
 use axum::Json;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
+use reflexd_cascade::run_blocking;
 use reflexd_chat::ApiError;
+use reflexd_http::RequestBody;
 use reflexd_wire::Protocol;
 use reflexd_wire::decisions::DecisionProtocol;
 use serde_json::Value;
 
 pub(super) type JsonReply = Result<Json<Value>, ErrorReply>;
+
+/// Decodes a small body on a thread that may block.
+pub(super) async fn decode<T: Send + 'static>(
+    body: RequestBody,
+    decode: fn(&[u8]) -> Result<T, ApiError>,
+) -> Result<T, ApiError> {
+    run_blocking(move || {
+        let (bytes, _permit) = body.open()?;
+        decode(&bytes)
+    })
+    .await
+}
 
 /// Replies with JSON that is already written out.
 pub(super) fn json_text(body: String) -> Response {

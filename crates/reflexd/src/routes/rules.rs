@@ -2,6 +2,7 @@
 
 use reflexd_http::{Audience, RouteRules};
 
+use super::adapters;
 use super::dashboard_files::FILES;
 
 pub(super) const STORED_RESPONSE: &str = "/v1/responses/{id}";
@@ -13,7 +14,7 @@ pub(super) fn rules_of(route: &str) -> RouteRules {
     // A route that is not named here needs a key.
     let audience = match route {
         "/health" => Audience::Anyone,
-        "/metrics" => Audience::Operators,
+        "/metrics" | adapters::LOAD | adapters::UNLOAD => Audience::Operators,
         _ if FILES.iter().any(|file| file.path == route) => Audience::Anyone,
         _ => Audience::KeyHolders,
     };

@@ -2,20 +2,31 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{Infill, LocalModel};
+use reflexd_chat::{ApiError, Infill, LocalModel};
 use reflexd_generate::Generator;
 use reflexd_wire::Protocol;
+
+use crate::adapters::Adapters;
 
 pub(crate) struct ServedModels {
     /// The default comes first.
     models: Vec<Arc<Generator>>,
     choices: Vec<(String, usize)>,
+    pub(super) adapters: Adapters,
 }
 
 impl ServedModels {
     /// `choices` has each name that picks a model, with its place in `models`, which is not empty.
-    pub(crate) fn new(models: Vec<Arc<Generator>>, choices: Vec<(String, usize)>) -> Self {
-        Self { models, choices }
+    pub(crate) fn new(
+        models: Vec<Arc<Generator>>,
+        choices: Vec<(String, usize)>,
+        adapters: Adapters,
+    ) -> Self {
+        Self {
+            models,
+            choices,
+            adapters,
+        }
     }
 
     pub(super) fn all(&self) -> &[Arc<Generator>] {
@@ -29,13 +40,26 @@ impl ServedModels {
     /// A request's defaults depend on its model, so that is found before the rest is decoded. With
     /// one model there is no need to look.
     pub(super) fn requested_name(&self, body: &[u8]) -> Option<String> {
-        if self.models.len() == 1 {
+        if self.models.len() == 1 && self.adapters.is_unused() {
             return None;
         }
         reflexd_wire::requested_model(body)
     }
 
-    pub(super) fn choose(&self, name: Option<&str>, protocol: Protocol) -> &Generator {
+    pub(super) fn choose(
+        &self,
+        name: Option<&str>,
+        protocol: Protocol,
+    ) -> Result<Arc<Generator>, ApiError> {
+        if let Some(name) = name
+            && let Some(adapted) = self.adapters.find(name)?
+        {
+            return Ok(adapted);
+        }
+        Ok(Arc::clone(self.choose_base(name, protocol)))
+    }
+
+    fn choose_base(&self, name: Option<&str>, protocol: Protocol) -> &Arc<Generator> {
         let mut choices = self.choices.iter();
         if let Some((_, place)) = choices.find(|(choice, _)| Some(choice.as_str()) == name) {
             return &self.models[*place];
@@ -48,6 +72,6 @@ impl ServedModels {
         {
             return model;
         }
-        self.first()
+        &self.models[0]
     }
 }

@@ -36,10 +36,11 @@ pub(super) fn route(protocol: Protocol, answer: Answer) -> MethodRouter<App> {
                     model: app.models.requested_name(&body),
                     ..RoutingOptions::default()
                 };
-                app.cascade.check_model(&routing)?;
+                let model = app.models.choose(routing.model.as_deref(), protocol)?;
+                app.check_name(&model, &routing)?;
                 let asked = Asked {
                     app: &app,
-                    model: app.models.choose(routing.model.as_deref(), protocol),
+                    model: &model,
                     caller: &context.caller,
                     body: &body,
                 };

@@ -32,6 +32,7 @@ impl Settings {
             models: file.models,
             named_models: Vec::new(),
             max_loaded_models: self.max_loaded_models.or(file.max_loaded_models),
+            lora: unless_empty(self.lora, file.lora),
             host: self.host.or(file.host),
             port: self.port.or(file.port),
             config: self.config,
@@ -85,17 +86,16 @@ impl Settings {
         let text = text_file::read(path).with_context(|| name.to_string())?;
         let mut settings: Self = toml::from_str(&text)
             .map_err(|error| anyhow!("{name}: {}", mistakes::describe(&text, &error)))?;
-        expand_home(&mut settings.state_dir)?;
-        expand_home(&mut settings.cache_dir)?;
+        for folder in settings.state_dir.iter_mut().chain(&mut settings.cache_dir) {
+            expand_home(folder)?;
+        }
         Ok(settings)
     }
 }
 
 /// No shell has expanded a `~` in the file, so it would otherwise become a folder of that name.
-fn expand_home(folder: &mut Option<PathBuf>) -> anyhow::Result<()> {
-    if let Some(folder) = folder
-        && let Ok(below_home) = folder.strip_prefix("~")
-    {
+pub(super) fn expand_home(folder: &mut PathBuf) -> anyhow::Result<()> {
+    if let Ok(below_home) = folder.strip_prefix("~") {
         let home = std::env::home_dir().context("a folder starts with ~, but there is no home")?;
         *folder = home.join(below_home);
     }

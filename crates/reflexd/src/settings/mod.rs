@@ -1,6 +1,7 @@
 //! The settings of `reflexd serve`. A flag overrides a `REFLEXD_*` variable, which overrides the
 //! TOML file. The help of each setting is also its row in the manual.
 
+mod adapters;
 mod file;
 mod folders;
 #[cfg(test)]
@@ -23,7 +24,7 @@ use serde::Deserialize;
 
 pub(crate) use self::folders::{cache_folder, state_folder};
 use self::models::ModelTable;
-pub(crate) use self::models::NamedModel;
+pub(crate) use self::models::{NamedModel, check_model_name};
 pub(crate) use self::values::Switch;
 use self::values::{Experts, KernelChoice, KvBits, Quant, Restore, Tables};
 
@@ -52,6 +53,13 @@ pub(crate) struct Settings {
     /// The most of the file's `[[models]]` that are loaded at once [default: as many as fit]
     #[arg(long, env = "REFLEXD_MAX_LOADED_MODELS", value_name = "N")]
     pub(crate) max_loaded_models: Option<NonZeroUsize>,
+
+    /// Serve the LoRA adapter in this folder beside the model, for requests whose `model` is NAME;
+    /// give it once for each adapter [default: none]
+    #[arg(long, env = "REFLEXD_LORA", value_name = "NAME=PATH")]
+    #[arg(value_delimiter = ',')]
+    #[serde(default, deserialize_with = "file::one_or_several")]
+    lora: Vec<String>,
 
     /// The address to listen on; any but loopback needs an API key or `--allow-keyless` [default:
     /// 127.0.0.1]

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use bytesize::ByteSize;
 use reflexd_chat::{AUTO, LOCAL};
 use reflexd_loader::{Device, LoadOptions};
@@ -133,19 +133,28 @@ impl Settings {
     }
 }
 
+/// The error completes a sentence about the name.
+pub(crate) fn check_model_name(name: &str) -> Result<(), String> {
+    // Names go into logs, metrics and harnesses' command lines as they are.
+    let is_plain = |c: char| c.is_alphanumeric() || "-_.:/+@".contains(c);
+    if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_plain) {
+        return Err(format!(
+            "must be 1 to {MAX_NAME_BYTES} letters, digits or marks of -_.:/+@"
+        ));
+    }
+    if name.eq_ignore_ascii_case(LOCAL) || name.eq_ignore_ascii_case(AUTO) {
+        return Err(format!(
+            "cannot be `{LOCAL}` or `{AUTO}`, which stand for the default model"
+        ));
+    }
+    Ok(())
+}
+
 fn check_names(tables: &[ModelTable]) -> anyhow::Result<()> {
     for (index, ModelTable { name, .. }) in tables.iter().enumerate() {
-        // Names go into logs, metrics and harnesses' command lines as they are.
-        let is_plain = |c: char| c.is_alphanumeric() || "-_.:/+@".contains(c);
-        ensure!(
-            (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_plain),
-            "the name {name:?} in [[models]] must be 1 to {MAX_NAME_BYTES} letters, digits or \
-             marks of -_.:/+@"
-        );
-        ensure!(
-            !name.eq_ignore_ascii_case(LOCAL) && !name.eq_ignore_ascii_case(AUTO),
-            "a model cannot be named {name:?}, which stands for the first of [[models]]"
-        );
+        if let Err(problem) = check_model_name(name) {
+            bail!("the name {name:?} in [[models]] {problem}");
+        }
         ensure!(
             tables[..index].iter().all(|other| other.name != *name),
             "two models are named {name:?}; give each a `name` of its own"

@@ -79,6 +79,7 @@ impl OwnedSpan {
             pages: &self.pages,
             window_pages: &self.window_pages,
             state: self.state,
+            adapter: None,
             sampling: &self.sampling,
             allowed: &self.allowed,
         }
