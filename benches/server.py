@@ -28,12 +28,16 @@ UNFILTERED: dict[str, Any] = {"top_p": 1, "top_k": 0}
 class Server:
     port: int
     pid: int
+    # Completions ask for this, and otherwise for the default model.
+    model: str | None = None
 
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
     def complete(self, **body: Any) -> Any:
+        if self.model:
+            body["model"] = self.model
         return self.post("/v1/completions", **body)
 
     def post(self, path: str, **body: Any) -> Any:

@@ -86,7 +86,7 @@ def run(args: argparse.Namespace, peers: Peers, parts: list[Part], scratch: Path
     archive = packing.ARCHIVE
     if is_rehearsal:
         archive = scratch / archive.name
-        packing.pack_binaries(archive, "test", level=0)
+        packing.pack_binaries(archive, "test", xz_options="-T0 -0")
     binaries = scratch / "binaries"
     packing.unpack(archive, binaries)
     build = packing.fingerprint(binaries)

@@ -18,6 +18,9 @@ ARCHIVE = PACKED / "binaries.tar.xz"
 PEER_ARCHIVE = PACKED / "llama.cpp.tar.xz"
 PEER_COMMIT = PACKED / "llama.cpp.commit"
 
+# The binaries share much of their code, which a dictionary of this size finds.
+AS_ONE_STREAM = "--x86 --lzma2=preset=4,dict=128MiB"
+
 # These are most of llama.cpp's bytes, and its two programs build without them.
 PEER_LEAVES_OUT = [".git", "benches", "build", "docs", "examples", "media", "models", "tests"]
 PEER_OPTIONS = [
@@ -43,17 +46,17 @@ def compile_binaries(profile: str) -> dict[str, Path]:
     return {name: built[name] for name in BINARIES}
 
 
-def pack(archive: Path, folder: Path, *selection: str, level: int = 6) -> None:
+def pack(archive: Path, folder: Path, *selection: str, xz_options: str = "-T0") -> None:
     archive.parent.mkdir(parents=True, exist_ok=True)
-    subprocess.run(["tar", "-I", f"xz -T0 -{level}", "-cf", archive, "-C", folder, *selection], check=True)
+    subprocess.run(["tar", "-I", f"xz {xz_options}", "-cf", archive, "-C", folder, *selection], check=True)
     print(f"{archive} has {archive.stat().st_size / 2**20:.0f} MiB")
 
 
-def pack_binaries(archive: Path, profile: str, level: int = 6) -> None:
+def pack_binaries(archive: Path, profile: str, xz_options: str = AS_ONE_STREAM) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, path in compile_binaries(profile).items():
             subprocess.run(["strip", "-o", Path(folder, name), path], check=True)
-        pack(archive, Path(folder), *BINARIES, level=level)
+        pack(archive, Path(folder), *BINARIES, xz_options=xz_options)
 
 
 def pack_peer(source: Path) -> None:

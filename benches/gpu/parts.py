@@ -8,6 +8,7 @@ from pathlib import Path
 from subprocess import SubprocessError
 
 from . import llama_cpp, memory_attention, small_card, speed
+from .adapter import measure_adapter
 from .checks import CHECKS
 from .drafts import measure_drafts
 from .profiles import profile
@@ -124,6 +125,7 @@ def all_parts(peers: Peers) -> list[Part]:
     for model in [LLAMA_BF16, LLAMA_Q8_0, QWEN_DENSE]:
         parts.append(Part(f"more:{model.name}", partial(speed.further, model=model)))
     parts.append(Part(f"more:{NO_TABLES}", memory_attention.without_tables))
+    parts.append(Part("more:adapter", measure_adapter))
     parts.append(Part("more:quantizing", speed.quantizing))
     parts.append(Part("pytorch", measure_pytorch, PYTORCH))
     for engine in ENGINES:

@@ -33,11 +33,12 @@ class Stored:
         return math.prod(self.shape) * NUMBER_BYTES[self.dtype]
 
 
-def tensors(shape: Shape) -> Iterator[Stored]:
+def projections(shape: Shape) -> dict[str, tuple[int, int]]:
+    """The rows and columns of each matrix of a Llama's layer."""
     hidden = shape.hidden
     queries = shape.heads * shape.head
     keys = shape.kv_heads * shape.head
-    projections = {
+    return {
         "self_attn.q_proj": (queries, hidden),
         "self_attn.k_proj": (keys, hidden),
         "self_attn.v_proj": (keys, hidden),
@@ -46,13 +47,17 @@ def tensors(shape: Shape) -> Iterator[Stored]:
         "mlp.up_proj": (shape.intermediate, hidden),
         "mlp.down_proj": (hidden, shape.intermediate),
     }
+
+
+def tensors(shape: Shape) -> Iterator[Stored]:
+    hidden = shape.hidden
     for name in ["model.embed_tokens", "lm_head"]:
         yield Stored(f"{name}.weight", "BF16", (shape.vocabulary, hidden), noise(Kind.BF16))
     yield Stored("model.norm.weight", "BF16", (hidden,), ONE)
     for layer in range(shape.layers):
         for norm in ["input_layernorm", "post_attention_layernorm"]:
             yield Stored(f"model.layers.{layer}.{norm}.weight", "BF16", (hidden,), ONE)
-        for module, (rows, columns) in projections.items():
+        for module, (rows, columns) in projections(shape).items():
             name = f"model.layers.{layer}.{module}.weight"
             levels = random.Random(name).randbytes(NOISE_BLOCKS)
             yield Stored(f"{name}_packed", "I32", (rows, columns // WEIGHTS_PER_WORD), levels)
