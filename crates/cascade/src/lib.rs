@@ -12,7 +12,6 @@ mod blocking;
 mod cache_use;
 mod cascade;
 mod conversations;
-mod database;
 mod decide;
 mod gate;
 mod judge;
@@ -28,7 +27,6 @@ pub use blocking::run_blocking;
 pub use cache_use::CacheUse;
 pub use cascade::Cascade;
 pub use conversations::conversation_id;
-pub use database::StoreError;
 pub use learn::{
     Calibration, Encoder, HeadChange, HeadReport, Learner, Models, OperatingPoint,
     ROWS_PER_SAMPLED_ROW, Shortfall, StateEmbedding, Trial, min_sampled_rows,
@@ -38,5 +36,6 @@ pub use ledger::{
     Ledger, LedgerReader, Outlook, OutlookSums, Quality, RouteTotal, Spending, Totals, Trajectory,
 };
 pub use options::{CascadeOptions, OnFailure};
+pub use reflexd_database::StoreError;
 pub use threshold::max_loss_of;
 pub use upstream::{Check, Checkup, Problem, Upstream, UpstreamConfig};

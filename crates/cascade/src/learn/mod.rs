@@ -40,6 +40,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use quick_cache::sync::Cache;
+use reflexd_database::{Database, StoreError, StoreErrorKind};
 use tokio::sync::Semaphore;
 
 pub use self::calibrate::{ROWS_PER_SAMPLED_ROW, min_sampled_rows};
@@ -50,7 +51,6 @@ pub use self::manage::{HeadChange, HeadReport};
 pub use self::models::{Encoder, Models, StateEmbedding};
 pub(crate) use self::prediction::{PendingLabel, Prediction};
 use self::task::Task;
-use crate::database::{Database, StoreError, StoreErrorKind};
 
 /// While this many sampled decisions wait for their labels, no more are drawn.
 const MAX_PENDING_AUDITS: usize = 512;

@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 
+use reflexd_database::{Database, StoreErrorKind};
+
 use super::evidence::Trial;
 use super::example::{Example, Split, release_old_validation};
 use super::head::{self, Head};
 use super::ood::OodDetector;
 use super::task::Task;
 use super::{selection, store};
-use crate::database::{Database, StoreErrorKind};
 
 const LOWEST_PRIORITY: i32 = 19;
 

@@ -7,13 +7,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use jiff::Timestamp;
+use reflexd_database::Writer;
 use reflexd_wire::Caller;
 use rusqlite::{Connection, params};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::Ledger;
 use super::cost::{MAX_NANOS, nanos_to_usd, usd_to_nanos};
-use crate::database::Writer;
 
 #[derive(Default)]
 pub(super) struct Budget {

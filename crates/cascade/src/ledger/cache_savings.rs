@@ -5,12 +5,12 @@ use std::ops::AddAssign;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
+use reflexd_database::StoreError;
 use rusqlite::{Connection, params};
 use serde::Serialize;
 
 use super::Ledger;
 use super::reader::LedgerReader;
-use crate::database::StoreError;
 
 /// The sums of one request, or of many.
 #[derive(Clone, Copy, Default, Serialize)]

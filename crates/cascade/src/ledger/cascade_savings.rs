@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use reflexd_chat::Reason;
+use reflexd_database::StoreError;
 use rusqlite::{Connection, params};
 use serde::Serialize;
 
 use super::entry::{CHAT, Entry, Outcome};
 use super::reader::LedgerReader;
-use crate::database::StoreError;
 
 /// The sums of one key's chat turns, or of its decisions.
 #[derive(Serialize)]

@@ -3,10 +3,10 @@
 
 use std::io::{self, Write};
 
+use reflexd_database::StoreError;
 use serde_json::{Map, Value, json};
 
 use super::reader::{LedgerReader, TIME_CONDITION, row_to_json};
-use crate::database::StoreError;
 
 impl LedgerReader {
     /// Writes a line for each entry.

@@ -19,6 +19,7 @@ mod trends;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use reflexd_database::{Database, Format, StoreError};
 use rusqlite::Transaction;
 
 use self::budget::Budget;
@@ -37,7 +38,6 @@ pub use self::reader::{LedgerReader, RouteTotal, Spending};
 pub use self::totals::Totals;
 pub use self::trajectory::Trajectory;
 pub use self::trends::{DailyBalance, HeadInterval};
-use crate::database::{Database, Format, StoreError};
 
 const FORMAT: Format = Format {
     file: "ledger.sqlite",

@@ -3,12 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
+use reflexd_database::StoreError;
 use reflexd_wire::Policy;
 use rusqlite::Row;
 use serde::Serialize;
 
 use super::reader::LedgerReader;
-use crate::database::StoreError;
 use crate::threshold::max_loss_of;
 
 /// The latest answers are one in this many, up to a limit.

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use reflexd_database::StoreError;
 use rusqlite::params;
 use serde::Serialize;
 
 use super::reader::LedgerReader;
-use crate::database::StoreError;
 
 /// The figures rest on the newer half of the sample, up to this size. The older half was answered
 /// by heads that have since been replaced.

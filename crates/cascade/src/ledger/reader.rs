@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use jiff::civil::Date;
+use reflexd_database::StoreError;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Params, Row, params};
 use serde_json::{Map, Value};
 
 use super::FORMAT;
 use super::cost::nanos_to_usd;
-use crate::database::StoreError;
 
 /// The SQL condition that a row is from the first day that counts, or later.
 pub(super) const TIME_CONDITION: &str = "date(time / 1000, 'unixepoch') >= ?1";

@@ -1,12 +1,12 @@
 //! The ledger's sums over time, which the dashboard charts.
 
 use jiff::Timestamp;
+use reflexd_database::StoreError;
 use rusqlite::params;
 use serde::Serialize;
 
 use super::cost::nanos_to_usd;
 use super::reader::LedgerReader;
-use crate::database::StoreError;
 
 /// What one key spent on one UTC day, and what the last upstream alone would have cost it.
 #[derive(Serialize)]

@@ -8,11 +8,11 @@ pub(super) mod tasks;
 
 use std::sync::Arc;
 
+use reflexd_database::{Database, Format};
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
 use super::task::Task;
-use crate::database::{Database, Format};
 
 pub(super) const FORMAT: Format = Format {
     file: "heads.sqlite",

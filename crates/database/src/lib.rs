@@ -1,4 +1,6 @@
 //! An SQLite file that one thread writes, in the order that the writes are submitted.
+//!
+//! Internal to reflexd. Its interface may change in any release.
 
 mod error;
 mod format;
@@ -9,13 +11,12 @@ use std::sync::mpsc;
 use rusqlite::{Connection, Transaction, TransactionBehavior};
 use tokio::sync::oneshot;
 
-pub use self::error::StoreError;
-pub(crate) use self::error::StoreErrorKind;
-pub(crate) use self::format::Format;
+pub use self::error::{StoreError, StoreErrorKind};
+pub use self::format::Format;
 
 /// A handle to the writer's thread. The default one has no file, and drops every job.
 #[derive(Clone, Default)]
-pub(crate) struct Database(Option<mpsc::Sender<Job>>);
+pub struct Database(Option<mpsc::Sender<Job>>);
 
 enum Job {
     Run(Box<dyn FnOnce(&mut Writer) + Send>),
@@ -23,14 +24,14 @@ enum Job {
     Close(oneshot::Sender<()>),
 }
 
-pub(crate) struct Writer {
+pub struct Writer {
     connection: Connection,
     description: &'static str,
     is_failing: bool,
 }
 
 impl Database {
-    pub(crate) fn open(folder: &Path, format: &Format) -> Result<Self, StoreError> {
+    pub fn open(folder: &Path, format: &Format) -> Result<Self, StoreError> {
         Self::start(folder, format).map_err(|kind| format.error(folder, kind))
     }
 
@@ -48,7 +49,7 @@ impl Database {
     }
 
     /// Returns once all that has been queued is in the file itself. Later jobs are dropped.
-    pub(crate) async fn close(&self) {
+    pub async fn close(&self) {
         let (done, closed) = oneshot::channel();
         if let Some(jobs) = &self.0
             && jobs.send(Job::Close(done)).is_ok()
@@ -58,7 +59,7 @@ impl Database {
     }
 
     /// The job is queued at once, and runs whether or not its result is awaited.
-    pub(crate) fn submit<T: Send + 'static>(
+    pub fn submit<T: Send + 'static>(
         &self,
         job: impl FnOnce(&mut Writer) -> T + Send + 'static,
     ) -> oneshot::Receiver<T> {
@@ -101,7 +102,7 @@ impl Writer {
 
     /// Runs `write` in a transaction. A full disk fails every write, so of several failures in a
     /// row only the first is logged.
-    pub(crate) fn commit<T>(
+    pub fn commit<T>(
         &mut self,
         write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>,
     ) -> Result<T, String> {

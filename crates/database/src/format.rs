@@ -9,23 +9,23 @@ use std::time::Duration;
 use rusqlite::backup::Backup;
 use rusqlite::{Connection, OpenFlags, TransactionBehavior};
 
-use super::error::{StoreError, StoreErrorKind};
+use crate::error::{StoreError, StoreErrorKind};
 
 /// Several servers may share a file, so each waits this long for another's lock.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Format {
-    pub(crate) file: &'static str,
+pub struct Format {
+    pub file: &'static str,
     /// What messages call the file.
-    pub(crate) description: &'static str,
+    pub description: &'static str,
     /// SQLite's `application_id`.
-    pub(crate) magic: [u8; 4],
-    pub(crate) schema: &'static str,
+    pub magic: [u8; 4],
+    pub schema: &'static str,
     /// The first version that was released.
-    pub(crate) oldest_version: i32,
+    pub oldest_version: i32,
     /// Each migration leads to the next version, starting from the oldest. Every version has a
     /// file in `tests/formats`.
-    pub(crate) migrations: &'static [&'static str],
+    pub migrations: &'static [&'static str],
 }
 
 impl Format {
@@ -35,7 +35,7 @@ impl Format {
     }
 
     /// An error that names this format's file in `folder`.
-    pub(crate) fn error(&self, folder: &Path, kind: impl Into<StoreErrorKind>) -> StoreError {
+    pub fn error(&self, folder: &Path, kind: impl Into<StoreErrorKind>) -> StoreError {
         StoreError {
             path: folder.join(self.file),
             kind: kind.into(),
@@ -58,7 +58,7 @@ impl Format {
 
     /// An older file is migrated in a temporary copy, since it may be read-only, or in use by an
     /// older server.
-    pub(crate) fn open_to_read(&self, folder: &Path) -> Result<Connection, StoreErrorKind> {
+    pub fn open_to_read(&self, folder: &Path) -> Result<Connection, StoreErrorKind> {
         let path = folder.join(self.file);
         if !path.try_exists()? {
             return Err(StoreErrorKind::Missing(self.description));

@@ -12,7 +12,7 @@ pub struct StoreError {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum StoreErrorKind {
+pub enum StoreErrorKind {
     #[error(transparent)]
     File(#[from] std::io::Error),
     #[error(transparent)]
