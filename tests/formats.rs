@@ -1,4 +1,4 @@
-//! A ledger and a store of heads of each released format open whole.
+//! A ledger, a store of heads and a store of runs of each released format open whole.
 
 use std::fs;
 
@@ -9,9 +9,11 @@ use serde_json::json;
 use crate::assertions::assert_contains;
 use crate::cache::cached;
 use crate::support::learning::{ask, assert_kept, head, setup};
-use crate::support::{Setup, Upstream, eventually, one_question, random_prompt, repository};
+use crate::support::{
+    Setup, Upstream, eventually, one_question, outcome, random_prompt, repository,
+};
 
-fn stored(name: &str) -> Vec<u8> {
+pub(crate) fn stored(name: &str) -> Vec<u8> {
     fs::read(repository().join("tests/formats").join(name)).unwrap()
 }
 
@@ -73,6 +75,38 @@ fn a_ledger_of_each_format_adds_to_the_cache_s_savings() {
         let tokens = database.query_row(query, [], |row| row.get(0));
         assert_eq!(tokens, Ok(stored_tokens + new_tokens), "format {format}");
     }
+}
+
+#[test]
+fn runs_of_format_1_open_whole_and_go_on() {
+    let setup = Setup::new("store_trajectories = true");
+    fs::write(
+        setup.state_dir().join("runs.sqlite"),
+        stored("runs-1.sqlite"),
+    )
+    .unwrap();
+    let mut text = String::new();
+    for arguments in [
+        "list --json",
+        "show booking --step 2",
+        "export --format sft",
+        "export --format dpo",
+        "export --format rl",
+    ] {
+        text += &outcome(setup.subcommand("runs").args(arguments.split(' '))).unwrap();
+    }
+    assert_eq!(text.as_bytes(), stored("runs-1.jsonl"));
+
+    // If this fails, a change has moved the hashes of histories, and an upgrade would split runs.
+    let messages = json!([
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "From above. ".repeat(5)},
+        {"role": "user", "content": "On."},
+    ]);
+    let reply = setup
+        .start(&[])
+        .chat(json!({"messages": messages, "max_tokens": 1}));
+    assert_eq!(reply["reflexd"]["step"], 2);
 }
 
 #[test]

@@ -145,8 +145,6 @@ fn trajectories_are_kept_only_when_asked_and_grouped_by_conversation() {
     let reply = server.chat(first.clone());
     let verdict = server.decide(merged(one_question("x"), json!({"model": "local"})));
     server.stream("/v1/chat/completions", second.clone());
-    // The ledger writes in order, and a decision waits for its own row.
-    server.decide(one_question("y"));
     let conversations = setup.export("--trajectories");
     let turns = &conversations[0]["turns"];
     let decisions = &conversations[1]["turns"];

@@ -43,6 +43,7 @@ mod operations;
 mod providers;
 mod quantized_checkpoints;
 mod resuming;
+mod runs;
 mod sampling_defaults;
 mod several_models;
 mod shadow;

@@ -119,6 +119,7 @@ fn check_decision(protocol: DecisionProtocol, body: &[u8]) -> bool {
         model: String::new(),
         answers,
         usage: Usage::default(),
+        run: None,
     };
     assert_json_object(&encoder.encode(&reply));
     true

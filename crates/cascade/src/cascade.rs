@@ -93,6 +93,12 @@ impl Cascade {
         decision_models
     }
 
+    /// Whether the answers of a tier may be trained on.
+    pub fn may_learn_from(&self, tier: &str) -> bool {
+        let upstream = self.upstreams.iter().find(|each| each.name() == tier);
+        upstream.is_none_or(|upstream| upstream.may_teach())
+    }
+
     /// Whether a chat turn that is too long for the local model can still be served.
     pub fn escalates_chat(&self) -> bool {
         self.options.policy != Policy::Local && self.last_upstream(RequestKind::Chat).is_some()

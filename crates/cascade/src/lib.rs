@@ -33,7 +33,7 @@ pub use learn::{
 };
 pub use ledger::{
     CacheSaving, CascadeSaving, DailyBalance, FailedCall, HeadInterval, Health, KeyCacheSaving,
-    Ledger, LedgerReader, Outlook, OutlookSums, Quality, RouteTotal, Spending, Totals, Trajectory,
+    Ledger, LedgerReader, Outlook, OutlookSums, Quality, RouteTotal, Spending, Totals,
 };
 pub use options::{CascadeOptions, OnFailure};
 pub use reflexd_database::StoreError;

@@ -1,6 +1,8 @@
 //! The parts of a message that are not text, and the notes that stand in for them.
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attachment {
     pub kind: AttachmentKind,
     /// A web address, or a `data:` URL. It is empty if the request has no data that a model can
@@ -13,7 +15,7 @@ pub struct Attachment {
     pub field: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AttachmentKind {
     Image,
     Pdf,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::attachment::Attachment;
@@ -12,7 +13,8 @@ pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhi
 
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
-#[derive(Clone, Debug, Default, PartialEq)]
+/// Stored runs hold this as JSON, so a field keeps its name, and a new one needs a default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Conversation {
     pub messages: Vec<Message>,
     /// The start of the reply, which the model is to continue.
@@ -31,13 +33,15 @@ pub struct Conversation {
     pub template_variables: Map<String, Value>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     pub role: Role,
     pub text: String,
     /// They are in the order of their offsets.
     pub attachments: Vec<Attachment>,
     pub reasoning: String,
+    /// Only its upstream can read it, so it is not stored.
+    #[serde(skip)]
     pub passback: Passback,
     pub calls: Vec<ToolCall>,
     /// The id of the call that a tool's message answers.
@@ -126,7 +130,7 @@ fn is_header_field(text: &str) -> bool {
     text.contains('=') && !text.trim_start_matches(' ').contains(char::is_whitespace)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     System,
     User,
@@ -146,7 +150,7 @@ impl Role {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ToolCall {
     pub id: String,
     pub name: String,
@@ -154,7 +158,7 @@ pub struct ToolCall {
     pub arguments: String,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tool {
     pub name: String,
     pub description: String,
@@ -212,7 +216,7 @@ impl Tool {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CallPolicy {
     pub mode: ToolChoice,
     /// The names that may be called, if not all may. The prompt shows all tools anyway, which keeps
@@ -233,7 +237,7 @@ impl CallPolicy {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToolChoice {
     #[default]
     Auto,

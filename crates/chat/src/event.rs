@@ -1,16 +1,35 @@
 //! The stream of events that answers a query. An unstreamed reply is a fold of the same events.
 
 use std::ops::AddAssign;
+use std::sync::Arc;
 
 use reflexd_step::Token;
 
 use crate::cache_report::CacheReport;
 use crate::conversation::ToolCall;
+use crate::generation::{Generation, Weights};
 use crate::passback::Passback;
 use crate::route::Route;
+use crate::run_label::RunLabel;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
+    /// The first event, on a server that stores runs.
+    Joined(RunLabel),
+    /// The first event of a local choice, if the query asks for its tokens.
+    Prompted {
+        choice: usize,
+        prompt: Arc<[Token]>,
+        weights: Weights,
+    },
+    /// A token of such a choice. It comes before the events that hold its text.
+    Sampled {
+        choice: usize,
+        token: Token,
+        logprob: Option<f32>,
+    },
+    /// A draft for a recorded query, before the cascade keeps or replaces it.
+    Drafted(Box<Choice>),
     /// More of one choice's answer. Text may lag behind its tokens, while it could be the start of
     /// a character or of a stop string.
     Output {
@@ -127,12 +146,13 @@ pub struct TokenText {
 #[derive(Clone, Debug, Default)]
 pub struct Reply {
     pub choices: Vec<Choice>,
+    pub run: Option<RunLabel>,
     pub route: Option<Route>,
     pub cache: Option<CacheReport>,
     pub usage: Usage,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Choice {
     pub reasoning: String,
     pub passback: Passback,
@@ -140,12 +160,36 @@ pub struct Choice {
     pub refusal: String,
     pub calls: Vec<ToolCall>,
     pub tokens: Vec<ScoredToken>,
+    pub generation: Option<Generation>,
     pub finish: Option<FinishReason>,
 }
 
 impl Reply {
     pub fn absorb(&mut self, event: Event) {
         match event {
+            Event::Joined(label) => self.run = Some(label),
+            Event::Prompted {
+                choice,
+                prompt,
+                weights,
+            } => {
+                self.choice(choice).generation = Some(Generation {
+                    weights,
+                    prompt,
+                    tokens: Vec::new(),
+                    logprobs: Vec::new(),
+                });
+            }
+            Event::Sampled {
+                choice,
+                token,
+                logprob,
+            } => {
+                if let Some(generation) = &mut self.choice(choice).generation {
+                    generation.tokens.push(token);
+                    generation.logprobs.extend(logprob);
+                }
+            }
             Event::Output {
                 choice,
                 text,
@@ -171,7 +215,7 @@ impl Reply {
                     call.arguments += &text;
                 }
             }
-            Event::CallEnded { .. } => {}
+            Event::CallEnded { .. } | Event::Drafted(_) => {}
             Event::Finished { choice, reason } => self.choice(choice).finish = Some(reason),
             Event::Cached(report) => *self.cache.get_or_insert_default() += report,
             Event::Routed(route) => self.route = Some(route),

@@ -23,8 +23,22 @@ pub struct Query {
     pub ignore_eos: bool,
     /// Whether each reply starts with its prompt.
     pub echo: bool,
+    /// Whether the client wants the token ids of the prompt and the reply.
+    pub returns_token_ids: bool,
+    /// Whether the server keeps those ids, their log-probabilities and the cascade's drafts.
+    pub is_recorded: bool,
     /// What the request asked for and does not get, for the log.
     pub warnings: Vec<String>,
+}
+
+impl Query {
+    /// The conversation, if that is the only prompt.
+    pub fn conversation(&self) -> Option<&Conversation> {
+        match &self.prompts[..] {
+            [Prompt::Chat(conversation)] => Some(conversation),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

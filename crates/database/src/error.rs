@@ -7,8 +7,15 @@ use rusqlite::ErrorCode;
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {kind}", path.display())]
 pub struct StoreError {
-    pub(super) path: PathBuf,
-    pub(super) kind: StoreErrorKind,
+    path: PathBuf,
+    kind: StoreErrorKind,
+}
+
+impl StoreError {
+    pub fn new(path: PathBuf, kind: impl Into<StoreErrorKind>) -> Self {
+        let kind = kind.into();
+        Self { path, kind }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

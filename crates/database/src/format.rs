@@ -36,13 +36,10 @@ impl Format {
 
     /// An error that names this format's file in `folder`.
     pub fn error(&self, folder: &Path, kind: impl Into<StoreErrorKind>) -> StoreError {
-        StoreError {
-            path: folder.join(self.file),
-            kind: kind.into(),
-        }
+        StoreError::new(folder.join(self.file), kind)
     }
 
-    pub(super) fn open_to_write(&self, folder: &Path) -> Result<Connection, StoreErrorKind> {
+    pub fn open_to_write(&self, folder: &Path) -> Result<Connection, StoreErrorKind> {
         let path = folder.join(self.file);
         create_private_folder(folder)?;
         create_private_file(&path)?;
@@ -70,10 +67,18 @@ impl Format {
         if version == self.version() {
             return Ok(connection);
         }
+        self.open_copy(folder)
+    }
 
+    /// A temporary copy in the current version, which is blank if there is no file.
+    pub fn open_copy(&self, folder: &Path) -> Result<Connection, StoreErrorKind> {
+        let path = folder.join(self.file);
         let mut copy = Connection::open("")?;
-        let pause = Duration::from_millis(50);
-        Backup::new(&connection, &mut copy)?.run_to_completion(i32::MAX, pause, None)?;
+        if path.try_exists()? {
+            let original = connect(&path)?;
+            let pause = Duration::from_millis(50);
+            Backup::new(&original, &mut copy)?.run_to_completion(i32::MAX, pause, None)?;
+        }
         self.migrate(&mut copy)?;
         Ok(copy)
     }
@@ -140,10 +145,22 @@ fn create_private_file(path: &Path) -> io::Result<()> {
     }
 }
 
-fn connect(path: &Path) -> Result<Connection, StoreErrorKind> {
+/// Opens a file that exists, whatever its format.
+pub fn connect(path: &Path) -> Result<Connection, StoreErrorKind> {
     // SQLite cannot mistake an absolute path for a `file:` URI.
     let path = std::path::absolute(path)?;
     let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
+    connection.pragma_update(None, "foreign_keys", true)?;
+    // Without this, deleted rows would stay readable in the file's free pages.
+    connection.pragma_update(None, "secure_delete", true)?;
     Ok(connection)
+}
+
+/// Moves the write-ahead log into the file, and cuts it to nothing. Returns false if another
+/// connection has kept that from happening.
+pub fn empty_log(connection: &Connection) -> bool {
+    let checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)";
+    let was_blocked = connection.query_row(checkpoint, [], |row| row.get::<_, bool>(0));
+    was_blocked == Ok(false)
 }

@@ -12,7 +12,7 @@ use rusqlite::{Connection, Transaction, TransactionBehavior};
 use tokio::sync::oneshot;
 
 pub use self::error::{StoreError, StoreErrorKind};
-pub use self::format::Format;
+pub use self::format::{Format, connect, empty_log};
 
 /// A handle to the writer's thread. The default one has no file, and drops every job.
 #[derive(Clone, Default)]
@@ -88,16 +88,16 @@ impl Writer {
     /// SQLite empties its write-ahead log by itself only when the last connection closes, and
     /// another may still be open.
     fn close(self) {
-        let checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)";
-        let was_blocked = self
-            .connection
-            .query_row(checkpoint, [], |row| row.get::<_, bool>(0));
-        if was_blocked != Ok(false) {
+        if !self.empty_log() {
             tracing::warn!(
                 "the newest of the {} is still in the -wal file beside it, so copy both",
                 self.description
             );
         }
+    }
+
+    pub fn empty_log(&self) -> bool {
+        empty_log(&self.connection)
     }
 
     /// Runs `write` in a transaction. A full disk fails every write, so of several failures in a

@@ -7,7 +7,7 @@ use std::time::Instant;
 use futures_util::stream::{self, StreamExt};
 use reflexd_chat::{
     ApiError, CacheReport, ChatProcessor, Delta, Event, Events, FinishReason,
-    IncrementalDetokenizer, Parser, Prompt, Query, Score, ScoredToken, Usage,
+    IncrementalDetokenizer, Parser, Prompt, Query, Score, ScoredToken, Usage, Weights,
 };
 use reflexd_engine::{Ending, Update};
 use reflexd_step::{Pick, Request, Scored, Token};
@@ -27,6 +27,9 @@ pub(crate) struct Choice {
     parser: Parser,
     answer: IncrementalDetokenizer,
     has_called: bool,
+    /// The engine may also compute log-probabilities that only the record gets.
+    shows_logprobs: bool,
+    reports_tokens: bool,
     end_tokens: Vec<Token>,
     /// Whether a space at the start of the next text belongs to the tokenizer and not to the reply.
     drop_leading_space: bool,
@@ -71,6 +74,8 @@ impl Choice {
             parser,
             answer: IncrementalDetokenizer::new(&query.stop),
             has_called: false,
+            shows_logprobs: query.sampling.logprobs.is_some(),
+            reports_tokens: false,
             end_tokens: request.end_tokens.clone(),
             drop_leading_space,
             echo,
@@ -92,6 +97,17 @@ impl Choice {
         }
         choice.output(choice.echo.text().to_owned(), first_token);
         choice
+    }
+
+    /// Opens the events with the prompt's tokens, and adds one for each token that is drawn.
+    pub(crate) fn report_tokens(&mut self, prompt: Arc<[Token]>, weights: Weights) {
+        self.reports_tokens = true;
+        let prompted = Event::Prompted {
+            choice: self.index,
+            prompt,
+            weights,
+        };
+        self.events.insert(0, Ok(prompted));
     }
 
     pub(crate) fn observe_cache(&mut self, observer: CacheObserver) {
@@ -145,6 +161,13 @@ impl Choice {
         if let Some(observer) = &mut self.observer {
             observer.generated(pick.token);
         }
+        if self.reports_tokens {
+            self.events.push(Ok(Event::Sampled {
+                choice: self.index,
+                token: pick.token,
+                logprob: pick.logprobs.as_ref().map(|logprobs| logprobs.picked),
+            }));
+        }
 
         let offset = self.echo.characters() + self.characters.characters();
         let mut bytes = match pick.token {
@@ -163,7 +186,7 @@ impl Choice {
         if was_reasoning || self.parser.is_reasoning() {
             self.usage.reasoning_tokens += 1;
         }
-        let token = pick.logprobs.is_some().then(|| self.scored(pick, offset));
+        let token = self.shows_logprobs.then(|| self.scored(pick, offset));
         self.emit(deltas, token);
 
         match self.answer.stopped_at() {

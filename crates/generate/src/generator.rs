@@ -1,12 +1,12 @@
 //! Turns a query into requests for the engine: one for each choice, or one that scores labels.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use reflexd_chat::{
-    ApiError, ChatProcessor, ErrorKind, Events, FieldNames, GrammarCompiler, GrammarError, Guide,
-    Infill, LocalModel, Parser, Prompt, PromptError, Query, Role, Scoring, ToolChoice, UNSUPPORTED,
-    cache_scope,
+    AdapterVersion, ApiError, ChatProcessor, ErrorKind, Events, FieldNames, GrammarCompiler,
+    GrammarError, Guide, Infill, LocalModel, Parser, Prompt, PromptError, Query, Role, Scoring,
+    ToolChoice, UNSUPPORTED, Weights, cache_scope,
 };
 use reflexd_checkpoint::{GenerationDefaults, PointerHead};
 use reflexd_step::{Adapter, Priority, Request, SamplingParams, Scope, Scored, Token};
@@ -36,6 +36,9 @@ pub struct Limits {
 #[derive(Clone)]
 pub struct Generator {
     name: String,
+    /// This differs from `name` if it has an adapter.
+    base_name: String,
+    fingerprint: OnceLock<String>,
     adapter: Option<Adapter>,
     limits: Limits,
     pub default_sampling: SamplingParams,
@@ -71,6 +74,8 @@ impl Generator {
         let processor = Arc::new(processor);
         Self {
             name: name.to_owned(),
+            base_name: name.to_owned(),
+            fingerprint: OnceLock::new(),
             adapter: None,
             grammars: Arc::new(GrammarCompiler::new(
                 Arc::clone(&processor),
@@ -110,6 +115,23 @@ impl Generator {
 
     pub fn has_adapter(&self) -> bool {
         self.adapter.is_some()
+    }
+
+    /// Hashing a model's files takes time, so only a server that stores runs calls this.
+    pub fn set_fingerprint(&self, fingerprint: String) {
+        self.fingerprint.get_or_init(|| fingerprint);
+    }
+
+    /// Names what writes a reply, for its record.
+    fn weights(&self) -> Weights {
+        Weights {
+            model: self.base_name.clone(),
+            fingerprint: self.fingerprint.get().cloned(),
+            adapter: self.adapter.as_ref().map(|adapter| AdapterVersion {
+                name: self.name.clone(),
+                digest: blake3::Hash::from(adapter.digest).to_string(),
+            }),
+        }
     }
 
     /// There are none while the model is not loaded.
@@ -202,6 +224,9 @@ impl Generator {
 
         let mut sampling = query.sampling.clone();
         sampling.seed = query.seed.unwrap_or_else(|| fastrand::u64(..));
+        if query.is_recorded {
+            sampling.logprobs.get_or_insert(0);
+        }
         for token in self.banned_tokens(query, prompt) {
             sampling.logit_bias.push((token, f32::NEG_INFINITY));
         }
@@ -228,7 +253,7 @@ impl Generator {
             max_tokens: max_tokens.min(context - tokens.len()),
             prompt: tokens,
             end_tokens,
-            scored: if query.echo && sampling.logprobs.is_some() {
+            scored: if query.echo && query.sampling.logprobs.is_some() {
                 Scored::All
             } else {
                 Scored::None
@@ -265,6 +290,8 @@ impl Generator {
         choices: &mut Vec<Events>,
     ) -> Result<(), ApiError> {
         let (parser, guide) = self.parser_and_guide(prompt, request, fields)?;
+        let reports_tokens = query.returns_token_ids || query.is_recorded;
+        let reported_prompt = reports_tokens.then(|| Arc::from(&request.prompt[..]));
         for fork in 0..query.choices {
             let mut forked = request.clone();
             let seed_offset = SEED_STRIDE.wrapping_mul(fork as u64);
@@ -278,6 +305,9 @@ impl Generator {
                 &forked,
                 parser.clone(),
             );
+            if let Some(prompt) = &reported_prompt {
+                choice.report_tokens(Arc::clone(prompt), self.weights());
+            }
             let guide = guide.as_ref().map(Guide::fork);
             let updates = updates::submit(&*self.runner, forked, Purpose::Reply, guide);
 

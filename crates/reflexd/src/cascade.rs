@@ -25,7 +25,6 @@ pub(crate) struct CascadeBuilder {
     learner: Option<Learner>,
     /// Where the ledger is, or why there is none.
     folder: anyhow::Result<PathBuf>,
-    stores_trajectories: bool,
     options: CascadeOptions,
 }
 
@@ -55,7 +54,6 @@ impl CascadeBuilder {
             ledger,
             learner,
             folder,
-            stores_trajectories: settings.store_trajectories.unwrap_or(false),
             options: options(settings),
         })
     }
@@ -72,11 +70,6 @@ impl CascadeBuilder {
 
     pub(crate) fn ledger_folder(&self) -> Option<PathBuf> {
         self.folder.as_ref().ok().cloned()
-    }
-
-    /// Returns the ledger if requests and replies are to be kept in it in full.
-    pub(crate) fn trajectories(&self) -> Option<Ledger> {
-        self.stores_trajectories.then(|| self.ledger.clone())
     }
 
     pub(crate) fn build(
@@ -104,10 +97,6 @@ impl CascadeBuilder {
 
     fn log_storage(&self) {
         match &self.folder {
-            Ok(folder) if self.stores_trajectories => {
-                let folder = folder.display();
-                info!("the ledger, with every request in full, is in {folder}");
-            }
             Ok(folder) => info!("the ledger is in {}", folder.display()),
             Err(error) => warn!(
                 "keeping no ledger, and learning nothing: {error:#}; \

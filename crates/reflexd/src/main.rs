@@ -15,9 +15,12 @@ mod launch;
 mod log;
 mod models;
 mod routes;
+mod run_store;
+mod runs;
 mod runtime;
 mod serve;
 mod settings;
+mod stored;
 mod wiring;
 
 use std::io::{Write, stdout};
@@ -58,6 +61,8 @@ enum Command {
     Cache(cache::Arguments),
     /// Summarize what the cascade decided and spent, or export it.
     Journal(journal::Arguments),
+    /// List, show, delete or export the runs that --store-trajectories has kept.
+    Runs(Box<runs::Arguments>),
     /// Learn a question from a labelled file, so that a server starts warm.
     Calibrate(Box<calibrate::Arguments>),
     /// Make a Memory Attention checkpoint from one of the Llama family, as a demonstration.
@@ -99,6 +104,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Bench(arguments) => bench::run(*arguments)?,
         Command::Cache(arguments) => cache::run(arguments)?,
         Command::Journal(arguments) => journal::run(arguments)?,
+        Command::Runs(arguments) => runs::run(*arguments)?,
         Command::Calibrate(arguments) => calibrate::run(*arguments)?,
         Command::Convert(arguments) => convert::run(arguments)?,
         Command::Completions { shell } => print_completions(shell)?,

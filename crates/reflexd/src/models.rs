@@ -61,6 +61,17 @@ impl LocalModels {
         })
     }
 
+    /// Lets each served model say which weights have written its replies.
+    pub(crate) fn set_fingerprints(&self, settings: &Settings) -> anyhow::Result<()> {
+        let default_options = settings.load_options();
+        for (place, running) in [&self.served].into_iter().chain(&self.others).enumerate() {
+            let named = settings.named_models.get(place);
+            let options = named.map_or(&default_options, |named| &named.options);
+            running.model.set_fingerprint(running.fingerprint(options)?);
+        }
+        Ok(())
+    }
+
     pub(crate) fn judge(&self) -> &RunningModel {
         self.separate_judge.as_ref().unwrap_or(&self.served)
     }

@@ -23,6 +23,7 @@ use crate::cascade::CascadeBuilder;
 use crate::embedder::EmbedderSource;
 use crate::models::{self, Learning, LocalModels};
 use crate::routes::{self, ServedModels, Services};
+use crate::run_store::RunStore;
 use crate::settings::Settings;
 
 /// After a halt, requests have this long to get their errors.
@@ -38,6 +39,7 @@ pub(crate) struct Server {
     drain: Duration,
     engines: Vec<EngineStopped>,
     cascade_flushed: BoxFuture<'static, ()>,
+    run_store: RunStore,
 }
 
 /// A server that answers no more.
@@ -55,6 +57,7 @@ impl Server {
         let listener = bind(settings.host(), settings.port()).await?;
         let wanted_adapters = settings.adapters()?;
         let builder = CascadeBuilder::new(settings)?;
+        let run_store = RunStore::open(settings).await?;
         let device = OpenDevice::new(&settings.load_options(), ModelRole::Served)?;
         let device_name = device.name();
 
@@ -75,7 +78,10 @@ impl Server {
         }
         let embedder = EmbedderSource::new(settings, encoder)?;
 
-        let trajectories = builder.trajectories();
+        let runs = run_store.for_recording();
+        if runs.is_some() {
+            local.set_fingerprints(settings)?;
+        }
         let ledger_folder = builder.ledger_folder();
         let cascade = builder.build(served.model.clone(), judge.model.clone(), learner_models);
         let adapters = load_adapters(settings, served, &cascade, wanted_adapters).await?;
@@ -97,7 +103,7 @@ impl Server {
             separate_judge,
             cascade,
             embedder,
-            trajectories,
+            runs,
             ledger_folder,
             access,
             max_queue: settings.max_queue(),
@@ -112,6 +118,7 @@ impl Server {
             drain: settings.drain(),
             engines,
             cascade_flushed,
+            run_store,
         })
     }
 
@@ -153,6 +160,7 @@ impl Server {
         }
         let flushed = Box::pin(async {
             self.cascade_flushed.await;
+            self.run_store.close().await;
             join_all(self.engines).await;
         });
         Stopped {

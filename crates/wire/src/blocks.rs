@@ -2,7 +2,7 @@
 //! both show it.
 
 use reflexd_chat::passback::{Passback, PassbackItem};
-use reflexd_chat::{CacheReport, Event, FinishReason, Prompt, Query, Route, Usage};
+use reflexd_chat::{CacheReport, Event, FinishReason, Prompt, Query, Route, RunLabel, Usage};
 use serde_json::Value;
 
 use crate::extension::extension_body;
@@ -46,6 +46,7 @@ pub(crate) struct Blocks {
     pub(crate) list: Vec<Block>,
     pub(crate) finish: Option<FinishReason>,
     pub(crate) usage: Usage,
+    run: Option<RunLabel>,
     route: Option<Route>,
     cache: Option<CacheReport>,
     last_is_open: bool,
@@ -75,6 +76,8 @@ impl Blocks {
     pub(crate) fn apply(&mut self, event: Event) -> Vec<Change> {
         let mut changes = Vec::new();
         match event {
+            Event::Joined(label) => self.run = Some(label),
+            Event::Prompted { .. } | Event::Sampled { .. } | Event::Drafted(_) => {}
             Event::Output { text, .. } if text.is_empty() => {}
             Event::Output { text, .. } => {
                 self.ensure_open(BlockKind::Text, &mut changes);
@@ -108,9 +111,10 @@ impl Blocks {
         changes
     }
 
-    /// Adds the member `reflexd` to a reply, if there is a route or a cache report to tell of.
+    /// Adds the member `reflexd` to a reply, if there is anything to say in it.
     pub(crate) fn with_extension(&self, mut reply: Value) -> Value {
-        if let Some(extension) = extension_body(self.route.as_ref(), self.cache.as_ref()) {
+        let extension = extension_body(self.route.as_ref(), self.cache.as_ref(), self.run.as_ref());
+        if let Some(extension) = extension {
             reply["reflexd"] = extension;
         }
         reply

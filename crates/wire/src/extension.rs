@@ -1,14 +1,24 @@
-//! Encodes the member `reflexd` of a reply, which extends every protocol. It says who answered and
-//! what the cache supplied.
+//! Encodes the member `reflexd` of a reply, which extends every protocol. It says who answered,
+//! what the cache supplied and which run the request has joined.
 
-use reflexd_chat::{CacheReport, ConversationPart, Miss, Route};
+use reflexd_chat::{CacheReport, ConversationPart, Miss, Route, RunLabel};
 use serde_json::{Value, json};
 
 /// Returns `None` if there is nothing to say, and the reply then has no such member.
-pub(crate) fn extension_body(route: Option<&Route>, cache: Option<&CacheReport>) -> Option<Value> {
+pub(crate) fn extension_body(
+    route: Option<&Route>,
+    cache: Option<&CacheReport>,
+    run: Option<&RunLabel>,
+) -> Option<Value> {
     let mut body = route.map(route_body);
     if let Some(cache) = cache {
         body.get_or_insert_default()["cache"] = cache_body(cache);
+    }
+    if let Some(label) = run {
+        let body = body.get_or_insert_default();
+        body["run"] = json!(label.run);
+        body["task"] = json!(label.task);
+        body["step"] = json!(label.step);
     }
     body
 }

@@ -109,7 +109,7 @@ impl InfillEncoder {
             "tokens_evaluated": usage.prompt_tokens,
             "tokens_cached": usage.cached_tokens,
             "truncated": false,
-            "reflexd": extension_body(None, self.reply.cache.as_ref()),
+            "reflexd": extension_body(None, self.reply.cache.as_ref(), self.reply.run.as_ref()),
         })
     }
 }

@@ -35,6 +35,8 @@ pub(crate) fn base_query(
         stop: Vec::new(),
         ignore_eos: request.flag("ignore_eos")?,
         echo: false,
+        returns_token_ids: false,
+        is_recorded: false,
         warnings: Vec::new(),
     })
 }

@@ -3,13 +3,14 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{ApiError, FieldNames, Query};
+use reflexd_chat::{ApiError, Conversation, FieldNames, LOCAL, Query};
 use serde_json::Value;
 
 use crate::body::parse_with_history;
 use crate::codec::{DecodeContext, ReplyEncoder};
 use crate::field::Field;
 use crate::openai::Endpoint;
+use crate::response_store::NoStore;
 use crate::routing::RoutingOptions;
 use crate::{infill, messages, openai, responses};
 
@@ -108,6 +109,19 @@ impl Protocol {
             encoder,
             history_bytes,
         })
+    }
+
+    /// Decodes a recorded request, away from any server. A text completion has no conversation.
+    pub fn conversation_of(self, body: &[u8]) -> Result<Option<Conversation>, ApiError> {
+        let context = DecodeContext {
+            model: LOCAL,
+            routed_models: &[],
+            now: 0,
+            sampling: &Default::default(),
+            store: Arc::new(NoStore),
+            caller: &Arc::default(),
+        };
+        Ok(self.decode(body, &context)?.query.conversation().cloned())
     }
 
     pub fn error_body(self, error: &ApiError) -> Value {

@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 use crate::caller::Caller;
 use crate::field::Field;
+use crate::run_names::{RunNames, decode_name};
 use crate::typos::refuse_near_misses;
 
 /// The values that `max_loss` may have. To certify a smaller loss would need a larger sample than
@@ -71,6 +72,7 @@ pub struct RoutingOptions {
     /// The server knows the caller from the API key, not from the body.
     pub caller: Arc<Caller>,
     pub cache_salt: String,
+    pub names: RunNames,
 }
 
 impl RoutingOptions {
@@ -115,10 +117,13 @@ impl RoutingOptions {
                     self.threshold = field.value.as_f64();
                 }
                 "max_loss" => self.max_loss = Some(decode_max_loss(&field)?),
+                "run" => self.names.run = Some(decode_name(&field)?),
+                "task" => self.names.task = Some(decode_name(&field)?),
                 // To ignore a mistyped `policy` could send private text upstream.
                 _ => {
                     return Err(field.error(
-                        "is unknown; `reflexd` takes `policy`, `max_loss` and `threshold`",
+                        "is unknown; `reflexd` takes `policy`, `max_loss`, `threshold`, `run` and \
+                         `task`",
                     ));
                 }
             }

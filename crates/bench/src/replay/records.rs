@@ -1,13 +1,9 @@
 //! Reads recorded requests in any protocol as a task of chat completions.
 
-use std::sync::Arc;
-
 use anyhow::{Context, anyhow};
-use reflexd_chat::LOCAL;
 use reflexd_user_files::saved_requests::protocol_at;
-use reflexd_wire::responses::NoStore;
+use reflexd_wire::Protocol;
 use reflexd_wire::upstream::{self, Api};
-use reflexd_wire::{DecodeContext, Protocol};
 use serde_json::{Map, Value};
 
 use super::task::{Prompt, Task, Turn};
@@ -37,18 +33,8 @@ pub(super) fn task(records: &[Value]) -> anyhow::Result<Task> {
 
 /// Returns `None` for a text completion.
 fn as_chat_completion(protocol: Protocol, body: &Value) -> anyhow::Result<Option<Value>> {
-    let context = DecodeContext {
-        model: LOCAL,
-        routed_models: &[],
-        now: 0,
-        sampling: &Default::default(),
-        store: Arc::new(NoStore),
-        caller: &Arc::default(),
-    };
-    let decoded = protocol
-        .decode(body.to_string().as_bytes(), &context)
-        .map_err(|error| anyhow!(error.message))?;
-    let Some(reflexd_chat::Prompt::Chat(conversation)) = decoded.query.prompts.first() else {
+    let decoded = protocol.conversation_of(body.to_string().as_bytes());
+    let Some(conversation) = &decoded.map_err(|error| anyhow!(error.message))? else {
         return Ok(None);
     };
 

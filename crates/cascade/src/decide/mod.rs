@@ -69,6 +69,7 @@ impl Cascade {
             model: model.to_owned(),
             answers: answers?,
             usage,
+            run: None,
         })
     }
 

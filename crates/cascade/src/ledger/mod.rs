@@ -13,7 +13,6 @@ mod outlook;
 mod quality;
 mod reader;
 mod totals;
-mod trajectory;
 mod trends;
 
 use std::path::Path;
@@ -36,7 +35,6 @@ pub use self::outlook::{Outlook, OutlookSums};
 pub use self::quality::Quality;
 pub use self::reader::{LedgerReader, RouteTotal, Spending};
 pub use self::totals::Totals;
-pub use self::trajectory::Trajectory;
 pub use self::trends::{DailyBalance, HeadInterval};
 
 const FORMAT: Format = Format {
@@ -97,11 +95,5 @@ impl Ledger {
         async {
             written.await.ok();
         }
-    }
-
-    /// Queues a trajectory to be written.
-    pub fn record_trajectory(&self, trajectory: Trajectory) {
-        let insert = move |transaction: &Transaction<'_>| trajectory.insert(transaction);
-        self.database.submit(|writer| writer.commit(insert));
     }
 }

@@ -1,5 +1,6 @@
 -- Format 5. Times are milliseconds since the Unix epoch, and days are UTC dates like 2026-01-31.
 -- A key is an API key's name, and empty where keys are not checked.
+-- An older file also has a table `trajectories`, whose rows move to the store of runs.
 
 -- One row for each question, and for each chat turn that the cascade routed. An audit adds one with the same id.
 CREATE TABLE decisions (
@@ -94,18 +95,6 @@ CREATE TABLE spending (
     unpriced_calls INTEGER NOT NULL, -- those whose cost is not in the sum
     PRIMARY KEY (day, tier, key)
 ) STRICT;
-
-CREATE TABLE trajectories (
-    request TEXT NOT NULL,
-    conversation TEXT NOT NULL,
-    time INTEGER NOT NULL,
-    path TEXT NOT NULL,
-    body TEXT NOT NULL,
-    reply TEXT NOT NULL,
-    key TEXT NOT NULL
-) STRICT;
-
-CREATE INDEX trajectories_by_conversation ON trajectories (conversation);
 
 -- What the prefix cache saved the replies of the local models.
 CREATE TABLE cache_savings (

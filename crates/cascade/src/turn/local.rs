@@ -146,6 +146,12 @@ impl Turn {
             generated_tokens: draft.token_count(),
             ..draft.reply.usage
         };
+        if self.query.is_recorded
+            && let Some(choice) = draft.choice()
+        {
+            let drafted = Event::Drafted(Box::new(choice.clone()));
+            responder.send(drafted).await;
+        }
         Ok((draft, held_back))
     }
 

@@ -14,7 +14,7 @@ mod validity;
 use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt};
-use reflexd_chat::{ApiError, Conversation, Events, Prompt, Query, Reason, UNSUPPORTED};
+use reflexd_chat::{ApiError, Conversation, Events, Query, Reason, UNSUPPORTED};
 use reflexd_wire::decisions::Form;
 use reflexd_wire::{Protocol, RoutingOptions};
 use tokio::sync::mpsc;
@@ -111,7 +111,7 @@ impl Cascade {
 }
 
 fn supported_conversation(query: &Query) -> Result<&Conversation, ApiError> {
-    let [Prompt::Chat(conversation)] = &query.prompts[..] else {
+    let Some(conversation) = query.conversation() else {
         let why = "the cascade cannot continue a bare prompt";
         return Err(unsupported("model", why));
     };

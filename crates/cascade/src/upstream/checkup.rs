@@ -155,6 +155,8 @@ fn short_query() -> Query {
         stop: Vec::new(),
         ignore_eos: false,
         echo: false,
+        returns_token_ids: false,
+        is_recorded: false,
         warnings: Vec::new(),
     }
 }

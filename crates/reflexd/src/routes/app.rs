@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use axum::extract::FromRef;
-use reflexd_cascade::{Cascade, Ledger};
-use reflexd_chat::{ApiError, LocalModel};
+use reflexd_cascade::Cascade;
+use reflexd_chat::{ApiError, ErrorKind, LocalModel};
+use reflexd_experience::Runs;
 use reflexd_generate::Generator;
 use reflexd_http::{Access, Halt, Queue};
 use reflexd_wire::{Caller, DecodeContext, DecodedRequest, Protocol, RoutingOptions};
@@ -24,8 +25,8 @@ pub(crate) struct Services {
     pub(crate) separate_judge: Option<Arc<Generator>>,
     pub(crate) cascade: Cascade,
     pub(crate) embedder: EmbedderSource,
-    /// The ledger, if requests and replies are to be kept in it in full.
-    pub(crate) trajectories: Option<Ledger>,
+    /// The store of runs, if requests and replies are to be kept in it.
+    pub(crate) runs: Option<Runs>,
     pub(crate) ledger_folder: Option<PathBuf>,
     pub(crate) access: Access,
     pub(crate) max_queue: usize,
@@ -41,7 +42,7 @@ pub(super) struct App {
     pub(super) embedder: Arc<EmbedderSource>,
     /// The model names that go to the cascade. Any other name means a served model.
     pub(super) routed_models: Arc<[String]>,
-    pub(super) trajectories: Option<Ledger>,
+    pub(super) runs: Option<Runs>,
     pub(super) ledger_folder: Option<Arc<Path>>,
     pub(super) store: Arc<MemoryStore>,
     pub(super) access: Arc<Access>,
@@ -60,7 +61,7 @@ impl App {
             routed_models: services.cascade.chat_models().into(),
             cascade: Arc::new(services.cascade),
             embedder: Arc::new(services.embedder),
-            trajectories: services.trajectories,
+            runs: services.runs,
             ledger_folder: services.ledger_folder.map(Into::into),
             store: Arc::new(MemoryStore::new(STORE_BYTES)),
             access: Arc::new(services.access),
@@ -81,6 +82,16 @@ impl App {
             return Ok(());
         }
         self.cascade.check_model(routing)
+    }
+
+    /// The store of runs, for a request that makes no sense without one.
+    pub(super) fn require_runs(&self) -> Result<&Runs, ApiError> {
+        let message = "This server keeps no runs. Start it with --store-trajectories.";
+        self.runs.as_ref().ok_or_else(|| ApiError {
+            code: Some("runs_not_stored"),
+            is_permanent: true,
+            ..ApiError::new(ErrorKind::Conflict, message)
+        })
     }
 
     pub(super) fn decode(

@@ -21,7 +21,7 @@ macro_rules! script {
     };
 }
 
-pub(super) const FILES: [StaticFile; 17] = [
+pub(super) const FILES: [StaticFile; 18] = [
     StaticFile {
         path: "/",
         content_type: "text/html; charset=utf-8",
@@ -43,6 +43,7 @@ pub(super) const FILES: [StaticFile; 17] = [
     script!("quality.js"),
     script!("questions.js"),
     script!("requests.js"),
+    script!("runs.js"),
     script!("savings.js"),
     script!("snippets.js"),
     script!("throughput.js"),

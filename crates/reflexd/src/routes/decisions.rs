@@ -13,49 +13,64 @@ use reflexd_http::RequestBody;
 use reflexd_wire::decisions::{DecisionProtocol, system_one};
 
 use super::app::App;
-use super::recording::Recording;
+use super::recording::{Received, Recording};
 use super::reply::{ErrorReply, json_text};
 use super::request_context::{Current, RequestContext};
+use super::run_names::OuterNames;
 
 pub(super) fn route(protocol: DecisionProtocol) -> MethodRouter<App> {
-    post(async move |State(app), Extension(context): Current, body| {
-        let reply = decide(app, protocol, &context, body).await;
-        let reply = reply.map_err(|error| ErrorReply::of_decision(protocol, error));
-        ([(system_one::REQUEST_ID_HEADER, context.id.clone())], reply)
-    })
+    post(
+        async move |State(app), Extension(context): Current, names, body| {
+            let reply = decide(app, protocol, &context, names, body).await;
+            let reply = reply.map_err(|error| ErrorReply::of_decision(protocol, error));
+            ([(system_one::REQUEST_ID_HEADER, context.id.clone())], reply)
+        },
+    )
 }
 
 async fn decide(
     app: App,
     protocol: DecisionProtocol,
-    context: &RequestContext,
+    context: &Arc<RequestContext>,
+    OuterNames(names): OuterNames,
     mut body: RequestBody,
 ) -> Result<Response, ApiError> {
+    let outer_names = names?;
     body.enqueue()?;
-    let decode = move || {
-        let (body, permit) = body.open()?;
-        let (request, encoder) = protocol.decode(&body)?;
-        Ok((request, encoder, body, permit))
+    let cascade = Arc::clone(&app.cascade);
+    let shared_context = Arc::clone(context);
+    let receive = move || {
+        let (body, mut permit) = body.open()?;
+        let (mut request, encoder) = protocol.decode(&body)?;
+        permit.hold_places(request.questions.len())?;
+        request.routing.caller = Arc::clone(&shared_context.caller);
+        let received = Received {
+            path: protocol.path(),
+            body: &body,
+            routing: &request.routing,
+            outer_names,
+            conversation: None,
+        };
+        let recording = Recording::begin(&app, &shared_context, received)?;
+        Ok((request, encoder, recording, permit))
     };
-    let (mut request, encoder, body, mut permit) = run_blocking(decode).await?;
-    permit.hold_places(request.questions.len())?;
-    request.routing.caller = Arc::clone(&context.caller);
+    let (request, encoder, recording, _permit) = run_blocking(receive).await?;
 
-    let ledger = app.trajectories.as_ref();
-    let recording = ledger.map(|ledger| Recording::new(ledger, context, protocol.path(), &body));
     let field = protocol.state_field();
-    match app.cascade.decide(&context.id, request, field).await {
-        Ok(reply) => {
+    match cascade.decide(&context.id, request, field).await {
+        Ok(mut reply) => {
             context.record_decision(&reply);
-            let reply = encoder.encode(&reply);
+            reply.run = recording.as_ref().map(|recording| recording.label.clone());
+            let body = encoder.encode(&reply);
             if let Some(recording) = recording {
-                recording.end(reply.clone());
+                recording.decided(&reply, body.clone()).await;
             }
-            Ok(json_text(reply))
+            Ok(json_text(body))
         }
         Err(error) => {
             if let Some(recording) = recording {
-                recording.end(protocol.error_body(&error).to_string());
+                let body = protocol.error_body(&error).to_string();
+                recording.failed(body).await;
             }
             Err(error)
         }

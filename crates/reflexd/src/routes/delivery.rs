@@ -9,10 +9,10 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
 use reflexd_cascade::run_blocking;
 use reflexd_chat::{ApiError, Events};
-use reflexd_wire::ReplyEncoder;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::recording_encoder::RecordingEncoder;
 use super::reply::json_text;
 
 /// The client of a stream hears something at least this often.
@@ -46,8 +46,8 @@ pub(super) fn read_ahead(mut events: Events) -> Events {
     stream::poll_fn(move |context| receiver.poll_recv(context)).boxed()
 }
 
-pub(super) fn streamed(events: Events, mut encoder: Box<dyn ReplyEncoder>) -> Response {
-    let opening = Some(encoder.opening()).filter(|text| !text.is_empty());
+pub(super) fn streamed(events: Events, mut encoder: RecordingEncoder) -> Response {
+    let opening = Some(encoder.inner.opening()).filter(|text| !text.is_empty());
     let rest = stream::unfold(Some((events, encoder)), next_text);
     let texts = stream::iter(opening).chain(rest).map(Ok::<_, Infallible>);
     let headers = [
@@ -58,7 +58,7 @@ pub(super) fn streamed(events: Events, mut encoder: Box<dyn ReplyEncoder>) -> Re
 }
 
 /// This is `None` once an error has ended the stream.
-type StreamState = Option<(Events, Box<dyn ReplyEncoder>)>;
+type StreamState = Option<(Events, RecordingEncoder)>;
 
 async fn next_text(state: StreamState) -> Option<(String, StreamState)> {
     let (mut events, mut encoder) = state?;
@@ -66,10 +66,10 @@ async fn next_text(state: StreamState) -> Option<(String, StreamState)> {
     let deadline = Instant::now() + KEEP_ALIVE;
     loop {
         let text = match timeout_at(deadline, events.next()).await {
-            Ok(Some(Ok(event))) => encoder.push(event),
-            Ok(Some(Err(error))) => return Some((encoder.fail(&error), None)),
+            Ok(Some(Ok(event))) => encoder.push(event).await,
+            Ok(Some(Err(error))) => return Some((encoder.fail(&error).await, None)),
             Ok(None) => return None,
-            Err(_) => encoder.keep_alive(),
+            Err(_) => encoder.inner.keep_alive(),
         };
         if !text.is_empty() {
             return Some((text, Some((events, encoder))));
@@ -80,21 +80,21 @@ async fn next_text(state: StreamState) -> Option<(String, StreamState)> {
 /// Nothing is sent until the outcome is known, since a keep-alive would have to follow the status.
 pub(super) async fn whole(
     mut events: Events,
-    mut encoder: Box<dyn ReplyEncoder>,
+    mut encoder: RecordingEncoder,
 ) -> Result<Response, ApiError> {
     while let Some(event) = events.next().await {
         match event {
             Ok(event) => {
-                encoder.push(event);
+                encoder.push(event).await;
             }
             Err(error) => {
-                encoder.fail(&error);
+                encoder.fail(&error).await;
                 return Err(error);
             }
         }
     }
     // With log-probabilities, writing the body can take seconds.
-    let body = run_blocking(move || Ok(encoder.whole())).await?;
+    let body = run_blocking(move || Ok(encoder.inner.whole())).await?;
     Ok(json_text(body))
 }
 
@@ -107,17 +107,17 @@ mod tests {
     use reflexd_chat::{ApiError, ErrorKind, Event, Events};
     use reflexd_step::SamplingParams;
     use reflexd_wire::responses::NoStore;
-    use reflexd_wire::{DecodeContext, Protocol, ReplyEncoder};
+    use reflexd_wire::{DecodeContext, Protocol};
     use serde_json::json;
 
-    use super::{KEEP_ALIVE, streamed, whole};
+    use super::{KEEP_ALIVE, RecordingEncoder, streamed, whole};
 
     /// A reply whose only event comes after three and a half intervals of virtual time.
     fn late(
         protocol: Protocol,
         stream: bool,
         event: Result<Event, ApiError>,
-    ) -> (Events, Box<dyn ReplyEncoder>) {
+    ) -> (Events, RecordingEncoder) {
         let prompt = if protocol == Protocol::Completions {
             json!("a")
         } else {
@@ -136,9 +136,10 @@ mod tests {
             tokio::time::sleep(KEEP_ALIVE * 7 / 2).await;
             event
         });
+        let encoder = protocol.decode(body.as_bytes(), &context).unwrap().encoder;
         (
             events.boxed(),
-            protocol.decode(body.as_bytes(), &context).unwrap().encoder,
+            RecordingEncoder::new(encoder, protocol, None),
         )
     }
 

@@ -9,43 +9,49 @@ use axum::routing::{MethodRouter, post};
 use reflexd_cascade::run_blocking;
 use reflexd_chat::{ApiError, Events, LocalModel};
 use reflexd_http::RequestBody;
-use reflexd_wire::{DecodedRequest, Protocol, ReplyEncoder};
+use reflexd_wire::{DecodedRequest, Protocol, RunNames};
 
 use super::app::App;
 use super::delivery;
-use super::recording::Recording;
+use super::recording::{Received, Recording};
+use super::recording_encoder::RecordingEncoder;
 use super::reply::ErrorReply;
 use super::request_context::{Current, RequestContext};
+use super::run_names::OuterNames;
 
 /// A request that was decoded and handed to the model or the cascade.
 struct Submitted {
     /// A refusal is kept here, because the encoder must still hear of it.
     events: Result<Events, ApiError>,
-    encoder: Box<dyn ReplyEncoder>,
+    encoder: RecordingEncoder,
     is_streamed: bool,
     is_routed: bool,
 }
 
 pub(super) fn route(protocol: Protocol) -> MethodRouter<App> {
-    post(async move |State(app), Extension(context): Current, body| {
-        let reply = generate(app, protocol, context, body).await;
-        reply.map_err(|error| ErrorReply::of(protocol, error))
-    })
+    post(
+        async move |State(app), Extension(context): Current, names, body| {
+            let reply = generate(app, protocol, context, names, body).await;
+            reply.map_err(|error| ErrorReply::of(protocol, error))
+        },
+    )
 }
 
 async fn generate(
     app: App,
     protocol: Protocol,
     context: Arc<RequestContext>,
+    OuterNames(names): OuterNames,
     mut body: RequestBody,
 ) -> Result<Response, ApiError> {
+    let names = names?;
     body.enqueue()?;
     let Submitted {
         events,
         mut encoder,
         is_streamed,
         is_routed,
-    } = run_blocking(move || submit(app, protocol, context, body)).await?;
+    } = run_blocking(move || submit(app, protocol, context, names, body)).await?;
 
     // The served model knows at once whether it takes a request, and the cascade does not.
     let events = match events {
@@ -56,7 +62,7 @@ async fn generate(
         Ok(events) if is_streamed => Ok(delivery::streamed(delivery::read_ahead(events), encoder)),
         Ok(events) => delivery::whole(events, encoder).await,
         Err(error) => {
-            encoder.fail(&error);
+            encoder.fail(&error).await;
             Err(error)
         }
     }
@@ -67,6 +73,7 @@ fn submit(
     app: App,
     protocol: Protocol,
     context: Arc<RequestContext>,
+    outer_names: RunNames,
     body: RequestBody,
 ) -> Result<Submitted, ApiError> {
     let (body, mut permit) = body.open()?;
@@ -74,21 +81,26 @@ fn submit(
     let model = &app.models.choose(name.as_deref(), protocol)?;
     context.record_model(model);
     let DecodedRequest {
-        query,
+        mut query,
         routing,
         is_streamed,
-        mut encoder,
+        encoder,
         history_bytes,
     } = app.decode(model, protocol, &context.caller, &body)?;
     app.check_name(model, &routing)?;
     permit.hold_places(query.prompts.len() * query.choices)?;
     permit.hold_more_bytes(history_bytes)?;
 
-    let scope = routing.cache_scope();
-    if let Some(ledger) = &app.trajectories {
-        let recording = Recording::new(ledger, &context, protocol.path(), &body);
-        encoder = recording.wrap(encoder, &query, &scope, protocol);
-    }
+    let received = Received {
+        path: protocol.path(),
+        body: &body,
+        routing: &routing,
+        outer_names,
+        conversation: query.conversation(),
+    };
+    let recording = Recording::begin(&app, &context, received)?;
+    query.is_recorded = recording.is_some();
+    let returns_token_ids = query.returns_token_ids;
 
     let is_routed = routing
         .model
@@ -100,13 +112,17 @@ fn submit(
     } else if let Err(refusal) = app.cascade.check_unrouted(&routing, model.name()) {
         Err(refusal)
     } else {
-        model.respond(&query, &scope, protocol.field_names())
+        model.respond(&query, &routing.cache_scope(), protocol.field_names())
+    };
+    let events = match &recording {
+        Some(recording) => events.map(|events| recording.observe(events, returns_token_ids)),
+        None => events,
     };
     let events =
         events.map(|events| context.watch(app.halt.interrupting(events), &routing, permit));
     Ok(Submitted {
         events,
-        encoder,
+        encoder: RecordingEncoder::new(encoder, protocol, recording),
         is_streamed,
         is_routed,
     })

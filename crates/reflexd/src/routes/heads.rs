@@ -1,4 +1,4 @@
-//! The routes for feedback and for what has been learned. Each sees only what belongs to its
+//! The routes for labels and for what has been learned. Each sees only what belongs to its
 //! caller's API key.
 
 use axum::extract::rejection::QueryRejection;
@@ -8,7 +8,8 @@ use axum::{Extension, Json};
 use reflexd_cascade::{HeadChange, HeadReport, Learner, LedgerReader};
 use reflexd_chat::{ApiError, ErrorKind};
 use reflexd_http::RequestBody;
-use reflexd_wire::feedback;
+use reflexd_wire::Caller;
+use reflexd_wire::feedback::{self, Label};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -24,14 +25,9 @@ pub(super) struct Details {
     quality: bool,
 }
 
-pub(super) async fn take_feedback(
-    State(app): State<App>,
-    Extension(context): Current,
-    body: RequestBody,
-) -> JsonReply {
-    let given = decode(body, feedback::decode).await?;
-    let (head, label) = learner(&app)?
-        .take_feedback(&context.caller, given.decision.clone(), &given.outcome)
+pub(super) async fn take_label(app: &App, caller: &Caller, given: Label) -> JsonReply {
+    let (head, label) = learner(app)?
+        .take_feedback(caller, given.decision.clone(), &given.outcome)
         .await?;
     app.cascade
         .ledger()

@@ -11,11 +11,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::app::App;
+use super::paging::{bad_query, page_size};
 use super::reply::JsonReply;
 use super::request_context::Current;
-
-const DEFAULT_ROWS: u32 = 100;
-const MAX_ROWS: u32 = 1000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -54,13 +52,8 @@ pub(super) async fn list(
     Extension(context): Current,
     page: Result<Query<Page>, QueryRejection>,
 ) -> JsonReply {
-    let Query(page) =
-        page.map_err(|error| ApiError::new(ErrorKind::Invalid, format!("{}.", error.body_text())))?;
-    let limit = page.limit.unwrap_or(DEFAULT_ROWS);
-    if !(1..=MAX_ROWS).contains(&limit) {
-        let message = format!("`limit` must be from 1 to {MAX_ROWS}.");
-        return Err(ApiError::invalid("limit", message).into());
-    }
+    let Query(page) = page.map_err(bad_query)?;
+    let limit = page_size(page.limit)?;
 
     // One row beyond the limit tells whether there are more.
     let before = page.before.unwrap_or(i64::MAX);

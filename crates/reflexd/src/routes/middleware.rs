@@ -12,6 +12,7 @@ use super::app::App;
 use super::reply::ErrorReply;
 use super::request_context::RequestContext;
 use super::rules::{NO_ROUTE, rules_of};
+use super::run_names::{RUN_HEADER, header_value};
 
 const REQUEST_ID_HEADER: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -44,6 +45,9 @@ pub(super) async fn around(State(app): State<App>, request: Request, next: Next)
     context.record_status(response.status().as_u16());
     if let Ok(id) = HeaderValue::from_str(&context.id) {
         response.headers_mut().insert(REQUEST_ID_HEADER, id);
+    }
+    if let Some(run) = context.run.get().and_then(|run| header_value(run)) {
+        response.headers_mut().insert(RUN_HEADER, run);
     }
     response
 }

@@ -1,5 +1,5 @@
-//! The routes. Every request passes through `middleware::around` first, and then reaches one of the
-//! handlers that `router` lists.
+//! The routes. Every request loses the prefix that names its run, passes through
+//! `middleware::around`, and then reaches one of the handlers that `router` lists.
 
 mod adapters;
 mod app;
@@ -8,6 +8,7 @@ mod dashboard_files;
 mod decisions;
 mod delivery;
 mod embeddings;
+mod feedback;
 mod generation;
 mod heads;
 mod item_store;
@@ -15,19 +16,23 @@ mod journal;
 mod metrics;
 mod middleware;
 mod models;
+mod paging;
 mod path_id;
 mod recording;
+mod recording_encoder;
 mod reply;
 mod request_context;
 mod response_store;
 mod rules;
+mod run_names;
+mod runs;
 mod served_models;
 mod stats;
 mod stored_responses;
 mod tokens;
 
 use axum::http::{Method, Uri};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn_with_state, map_request};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use reflexd_cascade::HeadChange;
@@ -61,7 +66,7 @@ pub(crate) fn router(services: Services) -> Router {
         router = router.route(protocol.path(), decisions::route(protocol));
     }
 
-    router
+    let routes = router
         .route("/health", get(async || Json(json!({"status": "ok"}))))
         .route("/metrics", get(metrics::scrape))
         .route("/dashboard/status", get(dashboard::status))
@@ -84,7 +89,9 @@ pub(crate) fn router(services: Services) -> Router {
             tokens::route(Protocol::Responses, tokens::count_input),
         )
         .route("/v1/embeddings", post(embeddings::create))
-        .route("/v1/feedback", post(heads::take_feedback))
+        .route("/v1/feedback", post(feedback::take))
+        .route("/v1/runs", get(runs::list))
+        .route("/v1/runs/{*id}", get(runs::show).delete(runs::delete))
         .route("/v1/heads", get(heads::list))
         .route("/v1/heads/{id}", delete(heads::forget))
         .route("/v1/heads/{id}/pin", heads::route(HeadChange::Pin))
@@ -101,7 +108,12 @@ pub(crate) fn router(services: Services) -> Router {
         .fallback(no_such_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(app.clone(), middleware::around))
-        .with_state(app)
+        .with_state(app);
+
+    // A router's layers run after it has chosen a route, so the prefix needs a router of its own.
+    Router::new()
+        .fallback_service(routes)
+        .layer(map_request(run_names::strip_prefix))
 }
 
 async fn no_such_route(method: Method, uri: Uri) -> ErrorReply {

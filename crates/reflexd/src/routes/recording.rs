@@ -1,102 +1,156 @@
-//! Keeps requests and their replies in full, for a server that stores trajectories.
+//! Keeps a request and its reply as a step of a run, for a server that stores trajectories.
 
-use reflexd_cascade::{Ledger, Trajectory, conversation_id};
-use reflexd_chat::{ApiError, Event, Prompt, Query};
-use reflexd_wire::{Protocol, ReplyEncoder};
+use std::sync::{Arc, Mutex, PoisonError};
 
+use futures_util::{StreamExt, future};
+use reflexd_cascade::{Cascade, conversation_id};
+use reflexd_chat::{ApiError, Choice, Conversation, Event, Events, Reply, RunLabel};
+use reflexd_experience::{Answerer, Arrival, Exchange, OpenStep, Outcome};
+use reflexd_wire::decisions::DecisionReply;
+use reflexd_wire::{RoutingOptions, RunNames};
+
+use super::app::App;
 use super::request_context::RequestContext;
 
-/// A request that waits for its reply. If its client leaves first, the reply is `null`.
-pub(super) struct Recording {
-    ledger: Ledger,
-    trajectory: Trajectory,
+/// A request that has been decoded.
+pub(super) struct Received<'a> {
+    pub(super) path: &'static str,
+    pub(super) body: &'a [u8],
+    pub(super) routing: &'a RoutingOptions,
+    /// The names in the headers and the URL, which those in the body override.
+    pub(super) outer_names: RunNames,
+    pub(super) conversation: Option<&'a Conversation>,
 }
 
-/// Stores a streamed reply as it would have been sent whole.
-struct RecordingEncoder {
-    encoder: Box<dyn ReplyEncoder>,
-    protocol: Protocol,
-    recording: Option<Recording>,
+/// A step that waits for its reply. If it is dropped first, the client has left.
+pub(super) struct Recording {
+    pub(super) label: RunLabel,
+    step: Option<OpenStep>,
+    exchange: Exchange,
+    observed: Arc<Mutex<Observed>>,
+    cascade: Arc<Cascade>,
+}
+
+#[derive(Default)]
+struct Observed {
+    reply: Reply,
+    drafts: Vec<Choice>,
 }
 
 impl Recording {
-    /// The request counts as a conversation of its own, unless `wrap` finds that it is a chat.
-    pub(super) fn new(
-        ledger: &Ledger,
+    /// Returns `None` if nothing is stored. This belongs on a thread that may block.
+    pub(super) fn begin(
+        app: &App,
         context: &RequestContext,
-        path: &'static str,
-        body: &[u8],
-    ) -> Self {
-        let body = String::from_utf8_lossy(body);
-        let trajectory = Trajectory {
-            request: context.id.clone(),
-            key: context.caller.name.clone(),
-            conversation: context.id.clone(),
-            path,
-            body: body.trim_start_matches('\u{feff}').to_owned(),
-            reply: "null".into(),
+        received: Received<'_>,
+    ) -> Result<Option<Self>, ApiError> {
+        let names = received.routing.names.clone().or(received.outer_names);
+        if app.runs.is_none() && names == RunNames::default() {
+            return Ok(None);
+        }
+        let runs = app.require_runs()?;
+
+        let scope = received.routing.cache_scope();
+        let chat_id = received
+            .conversation
+            .map(|chat| conversation_id(&scope, chat));
+        let arrival = Arrival {
+            request: &context.id,
+            key: &context.caller.name,
+            scope: &scope,
+            path: received.path,
+            names,
+            conversation_id: chat_id.as_ref().unwrap_or(&context.id),
+            conversation: received.conversation,
         };
-        Self {
-            ledger: ledger.clone(),
-            trajectory,
-        }
+        let Some(step) = runs.begin(arrival)? else {
+            return Ok(None);
+        };
+        context.run.get_or_init(|| step.label().run.clone());
+
+        let body = String::from_utf8_lossy(received.body);
+        Ok(Some(Self {
+            label: step.label().clone(),
+            step: Some(step),
+            exchange: Exchange {
+                body: body.trim_start_matches('\u{feff}').to_owned(),
+                conversation: received.conversation.cloned(),
+                ..Exchange::default()
+            },
+            observed: Arc::default(),
+            cascade: Arc::clone(&app.cascade),
+        }))
     }
 
-    pub(super) fn end(mut self, reply: String) {
-        self.trajectory.reply = reply;
+    /// Notes the events as they pass, and takes out those that are only for the record. So the
+    /// rest of the server sees what it would see if nothing were stored.
+    pub(super) fn observe(&self, events: Events, returns_token_ids: bool) -> Events {
+        let observed = Arc::clone(&self.observed);
+        let passes = move |event: &Event| {
+            let mut observed = observed.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Event::Drafted(draft) = event {
+                observed.drafts.push(Choice::clone(draft));
+                return false;
+            }
+            observed.reply.absorb(event.clone());
+            returns_token_ids || !matches!(event, Event::Prompted { .. } | Event::Sampled { .. })
+        };
+        let passed =
+            events.filter(move |event| future::ready(event.as_ref().map_or(true, &passes)));
+        passed.boxed()
     }
 
-    pub(super) fn wrap(
-        mut self,
-        encoder: Box<dyn ReplyEncoder>,
-        query: &Query,
-        scope: &str,
-        protocol: Protocol,
-    ) -> Box<dyn ReplyEncoder> {
-        if let [Prompt::Chat(conversation)] = &query.prompts[..] {
-            self.trajectory.conversation = conversation_id(scope, conversation);
+    /// Like the other ways to end, this returns once the step is written. `body` is the reply in
+    /// the client's protocol.
+    pub(super) async fn answered(mut self, body: String) {
+        let reply = self.take_observed();
+        let routes = Vec::from_iter(&reply.route);
+        let answerer = Answerer::new(&routes, |tier| self.cascade.may_learn_from(tier));
+        self.end(Outcome::Answered(answerer), body).await;
+    }
+
+    pub(super) async fn decided(mut self, reply: &DecisionReply, body: String) {
+        self.exchange.usage = reply.usage;
+        let routes: Vec<_> = reply.answers.iter().map(|answer| &answer.route).collect();
+        let answerer = Answerer::new(&routes, |tier| self.cascade.may_learn_from(tier));
+        self.end(Outcome::Answered(answerer), body).await;
+    }
+
+    pub(super) async fn failed(mut self, body: String) {
+        self.take_observed();
+        self.end(Outcome::Failed, body).await;
+    }
+
+    /// Moves the choices and the drafts into the exchange, and returns the rest of the reply.
+    fn take_observed(&mut self) -> Reply {
+        let mut observed = self.observed.lock().unwrap_or_else(PoisonError::into_inner);
+        let Observed {
+            mut reply,
+            mut drafts,
+        } = std::mem::take(&mut *observed);
+        // A draft that was kept is the reply.
+        drafts.pop_if(|draft| reply.choices.first() == Some(draft));
+        self.exchange.choices = std::mem::take(&mut reply.choices);
+        self.exchange.drafts = drafts;
+        self.exchange.usage = reply.usage;
+        reply
+    }
+
+    async fn end(mut self, outcome: Outcome, body: String) {
+        self.exchange.outcome = outcome;
+        self.exchange.reply = Some(body);
+        if let Some(step) = self.step.take() {
+            step.finish(std::mem::take(&mut self.exchange)).await;
         }
-        Box::new(RecordingEncoder {
-            encoder,
-            protocol,
-            recording: Some(self),
-        })
     }
 }
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        self.ledger
-            .record_trajectory(std::mem::take(&mut self.trajectory));
-    }
-}
-
-impl ReplyEncoder for RecordingEncoder {
-    fn opening(&mut self) -> String {
-        self.encoder.opening()
-    }
-
-    fn push(&mut self, event: Event) -> String {
-        let is_last = matches!(event, Event::Usage(_));
-        let text = self.encoder.push(event);
-        if is_last && let Some(recording) = self.recording.take() {
-            recording.end(self.encoder.whole());
+        if let Some(step) = self.step.take() {
+            self.take_observed();
+            // The client has left, so nobody waits for the write.
+            drop(step.finish(std::mem::take(&mut self.exchange)));
         }
-        text
-    }
-
-    fn keep_alive(&mut self) -> String {
-        self.encoder.keep_alive()
-    }
-
-    fn fail(&mut self, error: &ApiError) -> String {
-        if let Some(recording) = self.recording.take() {
-            recording.end(self.protocol.error_body(error).to_string());
-        }
-        self.encoder.fail(error)
-    }
-
-    fn whole(&self) -> String {
-        self.encoder.whole()
     }
 }

@@ -1,6 +1,6 @@
 //! One request from its arrival to its end, which is logged and counted exactly once.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
 use axum::Extension;
@@ -27,6 +27,8 @@ pub(super) type Current = Extension<Arc<RequestContext>>;
 pub(super) struct RequestContext {
     pub(super) id: String,
     pub(super) caller: Arc<Caller>,
+    /// The name of the run that it has joined, for the reply's header.
+    pub(super) run: OnceLock<String>,
     /// This is the route's pattern, so that neither the log nor a label holds a client's text.
     route: String,
     method: Method,
@@ -55,6 +57,7 @@ impl RequestContext {
         Self {
             id: random_id("req_"),
             caller,
+            run: OnceLock::new(),
             route: route.to_owned(),
             method: method.clone(),
             started: Instant::now(),
@@ -115,6 +118,7 @@ impl RequestContext {
                 observed.usage = Some(*usage);
                 progress.stream_status = None;
             }
+            Ok(Event::Prompted { .. }) => {}
             Ok(_) => {
                 if observed.first_output.is_none() {
                     observed.first_output = Some(self.started.elapsed());

@@ -77,6 +77,7 @@ impl Settings {
             sticky_turns: self.sticky_turns.or(file.sticky_turns),
             draft_tokens: self.draft_tokens.or(file.draft_tokens),
             store_trajectories: self.store_trajectories.or(file.store_trajectories),
+            trajectory_days: self.trajectory_days.or(file.trajectory_days),
         };
         Ok(merged)
     }

@@ -31,6 +31,7 @@ use self::values::{Experts, KernelChoice, KvBits, Quant, Restore, Tables};
 const ACCESS: &str = "Access and limits";
 const CACHE: &str = "Cache";
 const CASCADE: &str = "Cascade";
+const RUNS: &str = "Runs";
 
 #[derive(Args, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -150,7 +151,7 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_CHAT_TEMPLATE", value_name = "FILE")]
     pub(crate) chat_template: Option<PathBuf>,
 
-    /// The folder for the disk cache, the ledger and what is learned [default:
+    /// The folder for the disk cache, the ledger, runs and what is learned [default:
     /// $XDG_STATE_HOME/reflexd, or ~/.local/state/reflexd]
     #[arg(long, env = "REFLEXD_STATE_DIR", value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
@@ -321,12 +322,17 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_DRAFT_TOKENS", value_name = "N", help_heading = CASCADE)]
     pub(crate) draft_tokens: Option<NonZeroUsize>,
 
-    /// Keep every request and reply in the ledger, in full [default: false]
+    /// Keep every request and reply in full, as runs that can be scored and exported [default:
+    /// false]
     #[arg(long, env = "REFLEXD_STORE_TRAJECTORIES")]
-    #[arg(value_name = "true|false", help_heading = CASCADE)]
+    #[arg(value_name = "true|false", help_heading = RUNS)]
     #[arg(num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true", hide_possible_values = true)]
     pub(crate) store_trajectories: Option<bool>,
+
+    /// Delete a run once it has had no step or reward for this many days; 0 keeps it [default: 0]
+    #[arg(long, env = "REFLEXD_TRAJECTORY_DAYS", value_name = "DAYS", help_heading = RUNS)]
+    pub(crate) trajectory_days: Option<u16>,
 }
 
 impl Settings {

@@ -20,6 +20,7 @@ pub use self::request::{
 };
 pub use self::text::{canonical, normalize_text};
 use crate::body::parse_object;
+use crate::extension::extension_body;
 use crate::field::Field;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +89,10 @@ impl DecisionEncoder {
             DecisionProtocol::SystemOne => system_one::reply::encode,
             DecisionProtocol::OpenAi => openai::encode,
         };
-        encode(&self.request_questions, &self.questions, reply).to_string()
+        let mut body = encode(&self.request_questions, &self.questions, reply);
+        if let Some(extension) = extension_body(None, None, reply.run.as_ref()) {
+            body["reflexd"] = extension;
+        }
+        body.to_string()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{Route, Usage};
+use reflexd_chat::{Route, RunLabel, Usage};
 use serde_json::json;
 
 use super::distribution::Distribution;
@@ -72,6 +72,8 @@ pub struct DecisionReply {
     /// There is one answer for each question, in the same order.
     pub answers: Vec<Answer>,
     pub usage: Usage,
+    /// A server that stores runs fills this in.
+    pub run: Option<RunLabel>,
 }
 
 impl Question {

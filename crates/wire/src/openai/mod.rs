@@ -6,6 +6,7 @@ pub mod embeddings;
 mod logprobs;
 mod message;
 mod reply;
+mod token_ids;
 
 use reflexd_chat::{ApiError, NO_CREDIT, Query, format_path};
 use serde_json::{Value, json};
@@ -36,6 +37,7 @@ pub(crate) fn decode(
     };
     query.stop = decode_stop_strings(request, "stop")?;
     query.choices = decode_choices(request, query.prompts.len())?;
+    query.returns_token_ids = request.flag("return_token_ids")?;
 
     let delivery = decode_delivery(request)?;
     let encoder = CompletionEncoder::new(endpoint, delivery, &query, context);

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::logprobs::Logprobs;
 use super::message::{call_body, message_body, passback_deltas};
+use super::token_ids::{TokenIds, chat_prompt_ids};
 use super::{Endpoint, error_body};
 use crate::codec::{DecodeContext, ReplyEncoder};
 use crate::extension::extension_body;
@@ -27,6 +28,8 @@ struct CompletionBody<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     reflexd: Option<Value>,
 }
 
@@ -38,6 +41,8 @@ struct ChoiceBody<'a> {
     content: Value,
     logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
+    #[serde(flatten)]
+    ids: TokenIds,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +67,10 @@ pub(super) struct CompletionEncoder {
     model: String,
     created: u64,
     wants_logprobs: bool,
+    wants_token_ids: bool,
+    has_opened: bool,
+    /// For each choice that has had a chunk, the number of ids that have been streamed so far.
+    id_counts: Vec<Option<usize>>,
     /// For each choice, the number of calls that have been streamed so far.
     call_counts: Vec<usize>,
     /// The number of `reasoning_details` that have been streamed so far.
@@ -71,22 +80,85 @@ pub(super) struct CompletionEncoder {
 
 impl ReplyEncoder for CompletionEncoder {
     fn opening(&mut self) -> String {
-        let mut stream = String::new();
-        if self.endpoint == Endpoint::Chat {
-            for index in 0..self.call_counts.len() {
-                let delta = json!({"role": "assistant", "content": ""});
-                stream += &self.chunk(self.delta_body(index, delta));
-            }
+        // The first chunk has the prompt's ids, so it must wait for them.
+        if self.wants_token_ids {
+            return String::new();
         }
-        stream
+        self.open()
     }
 
     fn push(&mut self, event: Event) -> String {
         self.reply.absorb(event.clone());
-        if self.delivery == Delivery::Whole {
+        if self.delivery == Delivery::Whole || matches!(event, Event::Joined(_)) {
             return String::new();
         }
+        self.open() + &self.chunks_of(event)
+    }
 
+    fn fail(&mut self, error: &ApiError) -> String {
+        data_event(error_body(error)) + DONE
+    }
+
+    fn whole(&self) -> String {
+        let mut choices = Vec::new();
+        for (index, choice) in self.reply.choices.iter().enumerate() {
+            choices.push(ChoiceBody {
+                index,
+                content: self.choice_content("message", message_body(choice)),
+                logprobs: self.logprobs(&choice.tokens),
+                finish_reason: choice.finish.as_ref().map(finish_reason),
+                ids: self.token_ids(index, None),
+            });
+        }
+        let mut body = self.body(Delivery::Whole, choices, Some(self.reply.usage));
+        body.prompt_token_ids = self.chat_prompt_ids();
+        to_json(&body)
+    }
+}
+
+impl CompletionEncoder {
+    pub(super) fn new(
+        endpoint: Endpoint,
+        delivery: Delivery,
+        query: &Query,
+        context: &DecodeContext<'_>,
+    ) -> Self {
+        let id_prefix = match endpoint {
+            Endpoint::Chat => "chatcmpl-",
+            Endpoint::Completions => "cmpl-",
+        };
+        Self {
+            endpoint,
+            delivery,
+            id: random_id(id_prefix),
+            model: context.model.to_owned(),
+            created: context.now,
+            wants_logprobs: query.sampling.logprobs.is_some(),
+            wants_token_ids: query.returns_token_ids,
+            has_opened: false,
+            id_counts: vec![None; query.choices * query.prompts.len()],
+            call_counts: vec![0; query.choices],
+            detail_count: 0,
+            reply: Reply::default(),
+        }
+    }
+
+    /// Returns the chunks that start a chat's stream, unless they have been sent.
+    fn open(&mut self) -> String {
+        let mut stream = String::new();
+        if self.endpoint == Endpoint::Chat && !self.has_opened {
+            for index in 0..self.call_counts.len() {
+                let delta = json!({"role": "assistant", "content": ""});
+                let mut body = self.body(self.delivery, vec![self.delta_body(index, delta)], None);
+                body.prompt_token_ids = self.chat_prompt_ids();
+                stream += &data_event(to_json(&body));
+            }
+        }
+        self.has_opened = true;
+        stream
+    }
+
+    fn chunks_of(&mut self, event: Event) -> String {
         match event {
             Event::Output {
                 choice,
@@ -114,63 +186,45 @@ impl ReplyEncoder for CompletionEncoder {
             Event::Arguments { choice, text } => {
                 self.call_chunk(choice, json!({"function": {"arguments": text}}))
             }
-            Event::CallEnded { .. } | Event::Cached(_) | Event::Routed(_) => String::new(),
+            Event::Joined(_)
+            | Event::Prompted { .. }
+            | Event::Sampled { .. }
+            | Event::Drafted(_)
+            | Event::CallEnded { .. }
+            | Event::Cached(_)
+            | Event::Routed(_) => String::new(),
             Event::Finished { choice, reason } => {
                 let mut body = self.delta_body(choice, json!({}));
                 body.finish_reason = Some(finish_reason(&reason));
                 self.chunk(body)
             }
             Event::Usage(usage) if self.delivery.includes_usage() => {
-                data_event(self.serialize(self.delivery, Vec::new(), Some(usage))) + DONE
+                data_event(to_json(&self.body(self.delivery, Vec::new(), Some(usage)))) + DONE
             }
             Event::Usage(_) => DONE.into(),
         }
     }
 
-    fn fail(&mut self, error: &ApiError) -> String {
-        data_event(error_body(error)) + DONE
+    /// A token that has no text of its own goes with the next chunk of its choice.
+    fn chunk(&mut self, mut choice: ChoiceBody<'_>) -> String {
+        let sent = self.id_counts[choice.index];
+        choice.ids = self.token_ids(choice.index, sent);
+        self.id_counts[choice.index] = Some(sent.unwrap_or(0) + choice.ids.count());
+        data_event(to_json(&self.body(self.delivery, vec![choice], None)))
     }
 
-    fn whole(&self) -> String {
-        let mut choices = Vec::new();
-        for (index, choice) in self.reply.choices.iter().enumerate() {
-            choices.push(ChoiceBody {
-                index,
-                content: self.choice_content("message", message_body(choice)),
-                logprobs: self.logprobs(&choice.tokens),
-                finish_reason: choice.finish.as_ref().map(finish_reason),
-            });
+    fn token_ids(&self, index: usize, sent: Option<usize>) -> TokenIds {
+        if !self.wants_token_ids {
+            return TokenIds::default();
         }
-        self.serialize(Delivery::Whole, choices, Some(self.reply.usage))
+        TokenIds::after(sent, &self.reply.choices[index], self.endpoint)
     }
-}
 
-impl CompletionEncoder {
-    pub(super) fn new(
-        endpoint: Endpoint,
-        delivery: Delivery,
-        query: &Query,
-        context: &DecodeContext<'_>,
-    ) -> Self {
-        let id_prefix = match endpoint {
-            Endpoint::Chat => "chatcmpl-",
-            Endpoint::Completions => "cmpl-",
-        };
-        Self {
-            endpoint,
-            delivery,
-            id: random_id(id_prefix),
-            model: context.model.to_owned(),
-            created: context.now,
-            wants_logprobs: query.sampling.logprobs.is_some(),
-            call_counts: vec![0; query.choices],
-            detail_count: 0,
-            reply: Reply::default(),
+    fn chat_prompt_ids(&self) -> Option<Vec<u32>> {
+        if !self.wants_token_ids || self.endpoint != Endpoint::Chat {
+            return None;
         }
-    }
-
-    fn chunk(&self, choice: ChoiceBody<'_>) -> String {
-        data_event(self.serialize(self.delivery, vec![choice], None))
+        chat_prompt_ids(&self.reply.choices)
     }
 
     fn passback_chunks(&mut self, choice: usize, passback: &Passback) -> String {
@@ -181,7 +235,7 @@ impl CompletionEncoder {
     }
 
     /// Streams a part of the call that the choice started last.
-    fn call_chunk(&self, choice: usize, mut call: Value) -> String {
+    fn call_chunk(&mut self, choice: usize, mut call: Value) -> String {
         call["index"] = (self.call_counts[choice] - 1).into();
         self.chunk(self.delta_body(choice, json!({"tool_calls": [call]})))
     }
@@ -192,6 +246,7 @@ impl CompletionEncoder {
             content: self.choice_content("delta", delta),
             logprobs: None,
             finish_reason: None,
+            ids: TokenIds::default(),
         }
     }
 
@@ -213,12 +268,13 @@ impl CompletionEncoder {
     }
 
     /// `delivery` is an argument because a reply that was streamed can be asked for whole too.
-    fn serialize(
-        &self,
+    fn body<'a>(
+        &'a self,
         delivery: Delivery,
-        choices: Vec<ChoiceBody<'_>>,
+        choices: Vec<ChoiceBody<'a>>,
         usage: Option<Usage>,
-    ) -> String {
+    ) -> CompletionBody<'a> {
+        let reply = &self.reply;
         let object = match (self.endpoint, delivery) {
             (Endpoint::Chat, Delivery::Whole) => "chat.completion",
             (Endpoint::Chat, Delivery::Streamed { .. }) => "chat.completion.chunk",
@@ -231,14 +287,23 @@ impl CompletionEncoder {
             model: &self.model,
             choices,
             usage: None,
-            reflexd: extension_body(self.reply.route.as_ref(), self.reply.cache.as_ref()),
+            prompt_token_ids: None,
+            reflexd: extension_body(
+                reply.route.as_ref(),
+                reply.cache.as_ref(),
+                reply.run.as_ref(),
+            ),
         };
         // In a stream that includes its usage, every chunk but the last has the member as null.
         if delivery.includes_usage() {
             body.usage = Some(usage.map_or(Value::Null, usage_body));
         }
-        serde_json::to_string(&body).expect("all keys are strings")
+        body
     }
+}
+
+fn to_json(body: &CompletionBody<'_>) -> String {
+    serde_json::to_string(body).expect("all keys are strings")
 }
 
 fn finish_reason(finish: &FinishReason) -> &'static str {

@@ -60,7 +60,7 @@ pub struct UpstreamConfig {
     pub(super) concurrency: NonZeroU16,
     #[serde(default = "default_retries")]
     pub(super) retries: u8,
-    pub(super) learn: Option<bool>,
+    pub learn: Option<bool>,
     pub(super) salt_cache: Option<bool>,
     pub(super) max_output_tokens: Option<NonZeroU32>,
     #[serde(default)]

@@ -15,14 +15,14 @@ function errorOf(reply, { status }) {
   return Object.assign(new Error(message), { status });
 }
 
-/** @param {string} path @param {object} [body] @param {AbortSignal} [signal] */
-async function send(path, body, signal) {
-  const request = { headers: { "Content-Type": "application/json" }, signal };
+/**
+ * @param {string} path @param {object} [body] @param {AbortSignal} [signal]
+ * @param {string} [method]
+ */
+async function send(path, body, signal, method = body ? "POST" : "GET") {
+  const request = { method, headers: { "Content-Type": "application/json" }, signal };
   if (storedKey()) request.headers.Authorization = `Bearer ${storedKey()}`;
-  if (body) {
-    request.method = "POST";
-    request.body = JSON.stringify(body);
-  }
+  if (body) request.body = JSON.stringify(body);
 
   const response = await fetch(path, request);
   if (response.ok) return response;
@@ -35,6 +35,9 @@ export async function ask(path, body, signal) {
   const response = await send(path, body, signal);
   return response.json();
 }
+
+/** @param {string} path */
+export const remove = (path) => send(path, undefined, undefined, "DELETE");
 
 /**
  * Yields the chunks of a streamed reply.

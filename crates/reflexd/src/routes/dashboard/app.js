@@ -8,6 +8,7 @@ import { showHealth, showOwedAnswers } from "./health.js";
 import { showMoney } from "./money.js";
 import { showQuestions } from "./questions.js";
 import { showRequests } from "./requests.js";
+import { enableRuns, showRuns } from "./runs.js";
 import { showSavings } from "./savings.js";
 import { showThroughput } from "./throughput.js";
 import { enableTrying, offerModels } from "./try.js";
@@ -38,6 +39,7 @@ async function readLedger(status) {
   const pause = newestRequest === lastReading.newestRequest ? LEDGER_MS : BUSY_LEDGER_MS;
   if (performance.now() - lastReading.time < pause) return;
   lastReading = { time: performance.now(), newestRequest };
+  await showRuns(status);
 
   const problem = byId("ledger-problem");
   let ledger;
@@ -105,5 +107,6 @@ byId("hours").addEventListener("change", () => {
   lastReading.time = -Infinity;
 });
 enableConnecting();
+enableRuns();
 enableTrying();
 await refresh();

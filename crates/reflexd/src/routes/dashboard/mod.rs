@@ -87,6 +87,7 @@ pub(super) async fn status(State(app): State<App>, Extension(context): Current) 
         "uptime_s": unix_time().saturating_sub(app.started),
         "key": caller.name,
         "operator": caller.is_operator,
+        "stores_runs": app.runs.is_some(),
         "prefilled_tokens": prompt_tokens["computed"],
         "generated_tokens": output_tokens,
         "prompt_tokens": prompt_tokens,

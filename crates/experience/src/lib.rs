@@ -1,0 +1,35 @@
+//! Keeps what agents did, so that it can be scored and learned from.
+//!
+//! A *step* is one request and its reply, and a *run* is the steps of one attempt at a task.
+//! `Runs::begin` has `placement` find a request's run before it is answered, and `OpenStep::finish`
+//! stores its `record`, which `packing` keeps small. A `RunReader` lists runs and exports them.
+//!
+//! This crate knows no kernels and serves no HTTP. It is internal to reflexd, and its interface
+//! may change in any release.
+
+mod arrival;
+mod chunks;
+mod compression;
+mod export;
+mod format;
+mod history;
+mod old_ledger;
+mod packing;
+mod placement;
+mod reader;
+mod record;
+mod removal;
+mod runs;
+mod selection;
+mod step;
+#[cfg(test)]
+mod tests;
+mod transcript;
+
+pub use arrival::Arrival;
+pub use export::{ExportError, ExportFormat, ExportTotals, Tiers};
+pub use reader::{RunFilter, RunReader, RunSummary, StepSummary};
+pub use reflexd_database::StoreError;
+pub use runs::{OpenStep, Runs};
+pub use step::{Answerer, Exchange, Outcome};
+pub use transcript::message_body;

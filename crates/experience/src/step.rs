@@ -1,0 +1,230 @@
+//! Writes a step: its row when the request arrives, and the rest when it ends.
+
+use reflexd_chat::{ApiError, Choice, Conversation, LOCAL, Route, RunLabel, Usage};
+use rusqlite::{Connection, params};
+
+use crate::arrival::Head;
+use crate::history::History;
+use crate::packing;
+use crate::placement::{self, Place};
+use crate::record::{Outputs, Record};
+
+/// A request that has ended.
+#[derive(Default)]
+pub struct Exchange {
+    pub body: String,
+    /// The reply or the error as JSON, in the client's protocol. There is none if the client left.
+    pub reply: Option<String>,
+    /// The chat as the model got it.
+    pub conversation: Option<Conversation>,
+    pub choices: Vec<Choice>,
+    /// The local drafts that the client did not get.
+    pub drafts: Vec<Choice>,
+    pub usage: Usage,
+    pub outcome: Outcome,
+}
+
+#[derive(Default)]
+pub enum Outcome {
+    Answered(Answerer),
+    Failed,
+    /// The client left.
+    #[default]
+    Cancelled,
+}
+
+pub struct Answerer {
+    pub(crate) tier: String,
+    pub(crate) reason: Option<String>,
+    pub(crate) cost_usd: Option<f64>,
+    /// An older ledger does not say this of an upstream.
+    pub(crate) may_learn: Option<bool>,
+}
+
+impl Answerer {
+    /// A decision has a route for each question, and a request that went past the cascade has none.
+    /// The step counts as an upstream's if that has given any of the answers.
+    pub fn new(routes: &[&Route], may_learn_from: impl Fn(&str) -> bool) -> Self {
+        let escalated = routes.iter().find(|route| route.answered_by != LOCAL);
+        let route = escalated.or(routes.first());
+        let tier = route.map_or(LOCAL, |route| &route.answered_by);
+        Self {
+            tier: tier.to_owned(),
+            reason: route.map(|route| route.reason.name().to_owned()),
+            cost_usd: routes.iter().map(|route| route.cost_usd).sum(),
+            may_learn: Some(may_learn_from(tier)),
+        }
+    }
+}
+
+/// A step whose row is written.
+pub(crate) struct Begun {
+    id: i64,
+    pub(crate) label: RunLabel,
+    head: Head,
+}
+
+/// The inner error refuses the request, and nothing is written then.
+pub(crate) fn begin(
+    connection: &Connection,
+    head: Head,
+) -> rusqlite::Result<Result<Begun, ApiError>> {
+    let place = match placement::find(connection, &head)? {
+        Some(place) => place,
+        None => start_run(connection, &head)?,
+    };
+    let mut describe = connection.prepare_cached(
+        "SELECT name, task, (SELECT count(*) + 1 FROM steps WHERE run = runs.id)
+        FROM runs WHERE id = ?",
+    )?;
+    let (run, known_task, step): (_, Option<String>, _) =
+        describe.query_row([place.run], |row| row.try_into())?;
+    if let (Some(known), Some(named)) = (&known_task, &head.names.task)
+        && known != named
+    {
+        let message =
+            format!("The run {run:?} is of the task {known:?}. Give this one a new name.");
+        return Ok(Err(ApiError::invalid("reflexd", message)));
+    }
+
+    let task = known_task.or(head.names.task.clone());
+    let mut update = connection.prepare_cached(
+        "UPDATE runs SET task = ?, opening = iif(opening = '', ?, opening),
+            updated = max(updated, ?)
+        WHERE id = ?",
+    )?;
+    update.execute(params![task, head.opening, head.time, place.run])?;
+    Ok(Ok(Begun {
+        id: insert(connection, &head, &place)?,
+        label: RunLabel { run, task, step },
+        head,
+    }))
+}
+
+/// A run without a name takes the digits of its first request, so an older ledger's runs have the
+/// same names before and after they are moved.
+fn start_run(connection: &Connection, head: &Head) -> rusqlite::Result<Place> {
+    let made_up = format!("run_{}", head.request.trim_start_matches("req_"));
+    let name = head.names.run.as_ref().unwrap_or(&made_up);
+    let mut insert = connection.prepare_cached(
+        "INSERT INTO runs (key, name, is_named, opening, started, updated)
+        VALUES (?1, ?2, ?3, '', ?4, ?4)",
+    )?;
+    Ok(Place {
+        run: insert.insert(params![head.key, name, head.names.run.is_some(), head.time])?,
+        parent: None,
+        parent_choice: None,
+        supersedes: None,
+    })
+}
+
+fn insert(connection: &Connection, head: &Head, place: &Place) -> rusqlite::Result<i64> {
+    if let Some(step) = place.supersedes {
+        connection.execute("UPDATE steps SET is_superseded = true WHERE id = ?", [step])?;
+    }
+    let mut insert = connection.prepare_cached(
+        "INSERT INTO steps (run, request, conversation, time, path, prompt, parent, parent_choice)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+    )?;
+    insert.insert(params![
+        place.run,
+        head.request,
+        head.conversation_id,
+        head.time,
+        head.path,
+        head.history.as_ref().map(History::prompt),
+        place.parent,
+        place.parent_choice,
+    ])
+}
+
+impl Begun {
+    /// Does nothing if the run has been deleted in the meantime.
+    pub(crate) fn finish(
+        self,
+        connection: &Connection,
+        exchange: Exchange,
+    ) -> rusqlite::Result<()> {
+        if !self.complete_row(connection, &exchange)? {
+            return Ok(());
+        }
+        let prefill = exchange.conversation.as_ref().map(|chat| &*chat.prefill);
+        let outputs = Outputs::new(
+            exchange.choices,
+            exchange.drafts,
+            prefill.unwrap_or_default(),
+        );
+        if let Outcome::Answered(_) = exchange.outcome {
+            self.insert_replies(connection, &outputs)?;
+        }
+
+        let record = Record {
+            body: exchange.body,
+            reply: exchange.reply.unwrap_or_else(|| "null".to_owned()),
+            conversation: exchange.conversation,
+            outputs,
+        };
+        let base = self.base(connection)?;
+        packing::store(
+            connection,
+            &self.head.key,
+            self.id,
+            base,
+            &record.to_bytes()?,
+        )
+    }
+
+    /// Returns whether the row is still there.
+    fn complete_row(&self, connection: &Connection, exchange: &Exchange) -> rusqlite::Result<bool> {
+        let (outcome, answerer) = match &exchange.outcome {
+            Outcome::Answered(answerer) => ("answered", Some(answerer)),
+            Outcome::Failed => ("failed", None),
+            Outcome::Cancelled => ("cancelled", None),
+        };
+        let calls: usize = exchange.choices.iter().map(|each| each.calls.len()).sum();
+        let mut update = connection.prepare_cached(
+            "UPDATE steps SET outcome = ?, tier = ?, reason = ?, may_learn = ?, cost_usd = ?,
+                calls = ?, input_tokens = ?, cached_tokens = ?, output_tokens = ?
+            WHERE id = ?",
+        )?;
+        let rows = update.execute(params![
+            outcome,
+            answerer.map(|answerer| &answerer.tier),
+            answerer.map(|answerer| &answerer.reason),
+            answerer.map(|answerer| answerer.may_learn),
+            answerer.map_or(Some(0.0), |answerer| answerer.cost_usd),
+            calls as i64,
+            exchange.usage.prompt_tokens as i64,
+            exchange.usage.cached_tokens as i64,
+            exchange.usage.generated_tokens as i64,
+            self.id,
+        ])?;
+        Ok(rows > 0)
+    }
+
+    fn insert_replies(&self, connection: &Connection, outputs: &Outputs) -> rusqlite::Result<()> {
+        let Some(history) = &self.head.history else {
+            return Ok(());
+        };
+        let mut insert =
+            connection.prepare_cached("INSERT OR IGNORE INTO replies VALUES (?, ?, ?)")?;
+        for (choice, output) in (0..).zip(&outputs.choices) {
+            for hash in history.with_reply(&output.message) {
+                insert.execute([hash, self.id, choice])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The step that this one carries on, or else the run's latest on the same route.
+    fn base(&self, connection: &Connection) -> rusqlite::Result<Option<i64>> {
+        let mut select = connection.prepare_cached(
+            "SELECT coalesce(parent, (SELECT other.id FROM steps AS other
+                WHERE other.run = steps.run AND other.path = steps.path AND other.id != steps.id
+                    AND other.outcome != 'unfinished'
+                ORDER BY other.id DESC LIMIT 1))
+            FROM steps WHERE id = ?",
+        )?;
+        select.query_row([self.id], |row| row.get(0))
+    }
+}

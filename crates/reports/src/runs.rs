@@ -1,0 +1,131 @@
+//! Sets out the stored runs, for the terminal and as JSON.
+
+use reflexd_chat::Conversation;
+use reflexd_experience::{RunSummary, StepSummary, message_body};
+use reflexd_formatting::table;
+use serde_json::{Value, json};
+
+use crate::ledger::dollars_if_known;
+
+const NONE: &str = "-";
+
+/// A run's text comes from users and tools, and must not steer the terminal.
+fn printable(text: &str) -> String {
+    let mut shown = String::new();
+    for character in text.chars() {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+/// No line of an indented text can pass for the heading of another message.
+fn indented(text: &str) -> String {
+    let text = printable(text);
+    text.lines().map(|line| format!("  {line}\n")).collect()
+}
+
+fn or_none(text: Option<&str>) -> String {
+    printable(text.filter(|text| !text.is_empty()).unwrap_or(NONE))
+}
+
+pub fn run_table(runs: &[RunSummary]) -> String {
+    if runs.is_empty() {
+        return "There are no such runs.\n".to_owned();
+    }
+    let header = [
+        "run",
+        "task",
+        "key",
+        "started",
+        "steps",
+        "calls",
+        "tokens in",
+        "tokens out",
+        "cost",
+        "reward",
+    ];
+    let rows = runs.iter().map(|run| {
+        [
+            printable(&run.run),
+            or_none(run.task.as_deref()),
+            or_none(Some(&run.key)),
+            run.started.clone(),
+            run.steps.to_string(),
+            run.calls.to_string(),
+            run.input_tokens.to_string(),
+            run.output_tokens.to_string(),
+            dollars_if_known(run.cost_usd),
+            run.reward.map_or(NONE.into(), |reward| reward.to_string()),
+        ]
+    });
+    table(header, 4, rows)
+}
+
+fn step_table(steps: &[StepSummary]) -> String {
+    let header = [
+        "step",
+        "route",
+        "outcome",
+        "tier",
+        "reason",
+        "calls",
+        "tokens in",
+        "cached",
+        "tokens out",
+        "cost",
+    ];
+    let rows = (1..).zip(steps).map(|(number, step): (u32, _)| {
+        let remark = if step.superseded { ", sent again" } else { "" };
+        [
+            number.to_string(),
+            printable(&step.path),
+            format!("{}{remark}", step.outcome),
+            or_none(step.tier.as_deref()),
+            or_none(step.reason.as_deref()),
+            step.calls.to_string(),
+            step.input_tokens.to_string(),
+            step.cached_tokens.to_string(),
+            step.output_tokens.to_string(),
+            dollars_if_known(step.cost_usd),
+        ]
+    });
+    table(header, 5, rows)
+}
+
+pub fn run_report(run: &RunSummary, steps: &[StepSummary], transcript: &Conversation) -> String {
+    let mut text = run_table(std::slice::from_ref(run));
+    if let Some(note) = &run.note {
+        text += &format!("note:\n{}\n", indented(note));
+    }
+    text += &step_table(steps);
+
+    for message in &transcript.messages {
+        if !message.reasoning.is_empty() {
+            text += &format!("reasoning:\n{}", indented(&message.reasoning));
+        }
+        text += &format!("{}:\n{}", message.role.name(), indented(&message.text));
+        for call in &message.calls {
+            text += &indented(&format!("{}({})", call.name, call.arguments));
+        }
+    }
+    text
+}
+
+/// A reader who may not see the run's text gets no `transcript`.
+pub fn run_body(
+    run: &RunSummary,
+    steps: &[StepSummary],
+    transcript: Option<&Conversation>,
+) -> Value {
+    let mut body = json!(run);
+    body["timeline"] = json!(steps);
+    body["messages"] = match transcript {
+        Some(transcript) => transcript.messages.iter().map(message_body).collect(),
+        None => Value::Null,
+    };
+    body
+}
