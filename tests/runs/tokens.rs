@@ -236,3 +236,21 @@ fn a_draft_that_stands_in_for_an_upstream_is_stored_once_and_one_that_cannot_is_
         assert_eq!(items(&step["rejected_drafts"]).len(), drafts);
     }
 }
+
+#[test]
+fn an_adapters_tokens_are_stored_under_its_name_and_content() {
+    let setup = storing("");
+    let server = setup.start(&["--lora", &crate::adapters::flag("tuned", "llama")]);
+    for model in ["local", "tuned"] {
+        let body = json!({"model": model, "messages": [user("Hello")], "max_tokens": 2});
+        server.post_ok(&format!("/runs/both{CHAT}"), body);
+    }
+
+    let exported = lines(&setup, &["export", "--format", "rl"]);
+    let [base, adapted] = [0, 1].map(|index| &exported[0]["segments"][index]["weights"]);
+    assert_eq!(base["adapter"], Value::Null);
+    assert_eq!(adapted["adapter"]["name"], "tuned");
+    assert_eq!(adapted["adapter"]["digest"].as_str().unwrap().len(), 64);
+    assert_eq!(adapted["model"], base["model"]);
+    assert_eq!(adapted["fingerprint"], base["fingerprint"]);
+}
