@@ -89,6 +89,7 @@ fn runs_of_format_1_open_whole_and_go_on() {
     for arguments in [
         "list --json",
         "show booking --step 2",
+        "show briefed --json",
         "export --format sft",
         "export --format dpo",
         "export --format rl",
@@ -103,10 +104,17 @@ fn runs_of_format_1_open_whole_and_go_on() {
         {"role": "assistant", "content": "From above. ".repeat(5)},
         {"role": "user", "content": "On."},
     ]);
-    let reply = setup
-        .start(&[])
-        .chat(json!({"messages": messages, "max_tokens": 1}));
+    let server = setup.start(&[]);
+    let reply = server.chat(json!({"messages": messages, "max_tokens": 1}));
     assert_eq!(reply["reflexd"]["step"], 2);
+
+    let messages = json!([{"role": "user", "content": "Book a café."}]);
+    let reply =
+        server.chat(json!({"messages": messages, "max_tokens": 1, "reflexd": {"recall": true}}));
+    assert_eq!(
+        reply["reflexd"]["recall"]["runs"],
+        json!(["booking", "briefed"])
+    );
 }
 
 #[test]

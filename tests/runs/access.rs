@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{CHAT, FEEDBACK, column, command, listed, storing, user};
 use crate::assertions::assert_contains;
 
-const KEYS: &str = "
+pub(super) const KEYS: &str = "
 [[keys]]
 name = 'ana'
 key = 'sk-ana'

@@ -3,6 +3,7 @@
 mod access;
 mod export;
 mod naming;
+mod recall;
 mod storage;
 mod tokens;
 

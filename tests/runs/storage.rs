@@ -24,7 +24,7 @@ fn file_size(setup: &Setup) -> u64 {
         .len()
 }
 
-fn is_in_a_file(setup: &Setup, text: &str) -> bool {
+pub(super) fn is_in_a_file(setup: &Setup, text: &str) -> bool {
     let files = files_under(setup.state_dir());
     let mut contents = files.iter().map(|file| fs::read(file).unwrap());
     contents.any(|bytes| String::from_utf8_lossy(&bytes).contains(text))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{AUTO, ApiError, LOCAL, LocalModel};
+use reflexd_chat::{AUTO, ApiError, LOCAL, LocalModel, Privacy};
 use reflexd_wire::{Policy, RoutingOptions};
 
 use crate::conversations::RecentEscalations;
@@ -97,6 +97,30 @@ impl Cascade {
     pub fn may_learn_from(&self, tier: &str) -> bool {
         let upstream = self.upstreams.iter().find(|each| each.name() == tier);
         upstream.is_none_or(|upstream| upstream.may_teach())
+    }
+
+    /// How firmly the text of a chat turn or a text completion is held on this machine.
+    pub fn privacy_of_turn(&self, routing: &RoutingOptions) -> Privacy {
+        let model = routing.model.as_ref();
+        let is_routed = model.is_some_and(|name| self.chat_models().contains(name));
+        match self.privacy(routing, RequestKind::Chat) {
+            Privacy::Open if !is_routed => Privacy::LocalModel,
+            privacy => privacy,
+        }
+    }
+
+    pub fn privacy_of_decision(&self, routing: &RoutingOptions) -> Privacy {
+        self.privacy(routing, RequestKind::Decision)
+    }
+
+    fn privacy(&self, routing: &RoutingOptions, kind: RequestKind) -> Privacy {
+        if self.options.is_local(routing) {
+            return Privacy::LocalPolicy;
+        }
+        match self.gate(routing, kind) {
+            Ok(Gate::Open { .. } | Gate::Pinned(_)) => Privacy::Open,
+            Ok(Gate::Closed(_)) | Err(_) => Privacy::LocalModel,
+        }
     }
 
     /// Whether a chat turn that is too long for the local model can still be served.

@@ -42,9 +42,7 @@ impl Gate {
         let model = routing.model.as_deref();
         let names_a_local_model =
             model.is_some_and(|name| model_names::is_local(name) || local_models.contains(&name));
-        let must_stay_local = options.policy == Policy::Local
-            || routing.policy == Some(Policy::Local)
-            || names_a_local_model;
+        let must_stay_local = options.is_local(routing) || names_a_local_model;
 
         if let Some(pinned) = upstreams.iter().find(|each| Some(each.name()) == model) {
             if must_stay_local {

@@ -12,6 +12,7 @@ mod blocking;
 mod cache_use;
 mod cascade;
 mod conversations;
+mod curation;
 mod decide;
 mod gate;
 mod judge;
@@ -27,6 +28,7 @@ pub use blocking::run_blocking;
 pub use cache_use::CacheUse;
 pub use cascade::Cascade;
 pub use conversations::conversation_id;
+pub use curation::CuratorModel;
 pub use learn::{
     Calibration, Encoder, HeadChange, HeadReport, Learner, Models, OperatingPoint,
     ROWS_PER_SAMPLED_ROW, Shortfall, StateEmbedding, Trial, min_sampled_rows,

@@ -24,6 +24,11 @@ pub struct CascadeOptions {
 }
 
 impl CascadeOptions {
+    /// Either side can keep a request on this machine, and the other cannot undo that.
+    pub(crate) fn is_local(&self, routing: &RoutingOptions) -> bool {
+        self.policy == Policy::Local || routing.policy == Some(Policy::Local)
+    }
+
     /// Either side can ask for shadow, and the other cannot undo that.
     pub(crate) fn is_shadow(&self, routing: &RoutingOptions) -> bool {
         self.policy == Policy::Shadow || routing.policy == Some(Policy::Shadow)

@@ -14,7 +14,8 @@ use crate::run_label::RunLabel;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// The first event, on a server that stores runs.
+    /// The first event, on a server that stores runs. It comes again if the turn has had to wait
+    /// for its briefing.
     Joined(RunLabel),
     /// The first event of a local choice, if the query asks for its tokens.
     Prompted {

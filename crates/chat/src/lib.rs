@@ -57,6 +57,6 @@ pub use processor::ChatProcessor;
 pub use prompt_error::PromptError;
 pub use query::{Prompt, Query, cache_scope};
 pub use render::Template;
-pub use route::{AUTO, LOCAL, Reason, Route};
-pub use run_label::RunLabel;
+pub use route::{AUTO, LOCAL, Privacy, Reason, Route};
+pub use run_label::{RecallReport, RecallStatus, RunLabel};
 pub use tokenizer::Tokenizer;

@@ -52,6 +52,17 @@ impl Route {
     }
 }
 
+/// How firmly a request's text is held on this machine. Stored runs depend on these numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Privacy {
+    /// An upstream may answer it.
+    Open = 0,
+    /// It asks for a local model, or there is no upstream to take it.
+    LocalModel = 1,
+    /// Its policy, or the server's, is `local`.
+    LocalPolicy = 2,
+}
+
 /// Why an answer stayed local, or was escalated to an upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -82,6 +93,8 @@ pub enum Reason {
     Sticky,
     /// The upstream was asked only to check the local answer.
     Audit,
+    /// The model was asked to write a run's briefing.
+    Recall,
 }
 
 impl Reason {
@@ -106,6 +119,7 @@ impl Reason {
             Self::Stuck => "stuck",
             Self::Sticky => "sticky",
             Self::Audit => "audit",
+            Self::Recall => "recall",
         }
     }
 }

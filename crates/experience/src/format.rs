@@ -1,5 +1,6 @@
 //! The file that holds the runs.
 
+use reflexd_chat::Privacy;
 use reflexd_database::Format;
 use rusqlite::types::Type;
 
@@ -24,4 +25,13 @@ pub(crate) fn unstorable(
     cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
 ) -> rusqlite::Error {
     rusqlite::Error::ToSqlConversionFailure(cause.into())
+}
+
+/// A number that no release has written counts as the strictest.
+pub(crate) fn stored_privacy(number: i64) -> Privacy {
+    match number {
+        0 => Privacy::Open,
+        1 => Privacy::LocalModel,
+        _ => Privacy::LocalPolicy,
+    }
 }

@@ -15,7 +15,7 @@ use crate::packing::{self, Unpacked};
 use crate::record::Record;
 
 pub struct RunReader {
-    connection: Connection,
+    pub(crate) connection: Connection,
     folder: PathBuf,
     /// Records are mostly read in their order, and each then builds on this one.
     last_record: Cell<Option<Unpacked>>,
@@ -53,7 +53,7 @@ pub struct RunSummary {
     pub input_tokens: i64,
     pub cached_tokens: i64,
     pub output_tokens: i64,
-    /// It is `None` if a tier without prices has worked on any step.
+    /// That of its steps and its briefing. It is `None` if a tier without prices has worked on any.
     pub cost_usd: Option<f64>,
 }
 
@@ -130,7 +130,9 @@ impl RunReader {
             "SELECT page.*, count(*) AS steps, sum(calls) AS calls,
                 sum(input_tokens) AS input_tokens, sum(cached_tokens) AS cached_tokens,
                 sum(output_tokens) AS output_tokens,
-                iif(count(cost_usd) = count(*), sum(cost_usd), NULL) AS cost_usd
+                iif(count(cost_usd) = count(*), sum(cost_usd), NULL)
+                    + (SELECT iif(count(*) = 0, 0, briefings.cost_usd) FROM briefings
+                        WHERE briefings.run = page.id) AS cost_usd
             FROM (SELECT * FROM runs
                 WHERE {has_key} AND {has_name} AND id < :before
                     AND (:task ISNULL OR task = :task)

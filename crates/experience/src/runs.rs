@@ -25,7 +25,7 @@ pub struct Runs {
 /// A step that has its place in a run, and waits for its reply.
 pub struct OpenStep {
     database: Database,
-    begun: Begun,
+    pub(crate) begun: Begun,
 }
 
 impl Runs {
@@ -45,6 +45,16 @@ impl Runs {
 
     pub fn reader(&self) -> Result<RunReader, StoreError> {
         RunReader::open_as_it_is(&self.folder)
+    }
+
+    /// A connection for reading, beside the writer's.
+    pub(crate) fn connect(&self) -> Result<Connection, StoreError> {
+        let connection = FORMAT.open_to_read(&self.folder);
+        connection.map_err(|kind| FORMAT.error(&self.folder, kind))
+    }
+
+    pub(crate) fn error(&self, error: rusqlite::Error) -> StoreError {
+        FORMAT.error(&self.folder, error)
     }
 
     /// Puts a request into its run, which can be scored from then on. An answer is worth more than
@@ -113,7 +123,16 @@ impl Runs {
         }
     }
 
-    async fn write<T: Send + 'static>(
+    /// For a thread that may block. A failure is only logged.
+    pub(crate) fn write_and_wait(
+        &self,
+        change: impl FnOnce(&Connection) -> rusqlite::Result<()> + Send + 'static,
+    ) {
+        let job = |writer: &mut Writer| writer.commit(|transaction| change(transaction));
+        self.database.submit(job).blocking_recv().ok();
+    }
+
+    pub(crate) async fn write<T: Send + 'static>(
         &self,
         change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, ApiError> {

@@ -10,6 +10,11 @@ CREATE TABLE runs (
     name TEXT NOT NULL,
     is_named INTEGER NOT NULL, -- by its client
     task TEXT,
+    salt TEXT NOT NULL, -- the cache_salt of its first request
+    has_other_salts INTEGER NOT NULL DEFAULT 0,
+    -- The highest of its requests and its briefing: 0 if an upstream could have answered, 1 if only
+    -- a local model could, and 2 under the policy local.
+    privacy INTEGER NOT NULL DEFAULT 0,
     opening TEXT NOT NULL, -- the start of its first user message
     started INTEGER NOT NULL,
     updated INTEGER NOT NULL, -- by a step or a reward
@@ -72,3 +77,61 @@ CREATE TABLE chunks (
     uses INTEGER NOT NULL,
     data BLOB NOT NULL
 ) STRICT;
+
+-- What a run is found by: the user's request in its first answered turn.
+CREATE TABLE cues (
+    run INTEGER PRIMARY KEY REFERENCES runs ON DELETE CASCADE,
+    text TEXT NOT NULL
+) STRICT;
+
+CREATE TABLE vectors (
+    run INTEGER NOT NULL REFERENCES cues ON DELETE CASCADE,
+    encoder TEXT NOT NULL, -- its fingerprint
+    data BLOB NOT NULL, -- a signed byte for each dimension
+    PRIMARY KEY (run, encoder)
+) STRICT;
+
+-- Each run with a cue has one row, which gets a new id whenever the run changes. By these a server
+-- keeps its index in memory up to date, whichever process has written.
+CREATE TABLE revisions (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    run INTEGER NOT NULL UNIQUE REFERENCES cues ON DELETE CASCADE
+) STRICT;
+
+CREATE TRIGGER cue_added AFTER INSERT ON cues BEGIN
+    REPLACE INTO revisions (run) VALUES (new.run);
+END;
+
+CREATE TRIGGER vector_added AFTER INSERT ON vectors BEGIN
+    REPLACE INTO revisions (run) VALUES (new.run);
+END;
+
+CREATE TRIGGER run_changed AFTER UPDATE ON runs BEGIN
+    REPLACE INTO revisions (run) SELECT run FROM cues WHERE run = new.id;
+END;
+
+CREATE TRIGGER upstream_answered AFTER UPDATE OF tier ON steps WHEN new.tier != 'local' BEGIN
+    REPLACE INTO revisions (run) SELECT run FROM cues WHERE run = new.run;
+END;
+
+-- What recall came to for a run, also if that was nothing.
+CREATE TABLE briefings (
+    run INTEGER PRIMARY KEY REFERENCES runs ON DELETE CASCADE,
+    status TEXT NOT NULL, -- briefed, nothing_similar or failed
+    curator TEXT,
+    cost_usd REAL, -- NULL for an upstream without prices
+    cause TEXT,
+    notes TEXT, -- as they stand in the prompt
+    anchor INTEGER NOT NULL, -- the hash of the user's message that they follow
+    salt TEXT NOT NULL,
+    privacy INTEGER NOT NULL -- the highest of its request and its sources
+) STRICT;
+
+CREATE TABLE sources (
+    briefing INTEGER NOT NULL REFERENCES briefings ON DELETE CASCADE,
+    rank INTEGER NOT NULL,
+    run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
+    PRIMARY KEY (briefing, rank)
+) STRICT, WITHOUT ROWID;
+
+CREATE INDEX sources_by_run ON sources (run);

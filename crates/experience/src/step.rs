@@ -4,6 +4,7 @@ use reflexd_chat::{ApiError, Choice, Conversation, LOCAL, Route, RunLabel, Usage
 use rusqlite::{Connection, params};
 
 use crate::arrival::Head;
+use crate::briefing::Briefing;
 use crate::history::History;
 use crate::packing;
 use crate::placement::{self, Place};
@@ -17,6 +18,8 @@ pub struct Exchange {
     pub reply: Option<String>,
     /// The chat as the model got it.
     pub conversation: Option<Conversation>,
+    /// What the ledger calls that chat, if it is not the one that arrived.
+    pub conversation_id: Option<String>,
     pub choices: Vec<Choice>,
     /// The local drafts that the client did not get.
     pub drafts: Vec<Choice>,
@@ -60,8 +63,12 @@ impl Answerer {
 /// A step whose row is written.
 pub(crate) struct Begun {
     id: i64,
+    pub(crate) run: i64,
     pub(crate) label: RunLabel,
-    head: Head,
+    pub(crate) head: Head,
+    /// No turn of its run has been answered yet.
+    pub(crate) is_first_turn: bool,
+    pub(crate) briefing: Option<Briefing>,
 }
 
 /// The inner error refuses the request, and nothing is written then.
@@ -74,10 +81,12 @@ pub(crate) fn begin(
         None => start_run(connection, &head)?,
     };
     let mut describe = connection.prepare_cached(
-        "SELECT name, task, (SELECT count(*) + 1 FROM steps WHERE run = runs.id)
+        "SELECT name, task, (SELECT count(*) + 1 FROM steps WHERE run = runs.id),
+            NOT EXISTS (SELECT 1 FROM steps
+                WHERE run = runs.id AND outcome = 'answered' AND prompt NOTNULL)
         FROM runs WHERE id = ?",
     )?;
-    let (run, known_task, step): (_, Option<String>, _) =
+    let (run, known_task, step, is_first_turn): (_, Option<String>, _, _) =
         describe.query_row([place.run], |row| row.try_into())?;
     if let (Some(known), Some(named)) = (&known_task, &head.names.task)
         && known != named
@@ -90,14 +99,30 @@ pub(crate) fn begin(
     let task = known_task.or(head.names.task.clone());
     let mut update = connection.prepare_cached(
         "UPDATE runs SET task = ?, opening = iif(opening = '', ?, opening),
-            updated = max(updated, ?)
+            updated = max(updated, ?), privacy = max(privacy, ?),
+            has_other_salts = has_other_salts OR salt != ?
         WHERE id = ?",
     )?;
-    update.execute(params![task, head.opening, head.time, place.run])?;
+    update.execute(params![
+        task,
+        head.opening,
+        head.time,
+        head.privacy as i64,
+        head.salt,
+        place.run
+    ])?;
     Ok(Ok(Begun {
         id: insert(connection, &head, &place)?,
-        label: RunLabel { run, task, step },
+        run: place.run,
+        label: RunLabel {
+            run,
+            task,
+            step,
+            recall: None,
+        },
         head,
+        is_first_turn,
+        briefing: Briefing::load(connection, place.run)?,
     }))
 }
 
@@ -107,11 +132,12 @@ fn start_run(connection: &Connection, head: &Head) -> rusqlite::Result<Place> {
     let made_up = format!("run_{}", head.request.trim_start_matches("req_"));
     let name = head.names.run.as_ref().unwrap_or(&made_up);
     let mut insert = connection.prepare_cached(
-        "INSERT INTO runs (key, name, is_named, opening, started, updated)
-        VALUES (?1, ?2, ?3, '', ?4, ?4)",
+        "INSERT INTO runs (key, name, is_named, salt, opening, started, updated)
+        VALUES (?1, ?2, ?3, ?4, '', ?5, ?5)",
     )?;
+    let is_named = head.names.run.is_some();
     Ok(Place {
-        run: insert.insert(params![head.key, name, head.names.run.is_some(), head.time])?,
+        run: insert.insert(params![head.key, name, is_named, head.salt, head.time])?,
         parent: None,
         parent_choice: None,
         supersedes: None,
@@ -156,6 +182,9 @@ impl Begun {
         );
         if let Outcome::Answered(_) = exchange.outcome {
             self.insert_replies(connection, &outputs)?;
+            if let Some(cue) = &self.head.cue {
+                cue.store(connection, self.run)?;
+            }
         }
 
         let record = Record {
@@ -184,7 +213,8 @@ impl Begun {
         let calls: usize = exchange.choices.iter().map(|each| each.calls.len()).sum();
         let mut update = connection.prepare_cached(
             "UPDATE steps SET outcome = ?, tier = ?, reason = ?, may_learn = ?, cost_usd = ?,
-                calls = ?, input_tokens = ?, cached_tokens = ?, output_tokens = ?
+                calls = ?, input_tokens = ?, cached_tokens = ?, output_tokens = ?,
+                conversation = coalesce(?, conversation)
             WHERE id = ?",
         )?;
         let rows = update.execute(params![
@@ -197,6 +227,7 @@ impl Begun {
             exchange.usage.prompt_tokens as i64,
             exchange.usage.cached_tokens as i64,
             exchange.usage.generated_tokens as i64,
+            exchange.conversation_id,
             self.id,
         ])?;
         Ok(rows > 0)

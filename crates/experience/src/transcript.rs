@@ -6,17 +6,37 @@ use reflexd_chat::{Conversation, Message, Role, ToolCall};
 use reflexd_database::StoreError;
 use serde_json::{Value, json};
 
-use crate::reader::{RunReader, StepSummary};
+use crate::briefing::Briefing;
+use crate::reader::{RunReader, RunSummary, StepSummary};
 use crate::record::{Output, Record};
 use crate::selection::Selection;
 
 /// A step that is no chat shows this much of its body and its reply.
 const EXCERPT_BYTES: usize = 4096;
 
+/// The parts of a run that only its own key may read.
+pub struct RunText {
+    pub transcript: Conversation,
+    pub briefing: Option<Briefing>,
+    /// The runs whose briefings have drawn on this one.
+    pub recalled_by: Vec<String>,
+}
+
 impl RunReader {
+    pub fn text(&self, run: &RunSummary, steps: &[StepSummary]) -> Result<RunText, StoreError> {
+        let briefing = Briefing::load(&self.connection, run.number);
+        let query = "SELECT name FROM sources CROSS JOIN runs ON id = briefing
+            WHERE run = ? ORDER BY id";
+        Ok(RunText {
+            transcript: self.transcript(steps)?,
+            briefing: briefing.map_err(|error| self.error(error))?,
+            recalled_by: self.query_all(query, [run.number], |row| row.get(0))?,
+        })
+    }
+
     /// Each step adds what is new in its prompt, and the reply that its client went by. So the
     /// transcript also has what a compaction has dropped. The tools are the last that were offered.
-    pub fn transcript(&self, steps: &[StepSummary]) -> Result<Conversation, StoreError> {
+    pub(crate) fn transcript(&self, steps: &[StepSummary]) -> Result<Conversation, StoreError> {
         let selection = Selection::new(steps);
         let mut transcript = Conversation::default();
         let mut seen = HashSet::new();

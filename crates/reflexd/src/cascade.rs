@@ -58,6 +58,10 @@ impl CascadeBuilder {
         })
     }
 
+    pub(crate) fn upstreams(&self) -> &[Upstream] {
+        &self.upstreams
+    }
+
     pub(crate) fn learns(&self) -> bool {
         self.learner.is_some()
     }

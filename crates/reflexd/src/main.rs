@@ -14,6 +14,7 @@ mod journal;
 mod launch;
 mod log;
 mod models;
+mod recall;
 mod routes;
 mod run_store;
 mod runs;

@@ -210,7 +210,7 @@ pub(crate) fn for_learner(
     })
 }
 
-fn state_encoder(
+pub(crate) fn state_encoder(
     options: &LoadOptions,
     loaded: Arc<LoadedEncoder>,
     is_optional: bool,
@@ -234,31 +234,40 @@ fn state_encoder(
 }
 
 /// Loads the encoder to start with. One that the user has named must load. The default one is worth
-/// a download now only if there is a teacher, and the learner can do without it even then.
+/// a download now only for a teacher or for a task with recall, and both can do without it.
 pub(crate) async fn encoder(
     settings: &Settings,
     learning: Learning,
 ) -> anyhow::Result<Option<Arc<LoadedEncoder>>> {
     let options = settings.load_options();
     match (settings.encoder_model.as_deref(), learning) {
-        (Some(NO_ENCODER), _) | (None, Learning::Off) => Ok(None),
+        (Some(NO_ENCODER), _) => Ok(None),
         (Some(name), _) => {
             let encoder = load_encoder(&options, name, Wanted::Encoder).await;
             Ok(Some(encoder.context("--encoder-model")?))
         }
-        (None, Learning::FromTeacher) => {
-            match load_encoder(&options, DEFAULT_FOR_HEADS, Wanted::Encoder).await {
-                Ok(encoder) => Ok(Some(encoder)),
-                Err(error) => {
-                    let cause = format!("{error:#}");
-                    warn!("learning without an encoder: {}", cause.escape_debug());
-                    Ok(None)
-                }
-            }
+        (None, Learning::FromTeacher) => Ok(download_default_encoder(&options, "learning").await),
+        (None, _) if !settings.recall_task.is_empty() => {
+            Ok(download_default_encoder(&options, "recalling").await)
         }
-        (None, Learning::FromFeedback) => {
+        (None, Learning::Off) if settings.store_trajectories != Some(true) => Ok(None),
+        (None, _) => {
             let cached = load_encoder(&options, DEFAULT_FOR_HEADS, Wanted::CachedEncoder).await;
             Ok(cached.ok())
+        }
+    }
+}
+
+async fn download_default_encoder(
+    options: &LoadOptions,
+    activity: &str,
+) -> Option<Arc<LoadedEncoder>> {
+    match load_encoder(options, DEFAULT_FOR_HEADS, Wanted::Encoder).await {
+        Ok(encoder) => Some(encoder),
+        Err(error) => {
+            let cause = format!("{error:#}");
+            warn!("{activity} without an encoder: {}", cause.escape_debug());
+            None
         }
     }
 }

@@ -190,11 +190,11 @@ fn find(reader: &RunReader, name: &str, key: Option<String>) -> anyhow::Result<R
 
 fn show(reader: &RunReader, run: &RunSummary, as_json: bool) -> anyhow::Result<()> {
     let steps = reader.steps(run)?;
-    let transcript = reader.transcript(&steps)?;
+    let text = reader.text(run, &steps)?;
     if as_json {
-        print_lines([run_body(run, &steps, Some(&transcript))])
+        print_lines([run_body(run, &steps, Some(&text))])
     } else {
-        print_lines([run_report(run, &steps, &transcript).trim_end()])
+        print_lines([run_report(run, &steps, &text).trim_end()])
     }
 }
 

@@ -22,6 +22,7 @@ use crate::adapters::Adapters;
 use crate::cascade::CascadeBuilder;
 use crate::embedder::EmbedderSource;
 use crate::models::{self, Learning, LocalModels};
+use crate::recall::RecallBuilder;
 use crate::routes::{self, ServedModels, Services};
 use crate::run_store::RunStore;
 use crate::settings::Settings;
@@ -57,6 +58,7 @@ impl Server {
         let listener = bind(settings.host(), settings.port()).await?;
         let wanted_adapters = settings.adapters()?;
         let builder = CascadeBuilder::new(settings)?;
+        let recall_builder = RecallBuilder::new(settings, builder.upstreams())?;
         let run_store = RunStore::open(settings).await?;
         let device = OpenDevice::new(&settings.load_options(), ModelRole::Served)?;
         let device_name = device.name();
@@ -76,11 +78,13 @@ impl Server {
                 learning,
             )?);
         }
-        let embedder = EmbedderSource::new(settings, encoder)?;
+        let embedder = EmbedderSource::new(settings, encoder.clone())?;
 
         let runs = run_store.for_recording();
-        if runs.is_some() {
+        let mut recall = None;
+        if let Some(runs) = &runs {
             local.set_fingerprints(settings)?;
+            recall = Some(recall_builder.build(settings, runs.clone(), encoder)?);
         }
         let ledger_folder = builder.ledger_folder();
         let cascade = builder.build(served.model.clone(), judge.model.clone(), learner_models);
@@ -104,6 +108,7 @@ impl Server {
             cascade,
             embedder,
             runs,
+            recall,
             ledger_folder,
             access,
             max_queue: settings.max_queue(),

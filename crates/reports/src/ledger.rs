@@ -63,10 +63,11 @@ fn kept_local(routes: &[RouteTotal]) -> String {
     let mut all = 0;
     let mut local = 0;
     for total in routes {
-        let answered = total.count - total.unanswered;
-        if total.reason != Reason::Audit.name() {
-            all += answered;
+        if [Reason::Audit.name(), Reason::Recall.name()].contains(&&*total.reason) {
+            continue;
         }
+        let answered = total.count - total.unanswered;
+        all += answered;
         if total.answered_by == LOCAL {
             local += answered - total.degraded;
         }

@@ -1,7 +1,6 @@
 //! Sets out the stored runs, for the terminal and as JSON.
 
-use reflexd_chat::Conversation;
-use reflexd_experience::{RunSummary, StepSummary, message_body};
+use reflexd_experience::{Briefing, RunSummary, RunText, StepSummary, message_body};
 use reflexd_formatting::table;
 use serde_json::{Value, json};
 
@@ -96,14 +95,34 @@ fn step_table(steps: &[StepSummary]) -> String {
     table(header, 5, rows)
 }
 
-pub fn run_report(run: &RunSummary, steps: &[StepSummary], transcript: &Conversation) -> String {
+fn briefing_text(briefing: &Briefing) -> String {
+    let report = &briefing.report;
+    match (&briefing.notes, &report.cause) {
+        (Some(notes), _) => {
+            let curator = or_none(report.curator.as_deref());
+            let runs = or_none(Some(&report.runs.join(", ")));
+            format!("curator: {curator}\nfrom: {runs}\n{notes}")
+        }
+        (None, Some(cause)) => format!("It failed. {cause}"),
+        (None, None) => "No run was similar.".to_owned(),
+    }
+}
+
+pub fn run_report(run: &RunSummary, steps: &[StepSummary], contents: &RunText) -> String {
     let mut text = run_table(std::slice::from_ref(run));
     if let Some(note) = &run.note {
         text += &format!("note:\n{}\n", indented(note));
     }
+    if let Some(briefing) = &contents.briefing {
+        text += &format!("briefing:\n{}\n", indented(&briefing_text(briefing)));
+    }
+    if !contents.recalled_by.is_empty() {
+        let names = contents.recalled_by.join("\n");
+        text += &format!("recalled by:\n{}\n", indented(&names));
+    }
     text += &step_table(steps);
 
-    for message in &transcript.messages {
+    for message in &contents.transcript.messages {
         if !message.reasoning.is_empty() {
             text += &format!("reasoning:\n{}", indented(&message.reasoning));
         }
@@ -115,17 +134,19 @@ pub fn run_report(run: &RunSummary, steps: &[StepSummary], transcript: &Conversa
     text
 }
 
-/// A reader who may not see the run's text gets no `transcript`.
-pub fn run_body(
-    run: &RunSummary,
-    steps: &[StepSummary],
-    transcript: Option<&Conversation>,
-) -> Value {
+/// A reader who may not see the run's text gets no `contents`.
+pub fn run_body(run: &RunSummary, steps: &[StepSummary], contents: Option<&RunText>) -> Value {
     let mut body = json!(run);
     body["timeline"] = json!(steps);
-    body["messages"] = match transcript {
-        Some(transcript) => transcript.messages.iter().map(message_body).collect(),
+    body["messages"] = match contents {
+        Some(text) => text.transcript.messages.iter().map(message_body).collect(),
         None => Value::Null,
     };
+    body["recall"] = Value::Null;
+    if let Some(briefing) = contents.and_then(|text| text.briefing.as_ref()) {
+        body["recall"] = json!(briefing.report);
+        body["recall"]["briefing"] = json!(briefing.notes);
+    }
+    body["recalled_by"] = json!(contents.map(|text| &text.recalled_by));
     body
 }

@@ -19,6 +19,9 @@ pub(crate) fn extension_body(
         body["run"] = json!(label.run);
         body["task"] = json!(label.task);
         body["step"] = json!(label.step);
+        if let Some(recall) = &label.recall {
+            body["recall"] = json!(recall);
+        }
     }
     body
 }

@@ -73,6 +73,8 @@ pub struct RoutingOptions {
     pub caller: Arc<Caller>,
     pub cache_salt: String,
     pub names: RunNames,
+    /// `None` leaves recall to the setting for the task.
+    pub recall: Option<bool>,
 }
 
 impl RoutingOptions {
@@ -119,11 +121,12 @@ impl RoutingOptions {
                 "max_loss" => self.max_loss = Some(decode_max_loss(&field)?),
                 "run" => self.names.run = Some(decode_name(&field)?),
                 "task" => self.names.task = Some(decode_name(&field)?),
+                "recall" => self.recall = Some(field.boolean()?),
                 // To ignore a mistyped `policy` could send private text upstream.
                 _ => {
                     return Err(field.error(
-                        "is unknown; `reflexd` takes `policy`, `max_loss`, `threshold`, `run` and \
-                         `task`",
+                        "is unknown; `reflexd` takes `policy`, `max_loss`, `threshold`, `run`, \
+                         `task` and `recall`",
                     ));
                 }
             }

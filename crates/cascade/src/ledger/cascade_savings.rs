@@ -79,6 +79,10 @@ pub(super) fn add_request(entries: &[Entry], connection: &Connection) -> rusqlit
     let Some(first) = entries.first() else {
         return Ok(());
     };
+    // A briefing would be written without the cascade too, and its call is unlike a turn's.
+    if first.route.reason == Reason::Recall {
+        return Ok(());
+    }
     let addition = Addition::of(first, entries);
     let kind = if first.kind == CHAT { CHAT } else { "decision" };
     let upsert = "INSERT INTO cascade_savings

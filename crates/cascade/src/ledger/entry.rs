@@ -91,6 +91,11 @@ impl Entry {
         }
     }
 
+    /// The entry for the briefing that a turn waits for.
+    pub(crate) fn for_recall(request: &str, key: &str, route: Route) -> Self {
+        Self::new(request, key, CHAT, route)
+    }
+
     /// The entry for one field of this turn's answer.
     pub(crate) fn for_field(&self, question: &Question) -> Self {
         Self {
@@ -152,9 +157,10 @@ impl Entry {
         self.upstream_time += cost.time;
     }
 
-    /// Whether a client got an answer. An audit has no client.
+    /// Whether a client got an answer. An audit has no client, and nor has a briefing.
     pub(super) fn is_answer(&self) -> bool {
-        matches!(self.outcome, Outcome::Answered) && self.route.reason != Reason::Audit
+        let has_client = !matches!(self.route.reason, Reason::Audit | Reason::Recall);
+        has_client && matches!(self.outcome, Outcome::Answered)
     }
 
     fn is_undegraded_answer(&self) -> bool {

@@ -113,6 +113,10 @@ impl Upstream {
         self.config.learn.unwrap_or(true)
     }
 
+    pub fn writes_text(&self) -> bool {
+        self.serves(RequestKind::Chat)
+    }
+
     pub(crate) fn serves(&self, kind: RequestKind) -> bool {
         match kind {
             RequestKind::Decision => true,

@@ -8,6 +8,7 @@ mod decoding;
 
 use std::path::{Path, PathBuf};
 
+use reflexd_chat::Privacy;
 use reflexd_database::{StoreError, StoreErrorKind, connect, empty_log};
 use reflexd_wire::RunNames;
 use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
@@ -16,6 +17,7 @@ use tracing::info;
 use crate::arrival::Arrival;
 use crate::format::{FORMAT, unstorable};
 use crate::step;
+use crate::transcript::parsed;
 
 const FILE: &str = "ledger.sqlite";
 const ROWS_AT_ONCE: usize = 256;
@@ -144,6 +146,7 @@ impl Trajectory {
             return Ok(());
         }
 
+        let body = parsed(&self.body);
         let exchange = decoding::exchange(&self.path, self.body, self.reply);
         let mut names = RunNames::default();
         if exchange.conversation.is_none() {
@@ -155,6 +158,9 @@ impl Trajectory {
             key: &self.key,
             // The ledger did not keep the scope, but no two scopes share a conversation's id.
             scope: &self.conversation,
+            salt: body["cache_salt"].as_str().unwrap_or_default(),
+            // Nor did it keep the server's policy, so the strictest is assumed.
+            privacy: Privacy::LocalPolicy,
             path: &self.path,
             names,
             conversation_id: &self.conversation,

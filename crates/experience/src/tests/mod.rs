@@ -1,9 +1,10 @@
 //! Tests of the store as a server drives it, with no model.
 
 mod placement;
+mod recall;
 mod storage;
 
-use reflexd_chat::{Choice, Conversation, FinishReason, Message, Role};
+use reflexd_chat::{Choice, Conversation, FinishReason, Message, Privacy, Role};
 use reflexd_wire::RunNames;
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Runtime};
@@ -54,6 +55,8 @@ impl Store {
             request: &reflexd_wire::random_id("req_"),
             key: rollout.key,
             scope: rollout.key,
+            salt: "",
+            privacy: Privacy::Open,
             path: "/v1/chat/completions",
             names: rollout.names.clone(),
             conversation_id: "conv",

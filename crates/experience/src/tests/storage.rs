@@ -15,7 +15,7 @@ fn noise(seed: u64, bytes: usize) -> String {
 }
 
 impl Store {
-    fn connection(&self) -> Connection {
+    pub(super) fn connection(&self) -> Connection {
         Connection::open(self.folder.path().join("runs.sqlite")).unwrap()
     }
 
@@ -41,7 +41,7 @@ impl Store {
         stretches
     }
 
-    fn delete(&self, run: &str) {
+    pub(super) fn delete(&self, run: &str) {
         let deleted = self.runs.delete(String::new(), run.to_owned());
         assert_eq!(self.runtime.block_on(deleted), Ok(true));
     }

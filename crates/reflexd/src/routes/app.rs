@@ -15,6 +15,7 @@ use super::response_store::MemoryStore;
 use super::served_models::ServedModels;
 use super::stats::{RequestStats, unix_time};
 use crate::embedder::EmbedderSource;
+use crate::recall::RecallService;
 
 /// The responses that a later request may continue take at most this much memory.
 const STORE_BYTES: usize = 128 << 20;
@@ -27,6 +28,8 @@ pub(crate) struct Services {
     pub(crate) embedder: EmbedderSource,
     /// The store of runs, if requests and replies are to be kept in it.
     pub(crate) runs: Option<Runs>,
+    /// It is there if the store is.
+    pub(crate) recall: Option<RecallService>,
     pub(crate) ledger_folder: Option<PathBuf>,
     pub(crate) access: Access,
     pub(crate) max_queue: usize,
@@ -43,6 +46,7 @@ pub(super) struct App {
     /// The model names that go to the cascade. Any other name means a served model.
     pub(super) routed_models: Arc<[String]>,
     pub(super) runs: Option<Runs>,
+    pub(super) recall: Option<Arc<RecallService>>,
     pub(super) ledger_folder: Option<Arc<Path>>,
     pub(super) store: Arc<MemoryStore>,
     pub(super) access: Arc<Access>,
@@ -62,6 +66,7 @@ impl App {
             cascade: Arc::new(services.cascade),
             embedder: Arc::new(services.embedder),
             runs: services.runs,
+            recall: services.recall.map(Arc::new),
             ledger_folder: services.ledger_folder.map(Into::into),
             store: Arc::new(MemoryStore::new(STORE_BYTES)),
             access: Arc::new(services.access),

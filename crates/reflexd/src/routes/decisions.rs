@@ -48,6 +48,7 @@ async fn decide(
             path: protocol.path(),
             body: &body,
             routing: &request.routing,
+            privacy: app.cascade.privacy_of_decision(&request.routing),
             outer_names,
             conversation: None,
         };

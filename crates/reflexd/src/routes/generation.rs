@@ -7,25 +7,24 @@ use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{MethodRouter, post};
 use reflexd_cascade::run_blocking;
-use reflexd_chat::{ApiError, Events, LocalModel};
+use reflexd_chat::ApiError;
 use reflexd_http::RequestBody;
 use reflexd_wire::{DecodedRequest, Protocol, RunNames};
 
 use super::app::App;
-use super::delivery;
 use super::recording::{Received, Recording};
 use super::recording_encoder::RecordingEncoder;
 use super::reply::ErrorReply;
 use super::request_context::{Current, RequestContext};
 use super::run_names::OuterNames;
+use super::work::{Started, Work};
+use super::{delivery, recall};
 
 /// A request that was decoded and handed to the model or the cascade.
 struct Submitted {
-    /// A refusal is kept here, because the encoder must still hear of it.
-    events: Result<Events, ApiError>,
+    started: Started,
     encoder: RecordingEncoder,
     is_streamed: bool,
-    is_routed: bool,
 }
 
 pub(super) fn route(protocol: Protocol) -> MethodRouter<App> {
@@ -47,18 +46,12 @@ async fn generate(
     let names = names?;
     body.enqueue()?;
     let Submitted {
-        events,
+        started,
         mut encoder,
         is_streamed,
-        is_routed,
     } = run_blocking(move || submit(app, protocol, context, names, body)).await?;
 
-    // The served model knows at once whether it takes a request, and the cascade does not.
-    let events = match events {
-        Ok(events) if is_routed && is_streamed => delivery::await_first(events).await,
-        other => other,
-    };
-    match events {
+    match started.into_events().await {
         Ok(events) if is_streamed => Ok(delivery::streamed(delivery::read_ahead(events), encoder)),
         Ok(events) => delivery::whole(events, encoder).await,
         Err(error) => {
@@ -78,16 +71,16 @@ fn submit(
 ) -> Result<Submitted, ApiError> {
     let (body, mut permit) = body.open()?;
     let name = app.models.requested_name(&body);
-    let model = &app.models.choose(name.as_deref(), protocol)?;
-    context.record_model(model);
+    let model = app.models.choose(name.as_deref(), protocol)?;
+    context.record_model(&model);
     let DecodedRequest {
         mut query,
         routing,
         is_streamed,
         encoder,
         history_bytes,
-    } = app.decode(model, protocol, &context.caller, &body)?;
-    app.check_name(model, &routing)?;
+    } = app.decode(&model, protocol, &context.caller, &body)?;
+    app.check_name(&model, &routing)?;
     permit.hold_places(query.prompts.len() * query.choices)?;
     permit.hold_more_bytes(history_bytes)?;
 
@@ -95,35 +88,36 @@ fn submit(
         path: protocol.path(),
         body: &body,
         routing: &routing,
+        privacy: app.cascade.privacy_of_turn(&routing),
         outer_names,
         conversation: query.conversation(),
     };
-    let recording = Recording::begin(&app, &context, received)?;
+    let mut recording = Recording::begin(&app, &context, received)?;
     query.is_recorded = recording.is_some();
     let returns_token_ids = query.returns_token_ids;
 
-    let is_routed = routing
-        .model
-        .as_ref()
-        .is_some_and(|name| app.routed_models.contains(name));
-    let events = if is_routed {
-        app.cascade
-            .respond(&context.id, query, &routing, protocol, is_streamed)
-    } else if let Err(refusal) = app.cascade.check_unrouted(&routing, model.name()) {
-        Err(refusal)
-    } else {
-        model.respond(&query, &routing.cache_scope(), protocol.field_names())
+    let work = Work {
+        app: app.clone(),
+        request: context.id.clone(),
+        protocol,
+        model,
+        query,
+        routing: routing.clone(),
+        is_streamed,
     };
-    let events = match &recording {
-        Some(recording) => events.map(|events| recording.observe(events, returns_token_ids)),
-        None => events,
+    let mut started = match &mut recording {
+        Some(recording) => recall::start(work, recording),
+        None => work.start(),
     };
-    let events =
-        events.map(|events| context.watch(app.halt.interrupting(events), &routing, permit));
+    started.events = started.events.map(|mut events| {
+        if let Some(recording) = &recording {
+            events = recording.observe(events, returns_token_ids);
+        }
+        context.watch(app.halt.interrupting(events), &routing, permit)
+    });
     Ok(Submitted {
-        events,
+        started,
         encoder: RecordingEncoder::new(encoder, protocol, recording),
         is_streamed,
-        is_routed,
     })
 }

@@ -18,6 +18,7 @@ mod middleware;
 mod models;
 mod paging;
 mod path_id;
+mod recall;
 mod recording;
 mod recording_encoder;
 mod reply;
@@ -30,6 +31,7 @@ mod served_models;
 mod stats;
 mod stored_responses;
 mod tokens;
+mod work;
 
 use axum::http::{Method, Uri};
 use axum::middleware::{from_fn_with_state, map_request};

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::{StreamExt, future};
 use reflexd_cascade::{Cascade, conversation_id};
-use reflexd_chat::{ApiError, Choice, Conversation, Event, Events, Reply, RunLabel};
+use reflexd_chat::{ApiError, Choice, Conversation, Event, Events, Privacy, Reply, RunLabel};
 use reflexd_experience::{Answerer, Arrival, Exchange, OpenStep, Outcome};
 use reflexd_wire::decisions::DecisionReply;
 use reflexd_wire::{RoutingOptions, RunNames};
@@ -17,6 +17,7 @@ pub(super) struct Received<'a> {
     pub(super) path: &'static str,
     pub(super) body: &'a [u8],
     pub(super) routing: &'a RoutingOptions,
+    pub(super) privacy: Privacy,
     /// The names in the headers and the URL, which those in the body override.
     pub(super) outer_names: RunNames,
     pub(super) conversation: Option<&'a Conversation>,
@@ -25,7 +26,7 @@ pub(super) struct Received<'a> {
 /// A step that waits for its reply. If it is dropped first, the client has left.
 pub(super) struct Recording {
     pub(super) label: RunLabel,
-    step: Option<OpenStep>,
+    pub(super) step: Option<OpenStep>,
     exchange: Exchange,
     observed: Arc<Mutex<Observed>>,
     cascade: Arc<Cascade>,
@@ -35,6 +36,19 @@ pub(super) struct Recording {
 struct Observed {
     reply: Reply,
     drafts: Vec<Choice>,
+    /// The chat with its briefing, and what the ledger calls that.
+    briefed: Option<(Conversation, String)>,
+}
+
+/// Changes what a recording holds as the prompt, from wherever the work is started.
+pub(super) struct PromptRecord(Arc<Mutex<Observed>>);
+
+impl PromptRecord {
+    pub(super) fn replace(&self, conversation: &Conversation, scope: &str) {
+        let briefed = (conversation.clone(), conversation_id(scope, conversation));
+        let mut observed = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        observed.briefed = Some(briefed);
+    }
 }
 
 impl Recording {
@@ -45,10 +59,15 @@ impl Recording {
         received: Received<'_>,
     ) -> Result<Option<Self>, ApiError> {
         let names = received.routing.names.clone().or(received.outer_names);
-        if app.runs.is_none() && names == RunNames::default() {
+        let asks_for_recall = received.routing.recall == Some(true);
+        if app.runs.is_none() && names == RunNames::default() && !asks_for_recall {
             return Ok(None);
         }
         let runs = app.require_runs()?;
+        if asks_for_recall && received.conversation.is_none() {
+            let message = "`reflexd.recall` is only for chat turns, whose prompts can take notes.";
+            return Err(ApiError::invalid("reflexd", message));
+        }
 
         let scope = received.routing.cache_scope();
         let chat_id = received
@@ -58,6 +77,8 @@ impl Recording {
             request: &context.id,
             key: &context.caller.name,
             scope: &scope,
+            salt: &received.routing.cache_salt,
+            privacy: received.privacy,
             path: received.path,
             names,
             conversation_id: chat_id.as_ref().unwrap_or(&context.id),
@@ -80,6 +101,10 @@ impl Recording {
             observed: Arc::default(),
             cascade: Arc::clone(&app.cascade),
         }))
+    }
+
+    pub(super) fn prompt(&self) -> PromptRecord {
+        PromptRecord(Arc::clone(&self.observed))
     }
 
     /// Notes the events as they pass, and takes out those that are only for the record. So the
@@ -121,13 +146,18 @@ impl Recording {
         self.end(Outcome::Failed, body).await;
     }
 
-    /// Moves the choices and the drafts into the exchange, and returns the rest of the reply.
+    /// Moves the prompt, choices and drafts into the exchange, and returns the rest of the reply.
     fn take_observed(&mut self) -> Reply {
         let mut observed = self.observed.lock().unwrap_or_else(PoisonError::into_inner);
         let Observed {
             mut reply,
             mut drafts,
+            briefed,
         } = std::mem::take(&mut *observed);
+        if let Some((conversation, id)) = briefed {
+            self.exchange.conversation = Some(conversation);
+            self.exchange.conversation_id = Some(id);
+        }
         // A draft that was kept is the reply.
         drafts.pop_if(|draft| reply.choices.first() == Some(draft));
         self.exchange.choices = std::mem::take(&mut reply.choices);

@@ -118,7 +118,7 @@ impl RequestContext {
                 observed.usage = Some(*usage);
                 progress.stream_status = None;
             }
-            Ok(Event::Prompted { .. }) => {}
+            Ok(Event::Joined(_) | Event::Prompted { .. }) => {}
             Ok(_) => {
                 if observed.first_output.is_none() {
                     observed.first_output = Some(self.started.elapsed());

@@ -91,8 +91,8 @@ pub(super) async fn show(
             remove_text(&mut run);
             return Ok(Some(run_body(&run, &steps, None)));
         }
-        let transcript = reader.transcript(&steps)?;
-        Ok(Some(run_body(&run, &steps, Some(&transcript))))
+        let text = reader.text(&run, &steps)?;
+        Ok(Some(run_body(&run, &steps, Some(&text))))
     };
     let body = read(&app, describe).await?;
     Ok(Json(body.ok_or_else(no_such_run)?))

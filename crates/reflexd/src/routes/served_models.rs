@@ -37,6 +37,16 @@ impl ServedModels {
         &self.models[0]
     }
 
+    /// The model itself, or the one that its adapter is for.
+    pub(super) fn base_of(&self, model: &Arc<Generator>) -> Arc<Generator> {
+        let base = if model.has_adapter() {
+            &self.models[0]
+        } else {
+            model
+        };
+        Arc::clone(base)
+    }
+
     /// A request's defaults depend on its model, so that is found before the rest is decoded. With
     /// one model there is no need to look.
     pub(super) fn requested_name(&self, body: &[u8]) -> Option<String> {

@@ -78,6 +78,9 @@ impl Settings {
             draft_tokens: self.draft_tokens.or(file.draft_tokens),
             store_trajectories: self.store_trajectories.or(file.store_trajectories),
             trajectory_days: self.trajectory_days.or(file.trajectory_days),
+            recall_task: unless_empty(self.recall_task, file.recall_task),
+            curator: self.curator.or(file.curator),
+            recall_shares_local: self.recall_shares_local.or(file.recall_shares_local),
         };
         Ok(merged)
     }

@@ -262,8 +262,8 @@ pub(crate) struct Settings {
     #[arg(long, env = "REFLEXD_JUDGE_MODEL", value_name = "MODEL", help_heading = CASCADE)]
     pub(crate) judge_model: Option<String>,
 
-    /// The sentence encoder for embeddings and learned heads, or `none` [default:
-    /// ibm-granite/granite-embedding-small-english-r2 for heads, and
+    /// The sentence encoder for embeddings, learned heads and recall, or `none` [default:
+    /// ibm-granite/granite-embedding-small-english-r2 for heads and recall, and
     /// sentence-transformers/all-MiniLM-L6-v2 for embeddings]
     #[arg(long, env = "REFLEXD_ENCODER_MODEL", value_name = "MODEL", help_heading = CASCADE)]
     pub(crate) encoder_model: Option<String>,
@@ -333,6 +333,26 @@ pub(crate) struct Settings {
     /// Delete a run once it has had no step or reward for this many days; 0 keeps it [default: 0]
     #[arg(long, env = "REFLEXD_TRAJECTORY_DAYS", value_name = "DAYS", help_heading = RUNS)]
     pub(crate) trajectory_days: Option<u16>,
+
+    /// A task whose runs get a briefing from similar past runs, unless a request says `"recall":
+    /// false`; it can be repeated [default: none]
+    #[arg(long, env = "REFLEXD_RECALL_TASK", value_name = "NAME")]
+    #[arg(value_delimiter = ',', help_heading = RUNS)]
+    #[serde(default, deserialize_with = "file::one_or_several")]
+    pub(crate) recall_task: Vec<String>,
+
+    /// The name of the upstream that writes the briefings of requests which may leave this machine
+    /// [default: local]
+    #[arg(long, env = "REFLEXD_CURATOR", value_name = "NAME", help_heading = RUNS)]
+    pub(crate) curator: Option<String>,
+
+    /// Let recall send upstream the text of requests and runs that asked for a local model; that of
+    /// the policy `local` is never sent [default: false]
+    #[arg(long, env = "REFLEXD_RECALL_SHARES_LOCAL")]
+    #[arg(value_name = "true|false", help_heading = RUNS)]
+    #[arg(num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", hide_possible_values = true)]
+    pub(crate) recall_shares_local: Option<bool>,
 }
 
 impl Settings {

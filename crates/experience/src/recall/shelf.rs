@@ -1,0 +1,145 @@
+//! The runs of one owner in memory, and their ranking. No other owner's words bear on it.
+
+use std::collections::HashMap;
+
+use super::standing::{Standing, Wanted};
+use super::vector::{Meaning, Vector};
+use super::words::{Word, distinct_words};
+
+/// On a scale from zero for an unrelated request to one for the same.
+const MIN_SIMILARITY: f32 = 0.2;
+
+/// A run whose outcome nobody knows teaches less, so it must be far nearer to be chosen first.
+const UNSCORED_WEIGHT: f32 = 0.5;
+
+#[derive(Default)]
+pub(super) struct Shelf {
+    /// A deleted run leaves a gap, until the gaps are the majority.
+    entries: Vec<Option<Entry>>,
+    slots: HashMap<i64, usize>,
+    /// The slots of the runs that have each word.
+    postings: HashMap<Word, Vec<u32>>,
+}
+
+struct Entry {
+    run: i64,
+    word_count: usize,
+    standing: Standing,
+    vector: Option<Vector>,
+}
+
+impl Shelf {
+    pub(super) fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Adds a run, or brings it up to date. Its text never changes.
+    pub(super) fn put(&mut self, run: i64, text: &str, standing: Standing, vector: Option<Vector>) {
+        if let Some(&slot) = self.slots.get(&run)
+            && let Some(entry) = &mut self.entries[slot]
+        {
+            entry.standing = standing;
+            entry.vector = vector;
+            return;
+        }
+
+        let slot = self.entries.len();
+        let words = distinct_words(text);
+        for &word in &words {
+            self.postings.entry(word).or_default().push(slot as u32);
+        }
+        self.slots.insert(run, slot);
+        self.entries.push(Some(Entry {
+            run,
+            word_count: words.len(),
+            standing,
+            vector,
+        }));
+    }
+
+    pub(super) fn retain(&mut self, exists: impl Fn(i64) -> bool) {
+        for entry in &mut self.entries {
+            if let Some(deleted) = entry.take_if(|entry| !exists(entry.run)) {
+                self.slots.remove(&deleted.run);
+            }
+        }
+        if self.entries.len() > 2 * self.len() {
+            self.close_gaps();
+        }
+    }
+
+    fn close_gaps(&mut self) {
+        let old_entries = std::mem::take(&mut self.entries);
+        let mut new_slots = vec![None; old_entries.len()];
+        for (old_slot, entry) in old_entries.into_iter().enumerate() {
+            let Some(entry) = entry else {
+                continue;
+            };
+            new_slots[old_slot] = Some(self.entries.len() as u32);
+            self.slots.insert(entry.run, self.entries.len());
+            self.entries.push(Some(entry));
+        }
+        self.postings.retain(|_, slots| {
+            let moved = slots.iter().filter_map(|&slot| new_slots[slot as usize]);
+            *slots = moved.collect();
+            !slots.is_empty()
+        });
+    }
+
+    /// The most similar run comes first, and of equals the newest. A run without a vector goes by
+    /// its words alone.
+    pub(super) fn nearest(
+        &self,
+        wanted: &Wanted,
+        meaning: Option<&Meaning>,
+        count: usize,
+    ) -> Vec<i64> {
+        let words = distinct_words(&wanted.text);
+        let mut ranked = Vec::new();
+        for (entry, coverage) in self.entries.iter().zip(self.coverages(&words)) {
+            let Some(entry) = entry else {
+                continue;
+            };
+            if !wanted.admits(entry.run, &entry.standing) {
+                continue;
+            }
+            // A long text has many words by chance.
+            let brevity = words.len() as f32 / entry.word_count.max(words.len()).max(1) as f32;
+            let mut similarity = coverage * brevity.sqrt();
+            if let (Some(meaning), Some(vector)) = (meaning, &entry.vector) {
+                similarity = similarity.midpoint(meaning.similarity(vector));
+            }
+            if similarity >= MIN_SIMILARITY {
+                let weight = entry.standing.reward.map_or(UNSCORED_WEIGHT, |_| 1.0);
+                ranked.push((weight * similarity, entry.run));
+            }
+        }
+
+        let order = |a: &(f32, i64), b: &(f32, i64)| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1));
+        if ranked.len() > count {
+            ranked.select_nth_unstable_by(count, order);
+            ranked.truncate(count);
+        }
+        ranked.sort_unstable_by(order);
+        ranked.into_iter().map(|(_, run)| run).collect()
+    }
+
+    /// For each slot, the share of the words that it has, weighted by inverse document frequency.
+    fn coverages(&self, words: &[Word]) -> impl Iterator<Item = f32> {
+        let mut sums = vec![0.0; self.entries.len()];
+        let mut total = 0.0;
+        for word in words {
+            // A word that no run has, such as a new id, tells them apart no more than a common one.
+            let Some(slots) = self.postings.get(word) else {
+                total += 1.0;
+                continue;
+            };
+            let weight = 1.0 + ((1 + sums.len()) as f32 / (1 + slots.len()) as f32).ln();
+            total += weight;
+            for &slot in slots {
+                sums[slot as usize] += weight;
+            }
+        }
+        sums.into_iter().map(move |sum| sum / f32::max(total, 1.0))
+    }
+}

@@ -1,0 +1,77 @@
+//! An encoder's vectors, at a byte for each dimension, and how alike two of them are.
+
+/// Some encoders put any two texts at a cosine of 0.7, and others near zero. These texts have
+/// nothing in common, so they show where an encoder's scale starts.
+pub(super) const UNRELATED_TEXTS: [&str; 5] = [
+    "The river froze early that winter.",
+    "Rename this variable and run the tests.",
+    "How much does a ticket to the opera cost?",
+    "Whisk three eggs with sugar.",
+    "Summarize the judge's ruling.",
+];
+
+pub(super) struct Vector {
+    values: Box<[i8]>,
+    norm: f32,
+}
+
+impl Vector {
+    /// Only the direction is kept.
+    pub(super) fn quantized(values: &[f32]) -> Self {
+        let largest = values.iter().map(|value| value.abs()).fold(0.0, f32::max);
+        let scale = f32::from(i8::MAX) / largest.max(f32::EPSILON);
+        let rounded = values.iter().map(|value| (value * scale).round() as i8);
+        Self::new(rounded.collect())
+    }
+
+    pub(super) fn from_bytes(bytes: &[u8]) -> Self {
+        Self::new(bytes.iter().map(|byte| byte.cast_signed()).collect())
+    }
+
+    fn new(values: Box<[i8]>) -> Self {
+        Self {
+            norm: (dot(&values, &values).max(1) as f32).sqrt(),
+            values,
+        }
+    }
+
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
+        let values = self.values.iter();
+        values.map(|value| value.cast_unsigned()).collect()
+    }
+
+    fn cosine(&self, other: &Self) -> f32 {
+        dot(&self.values, &other.values) as f32 / (self.norm * other.norm)
+    }
+}
+
+/// No encoder's vectors are long enough to overflow, and a check would keep the loop from being
+/// vectorized.
+fn dot(left: &[i8], right: &[i8]) -> i32 {
+    let pairs = left.iter().zip(right);
+    let products = pairs.map(|(&a, &b)| i32::from(a).wrapping_mul(b.into()));
+    products.fold(0, i32::wrapping_add)
+}
+
+/// The mean cosine between the vectors of [`UNRELATED_TEXTS`].
+pub(super) fn baseline(unrelated: &[Vector]) -> f32 {
+    let mut cosines = Vec::new();
+    for (index, vector) in unrelated.iter().enumerate() {
+        cosines.extend(unrelated[..index].iter().map(|other| vector.cosine(other)));
+    }
+    cosines.iter().sum::<f32>() / cosines.len() as f32
+}
+
+/// The vector of the text that is searched for.
+pub(super) struct Meaning {
+    pub(super) vector: Vector,
+    pub(super) baseline: f32,
+}
+
+impl Meaning {
+    /// This is zero for an unrelated text, and one for the same.
+    pub(super) fn similarity(&self, other: &Vector) -> f32 {
+        let range = (1.0 - self.baseline).max(f32::EPSILON);
+        ((self.vector.cosine(other) - self.baseline) / range).clamp(0.0, 1.0)
+    }
+}
