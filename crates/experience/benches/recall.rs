@@ -3,7 +3,8 @@
 //!     cargo bench --workspace --bench recall [-- RUNS]
 //!
 //! Requests have 20 to 100 words, drawn by Zipf's law. The encoder is a stand-in that takes no time
-//! and gives 384 dimensions. A search is timed from the request until its curator has the prompt.
+//! and gives 384 dimensions, in which all requests are alike enough to be ranked. A search is timed
+//! from the request until its curator has the prompt.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -97,12 +98,15 @@ fn store(runs: &Runs, runtime: &Runtime, number: usize) {
 }
 
 fn counting_encoder(calls: Arc<AtomicUsize>) -> TextEncoder {
-    let encode = move |_: &str| {
+    let encode = move |text: &str| {
         calls.fetch_add(1, Ordering::Relaxed);
-        Ok((0..DIMENSIONS).map(|_| fastrand::f32()).collect())
+        let shared = f32::from(text.starts_with('w'));
+        let values = (0..DIMENSIONS).map(|_| shared + fastrand::f32() - 0.5);
+        Ok(values.collect())
     };
     TextEncoder {
         fingerprint: "stand-in".to_owned(),
+        dimensions: DIMENSIONS,
         encode: Box::new(encode),
     }
 }

@@ -65,10 +65,12 @@ impl RecallBuilder {
         encoder: Option<Arc<LoadedEncoder>>,
     ) -> anyhow::Result<RecallService> {
         if let Some(loaded) = encoder {
+            let dimensions = loaded.encoder.dimensions();
             let encoder = models::state_encoder(&settings.load_options(), loaded, false)?;
             let encode = encoder.encode;
             self.options.encoder = Some(TextEncoder {
                 fingerprint: encoder.fingerprint,
+                dimensions,
                 encode: Box::new(move |text| Ok(encode(text)?.vector)),
             });
         }

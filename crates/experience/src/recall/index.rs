@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use rusqlite::{Connection, OptionalExtension, named_params};
 
+use super::TextEncoder;
 use super::shelf::Shelf;
 use super::standing::{Owner, Standing};
 use super::vector::Vector;
@@ -16,6 +17,8 @@ pub(super) struct Index {
     connection: Connection,
     /// The fingerprint of the encoder whose vectors are read.
     encoder: Option<String>,
+    /// A vector of another length is damaged, and is passed over.
+    dimensions: usize,
     barred_tiers: String,
     /// The last one that has been read.
     revision: i64,
@@ -25,10 +28,15 @@ pub(super) struct Index {
 }
 
 impl Index {
-    pub(super) fn new(connection: Connection, encoder: Option<String>, barred_tiers: &str) -> Self {
+    pub(super) fn new(
+        connection: Connection,
+        encoder: Option<&TextEncoder>,
+        barred_tiers: &str,
+    ) -> Self {
         Self {
             connection,
-            encoder,
+            encoder: encoder.map(|encoder| encoder.fingerprint.clone()),
+            dimensions: encoder.map_or(0, |encoder| encoder.dimensions),
             barred_tiers: barred_tiers.to_owned(),
             revision: 0,
             shelves: HashMap::new(),
@@ -52,6 +60,7 @@ impl Index {
             FROM revisions CROSS JOIN runs ON runs.id = revisions.run
                 CROSS JOIN cues ON cues.run = runs.id
                 LEFT JOIN vectors ON vectors.run = runs.id AND encoder = :encoder
+                    AND length(data) = :dimensions
             WHERE revisions.id > :revision ORDER BY revisions.id LIMIT :limit",
             Standing::COLUMNS
         );
@@ -59,6 +68,7 @@ impl Index {
         let mut rows = select.query(named_params! {
             ":barred_tiers": self.barred_tiers,
             ":encoder": self.encoder,
+            ":dimensions": self.dimensions as i64,
             ":revision": self.revision,
             ":limit": ROWS_AT_ONCE,
         })?;

@@ -24,6 +24,7 @@ use tracing::error;
 use self::past_run::PastRun;
 use self::search::Search;
 use self::standing::{Owner, Wanted};
+use self::words::Word;
 use crate::briefing::Briefing;
 use crate::cue::Cue;
 use crate::runs::{OpenStep, Runs};
@@ -41,6 +42,7 @@ pub struct RecallOptions {
 
 pub struct TextEncoder {
     pub fingerprint: String,
+    pub dimensions: usize,
     pub encode: Box<Encode>,
 }
 
@@ -207,7 +209,7 @@ impl Recall {
             owner: need.owner.clone(),
             text: need.cue.text.clone(),
             own_run: need.run,
-            task: need.task.clone(),
+            task: need.task.as_deref().map(Word::new),
             max_privacy: match could_leave {
                 true => self.shareable,
                 false => Privacy::LocalPolicy,

@@ -46,8 +46,7 @@ impl Search {
         barred_tiers: &[String],
     ) -> Result<Arc<Self>, StoreError> {
         let barred_tiers = serde_json::json!(barred_tiers).to_string();
-        let fingerprint = encoder.as_ref().map(|each| each.fingerprint.clone());
-        let index = Index::new(runs.connect()?, fingerprint, &barred_tiers);
+        let index = Index::new(runs.connect()?, encoder.as_ref(), &barred_tiers);
         Ok(Arc::new(Self {
             runs,
             encoder,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::standing::{Standing, Wanted};
-use super::vector::{Meaning, Vector};
+use super::vector::{Meaning, Vector, VectorTable};
 use super::words::{Word, distinct_words};
 
 /// On a scale from zero for an unrelated request to one for the same.
@@ -19,13 +19,13 @@ pub(super) struct Shelf {
     slots: HashMap<i64, usize>,
     /// The slots of the runs that have each word.
     postings: HashMap<Word, Vec<u32>>,
+    vectors: VectorTable,
 }
 
 struct Entry {
     run: i64,
     word_count: usize,
     standing: Standing,
-    vector: Option<Vector>,
 }
 
 impl Shelf {
@@ -35,15 +35,15 @@ impl Shelf {
 
     /// Adds a run, or brings it up to date. Its text never changes.
     pub(super) fn put(&mut self, run: i64, text: &str, standing: Standing, vector: Option<Vector>) {
-        if let Some(&slot) = self.slots.get(&run)
-            && let Some(entry) = &mut self.entries[slot]
-        {
+        let slot = self.slots.get(&run).copied().unwrap_or(self.entries.len());
+        if let Some(vector) = &vector {
+            self.vectors.set(slot, vector);
+        }
+        if let Some(Some(entry)) = self.entries.get_mut(slot) {
             entry.standing = standing;
-            entry.vector = vector;
             return;
         }
 
-        let slot = self.entries.len();
         let words = distinct_words(text);
         for &word in &words {
             self.postings.entry(word).or_default().push(slot as u32);
@@ -53,7 +53,6 @@ impl Shelf {
             run,
             word_count: words.len(),
             standing,
-            vector,
         }));
     }
 
@@ -70,13 +69,18 @@ impl Shelf {
 
     fn close_gaps(&mut self) {
         let old_entries = std::mem::take(&mut self.entries);
+        let old_vectors = std::mem::take(&mut self.vectors);
         let mut new_slots = vec![None; old_entries.len()];
         for (old_slot, entry) in old_entries.into_iter().enumerate() {
             let Some(entry) = entry else {
                 continue;
             };
-            new_slots[old_slot] = Some(self.entries.len() as u32);
-            self.slots.insert(entry.run, self.entries.len());
+            let slot = self.entries.len();
+            if let Some(vector) = old_vectors.get(old_slot) {
+                self.vectors.set(slot, &vector);
+            }
+            new_slots[old_slot] = Some(slot as u32);
+            self.slots.insert(entry.run, slot);
             self.entries.push(Some(entry));
         }
         self.postings.retain(|_, slots| {
@@ -96,8 +100,8 @@ impl Shelf {
     ) -> Vec<i64> {
         let words = distinct_words(&wanted.text);
         let mut ranked = Vec::new();
-        for (entry, coverage) in self.entries.iter().zip(self.coverages(&words)) {
-            let Some(entry) = entry else {
+        for (slot, coverage) in self.coverages(&words).enumerate() {
+            let Some(entry) = &self.entries[slot] else {
                 continue;
             };
             if !wanted.admits(entry.run, &entry.standing) {
@@ -106,8 +110,10 @@ impl Shelf {
             // A long text has many words by chance.
             let brevity = words.len() as f32 / entry.word_count.max(words.len()).max(1) as f32;
             let mut similarity = coverage * brevity.sqrt();
-            if let (Some(meaning), Some(vector)) = (meaning, &entry.vector) {
-                similarity = similarity.midpoint(meaning.similarity(vector));
+            if let Some(meaning) = meaning
+                && let Some(by_meaning) = self.vectors.similarity(slot, meaning)
+            {
+                similarity = similarity.midpoint(by_meaning);
             }
             if similarity >= MIN_SIMILARITY {
                 let weight = entry.standing.reward.map_or(UNSCORED_WEIGHT, |_| 1.0);

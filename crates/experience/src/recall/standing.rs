@@ -3,6 +3,7 @@
 use reflexd_chat::Privacy;
 use rusqlite::Row;
 
+use super::words::Word;
 use crate::format::stored_privacy;
 
 /// Recall never crosses a key, nor a salt, which sets apart the users of one key.
@@ -14,7 +15,7 @@ pub(super) struct Owner {
 
 /// The facts about a run that can change after it has been indexed.
 pub(super) struct Standing {
-    task: Option<String>,
+    task: Option<Word>,
     pub(super) privacy: Privacy,
     pub(super) reward: Option<f64>,
     /// It has a reply that must not be learned from, or the text of several owners.
@@ -29,8 +30,9 @@ impl Standing {
 
     /// The row must start with [`Self::COLUMNS`].
     pub(super) fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
+        let task: Option<String> = row.get(0)?;
         Ok(Self {
-            task: row.get(0)?,
+            task: task.as_deref().map(Word::new),
             privacy: stored_privacy(row.get(1)?),
             reward: row.get(2)?,
             is_barred: row.get(3)?,
@@ -42,14 +44,14 @@ pub(super) struct Wanted {
     pub(super) owner: Owner,
     pub(super) text: String,
     pub(super) own_run: i64,
-    pub(super) task: Option<String>,
+    pub(super) task: Option<Word>,
     pub(super) max_privacy: Privacy,
 }
 
 impl Wanted {
     /// A run without a task may be of any, so only two names that differ keep runs apart.
     pub(super) fn admits(&self, run: i64, standing: &Standing) -> bool {
-        let is_of_task = match (&self.task, &standing.task) {
+        let is_of_task = match (self.task, standing.task) {
             (Some(own), Some(other)) => own == other,
             _ => true,
         };

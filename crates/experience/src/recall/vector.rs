@@ -41,7 +41,54 @@ impl Vector {
     }
 
     fn cosine(&self, other: &Self) -> f32 {
-        dot(&self.values, &other.values) as f32 / (self.norm * other.norm)
+        self.cosine_with(&other.values, other.norm)
+    }
+
+    fn cosine_with(&self, values: &[i8], norm: f32) -> f32 {
+        dot(&self.values, values) as f32 / (self.norm * norm)
+    }
+}
+
+/// Vectors of one length, by slot. They lie in one block, since a scan of scattered ones waits for
+/// memory most of the time.
+#[derive(Default)]
+pub(super) struct VectorTable {
+    dimensions: usize,
+    values: Vec<i8>,
+    /// A slot that has no vector has no norm.
+    norms: Vec<Option<f32>>,
+}
+
+impl VectorTable {
+    pub(super) fn set(&mut self, slot: usize, vector: &Vector) {
+        self.dimensions = vector.values.len();
+        if slot >= self.norms.len() {
+            self.norms.resize(slot + 1, None);
+            self.values.resize((slot + 1) * self.dimensions, 0);
+        }
+        self.norms[slot] = Some(vector.norm);
+        self.values[slot * self.dimensions..][..self.dimensions].copy_from_slice(&vector.values);
+    }
+
+    pub(super) fn get(&self, slot: usize) -> Option<Vector> {
+        let (values, _) = self.row(slot)?;
+        Some(Vector::new(values.into()))
+    }
+
+    /// This is zero for an unrelated text, and one for the same.
+    pub(super) fn similarity(&self, slot: usize, meaning: &Meaning) -> Option<f32> {
+        let (values, norm) = self.row(slot)?;
+        let cosine = meaning.vector.cosine_with(values, norm);
+        let range = (1.0 - meaning.baseline).max(f32::EPSILON);
+        Some(((cosine - meaning.baseline) / range).clamp(0.0, 1.0))
+    }
+
+    fn row(&self, slot: usize) -> Option<(&[i8], f32)> {
+        let norm = (*self.norms.get(slot)?)?;
+        Some((
+            &self.values[slot * self.dimensions..][..self.dimensions],
+            norm,
+        ))
     }
 }
 
@@ -66,12 +113,4 @@ pub(super) fn baseline(unrelated: &[Vector]) -> f32 {
 pub(super) struct Meaning {
     pub(super) vector: Vector,
     pub(super) baseline: f32,
-}
-
-impl Meaning {
-    /// This is zero for an unrelated text, and one for the same.
-    pub(super) fn similarity(&self, other: &Vector) -> f32 {
-        let range = (1.0 - self.baseline).max(f32::EPSILON);
-        ((self.vector.cosine(other) - self.baseline) / range).clamp(0.0, 1.0)
-    }
 }

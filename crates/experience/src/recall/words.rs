@@ -1,6 +1,6 @@
 //! Splits a text into the words that runs are compared by.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::RangeInclusive;
 
 /// A few runs are too few to show that these words are common. The list is sorted.
@@ -13,9 +13,15 @@ const STOP_WORDS: [&str; 35] = [
 /// Chinese and Japanese have no spaces, so each of their characters counts as a word.
 const UNSPACED: RangeInclusive<char> = '\u{2e80}'..='\u{9fff}';
 
-/// The hash of a word. It is kept only in memory, so it may differ between releases.
+/// The hash of a word or a name. It is kept only in memory, so it may differ between releases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Word(u64);
+
+impl Word {
+    pub(super) fn new(text: &str) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(text))
+    }
+}
 
 pub(super) fn distinct_words(text: &str) -> Vec<Word> {
     let mut spaced = String::new();
@@ -30,9 +36,7 @@ pub(super) fn distinct_words(text: &str) -> Vec<Word> {
     let mut words = Vec::new();
     for word in spaced.split(|c: char| !c.is_alphanumeric()) {
         if !word.is_empty() && STOP_WORDS.binary_search(&word).is_err() {
-            let mut hasher = DefaultHasher::new();
-            word.hash(&mut hasher);
-            words.push(Word(hasher.finish()));
+            words.push(Word::new(word));
         }
     }
     words.sort_unstable();

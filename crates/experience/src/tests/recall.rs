@@ -49,6 +49,7 @@ fn encoder(fingerprint: &str, topics: &'static [&[&str]]) -> TextEncoder {
     };
     TextEncoder {
         fingerprint: fingerprint.to_owned(),
+        dimensions: topics.len() + 64,
         encode: Box::new(encode),
     }
 }
@@ -92,6 +93,14 @@ impl Store {
         let query = format!("SELECT count(*) FROM {table}");
         let count = self.connection().query_row(&query, [], |row| row.get(0));
         count.unwrap()
+    }
+
+    fn wait_for_vectors(&self, count: i64) {
+        let is_done = |_| {
+            std::thread::sleep(Duration::from_millis(10));
+            self.count("vectors") == count
+        };
+        assert!((0..6000).any(is_done), "the backlog was never embedded");
     }
 }
 
@@ -150,17 +159,14 @@ fn a_request_goes_by_words_while_a_backlog_is_embedded() {
     };
     let recall = store.recall(Some(TextEncoder {
         fingerprint: "slow".to_owned(),
+        dimensions: 2,
         encode: Box::new(encode),
     }));
 
     assert_eq!(store.found(&recall, "Redo job 7")[0], runs[7]);
     assert_eq!(store.count("vectors"), 0);
     drop(closed);
-    let is_done = |_: &u32| {
-        std::thread::sleep(Duration::from_millis(10));
-        store.count("vectors") == 40
-    };
-    assert!((0..6000).find(is_done).is_some());
+    store.wait_for_vectors(40);
 }
 
 #[test]
@@ -170,9 +176,11 @@ fn pruned_runs_hide_none_that_are_left() {
     for _ in 0..30 {
         store.scored("Ship the order.");
     }
-    let also_kept = store.scored("Paint the fence.");
-    let recall = store.recall(None);
+    let also_kept = store.scored("Call a taxi.");
+    let recall = store.recall(Some(encoder("only", &[&["taxi", "cab"]])));
     assert!(!store.found(&recall, "Ship the order.").contains(&kept));
+    store.wait_for_vectors(32);
+    assert_eq!(store.found(&recall, "Get a cab."), [&*also_kept]);
 
     let age = "UPDATE runs SET updated = 0 WHERE name NOT IN (?, ?)";
     let connection = store.connection();
@@ -180,7 +188,8 @@ fn pruned_runs_hide_none_that_are_left() {
     let pruned = store.runs.prune(Duration::from_secs(86_400));
     store.runtime.block_on(pruned);
     assert_eq!(store.found(&recall, "Ship the order."), [kept]);
-    assert_eq!(store.found(&recall, "Paint the fence."), [also_kept]);
+    assert_eq!(store.found(&recall, "Call a taxi."), [&*also_kept]);
+    assert_eq!(store.found(&recall, "Get a cab."), [also_kept]);
 }
 
 #[test]
