@@ -7,7 +7,6 @@ use futures_util::TryStreamExt;
 use reflexd_chat::{
     ApiError, Conversation, LOCAL, LocalModel, Prompt, Query, Reason, Reply, Route,
 };
-use reflexd_step::SamplingParams;
 use reflexd_wire::{Protocol, RoutingOptions, random_id};
 
 use crate::blocking::run_blocking;
@@ -100,7 +99,7 @@ impl Cascade {
         prompt: Conversation,
         bill: &Bill,
     ) -> Result<Reply, Failure> {
-        let query = greedy_query(prompt.clone(), UPSTREAM_TOKENS);
+        let query = Query::new(Vec::new(), UPSTREAM_TOKENS);
         let mut reply = upstream
             .chat(&query, &prompt, &self.passbacks, Delivery::Buffered, bill)
             .await?;
@@ -119,7 +118,8 @@ async fn write_locally(
     booking: &mut Booking,
 ) -> Result<Reply, ApiError> {
     prompt.thinking = Some(false);
-    let query = greedy_query(prompt, LOCAL_TOKENS);
+    let mut query = Query::new(vec![Prompt::Chat(Box::new(prompt))], LOCAL_TOKENS);
+    query.sampling.temperature = 0.0;
     // In the client's own scope, the curator's prompts would be taken to explain its misses.
     let scope = format!("{scope}\n\0curator");
     let model = Arc::clone(model);
@@ -132,27 +132,6 @@ async fn write_locally(
     }
     booking.entry.local = whole.usage;
     Ok(whole)
-}
-
-/// An upstream keeps its own sampling settings, since some refuse any other.
-fn greedy_query(prompt: Conversation, max_tokens: usize) -> Query {
-    Query {
-        prompts: vec![Prompt::Chat(Box::new(prompt))],
-        choices: 1,
-        max_tokens: Some(max_tokens),
-        sampling: SamplingParams {
-            temperature: 0.0,
-            ..SamplingParams::default()
-        },
-        stated_sampling: serde_json::Map::new(),
-        seed: None,
-        stop: Vec::new(),
-        ignore_eos: false,
-        echo: false,
-        returns_token_ids: false,
-        is_recorded: false,
-        warnings: Vec::new(),
-    }
 }
 
 impl Booking {

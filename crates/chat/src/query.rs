@@ -32,6 +32,24 @@ pub struct Query {
 }
 
 impl Query {
+    /// A query of the server's own, for one reply to each prompt.
+    pub fn new(prompts: Vec<Prompt>, max_tokens: usize) -> Self {
+        Self {
+            prompts,
+            choices: 1,
+            max_tokens: Some(max_tokens),
+            sampling: SamplingParams::default(),
+            stated_sampling: Map::new(),
+            seed: None,
+            stop: Vec::new(),
+            ignore_eos: false,
+            echo: false,
+            returns_token_ids: false,
+            is_recorded: false,
+            warnings: Vec::new(),
+        }
+    }
+
     /// The conversation, if that is the only prompt.
     pub fn conversation(&self) -> Option<&Conversation> {
         match &self.prompts[..] {

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use reflexd_chat::{Choice, Conversation, Message, Query, Reply, Role, Tool, ToolChoice};
-use reflexd_step::SamplingParams;
 use reflexd_wire::RoutingOptions;
 use reflexd_wire::decisions::{DecisionRequest, Question};
-use serde_json::{Map, json};
+use serde_json::json;
 
 use super::Upstream;
 use super::billing::Bill;
@@ -145,20 +144,7 @@ fn opening() -> Conversation {
 
 /// An upstream is given its conversation apart from the query, so this has no prompt.
 fn short_query() -> Query {
-    Query {
-        prompts: Vec::new(),
-        choices: 1,
-        max_tokens: Some(MAX_OUTPUT_TOKENS),
-        sampling: SamplingParams::default(),
-        stated_sampling: Map::new(),
-        seed: None,
-        stop: Vec::new(),
-        ignore_eos: false,
-        echo: false,
-        returns_token_ids: false,
-        is_recorded: false,
-        warnings: Vec::new(),
-    }
+    Query::new(Vec::new(), MAX_OUTPUT_TOKENS)
 }
 
 fn question() -> DecisionRequest {
