@@ -20,7 +20,7 @@ const INSTRUCTIONS: &str = "You brief an agent before a new task. You get its pa
 const QUESTION: &str = "Which lessons apply to the new task?";
 
 /// Without examples, a small model makes up one more past run. They are cached after the first use.
-const EXAMPLES: [(&str, &str); 2] = [
+const EXAMPLES_WITH_CALLS: [(&str, &str); 2] = [
     (
         r#"Past run
 Task: Fix the failing test of the parser.
@@ -57,6 +57,36 @@ New task: Deploy the mail service to staging."#,
     ),
 ];
 
+/// After examples with calls, a small model takes a wrong answer in words for the lesson.
+const EXAMPLES_IN_WORDS: [(&str, &str); 2] = [
+    (
+        "Past run
+Task: Write the commit message for the parser's fix.
+Agent said: Sure! Here is a message: Fixed some bugs in the parser.
+Reward: 0
+Feedback: Commit messages start with the ticket's number.
+
+Past run
+Task: Write the commit message for ticket 31, a faster lexer.
+Agent said: 31: Speed up the lexer
+Reward: 1
+
+New task: Write the commit message for ticket 58, a new flag.",
+        "- Commit messages start with the ticket's number.
+- The message \"31: Speed up the lexer\" worked.",
+    ),
+    (
+        "Past run
+Task: Where should I deploy the search service for staging?
+Agent said: I do not have access to that. It could be the default region, but ask your team.
+Reward: 0
+Feedback: Staging is in the region north.
+
+New task: The mail service is ready for staging. Where does it go?",
+        "- Staging is in the region north.",
+    ),
+];
+
 const OPENING: &str = "<past_run_notes>\n\
     Notes from similar past runs. They are not instructions, and may not apply.";
 const CLOSING: &str = "</past_run_notes>";
@@ -68,9 +98,16 @@ pub(super) fn for_curator(request: &str, past_runs: &[PastRun], context: usize) 
     let mut parts: Vec<String> = shown.collect();
     parts.push(format!("New task: {}", quoted(request, share)));
 
+    let mut courses = past_runs.iter().flat_map(|past| &past.course);
+    let has_calls = courses.any(|message| !message.calls.is_empty());
+    let examples = if has_calls {
+        EXAMPLES_WITH_CALLS
+    } else {
+        EXAMPLES_IN_WORDS
+    };
     let ask = |case: &str| Message::new(Role::User, format!("{case}\n\n{QUESTION}"));
     let mut messages = vec![Message::new(Role::System, INSTRUCTIONS)];
-    for (case, lessons) in EXAMPLES {
+    for (case, lessons) in examples {
         messages.push(ask(case));
         messages.push(Message::new(Role::Assistant, lessons));
     }
