@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Expected, flag, folder, rescaled};
 use crate::assertions::assert_contains;
 use crate::cache::cached;
-use crate::support::{Server, failure, serve, tiny};
+use crate::support::{Server, Setup, Upstream, failure, merged, one_question, serve, tiny};
 
 const LOAD: &str = "/v1/load_lora_adapter";
 const UNLOAD: &str = "/v1/unload_lora_adapter";
@@ -47,7 +47,24 @@ fn a_request_picks_an_adapter_by_its_name() {
     let listed = server.get_ok("/v1/models/tuned");
     assert_eq!(listed["parent"], base["model"]);
     let misspelt = server.post("/v1/completions", completion("Tunde"));
-    assert_refused(misspelt, 404, "did you mean `tuned`");
+    assert_refused(misspelt, 400, "did you mean `tuned`");
+}
+
+#[test]
+fn a_decision_that_names_an_adapter_reaches_no_upstream() {
+    let upstream = Upstream::healthy();
+    let setup = Setup::new(&upstream.config("frontier", ""));
+    let server = setup.start(&["--lora", &flag("tuned", "llama"), "--threshold", "1"]);
+    let asking = |model| merged(one_question("Private."), json!({"model": model}));
+
+    server.decide(asking("tuned"));
+    assert_eq!(server.post("/v1/systemone", asking("tunde")).0, 400);
+    server.post_ok(UNLOAD, json!({"lora_name": "tuned"}));
+    assert_eq!(server.post("/v1/systemone", asking("tuned")).0, 404);
+    assert_eq!(upstream.requests().len(), 0);
+
+    server.decide(asking("auto"));
+    assert_eq!(upstream.requests().len(), 1);
 }
 
 #[test]

@@ -6,9 +6,10 @@ use rusqlite::{Connection, params};
 use serde_json::{Value, json};
 
 use super::{
-    CHAT, FEEDBACK, MESSAGES, RESPONSES, assistant, booking_upstream, column, lines, listed,
-    storing, turn, user,
+    CHAT, FEEDBACK, MESSAGES, RESPONSES, assistant, booking_upstream, column, command, lines,
+    listed, storing, turn, user,
 };
+use crate::assertions::assert_contains;
 use crate::formats::stored;
 use crate::support::{MockResponse, Setup, UPSTREAM_TEXT, Upstream, merged};
 
@@ -228,5 +229,19 @@ fn a_rejected_draft_and_the_upstream_s_reply_make_a_pair() {
             );
             assert_eq!(line["reason"], "truncated");
         }
+    }
+}
+
+#[test]
+fn a_task_or_a_tier_that_no_run_has_is_refused() {
+    let setup = storing("");
+    let body = json!({"messages": [user("Hi")], "max_tokens": 1});
+    setup
+        .start(&[])
+        .post_ok(&format!("/tasks/maze{CHAT}"), body);
+    for (flag, known) in [("--task", "maze"), ("--tier", "local")] {
+        assert_eq!(export(&setup, "rl", &[flag, known]).len(), 1);
+        let error = command(&setup, &["export", "--format", "rl", flag, "slip"]);
+        assert_contains(&error.unwrap_err(), "\"slip\"");
     }
 }

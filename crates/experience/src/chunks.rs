@@ -3,6 +3,7 @@
 
 use fastcdc::v2020::FastCDC;
 use rusqlite::{Connection, OptionalExtension, params};
+use tracing::warn;
 
 use crate::compression::{compress, decompress};
 use crate::format::{damaged, unstorable};
@@ -52,7 +53,12 @@ pub(crate) fn load(connection: &Connection, list: &[u8]) -> rusqlite::Result<Vec
 pub(crate) fn release(connection: &Connection, list: &[u8]) -> rusqlite::Result<()> {
     let mut delete = connection.prepare_cached("DELETE FROM chunks WHERE id = ? AND uses = 1")?;
     let mut count = connection.prepare_cached("UPDATE chunks SET uses = uses - 1 WHERE id = ?")?;
-    for id in decode_list(list)? {
+    // A run must be deletable even if it is damaged, or it would hold up all pruning.
+    let Ok(ids) = decode_list(list) else {
+        warn!("a deleted run was damaged, so pieces of its text may stay in the file");
+        return Ok(());
+    };
+    for id in ids {
         delete.execute([id])?;
         count.execute([id])?;
     }

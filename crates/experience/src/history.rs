@@ -70,6 +70,7 @@ impl History {
     }
 
     /// The hashes that a later request will have if it carries on this reply, strictest first.
+    /// The last fits any reply to the same prompt.
     pub(crate) fn with_reply(&self, reply: &Message) -> Vec<i64> {
         self.clone().add_turn(std::slice::from_ref(reply))
     }

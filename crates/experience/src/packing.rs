@@ -14,6 +14,10 @@ use crate::format::damaged;
 /// To read a record takes each difference since its keyframe, so their number is bounded.
 const MAX_DIFFERENCES: usize = 31;
 
+/// Every request waits for the thread that stores records, and that replays a base's differences
+/// first. So large records have fewer.
+const MAX_REPLAYED_BYTES: usize = 32 << 20;
+
 /// A larger difference may come from a base that is unrelated, while chunks find any repetition.
 const MAX_DIFFERENCE_BYTES: usize = 8 << 10;
 
@@ -37,6 +41,7 @@ pub(crate) fn store(
     if let Some(base) = base
         && let Ok(Some(earlier)) = load(connection, base, None)
         && earlier.differences < MAX_DIFFERENCES
+        && earlier.differences * bytes.len() < MAX_REPLAYED_BYTES
         && let Some(data) = difference(bytes, &earlier.bytes, MAX_DIFFERENCE_BYTES)
     {
         insert.execute(params![step, base, data])?;

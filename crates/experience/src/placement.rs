@@ -12,6 +12,10 @@ use crate::history::History;
 /// A request that comes again after this long is a new attempt, and no retry.
 const RETRY_WINDOW_MS: i64 = 30 * 60 * 1000;
 
+/// Of the steps with one prompt or reply, only the newest are looked at. A probe or a trainer may
+/// have left any number, but no server has this many under way by default.
+const MAX_CANDIDATES: usize = 2048;
+
 /// The SQL condition that a request without a name may join a run.
 const MAY_JOIN: &str = "runs.key = :key AND NOT runs.is_named
     AND (:task ISNULL OR runs.task ISNULL OR runs.task = :task)";
@@ -97,8 +101,9 @@ fn by_history(
     };
 
     // An answered request that comes again may be another rollout's, so an open reply goes first.
-    for &hash in &history.last_reply {
-        match reply_to_carry_on(connection, head, hash)? {
+    for (level, &hash) in history.last_reply.iter().enumerate() {
+        let fits_any_reply = level + 1 == history.last_reply.len();
+        match reply_to_carry_on(connection, head, hash, fits_any_reply)? {
             Some((place, true)) => return Ok(Some(place)),
             Some((_, false)) if repeated.is_some() => break,
             Some((_, false)) => return run_taken_by_a_retry(connection, head, hash),
@@ -114,8 +119,9 @@ fn same_request(connection: &Connection, head: &Head, prompt: i64) -> rusqlite::
     let query = format!(
         "SELECT run, parent, parent_choice, steps.id,
             outcome IN ('failed', 'cancelled') AS is_unanswered
-        FROM steps CROSS JOIN runs ON runs.id = run
-        WHERE prompt = :prompt AND {MAY_JOIN} AND {MAY_BE_RETRIED}
+        FROM (SELECT * FROM steps WHERE prompt = :prompt ORDER BY id DESC LIMIT {MAX_CANDIDATES})
+            AS steps CROSS JOIN runs ON runs.id = run
+        WHERE {MAY_JOIN} AND {MAY_BE_RETRIED}
             AND (parent NOTNULL OR is_unanswered AND runs.task IS :task)
         ORDER BY is_unanswered DESC, steps.id DESC LIMIT 1"
     );
@@ -129,20 +135,38 @@ fn same_request(connection: &Connection, head: &Head, prompt: i64) -> rusqlite::
     statement.query_row(values, read).optional()
 }
 
+/// The SQL table of the newest replies with a hash.
+fn newest_replies() -> String {
+    format!("(SELECT * FROM replies WHERE hash = :hash ORDER BY step DESC LIMIT {MAX_CANDIDATES})")
+}
+
 /// Finds the likeliest reply with this hash, and says whether it is open. A rollout that has been
-/// scored, or that began long ago, has probably ended.
-fn reply_to_carry_on(connection: &Connection, head: &Head, hash: i64) -> rusqlite::Result<Found> {
+/// scored, or that began long ago, has probably ended. So it is not taken at all on the strength of
+/// a hash that fits any reply.
+fn reply_to_carry_on(
+    connection: &Connection,
+    head: &Head,
+    hash: i64,
+    fits_any_reply: bool,
+) -> rusqlite::Result<Found> {
+    let replies = newest_replies();
     let query = format!(
         "SELECT run, steps.id, choice, NULL,
             prompt IS (SELECT prompt FROM steps AS latest
                 WHERE latest.run = runs.id AND latest.outcome IN ('unfinished', 'answered')
                     AND latest.prompt NOTNULL
                 ORDER BY latest.id DESC LIMIT 1) AS is_open
-        FROM replies CROSS JOIN steps ON steps.id = step CROSS JOIN runs ON runs.id = run
-        WHERE hash = :hash AND {MAY_JOIN}
+        FROM {replies} CROSS JOIN steps ON steps.id = step CROSS JOIN runs ON runs.id = run
+        WHERE {MAY_JOIN} AND (NOT :fits_any_reply OR reward ISNULL AND steps.time > :since)
         ORDER BY is_open DESC, runs.task IS :task DESC, reward ISNULL DESC, steps.id DESC LIMIT 1"
     );
-    let values = named_params! {":hash": hash, ":key": head.key, ":task": head.names.task};
+    let values = named_params! {
+        ":hash": hash,
+        ":key": head.key,
+        ":task": head.names.task,
+        ":fits_any_reply": fits_any_reply,
+        ":since": head.time.saturating_sub(RETRY_WINDOW_MS),
+    };
     let mut statement = connection.prepare_cached(&query)?;
     statement.query_row(values, read).optional()
 }
@@ -154,12 +178,13 @@ fn run_taken_by_a_retry(
     head: &Head,
     hash: i64,
 ) -> rusqlite::Result<Option<Place>> {
+    let replies = newest_replies();
     let query = format!(
         "SELECT runs.id, steps.parent, steps.parent_choice, steps.id, true
-        FROM replies CROSS JOIN steps AS earlier ON earlier.id = step
+        FROM {replies} CROSS JOIN steps AS earlier ON earlier.id = step
             CROSS JOIN runs ON runs.id = earlier.run
             CROSS JOIN steps ON steps.run = runs.id AND steps.parent = earlier.id
-        WHERE hash = :hash AND {MAY_JOIN} AND {MAY_BE_RETRIED}
+        WHERE {MAY_JOIN} AND {MAY_BE_RETRIED}
             AND EXISTS (SELECT 1 FROM steps AS retry
                 WHERE retry.prompt = steps.prompt AND retry.id > steps.id)
         LIMIT 1"

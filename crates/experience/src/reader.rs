@@ -49,6 +49,8 @@ pub struct RunSummary {
     pub reward: Option<f64>,
     pub note: Option<String>,
     pub steps: i64,
+    /// The reward is for this many of its first steps.
+    pub scored_steps: Option<i64>,
     pub calls: i64,
     pub input_tokens: i64,
     pub cached_tokens: i64,
@@ -161,6 +163,12 @@ impl RunReader {
         self.query_all(query, [run.number], read_step)
     }
 
+    /// Whether this tier has answered any step.
+    pub fn knows_tier(&self, tier: &str) -> Result<bool, StoreError> {
+        let query = "SELECT 1 FROM steps WHERE tier = ? LIMIT 1";
+        Ok(!self.query_all(query, [tier], |_| Ok(()))?.is_empty())
+    }
+
     /// Returns `None` for a step that is unfinished, or has been deleted since it was listed.
     pub(crate) fn record(&self, step: &StepSummary) -> Result<Option<Record>, StoreError> {
         let read = || {
@@ -206,6 +214,7 @@ fn read_run(row: &Row<'_>) -> rusqlite::Result<RunSummary> {
         reward: row.get("reward")?,
         note: row.get("note")?,
         steps: row.get("steps")?,
+        scored_steps: row.get("scored_steps")?,
         calls: row.get("calls")?,
         input_tokens: row.get("input_tokens")?,
         cached_tokens: row.get("cached_tokens")?,

@@ -73,7 +73,8 @@ impl Runs {
         }))
     }
 
-    /// Replaces a run's reward and its note. Returns whether the key has such a run.
+    /// Replaces a run's reward and its note, which are for its steps so far. Returns whether the
+    /// key has such a run.
     pub async fn score(
         &self,
         key: String,
@@ -83,7 +84,9 @@ impl Runs {
     ) -> Result<bool, ApiError> {
         let update = move |connection: &Connection| {
             connection.execute(
-                "UPDATE runs SET reward = ?, note = ?, updated = ? WHERE name = ? AND key = ?",
+                "UPDATE runs SET reward = ?, note = ?, updated = ?,
+                    scored_steps = (SELECT count(*) FROM steps WHERE run = runs.id)
+                WHERE name = ? AND key = ?",
                 params![reward, note, now(), run, key],
             )
         };

@@ -20,6 +20,7 @@ CREATE TABLE runs (
     updated INTEGER NOT NULL, -- by a step or a reward
     reward REAL,
     note TEXT,
+    scored_steps INTEGER, -- how many steps it had when it got its reward
     UNIQUE (name, key)
 ) STRICT;
 

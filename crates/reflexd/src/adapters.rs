@@ -68,7 +68,10 @@ impl Adapters {
         match names.loaded.keys().find(|name| is_near_miss(model, name)) {
             Some(name) => {
                 let message = format!("`model` names no model here; did you mean `{name}`?");
-                Err(not_found("model", message))
+                Err(ApiError {
+                    kind: ErrorKind::Invalid,
+                    ..not_found("model", message)
+                })
             }
             None => Ok(None),
         }

@@ -4,12 +4,12 @@ use std::fmt::Display;
 use std::io::{Write, stderr};
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
 use jiff::civil::Date;
 use reflexd_experience::{ExportFormat, RunFilter, RunReader, RunSummary, Runs, Tiers};
 use reflexd_formatting::counted;
-use reflexd_reports::{run_body, run_report, run_table};
+use reflexd_reports::{export_summary, run_body, run_report, run_table};
 use serde_json::json;
 
 use crate::runtime;
@@ -154,6 +154,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
             conditions,
             tier,
         } => {
+            check_names(&reader, conditions.task.as_deref(), &tier)?;
             let tiers = Tiers {
                 chosen: tier,
                 barred: barred_upstreams(&arguments.location)?,
@@ -221,6 +222,28 @@ fn delete(folder: &Path, runs: Vec<RunSummary>) -> anyhow::Result<()> {
     print_lines([format!("Deleted {}.", counted(count, "run"))])
 }
 
+/// A slip in a name would otherwise give an empty file, which a script would go on to train on.
+fn check_names(reader: &RunReader, task: Option<&str>, tiers: &[String]) -> anyhow::Result<()> {
+    if let Some(task) = task {
+        let of_the_task = RunFilter {
+            task: Some(task.to_owned()),
+            ..RunFilter::default()
+        };
+        ensure!(
+            !reader.list(&of_the_task, 1)?.is_empty(),
+            "no run has the task {task:?}; `reflexd runs list` names them"
+        );
+    }
+    for tier in tiers {
+        ensure!(
+            reader.knows_tier(tier)?,
+            "no step was answered by the tier {tier:?}; \
+             a tier is an upstream, or `local` for all local models and adapters"
+        );
+    }
+    Ok(())
+}
+
 /// The upstreams that the config file keeps from being learned from.
 fn barred_upstreams(location: &Location) -> anyhow::Result<Vec<String>> {
     let upstreams = location.settings()?.map(|settings| settings.upstreams);
@@ -245,15 +268,13 @@ fn export(
         let totals = reader.export(format, filter, tiers, &mut *out)?;
         out.flush().context(UNWRITABLE)?;
 
-        let lines = counted(totals.lines, "line");
-        let mut summary = format!("Wrote {lines} from {}.", counted(totals.runs, "run"));
-        if totals.steps_left_out > 0 {
-            let steps = counted(totals.steps_left_out, "step");
-            summary += &format!(
-                " Left out {steps} of other tiers, of upstreams with `learn = false`, \
-                 or of an older ledger's upstreams that --tier does not name."
-            );
-        }
-        Ok(writeln!(stderr(), "{summary}")?)
+        writeln!(stderr(), "{}", export_summary(&totals))?;
+        ensure!(
+            totals.damaged_runs.is_empty(),
+            "the runs {:?} cannot be read, so they are missing or cut short; \
+             if they are damaged, `reflexd runs delete` removes them",
+            totals.damaged_runs
+        );
+        Ok(())
     })
 }

@@ -10,7 +10,7 @@ use axum::Router;
 use futures_util::future::{BoxFuture, join_all, select_all};
 use futures_util::stream::{Stream, StreamExt};
 use reflexd_cascade::Cascade;
-use reflexd_chat::{ApiError, ErrorKind, LOCAL};
+use reflexd_chat::{ApiError, ErrorKind};
 use reflexd_http::{Access, Connections, Halt};
 use reflexd_loader::{EngineStopped, ModelRole, OpenDevice, RunningModel};
 use reflexd_wire::adapters::Load;
@@ -181,8 +181,9 @@ async fn load_adapters(
     cascade: &Cascade,
     wanted: Vec<Load>,
 ) -> anyhow::Result<Adapters> {
-    let mut taken_names = cascade.chat_models();
-    taken_names.extend([LOCAL, settings.model_name()].map(str::to_owned));
+    let mut taken_names = vec![settings.model_name().to_owned()];
+    let of_the_cascade = cascade.decision_models().into_iter();
+    taken_names.extend(of_the_cascade.map(|(name, _)| name.to_owned()));
     taken_names.extend(settings.model_choices().into_iter().map(|(name, _)| name));
     let adapters = Adapters::new(base, taken_names);
     for load in wanted {

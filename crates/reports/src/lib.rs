@@ -9,5 +9,5 @@ mod shadow;
 
 pub use calibration::CalibrationReport;
 pub use ledger::ledger_summary;
-pub use runs::{run_body, run_report, run_table};
+pub use runs::{export_summary, run_body, run_report, run_table};
 pub use shadow::shadow_summary;

@@ -1,7 +1,7 @@
 //! Sets out the stored runs, for the terminal and as JSON.
 
-use reflexd_experience::{Briefing, RunSummary, RunText, StepSummary, message_body};
-use reflexd_formatting::table;
+use reflexd_experience::{Briefing, ExportTotals, RunSummary, RunText, StepSummary, message_body};
+use reflexd_formatting::{counted, table};
 use serde_json::{Value, json};
 
 use crate::ledger::dollars_if_known;
@@ -149,4 +149,26 @@ pub fn run_body(run: &RunSummary, steps: &[StepSummary], contents: Option<&RunTe
     }
     body["recalled_by"] = json!(contents.map(|text| &text.recalled_by));
     body
+}
+
+/// Says what an export has written, and what it has left out.
+pub fn export_summary(totals: &ExportTotals) -> String {
+    let lines = counted(totals.lines, "line");
+    let mut summary = format!("Wrote {lines} from {}.", counted(totals.runs, "run"));
+    let of_other_tiers = "of other tiers, of upstreams with `learn = false`, \
+                          or of an older ledger's upstreams that --tier does not name";
+    for (count, noun, why) in [
+        (totals.steps_left_out, "step", of_other_tiers),
+        (totals.unscored_steps, "step", "that came after a reward"),
+        (
+            totals.replies_not_taken,
+            "answer",
+            "that the client passed over",
+        ),
+    ] {
+        if count > 0 {
+            summary += &format!(" Left out {} {why}.", counted(count, noun));
+        }
+    }
+    summary
 }

@@ -62,6 +62,12 @@ pub struct ExportTotals {
     pub lines: usize,
     /// The answered steps that were left out for their tier.
     pub steps_left_out: usize,
+    /// The steps that came after their run's reward.
+    pub unscored_steps: usize,
+    /// The replies that their client did not go by.
+    pub replies_not_taken: usize,
+    /// The names of the runs that could not be read to their end.
+    pub damaged_runs: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -76,6 +82,8 @@ struct Export<'a, W> {
     reader: &'a RunReader,
     format: ExportFormat,
     tiers: &'a Tiers,
+    /// Whether a reward says something of the lines, so that it must be for their steps.
+    uses_rewards: bool,
     out: W,
     totals: ExportTotals,
 }
@@ -93,6 +101,9 @@ impl RunReader {
             reader: self,
             format,
             tiers,
+            uses_rewards: format == ExportFormat::Rl
+                || filter.min_reward.is_some()
+                || filter.max_reward.is_some(),
             out,
             totals: ExportTotals::default(),
         };
@@ -106,7 +117,11 @@ impl RunReader {
 impl<W: Write> Export<'_, W> {
     fn write_run(&mut self, run: &RunSummary) -> Result<(), ExportError> {
         self.totals.runs += 1;
-        let steps = self.reader.steps(run)?;
+        let mut steps = self.reader.steps(run)?;
+        if let Some(scored) = run.scored_steps.filter(|_| self.uses_rewards) {
+            self.totals.unscored_steps += steps.len().saturating_sub(scored as usize);
+            steps.truncate(scored as usize);
+        }
         let selection = Selection::new(&steps);
         let mut rollout = Rollout::new(run);
         for step in &steps {
@@ -114,10 +129,17 @@ impl<W: Write> Export<'_, W> {
                 self.totals.steps_left_out += usize::from(step.tier.is_some());
                 continue;
             }
-            let Some(record) = self.reader.record(step)? else {
-                continue;
+            let record = match self.reader.record(step) {
+                Ok(Some(record)) => record,
+                Ok(None) => continue,
+                Err(_) => {
+                    self.totals.damaged_runs.push(run.run.clone());
+                    return Ok(());
+                }
             };
-            for reply in selection.taken(step, &record) {
+            let replies = selection.taken(step, &record);
+            self.totals.replies_not_taken += record.outputs.choices.len() - replies.len();
+            for reply in replies {
                 let line = match self.format {
                     ExportFormat::Sft => trl::sft_line(run, step, &record, reply),
                     ExportFormat::Dpo => trl::dpo_line(run, step, &record, reply),

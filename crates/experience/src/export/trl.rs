@@ -64,9 +64,11 @@ fn prompt_line(
         return None;
     }
 
-    let mut variables = json!({});
-    if let Some(thinking) = thinking(conversation) {
-        variables["enable_thinking"] = thinking.into();
+    let mut variables = conversation.template_variables.clone();
+    if let Some(thinking) = conversation.thinking {
+        variables
+            .entry("enable_thinking")
+            .or_insert(thinking.into());
     }
     let prompt: Value = with_one_system_message(&conversation.messages)
         .iter()
@@ -110,11 +112,6 @@ fn is_sound(reply: &Output) -> bool {
     let is_empty = text.is_empty() && calls.is_empty();
     let has_valid_calls = calls.iter().all(|(_, arguments)| arguments.is_object());
     reply.ending == Ending::Complete && !is_empty && has_valid_calls
-}
-
-fn thinking(conversation: &Conversation) -> Option<bool> {
-    let variable = conversation.template_variables.get("enable_thinking");
-    variable.and_then(Value::as_bool).or(conversation.thinking)
 }
 
 /// A line has these as a JSON text, which TRL parses. No column's type could hold all schemas.

@@ -65,10 +65,12 @@ impl PastRun {
 }
 
 /// A turn repeats those before it, so one record tells the run, however many steps it has. The last
-/// one may only be a request for a title.
+/// one may only be a request for a title. A reward says nothing of the steps after it.
 fn longest_turn(connection: &Connection, run: i64) -> rusqlite::Result<Vec<Message>> {
     let mut select = connection.prepare_cached(
-        "SELECT id FROM steps WHERE run = ? AND outcome = 'answered' AND prompt NOTNULL
+        "SELECT id FROM (SELECT * FROM steps WHERE run = ?1 ORDER BY id
+            LIMIT (SELECT coalesce(scored_steps, -1) FROM runs WHERE id = ?1))
+        WHERE outcome = 'answered' AND prompt NOTNULL
         ORDER BY input_tokens DESC, id DESC LIMIT 1",
     )?;
     let Some(step) = select.query_row([run], |row| row.get(0)).optional()? else {

@@ -1,5 +1,6 @@
 //! Tests of the store as a server drives it, with no model.
 
+mod export;
 mod placement;
 mod recall;
 mod storage;
@@ -103,6 +104,11 @@ impl Store {
             ..Exchange::default()
         }));
         run
+    }
+
+    fn reward(&self, run: &str) {
+        let scoring = self.runs.score(String::new(), run.into(), 1.0, None);
+        assert!(self.runtime.block_on(scoring).unwrap());
     }
 
     fn list(&self) -> Vec<RunSummary> {

@@ -154,6 +154,19 @@ fn a_harness_may_edit_the_replies() {
 }
 
 #[test]
+fn a_scored_run_is_joined_only_by_its_own_reply() {
+    let store = Store::new();
+    let mut rollout = Rollout::default();
+    let run = store.turn(&mut rollout, "Hello", "Hi.");
+    store.reward(&run);
+
+    let mut stranger = Rollout::opening("Hello");
+    stranger.chat.messages.push(says("Something else."));
+    assert_ne!(store.turn(&mut stranger, "On.", "Done."), run);
+    assert_eq!(store.turn(&mut rollout, "Thanks.", "Done."), run);
+}
+
+#[test]
 fn no_request_joins_a_run_of_another_key_or_task_or_one_with_a_name() {
     let store = Store::new();
     let mut rollout = Rollout::default();

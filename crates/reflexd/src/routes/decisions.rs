@@ -8,7 +8,7 @@ use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{MethodRouter, post};
 use reflexd_cascade::run_blocking;
-use reflexd_chat::ApiError;
+use reflexd_chat::{ApiError, LOCAL};
 use reflexd_http::RequestBody;
 use reflexd_wire::decisions::{DecisionProtocol, system_one};
 
@@ -44,6 +44,12 @@ async fn decide(
         let (mut request, encoder) = protocol.decode(&body)?;
         permit.hold_places(request.questions.len())?;
         request.routing.caller = Arc::clone(&shared_context.caller);
+        // An adapter makes no decisions, but whoever names one means the text to stay here.
+        if let Some(model) = &mut request.routing.model
+            && app.models.adapters.find(model)?.is_some()
+        {
+            *model = LOCAL.to_owned();
+        }
         let received = Received {
             path: protocol.path(),
             body: &body,

@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::{StreamExt, future};
 use reflexd_cascade::{Cascade, conversation_id};
-use reflexd_chat::{ApiError, Choice, Conversation, Event, Events, Privacy, Reply, RunLabel};
+use reflexd_chat::{
+    ApiError, Choice, Conversation, Event, Events, Privacy, Reply, RunLabel, Usage,
+};
 use reflexd_experience::{Answerer, Arrival, Exchange, OpenStep, Outcome};
 use reflexd_wire::decisions::DecisionReply;
 use reflexd_wire::{RoutingOptions, RunNames};
@@ -163,6 +165,9 @@ impl Recording {
         self.exchange.choices = std::mem::take(&mut reply.choices);
         self.exchange.drafts = drafts;
         self.exchange.usage = reply.usage;
+        if reply.usage == Usage::default() {
+            self.exchange.usage = usage_so_far(&self.exchange.choices);
+        }
         reply
     }
 
@@ -183,4 +188,14 @@ impl Drop for Recording {
             drop(step.finish(std::mem::take(&mut self.exchange)));
         }
     }
+}
+
+/// Counts the tokens of a local reply that has ended before its usage came.
+fn usage_so_far(choices: &[Choice]) -> Usage {
+    let mut usage = Usage::default();
+    for generation in choices.iter().filter_map(|it| it.generation.as_ref()) {
+        usage.prompt_tokens = usage.prompt_tokens.max(generation.prompt.len());
+        usage.generated_tokens += generation.tokens.len();
+    }
+    usage
 }

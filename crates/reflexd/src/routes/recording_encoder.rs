@@ -3,6 +3,7 @@
 
 use reflexd_chat::{ApiError, Event};
 use reflexd_wire::{Protocol, ReplyEncoder};
+use tokio::task::block_in_place;
 
 use super::recording::Recording;
 
@@ -40,7 +41,8 @@ impl RecordingEncoder {
         }
         // A streamed reply is stored as it would have been sent whole.
         if let Some(recording) = self.recording.take_if(|_| is_last) {
-            let body = self.inner.whole();
+            // With log-probabilities, writing the body can take seconds.
+            let body = block_in_place(|| self.inner.whole());
             recording.answered(body).await;
         }
         std::mem::take(&mut self.held_back)
