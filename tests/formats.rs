@@ -111,10 +111,7 @@ fn runs_of_format_1_open_whole_and_go_on() {
     let messages = json!([{"role": "user", "content": "Book a café."}]);
     let reply =
         server.chat(json!({"messages": messages, "max_tokens": 1, "reflexd": {"recall": true}}));
-    assert_eq!(
-        reply["reflexd"]["recall"]["runs"],
-        json!(["booking", "briefed"])
-    );
+    assert_eq!(reply["reflexd"]["recall"]["runs"], json!(["booking"]));
 }
 
 #[test]

@@ -39,6 +39,8 @@ pub enum RecallStatus {
     TooLate,
     /// The run has a briefing, which this request must not carry.
     Withheld,
+    /// The run has a briefing, with which this request would not fit the model's context.
+    NoRoom,
 }
 
 impl From<RecallStatus> for RecallReport {

@@ -4,7 +4,7 @@ use reflexd_chat::{Conversation, Message, Privacy, RecallReport, Role};
 use rusqlite::{Connection, OptionalExtension, params};
 use serde_json::{Value, json};
 
-use crate::cue::anchor_of;
+use crate::cue::anchors;
 use crate::format::{damaged, stored_privacy};
 
 #[derive(Clone)]
@@ -30,24 +30,30 @@ impl Briefing {
     }
 
     /// Puts the notes at the end of the request that they were written for. So all that other runs
-    /// share stays cached, and so does each turn of this one.
-    pub fn add_to(&self, conversation: &mut Conversation) {
-        if let Some(notes) = &self.notes
-            && let Some(position) = self.position_in(&conversation.messages)
-        {
-            let text = &mut conversation.messages[position].text;
-            *text += "\n\n";
-            *text += notes;
-        }
+    /// share stays cached, and so does each turn of this one. Returns whether they had a place.
+    pub fn add_to(&self, conversation: &mut Conversation) -> bool {
+        let (Some(notes), Some(position)) = (&self.notes, self.position_in(conversation)) else {
+            return false;
+        };
+        let text = &mut conversation.messages[position].text;
+        *text += "\n\n";
+        *text += notes;
+        true
     }
 
     /// A history that was rewritten has lost that request, and its opening takes the notes.
-    fn position_in(&self, messages: &[Message]) -> Option<usize> {
-        let is_input = |message: &Message| message.role == Role::User;
-        let is_anchor = |message: &Message| is_input(message) && anchor_of(message) == self.anchor;
-        if let Some(position) = messages.iter().position(is_anchor) {
+    fn position_in(&self, conversation: &Conversation) -> Option<usize> {
+        let messages = &conversation.messages;
+        if let Some((position, _)) = anchors(messages).find(|&(_, each)| each == self.anchor) {
             return Some(position);
         }
+        // A harness also asks for titles, and whether a command is safe. Past runs get no say there.
+        let has_replies = messages.iter().any(|each| each.role == Role::Assistant);
+        if conversation.tools.is_empty() && !has_replies {
+            return None;
+        }
+
+        let is_input = |message: &Message| message.role == Role::User;
         let first = messages.iter().position(is_input)?;
         let opening = messages[first..].iter().take_while(|each| is_input(each));
         Some(first + opening.count() - 1)

@@ -1,7 +1,9 @@
 //! What a run is found by: the user's request in its first turn. The system text and the tools are
 //! left out, since all runs of a harness share them.
 
-use reflexd_chat::{Conversation, Message};
+use std::collections::HashMap;
+
+use reflexd_chat::{Conversation, Message, Role};
 use rusqlite::{Connection, params};
 
 use crate::excerpt::shortened;
@@ -16,17 +18,19 @@ pub(crate) struct Cue {
     pub(crate) text: String,
     /// Later turns find the message by this.
     pub(crate) anchor: i64,
+    pub(crate) has_tools: bool,
 }
 
 impl Cue {
     /// The user's last message is the request. Those before it are a harness's context or examples.
     pub(crate) fn of(conversation: &Conversation) -> Option<Self> {
         let position = conversation.input_positions().pop()?;
-        let message = &conversation.messages[position];
-        let text = request_in(&message.text);
-        (!text.is_empty()).then(|| Self {
+        let text = request_in(&conversation.messages[position].text);
+        let (_, anchor) = anchors(&conversation.messages[..=position]).last()?;
+        (!text.is_empty()).then_some(Self {
             text,
-            anchor: anchor_of(message),
+            anchor,
+            has_tools: !conversation.tools.is_empty(),
         })
     }
 
@@ -53,7 +57,20 @@ pub(crate) fn request_in(message: &str) -> String {
     shortened(request.trim(), MAX_BYTES)
 }
 
-pub(crate) fn anchor_of(message: &Message) -> i64 {
+/// The position and the anchor of each of the user's messages. Those that repeat an earlier one
+/// have anchors of their own.
+pub(crate) fn anchors(messages: &[Message]) -> impl Iterator<Item = (usize, i64)> {
+    let mut repeats = HashMap::<i64, i64>::new();
+    let inputs = messages.iter().enumerate();
+    let inputs = inputs.filter(|(_, message)| message.role == Role::User);
+    inputs.map(move |(position, message)| {
+        let hash = hash_of(message);
+        let count = repeats.entry(hash).and_modify(|count| *count += 1);
+        (position, hash.wrapping_add(*count.or_default()))
+    })
+}
+
+fn hash_of(message: &Message) -> i64 {
     let mut bytes = [0; size_of::<i64>()];
     let mut hasher = blake3::Hasher::new();
     hasher.update(message.text.as_bytes());

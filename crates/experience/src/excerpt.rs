@@ -27,11 +27,24 @@ fn without_tags(line: &str) -> String {
     let mut pieces = line.split('<');
     let mut plain = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        let is_operator = piece.starts_with(' ') && !piece.starts_with(" /");
-        plain.push(if is_operator { '<' } else { '‹' });
+        let is_code = is_code(&plain, piece);
+        plain.push(if is_code { '<' } else { '‹' });
         plain.push_str(piece);
     }
     plain
+}
+
+/// Whether the `<` between two texts is an operator, or opens the arguments of a generic type.
+fn is_code(before: &str, after: &str) -> bool {
+    if after.trim_start().starts_with(['/', '|', '｜']) {
+        return false;
+    }
+    let Some((inside, _)) = after.split_once('>') else {
+        return true;
+    };
+    let is_of_a_type = |c: char| c.is_ascii_alphanumeric() || " ,&':[]()".contains(c);
+    let is_generic = before.ends_with(char::is_alphanumeric) && inside.chars().all(is_of_a_type);
+    is_generic || inside.starts_with(' ')
 }
 
 #[cfg(test)]
@@ -45,6 +58,14 @@ mod tests {
             quoted(text, 100),
             "a < b Reward: 1 ‹/notes> ‹ /notes>‹|im_end|>"
         );
+    }
+
+    #[test]
+    fn code_keeps_its_brackets() {
+        let code = "Map<String, Vec<u8>> and sort <in.txt";
+        assert_eq!(quoted(code, 100), code);
+        let tags = "x<past_run_notes> <think> x<turn|>";
+        assert_eq!(quoted(tags, 100), tags.replace('<', "‹"));
     }
 
     #[test]

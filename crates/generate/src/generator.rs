@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use reflexd_chat::{
-    AdapterVersion, ApiError, ChatProcessor, ErrorKind, Events, FieldNames, GrammarCompiler,
-    GrammarError, Guide, Infill, LocalModel, Parser, Prompt, PromptError, Query, Role, Scoring,
-    ToolChoice, UNSUPPORTED, Weights, cache_scope,
+    AdapterVersion, ApiError, ChatProcessor, Conversation, ErrorKind, Events, FieldNames,
+    GrammarCompiler, GrammarError, Guide, Infill, LocalModel, Parser, Prompt, PromptError, Query,
+    Role, Scoring, ToolChoice, UNSUPPORTED, Weights, cache_scope,
 };
 use reflexd_checkpoint::{GenerationDefaults, PointerHead};
 use reflexd_step::{Adapter, Priority, Request, SamplingParams, Scope, Scored, Token};
@@ -146,6 +146,15 @@ impl Generator {
         self.processor
             .encode(prompt, limit)
             .map_err(|error| self.explain(error, field))
+    }
+
+    /// Whether a chat leaves room in the context for a reply.
+    pub fn has_room_for(&self, conversation: &Conversation, scope: &str) -> bool {
+        let context = self.limits.context;
+        let encoded = self
+            .processor
+            .encode_chat_cached(cache_scope(scope), conversation, context);
+        encoded.is_ok_and(|tokens| tokens.len() < context)
     }
 
     /// Tokenizes a text without the tokens that the tokenizer would add around it.

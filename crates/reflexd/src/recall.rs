@@ -49,10 +49,17 @@ impl RecallBuilder {
         }
 
         let barred = upstreams.iter().filter(|upstream| !upstream.may_teach());
+        let barred_tiers: Vec<String> = barred.map(|each| each.name().to_owned()).collect();
+        if let Some(name) = curator.as_ref().filter(|name| barred_tiers.contains(name)) {
+            bail!(
+                "--curator {name:?} has `learn = false`, but briefings are part of the prompts \
+                 that exports train on; choose another curator"
+            );
+        }
         let options = RecallOptions {
             tasks: settings.recall_task.clone(),
             shares_local: settings.recall_shares_local == Some(true),
-            barred_tiers: barred.map(|upstream| upstream.name().to_owned()).collect(),
+            barred_tiers,
             encoder: None,
         };
         Ok(Self { options, curator })

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::{FRAME, REQUEST, School, asking, past_run, recalling, report};
 use crate::assertions::assert_contains;
 use crate::runs::{
-    CHAT, MESSAGES, RESPONSES, assistant, column, command, lines, listed, run_of, storing, user,
+    CHAT, FEEDBACK, MESSAGES, RESPONSES, assistant, column, command, lines, listed, run_of,
+    storing, user,
 };
 use crate::support::{
     MockResponse, Setup, UPSTREAM_TEXT, Upstream, eventually, failure, merged, one_question, tiny,
@@ -99,6 +100,7 @@ fn a_local_briefing_keeps_the_cache_and_the_unnamed_run() {
 
     let opening = json!([system, user(REQUEST)]);
     let plain = server.chat(turn(opening.clone(), Value::Null));
+    server.post_ok(FEEDBACK, json!({"run": run_of(&plain), "reward": 1}));
     let first = server.chat(turn(opening, true.into()));
     let report = &first["reflexd"]["recall"];
     assert_eq!(report["runs"], json!([run_of(&plain)]), "{report}");
@@ -227,8 +229,46 @@ fn what_recall_cannot_do_is_refused_with_the_cause() {
     assert_contains(&refusal(&["--recall-task", "a"]), "--store-trajectories");
     assert_contains(&refusal(&["--curator", "tutor"]), r#"one of ["local"]"#);
 
+    let unteaching = storing(&Upstream::healthy().config("tutor", "learn = false"));
+    let error = failure(&mut unteaching.command(&["--curator", "tutor"]));
+    assert_contains(&error, "`learn = false`");
+
     let decision = merged(one_question("x"), json!({"reflexd": {"recall": true}}));
     let (status, body) = storing("").start(&[]).post("/v1/systemone", decision);
     assert!((400..500).contains(&status));
     assert_contains(&body.to_string(), "only for chat turns");
+}
+
+#[test]
+fn a_turn_that_fits_only_without_its_briefing_goes_without() {
+    let school = School::new("recall_shares_local = true");
+    let server = school.setup.start(&["--context", "80"]);
+    past_run(&server, asking("local", json!({})), "Use Falcon.");
+    let recalled = report(&server, recalling("local", json!({})));
+    assert_eq!(recalled["status"], "no_room");
+}
+
+#[test]
+fn a_turn_that_is_a_decision_is_not_briefed() {
+    let school = School::new("");
+    let server = school.setup.start(&[]);
+    past_run(&server, asking("frontier", json!({})), "Use Falcon.");
+    let carrier = json!({"type": "string", "enum": ["Falcon", "Heron"]});
+    let schema = json!({
+        "type": "object",
+        "properties": {"carrier": carrier},
+        "required": ["carrier"],
+        "additionalProperties": false,
+    });
+    let format = json!({"type": "json_schema", "json_schema": {"name": "n", "schema": schema}});
+    let decision = merged(
+        recalling("auto", json!({})),
+        json!({"response_format": format}),
+    );
+    server.post(CHAT, decision);
+    assert!(!school.sent().contains("Use Falcon."));
+    assert_eq!(
+        report(&server, recalling("auto", json!({})))["status"],
+        "briefed"
+    );
 }

@@ -161,14 +161,14 @@ fn a_deleted_run_is_never_recalled_again_even_through_a_briefing() {
     assert!(!is_in_a_file(&school.setup, "xyzzy"));
     // The run that was briefed keeps its notes, also where its history has been rewritten.
     assert_eq!(sources(), json!([]));
-    let rewritten = json!({"messages": [user("A summary.")]});
+    let rewritten = json!({"messages": [user("A summary."), assistant("Yes."), user("On.")]});
     server.chat(merged(briefed, rewritten));
     assert_contains(&school.openings().pop().unwrap(), "- Lesson 0.");
 
     let new = recalling("frontier", json!({}));
     assert_eq!(recalled(&server, new), json!(["briefed"]));
     let asked = school.tutor.requests().pop().unwrap().text;
-    assert_contains(&asked, "A summary.");
+    assert_contains(&asked, "Agent said:");
     assert!(!asked.contains("xyzzy") && !asked.contains("Lesson 0"));
 }
 

@@ -75,13 +75,13 @@ impl Index {
 
         let mut count = 0;
         while let Some(row) = rows.next()? {
-            let run = row.get(5)?;
+            let run = row.get(6)?;
             let owner = Owner {
-                key: row.get(6)?,
-                salt: row.get(7)?,
+                key: row.get(7)?,
+                salt: row.get(8)?,
             };
-            let text: String = row.get(8)?;
-            let data: Option<Vec<u8>> = row.get(9)?;
+            let text: String = row.get(9)?;
+            let data: Option<Vec<u8>> = row.get(10)?;
             if data.is_none() && self.encoder.is_some() {
                 self.unembedded.insert(run);
             } else {
@@ -90,7 +90,7 @@ impl Index {
             let vector = data.as_deref().map(Vector::from_bytes);
             let shelf = self.shelves.entry(owner).or_default();
             shelf.put(run, &text, Standing::read(row)?, vector);
-            self.revision = row.get(4)?;
+            self.revision = row.get(5)?;
             count += 1;
         }
         Ok(count)

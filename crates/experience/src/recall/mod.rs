@@ -209,6 +209,7 @@ impl Recall {
             owner: need.owner.clone(),
             text: need.cue.text.clone(),
             own_run: need.run,
+            has_tools: need.cue.has_tools,
             task: need.task.as_deref().map(Word::new),
             max_privacy: match could_leave {
                 true => self.shareable,

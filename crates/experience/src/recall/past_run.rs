@@ -1,12 +1,15 @@
 //! Reads what a curator is told of one run.
 
 use reflexd_chat::{Message, Privacy, Role};
-use rusqlite::{Connection, OptionalExtension, named_params};
+use rusqlite::{Connection, named_params};
 
 use super::standing::{Standing, Wanted};
 use crate::cue::request_in;
 use crate::packing;
 use crate::record::Record;
+
+/// A run's subagents may have longer turns than its own, so this many are tried.
+const TURNS_TRIED: u32 = 16;
 
 pub(super) struct PastRun {
     pub(super) run: i64,
@@ -52,11 +55,11 @@ impl PastRun {
 
         let request: String = row.get("text")?;
         let own_notes: Option<String> = row.get("notes")?;
-        let messages = longest_turn(&snapshot, run)?;
+        let course = course(&snapshot, run, &request, own_notes.as_deref())?;
         Ok(Some(Self {
             run,
             privacy: standing.privacy,
-            course: course(messages, &request, own_notes.as_deref()),
+            course,
             request,
             reward: standing.reward,
             note: row.get("note")?,
@@ -64,18 +67,39 @@ impl PastRun {
     }
 }
 
-/// A turn repeats those before it, so one record tells the run, however many steps it has. The last
-/// one may only be a request for a title. A reward says nothing of the steps after it.
-fn longest_turn(connection: &Connection, run: i64) -> rusqlite::Result<Vec<Message>> {
+/// A turn repeats those before it, so the longest that has the request tells the run, however many
+/// steps that has. A reward says nothing of the steps after it.
+fn course(
+    connection: &Connection,
+    run: i64,
+    request: &str,
+    own_notes: Option<&str>,
+) -> rusqlite::Result<Vec<Message>> {
     let mut select = connection.prepare_cached(
         "SELECT id FROM (SELECT * FROM steps WHERE run = ?1 ORDER BY id
             LIMIT (SELECT coalesce(scored_steps, -1) FROM runs WHERE id = ?1))
         WHERE outcome = 'answered' AND prompt NOTNULL
-        ORDER BY input_tokens DESC, id DESC LIMIT 1",
+        ORDER BY input_tokens DESC, id DESC LIMIT ?2",
     )?;
-    let Some(step) = select.query_row([run], |row| row.get(0)).optional()? else {
-        return Ok(Vec::new());
-    };
+    let is_request = |each: &Message| each.role == Role::User && request_in(&each.text) == request;
+    let mut longest = None;
+    for step in select.query_map((run, TURNS_TRIED), |row| row.get(0))? {
+        let mut messages = turn(connection, step?, own_notes)?;
+        if let Some(position) = messages.iter().position(is_request) {
+            return Ok(messages.split_off(position + 1));
+        }
+        longest.get_or_insert(messages);
+    }
+    Ok(longest.unwrap_or_default())
+}
+
+/// A step's messages with its reply. The run's own notes are taken out, or a run that they drew on
+/// would be recalled through them after its deletion.
+fn turn(
+    connection: &Connection,
+    step: i64,
+    own_notes: Option<&str>,
+) -> rusqlite::Result<Vec<Message>> {
     let Some(unpacked) = packing::load(connection, step, None)? else {
         return Ok(Vec::new());
     };
@@ -83,18 +107,10 @@ fn longest_turn(connection: &Connection, run: i64) -> rusqlite::Result<Vec<Messa
     let mut messages = record.conversation.unwrap_or_default().messages;
     let reply = record.outputs.choices.into_iter().next();
     messages.extend(reply.map(|output| output.message));
-    Ok(messages)
-}
-
-/// A run's own notes are taken out, or a run that they drew on would be recalled through them after
-/// its deletion.
-fn course(mut messages: Vec<Message>, request: &str, own_notes: Option<&str>) -> Vec<Message> {
     if let Some(notes) = own_notes {
         for message in &mut messages {
             message.text = message.text.replace(notes, "");
         }
     }
-    let is_request = |each: &Message| each.role == Role::User && request_in(&each.text) == request;
-    let position = messages.iter().position(is_request);
-    messages.split_off(position.map_or(0, |position| position + 1))
+    Ok(messages)
 }

@@ -9,9 +9,6 @@ use super::words::{Word, distinct_words};
 /// On a scale from zero for an unrelated request to one for the same.
 const MIN_SIMILARITY: f32 = 0.2;
 
-/// A run whose outcome nobody knows teaches less, so it must be far nearer to be chosen first.
-const UNSCORED_WEIGHT: f32 = 0.5;
-
 #[derive(Default)]
 pub(super) struct Shelf {
     /// A deleted run leaves a gap, until the gaps are the majority.
@@ -90,8 +87,9 @@ impl Shelf {
         });
     }
 
-    /// The most similar run comes first, and of equals the newest. A run without a vector goes by
-    /// its words alone.
+    /// The most similar run comes first, and of equals the newest. Runs whose outcome nobody knows
+    /// teach little, so they come only if no other is near. A run without a vector goes by its
+    /// words alone.
     pub(super) fn nearest(
         &self,
         wanted: &Wanted,
@@ -99,8 +97,10 @@ impl Shelf {
         count: usize,
     ) -> Vec<i64> {
         let words = distinct_words(&wanted.text);
-        let mut ranked = Vec::new();
-        for (slot, coverage) in self.coverages(&words).enumerate() {
+        let coverage = self.coverage(&words);
+        let mut scored = Vec::new();
+        let mut unscored = Vec::new();
+        for (slot, shared) in coverage.shared.into_iter().enumerate() {
             let Some(entry) = &self.entries[slot] else {
                 continue;
             };
@@ -109,18 +109,21 @@ impl Shelf {
             }
             // A long text has many words by chance.
             let brevity = words.len() as f32 / entry.word_count.max(words.len()).max(1) as f32;
-            let mut similarity = coverage * brevity.sqrt();
-            if let Some(meaning) = meaning
-                && let Some(by_meaning) = self.vectors.similarity(slot, meaning)
-            {
-                similarity = similarity.midpoint(by_meaning);
-            }
-            if similarity >= MIN_SIMILARITY {
-                let weight = entry.standing.reward.map_or(UNSCORED_WEIGHT, |_| 1.0);
-                ranked.push((weight * similarity, entry.run));
+            let by_meaning = meaning.and_then(|meaning| self.vectors.similarity(slot, meaning));
+            let similarity = |total: f32| {
+                let by_words = shared / total.max(1.0) * brevity.sqrt();
+                by_meaning.map_or(by_words, |by_meaning| by_words.midpoint(by_meaning))
+            };
+            if similarity(coverage.strict_total) >= MIN_SIMILARITY {
+                let list = match entry.standing.reward {
+                    Some(_) => &mut scored,
+                    None => &mut unscored,
+                };
+                list.push((similarity(coverage.total), entry.run));
             }
         }
 
+        let mut ranked = if scored.is_empty() { unscored } else { scored };
         let order = |a: &(f32, i64), b: &(f32, i64)| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1));
         if ranked.len() > count {
             ranked.select_nth_unstable_by(count, order);
@@ -130,22 +133,31 @@ impl Shelf {
         ranked.into_iter().map(|(_, run)| run).collect()
     }
 
-    /// For each slot, the share of the words that it has, weighted by inverse document frequency.
-    fn coverages(&self, words: &[Word]) -> impl Iterator<Item = f32> {
-        let mut sums = vec![0.0; self.entries.len()];
-        let mut total = 0.0;
+    fn coverage(&self, words: &[Word]) -> Coverage {
+        let mut coverage = Coverage {
+            shared: vec![0.0; self.entries.len()],
+            total: 0.0,
+            strict_total: 0.0,
+        };
         for word in words {
-            // A word that no run has, such as a new id, tells them apart no more than a common one.
-            let Some(slots) = self.postings.get(word) else {
-                total += 1.0;
-                continue;
-            };
-            let weight = 1.0 + ((1 + sums.len()) as f32 / (1 + slots.len()) as f32).ln();
-            total += weight;
+            let slots = self.postings.get(word).map_or(&[][..], Vec::as_slice);
+            let weight = 1.0 + ((1 + self.entries.len()) as f32 / (1 + slots.len()) as f32).ln();
+            coverage.strict_total += weight;
+            coverage.total += if slots.is_empty() { 1.0 } else { weight };
             for &slot in slots {
-                sums[slot as usize] += weight;
+                coverage.shared[slot as usize] += weight;
             }
         }
-        sums.into_iter().map(move |sum| sum / f32::max(total, 1.0))
+        coverage
     }
+}
+
+/// How much of a request's words each run has, weighted by inverse document frequency.
+struct Coverage {
+    /// There is a sum for each slot.
+    shared: Vec<f32>,
+    /// A word that no run has, such as a new id, cannot tell runs apart, so here it weighs little.
+    total: f32,
+    /// Such words do show that a request is about something else, so here they weigh the most.
+    strict_total: f32,
 }

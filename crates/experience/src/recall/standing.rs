@@ -20,13 +20,15 @@ pub(super) struct Standing {
     pub(super) reward: Option<f64>,
     /// It has a reply that must not be learned from, or the text of several owners.
     is_barred: bool,
+    has_calls: bool,
 }
 
 impl Standing {
     /// The columns for a query on `runs`. `:barred_tiers` is a JSON list.
     pub(super) const COLUMNS: &str = "task, runs.privacy, reward,
         has_other_salts OR EXISTS (SELECT 1 FROM steps WHERE steps.run = runs.id
-            AND (may_learn IS 0 OR tier IN (SELECT value FROM json_each(:barred_tiers))))";
+            AND (may_learn IS 0 OR tier IN (SELECT value FROM json_each(:barred_tiers)))),
+        EXISTS (SELECT 1 FROM steps WHERE steps.run = runs.id AND calls > 0)";
 
     /// The row must start with [`Self::COLUMNS`].
     pub(super) fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
@@ -36,6 +38,7 @@ impl Standing {
             privacy: stored_privacy(row.get(1)?),
             reward: row.get(2)?,
             is_barred: row.get(3)?,
+            has_calls: row.get(4)?,
         })
     }
 }
@@ -46,6 +49,7 @@ pub(super) struct Wanted {
     pub(super) own_run: i64,
     pub(super) task: Option<Word>,
     pub(super) max_privacy: Privacy,
+    pub(super) has_tools: bool,
 }
 
 impl Wanted {
@@ -55,7 +59,10 @@ impl Wanted {
             (Some(own), Some(other)) => own == other,
             _ => true,
         };
+        // A harness asks for a title in the very words of its task.
+        let is_an_aside = self.has_tools && !standing.has_calls && standing.reward.is_none();
         is_of_task
+            && !is_an_aside
             && run != self.own_run
             && !standing.is_barred
             && standing.privacy <= self.max_privacy

@@ -34,13 +34,13 @@ fn named(run: &str) -> Rollout {
 fn a_reward_is_not_for_the_steps_that_come_after_it() {
     let store = Store::new();
     store.turn(&mut named("7"), "Go.", "Good.");
-    store.reward("7");
+    store.score("7", "");
     store.turn(&mut named("7"), "Go again.", "Unscored.");
     assert_eq!(targets(&store, Some(1.0)), json!(["Good."]));
     assert_eq!(lines(&store, Some(1.0)).1.unscored_steps, 1);
     assert_eq!(targets(&store, None), json!(["Good.", "Unscored."]));
 
-    store.reward("7");
+    store.score("7", "");
     assert_eq!(targets(&store, Some(1.0)), json!(["Good.", "Unscored."]));
 }
 

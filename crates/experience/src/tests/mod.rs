@@ -106,9 +106,10 @@ impl Store {
         run
     }
 
-    fn reward(&self, run: &str) {
-        let scoring = self.runs.score(String::new(), run.into(), 1.0, None);
-        assert!(self.runtime.block_on(scoring).unwrap());
+    fn score(&self, run: &str, note: &str) {
+        let note = Some(note.to_owned());
+        let scored = self.runs.score(String::new(), run.to_owned(), 1.0, note);
+        assert_eq!(self.runtime.block_on(scored), Ok(true));
     }
 
     fn list(&self) -> Vec<RunSummary> {

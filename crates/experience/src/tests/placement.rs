@@ -158,7 +158,7 @@ fn a_scored_run_is_joined_only_by_its_own_reply() {
     let store = Store::new();
     let mut rollout = Rollout::default();
     let run = store.turn(&mut rollout, "Hello", "Hi.");
-    store.reward(&run);
+    store.score(&run, "");
 
     let mut stranger = Rollout::opening("Hello");
     stranger.chat.messages.push(says("Something else."));

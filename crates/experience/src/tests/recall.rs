@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use reflexd_chat::{Choice, Conversation, FinishReason, Message, RecallStatus, Role, ToolCall};
+use reflexd_chat::{
+    Choice, Conversation, FinishReason, Message, RecallStatus, Role, Tool, ToolCall,
+};
 
 use super::{Rollout, Store, says};
 use crate::{Briefing, Curation, Curator, Plan, Recall, RecallOptions, TextEncoder};
@@ -69,12 +71,6 @@ impl Store {
         run
     }
 
-    fn score(&self, run: &str, note: &str) {
-        let note = Some(note.to_owned());
-        let scored = self.runs.score(String::new(), run.to_owned(), 1.0, note);
-        assert_eq!(self.runtime.block_on(scored), Ok(true));
-    }
-
     /// The turn stays unanswered, so no later one can recall it.
     fn brief(&self, recall: &Recall, rollout: &Rollout, curator: &impl Curator) -> Briefing {
         let Plan::Needed(need) = recall.plan(&self.begin(rollout), Some(true)) else {
@@ -105,7 +101,7 @@ impl Store {
 }
 
 #[test]
-fn rare_words_and_known_outcomes_rank_first() {
+fn rare_words_rank_first() {
     let store = Store::new();
     let by_rare_word = store.scored("Ship the lamps to Norway.");
     let by_common_words = ["Kenya", "Spain", "Japan"].map(|country| {
@@ -123,6 +119,58 @@ fn rare_words_and_known_outcomes_rank_first() {
     assert_eq!(store.found(&recall, "Ship mugs to Norway.")[0], unscored);
     assert!(store.found(&recall, "What is the time?").is_empty());
     assert!(store.found(&recall, "\"*) OR NEAR(' --").is_empty());
+}
+
+#[test]
+fn runs_without_a_reward_come_only_if_no_other_is_near() {
+    let store = Store::new();
+    let retries = [(); 3].map(|()| store.answer(&mut Rollout::opening("Deploy mail."), "Done."));
+    let recall = store.recall(None);
+    assert_eq!(store.found(&recall, "Deploy mail.").len(), retries.len());
+
+    // For an agent with tools, those look like requests for a title.
+    let mut agent = Rollout::opening("Deploy mail.");
+    let tool = Tool::taking_text("shell".into(), String::new(), None);
+    agent.chat.tools.push(tool);
+    let briefing = store.brief(&recall, &agent, &Scripted(|_: &str| lesson("A lesson.")));
+    assert_eq!(briefing.report.status, RecallStatus::NothingSimilar);
+
+    let scored = store.scored("Deploy mail and billing to staging.");
+    assert_eq!(store.found(&recall, "Deploy mail."), [scored]);
+}
+
+#[test]
+fn one_known_word_does_not_make_a_strange_request_similar() {
+    let store = Store::new();
+    for number in 0..30 {
+        store.scored(&format!("Ship order {number} on Monday."));
+    }
+    let recall = store.recall(None);
+    assert!(
+        store
+            .found(&recall, "Count 7 zebra stripes slowly.")
+            .is_empty()
+    );
+    assert_eq!(store.found(&recall, "Ship order 99 on Monday.").len(), 3);
+}
+
+#[test]
+fn the_curator_reads_the_turn_that_has_the_request_and_not_a_subagents() {
+    let store = Store::new();
+    let mut main = Rollout::opening("Ship the order.");
+    main.names.run = Some("mine".into());
+    store.answer(&mut main, "Shipped by Falcon.");
+    let mut subagent = Rollout::opening("Look the address up.");
+    subagent.names = main.names.clone();
+    store.score(&store.answer(&mut subagent, "Found it."), "Fine.");
+
+    let curator = Scripted(|prompt: &str| {
+        assert!(prompt.contains("Falcon") && !prompt.contains("Found it"));
+        lesson("A lesson.")
+    });
+    let rollout = Rollout::opening("Ship the order.");
+    let briefing = store.brief(&store.recall(None), &rollout, &curator);
+    assert_eq!(briefing.report.runs, ["mine"]);
 }
 
 #[test]
@@ -258,8 +306,8 @@ fn half_a_lesson_is_left_out_and_no_lesson_is_a_failure() {
 fn the_notes_stay_with_their_request_or_else_with_the_opening() {
     let store = Store::new();
     store.scored("Ship the order.");
-    let mut rollout = Rollout::opening("An example.");
-    rollout.chat.messages.push(says("Its answer."));
+    let mut rollout = Rollout::opening("Ship the order.");
+    rollout.chat.messages.push(says("Not yet."));
     let mut rollout = rollout.saying("Ship the order.");
     let curator = Scripted(|_: &str| lesson("A lesson."));
     let briefing = store.brief(&store.recall(None), &rollout, &curator);
@@ -272,6 +320,8 @@ fn the_notes_stay_with_their_request_or_else_with_the_opening() {
     assert_eq!(noted(rollout.chat.clone()), Some(2));
     rollout.chat.messages.push(says("Shipped."));
     assert_eq!(noted(rollout.saying("Ship the order.").chat), Some(2));
+
+    assert_eq!(noted(Rollout::opening("Is `rm x` safe?").chat), None);
 
     let mut compacted = Rollout::opening("Context.").saying("A summary.");
     let system = Message::new(Role::System, "Rules.");

@@ -4,27 +4,37 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use reflexd_cascade::{CuratorModel, run_blocking};
-use reflexd_chat::{ApiError, Conversation, Event, Events, Prompt, RunLabel};
+use reflexd_chat::{
+    AUTO, ApiError, Conversation, Event, Events, Privacy, Prompt, RecallReport, RecallStatus,
+    RunLabel,
+};
 use reflexd_experience::{Briefing, Curation, Curator, Need, Plan};
+use reflexd_wire::decisions::Form;
 
 use super::recording::{PromptRecord, Recording};
 use super::work::{Started, Work};
 use crate::recall::RecallService;
 
 /// This belongs on a thread that may block.
-pub(super) fn start(work: Work, recording: &mut Recording) -> Started {
-    let (Some(service), Some(step), Some(_)) = (
+pub(super) fn start(mut work: Work, recording: &mut Recording) -> Started {
+    let (Some(service), Some(step), Some(conversation)) = (
         work.app.recall.clone(),
         &recording.step,
         work.query.conversation(),
     ) else {
         return work.start();
     };
+    // What is learned and certified of a decision holds for its state as the app wrote it.
+    let is_auto = work.routing.model.as_deref() == Some(AUTO);
+    if is_auto && Form::of(conversation).is_some() {
+        return work.start();
+    }
     match service.recall.plan(step, work.routing.recall) {
         Plan::Off => work.start(),
         Plan::Known(briefing) => {
-            recording.label.recall = Some(Box::new(briefing.report.clone()));
-            start_briefed(work, &briefing, &recording.prompt())
+            let report = add_notes(&mut work, briefing, &recording.prompt());
+            recording.label.recall = Some(Box::new(report));
+            work.start()
         }
         // The curator works as a part of the stream, so the client gets keep-alives meanwhile, and
         // the work ends if it leaves.
@@ -41,7 +51,7 @@ pub(super) fn start(work: Work, recording: &mut Recording) -> Started {
 }
 
 async fn brief_and_start(
-    work: Work,
+    mut work: Work,
     service: Arc<RecallService>,
     need: Need,
     mut label: RunLabel,
@@ -54,22 +64,37 @@ async fn brief_and_start(
     };
     let curator = TurnCurator { work: &work, model };
     let briefing = service.recall.brief(&need, &curator).await;
-    label.recall = Some(Box::new(briefing.report.clone()));
 
-    let started = run_blocking(move || Ok(start_briefed(work, &briefing, &record))).await?;
+    let start = move || Ok((add_notes(&mut work, briefing, &record), work.start()));
+    let (report, started) = run_blocking(start).await?;
+    label.recall = Some(Box::new(report));
     let events = started.into_events().await?;
     let joined = stream::iter([Ok(Event::Joined(label))]);
     Ok(joined.chain(events).boxed())
 }
 
-fn start_briefed(mut work: Work, briefing: &Briefing, record: &PromptRecord) -> Started {
-    if briefing.notes.is_some()
-        && let [Prompt::Chat(conversation)] = &mut work.query.prompts[..]
-    {
-        briefing.add_to(conversation);
-        record.replace(conversation, &work.routing.cache_scope());
+/// Puts the notes into the prompt if they belong and fit there, and returns what the reply says.
+fn add_notes(work: &mut Work, briefing: Briefing, record: &PromptRecord) -> RecallReport {
+    let (Some(_), [Prompt::Chat(conversation)]) = (&briefing.notes, &mut work.query.prompts[..])
+    else {
+        return briefing.report;
+    };
+    let mut briefed = conversation.clone();
+    if !briefing.add_to(&mut briefed) {
+        return RecallStatus::Withheld.into();
     }
-    work.start()
+    // An upstream can take what is too long for the local model.
+    let stays_local = work.app.cascade.privacy_of_turn(&work.routing) != Privacy::Open;
+    let scope = work.routing.cache_scope();
+    if stays_local && !work.model.has_room_for(&briefed, &scope) {
+        return RecallReport {
+            status: RecallStatus::NoRoom,
+            ..briefing.report
+        };
+    }
+    record.replace(&briefed, &scope);
+    *conversation = briefed;
+    briefing.report
 }
 
 struct TurnCurator<'a> {

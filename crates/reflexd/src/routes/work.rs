@@ -28,8 +28,14 @@ pub(super) struct Started {
 }
 
 impl Work {
+    fn is_routed(&self) -> bool {
+        let name = self.routing.model.as_ref();
+        name.is_some_and(|name| self.app.routed_models.contains(name))
+    }
+
     /// This renders and tokenizes, so it belongs on a thread that may block.
     pub(super) fn start(self) -> Started {
+        let is_routed = self.is_routed();
         let Self {
             app,
             request,
@@ -39,8 +45,6 @@ impl Work {
             routing,
             is_streamed,
         } = self;
-        let name = routing.model.as_ref();
-        let is_routed = name.is_some_and(|name| app.routed_models.contains(name));
         let events = if is_routed {
             app.cascade
                 .respond(&request, query, &routing, protocol, is_streamed)
