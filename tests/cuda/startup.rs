@@ -128,7 +128,7 @@ fn an_unusable_gpu_is_explained_and_only_auto_falls_back() {
 }
 
 #[test]
-fn cublas_is_found_in_a_toolkit_or_among_python_packages() {
+fn the_emulators_cublas_is_found_in_a_toolkit_or_among_python_packages() {
     let folder = TempDir::new().unwrap();
     let place = |subfolder: &str, library: &str| {
         let subfolder = folder.path().join(subfolder);
