@@ -112,6 +112,32 @@ fn runs_of_format_1_open_whole_and_go_on() {
     let reply =
         server.chat(json!({"messages": messages, "max_tokens": 1, "reflexd": {"recall": true}}));
     assert_eq!(reply["reflexd"]["recall"]["runs"], json!(["booking"]));
+    server.post_ok(
+        "/v1/tasks/new/playbooks",
+        json!({"name": "a", "instructions": "Be quick."}),
+    );
+}
+
+#[test]
+fn playbooks_in_runs_of_format_2_open_whole_and_go_on() {
+    let setup = Setup::new("store_trajectories = true");
+    fs::write(
+        setup.state_dir().join("runs.sqlite"),
+        stored("runs-2.sqlite"),
+    )
+    .unwrap();
+    let server = setup.start(&[]);
+    let now = json!([
+        server.get_ok("/v1/tasks/shop"),
+        server.get_ok("/v1/runs/own")
+    ]);
+    assert_eq!(format!("{now}\n").as_bytes(), stored("runs-2.json"));
+
+    let messages = json!([{"role": "user", "content": "Ship the lamps."}]);
+    let names = json!({"task": "shop", "run": "own"});
+    let reply = server.chat(json!({"messages": messages, "max_tokens": 1, "reflexd": names}));
+    assert_eq!(reply["reflexd"]["playbook"], "own");
+    assert!(reply["reflexd"]["playbook_skipped"].is_null());
 }
 
 #[test]

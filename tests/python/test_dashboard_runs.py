@@ -50,3 +50,30 @@ def test_a_key_pages_opens_and_deletes_its_runs_and_an_operator_sees_no_text(pag
         page.get_by_role("button", name="Delete").click()
         page.get_by_role("button", name="Delete for good").click()
         expect(page.locator("#runs")).to_have_text("There are no such runs.")
+
+
+def test_the_advice_card_shows_a_key_s_own_findings_as_text(page, tmp_path):
+    config = tmp_path / "reflexd.toml"
+    config.write_text("store_trajectories = true\n" + SETTINGS + KEYS)
+    with reflexd(TINY / "llama", "--config", config) as server:
+
+        def speak(minute):
+            system = f"{MARKUP} It is 9:{minute}.\n" + "Keep each change small.\n" * 12
+            messages = [{"role": "system", "content": system}, {"role": "user", "content": "Go on."}]
+            post(server, "sk-ana", "/v1/chat/completions", messages=messages, max_tokens=1, reflexd={"task": MARKUP})
+
+        speak(10)
+        sign_in(page, server.url, "sk-ana")
+        findings = page.locator("#findings")
+        expect(findings).to_have_text("No waste was found in the ledger and your latest 1 run.")
+
+        for minute in range(11, 15):
+            speak(minute)
+        page.get_by_role("button", name="Look again").click()
+        for _ in each_width(page, "advice"):
+            expect(findings).to_contain_text("Changing text in the system prompt spoils the cache.")
+            expect(findings).to_contain_text(f"the task {MARKUP}")
+        expect(findings.locator("img")).to_have_count(0)
+
+        sign_in(page, server.url, "sk-ops")
+        expect(findings).to_have_text("No waste was found in the ledger and your latest 0 runs.")

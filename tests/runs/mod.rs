@@ -1,8 +1,10 @@
 //! Runs: how requests join them, their rewards, their exact tokens, their exports and their file.
 
 mod access;
+mod advice;
 mod export;
 mod naming;
+mod playbooks;
 mod recall;
 mod storage;
 mod tokens;

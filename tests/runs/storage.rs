@@ -92,7 +92,7 @@ fn made_up_runs_take_at_most_twice_their_final_transcripts() {
     let mut server = setup.start(&[]);
     let tools = json!([{"type": "function", "function": {"name": "book"}}]);
     let mut transcript_bytes = 0;
-    for run in 0..6 {
+    for run in 0..12 {
         let mut messages = vec![json!({"role": "system", "content": noise(0, 6000)})];
         for round in 0..10 {
             let seed = 1000 * run + 2 * round + 1;
@@ -113,7 +113,7 @@ fn made_up_runs_take_at_most_twice_their_final_transcripts() {
     }
     assert_eq!(server.terminate(), Some(0));
 
-    assert_eq!(column(&listed(&setup), "steps"), json!(vec![20; 6]));
+    assert_eq!(column(&listed(&setup), "steps"), json!(vec![20; 12]));
     let size = file_size(&setup);
     assert!(
         size <= 2 * transcript_bytes,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{AUTO, ApiError, LOCAL, LocalModel, Privacy};
+use reflexd_chat::{AUTO, ApiError, LOCAL, LocalModel, Privacy, Usage};
 use reflexd_wire::{Policy, RoutingOptions};
 
 use crate::conversations::RecentEscalations;
@@ -12,6 +12,7 @@ use crate::learn::{Learner, LearningContext};
 use crate::ledger::Ledger;
 use crate::model_names;
 use crate::options::CascadeOptions;
+use crate::threshold::max_loss_of;
 use crate::upstream::{PassbackMemory, RequestKind, Upstream};
 
 pub struct Cascade {
@@ -97,6 +98,45 @@ impl Cascade {
     pub fn may_learn_from(&self, tier: &str) -> bool {
         let upstream = self.upstreams.iter().find(|each| each.name() == tier);
         upstream.is_none_or(|upstream| upstream.may_teach())
+    }
+
+    /// What a tier charges for a fresh and for a cached token of such a prompt, in dollars.
+    pub fn token_prices(&self, tier: &str, prompt_tokens: usize) -> Option<(f64, f64)> {
+        let Some(upstream) = self.upstreams.iter().find(|each| each.name() == tier) else {
+            return Some((0.0, 0.0));
+        };
+        let price = |cached_tokens| {
+            let usage = Usage {
+                prompt_tokens,
+                cached_tokens,
+                ..Usage::default()
+            };
+            Some(upstream.price(usage)? / prompt_tokens.max(1) as f64)
+        };
+        price(0).zip(price(prompt_tokens))
+    }
+
+    /// Gives a chat turn its playbook's policy, where that is stricter than the one in force.
+    pub fn tighten(&self, routing: &mut RoutingOptions, policy: Policy) {
+        let Ok(Gate::Open {
+            max_loss: Some(in_force),
+            is_shadow: false,
+            ..
+        }) = self.gate(routing, RequestKind::Chat)
+        else {
+            return;
+        };
+        if max_loss_of(policy) < in_force {
+            routing.max_loss = Some(max_loss_of(policy));
+        }
+        // `local` gives up the loss budget, so it yields to one that somebody has asked for.
+        let is_asked_for = routing.policy.is_some()
+            || routing.max_loss.is_some()
+            || self.options.max_loss.is_some()
+            || self.options.policy == Policy::Quality;
+        if policy == Policy::Local && !is_asked_for {
+            routing.policy = Some(Policy::Local);
+        }
     }
 
     /// How firmly the text of a chat turn or a text completion is held on this machine.

@@ -28,14 +28,15 @@ pub use blocking::run_blocking;
 pub use cache_use::CacheUse;
 pub use cascade::Cascade;
 pub use conversations::conversation_id;
-pub use curation::CuratorModel;
+pub use curation::{Commission, CuratorModel};
 pub use learn::{
     Calibration, Encoder, HeadChange, HeadReport, Learner, Models, OperatingPoint,
     ROWS_PER_SAMPLED_ROW, Shortfall, StateEmbedding, Trial, min_sampled_rows,
 };
 pub use ledger::{
-    CacheSaving, CascadeSaving, DailyBalance, FailedCall, HeadInterval, Health, KeyCacheSaving,
-    Ledger, LedgerReader, Outlook, OutlookSums, Quality, RouteTotal, Spending, Totals,
+    CacheSaving, CascadeSaving, DailyBalance, DraftTotals, FailedCall, HeadInterval, Health,
+    KeyCacheSaving, Ledger, LedgerReader, Outlook, OutlookSums, Quality, RouteTotal, Spending,
+    Totals, UnansweredCalls,
 };
 pub use options::{CascadeOptions, OnFailure};
 pub use reflexd_database::StoreError;

@@ -74,9 +74,16 @@ impl Message {
 
     /// Puts `prefix` before the text, and keeps each attachment in its place.
     pub fn prepend(&mut self, prefix: &str) {
-        self.text.insert_str(0, prefix);
+        self.insert(0, prefix);
+    }
+
+    /// The new text goes before an attachment at the same offset.
+    pub fn insert(&mut self, offset: usize, text: &str) {
+        self.text.insert_str(offset, text);
         for attachment in &mut self.attachments {
-            attachment.offset += prefix.len();
+            if attachment.offset >= offset {
+                attachment.offset += text.len();
+            }
         }
     }
 
@@ -156,6 +163,19 @@ pub struct ToolCall {
     pub name: String,
     /// This is meant to be a JSON object, but a history may hold anything.
     pub arguments: String,
+}
+
+impl ToolCall {
+    /// Clients write a call's JSON anew, so this gives it one spacing and one order of members.
+    pub fn canonical_arguments(&self) -> String {
+        match serde_json::from_str::<Value>(&self.arguments) {
+            Ok(mut value) => {
+                value.sort_all_objects();
+                value.to_string()
+            }
+            Err(_) => self.arguments.clone(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -246,6 +266,14 @@ pub enum ToolChoice {
 }
 
 impl Conversation {
+    /// This also turns thinking on or off, unless that is decided already.
+    pub fn set_effort(&mut self, effort: &str) {
+        if self.thinking.is_none() {
+            self.thinking = Some(!matches!(effort, "none" | "minimal"));
+        }
+        self.effort = Some(effort.to_owned());
+    }
+
     /// The tools that the reply may call.
     pub fn callable(&self) -> impl Iterator<Item = &Tool> {
         self.tools.iter().filter(|tool| self.calls.allows(tool))

@@ -34,6 +34,7 @@ mod shape;
 #[cfg(test)]
 mod testing;
 mod tokenizer;
+mod tool_result;
 
 pub use attachment::{Attachment, AttachmentKind};
 pub use batch::PromptBatch;
@@ -58,5 +59,6 @@ pub use prompt_error::PromptError;
 pub use query::{Prompt, Query, cache_scope};
 pub use render::Template;
 pub use route::{AUTO, LOCAL, Privacy, Reason, Route};
-pub use run_label::{RecallReport, RecallStatus, RunLabel};
+pub use run_label::{PlaybookLabel, RecallReport, RecallStatus, RunLabel, Skipped};
 pub use tokenizer::Tokenizer;
+pub use tool_result::reports_failure;

@@ -53,9 +53,10 @@ impl Route {
 }
 
 /// How firmly a request's text is held on this machine. Stored runs depend on these numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Privacy {
     /// An upstream may answer it.
+    #[default]
     Open = 0,
     /// It asks for a local model, or there is no upstream to take it.
     LocalModel = 1,
@@ -95,9 +96,14 @@ pub enum Reason {
     Audit,
     /// The model was asked to write a run's briefing.
     Recall,
+    /// The model was asked to write a playbook, or to choose one.
+    Playbook,
 }
 
 impl Reason {
+    /// The reasons of work that the server does for itself, whose result no client gets.
+    pub const WITHOUT_A_CLIENT: [Self; 3] = [Self::Audit, Self::Recall, Self::Playbook];
+
     /// Clients and the ledger depend on these names.
     pub fn name(self) -> &'static str {
         match self {
@@ -120,6 +126,7 @@ impl Reason {
             Self::Sticky => "sticky",
             Self::Audit => "audit",
             Self::Recall => "recall",
+            Self::Playbook => "playbook",
         }
     }
 }

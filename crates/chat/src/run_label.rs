@@ -1,4 +1,4 @@
-//! Where a request stands in its run, and what it was told of earlier runs.
+//! Where a request stands in its run, which playbook it follows, and what it was told of earlier runs.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +11,29 @@ pub struct RunLabel {
     pub step: u32,
     /// There is one if recall is on for the request.
     pub recall: Option<Box<RecallReport>>,
+    /// There is none for the plain harness.
+    pub playbook: Option<Box<PlaybookLabel>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PlaybookLabel {
+    pub name: String,
+    pub version: u32,
+    /// Why this request's prompt lacks the instructions, if it does.
+    pub skipped: Option<Skipped>,
+}
+
+/// Clients depend on these names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Skipped {
+    /// It is a decision, a text completion, or a question that a harness asks beside its task.
+    SideRequest,
+    /// They draw on text that this request must not carry.
+    Withheld,
+    NoRoom,
+    /// They were to be written just in time, and that failed.
+    NotWritten,
 }
 
 /// A reply has this as `reflexd.recall`.

@@ -77,8 +77,8 @@ fn begin(runs: &Runs, chat: &Conversation) -> OpenStep {
         privacy: Privacy::Open,
         path: "/v1/chat/completions",
         names: RunNames {
-            run: None,
             task: Some(TASK.to_owned()),
+            ..RunNames::default()
         },
         conversation_id: &id,
         conversation: Some(chat),

@@ -1,10 +1,10 @@
 //! What recall came to for a run: its row in the file, and its place in the prompt.
 
-use reflexd_chat::{Conversation, Message, Privacy, RecallReport, Role};
+use reflexd_chat::{Conversation, Privacy, RecallReport};
 use rusqlite::{Connection, OptionalExtension, params};
 use serde_json::{Value, json};
 
-use crate::cue::anchors;
+use crate::cue::{is_aside, opening_position, request_position};
 use crate::format::{damaged, stored_privacy};
 
 #[derive(Clone)]
@@ -44,19 +44,11 @@ impl Briefing {
     /// A history that was rewritten has lost that request, and its opening takes the notes.
     fn position_in(&self, conversation: &Conversation) -> Option<usize> {
         let messages = &conversation.messages;
-        if let Some((position, _)) = anchors(messages).find(|&(_, each)| each == self.anchor) {
-            return Some(position);
+        match request_position(messages, self.anchor) {
+            None if is_aside(conversation) => None,
+            None => opening_position(messages),
+            found => found,
         }
-        // A harness also asks for titles, and whether a command is safe. Past runs get no say there.
-        let has_replies = messages.iter().any(|each| each.role == Role::Assistant);
-        if conversation.tools.is_empty() && !has_replies {
-            return None;
-        }
-
-        let is_input = |message: &Message| message.role == Role::User;
-        let first = messages.iter().position(is_input)?;
-        let opening = messages[first..].iter().take_while(|each| is_input(each));
-        Some(first + opening.count() - 1)
     }
 
     /// The report names only the sources that still exist.

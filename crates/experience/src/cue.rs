@@ -10,6 +10,9 @@ use crate::excerpt::shortened;
 
 const MAX_BYTES: usize = 2048;
 
+/// A playbook's instructions stand between these.
+pub(crate) const FRAME: (&str, &str) = ("<playbook>", "</playbook>");
+
 /// Claude Code opens the user's message with pages of these, which are the same for every task.
 const REMINDER: (&str, &str) = ("<system-reminder>", "</system-reminder>");
 
@@ -43,23 +46,58 @@ impl Cue {
     }
 }
 
+/// A stored message also has its playbook, which is no part of the request either.
 pub(crate) fn request_in(message: &str) -> String {
-    let (open, close) = REMINDER;
-    let mut request = String::new();
-    let mut rest = message;
+    let request = without_blocks(&without_blocks(message, REMINDER), FRAME);
+    shortened(request.trim(), MAX_BYTES)
+}
+
+fn without_blocks(text: &str, (open, close): (&str, &str)) -> String {
+    let mut kept = String::new();
+    let mut rest = text;
     while let Some((before, inside)) = rest.split_once(open)
         && let Some((_, after)) = inside.split_once(close)
     {
-        request += before;
+        kept += before;
         rest = after;
     }
-    request += rest;
-    shortened(request.trim(), MAX_BYTES)
+    kept + rest
+}
+
+/// The offset at which a message's opening reminders end.
+pub(crate) fn after_reminders(message: &str) -> usize {
+    let (open, close) = REMINDER;
+    let mut rest = message;
+    while let Some(inside) = rest.trim_start().strip_prefix(open)
+        && let Some((_, after)) = inside.split_once(close)
+    {
+        rest = after.trim_start();
+    }
+    message.len() - rest.len()
+}
+
+pub(crate) fn request_position(messages: &[Message], anchor: i64) -> Option<usize> {
+    let found = anchors(messages).find(|&(_, each)| each == anchor);
+    found.map(|(position, _)| position)
+}
+
+/// The last of the user's messages that open a history.
+pub(crate) fn opening_position(messages: &[Message]) -> Option<usize> {
+    let is_input = |message: &Message| message.role == Role::User;
+    let first = messages.iter().position(is_input)?;
+    let opening = messages[first..].iter().take_while(|each| is_input(each));
+    Some(first + opening.count() - 1)
+}
+
+/// A harness also asks for titles, and whether a command is safe. Past runs get no say there.
+pub(crate) fn is_aside(conversation: &Conversation) -> bool {
+    let mut messages = conversation.messages.iter();
+    conversation.tools.is_empty() && !messages.any(|each| each.role == Role::Assistant)
 }
 
 /// The position and the anchor of each of the user's messages. Those that repeat an earlier one
 /// have anchors of their own.
-pub(crate) fn anchors(messages: &[Message]) -> impl Iterator<Item = (usize, i64)> {
+fn anchors(messages: &[Message]) -> impl Iterator<Item = (usize, i64)> {
     let mut repeats = HashMap::<i64, i64>::new();
     let inputs = messages.iter().enumerate();
     let inputs = inputs.filter(|(_, message)| message.role == Role::User);

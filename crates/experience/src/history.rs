@@ -5,8 +5,7 @@
 //! levels of detail, from the strictest down.
 
 use blake3::Hasher;
-use reflexd_chat::{Conversation, Message, Role};
-use serde_json::Value;
+use reflexd_chat::{Conversation, Message, Role, ToolCall};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Detail {
@@ -83,7 +82,7 @@ impl History {
         let words = turn.iter().flat_map(|part| part.text.split_whitespace());
         let text: String = words.collect();
         let calls = || turn.iter().flat_map(|part| &part.calls);
-        let arguments: Vec<String> = calls().map(|call| canonical(&call.arguments)).collect();
+        let arguments: Vec<String> = calls().map(ToolCall::canonical_arguments).collect();
 
         let mut hashes = Vec::new();
         for (hasher, detail) in self.hashers.iter_mut().zip(LEVELS) {
@@ -104,16 +103,6 @@ impl History {
         hashes.push(finish(&any_reply));
         hashes.dedup();
         hashes
-    }
-}
-
-fn canonical(arguments: &str) -> String {
-    match serde_json::from_str::<Value>(arguments) {
-        Ok(mut value) => {
-            value.sort_all_objects();
-            value.to_string()
-        }
-        Err(_) => arguments.to_owned(),
     }
 }
 

@@ -3,13 +3,12 @@
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
-use jiff::Timestamp;
 use jiff::civil::Date;
 use reflexd_database::StoreError;
 use rusqlite::{Connection, Params, Row, named_params};
 use serde::Serialize;
 
-use crate::format::FORMAT;
+use crate::format::{FORMAT, time_text};
 use crate::old_ledger::OldLedger;
 use crate::packing::{self, Unpacked};
 use crate::record::Record;
@@ -55,8 +54,12 @@ pub struct RunSummary {
     pub input_tokens: i64,
     pub cached_tokens: i64,
     pub output_tokens: i64,
-    /// That of its steps and its briefing. It is `None` if a tier without prices has worked on any.
+    /// That of its steps, its briefing and its own playbook. It is `None` if a tier without prices
+    /// has worked on any.
     pub cost_usd: Option<f64>,
+    /// The `cache_salt` of its first request.
+    #[serde(skip)]
+    pub salt: String,
 }
 
 #[derive(Serialize)]
@@ -74,6 +77,9 @@ pub struct StepSummary {
     pub cached_tokens: i64,
     pub output_tokens: i64,
     pub cost_usd: Option<f64>,
+    /// What its tier charged for a fresh and for a cached token of the prompt.
+    #[serde(skip)]
+    pub token_prices: Option<(f64, f64)>,
     #[serde(skip)]
     pub(crate) links: Links,
 }
@@ -85,6 +91,17 @@ pub(crate) struct Links {
     /// The step and the choice that it carries on.
     pub(crate) parent: Option<(i64, u32)>,
     pub(crate) may_learn: Option<bool>,
+}
+
+impl StepSummary {
+    pub fn id(&self) -> i64 {
+        self.links.id
+    }
+
+    /// The id of the step whose reply it carries on.
+    pub fn parent(&self) -> Option<i64> {
+        self.links.parent.map(|(step, _)| step)
+    }
 }
 
 impl RunReader {
@@ -134,7 +151,9 @@ impl RunReader {
                 sum(output_tokens) AS output_tokens,
                 iif(count(cost_usd) = count(*), sum(cost_usd), NULL)
                     + (SELECT iif(count(*) = 0, 0, briefings.cost_usd) FROM briefings
-                        WHERE briefings.run = page.id) AS cost_usd
+                        WHERE briefings.run = page.id)
+                    + (SELECT iif(count(*) = 0, 0, own.cost_usd) FROM own_playbooks AS own
+                        WHERE own.run = page.id) AS cost_usd
             FROM (SELECT * FROM runs
                 WHERE {has_key} AND {has_name} AND id < :before
                     AND (:task ISNULL OR task = :task)
@@ -220,11 +239,13 @@ fn read_run(row: &Row<'_>) -> rusqlite::Result<RunSummary> {
         cached_tokens: row.get("cached_tokens")?,
         output_tokens: row.get("output_tokens")?,
         cost_usd: row.get("cost_usd")?,
+        salt: row.get("salt")?,
     })
 }
 
 pub(crate) fn read_step(row: &Row<'_>) -> rusqlite::Result<StepSummary> {
     let parent: Option<i64> = row.get("parent")?;
+    let fresh_price: Option<f64> = row.get("fresh_token_usd")?;
     Ok(StepSummary {
         request: row.get("request")?,
         time: time_text(row.get("time")?),
@@ -238,6 +259,7 @@ pub(crate) fn read_step(row: &Row<'_>) -> rusqlite::Result<StepSummary> {
         cached_tokens: row.get("cached_tokens")?,
         output_tokens: row.get("output_tokens")?,
         cost_usd: row.get("cost_usd")?,
+        token_prices: fresh_price.zip(row.get("cached_token_usd")?),
         links: Links {
             id: row.get("id")?,
             prompt: row.get("prompt")?,
@@ -245,9 +267,4 @@ pub(crate) fn read_step(row: &Row<'_>) -> rusqlite::Result<StepSummary> {
             may_learn: row.get("may_learn")?,
         },
     })
-}
-
-fn time_text(milliseconds: i64) -> String {
-    let time = Timestamp::from_millisecond(milliseconds);
-    time.unwrap_or_default().to_string()
 }

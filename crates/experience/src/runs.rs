@@ -4,14 +4,14 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use jiff::Timestamp;
 use reflexd_chat::{ApiError, ErrorKind, RunLabel};
 use reflexd_database::{Database, StoreError, Writer};
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, OptionalExtension, params};
 use tracing::{info, warn};
 
 use crate::arrival::Arrival;
-use crate::format::FORMAT;
+use crate::format::{FORMAT, now};
+use crate::playbook::Assignment;
 use crate::reader::RunReader;
 use crate::step::{self, Begun, Exchange};
 use crate::{old_ledger, removal};
@@ -83,14 +83,18 @@ impl Runs {
         note: Option<String>,
     ) -> Result<bool, ApiError> {
         let update = move |connection: &Connection| {
-            connection.execute(
-                "UPDATE runs SET reward = ?, note = ?, updated = ?,
+            let update = "UPDATE runs SET reward = ?, note = ?, updated = ?,
                     scored_steps = (SELECT count(*) FROM steps WHERE run = runs.id)
-                WHERE name = ? AND key = ?",
-                params![reward, note, now(), run, key],
-            )
+                WHERE name = ? AND key = ? RETURNING id";
+            let values = params![reward, note, now(), run, key];
+            let scored = connection.query_row(update, values, |row| row.get(0));
+            let Some(run) = scored.optional()? else {
+                return Ok(false);
+            };
+            Assignment::take_reward(connection, run)?;
+            Ok(true)
         };
-        Ok(self.write(update).await? > 0)
+        self.write(update).await
     }
 
     /// Returns whether the key had such a run.
@@ -119,7 +123,7 @@ impl Runs {
     }
 
     /// SQLite overwrites deleted rows in the file, but its write-ahead log has older copies.
-    async fn erase_log(&self) {
+    pub(crate) async fn erase_log(&self) {
         let emptied = self.database.submit(|writer| writer.empty_log());
         if emptied.await != Ok(true) {
             warn!("a reader has the store of runs open, so deleted text is still in its files");
@@ -164,8 +168,4 @@ impl OpenStep {
             written.await.ok();
         }
     }
-}
-
-fn now() -> i64 {
-    Timestamp::now().as_millisecond()
 }

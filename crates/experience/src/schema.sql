@@ -1,6 +1,6 @@
--- Format 1. Times are milliseconds since the Unix epoch. A key is an API key's name, and empty
--- where keys are not checked. Ids are never used twice, since a request under way may still hold
--- that of a deleted row.
+-- Format 2, together with playbooks.sql. Times are milliseconds since the Unix epoch. A key is an
+-- API key's name, and empty where keys are not checked. Ids are never used twice, since a request
+-- under way may still hold that of a deleted row.
 
 -- Whatever else belongs to a run refers to it with ON DELETE CASCADE, since another process may
 -- delete it.
@@ -47,7 +47,10 @@ CREATE TABLE steps (
     input_tokens INTEGER NOT NULL DEFAULT 0,
     cached_tokens INTEGER NOT NULL DEFAULT 0,
     output_tokens INTEGER NOT NULL DEFAULT 0,
-    cost_usd REAL DEFAULT 0 -- NULL if a tier without prices worked on it
+    cost_usd REAL DEFAULT 0, -- NULL if a tier without prices worked on it
+    -- What its tier charged for one token of the prompt, if that is known.
+    fresh_token_usd REAL,
+    cached_token_usd REAL
 ) STRICT;
 
 CREATE INDEX steps_by_run ON steps (run);

@@ -8,6 +8,7 @@ use crate::briefing::Briefing;
 use crate::history::History;
 use crate::packing;
 use crate::placement::{self, Place};
+use crate::playbook::{self, Assignment};
 use crate::record::{Outputs, Record};
 
 /// A request that has ended.
@@ -24,6 +25,8 @@ pub struct Exchange {
     /// The local drafts that the client did not get.
     pub drafts: Vec<Choice>,
     pub usage: Usage,
+    /// What its tier charges for a fresh and for a cached token of the prompt.
+    pub token_prices: Option<(f64, f64)>,
     pub outcome: Outcome,
 }
 
@@ -69,6 +72,7 @@ pub(crate) struct Begun {
     /// No turn of its run has been answered yet.
     pub(crate) is_first_turn: bool,
     pub(crate) briefing: Option<Briefing>,
+    pub(crate) assignment: Option<Assignment>,
 }
 
 /// The inner error refuses the request, and nothing is written then.
@@ -76,6 +80,10 @@ pub(crate) fn begin(
     connection: &Connection,
     head: Head,
 ) -> rusqlite::Result<Result<Begun, ApiError>> {
+    let choice = match playbook::Choice::of(connection, &head)? {
+        Ok(choice) => choice,
+        Err(refusal) => return Ok(Err(refusal)),
+    };
     let place = match placement::find(connection, &head)? {
         Some(place) => place,
         None => start_run(connection, &head)?,
@@ -96,6 +104,13 @@ pub(crate) fn begin(
         return Ok(Err(ApiError::invalid("reflexd", message)));
     }
 
+    if head.names.run.is_some()
+        && choice.contradicts(connection, &head, place.run, is_first_turn)?
+    {
+        let message = format!("The run {run:?} has another playbook. Give this one a new name.");
+        return Ok(Err(ApiError::invalid("reflexd", message)));
+    }
+
     let task = known_task.or(head.names.task.clone());
     let mut update = connection.prepare_cached(
         "UPDATE runs SET task = ?, opening = iif(opening = '', ?, opening),
@@ -111,6 +126,14 @@ pub(crate) fn begin(
         head.salt,
         place.run
     ])?;
+
+    if let Some(task) = task.as_ref().filter(|_| is_first_turn) {
+        choice.assign(connection, &head, place.run, task)?;
+    }
+    let mut assignment = Assignment::load(connection, place.run)?;
+    if let Some(assignment) = &mut assignment {
+        assignment.follow(connection, &head, place.run)?;
+    }
     Ok(Ok(Begun {
         id: insert(connection, &head, &place)?,
         run: place.run,
@@ -119,10 +142,12 @@ pub(crate) fn begin(
             task,
             step,
             recall: None,
+            playbook: assignment.as_ref().map(|it| Box::new(it.label())),
         },
         head,
         is_first_turn,
         briefing: Briefing::load(connection, place.run)?,
+        assignment,
     }))
 }
 
@@ -214,7 +239,7 @@ impl Begun {
         let mut update = connection.prepare_cached(
             "UPDATE steps SET outcome = ?, tier = ?, reason = ?, may_learn = ?, cost_usd = ?,
                 calls = ?, input_tokens = ?, cached_tokens = ?, output_tokens = ?,
-                conversation = coalesce(?, conversation)
+                conversation = coalesce(?, conversation), fresh_token_usd = ?, cached_token_usd = ?
             WHERE id = ?",
         )?;
         let rows = update.execute(params![
@@ -228,6 +253,8 @@ impl Begun {
             exchange.usage.cached_tokens as i64,
             exchange.usage.generated_tokens as i64,
             exchange.conversation_id,
+            exchange.token_prices.map(|(fresh, _)| fresh),
+            exchange.token_prices.map(|(_, cached)| cached),
             self.id,
         ])?;
         Ok(rows > 0)

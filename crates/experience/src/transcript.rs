@@ -7,8 +7,9 @@ use reflexd_database::StoreError;
 use serde_json::{Value, json};
 
 use crate::briefing::Briefing;
+use crate::playbook::RunPlaybook;
 use crate::reader::{RunReader, RunSummary, StepSummary};
-use crate::record::{Output, Record};
+use crate::record::{Ending, Output, Record};
 use crate::selection::Selection;
 
 /// A step that is no chat shows this much of its body and its reply.
@@ -20,18 +21,46 @@ pub struct RunText {
     pub briefing: Option<Briefing>,
     /// The runs whose briefings have drawn on this one.
     pub recalled_by: Vec<String>,
+    pub playbook: Option<RunPlaybook>,
+}
+
+/// A chat turn as the model got it, with its first reply.
+pub struct Turn {
+    pub conversation: Conversation,
+    pub reply: Message,
+    /// The reply was neither cut off nor refused.
+    pub is_complete: bool,
+    /// The local draft that the reply has replaced.
+    pub draft: Option<Message>,
 }
 
 impl RunReader {
     pub fn text(&self, run: &RunSummary, steps: &[StepSummary]) -> Result<RunText, StoreError> {
         let briefing = Briefing::load(&self.connection, run.number);
+        let playbook = RunPlaybook::load(&self.connection, run.number);
         let query = "SELECT name FROM sources CROSS JOIN runs ON id = briefing
             WHERE run = ? ORDER BY id";
         Ok(RunText {
             transcript: self.transcript(steps)?,
             briefing: briefing.map_err(|error| self.error(error))?,
             recalled_by: self.query_all(query, [run.number], |row| row.get(0))?,
+            playbook: playbook.map_err(|error| self.error(error))?,
         })
+    }
+
+    /// Returns `None` for a step that is no chat turn, or has no reply.
+    pub fn turn(&self, step: &StepSummary) -> Result<Option<Turn>, StoreError> {
+        let turn = |record: Record| {
+            let reply = record.outputs.choices.into_iter().next()?;
+            let draft = record.outputs.drafts.into_iter().next();
+            Some(Turn {
+                conversation: record.conversation?,
+                reply: reply.message,
+                is_complete: reply.ending == Ending::Complete,
+                draft: draft.map(|output| output.message),
+            })
+        };
+        Ok(self.record(step)?.and_then(turn))
     }
 
     /// Each step adds what is new in its prompt, and the reply that its client went by. So the

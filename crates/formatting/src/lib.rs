@@ -5,8 +5,10 @@
 mod html;
 mod page;
 mod table;
+mod terminal;
 mod words;
 
 pub use page::{Bar, BarChart, BarGroup, Better, Colour, CurveChart, Limit, Page, Point, Scale};
 pub use table::{grid, table};
-pub use words::{counted, listed, percent, rounded, with_commas};
+pub use terminal::{indented, printable};
+pub use words::{counted, dollars, dollars_if_known, listed, percent, rounded, with_commas};

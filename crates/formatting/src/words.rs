@@ -33,6 +33,16 @@ pub fn percent(share: f64) -> String {
     }
 }
 
+pub fn dollars(usd: f64) -> String {
+    // An amount that rounds to zero gets no sign.
+    let sign = if usd <= -0.00005 { "-" } else { "" };
+    format!("{sign}${:.4}", usd.abs())
+}
+
+pub fn dollars_if_known(usd: Option<f64>) -> String {
+    usd.map_or("unknown".into(), dollars)
+}
+
 /// As in `1 row` and `1,200 rows`.
 pub fn counted(count: usize, noun: &str) -> String {
     let ending = if count == 1 { "" } else { "s" };

@@ -1,8 +1,8 @@
 //! `reflexd calibrate`: learns a question from a labelled file, so that a server starts warm.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use clap::Args;
 use indicatif::ProgressBar;
 use reflexd_cascade::{Calibration, Learner};
@@ -10,6 +10,7 @@ use reflexd_reports::CalibrationReport;
 use reflexd_user_files::labelled_rows::{self, Columns};
 use reflexd_wire::decisions::LabelledRow;
 
+use crate::report_file::{check_can_be_file, check_not_input};
 use crate::settings::{Settings, state_folder};
 use crate::{models, runtime};
 
@@ -62,26 +63,6 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         .with_context(|| format!("the head is stored, but not its report: {}", html.display()))?;
     println!(
         "The report is in {}. A server with these settings will use this head.",
-        html.display()
-    );
-    Ok(())
-}
-
-fn check_not_input(html: &Path, input: &Path) -> anyhow::Result<()> {
-    if let Ok(html) = html.canonicalize()
-        && let Ok(input) = input.canonicalize()
-    {
-        ensure!(html != input, "--html names one of the input files");
-    }
-    Ok(())
-}
-
-fn check_can_be_file(html: &Path) -> anyhow::Result<()> {
-    let has_folder =
-        std::path::absolute(html).is_ok_and(|html| html.parent().is_some_and(Path::is_dir));
-    ensure!(
-        has_folder && !html.is_dir(),
-        "--html must name a file in a folder that exists: {}",
         html.display()
     );
     Ok(())

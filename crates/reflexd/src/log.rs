@@ -54,6 +54,11 @@ pub(crate) fn write_unfiltered(line: &str) {
     LossyStderr.write_all(line.as_bytes()).ok();
 }
 
+/// Writes a line for the user. The names and texts in it must not steer the terminal.
+pub(crate) fn note(line: &str) {
+    write_unfiltered(&format!("{}\n", line.replace(char::is_control, " ")));
+}
+
 pub(crate) fn dropped_lines() -> u64 {
     DROPPED.load(Ordering::Relaxed)
 }

@@ -1,24 +1,29 @@
 //! The `reflexd` command.
 
 mod adapters;
+mod advise;
 mod bench;
 mod cache;
 mod calibrate;
 mod cascade;
 mod confirm;
 mod convert;
+mod discovery;
 mod doctor;
 mod downloads;
 mod embedder;
+mod experience;
+mod improve;
 mod journal;
 mod launch;
 mod log;
 mod models;
-mod recall;
+mod report_file;
 mod routes;
 mod run_store;
 mod runs;
 mod runtime;
+mod secrets;
 mod serve;
 mod settings;
 mod stored;
@@ -64,6 +69,13 @@ enum Command {
     Journal(journal::Arguments),
     /// List, show, delete or export the runs that --store-trajectories has kept.
     Runs(Box<runs::Arguments>),
+    /// List what a harness wastes, by the tokens and dollars at stake.
+    Advise(advise::Arguments),
+    /// Have a model read a task's runs, and propose a better playbook.
+    ///
+    /// It needs a running server with --store-trajectories. With --eval it also tries each
+    /// proposal on your own cases, round after round.
+    Improve(Box<improve::Arguments>),
     /// Learn a question from a labelled file, so that a server starts warm.
     Calibrate(Box<calibrate::Arguments>),
     /// Make a Memory Attention checkpoint from one of the Llama family, as a demonstration.
@@ -77,10 +89,7 @@ fn main() -> ExitCode {
         Ok(code) => return code,
         Err(error) => error,
     };
-    // Causes can quote files and remote servers, whose text must not break the line or steer the
-    // terminal.
-    let message = format!("{error:#}").replace(char::is_control, " ");
-    log::write_unfiltered(&format!("error: {message}\n"));
+    log::note(&format!("error: {error:#}"));
     ExitCode::FAILURE
 }
 
@@ -106,6 +115,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Cache(arguments) => cache::run(arguments)?,
         Command::Journal(arguments) => journal::run(arguments)?,
         Command::Runs(arguments) => runs::run(*arguments)?,
+        Command::Advise(arguments) => advise::run(arguments)?,
+        Command::Improve(arguments) => improve::run(*arguments)?,
         Command::Calibrate(arguments) => calibrate::run(*arguments)?,
         Command::Convert(arguments) => convert::run(arguments)?,
         Command::Completions { shell } => print_completions(shell)?,

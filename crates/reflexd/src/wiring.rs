@@ -21,8 +21,8 @@ use tracing::{info, warn};
 use crate::adapters::Adapters;
 use crate::cascade::CascadeBuilder;
 use crate::embedder::EmbedderSource;
+use crate::experience::ExperienceBuilder;
 use crate::models::{self, Learning, LocalModels};
-use crate::recall::RecallBuilder;
 use crate::routes::{self, ServedModels, Services};
 use crate::run_store::RunStore;
 use crate::settings::Settings;
@@ -58,7 +58,7 @@ impl Server {
         let listener = bind(settings.host(), settings.port()).await?;
         let wanted_adapters = settings.adapters()?;
         let builder = CascadeBuilder::new(settings)?;
-        let recall_builder = RecallBuilder::new(settings, builder.upstreams())?;
+        let experience_builder = ExperienceBuilder::new(settings, builder.upstreams())?;
         let run_store = RunStore::open(settings).await?;
         let device = OpenDevice::new(&settings.load_options(), ModelRole::Served)?;
         let device_name = device.name();
@@ -81,10 +81,10 @@ impl Server {
         let embedder = EmbedderSource::new(settings, encoder.clone())?;
 
         let runs = run_store.for_recording();
-        let mut recall = None;
+        let mut experience = None;
         if let Some(runs) = &runs {
             local.set_fingerprints(settings)?;
-            recall = Some(recall_builder.build(settings, runs.clone(), encoder)?);
+            experience = Some(experience_builder.build(settings, runs.clone(), encoder)?);
         }
         let ledger_folder = builder.ledger_folder();
         let cascade = builder.build(served.model.clone(), judge.model.clone(), learner_models);
@@ -108,7 +108,7 @@ impl Server {
             cascade,
             embedder,
             runs,
-            recall,
+            experience,
             ledger_folder,
             access,
             max_queue: settings.max_queue(),

@@ -2,17 +2,7 @@
 
 use reflexd_cascade::{RouteTotal, Spending};
 use reflexd_chat::{LOCAL, Reason};
-use reflexd_formatting::table;
-
-fn dollars(usd: f64) -> String {
-    // An amount that rounds to zero gets no sign.
-    let sign = if usd <= -0.00005 { "-" } else { "" };
-    format!("{sign}${:.4}", usd.abs())
-}
-
-pub(crate) fn dollars_if_known(usd: Option<f64>) -> String {
-    usd.map_or("unknown".into(), dollars)
-}
+use reflexd_formatting::{dollars, dollars_if_known, table};
 
 pub fn ledger_summary(routes: &[RouteTotal], spending: &[Spending]) -> String {
     let header = [
@@ -63,7 +53,10 @@ fn kept_local(routes: &[RouteTotal]) -> String {
     let mut all = 0;
     let mut local = 0;
     for total in routes {
-        if [Reason::Audit.name(), Reason::Recall.name()].contains(&&*total.reason) {
+        if Reason::WITHOUT_A_CLIENT
+            .map(Reason::name)
+            .contains(&&*total.reason)
+        {
             continue;
         }
         let answered = total.count - total.unanswered;

@@ -1,31 +1,12 @@
 //! Sets out the stored runs, for the terminal and as JSON.
 
-use reflexd_experience::{Briefing, ExportTotals, RunSummary, RunText, StepSummary, message_body};
-use reflexd_formatting::{counted, table};
+use reflexd_experience::{
+    Briefing, ExportTotals, RunPlaybook, RunSummary, RunText, StepSummary, message_body,
+};
+use reflexd_formatting::{counted, dollars_if_known, indented, printable, table};
 use serde_json::{Value, json};
 
-use crate::ledger::dollars_if_known;
-
 const NONE: &str = "-";
-
-/// A run's text comes from users and tools, and must not steer the terminal.
-fn printable(text: &str) -> String {
-    let mut shown = String::new();
-    for character in text.chars() {
-        if character.is_control() && !matches!(character, '\n' | '\t') {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
-}
-
-/// No line of an indented text can pass for the heading of another message.
-fn indented(text: &str) -> String {
-    let text = printable(text);
-    text.lines().map(|line| format!("  {line}\n")).collect()
-}
 
 fn or_none(text: Option<&str>) -> String {
     printable(text.filter(|text| !text.is_empty()).unwrap_or(NONE))
@@ -108,10 +89,22 @@ fn briefing_text(briefing: &Briefing) -> String {
     }
 }
 
+fn playbook_text(playbook: &RunPlaybook) -> String {
+    let name = format!("{}@{}", playbook.name, playbook.version);
+    match (&playbook.own_instructions, &playbook.cause) {
+        (Some(instructions), _) => format!("{name}, which wrote for this run:\n{instructions}"),
+        (None, Some(cause)) => format!("{name}, which failed to write one for this run. {cause}"),
+        (None, None) => name,
+    }
+}
+
 pub fn run_report(run: &RunSummary, steps: &[StepSummary], contents: &RunText) -> String {
     let mut text = run_table(std::slice::from_ref(run));
     if let Some(note) = &run.note {
         text += &format!("note:\n{}\n", indented(note));
+    }
+    if let Some(playbook) = &contents.playbook {
+        text += &format!("playbook:\n{}\n", indented(&playbook_text(playbook)));
     }
     if let Some(briefing) = &contents.briefing {
         text += &format!("briefing:\n{}\n", indented(&briefing_text(briefing)));
@@ -147,6 +140,7 @@ pub fn run_body(run: &RunSummary, steps: &[StepSummary], contents: Option<&RunTe
         body["recall"] = json!(briefing.report);
         body["recall"]["briefing"] = json!(briefing.notes);
     }
+    body["playbook"] = json!(contents.map(|text| &text.playbook));
     body["recalled_by"] = json!(contents.map(|text| &text.recalled_by));
     body
 }

@@ -1,9 +1,7 @@
 //! Sets out what each loss budget would have done with the answers that were given in shadow.
 
 use reflexd_cascade::{Outlook, OutlookSums};
-use reflexd_formatting::table;
-
-use crate::ledger::dollars_if_known;
+use reflexd_formatting::{dollars_if_known, table};
 
 const MAX_NAME_CHARACTERS: usize = 32;
 

@@ -43,16 +43,11 @@ pub(crate) fn placed<T>(messages: impl Iterator<Item = T>) -> impl Iterator<Item
     })
 }
 
-/// Sets the reasoning effort, which also turns thinking on or off unless that is decided already.
 pub(crate) fn set_effort(
     effort: &Field<'_>,
     conversation: &mut Conversation,
 ) -> Result<(), ApiError> {
-    let effort = effort.string()?;
-    if conversation.thinking.is_none() {
-        conversation.thinking = Some(!matches!(effort, "none" | "minimal"));
-    }
-    conversation.effort = Some(effort.to_owned());
+    conversation.set_effort(effort.string()?);
     Ok(())
 }
 

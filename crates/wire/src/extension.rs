@@ -22,6 +22,12 @@ pub(crate) fn extension_body(
         if let Some(recall) = &label.recall {
             body["recall"] = json!(recall);
         }
+        body["playbook"] = Value::Null;
+        if let Some(playbook) = &label.playbook {
+            body["playbook"] = json!(playbook.name);
+            body["playbook_version"] = json!(playbook.version);
+            body["playbook_skipped"] = json!(playbook.skipped);
+        }
     }
     body
 }

@@ -24,6 +24,7 @@ pub mod messages;
 pub mod openai;
 mod options;
 mod passback;
+pub mod playbooks;
 mod protocol;
 mod response_store;
 pub mod responses;

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use reflexd_chat::ApiError;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::caller::Caller;
 use crate::field::Field;
@@ -20,7 +20,7 @@ pub const MAX_LOSS_RANGE: RangeInclusive<f64> = 0.001..=0.5;
 const MAX_SALT_BYTES: usize = 1024;
 
 /// How readily a request goes to an upstream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Policy {
     /// Nothing leaves the machine.
@@ -121,12 +121,13 @@ impl RoutingOptions {
                 "max_loss" => self.max_loss = Some(decode_max_loss(&field)?),
                 "run" => self.names.run = Some(decode_name(&field)?),
                 "task" => self.names.task = Some(decode_name(&field)?),
+                "playbook" => self.names.playbook = Some(decode_name(&field)?),
                 "recall" => self.recall = Some(field.boolean()?),
                 // To ignore a mistyped `policy` could send private text upstream.
                 _ => {
                     return Err(field.error(
                         "is unknown; `reflexd` takes `policy`, `max_loss`, `threshold`, `run`, \
-                         `task` and `recall`",
+                         `task`, `playbook` and `recall`",
                     ));
                 }
             }

@@ -1,4 +1,4 @@
-//! The names that a client gives its run, and the kind of task that the run is of.
+//! The names that a client gives its run, the kind of task that the run is of, and its playbook.
 
 use reflexd_chat::ApiError;
 
@@ -10,6 +10,8 @@ const MAX_NAME_BYTES: usize = 256;
 pub struct RunNames {
     pub run: Option<String>,
     pub task: Option<String>,
+    /// The run is to follow this one, and stays out of the task's test.
+    pub playbook: Option<String>,
 }
 
 impl RunNames {
@@ -18,6 +20,7 @@ impl RunNames {
         Self {
             run: self.run.or(fallback.run),
             task: self.task.or(fallback.task),
+            playbook: self.playbook.or(fallback.playbook),
         }
     }
 

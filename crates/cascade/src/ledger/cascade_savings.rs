@@ -79,8 +79,8 @@ pub(super) fn add_request(entries: &[Entry], connection: &Connection) -> rusqlit
     let Some(first) = entries.first() else {
         return Ok(());
     };
-    // A briefing would be written without the cascade too, and its call is unlike a turn's.
-    if first.route.reason == Reason::Recall {
+    // These would be written without the cascade too, and their calls are unlike a turn's.
+    if matches!(first.route.reason, Reason::Recall | Reason::Playbook) {
         return Ok(());
     }
     let addition = Addition::of(first, entries);

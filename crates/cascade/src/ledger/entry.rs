@@ -91,8 +91,8 @@ impl Entry {
         }
     }
 
-    /// The entry for the briefing that a turn waits for.
-    pub(crate) fn for_recall(request: &str, key: &str, route: Route) -> Self {
+    /// The entry for a briefing or a playbook.
+    pub(crate) fn for_curation(request: &str, key: &str, route: Route) -> Self {
         Self::new(request, key, CHAT, route)
     }
 
@@ -157,9 +157,9 @@ impl Entry {
         self.upstream_time += cost.time;
     }
 
-    /// Whether a client got an answer. An audit has no client, and nor has a briefing.
+    /// Whether a client got an answer.
     pub(super) fn is_answer(&self) -> bool {
-        let has_client = !matches!(self.route.reason, Reason::Audit | Reason::Recall);
+        let has_client = !Reason::WITHOUT_A_CLIENT.contains(&self.route.reason);
         has_client && matches!(self.outcome, Outcome::Answered)
     }
 

@@ -14,6 +14,7 @@ mod quality;
 mod reader;
 mod totals;
 mod trends;
+mod waste;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -36,6 +37,7 @@ pub use self::quality::Quality;
 pub use self::reader::{LedgerReader, RouteTotal, Spending};
 pub use self::totals::Totals;
 pub use self::trends::{DailyBalance, HeadInterval};
+pub use self::waste::{DraftTotals, UnansweredCalls};
 
 const FORMAT: Format = Format {
     file: "ledger.sqlite",

@@ -94,8 +94,8 @@ impl LedgerReader {
                 sum(outcome != 'answered'),
                 avg(latency_ms),
                 sum(cost_usd),
-                sum(iif(outcome = 'answered' AND cause ISNULL AND reason NOT IN ('audit', 'recall'),
-                    upstream_only_usd, 0.0))
+                sum(iif(outcome = 'answered' AND cause ISNULL
+                    AND reason NOT IN ('audit', 'recall', 'playbook'), upstream_only_usd, 0.0))
             FROM decisions WHERE {TIME_CONDITION} AND {key_condition}
             GROUP BY class, tier, reason ORDER BY class, tier != 'local', tier, reason"
         );

@@ -1,6 +1,6 @@
 //! Signs that a conversation or a draft is going round in circles.
 
-use reflexd_chat::{Message, Role, ToolCall};
+use reflexd_chat::{Message, Role, ToolCall, reports_failure};
 use reflexd_step::Token;
 use serde_json::Value;
 
@@ -9,20 +9,6 @@ const ROUNDS_UNTIL_STUCK: usize = 3;
 
 /// A call counts as made already if it is in one of this many latest rounds.
 const ROUNDS_SEARCHED: usize = 8;
-
-/// A result reports a failure near its start. Further in, the same words are more likely to be a
-/// file's content.
-const RESULT_HEAD_BYTES: usize = 200;
-const FAILURE_WORDS: [&str; 7] = [
-    "error",
-    "traceback",
-    "exception",
-    "failed",
-    "not found",
-    "no such file",
-    "permission denied",
-];
-const EXIT_CODE_PREFIXES: [&str; 4] = ["exit code", "exited with code", "exit_code", "returncode"];
 
 /// Text loops once it ends in this many copies of one short run, and they take this many tokens.
 const MIN_LOOP_COPIES: usize = 4;
@@ -37,7 +23,7 @@ struct Round<'a> {
 
 impl Round<'_> {
     fn has_failed(&self) -> bool {
-        !self.results.is_empty() && self.results.iter().all(|result| is_failure(result))
+        !self.results.is_empty() && self.results.iter().all(|result| reports_failure(result))
     }
 }
 
@@ -78,22 +64,6 @@ fn is_same_call(a: &ToolCall, b: &ToolCall) -> bool {
 
 pub(super) fn are_same_calls(a: &[ToolCall], b: &[ToolCall]) -> bool {
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same_call(a, b))
-}
-
-fn is_failure(result: &str) -> bool {
-    let head = result[..result.floor_char_boundary(RESULT_HEAD_BYTES)].to_lowercase();
-    for prefix in EXIT_CODE_PREFIXES {
-        if let Some(digit) = first_digit_after(&head, prefix) {
-            return digit != 0;
-        }
-    }
-    FAILURE_WORDS.iter().any(|word| head.contains(word))
-}
-
-fn first_digit_after(text: &str, prefix: &str) -> Option<u32> {
-    let (_, rest) = text.split_once(prefix)?;
-    let number = rest.trim_start_matches([' ', ':', '"', '>', '=', '-']);
-    number.chars().next()?.to_digit(10)
 }
 
 /// Whether the last rounds all failed, or all made the same calls to the same effect.
@@ -153,7 +123,7 @@ mod tests {
     use reflexd_chat::{Message, Role, ToolCall};
     use reflexd_step::Token;
 
-    use super::{ends_in_a_loop, is_failure, is_stuck, repeats_calls};
+    use super::{ends_in_a_loop, is_stuck, repeats_calls};
 
     fn run(command: &str) -> ToolCall {
         ToolCall {
@@ -198,15 +168,6 @@ mod tests {
             Message::new(Role::User, "Try this."),
         ];
         assert!(!is_stuck(&[failing, answered.into()].concat()));
-    }
-
-    #[test]
-    fn an_exit_code_outweighs_words() {
-        assert!(!is_failure(
-            "Process exited with code 0\nOutput:\nsrc/error.rs"
-        ));
-        assert!(is_failure("<returncode>127</returncode>"));
-        assert!(is_failure(r#"{"exit_code": -9}"#));
     }
 
     #[test]

@@ -75,13 +75,13 @@ impl Index {
 
         let mut count = 0;
         while let Some(row) = rows.next()? {
-            let run = row.get(6)?;
+            let run = row.get(7)?;
             let owner = Owner {
-                key: row.get(7)?,
-                salt: row.get(8)?,
+                key: row.get(8)?,
+                salt: row.get(9)?,
             };
-            let text: String = row.get(9)?;
-            let data: Option<Vec<u8>> = row.get(10)?;
+            let text: String = row.get(10)?;
+            let data: Option<Vec<u8>> = row.get(11)?;
             if data.is_none() && self.encoder.is_some() {
                 self.unembedded.insert(run);
             } else {
@@ -90,7 +90,7 @@ impl Index {
             let vector = data.as_deref().map(Vector::from_bytes);
             let shelf = self.shelves.entry(owner).or_default();
             shelf.put(run, &text, Standing::read(row)?, vector);
-            self.revision = row.get(5)?;
+            self.revision = row.get(6)?;
             count += 1;
         }
         Ok(count)

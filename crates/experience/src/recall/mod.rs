@@ -12,21 +12,20 @@ mod standing;
 mod vector;
 mod words;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use reflexd_chat::{Choice, Conversation, Privacy, RecallReport, RecallStatus};
 use reflexd_database::StoreError;
 use rusqlite::Connection;
-use tokio::sync::Mutex as AsyncMutex;
 use tracing::error;
 
-use self::past_run::PastRun;
-use self::search::Search;
-use self::standing::{Owner, Wanted};
-use self::words::Word;
+pub(crate) use self::past_run::PastRun;
+pub(crate) use self::search::Search;
+pub(crate) use self::standing::{Owner, Standing, Wanted};
+pub(crate) use self::words::Word;
 use crate::briefing::Briefing;
 use crate::cue::Cue;
+use crate::run_locks::RunLocks;
 use crate::runs::{OpenStep, Runs};
 
 #[derive(Default)]
@@ -93,10 +92,9 @@ pub struct Recall {
     runs: Runs,
     tasks: Vec<String>,
     /// Text of a higher privacy than this never reaches an upstream.
-    shareable: Privacy,
-    search: Arc<Search>,
-    /// A lock for each run that is being briefed, so that concurrent turns pay for one briefing.
-    under_way: Mutex<HashMap<i64, Weak<AsyncMutex<()>>>>,
+    pub(crate) shareable: Privacy,
+    pub(crate) search: Arc<Search>,
+    under_way: RunLocks,
 }
 
 impl Recall {
@@ -114,7 +112,7 @@ impl Recall {
                 false => Privacy::Open,
             },
             search,
-            under_way: Mutex::default(),
+            under_way: RunLocks::default(),
         })
     }
 
@@ -155,8 +153,7 @@ impl Recall {
 
     /// A turn is worth more than its briefing, so a failure gives one that has only its cause.
     pub async fn brief(&self, need: &Need, curator: &impl Curator) -> Briefing {
-        let turn = self.lock_for(need.run);
-        let _turn = turn.lock().await;
+        let _turn = self.under_way.lock(need.run).await;
         match self.load_or_write(need, curator).await {
             Ok(briefing) => self.released(briefing, &need.owner.salt, need.privacy),
             Err(cause) => Briefing::without_notes(failure(cause)),
@@ -170,17 +167,6 @@ impl Recall {
             return Briefing::without_notes(RecallStatus::Withheld);
         }
         briefing
-    }
-
-    fn lock_for(&self, run: i64) -> Arc<AsyncMutex<()>> {
-        let mut under_way = lock(&self.under_way);
-        if let Some(held) = under_way.get(&run).and_then(Weak::upgrade) {
-            return held;
-        }
-        under_way.retain(|_, held| held.strong_count() > 0);
-        let new = Arc::default();
-        under_way.insert(run, Arc::downgrade(&new));
-        new
     }
 
     /// Only what the file has is used, since every later turn must get the same.
@@ -210,6 +196,7 @@ impl Recall {
             text: need.cue.text.clone(),
             own_run: need.run,
             has_tools: need.cue.has_tools,
+            must_have_won: false,
             task: need.task.as_deref().map(Word::new),
             max_privacy: match could_leave {
                 true => self.shareable,

@@ -3,13 +3,12 @@
 use reflexd_chat::{Choice, Conversation, FinishReason, Message, Role};
 
 use super::past_run::PastRun;
-use crate::excerpt::{quoted, shortened};
+use crate::excerpt::quoted;
 
 /// The new request and the past runs share this many bytes, or one for each token of a context that
 /// is smaller.
 const MAX_PROMPT_BYTES: usize = 12 << 10;
 
-const MAX_ACTION_BYTES: usize = 400;
 const MAX_NOTES_BYTES: usize = 2048;
 
 const INSTRUCTIONS: &str = "You brief an agent before a new task. You get its past runs on similar \
@@ -94,7 +93,10 @@ const CLOSING: &str = "</past_run_notes>";
 /// `past_runs` has the most similar first. It is shown last, next to the question.
 pub(super) fn for_curator(request: &str, past_runs: &[PastRun], context: usize) -> Conversation {
     let share = context.min(MAX_PROMPT_BYTES) / (past_runs.len() + 1);
-    let shown = past_runs.iter().rev().map(|past| describe(past, share));
+    let shown = past_runs
+        .iter()
+        .rev()
+        .map(|past| past.describe("Past run", share));
     let mut parts: Vec<String> = shown.collect();
     parts.push(format!("New task: {}", quoted(request, share)));
 
@@ -116,41 +118,6 @@ pub(super) fn for_curator(request: &str, past_runs: &[PastRun], context: usize) 
         messages,
         ..Conversation::default()
     }
-}
-
-fn describe(past: &PastRun, max_bytes: usize) -> String {
-    let task = format!("Task: {}", quoted(&past.request, max_bytes / 4));
-    let mut outcome = match past.reward {
-        Some(reward) => format!("Reward: {}", quoted(&reward.to_string(), 24)),
-        None => "Reward: unknown".to_owned(),
-    };
-    if let Some(note) = &past.note {
-        outcome += &format!("\nFeedback: {}", quoted(note, max_bytes / 3));
-    }
-    let room = max_bytes.saturating_sub(task.len() + outcome.len());
-    let actions = shortened(&actions(&past.course).join("\n"), room);
-    format!("Past run\n{task}\n{actions}\n{outcome}")
-}
-
-fn actions(course: &[Message]) -> Vec<String> {
-    let mut lines = Vec::new();
-    for message in course {
-        let label = match message.role {
-            Role::System => continue,
-            Role::User => "User said",
-            Role::Assistant => "Agent said",
-            Role::Tool => "Result",
-        };
-        let text = quoted(&message.text, MAX_ACTION_BYTES);
-        if !text.is_empty() {
-            lines.push(format!("{label}: {text}"));
-        }
-        for call in &message.calls {
-            let call = format!("{} {}", call.name, call.arguments);
-            lines.push(format!("Agent called: {}", quoted(&call, MAX_ACTION_BYTES)));
-        }
-    }
-    lines
 }
 
 /// Frames the curator's reply. It has read what users and tools wrote, so it is trusted no more.

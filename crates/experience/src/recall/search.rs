@@ -10,7 +10,7 @@ use tracing::{error, warn};
 
 use super::index::Index;
 use super::past_run::PastRun;
-use super::standing::Wanted;
+use super::standing::{Owner, Standing, Wanted};
 use super::vector::{self, Meaning, UNRELATED_TEXTS, Vector};
 use super::{TextEncoder, lock};
 use crate::runs::Runs;
@@ -27,12 +27,12 @@ const EMBEDDED_AT_ONCE: usize = 16;
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
 
-pub(super) struct Search {
+pub(crate) struct Search {
     runs: Runs,
     encoder: Option<TextEncoder>,
     baseline: OnceLock<Option<f32>>,
     /// This is a JSON list.
-    barred_tiers: String,
+    pub(crate) barred_tiers: String,
     index: Mutex<Index>,
     /// Whoever embeds the backlog holds this, so that no run is embedded twice.
     embedding: Mutex<()>,
@@ -70,7 +70,7 @@ impl Search {
     }
 
     /// The most similar run comes first. This belongs on a thread that may block.
-    pub(super) fn find(self: &Arc<Self>, wanted: &Wanted) -> Result<Vec<PastRun>, StoreError> {
+    pub(crate) fn find(self: &Arc<Self>, wanted: &Wanted) -> Result<Vec<PastRun>, StoreError> {
         self.keep_indexing();
         let candidates = self.candidates(wanted);
         let candidates = candidates.map_err(|error| self.runs.error(error))?;
@@ -78,7 +78,10 @@ impl Search {
         let connection = self.runs.connect()?;
         let mut found = Vec::new();
         for run in candidates {
-            match PastRun::load(&connection, run, wanted, &self.barred_tiers) {
+            let admits = |owner: &Owner, standing: &Standing| {
+                *owner == wanted.owner && wanted.admits(run, standing)
+            };
+            match PastRun::load(&connection, run, &self.barred_tiers, admits) {
                 Ok(past_run) => found.extend(past_run),
                 Err(error) => warn!("a run cannot be recalled: {}", self.runs.error(error)),
             }

@@ -15,10 +15,10 @@ const UNSPACED: RangeInclusive<char> = '\u{2e80}'..='\u{9fff}';
 
 /// The hash of a word or a name. It is kept only in memory, so it may differ between releases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Word(u64);
+pub(crate) struct Word(u64);
 
 impl Word {
-    pub(super) fn new(text: &str) -> Self {
+    pub(crate) fn new(text: &str) -> Self {
         Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(text))
     }
 }

@@ -1,12 +1,10 @@
 //! `reflexd launch`: runs a harness against the running server, or against one that it starts.
 
-mod discovery;
 mod harness;
 mod own_server;
 mod process;
 mod proposal;
 mod script;
-mod secrets;
 mod serve_command;
 
 use std::collections::BTreeSet;
@@ -19,12 +17,13 @@ use anyhow::{bail, ensure};
 use clap::{Arg, Args};
 use reflexd_chat::{AUTO, LOCAL};
 
-use self::discovery::{Endpoint, Patience, ServedModels};
 use self::harness::{Connection, Harness};
 use self::process::Program;
 use crate::cascade::upstream_configs;
+use crate::discovery::{Endpoint, Patience, ServedModels};
+use crate::log::note;
 use crate::settings::Settings;
-use crate::{log, runtime};
+use crate::{runtime, secrets};
 
 const MODEL_HELP: &str = "A model that the running server lists, or the one to start \
     a server with [default: the server's first, or the best preset that fits this machine]";
@@ -211,9 +210,4 @@ fn has_server_flags(given: &Settings) -> bool {
 fn is_model_flag(argument: &OsString) -> bool {
     let argument = argument.to_string_lossy();
     argument == "-m" || argument == "--model" || argument.starts_with("--model=")
-}
-
-/// Standard output belongs to the harness. A server's names must not steer the terminal.
-fn note(line: &str) {
-    log::write_unfiltered(&format!("{}\n", line.replace(char::is_control, " ")));
 }

@@ -10,9 +10,9 @@ use futures_util::stream::{self, StreamExt};
 use tokio::signal::unix::SignalKind;
 use tokio::sync::oneshot;
 
-use super::discovery::{Endpoint, Patience};
 use super::process::Program;
 use super::{Launch, note, proposal};
+use crate::discovery::{Endpoint, Patience};
 use crate::settings::{Settings, state_folder};
 use crate::wiring::Server;
 use crate::{log, runtime, serve};

@@ -3,8 +3,8 @@
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, CommandFactory};
 
-use super::discovery::Endpoint;
 use super::{ASSUMED_CONTEXT, Launch, proposal};
+use crate::discovery::Endpoint;
 use crate::settings::Settings;
 
 pub(super) fn arguments(launch: &Launch, endpoint: &Endpoint) -> Vec<String> {

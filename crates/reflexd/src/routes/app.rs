@@ -10,12 +10,13 @@ use reflexd_experience::Runs;
 use reflexd_generate::Generator;
 use reflexd_http::{Access, Halt, Queue};
 use reflexd_wire::{Caller, DecodeContext, DecodedRequest, Protocol, RoutingOptions};
+use tokio::sync::Mutex;
 
 use super::response_store::MemoryStore;
 use super::served_models::ServedModels;
 use super::stats::{RequestStats, unix_time};
 use crate::embedder::EmbedderSource;
-use crate::recall::RecallService;
+use crate::experience::Experience;
 
 /// The responses that a later request may continue take at most this much memory.
 const STORE_BYTES: usize = 128 << 20;
@@ -29,7 +30,7 @@ pub(crate) struct Services {
     /// The store of runs, if requests and replies are to be kept in it.
     pub(crate) runs: Option<Runs>,
     /// It is there if the store is.
-    pub(crate) recall: Option<RecallService>,
+    pub(crate) experience: Option<Experience>,
     pub(crate) ledger_folder: Option<PathBuf>,
     pub(crate) access: Access,
     pub(crate) max_queue: usize,
@@ -46,7 +47,9 @@ pub(super) struct App {
     /// The model names that go to the cascade. Any other name means a served model.
     pub(super) routed_models: Arc<[String]>,
     pub(super) runs: Option<Runs>,
-    pub(super) recall: Option<Arc<RecallService>>,
+    pub(super) experience: Option<Arc<Experience>>,
+    /// Whoever reads the runs for advice holds this.
+    pub(super) advising: Arc<Mutex<()>>,
     pub(super) ledger_folder: Option<Arc<Path>>,
     pub(super) store: Arc<MemoryStore>,
     pub(super) access: Arc<Access>,
@@ -66,7 +69,8 @@ impl App {
             cascade: Arc::new(services.cascade),
             embedder: Arc::new(services.embedder),
             runs: services.runs,
-            recall: services.recall.map(Arc::new),
+            experience: services.experience.map(Arc::new),
+            advising: Arc::default(),
             ledger_folder: services.ledger_folder.map(Into::into),
             store: Arc::new(MemoryStore::new(STORE_BYTES)),
             access: Arc::new(services.access),
@@ -91,12 +95,21 @@ impl App {
 
     /// The store of runs, for a request that makes no sense without one.
     pub(super) fn require_runs(&self) -> Result<&Runs, ApiError> {
-        let message = "This server keeps no runs. Start it with --store-trajectories.";
-        self.runs.as_ref().ok_or_else(|| ApiError {
-            code: Some("runs_not_stored"),
-            is_permanent: true,
-            ..ApiError::new(ErrorKind::Conflict, message)
-        })
+        self.runs.as_ref().ok_or_else(runs_not_stored)
+    }
+
+    pub(super) fn require_experience(&self) -> Result<&Experience, ApiError> {
+        self.experience.as_deref().ok_or_else(runs_not_stored)
+    }
+
+    /// Playbooks change others' prompts and advice quotes them, so neither is for strangers.
+    pub(super) fn require_known_caller(&self, caller: &Caller) -> Result<(), ApiError> {
+        if self.access.may_quote(caller, &caller.name) {
+            return Ok(());
+        }
+        let message = "Without API keys, playbooks and advice are served only on loopback. \
+                       Start the server with --api-key.";
+        Err(ApiError::new(ErrorKind::Forbidden, message))
     }
 
     pub(super) fn decode(
@@ -115,6 +128,15 @@ impl App {
             caller,
         };
         protocol.decode(body, &context)
+    }
+}
+
+fn runs_not_stored() -> ApiError {
+    let message = "This server keeps no runs. Start it with --store-trajectories.";
+    ApiError {
+        code: Some("runs_not_stored"),
+        is_permanent: true,
+        ..ApiError::new(ErrorKind::Conflict, message)
     }
 }
 

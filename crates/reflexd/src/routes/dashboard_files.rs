@@ -21,7 +21,7 @@ macro_rules! script {
     };
 }
 
-pub(super) const FILES: [StaticFile; 18] = [
+pub(super) const FILES: [StaticFile; 19] = [
     StaticFile {
         path: "/",
         content_type: "text/html; charset=utf-8",
@@ -32,6 +32,7 @@ pub(super) const FILES: [StaticFile; 18] = [
         content_type: "text/css; charset=utf-8",
         text: include_str!("dashboard/style.css"),
     },
+    script!("advice.js"),
     script!("api.js"),
     script!("app.js"),
     script!("cache.js"),

@@ -18,7 +18,7 @@ use super::reply::ErrorReply;
 use super::request_context::{Current, RequestContext};
 use super::run_names::OuterNames;
 use super::work::{Started, Work};
-use super::{delivery, recall};
+use super::{delivery, preparation};
 
 /// A request that was decoded and handed to the model or the cascade.
 struct Submitted {
@@ -106,7 +106,7 @@ fn submit(
         is_streamed,
     };
     let mut started = match &mut recording {
-        Some(recording) => recall::start(work, recording),
+        Some(recording) => preparation::start(work, recording),
         None => work.start(),
     };
     started.events = started.events.map(|mut events| {

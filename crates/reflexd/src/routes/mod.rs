@@ -2,7 +2,9 @@
 //! `middleware::around`, and then reaches one of the handlers that `router` lists.
 
 mod adapters;
+mod advice;
 mod app;
+mod curator;
 mod dashboard;
 mod dashboard_files;
 mod decisions;
@@ -18,7 +20,7 @@ mod middleware;
 mod models;
 mod paging;
 mod path_id;
-mod recall;
+mod preparation;
 mod recording;
 mod recording_encoder;
 mod reply;
@@ -30,6 +32,7 @@ mod runs;
 mod served_models;
 mod stats;
 mod stored_responses;
+mod tasks;
 mod tokens;
 mod work;
 
@@ -94,6 +97,8 @@ pub(crate) fn router(services: Services) -> Router {
         .route("/v1/feedback", post(feedback::take))
         .route("/v1/runs", get(runs::list))
         .route("/v1/runs/{*id}", get(runs::show).delete(runs::delete))
+        .merge(tasks::routes())
+        .route("/v1/advice", get(advice::give))
         .route("/v1/heads", get(heads::list))
         .route("/v1/heads/{id}", delete(heads::forget))
         .route("/v1/heads/{id}/pin", heads::route(HeadChange::Pin))

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use futures_util::{StreamExt, future};
 use reflexd_cascade::{Cascade, conversation_id};
 use reflexd_chat::{
-    ApiError, Choice, Conversation, Event, Events, Privacy, Reply, RunLabel, Usage,
+    ApiError, Choice, Conversation, Event, Events, LOCAL, Privacy, Reply, RunLabel, Usage,
 };
 use reflexd_experience::{Answerer, Arrival, Exchange, OpenStep, Outcome};
 use reflexd_wire::decisions::DecisionReply;
@@ -38,8 +38,8 @@ pub(super) struct Recording {
 struct Observed {
     reply: Reply,
     drafts: Vec<Choice>,
-    /// The chat with its briefing, and what the ledger calls that.
-    briefed: Option<(Conversation, String)>,
+    /// The chat with its playbook and briefing, and what the ledger calls that.
+    prepared: Option<(Conversation, String)>,
 }
 
 /// Changes what a recording holds as the prompt, from wherever the work is started.
@@ -47,9 +47,9 @@ pub(super) struct PromptRecord(Arc<Mutex<Observed>>);
 
 impl PromptRecord {
     pub(super) fn replace(&self, conversation: &Conversation, scope: &str) {
-        let briefed = (conversation.clone(), conversation_id(scope, conversation));
+        let prepared = (conversation.clone(), conversation_id(scope, conversation));
         let mut observed = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        observed.briefed = Some(briefed);
+        observed.prepared = Some(prepared);
     }
 }
 
@@ -133,6 +133,11 @@ impl Recording {
         let reply = self.take_observed();
         let routes = Vec::from_iter(&reply.route);
         let answerer = Answerer::new(&routes, |tier| self.cascade.may_learn_from(tier));
+        let tier = reply
+            .route
+            .as_ref()
+            .map_or(LOCAL, |route| &route.answered_by);
+        self.exchange.token_prices = self.cascade.token_prices(tier, reply.usage.prompt_tokens);
         self.end(Outcome::Answered(answerer), body).await;
     }
 
@@ -154,9 +159,9 @@ impl Recording {
         let Observed {
             mut reply,
             mut drafts,
-            briefed,
+            prepared,
         } = std::mem::take(&mut *observed);
-        if let Some((conversation, id)) = briefed {
+        if let Some((conversation, id)) = prepared {
             self.exchange.conversation = Some(conversation);
             self.exchange.conversation_id = Some(id);
         }

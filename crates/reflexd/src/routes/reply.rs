@@ -16,7 +16,7 @@ pub(super) type JsonReply = Result<Json<Value>, ErrorReply>;
 /// Decodes a small body on a thread that may block.
 pub(super) async fn decode<T: Send + 'static>(
     body: RequestBody,
-    decode: fn(&[u8]) -> Result<T, ApiError>,
+    decode: impl FnOnce(&[u8]) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     run_blocking(move || {
         let (bytes, _permit) = body.open()?;

@@ -29,5 +29,6 @@ pub(super) fn rules_of(route: &str) -> RouteRules {
 
 /// Routes that are polled would drown out the rest, in the log and in the figures.
 pub(super) fn is_polled(route: &str) -> bool {
-    matches!(route, "/health" | "/metrics" | "/v1/runs") || route.starts_with("/dashboard/")
+    matches!(route, "/health" | "/metrics" | "/v1/runs" | "/v1/advice")
+        || route.starts_with("/dashboard/")
 }

@@ -1,5 +1,5 @@
-//! The names of a run and its task outside a request's body: in headers, or in a prefix of the path
-//! such as `/tasks/TASK/runs/RUN`. A harness that takes only a base URL can send the prefix.
+//! The names of a run, its task and its playbook outside a request's body: in headers, or in a prefix
+//! of the path such as `/tasks/TASK/runs/RUN`. A harness that takes only a base URL can send that.
 
 use std::convert::Infallible;
 
@@ -12,6 +12,7 @@ use reflexd_wire::RunNames;
 
 pub(super) const RUN_HEADER: HeaderName = HeaderName::from_static("x-reflexd-run");
 const TASK_HEADER: HeaderName = HeaderName::from_static("x-reflexd-task");
+const PLAYBOOK_HEADER: HeaderName = HeaderName::from_static("x-reflexd-playbook");
 
 /// A header's value loses the spaces at its ends.
 const ESCAPED_IN_HEADERS: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
@@ -21,6 +22,7 @@ const ESCAPED_IN_HEADERS: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
 struct Prefix {
     run: Option<String>,
     task: Option<String>,
+    playbook: Option<String>,
 }
 
 /// Takes the prefix off before the request is routed. So every route works under one, with its own
@@ -28,18 +30,22 @@ struct Prefix {
 pub(super) async fn strip_prefix(mut request: Request) -> Request {
     let mut prefix = Prefix::default();
     let mut path = request.uri().path();
-    loop {
-        let (name, rest) = match (path.strip_prefix("/runs/"), path.strip_prefix("/tasks/")) {
-            (Some(rest), _) if prefix.run.is_none() => (&mut prefix.run, rest),
-            (_, Some(rest)) if prefix.task.is_none() => (&mut prefix.task, rest),
+    while let Some((folder, rest)) = path.strip_prefix('/').and_then(|it| it.split_once('/')) {
+        let name = match folder {
+            "runs" => &mut prefix.run,
+            "tasks" => &mut prefix.task,
+            "playbooks" => &mut prefix.playbook,
             _ => break,
         };
+        if name.is_some() {
+            break;
+        }
         let (segment, after) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         *name = Some(segment.to_owned());
         path = after;
     }
 
-    let has_prefix = prefix.run.is_some() || prefix.task.is_some();
+    let has_prefix = path != request.uri().path();
     if has_prefix && let Some(uri) = with_path(request.uri(), path) {
         *request.uri_mut() = uri;
         request.extensions_mut().insert(prefix);
@@ -83,6 +89,7 @@ fn outer_names(parts: &Parts) -> Result<RunNames, ApiError> {
     Ok(RunNames {
         run: name(RUN_HEADER, prefix.run, "run")?,
         task: name(TASK_HEADER, prefix.task, "task")?,
+        playbook: name(PLAYBOOK_HEADER, prefix.playbook, "playbook")?,
     })
 }
 

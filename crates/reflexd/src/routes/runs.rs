@@ -141,7 +141,7 @@ fn no_such_run() -> ApiError {
     }
 }
 
-async fn read<T: Send + 'static>(
+pub(super) async fn read<T: Send + 'static>(
     app: &App,
     read: impl FnOnce(&RunReader) -> Result<T, StoreError> + Send + 'static,
 ) -> Result<T, ApiError> {

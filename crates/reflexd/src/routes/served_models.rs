@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reflexd_chat::{ApiError, Infill, LocalModel};
+use reflexd_chat::{ApiError, Infill, LOCAL, LocalModel};
 use reflexd_generate::Generator;
 use reflexd_wire::Protocol;
 
@@ -45,6 +45,13 @@ impl ServedModels {
             model
         };
         Arc::clone(base)
+    }
+
+    /// Whether the name picks one of them, and does not merely get the default.
+    pub(super) fn has_name(&self, name: &str) -> bool {
+        name == LOCAL
+            || self.models.iter().any(|model| model.name() == name)
+            || self.choices.iter().any(|(choice, _)| choice == name)
     }
 
     /// A request's defaults depend on its model, so that is found before the rest is decoded. With

@@ -25,6 +25,7 @@ use serde::Deserialize;
 pub(crate) use self::folders::{cache_folder, state_folder};
 use self::models::ModelTable;
 pub(crate) use self::models::{NamedModel, check_model_name};
+pub(crate) use self::resolve::{DEFAULT_HOST, DEFAULT_PORT};
 pub(crate) use self::values::Switch;
 use self::values::{Experts, KernelChoice, KvBits, Quant, Restore, Tables};
 
@@ -341,8 +342,8 @@ pub(crate) struct Settings {
     #[serde(default, deserialize_with = "file::one_or_several")]
     pub(crate) recall_task: Vec<String>,
 
-    /// The name of the upstream that writes the briefings of requests which may leave this machine
-    /// [default: local]
+    /// The name of the upstream that writes briefings and playbooks from text which may leave this
+    /// machine [default: local]
     #[arg(long, env = "REFLEXD_CURATOR", value_name = "NAME", help_heading = RUNS)]
     pub(crate) curator: Option<String>,
 

@@ -15,6 +15,8 @@ use super::Settings;
 use super::folders::{cache_folder, state_folder};
 use super::values::{Experts, KernelChoice, KvBits, Quant, Restore, Switch, Tables};
 
+pub(crate) const DEFAULT_HOST: &str = "127.0.0.1";
+pub(crate) const DEFAULT_PORT: u16 = 8080;
 const DEFAULT_MODEL: &str = "ibm-granite/granite-4.0-350m";
 
 impl Settings {
@@ -62,11 +64,11 @@ impl Settings {
     }
 
     pub(crate) fn host(&self) -> &str {
-        self.host.as_deref().unwrap_or("127.0.0.1")
+        self.host.as_deref().unwrap_or(DEFAULT_HOST)
     }
 
     pub(crate) fn port(&self) -> u16 {
-        self.port.unwrap_or(8080)
+        self.port.unwrap_or(DEFAULT_PORT)
     }
 
     pub(crate) fn is_on_loopback(&self) -> bool {

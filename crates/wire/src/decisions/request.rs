@@ -92,6 +92,27 @@ impl Question {
         }
     }
 
+    /// Makes a choice among texts that reflexd itself asks.
+    pub fn among(instructions: &str, texts: &[String]) -> Self {
+        let mut options = Vec::new();
+        let mut criteria = json!({});
+        for (number, text) in (1u32..).zip(texts) {
+            criteria[number.to_string()] = json!(text);
+            options.push(QuestionOption {
+                name: number.to_string(),
+                description: text.clone(),
+            });
+        }
+        let json = json!({"type": "choice", "instructions": instructions, "criteria": criteria});
+        Self {
+            id: "q".into(),
+            kind: QuestionKind::Choice,
+            instructions: instructions.into(),
+            options,
+            json: json.to_string(),
+        }
+    }
+
     /// The length of the instructions and the options together.
     pub fn text_bytes(&self) -> usize {
         let option_bytes: usize = self

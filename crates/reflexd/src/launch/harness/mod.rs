@@ -11,7 +11,7 @@ use std::ffi::OsString;
 
 use clap::ValueEnum;
 
-use super::discovery::Endpoint;
+use crate::discovery::Endpoint;
 
 /// Harnesses merge providers of one name, and the user may have one called `reflexd`.
 const PROVIDER: &str = "reflexd-launch";

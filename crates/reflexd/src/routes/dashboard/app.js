@@ -1,5 +1,6 @@
 // Asks the server for its figures, and has each part of the page show its own.
 
+import { enableAdvice, showAdvice } from "./advice.js";
 import { ask, storedKey, switchTo } from "./api.js";
 import { showCache } from "./cache.js";
 import { enableConnecting, showConnection } from "./connect.js";
@@ -92,6 +93,7 @@ async function refresh() {
   showStatus(status);
   await readLedger(status);
   arrange(status);
+  showAdvice(status);
   setTimeout(refresh, STATUS_MS);
 }
 
@@ -106,6 +108,7 @@ byId("forget").hidden = !storedKey();
 byId("hours").addEventListener("change", () => {
   lastReading.time = -Infinity;
 });
+enableAdvice();
 enableConnecting();
 enableRuns();
 enableTrying();

@@ -87,6 +87,7 @@ function runDetails(run) {
   const heading = element("h3", "id", run.run);
   return [
     element("div", "row spread", heading, run.key === viewer.key ? deleteButton(run) : ""),
+    run.playbook ? note(`Playbook: ${run.playbook.name}@${run.playbook.version}`) : "",
     run.note ? element("p", "text", `Note: ${run.note}`) : "",
     element("div", "scrolls", tableOf(STEP_COLUMNS, run.timeline)),
     ...(run.messages?.map(messageCard) ?? [note("Only the key that made this run sees its text.")]),

@@ -15,7 +15,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::note;
+use crate::log::note;
 
 const PROMPT_ANSWER: Duration = Duration::from_secs(2);
 
@@ -30,16 +30,16 @@ const KEY_DEMAND: &str = "This server needs an API key, as `Authorization: Beare
 
 /// A server's base URL, without `/v1`.
 #[derive(Clone)]
-pub(super) struct Endpoint(Url);
+pub(crate) struct Endpoint(Url);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Patience {
+pub(crate) enum Patience {
     Short,
     Long,
 }
 
 #[derive(Deserialize)]
-pub(super) struct ServedModels {
+pub(crate) struct ServedModels {
     data: Vec<ServedModel>,
 }
 
@@ -51,7 +51,7 @@ struct ServedModel {
 }
 
 impl Endpoint {
-    pub(super) fn parse(text: &str) -> anyhow::Result<Self> {
+    pub(crate) fn parse(text: &str) -> anyhow::Result<Self> {
         let base = text.trim_end_matches('/').trim_end_matches("/v1");
         let url = Url::parse(base).ok().filter(|url| {
             let has_login = !url.username().is_empty() || url.password().is_some();
@@ -65,7 +65,7 @@ impl Endpoint {
     }
 
     /// A server that listens on every address is reached over loopback.
-    pub(super) fn at(host: &str, port: u16) -> anyhow::Result<Self> {
+    pub(crate) fn at(host: &str, port: u16) -> anyhow::Result<Self> {
         let host = match host.parse() {
             Ok(IpAddr::V4(address)) if address.is_unspecified() => "127.0.0.1".to_owned(),
             Ok(IpAddr::V6(address)) if address.is_unspecified() => "[::1]".to_owned(),
@@ -77,14 +77,14 @@ impl Endpoint {
     }
 
     /// Returns the host if it is this machine, which no proxy must stand before.
-    pub(super) fn loopback_host(&self) -> Option<&str> {
+    pub(crate) fn loopback_host(&self) -> Option<&str> {
         let host = self.0.host_str()?.trim_matches(['[', ']']);
         let is_loopback = host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
         (is_loopback || host == "localhost").then_some(host)
     }
 
     /// Returns the host and the port, unless the URL can only be a proxy's.
-    pub(super) fn direct_address(&self) -> Option<(&str, u16)> {
+    pub(crate) fn direct_address(&self) -> Option<(&str, u16)> {
         let host = self.0.host_str()?.trim_matches(['[', ']']);
         let port = self.0.port_or_known_default()?;
         let is_direct = self.0.scheme() == "http" && self.0.path() == "/";
@@ -92,7 +92,7 @@ impl Endpoint {
     }
 
     /// Returns `None` if nothing listens here.
-    pub(super) async fn models(
+    pub(crate) async fn models(
         &self,
         key: Option<&str>,
         patience: Patience,
@@ -116,13 +116,17 @@ impl Endpoint {
         })?
     }
 
-    /// The key is sent only once the server has asked for one in reflexd's own words.
-    async fn ask_for_models(&self, key: Option<&str>) -> anyhow::Result<Option<ServedModels>> {
+    pub(crate) fn client(&self) -> reqwest::Result<Client> {
         let mut client = Client::builder().redirect(Policy::none());
         if self.loopback_host().is_some() {
             client = client.no_proxy();
         }
-        let client = client.build()?;
+        client.build()
+    }
+
+    /// The key is sent only once the server has asked for one in reflexd's own words.
+    async fn ask_for_models(&self, key: Option<&str>) -> anyhow::Result<Option<ServedModels>> {
+        let client = self.client()?;
         let request = || client.get(format!("{self}/v1/models"));
 
         let (mut status, mut body) = match answer_to(request()).await {
@@ -174,7 +178,7 @@ impl fmt::Display for Endpoint {
 
 impl ServedModels {
     /// Returns the server's name for the model that the user has asked for, and its context.
-    pub(super) fn choose(
+    pub(crate) fn choose(
         &self,
         asked: Option<&str>,
         endpoint: &Endpoint,

@@ -1,11 +1,11 @@
-//! Builds the recall that the settings describe.
+//! Builds the recall and the playbooks that the settings describe.
 
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use reflexd_cascade::Upstream;
 use reflexd_chat::LOCAL;
-use reflexd_experience::{Recall, RecallOptions, Runs, TextEncoder};
+use reflexd_experience::{Playbooks, Recall, RecallOptions, Runs, TextEncoder};
 use reflexd_loader::LoadedEncoder;
 use reflexd_wire::RunNames;
 use tracing::info;
@@ -13,19 +13,20 @@ use tracing::info;
 use crate::models;
 use crate::settings::Settings;
 
-pub(crate) struct RecallService {
+pub(crate) struct Experience {
     pub(crate) recall: Recall,
+    pub(crate) playbooks: Playbooks,
     /// Without an upstream's name here, the local model is the curator.
     pub(crate) curator: Option<String>,
 }
 
 /// Holds the parts that need no model, so that a fault in them is found before a long download.
-pub(crate) struct RecallBuilder {
+pub(crate) struct ExperienceBuilder {
     options: RecallOptions,
     curator: Option<String>,
 }
 
-impl RecallBuilder {
+impl ExperienceBuilder {
     pub(crate) fn new(settings: &Settings, upstreams: &[Upstream]) -> anyhow::Result<Self> {
         ensure!(
             settings.recall_task.is_empty() || settings.store_trajectories == Some(true),
@@ -70,7 +71,7 @@ impl RecallBuilder {
         settings: &Settings,
         runs: Runs,
         encoder: Option<Arc<LoadedEncoder>>,
-    ) -> anyhow::Result<RecallService> {
+    ) -> anyhow::Result<Experience> {
         if let Some(loaded) = encoder {
             let dimensions = loaded.encoder.dimensions();
             let encoder = models::state_encoder(&settings.load_options(), loaded, false)?;
@@ -84,8 +85,10 @@ impl RecallBuilder {
         if self.options.shares_local {
             info!("recall may send upstream the text of requests for a local model");
         }
-        Ok(RecallService {
-            recall: Recall::new(runs, self.options).context("cannot recall runs")?,
+        let recall = Recall::new(runs.clone(), self.options).context("cannot recall runs")?;
+        Ok(Experience {
+            playbooks: Playbooks::new(runs, &recall),
+            recall,
             curator: self.curator,
         })
     }

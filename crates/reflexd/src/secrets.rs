@@ -6,7 +6,7 @@ use anyhow::Context;
 use reflexd_cascade::UpstreamConfig;
 use reflexd_http::KeyConfig;
 
-use super::note;
+use crate::log::note;
 use crate::settings::Settings;
 
 /// An upstream's URL may hold a secret too.
@@ -19,7 +19,7 @@ const SECRET_VARIABLES: [&str; 5] = [
 ];
 
 /// An operator's key comes last, since a harness has no use for its rights.
-pub(super) fn harness_key(settings: &Settings) -> anyhow::Result<Option<String>> {
+pub(crate) fn harness_key(settings: &Settings) -> anyhow::Result<Option<String>> {
     let tables = &settings.keys;
     let ordinary = tables.iter().position(|table| !table.operator);
     let secret_at = |index: usize| {
@@ -49,7 +49,7 @@ pub(super) fn harness_key(settings: &Settings) -> anyhow::Result<Option<String>>
 }
 
 /// An `--api-key` that the server has anyway selects that key, which keeps its name and limits.
-pub(super) fn drop_selecting_keys(settings: &mut Settings) {
+pub(crate) fn drop_selecting_keys(settings: &mut Settings) {
     settings.api_key.retain(|key| {
         let is_named = settings.keys.iter().any(|table| holds(table, key));
         !is_named && !settings.operator_key.contains(key)
@@ -57,7 +57,7 @@ pub(super) fn drop_selecting_keys(settings: &mut Settings) {
 }
 
 /// A harness's shell tool can read whatever it inherits.
-pub(super) fn variables(settings: &Settings, upstreams: &[UpstreamConfig]) -> BTreeSet<String> {
+pub(crate) fn variables(settings: &Settings, upstreams: &[UpstreamConfig]) -> BTreeSet<String> {
     let of_keys = settings.keys.iter().filter_map(KeyConfig::key_variable);
     let of_upstreams = upstreams.iter().filter_map(UpstreamConfig::key_variable);
     let names = of_keys.chain(of_upstreams).chain(SECRET_VARIABLES);
