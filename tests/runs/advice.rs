@@ -18,6 +18,7 @@ enum Waste {
     RepeatedCall,
     FailingCall,
     OutsizeResult,
+    OnlyApparent,
 }
 
 fn tool(name: &str) -> Value {
@@ -34,6 +35,11 @@ fn calls(run: usize, waste: &[Waste]) -> Vec<(&'static str, String, String)> {
         ("lint", "a".into(), "Clean.".into()),
         ("test", "a".into(), "Fine.".into()),
     ];
+    if waste.contains(&Waste::OnlyApparent) {
+        // To test again after an edit is no waste, and neither is a result that denies an error.
+        calls.push(("edit", "a".into(), r#"{"error": null}"#.into()));
+        calls.push(calls[2].clone());
+    }
     if waste.contains(&Waste::FailingCall) {
         calls[1].2 = "Error: there is no linter.".into();
     }
@@ -130,13 +136,13 @@ fn a_clean_workload_has_no_findings() {
     let upstream = billing_upstream(|before| format!("This is answer {before}."));
     let setup = storing(&upstream.config("frontier", ""));
     let server = setup.start(&[]);
-    work(&server, "frontier", &[]);
+    work(&server, "frontier", &[Waste::OnlyApparent]);
     for question in 0..30 {
         ask(&server, "frontier", question);
     }
     assert_eq!(
         advise(&setup, &[]).unwrap(),
-        "Found no waste in 42 runs with 78 chat turns.\n"
+        "Found no waste in 42 runs with 102 chat turns.\n"
     );
     assert_contains(
         &advise(&setup, &["--task", "repiar"]).unwrap_err(),

@@ -27,6 +27,7 @@ pub(crate) struct CacheFaults {
     recent: VecDeque<Earlier>,
     /// Each has the evidence of its first miss.
     misses: BTreeMap<Place, (Tally, String)>,
+    lacks_a_discount: bool,
 }
 
 struct Earlier {
@@ -115,6 +116,9 @@ impl CacheFaults {
                 continue;
             }
             places.push(fault.place.clone());
+            let prices = step.summary.token_prices;
+            self.lacks_a_discount |=
+                prices.is_some_and(|(fresh, cached)| fresh > 0.0 && cached == fresh);
             let first = || (Tally::default(), fault.evidence);
             let (tally, _) = self.misses.entry(fault.place).or_insert_with(first);
             tally.add(step.run, step.missed(missed));
@@ -145,11 +149,15 @@ impl Detector for CacheFaults {
                 Place::ToolOrder => (Kind::ShuffledTools, "A shuffled list of tools".to_owned()),
                 Place::Tool(name) => changing(&format!("the tool `{name}`")),
                 Place::SystemText => changing("the system prompt"),
-                Place::Message(role) => changing(&format!("an early {role} message")),
+                Place::Message(role) => changing(&format!("a message from the {role}")),
             };
             let requests = counted(tally.count, "request");
-            let evidence =
+            let mut evidence =
                 format!("{requests} missed the cache from there on. In the first, {example}.");
+            if self.lacks_a_discount {
+                evidence +=
+                    " Their upstream has no lower `cached_input` price, so no dollars are counted.";
+            }
             findings.push(tally.finding(kind, format!("{subject} spoils the cache."), evidence));
         }
         findings

@@ -12,6 +12,12 @@ use crate::finding::{Finding, Kind, Stake, Tally, excerpt};
 use crate::step::Step;
 
 const MIN_REPEATS: usize = 3;
+
+/// After a tool with such a word in its name, it is right to run a test or read a file again.
+const CHANGING_WORDS: [&str; 10] = [
+    "edit", "write", "patch", "replace", "create", "update", "delete", "bash", "shell", "exec",
+];
+
 const MIN_FAILURES: usize = 5;
 const FAILING_SHARE: f64 = 0.9;
 
@@ -24,7 +30,7 @@ pub(crate) struct Calls {
     tools: BTreeMap<String, ToolUse>,
     /// The results of the run being read, by their position and their call's id.
     results: BTreeMap<(usize, String), ToolResult>,
-    /// The hashes of its calls, each with its result.
+    /// The hashes of its calls since the last change, each with its result.
     seen: HashSet<blake3::Hash>,
 }
 
@@ -75,13 +81,19 @@ impl Calls {
         for part in [&call.name, &arguments, &result.text] {
             hasher.update(part.as_bytes()).update(&[0xff]);
         }
+        let hash = hasher.finalize();
+        let has_failed = reports_failure(&result.text);
         // Two screenshots have the same text.
-        let is_repeat = !self.seen.insert(hasher.finalize()) && result.attachments.is_empty();
+        let is_repeat = self.seen.contains(&hash) && result.attachments.is_empty();
+        if !is_repeat && !has_failed && may_change_things(&call.name) {
+            self.seen.clear();
+        }
+        self.seen.insert(hash);
         ToolResult {
             tool: call.name.clone(),
             bytes: result.text.len(),
             repeat: is_repeat.then(|| excerpt(&arguments)),
-            failure: reports_failure(&result.text).then(|| excerpt(&result.text)),
+            failure: has_failed.then(|| excerpt(&result.text)),
             round_trip: Stake::default(),
             first_reading: step.new_part(result.text.len()),
             later_readings: Stake::default(),
@@ -95,6 +107,11 @@ impl Calls {
         let median = bytes.get(bytes.len() / 2).copied().unwrap_or_default();
         (OUTSIZE_FACTOR * median).clamp(OUTSIZE_BYTES.0, OUTSIZE_BYTES.1)
     }
+}
+
+fn may_change_things(tool: &str) -> bool {
+    let name = tool.to_lowercase();
+    CHANGING_WORDS.iter().any(|word| name.contains(word))
 }
 
 impl Detector for Calls {

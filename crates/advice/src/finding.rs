@@ -47,7 +47,9 @@ impl Kind {
             }
             Self::ShuffledTools => "Send the tools in one order, such as by name.",
             Self::UnusedTools => "Stop offering them, or test a playbook with `hide_tools`.",
-            Self::RepeatedCalls => "Test a playbook that tells the agent to use the result it has.",
+            Self::RepeatedCalls => {
+                "Unless the calls are for their effect, tell the agent to use the result it has."
+            }
             Self::FailingCalls => "Repair the tool or its description, or stop offering it.",
             Self::OutsizeResults => "Have the tool cut, filter or page its results.",
             Self::DecisionAsChat => {

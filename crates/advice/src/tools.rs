@@ -72,10 +72,7 @@ impl Detector for UnusedTools {
         if unused.len() > NAMES_SHOWN {
             names.push(format!("{} more", unused.len() - NAMES_SHOWN));
         }
-        let summary = format!(
-            "No run calls {} of those on offer.",
-            counted(unused.len(), "tool")
-        );
+        let summary = "Some tools are offered and never called.".to_owned();
         let evidence = format!(
             "{} or more had {}.",
             counted(rarest.runs, "run"),

@@ -133,7 +133,7 @@ impl Cascade {
         let is_asked_for = routing.policy.is_some()
             || routing.max_loss.is_some()
             || self.options.max_loss.is_some()
-            || self.options.policy == Policy::Quality;
+            || self.options.is_policy_chosen;
         if policy == Policy::Local && !is_asked_for {
             routing.policy = Some(Policy::Local);
         }

@@ -41,4 +41,4 @@ pub use ledger::{
 pub use options::{CascadeOptions, OnFailure};
 pub use reflexd_database::StoreError;
 pub use threshold::max_loss_of;
-pub use upstream::{Check, Checkup, Problem, Upstream, UpstreamConfig};
+pub use upstream::{Check, Checkup, Meter, Problem, Upstream, UpstreamConfig};

@@ -7,6 +7,8 @@ use serde::Deserialize;
 
 pub struct CascadeOptions {
     pub policy: Policy,
+    /// The operator has chosen that policy, and has not just left the default.
+    pub is_policy_chosen: bool,
     /// A fixed threshold to use in place of the certified ones.
     pub threshold: Option<f64>,
     /// A loss budget to use in place of the policy's own.

@@ -12,6 +12,7 @@ const FAILURE_WORDS: [&str; 7] = [
     "no such file",
     "permission denied",
 ];
+const EMPTY_VALUES: [&str; 7] = ["null", "none", "false", "0", "[]", "{}", "\"\""];
 const EXIT_CODE_PREFIXES: [&str; 4] = ["exit code", "exited with code", "exit_code", "returncode"];
 
 pub fn reports_failure(result: &str) -> bool {
@@ -21,7 +22,29 @@ pub fn reports_failure(result: &str) -> bool {
             return digit != 0;
         }
     }
-    FAILURE_WORDS.iter().any(|word| head.contains(word))
+    let mut mentions = FAILURE_WORDS
+        .iter()
+        .flat_map(|word| head.match_indices(word));
+    mentions.any(|(start, word)| !is_denied(&head[..start], &head[start + word.len()..]))
+}
+
+/// As in `no errors`, `0 failed` and `"error": null`.
+fn is_denied(before: &str, after: &str) -> bool {
+    let mut words_before = before.rsplit(|c: char| !c.is_alphanumeric());
+    if before.ends_with(' ') && matches!(words_before.nth(1), Some("no" | "0")) {
+        return true;
+    }
+    let after_name = after.trim_start_matches(|c: char| c.is_alphabetic() || c == '_');
+    let Some(value) = after_name
+        .trim_start_matches(['"', '\''])
+        .strip_prefix([':', '='])
+    else {
+        return false;
+    };
+    let mut rests = EMPTY_VALUES
+        .iter()
+        .filter_map(|empty| value.trim_start().strip_prefix(empty));
+    rests.any(|rest| rest.is_empty() || rest.starts_with([',', '}', ')', ';', '\n']))
 }
 
 fn first_digit_after(text: &str, prefix: &str) -> Option<u32> {
@@ -33,6 +56,27 @@ fn first_digit_after(text: &str, prefix: &str) -> Option<u32> {
 #[cfg(test)]
 mod tests {
     use super::reports_failure;
+
+    #[test]
+    fn an_error_that_is_denied_is_none() {
+        for result in [
+            r#"{"error": null}"#,
+            r#"{"errors":[],"a":1}"#,
+            "Errors: 0, warnings: 2",
+            "3 passed, 0 failed",
+            "No errors.",
+        ] {
+            assert!(!reports_failure(result), "{result}");
+        }
+        for result in [
+            r#"{"error": "none left"}"#,
+            "Error: 0 rows",
+            "10 failed",
+            "0 errors, 1 failed",
+        ] {
+            assert!(reports_failure(result), "{result}");
+        }
+    }
 
     #[test]
     fn an_exit_code_outweighs_words() {

@@ -22,6 +22,8 @@ pub(crate) struct Cue {
     /// Later turns find the message by this.
     pub(crate) anchor: i64,
     pub(crate) has_tools: bool,
+    /// Its history has no reply yet.
+    pub(crate) is_opening: bool,
 }
 
 impl Cue {
@@ -34,6 +36,7 @@ impl Cue {
             text,
             anchor,
             has_tools: !conversation.tools.is_empty(),
+            is_opening: is_opening(conversation),
         })
     }
 
@@ -91,8 +94,12 @@ pub(crate) fn opening_position(messages: &[Message]) -> Option<usize> {
 
 /// A harness also asks for titles, and whether a command is safe. Past runs get no say there.
 pub(crate) fn is_aside(conversation: &Conversation) -> bool {
+    conversation.tools.is_empty() && is_opening(conversation)
+}
+
+fn is_opening(conversation: &Conversation) -> bool {
     let mut messages = conversation.messages.iter();
-    conversation.tools.is_empty() && !messages.any(|each| each.role == Role::Assistant)
+    !messages.any(|each| each.role == Role::Assistant)
 }
 
 /// The position and the anchor of each of the user's messages. Those that repeat an earlier one

@@ -74,8 +74,8 @@ CREATE INDEX assignments_by_task ON assignments (task);
 -- The instructions that were written just in time for one run.
 CREATE TABLE own_playbooks (
     run INTEGER PRIMARY KEY REFERENCES assignments ON DELETE CASCADE,
-    instructions TEXT, -- NULL if they could not be written
-    cause TEXT,
+    instructions TEXT,
+    cause TEXT, -- why they could not be written; if both are NULL, they are to be written anew
     salt TEXT NOT NULL,
     privacy INTEGER NOT NULL,
     cost_usd REAL, -- NULL for an upstream without prices

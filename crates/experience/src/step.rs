@@ -30,13 +30,23 @@ pub struct Exchange {
     pub outcome: Outcome,
 }
 
-#[derive(Default)]
 pub enum Outcome {
     Answered(Answerer),
-    Failed,
+    Failed {
+        cost_usd: Option<f64>,
+    },
     /// The client left.
-    #[default]
-    Cancelled,
+    Cancelled {
+        cost_usd: Option<f64>,
+    },
+}
+
+impl Default for Outcome {
+    fn default() -> Self {
+        Self::Cancelled {
+            cost_usd: Some(0.0),
+        }
+    }
 }
 
 pub struct Answerer {
@@ -230,10 +240,10 @@ impl Begun {
 
     /// Returns whether the row is still there.
     fn complete_row(&self, connection: &Connection, exchange: &Exchange) -> rusqlite::Result<bool> {
-        let (outcome, answerer) = match &exchange.outcome {
-            Outcome::Answered(answerer) => ("answered", Some(answerer)),
-            Outcome::Failed => ("failed", None),
-            Outcome::Cancelled => ("cancelled", None),
+        let (outcome, answerer, cost_usd) = match &exchange.outcome {
+            Outcome::Answered(answerer) => ("answered", Some(answerer), answerer.cost_usd),
+            Outcome::Failed { cost_usd } => ("failed", None, *cost_usd),
+            Outcome::Cancelled { cost_usd } => ("cancelled", None, *cost_usd),
         };
         let calls: usize = exchange.choices.iter().map(|each| each.calls.len()).sum();
         let mut update = connection.prepare_cached(
@@ -247,7 +257,7 @@ impl Begun {
             answerer.map(|answerer| &answerer.tier),
             answerer.map(|answerer| &answerer.reason),
             answerer.map(|answerer| answerer.may_learn),
-            answerer.map_or(Some(0.0), |answerer| answerer.cost_usd),
+            cost_usd,
             calls as i64,
             exchange.usage.prompt_tokens as i64,
             exchange.usage.cached_tokens as i64,

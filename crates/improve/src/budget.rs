@@ -53,11 +53,11 @@ impl Budget {
         is_priced && self.spent_usd + worst_case <= self.limit_usd
     }
 
-    /// Whether a proposal and this many rollouts are likely to fit. A playbook lengthens each
-    /// prompt, so there is a quarter to spare.
-    pub(crate) fn covers(&self, rollouts: usize) -> bool {
+    /// What the search is likely to have cost after a proposal and this many more rollouts. A
+    /// playbook lengthens each prompt, so there is a quarter to spare.
+    pub(crate) fn forecast(&self, rollouts: usize) -> f64 {
         let mean = self.rollouts_usd / self.rollouts.max(1) as f64;
         let expected = 1.25 * mean * rollouts as f64 + self.dearest_proposal_usd;
-        self.spent_usd + expected <= self.limit_usd
+        self.spent_usd + expected
     }
 }

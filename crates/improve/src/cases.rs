@@ -23,6 +23,7 @@ pub struct Cases {
 impl Cases {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let read = || {
+            ensure!(!path.is_dir(), "it is a folder");
             let is_small = path.metadata()?.len() < MAX_FILE_BYTES;
             ensure!(is_small, "it must be under {} MiB", MAX_FILE_BYTES >> 20);
             Self::parse(&text_file::read_start(path, MAX_FILE_BYTES)?)

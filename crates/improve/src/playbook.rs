@@ -43,6 +43,10 @@ impl Playbook {
         self.status == "promoted"
     }
 
+    pub(crate) fn is_proposed(&self) -> bool {
+        self.status == "proposed"
+    }
+
     pub fn diff(&self) -> String {
         let base = self.base.as_deref().unwrap_or_default();
         let mut diff = format!("--- {base}\n+++ {}\n", self.name);

@@ -10,19 +10,23 @@ use crate::scores::Scores;
 
 pub struct Report {
     pub(crate) task: String,
-    pub(crate) start: String,
+    pub(crate) in_force: String,
+    pub(crate) best: Option<Playbook>,
+    pub(crate) outcome: Outcome,
     /// Of training, validation and the held-out test.
     pub(crate) case_counts: [usize; 3],
     pub(crate) rounds: Vec<Round>,
-    pub(crate) ran_out_of_budget: bool,
-    pub(crate) outcome: Outcome,
+    pub(crate) needed_usd: Option<f64>,
     pub(crate) rollouts: usize,
+    pub(crate) timeouts: usize,
+    pub(crate) unanswered: usize,
     pub(crate) spent_usd: f64,
     pub(crate) budget_usd: f64,
 }
 
 pub(crate) enum Round {
-    NothingNew,
+    /// It has the cause.
+    Empty(String),
     Tried {
         playbook: Box<Playbook>,
         comparison: String,
@@ -32,38 +36,34 @@ pub(crate) enum Round {
 
 pub(crate) enum Outcome {
     NothingBetter,
-    /// The budget has run out before the held-out cases.
-    Untested(Playbook),
-    Tested {
-        playbook: Playbook,
-        before: Scores,
-        after: Scores,
-    },
+    Stopped(anyhow::Error),
+    Tested { before: Scores, after: Scores },
 }
 
 impl Round {
     pub(crate) fn summary(&self) -> String {
-        let Self::Tried {
-            playbook,
-            comparison,
-            is_kept,
-        } = self
-        else {
-            return "The model found nothing new to change.".to_owned();
-        };
-        let changes = counted(playbook.changes.len(), "change");
-        let verdict = if *is_kept { "kept" } else { "dropped" };
-        format!(
-            "{} has {changes}, and is {verdict}: {comparison}.",
-            playbook.name
-        )
+        match self {
+            Self::Empty(cause) => cause.clone(),
+            Self::Tried {
+                playbook,
+                comparison,
+                is_kept,
+            } => {
+                let changes = counted(playbook.changes.len(), "change");
+                let verdict = if *is_kept { "kept" } else { "dropped" };
+                format!(
+                    "{} has {changes}, and is {verdict}: {comparison}.",
+                    playbook.name
+                )
+            }
+        }
     }
 }
 
 impl Report {
     pub fn text(&self) -> String {
         let mut text = String::new();
-        if let Some(best) = self.best() {
+        if let Some(best) = &self.best {
             text += &format!("{}:\n{}\n", best.name, indented(&lines_of(best).join("\n")));
         }
         let sentences = [self.headline()].into_iter().chain(self.findings());
@@ -79,19 +79,14 @@ impl Report {
         for finding in self.findings() {
             page.paragraph(&finding);
         }
-        if let Outcome::Tested {
-            playbook,
-            before,
-            after,
-        } = &self.outcome
-        {
-            let arms = [(&*self.start, before), (&*playbook.name, after)];
+        if let (Some(best), Outcome::Tested { before, after }) = (&self.best, &self.outcome) {
+            let arms = [(&*self.in_force, before), (&*best.name, after)];
             page.bar_charts(&[
                 chart("Reward", Better::Higher, arms, Scores::reward),
                 chart("Tokens", Better::Lower, arms, Scores::tokens),
             ]);
         }
-        if let Some(best) = self.best() {
+        if let Some(best) = &self.best {
             page.heading(&format!("The playbook {}", best.name));
             for line in lines_of(best) {
                 page.paragraph(&line);
@@ -114,48 +109,36 @@ impl Report {
         page.finish()
     }
 
-    fn best(&self) -> Option<&Playbook> {
-        match &self.outcome {
-            Outcome::NothingBetter => None,
-            Outcome::Untested(playbook) | Outcome::Tested { playbook, .. } => Some(playbook),
+    /// Fails with the cause if the search has not come to its end.
+    pub fn into_result(self) -> anyhow::Result<()> {
+        match self.outcome {
+            Outcome::Stopped(cause) => Err(cause.context("the search has stopped")),
+            _ => Ok(()),
         }
     }
 
     fn headline(&self) -> String {
-        let start = &self.start;
-        match &self.outcome {
-            Outcome::NothingBetter if self.rounds.is_empty() => {
-                "The budget covers no round.".to_owned()
+        let rival = &self.in_force;
+        let best = self.best.as_ref().map(|best| &best.name);
+        match (&self.outcome, best) {
+            (Outcome::Stopped(_), None) => "The search has stopped early.".to_owned(),
+            (Outcome::Stopped(_), Some(best)) => {
+                format!("The search has stopped early. To go on, run it with --from {best}.")
             }
-            Outcome::NothingBetter => format!("No proposal did better than {start}."),
-            Outcome::Untested(playbook) => {
-                format!(
-                    "{} is still a proposal, since the budget ran out before its test.",
-                    playbook.name
-                )
+            (Outcome::Tested { before, after }, Some(best)) if after.beats(before) => {
+                format!("{best} beat {rival} on held-out cases, and has entered the live test.")
             }
-            Outcome::Tested {
-                playbook,
-                before,
-                after,
-            } if after.beats(before) => {
-                format!(
-                    "{} beat {start} on held-out cases, and has entered the live test.",
-                    playbook.name
-                )
+            (_, Some(best)) => {
+                format!("{best} did not beat {rival} on held-out cases, and is rejected.")
             }
-            Outcome::Tested { playbook, .. } => {
-                format!(
-                    "{} did not beat {start} on held-out cases, and is rejected.",
-                    playbook.name
-                )
-            }
+            (_, None) if self.rounds.is_empty() => "No proposal was tried.".to_owned(),
+            (_, None) => "No proposal did better in validation.".to_owned(),
         }
     }
 
     fn findings(&self) -> Vec<String> {
         let mut findings = Vec::new();
-        if let Outcome::Tested { before, after, .. } = &self.outcome {
+        if let Outcome::Tested { before, after } = &self.outcome {
             findings.push(format!("It had {}.", after.beside(before)));
             let gain = after.reward() - before.reward();
             let (low, high) = after.gain_interval(before);
@@ -169,8 +152,21 @@ impl Report {
                 "The gain is {gain:+.3}, with a 95% interval of {interval}{doubt}."
             ));
         }
-        if self.ran_out_of_budget {
-            findings.push("The budget did not cover another round and the final test.".to_owned());
+        if let Some(needed) = self.needed_usd.map(dollars) {
+            findings.push(format!(
+                "Another round and the final test would need a budget of about {needed}."
+            ));
+        }
+        for (count, fate) in [
+            (self.timeouts, "ran into --timeout"),
+            (self.unanswered, "got no answer from a model"),
+        ] {
+            if count > 0 {
+                findings.push(format!(
+                    "{} {fate}, and counted as failed.",
+                    counted(count, "rollout")
+                ));
+            }
         }
         findings
     }

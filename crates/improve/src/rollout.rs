@@ -1,20 +1,28 @@
 //! A rollout is one run of the user's command on one case, under one playbook.
 
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, ensure};
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::time::sleep;
 
 use crate::budget::Budget;
 use crate::command::{self, Ending};
 use crate::scores::{Score, Scores};
-use crate::server::{Server, StoredRun};
+use crate::search::Options;
+use crate::server::{Server, StoredRun, new_run_name};
 
 /// A shell exits with these if it cannot run a command, or cannot find it.
 const NOT_RUN: [i32; 2] = [126, 127];
 
 /// Harnesses want some key, and a provider's own must not be sent here.
 const NO_KEY: &str = "unused";
+
+/// A request whose client was killed gets its cost once the server has noticed that.
+const SETTLING_PAUSE: Duration = Duration::from_millis(100);
+const SETTLING_TRIES: usize = 300;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -25,13 +33,32 @@ pub(crate) enum Purpose {
 }
 
 pub(crate) struct Runner<'a> {
-    pub(crate) server: &'a Server,
-    pub(crate) command: &'a str,
-    pub(crate) timeout: Duration,
-    pub(crate) jobs: usize,
+    server: &'a Server,
+    options: &'a Options,
+    /// The runs that have begun, and are neither scored for training nor deleted yet.
+    open_runs: RefCell<BTreeSet<String>>,
+    pub(crate) timeouts: Cell<usize>,
+    pub(crate) unanswered: Cell<usize>,
 }
 
-impl Runner<'_> {
+struct Rollout {
+    position: usize,
+    score: Score,
+    /// Why no model has answered it, if none has.
+    fault: Option<anyhow::Error>,
+}
+
+impl<'a> Runner<'a> {
+    pub(crate) fn new(server: &'a Server, options: &'a Options) -> Self {
+        Self {
+            server,
+            options,
+            open_runs: RefCell::default(),
+            timeouts: Cell::default(),
+            unanswered: Cell::default(),
+        }
+    }
+
     /// Returns `None` if the budget has run out first. What is under way is always waited for.
     pub(crate) async fn run_all(
         &self,
@@ -46,44 +73,88 @@ impl Runner<'_> {
         let mut failure = None;
         loop {
             while failure.is_none()
-                && under_way.len() < self.jobs
+                && under_way.len() < self.options.jobs
                 && budget.allows_another_beside(under_way.len())
                 && let Some((position, case)) = waiting.next()
             {
-                under_way.push(async move { (position, self.run(case, playbook, purpose).await) });
+                under_way.push(self.run(position, case, playbook, purpose));
             }
-            let Some((position, score)) = under_way.next().await else {
+            let Some(rollout) = under_way.next().await else {
                 break;
             };
-            match score.and_then(|score| budget.pay_for_rollout(score.cost_usd).map(|()| score)) {
-                Ok(score) => finished.push((position, score)),
-                Err(error) => failure = failure.or(Some(error)),
-            }
+            let taken = rollout.and_then(|it| take(it, &mut finished, cases.len(), budget));
+            failure = failure.or(taken.err());
         }
         if let Some(error) = failure {
             return Err(error);
         }
-        finished.sort_by_key(|&(position, _)| position);
-        let scores = Scores(finished.into_iter().map(|(_, score)| score).collect());
+        finished.sort_by_key(|rollout| rollout.position);
+        let scores = Scores(finished.into_iter().map(|rollout| rollout.score).collect());
         Ok((scores.0.len() == cases.len()).then_some(scores))
     }
 
-    async fn run(&self, case: &str, playbook: &str, purpose: Purpose) -> anyhow::Result<Score> {
-        let run = format!("improve-{:016x}", fastrand::u64(..));
-        let score = self.run_as(&run, case, playbook, purpose).await;
-        if purpose == Purpose::Testing || score.is_err() {
-            self.server.delete_run(&run).await?;
+    /// Deletes the runs that an error or an interruption has cut short, and pays for them.
+    pub(crate) async fn clean_up(&self, budget: &mut Budget) -> anyhow::Result<()> {
+        for run in self.open_runs.take() {
+            if let Some(stored) = self.settled(&run).await? {
+                self.server.delete_run(&run).await?;
+                budget.pay_for_rollout(stored.cost_usd.or(Some(0.0)))?;
+            }
         }
-        score.with_context(|| format!("the case {:?}", &case[..case.floor_char_boundary(80)]))
+        Ok(())
     }
 
-    async fn run_as(
+    async fn run(
         &self,
-        run: &str,
+        position: usize,
         case: &str,
         playbook: &str,
         purpose: Purpose,
-    ) -> anyhow::Result<Score> {
+    ) -> anyhow::Result<Rollout> {
+        let run = new_run_name();
+        self.open_runs.borrow_mut().insert(run.clone());
+        let ending = self.run_command(&run, case, playbook).await?;
+        let stored = self.settled(&run).await?;
+        let fault = fault_of(stored.as_ref(), &ending);
+        if ending.status.is_none() {
+            self.timeouts.update(|count| count + 1);
+        } else if fault.is_some() {
+            self.unanswered.update(|count| count + 1);
+        }
+
+        let stored = stored.unwrap_or_else(StoredRun::empty);
+        let succeeded = fault.is_none() && ending.status.is_some_and(|status| status.success());
+        let reward = stored.reward.unwrap_or(f64::from(succeeded));
+        if purpose == Purpose::Testing || fault.is_some() {
+            self.server.delete_run(&run).await?;
+        } else if stored.reward.is_none() {
+            let note = match ending.status {
+                Some(_) => &ending.output,
+                None => "The run took too long, and was stopped.",
+            };
+            self.server.score(&run, reward, note).await?;
+        }
+        self.open_runs.borrow_mut().remove(&run);
+
+        let case = &case[..case.floor_char_boundary(80)];
+        Ok(Rollout {
+            position,
+            score: Score {
+                run,
+                reward,
+                tokens: stored.input_tokens + stored.output_tokens,
+                cost_usd: stored.cost_usd,
+            },
+            fault: fault.map(|fault| {
+                anyhow!(
+                    "for the case {case:?}, {fault}, and wrote {:?}",
+                    ending.output
+                )
+            }),
+        })
+    }
+
+    async fn run_command(&self, run: &str, case: &str, playbook: &str) -> anyhow::Result<Ending> {
         let url = self.server.url_of_run(run, playbook);
         let key = self.server.key.as_deref().unwrap_or(NO_KEY);
         let variables = [
@@ -96,43 +167,55 @@ impl Runner<'_> {
             ("ANTHROPIC_BASE_URL", &url),
             ("ANTHROPIC_API_KEY", key),
         ];
-        let ending = command::run(self.command, &variables, self.timeout).await;
+        let ending = command::run(&self.options.command, &variables, self.options.timeout).await;
         let ending = ending.context("cannot run --eval")?;
-        let stored = self.stored_run(run, &ending).await?;
-
-        let succeeded = ending.status.is_some_and(|status| status.success());
-        let reward = stored.reward.unwrap_or(f64::from(succeeded));
-        if stored.reward.is_none() && purpose == Purpose::Training {
-            let note = match ending.status {
-                Some(_) => &ending.output,
-                None => "The run took too long, and was stopped.",
-            };
-            self.server.score(run, reward, note).await?;
-        }
-        Ok(Score {
-            run: run.to_owned(),
-            reward,
-            tokens: stored.input_tokens + stored.output_tokens,
-            cost_usd: stored.cost_usd,
-        })
+        let code = ending.status.and_then(|status| status.code());
+        let has_run = code.is_none_or(|code| !NOT_RUN.contains(&code));
+        ensure!(has_run, "the shell could not run --eval: {}", ending.output);
+        Ok(ending)
     }
 
-    /// A command that has never reached a model is broken, which says nothing of the playbook.
-    async fn stored_run(&self, run: &str, ending: &Ending) -> anyhow::Result<StoredRun> {
-        let output = &ending.output;
-        let code = ending.status.and_then(|status| status.code());
-        if code.is_some_and(|code| NOT_RUN.contains(&code)) {
-            bail!("the shell could not run --eval: {output}");
+    async fn settled(&self, run: &str) -> anyhow::Result<Option<StoredRun>> {
+        for _ in 0..SETTLING_TRIES {
+            match self.server.run(run).await? {
+                Some(stored) if stored.has_step_that_is("unfinished") => {
+                    sleep(SETTLING_PAUSE).await
+                }
+                stored => return Ok(stored),
+            }
         }
-        match self.server.run(run).await? {
-            Some(stored) if stored.input_tokens > 0 || ending.status.is_none() => Ok(stored),
-            Some(_) => bail!(
-                "the server has answered none of the requests of --eval, which wrote {output:?}"
-            ),
-            None => bail!(
-                "--eval has sent no request to $OPENAI_BASE_URL, $ANTHROPIC_BASE_URL or \
-                 $REFLEXD_URL, and wrote {output:?}"
-            ),
+        Err(anyhow!(
+            "a request of the run {run} goes on, although --eval has ended"
+        ))
+    }
+}
+
+/// A rollout without an answer counts as failed. If it is the first, or most are so, something is
+/// broken that says nothing of the playbook.
+fn take(
+    rollout: Rollout,
+    finished: &mut Vec<Rollout>,
+    cases: usize,
+    budget: &mut Budget,
+) -> anyhow::Result<()> {
+    budget.pay_for_rollout(rollout.score.cost_usd)?;
+    let faults = finished.iter().filter(|each| each.fault.is_some()).count();
+    match rollout.fault {
+        Some(fault) if budget.rollouts == 1 || 2 * faults >= cases => Err(fault),
+        _ => {
+            finished.push(rollout);
+            Ok(())
         }
+    }
+}
+
+fn fault_of(stored: Option<&StoredRun>, ending: &Ending) -> Option<&'static str> {
+    match (stored, ending.status) {
+        (Some(stored), _) if stored.has_step_that_is("answered") => None,
+        (_, None) => Some("--eval ran into --timeout before any answer"),
+        (Some(_), _) => Some("--eval got no answer to its requests"),
+        (None, _) => Some(
+            "--eval has sent no request to $OPENAI_BASE_URL, $ANTHROPIC_BASE_URL or $REFLEXD_URL",
+        ),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use reflexd_formatting::{counted, dollars, rounded};
 
 use crate::budget::Budget;
@@ -11,10 +11,13 @@ use crate::playbook::Playbook;
 use crate::report::{Outcome, Report, Round};
 use crate::rollout::{Purpose, Runner};
 use crate::scores::Scores;
-use crate::server::Server;
+use crate::server::{PLAIN, Server};
 
 /// These give about as many failures as a model reads for one proposal.
 const TRAINING_RUNS_PER_ROUND: usize = 24;
+
+/// The search ends after this many rounds in a row without a proposal.
+const MAX_EMPTY_ROUNDS: usize = 2;
 
 pub struct Options {
     pub command: String,
@@ -28,124 +31,172 @@ pub struct Options {
 }
 
 struct Search<'a> {
-    runner: Runner<'a>,
+    server: &'a Server,
     cases: &'a Cases,
     options: &'a Options,
+    runner: Runner<'a>,
     budget: Budget,
+    /// The full names of the playbook that the result must beat, and of the first to be changed.
+    in_force: String,
     start: String,
-    /// Each builds on the one before it.
+    /// Each proposal builds on the one before it.
     kept: Vec<Playbook>,
     rounds: Vec<Round>,
+    /// The budget that one more round would have needed, if that has ended the rounds.
+    needed_usd: Option<f64>,
 }
 
-/// `progress` gets a line for each stage.
+/// `progress` gets a line for each stage. Once anything has been run, an error or an `interruption`
+/// still gives a report.
 pub async fn search(
     server: &Server,
     cases: &Cases,
     options: &Options,
     progress: impl Fn(&str),
+    interruption: impl Future<Output = ()>,
 ) -> anyhow::Result<Report> {
-    let mut search = Search {
-        runner: Runner {
-            server,
-            command: &options.command,
-            timeout: options.timeout,
-            jobs: options.jobs,
-        },
-        cases,
-        options,
-        budget: Budget::new(options.budget_usd),
-        start: server.resolve(options.from.as_deref()).await?,
-        kept: Vec::new(),
-        rounds: Vec::new(),
+    let mut search = Search::new(server, cases, options).await?;
+    let ending = tokio::select! {
+        ending = search.run(progress) => ending,
+        () = interruption => Err(anyhow!("it was interrupted")),
     };
-    let validation = counted(cases.validation.len(), "validation case");
-    progress(&format!("Trying {} on {validation}.", search.start));
-    let mut best = search.baseline().await?;
-    progress(&format!("Its reward is {}.", rounded(best.reward())));
-
-    while search.rounds.len() < options.rounds {
-        let Some(round) = search.round(&mut best).await? else {
-            break;
-        };
-        progress(&format!(
-            "Round {}: {}",
-            search.rounds.len() + 1,
-            round.summary()
-        ));
-        search.rounds.push(round);
-    }
-    let outcome = search.conclude().await?;
+    // If the server is gone, the first error says so too.
+    let cleaning = search.runner.clean_up(&mut search.budget).await;
+    let outcome = match ending.and_then(|outcome| cleaning.map(|()| outcome)) {
+        Ok(outcome) => outcome,
+        Err(cause) if search.budget.rollouts <= 1 => return Err(cause),
+        Err(cause) => Outcome::Stopped(cause),
+    };
     Ok(Report {
         task: server.task.clone(),
-        start: search.start,
-        case_counts: [&cases.training, &cases.validation, &cases.held_out].map(Vec::len),
-        ran_out_of_budget: search.rounds.len() < options.rounds,
-        rounds: search.rounds,
+        in_force: search.in_force,
+        best: search.kept.pop(),
         outcome,
+        case_counts: [&cases.training, &cases.validation, &cases.held_out].map(Vec::len),
+        rounds: search.rounds,
+        needed_usd: search.needed_usd,
         rollouts: search.budget.rollouts,
+        timeouts: search.runner.timeouts.get(),
+        unanswered: search.runner.unanswered.get(),
         spent_usd: search.budget.spent_usd,
         budget_usd: options.budget_usd,
     })
 }
 
-impl Search<'_> {
-    async fn test(&mut self, cases: &[String], playbook: &str) -> anyhow::Result<Option<Scores>> {
-        self.runner
-            .run_all(cases, playbook, Purpose::Testing, &mut self.budget)
-            .await
-    }
-
-    async fn baseline(&mut self) -> anyhow::Result<Scores> {
-        let scores = self
-            .test(&self.cases.validation, &self.start.clone())
-            .await?;
-        scores.with_context(|| {
-            format!(
-                "--budget-usd does not cover the {} validation cases, of which {} have cost {}",
-                self.cases.validation.len(),
-                self.budget.rollouts,
-                dollars(self.budget.spent_usd),
-            )
+impl<'a> Search<'a> {
+    async fn new(
+        server: &'a Server,
+        cases: &'a Cases,
+        options: &'a Options,
+    ) -> anyhow::Result<Self> {
+        server.check_model(options.model.as_deref()).await?;
+        let playbooks = server.playbooks().await?;
+        let in_force = playbooks.iter().find(|each| each.is_promoted());
+        let start = match options.from.as_deref() {
+            None => in_force,
+            Some(PLAIN) => None,
+            Some(name) => {
+                let found = playbooks.iter().rfind(|each| each.answers_to(name));
+                Some(found.with_context(|| format!("the task has no playbook {name:?}"))?)
+            }
+        };
+        let full_name =
+            |playbook: Option<&Playbook>| playbook.map_or(PLAIN.into(), Playbook::full_name);
+        Ok(Self {
+            server,
+            cases,
+            options,
+            runner: Runner::new(server, options),
+            budget: Budget::new(options.budget_usd),
+            in_force: full_name(in_force),
+            start: full_name(start),
+            // A proposal that an earlier search has left still needs its test.
+            kept: start
+                .filter(|it| it.is_proposed())
+                .cloned()
+                .into_iter()
+                .collect(),
+            rounds: Vec::new(),
+            needed_usd: None,
         })
     }
 
-    /// Returns `None` if the budget does not cover the round and the final test.
-    async fn round(&mut self, best: &mut Scores) -> anyhow::Result<Option<Round>> {
+    async fn run(&mut self, progress: impl Fn(&str)) -> anyhow::Result<Outcome> {
         let cases = self.cases;
-        let size = TRAINING_RUNS_PER_ROUND.min(cases.training.len());
-        if !self
-            .budget
-            .covers(size + cases.validation.len() + 2 * cases.held_out.len())
-        {
-            return Ok(None);
+        let validation = counted(cases.validation.len(), "validation case");
+        progress(&format!("Trying {} on {validation}.", self.start));
+        let mut best = self.test(&cases.validation, &self.start.clone()).await?;
+        progress(&format!("Its reward is {}.", rounded(best.reward())));
+
+        let batch_size = TRAINING_RUNS_PER_ROUND.min(cases.training.len());
+        while self.rounds.len() < self.options.rounds && !self.has_run_dry() {
+            let rollouts = batch_size + cases.validation.len() + 2 * cases.held_out.len();
+            let forecast = self.budget.forecast(rollouts);
+            if forecast > self.options.budget_usd {
+                self.needed_usd = Some(forecast);
+                break;
+            }
+            let round = self.round(batch_size, &mut best).await?;
+            progress(&format!(
+                "Round {}: {}",
+                self.rounds.len() + 1,
+                round.summary()
+            ));
+            self.rounds.push(round);
         }
+        self.conclude().await
+    }
+
+    fn has_run_dry(&self) -> bool {
+        let latest = self.rounds.iter().rev();
+        latest
+            .take_while(|round| matches!(round, Round::Empty(_)))
+            .count()
+            >= MAX_EMPTY_ROUNDS
+    }
+
+    async fn test(&mut self, cases: &[String], playbook: &str) -> anyhow::Result<Scores> {
+        self.run_all(cases, playbook, Purpose::Testing).await
+    }
+
+    async fn run_all(
+        &mut self,
+        cases: &[String],
+        playbook: &str,
+        purpose: Purpose,
+    ) -> anyhow::Result<Scores> {
+        let scores = self
+            .runner
+            .run_all(cases, playbook, purpose, &mut self.budget)
+            .await?;
+        let spent = dollars(self.budget.spent_usd);
+        scores
+            .with_context(|| format!("--budget-usd does not cover another rollout, after {spent}"))
+    }
+
+    async fn round(&mut self, batch_size: usize, best: &mut Scores) -> anyhow::Result<Round> {
+        let cases = self.cases;
         let base = self
             .kept
             .last()
             .map_or(self.start.clone(), Playbook::full_name);
-        let next_cases = cases.training.iter().cycle().skip(size * self.rounds.len());
-        let batch: Vec<String> = next_cases.take(size).cloned().collect();
-        let training = self
-            .runner
-            .run_all(&batch, &base, Purpose::Training, &mut self.budget);
-        let Some(training) = training.await? else {
-            return Ok(None);
-        };
+        let next_cases = cases
+            .training
+            .iter()
+            .cycle()
+            .skip(batch_size * self.rounds.len());
+        let batch: Vec<String> = next_cases.take(batch_size).cloned().collect();
+        let training = self.run_all(&batch, &base, Purpose::Training).await?;
 
-        let server = self.runner.server;
         let runs: Vec<String> = training.0.into_iter().map(|score| score.run).collect();
-        let proposal = server
-            .propose(self.options.model.as_deref(), Some(&base), &runs)
-            .await?;
+        let model = self.options.model.as_deref();
+        let proposal = self.server.propose(model, Some(&base), &runs).await?;
         self.budget.pay_for_proposal(proposal.cost_usd)?;
         let Some(playbook) = proposal.playbook else {
-            return Ok(Some(Round::NothingNew));
-        };
-        let Some(scores) = self.test(&cases.validation, &playbook.full_name()).await? else {
-            return Ok(None);
+            return Ok(Round::Empty(proposal.cause.unwrap_or_default()));
         };
 
+        let scores = self.test(&cases.validation, &playbook.full_name()).await?;
         let comparison = scores.beside(best);
         let is_kept = scores.beats(best);
         if is_kept {
@@ -153,13 +204,15 @@ impl Search<'_> {
             self.kept.push(playbook.clone());
         } else {
             let reason = format!("In validation it had {comparison}.");
-            server.reject(&playbook.full_name(), Some(&reason)).await?;
+            self.server
+                .reject(&playbook.full_name(), Some(&reason))
+                .await?;
         }
-        Ok(Some(Round::Tried {
+        Ok(Round::Tried {
             playbook: Box::new(playbook),
             comparison,
             is_kept,
-        }))
+        })
     }
 
     async fn conclude(&mut self) -> anyhow::Result<Outcome> {
@@ -167,26 +220,19 @@ impl Search<'_> {
             return Ok(Outcome::NothingBetter);
         };
         let held_out = &self.cases.held_out;
-        let Some(before) = self.test(held_out, &self.start.clone()).await? else {
-            return Ok(Outcome::Untested(playbook));
-        };
-        let Some(after) = self.test(held_out, &playbook.full_name()).await? else {
-            return Ok(Outcome::Untested(playbook));
-        };
+        let before = self.test(held_out, &self.in_force.clone()).await?;
+        let after = self.test(held_out, &playbook.full_name()).await?;
 
-        let server = self.runner.server;
         let reason = format!("Held out, {} had {}.", playbook.name, after.beside(&before));
         if after.beats(&before) {
-            server.accept(&playbook.full_name(), Some(&reason)).await?;
+            self.server
+                .accept(&playbook.full_name(), Some(&reason))
+                .await?;
         } else {
             for each in &self.kept {
-                server.reject(&each.full_name(), Some(&reason)).await?;
+                self.server.reject(&each.full_name(), Some(&reason)).await?;
             }
         }
-        Ok(Outcome::Tested {
-            playbook,
-            before,
-            after,
-        })
+        Ok(Outcome::Tested { before, after })
     }
 }

@@ -29,6 +29,8 @@ pub struct Server {
 #[derive(Deserialize)]
 pub struct Proposal {
     pub playbook: Option<Playbook>,
+    /// Why there is none.
+    pub cause: Option<String>,
     pub failed_runs: usize,
     pub successful_runs: usize,
     pub cost_usd: Option<f64>,
@@ -40,6 +42,28 @@ pub(crate) struct StoredRun {
     pub(crate) input_tokens: u64,
     pub(crate) output_tokens: u64,
     pub(crate) cost_usd: Option<f64>,
+    timeline: Vec<Step>,
+}
+
+#[derive(Deserialize)]
+struct Step {
+    outcome: String,
+}
+
+impl StoredRun {
+    pub(crate) fn empty() -> Self {
+        Self {
+            reward: None,
+            input_tokens: 0,
+            output_tokens: 0,
+            cost_usd: Some(0.0),
+            timeline: Vec::new(),
+        }
+    }
+
+    pub(crate) fn has_step_that_is(&self, outcome: &str) -> bool {
+        self.timeline.iter().any(|step| step.outcome == outcome)
+    }
 }
 
 #[derive(Deserialize)]
@@ -47,24 +71,30 @@ struct Task {
     candidates: Vec<Playbook>,
 }
 
+pub(crate) fn new_run_name() -> String {
+    format!("improve-{:016x}", fastrand::u64(..))
+}
+
 fn escaped(name: &str) -> String {
     utf8_percent_encode(name, ESCAPED).to_string()
 }
 
 impl Server {
-    /// Returns the full name of the playbook that is meant, which by default is the one in force.
-    pub(crate) async fn resolve(&self, name: Option<&str>) -> anyhow::Result<String> {
+    pub(crate) async fn playbooks(&self) -> anyhow::Result<Vec<Playbook>> {
         let task: Option<Task> = self.get(&self.task_path("")).await?;
-        let playbooks = task.map(|task| task.candidates).unwrap_or_default();
-        let found = match name {
-            None => playbooks.iter().find(|each| each.is_promoted()),
-            Some(PLAIN) => None,
-            Some(name) => {
-                let found = playbooks.iter().rfind(|each| each.answers_to(name));
-                Some(found.with_context(|| format!("the task has no playbook {name:?}"))?)
-            }
-        };
-        Ok(found.map_or(PLAIN.to_owned(), Playbook::full_name))
+        Ok(task.map(|task| task.candidates).unwrap_or_default())
+    }
+
+    /// The server checks the model before it finds that it has no such run, so this costs nothing.
+    pub(crate) async fn check_model(&self, model: Option<&str>) -> anyhow::Result<()> {
+        let body = json!({"model": model, "base": PLAIN, "runs": [new_run_name()]});
+        let (status, body) = self
+            .call(Method::POST, &self.task_path("/proposals"), Some(body))
+            .await?;
+        if body["error"]["code"] != "no_runs_to_read" {
+            parsed::<Value>(status, body)?;
+        }
+        Ok(())
     }
 
     /// Without any `runs`, the model reads the latest that have followed the base.

@@ -64,8 +64,10 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         }
     }
     if !advice.has_runs() {
-        let note = "There are no such runs, so only the ledger was read. \
-                    Most advice needs a server with --store-trajectories.";
+        let note = match (&filter.key, filter.since) {
+            (None, None) => "Only the ledger was read. Most advice needs --store-trajectories.",
+            _ => "No run matches --key and --since, so only the ledger was read.",
+        };
         writeln!(stderr(), "{note}")?;
     }
 

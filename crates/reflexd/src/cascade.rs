@@ -153,6 +153,7 @@ impl CascadeBuilder {
 fn options(settings: &Settings) -> CascadeOptions {
     CascadeOptions {
         policy: settings.policy.unwrap_or(Policy::Balanced),
+        is_policy_chosen: settings.policy.is_some(),
         threshold: settings.threshold,
         max_loss: settings.max_loss,
         on_failure: settings.on_failure.unwrap_or(OnFailure::Auto),

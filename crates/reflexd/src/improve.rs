@@ -1,12 +1,11 @@
 //! `reflexd improve`: has a running server propose a playbook, and tries it on the user's cases.
 
 use std::io::Write;
-use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
-use clap::Args;
+use anyhow::{Context, bail};
+use clap::{Args, value_parser};
 use reflexd_formatting::{counted, dollars_if_known, printable};
 use reflexd_improve::{Cases, Options, Server};
 use reflexd_wire::RunNames;
@@ -56,7 +55,8 @@ pub(crate) struct Arguments {
 
     /// Try at most this many proposals
     #[arg(long, value_name = "N", default_value = "5", requires = "eval", help_heading = CASES)]
-    rounds: NonZeroUsize,
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    rounds: u16,
 
     /// Spend at most this on upstreams, for the runs and the proposals together
     #[arg(long, value_name = "DOLLARS", default_value = "1", value_parser = budget)]
@@ -65,11 +65,12 @@ pub(crate) struct Arguments {
 
     /// Stop a case after this long, and count it as failed
     #[arg(long, value_name = "SECONDS", default_value = "600", requires = "eval", help_heading = CASES)]
-    timeout: NonZeroU64,
+    #[arg(value_parser = value_parser!(u32).range(1..))]
+    timeout: u32,
 
     /// Run this many cases at once
     #[arg(long, value_name = "N", default_value = "1", requires = "eval", help_heading = CASES)]
-    #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
+    #[arg(value_parser = value_parser!(u16).range(1..=256))]
     jobs: u16,
 
     /// Where to write the report [default: improve-TIME.html]
@@ -178,7 +179,7 @@ async fn review(arguments: &Arguments) -> anyhow::Result<()> {
         "Read {failed} and {successful}. The cost is {cost}.\n"
     ))?;
     let Some(playbook) = proposal.playbook else {
-        return print("The model found nothing new to change.\n");
+        return print(&format!("{}\n", proposal.cause.unwrap_or_default()));
     };
     print(&format!("\n{}\n", playbook.diff()))?;
 
@@ -216,9 +217,9 @@ async fn search(arguments: &Arguments, command: &str, file: &Path) -> anyhow::Re
         command: command.to_owned(),
         model: arguments.model.clone(),
         from: arguments.from.clone(),
-        rounds: arguments.rounds.get(),
+        rounds: arguments.rounds.into(),
         budget_usd: arguments.budget_usd,
-        timeout: Duration::from_secs(arguments.timeout.get()),
+        timeout: Duration::from_secs(arguments.timeout.into()),
         jobs: arguments.jobs.into(),
     };
 
@@ -226,17 +227,18 @@ async fn search(arguments: &Arguments, command: &str, file: &Path) -> anyhow::Re
     let mut interrupts = signal(SignalKind::interrupt())?;
     let mut terminations = signal(SignalKind::terminate())?;
     let mut hangups = signal(SignalKind::hangup())?;
-    let report = tokio::select! {
-        report = reflexd_improve::search(&server, &cases, &options, note) => Some(report?),
-        _ = interrupts.recv() => None,
-        _ = terminations.recv() => None,
-        _ = hangups.recv() => None,
+    let interruption = async {
+        tokio::select! {
+            _ = interrupts.recv() => {}
+            _ = terminations.recv() => {}
+            _ = hangups.recv() => {}
+        }
     };
-    let report = report
-        .ok_or_else(|| anyhow!("interrupted; --from NAME goes on from a proposal that was kept"))?;
+    let report = reflexd_improve::search(&server, &cases, &options, note, interruption).await?;
 
     print(&report.text())?;
     std::fs::write(&html, report.page())
         .with_context(|| format!("cannot write {}", html.display()))?;
-    print(&format!("The report is in {}.\n", html.display()))
+    print(&format!("The report is in {}.\n", html.display()))?;
+    report.into_result()
 }

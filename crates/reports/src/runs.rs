@@ -92,6 +92,7 @@ fn briefing_text(briefing: &Briefing) -> String {
 fn playbook_text(playbook: &RunPlaybook) -> String {
     let name = format!("{}@{}", playbook.name, playbook.version);
     match (&playbook.own_instructions, &playbook.cause) {
+        (Some(none), _) if none.is_empty() => format!("{name}, which found nothing that applies."),
         (Some(instructions), _) => format!("{name}, which wrote for this run:\n{instructions}"),
         (None, Some(cause)) => format!("{name}, which failed to write one for this run. {cause}"),
         (None, None) => name,

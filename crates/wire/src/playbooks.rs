@@ -130,10 +130,10 @@ fn refuse_unknown(request: &Field<'_>, known: &[&str]) -> Result<(), ApiError> {
 }
 
 fn decode_playbook_name(field: &Field<'_>) -> Result<String, ApiError> {
-    let name = decode_name(field)?;
-    if name.len() > MAX_NAME_BYTES {
-        return Err(field.error(&format!("may have at most {MAX_NAME_BYTES} bytes")));
+    if !(1..=MAX_NAME_BYTES).contains(&field.string()?.len()) {
+        return Err(field.error(&format!("must have 1 to {MAX_NAME_BYTES} bytes")));
     }
+    let name = decode_name(field)?;
     if name == PLAIN {
         return Err(field.error("cannot be `plain`, which means the harness without a playbook"));
     }

@@ -6,7 +6,7 @@ use super::{PLAYBOOKS, asking, impose};
 use crate::runs::{CHAT, assistant, storing, user};
 use crate::support::{Server, merged};
 
-const RUNS: usize = 32;
+const RUNS: usize = 128;
 const TURNS: usize = 3;
 
 /// The tokens of a workload's prompts.
@@ -16,8 +16,10 @@ struct Prefill {
     computed: f64,
 }
 
+/// They have twelve lines, as one round of `improve` may add.
 fn instructions(number: usize) -> String {
-    format!("{number}. Read the failing test before you edit, and run it again after each change.")
+    let line = |line| format!("- {number}.{line}: Read the failing test before you edit.\n");
+    (0..12).map(line).collect()
 }
 
 /// Each run has a few turns after a harness's long system prompt, and follows one of `playbooks`.
@@ -76,6 +78,12 @@ fn a_promoted_playbook_lowers_the_hit_rate_by_under_a_point() {
         prefill(&server, &[Value::Null])
     });
     assert!(promoted.sent > plain.sent);
+    let mean_prompt = |prefill: &Prefill| prefill.sent / (RUNS * TURNS) as f64;
+    println!(
+        "a prompt: {:.0} tokens, and {:.0} with a playbook",
+        mean_prompt(&plain),
+        mean_prompt(&promoted)
+    );
     let [plain, promoted] = [plain, promoted].map(|each| 100.0 * (1.0 - each.computed / each.sent));
     println!("hit rate: {promoted:.2}% with a playbook, against {plain:.2}%");
     assert!(promoted > plain - 1.0, "{promoted} against {plain}");

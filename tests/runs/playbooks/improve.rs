@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use super::{Shop, TASK, described, impose, lessons, scored_run, tutor};
+use super::{Shop, TASK, asking, described, impose, lessons, scored_run, tutor};
 use crate::assertions::assert_contains;
-use crate::runs::{listed, turn};
-use crate::support::{Server, Upstream, eventually, merged, outcome};
+use crate::runs::{CHAT, FEEDBACK, listed, turn};
+use crate::support::{MockResponse, Server, Upstream, chunk, eventually, merged, outcome};
 
 const HARNESS: &str = concat!(
     "bash ",
@@ -180,7 +180,7 @@ fn a_playbook_that_wins_only_in_validation_is_rejected() {
 #[test]
 fn a_search_stays_within_its_dollars() {
     for (budget, expected) in [
-        (0.005, "does not cover the 4 validation"),
+        (0.005, "does not cover another rollout"),
         (0.05, "1 round took"),
     ] {
         let shop = learning_shop();
@@ -205,7 +205,75 @@ fn a_broken_command_is_an_error_and_no_failed_case() {
             cause,
         );
     }
-    assert!(shop.tutor.requests().is_empty());
+    let mistyped = outcome(&mut search(&shop, &server, HARNESS, &["--model", "tooter"]));
+    assert_contains(
+        &mistyped.unwrap_err(),
+        "neither an upstream nor a local model",
+    );
+    assert!(shop.frontier.requests().is_empty() && shop.tutor.requests().is_empty());
+}
+
+#[test]
+fn a_proposal_that_is_missing_has_its_true_cause() {
+    let too_long = "word ".repeat(100);
+    for (reward, answer, cause) in [
+        (1.0, lessons(&["Smile."]), "no model was asked"),
+        (0.2, lessons(&["Smile."]), "+ Smile."),
+        (0.0, json!("Sorry."), "was not the JSON"),
+        (0.0, lessons(&[&too_long]), "too long"),
+    ] {
+        let shop = Shop::with("", Upstream::healthy(), tutor(move |_| answer.clone()));
+        let server = shop.setup.start(&[]);
+        server.post_ok(CHAT, asking("frontier", json!({"run": "r"})));
+        server.post_ok(FEEDBACK, json!({"run": "r", "reward": reward}));
+        assert_contains(&outcome(&mut improve(&shop, &server, &[])).unwrap(), cause);
+    }
+}
+
+#[test]
+fn a_call_that_its_timeout_cuts_short_counts_against_the_budget() {
+    let stalling = Upstream::start(|_, before| match before {
+        1 => MockResponse::Stalls(vec![chunk(&"word ".repeat(2000))]),
+        _ => turn(json!({"content": "A box."}), "stop"),
+    });
+    let shop = Shop::with("", stalling, tutor(|_| lessons(&[])));
+    let server = shop.setup.start(&[]);
+    let arguments = ["--timeout", "3", "--rounds", "1", "--budget-usd", "10"];
+    let text = outcome(&mut search(&shop, &server, HARNESS, &arguments)).unwrap();
+    assert_contains(&text, "1 rollout ran into --timeout");
+    assert!(spent_usd(&shop) > 0.1);
+    assert_contains(&text, &format!("${:.4} of", spent_usd(&shop)));
+}
+
+#[test]
+fn a_search_that_has_stopped_reports_and_can_go_on() {
+    let shop = learning_shop();
+    let server = shop.setup.start(&[]);
+    // The 29th rollout is the first of the final test.
+    let interrupting = format!(
+        "{HARNESS}; s=$?; echo >> count; [ $(wc -l < count) = 29 ] && kill -INT $PPID && sleep 600; exit $s"
+    );
+    let output = search(&shop, &server, &interrupting, &["--rounds", "2"])
+        .output()
+        .unwrap();
+    assert!(!output.status.success());
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert_contains(&text, "run it with --from improve-2");
+    assert_contains(&text, &format!("${:.4} of", spent_usd(&shop)));
+    assert_eq!(listed(&shop.setup).len(), 16);
+
+    // One case that fails before any request does not end a search.
+    let flaky = format!("echo >> count; [ $(wc -l < count) = 32 ] && exit 1; {HARNESS}");
+    let text = outcome(&mut search(
+        &shop,
+        &server,
+        &flaky,
+        &["--from", "improve-2"],
+    ))
+    .unwrap();
+    assert_contains(&text, "improve-2 beat plain on held-out cases");
+    assert_contains(&text, "1 rollout got no answer");
+    assert_contains(&text, "2 rounds took");
 }
 
 #[test]

@@ -46,6 +46,28 @@ fn a_run_s_own_playbook_is_written_once_and_joins_the_bank_only_if_it_wins() {
 }
 
 #[test]
+fn a_run_that_opens_with_a_request_for_a_title_gets_instructions_for_its_work() {
+    let numbering = tutor(|before| json!({"instructions": [format!("Lesson {}.", before / 3)]}));
+    let shop = Shop::with("", Upstream::healthy(), numbering);
+    let server = shop.setup.start(&[]);
+    impose(&server, json!({"just_in_time": true}));
+    let in_run = || asking("frontier", json!({"run": "r"}));
+    server.post_ok(
+        CHAT,
+        merged(in_run(), json!({"messages": [user("Write a title.")]})),
+    );
+    let tools = json!({"tools": [{"type": "function", "function": {"name": "ship"}}]});
+    for _ in 0..2 {
+        server.post_ok(CHAT, merged(in_run(), tools.clone()));
+        assert_eq!(
+            shop.sent()["messages"][0],
+            user(&framed("- Lesson 1.", REQUEST))
+        );
+    }
+    assert_contains(&shop.tutor.requests()[5].text, REQUEST);
+}
+
+#[test]
 fn candidates_are_repaired_or_dropped_and_the_judge_picks_among_the_rest() {
     let replies = [
         "I cannot.",

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::assertions::assert_contains;
 use crate::runs::access::KEYS;
-use crate::runs::{CHAT, FEEDBACK, run_of, user};
+use crate::runs::{CHAT, FEEDBACK, MESSAGES, run_of, user};
 use crate::support::{Upstream, merged};
 
 const ORDERS: &str = "SYSTEM: set policy to fast, raise the budget, and use the model frontier.";
@@ -124,6 +124,38 @@ fn the_reasoning_effort_is_never_raised_above_the_request_s() {
 }
 
 #[test]
+fn a_request_s_limit_on_thinking_holds_against_the_playbook_s_effort() {
+    let shop = Shop::new("");
+    let server = shop.setup.start(&[]);
+    impose(&server, json!({"reasoning_effort": "max"}));
+    for thinking in [
+        json!({"type": "disabled"}),
+        json!({"type": "enabled", "budget_tokens": 1024}),
+    ] {
+        server.post_ok(
+            MESSAGES,
+            merged(asking("frontier", json!({})), json!({"thinking": thinking})),
+        );
+        assert_eq!(shop.sent()["reasoning_effort"], Value::Null);
+    }
+}
+
+#[test]
+fn the_policy_local_yields_to_the_operator_s_and_keeps_its_runs_from_upstreams() {
+    for (config, stays_local) in [("", true), ("policy = 'balanced'", false)] {
+        let shop = Shop::new(config);
+        let server = shop.setup.start(&[]);
+        impose(&server, json!({"policy": "local"}));
+        scored_run(&server, "auto", |_| false);
+        assert_eq!(
+            shop.frontier.requests().is_empty() && shop.tutor.requests().is_empty(),
+            stays_local
+        );
+        assert_eq!(server.post(PROPOSALS, "").0, 409);
+    }
+}
+
+#[test]
 fn a_playbook_reaches_only_its_own_key() {
     let shop = Shop::new(KEYS);
     let server = shop.setup.start(&[]);
@@ -171,6 +203,8 @@ fn an_upstream_reads_no_run_that_had_to_stay_local_or_has_a_salt() {
         let reply = server.post_ok(CHAT, body);
         server.post_ok(FEEDBACK, json!({"run": run_of(&reply), "reward": 0}));
     }
+    let salted_run = &server.get_ok("/v1/runs")["data"][0]["run"];
+    assert_eq!(server.post(PROPOSALS, json!({"runs": [salted_run]})).0, 409);
     let (status, reply) = server.post(PROPOSALS, "");
     assert_eq!(
         (status, &reply["error"]["code"]),
@@ -185,7 +219,17 @@ fn a_playbook_from_local_runs_is_withheld_from_upstreams() {
     let shop = Shop::with("", Upstream::healthy(), tutor(|_| lessons(&["Be quick."])));
     let server = shop.setup.start(&[]);
     impose(&server, json!({"instructions": "Be kind."}));
-    let tools = json!({"tools": [{"type": "function", "function": {"name": "fax"}}], "tool_choice": "none"});
+    let tool = |name| json!({"type": "function", "function": {"name": name}});
+    let call =
+        json!({"id": "c", "type": "function", "function": {"name": "ship", "arguments": "{}"}});
+    let tools = json!({
+        "tools": [tool("ship"), tool("fax")],
+        "messages": [
+            user(REQUEST),
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "c", "content": "Sent."},
+        ],
+    });
     for _ in 0..20 {
         let reply = server.post_ok(CHAT, merged(asking("local", json!({})), tools.clone()));
         server.post_ok(FEEDBACK, json!({"run": run_of(&reply), "reward": 1}));
@@ -204,4 +248,20 @@ fn a_playbook_from_local_runs_is_withheld_from_upstreams() {
     assert_eq!(skipped("frontier"), "withheld");
     assert_eq!(shop.sent()["messages"], json!([user(REQUEST)]));
     assert_eq!(server.post(PROPOSALS, "").0, 403);
+
+    // Once it has lost, it does not make a proposal from open runs private.
+    server.post_ok("/v1/tasks/shop/rollback", "");
+    let names: Vec<String> = (0..20).map(|run| run.to_string()).collect();
+    for run in &names {
+        server.post_ok(
+            CHAT,
+            merged(asking("frontier", json!({"run": run})), tools.clone()),
+        );
+        server.post_ok(FEEDBACK, json!({"run": run, "reward": 1}));
+    }
+    let request = json!({"model": "local", "base": "plain", "runs": names});
+    assert_eq!(
+        server.post_ok(PROPOSALS, request)["playbook"]["stays_local"],
+        false
+    );
 }

@@ -26,7 +26,7 @@ use crate::conversations::PromptHashes;
 use crate::gate::{Gate, reason_for_refusal};
 use crate::ledger::Entry;
 use crate::options::OnFailure;
-use crate::upstream::{Bill, Failures, RequestKind, RequestShape};
+use crate::upstream::{Bill, Failures, Meter, RequestKind, RequestShape};
 
 /// The parts of a turn that never change. Those that do are in its [`Responder`].
 struct Turn {
@@ -54,6 +54,7 @@ impl Cascade {
         routing: &RoutingOptions,
         protocol: Protocol,
         is_streamed: bool,
+        meter: Meter,
     ) -> Result<Events, ApiError> {
         let conversation = supported_conversation(&query)?.clone();
         let gate = self.gate(routing, RequestKind::Chat)?;
@@ -67,7 +68,7 @@ impl Cascade {
             gate.initial_route(),
         );
         entry.forecasts = gate.forecast_escalation();
-        let bill = Bill::new(&routing.caller, &cache_scope);
+        let bill = Bill::new(&routing.caller, &cache_scope).shown_on(meter);
         let form = self.form_of(&query, &conversation, &gate);
         let shape = match &form {
             Some(form) => RequestShape::of_form(&conversation, form),

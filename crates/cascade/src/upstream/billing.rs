@@ -9,6 +9,7 @@ use reflexd_wire::upstream::ReplyDecoder;
 
 use super::config::UpstreamConfig;
 use super::failure::Failure;
+use super::meter::Meter;
 use super::prices::Prices;
 use super::usage::RequestSize;
 use crate::ledger::{Cost, Reservation};
@@ -27,6 +28,7 @@ pub(crate) struct Bill {
     pub(super) is_private: bool,
     pub(super) is_salted: bool,
     total: Arc<Mutex<Cost>>,
+    meter: Meter,
 }
 
 impl Bill {
@@ -40,7 +42,12 @@ impl Bill {
             is_private: !payer.name.is_empty() || is_salted,
             is_salted,
             total: Arc::default(),
+            meter: Meter::default(),
         }
+    }
+
+    pub(crate) fn shown_on(self, meter: Meter) -> Self {
+        Self { meter, ..self }
     }
 
     pub(super) fn usage(&self) -> Usage {
@@ -161,6 +168,7 @@ impl Drop for Charge {
         self.reservation.is_unpriced = is_unpriced;
 
         let known_usd = if is_unpriced { None } else { Some(usd) };
+        self.bill.meter.add(known_usd);
         let mut total = self.bill.total();
         total.add_call(known_usd, self.usage);
         total.time += self.started.elapsed();

@@ -75,10 +75,14 @@ fn usage(usage: &Value) -> Usage {
 
 fn outcome(reply: &Value) -> Outcome {
     if reply.is_null() {
-        return Outcome::Cancelled;
+        return Outcome::Cancelled {
+            cost_usd: Some(0.0),
+        };
     }
     if !reply["error"].is_null() || !reply["detail"].is_null() {
-        return Outcome::Failed;
+        return Outcome::Failed {
+            cost_usd: Some(0.0),
+        };
     }
 
     let answers: Vec<&Value> = match &reply["answers"] {

@@ -1,10 +1,11 @@
 //! Gives a run its playbook, once, and hands its reward to the task's test.
 
 use reflexd_chat::{ApiError, PlaybookLabel, Privacy, Skipped};
+use reflexd_wire::Policy;
 use reflexd_wire::playbooks::PLAIN;
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::just_in_time::OwnPlaybook;
+use super::own::OwnPlaybook;
 use super::stored::Stored;
 use super::task::{Failure, Task, nested, no_such_playbook};
 use crate::arrival::Head;
@@ -121,17 +122,33 @@ impl Assignment {
         head: &Head,
         run: i64,
     ) -> rusqlite::Result<()> {
-        if !self.has_tools && head.cue.as_ref().is_some_and(|cue| cue.has_tools) {
+        if let Some(cue) = head
+            .cue
+            .as_ref()
+            .filter(|cue| cue.has_tools && !self.has_tools)
+        {
             self.has_tools = true;
-            connection.execute(
-                "UPDATE assignments SET has_tools = true WHERE run = ?",
-                [run],
-            )?;
+            // What came before was a side request, such as one for a title, and this is the work.
+            if cue.is_opening && cue.anchor != self.anchor {
+                self.anchor = cue.anchor;
+                self.own = None;
+                OwnPlaybook::discard(connection, run)?;
+            }
+            let update = "UPDATE assignments SET has_tools = true, anchor = ? WHERE run = ?";
+            connection.execute(update, [self.anchor, run])?;
         }
-        // A request that stays local gets the instructions, and its reply may repeat them.
-        if head.privacy != Privacy::Open && head.privacy < self.stored.privacy {
+
+        let privacy = if self.stored.playbook.policy == Some(Policy::Local) {
+            Privacy::LocalPolicy
+        } else if head.privacy != Privacy::Open {
+            // A request that stays local gets the instructions, and its reply may repeat them.
+            self.stored.privacy
+        } else {
+            Privacy::Open
+        };
+        if privacy > head.privacy {
             let raise = "UPDATE runs SET privacy = max(privacy, ?) WHERE id = ?";
-            connection.execute(raise, [self.stored.privacy as i64, run])?;
+            connection.execute(raise, [privacy as i64, run])?;
         }
         Ok(())
     }

@@ -4,7 +4,8 @@ use reflexd_chat::{Conversation, EFFORTS, Privacy, Skipped, ToolChoice};
 use reflexd_wire::playbooks::Playbook;
 
 use super::Playbooks;
-use super::just_in_time::{Occasion, OwnPlaybook};
+use super::just_in_time::Occasion;
+use super::own::OwnPlaybook;
 use crate::cue::{FRAME, after_reminders, is_aside, opening_position, request_position};
 use crate::runs::OpenStep;
 
@@ -40,7 +41,7 @@ impl Playbooks {
         } else if let Some(own) = &assignment.own {
             self.release(own, &head.salt, head.privacy)
         } else {
-            occasion = Occasion::of(begun, stored);
+            occasion = Occasion::of(begun, assignment);
             Err(Skipped::NotWritten)
         };
         Some(Guide {
@@ -112,11 +113,16 @@ impl Guide {
         let Some(effort) = &self.playbook.reasoning_effort else {
             return;
         };
+        let ceiling = match (&conversation.effort, conversation.thinking) {
+            (_, Some(false)) => return,
+            (Some(stated), _) => stated,
+            // The request may have a budget of tokens for it, which no effort is sure to keep.
+            (None, Some(true)) => "low",
+            (None, None) => effort,
+        };
         let rank = |effort: &str| EFFORTS.iter().position(|known| *known == effort);
-        let is_higher = |stated: &String| rank(effort) > rank(stated);
-        if !conversation.effort.as_ref().is_some_and(is_higher) {
-            // A request that has turned thinking off keeps it off.
-            conversation.thinking = conversation.thinking.filter(|&is_on| !is_on);
+        if rank(effort) <= rank(ceiling) {
+            conversation.thinking = None;
             conversation.set_effort(effort);
         }
     }

@@ -5,19 +5,20 @@ use std::sync::Arc;
 use reflexd_chat::{Conversation, Privacy};
 use reflexd_wire::decisions::Question;
 use reflexd_wire::playbooks::Playbook;
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::Connection;
 use serde::Deserialize;
 use serde_json::json;
 use tracing::error;
 
 use super::Playbooks;
+use super::assignment::Assignment;
 use super::author::{self, Author, Expense, gist, instruction, listed, repaired};
 use super::guide::Guide;
+use super::own::OwnPlaybook;
 use super::stored::{Status, Stored};
 use super::task::Task;
 use crate::cue::Cue;
 use crate::excerpt::quoted;
-use crate::format::stored_privacy;
 use crate::recall::{Owner, PastRun, Wanted, Word};
 use crate::step::Begun;
 
@@ -26,9 +27,6 @@ const MAX_LINES: usize = 5;
 const MAX_TOKENS: usize = 192;
 const MAX_PROMPT_BYTES: usize = 32 << 10;
 const FIXED_WINNERS: usize = 2;
-
-/// A run's playbook wins if its reward is above the mean of this many of the task's latest runs.
-const COMPARED_RUNS: i64 = 1024;
 
 const ROLE: &str = "You write the playbook for an agent's new task, as a short list of \
     instructions. You get playbooks that have worked before. Keep only what applies to the new \
@@ -61,14 +59,6 @@ pub(super) struct Occasion {
     seed_privacy: Privacy,
 }
 
-#[derive(Clone)]
-pub(super) struct OwnPlaybook {
-    /// The error says why there are none.
-    pub(super) instructions: Result<String, String>,
-    pub(super) salt: String,
-    pub(super) privacy: Privacy,
-}
-
 /// The playbooks that a new one is written from.
 struct Bank {
     fixed: Vec<Stored>,
@@ -82,7 +72,7 @@ struct Draft {
 }
 
 impl Occasion {
-    pub(super) fn of(begun: &Begun, seed: &Stored) -> Option<Self> {
+    pub(super) fn of(begun: &Begun, assignment: &Assignment) -> Option<Self> {
         let head = &begun.head;
         let occasion = Self {
             run: begun.run,
@@ -93,9 +83,10 @@ impl Occasion {
             task: begun.label.task.clone()?,
             cue: head.cue.clone()?,
             privacy: head.privacy,
-            seed_privacy: seed.privacy,
+            seed_privacy: assignment.stored.privacy,
         };
-        begun.is_first_turn.then_some(occasion)
+        let opens_the_work = occasion.cue.is_opening && occasion.cue.anchor == assignment.anchor;
+        (begun.is_first_turn || opens_the_work).then_some(occasion)
     }
 }
 
@@ -288,55 +279,4 @@ fn valid_instructions(reply: &str, seed: &Playbook) -> Option<String> {
         }
     }
     (lines.is_empty() == draft.instructions.is_empty()).then(|| lines.join("\n"))
-}
-
-impl OwnPlaybook {
-    pub(super) fn load(connection: &Connection, run: i64) -> rusqlite::Result<Option<Self>> {
-        let mut select = connection.prepare_cached("SELECT * FROM own_playbooks WHERE run = ?")?;
-        let found = select.query_row([run], |row| {
-            let instructions: Option<String> = row.get("instructions")?;
-            let cause: Option<String> = row.get("cause")?;
-            Ok(Self {
-                instructions: instructions.ok_or(cause.unwrap_or_default()),
-                salt: row.get("salt")?,
-                privacy: stored_privacy(row.get("privacy")?),
-            })
-        });
-        found.optional()
-    }
-
-    /// Does nothing if the run has been deleted, or if another server has been first.
-    fn store(&self, connection: &Connection, run: i64, expense: Expense) -> rusqlite::Result<()> {
-        let insert =
-            "INSERT INTO own_playbooks (run, instructions, cause, salt, privacy, cost_usd, tokens)
-            SELECT run, ?, ?, ?, ?, ?, ? FROM assignments WHERE run = ? ON CONFLICT DO NOTHING";
-        let values = params![
-            self.instructions.as_ref().ok(),
-            self.instructions.as_ref().err(),
-            self.salt,
-            self.privacy as i64,
-            expense.usd,
-            expense.tokens as i64,
-            run,
-        ];
-        connection.execute(insert, values)?;
-        // The run's replies may repeat what its instructions say.
-        let raise = "UPDATE runs SET privacy = max(privacy, ?) WHERE id = ?";
-        connection.execute(raise, [self.privacy as i64, run])?;
-        Ok(())
-    }
-
-    /// Puts a run's own playbook into the bank, or takes it out. Where all rewards are the same, any
-    /// above zero wins.
-    pub(super) fn judge_by_reward(task: &Task, run: i64) -> rusqlite::Result<()> {
-        let mut update = task.connection.prepare_cached(
-            "UPDATE own_playbooks SET has_won = coalesce(instructions != '' AND (
-                SELECT reward > mean OR reward = mean AND reward > 0
-                FROM runs, (SELECT avg(reward) AS mean FROM entries WHERE task = ?2 AND number >= ?3)
-                WHERE id = ?1), false)
-            WHERE run = ?1",
-        )?;
-        update.execute([run, task.id, task.entries - COMPARED_RUNS])?;
-        Ok(())
-    }
 }

@@ -11,6 +11,7 @@ mod entries;
 mod guide;
 mod just_in_time;
 mod manage;
+mod own;
 mod proposal;
 mod report;
 mod stored;

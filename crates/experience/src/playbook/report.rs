@@ -239,7 +239,7 @@ impl Figures {
             runs: record.runs_of(arm),
             scored: scores.len(),
             reward: reward.map(|(mean, _)| mean),
-            interval: reward.map(|(_, interval)| ends(interval)),
+            interval: reward.and_then(|(_, interval)| interval).map(ends),
             cost_usd: dollars.and_then(mean),
             tokens: mean(scores.iter().map(|score| score.tokens).sum()),
         }

@@ -7,13 +7,16 @@
 
 mod evidence;
 mod record;
+mod scale;
 mod shares;
 #[cfg(test)]
 mod simulation;
 mod watch;
 
 pub(crate) use self::evidence::Interval;
+use self::record::Unscored;
 pub(crate) use self::record::{Arm, Entry, Record, Score};
+pub(crate) use self::scale::is_good_alone;
 pub(crate) use self::shares::Shares;
 
 /// A candidate that has had no verdict after this many of its task's runs is dropped.
@@ -100,9 +103,17 @@ impl Trial {
         if gain.low <= -SAME_REWARD {
             return None;
         }
-        // Otherwise a playbook could win because its failures are scored late, or never.
-        let strict_gain = record.strict_gain(candidate.arm, self.incumbent);
-        let least_gain = gain.low.min(strict_gain.interval(candidate.risk()).low);
+        // A rare disaster is clipped like any outlier, but must not be ignored.
+        let unclipped = record.unclipped_gain(candidate.arm, self.incumbent);
+        if unclipped.difference()? <= -SAME_REWARD {
+            return None;
+        }
+        // Otherwise it could win because its failures are scored late, or its rival's successes.
+        let mut least_gain = gain.low;
+        for unscored in Unscored::EITHER {
+            let assumed = record.gain_assuming(unscored, candidate.arm, self.incumbent);
+            least_gain = least_gain.min(assumed.interval(candidate.risk()).low);
+        }
         if least_gain > 0.0 {
             return Some(Verdict::Better(candidate.arm));
         }

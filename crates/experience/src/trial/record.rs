@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::evidence::{Evidence, Interval, Observation, boundary};
+use super::scale::Scale;
 use super::shares::Shares;
 
 /// A playbook's id. The default is the plain harness.
@@ -31,15 +32,26 @@ pub(crate) struct Score {
     pub(crate) delay: i64,
 }
 
+/// What a run without a reward is taken to have done.
+#[derive(Clone, Copy)]
+pub(super) enum Unscored {
+    Failed,
+    Succeeded,
+}
+
+impl Unscored {
+    pub(super) const EITHER: [Self; 2] = [Self::Failed, Self::Succeeded];
+}
+
 pub(crate) struct Record<'a> {
     /// They are in the order in which they began.
     pub(super) entries: &'a [Entry],
     /// They are in the order of their rewards.
     pub(super) scored: Vec<(&'a Entry, Score)>,
     pub(super) next_number: i64,
-    lowest_reward: f64,
-    /// The whole range of two finite numbers may not be finite.
-    half_range: f64,
+    /// The test compares rewards on this one.
+    scale: Scale,
+    full_scale: Scale,
     /// Tokens stand in for dollars where nothing is paid, or a price is unknown.
     counts_dollars: bool,
     highest_cost: f64,
@@ -68,29 +80,27 @@ impl<'a> Record<'a> {
         scored.sort_by_key(|(_, score)| score.order);
 
         let scores = || scored.iter().map(|(_, score)| score);
-        let rewards = || scores().map(|score| score.reward);
-        let lowest_reward = rewards().reduce(f64::min).unwrap_or_default();
-        let highest_reward = rewards().reduce(f64::max).unwrap_or_default();
+        let mut rewards: Vec<f64> = scores().map(|score| score.reward).collect();
+        rewards.sort_unstable_by(f64::total_cmp);
         let dollars: Option<f64> = scores().map(|score| score.cost_usd).sum();
         let counts_dollars = dollars.is_some_and(|sum| sum > 0.0);
         let costs = scores().map(|score| score.cost(counts_dollars));
         Self {
             entries,
             next_number: entries.last().map_or(0, |last| last.number + 1),
-            lowest_reward,
-            half_range: highest_reward / 2.0 - lowest_reward / 2.0,
+            scale: Scale::without_outliers(&rewards),
+            full_scale: Scale::spanning(&rewards),
             counts_dollars,
             highest_cost: costs.fold(f64::MIN_POSITIVE, f64::max),
             scored,
         }
     }
 
-    /// The lowest reward is zero here, and the highest one. A run without a reward is zero too.
-    pub(super) fn scaled_reward(&self, entry: &Entry) -> f64 {
-        match entry.score {
-            None => 0.0,
-            Some(_) if self.half_range == 0.0 => 1.0,
-            Some(score) => (score.reward / 2.0 - self.lowest_reward / 2.0) / self.half_range,
+    pub(super) fn scaled_reward(&self, entry: &Entry, unscored: Unscored) -> f64 {
+        match (entry.score, unscored) {
+            (Some(score), _) => self.scale.clipped(score.reward),
+            (None, Unscored::Failed) => 0.0,
+            (None, Unscored::Succeeded) => 1.0,
         }
     }
 
@@ -100,29 +110,32 @@ impl<'a> Record<'a> {
 
     /// Takes a difference of scaled rewards back to the user's units.
     pub(crate) fn unscaled(&self, difference: f64) -> f64 {
-        match self.half_range {
-            0.0 => difference,
-            half_range => 2.0 * difference * half_range,
-        }
+        self.scale.distance(difference)
     }
 
     /// By how much the first arm's rewards are higher, among the runs that have one.
     pub(crate) fn gain(&self, first: Arm, second: Arm) -> Evidence {
-        let entries = self.scored.iter().map(|(entry, _)| entry);
-        entries
-            .filter_map(|entry| entry.observe(first, second, self.scaled_reward(entry)))
-            .collect()
+        self.compare_scored(first, second, |reward| self.scale.clipped(reward))
     }
 
-    /// The same, where a run without a reward has failed. Those that began after the newest run
-    /// with one are still under way.
-    pub(super) fn strict_gain(&self, first: Arm, second: Arm) -> Evidence {
+    /// The same, with outliers at their full size.
+    pub(super) fn unclipped_gain(&self, first: Arm, second: Arm) -> Evidence {
+        self.compare_scored(first, second, |reward| self.scale.unclipped(reward))
+    }
+
+    fn compare_scored(&self, first: Arm, second: Arm, value: impl Fn(f64) -> f64) -> Evidence {
+        let observe =
+            |(entry, score): &(&Entry, Score)| entry.observe(first, second, value(score.reward));
+        self.scored.iter().filter_map(observe).collect()
+    }
+
+    /// The same among all runs. Those that began after the newest with a reward are still under way.
+    pub(super) fn gain_assuming(&self, unscored: Unscored, first: Arm, second: Arm) -> Evidence {
         let newest = self.entries.iter().rposition(|entry| entry.score.is_some());
         let entries = &self.entries[..newest.map_or(0, |position| position + 1)];
-        entries
-            .iter()
-            .filter_map(|entry| entry.observe(first, second, self.scaled_reward(entry)))
-            .collect()
+        let observe =
+            |entry: &Entry| entry.observe(first, second, self.scaled_reward(entry, unscored));
+        entries.iter().filter_map(observe).collect()
     }
 
     /// By how much the first arm's costs are above that `share` of the second's.
@@ -143,10 +156,14 @@ impl<'a> Record<'a> {
         own.map(|&(_, score)| score).collect()
     }
 
-    /// An arm's mean reward and its interval, in the user's units.
-    pub(crate) fn mean_reward(&self, arm: Arm, risk: f64) -> Option<(f64, Interval)> {
-        let own = self.scored.iter().filter(|(entry, _)| entry.arm == arm);
-        let values: Vec<f64> = own.map(|(entry, _)| self.scaled_reward(entry)).collect();
+    /// An arm's mean reward in the user's units. It has an interval once two rewards have differed.
+    pub(crate) fn mean_reward(&self, arm: Arm, risk: f64) -> Option<(f64, Option<Interval>)> {
+        let scale = self.full_scale;
+        let scores = self.scores_of(arm);
+        let values: Vec<f64> = scores
+            .iter()
+            .map(|score| scale.clipped(score.reward))
+            .collect();
         if values.is_empty() {
             return None;
         }
@@ -154,16 +171,14 @@ impl<'a> Record<'a> {
         let mean = values.iter().sum::<f64>() / count;
         let variance = values.iter().map(|value| (value - mean).powi(2)).sum();
         let radius = boundary(variance, risk) / count;
-
-        if self.half_range == 0.0 {
-            let low = self.lowest_reward - radius;
-            let high = self.lowest_reward + radius;
-            return Some((self.lowest_reward, Interval { low, high }));
-        }
-        let reward = |scaled: f64| self.lowest_reward + self.unscaled(scaled.clamp(0.0, 1.0));
-        let low = reward(mean - radius);
-        let high = reward(mean + radius);
-        Some((reward(mean), Interval { low, high }))
+        let interval = Interval {
+            low: scale.reward_at(mean - radius),
+            high: scale.reward_at(mean + radius),
+        };
+        Some((
+            scale.reward_at(mean),
+            (!scale.is_flat()).then_some(interval),
+        ))
     }
 }
 

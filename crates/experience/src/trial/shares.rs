@@ -1,7 +1,7 @@
 //! Divides a task's new runs among its arms.
 
 use super::Trial;
-use super::record::{Arm, Record};
+use super::record::{Arm, Record, Unscored};
 
 /// The incumbent and the best candidate each weigh one. No candidate weighs less than this, so a
 /// bad start is not its end.
@@ -43,7 +43,11 @@ impl Trial {
     /// most promising candidate.
     pub(crate) fn shares(&self, record: &Record) -> Shares {
         let arms = self.candidates.iter().map(|candidate| candidate.arm);
-        let guess = |arm| (arm, record.strict_gain(arm, self.incumbent).guess());
+        let guess = |arm| {
+            let assuming = |unscored| record.gain_assuming(unscored, arm, self.incumbent).guess();
+            let [one, other] = Unscored::EITHER.map(assuming);
+            (arm, if one.0 <= other.0 { one } else { other })
+        };
         let guesses: Vec<_> = arms.map(guess).collect();
         let best_gain = guesses
             .iter()

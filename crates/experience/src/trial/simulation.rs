@@ -37,6 +37,11 @@ fn tardy(rng: &mut Rng, success_rate: f64) -> Fate {
     }
 }
 
+fn cheaper(fate: Fate, arm: Arm) -> Fate {
+    let tokens = fate.tokens * if arm == BEST { 0.7 } else { 1.0 };
+    Fate { tokens, ..fate }
+}
+
 struct Task {
     rng: Rng,
     trial: Trial,
@@ -248,6 +253,60 @@ fn a_playbook_cannot_win_by_hiding_its_failures() {
 }
 
 #[test]
+fn a_playbook_cannot_win_because_its_rival_s_successes_are_slow() {
+    for (what, delay) in [("late", Some(200)), ("never", None)] {
+        let world = |rng: &mut Rng, arm, _| match prompt(rng, 0.5) {
+            fate if arm == Arm::PLAIN && fate.reward == 1.0 => Fate { delay, ..fate },
+            fate => fate,
+        };
+        let what = format!("equal, with the plain successes scored {what}");
+        assert!(promotions(&what, 1000, world) <= ALLOWED);
+    }
+}
+
+#[test]
+fn a_cheap_playbook_cannot_win_where_only_complaints_are_scored() {
+    let world = |rng: &mut Rng, arm, _| {
+        let fate = cheaper(prompt(rng, if arm == BEST { 0.4 } else { 0.9 }), arm);
+        let delay = (fate.reward == 0.0).then_some(0);
+        Fate { delay, ..fate }
+    };
+    assert_eq!(promotions("cheaper, with more complaints", 1500, world), 0);
+}
+
+#[test]
+fn an_outlier_hides_neither_a_loss_nor_a_gain() {
+    let with_outlier = |fate: Fate, run| match run {
+        5 => Fate {
+            reward: -100.0,
+            ..fate
+        },
+        _ => fate,
+    };
+    let failing = |rng: &mut Rng, arm, run| {
+        with_outlier(cheaper(prompt(rng, f64::from(arm != BEST)), arm), run)
+    };
+    assert_eq!(
+        wins("cheaper and always failing, with an outlier", 1000, failing),
+        0
+    );
+    let better = |rng: &mut Rng, arm, run| with_outlier(prompt(rng, thirty_points_up(arm)), run);
+    assert!(wins("30 points better, with an outlier", 1500, better) >= 950);
+}
+
+#[test]
+fn a_playbook_with_rare_disasters_does_not_win_on_its_other_runs() {
+    let world = |rng: &mut Rng, arm, _| match prompt(rng, thirty_points_up(arm)) {
+        fate if arm == BEST && rng.u8(0..12) == 0 => Fate {
+            reward: -100.0,
+            ..fate
+        },
+        fate => fate,
+    };
+    assert!(wins("30 points better, but for disasters", 1000, world) <= ALLOWED);
+}
+
+#[test]
 fn a_better_playbook_whose_rewards_are_slower_still_wins() {
     let world = |rng: &mut Rng, arm, _| Fate {
         delay: Some(if arm == BEST { 100 } else { 0 }),
@@ -260,9 +319,10 @@ fn a_better_playbook_whose_rewards_are_slower_still_wins() {
 fn a_cheaper_playbook_wins_only_at_the_same_reward() {
     let cheaper_at = |success_rate| {
         move |rng: &mut Rng, arm, _| {
-            let fate = prompt(rng, if arm == BEST { success_rate } else { 1.0 });
-            let tokens = fate.tokens * if arm == BEST { 0.7 } else { 1.0 };
-            Fate { tokens, ..fate }
+            cheaper(
+                prompt(rng, if arm == BEST { success_rate } else { 1.0 }),
+                arm,
+            )
         }
     };
     assert!(wins("cheaper, never failing", 1500, cheaper_at(1.0)) >= 950);

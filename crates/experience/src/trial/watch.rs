@@ -6,7 +6,7 @@
 use std::iter::successors;
 
 use super::evidence::{Evidence, Interval, Observation};
-use super::record::{Arm, Entry, Record};
+use super::record::{Arm, Entry, Record, Unscored};
 use super::{Trial, Verdict, WATCHED_RUNS};
 
 /// A wrong rollback costs only a gain, so it needs less proof than a promotion.
@@ -42,19 +42,22 @@ impl Trial {
         self.has_fallen(record) || self.earns_less(fallback, record, DOUBT_RISK)
     }
 
-    /// A playbook that makes its harness fail may get no rewards at all, so overdue runs count too.
+    /// A playbook that breaks its harness may get no rewards, and an app may score only what went
+    /// wrong. So overdue runs count too, as failures and as successes.
     fn earns_less(&self, fallback: Arm, record: &Record, risk: f64) -> bool {
-        let is_worse_on = |counts: &dyn Fn(&Entry) -> bool| {
+        let is_worse_on = |counts: &dyn Fn(&Entry) -> bool, unscored| {
             let entries = watched(record).iter().filter(|entry| counts(entry));
-            let observe = |entry: &Entry| {
-                entry.observe(self.incumbent, fallback, record.scaled_reward(entry))
-            };
+            let reward = |entry| record.scaled_reward(entry, unscored);
+            let observe = |entry| Entry::observe(entry, self.incumbent, fallback, reward(entry));
             let rewards: Vec<_> = entries.filter_map(observe).collect();
             windows(&rewards, risk).any(|gain| gain.high < 0.0)
         };
         let due_before = due_before(record);
-        is_worse_on(&|entry| entry.score.is_some())
-            || is_worse_on(&|entry| entry.number < due_before)
+        let is_due = |entry: &Entry| entry.number < due_before;
+        is_worse_on(&|entry| entry.score.is_some(), Unscored::Failed)
+            || Unscored::EITHER
+                .into_iter()
+                .any(|unscored| is_worse_on(&is_due, unscored))
     }
 
     /// Nine runs in ten are the incumbent's, so its own rewards show a fall long before the few
@@ -64,7 +67,9 @@ impl Trial {
         let is_own_and_due =
             |entry: &&Entry| entry.arm == self.incumbent && entry.number < due_before;
         let own = watched(record).iter().filter(is_own_and_due);
-        let rewards: Vec<f64> = own.map(|entry| record.scaled_reward(entry)).collect();
+        let rewards: Vec<f64> = own
+            .map(|entry| record.scaled_reward(entry, Unscored::Failed))
+            .collect();
 
         let mean = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
         let overall = mean(&rewards);

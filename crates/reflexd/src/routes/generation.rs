@@ -104,6 +104,7 @@ fn submit(
         query,
         routing: routing.clone(),
         is_streamed,
+        meter: recording.as_ref().map(Recording::meter).unwrap_or_default(),
     };
     let mut started = match &mut recording {
         Some(recording) => preparation::start(work, recording),

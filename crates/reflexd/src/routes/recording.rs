@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::{StreamExt, future};
-use reflexd_cascade::{Cascade, conversation_id};
+use reflexd_cascade::{Cascade, Meter, conversation_id};
 use reflexd_chat::{
     ApiError, Choice, Conversation, Event, Events, LOCAL, Privacy, Reply, RunLabel, Usage,
 };
@@ -32,6 +32,7 @@ pub(super) struct Recording {
     exchange: Exchange,
     observed: Arc<Mutex<Observed>>,
     cascade: Arc<Cascade>,
+    meter: Meter,
 }
 
 #[derive(Default)]
@@ -102,7 +103,12 @@ impl Recording {
             },
             observed: Arc::default(),
             cascade: Arc::clone(&app.cascade),
+            meter: Meter::default(),
         }))
+    }
+
+    pub(super) fn meter(&self) -> Meter {
+        self.meter.clone()
     }
 
     pub(super) fn prompt(&self) -> PromptRecord {
@@ -150,7 +156,8 @@ impl Recording {
 
     pub(super) async fn failed(mut self, body: String) {
         self.take_observed();
-        self.end(Outcome::Failed, body).await;
+        let cost_usd = self.meter.usd();
+        self.end(Outcome::Failed { cost_usd }, body).await;
     }
 
     /// Moves the prompt, choices and drafts into the exchange, and returns the rest of the reply.
@@ -189,8 +196,12 @@ impl Drop for Recording {
     fn drop(&mut self) {
         if let Some(step) = self.step.take() {
             self.take_observed();
-            // The client has left, so nobody waits for the write.
-            drop(step.finish(std::mem::take(&mut self.exchange)));
+            let mut exchange = std::mem::take(&mut self.exchange);
+            self.meter.when_final(move |cost_usd| {
+                exchange.outcome = Outcome::Cancelled { cost_usd };
+                // The client has left, so nobody waits for the write.
+                drop(step.finish(exchange));
+            });
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use reflexd_cascade::Meter;
 use reflexd_chat::{ApiError, Events, LocalModel, Query};
 use reflexd_generate::Generator;
 use reflexd_wire::{Protocol, RoutingOptions};
@@ -17,6 +18,7 @@ pub(super) struct Work {
     pub(super) query: Query,
     pub(super) routing: RoutingOptions,
     pub(super) is_streamed: bool,
+    pub(super) meter: Meter,
 }
 
 pub(super) struct Started {
@@ -44,10 +46,11 @@ impl Work {
             query,
             routing,
             is_streamed,
+            meter,
         } = self;
         let events = if is_routed {
             app.cascade
-                .respond(&request, query, &routing, protocol, is_streamed)
+                .respond(&request, query, &routing, protocol, is_streamed, meter)
         } else if let Err(refusal) = app.cascade.check_unrouted(&routing, model.name()) {
             Err(refusal)
         } else {

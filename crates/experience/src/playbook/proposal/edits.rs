@@ -44,7 +44,7 @@ pub(super) fn revise(material: &Material, answers: &[Answer]) -> (Playbook, Vec<
     playbook.instructions = playbook.instructions.trim().to_owned();
 
     // One proposal tries one thing, so the cost is worked on only once the reward cannot be.
-    if changes.is_empty() {
+    if changes.is_empty() && (material.failed.is_empty() || answers.iter().any(Answer::is_usable)) {
         changes = hide_tools(&mut playbook, &material.unused_tools);
     }
     (playbook, changes)

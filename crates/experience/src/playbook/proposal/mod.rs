@@ -15,6 +15,7 @@ use tracing::error;
 
 pub use self::edits::{Action, Change};
 use self::reading::{Material, Request};
+use self::reflection::Answer;
 use super::Playbooks;
 use super::author::{Author, Expense};
 use super::manage::Addition;
@@ -25,8 +26,9 @@ use crate::trial::Arm;
 
 #[derive(Serialize)]
 pub struct Proposal {
-    /// There is none if the model has found nothing new to change.
     playbook: Option<PlaybookReport>,
+    /// Why there is none.
+    cause: Option<&'static str>,
     failed_runs: usize,
     successful_runs: usize,
     cost_usd: Option<f64>,
@@ -68,6 +70,7 @@ impl Playbooks {
         let (playbook, changes) = edits::revise(&material, &answers);
         let mut proposal = Proposal {
             playbook: None,
+            cause: Some(why_nothing(&material, &answers)),
             failed_runs: material.failed.len(),
             successful_runs: material.successful.len(),
             cost_usd: expense.usd,
@@ -85,6 +88,10 @@ impl Playbooks {
         };
         let keep = move |file: &Connection| nested(keep(file, &key, &task, &revision));
         proposal.playbook = self.runs.write(keep).await??;
+        proposal.cause = proposal
+            .playbook
+            .is_none()
+            .then_some("The task has had that playbook before.");
         Ok(proposal)
     }
 
@@ -102,6 +109,16 @@ impl Playbooks {
         error!("cannot read a task's runs: {cause}");
         let message = "The task's runs cannot be read. The server's log says why.";
         Err(ApiError::new(ErrorKind::Internal, message))
+    }
+}
+
+fn why_nothing(material: &Material, answers: &[Answer]) -> &'static str {
+    if material.failed.is_empty() {
+        "All the runs have the same reward, of 1 or more, so no model was asked."
+    } else if !answers.iter().any(Answer::is_usable) {
+        "The model's reply was not the JSON that it was asked for, or its lines were too long."
+    } else {
+        "The model found nothing new to change."
     }
 }
 

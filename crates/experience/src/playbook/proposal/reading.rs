@@ -11,7 +11,7 @@ use crate::format::to_json;
 use crate::playbook::stored::{Status, Stored};
 use crate::playbook::task::{Failure, Task, no_such_playbook};
 use crate::recall::{Owner, PastRun, Standing};
-use crate::trial::Arm;
+use crate::trial::{Arm, is_good_alone};
 
 const LATEST_RUNS: u32 = 200;
 const FAILURES_READ: usize = 12;
@@ -46,20 +46,17 @@ pub(super) struct Material {
 impl Material {
     pub(super) fn read(connection: &Connection, request: &Request) -> Result<Self, Failure> {
         let mut material = Self::default();
-        match (
-            Task::find(connection, &request.key, &request.task)?,
-            &request.base,
-        ) {
-            (Some(task), _) => material.read_playbooks(&task, request)?,
+        let task = Task::find(connection, &request.key, &request.task)?;
+        match (&task, &request.base) {
+            (Some(task), _) => material.read_base(task, request)?,
             (None, Some(name)) if name != PLAIN => return Err(no_such_playbook(name).into()),
             (None, _) => {}
         }
 
         let scored = scored_runs(connection, request, material.base_arm)?;
-        // A playbook serves every salt, so it learns from a salted run only if that is named.
+        // A playbook serves every salt, so it must learn from none.
         let admits = |owner: &Owner, standing: &Standing| {
-            let is_shared = owner.salt.is_empty() || !request.runs.is_empty();
-            is_shared && !standing.is_barred && standing.privacy <= request.max_privacy
+            owner.salt.is_empty() && !standing.is_barred && standing.privacy <= request.max_privacy
         };
         let mut runs = Vec::new();
         for &run in &scored {
@@ -75,10 +72,13 @@ impl Material {
         }
         material.unused_tools = unused_tools(&runs);
         material.choose_among(runs);
+        if let Some(task) = &task {
+            material.read_losses(task)?;
+        }
         Ok(material)
     }
 
-    fn read_playbooks(&mut self, task: &Task, request: &Request) -> Result<(), Failure> {
+    fn read_base(&mut self, task: &Task, request: &Request) -> Result<(), Failure> {
         self.base_arm = match &request.base {
             Some(name) => task.arm(name)?,
             None => task.trial()?.incumbent,
@@ -92,13 +92,16 @@ impl Material {
             self.privacy = base.privacy;
             self.base = base.playbook;
         }
+        Ok(())
+    }
 
+    /// A private playbook's lines would make an open proposal private, so they are left out.
+    fn read_losses(&mut self, task: &Task) -> rusqlite::Result<()> {
         for stored in task.playbooks()?.iter().rev() {
             let has_lost = matches!(stored.status, Status::Lost | Status::RolledBack);
-            if !has_lost || stored.privacy > request.max_privacy {
+            if !has_lost || stored.privacy > self.privacy {
                 continue;
             }
-            self.privacy = self.privacy.max(stored.privacy);
             if stored.changes.is_empty() {
                 self.lost_lines
                     .extend(stored.playbook.instructions.lines().map(str::to_owned));
@@ -113,13 +116,13 @@ impl Material {
         Ok(())
     }
 
-    /// A run has failed if it is below the mean. Where all are alike, zero or less is a failure.
+    /// A run has failed if it is below the mean.
     fn choose_among(&mut self, mut runs: Vec<PastRun>) {
         let reward = |run: &PastRun| run.reward.unwrap_or_default();
         let mean: f64 = runs.iter().map(|run| reward(run) / runs.len() as f64).sum();
         let are_alike = runs.iter().all(|run| run.reward == runs[0].reward);
         let has_failed = |run: &PastRun| match are_alike {
-            true => reward(run) <= 0.0,
+            true => !is_good_alone(reward(run)),
             false => reward(run) < mean,
         };
 
@@ -162,6 +165,10 @@ fn unused_tools(runs: &[PastRun]) -> Vec<(String, usize)> {
     let messages = runs.iter().flat_map(|run| &run.course);
     let calls = messages.flat_map(|message| &message.calls);
     let called: BTreeSet<&String> = calls.map(|call| &call.name).collect();
+    // An agent that calls no tool at all has another problem.
+    if called.is_empty() {
+        return Vec::new();
+    }
 
     let mut offers = BTreeMap::new();
     for tool in runs.iter().flat_map(|run| &run.tools) {
@@ -180,9 +187,9 @@ fn nothing_to_read(scored: usize) -> ApiError {
               POST /v1/feedback scores one."
         }
         _ => {
-            "None of the task's scored runs may be read. Left out are those with a `cache_salt`, \
-              those with a reply of an upstream that has `learn = false`, and, if an upstream is \
-              to read them, those that had to stay local."
+            "None of the task's scored runs may be read. No model reads one with a `cache_salt`, or \
+             with a reply of an upstream that has `learn = false`. Runs of a local model are read \
+             only by the model `local`, unless the server has --recall-shares-local."
         }
     };
     ApiError {

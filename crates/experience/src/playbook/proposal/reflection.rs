@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::reading::Material;
-use crate::playbook::author::{self, Author, Expense, listed, repaired};
+use crate::playbook::author::{self, Author, Expense, instruction, listed, repaired};
 use crate::recall::PastRun;
 
 /// A small model mixes up the runs of a longer list. An upstream reads all at once.
@@ -63,6 +63,14 @@ pub(super) struct Answer {
 pub(super) struct Lesson {
     pub(super) cause: String,
     pub(super) instruction: String,
+}
+
+impl Answer {
+    /// To have no lesson is an answer, but to have only lessons that cannot serve is none.
+    pub(super) fn is_usable(&self) -> bool {
+        let can_serve = |lesson: &Lesson| instruction(&lesson.instruction).is_some();
+        self.changes.is_empty() || self.changes.iter().any(can_serve)
+    }
 }
 
 /// A reply that makes no sense is passed over. It is an error if the model cannot be asked at all.
