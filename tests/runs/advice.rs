@@ -24,7 +24,8 @@ enum Waste {
 fn tool(name: &str) -> Value {
     let description = format!("The tool {name} does its work on one file, and says what it found.");
     let parameters = json!({"type": "object", "properties": {"path": {"type": "string"}}});
-    json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
+    let function = json!({"name": name, "description": description, "parameters": parameters});
+    json!({"type": "function", "function": function})
 }
 
 /// The calls of one run, each with its path and its result.
@@ -128,7 +129,8 @@ fn kinds(findings: &[Value]) -> Vec<&str> {
 fn ask(server: &Server, model: &str, question: usize) -> Value {
     let system = json!({"role": "system", "content": "Is this urgent?"});
     let messages = json!([system, user(&format!("Ticket {question}"))]);
-    server.post_ok(CHAT, json!({"model": model, "messages": messages, "max_tokens": 1, "reflexd": {"task": "triage"}}))
+    let body = json!({"model": model, "messages": messages, "max_tokens": 1});
+    server.post_ok(&format!("/tasks/triage{CHAT}"), body)
 }
 
 #[test]
@@ -251,7 +253,9 @@ fn escalations_that_repeat_the_draft_are_found_also_by_the_ledger() {
     let parameters = json!({"type": "object", "properties": {}, "additionalProperties": false});
     let tools =
         json!([{"type": "function", "function": {"name": "stop", "parameters": parameters}}]);
-    let only_call = json!({"model": "auto", "tools": tools, "tool_choice": "required", "parallel_tool_calls": false});
+    let only_call = json!({
+        "model": "auto", "tools": tools, "tool_choice": "required", "parallel_tool_calls": false,
+    });
     for number in 0..20 {
         server.post_ok(
             CHAT,

@@ -22,7 +22,7 @@ pub(crate) struct Divergence {
 pub(crate) struct Fault {
     pub(crate) place: Place,
     pub(crate) evidence: String,
-    /// What is sure to come before it. Templates differ in whether the tools precede the system text.
+    /// What is sure to come before it. Tools may stand before or after the system text.
     pub(crate) bytes_before: usize,
 }
 

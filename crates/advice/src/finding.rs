@@ -61,7 +61,7 @@ impl Kind {
                 "Ask for `auto` or `local` in some of these runs, and compare the rewards."
             }
             Self::UnansweredCalls => {
-                "See their causes in `reflexd journal --jsonl`. If clients leave, raise their timeout."
+                "`reflexd journal --jsonl` has the causes. If clients leave, raise their timeout."
             }
             Self::RejectedDrafts => {
                 "Ask for the upstream by name, or serve a stronger local model."

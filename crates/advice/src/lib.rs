@@ -4,7 +4,8 @@
 //! `cache`, unused `tools`, wasted `calls`, turns that are `decisions`, and `routes` that pay for
 //! nothing. The `ledger` adds what no run shows. Each gives a `finding`.
 //!
-//! This crate asks no model. It is internal to reflexd, and its interface may change in any release.
+//! This crate asks no model. It is internal to reflexd, and its interface may change in any
+//! release.
 
 mod cache;
 mod calls;

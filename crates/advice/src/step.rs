@@ -52,7 +52,11 @@ impl Prompt {
 
 impl ToolText {
     fn of(tool: &Tool) -> Self {
-        let function = json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters});
+        let function = json!({
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.parameters,
+        });
         Self {
             name: tool.name.clone(),
             definition: json!({"type": "function", "function": function}).to_string(),

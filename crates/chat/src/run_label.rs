@@ -1,4 +1,4 @@
-//! Where a request stands in its run, which playbook it follows, and what it was told of earlier runs.
+//! Where a request stands in its run, its playbook, and what it was told of earlier runs.
 
 use serde::{Deserialize, Serialize};
 

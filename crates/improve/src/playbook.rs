@@ -54,7 +54,7 @@ impl Playbook {
             diff += &format!("{}\n    because: {}\n", change.line(), change.cause);
         }
         if self.stays_local {
-            diff += "It draws on runs that had to stay local, so no upstream will get its instructions.\n";
+            diff += "It draws on local runs, so no upstream will get its instructions.\n";
         }
         printable(&diff)
     }

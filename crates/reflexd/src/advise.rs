@@ -30,7 +30,8 @@ pub(crate) struct Arguments {
     since: Option<Date>,
 
     /// Read this many of the latest runs
-    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 1000)]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
     limit: u32,
 
     /// Write the findings as JSON

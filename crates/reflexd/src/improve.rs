@@ -64,7 +64,8 @@ pub(crate) struct Arguments {
     budget_usd: f64,
 
     /// Stop a case after this long, and count it as failed
-    #[arg(long, value_name = "SECONDS", default_value = "600", requires = "eval", help_heading = CASES)]
+    #[arg(long, value_name = "SECONDS", default_value = "600")]
+    #[arg(requires = "eval", help_heading = CASES)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     timeout: u32,
 
@@ -146,9 +147,7 @@ async fn connect(arguments: &Arguments) -> anyhow::Result<Server> {
         .await?
         .is_none()
     {
-        bail!(
-            "nothing listens at {endpoint}; start `reflexd serve --store-trajectories`, or give its --url"
-        );
+        bail!("nothing listens at {endpoint}; start a server there, or give another --url");
     }
     Ok(Server {
         client: endpoint.client()?,
@@ -223,7 +222,7 @@ async fn search(arguments: &Arguments, command: &str, file: &Path) -> anyhow::Re
         jobs: arguments.jobs.into(),
     };
 
-    // The commands have process groups of their own, so no signal reaches them unless this ends them.
+    // No signal reaches the commands' process groups, so the search must end them.
     let mut interrupts = signal(SignalKind::interrupt())?;
     let mut terminations = signal(SignalKind::terminate())?;
     let mut hangups = signal(SignalKind::hangup())?;

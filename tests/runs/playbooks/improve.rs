@@ -251,7 +251,8 @@ fn a_search_that_has_stopped_reports_and_can_go_on() {
     let server = shop.setup.start(&[]);
     // The 29th rollout is the first of the final test.
     let interrupting = format!(
-        "{HARNESS}; s=$?; echo >> count; [ $(wc -l < count) = 29 ] && kill -INT $PPID && sleep 600; exit $s"
+        "{HARNESS}; s=$?; echo >> count; \
+         [ $(wc -l < count) = 29 ] && kill -INT $PPID && sleep 600; exit $s"
     );
     let output = search(&shop, &server, &interrupting, &["--rounds", "2"])
         .output()

@@ -54,7 +54,8 @@ impl LedgerReader {
                     local_input_tokens - local_cached_tokens + local_output_tokens))
             FROM decisions WHERE {TIME_CONDITION} AND {key_condition}
                 AND kind = 'chat' AND outcome = 'answered' AND local_output_tokens > 0
-                AND reason IN ('confident', 'doubtful', 'unfamiliar', 'truncated', 'invalid', 'looping')
+                AND reason IN
+                    ('confident', 'doubtful', 'unfamiliar', 'truncated', 'invalid', 'looping')
             GROUP BY key"
         );
         self.query_all(&query, self.filter_values(), |row| {

@@ -129,7 +129,7 @@ impl<'a> Record<'a> {
         self.scored.iter().filter_map(observe).collect()
     }
 
-    /// The same among all runs. Those that began after the newest with a reward are still under way.
+    /// The same among all runs. Those after the newest with a reward are still under way.
     pub(super) fn gain_assuming(&self, unscored: Unscored, first: Arm, second: Arm) -> Evidence {
         let newest = self.entries.iter().rposition(|entry| entry.score.is_some());
         let entries = &self.entries[..newest.map_or(0, |position| position + 1)];

@@ -32,7 +32,7 @@ impl<'a> ServerCurator<'a> {
         let is_held = work.routing.policy == Some(Policy::Local);
         let model = match upstream {
             Some(name) if may_go_upstream && !is_held => CuratorModel::Upstream(name),
-            // The request's own model is sure to be loaded, but an adapter was trained for other work.
+            // The request's own model is sure to be loaded, but an adapter is for other work.
             _ => CuratorModel::Local(work.app.models.base_of(&work.model)),
         };
         Self {

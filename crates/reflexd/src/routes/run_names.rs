@@ -1,5 +1,5 @@
-//! The names of a run, its task and its playbook outside a request's body: in headers, or in a prefix
-//! of the path such as `/tasks/TASK/runs/RUN`. A harness that takes only a base URL can send that.
+//! The names of a run, its task and its playbook outside a request's body: in headers, or in a
+//! prefix of the path such as `/tasks/TASK/runs/RUN`. A harness needs only a base URL to send that.
 
 use std::convert::Infallible;
 

@@ -187,9 +187,9 @@ fn nothing_to_read(scored: usize) -> ApiError {
               POST /v1/feedback scores one."
         }
         _ => {
-            "None of the task's scored runs may be read. No model reads one with a `cache_salt`, or \
-             with a reply of an upstream that has `learn = false`. Runs of a local model are read \
-             only by the model `local`, unless the server has --recall-shares-local."
+            "None of the task's scored runs may be read. No model reads one with a `cache_salt`, \
+             or with a reply of an upstream that has `learn = false`. Runs of a local model are \
+             read only by the model `local`, unless the server has --recall-shares-local."
         }
     };
     ApiError {
