@@ -2,7 +2,7 @@
 
 RUNS is a JSON list in the shape of tau-bench's results, where each item has a `traj` and a `reward`.
 An upstream on loopback gives the recorded replies. The requests name no run, so the server must also
-tell the conversations apart.
+tell the conversations apart. It also prints what `reflexd advise` says of the runs, at GPT-4o's prices.
 
     python benches/run_storage.py gpt-4o-airline.json --tools tools.json
 """
@@ -21,6 +21,7 @@ from typing import Any
 from server import Server, running
 
 ROOT = Path(__file__).parents[1]
+PRICES = "{input = 2.5, cached_input = 1.25, output = 10}"
 
 
 class Replayer(BaseHTTPRequestHandler):
@@ -75,7 +76,8 @@ def main() -> None:
     with ThreadingHTTPServer(("127.0.0.1", 0), Replayer) as upstream, tempfile.TemporaryDirectory() as folder:
         threading.Thread(target=upstream.serve_forever, daemon=True).start()
         config = Path(folder, "reflexd.toml")
-        config.write_text(f"[[upstreams]]\nname = 'recorded'\nurl = 'http://127.0.0.1:{upstream.server_port}/v1'\n")
+        url = f"http://127.0.0.1:{upstream.server_port}/v1"
+        config.write_text(f"[[upstreams]]\nname = 'recorded'\nurl = '{url}'\nprices = {PRICES}\n")
         flags = ["--config", config, "--state-dir", folder, "--store-trajectories", "--encoder-model", "none"]
         with running(arguments.reflexd, "serve", ROOT / "models/tiny/llama", "--device", "cpu", *flags) as server:
             sent = sum(replay(server, run, tools) for run in runs)
@@ -86,6 +88,7 @@ def main() -> None:
 
         stored = sum(file.stat().st_size for file in Path(folder).glob("runs.sqlite*"))
         listing = subprocess.check_output([arguments.reflexd, "runs", "list", "--json", "--state-dir", folder])
+        subprocess.run([arguments.reflexd, "advise", "--state-dir", folder], check=True)
 
     steps = [json.loads(line)["steps"] for line in listing.splitlines()]
     transcripts = sum(compact_size(run["traj"]) for run in runs)
