@@ -1,6 +1,6 @@
 //! Playbooks that are written for one run.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{REQUEST, Shop, asking, framed, impose, tutor};
 use crate::assertions::assert_contains;
@@ -122,10 +122,21 @@ fn the_local_model_writes_all_candidates_from_one_prompt() {
     let shop = Shop::new("");
     let server = shop.setup.start(&[]);
     impose(&server, json!({"just_in_time": true}));
-    server.post_ok(CHAT, asking("local", json!({})));
-    let writing = &shop.setup.export("--jsonl")[0];
+    let reply = server.post_ok(CHAT, asking("local", json!({})));
+    let rows = shop.setup.export("--jsonl");
+    let (writing, judging) = rows.split_first().unwrap();
     assert_eq!(writing["reason"], "playbook");
-    let one_prompt = writing["local_input_tokens"].as_f64().unwrap();
-    assert!(server.metric("prefilled_tokens") < 2.0 * one_prompt);
+    let tokens = |row: &Value, column: &str| row[column].as_f64().unwrap();
+    let computed = |row| tokens(row, "local_input_tokens") - tokens(row, "local_cached_tokens");
+
+    // The candidates are drawn at random, and with them what the judge and the turn have to read.
+    let for_the_judge: f64 = judging.iter().map(computed).sum();
+    let for_the_turn = tokens(&reply["usage"], "prompt_tokens");
+    let for_writing = server.metric("prefilled_tokens") - for_the_judge - for_the_turn;
+    let one_prompt = tokens(writing, "local_input_tokens");
+    assert!(
+        for_writing < 1.5 * one_prompt,
+        "{for_writing} for {one_prompt}"
+    );
     assert!(shop.tutor.requests().is_empty());
 }
