@@ -121,7 +121,7 @@ impl CacheFaults {
                 prices.is_some_and(|(fresh, cached)| fresh > 0.0 && cached == fresh);
             let first = || (Tally::default(), fault.evidence);
             let (tally, _) = self.misses.entry(fault.place).or_insert_with(first);
-            tally.add(step.run, step.missed(missed));
+            tally.add(&step.run.run, step.missed(missed));
         }
     }
 }

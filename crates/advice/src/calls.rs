@@ -70,7 +70,7 @@ impl Cases {
         if self.tally.count == 0 {
             self.example = example;
         }
-        self.tally.add(run, stake);
+        self.tally.add(&run.run, stake);
     }
 }
 
@@ -221,7 +221,7 @@ impl ToolUse {
         let mut tally = Tally::default();
         for size in self.sizes.iter().filter(|size| size.bytes > limit) {
             let excess = (size.bytes - limit) as f64 / size.bytes as f64;
-            tally.add_named(&size.run, size.readings * excess);
+            tally.add(&size.run, size.readings * excess);
         }
         let largest = self.sizes.iter().map(|size| size.bytes).max()?;
         (tally.count > 0).then(|| {

@@ -58,7 +58,7 @@ impl Detector for Decisions {
         let answer = step.turn.reply.text.trim().trim_end_matches('.');
         if step.turn.is_complete && (1..=MAX_ANSWER_BYTES).contains(&answer.len()) {
             *question.answers.entry(answer.to_lowercase()).or_default() += 1;
-            question.short_turns.add(step.run, stake(step));
+            question.short_turns.add(&step.run.run, stake(step));
         }
     }
 

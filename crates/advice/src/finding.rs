@@ -2,7 +2,6 @@
 
 use std::ops::{AddAssign, Mul};
 
-use reflexd_experience::RunSummary;
 use serde::Serialize;
 
 const EXAMPLE_RUNS: usize = 3;
@@ -114,11 +113,7 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    pub(crate) fn add(&mut self, run: &RunSummary, stake: Stake) {
-        self.add_named(&run.run, stake);
-    }
-
-    pub(crate) fn add_named(&mut self, run: &str, stake: Stake) {
+    pub(crate) fn add(&mut self, run: &str, stake: Stake) {
         self.count += 1;
         self.stake += stake;
         if self.runs.len() < EXAMPLE_RUNS && !self.runs.iter().any(|known| known == run) {

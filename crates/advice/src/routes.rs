@@ -59,7 +59,9 @@ impl Detector for Routes {
         let escalations = self.escalations.entry(step.tier().to_owned()).or_default();
         escalations.all += 1;
         if content(draft) == content(&step.turn.reply) {
-            escalations.same_as_the_draft.add(step.run, step.whole());
+            escalations
+                .same_as_the_draft
+                .add(&step.run.run, step.whole());
         }
     }
 
@@ -77,7 +79,7 @@ impl Detector for Routes {
             };
             let rewards = self.rewards.entry(tier).or_default();
             rewards.sum += reward;
-            rewards.runs.add(run, stake);
+            rewards.runs.add(&run.run, stake);
         }
     }
 

@@ -29,6 +29,7 @@ mod removal;
 mod run_locks;
 mod runs;
 mod selection;
+mod sharing;
 mod step;
 #[cfg(test)]
 mod tests;

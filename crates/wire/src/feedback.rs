@@ -98,10 +98,6 @@ pub fn decode_version(body: &[u8]) -> Result<Option<u32>, ApiError> {
     let body = parse_object(body)?;
     let request = Field::root(&body);
 
-    for (name, field) in request.members()? {
-        if name != "version" {
-            return Err(field.error("is unknown; the body takes only `version`"));
-        }
-    }
+    request.refuse_unknown(&["version"])?;
     request.optional("version", Field::u32)
 }

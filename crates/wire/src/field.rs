@@ -129,6 +129,17 @@ impl<'a> Field<'a> {
         Ok(self)
     }
 
+    /// Refuses a body that has any other member than these.
+    pub(crate) fn refuse_unknown(&self, known: &[&str]) -> Result<(), ApiError> {
+        for (name, field) in self.members()? {
+            if !known.contains(&name) {
+                let known = known.join("`, `");
+                return Err(field.error(&format!("is unknown; the body takes only `{known}`")));
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn members(&self) -> Result<impl Iterator<Item = (&'a str, Self)>, ApiError> {
         let Value::Object(members) = self.value else {
             return Err(self.error("must be an object"));

@@ -59,7 +59,7 @@ pub fn decode_playbook(body: &[u8]) -> Result<NewPlaybook, ApiError> {
         "reasoning_effort",
         "just_in_time",
     ];
-    refuse_unknown(&request, &known)?;
+    request.refuse_unknown(&known)?;
 
     let name = decode_playbook_name(&request.require("name")?)?;
     let instructions = |field: &Field<'_>| decode_text(field, MAX_INSTRUCTION_BYTES);
@@ -84,7 +84,7 @@ pub fn decode_playbook(body: &[u8]) -> Result<NewPlaybook, ApiError> {
 pub fn decode_pin(body: &[u8]) -> Result<Option<String>, ApiError> {
     let body = parse_optional(body)?;
     let request = Field::root(&body);
-    refuse_unknown(&request, &["playbook"])?;
+    request.refuse_unknown(&["playbook"])?;
     // A reply calls the plain harness null, so that means the same here.
     if body.get("playbook").is_some_and(Value::is_null) {
         return Ok(Some(PLAIN.to_owned()));
@@ -96,14 +96,14 @@ pub fn decode_pin(body: &[u8]) -> Result<Option<String>, ApiError> {
 pub fn decode_reason(body: &[u8]) -> Result<Option<String>, ApiError> {
     let body = parse_optional(body)?;
     let request = Field::root(&body);
-    refuse_unknown(&request, &["reason"])?;
+    request.refuse_unknown(&["reason"])?;
     request.optional("reason", |field| decode_text(field, MAX_REASON_BYTES))
 }
 
 pub fn decode_proposal_request(body: &[u8]) -> Result<ProposalRequest, ApiError> {
     let body = parse_optional(body)?;
     let request = Field::root(&body);
-    refuse_unknown(&request, &["model", "base", "runs"])?;
+    request.refuse_unknown(&["model", "base", "runs"])?;
     let runs = |field: &Field<'_>| decode_list(field, MAX_RUNS_TO_READ, decode_name);
     Ok(ProposalRequest {
         model: request.optional("model", decode_name)?,
@@ -117,16 +117,6 @@ fn parse_optional(body: &[u8]) -> Result<Value, ApiError> {
         return Ok(json!({}));
     }
     parse_object(body)
-}
-
-fn refuse_unknown(request: &Field<'_>, known: &[&str]) -> Result<(), ApiError> {
-    for (name, field) in request.members()? {
-        if !known.contains(&name) {
-            let known = known.join("`, `");
-            return Err(field.error(&format!("is unknown; the body takes only `{known}`")));
-        }
-    }
-    Ok(())
 }
 
 fn decode_playbook_name(field: &Field<'_>) -> Result<String, ApiError> {

@@ -34,7 +34,7 @@ impl Playbooks {
         let stored = &assignment.stored;
 
         let mut occasion = None;
-        let instructions = if self.could_leak(stored.privacy, head.privacy) {
+        let instructions = if self.sharing.could_leak(stored.privacy, head.privacy) {
             Err(Skipped::Withheld)
         } else if !stored.playbook.just_in_time {
             Ok(stored.playbook.instructions.clone())
@@ -60,14 +60,10 @@ impl Playbooks {
         salt: &str,
         privacy: Privacy,
     ) -> Result<String, Skipped> {
-        if own.salt != salt || self.could_leak(own.privacy, privacy) {
+        if own.salt != salt || self.sharing.could_leak(own.privacy, privacy) {
             return Err(Skipped::Withheld);
         }
         own.instructions.clone().map_err(|_| Skipped::NotWritten)
-    }
-
-    fn could_leak(&self, text: Privacy, request: Privacy) -> bool {
-        request == Privacy::Open && text > self.shareable
     }
 }
 

@@ -97,7 +97,7 @@ impl Playbooks {
         guide
             .occasion
             .as_ref()
-            .is_some_and(|it| privacy(it) <= self.shareable)
+            .is_some_and(|it| self.sharing.may_go_upstream(privacy(it)))
     }
 
     /// A turn is worth more than its playbook, so after a failure it goes on without instructions.
@@ -143,16 +143,13 @@ impl Playbooks {
 
     async fn bank(&self, occasion: &Occasion, is_for_upstream: bool) -> Option<Bank> {
         // The instructions go wherever the turn goes, so a local author can leak too.
-        let max_privacy = match is_for_upstream || occasion.privacy == Privacy::Open {
-            true => self.shareable,
-            false => Privacy::LocalPolicy,
-        };
+        let could_leave = is_for_upstream || occasion.privacy == Privacy::Open;
         let wanted = Wanted {
             owner: occasion.owner.clone(),
             text: occasion.cue.text.clone(),
             own_run: occasion.run,
             task: Some(Word::new(&occasion.task)),
-            max_privacy,
+            max_privacy: self.sharing.max_privacy(could_leave),
             has_tools: occasion.cue.has_tools,
             must_have_won: true,
         };

@@ -19,8 +19,6 @@ mod task;
 
 use std::sync::Arc;
 
-use reflexd_chat::Privacy;
-
 pub(crate) use self::assignment::{Assignment, Choice};
 pub use self::author::{Author, Drafts, Expense};
 pub use self::guide::{Guide, Spot};
@@ -30,13 +28,13 @@ pub use self::report::{PlaybookReport, RunPlaybook, TaskReport, TaskSummary};
 use crate::recall::{Recall, Search};
 use crate::run_locks::RunLocks;
 use crate::runs::Runs;
+use crate::sharing::Sharing;
 
 /// The part of playbooks that needs a model, or must know what may reach one.
 pub struct Playbooks {
     runs: Runs,
     search: Arc<Search>,
-    /// Text of a higher privacy than this never reaches an upstream.
-    shareable: Privacy,
+    sharing: Sharing,
     under_way: RunLocks,
 }
 
@@ -46,7 +44,7 @@ impl Playbooks {
         Self {
             runs,
             search: Arc::clone(&recall.search),
-            shareable: recall.shareable,
+            sharing: recall.sharing,
             under_way: RunLocks::default(),
         }
     }

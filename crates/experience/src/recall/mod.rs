@@ -27,6 +27,7 @@ use crate::briefing::Briefing;
 use crate::cue::Cue;
 use crate::run_locks::RunLocks;
 use crate::runs::{OpenStep, Runs};
+use crate::sharing::Sharing;
 
 #[derive(Default)]
 pub struct RecallOptions {
@@ -91,8 +92,7 @@ impl Need {
 pub struct Recall {
     runs: Runs,
     tasks: Vec<String>,
-    /// Text of a higher privacy than this never reaches an upstream.
-    pub(crate) shareable: Privacy,
+    pub(crate) sharing: Sharing,
     pub(crate) search: Arc<Search>,
     under_way: RunLocks,
 }
@@ -107,10 +107,7 @@ impl Recall {
         Ok(Self {
             runs,
             tasks: options.tasks,
-            shareable: match options.shares_local {
-                true => Privacy::LocalModel,
-                false => Privacy::Open,
-            },
+            sharing: Sharing::new(options.shares_local),
             search,
             under_way: RunLocks::default(),
         })
@@ -147,7 +144,7 @@ impl Recall {
             task: task.clone(),
             cue,
             privacy: head.privacy,
-            may_go_upstream: head.privacy <= self.shareable,
+            may_go_upstream: self.sharing.may_go_upstream(head.privacy),
         })
     }
 
@@ -162,7 +159,7 @@ impl Recall {
 
     /// A later request of a run may have another salt, or be one that an upstream can answer.
     fn released(&self, briefing: Briefing, salt: &str, privacy: Privacy) -> Briefing {
-        let could_leak = privacy == Privacy::Open && briefing.privacy > self.shareable;
+        let could_leak = self.sharing.could_leak(briefing.privacy, privacy);
         if briefing.notes.is_some() && (could_leak || briefing.salt != salt) {
             return Briefing::without_notes(RecallStatus::Withheld);
         }
@@ -198,10 +195,7 @@ impl Recall {
             has_tools: need.cue.has_tools,
             must_have_won: false,
             task: need.task.as_deref().map(Word::new),
-            max_privacy: match could_leave {
-                true => self.shareable,
-                false => Privacy::LocalPolicy,
-            },
+            max_privacy: self.sharing.max_privacy(could_leave),
         };
         let search = Arc::clone(&self.search);
         let cause = match tokio::task::spawn_blocking(move || search.find(&wanted)).await {

@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
-use axum::{Extension, Json};
 use reflexd_advice::Advice;
 use reflexd_cascade::LedgerReader;
 use reflexd_experience::{RunFilter, RunReader};
 use serde::Deserialize;
-use serde_json::json;
 
 use super::app::App;
 use super::journal::read_ledger;
 use super::paging::{bad_query, page_size};
-use super::reply::JsonReply;
+use super::reply::{JsonReply, object};
 use super::request_context::Current;
 use super::runs;
 
@@ -54,7 +53,5 @@ pub(super) async fn give(
         let study = move |reader: &LedgerReader| advice.with_ledger(reader);
         advice = read_ledger(&app, caller, None, study).await?;
     }
-    let mut body = json!(advice);
-    body["object"] = json!("advice");
-    Ok(Json(body))
+    object("advice", advice)
 }

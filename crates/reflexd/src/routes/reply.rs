@@ -9,7 +9,8 @@ use reflexd_chat::ApiError;
 use reflexd_http::RequestBody;
 use reflexd_wire::Protocol;
 use reflexd_wire::decisions::DecisionProtocol;
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 
 pub(super) type JsonReply = Result<Json<Value>, ErrorReply>;
 
@@ -23,6 +24,13 @@ pub(super) async fn decode<T: Send + 'static>(
         decode(&bytes)
     })
     .await
+}
+
+/// Replies with `content`, whose member `object` says what kind of thing it is.
+pub(super) fn object(kind: &str, content: impl Serialize) -> JsonReply {
+    let mut body = json!(content);
+    body["object"] = json!(kind);
+    Ok(Json(body))
 }
 
 /// Replies with JSON that is already written out.

@@ -6,7 +6,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{FromRequestParts, Path, State};
 use axum::http::request::Parts;
 use axum::routing::{MethodRouter, delete, get, post};
-use axum::{Extension, Json, Router};
+use axum::{Extension, Router};
 use reflexd_cascade::{CuratorModel, run_blocking};
 use reflexd_chat::{AUTO, ApiError, ErrorKind};
 use reflexd_experience::TaskChange;
@@ -15,12 +15,12 @@ use reflexd_wire::playbooks::{
     decode_pin, decode_playbook, decode_proposal_request, decode_reason,
 };
 use reflexd_wire::{Protocol, RoutingOptions, RunNames};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
 
 use super::app::App;
 use super::curator::ServerCurator;
-use super::reply::{ErrorReply, JsonReply, decode};
+use super::reply::{ErrorReply, JsonReply, decode, object};
 use super::request_context::{Current, RequestContext};
 use super::runs::read;
 
@@ -99,12 +99,6 @@ impl FromRequestParts<App> for Target {
             playbook: names.playbook.unwrap_or_default(),
         })
     }
-}
-
-fn object(kind: &str, content: impl Serialize) -> JsonReply {
-    let mut body = json!(content);
-    body["object"] = json!(kind);
-    Ok(Json(body))
 }
 
 async fn list(State(app): State<App>, Extension(context): Current) -> JsonReply {

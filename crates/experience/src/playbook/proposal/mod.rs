@@ -58,10 +58,7 @@ impl Playbooks {
             base: request.base,
             runs: request.runs,
             barred_tiers: self.search.barred_tiers.clone(),
-            max_privacy: match author.is_upstream() {
-                true => self.shareable,
-                false => Privacy::LocalPolicy,
-            },
+            max_privacy: self.sharing.max_privacy(author.is_upstream()),
         };
         let material = self.read(request).await?;
 
